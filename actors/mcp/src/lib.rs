@@ -1,0 +1,1 @@
+//! The MCP relay that the proxy and the daemon share.

@@ -1,0 +1,1 @@
+//! Runs containers and relays their traffic unread.

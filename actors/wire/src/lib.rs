@@ -1,0 +1,1 @@
+//! Frames, scopes and channels, and the payloads that ride them.

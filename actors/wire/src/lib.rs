@@ -1,1 +1,25 @@
 //! Frames, scopes and channels, and the payloads that ride them.
+//!
+//! A [`Link`] carries [`Frame`]s. A [`Client`] opens scopes on it and a [`Server`] answers them.
+//! Either end of a [`Scope`] opens channels, and only the other end answers and finishes them.
+//!
+//! Everything that arrives on a scope is delivered in the order in which it was sent, as one
+//! stream of [`Event`]s. Handles close what they stand for when they are dropped.
+//!
+//! The actors run on the current actix arbiter. This crate knows no party.
+
+mod connection;
+mod frame;
+mod link;
+mod outbox;
+pub mod payload;
+mod scope;
+pub mod tags;
+
+pub use connection::{Client, Request, Server};
+pub use frame::{Frame, FrameType, MAX_MESSAGE, MAX_PAYLOAD};
+pub use link::{AuthorizationError, Link, websocket_config};
+pub use scope::{
+    ChannelId, Event, Events, Incoming, IncomingId, MAX_CHANNELS, Replies, Responder, Scope,
+    Signal, Unanswered,
+};

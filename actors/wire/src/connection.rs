@@ -1,0 +1,220 @@
+//! The Connection actor: one per link. It reads frames and owns the scope numbers.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use actix::prelude::*;
+use bytes::Bytes;
+use futures_util::StreamExt;
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use crate::outbox::Outbox;
+use crate::scope::{self, Events, Scope, ScopeActor, Side};
+use crate::{Frame, FrameType, Link};
+
+/// A request that would open more scopes than this gets a bare finish.
+const MAX_SCOPES: usize = 1024;
+
+/// The side of a connection that opens scopes.
+///
+/// The connection closes once every clone of this, and every scope opened through it, is dropped.
+#[derive(Clone)]
+pub struct Client(Arc<Handle>);
+
+impl Client {
+    /// Starts the Connection actor on a link whose authorization, if it has one, is done.
+    pub fn start(link: Link) -> Self {
+        Self(Arc::new(Connection::start(link, None)))
+    }
+
+    /// Opens a scope. `request` starts with the endpoint's tag.
+    pub fn open(&self, request: Bytes) -> (Scope, Events) {
+        let (actor, scope, events) = ScopeActor::create(self.0.connection.clone());
+        self.0.connection.do_send(Command::Open { request, actor: Box::new(actor) });
+        (scope, events)
+    }
+
+    /// Closes the connection now, which ends every scope on it without a finish.
+    pub fn close(&self) {
+        self.0.cut.cancel();
+    }
+}
+
+/// The side of a connection that answers scopes.
+///
+/// The connection closes once this is dropped and every scope that it yielded has finished.
+pub struct Server {
+    requests: mpsc::UnboundedReceiver<Request>,
+    handle: Handle,
+}
+
+/// A scope that the client opened. Dropping it is the bare finish.
+pub struct Request {
+    /// The endpoint's tag and what follows it.
+    pub payload: Bytes,
+    /// Where to answer.
+    pub scope: Scope,
+    /// What the client sends on the scope.
+    pub events: Events,
+}
+
+impl Server {
+    /// Starts the Connection actor on a link whose authorization, if it has one, is done.
+    pub fn start(link: Link) -> Self {
+        let (sender, requests) = mpsc::unbounded_channel();
+        Self { requests, handle: Connection::start(link, Some(sender)) }
+    }
+
+    /// The next scope that the client opens, or `None` once the connection has ended.
+    pub async fn next(&mut self) -> Option<Request> {
+        self.requests.recv().await
+    }
+
+    /// Closes the connection now, which ends every scope on it without a finish.
+    pub fn close(&self) {
+        self.handle.cut.cancel();
+    }
+}
+
+struct Handle {
+    connection: Addr<Connection>,
+    cut: CancellationToken,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.connection.do_send(Command::Released);
+    }
+}
+
+pub(crate) enum Command {
+    Open {
+        request: Bytes,
+        actor: Box<scope::Unstarted>,
+    },
+    /// A scope has sent all that it will send.
+    ScopeEnded(u32),
+    Released,
+}
+
+impl Message for Command {
+    type Result = ();
+}
+
+pub(crate) struct Connection {
+    outbox: Outbox,
+    cut: CancellationToken,
+    /// Where new scopes go. Only a server has it.
+    requests: Option<mpsc::UnboundedSender<Request>>,
+    /// `None` is a scope that its client dropped; the number stays taken until the finish.
+    scopes: HashMap<u32, Option<Addr<ScopeActor>>>,
+    last_number: u32,
+    released: bool,
+}
+
+impl Connection {
+    fn start(link: Link, requests: Option<mpsc::UnboundedSender<Request>>) -> Handle {
+        let cut = CancellationToken::new();
+        let connection = Self::create(|ctx| {
+            ctx.add_stream(link.incoming.take_until(cut.clone().cancelled_owned()));
+            let outbox = Outbox::start(link.outgoing, cut.clone());
+            Self {
+                outbox,
+                cut: cut.clone(),
+                requests,
+                scopes: HashMap::new(),
+                last_number: 0,
+                released: false,
+            }
+        });
+        Handle { connection, cut }
+    }
+
+    fn open(&mut self, request: Bytes, actor: scope::Unstarted) {
+        let number = crate::scope::next_free(&mut self.last_number, |number| {
+            self.scopes.contains_key(&number)
+        });
+        self.outbox.push(Frame::new(FrameType::Request, number, 0, request));
+        self.scopes.insert(number, Some(actor.start(Side::Client, number, self.outbox.clone())));
+    }
+
+    fn accept(&mut self, frame: Frame, ctx: &Context<Self>) {
+        let Some(requests) = &self.requests else { return };
+        if self.scopes.contains_key(&frame.scope) {
+            return;
+        }
+        if self.scopes.len() >= MAX_SCOPES {
+            return self.send_finish(frame.scope);
+        }
+        let (actor, scope, events) = ScopeActor::create(ctx.address());
+        self.scopes
+            .insert(frame.scope, Some(actor.start(Side::Server, frame.scope, self.outbox.clone())));
+        requests.send(Request { payload: frame.payload, scope, events }).ok();
+    }
+
+    fn send_finish(&self, number: u32) {
+        self.outbox.push(Frame::new(FrameType::ResponseFinish, number, 0, Bytes::new()));
+    }
+
+    fn stop_if_unused(&self, ctx: &mut Context<Self>) {
+        if self.released && self.scopes.values().all(Option::is_none) {
+            ctx.stop();
+        }
+    }
+}
+
+impl Actor for Connection {
+    type Context = Context<Self>;
+
+    fn stopped(&mut self, _: &mut Context<Self>) {
+        for scope in self.scopes.values().flatten() {
+            scope.do_send(scope::Command::Closed);
+        }
+    }
+}
+
+impl Handler<Command> for Connection {
+    type Result = ();
+
+    fn handle(&mut self, command: Command, ctx: &mut Context<Self>) {
+        match command {
+            Command::Open { request, actor } => return self.open(request, *actor),
+            Command::ScopeEnded(number) if self.requests.is_some() => {
+                // The finish and the freeing of the number are one step, since a client may reuse it at once.
+                self.scopes.remove(&number);
+                self.send_finish(number);
+            }
+            Command::ScopeEnded(number) => drop(self.scopes.get_mut(&number).map(Option::take)),
+            Command::Released => self.released = true,
+        }
+        self.stop_if_unused(ctx);
+    }
+}
+
+impl StreamHandler<Frame> for Connection {
+    fn handle(&mut self, frame: Frame, ctx: &mut Context<Self>) {
+        let is_server = self.requests.is_some();
+        match frame.frame_type {
+            FrameType::Authorization => self.cut.cancel(),
+            FrameType::Request => self.accept(frame, ctx),
+            FrameType::Response | FrameType::ResponseFinish if is_server => {}
+            FrameType::ResponseFinish => {
+                if let Some(Some(scope)) = self.scopes.remove(&frame.scope) {
+                    scope.do_send(scope::Command::Received(frame));
+                }
+                self.stop_if_unused(ctx);
+            }
+            _ => {
+                if let Some(Some(scope)) = self.scopes.get(&frame.scope) {
+                    scope.do_send(scope::Command::Received(frame));
+                }
+            }
+        }
+    }
+
+    fn finished(&mut self, ctx: &mut Context<Self>) {
+        self.cut.cancel();
+        ctx.stop();
+    }
+}

@@ -1,0 +1,50 @@
+//! The dialer's first frame. Nothing answers it: acceptance is service, and rejection is a close.
+
+use std::io;
+
+use secrecy::{ExposeSecret, SecretString};
+
+use super::Link;
+use crate::payload::tagged;
+use crate::{Frame, FrameType};
+
+const DIRECT: u8 = 0;
+
+/// Why a dialer was turned away.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum AuthorizationError {
+    /// The link ended before its first frame.
+    #[error("the peer left before it sent a credential")]
+    Closed,
+    /// The first frame was of another type or mode, or its credential was not UTF-8.
+    #[error("the peer's first frame is not a direct authorization")]
+    Malformed,
+    /// The credential names no identity.
+    #[error("the peer's credential is not known")]
+    Unknown,
+}
+
+impl Link {
+    /// Presents the dialer's credential.
+    pub async fn authorize(mut self, credential: &SecretString) -> io::Result<Self> {
+        let payload = tagged(DIRECT, credential.expose_secret().as_bytes());
+        self.send(Frame::new(FrameType::Authorization, 0, 0, payload)).await?;
+        Ok(self)
+    }
+
+    /// Reads the dialer's credential and asks `identify` whose it is. An error closes the link.
+    pub async fn admit<Identity>(
+        mut self,
+        identify: impl FnOnce(&SecretString) -> Option<Identity>,
+    ) -> Result<(Self, Identity), AuthorizationError> {
+        let first = self.receive().await.ok_or(AuthorizationError::Closed)?;
+        let (FrameType::Authorization, [DIRECT, credential @ ..]) =
+            (first.frame_type, &first.payload[..])
+        else {
+            return Err(AuthorizationError::Malformed);
+        };
+        let credential = str::from_utf8(credential).map_err(|_| AuthorizationError::Malformed)?;
+        let identity = identify(&credential.into()).ok_or(AuthorizationError::Unknown)?;
+        Ok((self, identity))
+    }
+}

@@ -1,0 +1,63 @@
+//! Frames as binary WebSocket messages.
+
+use std::future::ready;
+use std::io;
+
+use futures_util::{SinkExt, StreamExt};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::Message;
+use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
+
+use super::Link;
+use crate::frame::HEADER_LEN;
+use crate::{Frame, MAX_PAYLOAD};
+
+/// WebSocket settings that admit the largest frame.
+pub fn websocket_config() -> WebSocketConfig {
+    let limit = Some(HEADER_LEN + MAX_PAYLOAD);
+    WebSocketConfig::default()
+        .max_message_size(limit)
+        .max_frame_size(limit)
+        .read_buffer_size(16 << 10)
+}
+
+impl Link {
+    /// Makes the opening handshake for `url` on a connection that the caller dialed.
+    pub async fn dial_websocket<S>(url: &str, stream: S) -> io::Result<Self>
+    where
+        S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    {
+        let handshake =
+            tokio_tungstenite::client_async_with_config(url, stream, Some(websocket_config()));
+        Ok(Self::websocket(handshake.await.map_err(io::Error::other)?.0))
+    }
+
+    /// Answers the opening handshake on a connection that the caller accepted.
+    pub async fn accept_websocket<S>(stream: S) -> io::Result<Self>
+    where
+        S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    {
+        let handshake =
+            tokio_tungstenite::accept_async_with_config(stream, Some(websocket_config()));
+        Ok(Self::websocket(handshake.await.map_err(io::Error::other)?))
+    }
+
+    /// A link on a WebSocket whose handshake is done.
+    pub fn websocket<S>(socket: WebSocketStream<S>) -> Self
+    where
+        S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    {
+        let (writer, reader) = socket.split();
+        let incoming = reader.scan((), |(), message| ready(message.ok())).filter_map(|message| {
+            ready(match message {
+                Message::Binary(message) => Frame::decode(message),
+                _ => None,
+            })
+        });
+        let outgoing = writer
+            .sink_map_err(io::Error::other)
+            .with(|frame: Frame| ready(Ok(Message::Binary(frame.encode()))));
+        Self { incoming: incoming.boxed(), outgoing: Box::pin(outgoing) }
+    }
+}

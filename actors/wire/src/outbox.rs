@@ -1,0 +1,84 @@
+//! The queue in front of a link's writer.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use futures_util::SinkExt;
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+
+use crate::Frame;
+use crate::link::FrameSink;
+
+/// A peer that lets more than this pile up unread is cut off.
+const MAX_BACKLOG: usize = 512 << 20;
+
+enum Item {
+    Frame(Frame),
+    Flush(oneshot::Sender<()>),
+}
+
+/// Takes frames without waiting. When the last clone goes, the rest is written and the link closed.
+#[derive(Clone)]
+pub(crate) struct Outbox {
+    items: mpsc::UnboundedSender<Item>,
+    backlog: Arc<AtomicUsize>,
+    cut: CancellationToken,
+}
+
+impl Outbox {
+    /// Starts the writer. It ends at once when `cut` fires, which an overflow also does.
+    pub(crate) fn start(sink: FrameSink, cut: CancellationToken) -> Self {
+        let (items, queue) = mpsc::unbounded_channel();
+        let backlog = Arc::<AtomicUsize>::default();
+        actix::spawn(cut.clone().run_until_cancelled_owned(write(queue, sink, backlog.clone())));
+        Self { items, backlog, cut }
+    }
+
+    /// After a failed write this discards the frame. The reader goes on, since the peer's last
+    /// frames may still be on their way, and its end is what closes the connection.
+    pub(crate) fn push(&self, frame: Frame) {
+        let weight = frame.weight();
+        if self.items.send(Item::Frame(frame)).is_ok()
+            && self.backlog.fetch_add(weight, Ordering::Relaxed) > MAX_BACKLOG
+        {
+            tracing::warn!(
+                actor = "connection",
+                "closing: the peer has left {} MiB unread",
+                MAX_BACKLOG >> 20
+            );
+            self.cut.cancel();
+        }
+    }
+
+    /// Answers `done` once everything pushed so far has been written, and drops it if that fails.
+    pub(crate) fn flush(&self, done: oneshot::Sender<()>) {
+        self.items.send(Item::Flush(done)).ok();
+    }
+}
+
+async fn write(
+    mut queue: mpsc::UnboundedReceiver<Item>,
+    mut sink: FrameSink,
+    backlog: Arc<AtomicUsize>,
+) -> std::io::Result<()> {
+    let mut flushes = Vec::new();
+    while let Some(item) = queue.recv().await {
+        match item {
+            Item::Frame(frame) => {
+                let weight = frame.weight();
+                sink.feed(frame).await?;
+                backlog.fetch_sub(weight, Ordering::Relaxed);
+            }
+            Item::Flush(done) => flushes.push(done),
+        }
+        // Frames that were queued together leave in one write.
+        if queue.is_empty() {
+            sink.flush().await?;
+            for done in flushes.drain(..) {
+                done.send(()).ok();
+            }
+        }
+    }
+    sink.close().await
+}

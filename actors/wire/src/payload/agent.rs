@@ -1,0 +1,90 @@
+//! Messages to an agent, and the chunks that it answers with.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Failure, tagged, tagged_json, untag};
+
+/// The request of the enqueue channel.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Message {
+    /// The sender's name for it. It need not be unique.
+    pub key: String,
+    /// MCP content blocks; at least one.
+    pub content: Vec<Value>,
+}
+
+impl Message {
+    /// A message of one text block.
+    pub fn text(key: String, text: &str) -> Self {
+        Self { key, content: vec![serde_json::json!({ "type": "text", "text": text })] }
+    }
+}
+
+/// The answer of the enqueue channel.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Fate {
+    /// The program has the message.
+    Delivered,
+    /// It was withdrawn while it waited.
+    Dequeued,
+    /// The program refused it.
+    Failed(Failure),
+}
+
+impl Fate {
+    /// The channel's one answer.
+    pub fn encode(&self) -> Bytes {
+        match self {
+            Self::Delivered => tagged(0, &[]),
+            Self::Dequeued => tagged(1, &[]),
+            Self::Failed(failure) => tagged_json(2, failure),
+        }
+    }
+
+    /// Reads the channel's answer.
+    pub fn decode(answer: &Bytes) -> Option<Self> {
+        match untag(answer)? {
+            (0, _) => Some(Self::Delivered),
+            (1, _) => Some(Self::Dequeued),
+            (2, body) => Some(Self::Failed(Failure::decode(&body))),
+            _ => None,
+        }
+    }
+}
+
+/// The request of the dequeue channel. Its answer is `[0]` some withdrawn, `[1]` none waited, or `[2]E`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Dequeue {
+    /// Every waiting message under this key is withdrawn.
+    pub key: String,
+}
+
+/// The chunks that Purser itself writes or acts on. All others are relayed as they are.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Chunk {
+    /// A text block of a message that the loop took.
+    UserTextContent {
+        /// The message's key.
+        key: String,
+        /// The block's text.
+        text: String,
+    },
+    /// A fragment of the reply, to be appended.
+    AssistantTextContent {
+        /// The fragment.
+        text: String,
+    },
+    /// A word about the loop itself.
+    Notification {
+        /// Whether the loop failed.
+        is_fatal: bool,
+        /// Any JSON.
+        message: Failure,
+    },
+    /// Any other type.
+    #[serde(other)]
+    Other,
+}

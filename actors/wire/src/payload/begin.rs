@@ -1,0 +1,80 @@
+//! The begin scope, between a provider and a proxy.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::{Kind, tagged, untag};
+
+/// The request of `agents::begin` and `tools::begin`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct BeginRequest {
+    /// As the image defines them.
+    pub arguments: Box<RawValue>,
+    /// The id of the template that the container is made from.
+    pub template: String,
+}
+
+/// What the program declared. Both members stay raw, because the provider relays them verbatim.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Begun {
+    /// An agent's tool templates.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dependencies: Option<Box<RawValue>>,
+    /// A [`Declaration`](super::secret::Declaration).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secrets: Option<Box<RawValue>>,
+}
+
+/// An item of a begin's main stream, with its body unread.
+#[derive(Clone, PartialEq, Eq)]
+pub enum BeginResponse {
+    /// [`Begun`]: once, first.
+    Begun(Bytes),
+    /// `E`: a refusal or a failed collect. The finish follows.
+    Error(Bytes),
+    /// An agent's output. A tool has none, and encodes it as nothing.
+    Chunk(Bytes),
+    /// Work is in flight where none was.
+    Active,
+    /// `V`: the last work is answered, and these are the rotating values.
+    Inactive(Bytes),
+}
+
+impl BeginResponse {
+    /// The payload on the begin scope of this kind of container.
+    pub fn encode(&self, kind: Kind) -> Bytes {
+        match (self, kind) {
+            (Self::Begun(body), _) => tagged(0, body),
+            (Self::Error(body), _) => tagged(1, body),
+            (Self::Chunk(body), Kind::Agent) => tagged(2, body),
+            (Self::Chunk(_), Kind::Tool) => Bytes::new(),
+            (Self::Active, Kind::Agent) => tagged(3, &[]),
+            (Self::Active, Kind::Tool) => tagged(2, &[]),
+            (Self::Inactive(body), Kind::Agent) => tagged(4, body),
+            (Self::Inactive(body), Kind::Tool) => tagged(3, body),
+        }
+    }
+
+    /// Reads a payload. `None` for one that this kind of container has no word for.
+    pub fn decode(kind: Kind, payload: &Bytes) -> Option<Self> {
+        let (tag, body) = untag(payload)?;
+        match (tag, kind) {
+            (0, _) => Some(Self::Begun(body)),
+            (1, _) => Some(Self::Error(body)),
+            (2, Kind::Agent) => Some(Self::Chunk(body)),
+            (3, Kind::Agent) | (2, Kind::Tool) => Some(Self::Active),
+            (4, Kind::Agent) | (3, Kind::Tool) => Some(Self::Inactive(body)),
+            _ => None,
+        }
+    }
+}
+
+/// The `[0]` answer of the info channel: an image's `/DIVERGE.md`. `[1]` is no file, `[2]E` an error.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Description {
+    /// The JSON Schema of `arguments`.
+    pub schema: Box<RawValue>,
+    /// The markdown after the front matter, untouched.
+    pub body: String,
+}

@@ -1,0 +1,41 @@
+//! What a runtime hands the proxy that it starts as PID 1.
+
+use std::os::fd::RawFd;
+
+use serde::{Deserialize, Serialize};
+
+/// The descriptor on which the proxy inherits its link.
+pub const LINK_FD: RawFd = 3;
+
+/// The environment variable that holds [`Boot`] as JSON.
+pub const BOOT_VARIABLE: &str = "PURSER_BOOT";
+
+/// How the image says that its program is run.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Boot {
+    /// The image's `ENTRYPOINT`.
+    pub entrypoint: Vec<String>,
+    /// The image's `CMD`.
+    pub cmd: Vec<String>,
+    /// The image's environment as `NAME=value`, with `PATH` and `HOME` filled in.
+    pub env: Vec<String>,
+    /// The image's `WORKDIR`.
+    pub workdir: Option<String>,
+    /// Whom the program runs as.
+    pub user: User,
+    /// The container's user namespace maps only root. Another user then needs a nested one.
+    pub only_root_is_mapped: bool,
+}
+
+/// A user of the container, by numbers.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct User {
+    /// The user id.
+    pub uid: u32,
+    /// The primary group.
+    pub gid: u32,
+    /// The supplementary groups.
+    pub groups: Vec<u32>,
+}

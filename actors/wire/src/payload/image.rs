@@ -1,0 +1,87 @@
+//! Naming an image, and the extension that turns what an operator wrote into a digest.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// An image in a run request or a template.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Image {
+    /// The manifest's digest, which is the image's identity.
+    pub digest: String,
+    /// Hints at where it can be had.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub references: Vec<Reference>,
+}
+
+/// A repository in a registry.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Reference {
+    /// The registry's host, and its port if it has one.
+    pub registry: String,
+    /// The repository's path.
+    pub name: String,
+}
+
+/// Where an operator says that an image is. Paths are absolute, and on the provider's host.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ImageSource {
+    /// A reference such as `ghcr.io/acme/notes:1`.
+    Registry(String),
+    /// An OCI layout folder.
+    Oci {
+        /// The folder.
+        folder: PathBuf,
+        /// Which of its images; needed only if it holds several.
+        tag: Option<String>,
+    },
+    /// An OCI layout in a tar file.
+    OciArchive(PathBuf),
+    /// What `docker save` writes.
+    DockerArchive(PathBuf),
+    /// A folder that is the root file system as it stands.
+    Rootfs(PathBuf),
+    /// The host's `/usr`, read-only, and the little around it that programs need.
+    Host,
+}
+
+impl fmt::Display for ImageSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Registry(reference) => f.write_str(reference),
+            Self::Oci { folder, tag: None } => write!(f, "oci:{}", folder.display()),
+            Self::Oci { folder, tag: Some(tag) } => write!(f, "oci:{}:{tag}", folder.display()),
+            Self::OciArchive(file) => write!(f, "oci-archive:{}", file.display()),
+            Self::DockerArchive(file) => write!(f, "docker-archive:{}", file.display()),
+            Self::Rootfs(folder) => write!(f, "rootfs:{}", folder.display()),
+            Self::Host => f.write_str("host"),
+        }
+    }
+}
+
+/// The request of `images::resolve`. Its responses are `[0]`[`Resolving`], the last of which is
+/// `Resolved`, or `[1]E`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Resolve {
+    /// The image to get.
+    pub source: ImageSource,
+}
+
+/// A response of `images::resolve`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Resolving {
+    /// Layers are being fetched and unpacked. An image that is already there sends none of these.
+    Progress {
+        /// Bytes so far.
+        done: u64,
+        /// Bytes in all.
+        total: u64,
+    },
+    /// The provider can now run this image.
+    Resolved(Image),
+}

@@ -1,0 +1,69 @@
+//! Answers on the MCP channels: a result without its JSON-RPC envelope, or a JSON-RPC error object.
+
+use std::fmt;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{tagged, tagged_json, untag};
+
+/// A result as raw JSON, or an error.
+pub type Answer = Result<Bytes, McpError>;
+
+/// A JSON-RPC error object.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct McpError {
+    /// The kind of error.
+    pub code: i64,
+    /// What went wrong.
+    pub message: String,
+    /// Anything more.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub data: Option<Value>,
+}
+
+impl McpError {
+    /// The message is not JSON.
+    pub const PARSE: i64 = -32700;
+    /// The message is not a request.
+    pub const INVALID_REQUEST: i64 = -32600;
+    /// The server does not have the method.
+    pub const METHOD_NOT_FOUND: i64 = -32601;
+    /// The parameters are wrong, or name no tool.
+    pub const INVALID_PARAMS: i64 = -32602;
+    /// The server, or something on the way to it, failed.
+    pub const INTERNAL: i64 = -32603;
+    /// Extension, from a proxy: the program ended without having read the request, so the next
+    /// container may be given it.
+    pub const UNDELIVERED: i64 = -31000;
+
+    /// An error with no data.
+    pub fn new(code: i64, message: impl fmt::Display) -> Self {
+        Self { code, message: message.to_string(), data: None }
+    }
+
+    /// An [`INTERNAL`](Self::INTERNAL) error.
+    pub fn internal(message: impl fmt::Display) -> Self {
+        Self::new(Self::INTERNAL, message)
+    }
+}
+
+/// `[0]result` or `[1]error`.
+pub fn encode_answer(answer: &Answer) -> Bytes {
+    match answer {
+        Ok(result) => tagged(0, result),
+        Err(error) => tagged_json(1, error),
+    }
+}
+
+/// Reads an answer. The result is not checked to be JSON.
+pub fn decode_answer(payload: &Bytes) -> Answer {
+    let malformed = || McpError::internal("the answer is neither a result nor an MCP error");
+    match untag(payload) {
+        Some((0, result)) => Ok(result),
+        Some((1, error)) => Err(serde_json::from_slice(&error).unwrap_or_else(|_| malformed())),
+        _ => Err(malformed()),
+    }
+}

@@ -1,0 +1,63 @@
+//! What requests and responses carry after their tag.
+
+pub mod adapter;
+pub mod agent;
+pub mod begin;
+pub mod boot;
+mod error;
+pub mod image;
+pub mod mcp;
+pub mod outcome;
+mod path;
+pub mod provider;
+pub mod run;
+pub mod sandbox;
+pub mod secret;
+
+use std::fmt;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+pub use self::error::Failure;
+pub use self::path::{ContainerPath, InvalidPath};
+
+/// What a container runs. Most tags depend on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// It takes messages and calls tools.
+    Agent,
+    /// It serves MCP.
+    Tool,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Agent => "agent",
+            Self::Tool => "tool",
+        })
+    }
+}
+
+/// `[tag]body`.
+pub fn tagged(tag: u8, body: &[u8]) -> Bytes {
+    [&[tag], body].concat().into()
+}
+
+/// The tag and the body of a payload that is not empty.
+pub fn untag(payload: &Bytes) -> Option<(u8, Bytes)> {
+    payload.first().map(|tag| (*tag, payload.slice(1..)))
+}
+
+/// A payload type as compact JSON.
+pub fn json(value: &impl Serialize) -> Bytes {
+    // Serializing to memory fails only for maps whose keys are not strings, and no payload has one.
+    serde_json::to_vec(value).expect("payload types serialize").into()
+}
+
+/// `[tag]J`.
+pub fn tagged_json(tag: u8, value: &impl Serialize) -> Bytes {
+    tagged(tag, &json(value))
+}

@@ -1,0 +1,37 @@
+//! What a provider says of itself. Both answers come with no tag byte.
+
+use serde::{Deserialize, Serialize};
+
+/// The revision of the provider protocol that Purser follows.
+pub const PROTOCOL_VERSION: &str = "2.3.0";
+
+/// The answer of `info`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Info {
+    /// The protocol's revision.
+    pub version: String,
+    /// What the provider can do; constant for its life.
+    #[serde(default)]
+    pub capabilities: Capabilities,
+}
+
+/// The capabilities that Purser reads. Others are ignored.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Capabilities {
+    /// Extension: the provider enforces the run request's `sandbox` member.
+    pub sandbox: bool,
+}
+
+/// The answer of `capacity`, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Capacity {
+    /// Room for volumes of the protocol's own kind.
+    pub volumes_disk: u64,
+    /// Room in the protocol's image store.
+    pub images_disk: u64,
+    /// RAM, less what running containers reserved.
+    pub container_memory: u64,
+    /// Disk, less what running containers reserved.
+    pub container_disk: u64,
+}

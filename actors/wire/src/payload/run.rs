@@ -1,0 +1,164 @@
+//! The run scope, between a daemon and a provider.
+
+use std::fmt;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::image::Image;
+use super::sandbox::{Ceiling, Sandbox};
+use super::{ContainerPath, Kind, tagged, untag};
+
+/// The request of `containers::agents::run` and `containers::tools::run`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RunRequest {
+    /// What to run.
+    pub image: Image,
+    /// The template's id, passed on unread.
+    pub template: String,
+    /// The ceiling on RAM, in bytes.
+    pub memory: u64,
+    /// The ceiling on the container's own writes, in bytes.
+    pub disk: u64,
+    /// Passed on unread.
+    pub arguments: Box<RawValue>,
+    /// Volumes of the protocol's own kind, of which Purser keeps none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volume_mounts: Vec<VolumeMount>,
+    /// Single files that the client serves.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub fuse_file_mounts: Vec<FuseMount>,
+    /// Folders that the client serves.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub fuse_directory_mounts: Vec<FuseMount>,
+    /// Extension: what the provider must enforce.
+    #[serde(default)]
+    pub sandbox: Sandbox,
+}
+
+/// As much of a protocol volume mount as is needed to refuse it by name.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct VolumeMount {
+    /// The volume.
+    pub volume_name: String,
+}
+
+/// A path whose contents the client serves.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FuseMount {
+    /// Where. It is checked after decoding, because a bad component is the run's error.
+    pub container_path: Vec<String>,
+    /// The client's name for the mount, quoted in each ask.
+    pub id: String,
+}
+
+impl FuseMount {
+    /// The mount point, if every component is a plain name.
+    pub fn path(&self) -> Result<ContainerPath, super::InvalidPath> {
+        self.container_path.clone().try_into()
+    }
+}
+
+/// The body of [`RunResponse::Running`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Running {
+    /// The run's id.
+    pub id: String,
+}
+
+/// The request of the registration channel. Its answer is `[0]V` or `[1]E`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Registration {
+    /// The run's id.
+    pub id: String,
+    /// An agent's tool templates, as the proxy sent them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dependencies: Option<Box<RawValue>>,
+    /// The [`Declaration`](super::secret::Declaration), as the proxy sent it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secrets: Option<Box<RawValue>>,
+}
+
+/// An item of a run's main stream, with its body unread.
+#[derive(Clone, PartialEq, Eq)]
+pub enum RunResponse {
+    /// [`Running`]: once, first.
+    Running(Bytes),
+    /// `E`: a failure before the id, or a failed collect after it. The finish follows.
+    Error(Bytes),
+    /// An agent's output. A tool has none, and encodes it as nothing.
+    Chunk(Bytes),
+    /// Work is in flight where none was.
+    Active,
+    /// `V`: the last work is answered, and these are the rotating values.
+    Inactive(Bytes),
+}
+
+impl RunResponse {
+    /// The payload on the run scope of this kind of container.
+    pub fn encode(&self, kind: Kind) -> Bytes {
+        match (self, kind) {
+            (Self::Running(body), _) => tagged(0, body),
+            (Self::Error(body), _) => tagged(6, body),
+            (Self::Chunk(body), Kind::Agent) => tagged(7, body),
+            (Self::Chunk(_), Kind::Tool) => Bytes::new(),
+            (Self::Active, Kind::Agent) => tagged(8, &[]),
+            (Self::Active, Kind::Tool) => tagged(7, &[]),
+            (Self::Inactive(body), Kind::Agent) => tagged(9, body),
+            (Self::Inactive(body), Kind::Tool) => tagged(8, body),
+        }
+    }
+
+    /// Reads a payload. The five refusals of a volume read as errors.
+    pub fn decode(kind: Kind, payload: &Bytes) -> Option<Self> {
+        let (tag, body) = untag(payload)?;
+        match (tag, kind) {
+            (0, _) => Some(Self::Running(body)),
+            (1..=6, _) => Some(Self::Error(body)),
+            (7, Kind::Agent) => Some(Self::Chunk(body)),
+            (8, Kind::Agent) | (7, Kind::Tool) => Some(Self::Active),
+            (9, Kind::Agent) | (8, Kind::Tool) => Some(Self::Inactive(body)),
+            _ => None,
+        }
+    }
+}
+
+/// A report on the status channel.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    /// The container exists.
+    Started {
+        /// The id that the run has, or will have if it registers.
+        run: String,
+        /// The id of its PID 1 on the provider's host, where it has one.
+        pid: Option<u32>,
+        /// Default ceilings that this host cannot enforce.
+        unenforced: Vec<Ceiling>,
+    },
+    /// Every process of the container is gone. The scope's finish follows.
+    Ended(Exit),
+}
+
+/// How a container ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Exit {
+    /// The program exited with this status.
+    Status(i32),
+    /// The program or the proxy was killed by this signal.
+    Signal(i32),
+    /// The kernel killed it at its memory ceiling.
+    OutOfMemory,
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Status(status) => write!(f, "exited with status {status}"),
+            Self::Signal(signal) => write!(f, "was killed by signal {signal}"),
+            Self::OutOfMemory => f.write_str("ran out of memory"),
+        }
+    }
+}

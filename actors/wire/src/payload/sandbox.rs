@@ -1,0 +1,96 @@
+//! The one member that Purser adds to a run request: what the provider must enforce.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::ContainerPath;
+use super::image::ImageSource;
+
+/// How a container is confined. A member that is left out gets the provider's safe default, and an
+/// unknown one refuses the run, since it might have been a restriction.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sandbox {
+    /// The agent's or tool's name, for the provider's log and the container's host name.
+    pub name: Option<String>,
+    /// How many cores' worth of time it may use.
+    pub cpus: Option<f64>,
+    /// How many processes and threads it may have.
+    pub pids: Option<u64>,
+    /// The ceilings that the operator chose. If one cannot be enforced the run is refused; any
+    /// other that cannot is reported in [`Status::Started`](super::run::Status::Started).
+    pub required: Vec<Ceiling>,
+    /// What it may connect to.
+    pub network: Network,
+    /// `NAME`, `UID`, or either with `:GROUP`, in place of the image's user.
+    pub user: Option<String>,
+    /// Folders that are backed by memory, each starting as a copy of what was there.
+    pub memory_folders: Vec<ContainerPath>,
+    /// Where the image is, for `host` and `rootfs:`, which no digest can find.
+    pub image: Option<ImageSource>,
+    /// Storage that outlives the container.
+    pub volumes: Vec<Volume>,
+}
+
+/// A limit on a container.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Ceiling {
+    /// RAM.
+    Memory,
+    /// The container's own writes.
+    Disk,
+    /// Processor time.
+    Cpus,
+    /// Processes and threads.
+    Pids,
+}
+
+impl fmt::Display for Ceiling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Memory => "memory",
+            Self::Disk => "disk",
+            Self::Cpus => "cpus",
+            Self::Pids => "pids",
+        })
+    }
+}
+
+/// The most that a container may reach beyond its own loopback.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Network {
+    /// Nothing.
+    None,
+    /// Public addresses.
+    #[default]
+    Public,
+    /// These hosts: `NAME`, `*.NAME` or an address, each with an optional `:PORT`.
+    Hosts(Vec<String>),
+}
+
+/// Storage mounted into a container.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Volume {
+    /// What is mounted.
+    pub source: VolumeSource,
+    /// Where.
+    pub path: ContainerPath,
+    /// Whether writes are refused.
+    pub read_only: bool,
+}
+
+/// What a [`Volume`] mounts.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum VolumeSource {
+    /// A folder that the provider keeps for this identity, made at its first use. The name matches
+    /// `[A-Za-z0-9][A-Za-z0-9_.@-]*`; only names that Purser makes up hold an `@`.
+    Named(String),
+    /// A file or folder of the provider's host. Only an embedded provider opens one.
+    Host(PathBuf),
+}

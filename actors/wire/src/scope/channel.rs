@@ -1,0 +1,178 @@
+//! The two ends of a channel.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use actix::Addr;
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt};
+use tokio::sync::{mpsc, watch};
+
+use super::{ChannelId, Command, IncomingId, ScopeActor, Signal};
+
+/// A channel that the peer opened. Dropping it is the bare finish.
+pub struct Incoming {
+    /// The channel's tag and what follows it.
+    pub request: Bytes,
+    /// Where to answer.
+    pub responder: Responder,
+}
+
+/// The sum of the opener's signals so far.
+#[derive(Default)]
+pub(super) struct Wishes {
+    cancelled: bool,
+    credit: Option<u64>,
+}
+
+impl Wishes {
+    pub(super) fn apply(&mut self, signal: Signal) {
+        match signal {
+            Signal::Cancel => self.cancelled = true,
+            Signal::Credit(bytes) => {
+                self.credit = Some(self.credit.unwrap_or(0).saturating_add(bytes.into()))
+            }
+        }
+    }
+}
+
+/// Answers a channel that the peer opened. Dropping it finishes the channel.
+pub struct Responder {
+    pub(super) actor: Addr<ScopeActor>,
+    pub(super) id: IncomingId,
+    pub(super) number: u32,
+    pub(super) wishes: watch::Receiver<Wishes>,
+    pub(super) paced_bytes: u64,
+}
+
+impl Responder {
+    /// The name of this channel in [`Event::Signal`](super::Event::Signal).
+    pub fn id(&self) -> IncomingId {
+        self.id
+    }
+
+    /// Sends one answer, and leaves the channel open.
+    pub fn send(&self, payload: Bytes) {
+        self.actor.do_send(Command::Reply(self.number, payload));
+    }
+
+    /// Sends the one answer and the finish.
+    pub fn answer(self, payload: Bytes) {
+        self.send(payload);
+    }
+
+    /// Sends one piece of a stream, then waits until it is written and the opener has room for more.
+    /// `false` means that the opener cancelled or the scope ended.
+    pub async fn send_paced(&mut self, payload: Bytes) -> bool {
+        self.paced_bytes += payload.len() as u64;
+        self.send(payload);
+        super::flushed(&self.actor).await;
+        let sent = self.paced_bytes;
+        let room = self
+            .wishes
+            .wait_for(|wishes| wishes.cancelled || wishes.credit.is_none_or(|total| total > sent));
+        let wanted = room.await.is_ok_and(|wishes| !wishes.cancelled);
+        wanted && self.wishes.has_changed().is_ok()
+    }
+
+    /// Resolves when the opener cancels or the scope ends.
+    pub fn cancelled(&self) -> impl Future<Output = ()> + Send + use<> {
+        let mut wishes = self.wishes.clone();
+        async move {
+            wishes.wait_for(|wishes| wishes.cancelled).await.ok();
+        }
+    }
+
+    /// Sends the one answer that `work` produces. If the opener cancels first, drops `work` instead.
+    pub async fn answer_with(self, work: impl Future<Output = Bytes>) {
+        tokio::select! {
+            biased;
+            payload = work => self.answer(payload),
+            () = self.cancelled() => {}
+        }
+    }
+}
+
+impl Drop for Responder {
+    fn drop(&mut self) {
+        self.actor.do_send(Command::FinishReply(self.number));
+    }
+}
+
+/// Why a channel gave no answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unanswered {
+    /// A bare finish.
+    #[error("the peer does not serve this request")]
+    NotServed,
+    /// The scope or the connection ended while the channel was open.
+    #[error("the connection ended before the answer")]
+    Ended,
+}
+
+pub(super) enum Reply {
+    Payload(Bytes),
+    Finish,
+}
+
+/// The answers on a channel that this side opened. Dropping it before the finish cancels the channel.
+pub struct Replies {
+    actor: Addr<ScopeActor>,
+    id: ChannelId,
+    queue: mpsc::UnboundedReceiver<Reply>,
+    finished: bool,
+}
+
+impl Replies {
+    pub(super) fn new(
+        actor: Addr<ScopeActor>,
+        id: ChannelId,
+        queue: mpsc::UnboundedReceiver<Reply>,
+    ) -> Self {
+        Self { actor, id, queue, finished: false }
+    }
+
+    /// Reads the channel to its finish and returns its first answer.
+    pub async fn one(mut self) -> Result<Bytes, Unanswered> {
+        let first = self.next().await;
+        while self.next().await.is_some() {}
+        match (first, self.finished) {
+            (_, false) => Err(Unanswered::Ended),
+            (None, true) => Err(Unanswered::NotServed),
+            (Some(answer), true) => Ok(answer),
+        }
+    }
+
+    /// Whether the stream ended with the channel's finish, rather than with its scope.
+    pub fn finished(&self) -> bool {
+        self.finished
+    }
+
+    /// Lets the responder send this many more bytes with [`Responder::send_paced`].
+    pub fn credit(&self, bytes: u32) {
+        self.actor.do_send(Command::Signal(self.id, Signal::Credit(bytes)));
+    }
+}
+
+impl Stream for Replies {
+    type Item = Bytes;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
+        Poll::Ready(match ready!(self.queue.poll_recv(cx)) {
+            Some(Reply::Payload(payload)) => Some(payload),
+            Some(Reply::Finish) => {
+                self.finished = true;
+                None
+            }
+            None => None,
+        })
+    }
+}
+
+impl Drop for Replies {
+    fn drop(&mut self) {
+        if !self.finished {
+            self.actor.do_send(Command::Signal(self.id, Signal::Cancel));
+        }
+    }
+}

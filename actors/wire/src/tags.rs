@@ -1,0 +1,253 @@
+//! Which first byte means what, on each hop.
+//!
+//! The protocol numbers channels by their place in a list, and the lists differ by hop, opener and
+//! kind of container. Purser's extensions start at 128 and have the same tag wherever they appear.
+
+use bytes::Bytes;
+
+use crate::payload::{Kind, tagged};
+
+/// Tags of the requests that open a scope on a provider.
+pub mod provider {
+    /// `containers::agents::run`.
+    pub const AGENTS_RUN: u8 = 0;
+    /// `containers::tools::run`.
+    pub const TOOLS_RUN: u8 = 1;
+    /// `containers::fuse_serve`.
+    pub const FUSE_SERVE: u8 = 2;
+    /// `info`.
+    pub const INFO: u8 = 20;
+    /// `capacity`.
+    pub const CAPACITY: u8 = 21;
+    /// Extension: gets an image and names its digest. See [`crate::payload::image::Resolve`].
+    pub const IMAGES_RESOLVE: u8 = 130;
+}
+
+/// Tags of the requests that open a scope on a proxy.
+pub mod proxy {
+    /// `agents::begin`.
+    pub const AGENTS_BEGIN: u8 = 0;
+    /// `tools::begin`.
+    pub const TOOLS_BEGIN: u8 = 1;
+}
+
+/// An MCP request that counts as activity, from its request to its answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Exchange {
+    /// `tools/list`.
+    ListTools,
+    /// `resources/list`.
+    ListResources,
+    /// `tools/call`.
+    CallTool,
+    /// `resources/read`.
+    ReadResource,
+}
+
+impl Exchange {
+    /// The JSON-RPC method.
+    pub fn method(self) -> &'static str {
+        match self {
+            Self::ListTools => "tools/list",
+            Self::ListResources => "resources/list",
+            Self::CallTool => "tools/call",
+            Self::ReadResource => "resources/read",
+        }
+    }
+
+    /// The exchange that carries a JSON-RPC method, if one does.
+    pub fn of_method(method: &str) -> Option<Self> {
+        [Self::ListTools, Self::ListResources, Self::CallTool, Self::ReadResource]
+            .into_iter()
+            .find(|exchange| exchange.method() == method)
+    }
+}
+
+/// What a channel is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Channel {
+    /// Ends the run. The scope's finish answers it.
+    Stop,
+    /// One half of a database connection.
+    Postgres,
+    /// The image's `/DIVERGE.md`.
+    Info,
+    /// One half of a daemon connection.
+    Daemon,
+    /// A message for an agent.
+    Enqueue,
+    /// Withdraws messages that still wait.
+    Dequeue,
+    /// An MCP request.
+    Exchange(Exchange),
+    /// The stream of an MCP server's notifications. It is no exchange.
+    Notifications,
+    /// The feed of the secrets' values.
+    Secrets,
+    /// Asks the client for an image's manifest.
+    OciManifest,
+    /// Asks the client for a blob.
+    OciBlob,
+    /// Asks the client whether it holds an image.
+    OciHas,
+    /// Asks the client to register the container.
+    Registration,
+    /// A FUSE ask, by its place among the nine.
+    Fuse(u8),
+    /// Extension: the program's output, scrubbed, as one `[0]line` of UTF-8 each. Served from Begun
+    /// on, starting with the last lines that came before.
+    Output,
+    /// Extension: the provider's [`Status`](crate::payload::run::Status) reports, as `[0]J` each.
+    /// Served from the request on.
+    Status,
+    /// Extension: rotating values outside an Inactive. A proxy opens it with the `V` that changed,
+    /// between Fed and Inactive, and gets a bare finish. A client opens it with nothing, before a
+    /// stop, and gets `[0]V` or `[1]E`.
+    Checkpoint,
+    /// A tag that the protocol assigns and Purser does not serve.
+    Unserved,
+}
+
+use Channel::*;
+
+const LIST_TOOLS: Channel = Channel::Exchange(Exchange::ListTools);
+const LIST_RESOURCES: Channel = Channel::Exchange(Exchange::ListResources);
+const CALL_TOOL: Channel = Channel::Exchange(Exchange::CallTool);
+const READ_RESOURCE: Channel = Channel::Exchange(Exchange::ReadResource);
+
+/// 128 and 129 are the scope layer's own: see [`Signal`](crate::Signal).
+const FIRST_EXTENSION: u8 = 130;
+
+/// The channels that one side may open on one kind of scope.
+#[derive(Clone, Copy, Debug)]
+pub struct Tags {
+    protocol: &'static [Channel],
+    /// `Unserved` holds the place of an extension that this side may not open.
+    extensions: &'static [Channel],
+}
+
+#[rustfmt::skip]
+impl Tags {
+    /// What the client opens on a run.
+    pub fn run_client(kind: Kind) -> Self {
+        let protocol: &[Channel] = match kind {
+            Kind::Agent => &[
+                Stop, Unserved, Unserved, Unserved, Unserved, Postgres, Info,
+                Enqueue, Dequeue,
+                Unserved, Secrets,
+            ],
+            Kind::Tool => &[
+                Stop, Unserved, Unserved, Unserved, Unserved, Postgres, Info, Daemon,
+                LIST_TOOLS, LIST_RESOURCES, CALL_TOOL, READ_RESOURCE, Notifications,
+                Unserved, Secrets,
+            ],
+        };
+        Self { protocol, extensions: &[Output, Status, Checkpoint] }
+    }
+
+    /// What the provider opens on a run.
+    pub fn run_provider(kind: Kind) -> Self {
+        let protocol: &[Channel] = match kind {
+            Kind::Agent => &[
+                OciManifest, OciBlob, OciHas, Registration, Unserved, Postgres,
+                LIST_TOOLS, LIST_RESOURCES, CALL_TOOL, READ_RESOURCE, Notifications,
+                Fuse(0), Fuse(1), Fuse(2), Fuse(3), Fuse(4), Fuse(5), Fuse(6), Fuse(7), Fuse(8),
+            ],
+            Kind::Tool => &[
+                OciManifest, OciBlob, OciHas, Unserved, Postgres, Daemon,
+                Fuse(0), Fuse(1), Fuse(2), Fuse(3), Fuse(4), Fuse(5), Fuse(6), Fuse(7), Fuse(8),
+                Registration,
+            ],
+        };
+        Self { protocol, extensions: &[Unserved, Unserved, Checkpoint] }
+    }
+
+    /// What the provider opens on a begin.
+    pub fn begin_provider(kind: Kind) -> Self {
+        let protocol: &[Channel] = match kind {
+            Kind::Agent => &[Postgres, Info, Enqueue, Dequeue, Secrets],
+            Kind::Tool => &[
+                Postgres, Info, Daemon,
+                LIST_TOOLS, LIST_RESOURCES, CALL_TOOL, READ_RESOURCE, Notifications,
+                Secrets,
+            ],
+        };
+        Self { protocol, extensions: &[Output, Unserved, Checkpoint] }
+    }
+
+    /// What the proxy opens on a begin.
+    pub fn begin_proxy(kind: Kind) -> Self {
+        let protocol: &[Channel] = match kind {
+            Kind::Agent => &[Postgres, LIST_TOOLS, LIST_RESOURCES, CALL_TOOL, READ_RESOURCE, Notifications],
+            Kind::Tool => &[Postgres, Daemon],
+        };
+        Self { protocol, extensions: &[Unserved, Unserved, Checkpoint] }
+    }
+}
+
+impl Tags {
+    /// The channel's tag, if this side may open it here.
+    pub fn tag(self, channel: Channel) -> Option<u8> {
+        let place = |list: &[Channel], first| {
+            (first..).zip(list).find(|(_, c)| **c == channel).map(|(tag, _)| tag)
+        };
+        place(self.protocol, 0)
+            .or_else(|| place(self.extensions, FIRST_EXTENSION))
+            .filter(|_| channel != Unserved)
+    }
+
+    /// A channel request. A channel that this side may not open here yields the empty request,
+    /// which every peer answers with a bare finish.
+    pub fn request(self, channel: Channel, body: &[u8]) -> Bytes {
+        self.tag(channel).map(|tag| tagged(tag, body)).unwrap_or_default()
+    }
+
+    /// Splits a channel request into its channel and its body. `None` is due a bare finish.
+    pub fn split(self, request: &Bytes) -> Option<(Channel, Bytes)> {
+        let tag = *request.first()?;
+        let channel = match tag.checked_sub(FIRST_EXTENSION) {
+            Some(place) => self.extensions.get(usize::from(place)),
+            None => self.protocol.get(usize::from(tag)),
+        };
+        channel
+            .filter(|channel| **channel != Unserved)
+            .map(|channel| (*channel, request.slice(1..)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn registration_is_tag_3_on_an_agents_run_and_tag_15_on_a_tools() {
+        assert_eq!(Tags::run_provider(Kind::Agent).tag(Registration), Some(3));
+        assert_eq!(Tags::run_provider(Kind::Tool).tag(Registration), Some(15));
+    }
+
+    #[test]
+    fn the_feed_is_the_last_channel_of_each_list() {
+        let tags = [Tags::run_client, Tags::begin_provider]
+            .map(|tags| [Kind::Agent, Kind::Tool].map(|kind| tags(kind).tag(Secrets)));
+        assert_eq!(tags, [[Some(10), Some(14)], [Some(4), Some(8)]]);
+    }
+
+    #[test]
+    fn a_tools_proxy_has_no_mcp_channel_to_open() {
+        assert_eq!(Tags::begin_proxy(Kind::Tool).request(CALL_TOOL, b"{}"), Bytes::new());
+    }
+
+    #[test]
+    fn every_tag_that_splits_is_the_tag_of_its_channel() {
+        for tags in [Tags::run_client, Tags::run_provider, Tags::begin_provider, Tags::begin_proxy]
+        {
+            for (kind, tag) in
+                [Kind::Agent, Kind::Tool].into_iter().flat_map(|k| (0..=255).map(move |t| (k, t)))
+            {
+                if let Some((channel, body)) = tags(kind).split(&tagged(tag, b"body")) {
+                    assert_eq!(tags(kind).request(channel, &body), tagged(tag, b"body"));
+                }
+            }
+        }
+    }
+}

@@ -1,1 +1,3 @@
 //! Decides what runs, and with which secrets.
+
+pub mod config;

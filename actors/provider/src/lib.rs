@@ -1,1 +1,3 @@
 //! Runs containers and relays their traffic unread.
+
+pub mod runtime;

@@ -1,0 +1,82 @@
+//! What the Container actor asks of whatever runs containers.
+
+use std::path::PathBuf;
+
+use futures_util::future::LocalBoxFuture;
+use purser_wire::Link;
+use purser_wire::payload::Failure;
+use purser_wire::payload::run::Exit;
+use purser_wire::payload::sandbox::{Ceiling, Sandbox};
+use serde::{Deserialize, Serialize};
+
+/// Starts containers whose PID 1 is the proxy.
+pub trait Runtime {
+    /// Starts one. Dropping the future, at any point, leaves nothing behind.
+    fn start(&self, spec: ContainerSpec) -> LocalBoxFuture<'static, Result<Started, Failure>>;
+}
+
+/// One container to start. Its mount paths are already checked not to be the root or to collide.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ContainerSpec {
+    /// The run's id; safe as a file name.
+    pub run: String,
+    /// Whose named volumes it gets; safe as a file name.
+    pub identity: String,
+    /// Its root file system.
+    pub root: Root,
+    /// How the image says that its program is run.
+    pub process: ImageProcess,
+    /// The ceiling on RAM, in bytes.
+    pub memory: u64,
+    /// The ceiling on its own writes, in bytes.
+    pub disk: u64,
+    /// The rest of its confinement.
+    pub sandbox: Sandbox,
+}
+
+/// The read-only part of a container's root.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Root {
+    /// Unpacked layers in the form that overlayfs reads, the lowest first.
+    Layers(Vec<PathBuf>),
+    /// An operator's folder, as it stands.
+    Folder(PathBuf),
+    /// The host's `/usr` and the little around it that programs need.
+    Host,
+}
+
+/// The part of an image's configuration that concerns its program.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ImageProcess {
+    /// `ENTRYPOINT`.
+    pub entrypoint: Vec<String>,
+    /// `CMD`.
+    pub cmd: Vec<String>,
+    /// `ENV`, as `NAME=value`.
+    pub env: Vec<String>,
+    /// `WORKDIR`.
+    pub workdir: Option<String>,
+    /// `USER`.
+    pub user: Option<String>,
+}
+
+/// A container that runs.
+pub struct Started {
+    /// The link to its proxy.
+    pub link: Link,
+    /// The host's id of its PID 1, where it has one.
+    pub pid: Option<u32>,
+    /// Ceilings that were not required and are not in force.
+    pub unenforced: Vec<Ceiling>,
+    /// Its life.
+    pub handle: Box<dyn Handle>,
+}
+
+/// A running container. Dropping it kills the container.
+pub trait Handle {
+    /// Resolves when every process is gone and everything is cleaned up. Called once.
+    fn ended(&mut self) -> LocalBoxFuture<'static, Exit>;
+
+    /// Kills every process at once. It changes nothing about a container that has already ended.
+    fn kill(&mut self);
+}

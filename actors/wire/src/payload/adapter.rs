@@ -38,6 +38,10 @@ pub struct Entry {
     /// The tool templates that the adapter declares for a stock agent.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub dependencies: Vec<Value>,
+    /// How long a native program may take to answer `/register`, before the begin is refused with
+    /// its last output. Without it there is no limit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start_timeout_ms: Option<u64>,
 }
 
 /// What a program speaks.

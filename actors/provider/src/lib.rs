@@ -1,3 +1,15 @@
 //! Runs containers and relays their traffic unread.
+//!
+//! A [`Provider`] answers the endpoints on each link that it is given. A run becomes a Container
+//! actor, which gets its image from the store in [`images`] and its container from a
+//! [`Runtime`](runtime::Runtime).
 
+mod container;
+mod endpoints;
+mod identity;
+pub mod images;
+mod running;
 pub mod runtime;
+
+pub use self::endpoints::Provider;
+pub use self::identity::Identity;

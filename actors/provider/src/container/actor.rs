@@ -1,0 +1,239 @@
+//! The Container actor: the I/O around a [`Lifecycle`], and the relay between client and proxy.
+
+use std::time::Duration;
+
+use actix::prelude::*;
+use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
+use futures_util::{StreamExt, stream};
+use purser_wire::payload::begin::BeginResponse;
+use purser_wire::payload::run::{Exit, Status};
+use purser_wire::payload::{Failure, Kind};
+use purser_wire::tags::{Channel, Tags};
+use purser_wire::{ChannelId, Client, Event, Events, Incoming, Responder, Scope, Signal};
+use tracing::Span;
+
+use super::lifecycle::{Action, Input, Lifecycle, Question};
+use super::relay::{Held, Relay, metered_like};
+use super::status::StatusChannels;
+use crate::running::Place;
+use crate::runtime::{Handle, Started};
+
+/// How long a proxy that has said its last word may take to exit with a status of its own.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// A run whose request was accepted.
+pub(super) struct Plan {
+    pub(super) kind: Kind,
+    pub(super) place: Place,
+    pub(super) span: Span,
+    /// Gets the image and starts the container.
+    pub(super) start: LocalBoxFuture<'static, Result<Started, Failure>>,
+    /// The request that opens the begin scope.
+    pub(super) begin: Bytes,
+}
+
+pub(super) struct Container {
+    kind: Kind,
+    lifecycle: Lifecycle,
+    span: Span,
+    run: Scope,
+    to_client: Relay,
+    registration: Option<ChannelId>,
+    held: Held,
+    status: StatusChannels,
+    /// No frame answers a stop, so its channel stays open until the scope's finish.
+    stops: Vec<Responder>,
+    proxy: Option<Proxy>,
+    place: Place,
+}
+
+/// What there is once the container exists.
+struct Proxy {
+    relay: Relay,
+    feed: Option<ChannelId>,
+    handle: Box<dyn Handle>,
+}
+
+/// An event of the run scope or of the begin scope. `None` is that scope's end.
+enum Heard {
+    Client(Option<Event>),
+    Proxy(Option<Event>),
+}
+
+fn then_none(events: Events) -> impl Stream<Item = Option<Event>> {
+    events.map(Some).chain(stream::iter([None]))
+}
+
+impl Container {
+    pub(super) fn launch(plan: Plan, run: Scope, events: Events) {
+        let Plan { kind, place, span, start, begin } = plan;
+        Self::create(|ctx| {
+            ctx.add_stream(then_none(events).map(Heard::Client));
+            ctx.spawn(fut::wrap_future(start).map(|started, this: &mut Self, ctx| match started {
+                Ok(started) => this.begin(started, begin, ctx),
+                Err(failure) => this.advance(Input::StartFailed(failure), ctx),
+            }));
+            Self {
+                kind,
+                lifecycle: Lifecycle::new(kind, place.id().to_owned()),
+                span,
+                to_client: Relay::new(run.clone(), Tags::run_provider(kind)),
+                run,
+                registration: None,
+                held: Held::default(),
+                status: StatusChannels::default(),
+                stops: Vec::new(),
+                proxy: None,
+                place,
+            }
+        });
+    }
+
+    fn begin(&mut self, started: Started, request: Bytes, ctx: &mut Context<Self>) {
+        let Started { link, pid, unenforced, mut handle } = started;
+        tracing::debug!(parent: &self.span, pid, "started");
+        self.status.report(&Status::Started { run: self.place.id().to_owned(), pid, unenforced });
+
+        let (scope, events) = Client::start(link.metered()).open(request);
+        ctx.add_stream(then_none(events).map(Heard::Proxy));
+        let ended = handle.ended().into_actor(self);
+        ctx.spawn(ended.map(|exit, this, ctx| this.advance(Input::Exited(exit), ctx)));
+        let relay = Relay::new(scope, Tags::begin_provider(self.kind));
+        self.proxy = Some(Proxy { relay, feed: None, handle });
+        self.advance(Input::Started, ctx);
+    }
+
+    fn advance(&mut self, input: Input, ctx: &mut Context<Self>) {
+        for action in self.lifecycle.handle(input) {
+            self.perform(action, ctx);
+        }
+    }
+
+    fn perform(&mut self, action: Action, ctx: &mut Context<Self>) {
+        match (action, &mut self.proxy) {
+            (Action::Respond(response), _) => self.run.respond(response.encode(self.kind)),
+            (Action::Ask(Question::Registration, body), _) => {
+                self.registration = Some(self.to_client.ask(Channel::Registration, &body));
+            }
+            (Action::Ask(Question::Feed, values), Some(proxy)) => {
+                proxy.feed = Some(proxy.relay.ask(Channel::Secrets, &values));
+            }
+            (Action::Release, Some(proxy)) => {
+                self.held.release(&mut proxy.relay, |channel| self.lifecycle.admits(channel));
+            }
+            (Action::StartGrace, _) => {
+                ctx.run_later(GRACE, |this, ctx| this.advance(Input::GraceOver, ctx));
+            }
+            (Action::Kill, Some(proxy)) => proxy.handle.kill(),
+            (Action::Finish(exit), _) => self.finish(exit, ctx),
+            (Action::Ask(..) | Action::Release | Action::Kill, None) => {}
+        }
+    }
+
+    /// Relayed and held channels stay open. A finish would tell the client that they were not
+    /// served, or that a cut-off answer is whole.
+    fn finish(&mut self, exit: Option<Exit>, ctx: &mut Context<Self>) {
+        if let Some(exit) = exit {
+            tracing::debug!(parent: &self.span, "{exit}");
+            self.status.report(&Status::Ended(exit));
+        }
+        self.status.finish();
+        self.run.finish();
+        ctx.terminate();
+    }
+
+    fn handle_client(&mut self, event: Event, ctx: &mut Context<Self>) {
+        match event {
+            Event::Opened(incoming) => self.client_opened(incoming, ctx),
+            Event::Signal(about, signal) => {
+                self.held.signal(about, signal);
+                self.proxy.iter().for_each(|proxy| proxy.relay.signal(about, signal));
+                if signal == Signal::Cancel {
+                    self.status.cancel(about);
+                }
+            }
+            Event::Reply(id, answer) if Some(id) == self.registration => {
+                self.advance(Input::Answer(Question::Registration, answer), ctx);
+            }
+            Event::ReplyFinished(id) if Some(id) == self.registration => {
+                self.advance(Input::AnswerFinished(Question::Registration), ctx);
+            }
+            Event::Reply(id, payload) => self.to_client.reply(id, payload),
+            Event::ReplyFinished(id) => self.to_client.finish(id),
+            Event::Response(_) | Event::Finished => {}
+        }
+    }
+
+    fn client_opened(&mut self, incoming: Incoming, ctx: &mut Context<Self>) {
+        let Some((channel, _)) = Tags::run_client(self.kind).split(&incoming.request) else {
+            return;
+        };
+        match (channel, &mut self.proxy) {
+            (Channel::Stop, _) => {
+                self.stops.push(incoming.responder);
+                self.advance(Input::Stop, ctx);
+            }
+            (Channel::Status, _) => self.status.watch(incoming.responder),
+            (Channel::Postgres | Channel::Daemon, _) => {}
+            (_, Some(proxy)) if self.lifecycle.admits(channel) => {
+                proxy.relay.open(channel, incoming);
+            }
+            _ => self.held.push(channel, incoming),
+        }
+    }
+
+    fn handle_proxy(&mut self, event: Event, ctx: &mut Context<Self>) {
+        let Some(proxy) = &mut self.proxy else { return };
+        match event {
+            Event::Response(payload) => self.proxy_responded(&payload, ctx),
+            Event::Opened(incoming) => {
+                match Tags::begin_proxy(self.kind).split(&incoming.request) {
+                    None | Some((Channel::Postgres | Channel::Daemon, _)) => {}
+                    Some(_) if !self.lifecycle.has_begun() => {}
+                    Some((channel, _)) => self.to_client.open(channel, incoming),
+                }
+            }
+            Event::Signal(about, signal) => self.to_client.signal(about, signal),
+            Event::Reply(id, answer) if Some(id) == proxy.feed => {
+                self.advance(Input::Answer(Question::Feed, answer), ctx);
+            }
+            Event::ReplyFinished(id) if Some(id) == proxy.feed => {
+                self.advance(Input::AnswerFinished(Question::Feed), ctx);
+            }
+            Event::Reply(id, payload) => proxy.relay.reply(id, payload),
+            Event::ReplyFinished(id) => proxy.relay.finish(id),
+            Event::Finished => {}
+        }
+    }
+
+    fn proxy_responded(&mut self, payload: &Bytes, ctx: &mut Context<Self>) {
+        let Some(response) = BeginResponse::decode(self.kind, payload) else { return };
+        for action in self.lifecycle.handle(Input::Proxy(response)) {
+            match action {
+                Action::Respond(response) => {
+                    self.run.respond(metered_like(payload, response.encode(self.kind)));
+                }
+                action => self.perform(action, ctx),
+            }
+        }
+    }
+}
+
+impl Actor for Container {
+    type Context = Context<Self>;
+}
+
+impl StreamHandler<Heard> for Container {
+    fn handle(&mut self, heard: Heard, ctx: &mut Context<Self>) {
+        match heard {
+            Heard::Client(Some(event)) => self.handle_client(event, ctx),
+            Heard::Client(None) => self.advance(Input::ClientLeft, ctx),
+            Heard::Proxy(Some(event)) => self.handle_proxy(event, ctx),
+            Heard::Proxy(None) => self.advance(Input::ProxyDone, ctx),
+        }
+    }
+
+    /// The actor outlives both scopes: it stops when the container is gone.
+    fn finished(&mut self, _: &mut Context<Self>) {}
+}

@@ -1,0 +1,264 @@
+//! The rules of one run: its start order, its main stream and its end.
+//!
+//! ```text
+//! Starting ─► Beginning ─► Registering ─► Feeding ─► Running
+//!                 └──────── nothing declared ───────────▲
+//! ```
+//!
+//! An error, or a stop before the id, leads to `Over`, where the main stream takes nothing more.
+//! In every phase the scope finishes only when the container's processes are gone *and* the proxy's
+//! last frame has been read. Clients free locks on that finish, and retry calls that saw no Active.
+
+use bytes::Bytes;
+use purser_wire::payload::begin::{BeginResponse, Begun};
+use purser_wire::payload::run::{Exit, Registration, RunResponse, Running};
+use purser_wire::payload::{Failure, Kind, json, untag};
+use purser_wire::tags::Channel;
+use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
+
+/// A channel that the provider opens for itself, and that is due exactly one answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Question {
+    /// To the client.
+    Registration,
+    /// To the proxy.
+    Feed,
+}
+
+pub(super) enum Input {
+    /// The container exists, and the begin is sent.
+    Started,
+    StartFailed(Failure),
+    /// An item of the begin's main stream.
+    Proxy(BeginResponse),
+    Answer(Question, Bytes),
+    AnswerFinished(Question),
+    /// The begin scope or its link ended. Nothing more comes from the proxy.
+    ProxyDone,
+    GraceOver,
+    /// Every process is gone.
+    Exited(Exit),
+    Stop,
+    ClientLeft,
+}
+
+#[derive(PartialEq, Eq)]
+pub(super) enum Action {
+    Ask(Question, Bytes),
+    Respond(RunResponse),
+    /// Relay the held channels that [`Lifecycle::admits`] now.
+    Release,
+    /// Give the proxy a moment to exit by itself, then say [`Input::GraceOver`].
+    StartGrace,
+    Kill,
+    /// Report how the container ended, if there was one, and finish the scope.
+    Finish(Option<Exit>),
+}
+
+enum Phase {
+    Starting,
+    Beginning,
+    Asking { question: Question, answer: Option<Bytes> },
+    Running { active: bool },
+    Over,
+}
+
+pub(super) struct Lifecycle {
+    kind: Kind,
+    id: String,
+    phase: Phase,
+    begun: bool,
+    /// The container is on its way out, and is given nothing more.
+    ending: bool,
+    /// Frames that the client should get may still come from the proxy.
+    draining: bool,
+    exit: Option<Exit>,
+}
+
+impl Lifecycle {
+    pub(super) fn new(kind: Kind, id: String) -> Self {
+        let phase = Phase::Starting;
+        Self { kind, id, phase, begun: false, ending: false, draining: true, exit: None }
+    }
+
+    /// Whether the proxy may open channels.
+    pub(super) fn has_begun(&self) -> bool {
+        self.begun
+    }
+
+    /// Whether a client's channel goes to the proxy now. One that does not is held.
+    pub(super) fn admits(&self, channel: Channel) -> bool {
+        match channel {
+            _ if self.ending => false,
+            Channel::Output | Channel::Checkpoint => self.begun,
+            _ => matches!(self.phase, Phase::Running { .. }),
+        }
+    }
+
+    pub(super) fn handle(&mut self, input: Input) -> Vec<Action> {
+        let mut actions = match input {
+            Input::Started => {
+                self.phase = Phase::Beginning;
+                vec![]
+            }
+            Input::StartFailed(failure) => vec![error(json(&failure)), Action::Finish(None)],
+            Input::Proxy(response) => self.handle_proxy(response),
+            Input::Answer(question, payload) => self.handle_answer(question, payload),
+            Input::AnswerFinished(question) => self.handle_answer_finished(question),
+            Input::ProxyDone => {
+                (self.ending, self.draining) = (true, false);
+                vec![Action::StartGrace]
+            }
+            Input::GraceOver => vec![Action::Kill],
+            Input::Exited(exit) => {
+                (self.ending, self.exit) = (true, Some(exit));
+                vec![]
+            }
+            Input::Stop => self.stop(),
+            Input::ClientLeft => {
+                self.draining = false;
+                self.stop()
+            }
+        };
+        if let Some(exit) = self.exit.filter(|_| !self.draining) {
+            actions.extend(self.unexplained(exit));
+            actions.push(Action::Finish(Some(exit)));
+        }
+        actions
+    }
+
+    /// What the protocol does not allow at this point is dropped.
+    fn handle_proxy(&mut self, response: BeginResponse) -> Vec<Action> {
+        let relayed = match (&mut self.phase, response) {
+            (Phase::Over, _) => return vec![],
+            (_, BeginResponse::Error(body)) => {
+                (self.phase, self.ending) = (Phase::Over, true);
+                return vec![error(body), Action::StartGrace];
+            }
+            (Phase::Beginning, BeginResponse::Begun(body)) => return self.handle_begun(&body),
+            (Phase::Running { active: active @ false }, BeginResponse::Active) => {
+                *active = true;
+                RunResponse::Active
+            }
+            (Phase::Running { active: true }, BeginResponse::Chunk(body)) => {
+                RunResponse::Chunk(body)
+            }
+            (Phase::Running { active: active @ true }, BeginResponse::Inactive(values)) => {
+                *active = false;
+                RunResponse::Inactive(values)
+            }
+            _ => return vec![],
+        };
+        vec![Action::Respond(relayed)]
+    }
+
+    fn handle_begun(&mut self, body: &[u8]) -> Vec<Action> {
+        let Ok(Begun { dependencies, secrets }) = serde_json::from_slice(body) else {
+            return self.violation("the container's proxy sent a Begun that does not decode");
+        };
+        self.begun = true;
+        let dependencies = dependencies.filter(|list| self.kind == Kind::Agent && !is_empty(list));
+        let secrets = secrets.filter(|declaration| !is_empty(declaration));
+        if dependencies.is_none() && secrets.is_none() {
+            return self.send_id();
+        }
+        let request = json(&Registration { id: self.id.clone(), dependencies, secrets });
+        vec![Action::Release, self.ask(Question::Registration, request)]
+    }
+
+    fn ask(&mut self, question: Question, body: Bytes) -> Action {
+        self.phase = Phase::Asking { question, answer: None };
+        Action::Ask(question, body)
+    }
+
+    fn handle_answer(&mut self, answered: Question, payload: Bytes) -> Vec<Action> {
+        match &mut self.phase {
+            Phase::Asking { question, answer } if *question == answered => {
+                match answer.replace(payload) {
+                    Some(_) => self.violation(format!("{answered} was answered more than once")),
+                    None => vec![],
+                }
+            }
+            _ => vec![],
+        }
+    }
+
+    fn handle_answer_finished(&mut self, answered: Question) -> Vec<Action> {
+        let answer = match &mut self.phase {
+            Phase::Asking { question, answer } if *question == answered => answer.take(),
+            _ => return vec![],
+        };
+        match (answered, answer.as_ref().map(untag)) {
+            (Question::Registration, Some(Some((0, values)))) => {
+                vec![self.ask(Question::Feed, values)]
+            }
+            (Question::Feed, Some(Some((0, _)))) => self.send_id(),
+            (_, Some(Some((1, failure)))) => self.fail(failure),
+            (_, Some(_)) => self.violation(format!("the answer to {answered} does not decode")),
+            (_, None) => self.violation(format!("{answered} was finished without an answer")),
+        }
+    }
+
+    fn send_id(&mut self) -> Vec<Action> {
+        self.phase = Phase::Running { active: false };
+        let id = json(&Running { id: self.id.clone() });
+        vec![Action::Respond(RunResponse::Running(id)), Action::Release]
+    }
+
+    fn violation(&mut self, text: impl std::fmt::Display) -> Vec<Action> {
+        self.fail(json(&Failure::new("protocol", text)))
+    }
+
+    fn fail(&mut self, failure: Bytes) -> Vec<Action> {
+        (self.phase, self.ending) = (Phase::Over, true);
+        vec![error(failure), Action::Kill]
+    }
+
+    fn stop(&mut self) -> Vec<Action> {
+        self.ending = true;
+        match self.phase {
+            Phase::Starting => return vec![Action::Finish(None)],
+            // An Inactive that is already on its way holds values that must not be lost.
+            Phase::Running { .. } => {}
+            _ => self.phase = Phase::Over,
+        }
+        vec![Action::Kill]
+    }
+
+    /// The run's error for a container that ended before its id without saying why.
+    fn unexplained(&self, exit: Exit) -> Option<Action> {
+        let moment = match self.phase {
+            Phase::Starting | Phase::Beginning => "before it began",
+            Phase::Asking { .. } => "while it was being registered",
+            Phase::Running { .. } | Phase::Over => return None,
+        };
+        let remedy = if exit == Exit::OutOfMemory { "; raise its `memory`" } else { "" };
+        let text = format!("the container {exit} {moment}{remedy}");
+        Some(error(json(&Failure::new("container", text))))
+    }
+}
+
+impl std::fmt::Display for Question {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Registration => "the registration",
+            Self::Feed => "the feed of the secrets",
+        })
+    }
+}
+
+/// The run's error, verbatim if it is the one JSON value that it has to be.
+fn error(body: Bytes) -> Action {
+    let is_json = serde_json::from_slice::<IgnoredAny>(&body).is_ok();
+    Action::Respond(RunResponse::Error(if is_json { body } else { json(&Failure::decode(&body)) }))
+}
+
+/// Whether this is `[]` or `{}`, however it is spaced.
+fn is_empty(value: &RawValue) -> bool {
+    let inside = value.get().strip_prefix(['[', '{']);
+    inside.is_some_and(|inside| inside.trim_start().starts_with([']', '}']))
+}
+
+#[cfg(test)]
+mod tests;

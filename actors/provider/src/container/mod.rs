@@ -1,0 +1,57 @@
+//! One run: from its request to its scope's finish.
+
+mod actor;
+mod check;
+mod lifecycle;
+mod relay;
+mod status;
+
+use futures_util::FutureExt;
+use purser_wire::payload::begin::BeginRequest;
+use purser_wire::payload::run::{RunRequest, RunResponse};
+use purser_wire::payload::{Failure, Kind, json, tagged_json};
+use purser_wire::{Events, Scope, tags};
+use tracing::Instrument;
+
+use self::actor::{Container, Plan};
+pub(crate) use self::check::Refusal;
+use crate::running::Reserved;
+use crate::runtime::ContainerSpec;
+use crate::{Identity, Provider};
+
+/// Serves `containers::agents::run` or `containers::tools::run`.
+pub(crate) fn run(
+    provider: &Provider,
+    client: &Identity,
+    kind: Kind,
+    request: &[u8],
+    scope: Scope,
+    events: Events,
+) {
+    let Ok(mut request) = serde_json::from_slice::<RunRequest>(request) else { return };
+    // Two secrets may live in one folder.
+    request.sandbox.memory_folders.sort();
+    request.sandbox.memory_folders.dedup();
+    if let Err(refusal) = Refusal::check_run(client, &request) {
+        return scope.respond(RunResponse::Error(json(&Failure::from(refusal))).encode(kind));
+    }
+
+    let RunRequest { image, template, memory, disk, arguments, sandbox, .. } = request;
+    let place = provider.running.enter(client.clone(), Reserved { memory, disk });
+    let name = sandbox.name.as_deref();
+    let (begin_tag, agent, tool) = match kind {
+        Kind::Agent => (tags::proxy::AGENTS_BEGIN, name, None),
+        Kind::Tool => (tags::proxy::TOOLS_BEGIN, None, name),
+    };
+    let span = tracing::info_span!("container", actor = "container", agent, tool, run = place.id());
+
+    let (provider, run, identity) = (provider.clone(), place.id().to_owned(), client.file_name());
+    let start = async move {
+        let (root, process) = provider.images.find(&image, sandbox.image.as_ref()).await?;
+        let spec = ContainerSpec { run, identity, root, process, memory, disk, sandbox };
+        provider.runtime.start(spec).await
+    };
+    let start = start.instrument(span.clone()).boxed_local();
+    let begin = tagged_json(begin_tag, &BeginRequest { arguments, template });
+    Container::launch(Plan { kind, place, span, start, begin }, scope, events);
+}

@@ -1,0 +1,163 @@
+//! What a provider answers to the request that opens a scope.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use purser_wire::payload::image::{ImageSource, Resolve, Resolving};
+use purser_wire::payload::provider::{Capabilities, Capacity, Info, PROTOCOL_VERSION};
+use purser_wire::payload::{Failure, Kind, json, outcome, untag};
+use purser_wire::tags::provider::*;
+use purser_wire::{Events, Link, Request, Scope, Server};
+
+use crate::Identity;
+use crate::container::{self, Refusal};
+use crate::images::{ImageError, Images, Progress};
+use crate::running::RunningContainers;
+use crate::runtime::Runtime;
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Runs containers for its clients. Clones share everything, and stay on one actix arbiter.
+#[derive(Clone)]
+pub struct Provider {
+    state_dir: Rc<PathBuf>,
+    pub(crate) runtime: Rc<dyn Runtime>,
+    pub(crate) images: Images,
+    pub(crate) running: RunningContainers,
+}
+
+impl Provider {
+    /// A provider that keeps its images under `state_dir`.
+    pub fn new(state_dir: &Path, runtime: Rc<dyn Runtime>) -> Result<Self, ImageError> {
+        Ok(Self {
+            state_dir: Rc::new(state_dir.to_owned()),
+            runtime,
+            images: Images::open(&state_dir.join("images"))?,
+            running: RunningContainers::default(),
+        })
+    }
+
+    /// Serves one connection in the background. Its end stops the containers that it started.
+    pub fn serve(&self, link: Link, client: Identity) {
+        let provider = self.clone();
+        let mut server = Server::start(link);
+        actix::spawn(async move {
+            while let Some(request) = server.next().await {
+                provider.answer(request, &client);
+            }
+        });
+    }
+
+    /// Whether a container with this id runs for this client.
+    pub fn runs(&self, client: &Identity, id: &str) -> bool {
+        self.running.contains(client, id)
+    }
+
+    /// Resolves when no container is left.
+    pub async fn drained(&self) {
+        self.running.drained().await;
+    }
+
+    /// A scope that is dropped here gets its finish.
+    fn answer(&self, Request { payload, scope, events }: Request, client: &Identity) {
+        let Some((tag, body)) = untag(&payload) else { return };
+        match tag {
+            AGENTS_RUN => container::run(self, client, Kind::Agent, &body, scope, events),
+            TOOLS_RUN => container::run(self, client, Kind::Tool, &body, scope, events),
+            FUSE_SERVE => {}
+            INFO => scope.respond(json(&Info {
+                version: PROTOCOL_VERSION.to_owned(),
+                capabilities: Capabilities { sandbox: true },
+            })),
+            CAPACITY => match self.capacity() {
+                Ok(capacity) => scope.respond(json(&capacity)),
+                Err(error) => {
+                    tracing::warn!(actor = "provider", "cannot measure the disk: {error}")
+                }
+            },
+            IMAGES_RESOLVE => {
+                if let Ok(Resolve { source }) = serde_json::from_slice(&body) {
+                    actix::spawn(resolve(
+                        self.images.clone(),
+                        client.clone(),
+                        source,
+                        scope,
+                        events,
+                    ));
+                }
+            }
+            _ => lacking(tag).into_iter().for_each(|answer| scope.respond(answer)),
+        }
+    }
+
+    fn capacity(&self) -> io::Result<Capacity> {
+        let (disk, system) = (rustix::fs::statvfs(&*self.state_dir)?, rustix::system::sysinfo());
+        let memory = system.totalram * u64::from(system.mem_unit);
+        let reserved = self.running.reserved();
+        Ok(Capacity {
+            volumes_disk: 0,
+            images_disk: 0,
+            container_memory: memory.saturating_sub(reserved.memory),
+            container_disk: (disk.f_bavail * disk.f_frsize).saturating_sub(reserved.disk),
+        })
+    }
+}
+
+/// How the protocol says "this provider cannot", on each endpoint that Purser does not serve.
+fn lacking(endpoint: u8) -> Option<Bytes> {
+    let byte = match endpoint {
+        3..=7 | 13 => 4, // volumes: list, stat, read, write, filetree; delete
+        8 => 5,          // volumes::fuse_serve
+        9 | 11 => 1,     // volumes: create_capacity, edit_capacity
+        10 => 3,         // volumes::create
+        12 => 7,         // volumes::edit
+        14 | 18 => 2,    // images: check, delete
+        15 | 17 => 4,    // images: list, build
+        16 => 1,         // images::stat
+        19 => 0,         // images::oci
+        22 | 23 => {
+            let failure = Failure::new("unsupported", "this provider does not connect daemons");
+            return Some(outcome::error(&failure));
+        }
+        _ => return None,
+    };
+    Some(Bytes::from(vec![byte]))
+}
+
+/// `images::resolve`. The work is dropped if the client leaves.
+async fn resolve(
+    images: Images,
+    client: Identity,
+    source: ImageSource,
+    scope: Scope,
+    mut events: Events,
+) {
+    if let Err(refusal) = Refusal::check_image_source(&client, &source) {
+        return scope.respond(outcome::error(&refusal.into()));
+    }
+    let progress = Progress::default();
+    let report = async {
+        let mut reported = None;
+        loop {
+            tokio::time::sleep(PROGRESS_INTERVAL).await;
+            let now = progress.read();
+            if let Some((done, total)) = now.filter(|_| now != reported) {
+                reported = now;
+                scope.respond(outcome::ok(&json(&Resolving::Progress { done, total })));
+                scope.flushed().await;
+            }
+        }
+    };
+    let resolved = tokio::select! {
+        resolved = images.resolve(&source, &progress) => resolved,
+        _ = events.next_response() => return,
+        never = report => never,
+    };
+    scope.respond(match resolved {
+        Ok(image) => outcome::ok(&json(&Resolving::Resolved(image))),
+        Err(error) => outcome::error(&error.about(&source)),
+    });
+}

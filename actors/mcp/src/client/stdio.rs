@@ -1,0 +1,190 @@
+//! MCP on a program's standard input and output.
+
+use std::cell::{Cell, RefCell};
+use std::io::{self, IoSlice};
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use purser_wire::payload::mcp::McpError;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tokio::io::{AsyncRead, Interest};
+use tokio::net::unix::pipe;
+use tokio::sync::{Notify, oneshot};
+use tokio_util::sync::CancellationToken;
+
+use super::inbox::Inbox;
+use super::ledger::Ledger;
+use super::transport::{Failure, LAST_WORDS};
+use crate::jsonrpc::{self, Id, Message};
+use crate::lines::{Line, lines};
+use crate::raw::Object;
+
+/// Lines that were queued together leave in one write, up to this many.
+const BATCH: usize = 64;
+
+type Waiter = oneshot::Sender<Result<Bytes, Failure>>;
+
+pub(super) struct Stdio {
+    ledger: RefCell<Ledger<Waiter>>,
+    last_id: Cell<u64>,
+    queued: Notify,
+    inbox: Inbox,
+    closed: CancellationToken,
+}
+
+impl Stdio {
+    pub(super) fn start(
+        stdout: impl AsyncRead + Unpin + 'static,
+        stdin: pipe::Sender,
+        noise: impl Fn(&[u8]) + 'static,
+        inbox: Inbox,
+        closed: CancellationToken,
+    ) -> Rc<Self> {
+        let ledger = RefCell::new(Ledger::new());
+        let this =
+            Rc::new(Self { ledger, last_id: Cell::new(0), queued: Notify::new(), inbox, closed });
+        tokio::task::spawn_local(this.clone().run(stdout, stdin, noise));
+        this
+    }
+
+    pub(super) async fn request(
+        &self,
+        method: &str,
+        params: &Object<'_>,
+    ) -> Result<Bytes, Failure> {
+        if self.closed.is_cancelled() {
+            return Err(Failure::undelivered());
+        }
+        self.last_id.update(|id| id + 1);
+        let id = Id::from(self.last_id.get());
+        let (waiter, answer) = oneshot::channel();
+        let line = jsonrpc::encode_request(&id, method, params);
+        self.enqueue(|ledger| ledger.request(id.clone(), line, waiter));
+        let _cancel = CancelOnDrop(self, id);
+        answer.await.unwrap_or_else(|_| Err(Failure::ended()))
+    }
+
+    pub(super) fn notify(&self, line: Bytes) {
+        self.enqueue(|ledger| ledger.notify(line));
+    }
+
+    fn enqueue(&self, change: impl FnOnce(&mut Ledger<Waiter>)) {
+        let mut ledger = self.ledger.borrow_mut();
+        change(&mut ledger);
+        if ledger.unwritten().next().is_some() {
+            self.queued.notify_one();
+        }
+    }
+
+    async fn run(
+        self: Rc<Self>,
+        stdout: impl AsyncRead + Unpin,
+        stdin: pipe::Sender,
+        noise: impl Fn(&[u8]),
+    ) {
+        let writing = async {
+            tokio::select! {
+                biased;
+                () = self.closed.cancelled() => {}
+                _ = self.write(&stdin) => self.closed.cancel(),
+            }
+            tokio::time::sleep(LAST_WORDS).await;
+        };
+        tokio::select! {
+            () = self.read(stdout, noise) => self.closed.cancel(),
+            () = writing => {}
+        }
+        tokio::time::timeout(LAST_WORDS, stdin.ready(Interest::ERROR)).await.ok();
+        let ledger = self.ledger.replace(Ledger::new());
+        for (waiter, read) in ledger.close(stranded(&stdin).unwrap_or(0)) {
+            waiter.send(Err(if read { Failure::ended() } else { Failure::undelivered() })).ok();
+        }
+    }
+
+    async fn write(&self, stdin: &pipe::Sender) -> io::Result<()> {
+        loop {
+            while self.ledger.borrow().unwritten().next().is_none() {
+                self.queued.notified().await;
+            }
+            stdin.writable().await?;
+            let mut ledger = self.ledger.borrow_mut();
+            let batch: Vec<_> = ledger.unwritten().take(BATCH).map(IoSlice::new).collect();
+            match stdin.try_write_vectored(&batch) {
+                Ok(bytes) => ledger.wrote(bytes),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    async fn read(&self, stdout: impl AsyncRead + Unpin, noise: impl Fn(&[u8])) {
+        let mut lines = lines(stdout);
+        while let Some(Ok(line)) = lines.next().await {
+            match line {
+                Line::Whole(text) => match Message::parse(&text) {
+                    Ok(Message::Response(Some(id), answer)) => {
+                        self.answer(&id, answer.map_err(Failure::Refused));
+                    }
+                    Ok(Message::Notification(call)) => self.inbox.notification(&call),
+                    Ok(Message::Request(id, call)) => {
+                        self.enqueue(|ledger| ledger.reply(self.inbox.request(&id, &call)));
+                    }
+                    Ok(Message::Response(None, _)) => noise(&text),
+                    Err(error) => self.malformed(&text, &error, &noise),
+                },
+                Line::TooLong(head) => self.too_long(&head, &noise),
+            }
+        }
+    }
+
+    fn answer(&self, id: &Id, answer: Result<Bytes, Failure>) {
+        if let Some(waiter) = self.ledger.borrow_mut().answered(id) {
+            waiter.send(answer).ok();
+        }
+    }
+
+    /// A line that starts as an answer fails its request, which would otherwise wait for ever.
+    fn malformed(&self, text: &[u8], error: &McpError, noise: impl Fn(&[u8])) {
+        let head = Object::salvage(text);
+        match Id::read(&head, "id") {
+            Some(id) if head.raw("jsonrpc").is_some() && head.raw("method").is_none() => {
+                let why = format!("the program's answer is malformed: {error}");
+                self.answer(&id, Err(McpError::internal(why).into()));
+            }
+            _ => noise(text),
+        }
+    }
+
+    /// Some servers write the id after the result. Then any request that was sent may be the one.
+    fn too_long(&self, head: &[u8], noise: impl Fn(&[u8])) {
+        let failure = || Err(McpError::internal(jsonrpc::too_large("the program's answer")).into());
+        let members = Object::salvage(head);
+        if !head.trim_ascii_start().starts_with(b"{") || members.raw("method").is_some() {
+            noise(head);
+        } else if let Some(id) = Id::read(&members, "id") {
+            self.answer(&id, failure());
+        } else {
+            for waiter in self.ledger.borrow_mut().give_up_on_sent() {
+                waiter.send(failure()).ok();
+            }
+        }
+    }
+}
+
+/// How many bytes lie in the pipe for good, because no process has its other end any more.
+fn stranded(stdin: &pipe::Sender) -> io::Result<u64> {
+    let mut pipe = [PollFd::new(stdin, PollFlags::empty())];
+    poll(&mut pipe, Some(&Timespec::default()))?;
+    let no_reader = pipe[0].revents().contains(PollFlags::ERR);
+    Ok(if no_reader { rustix::io::ioctl_fionread(stdin)? } else { 0 })
+}
+
+/// Does nothing to a request that was answered, which the ledger has forgotten.
+struct CancelOnDrop<'a>(&'a Stdio, Id);
+
+impl Drop for CancelOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.enqueue(|ledger| ledger.cancel(&self.1));
+    }
+}

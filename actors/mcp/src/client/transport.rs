@@ -1,0 +1,105 @@
+//! What the two ways to a program have in common.
+
+use std::cell::OnceCell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use hyper::header::HeaderValue;
+use purser_wire::payload::mcp::McpError;
+
+use super::http::Http;
+use super::stdio::Stdio;
+use crate::generation::{self, Generation};
+use crate::raw::Object;
+
+/// A dying program's pipes and sockets close one after another. This is the longest wait for the
+/// next, and it runs out only if the program is still alive.
+pub(super) const LAST_WORDS: Duration = Duration::from_millis(250);
+
+/// Why a request has no result.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Failure {
+    /// It was answered with an error.
+    Refused(McpError),
+    /// The program cannot have read it.
+    Undelivered(String),
+    /// The program may have read it.
+    Lost(String),
+    /// The program has forgotten the session, and so did not act on it.
+    Expired,
+}
+
+impl Failure {
+    pub(super) fn undelivered() -> Self {
+        Self::Undelivered("the program ended before it read the request".into())
+    }
+
+    pub(super) fn ended() -> Self {
+        Self::Lost("the program ended before it answered".into())
+    }
+}
+
+impl From<McpError> for Failure {
+    fn from(error: McpError) -> Self {
+        Self::Refused(error)
+    }
+}
+
+impl From<Failure> for McpError {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            // A program must not be able to have a call run twice.
+            Failure::Refused(error) if error.code == Self::UNDELIVERED => {
+                Self { code: Self::INTERNAL, ..error }
+            }
+            Failure::Refused(error) => error,
+            Failure::Undelivered(why) => Self::new(Self::UNDELIVERED, why),
+            Failure::Lost(why) => Self::internal(why),
+            Failure::Expired => Self::internal("the program forgets each session that it opens"),
+        }
+    }
+}
+
+/// How to address the program.
+#[derive(Clone)]
+pub(super) struct Terms {
+    pub(super) generation: Generation,
+    /// Unknown until the handshake is answered.
+    pub(super) version: Option<String>,
+    /// Given with the answer to `initialize`, if at all.
+    pub(super) session_id: OnceCell<HeaderValue>,
+}
+
+#[derive(Clone)]
+pub(super) enum Transport {
+    Stdio(Rc<Stdio>),
+    Http(Rc<Http>),
+}
+
+impl Transport {
+    /// Dropping the future cancels the request.
+    pub(super) async fn request(
+        &self,
+        terms: &Terms,
+        method: &str,
+        mut params: Object<'_>,
+    ) -> Result<Bytes, Failure> {
+        if terms.generation == Generation::New {
+            generation::introduce(&mut params);
+        }
+        match self {
+            Self::Stdio(stdio) => stdio.request(method, &params).await,
+            // Boxed so that each exchange on stdio does not carry room for it.
+            Self::Http(http) => Box::pin(http.request(terms, method, &params)).await,
+        }
+    }
+
+    /// Sends a notification ahead of any later request.
+    pub(super) async fn notify(&self, terms: &Terms, line: Bytes) {
+        match self {
+            Self::Stdio(stdio) => stdio.notify(line),
+            Self::Http(http) => http.notify(terms, line).await,
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! The requests that a `notifications/cancelled` can reach.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::rc::Rc;
+
+use futures_util::FutureExt;
+use tokio_util::sync::CancellationToken;
+
+use crate::jsonrpc::{CANCELLED, Call, Id};
+use crate::raw::Object;
+
+/// Requests by client and id. Those that a client sends under one id are cancelled together.
+pub(super) struct InFlight<C>(RefCell<HashMap<(C, Id), Rc<CancellationToken>>>);
+
+impl<C: Clone + Eq + Hash> InFlight<C> {
+    pub(super) fn new() -> Rc<Self> {
+        Rc::new(Self(RefCell::default()))
+    }
+
+    /// Runs `work`, which can be cancelled from this call on. `None` if it was.
+    pub(super) fn run<W: Future>(
+        self: &Rc<Self>,
+        client: C,
+        id: Id,
+        work: W,
+    ) -> impl Future<Output = Option<W::Output>> + use<C, W> {
+        let key = (client, id);
+        let token = self.0.borrow_mut().entry(key.clone()).or_default().clone();
+        let work = CancellationToken::clone(&token).run_until_cancelled_owned(work);
+        let entry = Entry { all: self.clone(), key, token };
+        work.inspect(move |_| drop(entry))
+    }
+
+    /// Cancels a request, if that is what a client's notification asks for.
+    pub(super) fn notice(&self, client: C, notification: &Call) {
+        if notification.method == CANCELLED
+            && let Some(params) = Object::parse(&notification.params)
+            && let Some(id) = Id::read(&params, "requestId")
+            && let Some(token) = self.0.borrow_mut().remove(&(client, id))
+        {
+            token.cancel();
+        }
+    }
+}
+
+struct Entry<C: Eq + Hash> {
+    all: Rc<InFlight<C>>,
+    key: (C, Id),
+    token: Rc<CancellationToken>,
+}
+
+impl<C: Eq + Hash> Drop for Entry<C> {
+    fn drop(&mut self) {
+        // A cancelled token has left the table already. The table holds one count of any other.
+        if !self.token.is_cancelled() && Rc::strong_count(&self.token) == 2 {
+            self.all.0.borrow_mut().remove(&self.key);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::{pending, ready};
+
+    use super::*;
+
+    #[test]
+    fn a_request_leaves_nothing_behind_and_takes_no_namesake_with_it() {
+        let all = InFlight::new();
+        let cancel = Call { method: CANCELLED.into(), params: r#"{"requestId":1}"#.into() };
+        let namesake = all.run((), 1.into(), pending::<()>());
+        assert_eq!(all.run((), 1.into(), ready(7)).now_or_never(), Some(Some(7)));
+        drop(all.run((), 2.into(), pending::<()>()));
+        all.notice((), &cancel);
+        assert_eq!(namesake.now_or_never(), Some(None));
+        assert!(all.0.borrow().is_empty());
+    }
+}

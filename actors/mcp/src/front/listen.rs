@@ -1,0 +1,105 @@
+//! The accept loop of an HTTP front.
+
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use hyper::body::Incoming;
+use hyper::header::{HOST, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Request, Response, StatusCode, Uri};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+
+use super::{Body, refusal};
+
+/// Also how long a connection may idle between requests. It is longer than common clients keep
+/// one, since a request that crosses the close is lost.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
+/// Accepting fails while descriptors or memory are short, and would at once fail again.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// Serves HTTP/1.1 with `handle` until it is dropped, which closes its connections.
+///
+/// On a loopback address it refuses a `Host` that is not one, which is how a web page arrives
+/// after pointing its own name at this machine.
+pub async fn listen<F: Future<Output = Response<Body>> + 'static>(
+    listener: TcpListener,
+    handle: impl Fn(Request<Incoming>) -> F + 'static,
+) {
+    let public = listener.local_addr().is_ok_and(|address| !is_loopback(address.ip()));
+    let handle = Rc::new(handle);
+    let mut connections = JoinSet::new();
+    loop {
+        tokio::select! {
+            Some(_) = connections.join_next() => {}
+            accepted = listener.accept() => match accepted {
+                Ok((stream, _)) => drop(connections.spawn_local(serve(stream, public, handle.clone()))),
+                Err(error) => {
+                    tracing::debug!(%error, "cannot accept a connection");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            },
+        }
+    }
+}
+
+async fn serve<F: Future<Output = Response<Body>>>(
+    stream: TcpStream,
+    public: bool,
+    handle: Rc<impl Fn(Request<Incoming>) -> F>,
+) {
+    stream.set_nodelay(true).ok();
+    let service = service_fn(|request: Request<Incoming>| {
+        let admitted = public || request.headers().get(HOST).is_some_and(names_loopback);
+        let response = admitted.then(|| handle(request));
+        async {
+            Ok::<_, Infallible>(match response {
+                Some(response) => response.await,
+                None => {
+                    refusal(StatusCode::FORBIDDEN, "call this server as localhost or 127.0.0.1")
+                }
+            })
+        }
+    });
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(HEADER_TIMEOUT)
+        .serve_connection(TokioIo::new(stream), service)
+        .with_upgrades();
+    if let Err(error) = connection.await {
+        tracing::debug!(%error, "an HTTP connection ended");
+    }
+}
+
+/// Whether a `Host` or an `Origin` is this machine.
+pub(super) fn names_loopback(header: &HeaderValue) -> bool {
+    let Ok(uri) = Uri::try_from(header.as_bytes()) else { return false };
+    uri.host().is_some_and(|host| {
+        host.eq_ignore_ascii_case("localhost")
+            || host.trim_matches(['[', ']']).parse().is_ok_and(is_loopback)
+    })
+}
+
+fn is_loopback(address: IpAddr) -> bool {
+    address.to_canonical().is_loopback()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_loopback_names_are_this_machine() {
+        let names = |text| names_loopback(&HeaderValue::from_static(text));
+        for ours in ["localhost", "LOCALHOST:80", "127.0.0.2:1", "[::1]:1", "http://localhost:3"] {
+            assert!(names(ours), "{ours}");
+        }
+        for foreign in ["", "null", "localhost.test", "127.0.0.1.test", "http://localhost@a.test"] {
+            assert!(!names(foreign), "{foreign}");
+        }
+    }
+}

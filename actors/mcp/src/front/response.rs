@@ -1,0 +1,94 @@
+//! The HTTP responses of a front.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::{self, LocalBoxStream};
+use hyper::body::{Frame, SizeHint};
+use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderValue};
+use hyper::{Response, StatusCode};
+use purser_wire::payload::mcp::McpError;
+
+use crate::headers::{EVENT_STREAM, JSON};
+use crate::jsonrpc;
+
+/// The official clients give up on a stream that is silent for five minutes.
+const KEEP_ALIVE: Duration = Duration::from_secs(60);
+
+/// A response's body. The default is empty, and `From<Bytes>` makes any other.
+#[derive(Default)]
+pub struct Body {
+    whole: Option<Bytes>,
+    stream: Option<LocalBoxStream<'static, Bytes>>,
+}
+
+impl From<Bytes> for Body {
+    fn from(bytes: Bytes) -> Self {
+        Self { whole: Some(bytes), stream: None }
+    }
+}
+
+impl hyper::body::Body for Body {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        let piece = match &mut self.stream {
+            Some(stream) => stream.poll_next_unpin(cx),
+            None => Poll::Ready(self.whole.take()),
+        };
+        piece.map(|piece| piece.map(|piece| Ok(Frame::data(piece))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.whole.is_none() && self.stream.is_none()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match self.stream {
+            Some(_) => SizeHint::default(),
+            None => SizeHint::with_exact(self.whole.as_ref().map_or(0, Bytes::len) as u64),
+        }
+    }
+}
+
+/// A response whose body is a JSON-RPC error, which MCP clients can show.
+pub fn refusal(status: StatusCode, message: &str) -> Response<Body> {
+    let code =
+        if status.is_server_error() { McpError::INTERNAL } else { McpError::INVALID_REQUEST };
+    json(status, jsonrpc::encode_error(None, &McpError::new(code, message)))
+}
+
+pub(super) fn empty(status: StatusCode) -> Response<Body> {
+    let mut response = Response::default();
+    *response.status_mut() = status;
+    response
+}
+
+pub(super) fn json(status: StatusCode, message: Bytes) -> Response<Body> {
+    let mut response = empty(status).map(|_| message.into());
+    response.headers_mut().insert(CONTENT_TYPE, JSON);
+    response
+}
+
+/// One event for each line.
+pub(super) fn events(lines: LocalBoxStream<'static, Bytes>) -> Response<Body> {
+    let events = stream::unfold(lines, async |mut lines| {
+        let event = match tokio::time::timeout(KEEP_ALIVE, lines.next()).await {
+            Ok(line) => [b"event: message\ndata: ", &line?[..], b"\n"].concat().into(),
+            Err(_) => Bytes::from_static(b":\n\n"),
+        };
+        Some((event, lines))
+    });
+    let mut response = Response::new(Body { whole: None, stream: Some(events.boxed_local()) });
+    response.headers_mut().insert(CONTENT_TYPE, EVENT_STREAM);
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response
+}

@@ -1,0 +1,151 @@
+//! MCP on a pair of byte streams.
+
+use std::future::ready;
+use std::io;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::{FuturesUnordered, LocalBoxStream};
+use futures_util::{FutureExt, StreamExt};
+use purser_wire::MAX_CHANNELS;
+use purser_wire::payload::mcp::McpError;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufWriter};
+use tokio::sync::mpsc;
+
+use super::dispatch::{Reply, Request};
+use super::in_flight::InFlight;
+use super::notifications;
+use crate::Server;
+use crate::jsonrpc::{self, Call, Id, Message};
+use crate::lines::{Line, lines};
+use crate::raw::Object;
+
+/// Past this many, requests are refused. Reading goes on, so that a cancel still gets through.
+const MAX_REQUESTS: usize = MAX_CHANNELS;
+/// Past this many, reading waits: the client is not taking its refusals.
+const MAX_UNSENT: usize = 2 * MAX_REQUESTS;
+
+/// Serves one client. At the end of its input, finishes the requests in flight and returns.
+pub async fn serve_stdio(
+    server: Rc<dyn Server>,
+    input: impl AsyncRead + Unpin,
+    output: impl AsyncWrite + Unpin,
+) -> io::Result<()> {
+    let (outbox, queue) = mpsc::channel(64);
+    let session = Session {
+        server,
+        outbox,
+        in_flight: InFlight::new(),
+        answers: FuturesUnordered::new(),
+        streams: FuturesUnordered::new(),
+        initialized: false,
+    };
+    tokio::try_join!(session.read(input), write(queue, output)).map(drop)
+}
+
+async fn write(
+    mut queue: mpsc::Receiver<Bytes>,
+    output: impl AsyncWrite + Unpin,
+) -> io::Result<()> {
+    let mut output = BufWriter::new(output);
+    while let Some(line) = queue.recv().await {
+        output.write_all(&line).await?;
+        if queue.is_empty() {
+            output.flush().await?;
+        }
+    }
+    Ok(())
+}
+
+struct Session {
+    server: Rc<dyn Server>,
+    outbox: mpsc::Sender<Bytes>,
+    in_flight: Rc<InFlight<()>>,
+    answers: FuturesUnordered<LocalBoxFuture<'static, ()>>,
+    /// Unlike answers, these are not waited for at the end.
+    streams: FuturesUnordered<LocalBoxFuture<'static, ()>>,
+    initialized: bool,
+}
+
+impl Session {
+    async fn read(mut self, input: impl AsyncRead + Unpin) -> io::Result<()> {
+        let mut lines = lines(input);
+        loop {
+            tokio::select! {
+                biased;
+                Some(()) = self.answers.next() => {}
+                Some(()) = self.streams.next() => {}
+                line = lines.next(), if self.answers.len() < MAX_UNSENT => match line {
+                    Some(line) => self.receive(line?),
+                    None => break,
+                },
+            }
+        }
+        self.streams.clear();
+        while self.answers.next().await.is_some() {}
+        Ok(())
+    }
+
+    fn receive(&mut self, line: Line) {
+        let (message, text) = match line {
+            Line::Whole(text) => (Message::parse(&text), text),
+            Line::TooLong(head) => {
+                let why = jsonrpc::too_large("the request");
+                (Err(McpError::new(McpError::INVALID_REQUEST, why)), head)
+            }
+        };
+        match message {
+            Ok(Message::Request(id, call)) => match self.dispatch(&id, &call) {
+                Ok(Reply::One(answer)) => self.answer(self.in_flight.run((), id, answer)),
+                Ok(Reply::Subscription(stream)) => {
+                    let stream = self.in_flight.run((), id, self.forward(stream));
+                    self.streams.push(stream.map(drop).boxed_local());
+                }
+                Err(error) => self.refuse(Some(&id), &error),
+            },
+            Ok(Message::Notification(call)) if call.method == "notifications/initialized" => {
+                if !std::mem::replace(&mut self.initialized, true) {
+                    let stream = self.forward(notifications::unsolicited(&*self.server));
+                    self.streams.push(stream.boxed_local());
+                }
+            }
+            Ok(Message::Notification(call)) => self.in_flight.notice((), &call),
+            Ok(Message::Response(..)) => {}
+            Err(error) => self.refuse(Id::read(&Object::salvage(&text), "id").as_ref(), &error),
+        }
+    }
+
+    fn dispatch(&self, id: &Id, call: &Call) -> Result<Reply, McpError> {
+        if self.answers.len() + self.streams.len() >= MAX_REQUESTS {
+            let message = format!("{MAX_REQUESTS} requests are in flight; wait for an answer");
+            return Err(McpError::internal(message));
+        }
+        Request::read(id, call)?.dispatch(&*self.server)
+    }
+
+    fn refuse(&self, id: Option<&Id>, error: &McpError) {
+        self.answer(ready(Some(jsonrpc::encode_error(id, error))));
+    }
+
+    fn answer(&self, line: impl Future<Output = Option<Bytes>> + 'static) {
+        let outbox = self.outbox.clone();
+        self.answers.push(Box::pin(async move {
+            if let Some(line) = line.await {
+                outbox.send(line).await.ok();
+            }
+        }));
+    }
+
+    fn forward(
+        &self,
+        mut lines: LocalBoxStream<'static, Bytes>,
+    ) -> impl Future<Output = ()> + use<> {
+        let outbox = self.outbox.clone();
+        async move {
+            while let Some(line) = lines.next().await
+                && outbox.send(line).await.is_ok()
+            {}
+        }
+    }
+}

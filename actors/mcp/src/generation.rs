@@ -1,0 +1,146 @@
+//! What differs in the bodies of MCP's two generations.
+
+use purser_wire::payload::mcp::McpError;
+use serde::Serialize;
+use serde_json::json;
+
+use crate::raw::Object;
+
+pub(crate) const NEW_VERSION: &str = "2026-07-28";
+pub(crate) const OLD_VERSION: &str = "2025-11-25";
+pub(crate) const VERSIONS: [&str; 5] =
+    [NEW_VERSION, OLD_VERSION, "2025-06-18", "2025-03-26", "2024-11-05"];
+
+pub(crate) const ACKNOWLEDGED: &str = "notifications/subscriptions/acknowledged";
+pub(crate) const LISTEN: &str = "subscriptions/listen";
+pub(crate) const SUBSCRIPTION_ID: &str = "io.modelcontextprotocol/subscriptionId";
+
+const PROTOCOL_VERSION: &str = "io.modelcontextprotocol/protocolVersion";
+const CLIENT_INFO: &str = "io.modelcontextprotocol/clientInfo";
+const CLIENT_CAPABILITIES: &str = "io.modelcontextprotocol/clientCapabilities";
+
+const RESOURCE_NOT_FOUND: i64 = -32002;
+const UNSUPPORTED_VERSION: i64 = -32022;
+
+/// A list that can change.
+pub(crate) struct List {
+    /// Its member among a server's capabilities.
+    pub(crate) capability: &'static str,
+    /// Its member in the filter of a `subscriptions/listen`.
+    pub(crate) filter: &'static str,
+    /// The notification of a change.
+    pub(crate) changed: &'static str,
+}
+
+pub(crate) const LISTS: [List; 2] = [
+    List {
+        capability: "tools",
+        filter: "toolsListChanged",
+        changed: "notifications/tools/list_changed",
+    },
+    List {
+        capability: "resources",
+        filter: "resourcesListChanged",
+        changed: "notifications/resources/list_changed",
+    },
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Generation {
+    /// Up to 2025-11-25: a handshake, then requests.
+    Old,
+    /// From 2026-07-28: every request introduces its client.
+    New,
+}
+
+impl Generation {
+    pub(crate) fn of(version: &str) -> Result<Self, McpError> {
+        match version {
+            NEW_VERSION => Ok(Self::New),
+            _ if VERSIONS.contains(&version) => Ok(Self::Old),
+            _ => Err(McpError {
+                code: UNSUPPORTED_VERSION,
+                message: "unsupported protocol version".into(),
+                data: Some(json!({ "requested": version, "supported": VERSIONS })),
+            }),
+        }
+    }
+
+    /// Puts a result into this generation's form. Whatever a server says, nobody may share or keep
+    /// an answer: it depends on who asks, and a tool can be replaced at any time.
+    pub(crate) fn shape_result<'a>(self, result: Object<'a>, cacheable: bool) -> Object<'a> {
+        match self {
+            Self::Old => result,
+            Self::New if cacheable => {
+                self.shape_result(result, false).with("ttlMs", &0).with("cacheScope", "private")
+            }
+            Self::New => result.with("resultType", "complete"),
+        }
+    }
+
+    pub(crate) fn shape_error(self, mut error: McpError) -> McpError {
+        if self == Self::New && error.code == RESOURCE_NOT_FOUND {
+            error.code = McpError::INVALID_PARAMS;
+        }
+        error
+    }
+}
+
+/// How Purser names itself, as a client and as a server.
+pub(crate) fn implementation() -> impl Serialize {
+    json!({ "name": "purser", "version": env!("CARGO_PKG_VERSION") })
+}
+
+/// Adds what a new server wants to know of its client in every request.
+pub(crate) fn introduce(params: &mut Object) {
+    edit_meta(params, |meta| {
+        meta.set(PROTOCOL_VERSION, NEW_VERSION);
+        meta.set(CLIENT_INFO, &implementation());
+        meta.set(CLIENT_CAPABILITIES, &json!({}));
+    });
+}
+
+/// Takes a new client's introduction out of its request. `None` if there is none.
+pub(crate) fn take_introduction(params: &mut Object) -> Result<Option<Generation>, McpError> {
+    let Some(meta) = params.object("_meta") else { return Ok(None) };
+    let Some(version) = meta.get::<String>(PROTOCOL_VERSION) else { return Ok(None) };
+    let generation = Generation::of(&version)?;
+    if generation == Generation::New && meta.object(CLIENT_CAPABILITIES).is_none() {
+        return Err(not_introduced());
+    }
+    edit_meta(params, |meta| {
+        for name in [PROTOCOL_VERSION, CLIENT_INFO, CLIENT_CAPABILITIES] {
+            meta.remove(name);
+        }
+    });
+    Ok(Some(generation))
+}
+
+pub(crate) fn not_introduced() -> McpError {
+    let message = format!(
+        "MCP {NEW_VERSION} needs `{PROTOCOL_VERSION}` and `{CLIENT_CAPABILITIES}` in _meta"
+    );
+    McpError::new(McpError::INVALID_PARAMS, message)
+}
+
+/// A new server's result in the old form.
+pub(crate) fn to_old_result(mut result: Object<'_>) -> Result<Object<'_>, McpError> {
+    if let Some(kind) = result.get::<String>("resultType").filter(|kind| kind != "complete") {
+        let message = format!("the server's result is `{kind:.40}`, which Purser does not relay");
+        return Err(McpError::internal(message));
+    }
+    for name in ["resultType", "ttlMs", "cacheScope"] {
+        result.remove(name);
+    }
+    Ok(result)
+}
+
+/// Changes `_meta`, which is left out when it ends up empty.
+pub(crate) fn edit_meta(body: &mut Object, edit: impl FnOnce(&mut Object)) {
+    let mut meta = body.object("_meta").unwrap_or_default();
+    edit(&mut meta);
+    match (!meta.is_empty()).then(|| meta.to_raw()) {
+        Some(meta) => body.set("_meta", &meta),
+        None => body.remove("_meta"),
+    }
+}

@@ -1,0 +1,59 @@
+//! The headers of Streamable HTTP, and how the new generation mirrors a body in them.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hyper::header::{HeaderName, HeaderValue};
+
+use crate::raw::Object;
+
+pub(crate) const SESSION: HeaderName = HeaderName::from_static("mcp-session-id");
+pub(crate) const VERSION: HeaderName = HeaderName::from_static("mcp-protocol-version");
+pub(crate) const METHOD: HeaderName = HeaderName::from_static("mcp-method");
+pub(crate) const NAME: HeaderName = HeaderName::from_static("mcp-name");
+
+pub(crate) const JSON: HeaderValue = HeaderValue::from_static("application/json");
+pub(crate) const EVENT_STREAM: HeaderValue = HeaderValue::from_static("text/event-stream");
+
+/// What `Mcp-Name` holds for a request, if its method has one.
+pub(crate) fn name(method: &str, params: &Object) -> Option<String> {
+    match method {
+        "tools/call" | "prompts/get" => params.get("name"),
+        "resources/read" => params.get("uri"),
+        _ => None,
+    }
+}
+
+/// Any text as a header's value: as it is where that survives, otherwise wrapped in Base64.
+pub(crate) fn encode(text: &str) -> HeaderValue {
+    let survives = text.bytes().all(|byte| matches!(byte, b' '..=b'~'))
+        && text.trim() == text
+        && wrapped(text).is_none();
+    let value =
+        if survives { text } else { &format!("=?base64?{}?=", BASE64_STANDARD.encode(text)) };
+    HeaderValue::from_str(value).expect("printable ASCII is a header value")
+}
+
+pub(crate) fn decode(value: &HeaderValue) -> Option<String> {
+    let text = value.to_str().ok()?;
+    match wrapped(text) {
+        Some(base64) => String::from_utf8(BASE64_STANDARD.decode(base64).ok()?).ok(),
+        None => Some(text.into()),
+    }
+}
+
+fn wrapped(text: &str) -> Option<&str> {
+    text.strip_prefix("=?base64?")?.strip_suffix("?=")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_text_survives_a_header() {
+        assert_eq!(encode("file:///a b"), "file:///a b");
+        assert_eq!(encode("é"), "=?base64?w6k=?=");
+        for text in ["", " padded ", "a\r\nInjected: 1", "=?base64?w6k=?="] {
+            assert_eq!(decode(&encode(text)).as_deref(), Some(text));
+        }
+    }
+}

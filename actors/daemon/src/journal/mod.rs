@@ -1,0 +1,17 @@
+//! The log on disk: JSON lines under `logs/` in the state folder.
+//!
+//! Actors' lines and containers' output are two streams, each with its own bound, so no amount of
+//! output evicts an actor's line. A stream is a row of numbered segments. None is ever renamed,
+//! which lets a reader follow the writer without any word from it.
+
+mod reader;
+mod record;
+mod stream;
+mod writer;
+
+pub use self::reader::Reader;
+pub use self::record::{Level, Origin, Record};
+pub use self::writer::Writer;
+
+/// The `tracing` target of an event whose message is a line that a container printed.
+pub const OUTPUT: &str = "purser::output";

@@ -1,0 +1,74 @@
+//! Reading the journal, whether or not it is being written.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::path::Path;
+
+use super::stream::{Stream, unless_missing};
+use super::{Origin, Record};
+
+/// A place in the journal. It blocks.
+#[derive(Debug)]
+pub struct Reader {
+    cursors: [Cursor; 2],
+}
+
+impl Reader {
+    /// Starts at the oldest line that is kept. The journal need not exist yet.
+    pub fn new(state_dir: &Path) -> Self {
+        let cursor = |origin| Cursor {
+            stream: Stream::new(state_dir, origin),
+            segment: 0,
+            file: None,
+            line: Vec::new(),
+        };
+        Self { cursors: [Origin::Actor, Origin::Output].map(cursor) }
+    }
+
+    /// The `wanted` records among those written since the last call, oldest first.
+    pub fn read(&mut self, mut wanted: impl FnMut(&Record) -> bool) -> io::Result<Vec<Record>> {
+        let mut records = Vec::new();
+        for cursor in &mut self.cursors {
+            cursor.advance(&mut |record| records.extend(Some(record).filter(&mut wanted)))?;
+        }
+        records.sort_by_key(|record| record.time);
+        Ok(records)
+    }
+}
+
+#[derive(Debug)]
+struct Cursor {
+    stream: Stream,
+    segment: u64,
+    file: Option<BufReader<File>>,
+    /// The start of a line whose end has not been written yet.
+    line: Vec<u8>,
+}
+
+impl Cursor {
+    fn advance(&mut self, found: &mut impl FnMut(Record)) -> io::Result<()> {
+        // Listed first: a segment is complete once a later one exists.
+        let mut later = self.stream.segments()?;
+        later.retain(|segment| *segment > self.segment);
+        self.drain(found)?;
+        for segment in later {
+            self.file = unless_missing(File::open(self.stream.path(segment)))?.map(BufReader::new);
+            self.segment = segment;
+            self.line.clear();
+            self.drain(found)?;
+        }
+        Ok(())
+    }
+
+    fn drain(&mut self, found: &mut impl FnMut(Record)) -> io::Result<()> {
+        let Some(file) = &mut self.file else { return Ok(()) };
+        while file.read_until(b'\n', &mut self.line)? > 0 && self.line.ends_with(b"\n") {
+            // A line that does not parse is one that a crash cut short.
+            if let Ok(record) = serde_json::from_slice(&self.line) {
+                found(record);
+            }
+            self.line.clear();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,110 @@
+//! One line of the log.
+
+use std::time::SystemTime;
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// An event, with the fields of the spans around it. Its text is raw: escape it for a terminal.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    /// When it happened.
+    #[serde(with = "rfc3339")]
+    pub time: SystemTime,
+    /// How much it matters.
+    pub level: Level,
+    /// The kind of actor that reports it.
+    pub actor: String,
+    /// The agent that it concerns, or several joined by commas.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agent: Option<String>,
+    /// The tool that it concerns.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tool: Option<String>,
+    /// The id of the run that it concerns.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<String>,
+    /// Whose words the message is.
+    pub origin: Origin,
+    /// What happened.
+    pub message: String,
+    /// The other fields, none of which has the name of a member above.
+    #[serde(flatten)]
+    pub fields: IndexMap<String, Value>,
+}
+
+impl Record {
+    /// A line of Purser's own, at this moment.
+    pub fn new(level: Level, actor: &str, message: impl Into<String>) -> Self {
+        Self {
+            time: SystemTime::now(),
+            level,
+            actor: actor.to_owned(),
+            agent: None,
+            tool: None,
+            run: None,
+            origin: Origin::Actor,
+            message: message.into(),
+            fields: IndexMap::new(),
+        }
+    }
+
+    /// The actor, the agents and the tool that this line is about.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let agents = self.agent.iter().flat_map(|agents| agents.split(',')).map(str::trim);
+        agents.chain(self.tool.as_deref()).chain([self.actor.as_str()])
+    }
+}
+
+/// How much a line matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    /// Something failed.
+    Error,
+    /// Something may need attention.
+    Warn,
+    /// A change of state.
+    Info,
+    /// Detail for finding a fault.
+    Debug,
+    /// Every step.
+    Trace,
+}
+
+impl From<tracing::Level> for Level {
+    fn from(level: tracing::Level) -> Self {
+        match level {
+            tracing::Level::ERROR => Self::Error,
+            tracing::Level::WARN => Self::Warn,
+            tracing::Level::INFO => Self::Info,
+            tracing::Level::DEBUG => Self::Debug,
+            tracing::Level::TRACE => Self::Trace,
+        }
+    }
+}
+
+/// Whose words a message is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Origin {
+    /// Purser's.
+    Actor,
+    /// A container's, and so not to be trusted.
+    Output,
+}
+
+mod rfc3339 {
+    use std::time::SystemTime;
+
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    pub(super) fn serialize<S: Serializer>(time: &SystemTime, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(&humantime::format_rfc3339_micros(*time))
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<SystemTime, D::Error> {
+        humantime::parse_rfc3339(&String::deserialize(from)?).map_err(de::Error::custom)
+    }
+}

@@ -1,0 +1,105 @@
+//! Appending to the journal, and keeping it within its bound.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::mem;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use super::stream::{Stream, unless_missing};
+use super::{Origin, Record};
+
+const SEGMENT_BYTES: u64 = 4 << 20;
+pub(super) const SEGMENTS_KEPT: usize = 4;
+
+/// Writes the journal. It blocks, so it belongs on a thread of its own.
+#[derive(Debug)]
+pub struct Writer {
+    actors: Appender,
+    output: Appender,
+}
+
+impl Writer {
+    /// Carries on the journal in `state_dir`, making the folders if need be.
+    pub fn open(state_dir: &Path) -> io::Result<Self> {
+        Self::with_segments_of(SEGMENT_BYTES, state_dir)
+    }
+
+    pub(super) fn with_segments_of(bytes: u64, state_dir: &Path) -> io::Result<Self> {
+        let open = |origin| Appender::open(Stream::new(state_dir, origin), bytes);
+        Ok(Self { actors: open(Origin::Actor)?, output: open(Origin::Output)? })
+    }
+
+    /// Appends `records`, with one write for each segment that they reach.
+    pub fn write<'a>(
+        &mut self,
+        records: impl Iterator<Item = &'a Record> + Clone,
+    ) -> io::Result<()> {
+        let from = |origin| records.clone().filter(move |record| record.origin == origin);
+        let actors = self.actors.append(from(Origin::Actor));
+        actors.and(self.output.append(from(Origin::Output)))
+    }
+}
+
+#[derive(Debug)]
+struct Appender {
+    stream: Stream,
+    segment_bytes: u64,
+    segment: u64,
+    file: File,
+}
+
+impl Appender {
+    fn open(stream: Stream, segment_bytes: u64) -> io::Result<Self> {
+        let segment = stream.segments()?.last().copied().unwrap_or(1);
+        Ok(Self { file: open_segment(&stream, segment)?, stream, segment_bytes, segment })
+    }
+
+    fn append<'a>(&mut self, records: impl Iterator<Item = &'a Record>) -> io::Result<()> {
+        let mut records = records.peekable();
+        if records.peek().is_none() {
+            return Ok(());
+        }
+        let metadata = self.file.metadata()?;
+        let mut size = metadata.len();
+        let mut lines = Vec::new();
+        if metadata.nlink() == 0 {
+            // Someone cleared out the logs.
+            self.rotate()?;
+            size = 0;
+        } else if !self.ends_a_line(size)? {
+            // A crash or a full disk cut the last line short. It must not spoil the next one.
+            lines.push(b'\n');
+        }
+        for record in records {
+            if size + lines.len() as u64 >= self.segment_bytes {
+                self.file.write_all(&mem::take(&mut lines))?;
+                self.rotate()?;
+                size = 0;
+            }
+            serde_json::to_writer(&mut lines, record)?;
+            lines.push(b'\n');
+        }
+        self.file.write_all(&lines)
+    }
+
+    fn ends_a_line(&self, size: u64) -> io::Result<bool> {
+        let mut last = [b'\n'];
+        self.file.read_at(&mut last, size.saturating_sub(1))?;
+        Ok(last == [b'\n'])
+    }
+
+    fn rotate(&mut self) -> io::Result<()> {
+        self.file = open_segment(&self.stream, self.segment + 1)?;
+        self.segment += 1;
+        for old in self.stream.segments()?.into_iter().rev().skip(SEGMENTS_KEPT) {
+            unless_missing(fs::remove_file(self.stream.path(old)))?;
+        }
+        Ok(())
+    }
+}
+
+fn open_segment(stream: &Stream, segment: u64) -> io::Result<File> {
+    DirBuilder::new().recursive(true).mode(0o700).create(&stream.folder)?;
+    File::options().read(true).append(true).create(true).mode(0o600).open(stream.path(segment))
+}

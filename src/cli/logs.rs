@@ -1,0 +1,77 @@
+//! `purser logs`. It reads the journal itself, so it needs no daemon.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::time::Duration;
+use std::{io, thread};
+
+use anyhow::{Context, Result};
+use purser_daemon::journal::{Reader, Record};
+
+use super::{UsageError, output};
+use crate::config::{self, Search};
+use crate::logging::{Format, Style};
+
+const POLL: Duration = Duration::from_millis(100);
+/// The actors that every daemon has, whether or not they have said anything yet.
+const ACTORS: [&str; 4] = ["daemon", "gateway", "supervisor", "vault"];
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// An agent, a tool, or an actor such as `vault` or `supervisor` [default: all]
+    name: Option<String>,
+    /// Keep printing lines as they are written
+    #[arg(short, long)]
+    follow: bool,
+    /// Start with only the last N lines
+    #[arg(short = 'n', long, value_name = "N")]
+    lines: Option<usize>,
+    /// Print each line as a JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) fn run(args: Args, config: Option<&Path>) -> Result<()> {
+    let config = config::locate(config, Search::Everywhere)?;
+    let state_dir = config::load_state_paths(&config)?.state_dir;
+    let unreadable = || format!("cannot read the logs in {}", state_dir.display());
+    let style = Style::new(if args.json { Format::Json } else { Format::Text }, &io::stdout());
+    let print = |records: &[Record]| records.iter().try_for_each(|it| output::line(style.line(it)));
+    let is_wanted =
+        |record: &Record| args.name.as_ref().is_none_or(|name| record.names().any(|it| it == name));
+
+    let mut reader = Reader::new(&state_dir);
+    let records = reader.read(is_wanted).with_context(unreadable)?;
+    if let Some(name) = args.name.as_ref().filter(|_| records.is_empty()) {
+        check_name(name, &config, &state_dir)?;
+    }
+    print(&records[args.lines.map_or(0, |last| records.len().saturating_sub(last))..])?;
+    drop(records);
+    if !args.follow {
+        return Ok(());
+    }
+    loop {
+        thread::sleep(POLL);
+        print(&reader.read(is_wanted).with_context(unreadable)?)?;
+    }
+}
+
+/// Tells a name that has logged nothing yet from one that never will.
+fn check_name(name: &str, config: &Path, state_dir: &Path) -> Result<()> {
+    let mut known = BTreeSet::from(ACTORS.map(String::from));
+    known.extend(config::load_names(config)?);
+    if !known.contains(name) {
+        Reader::new(state_dir).read(|record| {
+            known.extend(record.names().map(String::from));
+            false
+        })?;
+    }
+    match config::nearest(name, known.iter().map(String::as_str)) {
+        Some(nearest) if !known.contains(name) => {
+            let error =
+                format!("no agent, tool or actor is named {name:?}; the nearest is {nearest:?}");
+            Err(UsageError(error).into())
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,164 @@
+//! The `[agents.NAME]` and `[templates.NAME]` tables.
+
+use std::collections::HashMap;
+
+use indexmap::IndexMap;
+use purser_daemon::config::{AgentConfig, AgentName, ToolName};
+use purser_wire::payload::secret::Mode;
+
+use super::container::{self, Kind};
+use super::error::{Checked, Problem};
+use super::locate::Location;
+use super::nearest::suggest;
+use super::node::{Node, Table};
+use super::tools::Tools;
+
+const KEYS: &[&str] = &["tools", "bind"];
+const KIND: Kind = Kind { programs: &["command", "native"], own_volume: Some("/workspace") };
+/// The tables in which an agent adds to its template's keys.
+const MERGED: &[&str] = &["env", "secrets", "bind"];
+
+type Agents = IndexMap<AgentName, AgentConfig>;
+
+/// A secret that an agent or one of its tools takes.
+pub(super) struct Taken<'a> {
+    pub(super) name: &'a str,
+    pub(super) mode: Mode,
+    /// The agent's or the tool's name.
+    pub(super) by: &'a str,
+}
+
+pub(super) fn taken<'a>(
+    agent: &'a AgentConfig,
+    tools: &'a Tools,
+) -> impl Iterator<Item = Taken<'a>> {
+    let tools = agent.tools.iter().map(|name| &tools[name].container);
+    agent.container.iter().chain(tools).flat_map(|container| {
+        let by = &container.entry.name;
+        container.entry.secrets.iter().map(move |(name, slot)| Taken { name, mode: slot.mode, by })
+    })
+}
+
+pub(super) fn read(root: &Table, tools: &Tools, location: &Location) -> Checked<Agents> {
+    for template in root.table("templates")?.nodes() {
+        template.parse::<AgentName>(&template.key)?;
+        template.table()?.allow(&[container::KEYS, KEYS])?;
+    }
+    let mut agents = Agents::new();
+    for node in root.table("agents")?.nodes() {
+        node.table()?.allow(&[container::KEYS, KEYS, &["template"]])?;
+        agents.insert(node.parse(&node.key)?, agent(node, &keys(root, node)?, tools, location)?);
+    }
+    check_bound_names(root, &agents, tools)?;
+    check_modes(root, &agents, tools)?;
+    Ok(agents)
+}
+
+/// The agent's own keys, laid over its template's.
+pub(super) fn keys(root: &Table, agent: &Node) -> Checked<Table> {
+    let own = agent.table()?;
+    let Some(choice) = own.get("template") else { return Ok(own.clone()) };
+    let (name, templates) = (choice.text()?, root.table("templates")?);
+    let names = templates.nodes().map(|node| node.key.as_str());
+    let template = templates.get(name).ok_or_else(|| undefined(choice, "template", name, names))?;
+    own.over(template.table()?, MERGED)
+}
+
+pub(super) fn tool_nodes(agent: &Table) -> Checked<&[Node]> {
+    agent.list("tools", "[\"github\"]")
+}
+
+fn agent(node: &Node, table: &Table, tools: &Tools, location: &Location) -> Checked<AgentConfig> {
+    let container = container::read(node, table, &KIND, location)?;
+    let misplaced = container::KEYS.iter().find_map(|key| table.get(key));
+    if let (None, Some(key)) = (&container, misplaced) {
+        return Err(key.problem(
+            format!(
+                "{} has no image, so it is an outside agent, for which nothing is run",
+                node.key
+            ),
+            "add `image`, or keep only `tools`, `bind` and `template`",
+        ));
+    }
+    Ok(AgentConfig {
+        container,
+        template: table.read("template", Node::text)?.map(String::from),
+        tools: tool_list(table, tools)?,
+        bind: table.table("bind")?.read_all(|key| key.parse(key.text()?))?,
+    })
+}
+
+fn tool_list(agent: &Table, tools: &Tools) -> Checked<Vec<ToolName>> {
+    let mut list = Vec::new();
+    for node in tool_nodes(agent)? {
+        let name = node.text()?;
+        let unknown = || undefined(node, "tool", name, tools.keys().map(|name| &**name));
+        let (name, _) = tools.get_key_value(name).ok_or_else(unknown)?;
+        if list.contains(name) {
+            return Err(node.problem(format!("{name} is listed twice"), "list it once"));
+        }
+        list.push(name.clone());
+    }
+    Ok(list)
+}
+
+fn undefined<'a>(
+    node: &Node,
+    what: &str,
+    name: &str,
+    defined: impl Iterator<Item = &'a str>,
+) -> Problem {
+    let remedy = suggest(name, &defined.collect::<Vec<_>>());
+    let remedy = remedy.unwrap_or_else(|| format!("define it in a [{what}s.NAME] table"));
+    node.problem(format!("unknown {what} {name:?}"), remedy)
+}
+
+/// A binding that nothing takes is a typo. A template's needs a taker in only one of its agents.
+fn check_bound_names(root: &Table, agents: &Agents, tools: &Tools) -> Checked<()> {
+    let check = |owner: &Node, users: Vec<&AgentConfig>| {
+        let names = users.iter().flat_map(|agent| taken(agent, tools)).map(|secret| secret.name);
+        let mut names: Vec<_> = names.collect();
+        names.sort_unstable();
+        names.dedup();
+        let mut bindings = owner.table()?.table("bind")?.nodes();
+        match bindings.find(|binding| !users.is_empty() && !names.contains(&binding.key.as_str())) {
+            Some(binding) => Err(binding.problem(
+                "neither the agent nor any of its tools takes a secret of this name",
+                suggest(&binding.key, &names).unwrap_or_else(|| {
+                    "remove it, or add the name to the `secrets` of the agent or of a tool that it lists".into()
+                }),
+            )),
+            None => Ok(()),
+        }
+    };
+    for (node, agent) in root.table("agents")?.nodes().zip(agents.values()) {
+        check(node, vec![agent])?;
+    }
+    root.table("templates")?.nodes().try_for_each(|node| {
+        check(
+            node,
+            agents.values().filter(|agent| agent.template.as_ref() == Some(&node.key)).collect(),
+        )
+    })
+}
+
+/// A fixed reader would be left with a value that a rotating holder has spent.
+fn check_modes(root: &Table, agents: &Agents, tools: &Tools) -> Checked<()> {
+    let mut first_uses = HashMap::new();
+    for (node, agent) in root.table("agents")?.nodes().zip(agents.values()) {
+        let table = keys(root, node)?;
+        for Taken { name, mode, by } in taken(agent, tools) {
+            let Some(binding) = table.table("bind")?.get(name) else { continue };
+            let key = &agent.bind[name];
+            let (first_mode, first_by, first_path) =
+                first_uses.entry(key).or_insert_with(|| (mode, by, binding.path.clone()));
+            if *first_mode != mode {
+                return Err(binding.problem(
+                    format!("the vault key {key} is {mode} for {by}, but {first_mode} for {first_by} (through {first_path})"),
+                    "give both secrets the same `mode`, or give them different names and keys",
+                ));
+            }
+        }
+    }
+    Ok(())
+}

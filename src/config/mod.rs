@@ -1,0 +1,139 @@
+//! Reads the TOML file into the daemon's checked [`Config`].
+//!
+//! The file is first parsed into [`Node`]s, which remember where they were written, so that every
+//! check can point at a line. To add a key, name it in its table's `KEYS` and read it beside them.
+
+mod agents;
+mod container;
+mod error;
+mod image;
+mod locate;
+mod nearest;
+mod network;
+mod node;
+mod quantity;
+mod review;
+mod secrets;
+mod source;
+mod tools;
+mod volumes;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use purser_daemon::config::Config;
+use tracing::Level;
+
+use self::error::Checked;
+pub(crate) use self::error::ConfigError;
+use self::locate::Location;
+pub(crate) use self::locate::{FILE_NAME, Search, chosen, locate};
+pub(crate) use self::nearest::nearest;
+use self::node::{Node, Table};
+use self::source::Source;
+use crate::logging::{Format, LogConfig};
+
+const KEYS: &[&str] =
+    &["state_dir", "listen", "log", "vault", "supervisor", "tools", "templates", "agents"];
+const DEFAULT_LISTEN: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 7411);
+const DEFAULT_SERVICE_IDLE: Duration = Duration::from_secs(5 * 60);
+
+/// A config file, checked.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Loaded {
+    /// The file's absolute path.
+    pub(crate) path: PathBuf,
+    pub(crate) daemon: Config,
+    pub(crate) log: LogConfig,
+}
+
+/// All that a command needs to reach the daemon or its store.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct StatePaths {
+    pub(crate) state_dir: PathBuf,
+    pub(crate) vault_key_file: PathBuf,
+}
+
+/// Reads and checks the whole file.
+pub(crate) fn load(path: &Path) -> Result<Loaded, ConfigError> {
+    Source::open(path)?.read(whole)
+}
+
+/// Reads only where the state is, so that commands work while the rest of the file is being edited.
+pub(crate) fn load_state_paths(path: &Path) -> Result<StatePaths, ConfigError> {
+    Source::open(path)?.read(|root, location| {
+        // Passing over a misspelling of these would send a secret to another vault.
+        root.refuse_misspelt(&["state_dir", "vault"])?;
+        state_paths(root, location)
+    })
+}
+
+/// The names of the agents and tools, whatever is wrong within their tables.
+pub(crate) fn load_names(path: &Path) -> Result<Vec<String>, ConfigError> {
+    Source::open(path)?.read(|root, _| {
+        let entries = root.table("agents")?.nodes().chain(root.table("tools")?.nodes());
+        Ok(entries.map(|node| node.key.clone()).collect())
+    })
+}
+
+/// Loads the file, and also finds what would refuse the start of one agent or tool.
+pub(crate) fn review(path: &Path) -> Result<(Loaded, Vec<ConfigError>), ConfigError> {
+    let source = Source::open(path)?;
+    source.read(|root, location| {
+        let loaded = whole(root, location)?;
+        let problems = review::problems(root, &loaded.daemon)?;
+        Ok((loaded, problems.iter().map(|problem| source.explain(problem)).collect()))
+    })
+}
+
+fn whole(root: &Table, location: &Location) -> Checked<Loaded> {
+    root.allow(&[KEYS])?;
+    let StatePaths { state_dir, vault_key_file } = state_paths(root, location)?;
+    let supervisor = root.table("supervisor")?;
+    supervisor.allow(&[&["service_idle", "agent_idle"]])?;
+    let tools = tools::read(root.table("tools")?, location)?;
+    let daemon = Config {
+        state_dir,
+        vault_key_file,
+        listen: root.read("listen", listen)?.unwrap_or(DEFAULT_LISTEN.into()),
+        service_idle: supervisor
+            .read("service_idle", quantity::time)?
+            .unwrap_or(DEFAULT_SERVICE_IDLE),
+        agent_idle: supervisor.read("agent_idle", quantity::time_limit)?,
+        agents: agents::read(root, &tools, location)?,
+        tools,
+    };
+    Ok(Loaded { path: location.file.clone(), daemon, log: log(root.table("log")?)? })
+}
+
+fn state_paths(root: &Table, location: &Location) -> Checked<StatePaths> {
+    let path = |node: &Node| location.resolve(node, node.text()?);
+    let vault = root.table("vault")?;
+    vault.allow(&[&["key_file"]])?;
+    let state_dir = root.read("state_dir", path)?.unwrap_or_else(|| location.default_state_dir());
+    let vault_key_file = vault.read("key_file", path)?.unwrap_or(state_dir.join("vault.key"));
+    Ok(StatePaths { state_dir, vault_key_file })
+}
+
+fn listen(node: &Node) -> Checked<SocketAddr> {
+    let address = node.scalar()?.replacen("localhost:", "127.0.0.1:", 1);
+    address.parse().map_err(|_| node.expected("an IP address and a port, as in \"127.0.0.1:7411\""))
+}
+
+fn log(table: &Table) -> Checked<LogConfig> {
+    const FORMATS: &[(&str, Format)] = &[("text", Format::Text), ("json", Format::Json)];
+    const LEVELS: &[(&str, Level)] = &[
+        ("error", Level::ERROR),
+        ("warn", Level::WARN),
+        ("info", Level::INFO),
+        ("debug", Level::DEBUG),
+        ("trace", Level::TRACE),
+    ];
+    table.allow(&[&["format", "level"]])?;
+    let default = LogConfig::default();
+    Ok(LogConfig {
+        format: table.read("format", |node| node.one_of(FORMATS))?.unwrap_or(default.format),
+        level: table.read("level", |node| node.one_of(LEVELS))?.unwrap_or(default.level),
+    })
+}

@@ -1,0 +1,108 @@
+//! The `secrets` table of an entry.
+
+use std::collections::BTreeMap;
+
+use purser_wire::payload::ContainerPath;
+use purser_wire::payload::adapter::{Program, SecretSlot};
+use purser_wire::payload::secret::Mode;
+
+use super::container::variable_name;
+use super::error::Checked;
+use super::node::{Node, Table};
+
+const KEYS: &[&str] = &["mode", "env", "file"];
+const MODES: &[(&str, Mode)] = &[("fixed", Mode::Fixed), ("rotating", Mode::Rotating)];
+
+/// `mounts` are the paths of the container's volumes.
+pub(super) fn read(
+    entry: &Table,
+    program: &Program,
+    mounts: &[ContainerPath],
+) -> Checked<BTreeMap<String, SecretSlot>> {
+    let mut slots = BTreeMap::<String, SecretSlot>::new();
+    for node in entry.table("secrets")?.nodes() {
+        let slot = slot(node)?;
+        check_fit(node, &slot, program)?;
+        if let Some(file) = &slot.file {
+            check_file(node, file, slot.mode, mounts)?;
+        }
+        if let Some((other, _)) = slots.iter().find(|(_, other)| collide(&slot, other)) {
+            let cause = format!("it goes to the same place as the secret {other}");
+            return Err(node.problem(cause, "give each secret its own variable or file"));
+        }
+        let env = entry.table("env")?;
+        if let Some(variable) = slot.env.as_ref().and_then(|name| env.get(name)) {
+            let cause = format!("the secret {} goes to this variable too", node.key);
+            return Err(variable.problem(cause, "remove it from `env`"));
+        }
+        slots.insert(node.key.clone(), slot);
+    }
+    Ok(slots)
+}
+
+fn slot(node: &Node) -> Checked<SecretSlot> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
+    if node.key.is_empty() || !node.key.chars().all(is_plain) {
+        let problem =
+            node.problem("this is not a secret's name", "use letters, digits, `_` and `-`");
+        return Err(node.hide_in(problem));
+    }
+    let table = node.table().map_err(|_| {
+        node.hide_in(node.expected(
+            "where the secret goes, as in { env = \"TOKEN\" }; its value belongs in `purser vault set`",
+        ))
+    })?;
+    table.allow(&[KEYS])?;
+    Ok(SecretSlot {
+        mode: table.read("mode", |mode| mode.one_of(MODES))?.unwrap_or_default(),
+        env: table.read("env", |env| variable_name(env, env.text()?))?,
+        file: table.read("file", |file| file.parse(file.text()?))?,
+    })
+}
+
+fn check_fit(node: &Node, slot: &SecretSlot, program: &Program) -> Checked<()> {
+    let is_native = matches!(program, Program::Native { .. });
+    let (cause, remedy) = match (is_native, slot.mode, &slot.env, &slot.file) {
+        (true, _, None, None) => return Ok(()),
+        (true, ..) => {
+            ("a native program is handed its secrets directly", "remove `env` and `file`")
+        }
+        (false, Mode::Rotating, Some(_), _) => (
+            "a rotating secret cannot go in a variable, from which no new value can be read back",
+            "use `file` and not `env`, or make it fixed",
+        ),
+        (false, Mode::Rotating, None, None) => ("the secret goes nowhere", "add file = \"/PATH\""),
+        (false, Mode::Fixed, None, None) => {
+            ("the secret goes nowhere", "add env = \"VARIABLE\" or file = \"/PATH\"")
+        }
+        (false, ..) => return Ok(()),
+    };
+    Err(node.problem(cause, remedy))
+}
+
+fn check_file(
+    node: &Node,
+    file: &ContainerPath,
+    mode: Mode,
+    mounts: &[ContainerPath],
+) -> Checked<()> {
+    let Some((folder, name)) = file.split().filter(|_| !mounts.contains(file)) else {
+        let cause = format!("{file} is a mount point, so the secret cannot be written there");
+        return Err(node.problem(cause, "name a file such as /run/login/token"));
+    };
+    if mode == Mode::Rotating && (folder.is_root() || mounts.contains(&folder)) {
+        let what = if folder.is_root() { "the root" } else { "a volume" };
+        let deeper = folder.to_path_buf().join("login").join(name);
+        return Err(node.problem(
+            format!("a rotating file's folder is kept in memory, which cannot be done for {what}, {folder}"),
+            format!("put the file in a folder of its own, as in {}", deeper.display()),
+        ));
+    }
+    Ok(())
+}
+
+fn collide(a: &SecretSlot, b: &SecretSlot) -> bool {
+    let files = a.file.as_ref().zip(b.file.as_ref());
+    (a.env.is_some() && a.env == b.env)
+        || files.is_some_and(|(a, b)| a.starts_with(b) || b.starts_with(a))
+}

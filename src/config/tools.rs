@@ -1,0 +1,55 @@
+//! The `[tools.NAME]` tables.
+
+use indexmap::IndexMap;
+use purser_daemon::config::{Lifetime, ServiceScope, ToolConfig, ToolName};
+
+use super::container::{self, Kind};
+use super::error::Checked;
+use super::locate::Location;
+use super::node::{Node, Table};
+use super::quantity;
+
+const KEYS: &[&str] = &["type", "scope", "timeout", "port", "path"];
+const KIND: Kind = Kind { programs: &["stdio", "http", "native"], own_volume: None };
+const TYPES: &[(&str, Lifetime)] =
+    &[("service", Lifetime::Service(ServiceScope::Instance)), ("transient", Lifetime::Transient)];
+const SCOPES: &[(&str, ServiceScope)] = &[
+    ("instance", ServiceScope::Instance),
+    ("template", ServiceScope::Template),
+    ("global", ServiceScope::Global),
+];
+
+pub(super) type Tools = IndexMap<ToolName, ToolConfig>;
+
+pub(super) fn read(tools: &Table, location: &Location) -> Checked<Tools> {
+    tools.nodes().map(|node| Ok((node.parse(&node.key)?, tool(node, location)?))).collect()
+}
+
+fn tool(node: &Node, location: &Location) -> Checked<ToolConfig> {
+    let table = node.table()?;
+    table.allow(&[container::KEYS, KEYS])?;
+    let no_image = || {
+        node.problem(
+            "the tool has no image",
+            "add `image`; \"host\" runs a program of this machine's /usr",
+        )
+    };
+    Ok(ToolConfig {
+        container: container::read(node, table, &KIND, location)?.ok_or_else(no_image)?,
+        lifetime: lifetime(table)?,
+        timeout: table
+            .read("timeout", quantity::time_limit)?
+            .unwrap_or(ToolConfig::DEFAULT_TIMEOUT),
+    })
+}
+
+fn lifetime(table: &Table) -> Checked<Lifetime> {
+    match (table.read("type", |node| node.one_of(TYPES))?, table.get("scope")) {
+        (Some(Lifetime::Transient), Some(scope)) => Err(scope.problem(
+            "a transient tool belongs to one run of one agent, so it has no scope",
+            "remove `scope`, or set type = \"service\"",
+        )),
+        (_, Some(scope)) => scope.one_of(SCOPES).map(Lifetime::Service),
+        (lifetime, None) => Ok(lifetime.unwrap_or(Lifetime::Service(ServiceScope::default()))),
+    }
+}

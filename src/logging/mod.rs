@@ -1,0 +1,96 @@
+//! Turns `tracing` events into records, for standard error and for the journal.
+
+mod filter;
+mod format;
+mod layer;
+mod queue;
+
+use std::backtrace::{Backtrace, BacktraceStatus};
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::Arc;
+use std::{env, panic, process};
+
+use anyhow::{Context, Result};
+use purser_daemon::journal::{self, Record};
+use tracing::Level;
+use tracing_subscriber::layer::SubscriberExt;
+
+use self::filter::Filter;
+pub(crate) use self::format::{Format, Style, printable};
+use self::layer::{Outlets, RecordLayer};
+use self::queue::Queue;
+
+/// The `[log]` table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct LogConfig {
+    pub(crate) format: Format,
+    pub(crate) level: Level,
+}
+
+impl Default for LogConfig {
+    fn default() -> Self {
+        Self { format: Format::Text, level: Level::INFO }
+    }
+}
+
+/// Writes out what is still queued when it is dropped.
+#[must_use]
+pub(crate) struct Guard(Outlets);
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        self.0.flush();
+    }
+}
+
+/// Starts logging for this process, to the journal and, with `console`, to standard error.
+/// From here on a panic is logged and then aborts the process.
+pub(crate) fn start(config: &LogConfig, state_dir: &Path, console: bool) -> Result<Guard> {
+    let filter = Filter::new(config.level, &env::var("RUST_LOG").unwrap_or_default())
+        .context("RUST_LOG is not a level or a list such as `info,purser_daemon=debug`")?;
+    let mut writer = journal::Writer::open(state_dir).with_context(|| {
+        format!(
+            "cannot keep logs in {}; set `state_dir` to a folder that you can write",
+            state_dir.display()
+        )
+    })?;
+    // Each has a thread of its own, so that a stalled terminal does not hold up the journal.
+    let outlets = Outlets {
+        journal: Queue::spawn("journal", move |records| {
+            writer.write(records.iter().map(Arc::as_ref))
+        })?,
+        console: console.then(|| console_queue(config.format)).transpose()?,
+    };
+    let layer = RecordLayer::new(filter, outlets.clone());
+    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))?;
+    log_panics(outlets.clone());
+    Ok(Guard(outlets))
+}
+
+fn console_queue(format: Format) -> io::Result<Queue> {
+    let style = Style::new(format, &io::stderr());
+    Queue::spawn("console", move |records| {
+        let lines: String = records.iter().map(|record| style.line(record) + "\n").collect();
+        io::stderr().write_all(lines.as_bytes())
+    })
+}
+
+fn log_panics(outlets: Outlets) {
+    let print = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        // Made by hand, since the panic may have come from within `tracing`.
+        let mut record = Record::new(journal::Level::Error, "daemon", panic.to_string());
+        let backtrace = Backtrace::capture();
+        if backtrace.status() == BacktraceStatus::Captured {
+            record.fields.insert("backtrace".into(), backtrace.to_string().into());
+        }
+        outlets.send(record, true);
+        outlets.flush();
+        if outlets.console.is_none() {
+            print(panic);
+        }
+        // A panic in one actor must not leave a half-alive daemon, in any build.
+        process::abort();
+    }));
+}

@@ -1,5 +1,7 @@
 //! What the Container actor asks of whatever runs containers.
 
+pub mod embedded;
+
 use std::path::PathBuf;
 
 use futures_util::future::LocalBoxFuture;

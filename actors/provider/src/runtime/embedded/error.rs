@@ -1,0 +1,90 @@
+//! Why a container did not start.
+
+use std::path::PathBuf;
+use std::{fmt, io};
+
+use purser_wire::payload::sandbox::Ceiling;
+use purser_wire::payload::{ContainerPath, Failure};
+
+/// Why the embedded runtime, or one of its containers, did not start.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "each variant's message describes it")]
+pub enum Error {
+    #[error("cannot {action}: {cause}")]
+    Io { action: String, cause: io::Error },
+    #[error(
+        "cannot make a user namespace: {0}; allow them for ordinary users (the sysctls \
+         user.max_user_namespaces and kernel.unprivileged_userns_clone, or on Ubuntu an AppArmor \
+         profile that gives purser `userns`), or run Purser as root"
+    )]
+    NoUserNamespace(io::Error),
+    #[error(
+        "the `{0}` ceiling cannot be enforced, since Purser has no cgroup of its own with that \
+         controller; run it in a systemd unit with `Delegate=yes`, or under `systemd-run --user \
+         --scope -p Delegate=yes`, or remove `{0}` from the config"
+    )]
+    Unenforceable(Ceiling),
+    #[error("cannot set the `{ceiling}` ceiling: {cause}; it may be too low to start with")]
+    Ceiling { ceiling: Ceiling, cause: io::Error },
+    #[error("the image has no {kind} {name:?}; set `user` to one that it has, or to a number")]
+    UnknownAccount { kind: &'static str, name: String },
+    #[error("{0:?} is no volume name; use letters, digits, `_`, `.` and `-`")]
+    VolumeName(String),
+    #[error("{0:?} does not exist on the host; create it, or correct the path")]
+    MissingSource(PathBuf),
+    #[error("{path:?} is or lies in {hidden:?}, which no container may see; mount another folder")]
+    HiddenSource { path: PathBuf, hidden: PathBuf },
+    #[error("{0:?} would expose the host's /proc or /sys; mount only the folders that are needed")]
+    KernelSource(PathBuf),
+    #[error(
+        "{path:?} leads through the symbolic link {link:?}, in a folder that a container could \
+         write to; check where it leads, and name that path instead"
+    )]
+    UntrustedLink { path: PathBuf, link: PathBuf },
+    #[error(
+        "{path:?} holds {file:?}, which could not be kept hidden once it is replaced; move that \
+         file elsewhere, or mount a folder that does not hold it"
+    )]
+    HoldsHiddenFile { path: PathBuf, file: PathBuf },
+    #[error(
+        "{0:?} holds Purser's own files among too many others to guard them; move the config \
+         elsewhere, or mount a folder that does not hold it"
+    )]
+    TooManyToGuard(PathBuf),
+    #[error("nothing can be mounted at {path}, which leads to {found:?}; choose another path")]
+    ReservedTarget { path: ContainerPath, found: PathBuf },
+    #[error(
+        "{0} is the root of a volume, so it cannot be backed by memory; put the secret's file in \
+         a folder below it"
+    )]
+    MemoryOverVolume(ContainerPath),
+    #[error(
+        "the mount at {0} is covered by another, through a symbolic link of the image; name the \
+         paths that the links lead to"
+    )]
+    Covered(ContainerPath),
+    #[error("the image's command and environment take more than 128 KiB; shorten them")]
+    BootTooLarge,
+    #[error("cannot create the container: {0}")]
+    Container(String),
+    #[error("the container's launcher died: {0}")]
+    LauncherDied(String),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::new("runtime", error)
+    }
+}
+
+/// Names the step that an operating system error belongs to.
+pub(super) trait Doing<T> {
+    /// `action` completes "cannot …".
+    fn doing(self, action: impl fmt::Display) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, action: impl fmt::Display) -> Result<T, Error> {
+        self.map_err(|cause| Error::Io { action: action.to_string(), cause: cause.into() })
+    }
+}

@@ -1,0 +1,148 @@
+//! The part that libcontainer does: namespaces, `/proc`, devices, the new root and capabilities.
+
+use std::collections::HashMap;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::{fs, io, iter};
+
+use libcontainer::container::Container;
+use libcontainer::container::builder::ContainerBuilder;
+use libcontainer::oci_spec::runtime::{Spec, get_default_maskedpaths, get_default_readonly_paths};
+use libcontainer::syscall::syscall::SyscallType;
+use libcontainer::workload::{
+    Executor, ExecutorError, ExecutorSetEnvsError, ExecutorValidationError,
+};
+use purser_wire::payload::boot::{BOOT_VARIABLE, Boot, LINK_FD};
+use rustix::process::{Pid, Signal, set_parent_process_death_signal};
+use serde_json::{Value, json};
+
+use super::init::Init;
+use super::root::ROOT;
+use super::{stage, sys};
+use crate::runtime::embedded::error::{Doing, Error};
+
+/// Where the container has the proxy's binary, read-only.
+const PROXY: &str = "/dev/purser-proxy";
+
+/// The kernel's limit on one environment variable, less room for the name.
+const LONGEST_BOOT: usize = (128 << 10) - 64;
+
+const CAPABILITIES: [&str; 9] = [
+    "CAP_CHOWN",
+    "CAP_DAC_OVERRIDE",
+    "CAP_FOWNER",
+    "CAP_FSETID",
+    "CAP_KILL",
+    "CAP_NET_BIND_SERVICE",
+    "CAP_SETGID",
+    "CAP_SETPCAP",
+    "CAP_SETUID",
+];
+
+/// Masked besides the OCI defaults: each leaks the host's secrets or activity.
+const ALSO_MASKED: [&str; 2] = ["/proc/interrupts", "/sys/devices/virtual/powercap"];
+
+/// Creates the container on the stage. Its PID 1 waits for [`Container::start`].
+pub(super) fn create(
+    boot: &Boot,
+    hostname: String,
+    link: OwnedFd,
+) -> Result<(Container, Init), Error> {
+    let action = "describe the container";
+    let proxy = Proxy { boot: serde_json::to_string(boot).doing(action)?, link: link.as_raw_fd() };
+    if proxy.boot.len() > LONGEST_BOOT {
+        return Err(Error::BootTooLarge);
+    }
+    fs::write("/config.json", oci_spec(hostname, boot.only_root_is_mapped).to_string())
+        .doing(action)?;
+
+    let (container, _) = ContainerBuilder::new("container".into(), SyscallType::default())
+        .with_executor(proxy)
+        .with_root_path("/")
+        .and_then(|builder| builder.as_init("/").with_systemd(false).build())
+        .map_err(|error| failed(&error))?;
+    let pid = container.pid().and_then(|pid| Pid::from_raw(pid.as_raw()));
+    let pid = pid.ok_or_else(|| Error::Container("it has no process".into()))?;
+    Ok((container, Init::adopt(pid).doing("watch the container")?))
+}
+
+/// libcontainer's errors name their cause only through their sources.
+pub(super) fn failed(error: &dyn std::error::Error) -> Error {
+    let causes = iter::successors(Some(error), |error| error.source());
+    Error::Container(causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
+}
+
+/// The network namespace, and the user namespace if there is one, are the launcher's.
+fn oci_spec(hostname: String, rootless: bool) -> Value {
+    // The proxy needs it to map root into the nested user namespace of an image's own user.
+    let nesting = rootless.then_some("CAP_SETFCAP");
+    let kept: Vec<_> = CAPABILITIES.into_iter().chain(nesting).collect();
+    let masked = [get_default_maskedpaths(), ALSO_MASKED.map(String::from).into()].concat();
+    let namespaces = ["pid", "mount", "ipc", "uts", "cgroup"].map(|kind| json!({ "type": kind }));
+    let mount = |kind: &str, source: &str, destination: &str, options: &[&str]| json!({ "type": kind, "source": source, "destination": destination, "options": options });
+    let inert = ["nosuid", "nodev", "noexec"];
+    let terminals = ["nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "max=256"];
+    json!({
+        "ociVersion": "1.0.2",
+        "hostname": hostname,
+        "root": { "path": ROOT, "readonly": false },
+        "process": {
+            "args": [PROXY],
+            "cwd": "/",
+            // Without a HOME, libcontainer looks one up with the image's libraries.
+            "env": ["HOME=/"],
+            "user": { "uid": 0, "gid": 0 },
+            "noNewPrivileges": true,
+            "capabilities": {
+                "bounding": kept,
+                "effective": kept,
+                "permitted": kept,
+                "inheritable": [],
+                "ambient": [],
+            },
+        },
+        "mounts": [
+            mount("proc", "proc", "/proc", &inert),
+            mount("devpts", "devpts", "/dev/pts", &terminals),
+            mount("mqueue", "mqueue", "/dev/mqueue", &inert),
+            mount("bind", stage::PROXY, PROXY, &["bind", "ro", "nosuid", "nodev"]),
+        ],
+        "linux": {
+            // It leads nowhere: the stage has no cgroups mounted.
+            "cgroupsPath": "/purser-unmanaged",
+            "namespaces": namespaces,
+            "maskedPaths": masked,
+            "readonlyPaths": get_default_readonly_paths(),
+        },
+    })
+}
+
+/// The last steps of PID 1, inside the container, before it becomes the proxy.
+#[derive(Clone)]
+struct Proxy {
+    boot: String,
+    link: RawFd,
+}
+
+impl Executor for Proxy {
+    /// The first hook after the change of credentials, which would clear the death signal.
+    fn validate(&self, _: &Spec) -> Result<(), ExecutorValidationError> {
+        set_parent_process_death_signal(Some(Signal::KILL))
+            .map_err(|error| ExecutorValidationError::ArgValidationError(error.to_string()))
+    }
+
+    fn setup_envs(&self, _: HashMap<String, String>) -> Result<(), ExecutorSetEnvsError> {
+        Ok(())
+    }
+
+    fn exec(&self, _: &Spec) -> Result<(), ExecutorError> {
+        let mut proxy = Command::new(PROXY);
+        proxy.arg0("purser-proxy").env_clear().env(BOOT_VARIABLE, &self.boot);
+        let error: io::Error =
+            sys::bequeath(self.link, LINK_FD).err().unwrap_or_else(|| proxy.exec());
+        // libcontainer would exit in silence.
+        eprintln!("cannot run the proxy: {error}; the state folder must not be mounted noexec");
+        std::process::exit(127)
+    }
+}

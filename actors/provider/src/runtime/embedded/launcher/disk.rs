@@ -1,0 +1,107 @@
+//! The file system that takes a container's own writes, whose size is the disk ceiling.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
+use rustix::mount::{self, MountFlags};
+use tempfile::NamedTempFile;
+
+use super::sys;
+use crate::runtime::embedded::error::{Doing, Error};
+use crate::runtime::embedded::message::Order;
+
+/// Where the stage has it.
+pub(super) const DISK: &str = "disk";
+
+const LOOP_CONTROL: &str = "/dev/loop-control";
+const FLAGS: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+
+/// The least that holds a container's mount points. To tmpfs, a size of zero means no limit.
+const LEAST_BYTES: u64 = 64 << 10;
+const LEAST_FILES: u64 = 1024;
+
+pub(in super::super) fn has_loop_devices() -> bool {
+    mkfs().is_some() && open(LOOP_CONTROL).is_ok()
+}
+
+pub(super) fn mount(order: &Order) -> Result<(), Error> {
+    let size = order.spec.disk.max(LEAST_BYTES);
+    fs::create_dir(DISK).doing("prepare the container's disk")?;
+    // Loop devices can run out, and ext4 has a least size. Memory enforces the ceiling as well.
+    if order.loop_devices && mount_ext4(&order.layout.scratch(), size).is_ok() {
+        return Ok(());
+    }
+    mount_tmpfs(size).doing("mount the container's disk")
+}
+
+fn mount_tmpfs(size: u64) -> io::Result<()> {
+    let files = (size / 4096).max(LEAST_FILES);
+    let options = CString::new(format!("size={size},nr_inodes={files}"))?;
+    Ok(mount::mount("disk", DISK, "tmpfs", FLAGS, &*options)?)
+}
+
+/// The file has no name and the device clears itself, so both go with the mount.
+fn mount_ext4(scratch: &Path, size: u64) -> io::Result<()> {
+    let file = tempfile::tempfile_in(scratch)?;
+    file.set_len(size)?;
+    copy_sparse(&blank_disk(scratch, size)?, &file)?;
+
+    let control = open(LOOP_CONTROL)?;
+    loop {
+        let path = format!("/dev/loop{}", sys::free_loop_device(&control)?);
+        let device = open(&path)?;
+        match sys::attach_loop_device(&device, &file) {
+            // Another launcher took it first.
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => continue,
+            result => result?,
+        }
+        // Nothing on it outlives the container, so nothing needs to reach the host's disk.
+        return Ok(mount::mount(path, DISK, "ext4", FLAGS, c"nobarrier,noinit_itable")?);
+    }
+}
+
+/// An empty file system of `size` bytes. Copying one is many times faster than making one.
+fn blank_disk(scratch: &Path, size: u64) -> io::Result<File> {
+    let path = scratch.join(format!("blank-{size}.ext4"));
+    if let Ok(blank) = File::open(&path) {
+        return Ok(blank);
+    }
+    let blank = NamedTempFile::new_in(scratch)?;
+    blank.as_file().set_len(size)?;
+    let made = Command::new(mkfs().ok_or(ErrorKind::NotFound)?)
+        .args(["-q", "-F", "-m0", "-O", "^has_journal,^resize_inode,sparse_super2"])
+        .args(["-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0"])
+        .arg(blank.path())
+        .output()?;
+    if !made.status.success() {
+        return Err(ErrorKind::InvalidInput.into());
+    }
+    Ok(blank.persist(path)?)
+}
+
+fn copy_sparse(from: &File, mut to: &File) -> io::Result<()> {
+    let mut end = 0;
+    loop {
+        let start = match seek(from, SeekFrom::Data(end)) {
+            Err(Errno::NXIO) => return Ok(()),
+            start => start?,
+        };
+        end = seek(from, SeekFrom::Hole(start))?;
+        seek(from, SeekFrom::Start(start))?;
+        seek(to, SeekFrom::Start(start))?;
+        io::copy(&mut from.take(end - start), &mut to)?;
+    }
+}
+
+fn mkfs() -> Option<PathBuf> {
+    ["/usr/sbin/mkfs.ext4", "/sbin/mkfs.ext4"].into_iter().map(PathBuf::from).find(|p| p.exists())
+}
+
+fn open(device: &str) -> io::Result<File> {
+    File::options().read(true).write(true).open(device)
+}

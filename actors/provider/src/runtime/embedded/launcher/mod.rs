@@ -1,0 +1,125 @@
+//! The single-threaded process that builds one container and stays as its parent.
+//!
+//! It finds the daemon's control socket on standard input and the proxy's link on standard output.
+
+mod container;
+mod copy;
+mod disk;
+mod guard;
+mod init;
+mod mounts;
+mod root;
+mod source;
+mod stage;
+mod sys;
+mod tree;
+mod user;
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::exit;
+
+use purser_wire::payload::boot::Boot;
+use rustix::process::geteuid;
+
+pub(super) use self::disk::has_loop_devices;
+use self::init::Init;
+use self::mounts::Mounts;
+use self::user::Account;
+use super::cgroup::OpenCgroup;
+use super::error::{Doing, Error};
+use super::host_layer::OWN_BIN;
+use super::message::{self, LAUNCHER, Order, Report};
+use crate::runtime::{ContainerSpec, Root};
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// If this process was started as a launcher, does that job and exits. It must be the first call
+/// in `main` of any binary that uses [`Embedded`](super::Embedded), before there is a second thread.
+pub fn run_launcher_if_asked() {
+    if std::env::args_os().next().is_none_or(|name| name != LAUNCHER) {
+        return;
+    }
+    if let Err(error) = serve() {
+        eprintln!("{error}");
+        exit(1);
+    }
+    exit(0);
+}
+
+fn serve() -> io::Result<()> {
+    rustix::thread::set_name(c"purser-launcher")?;
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    let control = UnixStream::from(sys::take_over(io::stdin(), &null)?);
+    let link = sys::take_over(io::stdout(), &null)?;
+    drop(null);
+
+    let mut line = String::new();
+    BufReader::new(&control).read_line(&mut line)?;
+    let order: Order = serde_json::from_str(&line)?;
+
+    // If the daemon is gone the container must still be ended, so a failed report stops nothing.
+    let report = |report| drop(message::line(&report).and_then(|line| (&control).write_all(&line)));
+    let run = || {
+        let cgroup = OpenCgroup::create(&order.cgroup)?;
+        let (init, sealed) = start(&order, &cgroup, link)?;
+        report(Report::Started { pid: init.pid(), sealed });
+        init.supervise(&control, &cgroup).doing("wait for the container")
+    };
+    report(run().map_or_else(|error| Report::Failed(error.into()), Report::Ended));
+    Ok(())
+}
+
+/// Builds the container and starts its proxy. Also returns the host folders that had to be sealed.
+fn start(order: &Order, cgroup: &OpenCgroup, link: OwnedFd) -> Result<(Init, Vec<String>), Error> {
+    let spec = &order.spec;
+    let rootless = !geteuid().is_root();
+    stage::unshare(rootless)?;
+    let mounts = Mounts::open(order)?;
+    let lower = root::Lower::of(order)?;
+    stage::enter(&order.layout)?;
+    disk::mount(order)?;
+    cgroup.enter()?;
+
+    let hostname = root::hostname(spec);
+    let tree = root::mount(lower, &hostname, rootless)?;
+    let account = Account::find(&tree, spec)?;
+    let owner = account.owner(rootless);
+    if spec.root == Root::Host {
+        tree.make_folder(account.home.as_ref(), owner).doing("make the home folder")?;
+    }
+    root::mount_system(&tree, order)?;
+    let sealed = mounts.attach(&tree, owner)?;
+    drop(tree);
+    stage::leave_host(&order.layout)?;
+
+    let (mut container, init) = container::create(&boot(spec, account, rootless), hostname, link)?;
+    cgroup.leave_and_limit(spec)?;
+    sys::ignore_stop_signals();
+    container.start().map_err(|error| container::failed(&error))?;
+    Ok((init, sealed))
+}
+
+fn boot(spec: &ContainerSpec, account: Account, rootless: bool) -> Boot {
+    let image = spec.process.clone();
+    let path = match spec.root {
+        Root::Host => format!("/{OWN_BIN}:{DEFAULT_PATH}"),
+        _ => DEFAULT_PATH.to_owned(),
+    };
+    let mut env = image.env;
+    for (start, value) in [("PATH=", path), ("HOME=", account.home)] {
+        if !env.iter().any(|entry| entry.starts_with(start)) {
+            env.push(format!("{start}{value}"));
+        }
+    }
+    Boot {
+        entrypoint: image.entrypoint,
+        cmd: image.cmd,
+        env,
+        workdir: image.workdir,
+        user: account.user,
+        only_root_is_mapped: rootless,
+    }
+}

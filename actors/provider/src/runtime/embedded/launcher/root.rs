@@ -1,0 +1,137 @@
+//! A container's root: its layers, a scaffold of ours above them, and its disk above that.
+
+use std::ffi::CString;
+use std::fs::{self, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
+use std::path::{Path, PathBuf};
+
+use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+use rustix::fs::{CWD, FileType, Mode, mknodat};
+use rustix::mount::{self, MountFlags};
+
+use super::disk::DISK;
+use super::source::Source;
+use super::sys;
+use super::tree::{self, Tree};
+use crate::runtime::embedded::error::{Doing, Error};
+use crate::runtime::embedded::layout::unless;
+use crate::runtime::embedded::message::Order;
+use crate::runtime::{ContainerSpec, Root};
+
+/// Where the stage has it.
+pub(super) const ROOT: &str = "root";
+
+const SCAFFOLD: &str = "scaffold";
+const LONGEST_HOSTNAME: usize = 63;
+
+/// What a container's root starts as.
+pub(super) enum Lower {
+    /// The topmost first.
+    Layers(Vec<PathBuf>),
+    Folder(Source),
+}
+
+impl Lower {
+    pub(super) fn of(order: &Order) -> Result<Self, Error> {
+        Ok(match &order.spec.root {
+            Root::Host => Self::Layers(vec![order.layout.host_layer()]),
+            Root::Folder(folder) => Self::Folder(Source::open(folder, order)?),
+            Root::Layers(layers) => {
+                // overlayfs refuses a layer twice, and its upper use covers all of its lower one.
+                let is_last_use = |&(at, layer): &(usize, _)| !layers[at + 1..].contains(layer);
+                let layers = layers.iter().enumerate().filter(is_last_use).rev();
+                let layers = layers.map(|(_, layer)| {
+                    layer.canonicalize().doing(format_args!("find the layer {layer:?}"))
+                });
+                Self::Layers(layers.collect::<Result<_, _>>()?)
+            }
+        })
+    }
+}
+
+pub(super) fn hostname(spec: &ContainerSpec) -> String {
+    let name = spec.sandbox.name.as_deref().filter(|name| !name.is_empty()).unwrap_or("purser");
+    let plain = |c: char| if c.is_ascii_alphanumeric() { c } else { '-' };
+    name.chars().map(plain).take(LONGEST_HOSTNAME).collect()
+}
+
+pub(super) fn mount(lower: Lower, hostname: &str, rootless: bool) -> Result<Tree, Error> {
+    scaffold(hostname).doing("prepare the container's root")?;
+    let layers = match &lower {
+        Lower::Layers(layers) => layers.clone(),
+        Lower::Folder(folder) => {
+            for hidden in &folder.guard.hidden {
+                white_out(&folder.path, hidden).doing(format_args!("hide {hidden:?}"))?;
+            }
+            vec![tree::path_of(&folder.file)]
+        }
+    };
+    overlay(&layers, rootless).doing("mount the container's root with overlayfs")
+}
+
+/// What every container has, whatever its image. As folders of a higher layer, these also cover
+/// any link by which an image would redirect them.
+fn scaffold(hostname: &str) -> io::Result<()> {
+    let scaffold = Path::new(SCAFFOLD);
+    for folder in ["dev", "etc", "proc", "sys", "tmp"] {
+        fs::create_dir_all(scaffold.join(folder))?;
+    }
+    fs::set_permissions(scaffold.join("tmp"), Permissions::from_mode(0o1777))?;
+    fs::write(scaffold.join("etc/hostname"), format!("{hostname}\n"))?;
+    let hosts = format!("127.0.0.1\tlocalhost\n::1\tlocalhost\n127.0.1.1\t{hostname}\n");
+    fs::write(scaffold.join("etc/hosts"), hosts)
+}
+
+/// Removes `hidden`, a path relative to the layer `folder`, from the container's view.
+fn white_out(folder: &Path, hidden: &Path) -> io::Result<()> {
+    let parents: Vec<_> = hidden.ancestors().skip(1).collect();
+    for parent in parents.into_iter().rev() {
+        // The scaffold's folder stands in for the layer's.
+        let (ours, theirs) = (Path::new(SCAFFOLD).join(parent), folder.join(parent).metadata()?);
+        unless(ErrorKind::AlreadyExists, fs::create_dir(&ours))?;
+        fs::set_permissions(&ours, theirs.permissions())?;
+        // Without root, an owner other than the user has no number here.
+        unless(ErrorKind::InvalidInput, chown(&ours, Some(theirs.uid()), Some(theirs.gid())))?;
+    }
+    Ok(mknodat(CWD, Path::new(SCAFFOLD).join(hidden), FileType::CharacterDevice, Mode::empty(), 0)?)
+}
+
+fn overlay(layers: &[PathBuf], rootless: bool) -> io::Result<Tree> {
+    // The options must fit in a page, so each layer goes by a link whose name is its number.
+    let mut options = format!("upperdir={DISK}/upper,workdir={DISK}/work,lowerdir={SCAFFOLD}");
+    for (number, layer) in layers.iter().enumerate() {
+        symlink(layer, number.to_string())?;
+        options += &format!(":{number}");
+    }
+    if rootless {
+        options += ",userxattr";
+    }
+    for folder in [&format!("{DISK}/upper"), &format!("{DISK}/work"), ROOT] {
+        fs::create_dir(folder)?;
+    }
+    // No cgroup limits devices, so a device node in an image must not open.
+    let flags = MountFlags::NODEV | MountFlags::NOSUID;
+    mount::mount("overlay", ROOT, "overlay", flags, &*CString::new(options)?)?;
+    Tree::open(ROOT)
+}
+
+/// Mounts `/dev` and `/sys`. libcontainer adds the devices and `/proc`.
+pub(super) fn mount_system(tree: &Tree, order: &Order) -> Result<(), Error> {
+    let inert = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    let mount = || -> io::Result<()> {
+        let at = |path| Path::new(ROOT).join(path);
+        mount::mount("dev", at("dev"), "tmpfs", MountFlags::NOSUID, c"mode=755,size=1m")?;
+        fs::create_dir(at("dev/shm"))?;
+        mount::mount("shm", at("dev/shm"), "tmpfs", inert, c"mode=1777,size=64m")?;
+        mount::mount("sysfs", at("sys"), "sysfs", inert | MountFlags::RDONLY, None)?;
+
+        // Language runtimes size their heaps and thread pools by it.
+        let Some(cgroup) = order.cgroup.unified() else { return Ok(()) };
+        let cgroup = tree::clone_mount(fs::File::open(cgroup)?)?;
+        let flags = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOEXEC;
+        sys::restrict_mount(&cgroup, flags, true)?;
+        tree::attach(&cgroup, tree.find("sys/fs/cgroup".as_ref())?)
+    };
+    mount().doing("mount the container's /dev and /sys")
+}

@@ -1,0 +1,53 @@
+//! What the daemon and a launcher say to each other, as lines of JSON.
+//!
+//! The daemon sends one [`Order`], then an empty line once it has a hold on the container's PID 1.
+//! Its hanging up, by choice or by death, means kill.
+
+use std::io;
+use std::path::PathBuf;
+
+use purser_wire::payload::Failure;
+use purser_wire::payload::run::Exit;
+use serde::{Deserialize, Serialize};
+
+use super::cgroup::Cgroup;
+use super::layout::Layout;
+use crate::runtime::ContainerSpec;
+
+/// The `argv[0]` that makes this binary a launcher.
+pub(super) const LAUNCHER: &str = "purser-launcher";
+
+/// Everything that a launcher needs to run one container.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Order {
+    pub(super) spec: ContainerSpec,
+    pub(super) layout: Layout,
+    pub(super) guarded: Guarded,
+    pub(super) cgroup: Cgroup,
+    pub(super) loop_devices: bool,
+}
+
+/// Purser's own files on the host, as absolute paths with their links unresolved.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Guarded {
+    pub(super) hidden: Vec<PathBuf>,
+    pub(super) read_only: Vec<PathBuf>,
+}
+
+/// A launcher sends `Failed`, or `Started` and later `Ended`.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Report {
+    Failed(Failure),
+    Started {
+        pid: u32,
+        /// Host folders whose own entries the container cannot add to, rename or remove.
+        sealed: Vec<String>,
+    },
+    Ended(Exit),
+}
+
+pub(super) fn line(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    Ok(line)
+}

@@ -1,0 +1,119 @@
+//! The runtime that needs nothing installed.
+//!
+//! ```text
+//! daemon ──Order, Report──► launcher ──parent of──► proxy (PID 1)
+//!    └───────────────────── link ─────────────────────┘
+//! ```
+//!
+//! libcontainer forks, which is sound only with one thread. So each container has a launcher: this
+//! same binary, run again. It builds the container in namespaces of its own, which take every mount
+//! and the disk with them when it exits, and it ends the container when the daemon hangs up.
+
+mod cgroup;
+mod error;
+mod host_layer;
+mod launcher;
+mod layout;
+mod message;
+mod watch;
+
+use std::path::{self, PathBuf};
+
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use purser_wire::payload::Failure;
+use purser_wire::payload::sandbox::Ceiling;
+use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
+
+use self::cgroup::Cgroups;
+pub use self::cgroup::ensure_delegated_cgroup;
+use self::error::Doing;
+pub use self::error::Error;
+pub use self::launcher::run_launcher_if_asked;
+use self::layout::Layout;
+use self::message::{Guarded, Order};
+use super::{ContainerSpec, Runtime, Started};
+
+/// Each container costs the daemon five descriptors, and the usual soft limit is 1,024.
+const OPEN_FILES: u64 = 1 << 19;
+
+/// What the embedded runtime is started with.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// Where it keeps its files and the named volumes. No container sees it.
+    pub state_dir: PathBuf,
+    /// The static proxy binary.
+    pub proxy: &'static [u8],
+    /// Host paths that no container may read.
+    pub hidden: Vec<PathBuf>,
+    /// Host files that no container may change.
+    pub read_only: Vec<PathBuf>,
+}
+
+/// Runs containers on this host.
+#[derive(Debug)]
+pub struct Embedded {
+    layout: Layout,
+    guarded: Guarded,
+    cgroups: Cgroups,
+    loop_devices: bool,
+}
+
+impl Embedded {
+    /// Prepares the state folder and ends whatever a killed daemon left there. It blocks, and only
+    /// the one daemon of that folder may call it.
+    pub fn new(settings: Settings) -> Result<Self, Error> {
+        let Settings { state_dir, proxy, mut hidden, read_only } = settings;
+        let layout = Layout::at(&state_dir)?;
+        hidden.push(state_dir);
+        let guarded = Guarded { hidden: absolute(hidden)?, read_only: absolute(read_only)? };
+
+        if let Some(earlier) = layout.recorded_cgroups() {
+            earlier.sweep();
+        }
+        let cgroups = Cgroups::probe(layout.state());
+        layout.renew(proxy, &cgroups)?;
+        host_layer::build(&layout.host_layer()).doing("prepare the files of the `host` image")?;
+        raise_open_files().doing("raise the limit on open files")?;
+
+        let loop_devices = geteuid().is_root() && launcher::has_loop_devices();
+        Ok(Self { layout, guarded, cgroups, loop_devices })
+    }
+
+    /// The ceilings that cannot be enforced on this host.
+    pub fn unenforced(&self) -> Vec<Ceiling> {
+        self.cgroups.unenforced()
+    }
+}
+
+impl Runtime for Embedded {
+    fn start(&self, spec: ContainerSpec) -> LocalBoxFuture<'static, Result<Started, Failure>> {
+        let unenforced = self.unenforced();
+        let order = Order {
+            cgroup: self.cgroups.of_run(&spec.run),
+            layout: self.layout.clone(),
+            guarded: self.guarded.clone(),
+            loop_devices: self.loop_devices,
+            spec,
+        };
+        async move {
+            let required = &order.spec.sandbox.required;
+            if let Some(&ceiling) = unenforced.iter().find(|ceiling| required.contains(ceiling)) {
+                return Err(Error::Unenforceable(ceiling).into());
+            }
+            watch::launch(order, unenforced).await
+        }
+        .boxed_local()
+    }
+}
+
+fn absolute(paths: Vec<PathBuf>) -> Result<Vec<PathBuf>, Error> {
+    paths.iter().map(|path| path::absolute(path).doing(format_args!("find {path:?}"))).collect()
+}
+
+fn raise_open_files() -> rustix::io::Result<()> {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let wanted = maximum.map_or(OPEN_FILES, |maximum| maximum.min(OPEN_FILES));
+    let current = current.map(|current| current.max(wanted));
+    setrlimit(Resource::Nofile, Rlimit { current, maximum })
+}

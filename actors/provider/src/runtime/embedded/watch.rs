@@ -1,0 +1,163 @@
+//! The daemon's side of a launcher.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream as StdUnixStream;
+use std::process::Stdio;
+
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use purser_wire::Link;
+use purser_wire::payload::Failure;
+use purser_wire::payload::run::Exit;
+use purser_wire::payload::sandbox::Ceiling;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::process::{Child, ChildStderr, Command};
+use tokio::sync::oneshot;
+use tokio::task::{JoinHandle, spawn_blocking};
+use tracing::{Instrument, warn, warn_span};
+
+use super::cgroup::Cgroup;
+use super::error::{Doing, Error};
+use super::message::{self, LAUNCHER, Order, Report};
+use crate::runtime::{Handle, Started};
+
+/// How much of the end of the proxy's standard error is kept.
+const TAIL: usize = 2048;
+
+const KILLED: Exit = Exit::Signal(Signal::KILL.as_raw());
+
+/// Starts a launcher and waits until its container runs.
+pub(super) async fn launch(order: Order, unenforced: Vec<Ceiling>) -> Result<Started, Failure> {
+    let line = message::line(&order).doing("describe the container")?;
+    let (launcher, control, link) = spawn().doing("start the container's launcher")?;
+    let (reports, mut control) = control.into_split();
+    let (started, has_started) = oneshot::channel();
+    let reports = BufReader::with_capacity(256, reports).lines();
+    let name = order.spec.sandbox.name;
+    let span = warn_span!("launcher", actor = "container", run = order.spec.run, name);
+    let watcher = tokio::spawn(watch(launcher, reports, order.cgroup, started).instrument(span));
+
+    // A write fails only if the launcher has died, which the watcher reports with the reason.
+    let _ = control.write_all(&line).await;
+    let pid = has_started.await.map_err(|_| Error::LauncherDied("Purser is stopping".into()))??;
+    let _ = control.write_all(b"\n").await;
+
+    let handle = Box::new(Running { control: Some(control), watcher: Some(watcher) });
+    Ok(Started { link: Link::socket(link), pid: Some(pid), unenforced, handle })
+}
+
+/// A launcher, with our ends of its control socket and of the proxy's link.
+fn spawn() -> io::Result<(Child, UnixStream, UnixStream)> {
+    let (control, their_control) = socket_pair()?;
+    let (link, their_link) = socket_pair()?;
+    // This path still leads to the running binary after an upgrade has replaced the file.
+    let launcher = Command::new("/proc/self/exe")
+        .arg0(LAUNCHER)
+        .env_clear()
+        .process_group(0)
+        .stdin(their_control)
+        .stdout(their_link)
+        .stderr(Stdio::piped())
+        .spawn()?;
+    Ok((launcher, control, link))
+}
+
+fn socket_pair() -> io::Result<(UnixStream, OwnedFd)> {
+    let (ours, theirs) = StdUnixStream::pair()?;
+    ours.set_nonblocking(true)?;
+    Ok((UnixStream::from_std(ours)?, theirs.into()))
+}
+
+struct Running {
+    /// Dropping it hangs up on the launcher.
+    control: Option<OwnedWriteHalf>,
+    watcher: Option<JoinHandle<Exit>>,
+}
+
+impl Handle for Running {
+    fn ended(&mut self) -> LocalBoxFuture<'static, Exit> {
+        let watcher = self.watcher.take();
+        async move { watcher?.await.ok() }.map(|exit| exit.unwrap_or(KILLED)).boxed_local()
+    }
+
+    fn kill(&mut self) {
+        self.control = None;
+    }
+}
+
+/// Follows a launcher to its end, and finishes its work if it dies. It is a task of its own, so
+/// that this happens whoever is still waiting.
+async fn watch(
+    mut launcher: Child,
+    mut reports: Lines<BufReader<OwnedReadHalf>>,
+    cgroup: Cgroup,
+    started: oneshot::Sender<Result<u32, Failure>>,
+) -> Exit {
+    let output = tokio::spawn(tail(launcher.stderr.take()));
+    let mut next = async || serde_json::from_str(&reports.next_line().await.ok()??).ok();
+    let finish = async || {
+        if !launcher.wait().await.is_ok_and(|status| status.success()) {
+            let _ = spawn_blocking(move || cgroup.destroy()).await;
+        }
+        output.await.unwrap_or_default()
+    };
+
+    let first = next().await;
+    let Some(Report::Started { pid, sealed }) = first else {
+        let output = finish().await;
+        let _ = started.send(Err(match first {
+            Some(Report::Failed(failure)) => failure,
+            _ if output.is_empty() => Error::LauncherDied("it was killed".into()).into(),
+            _ => Error::LauncherDied(output).into(),
+        }));
+        return KILLED;
+    };
+    for folder in sealed {
+        warn!(
+            "{folder:?} holds Purser's config, so the container can change what is in it but \
+             cannot add, rename or remove its top entries; to lift that, mount a folder below it \
+             or keep the config elsewhere"
+        );
+    }
+    // The launcher does not reap PID 1 before we answer, so the number is still its own.
+    let init =
+        Pid::from_raw(pid.cast_signed()).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+    let _ = started.send(Ok(pid));
+
+    let exit = match next().await {
+        Some(Report::Ended(exit)) => exit,
+        _ => {
+            warn!("the launcher died, so its container is killed");
+            if let Some(init) = init {
+                let _ = spawn_blocking(move || kill_and_wait(&init)).await;
+            }
+            KILLED
+        }
+    };
+    let output = finish().await;
+    if exit != Exit::Status(0) && !output.is_empty() {
+        warn!(?output, "the proxy {exit}");
+    }
+    exit
+}
+
+/// A namespace's PID 1 is the last of its processes to end.
+fn kill_and_wait(init: &OwnedFd) -> rustix::io::Result<()> {
+    pidfd_send_signal(init, Signal::KILL)?;
+    retry_on_intr(|| poll(&mut [PollFd::new(init, PollFlags::IN)], None)).map(drop)
+}
+
+async fn tail(stderr: Option<ChildStderr>) -> String {
+    let Some(mut stderr) = stderr else { return String::new() };
+    let mut tail = Vec::new();
+    while let Ok(1..) = stderr.read_buf(&mut tail).await {
+        tail.drain(..tail.len().saturating_sub(TAIL));
+    }
+    String::from_utf8_lossy(&tail).trim().to_owned()
+}

@@ -97,6 +97,8 @@ impl Source {
         }
         let remedy = if error.message().contains("duplicate") {
             "keep one of the two"
+        } else if self.text[line].contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
+            "replace the no-break or other special spaces in this line with plain ones"
         } else {
             "write `key = value` or `[table]`, with text in straight quotes and every bracket closed"
         };

@@ -1,9 +1,12 @@
 //! Turns `tracing` events into records, for standard error and for the journal.
+#![cfg_attr(test, allow(unfulfilled_lint_expectations, reason = "the tests use all of it"))]
 
 mod filter;
 mod format;
 mod layer;
 mod queue;
+#[cfg(test)]
+mod tests;
 
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::io::{self, Write};

@@ -7,6 +7,8 @@
 mod reader;
 mod record;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 pub use self::reader::Reader;

@@ -1,0 +1,91 @@
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::time::{Duration, SystemTime};
+
+use super::stream::Stream;
+use super::writer::SEGMENTS_KEPT;
+use super::*;
+
+const SEGMENT: u64 = 1000;
+
+fn line(origin: Origin, number: u64) -> Record {
+    let time = SystemTime::UNIX_EPOCH + Duration::from_micros(number);
+    Record { time, origin, ..Record::new(Level::Info, "agent", number.to_string()) }
+}
+
+fn write(writer: &mut Writer, origin: Origin, numbers: impl IntoIterator<Item = u64>) {
+    let records: Vec<_> = numbers.into_iter().map(|number| line(origin, number)).collect();
+    writer.write(records.iter()).unwrap();
+}
+
+fn read(reader: &mut Reader) -> Vec<u64> {
+    reader.read(|_| true).unwrap().iter().map(|record| record.message.parse().unwrap()).collect()
+}
+
+#[test]
+fn both_streams_read_back_whole_and_in_order_of_time() {
+    let state = tempfile::tempdir().unwrap();
+    let mut records = [line(Origin::Output, 1), line(Origin::Actor, 2), line(Origin::Output, 3)];
+    records[1].agent = Some("a,b".into());
+    records[1].fields.insert("reason".into(), "two\nlines".into());
+    Writer::open(state.path()).unwrap().write(records.iter()).unwrap();
+    assert_eq!(Reader::new(state.path()).read(|_| true).unwrap(), records);
+}
+
+#[test]
+fn a_chatty_container_stays_within_its_bound_and_evicts_no_actors_line() {
+    let state = tempfile::tempdir().unwrap();
+    let mut writer = Writer::with_segments_of(SEGMENT, state.path()).unwrap();
+    write(&mut writer, Origin::Actor, [0]);
+    write(&mut writer, Origin::Output, 1..=1000);
+
+    let kept = read(&mut Reader::new(state.path()));
+    assert_eq!(kept, [0].into_iter().chain(kept[1]..=1000).collect::<Vec<_>>());
+    let files = fs::read_dir(state.path().join("logs")).unwrap();
+    let files: Vec<_> = files.map(|file| file.unwrap().metadata().unwrap()).collect();
+    assert_eq!(files.len(), SEGMENTS_KEPT + 1);
+    for file in files {
+        assert!(file.len() < SEGMENT + 200);
+        assert_eq!(file.permissions().mode() & 0o777, 0o600);
+    }
+}
+
+#[test]
+fn a_follower_gets_each_line_once_across_rotations_and_restarts() {
+    let state = tempfile::tempdir().unwrap();
+    let mut reader = Reader::new(state.path());
+    let mut seen = read(&mut reader);
+    for start in (0..300).step_by(20) {
+        let mut writer = Writer::with_segments_of(SEGMENT, state.path()).unwrap();
+        write(&mut writer, Origin::Actor, start..start + 20);
+        seen.extend(read(&mut reader));
+    }
+    assert_eq!(seen, (0..300).collect::<Vec<_>>());
+}
+
+#[test]
+fn half_a_line_is_awaited_and_spoils_no_other_if_it_is_never_finished() {
+    let state = tempfile::tempdir().unwrap();
+    let mut writer = Writer::open(state.path()).unwrap();
+    let mut reader = Reader::new(state.path());
+    let path = Stream::new(state.path(), Origin::Actor).path(1);
+    let mut file = File::options().append(true).open(path).unwrap();
+    let text = serde_json::to_string(&line(Origin::Actor, 1)).unwrap();
+    let (start, end) = text.split_at(20);
+
+    write!(file, "{start}").unwrap();
+    assert!(read(&mut reader).is_empty());
+    write!(file, "{end}\n{start}").unwrap();
+    write(&mut writer, Origin::Actor, [2]);
+    assert_eq!(read(&mut reader), [1, 2]);
+}
+
+#[test]
+fn the_journal_carries_on_after_its_folder_is_deleted() {
+    let state = tempfile::tempdir().unwrap();
+    let mut writer = Writer::open(state.path()).unwrap();
+    fs::remove_dir_all(state.path().join("logs")).unwrap();
+    write(&mut writer, Origin::Actor, [1]);
+    assert_eq!(read(&mut Reader::new(state.path())), [1]);
+}

@@ -1,0 +1,192 @@
+use super::*;
+
+fn error(text: &str) -> String {
+    Saved::new(text).load().expect_err(text).to_string()
+}
+
+/// Each case is the lines to add to `head`, the last of which is wrong, and part of the error.
+#[track_caller]
+fn refuses(head: &str, cases: &[(&str, &str)]) {
+    for (keys, expected) in cases {
+        let text = format!("{head}{keys}");
+        let (error, place) = (error(&text), format!("purser.toml:{}: ", text.lines().count()));
+        assert!(error.contains(expected) && error.contains(&place), "{text}\n\n{error}");
+    }
+}
+
+#[test]
+fn an_error_shows_the_place_the_line_the_cause_and_the_remedy() {
+    let saved = Saved::new(&format!("\u{feff}{TOOL}memroy = '1g' # é\r\n"));
+    let expected = format!(
+        "{}:4: tools.t.memroy: unknown key\n    4 | memroy = '1g' # é\n help: did you mean `memory`?",
+        saved.path(FILE_NAME).display()
+    );
+    assert_eq!(saved.load().unwrap_err().to_string(), expected);
+}
+
+#[test]
+fn an_unknown_name_gets_the_nearest() {
+    refuses(
+        "",
+        &[
+            ("[tool.x]", "`tools`"),
+            ("log.level = 'warning'", "`warn`"),
+            ("[templates.x]\ntool = []", "`tools`"),
+        ],
+    );
+    refuses(
+        TOOL,
+        &[
+            ("environment = {}", "`env`"),
+            ("scope = 'globl'", "`global`"),
+            ("secrets.S = { mode = 'rotate' }", "`rotating`"),
+            ("[agents.a]\ntools = ['tt']", "`t`"),
+            ("[templates.coder]\n[agents.a]\ntemplate = 'codr'", "`coder`"),
+            ("secrets.TOKEN.env = 'T'\n[agents.a]\ntools = ['t']\nbind.TOKN = 'k'", "`TOKEN`"),
+        ],
+    );
+}
+
+#[test]
+fn no_error_shows_what_may_be_a_secret() {
+    let lines = [
+        "env = ['A=hunter2']",
+        "env = 'A=hunter2'",
+        "env = { A = 'hunter2', B = [] }",
+        "env = { A = ['hunter2'] }",
+        "env = { A = 'hunter2', A = 'hunter2' }",
+        "env.A = hunter2",
+        "env.A = 'hunter2",
+        "env.A = \"\"\"\n[1]\nhunter2=\\q\"\"\"",
+        "[tools.t.env]\nA = hunter2",
+        "env.A = 'hunter2'\nsecrets.S.env = 'A'",
+        "evn = { A = 'hunter2' }",
+        "environment = ['A=hunter2']",
+        "API_KEY = 'hunter2'",
+        "secrets.S = 'hunter2'",
+        "secrets.S = { value = 'hunter2' }",
+        "secrets.S = { env = 'A=hunter2' }",
+        "[agents]\na = { env.A = 'hunter2', imge = 'x' }",
+    ];
+    for line in lines {
+        let error = error(&format!("{TOOL}{line}"));
+        assert!(!error.contains("hunter2"), "{error}");
+    }
+}
+
+#[test]
+fn broken_toml_shows_its_line() {
+    refuses(
+        TOOL,
+        &[
+            ("memory = 512m", "4 | memory = 512m"),
+            ("image = 'x'", "keep one of the two"),
+            ("user = “x”", "straight quotes"),
+            ("user\u{a0}= 'x'", "no-break"),
+        ],
+    );
+}
+
+#[test]
+fn a_quantity_that_is_ambiguous_or_absurd_is_refused() {
+    refuses(
+        TOOL,
+        &[
+            ("timeout = 30", "write \"30s\" for seconds"),
+            ("timeout = '30'", "write \"30s\" for seconds"),
+            ("timeout = '0s'", "zero"),
+            ("start_timeout = '9999999y'", "ten years"),
+            ("memory = 512", "512 B is too little"),
+            ("memory = '1,5g'", "a size"),
+            ("memory = '-1g'", "a size"),
+            ("disk = 0", "too little"),
+            ("cpus = 0", "from 0.01"),
+            ("cpus = nan", "from 0.01"),
+            ("pids = 1", "from 4"),
+        ],
+    );
+}
+
+#[test]
+fn a_secret_must_have_a_place_of_its_own_that_can_work() {
+    refuses(
+        AGENT,
+        &[
+            ("secrets.S = {}", "goes nowhere"),
+            ("secrets.S = { mode = 'rotating', env = 'S' }", "cannot go in a variable"),
+            ("program = 'native'\nsecrets.S = { file = '/a/b' }", "native"),
+            ("secrets.S.env = 'V'\nsecrets.T.env = 'V'", "same place as the secret S"),
+            ("secrets.S.file = '/a/b'\nsecrets.T.file = '/a//b'", "same place as the secret S"),
+            ("secrets.S = { mode = 'rotating', file = '/token' }", "as in /login/token"),
+            (
+                "secrets.S = { mode = 'rotating', file = '/workspace/t' }",
+                "as in /workspace/login/t",
+            ),
+            (
+                "volumes = ['v:/v']\nsecrets.S = { mode = 'rotating', file = '/v/t' }",
+                "a volume, /v",
+            ),
+            ("secrets.S.file = 'token'", "starts with `/`"),
+        ],
+    );
+}
+
+#[test]
+fn one_vault_key_cannot_be_both_fixed_and_rotating() {
+    let head = format!(
+        "{AGENT}secrets.R = {{ mode = 'rotating', file = '/a/b' }}\nbind.R = 'k'\n{TOOL}secrets.F.env = 'F'\n"
+    );
+    refuses(
+        &head,
+        &[("[agents.b]\ntools = ['t']\nbind.F = 'k'", "k is fixed for t, but rotating for a")],
+    );
+}
+
+#[test]
+fn a_key_that_does_not_fit_its_entry_is_refused() {
+    refuses(
+        TOOL,
+        &[
+            ("type = 'transient'\nscope = 'global'", "has no scope"),
+            ("port = 80", "program = \"http\""),
+            ("arguments = {}", "use `args`"),
+            ("args = 'a b'", "a list"),
+            ("[agents.a]\nmemory = '1g'", "outside agent"),
+            ("[agents.a]\ntools = ['t', 't']", "listed twice"),
+            ("[agents.a]\nprogram = 'stdio'", "outside agent"),
+        ],
+    );
+    refuses(
+        "[tools]\n",
+        &[
+            ("t = {}", "no image"),
+            ("t.image = 'host'", "no command"),
+            ("t.image = 'rootfs:r'", "no command"),
+            ("t.image = './t.tar'", "oci-archive:FILE"),
+            ("t = { image = 'x', command = [] }", "no program"),
+            ("t = { image = 'x', program = 'http' }", "needs a port"),
+            ("my_tool.image = 'x'", "lower-case letters"),
+        ],
+    );
+}
+
+#[test]
+fn a_malformed_volume_or_host_is_refused() {
+    refuses(
+        TOOL,
+        &[
+            ("volumes = ['/a']", "is not a volume"),
+            ("volumes = ['./a:/a:z']", "is not a volume"),
+            ("volumes = ['a@b:/a']", "neither a volume's name nor a host path"),
+            ("volumes = ['$PWD:/a']", "only `~/`"),
+            ("volumes = ['a:/']", "cannot be at /"),
+            ("volumes = ['a:/a',\n'b:/a/']", "two volumes are at /a"),
+            ("network = 'api.example.com'", "hosts go in a list"),
+            ("network = ['https://example.com']", "no scheme"),
+            ("network = ['example.com:0']", "not a host"),
+            ("network = ['*']", "not a host"),
+            ("network = ['192.0.2.999']", "not a host"),
+            ("network = ['none']", "write network = \"none\""),
+        ],
+    );
+}

@@ -1,0 +1,9 @@
+//! The provider's rules, seen from a client and a proxy that both send raw frames.
+#![cfg(test)]
+
+mod endpoints;
+mod harness;
+mod registration;
+mod relay;
+mod start;
+mod teardown;

@@ -14,7 +14,7 @@ use purser_wire::{Events, Link, Request, Scope, Server};
 
 use crate::Identity;
 use crate::container::{self, Refusal};
-use crate::images::{ImageError, Images, Progress};
+use crate::images::{ImageError, Images};
 use crate::running::RunningContainers;
 use crate::runtime::Runtime;
 
@@ -138,26 +138,24 @@ async fn resolve(
     if let Err(refusal) = Refusal::check_image_source(&client, &source) {
         return scope.respond(outcome::error(&refusal.into()));
     }
-    let progress = Progress::default();
+    let progress = images.progress(&source);
     let report = async {
-        let mut reported = None;
+        let (mut done, mut total) = (0, 0);
         loop {
+            (done, total) = progress.after((done, total)).await;
+            scope.respond(outcome::ok(&json(&Resolving::Progress { done, total })));
+            scope.flushed().await;
             tokio::time::sleep(PROGRESS_INTERVAL).await;
-            let now = progress.read();
-            if let Some((done, total)) = now.filter(|_| now != reported) {
-                reported = now;
-                scope.respond(outcome::ok(&json(&Resolving::Progress { done, total })));
-                scope.flushed().await;
-            }
         }
     };
     let resolved = tokio::select! {
-        resolved = images.resolve(&source, &progress) => resolved,
-        _ = events.next_response() => return,
+        biased;
         never = report => never,
+        resolved = images.resolve(&source) => resolved,
+        _ = events.next_response() => return,
     };
     scope.respond(match resolved {
         Ok(image) => outcome::ok(&json(&Resolving::Resolved(image))),
-        Err(error) => outcome::error(&error.about(&source)),
+        Err(failure) => outcome::error(&failure),
     });
 }

@@ -1,78 +1,94 @@
 //! Images: from what an operator wrote to a root that a runtime can mount.
+//!
+//! Each request is a [`Job`] on a thread of its own, so that neither TLS, hashing nor the disk
+//! holds up an actor. A job finds a manifest's digest in a registry or a local source, and then
+//! installs what the [`Store`] lacks of it.
 
-use std::io;
-use std::path::{Path, PathBuf};
+mod archive;
+mod digest;
+mod documents;
+mod error;
+mod install;
+mod job;
+mod limits;
+mod readers;
+mod registry;
+mod sources;
+mod store;
+mod unpack;
+
+use std::path::Path;
+use std::sync::Arc;
 
 use purser_wire::payload::Failure;
 use purser_wire::payload::image::{Image, ImageSource};
-use sha2::{Digest, Sha256};
 
+use self::digest::Digest;
+pub use self::error::ImageError;
+use self::job::{Job, Keyed, Progress};
+use self::store::Store;
 use crate::runtime::{ImageProcess, Root};
 
-/// Why an image cannot be had.
-#[derive(Debug, thiserror::Error)]
-pub enum ImageError {
-    /// A file or folder cannot be used.
-    #[error("{0}: {1}")]
-    Io(PathBuf, io::Error),
-    /// The source is of a kind that is not read.
-    #[error("only `host` and `rootfs:` images are supported")]
-    Unsupported,
-}
-
-impl ImageError {
-    pub(crate) fn about(&self, image: &impl std::fmt::Display) -> Failure {
-        Failure::new("image", format!("cannot get the image {image}: {self}"))
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct Progress(Option<(u64, u64)>);
-
-impl Progress {
-    pub(crate) fn read(&self) -> Option<(u64, u64)> {
-        self.0
-    }
-}
-
+/// A provider's images.
 #[derive(Clone)]
-pub(crate) struct Images;
+pub(crate) struct Images {
+    store: Arc<Store>,
+    progress: Arc<Keyed<Progress>>,
+}
 
 impl Images {
     pub(crate) fn open(folder: &Path) -> Result<Self, ImageError> {
-        std::fs::create_dir_all(folder).map_err(|error| ImageError::Io(folder.into(), error))?;
-        Ok(Self)
+        Ok(Self { store: Arc::new(Store::open(folder)?), progress: Arc::default() })
     }
 
-    pub(crate) async fn resolve(
-        &self,
-        source: &ImageSource,
-        _: &Progress,
-    ) -> Result<Image, ImageError> {
-        root(Some(source)).await?;
-        let digest = format!("sha256:{}", hex::encode(Sha256::digest(source.to_string())));
-        Ok(Image { digest, references: Vec::new() })
+    /// How far this source has come, whichever request is doing the work.
+    pub(crate) fn progress(&self, source: &ImageSource) -> Arc<Progress> {
+        self.progress.get(&source.to_string())
     }
 
+    /// Gets an image and names its digest. Dropping the future stops the work.
+    pub(crate) async fn resolve(&self, source: &ImageSource) -> Result<Image, Failure> {
+        let resolved = match in_place(source).await {
+            Ok(Some(_)) => {
+                Ok(Image { digest: Digest::of(source.to_string()).to_string(), references: vec![] })
+            }
+            Ok(None) => {
+                let (store, progress) = (self.store.clone(), self.progress(source));
+                let source = source.clone();
+                Job::run(store, progress, async move |job| job.resolve(&source).await).await
+            }
+            Err(error) => Err(error),
+        };
+        resolved.map_err(|error| error.about(source))
+    }
+
+    /// The image of a run request: where `source` says, else in the store, else in a registry.
     pub(crate) async fn find(
         &self,
         image: &Image,
         source: Option<&ImageSource>,
     ) -> Result<(Root, ImageProcess), Failure> {
-        Ok((
-            root(source).await.map_err(|error| error.about(&image.digest))?,
-            ImageProcess::default(),
-        ))
+        if let Some(source) = source
+            && let Some(root) = in_place(source).await.map_err(|error| error.about(source))?
+        {
+            return Ok((root, ImageProcess::default()));
+        }
+        let wanted = image.clone();
+        let found =
+            Job::run(self.store.clone(), Arc::default(), async move |job| job.find(&wanted).await);
+        let installed = found.await.map_err(|error| error.about(&image.digest.escape_debug()))?;
+        Ok((Root::Layers(installed.layers), installed.process))
     }
 }
 
-async fn root(source: Option<&ImageSource>) -> Result<Root, ImageError> {
+/// The root of an image that is used where it lies.
+async fn in_place(source: &ImageSource) -> Result<Option<Root>, ImageError> {
     match source {
-        Some(ImageSource::Host) => Ok(Root::Host),
-        Some(ImageSource::Rootfs(folder)) => match tokio::fs::read_dir(folder).await {
-            Ok(_) => Ok(Root::Folder(folder.clone())),
-            Err(error) => Err(ImageError::Io(folder.clone(), error)),
-        },
-        _ => Err(ImageError::Unsupported),
+        ImageSource::Host => Ok(Some(Root::Host)),
+        ImageSource::Rootfs(folder) => {
+            drop(tokio::fs::read_dir(folder).await.map_err(ImageError::reading(folder))?);
+            Ok(Some(Root::Folder(folder.clone())))
+        }
+        _ => Ok(None),
     }
 }

@@ -1,0 +1,54 @@
+//! How large an image may be.
+
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytesize::ByteSize;
+
+/// An index, a manifest or a configuration.
+pub(super) const MAX_DOCUMENT: u64 = 4 << 20;
+pub(super) const MAX_LAYERS: usize = 128;
+/// One image, both packed and unpacked.
+pub(super) const MAX_BYTES: u64 = 32 << 30;
+const MAX_ENTRIES: u64 = 2_000_000;
+
+/// What one image may still unpack to.
+pub(super) struct Budget {
+    bytes: Allowance,
+    entries: Allowance,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self::new(MAX_BYTES, MAX_ENTRIES)
+    }
+}
+
+impl Budget {
+    pub(super) fn new(bytes: u64, entries: u64) -> Self {
+        let allowance = |limit: u64| Allowance { limit, left: limit.into() };
+        Self { bytes: allowance(bytes), entries: allowance(entries) }
+    }
+
+    /// Accounts for one entry, before any of it is written.
+    pub(super) fn spend(&self, size: u64) -> io::Result<()> {
+        let limit = match (self.bytes.take(size), self.entries.take(1)) {
+            (true, true) => return Ok(()),
+            (false, _) => ByteSize(self.bytes.limit).to_string(),
+            (_, false) => format!("{} entries", self.entries.limit),
+        };
+        Err(io::Error::other(format!("it unpacks to more than {limit}, which is the limit")))
+    }
+}
+
+struct Allowance {
+    limit: u64,
+    left: AtomicU64,
+}
+
+impl Allowance {
+    fn take(&self, amount: u64) -> bool {
+        let less = |left: u64| left.checked_sub(amount);
+        self.left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, less).is_ok()
+    }
+}

@@ -1,0 +1,175 @@
+//! Images on disk.
+//!
+//! ```text
+//! blobs/HEX    indexes, manifests and configurations, and the packed layers of local images
+//! layers/HEX   unpacked layers, by chain id
+//! pins/HEX     the digest that a tag or an archive was found to have
+//! tmp/         whatever is not whole yet
+//! ```
+//!
+//! An entry is made in `tmp`, verified, synced, and only then renamed to its name.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use purser_wire::payload::json;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
+use tempfile::{NamedTempFile, TempDir, TempPath};
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use super::ImageError;
+use super::digest::Digest;
+use super::job::Keyed;
+use super::readers::BUFFER;
+
+pub(super) struct Store {
+    folder: PathBuf,
+    turns: Keyed<Mutex<()>>,
+    /// Its shared lock keeps another process from sweeping `tmp`.
+    _in_use: File,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Pin {
+    source: String,
+    stamp: String,
+    digest: Digest,
+}
+
+impl Store {
+    pub(super) fn open(folder: &Path) -> Result<Self, ImageError> {
+        let open = || {
+            let folder = std::path::absolute(folder)?;
+            let make = |path: &Path| DirBuilder::new().recursive(true).mode(0o700).create(path);
+            make(&folder)?;
+            // Layers hold setuid programs, which no other user of the host may reach.
+            fs::set_permissions(&folder, Permissions::from_mode(0o700))?;
+            let in_use = File::open(&folder)?;
+            if in_use.try_lock().is_ok() && folder.join("tmp").exists() {
+                fs::remove_dir_all(folder.join("tmp"))?;
+            }
+            in_use.lock_shared()?;
+            for part in ["blobs", "layers", "pins", "tmp"] {
+                make(&folder.join(part))?;
+            }
+            Ok(Self { folder, turns: Keyed::default(), _in_use: in_use })
+        };
+        open().map_err(ImageError::storing(folder))
+    }
+
+    /// Waits until no other request works on `what`. The caller then looks whether it is done.
+    pub(super) async fn turn(&self, what: &str) -> OwnedMutexGuard<()> {
+        self.turns.get(what).lock_owned().await
+    }
+
+    pub(super) fn blob(&self, digest: Digest) -> PathBuf {
+        self.folder.join("blobs").join(digest.hex())
+    }
+
+    pub(super) fn layer(&self, chain_id: Digest) -> PathBuf {
+        self.folder.join("layers").join(chain_id.hex())
+    }
+
+    pub(super) fn new_blob(&self) -> Result<BlobWriter, ImageError> {
+        let file = NamedTempFile::new_in(self.folder.join("tmp")).map_err(self.failed())?;
+        Ok(BlobWriter { file, hasher: Sha256::new(), size: 0 })
+    }
+
+    pub(super) fn keep_blob(&self, blob: &Blob) -> Result<(), ImageError> {
+        File::open(&blob.path).and_then(|file| file.sync_all()).map_err(self.failed())?;
+        match fs::hard_link(&blob.path, self.blob(blob.digest)) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            linked => linked.map_err(self.failed()),
+        }
+    }
+
+    pub(super) fn keep_bytes(&self, content: &[u8]) -> Result<Digest, ImageError> {
+        let digest = Digest::of(content);
+        self.write_whole(&self.blob(digest), content).map_err(self.failed())?;
+        Ok(digest)
+    }
+
+    pub(super) fn new_layer(&self) -> Result<TempDir, ImageError> {
+        TempDir::new_in(self.folder.join("tmp")).map_err(self.failed())
+    }
+
+    pub(super) fn keep_layer(&self, unpacked: TempDir, at: &Path) -> Result<(), ImageError> {
+        // One sync of the file system costs far less than one for each file.
+        let synced = File::open(&unpacked).and_then(|folder| Ok(rustix::fs::syncfs(folder)?));
+        match synced.and_then(|()| fs::rename(&unpacked, at)) {
+            Ok(()) => drop(unpacked.keep()),
+            Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {}
+            Err(error) => return Err(self.failed()(error)),
+        }
+        Ok(())
+    }
+
+    /// The digest that `source` had, if it was last read with this stamp.
+    pub(super) fn pinned(&self, source: &str, stamp: &str) -> Option<Digest> {
+        let pin: Pin = serde_json::from_slice(&fs::read(self.pin_file(source)).ok()?).ok()?;
+        (pin.stamp == stamp).then_some(pin.digest)
+    }
+
+    pub(super) fn pin(&self, source: &str, stamp: &str, digest: Digest) -> Result<(), ImageError> {
+        let pin = Pin { source: source.to_owned(), stamp: stamp.to_owned(), digest };
+        self.write_whole(&self.pin_file(source), &json(&pin)).map_err(self.failed())
+    }
+
+    fn pin_file(&self, source: &str) -> PathBuf {
+        self.folder.join("pins").join(Digest::of(source).hex())
+    }
+
+    fn write_whole(&self, path: &Path, content: &[u8]) -> io::Result<()> {
+        let mut file = NamedTempFile::new_in(self.folder.join("tmp"))?;
+        file.write_all(content)?;
+        file.as_file().sync_all()?;
+        Ok(file.persist(path).map(drop)?)
+    }
+
+    fn failed(&self) -> impl Fn(io::Error) -> ImageError {
+        ImageError::storing(&self.folder)
+    }
+}
+
+/// A file in `tmp` whose digest is known. It is deleted when this is dropped.
+pub(super) struct Blob {
+    pub(super) path: TempPath,
+    pub(super) digest: Digest,
+    pub(super) size: u64,
+}
+
+pub(super) struct BlobWriter {
+    file: NamedTempFile,
+    hasher: Sha256,
+    size: u64,
+}
+
+impl BlobWriter {
+    pub(super) fn write(&mut self, piece: &[u8]) -> Result<(), ImageError> {
+        self.hasher.update(piece);
+        self.size += piece.len() as u64;
+        self.file.as_file().write_all(piece).map_err(ImageError::storing(self.file.path()))
+    }
+
+    /// Writes all of `source`, which errors call `name`.
+    pub(super) fn copy(mut self, mut source: impl Read, name: &Path) -> Result<Blob, ImageError> {
+        let mut buffer = vec![0; BUFFER];
+        loop {
+            match source.read(&mut buffer).map_err(ImageError::reading(name))? {
+                0 => return Ok(self.finish()),
+                count => self.write(&buffer[..count])?,
+            }
+        }
+    }
+
+    pub(super) fn size(&self) -> u64 {
+        self.size
+    }
+
+    pub(super) fn finish(self) -> Blob {
+        Blob { path: self.file.into_temp_path(), digest: self.hasher.into(), size: self.size }
+    }
+}

@@ -1,0 +1,123 @@
+//! A provider whose runtime only records what it is asked to start.
+
+use std::cell::RefCell;
+use std::fs;
+use std::future::ready;
+use std::path::PathBuf;
+use std::process::Command;
+use std::rc::Rc;
+
+use futures_util::future::LocalBoxFuture;
+use purser_provider::runtime::{ContainerSpec, Root, Runtime, Started};
+use purser_provider::{Identity, Provider};
+use purser_wire::payload::image::{Image, ImageSource, Resolve, Resolving};
+use purser_wire::payload::{Failure, outcome, tagged_json};
+use purser_wire::tags::provider::{IMAGES_RESOLVE, TOOLS_RUN};
+use purser_wire::{Client, Link};
+use serde_json::json;
+use tempfile::TempDir;
+
+#[derive(Default)]
+struct Recorder(RefCell<Option<ContainerSpec>>);
+
+impl Runtime for Recorder {
+    fn start(&self, spec: ContainerSpec) -> LocalBoxFuture<'static, Result<Started, Failure>> {
+        self.0.replace(Some(spec));
+        Box::pin(ready(Err(Failure::denied())))
+    }
+}
+
+pub(crate) struct Host {
+    client: Client,
+    recorder: Rc<Recorder>,
+    state: TempDir,
+}
+
+impl Host {
+    pub(crate) fn new() -> Self {
+        Self::with_state(TempDir::new().unwrap())
+    }
+
+    pub(crate) fn with_state(state: TempDir) -> Self {
+        let recorder = Rc::<Recorder>::default();
+        let (link, served) = Link::pair();
+        Provider::new(state.path(), recorder.clone()).unwrap().serve(served, Identity::embedded());
+        Self { client: Client::start(link), recorder, state }
+    }
+
+    pub(crate) fn restart(self) -> Self {
+        Self::with_state(self.state)
+    }
+
+    pub(crate) fn store(&self, part: &str) -> PathBuf {
+        self.state.path().join("images").join(part)
+    }
+
+    pub(crate) fn count(&self, part: &str) -> usize {
+        fs::read_dir(self.store(part)).unwrap().count()
+    }
+
+    /// The image, and the progress that came before it.
+    pub(crate) async fn try_resolve(
+        &self,
+        source: &ImageSource,
+    ) -> Result<(Image, Vec<(u64, u64)>), Failure> {
+        let request = tagged_json(IMAGES_RESOLVE, &Resolve { source: source.clone() });
+        let (_scope, mut events) = self.client.open(request);
+        let mut progress = Vec::new();
+        loop {
+            let response = outcome::decode(&events.next_response().await.unwrap())?;
+            match serde_json::from_slice(&response).unwrap() {
+                Resolving::Progress { done, total } => progress.push((done, total)),
+                Resolving::Resolved(image) => return Ok((image, progress)),
+            }
+        }
+    }
+
+    pub(crate) async fn resolve(&self, source: &ImageSource) -> Image {
+        self.try_resolve(source).await.unwrap().0
+    }
+
+    pub(crate) async fn expect_refusal(&self, source: &ImageSource, expected: &str) {
+        let refusal = self.try_resolve(source).await.unwrap_err().to_string();
+        assert!(refusal.contains(expected), "{refusal}");
+    }
+
+    /// What the runtime is asked to start for a run of this image.
+    pub(crate) async fn run(
+        &self,
+        image: &Image,
+        source: Option<&ImageSource>,
+    ) -> Result<ContainerSpec, Failure> {
+        let request = json!({
+            "image": image, "template": "", "memory": 1, "disk": 1, "arguments": null,
+            "sandbox": { "image": source },
+        });
+        let (_scope, mut events) = self.client.open(tagged_json(TOOLS_RUN, &request));
+        let error = events.next_response().await.unwrap();
+        self.recorder.0.take().ok_or_else(|| Failure::decode(&error[1..]))
+    }
+
+    pub(crate) async fn layers(&self, image: &Image) -> Vec<PathBuf> {
+        match self.run(image, None).await.unwrap().root {
+            Root::Layers(layers) => layers,
+            other => panic!("{other:?} has no layers"),
+        }
+    }
+
+    /// What each layer has in its file `name`, the lowest first.
+    pub(crate) async fn names(&self, image: &Image) -> Vec<String> {
+        let layers = self.layers(image).await;
+        layers.iter().map(|layer| fs::read_to_string(layer.join("name")).unwrap()).collect()
+    }
+}
+
+pub(crate) fn skopeo_copy(options: &[&str], from: &ImageSource, to: &str) {
+    let output = Command::new("skopeo")
+        .args(["--insecure-policy", "copy", "--dest-tls-verify=false"])
+        .args(options)
+        .args([&from.to_string(), to])
+        .output()
+        .expect("skopeo is installed");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}

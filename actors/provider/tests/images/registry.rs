@@ -1,0 +1,192 @@
+//! Pulls from a real `docker-registry` on loopback, and from a mock where tokens are needed.
+
+use std::cell::RefCell;
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::rc::Rc;
+
+use futures_util::future::join_all;
+use oci_spec::image::Arch;
+use purser_wire::payload::image::{Image, ImageSource};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
+use tokio::net::TcpListener;
+
+use crate::harness::{Host, skopeo_copy};
+use crate::layout::{Layout, digest, gzip, layer};
+
+struct Registry {
+    process: Child,
+    address: String,
+    folder: TempDir,
+}
+
+impl Registry {
+    fn start() -> Self {
+        let folder = TempDir::new().unwrap();
+        let config = json!({
+            "version": "0.1", "http": { "addr": "127.0.0.1:0" },
+            "storage": { "filesystem": { "rootdirectory": folder.path() } },
+        });
+        fs::write(folder.path().join("config.yml"), config.to_string()).unwrap();
+        let process = Command::new("docker-registry")
+            .args([Path::new("serve"), &folder.path().join("config.yml")])
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .expect("docker-registry is installed");
+        let mut registry = Self { process, address: String::new(), folder };
+        let mut log = BufReader::new(registry.process.stderr.take().unwrap()).lines();
+        let address =
+            |line: String| Some(line.split_once("listening on ")?.1.split('"').next()?.into());
+        registry.address = log.by_ref().map(Result::unwrap).find_map(address).unwrap();
+        std::thread::spawn(move || log.map_while(Result::ok).count());
+        registry
+    }
+
+    fn source(&self, name: &str) -> ImageSource {
+        ImageSource::Registry(format!("{}/{name}", self.address))
+    }
+
+    fn push(&self, options: &[&str], layout: &Layout, name: &str) -> ImageSource {
+        let source = self.source(name);
+        skopeo_copy(options, &layout.source(None), &format!("docker://{source}"));
+        source
+    }
+}
+
+impl Drop for Registry {
+    fn drop(&mut self) {
+        self.process.kill().unwrap();
+        self.process.wait().unwrap();
+    }
+}
+
+#[actix_rt::test]
+async fn a_tag_is_resolved_once_and_then_works_offline() {
+    let (host, registry) = (Host::new(), Registry::start());
+    let source = registry.push(&[], &Layout::of(&["a", "b"]), "acme/notes");
+    let (image, progress) = host.try_resolve(&source).await.unwrap();
+    let size = (gzip(&layer("a")).len() + gzip(&layer("b")).len()) as u64;
+    assert!(!progress.is_empty() && progress.is_sorted());
+    assert!(progress.iter().all(|&(done, total)| done <= total && total == size));
+
+    registry.push(&[], &Layout::of(&["moved"]), "acme/notes");
+    assert_eq!(host.resolve(&registry.source("acme/notes:latest")).await, image);
+    drop(registry);
+    let host = host.restart();
+    assert_eq!(host.try_resolve(&source).await.unwrap(), (image.clone(), vec![]));
+    assert_eq!(host.names(&image).await, ["a", "b"]);
+    Host::new().expect_refusal(&source, "Connection refused").await;
+}
+
+#[actix_rt::test]
+async fn a_run_pulls_by_digest_from_the_first_reference_that_has_the_image() {
+    let registry = Registry::start();
+    let mut image = Host::new().resolve(&registry.push(&[], &Layout::of(&["a"]), "notes")).await;
+    let (host, unhinted) = (Host::new(), Image { references: vec![], ..image.clone() });
+    assert!(host.run(&unhinted, None).await.unwrap_err().to_string().contains("names no registry"));
+    image.references.push(image.references[0].clone());
+    image.references[0].name = "elsewhere".into();
+    assert_eq!(host.names(&image).await, ["a"]);
+    assert_eq!(host.names(&unhinted).await, ["a"]);
+}
+
+#[actix_rt::test]
+async fn dockers_manifests_and_chunked_zstd_layers_are_pulled_too() {
+    let registry = Registry::start();
+    for (name, options) in [
+        ("docker", &["--format=v2s2"][..]),
+        ("zstd", &["--dest-compress", "--dest-compress-format=zstd:chunked"]),
+    ] {
+        let (host, source) = (Host::new(), registry.push(options, &Layout::of(&[name]), name));
+        assert_eq!(host.names(&host.resolve(&source).await).await, [name]);
+    }
+}
+
+#[actix_rt::test]
+async fn an_index_gives_the_image_for_this_host_or_says_what_it_has() {
+    let (host, registry, layout) = (Host::new(), Registry::start(), Layout::new());
+    let (here, windows) =
+        (format!("linux/{}", Arch::default()), format!("windows/{}", Arch::default()));
+    let index = layout.index(&["unknown/unknown", "linux/mips", &windows, &here]);
+    layout.tag(&[("1", index.clone())]);
+    let image = host.resolve(&registry.push(&["--all"], &layout, "several")).await;
+    assert_eq!(host.names(&image).await, [&*here]);
+    let by_index = Image { digest: index["digest"].as_str().unwrap().into(), references: vec![] };
+    assert_eq!(host.names(&by_index).await, [here]);
+
+    layout.tag(&[("1", layout.index(&["linux/mips", "unknown/unknown"]))]);
+    let foreign = registry.push(&["--all"], &layout, "foreign");
+    host.expect_refusal(&foreign, "built for linux/mips, and this host is").await;
+}
+
+#[actix_rt::test]
+async fn a_wrong_name_or_a_damaged_layer_is_refused_with_the_reason() {
+    let (host, registry) = (Host::new(), Registry::start());
+    let source = registry.push(&[], &Layout::of(&["a"]), "notes");
+    host.expect_refusal(&registry.source("notes:2"), "has no such image").await;
+    host.expect_refusal(&registry.source("other"), "has no such image").await;
+    host.expect_refusal(&registry.source("Notes"), "is not an image reference").await;
+
+    let packed = gzip(&layer("a"));
+    let hex = &digest(&packed)[7..];
+    let stored = format!("docker/registry/v2/blobs/sha256/{}/{hex}/data", &hex[..2]);
+    fs::write(registry.folder.path().join(stored), vec![0; packed.len()]).unwrap();
+    host.expect_refusal(&source, "does not match").await;
+    assert_eq!((host.count("layers"), host.count("pins"), host.count("tmp")), (0, 0, 0));
+}
+
+/// Serves the layout to holders of a token, which it gives out for every repository but `private`.
+/// Returns its address and the paths that it has served.
+async fn token_registry(layout: Layout, tags: Value) -> (String, Rc<RefCell<Vec<String>>>) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (address, served) = (listener.local_addr().unwrap(), Rc::<RefCell<Vec<_>>>::default());
+    let log = served.clone();
+    actix_rt::spawn(async move {
+        while let Ok((mut socket, _)) = listener.accept().await {
+            let (mut reader, mut head) = (tokio::io::BufReader::new(&mut socket), String::new());
+            while reader.read_line(&mut head).await.unwrap() > 2 {}
+            let Some(path) = head.split(' ').nth(1) else { continue };
+            let name = path.rsplit('/').next().unwrap();
+            let (status, body) = if path.starts_with("/token") && !path.contains("private") {
+                (200, br#"{"token":"t0k3n"}"#.to_vec())
+            } else if head.contains("Bearer t0k3n") {
+                log.borrow_mut().push(name.to_owned());
+                (200, fs::read(layout.path(tags[name]["digest"].as_str().unwrap_or(name))).unwrap())
+            } else {
+                (401, Vec::new())
+            };
+            let head = format!(
+                "HTTP/1.1 {status} \r\nWWW-Authenticate: Bearer realm=\"http://{address}/token\"\r\n\
+                 Content-Length: {}\r\nConnection: close\r\n\r\n",
+                body.len()
+            );
+            socket.write_all(&[head.as_bytes(), &body].concat()).await.unwrap();
+        }
+    });
+    (address.to_string(), served)
+}
+
+#[actix_rt::test]
+async fn concurrent_pulls_with_an_anonymous_token_fetch_each_manifest_and_layer_once() {
+    let layout = Layout::new();
+    let tags = json!({ "1": layout.image(&["base", "one"]), "2": layout.image(&["base", "two"]) });
+    let (host, (address, served)) = (Host::new(), token_registry(layout, tags).await);
+    let sources =
+        [1, 2, 1, 2, 1].map(|tag| ImageSource::Registry(format!("{address}/notes:{tag}")));
+    let images = join_all(sources.iter().map(|source| host.resolve(source))).await;
+    assert_eq!(host.names(&images[3]).await, ["base", "two"]);
+    // Two manifests, two configurations and three layers.
+    assert_eq!(served.borrow().len(), 7, "{served:?}");
+}
+
+#[actix_rt::test]
+async fn a_private_image_is_refused_with_the_remedy() {
+    let (address, _) = token_registry(Layout::new(), json!({})).await;
+    let source = ImageSource::Registry(format!("{address}/private"));
+    Host::new().expect_refusal(&source, "refuses anonymous access").await;
+}

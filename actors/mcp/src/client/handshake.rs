@@ -1,9 +1,10 @@
 //! Finds out which generation a program speaks, and what it offers.
 //!
 //! `initialize` goes first. A new server has to answer it, if only with an error, whereas some old
-//! ones exit or stay silent when their first message is `server/discover`.
+//! ones exit or stay silent when their first message is `server/discover`. No order suits all:
+//! a server built on rmcp that speaks only the new generation exits after that error.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -14,7 +15,9 @@ use serde_json::json;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::transport::{Failure, Terms, Transport};
-use crate::generation::{Generation, LISTEN, LISTS, NEW_VERSION, OLD_VERSION, implementation};
+use crate::generation::{
+    Generation, LISTEN, LISTS, NEW_VERSION, OLD_VERSION, UNSUPPORTED_VERSION, implementation,
+};
 use crate::jsonrpc;
 use crate::raw::Object;
 
@@ -40,12 +43,12 @@ impl Session {
     }
 }
 
-pub(super) async fn make(transport: Transport) -> Result<Rc<Session>, Failure> {
-    let greeted = match initialize(&transport).await {
-        // An old server's reason for refusing says more than its ignorance of the other method.
-        Err(Failure::Refused(reason)) => discover(&transport).await.map_err(|_| reason.into()),
-        greeted => greeted,
-    };
+/// `only_new` is what is known of the program, and is set if it says so.
+pub(super) async fn make(
+    transport: Transport,
+    only_new: Rc<Cell<bool>>,
+) -> Result<Rc<Session>, Failure> {
+    let greeted = greet(&transport, &only_new).await;
     let (terms, greeting) = greeted.map_err(|failure| match failure {
         Failure::Refused(reason) => {
             McpError::internal(format!("the program refused the MCP handshake: {reason}")).into()
@@ -66,6 +69,26 @@ pub(super) async fn make(transport: Transport) -> Result<Rc<Session>, Failure> {
         resources: capabilities.object("resources").is_some(),
         _listening: listening.drop_guard(),
     }))
+}
+
+async fn greet(transport: &Transport, only_new: &Cell<bool>) -> Result<(Terms, Bytes), Failure> {
+    if only_new.get() {
+        return discover(transport).await;
+    }
+    match initialize(transport).await {
+        Err(Failure::Refused(reason)) if reason.code == UNSUPPORTED_VERSION => {
+            only_new.set(true);
+            discover(transport).await.map_err(|failure| match failure {
+                Failure::Refused(_) => failure,
+                _ => Failure::Undelivered(format!(
+                    "the program speaks only MCP {NEW_VERSION}, and ended when offered {OLD_VERSION}"
+                )),
+            })
+        }
+        // An old server's reason for refusing says more than its ignorance of the other method.
+        Err(Failure::Refused(reason)) => discover(transport).await.map_err(|_| reason.into()),
+        greeted => greeted,
+    }
 }
 
 async fn initialize(transport: &Transport) -> Result<(Terms, Bytes), Failure> {

@@ -175,6 +175,8 @@ impl Http {
         mut request: Request<Full<Bytes>>,
     ) -> Result<(Response<Incoming>, Connection), Failure> {
         let in_session = request.headers().contains_key(headers::SESSION);
+        // The stream of notifications would keep a warm connection from the calls for good.
+        let reuse = request.method() != Method::GET;
         let unreachable = |error: &dyn Display| {
             Failure::Undelivered(format!(
                 "cannot reach the program at {}: {error}",
@@ -182,11 +184,12 @@ impl Http {
             ))
         };
         loop {
-            let taken = self.closed.run_until_cancelled(self.pool.take()).await;
+            let taken = self.closed.run_until_cancelled(self.pool.take(reuse)).await;
             let (mut connection, reused) =
                 taken.ok_or_else(Failure::undelivered)?.map_err(|error| unreachable(&error))?;
             match connection.try_send_request(request).await {
                 Ok(response) if in_session && response.status() == StatusCode::NOT_FOUND => {
+                    self.read_body(response.into_body(), connection).await.ok();
                     return Err(Failure::Expired);
                 }
                 Ok(response) => return Ok((response, connection)),

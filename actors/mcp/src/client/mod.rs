@@ -9,7 +9,7 @@ mod pool;
 mod stdio;
 mod transport;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
 use std::rc::Rc;
 
@@ -46,6 +46,7 @@ struct Inner {
     transport: Transport,
     inbox: Inbox,
     handshake: RefCell<Option<Handshake>>,
+    only_new: Rc<Cell<bool>>,
     closed: CancellationToken,
 }
 
@@ -77,7 +78,19 @@ impl Client {
     fn new(start: impl FnOnce(Inbox, CancellationToken) -> Transport) -> Self {
         let (inbox, closed) = (Inbox::new(), CancellationToken::new());
         let transport = start(inbox.clone(), closed.clone());
-        Self(Rc::new(Inner { transport, inbox, handshake: RefCell::default(), closed }))
+        let (handshake, only_new) = Default::default();
+        Self(Rc::new(Inner { transport, inbox, handshake, only_new, closed }))
+    }
+
+    /// Whether the program turned down the old handshake for its version. Some exit at that, which
+    /// is no crash: start another process, and [skip it](Self::skip_old_handshake) there.
+    pub fn speaks_only_new(&self) -> bool {
+        self.0.only_new.get()
+    }
+
+    /// Opens with `server/discover`. Call it before the first exchange.
+    pub fn skip_old_handshake(&self) {
+        self.0.only_new.set(true);
     }
 
     /// Resolves when the program's output has ended, its input is broken, or
@@ -134,7 +147,9 @@ impl Inner {
     }
 
     fn handshake(&self) -> Handshake {
-        let start = || handshake::make(self.transport.clone()).boxed_local().shared();
+        let start = || {
+            handshake::make(self.transport.clone(), self.only_new.clone()).boxed_local().shared()
+        };
         self.handshake.borrow_mut().get_or_insert_with(start).clone()
     }
 

@@ -34,8 +34,8 @@ impl Pool {
     }
 
     /// A connection that is ready for a request, and whether it has been used before.
-    pub(super) async fn take(&self) -> io::Result<(Connection, bool)> {
-        while let Some(mut connection) = self.last_used() {
+    pub(super) async fn take(&self, reuse: bool) -> io::Result<(Connection, bool)> {
+        while reuse && let Some(mut connection) = self.last_used() {
             if connection.ready().await.is_ok() {
                 return Ok((connection, true));
             }

@@ -1,8 +1,60 @@
-//! PID 1 of every container.
+//! PID 1 of every container. It answers one begin on the link that it inherits, and stands between
+//! that scope and the image's program.
+//!
+//! It has one thread, so it goes on working when the program has used up the container's pids.
 
-use std::process::ExitCode;
+mod begin;
+mod connection;
+mod door;
+mod file;
+mod output;
+mod process;
+mod program;
 
-fn main() -> ExitCode {
-    eprintln!("purser-proxy: this build serves no program");
-    ExitCode::FAILURE
+use std::env;
+use std::os::fd::FromRawFd;
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Context, ensure};
+use purser_wire::payload::boot::{BOOT_VARIABLE, Boot, LINK_FD};
+use purser_wire::{Link, Server};
+
+use crate::process::Init;
+
+/// The proxy itself failed, as opposed to its program.
+const FAILED: u8 = 125;
+
+fn main() {
+    let link = inherit_link();
+    actix::System::new().block_on(async {
+        let status = run(link).await.unwrap_or_else(|error| {
+            eprintln!("purser-proxy: {error:#}");
+            FAILED
+        });
+        // The kernel kills every other process of the container with this one.
+        std::process::exit(status.into())
+    })
+}
+
+async fn run(link: anyhow::Result<UnixStream>) -> anyhow::Result<u8> {
+    let init = Init::claim()?;
+    let boot = env::var(BOOT_VARIABLE).context(BOOT_VARIABLE)?;
+    let boot: Boot = serde_json::from_str(&boot).context(BOOT_VARIABLE)?;
+    let link = Link::socket(tokio::net::UnixStream::from_std(link?)?);
+    Ok(connection::serve(Server::start(link), init, boot).await)
+}
+
+/// Takes the link, and keeps it and all else that was inherited from the program.
+#[expect(unsafe_code)]
+fn inherit_link() -> anyhow::Result<UnixStream> {
+    // SAFETY: these only set a flag on descriptors, and fail on those that are not open.
+    let is_open = unsafe {
+        libc::syscall(libc::SYS_close_range, LINK_FD, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+        libc::fcntl(LINK_FD, libc::F_SETFD, libc::FD_CLOEXEC) == 0
+    };
+    ensure!(is_open, "descriptor {LINK_FD} is not a link");
+    // SAFETY: it is open, and nothing in this process has opened or claimed a descriptor yet.
+    let link = unsafe { UnixStream::from_raw_fd(LINK_FD) };
+    link.set_nonblocking(true)?;
+    Ok(link)
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use actix::prelude::*;
 use bytes::Bytes;
 use futures_util::StreamExt;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use crate::outbox::Outbox;
@@ -71,6 +71,13 @@ impl Server {
         self.requests.recv().await
     }
 
+    /// Resolves once the finish of every scope that has ended is written, or never will be.
+    pub async fn flushed(&self) {
+        let (done, written) = oneshot::channel();
+        self.handle.connection.do_send(Command::Flush(done));
+        written.await.ok();
+    }
+
     /// Closes the connection now, which ends every scope on it without a finish.
     pub fn close(&self) {
         self.handle.cut.cancel();
@@ -95,6 +102,7 @@ pub(crate) enum Command {
     },
     /// A scope has sent all that it will send.
     ScopeEnded(u32),
+    Flush(oneshot::Sender<()>),
     Released,
 }
 
@@ -186,6 +194,7 @@ impl Handler<Command> for Connection {
                 self.send_finish(number);
             }
             Command::ScopeEnded(number) => drop(self.scopes.get_mut(&number).map(Option::take)),
+            Command::Flush(done) => self.outbox.flush(done),
             Command::Released => self.released = true,
         }
         self.stop_if_unused(ctx);

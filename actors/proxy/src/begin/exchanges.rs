@@ -1,0 +1,80 @@
+//! A tool's MCP channels.
+
+use actix::Context;
+use bytes::Bytes;
+use purser_mcp::{raw, remote};
+use purser_wire::payload::mcp::{Answer, McpError, encode_answer};
+use purser_wire::tags::{Channel, Exchange};
+use purser_wire::{IncomingId, MAX_MESSAGE, MAX_PAYLOAD, Responder};
+use tokio::task::JoinHandle;
+
+use super::Begin;
+use crate::program::Role;
+
+pub(super) struct OpenExchange {
+    responder: Responder,
+    exchange: Exchange,
+    params: Bytes,
+    delivery: Option<JoinHandle<()>>,
+}
+
+impl Begin {
+    pub(super) fn open_exchange(
+        &mut self,
+        exchange: Exchange,
+        params: Bytes,
+        responder: Responder,
+    ) {
+        if raw::is_json(&params) {
+            let id = responder.id();
+            self.exchanges.insert(id, OpenExchange { responder, exchange, params, delivery: None });
+            self.machine.arrived(id);
+        }
+    }
+
+    pub(super) fn open_notifications(&self, responder: Responder) {
+        if let Role::Tool(server) = &self.program.role {
+            let (server, channel) = (server.clone(), Channel::Notifications);
+            actix::spawn(remote::answer(server, channel, Bytes::new(), responder));
+        }
+    }
+
+    pub(super) fn deliver(&mut self, id: IncomingId, ctx: &Context<Self>) {
+        let Role::Tool(server) = &self.program.role else { return };
+        let Some(open) = self.exchanges.get_mut(&id) else { return };
+        let (server, announced) = (server.clone(), self.announced.clone());
+        let (exchange, params) = (open.exchange, std::mem::take(&mut open.params));
+        let delivery = async move {
+            // A client that saw no Active may then be sure that the call did not run.
+            announced.await;
+            server.exchange(exchange, params).await
+        };
+        let answered = move |actor: &mut Self, answer, _: &mut _| actor.answer(id, answer);
+        open.delivery = Some(Self::after(ctx, delivery, answered));
+    }
+
+    fn answer(&mut self, id: IncomingId, answer: Answer) {
+        let Some(open) = self.exchanges.remove(&id) else { return };
+        self.checkpoint();
+        let mut payload = encode_answer(&answer.map_err(|e| self.program.output.scrub_error(e)));
+        if payload.len() > MAX_PAYLOAD {
+            let why = format!("the answer is larger than the limit of {} MiB", MAX_MESSAGE >> 20);
+            payload = encode_answer(&Err(McpError::internal(why)));
+        }
+        open.responder.answer(payload);
+        self.machine.settled(id);
+    }
+
+    pub(super) fn reject_exchange(&mut self, id: IncomingId) {
+        let why = "the program ended before it was given the request";
+        self.answer(id, Err(McpError::new(McpError::UNDELIVERED, why)));
+    }
+
+    pub(super) fn cancel_exchange(&mut self, id: IncomingId) {
+        if let Some(open) = self.exchanges.remove(&id) {
+            open.delivery.iter().for_each(JoinHandle::abort);
+            self.machine.withdraw(id);
+            self.machine.settled(id);
+        }
+    }
+}

@@ -1,0 +1,268 @@
+use proptest::prelude::*;
+
+use super::Action::*;
+use super::*;
+
+fn actions(machine: &mut Machine<u32>) -> Vec<Action<u32>> {
+    std::iter::from_fn(|| machine.poll()).collect()
+}
+
+/// Reports something, and checks what is then done.
+macro_rules! expect {
+    ($machine:ident . $event:ident $arguments:tt => $actions:expr) => {
+        $machine.$event $arguments;
+        assert_eq!(actions(&mut $machine), $actions);
+    };
+}
+
+fn fed(work: Work, takes: Takes) -> Machine<u32> {
+    let mut machine = Machine::new(work, takes);
+    expect!(machine.feed_arrived(0) => [Feed(0)]);
+    expect!(machine.fed(true) => []);
+    machine
+}
+
+#[test]
+fn a_feed_and_a_call_during_a_collect_belong_to_the_next_activity() {
+    let mut tool = fed(Work::Exchanges, Takes::Rotating);
+    expect!(tool.arrived(1) => [Active, Deliver(1)]);
+    expect!(tool.settled(1) => [Collect]);
+    expect!(tool.feed_arrived(2) => []);
+    expect!(tool.arrived(3) => []);
+    expect!(tool.collected(true) => [Active, Feed(2)]);
+    expect!(tool.fed(true) => [Deliver(3)]);
+}
+
+#[test]
+fn a_collect_waits_for_the_feed_that_is_under_way() {
+    let mut tool = Machine::new(Work::Exchanges, Takes::Rotating);
+    expect!(tool.feed_arrived(1) => [Feed(1)]);
+    expect!(tool.arrived(2) => [Active]);
+    expect!(tool.withdraw(2) => []);
+    expect!(tool.fed(true) => [Collect]);
+}
+
+#[test]
+fn a_refused_feed_opens_nothing() {
+    let mut tool = Machine::new(Work::Exchanges, Takes::OnlyFixed);
+    expect!(tool.arrived(1) => [Active]);
+    expect!(tool.feed_arrived(2) => [Feed(2)]);
+    expect!(tool.fed(false) => []);
+}
+
+#[test]
+fn a_last_checkpoint_waits_for_the_feed_before_it() {
+    let mut tool = Machine::new(Work::Exchanges, Takes::Rotating);
+    expect!(tool.feed_arrived(1) => [Feed(1)]);
+    expect!(tool.checkpoint_arrived(2) => []);
+    expect!(tool.fed(true) => [Checkpoint(2)]);
+}
+
+#[test]
+fn a_program_that_ends_in_an_activity_is_collected_from_before_the_finish() {
+    let mut tool = fed(Work::Exchanges, Takes::Rotating);
+    expect!(tool.arrived(1) => [Active, Deliver(1)]);
+    expect!(tool.program_ended() => []);
+    expect!(tool.feed_arrived(2) => []);
+    expect!(tool.arrived(3) => [Reject(3)]);
+    expect!(tool.settled(1) => [Collect]);
+    expect!(tool.collected(true) => [Finish]);
+}
+
+#[test]
+fn a_missed_message_goes_first_in_the_next_loop_and_ends_the_offers() {
+    let mut agent = Machine::new(Work::Messages, Takes::NoSecrets);
+    expect!(agent.arrived(1) => [Run(vec![1])]);
+    expect!(agent.arrived(2) => []);
+    expect!(agent.arrived(3) => []);
+    expect!(agent.loop_started() => [Active]);
+    expect!(agent.settled(1) => [Offer(2)]);
+    expect!(agent.missed(2) => []);
+    expect!(agent.loop_ended() => [Inactive, Run(vec![2, 3])]);
+}
+
+#[test]
+fn inactive_waits_for_the_fate_of_an_offer() {
+    let mut agent = Machine::new(Work::Messages, Takes::NoSecrets);
+    expect!(agent.arrived(1) => [Run(vec![1])]);
+    expect!(agent.loop_started() => [Active]);
+    expect!(agent.settled(1) => []);
+    expect!(agent.arrived(2) => [Offer(2)]);
+    expect!(agent.loop_ended() => []);
+    expect!(agent.settled(2) => [Inactive]);
+}
+
+#[test]
+fn a_refused_loop_is_no_activity_and_leaves_the_gate_open() {
+    let mut agent = fed(Work::SingleMessages, Takes::Rotating);
+    expect!(agent.arrived(1) => [Run(vec![1])]);
+    expect!(agent.arrived(2) => []);
+    expect!(agent.settled(1) => [Run(vec![2])]);
+}
+
+/// The provider and the program around a machine, which check each action as they would see it.
+struct World {
+    machine: Machine<u32>,
+    last_id: u32,
+    /// What has neither an answer nor been given to the program.
+    waiting: Vec<u32>,
+    /// What was begun and has not been reported as done.
+    under_way: Vec<Action<u32>>,
+    loop_runs: bool,
+    active: bool,
+    fed: bool,
+    ended: bool,
+    finished: bool,
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Arrive,
+    Feed,
+    Checkpoint,
+    Withdraw(usize),
+    Complete(usize, bool),
+    EndLoop,
+    EndProgram,
+}
+
+impl World {
+    fn apply(&mut self, step: Step) {
+        self.last_id += 1;
+        match step {
+            Step::Arrive => {
+                self.waiting.push(self.last_id);
+                self.machine.arrived(self.last_id);
+            }
+            Step::Feed => self.machine.feed_arrived(self.last_id),
+            Step::Checkpoint => self.machine.checkpoint_arrived(self.last_id),
+            Step::Withdraw(n) if !self.waiting.is_empty() => {
+                assert!(self.machine.withdraw(self.waiting.remove(n % self.waiting.len())));
+            }
+            Step::Complete(n, well) if !self.under_way.is_empty() => {
+                let action = self.under_way.remove(n % self.under_way.len());
+                self.complete(action, well);
+            }
+            Step::EndLoop if self.loop_runs => {
+                self.loop_runs = false;
+                self.machine.loop_ended();
+            }
+            Step::EndProgram => {
+                self.ended = true;
+                self.machine.program_ended();
+            }
+            _ => {}
+        }
+        while let Some(action) = self.machine.poll() {
+            self.check(action);
+        }
+    }
+
+    fn complete(&mut self, action: Action<u32>, well: bool) {
+        match action {
+            Feed(_) => {
+                self.fed |= well;
+                self.machine.fed(well);
+            }
+            Checkpoint(_) => self.machine.checkpointed(),
+            Collect => {
+                (self.active, self.fed) = (false, false);
+                self.ended |= !well;
+                self.machine.collected(well);
+            }
+            Run(ids) => {
+                if well {
+                    self.loop_runs = true;
+                    self.machine.loop_started();
+                }
+                ids.into_iter().for_each(|id| self.machine.settled(id));
+            }
+            Offer(id) if !well => {
+                self.waiting.insert(0, id);
+                self.machine.missed(id);
+            }
+            Offer(id) | Deliver(id) => self.machine.settled(id),
+            _ => unreachable!(),
+        }
+    }
+
+    fn check(&mut self, action: Action<u32>) {
+        let is_turn = |action: &Action<u32>| matches!(action, Feed(_) | Checkpoint(_) | Collect);
+        let turn_is_free = !self.under_way.iter().any(is_turn);
+        let is_quiet = self.under_way.is_empty() && !self.loop_runs;
+        assert!(!self.finished || matches!(action, Reject(_)));
+        match &action {
+            Active => assert!(!std::mem::replace(&mut self.active, true), "two Actives in a row"),
+            Inactive | Collect => {
+                assert!(self.active && is_quiet);
+                assert_eq!(action == Collect, self.machine.takes == Takes::Rotating);
+                if action == Inactive {
+                    (self.active, self.fed) = (false, false);
+                }
+            }
+            Feed(_) | Checkpoint(_) => assert!(turn_is_free && !self.ended),
+            Deliver(_) | Offer(_) | Run(_) => {
+                assert!(self.fed || self.machine.takes == Takes::NoSecrets, "the gate is shut");
+                assert!(turn_is_free && !self.ended);
+                assert_eq!(self.active, !matches!(action, Run(_)));
+                let ids = match &action {
+                    Deliver(id) | Offer(id) => vec![*id],
+                    Run(ids) => ids.clone(),
+                    _ => unreachable!(),
+                };
+                assert!(self.waiting.drain(..ids.len()).eq(ids), "out of order");
+            }
+            Reject(id) => assert!(self.ended && self.waiting.remove(0) == *id),
+            Finish => {
+                assert!(self.ended && !self.active && is_quiet && self.waiting.is_empty());
+                self.finished = true;
+            }
+        }
+        if is_turn(&action) || matches!(action, Deliver(_) | Offer(_) | Run(_)) {
+            self.under_way.push(action);
+        }
+    }
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    prop_oneof![
+        30 => Just(Step::Arrive),
+        20 => Just(Step::Feed),
+        3 => Just(Step::Checkpoint),
+        10 => any::<usize>().prop_map(Step::Withdraw),
+        90 => (any::<usize>(), prop::bool::weighted(0.9)).prop_map(|(n, ok)| Step::Complete(n, ok)),
+        20 => Just(Step::EndLoop),
+        1 => Just(Step::EndProgram),
+    ]
+}
+
+proptest! {
+    #[test]
+    fn any_history_keeps_the_rules_and_leaves_nothing_unanswered(
+        work in prop::sample::select(&[Work::Exchanges, Work::SingleMessages, Work::Messages][..]),
+        takes in prop::sample::select(&[Takes::NoSecrets, Takes::OnlyFixed, Takes::Rotating][..]),
+        steps in prop::collection::vec(step(), 0..150),
+    ) {
+        let mut world = World {
+            machine: Machine::new(work, takes),
+            last_id: 0,
+            waiting: Vec::new(),
+            under_way: Vec::new(),
+            loop_runs: false,
+            active: false,
+            fed: false,
+            ended: false,
+            finished: false,
+        };
+        steps.into_iter().for_each(|step| world.apply(step));
+        for _ in 0..1000 {
+            if world.under_way.is_empty() && !world.waiting.is_empty() {
+                world.apply(Step::Feed);
+            }
+            world.apply(Step::Complete(0, true));
+            world.apply(Step::EndLoop);
+        }
+        prop_assert!(world.waiting.is_empty() && world.under_way.is_empty() && !world.active);
+        prop_assert_eq!(world.finished, world.ended);
+    }
+}

@@ -1,0 +1,140 @@
+//! An agent's enqueue and dequeue channels, and its loops.
+
+use std::time::Duration;
+
+use actix::{AsyncContext, Context};
+use bytes::Bytes;
+use futures_util::FutureExt;
+use purser_wire::payload::agent::{Dequeue, Fate, Message};
+use purser_wire::payload::{Failure, json, tagged, tagged_json};
+use purser_wire::{IncomingId, Responder};
+use tokio_util::sync::CancellationToken;
+
+use super::{Begin, Then};
+use crate::program::{Agent, Chunks, Role};
+
+/// An offer that is still unanswered this long after its loop ended was missed. Waiting on would
+/// keep the rotating secrets from everyone else.
+const OFFER_GRACE: Duration = Duration::from_secs(2);
+
+pub(super) struct OpenMessage {
+    responder: Responder,
+    message: Message,
+}
+
+impl Begin {
+    pub(super) fn enqueue(&mut self, body: &Bytes, responder: Responder) {
+        let message = serde_json::from_slice::<Message>(body).ok();
+        if let Some(message) = message.filter(|message| !message.content.is_empty()) {
+            self.machine.arrived(responder.id());
+            self.messages.insert(responder.id(), OpenMessage { responder, message });
+        }
+    }
+
+    pub(super) fn dequeue(&mut self, body: &Bytes, responder: Responder, ctx: &Context<Self>) {
+        let Ok(dequeue) = serde_json::from_slice::<Dequeue>(body) else { return };
+        let mut withdrawn = false;
+        for (_, open) in self
+            .messages
+            .extract_if(|id, open| open.message.key == dequeue.key && self.machine.withdraw(*id))
+        {
+            open.responder.answer(Fate::Dequeued.encode());
+            withdrawn = true;
+        }
+        let answer = |withdrawn: bool| tagged(u8::from(!withdrawn), &[]);
+        let agent = match &self.program.role {
+            Role::Agent(Agent::Native(agent)) if self.machine.loop_runs() => agent.clone(),
+            _ => return responder.answer(answer(withdrawn)),
+        };
+        Self::after(ctx, async move { agent.dequeue(&dequeue).await }, move |actor, asked, _| {
+            responder.answer(match asked {
+                Ok(also) => answer(withdrawn || also),
+                Err(failure) => tagged_json(2, &actor.program.output.scrub(failure.0)),
+            });
+        });
+    }
+
+    pub(super) fn start_loop(&mut self, ids: Vec<IncomingId>, ctx: &Context<Self>) {
+        let Role::Agent(agent) = &self.program.role else { return };
+        let taken = ids.iter().filter_map(|id| self.messages.get(id));
+        let messages = taken.map(|open| open.message.clone()).collect();
+        let start = agent.clone().start_loop(messages, Chunks(self.scope.clone()));
+        let actor = ctx.address();
+        actix::spawn(async move {
+            let (fate, run) = match start.await {
+                Ok(run) => (Fate::Delivered, Some(run)),
+                Err(failure) => (Fate::Failed(failure), None),
+            };
+            let started = move |actor: &mut Self, ctx: &mut _| actor.loop_answered(ids, fate, ctx);
+            actor.send(Then(Box::new(started))).await.ok();
+            if let Some(run) = run {
+                run.await;
+                actor.do_send(Then(Box::new(|actor, _| actor.loop_ended())));
+            }
+        });
+    }
+
+    fn loop_answered(&mut self, ids: Vec<IncomingId>, fate: Fate, ctx: &mut Context<Self>) {
+        if fate == Fate::Delivered {
+            self.loop_over = CancellationToken::new();
+            self.machine.loop_started();
+            // Active goes before the fates.
+            self.act(ctx);
+        }
+        for id in ids {
+            self.settle(id, fate.clone());
+        }
+    }
+
+    fn loop_ended(&mut self) {
+        self.checkpoint();
+        self.loop_over.cancel();
+        self.machine.loop_ended();
+    }
+
+    pub(super) fn offer(&mut self, id: IncomingId, ctx: &Context<Self>) {
+        let Role::Agent(Agent::Native(agent)) = &self.program.role else { return };
+        let Some(open) = self.messages.get(&id) else { return };
+        let (agent, message) = (agent.clone(), json(&open.message));
+        let loop_over = self.loop_over.clone().cancelled_owned();
+        let offer = async move {
+            tokio::select! {
+                fate = agent.offer(message) => fate,
+                () = loop_over.then(|()| tokio::time::sleep(OFFER_GRACE)) => None,
+            }
+        };
+        let cancelled = open.responder.cancelled();
+        Self::after(ctx, offer, move |actor, fate, _| match fate {
+            Some(fate) => actor.settle(id, fate),
+            None => {
+                actor.machine.missed(id);
+                if cancelled.now_or_never().is_some() {
+                    actor.cancel_message(id);
+                }
+            }
+        });
+    }
+
+    fn settle(&mut self, id: IncomingId, fate: Fate) {
+        let fate = match fate {
+            Fate::Failed(failure) => Fate::Failed(Failure(self.program.output.scrub(failure.0))),
+            fate => fate,
+        };
+        if let Some(open) = self.messages.remove(&id) {
+            open.responder.answer(fate.encode());
+        }
+        self.machine.settled(id);
+    }
+
+    pub(super) fn reject_message(&mut self, id: IncomingId) {
+        let failure = Failure::new("agent", "the program ended before it was given the message");
+        self.settle(id, Fate::Failed(failure));
+    }
+
+    /// What the program has been given gets its fate all the same.
+    pub(super) fn cancel_message(&mut self, id: IncomingId) {
+        if self.machine.withdraw(id) {
+            self.messages.remove(&id);
+        }
+    }
+}

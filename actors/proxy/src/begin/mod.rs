@@ -1,0 +1,202 @@
+//! The Begin actor: a begin scope from Begun to its finish. [`Machine`] decides, and this acts.
+
+mod exchanges;
+mod info;
+mod machine;
+mod messages;
+mod secrets;
+
+use std::collections::HashMap;
+
+use actix::prelude::*;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
+use purser_wire::payload::Kind;
+use purser_wire::payload::begin::BeginResponse;
+use purser_wire::payload::secret::Mode;
+use purser_wire::tags::{Channel, Tags};
+use purser_wire::{Event, Events, Incoming, IncomingId, Responder, Scope, Signal};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use self::exchanges::OpenExchange;
+use self::machine::{Action, Machine, Takes, Work};
+use self::messages::OpenMessage;
+use self::secrets::OpenFeed;
+use crate::process::{DYING, Exit};
+use crate::program::{Agent, Program, Role};
+
+/// The status of a container whose collect failed while its program lived.
+const COLLECT_FAILED: u8 = 1;
+
+pub(crate) struct Begin {
+    kind: Kind,
+    scope: Scope,
+    program: Program,
+    machine: Machine<IncomingId>,
+    exchanges: HashMap<IncomingId, OpenExchange>,
+    messages: HashMap<IncomingId, OpenMessage>,
+    feeds: HashMap<IncomingId, OpenFeed>,
+    checkpoints: HashMap<IncomingId, Responder>,
+    /// Resolves once the latest Active is on the link.
+    announced: Shared<BoxFuture<'static, ()>>,
+    /// Fires when the latest loop has ended.
+    loop_over: CancellationToken,
+    status: Option<oneshot::Sender<u8>>,
+}
+
+/// What a task of the actor's does with its result. It goes through the mailbox, since actix polls
+/// all of an actor's own futures whenever one of them wakes.
+struct Then(Box<Step>);
+
+type Step = dyn FnOnce(&mut Begin, &mut Context<Begin>) + Send;
+
+impl actix::Message for Then {
+    type Result = ();
+}
+
+impl Begin {
+    /// Serves the scope, and returns the container's status unless the link ended first.
+    pub(crate) async fn run(
+        kind: Kind,
+        scope: Scope,
+        events: Events,
+        program: Program,
+    ) -> Option<u8> {
+        let work = match &program.role {
+            Role::Tool(_) => Work::Exchanges,
+            Role::Agent(Agent::Stock(_)) => Work::SingleMessages,
+            Role::Agent(Agent::Native(_)) => Work::Messages,
+        };
+        let takes = match &program.declaration {
+            secrets if secrets.is_empty() => Takes::NoSecrets,
+            secrets if secrets.values().any(|mode| *mode == Mode::Rotating) => Takes::Rotating,
+            _ => Takes::OnlyFixed,
+        };
+        let (status, finished) = oneshot::channel();
+        Self::create(|ctx| {
+            ctx.add_stream(events);
+            Self {
+                kind,
+                scope,
+                program,
+                machine: Machine::new(work, takes),
+                exchanges: HashMap::new(),
+                messages: HashMap::new(),
+                feeds: HashMap::new(),
+                checkpoints: HashMap::new(),
+                announced: async {}.boxed().shared(),
+                loop_over: CancellationToken::new(),
+                status: Some(status),
+            }
+        });
+        finished.await.ok()
+    }
+
+    /// Runs `work` as a task, and then `then` in the actor.
+    fn after<T: Send + 'static>(
+        ctx: &Context<Self>,
+        work: impl Future<Output = T> + 'static,
+        then: impl FnOnce(&mut Self, T, &mut Context<Self>) + Send + 'static,
+    ) -> JoinHandle<()> {
+        let actor = ctx.address();
+        actix::spawn(async move {
+            let result = work.await;
+            actor.do_send(Then(Box::new(|actor, ctx| then(actor, result, ctx))));
+        })
+    }
+
+    fn respond(&self, response: BeginResponse) {
+        self.scope.respond(response.encode(self.kind));
+    }
+
+    /// A channel that is not served is dropped here, which is its bare finish.
+    fn open(&mut self, Incoming { request, responder }: Incoming, ctx: &Context<Self>) {
+        let Some((channel, body)) = Tags::begin_provider(self.kind).split(&request) else { return };
+        match channel {
+            Channel::Exchange(exchange) => self.open_exchange(exchange, body, responder),
+            Channel::Notifications => self.open_notifications(responder),
+            Channel::Enqueue => self.enqueue(&body, responder),
+            Channel::Dequeue => self.dequeue(&body, responder, ctx),
+            Channel::Secrets => self.open_feed(&body, responder),
+            Channel::Checkpoint => self.open_checkpoint(responder),
+            Channel::Info => responder.answer(info::answer()),
+            Channel::Output => self.program.output.serve(responder),
+            _ => {}
+        }
+    }
+
+    fn act(&mut self, ctx: &mut Context<Self>) {
+        while let Some(action) = self.machine.poll() {
+            match action {
+                Action::Active => {
+                    self.respond(BeginResponse::Active);
+                    self.announced = self.scope.flushed().boxed().shared();
+                }
+                Action::Inactive => self.respond(BeginResponse::Inactive("{}".into())),
+                Action::Collect => self.collect(ctx),
+                Action::Feed(id) => self.feed(id, ctx),
+                Action::Checkpoint(id) => self.last_checkpoint(id, ctx),
+                Action::Deliver(id) => self.deliver(id, ctx),
+                Action::Run(ids) => self.start_loop(ids, ctx),
+                Action::Offer(id) => self.offer(id, ctx),
+                Action::Reject(id) if self.kind == Kind::Tool => self.reject_exchange(id),
+                Action::Reject(id) => self.reject_message(id),
+                Action::Finish => self.finish(),
+            }
+        }
+    }
+
+    fn finish(&mut self) {
+        self.checkpoint();
+        let Some(status) = self.status.take() else { return };
+        let Program { life, init, output, .. } = &self.program;
+        let (life, init, output) = (life.clone(), init.clone(), output.clone());
+        let scope = self.scope.clone();
+        actix::spawn(async move {
+            let exit = timeout(DYING, life.ended()).await;
+            init.kill_all().await;
+            output.close().await;
+            scope.finish();
+            scope.flushed().await;
+            status.send(exit.map_or(COLLECT_FAILED, Exit::code)).ok();
+        });
+    }
+}
+
+impl Actor for Begin {
+    type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        let life = self.program.life.clone();
+        Self::after(ctx, async move { life.ended().await }, |actor, _, _| {
+            actor.machine.program_ended();
+        });
+        self.watch_files(ctx);
+    }
+}
+
+impl Handler<Then> for Begin {
+    type Result = ();
+
+    fn handle(&mut self, Then(then): Then, ctx: &mut Context<Self>) {
+        then(self, ctx);
+        self.act(ctx);
+    }
+}
+
+impl StreamHandler<Event> for Begin {
+    fn handle(&mut self, event: Event, ctx: &mut Context<Self>) {
+        match event {
+            Event::Opened(incoming) => self.open(incoming, ctx),
+            Event::Signal(id, Signal::Cancel) if self.kind == Kind::Tool => {
+                self.cancel_exchange(id)
+            }
+            Event::Signal(id, Signal::Cancel) => self.cancel_message(id),
+            _ => {}
+        }
+        self.act(ctx);
+    }
+}

@@ -1,0 +1,90 @@
+//! The proxy's one connection: which request becomes its begin, and when it is over.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use purser_wire::payload::begin::{BeginRequest, BeginResponse};
+use purser_wire::payload::boot::Boot;
+use purser_wire::payload::{Failure, Kind, json, untag};
+use purser_wire::tags::proxy::{AGENTS_BEGIN, TOOLS_BEGIN};
+use purser_wire::{Request, Server};
+
+use crate::begin::Begin;
+use crate::door::Door;
+use crate::process::Init;
+use crate::program::Program;
+
+struct Connection {
+    init: Rc<Init>,
+    boot: Boot,
+    door: Door,
+    /// A begin is being answered, or was answered with Begun.
+    taken: Cell<bool>,
+}
+
+/// Serves the link until it closes or the begin scope ends, and returns the status to exit with.
+pub(crate) async fn serve(mut server: Server, init: Rc<Init>, boot: Boot) -> u8 {
+    let connection = Connection { init, boot, door: Door::default(), taken: Cell::new(false) };
+    let mut scopes = FuturesUnordered::new();
+    loop {
+        tokio::select! {
+            biased;
+            Some(ended) = scopes.next() => if let Some(status) = ended {
+                server.flushed().await;
+                return status;
+            },
+            request = server.next() => match request {
+                Some(request) => scopes.push(connection.answer(request)),
+                None => return 0,
+            },
+        }
+    }
+}
+
+impl Connection {
+    /// Returns a status if this was the scope that began.
+    async fn answer(&self, Request { payload, scope, mut events }: Request) -> Option<u8> {
+        let (kind, body) = match untag(&payload)? {
+            (AGENTS_BEGIN, body) => (Kind::Agent, body),
+            (TOOLS_BEGIN, body) => (Kind::Tool, body),
+            _ => return None,
+        };
+        let request: BeginRequest = serde_json::from_slice(&body).ok()?;
+        let refuse = |failure| scope.respond(BeginResponse::Error(json(&failure)).encode(kind));
+        if self.taken.replace(true) {
+            refuse(Failure::new("begun", "this connection has begun already"));
+            return None;
+        }
+
+        let start = async {
+            let started = Program::start(self.init.clone(), &self.boot, &self.door, kind, request);
+            let started = started.await;
+            // The scope has now passed on every channel that was opened so far.
+            scope.flushed().await;
+            started
+        };
+        // Dropping a channel is its bare finish.
+        let started = tokio::select! {
+            biased;
+            _ = events.by_ref().count() => return None,
+            started = start => started,
+        };
+        while events.next().now_or_never().flatten().is_some() {}
+
+        match started {
+            Ok((program, begun)) => {
+                scope.respond(BeginResponse::Begun(json(&begun)).encode(kind));
+                self.door.begun(kind, &scope);
+                Begin::run(kind, scope, events, program).await
+            }
+            Err(failure) => {
+                self.init.kill_all().await;
+                self.taken.set(false);
+                refuse(failure);
+                None
+            }
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The HTTP port on the container's loopback through which a program reaches out.
+
+use std::cell::{Cell, OnceCell};
+use std::io;
+use std::net::Ipv4Addr;
+use std::rc::Rc;
+
+use hyper::StatusCode;
+use purser_mcp::remote::Channels;
+use purser_mcp::{Server, front};
+use purser_wire::Scope;
+use purser_wire::payload::Kind;
+use purser_wire::tags::Tags;
+use tokio::net::TcpListener;
+
+pub(crate) const PORT: u16 = 80;
+
+/// Where an agent finds its tools.
+pub(crate) const MCP_URL: &str = "http://127.0.0.1:80/mcp";
+
+#[derive(Default)]
+pub(crate) struct Door {
+    is_open: Cell<bool>,
+    /// Set at Begun; `None` for a tool.
+    tools: Rc<OnceCell<Option<Rc<dyn Server>>>>,
+}
+
+impl Door {
+    /// Takes the port before the program can.
+    pub(crate) async fn open(&self) -> io::Result<()> {
+        if self.is_open.get() {
+            return Ok(());
+        }
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PORT)).await?;
+        self.is_open.set(true);
+        let tools = self.tools.clone();
+        actix::spawn(front::listen(listener, move |request| {
+            let tools = tools.get().cloned();
+            async move {
+                let (status, why) = match (request.uri().path(), tools) {
+                    ("/mcp", Some(Some(tools))) => return front::serve_http(request, tools).await,
+                    ("/mcp", Some(None)) => (StatusCode::FORBIDDEN, "a tool cannot call tools"),
+                    ("/mcp", None) => (StatusCode::SERVICE_UNAVAILABLE, "answer /register first"),
+                    _ => (StatusCode::NOT_FOUND, "the MCP endpoint is /mcp"),
+                };
+                front::refusal(status, why)
+            }
+        }));
+        Ok(())
+    }
+
+    pub(crate) fn begun(&self, kind: Kind, scope: &Scope) {
+        self.tools.get_or_init(|| match kind {
+            Kind::Agent => Some(Rc::new(Channels::new(scope.clone(), Tags::begin_proxy(kind)))),
+            Kind::Tool => None,
+        });
+    }
+}

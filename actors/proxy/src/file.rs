@@ -1,0 +1,46 @@
+//! Reading a file that the program may have replaced with anything.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+
+/// The most that a secret's file or the image's description may hold.
+pub(crate) const MAX_FILE: usize = 1 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ReadError {
+    #[error("is missing")]
+    Missing,
+    #[error("is not a regular file")]
+    Irregular,
+    #[error("is larger than {} MiB", MAX_FILE >> 20)]
+    TooLarge,
+    #[error("is not UTF-8")]
+    NotText,
+    #[error("cannot be read: {0}")]
+    Other(#[from] io::Error),
+}
+
+/// Never waits for a FIFO, a device or a lease.
+pub(crate) fn read_text(folder: impl AsFd, name: &str, flags: OFlags) -> Result<String, ReadError> {
+    let flags = flags | OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = match rustix::fs::openat(folder, name, flags, Mode::empty()) {
+        Ok(file) => File::from(file),
+        Err(Errno::NOENT) => return Err(ReadError::Missing),
+        Err(Errno::LOOP | Errno::NXIO) => return Err(ReadError::Irregular),
+        Err(error) => return Err(ReadError::Other(error.into())),
+    };
+    let metadata = file.metadata()?;
+    if !metadata.is_file() {
+        return Err(ReadError::Irregular);
+    }
+    let limit = MAX_FILE as u64 + 1;
+    let mut contents = Vec::with_capacity(metadata.len().min(limit) as usize + 1);
+    if file.take(limit).read_to_end(&mut contents)? > MAX_FILE {
+        return Err(ReadError::TooLarge);
+    }
+    String::from_utf8(contents).map_err(|_| ReadError::NotText)
+}

@@ -1,0 +1,224 @@
+//! Keeps secrets' values out of text that leaves the container as a log line or an error.
+
+use std::cell::OnceCell;
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::ops::Range;
+
+use aho_corasick::BuildError;
+use aho_corasick::automaton::Automaton;
+use aho_corasick::nfa::contiguous::NFA;
+use purser_wire::payload::secret::Secret;
+use serde_json::Value;
+
+const MASK: &str = "[secret]";
+
+/// Masking shorter values, or shorter parts of one, would garble ordinary text.
+const MIN_VALUE: usize = 4;
+const MIN_PART: usize = 8;
+
+/// Long values are sought in pieces, so that one is masked even where it is cut off.
+const PIECE: usize = 64;
+
+/// How many of one secret's earlier values are kept, and how many bytes of them.
+const EARLIER_VALUES: usize = 64;
+const EARLIER_BYTES: usize = 64 << 10;
+
+#[derive(Default)]
+pub(super) struct Scrubber {
+    /// Each secret's values, the latest first.
+    values: HashMap<String, VecDeque<Secret>>,
+    /// Built when there is text to scrub, so that a quiet program rotates for free.
+    finder: OnceCell<Result<NFA, BuildError>>,
+}
+
+impl Scrubber {
+    /// Says whether it is time to [`forget`](Self::forget).
+    pub(super) fn remember(&mut self, name: &str, value: &Secret) -> bool {
+        let values = self.values.entry(name.to_owned()).or_default();
+        if values.front() == Some(value) {
+            return false;
+        }
+        match values.iter().position(|known| known == value) {
+            Some(place) => drop(values.remove(place)),
+            None => drop(self.finder.take()),
+        }
+        values.push_front(value.clone());
+        values.len() > 2 * worth_keeping(values)
+    }
+
+    /// Drops the oldest values.
+    pub(super) fn forget(&mut self) {
+        self.values.values_mut().for_each(|values| values.truncate(worth_keeping(values)));
+        self.finder.take();
+    }
+
+    /// `cut` says that the text had more, so that it may end inside a value.
+    pub(super) fn text(&self, text: &[u8], cut: bool) -> String {
+        let Some(found) = self.find(text) else { return MASK.to_owned() };
+        let end = if cut { text.len().saturating_sub(PIECE) } else { text.len() };
+        let mut clean = Vec::with_capacity(end);
+        let mut copied = 0;
+        for range in found.into_iter().take_while(|range| range.start < end) {
+            clean.extend([&text[copied..range.start], MASK.as_bytes()].concat());
+            copied = range.end;
+        }
+        clean.extend(text.get(copied..end).unwrap_or_default());
+        String::from_utf8_lossy(&clean).into_owned() + if cut { "…" } else { "" }
+    }
+
+    pub(super) fn json(&self, value: Value) -> Value {
+        let text = |text: &str| self.text(text.as_bytes(), false);
+        match value {
+            Value::String(string) => text(&string).into(),
+            Value::Number(number) if text(&number.to_string()).contains(MASK) => MASK.into(),
+            Value::Array(items) => items.into_iter().map(|item| self.json(item)).collect(),
+            Value::Object(members) => {
+                members.into_iter().map(|(name, item)| (text(&name), self.json(item))).collect()
+            }
+            other => other,
+        }
+    }
+
+    /// What to mask, in order and merged. `None` if that cannot be told.
+    fn find(&self, text: &[u8]) -> Option<Vec<Range<usize>>> {
+        let mut ranges: Vec<Range<usize>> = Vec::new();
+        if self.values.is_empty() {
+            return Some(ranges);
+        }
+        let finder = self.finder.get_or_init(|| NFA::new(self.patterns())).as_ref().ok()?;
+        for found in finder.try_find_overlapping_iter(text.into()).ok()? {
+            // Matches come in the order of their ends.
+            let mut range = found.range();
+            while let Some(last) = ranges.pop_if(|last| last.end >= range.start) {
+                range.start = range.start.min(last.start);
+            }
+            ranges.push(range);
+        }
+        Some(ranges)
+    }
+
+    fn patterns(&self) -> BTreeSet<Vec<u8>> {
+        let mut patterns = BTreeSet::new();
+        for value in self.values.values().flatten() {
+            let text = value.expose_text();
+            let mut parts = Vec::new();
+            add_parts(&text, &mut parts);
+            parts.retain(|part| part.len() >= MIN_PART);
+            parts.extend(Some(text.trim().to_owned()).filter(|whole| whole.len() >= MIN_VALUE));
+            for spelling in parts.into_iter().flat_map(spellings) {
+                let bytes = spelling.as_bytes();
+                let pieces = bytes.chunks_exact(PIECE).chain(bytes.rchunks(PIECE).next());
+                patterns.extend(pieces.map(<[u8]>::to_vec));
+            }
+        }
+        patterns
+    }
+}
+
+fn worth_keeping(values: &VecDeque<Secret>) -> usize {
+    let mut bytes = 0;
+    let earlier = values.iter().skip(2).take(EARLIER_VALUES).take_while(|value| {
+        bytes += value.expose_json().len();
+        bytes <= EARLIER_BYTES
+    });
+    2 + earlier.count()
+}
+
+/// A text's lines and, if it is JSON, those of its strings.
+fn add_parts(text: &str, parts: &mut Vec<String>) {
+    parts.extend(text.lines().map(|line| line.trim().to_owned()));
+    let mut pending = Vec::from_iter(serde_json::from_str(text).ok());
+    while let Some(value) = pending.pop() {
+        match value {
+            Value::String(leaf) => add_parts(&leaf, parts),
+            Value::Array(items) => pending.extend(items),
+            Value::Object(members) => pending.extend(members.into_values()),
+            _ => {}
+        }
+    }
+}
+
+/// A text as it is, and as the usual JSON encoders write it.
+fn spellings(text: String) -> [String; 4] {
+    let quoted = Value::from(text.as_str()).to_string();
+    let escaped = quoted[1..quoted.len() - 1].to_owned();
+    let mut ascii = String::new();
+    for unit in escaped.encode_utf16() {
+        match u8::try_from(unit) {
+            Ok(byte) if byte.is_ascii() => ascii.push(byte.into()),
+            _ => ascii.push_str(&format!("\\u{unit:04x}")),
+        }
+    }
+    [text, ascii.replace('/', "\\/"), escaped, ascii]
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    fn holding(values: &[&str]) -> Scrubber {
+        let mut scrubber = Scrubber::default();
+        for value in values {
+            scrubber.remember("TOKEN", &Secret::from_text(value));
+        }
+        scrubber
+    }
+
+    fn scrubbed(value: &str, text: &str) -> String {
+        holding(&[value]).text(text.as_bytes(), false)
+    }
+
+    #[test]
+    fn a_value_is_masked_however_json_escapes_it() {
+        for text in [r#"a"é/b"#, r#"a\"é/b"#, r#"a\"\u00e9/b"#, r#"a\"\u00e9\/b"#] {
+            assert_eq!(scrubbed(r#"a"é/b"#, &format!("<{text}>")), "<[secret]>");
+        }
+    }
+
+    #[test]
+    fn each_line_of_a_value_and_each_string_of_a_json_value_is_masked() {
+        assert_eq!(scrubbed("first-line\r\nsecond-line\n", "a second-line"), "a [secret]");
+        let login = r#"{"type":"oauth","tokens":[{"refresh":"r-12345678"}]}"#;
+        assert_eq!(scrubbed(login, "oauth: r-12345678"), "oauth: [secret]");
+    }
+
+    #[test]
+    fn values_that_overlap_leave_no_part_of_either() {
+        assert_eq!(holding(&["abcdef", "defghi", "cdef"]).text(b"abcdefghi!", false), "[secret]!");
+    }
+
+    #[test]
+    fn names_strings_and_numbers_of_an_error_are_masked() {
+        let error = json!({ "123456": ["pin 123456", 123456, 7] });
+        let clean = json!({ "[secret]": ["pin [secret]", "[secret]", 7] });
+        assert_eq!(holding(&["123456"]).json(error), clean);
+    }
+
+    #[test]
+    fn endless_rotation_keeps_a_bounded_history_and_every_other_secret() {
+        let mut scrubber = Scrubber::default();
+        scrubber.remember("FIXED", &Secret::from_text("fixed-value"));
+        for turn in 0..1000 {
+            if scrubber.remember("TOKEN", &Secret::from_text(&format!("token-{turn:04}"))) {
+                scrubber.forget();
+            }
+        }
+        let clean = scrubber.text(b"fixed-value token-0000 token-0950", false);
+        assert_eq!(clean, "[secret] token-0000 [secret]");
+    }
+
+    proptest! {
+        #[test]
+        fn nothing_of_a_value_survives_wherever_its_line_is_cut(
+            value in "[A-Z]{4,300}", before in "[a-z]{0,99}", keep in 0..500usize,
+        ) {
+            let line = format!("{before}{value}tail");
+            let kept = &line.as_bytes()[..keep.min(line.len())];
+            let clean = holding(&[&value]).text(kept, kept.len() < line.len());
+            prop_assert!(!clean.contains(char::is_uppercase), "{clean}");
+        }
+    }
+}

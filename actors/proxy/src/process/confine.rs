@@ -1,0 +1,141 @@
+//! What a new process gives up between `fork` and `exec`.
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::Arc;
+
+use purser_wire::payload::boot::Boot;
+use rustix::fs::{Gid, Mode, OFlags, Uid};
+use rustix::io::Errno;
+use rustix::thread::{self, CapabilitySet, UnshareFlags};
+use seccompiler::BpfProgram;
+
+use super::seccomp;
+
+/// What ordinary images need in order to set up their files and change to a user of their own.
+const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SETPCAP)
+    .union(CapabilitySet::NET_BIND_SERVICE);
+
+/// The program's user, as the proxy's namespace numbers it.
+#[derive(Clone, Copy)]
+pub(crate) struct Owner {
+    pub(crate) uid: Uid,
+    pub(crate) gid: Gid,
+}
+
+impl Owner {
+    pub(crate) fn of(boot: &Boot) -> Self {
+        if boot.only_root_is_mapped {
+            return Self { uid: Uid::ROOT, gid: Gid::ROOT };
+        }
+        Self { uid: Uid::from_raw(boot.user.uid), gid: Gid::from_raw(boot.user.gid) }
+    }
+
+    pub(crate) fn give(self, file: impl AsFd) -> io::Result<()> {
+        Ok(rustix::fs::fchown(file, Some(self.uid), Some(self.gid))?)
+    }
+}
+
+enum Identity {
+    /// Root, in a namespace that has no one else.
+    Unchanged,
+    Switched(Owner, Vec<Gid>),
+    /// The only mapped user, under other numbers in a namespace of its own.
+    Nested {
+        uid_map: String,
+        gid_map: String,
+    },
+}
+
+/// Prepared ahead, since a forked child should not allocate.
+pub(super) struct Confinement {
+    identity: Identity,
+    filters: [BpfProgram; 2],
+}
+
+impl Confinement {
+    pub(super) fn new(boot: &Boot) -> Result<Arc<Self>, seccompiler::BackendError> {
+        let user = &boot.user;
+        let identity = match (boot.only_root_is_mapped, user.uid, user.gid) {
+            (true, 0, 0) => Identity::Unchanged,
+            (true, uid, gid) => {
+                Identity::Nested { uid_map: format!("{uid} 0 1"), gid_map: format!("{gid} 0 1") }
+            }
+            (false, ..) => Identity::Switched(
+                Owner::of(boot),
+                user.groups.iter().copied().map(Gid::from_raw).collect(),
+            ),
+        };
+        Ok(Arc::new(Self { identity, filters: seccomp::filters()? }))
+    }
+
+    #[expect(unsafe_code)]
+    pub(super) fn impose_on(self: Arc<Self>, command: &mut Command) {
+        // SAFETY: `enter` only makes system calls, and the proxy has one thread.
+        unsafe { command.pre_exec(move || self.enter()) };
+    }
+
+    fn enter(&self) -> io::Result<()> {
+        rustix::process::setsid()?;
+        // When memory runs out the program goes, and the proxy lives to hand its secrets back.
+        write(c"/proc/self/oom_score_adj", "1000")?;
+        if let Identity::Nested { uid_map, gid_map } = &self.identity {
+            nest(uid_map, gid_map)?;
+        }
+        limit_capabilities()?;
+        if let Identity::Switched(Owner { uid, gid }, groups) = &self.identity {
+            thread::set_thread_groups(groups)?;
+            thread::set_thread_res_gid(*gid, *gid, *gid)?;
+            thread::set_thread_res_uid(*uid, *uid, *uid)?;
+        }
+        // This also sets no-new-privileges.
+        self.filters.iter().try_for_each(|filter| {
+            seccompiler::apply_filter(filter).map_err(|_| io::Error::last_os_error())
+        })
+    }
+}
+
+/// Mapping the outer root takes CAP_SETFCAP at the time of the `unshare`.
+///
+/// The child holds a copy of the proxy's memory, so it stays undumpable. That leaves its map files
+/// to the outer root, which it still is.
+#[expect(unsafe_code)]
+fn nest(uid_map: &str, gid_map: &str) -> io::Result<()> {
+    // SAFETY: only unsharing the table of descriptors is unsound, and this does not.
+    unsafe { thread::unshare_unsafe(UnshareFlags::NEWUSER) }?;
+    write(c"/proc/self/setgroups", "deny")?;
+    write(c"/proc/self/gid_map", gid_map)?;
+    write(c"/proc/self/uid_map", uid_map)
+}
+
+/// After `exec`, root has the bounding and inheritable sets, and another user the ambient set,
+/// which cannot exceed the inheritable one.
+fn limit_capabilities() -> io::Result<()> {
+    let all = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
+    for capability in all.filter(|capability| !CAPABILITIES.contains(*capability)) {
+        match thread::remove_capability_from_bounding_set(capability) {
+            // Past the last one that this kernel has.
+            Err(Errno::INVAL) => break,
+            result => result?,
+        }
+    }
+    let mut sets = thread::capabilities(None)?;
+    sets.inheritable = CapabilitySet::empty();
+    Ok(thread::set_capabilities(None, sets)?)
+}
+
+fn write(path: &CStr, text: &str) -> io::Result<()> {
+    let file = rustix::fs::open(path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+    rustix::io::write(file, text.as_bytes())?;
+    Ok(())
+}

@@ -1,0 +1,218 @@
+//! The container's processes, as PID 1 sees them: started, reaped, frozen and killed.
+
+mod confine;
+mod launch;
+mod seccomp;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::time::Duration;
+use std::{fmt, fs, io};
+
+use rustix::io::Errno;
+use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions, WaitStatus};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, timeout};
+
+pub(crate) use self::confine::Owner;
+pub(crate) use self::launch::{Launch, LaunchError, Stream};
+
+/// How long a process that is stuck in the kernel is waited for. With the signal pending, it runs
+/// no more of its own code anyway.
+const SIGNAL_PATIENCE: Duration = Duration::from_secs(2);
+
+/// A dying program's sockets close a moment before it can be reaped.
+pub(crate) const DYING: Duration = Duration::from_millis(200);
+
+/// How a process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Exit {
+    Status(u8),
+    Signal(u8),
+}
+
+impl Exit {
+    pub(crate) const KILLED: Self = Self::Signal(libc::SIGKILL as u8);
+
+    /// The status that a shell would report.
+    pub(crate) fn code(self) -> u8 {
+        match self {
+            Self::Status(status) => status,
+            Self::Signal(signal) => 128 + signal,
+        }
+    }
+}
+
+impl From<WaitStatus> for Exit {
+    fn from(status: WaitStatus) -> Self {
+        match status.terminating_signal() {
+            Some(signal) => Self::Signal(signal as u8),
+            None => Self::Status(status.exit_status().unwrap_or_default() as u8),
+        }
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Status(status) => write!(f, "exited with status {status}"),
+            Self::Signal(signal) => write!(f, "was killed by signal {signal}"),
+        }
+    }
+}
+
+/// Something that ends once, and that any number of tasks wait for.
+#[derive(Clone, Default)]
+pub(crate) struct Life(watch::Sender<Option<Exit>>);
+
+impl Life {
+    pub(crate) fn end(&self, exit: Exit) {
+        self.0.send_modify(|ended| *ended = ended.or(Some(exit)));
+    }
+
+    pub(crate) fn exit(&self) -> Option<Exit> {
+        *self.0.borrow()
+    }
+
+    pub(crate) async fn ended(&self) -> Exit {
+        let mut changes = self.0.subscribe();
+        loop {
+            match self.exit() {
+                Some(exit) => return exit,
+                None => drop(changes.changed().await),
+            }
+        }
+    }
+}
+
+/// The powers of PID 1. No other process can make one, so "every process" never means the host's.
+pub(crate) struct Init {
+    children: RefCell<HashMap<Pid, Life>>,
+    child_changed: Notify,
+}
+
+impl Init {
+    /// Shields this process from the program, and starts to reap.
+    ///
+    /// The kernel gives PID 1 only those of its namespace's signals that it has a handler for. The
+    /// one handler here is for SIGCHLD, of which a false one is harmless.
+    pub(crate) fn claim() -> anyhow::Result<Rc<Self>> {
+        anyhow::ensure!(process::getpid().is_init(), "it runs only as PID 1 of a container");
+        // Closes this process's memory, environment and descriptors to a program of the same user.
+        process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+        drop_fault_handlers();
+        let mut changes = signal(SignalKind::child())?;
+        let init = Rc::new(Self { children: RefCell::default(), child_changed: Notify::new() });
+        let reaper = init.clone();
+        actix::spawn(async move {
+            while changes.recv().await.is_some() {
+                reaper.reap();
+                reaper.child_changed.notify_waiters();
+            }
+        });
+        Ok(init)
+    }
+
+    /// Call before the next `await` after the spawn, or the child may be reaped as an orphan.
+    fn adopt(&self, child: &std::process::Child) -> Life {
+        self.children.borrow_mut().entry(Pid::from_child(child)).or_default().clone()
+    }
+
+    /// Reaps the dead, and says whether any process is left.
+    pub(crate) fn reap(&self) -> bool {
+        loop {
+            match process::wait(WaitOptions::NOHANG) {
+                Ok(Some((pid, status))) => {
+                    if let Some(life) = self.children.borrow_mut().remove(&pid) {
+                        life.end(status.into());
+                    }
+                }
+                Ok(None) => return true,
+                Err(Errno::INTR) => {}
+                Err(_) => return false,
+            }
+        }
+    }
+
+    /// Kills every other process, and waits until they are gone.
+    pub(crate) async fn kill_all(&self) {
+        self.signal_until(Signal::KILL, || !self.reap()).await;
+    }
+
+    /// Stops every other process, and waits until each of their threads has stopped.
+    pub(crate) async fn freeze(&self) {
+        self.signal_until(Signal::STOP, || all_are_still().unwrap_or(false)).await;
+    }
+
+    pub(crate) fn thaw(&self) {
+        self.signal_all(Signal::CONT);
+    }
+
+    async fn signal_until(&self, signal: Signal, done: impl Fn() -> bool) {
+        let deadline = Instant::now() + SIGNAL_PATIENCE;
+        while self.signal_all(signal) && Instant::now() < deadline {
+            // A process needs the processor to act on a signal, and then takes microseconds.
+            for _ in 0..3 {
+                std::thread::yield_now();
+                if done() {
+                    return;
+                }
+            }
+            // Only this process's own children announce that they have stopped.
+            timeout(Duration::from_millis(1), self.child_changed.notified()).await.ok();
+        }
+    }
+
+    /// `kill(-1, signal)`. Says whether there was any process to signal.
+    fn signal_all(&self, signal: Signal) -> bool {
+        process::kill_process_group(Pid::INIT, signal).is_ok()
+    }
+}
+
+/// Rust's runtime handles these two on a small stack, which a burst of false ones can overflow.
+#[expect(unsafe_code)]
+fn drop_fault_handlers() {
+    for fault in [libc::SIGSEGV, libc::SIGBUS] {
+        // SAFETY: the default action runs no code here. A real fault still ends the process.
+        unsafe { libc::signal(fault, libc::SIG_DFL) };
+    }
+}
+
+fn all_are_still() -> io::Result<bool> {
+    for process in fs::read_dir("/proc")? {
+        let process = process?;
+        let pid = process.file_name().to_str().and_then(|name| name.parse::<u32>().ok());
+        if pid.is_none_or(|pid| pid == 1) {
+            continue;
+        }
+        // What cannot be read has ended meanwhile.
+        for thread in fs::read_dir(process.path().join("task")).into_iter().flatten().flatten() {
+            if fs::read(thread.path().join("stat")).is_ok_and(|stat| may_run(&stat)) {
+                return Ok(false);
+            }
+        }
+    }
+    Ok(true)
+}
+
+/// Reads the state in a `stat` file, which follows a name that may hold anything.
+///
+/// A thread in state D never reaches T while it waits for a stopped child of `vfork`. It meets the
+/// pending stop on its way out of the kernel.
+fn may_run(stat: &[u8]) -> bool {
+    let after_name = stat.rsplit(|byte| *byte == b')').next().unwrap_or_default();
+    matches!(after_name.get(1), Some(b'R' | b'S'))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_cannot_pass_for_stopped_by_its_name() {
+        assert!(may_run(b"7 (a) T (b) R 1 7"));
+        assert!(!may_run(b"7 (a) R (b) T 1 7"));
+    }
+}

@@ -1,0 +1,56 @@
+//! An agent's loops.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use purser_wire::Scope;
+use purser_wire::payload::agent::{Chunk, Message};
+use purser_wire::payload::begin::BeginResponse;
+use purser_wire::payload::{Failure, Kind, json};
+
+use super::{native, stock};
+
+#[derive(Clone)]
+pub(crate) enum Agent {
+    Stock(Rc<stock::Command>),
+    Native(Rc<native::Agent>),
+}
+
+impl Agent {
+    /// Asks for a loop. What it returns runs the loop, and sends nothing until it is polled.
+    pub(crate) async fn start_loop(
+        self,
+        messages: Vec<Message>,
+        chunks: Chunks,
+    ) -> Result<LocalBoxFuture<'static, ()>, Failure> {
+        match self {
+            Self::Stock(command) => {
+                Ok(command.run(stock::Prompt::of(messages)?, chunks).boxed_local())
+            }
+            Self::Native(agent) => {
+                let events = agent.start_loop(&messages).await?;
+                Ok(agent.relay(events, chunks).boxed_local())
+            }
+        }
+    }
+}
+
+/// Where a loop's output goes. Each send waits for the link, so an agent cannot outrun its reader.
+pub(crate) struct Chunks(pub(crate) Scope);
+
+impl Chunks {
+    pub(super) async fn send_raw(&self, chunk: Bytes) {
+        self.0.respond(BeginResponse::Chunk(chunk).encode(Kind::Agent));
+        self.0.flushed().await;
+    }
+
+    pub(super) async fn send(&self, chunk: Chunk) {
+        self.send_raw(json(&chunk)).await;
+    }
+
+    pub(super) async fn fail(&self, message: Failure) {
+        self.send(Chunk::Notification { is_fatal: true, message }).await;
+    }
+}

@@ -1,0 +1,127 @@
+//! The image's program: a native one, or a stock one behind the adapter that plays its part.
+
+mod agent;
+mod native;
+mod stock;
+mod tool;
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::LocalBoxFuture;
+use purser_mcp::Server;
+use purser_mcp::raw::Object;
+use purser_wire::payload::adapter::{self, Entry, RESERVED_MEMBER};
+use purser_wire::payload::begin::{BeginRequest, Begun};
+use purser_wire::payload::boot::Boot;
+use purser_wire::payload::secret::{Declaration, Values};
+use purser_wire::payload::{Failure, Kind};
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
+
+pub(crate) use self::agent::{Agent, Chunks};
+use crate::door::{self, Door};
+use crate::output::Output;
+use crate::process::{Init, Launch, Life};
+
+/// A program that holds its arguments.
+pub(crate) struct Program {
+    pub(crate) declaration: Declaration,
+    pub(crate) holder: Rc<dyn Holder>,
+    pub(crate) role: Role,
+    /// Ends when the program has. Every other process is then killed.
+    pub(crate) life: Life,
+    pub(crate) init: Rc<Init>,
+    pub(crate) output: Rc<Output>,
+}
+
+pub(crate) enum Role {
+    Tool(Rc<dyn Server>),
+    Agent(Agent),
+}
+
+/// The side of a program that holds secrets. Only one of its futures runs at a time, and its
+/// errors are the proxy's own words.
+pub(crate) trait Holder {
+    /// Hands over a value for each declared name.
+    fn feed(self: Rc<Self>, values: Values) -> LocalBoxFuture<'static, Result<(), Failure>>;
+
+    /// Takes back every rotating value.
+    fn collect(self: Rc<Self>) -> LocalBoxFuture<'static, Result<Values, Failure>>;
+
+    /// Whichever rotating values can be had before a stop.
+    fn salvage(self: Rc<Self>) -> LocalBoxFuture<'static, Values>;
+
+    /// The rotating values that are known to have changed since they were fed or last returned.
+    fn rotated(&self) -> Values {
+        Values::new()
+    }
+
+    /// Resolves when [`rotated`](Self::rotated) may have something new. It may run beside the others.
+    fn written(self: Rc<Self>) -> LocalBoxFuture<'static, ()> {
+        Box::pin(std::future::pending())
+    }
+}
+
+impl Program {
+    /// The error is the begin's refusal. It may leave processes running.
+    pub(crate) async fn start(
+        init: Rc<Init>,
+        boot: &Boot,
+        door: &Door,
+        kind: Kind,
+        mut request: BeginRequest,
+    ) -> Result<(Self, Begun), Failure> {
+        let entry = read_entry(&request.arguments)?;
+        let mut launch = Launch::prepare(init, Rc::default(), boot, entry.as_ref())
+            .map_err(|error| Failure::new("program", error))?;
+        if kind == Kind::Agent {
+            launch.env.insert("PURSER_MCP_URL".into(), door::MCP_URL.into());
+        }
+        // A stock tool has no use for the door, and many an image serves on its port.
+        let program = entry.as_ref().map(|entry| &entry.program);
+        if !matches!(program, Some(adapter::Program::Http { port: door::PORT, .. })) {
+            door.open().await.map_err(|error| {
+                Failure::new("proxy", format!("cannot listen on port {}: {error}", door::PORT))
+            })?;
+        }
+        match entry {
+            None => native::start(launch, kind, request, None).await,
+            Some(Entry {
+                program: adapter::Program::Native { arguments },
+                start_timeout_ms,
+                ..
+            }) => {
+                request.arguments = raw(&arguments);
+                let patience = start_timeout_ms.map(Duration::from_millis);
+                native::start(launch, kind, request, patience).await
+            }
+            Some(entry) => stock::start(launch, kind, entry),
+        }
+    }
+}
+
+fn read_entry(arguments: &RawValue) -> Result<Option<Entry>, Failure> {
+    let arguments = Object::parse(arguments.get().as_bytes()).unwrap_or_default();
+    let entry = arguments.raw(RESERVED_MEMBER).map(|entry| serde_json::from_str(entry.get()));
+    entry.transpose().map_err(|error| {
+        Failure::new("program", format!("the argument {RESERVED_MEMBER:?} is reserved: {error}"))
+    })
+}
+
+fn raw(value: &impl Serialize) -> Box<RawValue> {
+    to_raw_value(value).expect("payload types serialize")
+}
+
+/// An error about a secret, which names it and holds nothing of its value.
+fn secret_failure(name: &str, problem: impl std::fmt::Display) -> Failure {
+    Failure::new("secrets", format!("secret {name:?} {problem}"))
+}
+
+/// The declared secrets' values, and no others.
+pub(crate) fn declared(declaration: &Declaration, mut values: Values) -> Result<Values, Failure> {
+    let take = |name: &String| {
+        values.swap_remove_entry(name).ok_or_else(|| secret_failure(name, "is not in the feed"))
+    };
+    declaration.keys().map(take).collect()
+}

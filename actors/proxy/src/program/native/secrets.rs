@@ -1,0 +1,74 @@
+//! The two secrets calls. What a program says in their errors may hold a value, and is not read.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
+use purser_wire::payload::secret::{Declaration, Mode, Values, decode_values};
+use purser_wire::payload::{Failure, json};
+
+use super::http::Port;
+use crate::program::{Holder, secret_failure};
+
+pub(super) struct Secrets {
+    port: Rc<Port>,
+    rotating: Vec<String>,
+}
+
+impl Secrets {
+    pub(super) fn new(port: Rc<Port>, declaration: &Declaration) -> Self {
+        let rotating = declaration.iter().filter(|(_, mode)| **mode == Mode::Rotating);
+        Self { port, rotating: rotating.map(|(name, _)| name.clone()).collect() }
+    }
+
+    async fn call(&self, path: &str, body: Bytes) -> Result<Bytes, String> {
+        match self.port.call_again(path, body).await {
+            Ok(answer) if answer.status().is_success() => Ok(answer.into_body()),
+            Ok(answer) => Err(format!("the program answered {path} with {}", answer.status())),
+            Err(error) => Err(format!("the program did not answer {path}: {error}")),
+        }
+    }
+
+    /// The rotating values that the program gives, in their declared order.
+    async fn ask(&self) -> Result<Values, String> {
+        let names = json(&serde_json::json!({ "names": self.rotating }));
+        let mut given = decode_values(&self.call("/secrets/collect", names).await?)
+            .ok_or("the program's answer to /secrets/collect is not a JSON object")?;
+        Ok(self.rotating.iter().filter_map(|name| given.swap_remove_entry(name)).collect())
+    }
+}
+
+impl Holder for Secrets {
+    fn feed(self: Rc<Self>, values: Values) -> LocalBoxFuture<'static, Result<(), Failure>> {
+        Box::pin(async move {
+            if !values.is_empty() {
+                let taken = self.call("/secrets", json(&values)).await;
+                taken.map_err(|why| Failure::new("secrets", why))?;
+            }
+            Ok(())
+        })
+    }
+
+    fn collect(self: Rc<Self>) -> LocalBoxFuture<'static, Result<Values, Failure>> {
+        Box::pin(async move {
+            let (values, why) = match self.ask().await {
+                Ok(values) => (values, "the program's answer to /secrets/collect lacks it".into()),
+                Err(why) => (Values::new(), why),
+            };
+            match self.rotating.iter().find(|name| !values.contains_key(*name)) {
+                Some(name) => Err(secret_failure(name, format!("cannot be collected: {why}"))),
+                None => Ok(values),
+            }
+        })
+    }
+
+    fn salvage(self: Rc<Self>) -> LocalBoxFuture<'static, Values> {
+        Box::pin(async move {
+            if self.rotating.is_empty() {
+                Values::new()
+            } else {
+                self.ask().await.unwrap_or_default()
+            }
+        })
+    }
+}

@@ -1,0 +1,130 @@
+//! A stock agent: a command that is run once for each message.
+
+use std::rc::Rc;
+
+use purser_wire::payload::Failure;
+use purser_wire::payload::agent::{Chunk, Message};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::unix::pipe::Receiver;
+
+use super::secrets::Secrets;
+use crate::process::{Exit, Launch, Life, Stream};
+use crate::program::Chunks;
+
+const READ_SIZE: usize = 16 << 10;
+
+/// Text blocks, each with the key of its message.
+pub(in crate::program) struct Prompt(Vec<(String, String)>);
+
+impl Prompt {
+    /// Refuses what a command could only be given by leaving something out.
+    pub(in crate::program) fn of(messages: Vec<Message>) -> Result<Self, Failure> {
+        let mut blocks = Vec::new();
+        for Message { key, content } in messages {
+            for block in content {
+                let text = block["text"].as_str().filter(|_| block["type"] == "text");
+                let refusal =
+                    || Failure::new("agent", "this agent takes only text; send text blocks");
+                blocks.push((key.clone(), text.ok_or_else(refusal)?.to_owned()));
+            }
+        }
+        Ok(Self(blocks))
+    }
+}
+
+pub(crate) struct Command {
+    pub(super) launch: Launch,
+    pub(super) secrets: Rc<Secrets>,
+}
+
+impl Command {
+    pub(in crate::program) async fn run(self: Rc<Self>, Prompt(blocks): Prompt, chunks: Chunks) {
+        let input = blocks.iter().map(|(_, text)| text.as_str()).collect::<Vec<_>>().join("\n");
+        for (key, text) in blocks {
+            chunks.send(Chunk::UserTextContent { key, text }).await;
+        }
+        let since = self.launch.output.mark();
+        let failure = match self.execute(input, &chunks).await {
+            Ok(Exit::Status(0)) => return,
+            Ok(exit) => {
+                let failure = self.launch.output.failure(format!("the command {exit}"), since);
+                failure.with("status", exit.code())
+            }
+            Err(failure) => failure,
+        };
+        chunks.fail(failure).await;
+    }
+
+    async fn execute(&self, input: String, chunks: &Chunks) -> Result<Exit, Failure> {
+        let stopping = || Failure::new("program", "the container is stopping");
+        let environment = self.secrets.environment().ok_or_else(stopping)?;
+        let (process, Stream { mut stdin, mut stdout }) =
+            self.launch.start_piped(&environment).map_err(|e| Failure::new("program", e))?;
+        let write = async move {
+            // A command need not read its message.
+            stdin.write_all(input.as_bytes()).await.ok();
+            drop(stdin);
+            std::future::pending().await
+        };
+        let exit = tokio::select! {
+            exit = reply(&mut stdout, &process, chunks) => exit,
+            never = write => never,
+        };
+        // What a child in the background prints later belongs to no message.
+        self.launch.output.tap(stdout);
+        Ok(exit)
+    }
+}
+
+/// Streams what is printed until the process ends, though another may still hold the pipe.
+async fn reply(stdout: &mut Receiver, process: &Life, chunks: &Chunks) -> Exit {
+    let mut unsent = Vec::new();
+    let send = async |text: String| {
+        if !text.is_empty() {
+            chunks.send(Chunk::AssistantTextContent { text }).await;
+        }
+    };
+    let exit = loop {
+        unsent.reserve(READ_SIZE);
+        tokio::select! {
+            biased;
+            exit = process.ended() => break exit,
+            Ok(1..) = stdout.read_buf(&mut unsent) => send(take_text(&mut unsent)).await,
+        }
+    };
+    let sent = unsent.len();
+    unsent.resize(sent + rustix::io::ioctl_fionread(&*stdout).unwrap_or(0) as usize, 0);
+    let rest = rustix::io::read(&*stdout, &mut unsent[sent..]).unwrap_or(0);
+    send(String::from_utf8_lossy(&unsent[..sent + rest]).into()).await;
+    exit
+}
+
+/// Leaves behind what may be the start of a character.
+fn take_text(bytes: &mut Vec<u8>) -> String {
+    let unfinished = bytes.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
+    let rest = bytes.split_off(bytes.len() - unfinished);
+    String::from_utf8_lossy(&std::mem::replace(bytes, rest)).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::take_text;
+
+    proptest! {
+        #[test]
+        fn text_is_the_same_however_its_bytes_are_split(
+            text in ".*", junk in any::<Vec<u8>>(), size in 1..9usize,
+        ) {
+            let bytes = [text.as_bytes(), &junk, text.as_bytes()].concat();
+            let (mut unsent, mut sent) = (Vec::new(), String::new());
+            for piece in bytes.chunks(size) {
+                unsent.extend(piece);
+                sent += &take_text(&mut unsent);
+            }
+            sent += &String::from_utf8_lossy(&unsent);
+            prop_assert_eq!(sent, String::from_utf8_lossy(&bytes));
+        }
+    }
+}

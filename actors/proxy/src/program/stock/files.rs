@@ -1,0 +1,179 @@
+//! A secret's file, which the program may rewrite, rename over, or delete and create.
+
+use std::cell::RefCell;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+
+use purser_wire::payload::ContainerPath;
+use purser_wire::payload::secret::Secret;
+use rustix::fs::{AtFlags, Mode, OFlags, inotify};
+use serde::de::IgnoredAny;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use crate::file::{ReadError, read_text};
+use crate::process::Owner;
+
+const UNFINISHED: &str = ".purser-feed";
+
+/// Why a file holds no value.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum NoValue {
+    #[error("was never fed")]
+    NeverFed,
+    #[error("is empty")]
+    Empty,
+    #[error("was JSON and is not any more")]
+    BrokenJson,
+    #[error(transparent)]
+    Unreadable(#[from] ReadError),
+}
+
+/// What was fed, and so what a new value must be.
+#[derive(Clone, Copy)]
+enum Form {
+    Text,
+    /// A string that holds a JSON document.
+    JsonText,
+    /// A JSON value that is no string.
+    Json,
+}
+
+impl Form {
+    fn of(value: &Secret) -> Self {
+        let text = value.expose_text();
+        if !value.expose_json().starts_with('"') {
+            Self::Json
+        } else if document(&text).starts_with(['{', '[']) && is_json(&text) {
+            Self::JsonText
+        } else {
+            Self::Text
+        }
+    }
+
+    fn read(self, text: &str) -> Result<Secret, NoValue> {
+        match self {
+            _ if document(text).is_empty() => Err(NoValue::Empty),
+            Self::Json => Secret::from_json(document(text).as_bytes()).ok_or(NoValue::BrokenJson),
+            Self::JsonText if !is_json(text) => Err(NoValue::BrokenJson),
+            Self::JsonText | Self::Text => Ok(Secret::from_text(text)),
+        }
+    }
+}
+
+fn document(text: &str) -> &str {
+    text.trim_start_matches('\u{feff}').trim()
+}
+
+fn is_json(text: &str) -> bool {
+    serde_json::from_str::<IgnoredAny>(document(text)).is_ok()
+}
+
+/// The last contents that were a value, so that an unchanged file is not parsed again.
+struct Known {
+    form: Form,
+    text: String,
+    value: Secret,
+}
+
+pub(super) struct SecretFile {
+    pub(super) path: ContainerPath,
+    /// Opened before any program runs, so that no link that it makes leads elsewhere.
+    folder: File,
+    name: String,
+    owner: Owner,
+    known: RefCell<Option<Known>>,
+}
+
+impl SecretFile {
+    pub(super) fn open(path: &ContainerPath, owner: Owner) -> io::Result<Self> {
+        let (folder, name) = path.split().ok_or(io::ErrorKind::IsADirectory)?;
+        fs::create_dir_all(folder.to_path_buf())?;
+        let folder = File::open(folder.to_path_buf())?;
+        Ok(Self { path: path.clone(), folder, name: name.into(), owner, known: None.into() })
+    }
+
+    /// Lets the program replace the file, which takes the right to write its folder.
+    pub(super) fn allow_rotation(&self, watcher: &Watcher) -> io::Result<()> {
+        let everyone_may_write = self.folder.metadata()?.mode() & 0o002 != 0;
+        if !everyone_may_write && !self.owner.uid.is_root() {
+            self.owner.give(&self.folder)?;
+        }
+        let finished = inotify::WatchFlags::CLOSE_WRITE | inotify::WatchFlags::MOVED_TO;
+        inotify::add_watch(&watcher.0, self.path.to_path_buf().with_file_name(""), finished)?;
+        Ok(())
+    }
+
+    /// Replaces whatever is there, and follows no link.
+    pub(super) fn write(&self, value: &Secret) -> io::Result<()> {
+        self.known.take();
+        let text = value.expose_text().into_owned();
+        rustix::fs::unlinkat(&self.folder, UNFINISHED, AtFlags::empty()).ok();
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let file = rustix::fs::openat(&self.folder, UNFINISHED, flags, Mode::RUSR | Mode::WUSR)?;
+        self.owner.give(&file)?;
+        File::from(file).write_all(text.as_bytes())?;
+        rustix::fs::renameat(&self.folder, UNFINISHED, &self.folder, &self.name)?;
+        self.known.replace(Some(Known { form: Form::of(value), text, value: value.clone() }));
+        Ok(())
+    }
+
+    pub(super) fn read(&self) -> Result<Secret, NoValue> {
+        let mut known = self.known.borrow_mut();
+        let known = known.as_mut().ok_or(NoValue::NeverFed)?;
+        let text = read_text(&self.folder, &self.name, OFlags::NOFOLLOW)?;
+        if text != known.text {
+            (known.value, known.text) = (known.form.read(&text)?, text);
+        }
+        Ok(known.value.clone())
+    }
+}
+
+/// Notices finished writes in the folders of rotating secrets.
+pub(super) struct Watcher(AsyncFd<OwnedFd>);
+
+impl Watcher {
+    #[expect(unsafe_code)]
+    pub(super) fn new() -> io::Result<Self> {
+        let queue = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;
+        // SAFETY: the descriptor is owned, so it stays open and the same until this is dropped.
+        Ok(Self(unsafe { AsyncFd::register_with_interest(queue, Interest::READABLE) }?))
+    }
+
+    /// Which file it was does not matter: there are few, and they are in memory.
+    pub(super) async fn written(&self) -> io::Result<()> {
+        let read = |queue: &OwnedFd| Ok(rustix::io::read(queue, &mut [0; 4096]).map(drop)?);
+        self.0.async_io(Interest::READABLE, read).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rotate(fed: &str, contents: &str) -> Result<String, String> {
+        let form = Form::of(&Secret::from_json(fed.as_bytes()).unwrap());
+        form.read(contents).map(|value| value.expose_json().into()).map_err(|e| e.to_string())
+    }
+
+    #[test]
+    fn a_value_comes_back_in_the_form_in_which_it_was_fed() {
+        assert_eq!(rotate(r#""a""#, "{\"b\":1}\n").unwrap(), r#""{\"b\":1}\n""#);
+        assert_eq!(rotate(r#""{}""#, "{\"b\":1}\n").unwrap(), r#""{\"b\":1}\n""#);
+        assert_eq!(rotate("{}", "\u{feff}{\"b\":1}\r\n").unwrap(), r#"{"b":1}"#);
+    }
+
+    #[test]
+    fn only_a_document_has_to_stay_json() {
+        assert!(rotate("{}", "{\"b\":").is_err());
+        assert!(rotate(r#"" [1]\n""#, "[1").is_err());
+        assert_eq!(rotate(r#""123""#, "abc").unwrap(), r#""abc""#);
+    }
+
+    #[test]
+    fn a_blank_file_is_no_value() {
+        assert_eq!(rotate(r#""a""#, " \n").unwrap_err(), "is empty");
+    }
+}

@@ -1,0 +1,49 @@
+//! The adapter, which plays the program for an unmodified MCP server or agent command.
+
+mod command;
+mod files;
+mod secrets;
+mod server;
+
+use std::net::Ipv4Addr;
+use std::rc::Rc;
+
+use purser_wire::payload::adapter::{self, Entry};
+use purser_wire::payload::begin::Begun;
+use purser_wire::payload::secret::Declaration;
+use purser_wire::payload::{Failure, Kind};
+
+pub(crate) use self::command::Command;
+pub(super) use self::command::Prompt;
+use self::secrets::Secrets;
+use self::server::{Speaks, StockServer};
+use super::{Agent, Program, Role, raw};
+use crate::process::{Launch, Life};
+
+/// Starts no process: that waits for work, when the secrets are in place.
+pub(super) fn start(launch: Launch, kind: Kind, entry: Entry) -> Result<(Program, Begun), Failure> {
+    let (init, output, life) = (launch.init.clone(), launch.output.clone(), Life::default());
+    let declaration: Declaration =
+        entry.secrets.iter().map(|(name, slot)| (name.clone(), slot.mode)).collect();
+    let secrets = Secrets::new(&launch, &entry.secrets)?;
+
+    let role = match (kind, entry.program) {
+        (Kind::Agent, adapter::Program::Command) => {
+            Role::Agent(Agent::Stock(Rc::new(Command { launch, secrets: secrets.clone() })))
+        }
+        (Kind::Tool, adapter::Program::Stdio) => {
+            Role::Tool(StockServer::create(launch, Speaks::Stdio, secrets.clone(), life.clone()))
+        }
+        (Kind::Tool, adapter::Program::Http { port, path }) => {
+            let speaks = Speaks::Http((Ipv4Addr::LOCALHOST, port).into(), path);
+            Role::Tool(StockServer::create(launch, speaks, secrets.clone(), life.clone()))
+        }
+        _ => return Err(Failure::new("program", format!("no {kind} can be such a `program`"))),
+    };
+    let begun = Begun {
+        dependencies: (kind == Kind::Agent && !entry.dependencies.is_empty())
+            .then(|| raw(&entry.dependencies)),
+        secrets: (!declaration.is_empty()).then(|| raw(&declaration)),
+    };
+    Ok((Program { declaration, holder: secrets, role, life, init, output }, begun))
+}

@@ -1,0 +1,238 @@
+//! A stock program's secrets, which it finds in its environment and in files.
+//!
+//! Such a program caches its tokens and refreshes them on timers. So it is frozen while another may
+//! hold them, and replaced when it would wake to other values than it remembers.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::LocalBoxFuture;
+use purser_wire::payload::Failure;
+use purser_wire::payload::adapter::SecretSlot;
+use purser_wire::payload::secret::{Mode, Secret, Values};
+
+use super::files::{SecretFile, Watcher};
+use crate::file::MAX_FILE;
+use crate::process::{Init, Launch};
+use crate::program::{Holder, secret_failure};
+
+/// The kernel's limit on one variable, with its name.
+const MAX_VARIABLE: usize = 128 << 10;
+
+/// A program that was frozen halfway through saving a token gets this many more moments to finish.
+const SECOND_CHANCES: usize = 5;
+const MOMENT: Duration = Duration::from_millis(40);
+
+struct Slot {
+    name: String,
+    mode: Mode,
+    env: Option<String>,
+    file: Option<SecretFile>,
+}
+
+pub(super) struct Secrets {
+    init: Rc<Init>,
+    slots: Vec<Slot>,
+    watcher: Option<Watcher>,
+    /// What the program is last known to hold.
+    held: RefCell<Values>,
+    /// The feed that has not been collected yet.
+    out: RefCell<Option<Values>>,
+    /// Counts the times that every process was killed to make way for other values.
+    generation: Cell<u64>,
+    frozen: Cell<bool>,
+    frozen_for_good: Cell<bool>,
+}
+
+impl Secrets {
+    pub(super) fn new(
+        launch: &Launch,
+        slots: &BTreeMap<String, SecretSlot>,
+    ) -> Result<Rc<Self>, Failure> {
+        let mut watcher = None;
+        let slots = slots.iter().map(|(name, slot)| Slot::open(name, slot, launch, &mut watcher));
+        let secrets = Rc::new(Self {
+            init: launch.init.clone(),
+            slots: slots.collect::<Result<_, _>>()?,
+            watcher,
+            held: RefCell::default(),
+            out: RefCell::default(),
+            generation: Cell::new(0),
+            frozen: Cell::new(false),
+            frozen_for_good: Cell::new(false),
+        });
+        let files = secrets.clone();
+        launch.output.also_hide(move || files.readable());
+        Ok(secrets)
+    }
+
+    pub(super) fn generation(&self) -> u64 {
+        self.generation.get()
+    }
+
+    /// The variables for a new process. `None` before a stop, and after a feed that failed halfway.
+    pub(super) fn environment(&self) -> Option<Vec<(String, String)>> {
+        let held = self.held.borrow();
+        let variable =
+            |slot: &Slot| Some((slot.env.clone()?, held.get(&slot.name)?.expose_text().into()));
+        let may_run = !self.frozen_for_good.get() && held.len() == self.slots.len();
+        may_run.then(|| self.slots.iter().filter_map(variable).collect())
+    }
+
+    fn rotating(&self) -> impl Iterator<Item = Result<(String, Secret), Failure>> {
+        let slots = self.slots.iter().filter(|slot| slot.mode == Mode::Rotating);
+        slots.filter_map(|slot| Some((&slot.name, slot.file.as_ref()?))).map(|(name, file)| {
+            let failure =
+                |why| secret_failure(name, format!("cannot be collected: {} {why}", file.path));
+            Ok((name.clone(), file.read().map_err(failure)?))
+        })
+    }
+
+    fn readable(&self) -> Values {
+        self.rotating().flatten().collect()
+    }
+
+    async fn replace(&self, values: &Values) -> Result<(), Failure> {
+        let slots = || self.slots.iter().filter_map(|slot| Some((slot, values.get(&slot.name)?)));
+        slots().try_for_each(|(slot, value)| slot.admits(value))?;
+        self.generation.update(|generation| generation + 1);
+        self.held.take();
+        self.out.take();
+        self.init.kill_all().await;
+        for (slot, value) in slots() {
+            if let Some(file) = &slot.file {
+                file.write(value).map_err(|error| {
+                    secret_failure(&slot.name, format!("cannot be put in {}: {error}", file.path))
+                })?;
+            }
+        }
+        self.held.replace(values.clone());
+        Ok(())
+    }
+
+    async fn freeze(&self) {
+        self.frozen.set(true);
+        self.init.freeze().await;
+    }
+
+    fn thaw(&self) {
+        if !self.frozen_for_good.get() && self.frozen.take() {
+            self.init.thaw();
+        }
+    }
+
+    /// Freezes the program, at a moment when its files are whole if there is one.
+    async fn freeze_and_read(&self) -> Result<Values, Failure> {
+        for _ in 0..SECOND_CHANCES {
+            self.freeze().await;
+            let values: Result<_, _> = self.rotating().collect();
+            if values.is_ok() || self.out.borrow().is_none() || !self.init.reap() {
+                return values;
+            }
+            self.thaw();
+            tokio::time::sleep(MOMENT).await;
+        }
+        self.freeze().await;
+        self.rotating().collect()
+    }
+}
+
+impl Holder for Secrets {
+    fn feed(self: Rc<Self>, values: Values) -> LocalBoxFuture<'static, Result<(), Failure>> {
+        Box::pin(async move {
+            if self.frozen_for_good.get() {
+                return Err(Failure::new("secrets", "the container is being stopped"));
+            }
+            // A repeat of the feed that is out must not undo what the program has rotated since.
+            let is_repeat = self.out.borrow().as_ref() == Some(&values);
+            if !is_repeat && *self.held.borrow() != values {
+                self.replace(&values).await?;
+            }
+            self.out.replace(Some(values));
+            self.thaw();
+            Ok(())
+        })
+    }
+
+    fn collect(self: Rc<Self>) -> LocalBoxFuture<'static, Result<Values, Failure>> {
+        Box::pin(async move {
+            let values = self.freeze_and_read().await?;
+            self.out.take();
+            self.held.borrow_mut().extend(values.clone());
+            Ok(values)
+        })
+    }
+
+    fn salvage(self: Rc<Self>) -> LocalBoxFuture<'static, Values> {
+        Box::pin(async move {
+            let whole = self.freeze_and_read().await;
+            self.frozen_for_good.set(true);
+            whole.unwrap_or_else(|_| self.readable())
+        })
+    }
+
+    fn rotated(&self) -> Values {
+        let mut held = self.held.borrow_mut();
+        let mut values = self.readable();
+        values.retain(|name, value| held.get(name).is_some_and(|held| held != value));
+        held.extend(values.clone());
+        values
+    }
+
+    fn written(self: Rc<Self>) -> LocalBoxFuture<'static, ()> {
+        Box::pin(async move {
+            match &self.watcher {
+                Some(watcher) if watcher.written().await.is_ok() => {}
+                _ => std::future::pending().await,
+            }
+        })
+    }
+}
+
+impl Slot {
+    fn open(
+        name: &str,
+        slot: &SecretSlot,
+        launch: &Launch,
+        watcher: &mut Option<Watcher>,
+    ) -> Result<Self, Failure> {
+        let rotates = slot.mode == Mode::Rotating;
+        if rotates && (slot.env.is_some() || slot.file.is_none()) {
+            return Err(secret_failure(name, "rotates, so it needs a `file` and no `env`"));
+        }
+        let mut open = |path| -> io::Result<_> {
+            let file = SecretFile::open(path, launch.owner)?;
+            if rotates {
+                let made = watcher.take().map_or_else(Watcher::new, Ok)?;
+                file.allow_rotation(watcher.insert(made))?;
+            }
+            Ok(file)
+        };
+        let file = slot.file.as_ref().map(|path| {
+            open(path).map_err(|error| secret_failure(name, format!("cannot use {path}: {error}")))
+        });
+        Ok(Self {
+            name: name.into(),
+            mode: slot.mode,
+            env: slot.env.clone(),
+            file: file.transpose()?,
+        })
+    }
+
+    fn admits(&self, value: &Secret) -> Result<(), Failure> {
+        let text = value.expose_text();
+        let fits =
+            |env: &String| env.len() + text.len() + 2 <= MAX_VARIABLE && !text.contains('\0');
+        let problem = if !self.env.as_ref().is_none_or(fits) {
+            "is too large for a variable, or holds a NUL; use `file`".into()
+        } else if self.mode == Mode::Rotating && text.len() > MAX_FILE {
+            format!("is larger than the {} MiB that can be collected", MAX_FILE >> 20)
+        } else {
+            return Ok(());
+        };
+        Err(secret_failure(&self.name, problem))
+    }
+}

@@ -1,0 +1,110 @@
+//! A stock MCP server, as one server across the processes that replace each other.
+
+use std::future::ready;
+use std::net::SocketAddr;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::{self, LocalBoxStream};
+use futures_util::{FutureExt, StreamExt};
+use purser_mcp::Server;
+use purser_mcp::client::Client;
+use purser_wire::payload::mcp::{Answer, McpError};
+use purser_wire::tags::Exchange;
+use tokio::sync::watch;
+
+use super::secrets::Secrets;
+use crate::process::{Exit, Launch, LaunchError, Life, Stream};
+use crate::program::tool::Tool;
+
+pub(super) enum Speaks {
+    Stdio,
+    Http(SocketAddr, String),
+}
+
+pub(super) struct StockServer {
+    launch: Launch,
+    speaks: Speaks,
+    secrets: Rc<Secrets>,
+    life: Life,
+    /// The latest process, and the generation of the secrets that it was started with.
+    latest: watch::Sender<Option<(u64, Tool)>>,
+}
+
+impl StockServer {
+    pub(super) fn create(
+        launch: Launch,
+        speaks: Speaks,
+        secrets: Rc<Secrets>,
+        life: Life,
+    ) -> Rc<dyn Server> {
+        Rc::new(Self { launch, speaks, secrets, life, latest: watch::Sender::new(None) })
+    }
+
+    fn running(&self) -> Result<Tool, McpError> {
+        let generation = self.secrets.generation();
+        if let Some((_, tool)) = self.latest.borrow().as_ref().filter(|(of, _)| *of == generation) {
+            return Ok(tool.clone());
+        }
+        let environment = self.secrets.environment().filter(|_| self.life.exit().is_none());
+        let stopping = || McpError::new(McpError::UNDELIVERED, "the container is stopping");
+        let tool = self.start(&environment.ok_or_else(stopping)?).map_err(|error| {
+            self.launch.output.print(error.to_string().as_bytes());
+            self.life.end(LaunchError::EXIT);
+            McpError::internal(error)
+        })?;
+        self.latest.send_replace(Some((generation, tool.clone())));
+        actix::spawn(self.supervise(tool.clone()));
+        Ok(tool)
+    }
+
+    fn start(&self, environment: &[(String, String)]) -> Result<Tool, LaunchError> {
+        let output = self.launch.output.clone();
+        let (process, client) = match &self.speaks {
+            Speaks::Stdio => {
+                let (process, Stream { stdin, stdout }) = self.launch.start_piped(environment)?;
+                let output = output.clone();
+                (process, Client::stdio(stdout, stdin, move |noise| output.print(noise)))
+            }
+            Speaks::Http(address, path) => {
+                (self.launch.start(environment)?, Client::http(*address, path))
+            }
+        };
+        Ok(Tool { client, process, output })
+    }
+
+    /// The end of a process is the program's, unless a feed replaced it.
+    fn supervise(&self, tool: Tool) -> impl Future<Output = ()> + use<> {
+        let (init, life) = (self.launch.init.clone(), self.life.clone());
+        let (secrets, generation) = (self.secrets.clone(), self.secrets.generation());
+        async move {
+            let exit = tool.gone().await;
+            tool.client.close();
+            if secrets.generation() == generation {
+                life.end(exit.unwrap_or(Exit::KILLED));
+                init.kill_all().await;
+            }
+        }
+    }
+}
+
+impl Server for StockServer {
+    fn exchange(&self, exchange: Exchange, params: Bytes) -> LocalBoxFuture<'static, Answer> {
+        match self.running() {
+            Ok(tool) => tool.exchange(exchange, params),
+            Err(error) => ready(Err(error)).boxed_local(),
+        }
+    }
+
+    fn notifications(&self) -> LocalBoxStream<'static, Bytes> {
+        let mut latest = self.latest.subscribe();
+        latest.mark_changed();
+        let of_each_process = stream::unfold(latest, async |mut latest| {
+            latest.changed().await.ok()?;
+            let notifications = latest.borrow().as_ref().map(|(_, tool)| tool.notifications());
+            Some((stream::iter(notifications).flatten(), latest))
+        });
+        of_each_process.flatten().boxed_local()
+    }
+}

@@ -1,0 +1,46 @@
+"""A native tool, with the tools of `toolbox.py`. It logs its registration, and its arguments steer it.
+
+    secrets, dependencies   what it declares
+    refuse                  the body with which it refuses to register
+    register_after          a file that it waits for before it answers /register
+    collect_after           the same for /secrets/collect, logging `collecting` first
+
+It refuses a feed that holds the value "refuse-this-feed".
+"""
+
+import json
+from typing import ClassVar
+
+from http_server import Handler, serve
+from toolbox import Json, log, wait_for
+
+
+class Native(Handler):
+    arguments: ClassVar[Json] = {}
+
+    def post_register(self, request: Json) -> None:
+        log(f"registered {json.dumps(request, sort_keys=True)}")
+        self.arguments.update(request["arguments"] or {})
+        wait_for(self.arguments.get("register_after", "/"))
+        if "refuse" in self.arguments:
+            self.answer(self.arguments["refuse"], 400)
+        else:
+            declared = self.arguments.keys() & {"secrets", "dependencies"}
+            self.answer({name: self.arguments[name] for name in declared})
+
+    def post_secrets(self, values: Json) -> None:
+        if "refuse-this-feed" in values.values():
+            self.answer(values, 500)
+        else:
+            self.toolbox.secrets.update(values)
+            self.answer({})
+
+    def post_secrets_collect(self, _: Json) -> None:
+        if "collect_after" in self.arguments:
+            log("collecting")
+            wait_for(self.arguments["collect_after"])
+        self.answer(self.toolbox.secrets)
+
+
+if __name__ == "__main__":
+    serve(Native)

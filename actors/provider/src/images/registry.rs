@@ -59,10 +59,9 @@ impl Repository {
             config.http_proxy = Some(format!("http://{registry}"));
             config.no_proxy = Some(host.to_owned());
         }
-        let failed = |error| explain(reference, error);
-        let client = Client::try_from(config).map_err(failed)?;
+        let client = Client::try_from(config).map_err(|error| explain(reference, error))?;
         let token = client.auth(reference, &RegistryAuth::Anonymous, RegistryOperation::Pull);
-        token.await.map_err(failed)?;
+        answer(reference, token).await?;
         Ok(Self { client, reference: reference.clone() })
     }
 
@@ -72,7 +71,7 @@ impl Repository {
         let reference = exact.as_ref().unwrap_or(&self.reference);
         let pull =
             self.client.pull_manifest_raw(reference, &RegistryAuth::Anonymous, &MANIFEST_TYPES);
-        let (content, _) = pull.await.map_err(|error| explain(reference, error))?;
+        let (content, _) = answer(reference, pull).await?;
         documents::check_size(content.len() as u64)?;
         digest.map_or(Ok(()), |digest| digest.verify(Digest::of(&content)))?;
         Ok(content)
@@ -82,7 +81,7 @@ impl Repository {
     pub(super) async fn blob(&self, wanted: &Descriptor, job: &Job) -> Result<Blob, ImageError> {
         let digest = wanted.digest.to_string();
         let pull = self.client.pull_blob_stream(&self.reference, digest.as_str());
-        let mut pieces = pull.await.map_err(|error| explain(&self.reference, error))?;
+        let mut pieces = answer(&self.reference, pull).await?;
         let mut blob = job.store.new_blob()?;
         while let Some(piece) = pieces.next().await {
             match piece {
@@ -106,6 +105,20 @@ fn loopback_host(registry: &str) -> Option<&str> {
     let host = registry.split_once(':').map_or(registry, |(host, _port)| host);
     let is_loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
     is_loopback.then_some(host)
+}
+
+/// `oci-client` reads tokens, manifests and error pages whole, so one without an end is cut off.
+async fn answer<T>(
+    reference: &Reference,
+    request: impl Future<Output = Result<T, OciDistributionError>>,
+) -> Result<T, ImageError> {
+    match tokio::time::timeout(READ_TIMEOUT, request).await {
+        Ok(answer) => answer.map_err(|error| explain(reference, error)),
+        Err(_) => Err(ImageError::Unreachable {
+            registry: reference.registry().to_owned(),
+            cause: format!("no whole answer came in {} s", READ_TIMEOUT.as_secs()),
+        }),
+    }
 }
 
 fn explain(reference: &Reference, error: OciDistributionError) -> ImageError {

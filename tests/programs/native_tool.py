@@ -1,4 +1,4 @@
-"""A native tool, with the tools of `toolbox.py`. It logs its registration, and its arguments steer it.
+"""A native tool with the tools of `toolbox.py`. It logs its registration. Its arguments:
 
     secrets, dependencies   what it declares
     refuse                  the body with which it refuses to register

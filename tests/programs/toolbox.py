@@ -59,7 +59,7 @@ class Call:
         return self._secrets[name] if name in self._secrets else os.environ[name]
 
     def rotate(self, name: str, value: Any = None) -> Any:
-        """Replaces a secret, by default with its last number counted on. Answers with the old one."""
+        """Replaces a secret, by default counting its last number on. Answers with the old one."""
         old = self.secret(name)
         if value is None:
             stem = old.rstrip("0123456789")

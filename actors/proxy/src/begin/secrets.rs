@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use actix::Context;
 use bytes::Bytes;
+use futures_util::FutureExt;
 use purser_wire::payload::begin::BeginResponse;
 use purser_wire::payload::secret::{Values, decode_values};
 use purser_wire::payload::{json, outcome};
@@ -46,7 +47,9 @@ impl Begin {
     }
 
     pub(super) fn collect(&mut self, ctx: &Context<Self>) {
-        Self::after(ctx, self.program.holder.clone().collect(), |actor, collected, _| {
+        // The last answer leaves first, so that its caller does not wait for the freeze.
+        let (answered, holder) = (self.scope.flushed(), self.program.holder.clone());
+        Self::after(ctx, answered.then(|()| holder.collect()), |actor, collected, _| {
             match &collected {
                 Ok(values) => {
                     actor.program.output.hide(values);

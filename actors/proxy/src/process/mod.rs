@@ -11,7 +11,9 @@ use std::time::Duration;
 use std::{fmt, fs, io};
 
 use rustix::io::Errno;
-use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions, WaitStatus};
+use rustix::process::{
+    self, DumpableBehavior, Pid, Signal, WaitId, WaitIdOptions, WaitOptions, WaitStatus,
+};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
@@ -183,8 +185,8 @@ fn drop_fault_handlers() {
 fn all_are_still() -> io::Result<bool> {
     for process in fs::read_dir("/proc")? {
         let process = process?;
-        let pid = process.file_name().to_str().and_then(|name| name.parse::<u32>().ok());
-        if pid.is_none_or(|pid| pid == 1) {
+        let pid = process.file_name().to_str().and_then(|name| Pid::from_raw(name.parse().ok()?));
+        if pid.is_none_or(|pid| pid.is_init() || is_stopped_child(pid)) {
             continue;
         }
         // What cannot be read has ended meanwhile.
@@ -195,6 +197,12 @@ fn all_are_still() -> io::Result<bool> {
         }
     }
     Ok(true)
+}
+
+/// The kernel reports a child once all its threads have stopped, which saves a look at each.
+fn is_stopped_child(pid: Pid) -> bool {
+    let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    matches!(process::waitid(WaitId::Pid(pid), options), Ok(Some(_)))
 }
 
 /// Reads the state in a `stat` file, which follows a name that may hold anything.

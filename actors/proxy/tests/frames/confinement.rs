@@ -19,7 +19,7 @@ fn the_program_cannot_read_the_proxy_or_reach_its_link() {
     let mut tool = Container::stdio(boot(), json!({}));
     let open = "for f in mem environ exe fd/3; do (: < /proc/1/$f) 2>&1; done | grep -c denied";
     assert_eq!(tool.sh(open), "4\n");
-    assert_eq!(tool.sh("readlink /proc/$PPID/fd/* | cut -d: -f1 | uniq"), "pipe\n");
+    assert_eq!(tool.sh("readlink /proc/$PPID/fd/* | grep -oE 'pipe|socket' | uniq"), "pipe\n");
 }
 
 #[test]

@@ -316,3 +316,18 @@ fn a_last_checkpoint_takes_whichever_rotating_values_a_native_program_gives() {
     let last = tool.open(Channel::Checkpoint, Value::Null);
     assert_eq!(tool.answer(last), (0, json!({ "A": "a2" })));
 }
+
+#[test]
+fn a_failed_collect_checkpoints_the_values_that_it_did_get() {
+    let mut tool = tool(json!({ "secrets": { "A": "rotating", "B": "rotating" } }));
+    tool.feed(json!({ "A": "a1", "B": "b1" }));
+    let slow = tool.call("block", json!({ "until": "/shared/go" }));
+    tool.expect([Active]);
+    for (action, name) in [("rotate", "A"), ("forget", "B")] {
+        let call = tool.call(action, json!({ "name": name }));
+        tool.text(call);
+    }
+    tool.cancel(slow);
+    tool.expect([Checkpoint(json!({ "A": "a2" }))]);
+    assert!(tool.error().contains(r#"\"B\""#));
+}

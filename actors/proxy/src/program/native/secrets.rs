@@ -1,5 +1,6 @@
 //! The two secrets calls. What a program says in their errors may hold a value, and is not read.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use bytes::Bytes;
@@ -13,12 +14,15 @@ use crate::program::{Holder, secret_failure};
 pub(super) struct Secrets {
     port: Rc<Port>,
     rotating: Vec<String>,
+    /// What a failed collect did get. It goes out as a checkpoint, since the error carries no value.
+    rescued: Cell<Values>,
 }
 
 impl Secrets {
     pub(super) fn new(port: Rc<Port>, declaration: &Declaration) -> Self {
         let rotating = declaration.iter().filter(|(_, mode)| **mode == Mode::Rotating);
-        Self { port, rotating: rotating.map(|(name, _)| name.clone()).collect() }
+        let rotating = rotating.map(|(name, _)| name.clone()).collect();
+        Self { port, rotating, rescued: Cell::default() }
     }
 
     async fn call(&self, path: &str, body: Bytes) -> Result<Bytes, String> {
@@ -56,7 +60,10 @@ impl Holder for Secrets {
                 Err(why) => (Values::new(), why),
             };
             match self.rotating.iter().find(|name| !values.contains_key(*name)) {
-                Some(name) => Err(secret_failure(name, format!("cannot be collected: {why}"))),
+                Some(name) => {
+                    self.rescued.set(values);
+                    Err(secret_failure(name, format!("cannot be collected: {why}")))
+                }
                 None => Ok(values),
             }
         })
@@ -70,5 +77,9 @@ impl Holder for Secrets {
                 self.ask().await.unwrap_or_default()
             }
         })
+    }
+
+    fn rotated(&self) -> Values {
+        self.rescued.take()
     }
 }

@@ -59,7 +59,8 @@ fn has_loop_device(folder: &Path) -> bool {
     let devices = fs::read_dir("/sys/block").unwrap().flatten();
     let mut files =
         devices.filter_map(|d| fs::read_to_string(d.path().join("loop/backing_file")).ok());
-    files.any(|file| Path::new(&file).starts_with(folder))
+    // The path is relative to a mount that its launcher has left.
+    files.any(|file| file.contains(folder.file_name().unwrap().to_str().unwrap()))
 }
 
 async fn assert_gone(rig: &Rig, run: &str, family: &[Pid]) {

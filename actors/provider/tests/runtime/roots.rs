@@ -3,6 +3,7 @@
 use std::fs;
 
 use purser_provider::runtime::Root;
+use purser_wire::payload::run::Exit;
 use rustix::fs::{CWD, FileType, Mode, XattrFlags, mknodat, setxattr};
 
 use crate::rig::{Rig, attempts, is_root};
@@ -24,11 +25,17 @@ async fn higher_layers_replace_and_remove_and_writes_reach_none() {
 }
 
 #[actix_rt::test]
-async fn a_folder_of_the_image_can_be_removed_and_made_again() {
+async fn a_folder_of_the_image_can_be_replaced_unless_the_disk_is_an_old_tmpfs() {
     let rig = Rig::new();
     rig.write("image/cache/old", "");
     let job = rig.job("rm -r /cache && mkdir /cache && touch /cache/new && ls /cache");
-    assert_eq!(job.lines().await, ["new"]);
+    let in_tmpfs = tempfile::tempdir_in("/dev/shm").unwrap();
+    if is_root() || setxattr(in_tmpfs.path(), "user.mark", b"y", XattrFlags::empty()).is_ok() {
+        assert_eq!(job.lines().await, ["new"]);
+    } else {
+        assert_eq!(job.exit().await, Exit::Status(1));
+        assert!(job.log().contains("Input/output error"));
+    }
 }
 
 #[actix_rt::test]

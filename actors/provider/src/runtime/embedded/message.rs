@@ -38,11 +38,7 @@ pub(super) struct Guarded {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Report {
     Failed(Failure),
-    Started {
-        pid: u32,
-        /// Host folders whose own entries the container cannot add to, rename or remove.
-        sealed: Vec<String>,
-    },
+    Started { pid: u32, warnings: Vec<String> },
     Ended(Exit),
 }
 

@@ -11,7 +11,6 @@
 
 mod cgroup;
 mod error;
-mod host_layer;
 mod launcher;
 mod layout;
 mod message;
@@ -73,7 +72,6 @@ impl Embedded {
         }
         let cgroups = Cgroups::probe(layout.state());
         layout.renew(proxy, &cgroups)?;
-        host_layer::build(&layout.host_layer()).doing("prepare the files of the `host` image")?;
         raise_open_files().doing("raise the limit on open files")?;
 
         let loop_devices = geteuid().is_root() && launcher::has_loop_devices();

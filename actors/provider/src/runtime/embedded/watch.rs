@@ -109,7 +109,7 @@ async fn watch(
     };
 
     let first = next().await;
-    let Some(Report::Started { pid, sealed }) = first else {
+    let Some(Report::Started { pid, warnings }) = first else {
         let output = finish().await;
         let _ = started.send(Err(match first {
             Some(Report::Failed(failure)) => failure,
@@ -118,12 +118,8 @@ async fn watch(
         }));
         return KILLED;
     };
-    for folder in sealed {
-        warn!(
-            "{folder:?} holds Purser's config, so the container can change what is in it but \
-             cannot add, rename or remove its top entries; to lift that, mount a folder below it \
-             or keep the config elsewhere"
-        );
+    for warning in warnings {
+        warn!("{warning}");
     }
     // The launcher does not reap PID 1 before we answer, so the number is still its own.
     let init =

@@ -19,6 +19,7 @@ use crate::runtime::embedded::message::Order;
 pub(super) const DISK: &str = "disk";
 
 const LOOP_CONTROL: &str = "/dev/loop-control";
+const LOOP_ATTEMPTS: usize = 1000;
 const FLAGS: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
 /// The least that holds a container's mount points. To tmpfs, a size of zero means no limit.
@@ -29,14 +30,20 @@ pub(in super::super) fn has_loop_devices() -> bool {
     mkfs().is_some() && open(LOOP_CONTROL).is_ok()
 }
 
-pub(super) fn mount(order: &Order) -> Result<(), Error> {
+/// Returns a warning if it had to settle for memory.
+pub(super) fn mount(order: &Order) -> Result<Option<String>, Error> {
     let size = order.spec.disk.max(LEAST_BYTES);
     fs::create_dir(DISK).doing("prepare the container's disk")?;
     // Loop devices can run out, and ext4 has a least size. Memory enforces the ceiling as well.
-    if order.loop_devices && mount_ext4(&order.layout.scratch(), size).is_ok() {
-        return Ok(());
-    }
-    mount_tmpfs(size).doing("mount the container's disk")
+    let warning = match order.loop_devices.then(|| mount_ext4(&order.layout.scratch(), size)) {
+        Some(Ok(())) => return Ok(None),
+        Some(Err(error)) => Some(format!(
+            "cannot mount a loop device: {error}; the container's writes count against its memory"
+        )),
+        None => None,
+    };
+    mount_tmpfs(size).doing("mount the container's disk")?;
+    Ok(warning)
 }
 
 fn mount_tmpfs(size: u64) -> io::Result<()> {
@@ -52,7 +59,7 @@ fn mount_ext4(scratch: &Path, size: u64) -> io::Result<()> {
     copy_sparse(&blank_disk(scratch, size)?, &file)?;
 
     let control = open(LOOP_CONTROL)?;
-    loop {
+    for _ in 0..LOOP_ATTEMPTS {
         let path = format!("/dev/loop{}", sys::free_loop_device(&control)?);
         let device = open(&path)?;
         match sys::attach_loop_device(&device, &file) {
@@ -63,6 +70,7 @@ fn mount_ext4(scratch: &Path, size: u64) -> io::Result<()> {
         // Nothing on it outlives the container, so nothing needs to reach the host's disk.
         return Ok(mount::mount(path, DISK, "ext4", FLAGS, c"nobarrier,noinit_itable")?);
     }
+    Err(ErrorKind::ResourceBusy.into())
 }
 
 /// An empty file system of `size` bytes. Copying one is many times faster than making one.
@@ -79,7 +87,7 @@ fn blank_disk(scratch: &Path, size: u64) -> io::Result<File> {
         .arg(blank.path())
         .output()?;
     if !made.status.success() {
-        return Err(ErrorKind::InvalidInput.into());
+        return Err(io::Error::other(String::from_utf8_lossy(made.stderr.trim_ascii())));
     }
     Ok(blank.persist(path)?)
 }

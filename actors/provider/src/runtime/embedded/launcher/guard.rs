@@ -139,11 +139,16 @@ impl Guard {
 }
 
 impl Seal {
-    /// Returns the folder's path on the host.
+    /// Returns what the operator should know of it.
     pub(super) fn close(self) -> Result<String, Error> {
         sys::restrict_mount(&self.mount, MOUNT_ATTR_RDONLY, false)
             .doing(format_args!("make {:?} read-only", self.folder))?;
-        Ok(self.folder.display().to_string())
+        Ok(format!(
+            "{:?} holds Purser's config, so the container can change what is in it but cannot \
+             add, rename or remove its top entries; to lift that, mount a folder below it or keep \
+             the config elsewhere",
+            self.folder
+        ))
     }
 }
 

@@ -6,6 +6,7 @@ mod container;
 mod copy;
 mod disk;
 mod guard;
+mod host_layer;
 mod init;
 mod mounts;
 mod root;
@@ -25,12 +26,12 @@ use purser_wire::payload::boot::Boot;
 use rustix::process::geteuid;
 
 pub(super) use self::disk::has_loop_devices;
+use self::host_layer::OWN_BIN;
 use self::init::Init;
 use self::mounts::Mounts;
 use self::user::Account;
 use super::cgroup::OpenCgroup;
 use super::error::{Doing, Error};
-use super::host_layer::OWN_BIN;
 use super::message::{self, LAUNCHER, Order, Report};
 use crate::runtime::{ContainerSpec, Root};
 
@@ -64,23 +65,27 @@ fn serve() -> io::Result<()> {
     let report = |report| drop(message::line(&report).and_then(|line| (&control).write_all(&line)));
     let run = || {
         let cgroup = OpenCgroup::create(&order.cgroup)?;
-        let (init, sealed) = start(&order, &cgroup, link)?;
-        report(Report::Started { pid: init.pid(), sealed });
+        let (init, warnings) = start(&order, &cgroup, link)?;
+        report(Report::Started { pid: init.pid(), warnings });
         init.supervise(&control, &cgroup).doing("wait for the container")
     };
     report(run().map_or_else(|error| Report::Failed(error.into()), Report::Ended));
     Ok(())
 }
 
-/// Builds the container and starts its proxy. Also returns the host folders that had to be sealed.
+/// Builds the container and starts its proxy. Also returns warnings for the operator.
 fn start(order: &Order, cgroup: &OpenCgroup, link: OwnedFd) -> Result<(Init, Vec<String>), Error> {
     let spec = &order.spec;
     let rootless = !geteuid().is_root();
+    stage::reset_process(rootless)?;
+    if spec.root == Root::Host {
+        host_layer::ensure(&order.layout).doing("prepare the files of the `host` image")?;
+    }
     stage::unshare(rootless)?;
     let mounts = Mounts::open(order)?;
     let lower = root::Lower::of(order)?;
     stage::enter(&order.layout)?;
-    disk::mount(order)?;
+    let mut warnings = Vec::from_iter(disk::mount(order)?);
     cgroup.enter()?;
 
     let hostname = root::hostname(spec);
@@ -91,7 +96,7 @@ fn start(order: &Order, cgroup: &OpenCgroup, link: OwnedFd) -> Result<(Init, Vec
         tree.make_folder(account.home.as_ref(), owner).doing("make the home folder")?;
     }
     root::mount_system(&tree, order)?;
-    let sealed = mounts.attach(&tree, owner)?;
+    warnings.extend(mounts.attach(&tree, owner)?);
     drop(tree);
     stage::leave_host(&order.layout)?;
 
@@ -99,7 +104,7 @@ fn start(order: &Order, cgroup: &OpenCgroup, link: OwnedFd) -> Result<(Init, Vec
     cgroup.leave_and_limit(spec)?;
     sys::ignore_stop_signals();
     container.start().map_err(|error| container::failed(&error))?;
-    Ok((init, sealed))
+    Ok((init, warnings))
 }
 
 fn boot(spec: &ContainerSpec, account: Account, rootless: bool) -> Boot {

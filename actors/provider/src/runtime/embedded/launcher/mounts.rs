@@ -12,12 +12,12 @@ use rustix::fs::{CWD, FileType, RenameFlags, fstat, renameat_with};
 
 use super::copy::copy_folder;
 use super::guard::Guard;
+use super::host_layer::SYSTEM_FOLDERS;
 use super::source::Source;
 use super::sys;
 use super::tree::{self, Owner, Tree};
 use crate::runtime::Root;
 use crate::runtime::embedded::error::{Doing, Error};
-use crate::runtime::embedded::host_layer::SYSTEM_FOLDERS;
 use crate::runtime::embedded::layout::{private_folder, unless};
 use crate::runtime::embedded::message::Order;
 
@@ -48,7 +48,7 @@ impl<'a> Mounts<'a> {
         Ok(Self { order, mounts })
     }
 
-    /// Returns the host folders that had to be sealed.
+    /// Returns a warning for each folder that had to be sealed.
     pub(super) fn attach(self, tree: &Tree, owner: Owner) -> Result<Vec<String>, Error> {
         let mut seals = Vec::new();
         let mut attached: Vec<(ContainerPath, OwnedFd, bool)> = Vec::new();

@@ -22,13 +22,21 @@ use crate::runtime::embedded::layout::Layout;
 /// Where the stage has the proxy's binary.
 pub(super) const PROXY: &str = "proxy";
 
-/// Gives the launcher private mounts and the network that the container will share, and sheds
-/// what the daemon's own settings would otherwise pass on.
+/// Sheds what the container would otherwise inherit from the daemon.
+pub(super) fn reset_process(rootless: bool) -> Result<(), Error> {
+    umask(Mode::from_raw_mode(0o022));
+    if !rootless {
+        set_thread_groups(&[]).doing("drop supplementary groups")?;
+    }
+    // A core dump would put secrets on disk.
+    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })
+        .doing("turn off core dumps")
+}
+
+/// Gives the launcher private mounts, and the network that the container will share.
 pub(super) fn unshare(rootless: bool) -> Result<(), Error> {
     if rootless {
         become_root().map_err(Error::NoUserNamespace)?;
-    } else {
-        set_thread_groups(&[]).doing("drop supplementary groups")?;
     }
     sys::unshare(UnshareFlags::NEWNS | UnshareFlags::NEWNET)
         .and_then(|()| {
@@ -40,12 +48,7 @@ pub(super) fn unshare(rootless: bool) -> Result<(), Error> {
         })?;
     sys::raise_loopback().doing("bring up the container's loopback")?;
     fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
-        .doing("open the container's low ports")?;
-
-    umask(Mode::from_raw_mode(0o022));
-    // A core dump would put secrets on disk.
-    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })
-        .doing("turn off core dumps")
+        .doing("open the container's low ports")
 }
 
 fn become_root() -> io::Result<()> {

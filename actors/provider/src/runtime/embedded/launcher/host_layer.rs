@@ -1,11 +1,13 @@
 //! The one layer of the `host` image: all of its root but the folders that are mounted from the host.
 
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
 use rustix::fs::{AtFlags, CWD, linkat};
+
+use crate::runtime::embedded::layout::Layout;
 
 /// The folders of programs and libraries. All but `/usr` are links on most hosts.
 pub(super) const SYSTEM_FOLDERS: [&str; 7] =
@@ -38,9 +40,22 @@ const FROM_ETC: [&str; 17] = [
 const PASSWD: &str = "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/home/nobody:/bin/sh\n";
 const GROUP: &str = "root:x:0:\nnogroup:x:65534:\n";
 
-pub(super) fn build(layer: &Path) -> io::Result<()> {
+/// Builds it for the daemon's first `host` container. The others wait for that, then share it.
+pub(super) fn ensure(layout: &Layout) -> io::Result<()> {
+    let scratch = File::open(layout.scratch())?;
+    scratch.lock()?;
+    if layout.host_layer().exists() {
+        return Ok(());
+    }
+    let unfinished = tempfile::tempdir_in(layout.scratch())?;
+    let layer = unfinished.path().join("layer");
+    build(&layer)?;
+    fs::rename(layer, layout.host_layer())
+}
+
+fn build(layer: &Path) -> io::Result<()> {
     for folder in ["etc", "home", "run", "var/tmp", OWN_BIN] {
-        public_folder(&layer.join(folder))?;
+        fs::create_dir_all(layer.join(folder))?;
     }
     fs::set_permissions(layer.join("var/tmp"), Permissions::from_mode(0o1777))?;
     for name in SYSTEM_FOLDERS {
@@ -53,10 +68,8 @@ pub(super) fn build(layer: &Path) -> io::Result<()> {
     for name in FROM_ETC {
         copy_public(&Path::new("/etc").join(name), &etc.join(name))?;
     }
-    for (name, text) in [("passwd", PASSWD), ("group", GROUP)] {
-        fs::write(etc.join(name), text)?;
-        fs::set_permissions(etc.join(name), Permissions::from_mode(0o644))?;
-    }
+    fs::write(etc.join("passwd"), PASSWD)?;
+    fs::write(etc.join("group"), GROUP)?;
 
     // Through /proc it is the running binary, whatever has since become of its path.
     let purser = layer.join(OWN_BIN).join("purser");
@@ -70,7 +83,7 @@ fn copy_public(from: &Path, to: &Path) -> io::Result<()> {
     let Ok(metadata) = from.symlink_metadata() else { return Ok(()) };
     let others_may = |bits| metadata.permissions().mode() & bits == bits;
     if let Some(parent) = to.parent() {
-        public_folder(parent)?;
+        fs::create_dir_all(parent)?;
     }
     if metadata.is_symlink() {
         symlink(from.read_link()?, to)?;
@@ -85,16 +98,6 @@ fn copy_public(from: &Path, to: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Makes a folder and its missing parents, open to all whatever the daemon's umask.
-fn public_folder(path: &Path) -> io::Result<()> {
-    if path.is_dir() {
-        return Ok(());
-    }
-    path.parent().map_or(Ok(()), public_folder)?;
-    fs::create_dir(path)?;
-    fs::set_permissions(path, Permissions::from_mode(0o755))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -103,7 +106,7 @@ mod tests {
     fn only_what_everyone_may_read_is_copied() {
         let (from, to) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         let certs = from.path().join("certs");
-        public_folder(&certs.join("private")).unwrap();
+        fs::create_dir_all(certs.join("private")).unwrap();
         for (name, mode) in [("ca.pem", 0o644), ("key.pem", 0o640), ("private/key", 0o644)] {
             fs::write(certs.join(name), name).unwrap();
             fs::set_permissions(certs.join(name), Permissions::from_mode(mode)).unwrap();

@@ -1,4 +1,37 @@
 //! Decides what runs, and with which secrets.
+//!
+//! ```text
+//!   api, gateway ──► Agent ──► Run ──► provider
+//!        │             │        ▲ │
+//!        │        Supervisor    │ └──► Vault ──► store
+//!        │             │        │
+//!        └─────────► Tool ──────┘
+//! ```
+//!
+//! Every actor runs on one thread. Each is a shell around a state machine that is tested without it.
 
+mod agent;
+pub mod api;
+mod blueprint;
 pub mod config;
+mod daemon;
+mod deadline;
+mod fault;
+mod gateway;
+mod grants;
 pub mod journal;
+mod plan;
+mod provider;
+mod run;
+mod state;
+mod store;
+mod supervisor;
+mod template;
+mod tool;
+mod toolbox;
+mod vault;
+
+pub use daemon::{Daemon, DaemonError, Reread, Wiring};
+pub use provider::{Dial, PullObserver};
+pub use state::State;
+pub use store::StoreError;

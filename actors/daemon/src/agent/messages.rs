@@ -1,0 +1,111 @@
+//! Sending an agent a message, and following it to the end of its loop.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use bytes::Bytes;
+use purser_wire::payload::agent::{Chunk, Fate, Message};
+use purser_wire::payload::{Failure, json};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, interval_at};
+
+use super::Agent;
+use crate::config::AgentName;
+use crate::fault::Fault;
+use crate::run::{Outcome, Work};
+
+/// How often a message that is held up looks at why.
+const WAIT_REPORTS: Duration = Duration::from_millis(250);
+
+/// How many runs may end under a message that none of them was given.
+const MAX_RUNS_TRIED: usize = 8;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum MessageError {
+    #[error("has no image, so it takes no messages; it stands for an MCP client elsewhere")]
+    Outside,
+    #[error("did not start: {0}")]
+    NotStarted(Fault),
+    #[error("was not given the message: {0}")]
+    Undelivered(Fault),
+    #[error("ended before it was done with the message: {0}")]
+    Lost(Fault),
+    #[error("failed: {0}")]
+    Failed(Fault),
+}
+
+impl MessageError {
+    pub(crate) fn into_failure(self, agent: &AgentName) -> Failure {
+        let kind = if matches!(self, Self::Outside) { crate::api::USAGE } else { "agent" };
+        Failure::new(kind, format_args!("agent {agent} {self}"))
+    }
+}
+
+impl Agent {
+    /// Waits without limit, and passes on the loop's chunks. While the message is held up, a
+    /// notification chunk says what for. Dropping the future withdraws a message that still waits;
+    /// one that the program has taken runs to its end.
+    pub(crate) async fn message(&self, message: Message, show: impl AsyncFn(Bytes)) -> Result<(), MessageError> {
+        let (sender, mut chunks) = mpsc::unbounded_channel();
+        let mut delivery = pin!(self.deliver(message, sender));
+        let mut reports = interval_at(Instant::now() + WAIT_REPORTS, WAIT_REPORTS);
+        let (mut reported, mut has_begun, mut fatal) = (None, false, None);
+        let mut delivered = None;
+        loop {
+            tokio::select! {
+                biased;
+                chunk = chunks.recv() => {
+                    let Some(chunk) = chunk else { break };
+                    has_begun = true;
+                    match serde_json::from_slice(&chunk) {
+                        Ok(Chunk::Notification { is_fatal: true, message }) => fatal = Some(message),
+                        Ok(_) => show(chunk).await,
+                        Err(_) => {}
+                    }
+                }
+                result = &mut delivery, if delivered.is_none() => {
+                    delivered = Some(result);
+                    chunks.close();
+                }
+                _ = reports.tick(), if !has_begun => {
+                    if let Some(waiting) = self.waiting().filter(|waiting| reported.as_ref() != Some(waiting)) {
+                        let message = Failure::new("waiting", format_args!("waiting for {waiting}"));
+                        show(json(&Chunk::Notification { is_fatal: false, message })).await;
+                        reported = Some(waiting);
+                    }
+                }
+            }
+        }
+        fatal.map(|failure| Err(MessageError::Failed(Fault::reported(failure)))).or(delivered).unwrap_or(Ok(()))
+    }
+
+    async fn deliver(&self, message: Message, chunks: mpsc::UnboundedSender<Bytes>) -> Result<(), MessageError> {
+        if self.plan().config.container.is_none() {
+            return Err(MessageError::Outside);
+        }
+        let mut tries = 0;
+        loop {
+            let (run, _in_use) = self.start().await.map_err(MessageError::NotStarted)?;
+            let run = run.ok_or(MessageError::Outside)?;
+            let why = match run.submit(Work::Message { message: message.clone(), chunks: chunks.clone() }).outcome().await {
+                Outcome::Answered(fate) => {
+                    let failure = match Fate::decode(&fate) {
+                        Some(Fate::Delivered) => return Ok(()),
+                        Some(Fate::Failed(failure)) => failure,
+                        Some(Fate::Dequeued) | None => Failure::new("agent", "it did not take the message"),
+                    };
+                    return Err(MessageError::Failed(Fault::reported(failure)));
+                }
+                Outcome::Refused(why) => return Err(MessageError::Undelivered(why)),
+                Outcome::Lost => return Err(MessageError::Lost(run.ended().await)),
+                Outcome::Undelivered => run.ended().await,
+            };
+            tries += 1;
+            match why.stop_reason() {
+                None if !run.status().is_open => return Err(MessageError::NotStarted(why.at_start())),
+                reason if reason.is_none_or(|reason| reason.has_successor()) && tries < MAX_RUNS_TRIED => {}
+                _ => return Err(MessageError::Undelivered(why)),
+            }
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Each method as the type of its parameters.
+
+use purser_wire::payload::secret::Secret;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::{AgentRow, Edited, KeyListing, ToolRow, Version};
+use crate::config::VaultKey;
+
+/// The parameters of one method.
+pub trait Method: Serialize + DeserializeOwned {
+    /// `KIND.ACTION`.
+    const NAME: &'static str;
+    /// What each of its responses holds.
+    type Response: Serialize + DeserializeOwned;
+}
+
+macro_rules! methods {
+    ($(
+        $(#[$doc:meta])*
+        $name:literal: $type:ident { $($(#[$field_doc:meta])* $field:ident: $field_type:ty),* $(,)? } -> $response:ty;
+    )*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, Serialize, Deserialize)]
+        #[serde(deny_unknown_fields)]
+        pub struct $type {
+            $($(#[$field_doc])* pub $field: $field_type,)*
+        }
+
+        impl Method for $type {
+            const NAME: &'static str = $name;
+            type Response = $response;
+        }
+    )*};
+}
+
+methods! {
+    /// One response for each agent.
+    "agents.list": AgentsList {} -> AgentRow;
+
+    /// Sends a message, starting the agent if need be. The responses are the chunks of its loop.
+    "agents.message": AgentsMessage {
+        /// The agent.
+        agent: String,
+        /// The message.
+        text: String,
+    } -> Box<RawValue>;
+
+    /// Ends an agent's run. No response.
+    "agents.stop": AgentsStop {
+        /// The agent.
+        agent: String,
+    } -> ();
+
+    /// One response: where and how to reach an agent's merged endpoint.
+    "agents.url": AgentsUrl {
+        /// The agent.
+        agent: String,
+        /// Replace the token, which locks out whoever has the old one.
+        #[serde(default)]
+        renew: bool,
+    } -> Access;
+
+    /// One response, after which the scope stays open and serves the agent's merged tools on the
+    /// five MCP channels.
+    "agents.mcp": AgentsMcp {
+        /// The agent.
+        agent: String,
+    } -> ();
+
+    /// One response for each tool's container.
+    "dependency_tools.list": ToolsList {} -> ToolRow;
+
+    /// Replaces the containers of that name. One response, naming it, for each that is up again.
+    "daemon.restart": Restart {
+        /// An agent, a tool, or `AGENT/TOOL` for one agent's container of a tool.
+        name: String,
+    } -> String;
+
+    /// Reads the config file again and applies it. No response.
+    "daemon.reload": Reload {} -> ();
+
+    /// Stores a value. One response.
+    "vault.insert": VaultInsert {
+        /// The key.
+        key: VaultKey,
+        /// Any JSON.
+        value: Secret,
+        /// Keep the key's other values, and give this one a new slot.
+        #[serde(default)]
+        add: bool,
+        /// Keep the key's other values, and replace this slot's.
+        slot: Option<u32>,
+    } -> Edited;
+
+    /// One response: a value.
+    "vault.get": VaultGet {
+        /// The key.
+        key: VaultKey,
+        /// Which value, if it has several.
+        slot: Option<u32>,
+        /// A version from the history instead.
+        version: Option<i64>,
+    } -> Secret;
+
+    /// One response for each key, with no values.
+    "vault.list": VaultList {} -> KeyListing;
+
+    /// Empties a key. One response.
+    "vault.delete": VaultDelete {
+        /// The key.
+        key: VaultKey,
+        /// Only this slot.
+        slot: Option<u32>,
+        /// Erase the history too.
+        #[serde(default)]
+        purge: bool,
+    } -> Edited;
+
+    /// One response for each version that is kept, the newest first, with no values.
+    "vault.history": VaultHistory {
+        /// The key.
+        key: VaultKey,
+    } -> Version;
+
+    /// Makes an earlier version current. One response.
+    "vault.restore": VaultRestore {
+        /// The key.
+        key: VaultKey,
+        /// Which; by default the newest that is not current.
+        version: Option<i64>,
+    } -> Edited;
+}
+
+/// The response of [`AgentsUrl`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Access {
+    /// The merged endpoint.
+    pub url: String,
+    /// Its bearer token.
+    pub token: Secret,
+}

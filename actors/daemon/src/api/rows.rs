@@ -1,0 +1,79 @@
+//! Agents and tools, as listings show them.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::{AgentName, ServiceScope};
+
+/// Where an agent or a tool is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    /// Its container is on its way.
+    Starting,
+    /// An agent has its id; a tool has listed its tools.
+    Running,
+    /// It ended, and waits to start again.
+    Backoff,
+    /// It has no container.
+    Stopped,
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Starting => "starting",
+            Self::Running => "running",
+            Self::Backoff => "backoff",
+            Self::Stopped => "stopped",
+        })
+    }
+}
+
+/// One agent.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AgentRow {
+    /// Its name in the config.
+    pub name: AgentName,
+    /// The state of its run.
+    pub state: State,
+    /// The run's id.
+    pub run: Option<String>,
+    /// The host's id of its container's PID 1.
+    pub pid: Option<u32>,
+    /// It has no image, and stands for an MCP client elsewhere.
+    pub outside: bool,
+    /// The image or the vault key that it waits for.
+    pub waiting: Option<String>,
+    /// Why its last run ended, if nobody asked for that.
+    pub error: Option<String>,
+}
+
+/// One tool's container.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ToolRow {
+    /// Its name in the config, or the first digits of its template's id.
+    pub name: String,
+    /// `service` or `transient`.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// A service's scope.
+    pub scope: Option<ServiceScope>,
+    /// Its template's id, once its image is known.
+    pub template: Option<String>,
+    /// The state of its run.
+    pub state: State,
+    /// The agents that it runs for.
+    pub attached: Vec<AgentName>,
+    /// How many of its containers have been, or are about to be, replaced.
+    pub restarts: u32,
+    /// The run's id.
+    pub run: Option<String>,
+    /// The host's id of its container's PID 1.
+    pub pid: Option<u32>,
+    /// The image or the vault key that it waits for.
+    pub waiting: Option<String>,
+    /// Why its last container ended, while it is down.
+    pub error: Option<String>,
+}

@@ -1,0 +1,46 @@
+//! `daemon.*` and `dependency_tools.*`.
+
+use futures_util::future::join_all;
+use purser_wire::payload::Failure;
+
+use super::Call;
+use super::agents::find;
+use crate::api::USAGE;
+use crate::api::methods::*;
+use crate::daemon::{Daemon, DaemonError};
+use crate::fault::Fault;
+use crate::tool::Tool;
+
+pub(super) async fn answer(daemon: &Daemon, call: Call<'_>) -> Result<(), Failure> {
+    match call.method {
+        ToolsList::NAME => call.respond::<ToolsList>(daemon.tools().await.iter().map(Tool::row)),
+        Restart::NAME => {
+            let Restart { name } = call.params()?;
+            call.respond::<Restart>(restart(daemon, &name).await?)
+        }
+        Reload::NAME => daemon.reload().await.map_err(|error| {
+            let is_usage = matches!(error, DaemonError::Config(_) | DaemonError::NeedsRestart(_));
+            Failure::new(if is_usage { USAGE } else { "daemon" }, error)
+        }),
+        _ => Err(call.unknown()),
+    }
+}
+
+async fn restart(daemon: &Daemon, name: &str) -> Result<Vec<String>, Failure> {
+    let report = |what: String, restarted: Result<(), Fault>| match restarted {
+        Ok(()) => Ok(what),
+        Err(why) => Err(Failure::new("start", format_args!("{what} did not start: {why}"))),
+    };
+    let tools: Vec<_> = match name.split_once('/') {
+        Some((agent, tool)) => find(daemon, agent)?.toolbox.borrow().find(tool).into_iter().flat_map(|slot| slot.tool.clone()).collect(),
+        None => daemon.tools().await.into_iter().filter(|tool| tool.name() == name || tool.has_template(name)).collect(),
+    };
+    if let Some(agent) = daemon.agent(name).filter(|agent| tools.is_empty() || !agent.row().outside) {
+        return Ok(vec![report(format!("agent {name}"), agent.restart().await)?]);
+    }
+    if tools.is_empty() {
+        return Err(Failure::new(USAGE, format_args!("no agent or running tool is named {name:?}; `purser ps` lists them")));
+    }
+    let restarts = tools.iter().map(async |tool| report(format!("tool {}", tool.name()), tool.restart().await));
+    join_all(restarts).await.into_iter().collect()
+}

@@ -1,0 +1,146 @@
+//! From a config entry or a declared template to a run request.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use purser_wire::payload::adapter::{Entry, RESERVED_MEMBER};
+use purser_wire::payload::image::{Image, ImageSource};
+use purser_wire::payload::run::RunRequest;
+use purser_wire::payload::sandbox::{Ceiling, Sandbox, Volume, VolumeSource};
+use purser_wire::payload::secret::Mode;
+use purser_wire::payload::{ContainerPath, Kind, tagged_json};
+use purser_wire::tags;
+use serde_json::json;
+
+use crate::config::{AgentName, Ceilings, ContainerConfig, Lifetime, ToolConfig};
+use crate::template::{Template, TemplateType};
+
+const GIB: u64 = 1 << 30;
+
+/// Every ceiling of one container.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Limits {
+    pub(crate) memory: u64,
+    pub(crate) disk: u64,
+    cpus: f64,
+    pids: u64,
+}
+
+impl Limits {
+    const TOOL: Self = Self { memory: GIB, disk: GIB, cpus: 2.0, pids: 512 };
+    const AGENT: Self = Self { memory: 4 * GIB, disk: 4 * GIB, cpus: 4.0, pids: 2048 };
+
+    pub(crate) fn of(kind: Kind, chosen: &Ceilings) -> Self {
+        let default = if kind == Kind::Agent { Self::AGENT } else { Self::TOOL };
+        Self {
+            memory: chosen.memory.unwrap_or(default.memory),
+            disk: chosen.disk.unwrap_or(default.disk),
+            cpus: chosen.cpus.unwrap_or(default.cpus),
+            pids: chosen.pids.unwrap_or(default.pids),
+        }
+    }
+}
+
+/// Everything that decides what a container is. Two equal blueprints make the same container.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Blueprint {
+    pub(crate) kind: Kind,
+    pub(crate) template: Template,
+    pub(crate) sandbox: Sandbox,
+    pub(crate) start_timeout: Duration,
+}
+
+impl Blueprint {
+    pub(crate) fn of_tool(tool: &ToolConfig, image: Image) -> Self {
+        let mut blueprint = Self::of_entry(Kind::Tool, &tool.container, tool.container.entry.clone(), image);
+        if let Lifetime::Service(scope) = tool.lifetime {
+            (blueprint.template.kind, blueprint.template.scope) = (TemplateType::Service, Some(scope));
+        }
+        blueprint
+    }
+
+    pub(crate) fn of_agent(name: &AgentName, agent: &ContainerConfig, image: Image, tools: &[Template]) -> Self {
+        let workspace = ContainerPath::try_from(vec!["workspace".to_owned()]).unwrap_or_default();
+        let mut entry = agent.entry.clone();
+        entry.workdir.get_or_insert_with(|| workspace.clone());
+        entry.dependencies = tools.iter().map(|template| json!(template)).collect();
+        let mut blueprint = Self::of_entry(Kind::Agent, agent, entry, image);
+        if !agent.volumes.iter().any(|volume| volume.path == workspace) {
+            let source = VolumeSource::Named(format!("workspace@{name}"));
+            blueprint.sandbox.volumes.push(Volume { source, path: workspace, read_only: false });
+        }
+        blueprint
+    }
+
+    /// A tool that `agent`'s program declared. It is confined as its agent is, and gets no volume.
+    pub(crate) fn of_declared(template: Template, agent: &ContainerConfig) -> Self {
+        let Limits { cpus, pids, .. } = Limits::of(Kind::Tool, &agent.ceilings);
+        let sandbox = Sandbox {
+            name: Some(template.id().short().to_owned()),
+            cpus: Some(cpus),
+            pids: Some(pids),
+            required: required(&agent.ceilings),
+            network: agent.network.clone(),
+            ..Sandbox::default()
+        };
+        Self { kind: Kind::Tool, template, sandbox, start_timeout: agent.start_timeout }
+    }
+
+    fn of_entry(kind: Kind, config: &ContainerConfig, mut entry: Entry, image: Image) -> Self {
+        let limits = Limits::of(kind, &config.ceilings);
+        let rotating_files = entry.secrets.values().filter(|slot| slot.mode == Mode::Rotating);
+        let mut memory_folders: Vec<_> = rotating_files.filter_map(|slot| Some(slot.file.as_ref()?.split()?.0)).collect();
+        memory_folders.sort();
+        memory_folders.dedup();
+        let sandbox = Sandbox {
+            name: Some(entry.name.clone()),
+            cpus: Some(limits.cpus),
+            pids: Some(limits.pids),
+            required: required(&config.ceilings),
+            network: config.network.clone(),
+            user: config.user.clone(),
+            memory_folders,
+            image: matches!(config.image, ImageSource::Host | ImageSource::Rootfs(_)).then(|| config.image.clone()),
+            volumes: config.volumes.clone(),
+        };
+        entry.start_timeout_ms = config.start_timeout.as_millis().try_into().ok();
+        let template = Template {
+            kind: TemplateType::Transient,
+            image,
+            memory: limits.memory,
+            disk: limits.disk,
+            secrets: entry.secrets.keys().cloned().collect(),
+            arguments: json!({ RESERVED_MEMBER: entry }),
+            permissions: Vec::new(),
+            fuse_file_mounts: Vec::new(),
+            fuse_directory_mounts: Vec::new(),
+            scope: None,
+        };
+        Self { kind, template, sandbox, start_timeout: config.start_timeout }
+    }
+
+    /// The request that opens the run's scope.
+    pub(crate) fn request(&self) -> Bytes {
+        let Template { image, memory, disk, arguments, .. } = &self.template;
+        let request = RunRequest {
+            image: image.clone(),
+            template: self.template.id().to_string(),
+            memory: *memory,
+            disk: *disk,
+            arguments: serde_json::value::to_raw_value(arguments).unwrap_or_default(),
+            volume_mounts: Vec::new(),
+            fuse_file_mounts: Vec::new(),
+            fuse_directory_mounts: Vec::new(),
+            sandbox: self.sandbox.clone(),
+        };
+        let tag = if self.kind == Kind::Agent { tags::provider::AGENTS_RUN } else { tags::provider::TOOLS_RUN };
+        tagged_json(tag, &request)
+    }
+}
+
+fn required(chosen: &Ceilings) -> Vec<Ceiling> {
+    let Ceilings { memory, disk, cpus, pids } = chosen;
+    let is_set = [memory.is_some(), disk.is_some(), cpus.is_some(), pids.is_some()];
+    let all = [Ceiling::Memory, Ceiling::Disk, Ceiling::Cpus, Ceiling::Pids];
+    all.into_iter().zip(is_set).filter_map(|(ceiling, is_set)| is_set.then_some(ceiling)).collect()
+}

@@ -1,0 +1,199 @@
+//! The daemon as a whole: its start, its config, and its end.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{LocalBoxFuture, join_all};
+use indexmap::IndexMap;
+use secrecy::{ExposeSecret, SecretString};
+use subtle::ConstantTimeEq;
+use tokio::net::TcpListener;
+use tokio::sync::Mutex;
+use tracing::{error, info};
+
+use crate::agent::Agent;
+use crate::api::{ControlSocket, Service};
+use crate::config::{AgentName, Config};
+use crate::fault::StopReason;
+use crate::plan::Plan;
+use crate::provider::{Dial, Provider, PullObserver};
+use crate::run::DRAIN;
+use crate::state::State;
+use crate::store::{Store, StoreError};
+use crate::supervisor::Supervisor;
+use crate::vault::Vault;
+
+/// How long an exit waits for a write-back that the disk keeps refusing.
+const LAST_WRITES: Duration = Duration::from_secs(5);
+
+/// Reads the config file again. The error is ready to be shown.
+pub type Reread = Box<dyn Fn() -> LocalBoxFuture<'static, Result<Config, String>>>;
+
+/// What the daemon needs from the program around it.
+pub struct Wiring {
+    /// Reaches the embedded provider.
+    pub provider: Dial,
+    /// Shows the progress of image pulls.
+    pub pulls: PullObserver,
+    /// Called for each reload.
+    pub reread: Reread,
+}
+
+/// Why the daemon cannot start, take a new config, or end cleanly.
+#[derive(Debug, thiserror::Error)]
+pub enum DaemonError {
+    /// The HTTP address is taken or not ours.
+    #[error("cannot listen on {0}: {1}; set another `listen` in the config")]
+    Listen(SocketAddr, io::Error),
+    /// The control socket cannot be made.
+    #[error("cannot create the control socket in the state folder: {0}")]
+    ControlSocket(io::Error),
+    /// The changed file does not load.
+    #[error("{0}")]
+    Config(String),
+    /// The changed file differs in something that is fixed at the start.
+    #[error("`{0}` cannot change while the daemon runs, so nothing was reloaded; undo that change or restart `purser up`")]
+    NeedsRestart(&'static str),
+    /// A reload came too late.
+    #[error("the daemon is shutting down")]
+    ShuttingDown,
+    /// The disk refused a write-back to the last.
+    #[error("a rotated secret could not be written to the state folder and is lost; store a new one with `purser vault set`")]
+    Unsaved,
+}
+
+/// What every actor of one daemon can reach.
+pub(crate) struct Shared {
+    pub(crate) provider: Provider,
+    pub(crate) vault: Vault,
+    pub(crate) store: Store,
+}
+
+/// A running daemon. It lives on the actix arbiter that started it.
+#[derive(Clone)]
+pub struct Daemon(Rc<Inner>);
+
+struct Inner {
+    shared: Rc<Shared>,
+    supervisor: Supervisor,
+    agents: RefCell<IndexMap<AgentName, Agent>>,
+    tokens: RefCell<HashMap<String, SecretString>>,
+    /// Locked for a whole reload, and `None` from the shutdown on.
+    config: Mutex<Option<Config>>,
+    reread: Reread,
+    address: SocketAddr,
+    control: ControlSocket,
+}
+
+impl Daemon {
+    /// Starts listening, and starts every attached service.
+    pub async fn start(config: Config, state: State, wiring: Wiring) -> Result<Self, DaemonError> {
+        let cannot_listen = |error| DaemonError::Listen(config.listen, error);
+        let listener = TcpListener::bind(config.listen).await.map_err(cannot_listen)?;
+        let address = listener.local_addr().map_err(cannot_listen)?;
+        let (control, commands) = ControlSocket::bind(&config.state_dir).map_err(DaemonError::ControlSocket)?;
+
+        let State { store, vault, declared, tokens } = state;
+        let shared = Rc::new(Shared { provider: Provider::new(wiring.provider, wiring.pulls), vault: vault.clone(), store });
+        let daemon = Self(Rc::new(Inner {
+            supervisor: Supervisor::start(shared.clone(), declared),
+            shared,
+            agents: RefCell::default(),
+            tokens: RefCell::new(tokens),
+            config: Mutex::new(Some(config.clone())),
+            reread: wiring.reread,
+            address,
+            control,
+        }));
+        info!(actor = "daemon", "listening on http://{address}");
+        daemon.apply(&config).await;
+        actix::spawn(crate::gateway::http::serve(listener, daemon.clone()));
+        actix::spawn(Service::new(vault, Some(daemon.clone())).listen(commands));
+        Ok(daemon)
+    }
+
+    /// Reads the config again and applies it. On an error the old one stays in force.
+    pub async fn reload(&self) -> Result<(), DaemonError> {
+        let reload = async {
+            let mut current = self.0.config.lock().await;
+            let old = current.as_mut().ok_or(DaemonError::ShuttingDown)?;
+            let new = (self.0.reread)().await.map_err(DaemonError::Config)?;
+            let fixed = [
+                ("state_dir", old.state_dir == new.state_dir),
+                ("listen", old.listen == new.listen),
+                ("[vault] key_file", old.vault_key_file == new.vault_key_file),
+            ];
+            if let Some((key, _)) = fixed.into_iter().find(|(_, is_same)| !is_same) {
+                return Err(DaemonError::NeedsRestart(key));
+            }
+            self.apply(&new).await;
+            *old = new;
+            Ok(())
+        };
+        let reloaded = reload.await.inspect(|()| info!(actor = "daemon", "reloaded the config"));
+        reloaded.inspect_err(|error| error!(actor = "daemon", "the config was not reloaded: {error}"))
+    }
+
+    /// Lets work in flight finish, takes the rotating values back, and stops every container.
+    /// Agents go first, since they may be in the middle of calling their tools.
+    pub async fn shut_down(&self) -> Result<(), DaemonError> {
+        self.0.config.lock().await.take();
+        join_all(self.agents().iter().map(|agent| agent.stop(StopReason::Shutdown, DRAIN))).await;
+        self.0.supervisor.shut_down().await;
+        let saved = tokio::time::timeout(LAST_WRITES, self.0.shared.vault.saved()).await;
+        self.0.control.remove();
+        saved.map_err(|_| DaemonError::Unsaved)
+    }
+
+    async fn apply(&self, config: &Config) {
+        let mut left = self.0.agents.take();
+        let mut settling = Vec::new();
+        for plan in Plan::all(config).map(Arc::new) {
+            let agent = left.swap_remove(&plan.name).inspect(|agent| agent.replan(plan.clone()));
+            let agent = agent.unwrap_or_else(|| Agent::new(self.0.shared.clone(), self.0.supervisor.clone(), plan.clone()));
+            settling.push((plan, agent.toolbox.clone()));
+            self.0.agents.borrow_mut().insert(agent.name.clone(), agent);
+        }
+        let stops = join_all(left.values().map(|agent| agent.stop(StopReason::Removed, DRAIN)));
+        self.0.supervisor.apply(settling, config.service_idle).await;
+        stops.await;
+    }
+
+    pub(crate) fn agents(&self) -> Vec<Agent> {
+        self.0.agents.borrow().values().cloned().collect()
+    }
+
+    pub(crate) fn agent(&self, name: &str) -> Option<Agent> {
+        self.0.agents.borrow().get(name).cloned()
+    }
+
+    /// Every tool that has or awaits a container: the services, then each agent's transient tools.
+    pub(crate) async fn tools(&self) -> Vec<crate::tool::Tool> {
+        let mut tools = self.0.supervisor.services().await;
+        self.agents().iter().for_each(|agent| tools.extend(agent.toolbox.borrow().transient_tools().cloned()));
+        tools
+    }
+
+    /// The agent, if this is its token.
+    pub(crate) fn authenticate(&self, agent: &str, token: &str) -> Option<Agent> {
+        let is_its = self.0.tokens.borrow().get(agent)?.expose_secret().as_bytes().ct_eq(token.as_bytes());
+        self.agent(agent).filter(|_| is_its.into())
+    }
+
+    /// The URL of an agent's merged endpoint, and its token, which is made at the first ask.
+    pub(crate) async fn access(&self, agent: &AgentName, renew: bool) -> Result<(String, SecretString), StoreError> {
+        let name = agent.clone();
+        let token = self.0.shared.store.run(move |tables| tables.issue_token(&name, renew)).await?;
+        self.0.tokens.borrow_mut().insert(agent.to_string(), token.clone());
+        let mut address = self.0.address;
+        if address.ip().is_unspecified() {
+            address.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
+        }
+        Ok((format!("http://{address}/agents/{agent}/mcp"), token))
+    }
+}

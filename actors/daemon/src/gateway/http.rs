@@ -1,0 +1,38 @@
+//! `/agents/AGENT/mcp` and `/agents/AGENT/tools/TOOL/mcp`, each behind the agent's bearer token.
+
+use std::rc::Rc;
+
+use hyper::body::Incoming;
+use hyper::header::{AUTHORIZATION, HeaderValue, WWW_AUTHENTICATE};
+use hyper::{Request, Response, StatusCode};
+use purser_mcp::front::{self, Body};
+use tokio::net::TcpListener;
+
+use super::Endpoint;
+use crate::daemon::Daemon;
+
+pub(crate) async fn serve(listener: TcpListener, daemon: Daemon) {
+    front::listen(listener, move |request| route(request, daemon.clone())).await;
+}
+
+async fn route(request: Request<Incoming>, daemon: Daemon) -> Response<Body> {
+    let segments: Vec<_> = request.uri().path().trim_matches('/').split('/').collect();
+    let (agent, only) = match segments[..] {
+        ["agents", agent, "mcp"] => (agent, None),
+        ["agents", agent, "tools", tool, "mcp"] => (agent, Some(tool.to_owned())),
+        _ => return front::refusal(StatusCode::NOT_FOUND, "the endpoint is /agents/AGENT/mcp; `purser url AGENT` prints it"),
+    };
+    // An unknown agent gets the same answer, so that names cannot be probed.
+    let Some(agent) = bearer_token(&request).and_then(|token| daemon.authenticate(agent, token)) else {
+        let advice = "send this agent's token as `Authorization: Bearer TOKEN`; `purser url AGENT` prints it";
+        let mut refusal = front::refusal(StatusCode::UNAUTHORIZED, advice);
+        refusal.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        return refusal;
+    };
+    front::serve_http(request, Rc::new(Endpoint::outside(agent, only))).await
+}
+
+fn bearer_token(request: &Request<Incoming>) -> Option<&str> {
+    let (scheme, token) = request.headers().get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}

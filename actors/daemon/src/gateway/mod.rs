@@ -1,0 +1,123 @@
+//! An agent's tools as one MCP server, for its own program and for clients outside.
+
+pub(crate) mod http;
+mod lists;
+mod names;
+mod notifications;
+
+use std::fmt::Display;
+
+use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::LocalBoxStream;
+use futures_util::{FutureExt, StreamExt};
+use purser_mcp::raw::Object;
+use purser_wire::payload::mcp::{Answer, McpError};
+use purser_wire::tags::Exchange;
+
+pub use self::lists::UNAVAILABLE;
+pub(crate) use self::notifications::{TOOLS_CHANGED, TOOLS_CHANGED_METHOD};
+use crate::agent::{Agent, InUse};
+use crate::config::{AgentName, ToolConfig};
+use crate::tool::Tool;
+use crate::toolbox::{Slot, Toolbox};
+
+#[derive(Clone)]
+enum Caller {
+    /// The agent's own program.
+    Inside(AgentName),
+    /// A client elsewhere, for whom the agent may have to be started.
+    Outside(Agent),
+}
+
+#[derive(Clone)]
+pub(crate) struct Endpoint {
+    caller: Caller,
+    toolbox: Toolbox,
+    /// Serve only this tool, under its own names.
+    only: Option<String>,
+}
+
+impl Endpoint {
+    pub(crate) fn inside(agent: AgentName, toolbox: Toolbox) -> Self {
+        Self { caller: Caller::Inside(agent), toolbox, only: None }
+    }
+
+    pub(crate) fn outside(agent: Agent, only: Option<String>) -> Self {
+        Self { toolbox: agent.toolbox.clone(), caller: Caller::Outside(agent), only }
+    }
+
+    fn inside_caller(&self) -> Option<&AgentName> {
+        if let Caller::Inside(agent) = &self.caller { Some(agent) } else { None }
+    }
+
+    /// Brings in the tools that exist only while the agent has a run.
+    async fn lend_tools(&self) -> Result<Option<InUse>, McpError> {
+        let Caller::Outside(agent) = &self.caller else { return Ok(None) };
+        if !agent.plan().has_tools_of_a_run() {
+            return Ok(None);
+        }
+        let error = |why: &dyn Display| McpError::internal(format_args!("agent {} did not start: {why}", agent.name));
+        let lent = tokio::time::timeout(ToolConfig::DEFAULT_TIMEOUT, agent.lend_tools()).await;
+        lent.map_err(|elapsed| error(&elapsed))?.map(Some).map_err(|why| error(&why))
+    }
+
+    async fn find(&self, name: &str) -> Result<(Tool, Option<InUse>), McpError> {
+        let is_service = self.toolbox.borrow().services.iter().any(|slot| slot.name == name);
+        let in_use = if is_service { None } else { self.lend_tools().await? };
+        let tools = self.toolbox.borrow();
+        let slot = tools.find(name).ok_or_else(|| {
+            let known: Vec<_> = tools.slots().map(|slot| slot.name.as_str()).collect();
+            let known = if known.is_empty() { "no tools".to_owned() } else { known.join(", ") };
+            invalid(format_args!("there is no tool {name:?}; this agent has {known}"))
+        })?;
+        Ok((attached(slot)?, in_use))
+    }
+
+    async fn call(&self, params: Bytes) -> Answer {
+        let request = Object::parse(&params).unwrap_or_default();
+        let merged: String = request.get("name").ok_or_else(|| invalid("a call needs the `name` of a tool"))?;
+        let (tool, mut name) = names::split(&merged)
+            .ok_or_else(|| invalid(format_args!("there is no tool {merged:?}; names have the form TOOL_name")))?;
+        let (tool, _in_use) = self.find(tool).await?;
+        let listing;
+        if names::may_be_changed(name) {
+            listing = tool.list(Exchange::ListTools, self.inside_caller()).await?;
+            let listed = format!("{}_{name}", tool.name());
+            let mut originals = listing.iter().map(|item| item.name.as_str());
+            name = originals.find(|original| names::merge(tool.name(), original) == listed).unwrap_or(name);
+        }
+        tool.exchange(Exchange::CallTool, request.with("name", name).to_bytes(), self.inside_caller()).await
+    }
+
+    async fn answer(self, exchange: Exchange, params: Bytes) -> Answer {
+        match (exchange, &self.only) {
+            (Exchange::ListTools | Exchange::ListResources, None) => Ok(self.list_all(exchange).await),
+            (Exchange::ListTools | Exchange::ListResources, Some(only)) => self.list_one(only, exchange).await,
+            (Exchange::CallTool, None) => self.call(params).await,
+            (Exchange::ReadResource, None) => self.read(params).await,
+            (Exchange::CallTool | Exchange::ReadResource, Some(only)) => {
+                let (tool, _in_use) = self.find(only).await?;
+                tool.exchange(exchange, params, self.inside_caller()).await
+            }
+        }
+    }
+}
+
+fn attached(slot: &Slot) -> Result<Tool, McpError> {
+    slot.tool.clone().map_err(|why| McpError::internal(format_args!("tool {} is not attached: {why}", slot.name)))
+}
+
+fn invalid(why: impl Display) -> McpError {
+    McpError::new(McpError::INVALID_PARAMS, why)
+}
+
+impl purser_mcp::Server for Endpoint {
+    fn exchange(&self, exchange: Exchange, params: Bytes) -> LocalBoxFuture<'static, Answer> {
+        self.clone().answer(exchange, params).boxed_local()
+    }
+
+    fn notifications(&self) -> LocalBoxStream<'static, Bytes> {
+        notifications::of(&self.toolbox, self.only.clone()).boxed_local()
+    }
+}

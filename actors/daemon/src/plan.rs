@@ -1,0 +1,58 @@
+//! All that the config says about one agent.
+
+use indexmap::IndexMap;
+use purser_wire::payload::adapter::Program;
+
+use crate::config::{AgentConfig, AgentName, Config, Lifetime, ToolConfig, ToolName};
+use crate::grants::Grants;
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Plan {
+    pub(crate) name: AgentName,
+    pub(crate) config: AgentConfig,
+    pub(crate) tools: IndexMap<ToolName, ToolConfig>,
+    pub(crate) idle: Option<std::time::Duration>,
+}
+
+impl Plan {
+    pub(crate) fn all(config: &Config) -> impl Iterator<Item = Self> {
+        config.agents.iter().map(|(name, agent)| {
+            let tools = agent.tools.iter().filter_map(|tool| Some((tool.clone(), config.tools.get(tool)?.clone())));
+            Self { name: name.clone(), config: agent.clone(), tools: tools.collect(), idle: config.agent_idle }
+        })
+    }
+
+    /// What the agent itself may take. The tools that its program declares are held to the same.
+    pub(crate) fn own_grants(&self) -> Grants {
+        let secrets = self.config.container.as_ref().map(|container| container.entry.secrets.clone());
+        Grants::new(format!("agents.{}", self.name), &secrets.unwrap_or_default(), &self.name, &self.config.bind)
+    }
+
+    /// What the tool of this name may take when it runs for this agent.
+    pub(crate) fn tool_grants(&self, name: &str) -> Grants {
+        match self.tools.get(name) {
+            Some(tool) => {
+                Grants::new(format!("tools.{name}"), &tool.container.entry.secrets, &self.name, &self.config.bind)
+            }
+            None => self.own_grants(),
+        }
+    }
+
+    pub(crate) fn transients(&self) -> impl Iterator<Item = (&ToolName, &ToolConfig)> {
+        self.tools.iter().filter(|(_, tool)| tool.lifetime == Lifetime::Transient)
+    }
+
+    pub(crate) fn is_native(&self) -> bool {
+        self.config.container.as_ref().is_some_and(|container| matches!(container.entry.program, Program::Native { .. }))
+    }
+
+    /// Whether some of its tools may exist, or be known, only while it has a run.
+    pub(crate) fn has_tools_of_a_run(&self) -> bool {
+        self.is_native() || self.transients().next().is_some()
+    }
+
+    /// Whether a run that was started for `self` is still what `other` asks for.
+    pub(crate) fn has_same_run_as(&self, other: &Self) -> bool {
+        self.config.container == other.config.container && self.transients().eq(other.transients())
+    }
+}

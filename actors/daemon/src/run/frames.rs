@@ -1,0 +1,191 @@
+//! What a run does with the frames of its scope, which it takes in their order. All of them are
+//! untrusted: a false one may end this run, and can do nothing else.
+
+use actix::prelude::*;
+use bytes::Bytes;
+use purser_wire::payload::agent::Fate;
+use purser_wire::payload::run::{Exit, RunResponse, Running, Status};
+use purser_wire::payload::{Failure, outcome};
+use purser_wire::tags::{Channel, Tags};
+use purser_wire::{Event, Incoming};
+use tracing::{debug, info, warn};
+
+use super::activity::JobId;
+use super::actor::{Purpose, RunActor};
+use super::job::{Outcome, Work};
+use crate::fault::{Cause, Fault, LAST_LINES};
+use crate::journal;
+
+const LONGEST_LINE: usize = 4096;
+
+impl StreamHandler<Event> for RunActor {
+    fn handle(&mut self, event: Event, ctx: &mut Context<Self>) {
+        match event {
+            Event::Response(payload) => self.response(&payload, ctx),
+            Event::Opened(incoming) => self.opened(incoming, ctx),
+            Event::Reply(channel, payload) => {
+                if let Some(purpose) = self.channels.get(&channel) {
+                    self.reply(*purpose, payload);
+                }
+            }
+            Event::ReplyFinished(channel) => {
+                if let Some(purpose) = self.channels.remove(&channel) {
+                    self.reply_finished(purpose);
+                }
+            }
+            Event::Signal(..) => {}
+            Event::Finished => self.end(true, ctx),
+        }
+        self.advance(ctx);
+    }
+
+    fn finished(&mut self, ctx: &mut Context<Self>) {
+        if ctx.state().alive() {
+            self.end(false, ctx);
+        }
+    }
+}
+
+impl RunActor {
+    fn response(&mut self, payload: &Bytes, ctx: &mut Context<Self>) {
+        match RunResponse::decode(self.kind, payload) {
+            Some(RunResponse::Running(body)) => {
+                if let Ok(Running { id }) = serde_json::from_slice(&body) {
+                    self.running(id, ctx);
+                }
+            }
+            Some(RunResponse::Error(error)) => self.note(Fault::reported(Failure::decode(&error))),
+            Some(RunResponse::Chunk(chunk)) => {
+                for (job, _) in &self.in_loop {
+                    if let Work::Message { chunks, .. } = &job.work {
+                        chunks.send(chunk.clone()).ok();
+                    }
+                }
+            }
+            Some(RunResponse::Active) => {
+                debug!(parent: &self.span, "active");
+                self.activity.handle_active();
+            }
+            Some(RunResponse::Inactive(values)) => {
+                debug!(parent: &self.span, "inactive");
+                self.write_back(&values);
+                for (mut job, fate) in std::mem::take(&mut self.in_loop) {
+                    job.finish(Outcome::Answered(fate), self.rotation_saved());
+                }
+                if self.activity.handle_inactive() {
+                    self.release();
+                }
+            }
+            None => {}
+        }
+    }
+
+    fn opened(&mut self, Incoming { request, responder }: Incoming, ctx: &mut Context<Self>) {
+        match (Tags::run_provider(self.kind).split(&request), &self.tools) {
+            (Some((Channel::Registration, body)), _) => self.register(&body, responder, ctx),
+            (Some((Channel::Checkpoint, values)), _) => self.write_back(&values),
+            (Some((channel @ (Channel::Exchange(_) | Channel::Notifications), body)), Some(tools)) => {
+                actix::spawn(purser_mcp::remote::answer(tools.clone(), channel, body, responder));
+            }
+            _ => {}
+        }
+    }
+
+    fn reply(&mut self, purpose: Purpose, payload: Bytes) {
+        match purpose {
+            Purpose::Job(id) => self.answered(id, payload),
+            Purpose::Feed => match outcome::decode(&payload) {
+                Ok(_) => self.activity.handle_fed(),
+                Err(failure) => self.fail(Fault::reported(failure)),
+            },
+            Purpose::Checkpoint => {
+                if let Ok(values) = outcome::decode(&payload) {
+                    self.write_back(&values);
+                }
+            }
+            Purpose::Output => self.output(&payload),
+            Purpose::Status => {
+                if let Some(status) = outcome::decode(&payload).ok().and_then(|body| serde_json::from_slice(&body).ok()) {
+                    self.report(status);
+                }
+            }
+            Purpose::Stop => {}
+        }
+    }
+
+    fn reply_finished(&mut self, purpose: Purpose) {
+        match purpose {
+            Purpose::Job(id) => self.answered(id, Bytes::new()),
+            Purpose::Checkpoint => self.activity.handle_checkpointed(std::time::Instant::now()),
+            Purpose::Feed | Purpose::Output | Purpose::Status | Purpose::Stop => {}
+        }
+    }
+
+    fn answered(&mut self, id: JobId, answer: Bytes) {
+        let Some(mut job) = self.jobs.remove(&id) else { return };
+        self.activity.handle_done(id);
+        if matches!(job.work, Work::Message { .. }) && Fate::decode(&answer) == Some(Fate::Delivered) {
+            self.in_loop.push((job, answer));
+        } else {
+            job.finish(Outcome::Answered(answer), self.rotation_saved());
+        }
+    }
+
+    fn output(&self, payload: &[u8]) {
+        let line = String::from_utf8_lossy(payload.get(1..payload.len().min(LONGEST_LINE)).unwrap_or_default());
+        info!(target: journal::OUTPUT, parent: &self.span, "{line}");
+        self.status.send_if_modified(|status| {
+            if status.output.len() == LAST_LINES {
+                status.output.pop_front();
+            }
+            status.output.push_back(line.into_owned());
+            false
+        });
+    }
+
+    fn report(&mut self, status: Status) {
+        match status {
+            Status::Started { run, pid, unenforced } => {
+                self.name_run(run);
+                self.status.send_modify(|status| status.pid = pid);
+                if !self.activity.is_closing() {
+                    self.start.await_container();
+                }
+                info!(parent: &self.span, pid, "starting");
+                if !unenforced.is_empty() {
+                    let ceilings: Vec<_> = unenforced.iter().map(ToString::to_string).collect();
+                    warn!(parent: &self.span, "this host cannot enforce its default ceiling on {}", ceilings.join(", "));
+                }
+            }
+            Status::Ended(exit) => self.exit = Some(exit),
+        }
+    }
+
+    /// With a finish the provider vouches that the container is gone and that no frame was lost.
+    fn end(&mut self, is_finished: bool, ctx: &mut Context<Self>) {
+        for (id, mut job) in std::mem::take(&mut self.jobs) {
+            let may_have_run = if is_finished { self.activity.may_have_run(id) } else { self.activity.was_sent(id) };
+            job.finish(if may_have_run { Outcome::Lost } else { Outcome::Undelivered }, self.rotation_saved());
+        }
+        for (mut job, _) in std::mem::take(&mut self.in_loop) {
+            job.finish(Outcome::Lost, self.rotation_saved());
+        }
+        if !is_finished {
+            self.release_after_grace();
+        }
+        self.release();
+
+        let exited = self.exit.map_or(Cause::LinkLost, Cause::Exited);
+        // What a program failed to do for want of memory is less use than the want itself.
+        let explains = |fault: &Fault| self.exit != Some(Exit::OutOfMemory) || fault.stop_reason().is_some();
+        let mut fault = self.fault.take().filter(explains).unwrap_or_else(|| exited.into());
+        self.status.send_modify(|status| {
+            if fault.output.is_empty() && fault.stop_reason().is_none() {
+                fault.output = status.output.clone().into();
+            }
+            status.waiting = None;
+            status.ending = Some(fault);
+        });
+        ctx.stop();
+    }
+}

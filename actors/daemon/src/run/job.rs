@@ -1,0 +1,109 @@
+//! One piece of work for a container, and what becomes of it.
+
+use std::time::Duration;
+
+use actix::Addr;
+use bytes::Bytes;
+use purser_wire::ChannelId;
+use purser_wire::payload::agent::Message;
+use purser_wire::payload::json;
+use purser_wire::tags::{Channel, Exchange, Tags};
+use tokio::sync::{mpsc, oneshot};
+
+use super::activity::JobId;
+use super::actor::{Command, RunActor};
+use crate::config::AgentName;
+use crate::fault::Fault;
+
+/// An answer waits this long for the rotation that came with it to reach the disk.
+const SAVE_TIME: Duration = Duration::from_secs(2);
+
+pub(crate) enum Work {
+    Exchange {
+        exchange: Exchange,
+        params: Bytes,
+        /// The agent whose own program asks, and so cannot hand anything back before the answer.
+        caller: Option<AgentName>,
+    },
+    Message {
+        message: Message,
+        /// Gets the chunks of the loop that takes the message. They stay under the link's meter.
+        chunks: mpsc::UnboundedSender<Bytes>,
+    },
+}
+
+impl Work {
+    pub(super) fn listing() -> Self {
+        Self::Exchange { exchange: Exchange::ListTools, params: Bytes::from_static(b"null"), caller: None }
+    }
+
+    pub(super) fn request(&self, tags: Tags) -> Bytes {
+        match self {
+            Self::Exchange { exchange, params, .. } => tags.request(Channel::Exchange(*exchange), params),
+            Self::Message { message, .. } => tags.request(Channel::Enqueue, &json(message)),
+        }
+    }
+
+    pub(super) fn caller(&self) -> Option<&AgentName> {
+        if let Self::Exchange { caller, .. } = self { caller.as_ref() } else { None }
+    }
+}
+
+pub(crate) enum Outcome {
+    /// The channel's answer, empty after a bare finish. For a message, its loop has ended too.
+    Answered(Bytes),
+    /// The run ended, or is about to, and the program never saw the work.
+    Undelivered,
+    /// The run ended, and the work may have been done.
+    Lost,
+    /// It cannot be delivered, though the run goes on.
+    Refused(Fault),
+}
+
+/// An outcome, and what to wait for before it may be shown to anyone.
+pub(super) type Reply = (Outcome, Option<oneshot::Receiver<()>>);
+
+pub(super) struct Job {
+    pub(super) work: Work,
+    /// `None` once nobody waits for it.
+    pub(super) reply: Option<oneshot::Sender<Reply>>,
+    pub(super) channel: Option<ChannelId>,
+}
+
+impl Job {
+    pub(super) fn finish(&mut self, outcome: Outcome, saved: Option<oneshot::Receiver<()>>) {
+        if let Some(reply) = self.reply.take() {
+            reply.send((outcome, saved)).ok();
+        }
+    }
+}
+
+/// Work that has been submitted. Dropping it before its outcome gives the work up.
+pub(crate) struct Pending {
+    run: Addr<RunActor>,
+    id: JobId,
+    reply: oneshot::Receiver<Reply>,
+}
+
+impl Pending {
+    pub(super) fn new(run: Addr<RunActor>, id: JobId, reply: oneshot::Receiver<Reply>) -> Self {
+        Self { run, id, reply }
+    }
+
+    /// A caller that is told of a result can rely on the rotation behind it being stored.
+    pub(crate) async fn outcome(mut self) -> Outcome {
+        let (outcome, saved) = (&mut self.reply).await.unwrap_or((Outcome::Undelivered, None));
+        if let Some(saved) = saved {
+            tokio::time::timeout(SAVE_TIME, saved).await.ok();
+        }
+        outcome
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        if !self.reply.is_terminated() {
+            self.run.do_send(Command::Abandon(self.id));
+        }
+    }
+}

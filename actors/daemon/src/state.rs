@@ -1,0 +1,39 @@
+//! An open state folder: what a daemon starts from, and all that the vault's commands need.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use purser_wire::Link;
+use secrecy::SecretString;
+
+use crate::api::{Control, Service};
+use crate::config::AgentName;
+use crate::store::{Store, StoreError, Tables};
+use crate::template::Template;
+use crate::vault::Vault;
+
+/// Only one process has it at a time.
+pub struct State {
+    pub(crate) store: Store,
+    pub(crate) vault: Vault,
+    pub(crate) declared: BTreeMap<AgentName, Vec<Template>>,
+    pub(crate) tokens: HashMap<String, SecretString>,
+}
+
+impl State {
+    /// Locks and reads the folder, making it if need be, and starts the Vault actor. It blocks, so
+    /// it is for start-up.
+    pub fn open(state_dir: &Path, vault_key_file: &Path) -> Result<Self, StoreError> {
+        let tables = Tables::open(state_dir, vault_key_file)?;
+        let (secrets, declared, tokens) = (tables.current_secrets()?, tables.declared_services()?, tables.tokens()?);
+        let store = Store::start(tables);
+        Ok(Self { vault: Vault::start(secrets, store.clone()), store, declared, tokens })
+    }
+
+    /// Serves the vault's methods in this process, for when no daemon is up.
+    pub fn into_vault_control(self) -> Control {
+        let (near, far) = Link::pair();
+        actix::spawn(Service::new(self.vault, None).serve(far));
+        Control::new(near)
+    }
+}

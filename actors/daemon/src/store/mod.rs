@@ -1,0 +1,122 @@
+//! The one SQLite file, and the thread that waits for the disk so that no actor has to.
+
+mod attachments;
+mod cipher;
+mod folder;
+mod schema;
+mod secrets;
+mod tokens;
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::{io, thread};
+
+use rusqlite::Connection;
+use tokio::sync::oneshot;
+
+use self::cipher::Cipher;
+use self::folder::FolderLock;
+pub use self::secrets::{Origin, Version};
+pub(crate) use self::secrets::{SecretWrite, StoredValue};
+
+const FILE: &str = "purser.db";
+
+/// Why the state cannot be opened, read or written.
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    /// Another process has the folder.
+    #[error("another purser is using the state folder {}; stop it, or set another `state_dir`", .0.display())]
+    InUse(PathBuf),
+    /// A file or folder is out of reach.
+    #[error("cannot {action} {}: {error}", path.display())]
+    Io {
+        /// What was tried.
+        action: &'static str,
+        /// On what.
+        path: PathBuf,
+        /// The system's answer.
+        error: io::Error,
+    },
+    /// A later release wrote the file.
+    #[error("{} has format {found}, and this purser reads up to {known}; upgrade purser", path.display())]
+    Newer {
+        /// The file.
+        path: PathBuf,
+        /// Its format version.
+        found: usize,
+        /// The latest that this release knows.
+        known: usize,
+    },
+    /// The file is no store, or is damaged.
+    #[error("{} is damaged or is not Purser's ({why}); put back a copy, or move it away to start empty", path.display())]
+    Damaged {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        why: String,
+    },
+    /// The vault has a key, and this is not it.
+    #[error("{} {problem}; put back the key file that this vault was made with, or name it in `[vault] key_file`", path.display())]
+    WrongKey {
+        /// The key file.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: &'static str,
+    },
+    /// A stored value fails its authentication.
+    #[error("the stored value of {0} is damaged; put back a copy of the state folder")]
+    Tampered(String),
+    /// SQLite failed.
+    #[error("the store failed: {0}; check the state folder's disk")]
+    Sqlite(#[from] rusqlite::Error),
+}
+
+impl StoreError {
+    fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |error| Self::Io { action, path: path.to_owned(), error }
+    }
+}
+
+/// The open file. Its methods block, so after start-up they run only inside [`Store::run`].
+pub(crate) struct Tables {
+    sql: Connection,
+    cipher: Cipher,
+    _lock: FolderLock,
+}
+
+impl Tables {
+    /// Locks the state folder and opens the file, making both if need be.
+    pub(crate) fn open(state_dir: &Path, key_file: &Path) -> Result<Self, StoreError> {
+        let lock = FolderLock::take(state_dir)?;
+        let (sql, cipher) = schema::open(&state_dir.join(FILE), key_file)?;
+        Ok(Self { sql, cipher, _lock: lock })
+    }
+}
+
+type Job = Box<dyn FnOnce(&mut Tables) + Send>;
+
+/// Runs jobs on the tables, one at a time, in the order in which they were given.
+#[derive(Clone)]
+pub(crate) struct Store(mpsc::Sender<Job>);
+
+impl Store {
+    pub(crate) fn start(mut tables: Tables) -> Self {
+        let (jobs, queue) = mpsc::channel::<Job>();
+        thread::spawn(move || queue.into_iter().for_each(|job| job(&mut tables)));
+        Self(jobs)
+    }
+
+    /// Queues `job` now; it runs whether or not the future is awaited.
+    pub(crate) fn run<T, F>(&self, job: F) -> impl Future<Output = T> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&mut Tables) -> T + Send + 'static,
+    {
+        let (done, result) = oneshot::channel();
+        self.0.send(Box::new(move |tables| drop(done.send(job(tables))))).ok();
+        async { result.await.expect("the store's thread outlives its handles") }
+    }
+}
+
+#[cfg(test)]
+mod tests;

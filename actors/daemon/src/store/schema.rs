@@ -1,0 +1,87 @@
+//! The file's format and its forward migrations. A file that is refused is left as it was.
+
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use rusqlite::{Connection, ErrorCode};
+
+use super::StoreError;
+use super::cipher::Cipher;
+
+/// "PRSR", in SQLite's header.
+const APPLICATION_ID: i32 = 0x5052_5352;
+
+/// Step N takes format N to format N + 1. A released step never changes.
+const MIGRATIONS: &[&str] = &["
+    CREATE TABLE key_check (sealed BLOB NOT NULL) STRICT;
+    CREATE TABLE secrets (
+        key        TEXT NOT NULL,
+        version    INTEGER NOT NULL,
+        slot       INTEGER NOT NULL,
+        is_current INTEGER NOT NULL,
+        origin     TEXT NOT NULL,
+        written_at INTEGER NOT NULL,
+        sealed     BLOB NOT NULL,
+        PRIMARY KEY (key, version)
+    ) STRICT, WITHOUT ROWID;
+    CREATE TABLE declared_services (agent TEXT PRIMARY KEY, templates TEXT NOT NULL) STRICT;
+    CREATE TABLE tokens (agent TEXT PRIMARY KEY, sealed BLOB NOT NULL) STRICT;
+"];
+
+const KEY_CHECK: &str = "key check";
+
+pub(super) fn open(path: &Path, key_file: &Path) -> Result<(Connection, Cipher), StoreError> {
+    // SQLite gives its journal the mode of the main file.
+    private_file(path)?;
+    let damaged = |why: String| StoreError::Damaged { path: path.to_owned(), why };
+    let mut sql = Connection::open(path)?;
+    let format = read_format(&sql).map_err(|error| match error.sqlite_error_code() {
+        Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => damaged(error.to_string()),
+        _ => error.into(),
+    })?;
+    let format = format.map_err(damaged)?;
+    if format > MIGRATIONS.len() {
+        return Err(StoreError::Newer { path: path.to_owned(), found: format, known: MIGRATIONS.len() });
+    }
+    let cipher = if format == 0 { Cipher::read_or_create(key_file)? } else { checked_cipher(&sql, key_file)? };
+
+    // With a write-ahead log, a commit that survives a power cut costs one fsync.
+    sql.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")?;
+    if format < MIGRATIONS.len() {
+        let migration = sql.transaction()?;
+        MIGRATIONS[format..].iter().try_for_each(|step| migration.execute_batch(step))?;
+        if format == 0 {
+            migration.execute("INSERT INTO key_check VALUES (?)", [cipher.seal(KEY_CHECK, "")])?;
+        }
+        migration.pragma_update(None, "application_id", APPLICATION_ID)?;
+        migration.pragma_update(None, "user_version", MIGRATIONS.len() as u32)?;
+        migration.commit()?;
+    }
+    Ok((sql, cipher))
+}
+
+/// The format version, 0 for an empty file, or what is wrong with the file.
+fn read_format(sql: &Connection) -> rusqlite::Result<Result<usize, String>> {
+    let verdict: String = sql.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+    let number = |query| sql.query_row(query, [], |row| row.get::<_, i32>(0));
+    let is_empty = number("SELECT count(*) FROM sqlite_schema")? == 0;
+    Ok(match (number("PRAGMA application_id")?, usize::try_from(number("PRAGMA user_version")?)) {
+        _ if verdict != "ok" => Err(verdict),
+        (APPLICATION_ID, Ok(format @ 1..)) => Ok(format),
+        (0, Ok(0)) if is_empty => Ok(0),
+        _ => Err("it is another program's database".to_owned()),
+    })
+}
+
+fn checked_cipher(sql: &Connection, key_file: &Path) -> Result<Cipher, StoreError> {
+    let wrong = |problem| StoreError::WrongKey { path: key_file.to_owned(), problem };
+    let cipher = Cipher::read(key_file)?.ok_or_else(|| wrong("is missing"))?;
+    let sealed: Vec<u8> = sql.query_row("SELECT sealed FROM key_check", [], |row| row.get(0))?;
+    cipher.unseal(KEY_CHECK, &sealed).map_err(|_| wrong("holds another key"))?;
+    Ok(cipher)
+}
+
+pub(super) fn private_file(path: &Path) -> Result<File, StoreError> {
+    File::options().append(true).create(true).mode(0o600).open(path).map_err(StoreError::io("open", path))
+}

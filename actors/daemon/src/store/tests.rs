@@ -1,0 +1,93 @@
+use std::fs;
+
+use purser_wire::payload::secret::Secret;
+use tempfile::TempDir;
+
+use super::*;
+
+fn open(folder: &TempDir) -> Result<Tables, StoreError> {
+    Tables::open(folder.path(), &folder.path().join("vault.key"))
+}
+
+fn put(tables: &mut Tables, text: &str, origin: Origin) {
+    let insert = Some((1, Secret::from_text(text), origin));
+    tables.write_secret(&SecretWrite { key: "k".parse().unwrap(), vacate: vec![], insert, purge: false }).unwrap();
+}
+
+fn with_one_value() -> TempDir {
+    let folder = TempDir::new().unwrap();
+    put(&mut open(&folder).unwrap(), "canary-value", Origin::Set);
+    folder
+}
+
+/// The error of opening the folder, which must leave the file as it was.
+fn refusal(folder: &TempDir) -> String {
+    let before = fs::read(folder.path().join(FILE)).unwrap();
+    let error = open(folder).err().expect("the folder is refused").to_string();
+    assert!(fs::read(folder.path().join(FILE)).unwrap() == before);
+    error
+}
+
+#[test]
+fn a_value_survives_reopening_and_is_in_no_file_as_plain_text() {
+    let folder = with_one_value();
+    let tables = open(&folder).unwrap();
+    assert_eq!(tables.current_secrets().unwrap()[0].1.secret, Secret::from_text("canary-value"));
+    for file in fs::read_dir(folder.path()).unwrap() {
+        assert!(!String::from_utf8_lossy(&fs::read(file.unwrap().path()).unwrap()).contains("canary"));
+    }
+}
+
+#[test]
+fn the_last_ten_versions_are_kept_and_the_current_one_however_old() {
+    let mut tables = open(&with_one_value()).unwrap();
+    (0..12).for_each(|n| put(&mut tables, &n.to_string(), Origin::Superseded));
+    let history = tables.history(&"k".parse().unwrap()).unwrap();
+    let versions: Vec<_> = history.iter().map(|row| (row.version, row.current)).collect();
+    let expected: Vec<_> = (4..=13).rev().map(|version| (version, false)).chain([(1, true)]).collect();
+    assert_eq!(versions, expected);
+}
+
+#[test]
+fn a_second_opener_is_refused_until_the_first_is_gone() {
+    let folder = with_one_value();
+    let first = open(&folder).unwrap();
+    assert!(matches!(open(&folder), Err(StoreError::InUse(_))));
+    drop(first);
+    assert!(open(&folder).is_ok());
+}
+
+#[test]
+fn a_wrong_or_missing_key_is_refused_and_no_new_key_is_made() {
+    let folder = with_one_value();
+    let key_file = folder.path().join("vault.key");
+    fs::write(&key_file, "ab".repeat(32)).unwrap();
+    assert!(refusal(&folder).contains("holds another key"));
+    fs::remove_file(&key_file).unwrap();
+    assert!(refusal(&folder).contains("is missing"));
+    assert!(!key_file.exists());
+}
+
+#[test]
+fn a_newer_format_is_refused() {
+    let folder = with_one_value();
+    open(&folder).unwrap().sql.pragma_update(None, "user_version", 99).unwrap();
+    assert!(refusal(&folder).contains("has format 99"));
+}
+
+#[test]
+fn a_damaged_file_is_refused() {
+    let folder = with_one_value();
+    let path = folder.path().join(FILE);
+    let mut bytes = fs::read(&path).unwrap();
+    bytes[4096..].fill(0xAA);
+    fs::write(&path, bytes).unwrap();
+    assert!(refusal(&folder).contains("is damaged"));
+}
+
+#[test]
+fn a_sealed_value_does_not_open_under_another_vault_key() {
+    let tables = open(&with_one_value()).unwrap();
+    tables.sql.execute("UPDATE secrets SET key = 'other'", []).unwrap();
+    assert!(matches!(tables.current_secrets(), Err(StoreError::Tampered(_))));
+}

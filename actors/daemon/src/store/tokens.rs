@@ -1,0 +1,37 @@
+//! Each agent's bearer token. It is stored, so that a client outlives a restart of the daemon.
+
+use std::collections::HashMap;
+
+use secrecy::{ExposeSecret, SecretString};
+
+use super::cipher::random;
+use super::{StoreError, Tables};
+use crate::config::AgentName;
+
+impl Tables {
+    pub(crate) fn tokens(&self) -> Result<HashMap<String, SecretString>, StoreError> {
+        let mut query = self.sql.prepare("SELECT agent, sealed FROM tokens")?;
+        let rows = query.query_map([], |row| <(String, Vec<u8>)>::try_from(row))?;
+        rows.map(|row| {
+            let (agent, sealed) = row?;
+            let token = self.cipher.unseal(&place(&agent), &sealed)?;
+            Ok((agent, token))
+        })
+        .collect()
+    }
+
+    /// Makes and stores a token. It replaces the agent's earlier one only if `renew` is set.
+    pub(crate) fn issue_token(&self, agent: &AgentName, renew: bool) -> Result<SecretString, StoreError> {
+        if !renew && let Some(token) = self.tokens()?.remove(&**agent) {
+            return Ok(token);
+        }
+        let token = SecretString::from(hex::encode(random::<32>()));
+        let sealed = self.cipher.seal(&place(agent), token.expose_secret());
+        self.sql.execute("REPLACE INTO tokens VALUES (?, ?)", (&**agent, sealed))?;
+        Ok(token)
+    }
+}
+
+fn place(agent: &str) -> String {
+    format!("the token of agent `{agent}`")
+}

@@ -1,0 +1,44 @@
+//! The services that one agent is to be attached to.
+
+use super::attachments::{Owner, ScopeKey, Terms, ToolId, Wish};
+use crate::agent::check_declared;
+use crate::blueprint::Blueprint;
+use crate::config::{Lifetime, ServiceScope};
+use crate::plan::Plan;
+use crate::template::Template;
+use crate::tool::Definition;
+
+/// Those that its config lists, then those that its program declared and that the config, as it
+/// is now, allows.
+pub(super) fn of(plan: &Plan, declared: &[Template]) -> Vec<(Wish, Definition)> {
+    let listed = plan.tools.iter().filter_map(|(name, tool)| {
+        let wish = Wish {
+            agent: plan.name.clone(),
+            key: ScopeKey { tool: ToolId::Listed(name.clone()), owner: owner(plan, tool.lifetime)? },
+            terms: Terms { grants: plan.tool_grants(name), network: None },
+            takes: tool.container.entry.secrets.keys().cloned().collect(),
+        };
+        Some((wish, Definition::Listed(tool.clone().into())))
+    });
+    let declared = declared.iter().filter_map(|template| {
+        let agent = plan.config.container.as_ref().filter(|agent| check_declared(template, agent).is_ok())?;
+        let wish = Wish {
+            agent: plan.name.clone(),
+            key: ScopeKey { tool: ToolId::Declared(template.id()), owner: owner(plan, template.lifetime()?)? },
+            terms: Terms { grants: plan.own_grants(), network: Some(agent.network.clone()) },
+            takes: template.secrets.clone(),
+        };
+        Some((wish, Definition::Declared(Blueprint::of_declared(template.clone(), agent).into())))
+    });
+    listed.chain(declared).collect()
+}
+
+/// `None` for what is no service.
+fn owner(plan: &Plan, lifetime: Lifetime) -> Option<Owner> {
+    let Lifetime::Service(scope) = lifetime else { return None };
+    Some(match (scope, &plan.config.template) {
+        (ServiceScope::Instance, _) | (ServiceScope::Template, None) => Owner::Agent(plan.name.clone()),
+        (ServiceScope::Template, Some(template)) => Owner::Template(template.clone()),
+        (ServiceScope::Global, _) => Owner::Everyone,
+    })
+}

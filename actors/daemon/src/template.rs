@@ -1,0 +1,110 @@
+//! Dependency tool templates, and their ids.
+
+use std::fmt;
+use std::sync::Arc;
+
+use purser_wire::payload::ContainerPath;
+use purser_wire::payload::image::Image;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+use crate::config::{Lifetime, ServiceScope};
+
+/// What an agent's program declares for each tool that it depends on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Template {
+    #[serde(rename = "type")]
+    pub(crate) kind: TemplateType,
+    pub(crate) image: Image,
+    pub(crate) memory: u64,
+    pub(crate) disk: u64,
+    pub(crate) arguments: Value,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) secrets: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) permissions: Vec<Value>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) fuse_file_mounts: Vec<TemplateMount>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) fuse_directory_mounts: Vec<TemplateMount>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) scope: Option<ServiceScope>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum TemplateType {
+    Transient,
+    Service,
+}
+
+/// A path of the agent's container, and where a transient tool sees it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct TemplateMount {
+    pub(crate) agent_path: ContainerPath,
+    pub(crate) tool_path: ContainerPath,
+}
+
+impl Template {
+    /// The SHA-256 of its canonical JSON. Where the image can be had is no part of what it is.
+    pub(crate) fn id(&self) -> TemplateId {
+        let mut canonical = self.clone();
+        canonical.image.references.clear();
+        canonical.secrets.sort();
+        let mut json = serde_json::json!(canonical);
+        json.sort_all_objects();
+        TemplateId(hex::encode(Sha256::digest(json.to_string())).into())
+    }
+
+    /// `None` unless it has a scope exactly if it is a service.
+    pub(crate) fn lifetime(&self) -> Option<Lifetime> {
+        match (self.kind, self.scope) {
+            (TemplateType::Transient, None) => Some(Lifetime::Transient),
+            (TemplateType::Service, Some(scope)) => Some(Lifetime::Service(scope)),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn mounts(&self) -> impl Iterator<Item = &TemplateMount> {
+        self.fuse_file_mounts.iter().chain(&self.fuse_directory_mounts)
+    }
+}
+
+/// 64 lower-case hex digits.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct TemplateId(Arc<str>);
+
+impl TemplateId {
+    /// The first 8 digits, which name a tool that has no other name.
+    pub(crate) fn short(&self) -> &str {
+        &self.0[..8]
+    }
+
+    pub(crate) fn is_named_by(&self, name: &str) -> bool {
+        name == &*self.0 || name == self.short()
+    }
+}
+
+impl fmt::Display for TemplateId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_id_ignores_order_references_empty_members_and_the_long_form_of_a_scope() {
+        let id = |json: &str| serde_json::from_str::<Template>(json).unwrap().id().to_string();
+        let template = r#"{"type":"service","scope":"global","secrets":["B","A"],"permissions":[],"memory":1024,
+            "image":{"digest":"sha256:00ff","references":[{"registry":"r","name":"n"}]},
+            "disk":2048,"arguments":{"b":1,"a":[2,1]}}"#;
+        assert_eq!(id(template), "63f973993b6e8e79b84f96345e8c4635b246986a7d2c9ad4e5c2b9ab483a4159");
+        assert_eq!(id(&template.replace("global", "per_agent_instance")), id(&template.replace("global", "instance")));
+    }
+}

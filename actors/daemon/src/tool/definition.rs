@@ -1,0 +1,62 @@
+//! What a tool is, and what its owner wants of it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::blueprint::Blueprint;
+use crate::config::{AgentName, Lifetime, ServiceScope, ToolConfig};
+use crate::grants::Grants;
+use crate::vault::Holder;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Definition {
+    /// By the config. Its image is looked up at each start.
+    Listed(Arc<ToolConfig>),
+    /// By an agent's program.
+    Declared(Arc<Blueprint>),
+}
+
+impl Definition {
+    pub(crate) fn name(&self) -> String {
+        match self {
+            Self::Listed(tool) => tool.container.entry.name.clone(),
+            Self::Declared(blueprint) => blueprint.template.id().short().to_owned(),
+        }
+    }
+
+    pub(crate) fn lifetime(&self) -> Lifetime {
+        match self {
+            Self::Listed(tool) => tool.lifetime,
+            Self::Declared(blueprint) => blueprint.template.lifetime().unwrap_or(Lifetime::Transient),
+        }
+    }
+
+    pub(super) fn timeout(&self) -> Duration {
+        if let Self::Listed(tool) = self { tool.timeout } else { ToolConfig::DEFAULT_TIMEOUT }
+    }
+
+    pub(super) fn has_same_container_as(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Listed(one), Self::Listed(other)) => one.container == other.container,
+            _ => self == other,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Assignment {
+    pub(crate) definition: Definition,
+    pub(crate) grants: Grants,
+    /// The agents that it runs for.
+    pub(crate) agents: Vec<AgentName>,
+}
+
+impl Assignment {
+    pub(super) fn holder(&self) -> Holder {
+        let name = self.definition.name();
+        Holder::Tool(match (self.definition.lifetime(), self.agents.first()) {
+            (Lifetime::Transient | Lifetime::Service(ServiceScope::Instance), Some(agent)) => format!("{name} of agent {agent}"),
+            _ => name,
+        })
+    }
+}

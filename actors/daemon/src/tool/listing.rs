@@ -1,0 +1,88 @@
+//! A paged MCP list, fetched whole.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use purser_mcp::raw::Object;
+use purser_wire::MAX_MESSAGE;
+use purser_wire::payload::json;
+use purser_wire::payload::mcp::{Answer, McpError};
+use purser_wire::tags::Exchange;
+use serde_json::value::RawValue;
+
+const MAX_PAGES: usize = 1000;
+
+/// A tool or a resource, just as its server described it.
+#[derive(Debug)]
+pub(crate) struct Item {
+    /// Its `name`, or a resource's `uri`.
+    pub(crate) name: String,
+    pub(crate) json: Box<RawValue>,
+}
+
+impl PartialEq for Item {
+    fn eq(&self, other: &Self) -> bool {
+        self.json.get() == other.json.get()
+    }
+}
+
+pub(crate) type Listing = Arc<[Item]>;
+
+/// The member of a result that holds the list, and the member of an item that names it.
+pub(crate) fn members(exchange: Exchange) -> (&'static str, &'static str) {
+    if exchange == Exchange::ListResources { ("resources", "uri") } else { ("tools", "name") }
+}
+
+/// Follows the cursor until it ends, repeats or has gone on too long. Items without a name, and
+/// later ones with the same name, are left out.
+pub(super) async fn fetch(exchange: Exchange, mut ask: impl AsyncFnMut(Bytes) -> Answer) -> Result<Listing, McpError> {
+    let (list, name) = members(exchange);
+    let (mut items, mut names, mut cursors, mut size) = (Vec::new(), HashSet::new(), HashSet::new(), 0);
+    let mut params = Bytes::from_static(b"null");
+    loop {
+        let page = ask(params).await?;
+        size += page.len();
+        let page = Object::parse(&page).unwrap_or_default();
+        let entries = page.get::<Vec<&RawValue>>(list);
+        for entry in entries.ok_or_else(|| McpError::internal(format!("its answer has no `{list}` array")))? {
+            let name = Object::parse(entry.get().as_bytes()).and_then(|entry| entry.get::<String>(name));
+            items.extend(name.filter(|name| names.insert(name.clone())).map(|name| Item { name, json: entry.to_owned() }));
+        }
+        let cursor = page.get::<String>("nextCursor").filter(|cursor| cursors.insert(cursor.clone()));
+        match cursor.filter(|_| cursors.len() < MAX_PAGES && size < MAX_MESSAGE) {
+            Some(cursor) => params = json(&serde_json::json!({ "cursor": cursor })),
+            None => return Ok(items.into()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json as value};
+
+    use super::*;
+
+    /// Page N lists `tN` and `shared`, and points at the page that `next` names.
+    async fn names(next: fn(u64) -> Option<u64>) -> Vec<String> {
+        let ask = async |params: Bytes| {
+            let params: Value = serde_json::from_slice(&params).unwrap();
+            let page = params["cursor"].as_str().map_or(0, |cursor| cursor.parse().unwrap());
+            let tools = value!([{ "name": format!("t{page}") }, { "name": "shared" }, { "nameless": true }]);
+            let next = next(page).map(|page| page.to_string());
+            Ok(value!({ "tools": tools, "nextCursor": next }).to_string().into())
+        };
+        fetch(Exchange::ListTools, ask).await.unwrap().iter().map(|item| item.name.clone()).collect()
+    }
+
+    #[actix_rt::test]
+    async fn all_pages_are_fetched_and_each_name_is_kept_once() {
+        assert_eq!(names(|page| (page < 2).then_some(page + 1)).await, ["t0", "shared", "t1", "t2"]);
+    }
+
+    #[actix_rt::test]
+    async fn a_cursor_that_repeats_or_never_stops_ends() {
+        assert_eq!(names(|_| Some(1)).await, ["t0", "shared", "t1"]);
+        assert_eq!(names(|page| Some(page + 1)).await.len(), MAX_PAGES + 1);
+    }
+}

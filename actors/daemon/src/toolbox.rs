@@ -1,0 +1,42 @@
+//! The tools that one agent has right now. The Supervisor keeps its services up to date, and the
+//! Agent its transient tools.
+
+use tokio::sync::watch;
+
+use crate::fault::Fault;
+use crate::tool::Tool;
+
+pub(crate) type Toolbox = watch::Sender<Tools>;
+
+#[derive(Clone, Default)]
+pub(crate) struct Tools {
+    pub(crate) services: Vec<Slot>,
+    /// `None` while the agent has no run, or before the run's dependencies are known.
+    pub(crate) transients: Option<Vec<Slot>>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct Slot {
+    /// Its name in the config, or the first digits of its template's id.
+    pub(crate) name: String,
+    /// The fault is why this agent may not be attached to it.
+    pub(crate) tool: Result<Tool, Fault>,
+    /// Other agents may use the same container.
+    pub(crate) is_shared: bool,
+}
+
+impl Tools {
+    pub(crate) fn slots(&self) -> impl Iterator<Item = &Slot> {
+        self.services.iter().chain(self.transients.iter().flatten())
+    }
+
+    pub(crate) fn transient_tools(&self) -> impl Iterator<Item = &Tool> {
+        self.transients.iter().flatten().flat_map(|slot| &slot.tool)
+    }
+
+    /// By its name, or else by its template's id.
+    pub(crate) fn find(&self, name: &str) -> Option<&Slot> {
+        let by_id = || self.slots().find(|slot| slot.tool.as_ref().is_ok_and(|tool| tool.has_template(name)));
+        self.slots().find(|slot| slot.name == name).or_else(by_id)
+    }
+}

@@ -1,0 +1,178 @@
+//! The Vault actor: the ledger, with a store behind it.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
+
+use actix::prelude::*;
+use purser_wire::payload::secret::{Secret, Values};
+use tokio::sync::{oneshot, watch};
+use tracing::{Span, error, error_span, info, warn};
+
+use super::ledger::{Ledger, Rotation};
+use super::{Edit, EditError, Edited, Holder, KeyListing, Notice, Ticket, Want};
+use crate::config::{AgentName, VaultKey};
+use crate::store::{Origin, SecretWrite, Store, StoreError};
+
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+type EditReply = oneshot::Sender<Result<Edited, EditError>>;
+
+pub(super) enum Command {
+    Claim { ticket: Ticket, holder: Holder, wants: Vec<Want>, notices: Recipient<Notice> },
+    Blocks(Ticket, Vec<AgentName>),
+    WriteBack(Ticket, Values),
+    WhenSaved(Ticket, oneshot::Sender<()>),
+    WhenAllSaved(oneshot::Sender<()>),
+    Release(Ticket),
+    Edit { key: VaultKey, edit: Edit, reply: EditReply },
+    Get { key: VaultKey, slot: Option<u32>, reply: oneshot::Sender<Result<Secret, EditError>> },
+    List(oneshot::Sender<Vec<KeyListing>>),
+}
+
+impl Message for Command {
+    type Result = ();
+}
+
+#[derive(PartialEq)]
+enum Disk {
+    Idle,
+    Writing,
+    /// A write-back failed and is being retried. Its lock stays held.
+    Stalled,
+}
+
+pub(super) struct VaultActor {
+    ledger: Ledger,
+    store: Store,
+    disk: Disk,
+    claimants: HashMap<Ticket, Recipient<Notice>>,
+    edits: VecDeque<(VaultKey, Edit, EditReply)>,
+    awaiting_save: Vec<(Option<Ticket>, oneshot::Sender<()>)>,
+    edited: watch::Sender<()>,
+    span: Span,
+}
+
+impl VaultActor {
+    pub(super) fn start(ledger: Ledger, store: Store, edited: watch::Sender<()>) -> Addr<Self> {
+        Actor::start(Self {
+            ledger,
+            store,
+            disk: Disk::Idle,
+            claimants: HashMap::new(),
+            edits: VecDeque::new(),
+            awaiting_save: Vec::new(),
+            edited,
+            span: error_span!(parent: None, "actor", actor = "vault"),
+        })
+    }
+
+    fn advance(&mut self, ctx: &mut Context<Self>) {
+        while let Some((ticket, event)) = self.ledger.poll_event() {
+            if let Some(claimant) = self.claimants.get(&ticket) {
+                claimant.do_send(Notice(ticket, event));
+            }
+        }
+        for (_, saved) in self.awaiting_save.extract_if(.., |(ticket, _)| self.ledger.is_saved(*ticket)) {
+            saved.send(()).ok();
+        }
+        if self.disk == Disk::Stalled {
+            self.edits.drain(..).for_each(|(.., reply)| drop(reply.send(Err(EditError::Stalled))));
+        }
+        while self.disk == Disk::Idle {
+            // Edits go first, or a stream of rotations could keep the operator waiting.
+            if let Some((key, edit, reply)) = self.edits.pop_front() {
+                match self.ledger.plan(key, edit) {
+                    Ok(write) => self.write_edit(write, reply, ctx),
+                    Err(error) => drop(reply.send(Err(error))),
+                }
+            } else if let Some(rotation) = self.ledger.next_rotation() {
+                self.disk = Disk::Writing;
+                self.write_rotation(rotation, ctx);
+            } else {
+                break;
+            }
+        }
+    }
+
+    fn write(&self, write: &SecretWrite) -> impl ActorFuture<Self, Output = Result<i64, StoreError>> + use<> {
+        let write = write.clone();
+        self.store.run(move |tables| tables.write_secret(&write)).into_actor(self)
+    }
+
+    fn write_edit(&mut self, write: SecretWrite, reply: EditReply, ctx: &mut Context<Self>) {
+        self.disk = Disk::Writing;
+        ctx.spawn(self.write(&write).map(move |written, vault, ctx| {
+            let edited = written.map(|version| {
+                let stored = write.insert.as_ref().map(|(slot, ..)| (*slot, version));
+                match stored {
+                    Some(_) => info!(parent: &vault.span, "key `{}` set by the operator: version {version}", write.key),
+                    None => info!(parent: &vault.span, "key `{}` emptied by the operator", write.key),
+                }
+                let emptied = write.vacate.clone();
+                vault.ledger.edited(write, version);
+                vault.edited.send_replace(());
+                Edited { stored, emptied }
+            });
+            reply.send(edited.map_err(Into::into)).ok();
+            vault.disk = Disk::Idle;
+            vault.advance(ctx);
+        }));
+    }
+
+    fn write_rotation(&mut self, rotation: Rotation, ctx: &mut Context<Self>) {
+        ctx.spawn(self.write(&rotation.write).map(move |written, vault, ctx| {
+            let Rotation { holder, write: SecretWrite { key, insert, .. }, .. } = &rotation;
+            match written {
+                Ok(version) => {
+                    if matches!(insert, Some((.., Origin::Superseded))) {
+                        warn!(parent: &vault.span, "key `{key}` rotated by {holder} after the operator changed it: kept in the history as version {version}");
+                    } else {
+                        info!(parent: &vault.span, "key `{key}` rotated by {holder}: version {version}");
+                    }
+                    vault.ledger.rotated(rotation, version);
+                    vault.disk = Disk::Idle;
+                }
+                Err(cause) => {
+                    if std::mem::replace(&mut vault.disk, Disk::Stalled) != Disk::Stalled {
+                        error!(parent: &vault.span, "key `{key}` rotated by {holder} is not on disk yet, so it stays locked while the write is retried: {cause}");
+                    }
+                    ctx.run_later(RETRY_AFTER, |vault, ctx| vault.write_rotation(rotation, ctx));
+                }
+            }
+            vault.advance(ctx);
+        }));
+    }
+}
+
+impl Actor for VaultActor {
+    type Context = Context<Self>;
+}
+
+impl Handler<Command> for VaultActor {
+    type Result = ();
+
+    fn handle(&mut self, command: Command, ctx: &mut Context<Self>) {
+        match command {
+            Command::Claim { ticket, holder, wants, notices } => {
+                self.claimants.insert(ticket, notices);
+                self.ledger.claim(ticket, holder, wants);
+            }
+            Command::Blocks(ticket, agents) => self.ledger.blocks(ticket, agents),
+            Command::WriteBack(ticket, values) => {
+                for name in self.ledger.write_back(ticket, values) {
+                    warn!(parent: &self.span, "secret {name} came back empty or too large, so the vault keeps its value");
+                }
+            }
+            Command::WhenSaved(ticket, saved) => self.awaiting_save.push((Some(ticket), saved)),
+            Command::WhenAllSaved(saved) => self.awaiting_save.push((None, saved)),
+            Command::Release(ticket) => {
+                self.claimants.remove(&ticket);
+                self.ledger.release(ticket);
+            }
+            Command::Edit { key, edit, reply } => self.edits.push_back((key, edit, reply)),
+            Command::Get { key, slot, reply } => drop(reply.send(self.ledger.get(key, slot))),
+            Command::List(reply) => drop(reply.send(self.ledger.list())),
+        }
+        self.advance(ctx);
+    }
+}

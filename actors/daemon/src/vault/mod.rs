@@ -1,0 +1,177 @@
+//! The vault: values, locks, and the queue of waiters.
+//!
+//! [`locks`] decides who holds what, [`ledger`] adds the values and what must reach the disk first,
+//! and the actor gives them a store and a mailbox.
+
+mod actor;
+mod edit;
+mod lease;
+mod ledger;
+mod locks;
+
+use std::fmt;
+
+use actix::{Addr, Recipient};
+use purser_wire::payload::secret::{Mode, Secret};
+use serde::{Deserialize, Serialize};
+use tokio::sync::{oneshot, watch};
+
+use self::actor::{Command, VaultActor};
+pub(crate) use self::edit::{Edit, EditError};
+pub use self::edit::{Edited, MAX_VALUE};
+pub(crate) use self::lease::{Lease, LeaseEvent, Notice, Ticket};
+use crate::config::{AgentName, VaultKey};
+use crate::store::{Store, StoredValue, Version};
+
+/// One secret that a container takes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Want {
+    pub(crate) name: String,
+    pub(crate) key: VaultKey,
+    pub(crate) mode: Mode,
+}
+
+/// Who claims.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Holder {
+    Agent(AgentName),
+    /// A tool's container, as the operator would call it.
+    Tool(String),
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Agent(name) => write!(f, "agent {name}"),
+            Self::Tool(name) => write!(f, "tool {name}"),
+        }
+    }
+}
+
+/// A key with no value free.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Contention {
+    pub(crate) key: VaultKey,
+    /// Empty if the key is kept for an earlier waiter.
+    pub(crate) holders: Vec<Holder>,
+}
+
+impl fmt::Display for Contention {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let holders: Vec<_> = self.holders.iter().map(Holder::to_string).collect();
+        match holders.is_empty() {
+            true => write!(f, "vault key `{}`, kept for an earlier waiter", self.key),
+            false => write!(f, "vault key `{}`, held by {}", self.key, holders.join(" and ")),
+        }
+    }
+}
+
+/// Why a claim can never be granted as things stand.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error("secret {name} is bound to vault key `{key}`, which is empty; store it with `purser vault set {key}`")]
+    Empty { name: String, key: VaultKey },
+    #[error("{wanted} rotating secrets are bound to vault key `{key}`, which has fewer values; add one with `purser vault add {key}`")]
+    TooFew { key: VaultKey, wanted: usize },
+}
+
+/// One key of a listing. It shows no value.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KeyListing {
+    /// The key.
+    pub key: VaultKey,
+    /// The values that it holds.
+    pub slots: Vec<SlotListing>,
+    /// Who waits for one of them, first in line first.
+    pub waiting: Vec<String>,
+}
+
+/// One value of a listing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SlotListing {
+    /// Which of the key's values this is.
+    pub slot: u32,
+    /// Its current version.
+    pub version: i64,
+    /// Who has it locked.
+    pub holder: Option<String>,
+}
+
+/// The handle of the Vault actor.
+#[derive(Clone)]
+pub(crate) struct Vault {
+    actor: Addr<VaultActor>,
+    store: Store,
+    edits: watch::Receiver<()>,
+}
+
+impl Vault {
+    /// `current` is what the store holds.
+    pub(crate) fn start(current: Vec<(VaultKey, StoredValue)>, store: Store) -> Self {
+        let (edited, edits) = watch::channel(());
+        Self { actor: VaultActor::start(ledger::Ledger::new(current), store.clone(), edited), store, edits }
+    }
+
+    /// Asks for all of `wants` at once. The lease's fate comes as [`Notice`]s.
+    pub(crate) fn claim(&self, holder: Holder, wants: Vec<Want>, notices: Recipient<Notice>) -> Lease {
+        let ticket = Ticket::next();
+        self.actor.do_send(Command::Claim { ticket, holder, wants, notices });
+        Lease::new(self.actor.clone(), ticket)
+    }
+
+    /// Changes a key, and returns once the change is on disk.
+    pub(crate) async fn edit(&self, key: VaultKey, edit: Edit) -> Result<Edited, EditError> {
+        self.ask(|reply| Command::Edit { key, edit, reply }).await
+    }
+
+    /// Brings back `version`, or else the newest one that is not current.
+    pub(crate) async fn restore(&self, key: VaultKey, version: Option<i64>) -> Result<Edited, EditError> {
+        let history = self.history(key.clone()).await?;
+        let newest = history.iter().find(|row| !row.current).map(|row| row.version);
+        let version = version.or(newest).ok_or_else(|| EditError::NothingEarlier(key.clone()))?;
+        let stored = self.version(key.clone(), version).await?;
+        self.edit(key, Edit::Restore { slot: stored.slot, secret: stored.secret }).await
+    }
+
+    /// A current value, or an earlier `version`.
+    pub(crate) async fn get(&self, key: VaultKey, slot: Option<u32>, version: Option<i64>) -> Result<Secret, EditError> {
+        match version {
+            Some(version) => Ok(self.version(key, version).await?.secret),
+            None => self.ask(|reply| Command::Get { key, slot, reply }).await,
+        }
+    }
+
+    pub(crate) async fn history(&self, key: VaultKey) -> Result<Vec<Version>, EditError> {
+        let asked = key.clone();
+        let history = self.store.run(move |tables| tables.history(&asked)).await?;
+        if history.is_empty() { Err(EditError::Empty(key)) } else { Ok(history) }
+    }
+
+    pub(crate) async fn list(&self) -> Vec<KeyListing> {
+        self.ask(Command::List).await
+    }
+
+    /// Resolves when every write-back so far is on disk.
+    pub(crate) async fn saved(&self) {
+        self.ask(Command::WhenAllSaved).await
+    }
+
+    /// Changes whenever the operator changes a key.
+    pub(crate) fn edits(&self) -> watch::Receiver<()> {
+        let mut edits = self.edits.clone();
+        edits.mark_unchanged();
+        edits
+    }
+
+    async fn version(&self, key: VaultKey, version: i64) -> Result<StoredValue, EditError> {
+        let asked = key.clone();
+        let stored = self.store.run(move |tables| tables.secret_version(&asked, version)).await?;
+        stored.ok_or(EditError::NoVersion { key, version })
+    }
+
+    async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> T {
+        let (reply, answer) = oneshot::channel();
+        self.actor.do_send(command(reply));
+        answer.await.expect("the vault lives while it has a handle, and answers every question")
+    }
+}

@@ -1,12 +1,12 @@
 //! The `purser` command.
 
 mod cli;
-#[expect(dead_code, reason = "only the daemon loads the whole config")]
 mod config;
 mod example;
-#[expect(dead_code, reason = "only the daemon starts logging")]
 mod logging;
+mod orchestrator;
 
 fn main() -> std::process::ExitCode {
+    purser_provider::runtime::embedded::run_launcher_if_asked();
     cli::main()
 }

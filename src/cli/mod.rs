@@ -1,15 +1,29 @@
 //! The command line. Each command is a module with its `Args` and its `run`.
 
+mod call;
 mod check;
+mod daemon;
+mod demo;
 mod init;
+mod input;
+mod lifecycle;
 mod logs;
+mod mcp;
 pub(crate) mod output;
+mod ps;
+mod send;
+mod tools;
+mod up;
+mod url;
+mod vault;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use purser_daemon::api;
+use purser_wire::payload::Failure;
 
 use crate::config::ConfigError;
 use crate::example;
@@ -27,12 +41,37 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Take a tour of the real thing, in a temporary folder
+    Demo(demo::Args),
     /// Write a starter config
     Init(init::Args),
     /// Check the config, and say what would not start
     Check(check::Args),
+    /// Run the daemon until SIGINT or SIGTERM
+    Up,
+    /// Have the daemon apply the changed config
+    Reload,
+    /// Show agents and their tools
+    Ps(ps::Args),
+    /// Send an agent a message, and print its reply
+    Send(send::Args),
+    /// List an agent's tools
+    Tools(tools::Args),
+    /// Call one of an agent's tools
+    Call(call::Args),
+    /// Serve an agent's tools on standard input and output, for an MCP client
+    Mcp(mcp::Args),
+    /// Print the URL and the token of an agent's tools
+    Url(url::Args),
     /// Show what actors logged and containers printed
     Logs(logs::Args),
+    /// End an agent's run
+    Stop(lifecycle::Stop),
+    /// Replace the container of an agent or a tool
+    Restart(lifecycle::Restart),
+    /// Store, read and list secrets
+    #[command(subcommand)]
+    Vault(vault::Command),
     /// Run one of the example programs, which are meant for containers
     Example(example::Args),
 }
@@ -48,11 +87,7 @@ pub(crate) fn main() -> ExitCode {
         Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
         Err(error) => {
             output::error(format_args!("{error:#}"));
-            ExitCode::from(if error.is::<ConfigError>() || error.is::<UsageError>() {
-                2
-            } else {
-                1
-            })
+            ExitCode::from(if is_usage(&error) { 2 } else { 1 })
         }
     }
 }
@@ -64,5 +99,32 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Check(args) => check::run(args, config),
         Command::Logs(args) => logs::run(args, config),
         Command::Example(args) => example::run(args),
+        Command::Demo(args) => with_actors(demo::run(args)),
+        Command::Up => with_actors(up::run(config)),
+        Command::Reload => with_actors(lifecycle::reload(config)),
+        Command::Ps(args) => with_actors(ps::run(args, config)),
+        Command::Send(args) => with_actors(send::run(args, config)),
+        Command::Tools(args) => with_actors(tools::run(args, config)),
+        Command::Call(args) => with_actors(call::run(args, config)),
+        Command::Mcp(args) => with_actors(mcp::run(args, config)),
+        Command::Url(args) => with_actors(url::run(args, config)),
+        Command::Stop(args) => with_actors(lifecycle::stop(args, config)),
+        Command::Restart(args) => with_actors(lifecycle::restart(args, config)),
+        Command::Vault(command) => with_actors(vault::run(command, config)),
     }
+}
+
+fn with_actors(command: impl Future<Output = Result<()>>) -> Result<()> {
+    let system = actix_rt::System::new();
+    let result = system.block_on(command);
+    // Dropping it would wait for a read of standard input that may never end.
+    std::mem::forget(system);
+    result
+}
+
+fn is_usage(error: &anyhow::Error) -> bool {
+    let is_refused_as_such = |failure: &Failure| failure.kind() == Some(api::USAGE);
+    error.is::<ConfigError>()
+        || error.is::<UsageError>()
+        || error.downcast_ref().is_some_and(is_refused_as_such)
 }

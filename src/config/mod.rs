@@ -2,7 +2,6 @@
 //!
 //! The file is first parsed into [`Node`]s, which remember where they were written, so that every
 //! check can point at a line. To add a key, name it in its table's `KEYS` and read it beside them.
-#![cfg_attr(test, allow(unfulfilled_lint_expectations, reason = "the tests use all of it"))]
 
 mod agents;
 mod container;

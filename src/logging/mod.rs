@@ -1,5 +1,4 @@
 //! Turns `tracing` events into records, for standard error and for the journal.
-#![cfg_attr(test, allow(unfulfilled_lint_expectations, reason = "the tests use all of it"))]
 
 mod filter;
 mod format;
@@ -11,10 +10,11 @@ mod tests;
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::io::{self, Write};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::{env, panic, process};
 
 use anyhow::{Context, Result};
+use indicatif::MultiProgress;
 use purser_daemon::journal::{self, Record};
 use tracing::Level;
 use tracing_subscriber::layer::SubscriberExt;
@@ -23,6 +23,9 @@ use self::filter::Filter;
 pub(crate) use self::format::{Format, Style, printable};
 use self::layer::{Outlets, RecordLayer};
 use self::queue::Queue;
+
+/// Progress bars share standard error with the log, which is written above them.
+pub(crate) static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 /// The `[log]` table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,7 +78,7 @@ fn console_queue(format: Format) -> io::Result<Queue> {
     let style = Style::new(format, &io::stderr());
     Queue::spawn("console", move |records| {
         let lines: String = records.iter().map(|record| style.line(record) + "\n").collect();
-        io::stderr().write_all(lines.as_bytes())
+        BARS.suspend(|| io::stderr().write_all(lines.as_bytes()))
     })
 }
 

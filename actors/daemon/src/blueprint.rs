@@ -52,14 +52,21 @@ pub(crate) struct Blueprint {
 
 impl Blueprint {
     pub(crate) fn of_tool(tool: &ToolConfig, image: Image) -> Self {
-        let mut blueprint = Self::of_entry(Kind::Tool, &tool.container, tool.container.entry.clone(), image);
+        let mut blueprint =
+            Self::of_entry(Kind::Tool, &tool.container, tool.container.entry.clone(), image);
         if let Lifetime::Service(scope) = tool.lifetime {
-            (blueprint.template.kind, blueprint.template.scope) = (TemplateType::Service, Some(scope));
+            (blueprint.template.kind, blueprint.template.scope) =
+                (TemplateType::Service, Some(scope));
         }
         blueprint
     }
 
-    pub(crate) fn of_agent(name: &AgentName, agent: &ContainerConfig, image: Image, tools: &[Template]) -> Self {
+    pub(crate) fn of_agent(
+        name: &AgentName,
+        agent: &ContainerConfig,
+        image: Image,
+        tools: &[Template],
+    ) -> Self {
         let workspace = ContainerPath::try_from(vec!["workspace".to_owned()]).unwrap_or_default();
         let mut entry = agent.entry.clone();
         entry.workdir.get_or_insert_with(|| workspace.clone());
@@ -89,7 +96,8 @@ impl Blueprint {
     fn of_entry(kind: Kind, config: &ContainerConfig, mut entry: Entry, image: Image) -> Self {
         let limits = Limits::of(kind, &config.ceilings);
         let rotating_files = entry.secrets.values().filter(|slot| slot.mode == Mode::Rotating);
-        let mut memory_folders: Vec<_> = rotating_files.filter_map(|slot| Some(slot.file.as_ref()?.split()?.0)).collect();
+        let mut memory_folders: Vec<_> =
+            rotating_files.filter_map(|slot| Some(slot.file.as_ref()?.split()?.0)).collect();
         memory_folders.sort();
         memory_folders.dedup();
         let sandbox = Sandbox {
@@ -100,7 +108,8 @@ impl Blueprint {
             network: config.network.clone(),
             user: config.user.clone(),
             memory_folders,
-            image: matches!(config.image, ImageSource::Host | ImageSource::Rootfs(_)).then(|| config.image.clone()),
+            image: matches!(config.image, ImageSource::Host | ImageSource::Rootfs(_))
+                .then(|| config.image.clone()),
             volumes: config.volumes.clone(),
         };
         entry.start_timeout_ms = config.start_timeout.as_millis().try_into().ok();
@@ -133,7 +142,11 @@ impl Blueprint {
             fuse_directory_mounts: Vec::new(),
             sandbox: self.sandbox.clone(),
         };
-        let tag = if self.kind == Kind::Agent { tags::provider::AGENTS_RUN } else { tags::provider::TOOLS_RUN };
+        let tag = if self.kind == Kind::Agent {
+            tags::provider::AGENTS_RUN
+        } else {
+            tags::provider::TOOLS_RUN
+        };
         tagged_json(tag, &request)
     }
 }

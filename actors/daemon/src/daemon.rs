@@ -57,13 +57,17 @@ pub enum DaemonError {
     #[error("{0}")]
     Config(String),
     /// The changed file differs in something that is fixed at the start.
-    #[error("`{0}` cannot change while the daemon runs, so nothing was reloaded; undo that change or restart `purser up`")]
+    #[error(
+        "`{0}` cannot change while the daemon runs, so nothing was reloaded; undo that change or restart `purser up`"
+    )]
     NeedsRestart(&'static str),
     /// A reload came too late.
     #[error("the daemon is shutting down")]
     ShuttingDown,
     /// The disk refused a write-back to the last.
-    #[error("a rotated secret could not be written to the state folder and is lost; store a new one with `purser vault set`")]
+    #[error(
+        "a rotated secret could not be written to the state folder and is lost; store a new one with `purser vault set`"
+    )]
     Unsaved,
 }
 
@@ -96,10 +100,15 @@ impl Daemon {
         let cannot_listen = |error| DaemonError::Listen(config.listen, error);
         let listener = TcpListener::bind(config.listen).await.map_err(cannot_listen)?;
         let address = listener.local_addr().map_err(cannot_listen)?;
-        let (control, commands) = ControlSocket::bind(&config.state_dir).map_err(DaemonError::ControlSocket)?;
+        let (control, commands) =
+            ControlSocket::bind(&config.state_dir).map_err(DaemonError::ControlSocket)?;
 
         let State { store, vault, declared, tokens } = state;
-        let shared = Rc::new(Shared { provider: Provider::new(wiring.provider, wiring.pulls), vault: vault.clone(), store });
+        let shared = Rc::new(Shared {
+            provider: Provider::new(wiring.provider, wiring.pulls),
+            vault: vault.clone(),
+            store,
+        });
         let daemon = Self(Rc::new(Inner {
             supervisor: Supervisor::start(shared.clone(), declared),
             shared,
@@ -136,7 +145,8 @@ impl Daemon {
             Ok(())
         };
         let reloaded = reload.await.inspect(|()| info!(actor = "daemon", "reloaded the config"));
-        reloaded.inspect_err(|error| error!(actor = "daemon", "the config was not reloaded: {error}"))
+        reloaded
+            .inspect_err(|error| error!(actor = "daemon", "the config was not reloaded: {error}"))
     }
 
     /// Lets work in flight finish, takes the rotating values back, and stops every container.
@@ -155,7 +165,9 @@ impl Daemon {
         let mut settling = Vec::new();
         for plan in Plan::all(config).map(Arc::new) {
             let agent = left.swap_remove(&plan.name).inspect(|agent| agent.replan(plan.clone()));
-            let agent = agent.unwrap_or_else(|| Agent::new(self.0.shared.clone(), self.0.supervisor.clone(), plan.clone()));
+            let agent = agent.unwrap_or_else(|| {
+                Agent::new(self.0.shared.clone(), self.0.supervisor.clone(), plan.clone())
+            });
             settling.push((plan, agent.toolbox.clone()));
             self.0.agents.borrow_mut().insert(agent.name.clone(), agent);
         }
@@ -175,18 +187,25 @@ impl Daemon {
     /// Every tool that has or awaits a container: the services, then each agent's transient tools.
     pub(crate) async fn tools(&self) -> Vec<crate::tool::Tool> {
         let mut tools = self.0.supervisor.services().await;
-        self.agents().iter().for_each(|agent| tools.extend(agent.toolbox.borrow().transient_tools().cloned()));
+        self.agents()
+            .iter()
+            .for_each(|agent| tools.extend(agent.toolbox.borrow().transient_tools().cloned()));
         tools
     }
 
     /// The agent, if this is its token.
     pub(crate) fn authenticate(&self, agent: &str, token: &str) -> Option<Agent> {
-        let is_its = self.0.tokens.borrow().get(agent)?.expose_secret().as_bytes().ct_eq(token.as_bytes());
+        let is_its =
+            self.0.tokens.borrow().get(agent)?.expose_secret().as_bytes().ct_eq(token.as_bytes());
         self.agent(agent).filter(|_| is_its.into())
     }
 
     /// The URL of an agent's merged endpoint, and its token, which is made at the first ask.
-    pub(crate) async fn access(&self, agent: &AgentName, renew: bool) -> Result<(String, SecretString), StoreError> {
+    pub(crate) async fn access(
+        &self,
+        agent: &AgentName,
+        renew: bool,
+    ) -> Result<(String, SecretString), StoreError> {
         let name = agent.clone();
         let token = self.0.shared.store.run(move |tables| tables.issue_token(&name, renew)).await?;
         self.0.tokens.borrow_mut().insert(agent.to_string(), token.clone());

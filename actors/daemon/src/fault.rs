@@ -91,7 +91,8 @@ fn exit_remedy(exit: Exit, otherwise: &'static str) -> &'static str {
 impl Cause {
     /// Whether trying again is useless until the operator acts.
     pub(crate) fn needs_operator(&self) -> bool {
-        matches!(self, Self::Ungranted(_) | Self::Vault(_)) || matches!(self, Self::Provider(e) if e.needs_operator())
+        matches!(self, Self::Ungranted(_) | Self::Vault(_))
+            || matches!(self, Self::Provider(e) if e.needs_operator())
     }
 }
 
@@ -107,7 +108,10 @@ impl Fault {
     /// An error from the wire, with the output that it quotes.
     pub(crate) fn reported(failure: Failure) -> Self {
         let skipped = failure.output().count().saturating_sub(LAST_LINES);
-        Self { output: failure.output().skip(skipped).map(str::to_owned).collect(), cause: Cause::Failed(failure) }
+        Self {
+            output: failure.output().skip(skipped).map(str::to_owned).collect(),
+            cause: Cause::Failed(failure),
+        }
     }
 
     pub(crate) fn stop_reason(&self) -> Option<StopReason> {
@@ -116,7 +120,10 @@ impl Fault {
 
     /// This fault as that of an agent which depends on `tool`.
     pub(crate) fn of_dependency(self, tool: &str) -> Self {
-        Self { cause: Cause::Dependency { tool: tool.to_owned(), cause: Box::new(self.cause) }, output: self.output }
+        Self {
+            cause: Cause::Dependency { tool: tool.to_owned(), cause: Box::new(self.cause) },
+            output: self.output,
+        }
     }
 
     /// This fault as the end of a run that was never ready.
@@ -148,7 +155,15 @@ macro_rules! faults_without_output {
     )*};
 }
 
-faults_without_output!(Cause, StopReason, ProviderError, Ungranted, Refusal, DeclarationError, Conflict);
+faults_without_output!(
+    Cause,
+    StopReason,
+    ProviderError,
+    Ungranted,
+    Refusal,
+    DeclarationError,
+    Conflict
+);
 
 /// A program's last lines, to follow a message. No lines print as nothing.
 pub(crate) struct Quoted<'a>(pub(crate) &'a [String]);

@@ -20,9 +20,13 @@ pub(crate) struct Grants {
 /// A declared secret that the config does not give.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Ungranted {
-    #[error("the program asks for a {mode} secret {name:?}, which [{table}] does not allow; to allow it, add `secrets.{name:?} = {{ mode = \"{mode}\" }}` there")]
+    #[error(
+        "the program asks for a {mode} secret {name:?}, which [{table}] does not allow; to allow it, add `secrets.{name:?} = {{ mode = \"{mode}\" }}` there"
+    )]
     NotListed { name: String, mode: Mode, table: String },
-    #[error("secret {name} is not bound; add `bind.{name} = \"KEY\"` to [agents.{agent}], store the value with `purser vault set KEY`, and run `purser reload`")]
+    #[error(
+        "secret {name} is not bound; add `bind.{name} = \"KEY\"` to [agents.{agent}], store the value with `purser vault set KEY`, and run `purser reload`"
+    )]
     Unbound { name: String, agent: AgentName },
 }
 
@@ -33,7 +37,8 @@ impl Grants {
         agent: &AgentName,
         bind: &BTreeMap<String, VaultKey>,
     ) -> Self {
-        let secrets = secrets.iter().map(|(name, slot)| (name.clone(), (slot.mode, bind.get(name).cloned())));
+        let secrets =
+            secrets.iter().map(|(name, slot)| (name.clone(), (slot.mode, bind.get(name).cloned())));
         Self { table, agent: agent.clone(), secrets: secrets.collect() }
     }
 
@@ -66,8 +71,13 @@ pub(crate) mod tests {
 
     /// `TOKEN` is listed as fixed, and bound to `key` if there is one.
     pub(crate) fn grants(key: Option<&str>) -> Grants {
-        let secrets = BTreeMap::from([("TOKEN".into(), SecretSlot { mode: Mode::Fixed, env: None, file: None })]);
-        let bind = ["TOKEN", "OTHER"].into_iter().filter_map(|name| Some((name.into(), key?.parse().unwrap())));
+        let secrets = BTreeMap::from([(
+            "TOKEN".into(),
+            SecretSlot { mode: Mode::Fixed, env: None, file: None },
+        )]);
+        let bind = ["TOKEN", "OTHER"]
+            .into_iter()
+            .filter_map(|name| Some((name.into(), key?.parse().unwrap())));
         Grants::new("tools.t".into(), &secrets, &"a".parse().unwrap(), &bind.collect())
     }
 
@@ -78,8 +88,14 @@ pub(crate) mod tests {
     #[test]
     fn a_program_gets_only_the_names_and_modes_that_its_own_table_lists() {
         assert_eq!(&*resolve(Some("k"), "TOKEN", Mode::Fixed).unwrap()[0].key, "k");
-        assert!(matches!(resolve(Some("k"), "TOKEN", Mode::Rotating), Err(Ungranted::NotListed { .. })));
-        assert!(matches!(resolve(Some("k"), "OTHER", Mode::Fixed), Err(Ungranted::NotListed { .. })));
+        assert!(matches!(
+            resolve(Some("k"), "TOKEN", Mode::Rotating),
+            Err(Ungranted::NotListed { .. })
+        ));
+        assert!(matches!(
+            resolve(Some("k"), "OTHER", Mode::Fixed),
+            Err(Ungranted::NotListed { .. })
+        ));
     }
 
     #[test]

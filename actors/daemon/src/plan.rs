@@ -17,23 +17,40 @@ pub(crate) struct Plan {
 impl Plan {
     pub(crate) fn all(config: &Config) -> impl Iterator<Item = Self> {
         config.agents.iter().map(|(name, agent)| {
-            let tools = agent.tools.iter().filter_map(|tool| Some((tool.clone(), config.tools.get(tool)?.clone())));
-            Self { name: name.clone(), config: agent.clone(), tools: tools.collect(), idle: config.agent_idle }
+            let tools = agent
+                .tools
+                .iter()
+                .filter_map(|tool| Some((tool.clone(), config.tools.get(tool)?.clone())));
+            Self {
+                name: name.clone(),
+                config: agent.clone(),
+                tools: tools.collect(),
+                idle: config.agent_idle,
+            }
         })
     }
 
     /// What the agent itself may take. The tools that its program declares are held to the same.
     pub(crate) fn own_grants(&self) -> Grants {
-        let secrets = self.config.container.as_ref().map(|container| container.entry.secrets.clone());
-        Grants::new(format!("agents.{}", self.name), &secrets.unwrap_or_default(), &self.name, &self.config.bind)
+        let secrets =
+            self.config.container.as_ref().map(|container| container.entry.secrets.clone());
+        Grants::new(
+            format!("agents.{}", self.name),
+            &secrets.unwrap_or_default(),
+            &self.name,
+            &self.config.bind,
+        )
     }
 
     /// What the tool of this name may take when it runs for this agent.
     pub(crate) fn tool_grants(&self, name: &str) -> Grants {
         match self.tools.get(name) {
-            Some(tool) => {
-                Grants::new(format!("tools.{name}"), &tool.container.entry.secrets, &self.name, &self.config.bind)
-            }
+            Some(tool) => Grants::new(
+                format!("tools.{name}"),
+                &tool.container.entry.secrets,
+                &self.name,
+                &self.config.bind,
+            ),
             None => self.own_grants(),
         }
     }
@@ -43,7 +60,10 @@ impl Plan {
     }
 
     pub(crate) fn is_native(&self) -> bool {
-        self.config.container.as_ref().is_some_and(|container| matches!(container.entry.program, Program::Native { .. }))
+        self.config
+            .container
+            .as_ref()
+            .is_some_and(|container| matches!(container.entry.program, Program::Native { .. }))
     }
 
     /// Whether some of its tools may exist, or be known, only while it has a run.

@@ -25,7 +25,8 @@ impl State {
     /// it is for start-up.
     pub fn open(state_dir: &Path, vault_key_file: &Path) -> Result<Self, StoreError> {
         let tables = Tables::open(state_dir, vault_key_file)?;
-        let (secrets, declared, tokens) = (tables.current_secrets()?, tables.declared_services()?, tables.tokens()?);
+        let (secrets, declared, tokens) =
+            (tables.current_secrets()?, tables.declared_services()?, tables.tokens()?);
         let store = Store::start(tables);
         Ok(Self { vault: Vault::start(secrets, store.clone()), store, declared, tokens })
     }

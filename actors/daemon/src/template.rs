@@ -104,7 +104,13 @@ mod tests {
         let template = r#"{"type":"service","scope":"global","secrets":["B","A"],"permissions":[],"memory":1024,
             "image":{"digest":"sha256:00ff","references":[{"registry":"r","name":"n"}]},
             "disk":2048,"arguments":{"b":1,"a":[2,1]}}"#;
-        assert_eq!(id(template), "63f973993b6e8e79b84f96345e8c4635b246986a7d2c9ad4e5c2b9ab483a4159");
-        assert_eq!(id(&template.replace("global", "per_agent_instance")), id(&template.replace("global", "instance")));
+        assert_eq!(
+            id(template),
+            "63f973993b6e8e79b84f96345e8c4635b246986a7d2c9ad4e5c2b9ab483a4159"
+        );
+        assert_eq!(
+            id(&template.replace("global", "per_agent_instance")),
+            id(&template.replace("global", "instance"))
+        );
     }
 }

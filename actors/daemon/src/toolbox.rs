@@ -36,7 +36,9 @@ impl Tools {
 
     /// By its name, or else by its template's id.
     pub(crate) fn find(&self, name: &str) -> Option<&Slot> {
-        let by_id = || self.slots().find(|slot| slot.tool.as_ref().is_ok_and(|tool| tool.has_template(name)));
+        let by_id = || {
+            self.slots().find(|slot| slot.tool.as_ref().is_ok_and(|tool| tool.has_template(name)))
+        };
         self.slots().find(|slot| slot.name == name).or_else(by_id)
     }
 }

@@ -33,7 +33,11 @@ pub(super) enum Command {
     Use(Started),
     Unused,
     Replan(Arc<Plan>),
-    Stop { reason: StopReason, drain: Duration, done: oneshot::Sender<()> },
+    Stop {
+        reason: StopReason,
+        drain: Duration,
+        done: oneshot::Sender<()>,
+    },
 }
 
 impl Message for Command {
@@ -45,7 +49,10 @@ enum Phase {
     /// Images are being looked up.
     Preparing(SpawnHandle),
     /// An outside agent has no run, only transient tools.
-    Up { run: Option<Run>, is_stopping: bool },
+    Up {
+        run: Option<Run>,
+        is_stopping: bool,
+    },
     /// The transient tools are stopping.
     Clearing,
 }
@@ -101,7 +108,12 @@ impl AgentActor {
                 self.last_used = now;
             }
             self.answer(&Ok(run));
-            idle_at = self.deployment.plan.idle.filter(|_| self.uses == 0).and_then(|idle| self.last_used.checked_add(idle));
+            idle_at = self
+                .deployment
+                .plan
+                .idle
+                .filter(|_| self.uses == 0)
+                .and_then(|idle| self.last_used.checked_add(idle));
             if idle_at.take_if(|at| *at <= now).is_some() {
                 self.stop(StopReason::Idle, None, ctx);
             }
@@ -118,7 +130,9 @@ impl AgentActor {
         let Some(container) = plan.config.container.clone() else {
             self.deployment.start_transients(std::iter::empty());
             self.phase = Phase::Up { run: None, is_stopping: false };
-            return self.status.send_modify(|status| (status.state, status.fault) = (State::Running, None));
+            return self
+                .status
+                .send_modify(|status| (status.state, status.fault) = (State::Running, None));
         };
         self.status.send_modify(|status| (status.state, status.fault) = (State::Starting, None));
         let (status, span) = (self.status.clone(), self.span.clone());
@@ -126,39 +140,66 @@ impl AgentActor {
             let show = |what| status.send_modify(|status| status.preparing = Some(what));
             let tools = plan.tools.iter().map(async |(name, tool)| {
                 let image = shared.provider.resolve(&tool.container.image, &span, show).await;
-                Ok(Blueprint::of_tool(tool, image.map_err(|error| Fault::from(error).of_dependency(name))?).template)
+                Ok(Blueprint::of_tool(
+                    tool,
+                    image.map_err(|error| Fault::from(error).of_dependency(name))?,
+                )
+                .template)
             });
-            let own = async { Ok::<_, Fault>(shared.provider.resolve(&container.image, &span, show).await?) };
+            let own = async {
+                Ok::<_, Fault>(shared.provider.resolve(&container.image, &span, show).await?)
+            };
             let (image, tools) = try_join(own, try_join_all(tools)).await?;
             let blueprint = Blueprint::of_agent(&plan.name, &container, image, &tools);
-            Ok((blueprint, tools.iter().map(Template::id).collect(), shared.provider.connect().await?))
+            Ok((
+                blueprint,
+                tools.iter().map(Template::id).collect(),
+                shared.provider.connect().await?,
+            ))
         };
-        self.phase = Phase::Preparing(ctx.spawn(prepare.into_actor(self).map(|prepared: Result<_, Fault>, agent, ctx| {
-            match prepared {
-                Ok((blueprint, listed, provider)) => agent.launch(blueprint, listed, &provider, ctx),
-                Err(fault) => {
-                    agent.answer(&Err(fault.clone()));
-                    agent.ended(fault, ctx);
+        self.phase = Phase::Preparing(ctx.spawn(prepare.into_actor(self).map(
+            |prepared: Result<_, Fault>, agent, ctx| {
+                match prepared {
+                    Ok((blueprint, listed, provider)) => {
+                        agent.launch(blueprint, listed, &provider, ctx)
+                    }
+                    Err(fault) => {
+                        agent.answer(&Err(fault.clone()));
+                        agent.ended(fault, ctx);
+                    }
                 }
-            }
-            agent.advance(ctx);
-        })));
+                agent.advance(ctx);
+            },
+        )));
     }
 
-    fn launch(&mut self, blueprint: Blueprint, listed: Vec<TemplateId>, provider: &Client, ctx: &mut Context<Self>) {
+    fn launch(
+        &mut self,
+        blueprint: Blueprint,
+        listed: Vec<TemplateId>,
+        provider: &Client,
+        ctx: &mut Context<Self>,
+    ) {
         let deployment = self.deployment.clone();
         let Deployment { shared, plan, toolbox, .. } = &self.deployment;
         let spec = RunSpec {
             blueprint,
-            temperament: Temperament { kind: Kind::Agent, one_at_a_time: !plan.is_native(), hand_back_within: Duration::ZERO },
+            temperament: Temperament {
+                kind: Kind::Agent,
+                one_at_a_time: !plan.is_native(),
+                hand_back_within: Duration::ZERO,
+            },
             holder: Holder::Agent(plan.name.clone()),
             grants: plan.own_grants(),
-            deploy: Some(Box::new(move |declared| deployment.deploy(listed, declared).boxed_local())),
+            deploy: Some(Box::new(move |declared| {
+                deployment.deploy(listed, declared).boxed_local()
+            })),
             tools: Some(Rc::new(Endpoint::inside(plan.name.clone(), toolbox.clone()))),
             owner: self.span.clone(),
         };
         let run = Run::start(provider, shared.vault.clone(), spec);
-        let (span, status, opened, ended) = (run.span().clone(), self.status.clone(), run.opened(), run.ended());
+        let (span, status, opened, ended) =
+            (run.span().clone(), self.status.clone(), run.opened(), run.ended());
         let life = async move {
             if opened.await.is_err() {
                 return ended.await.at_start();
@@ -168,7 +209,8 @@ impl AgentActor {
             ended.await
         };
         ctx.spawn(life.into_actor(self).map(|fault, agent, ctx| agent.ended(fault, ctx)));
-        self.status.send_modify(|status| (status.run, status.preparing) = (Some(run.clone()), None));
+        self.status
+            .send_modify(|status| (status.run, status.preparing) = (Some(run.clone()), None));
         self.phase = Phase::Up { run: Some(run), is_stopping: false };
     }
 
@@ -194,11 +236,16 @@ impl AgentActor {
         self.log_end(&fault);
         self.phase = Phase::Clearing;
         let toolbox = &self.deployment.toolbox;
-        let stops = join_all(toolbox.borrow().transient_tools().map(|tool| tool.stop(StopReason::RunEnded, DRAIN)));
+        let stops = join_all(
+            toolbox.borrow().transient_tools().map(|tool| tool.stop(StopReason::RunEnded, DRAIN)),
+        );
         ctx.spawn(stops.into_actor(self).map(|_, agent, ctx| {
-            agent.deployment.toolbox.send_if_modified(|tools| tools.transients.take().is_some_and(|slots| !slots.is_empty()));
+            agent.deployment.toolbox.send_if_modified(|tools| {
+                tools.transients.take().is_some_and(|slots| !slots.is_empty())
+            });
             agent.status.send_modify(|status| {
-                (status.state, status.run, status.preparing, status.fault) = (State::Stopped, None, None, Some(fault));
+                (status.state, status.run, status.preparing, status.fault) =
+                    (State::Stopped, None, None, Some(fault));
             });
             agent.phase = Phase::Stopped;
             agent.advance(ctx);
@@ -226,7 +273,10 @@ impl AgentActor {
         } else if let Phase::Up { run, .. } = &self.phase {
             run.iter().for_each(|run| run.rebind(plan.own_grants()));
             for tool in self.deployment.toolbox.borrow().transient_tools() {
-                tool.assign(Assignment { grants: plan.tool_grants(tool.name()), ..tool.assignment() });
+                tool.assign(Assignment {
+                    grants: plan.tool_grants(tool.name()),
+                    ..tool.assignment()
+                });
             }
         }
     }
@@ -248,7 +298,9 @@ impl Handler<Command> for AgentActor {
             Command::Unused => (self.uses, self.last_used) = (self.uses - 1, Instant::now()),
             Command::Replan(plan) => self.replan(plan, ctx),
             Command::Stop { reason, drain, done } => {
-                self.closed = self.closed.or(matches!(reason, StopReason::Removed | StopReason::Shutdown).then_some(reason));
+                self.closed =
+                    self.closed.or(matches!(reason, StopReason::Removed | StopReason::Shutdown)
+                        .then_some(reason));
                 self.awaiting_stop.push(done);
                 self.stop(reason, Some(drain), ctx);
             }

@@ -28,7 +28,9 @@ pub(crate) enum DeclarationError {
 pub(crate) enum Flaw {
     #[error("it also declares earlier; declare each template once")]
     Repeated,
-    #[error("uses the reserved argument \"{RESERVED_MEMBER}\" without being one of the agent's `tools`; list it in the config")]
+    #[error(
+        "uses the reserved argument \"{RESERVED_MEMBER}\" without being one of the agent's `tools`; list it in the config"
+    )]
     Reserved,
     #[error("must have a `scope` if it is a service, and none if it is transient")]
     Scope,
@@ -38,7 +40,9 @@ pub(crate) enum Flaw {
     Mount,
     #[error("names a secret twice, or by an empty name")]
     SecretNames,
-    #[error("asks for {wanted} of {ceiling}, above the agent's own {allowed}; to allow it, raise the agent's `{ceiling}`")]
+    #[error(
+        "asks for {wanted} of {ceiling}, above the agent's own {allowed}; to allow it, raise the agent's `{ceiling}`"
+    )]
     Ceiling { ceiling: &'static str, wanted: ByteSize, allowed: ByteSize },
     #[error("asks for a permission beyond `self`")]
     Permission,
@@ -51,7 +55,8 @@ pub(super) fn admit(
     agent: &ContainerConfig,
 ) -> Result<Vec<Template>, DeclarationError> {
     let malformed = |error: serde_json::Error| DeclarationError::Malformed(error.to_string());
-    let entries: Vec<&RawValue> = serde_json::from_str(declaration.map_or("[]", RawValue::get)).map_err(malformed)?;
+    let entries: Vec<&RawValue> =
+        serde_json::from_str(declaration.map_or("[]", RawValue::get)).map_err(malformed)?;
     if entries.len() > listed.len() + MAX_DECLARED {
         return Err(DeclarationError::TooMany);
     }
@@ -74,17 +79,24 @@ pub(super) fn admit(
 pub(crate) fn check_declared(template: &Template, agent: &ContainerConfig) -> Result<(), Flaw> {
     let require = |holds: bool, flaw| if holds { Ok(()) } else { Err(flaw) };
     let within = |ceiling, wanted, allowed| {
-        require(wanted <= allowed, Flaw::Ceiling { ceiling, wanted: ByteSize(wanted), allowed: ByteSize(allowed) })
+        require(
+            wanted <= allowed,
+            Flaw::Ceiling { ceiling, wanted: ByteSize(wanted), allowed: ByteSize(allowed) },
+        )
     };
     let is_only_self = |grant: &serde_json::Value| {
-        grant.as_object().is_some_and(|kinds| kinds.len() == 1) && grant["agents"]["within"] == "self"
+        grant.as_object().is_some_and(|kinds| kinds.len() == 1)
+            && grant["agents"]["within"] == "self"
     };
     let names: HashSet<_> = template.secrets.iter().filter(|name| !name.is_empty()).collect();
     let limits = Limits::of(Kind::Agent, &agent.ceilings);
     let has_mounts = template.mounts().next().is_some();
 
     require(template.arguments.get(RESERVED_MEMBER).is_none(), Flaw::Reserved)?;
-    require(template.lifetime().ok_or(Flaw::Scope)? == Lifetime::Transient || !has_mounts, Flaw::ServiceMount)?;
+    require(
+        template.lifetime().ok_or(Flaw::Scope)? == Lifetime::Transient || !has_mounts,
+        Flaw::ServiceMount,
+    )?;
     require(!has_mounts, Flaw::Mount)?;
     require(names.len() == template.secrets.len(), Flaw::SecretNames)?;
     within("memory", template.memory, limits.memory)?;

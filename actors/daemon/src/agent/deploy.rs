@@ -28,14 +28,21 @@ pub(super) struct Deployment {
 impl Deployment {
     /// Settles the attachments, starts the transient tools, and waits until all are deployed.
     /// `listed` has the templates of the config's tools, which the agent gets in any case.
-    pub(super) async fn deploy(self, listed: Vec<TemplateId>, declaration: Option<Box<RawValue>>) -> Result<(), Fault> {
+    pub(super) async fn deploy(
+        self,
+        listed: Vec<TemplateId>,
+        declaration: Option<Box<RawValue>>,
+    ) -> Result<(), Fault> {
         let Some(agent) = &self.plan.config.container else { return Ok(()) };
-        let (transients, services): (Vec<_>, Vec<_>) = admit(declaration.as_deref(), &listed, agent)?
-            .into_iter()
-            .partition(|template| template.lifetime() == Some(Lifetime::Transient));
+        let (transients, services): (Vec<_>, Vec<_>) =
+            admit(declaration.as_deref(), &listed, agent)?
+                .into_iter()
+                .partition(|template| template.lifetime() == Some(Lifetime::Transient));
         self.supervisor.declare(self.plan.name.clone(), services).await?;
         self.start_transients(
-            transients.into_iter().map(|template| Definition::Declared(Blueprint::of_declared(template, agent).into())),
+            transients.into_iter().map(|template| {
+                Definition::Declared(Blueprint::of_declared(template, agent).into())
+            }),
         );
 
         let slots: Vec<_> = self.toolbox.borrow().slots().cloned().collect();
@@ -47,10 +54,15 @@ impl Deployment {
 
     /// Starts the config's transient tools, and those `declared`.
     pub(super) fn start_transients(&self, declared: impl Iterator<Item = Definition>) {
-        let listed = self.plan.transients().map(|(_, tool)| Definition::Listed(tool.clone().into()));
+        let listed =
+            self.plan.transients().map(|(_, tool)| Definition::Listed(tool.clone().into()));
         let slots = listed.chain(declared).map(|definition| {
             let name = definition.name();
-            let assignment = Assignment { definition, grants: self.plan.tool_grants(&name), agents: vec![self.plan.name.clone()] };
+            let assignment = Assignment {
+                definition,
+                grants: self.plan.tool_grants(&name),
+                agents: vec![self.plan.name.clone()],
+            };
             Slot { name, tool: Ok(Tool::start(self.shared.clone(), assignment)), is_shared: false }
         });
         let slots = slots.collect();

@@ -45,7 +45,11 @@ impl Agent {
     /// Waits without limit, and passes on the loop's chunks. While the message is held up, a
     /// notification chunk says what for. Dropping the future withdraws a message that still waits;
     /// one that the program has taken runs to its end.
-    pub(crate) async fn message(&self, message: Message, show: impl AsyncFn(Bytes)) -> Result<(), MessageError> {
+    pub(crate) async fn message(
+        &self,
+        message: Message,
+        show: impl AsyncFn(Bytes),
+    ) -> Result<(), MessageError> {
         let (sender, mut chunks) = mpsc::unbounded_channel();
         let mut delivery = pin!(self.deliver(message, sender));
         let mut reports = interval_at(Instant::now() + WAIT_REPORTS, WAIT_REPORTS);
@@ -76,10 +80,17 @@ impl Agent {
                 }
             }
         }
-        fatal.map(|failure| Err(MessageError::Failed(Fault::reported(failure)))).or(delivered).unwrap_or(Ok(()))
+        fatal
+            .map(|failure| Err(MessageError::Failed(Fault::reported(failure))))
+            .or(delivered)
+            .unwrap_or(Ok(()))
     }
 
-    async fn deliver(&self, message: Message, chunks: mpsc::UnboundedSender<Bytes>) -> Result<(), MessageError> {
+    async fn deliver(
+        &self,
+        message: Message,
+        chunks: mpsc::UnboundedSender<Bytes>,
+    ) -> Result<(), MessageError> {
         if self.plan().config.container.is_none() {
             return Err(MessageError::Outside);
         }
@@ -87,12 +98,18 @@ impl Agent {
         loop {
             let (run, _in_use) = self.start().await.map_err(MessageError::NotStarted)?;
             let run = run.ok_or(MessageError::Outside)?;
-            let why = match run.submit(Work::Message { message: message.clone(), chunks: chunks.clone() }).outcome().await {
+            let why = match run
+                .submit(Work::Message { message: message.clone(), chunks: chunks.clone() })
+                .outcome()
+                .await
+            {
                 Outcome::Answered(fate) => {
                     let failure = match Fate::decode(&fate) {
                         Some(Fate::Delivered) => return Ok(()),
                         Some(Fate::Failed(failure)) => failure,
-                        Some(Fate::Dequeued) | None => Failure::new("agent", "it did not take the message"),
+                        Some(Fate::Dequeued) | None => {
+                            Failure::new("agent", "it did not take the message")
+                        }
                     };
                     return Err(MessageError::Failed(Fault::reported(failure)));
                 }
@@ -102,8 +119,12 @@ impl Agent {
             };
             tries += 1;
             match why.stop_reason() {
-                None if !run.status().is_open => return Err(MessageError::NotStarted(why.at_start())),
-                reason if reason.is_none_or(|reason| reason.has_successor()) && tries < MAX_RUNS_TRIED => {}
+                None if !run.status().is_open => {
+                    return Err(MessageError::NotStarted(why.at_start()));
+                }
+                reason
+                    if reason.is_none_or(|reason| reason.has_successor())
+                        && tries < MAX_RUNS_TRIED => {}
                 _ => return Err(MessageError::Undelivered(why)),
             }
         }

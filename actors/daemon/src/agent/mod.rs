@@ -15,7 +15,6 @@ use tokio::sync::{oneshot, watch};
 use self::actor::{AgentActor, Command};
 pub(crate) use self::declared::{DeclarationError, check_declared};
 use self::deploy::Deployment;
-pub(crate) use self::messages::MessageError;
 use crate::api::{AgentRow, State};
 use crate::config::AgentName;
 use crate::daemon::Shared;
@@ -56,9 +55,18 @@ impl Drop for InUse {
 impl Agent {
     pub(crate) fn new(shared: Rc<Shared>, supervisor: Supervisor, plan: Arc<Plan>) -> Self {
         let (name, toolbox) = (plan.name.clone(), Toolbox::default());
-        let stopped = AgentStatus { plan: plan.clone(), state: State::Stopped, run: None, preparing: None, fault: None };
+        let stopped = AgentStatus {
+            plan: plan.clone(),
+            state: State::Stopped,
+            run: None,
+            preparing: None,
+            fault: None,
+        };
         let (publisher, status) = watch::channel(stopped);
-        let actor = AgentActor::start(Deployment { shared, supervisor, plan, toolbox: toolbox.clone() }, publisher);
+        let actor = AgentActor::start(
+            Deployment { shared, supervisor, plan, toolbox: toolbox.clone() },
+            publisher,
+        );
         Self { name, toolbox, actor, status }
     }
 
@@ -73,7 +81,11 @@ impl Agent {
 
     /// Ends the run, if there is one. The future says when it and its transient tools are gone.
     /// After a stop for [`StopReason::Removed`] or [`StopReason::Shutdown`] none starts again.
-    pub(crate) fn stop(&self, reason: StopReason, drain: Duration) -> impl Future<Output = ()> + use<> {
+    pub(crate) fn stop(
+        &self,
+        reason: StopReason,
+        drain: Duration,
+    ) -> impl Future<Output = ()> + use<> {
         let (done, stopped) = oneshot::channel();
         self.actor.do_send(Command::Stop { reason, drain, done });
         async {
@@ -111,11 +123,19 @@ impl Agent {
     /// The image or the key that it, or a tool that its start depends on, is waiting for.
     fn waiting(&self) -> Option<String> {
         let status = self.status.borrow();
-        let own = status.run.as_ref().map_or(status.preparing.clone(), |run| run.status().waiting.clone());
+        let own = status
+            .run
+            .as_ref()
+            .map_or(status.preparing.clone(), |run| run.status().waiting.clone());
         own.or_else(|| {
             let tools = self.toolbox.borrow();
-            let mut tools = tools.slots().flat_map(|slot| &slot.tool).filter(|_| status.state == State::Starting);
-            tools.find_map(|tool| Some(format!("tool {}, which waits for {}", tool.name(), tool.waiting()?)))
+            let mut tools = tools
+                .slots()
+                .flat_map(|slot| &slot.tool)
+                .filter(|_| status.state == State::Starting);
+            tools.find_map(|tool| {
+                Some(format!("tool {}, which waits for {}", tool.name(), tool.waiting()?))
+            })
         })
     }
 

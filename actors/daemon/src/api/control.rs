@@ -25,15 +25,26 @@ impl Control {
     /// Connects to the daemon of a state folder. `None` if none is up.
     pub async fn connect(state_dir: &Path) -> io::Result<Option<Self>> {
         match ControlSocket::connect(state_dir).await {
-            Ok(stream) => Ok(Some(Self::new(Link::dial_websocket("ws://localhost/", stream).await?))),
-            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => Ok(None),
+            Ok(stream) => {
+                Ok(Some(Self::new(Link::dial_websocket("ws://localhost/", stream).await?)))
+            }
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
+                ) =>
+            {
+                Ok(None)
+            }
             Err(error) => Err(error),
         }
     }
 
     /// Calls a method whose responses are read as they come.
     pub fn call<M: Method>(&self, params: M) -> Responses<M::Response> {
-        let (scope, events) = self.0.open(tagged_json(0, &Envelope { method: M::NAME.to_owned(), params: Some(params) }));
+        let (scope, events) = self
+            .0
+            .open(tagged_json(0, &Envelope { method: M::NAME.to_owned(), params: Some(params) }));
         Responses { scope, events, response: PhantomData }
     }
 
@@ -72,16 +83,23 @@ impl<T: DeserializeOwned> Responses<T> {
         loop {
             match self.events.next().await {
                 Some(Event::Response(payload)) => {
-                    return serde_json::from_slice(&outcome::decode(&payload)?).map(Some).map_err(|_| mismatch());
+                    return serde_json::from_slice(&outcome::decode(&payload)?)
+                        .map(Some)
+                        .map_err(|_| mismatch());
                 }
                 Some(Event::Finished) => return Ok(None),
                 Some(_) => {}
-                None => return Err(Failure::new("closed", "the daemon ended before it had answered")),
+                None => {
+                    return Err(Failure::new("closed", "the daemon ended before it had answered"));
+                }
             }
         }
     }
 }
 
 fn mismatch() -> Failure {
-    Failure::new("protocol", "the daemon's answer makes no sense here; if it is of another release, restart it")
+    Failure::new(
+        "protocol",
+        "the daemon's answer makes no sense here; if it is of another release, restart it",
+    )
 }

@@ -20,10 +20,16 @@ async fn route(request: Request<Incoming>, daemon: Daemon) -> Response<Body> {
     let (agent, only) = match segments[..] {
         ["agents", agent, "mcp"] => (agent, None),
         ["agents", agent, "tools", tool, "mcp"] => (agent, Some(tool.to_owned())),
-        _ => return front::refusal(StatusCode::NOT_FOUND, "the endpoint is /agents/AGENT/mcp; `purser url AGENT` prints it"),
+        _ => {
+            return front::refusal(
+                StatusCode::NOT_FOUND,
+                "the endpoint is /agents/AGENT/mcp; `purser url AGENT` prints it",
+            );
+        }
     };
     // An unknown agent gets the same answer, so that names cannot be probed.
-    let Some(agent) = bearer_token(&request).and_then(|token| daemon.authenticate(agent, token)) else {
+    let Some(agent) = bearer_token(&request).and_then(|token| daemon.authenticate(agent, token))
+    else {
         let advice = "send this agent's token as `Authorization: Bearer TOKEN`; `purser url AGENT` prints it";
         let mut refusal = front::refusal(StatusCode::UNAUTHORIZED, advice);
         refusal.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));

@@ -32,7 +32,8 @@ struct Gathered {
 
 impl Gathered {
     fn tools_listing(&self, matches: impl Fn(&str) -> bool) -> Vec<&Tool> {
-        let lists = self.lists.iter().filter(|(_, listing)| listing.iter().any(|item| matches(&item.name)));
+        let lists =
+            self.lists.iter().filter(|(_, listing)| listing.iter().any(|item| matches(&item.name)));
         lists.map(|(tool, _)| tool).collect()
     }
 }
@@ -48,17 +49,20 @@ impl Endpoint {
     pub(super) async fn list_all(&self, exchange: Exchange) -> Bytes {
         let Gathered { lists, missing, .. } = self.gather(exchange).await;
         let mut seen = HashSet::new();
-        let items = lists.iter().flat_map(|(tool, listing)| listing.iter().map(move |item| (tool, item)));
+        let items =
+            lists.iter().flat_map(|(tool, listing)| listing.iter().map(move |item| (tool, item)));
         let items = items.filter_map(|(tool, item)| match exchange {
             Exchange::ListTools => {
                 let name = names::merge(tool.name(), &item.name);
-                let renamed = Object::parse(item.json.get().as_bytes())?.with("name", &name).to_raw();
+                let renamed =
+                    Object::parse(item.json.get().as_bytes())?.with("name", &name).to_raw();
                 seen.insert(name).then_some(renamed)
             }
             // A resource keeps its URI, which results and prompts refer to.
             _ => seen.insert(item.name.clone()).then(|| item.json.clone()),
         });
-        let mut result = Object::default().with(listing::members(exchange).0, &items.collect::<Vec<_>>());
+        let mut result =
+            Object::default().with(listing::members(exchange).0, &items.collect::<Vec<_>>());
         if !missing.is_empty() {
             let reasons: Vec<_> = missing.iter().map(|error| &error.message).collect();
             result.set("_meta", &json!({ UNAVAILABLE: reasons }));
@@ -73,26 +77,37 @@ impl Endpoint {
         let uri = uri.ok_or_else(|| invalid("a read needs the `uri` of a resource"))?;
         let gathered = self.gather(Exchange::ListResources).await;
         let by_uri = gathered.tools_listing(|listed| listed == uri);
-        let by_scheme = gathered.tools_listing(|listed| listed.split(':').next() == uri.split(':').next());
+        let by_scheme =
+            gathered.tools_listing(|listed| listed.split(':').next() == uri.split(':').next());
         let tool = match (&by_uri[..], &by_scheme[..], &gathered.lists[..]) {
             (&[tool, ..], ..) | (_, &[tool], _) | (.., [(tool, _)]) => tool,
-            _ => return Err(McpError::new(RESOURCE_NOT_FOUND, format_args!("no tool lists the resource {uri:?}"))),
+            _ => {
+                return Err(McpError::new(
+                    RESOURCE_NOT_FOUND,
+                    format_args!("no tool lists the resource {uri:?}"),
+                ));
+            }
         };
         tool.exchange(Exchange::ReadResource, params, self.inside_caller()).await
     }
 
     async fn gather(&self, exchange: Exchange) -> Gathered {
         let lent = tokio::time::timeout(START_WAIT, self.lend_tools()).await;
-        let (in_use, mut missing) = match lent.unwrap_or_else(|_| Err(McpError::internal("the agent is still starting"))) {
-            Ok(in_use) => (in_use, Vec::new()),
-            Err(error) => (None, vec![error]),
-        };
+        let (in_use, mut missing) =
+            match lent.unwrap_or_else(|_| Err(McpError::internal("the agent is still starting"))) {
+                Ok(in_use) => (in_use, Vec::new()),
+                Err(error) => (None, vec![error]),
+            };
         let tools: Vec<_> = self.toolbox.borrow().slots().map(attached).collect();
         let lists = join_all(tools.into_iter().map(async |tool| {
             let tool = tool?;
             tool.list(exchange, self.inside_caller()).await.map(|listing| (tool, listing))
         }));
-        let lists = lists.await.into_iter().filter_map(|list| list.map_err(|error| missing.push(error)).ok()).collect();
+        let lists = lists
+            .await
+            .into_iter()
+            .filter_map(|list| list.map_err(|error| missing.push(error)).ok())
+            .collect();
         Gathered { lists, missing, _in_use: in_use }
     }
 }

@@ -16,7 +16,8 @@ use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
 
 pub use self::lists::UNAVAILABLE;
-pub(crate) use self::notifications::{TOOLS_CHANGED, TOOLS_CHANGED_METHOD};
+pub use self::notifications::TOOLS_CHANGED;
+pub(crate) use self::notifications::TOOLS_CHANGED_METHOD;
 use crate::agent::{Agent, InUse};
 use crate::config::{AgentName, ToolConfig};
 use crate::tool::Tool;
@@ -57,7 +58,9 @@ impl Endpoint {
         if !agent.plan().has_tools_of_a_run() {
             return Ok(None);
         }
-        let error = |why: &dyn Display| McpError::internal(format_args!("agent {} did not start: {why}", agent.name));
+        let error = |why: &dyn Display| {
+            McpError::internal(format_args!("agent {} did not start: {why}", agent.name))
+        };
         let lent = tokio::time::timeout(ToolConfig::DEFAULT_TIMEOUT, agent.lend_tools()).await;
         lent.map_err(|elapsed| error(&elapsed))?.map(Some).map_err(|why| error(&why))
     }
@@ -76,24 +79,37 @@ impl Endpoint {
 
     async fn call(&self, params: Bytes) -> Answer {
         let request = Object::parse(&params).unwrap_or_default();
-        let merged: String = request.get("name").ok_or_else(|| invalid("a call needs the `name` of a tool"))?;
-        let (tool, mut name) = names::split(&merged)
-            .ok_or_else(|| invalid(format_args!("there is no tool {merged:?}; names have the form TOOL_name")))?;
+        let merged: String =
+            request.get("name").ok_or_else(|| invalid("a call needs the `name` of a tool"))?;
+        let (tool, mut name) = names::split(&merged).ok_or_else(|| {
+            invalid(format_args!("there is no tool {merged:?}; names have the form TOOL_name"))
+        })?;
         let (tool, _in_use) = self.find(tool).await?;
         let listing;
         if names::may_be_changed(name) {
             listing = tool.list(Exchange::ListTools, self.inside_caller()).await?;
             let listed = format!("{}_{name}", tool.name());
             let mut originals = listing.iter().map(|item| item.name.as_str());
-            name = originals.find(|original| names::merge(tool.name(), original) == listed).unwrap_or(name);
+            name = originals
+                .find(|original| names::merge(tool.name(), original) == listed)
+                .unwrap_or(name);
         }
-        tool.exchange(Exchange::CallTool, request.with("name", name).to_bytes(), self.inside_caller()).await
+        tool.exchange(
+            Exchange::CallTool,
+            request.with("name", name).to_bytes(),
+            self.inside_caller(),
+        )
+        .await
     }
 
     async fn answer(self, exchange: Exchange, params: Bytes) -> Answer {
         match (exchange, &self.only) {
-            (Exchange::ListTools | Exchange::ListResources, None) => Ok(self.list_all(exchange).await),
-            (Exchange::ListTools | Exchange::ListResources, Some(only)) => self.list_one(only, exchange).await,
+            (Exchange::ListTools | Exchange::ListResources, None) => {
+                Ok(self.list_all(exchange).await)
+            }
+            (Exchange::ListTools | Exchange::ListResources, Some(only)) => {
+                self.list_one(only, exchange).await
+            }
             (Exchange::CallTool, None) => self.call(params).await,
             (Exchange::ReadResource, None) => self.read(params).await,
             (Exchange::CallTool | Exchange::ReadResource, Some(only)) => {
@@ -105,7 +121,9 @@ impl Endpoint {
 }
 
 fn attached(slot: &Slot) -> Result<Tool, McpError> {
-    slot.tool.clone().map_err(|why| McpError::internal(format_args!("tool {} is not attached: {why}", slot.name)))
+    slot.tool.clone().map_err(|why| {
+        McpError::internal(format_args!("tool {} is not attached: {why}", slot.name))
+    })
 }
 
 fn invalid(why: impl Display) -> McpError {

@@ -16,8 +16,13 @@ pub(super) fn merge(tool: &str, name: &str) -> String {
     if merged.len() <= LONGEST && name.chars().all(is_allowed) {
         return merged;
     }
-    let readable = merged.chars().map(|c| if is_allowed(c) { c } else { '_' }).take(LONGEST - HASH_DIGITS - 1);
-    format!("{}-{}", readable.collect::<String>(), hex::encode(&Sha256::digest(name)[..HASH_DIGITS / 2]))
+    let readable =
+        merged.chars().map(|c| if is_allowed(c) { c } else { '_' }).take(LONGEST - HASH_DIGITS - 1);
+    format!(
+        "{}-{}",
+        readable.collect::<String>(),
+        hex::encode(&Sha256::digest(name)[..HASH_DIGITS / 2])
+    )
 }
 
 /// The tool and the rest. A tool's name has no `_`.
@@ -27,7 +32,9 @@ pub(super) fn split(merged: &str) -> Option<(&str, &str)> {
 
 /// Whether [`merge`] may have changed this name, so that only the tool's list can tell what it was.
 pub(super) fn may_be_changed(name: &str) -> bool {
-    name.rsplit_once('-').is_some_and(|(_, end)| end.len() == HASH_DIGITS && end.bytes().all(|b| b.is_ascii_hexdigit()))
+    name.rsplit_once('-').is_some_and(|(_, end)| {
+        end.len() == HASH_DIGITS && end.bytes().all(|b| b.is_ascii_hexdigit())
+    })
 }
 
 #[cfg(test)]

@@ -12,7 +12,10 @@ use tokio::sync::broadcast::error::RecvError;
 use crate::toolbox::{Slot, Toolbox, Tools};
 
 pub(crate) const TOOLS_CHANGED_METHOD: &str = "notifications/tools/list_changed";
-pub(crate) const TOOLS_CHANGED: Bytes = Bytes::from_static(br#"{"method":"notifications/tools/list_changed"}"#);
+
+/// The notification that tells a client to list the tools again.
+pub const TOOLS_CHANGED: Bytes =
+    Bytes::from_static(br#"{"method":"notifications/tools/list_changed"}"#);
 
 /// The notifications of the tools in the box, whichever those are at the time.
 pub(super) fn of(toolbox: &Toolbox, only: Option<String>) -> impl Stream<Item = Bytes> + use<> {
@@ -56,7 +59,10 @@ fn of_slot(slot: &Slot) -> Option<BoxStream<'static, Bytes>> {
 
 /// What a shared tool says may be about another agent's call, and progress belongs to one caller.
 fn is_for_listeners(notification: &[u8], is_shared: bool) -> bool {
-    match Object::parse(notification).and_then(|notification| notification.get::<String>("method")).as_deref() {
+    match Object::parse(notification)
+        .and_then(|notification| notification.get::<String>("method"))
+        .as_deref()
+    {
         Some(TOOLS_CHANGED_METHOD | "notifications/resources/list_changed") => true,
         Some("notifications/progress" | "notifications/cancelled") | None => false,
         Some(_) => !is_shared,

@@ -185,7 +185,8 @@ impl RunActor {
         {
             // Nobody else has a deadline on the daemon's own listings. With a rotating secret, the
             // program may have to start again before it can answer.
-            let patience = if self.activity.holds_locks() { self.start.timeout } else { PROBE_TIME };
+            let patience =
+                if self.activity.holds_locks() { self.start.timeout } else { PROBE_TIME };
             ctx.run_later(patience, move |run, ctx| {
                 if run.jobs.contains_key(&id) && !run.activity.is_claiming() {
                     run.fail(Cause::Unresponsive);
@@ -218,10 +219,11 @@ impl RunActor {
 
     /// Tells every job that waits behind the gate, and that `selects` picks, that it will not run.
     pub(super) fn refuse_jobs(&mut self, why: &Fault, selects: impl Fn(&Work) -> bool) {
-        let refused = self.jobs.iter_mut().filter(|(_, job)| selects(&job.work)).map(|(id, job)| {
-            job.finish(Outcome::Refused(why.clone()), None);
-            *id
-        });
+        let refused =
+            self.jobs.iter_mut().filter(|(_, job)| selects(&job.work)).map(|(id, job)| {
+                job.finish(Outcome::Refused(why.clone()), None);
+                *id
+            });
         for id in refused.collect::<Vec<_>>() {
             self.cancel(id);
         }

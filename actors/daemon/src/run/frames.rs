@@ -84,7 +84,10 @@ impl RunActor {
         match (Tags::run_provider(self.kind).split(&request), &self.tools) {
             (Some((Channel::Registration, body)), _) => self.register(&body, responder, ctx),
             (Some((Channel::Checkpoint, values)), _) => self.write_back(&values),
-            (Some((channel @ (Channel::Exchange(_) | Channel::Notifications), body)), Some(tools)) => {
+            (
+                Some((channel @ (Channel::Exchange(_) | Channel::Notifications), body)),
+                Some(tools),
+            ) => {
                 actix::spawn(purser_mcp::remote::answer(tools.clone(), channel, body, responder));
             }
             _ => {}
@@ -105,7 +108,10 @@ impl RunActor {
             }
             Purpose::Output => self.output(&payload),
             Purpose::Status => {
-                if let Some(status) = outcome::decode(&payload).ok().and_then(|body| serde_json::from_slice(&body).ok()) {
+                if let Some(status) = outcome::decode(&payload)
+                    .ok()
+                    .and_then(|body| serde_json::from_slice(&body).ok())
+                {
                     self.report(status);
                 }
             }
@@ -124,7 +130,9 @@ impl RunActor {
     fn answered(&mut self, id: JobId, answer: Bytes) {
         let Some(mut job) = self.jobs.remove(&id) else { return };
         self.activity.handle_done(id);
-        if matches!(job.work, Work::Message { .. }) && Fate::decode(&answer) == Some(Fate::Delivered) {
+        if matches!(job.work, Work::Message { .. })
+            && Fate::decode(&answer) == Some(Fate::Delivered)
+        {
             self.in_loop.push((job, answer));
         } else {
             job.finish(Outcome::Answered(answer), self.rotation_saved());
@@ -132,7 +140,9 @@ impl RunActor {
     }
 
     fn output(&self, payload: &[u8]) {
-        let line = String::from_utf8_lossy(payload.get(1..payload.len().min(LONGEST_LINE)).unwrap_or_default());
+        let line = String::from_utf8_lossy(
+            payload.get(1..payload.len().min(LONGEST_LINE)).unwrap_or_default(),
+        );
         info!(target: journal::OUTPUT, parent: &self.span, "{line}");
         self.status.send_if_modified(|status| {
             if status.output.len() == LAST_LINES {
@@ -164,8 +174,15 @@ impl RunActor {
     /// With a finish the provider vouches that the container is gone and that no frame was lost.
     fn end(&mut self, is_finished: bool, ctx: &mut Context<Self>) {
         for (id, mut job) in std::mem::take(&mut self.jobs) {
-            let may_have_run = if is_finished { self.activity.may_have_run(id) } else { self.activity.was_sent(id) };
-            job.finish(if may_have_run { Outcome::Lost } else { Outcome::Undelivered }, self.rotation_saved());
+            let may_have_run = if is_finished {
+                self.activity.may_have_run(id)
+            } else {
+                self.activity.was_sent(id)
+            };
+            job.finish(
+                if may_have_run { Outcome::Lost } else { Outcome::Undelivered },
+                self.rotation_saved(),
+            );
         }
         for (mut job, _) in std::mem::take(&mut self.in_loop) {
             job.finish(Outcome::Lost, self.rotation_saved());
@@ -177,7 +194,8 @@ impl RunActor {
 
         let exited = self.exit.map_or(Cause::LinkLost, Cause::Exited);
         // What a program failed to do for want of memory is less use than the want itself.
-        let explains = |fault: &Fault| self.exit != Some(Exit::OutOfMemory) || fault.stop_reason().is_some();
+        let explains =
+            |fault: &Fault| self.exit != Some(Exit::OutOfMemory) || fault.stop_reason().is_some();
         let mut fault = self.fault.take().filter(explains).unwrap_or_else(|| exited.into());
         self.status.send_modify(|status| {
             if fault.output.is_empty() && fault.stop_reason().is_none() {

@@ -34,12 +34,18 @@ pub(crate) enum Work {
 
 impl Work {
     pub(super) fn listing() -> Self {
-        Self::Exchange { exchange: Exchange::ListTools, params: Bytes::from_static(b"null"), caller: None }
+        Self::Exchange {
+            exchange: Exchange::ListTools,
+            params: Bytes::from_static(b"null"),
+            caller: None,
+        }
     }
 
     pub(super) fn request(&self, tags: Tags) -> Bytes {
         match self {
-            Self::Exchange { exchange, params, .. } => tags.request(Channel::Exchange(*exchange), params),
+            Self::Exchange { exchange, params, .. } => {
+                tags.request(Channel::Exchange(*exchange), params)
+            }
             Self::Message { message, .. } => tags.request(Channel::Enqueue, &json(message)),
         }
     }

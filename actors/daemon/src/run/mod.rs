@@ -36,7 +36,8 @@ use crate::vault::{Holder, Vault};
 pub(crate) const DRAIN: Duration = Duration::from_secs(5);
 
 /// Deploys the dependencies that an agent's program declared.
-pub(crate) type Deploy = Box<dyn FnOnce(Option<Box<RawValue>>) -> LocalBoxFuture<'static, Result<(), Fault>>>;
+pub(crate) type Deploy =
+    Box<dyn FnOnce(Option<Box<RawValue>>) -> LocalBoxFuture<'static, Result<(), Fault>>>;
 
 pub(crate) struct RunSpec {
     pub(crate) blueprint: Blueprint,
@@ -96,7 +97,14 @@ impl Run {
         let span = error_span!(parent: &spec.owner, "run", run = field::Empty);
         let tags = Tags::run_client(spec.blueprint.kind);
         let actor = RunActor::start(spec, vault, (scope.clone(), events), publisher, span.clone());
-        Self(Arc::new(Handle { actor, scope, tags, status, span, jobs_submitted: AtomicU64::new(0) }))
+        Self(Arc::new(Handle {
+            actor,
+            scope,
+            tags,
+            status,
+            span,
+            jobs_submitted: AtomicU64::new(0),
+        }))
     }
 
     /// Queues work. Dropping what this returns gives it up.
@@ -147,10 +155,14 @@ impl Run {
         async { ending.await.unwrap_or_else(|| crate::fault::Cause::LinkLost.into()) }
     }
 
-    fn ending_unless(&self, reached: fn(&RunStatus) -> bool) -> impl Future<Output = Option<Fault>> + use<> {
+    fn ending_unless(
+        &self,
+        reached: fn(&RunStatus) -> bool,
+    ) -> impl Future<Output = Option<Fault>> + use<> {
         let mut status = self.watch();
         async move {
-            let status = status.wait_for(|status| reached(status) || status.ending.is_some()).await.ok()?;
+            let status =
+                status.wait_for(|status| reached(status) || status.ending.is_some()).await.ok()?;
             status.ending.clone().filter(|_| !reached(&status))
         }
     }

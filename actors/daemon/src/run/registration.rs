@@ -64,7 +64,12 @@ impl Start {
 }
 
 impl RunActor {
-    pub(super) fn register(&mut self, request: &Bytes, responder: Responder, ctx: &mut Context<Self>) {
+    pub(super) fn register(
+        &mut self,
+        request: &Bytes,
+        responder: Responder,
+        ctx: &mut Context<Self>,
+    ) {
         if std::mem::replace(&mut self.start.is_registered, true) || self.activity.is_closing() {
             return;
         }
@@ -104,8 +109,15 @@ impl RunActor {
         self.fail(why);
     }
 
-    fn deploy(&mut self, dependencies: Option<Box<RawValue>>, ctx: &mut Context<Self>, then: fn(&mut Self)) {
-        let Some(deploy) = self.start.deploy.take().filter(|_| !self.activity.is_closing()) else { return then(self) };
+    fn deploy(
+        &mut self,
+        dependencies: Option<Box<RawValue>>,
+        ctx: &mut Context<Self>,
+        then: fn(&mut Self),
+    ) {
+        let Some(deploy) = self.start.deploy.take().filter(|_| !self.activity.is_closing()) else {
+            return then(self);
+        };
         ctx.spawn(deploy(dependencies).into_actor(self).map(move |deployed, run, ctx| {
             match deployed {
                 Ok(()) => then(run),
@@ -130,7 +142,8 @@ fn decode(request: &Bytes) -> Result<(Option<Box<RawValue>>, Declaration), Fault
         Ok((dependencies, secrets.unwrap_or_default()))
     };
     decode().map_err(|error: serde_json::Error| {
-        let text = format!("the program must declare each secret as \"fixed\" or \"rotating\": {error}");
+        let text =
+            format!("the program must declare each secret as \"fixed\" or \"rotating\": {error}");
         Cause::Failed(Failure::new("secrets", text)).into()
     })
 }

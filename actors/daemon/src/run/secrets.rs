@@ -35,7 +35,15 @@ pub(super) struct Secrets {
 impl Secrets {
     pub(super) fn new(vault: Vault, holder: Holder, grants: Grants) -> Self {
         let declared = Declaration::new();
-        Self { vault, holder, grants, declared, lease: None, blocked: Vec::new(), awaiting_inactive: Vec::new() }
+        Self {
+            vault,
+            holder,
+            grants,
+            declared,
+            lease: None,
+            blocked: Vec::new(),
+            awaiting_inactive: Vec::new(),
+        }
     }
 
     pub(super) fn declare(&mut self, declared: Declaration) -> Result<(), Ungranted> {
@@ -45,7 +53,8 @@ impl Secrets {
 
     /// Whether any declared secret is rotating; `None` if there are none at all.
     pub(super) fn locks(&self) -> Option<bool> {
-        (!self.declared.is_empty()).then(|| self.declared.values().any(|mode| *mode == Mode::Rotating))
+        (!self.declared.is_empty())
+            .then(|| self.declared.values().any(|mode| *mode == Mode::Rotating))
     }
 }
 
@@ -54,7 +63,9 @@ impl RunActor {
         self.release();
         let Secrets { vault, holder, grants, declared, lease, .. } = &mut self.secrets;
         match grants.resolve(declared) {
-            Ok(wants) => *lease = Some(vault.claim(holder.clone(), wants, ctx.address().recipient())),
+            Ok(wants) => {
+                *lease = Some(vault.claim(holder.clone(), wants, ctx.address().recipient()))
+            }
             Err(ungranted) => self.refused(ungranted.into()),
         }
     }
@@ -79,7 +90,11 @@ impl RunActor {
 
     /// Takes `V` from a checkpoint or an Inactive, if it is about the present loan.
     pub(super) fn write_back(&self, values: &Bytes) {
-        if let Some(lease) = self.secrets.lease.as_ref().filter(|_| self.activity.is_fed() && self.activity.holds_locks())
+        if let Some(lease) = self
+            .secrets
+            .lease
+            .as_ref()
+            .filter(|_| self.activity.is_fed() && self.activity.holds_locks())
             && let Some(values) = decode_values(values)
         {
             lease.write_back(values);
@@ -160,10 +175,13 @@ impl Handler<Notice> for RunActor {
             }
             LeaseEvent::Cycle(contention) => {
                 // Calls from agents that hold none of it can still be served, once the cycle is broken.
-                let is_holder = |agent: &AgentName| contention.holders.contains(&Holder::Agent(agent.clone()));
+                let is_holder =
+                    |agent: &AgentName| contention.holders.contains(&Holder::Agent(agent.clone()));
                 let is_direct = self.secrets.blocked.drain(..).any(|agent| is_holder(&agent));
                 let why = Cause::Cycle(contention.clone()).into();
-                self.refuse_jobs(&why, |work| work.caller().is_some_and(|agent| !is_direct || is_holder(agent)));
+                self.refuse_jobs(&why, |work| {
+                    work.caller().is_some_and(|agent| !is_direct || is_holder(agent))
+                });
             }
             LeaseEvent::Recalled => self.activity.handle_recalled(),
         }

@@ -8,7 +8,9 @@ use crate::config::AgentName;
 use crate::template::Template;
 
 impl Tables {
-    pub(crate) fn declared_services(&self) -> Result<BTreeMap<AgentName, Vec<Template>>, StoreError> {
+    pub(crate) fn declared_services(
+        &self,
+    ) -> Result<BTreeMap<AgentName, Vec<Template>>, StoreError> {
         let mut query = self.sql.prepare("SELECT agent, templates FROM declared_services")?;
         let rows = query.query_map([], |row| <(String, String)>::try_from(row))?;
         rows.map(|row| {
@@ -19,12 +21,17 @@ impl Tables {
         .collect()
     }
 
-    pub(crate) fn declare_services(&self, agent: &AgentName, templates: &[Template]) -> Result<(), StoreError> {
+    pub(crate) fn declare_services(
+        &self,
+        agent: &AgentName,
+        templates: &[Template],
+    ) -> Result<(), StoreError> {
         if templates.is_empty() {
             self.sql.execute("DELETE FROM declared_services WHERE agent = ?", [&**agent])?;
         } else {
             let templates = serde_json::json!(templates).to_string();
-            self.sql.execute("REPLACE INTO declared_services VALUES (?, ?)", [&**agent, &templates])?;
+            self.sql
+                .execute("REPLACE INTO declared_services VALUES (?, ?)", [&**agent, &templates])?;
         }
         Ok(())
     }

@@ -24,8 +24,10 @@ impl Cipher {
             read => Zeroizing::new(read.map_err(StoreError::io("read", key_file))?),
         };
         let mut key = Zeroizing::new([0; KEY_LEN]);
-        hex::decode_to_slice(digits.trim_ascii(), &mut *key)
-            .map_err(|_| StoreError::WrongKey { path: key_file.to_owned(), problem: "does not hold 64 hex digits" })?;
+        hex::decode_to_slice(digits.trim_ascii(), &mut *key).map_err(|_| StoreError::WrongKey {
+            path: key_file.to_owned(),
+            problem: "does not hold 64 hex digits",
+        })?;
         Ok(Some(Self(XChaCha20Poly1305::new((&*key).into()))))
     }
 
@@ -34,7 +36,8 @@ impl Cipher {
             return Ok(cipher);
         }
         let key = Zeroizing::new(random::<KEY_LEN>());
-        write_durably(key_file, &Zeroizing::new(hex::encode(*key))).map_err(StoreError::io("create", key_file))?;
+        write_durably(key_file, &Zeroizing::new(hex::encode(*key)))
+            .map_err(StoreError::io("create", key_file))?;
         Ok(Self(XChaCha20Poly1305::new((&*key).into())))
     }
 
@@ -42,14 +45,20 @@ impl Cipher {
     pub(super) fn seal(&self, place: &str, text: &str) -> Vec<u8> {
         let nonce = random::<NONCE_LEN>();
         let payload = Payload { msg: text.as_bytes(), aad: place.as_bytes() };
-        let sealed = self.0.encrypt(&nonce.into(), payload).expect("a value is far below the cipher's limit");
+        let sealed = self
+            .0
+            .encrypt(&nonce.into(), payload)
+            .expect("a value is far below the cipher's limit");
         [&nonce[..], &sealed].concat()
     }
 
     pub(super) fn unseal(&self, place: &str, sealed: &[u8]) -> Result<SecretString, StoreError> {
         let open = || {
             let (nonce, msg) = sealed.split_first_chunk::<NONCE_LEN>()?;
-            String::from_utf8(self.0.decrypt(nonce.into(), Payload { msg, aad: place.as_bytes() }).ok()?).ok()
+            String::from_utf8(
+                self.0.decrypt(nonce.into(), Payload { msg, aad: place.as_bytes() }).ok()?,
+            )
+            .ok()
         };
         open().map(Into::into).ok_or_else(|| StoreError::Tampered(place.to_owned()))
     }

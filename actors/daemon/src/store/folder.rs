@@ -14,7 +14,8 @@ impl FolderLock {
         if !folder.exists() {
             let make = DirBuilder::new().recursive(true).mode(0o700).create(folder);
             // The default folder sits beside the config, which is often in a repository.
-            make.and_then(|()| fs::write(folder.join(".gitignore"), "*\n")).map_err(StoreError::io("create", folder))?;
+            make.and_then(|()| fs::write(folder.join(".gitignore"), "*\n"))
+                .map_err(StoreError::io("create", folder))?;
         }
         let path = folder.join("lock");
         let file = super::schema::private_file(&path)?;

@@ -42,12 +42,22 @@ pub(super) fn open(path: &Path, key_file: &Path) -> Result<(Connection, Cipher),
     })?;
     let format = format.map_err(damaged)?;
     if format > MIGRATIONS.len() {
-        return Err(StoreError::Newer { path: path.to_owned(), found: format, known: MIGRATIONS.len() });
+        return Err(StoreError::Newer {
+            path: path.to_owned(),
+            found: format,
+            known: MIGRATIONS.len(),
+        });
     }
-    let cipher = if format == 0 { Cipher::read_or_create(key_file)? } else { checked_cipher(&sql, key_file)? };
+    let cipher = if format == 0 {
+        Cipher::read_or_create(key_file)?
+    } else {
+        checked_cipher(&sql, key_file)?
+    };
 
     // With a write-ahead log, a commit that survives a power cut costs one fsync.
-    sql.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")?;
+    sql.execute_batch(
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON",
+    )?;
     if format < MIGRATIONS.len() {
         let migration = sql.transaction()?;
         MIGRATIONS[format..].iter().try_for_each(|step| migration.execute_batch(step))?;
@@ -83,5 +93,10 @@ fn checked_cipher(sql: &Connection, key_file: &Path) -> Result<Cipher, StoreErro
 }
 
 pub(super) fn private_file(path: &Path) -> Result<File, StoreError> {
-    File::options().append(true).create(true).mode(0o600).open(path).map_err(StoreError::io("open", path))
+    File::options()
+        .append(true)
+        .create(true)
+        .mode(0o600)
+        .open(path)
+        .map_err(StoreError::io("open", path))
 }

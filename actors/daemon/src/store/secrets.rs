@@ -89,7 +89,8 @@ pub(crate) struct SecretWrite {
 
 impl Tables {
     pub(crate) fn current_secrets(&self) -> Result<Vec<(VaultKey, StoredValue)>, StoreError> {
-        let mut query = self.sql.prepare("SELECT key, slot, version, sealed FROM secrets WHERE is_current")?;
+        let mut query =
+            self.sql.prepare("SELECT key, slot, version, sealed FROM secrets WHERE is_current")?;
         let rows = query.query_map([], |row| <(String, u32, i64, Vec<u8>)>::try_from(row))?;
         rows.map(|row| {
             let (key, slot, version, sealed) = row?;
@@ -112,9 +113,15 @@ impl Tables {
         Ok(rows.collect::<Result<_, _>>()?)
     }
 
-    pub(crate) fn secret_version(&self, key: &VaultKey, version: i64) -> Result<Option<StoredValue>, StoreError> {
+    pub(crate) fn secret_version(
+        &self,
+        key: &VaultKey,
+        version: i64,
+    ) -> Result<Option<StoredValue>, StoreError> {
         let query = "SELECT slot, sealed FROM secrets WHERE key = ? AND version = ?";
-        let row = self.sql.query_row(query, params![&**key, version], |row| <(u32, Vec<u8>)>::try_from(row));
+        let row = self
+            .sql
+            .query_row(query, params![&**key, version], |row| <(u32, Vec<u8>)>::try_from(row));
         let Some((slot, sealed)) = row.optional()? else { return Ok(None) };
         Ok(Some(StoredValue { slot, version, secret: self.unseal_secret(key, version, &sealed)? }))
     }
@@ -123,13 +130,17 @@ impl Tables {
     pub(crate) fn write_secret(&mut self, write: &SecretWrite) -> Result<i64, StoreError> {
         let key = &*write.key;
         let change = self.sql.transaction()?;
-        let run = |sql, params: &[&dyn rusqlite::ToSql]| change.prepare_cached(sql)?.execute(params);
+        let run =
+            |sql, params: &[&dyn rusqlite::ToSql]| change.prepare_cached(sql)?.execute(params);
         let next = "SELECT coalesce(max(version), 0) + 1 FROM secrets WHERE key = ?";
         let version: i64 = change.prepare_cached(next)?.query_row([key], |row| row.get(0))?;
 
         let replaced = write.insert.iter().filter(|(_, _, origin)| *origin != Origin::Superseded);
         for slot in write.vacate.iter().chain(replaced.map(|(slot, ..)| slot)) {
-            run("UPDATE secrets SET is_current = 0 WHERE key = ? AND slot = ? AND is_current", params![key, slot])?;
+            run(
+                "UPDATE secrets SET is_current = 0 WHERE key = ? AND slot = ? AND is_current",
+                params![key, slot],
+            )?;
         }
         if let Some((slot, secret, origin)) = &write.insert {
             let sealed = self.cipher.seal(&place(&write.key, version), secret.expose_json());
@@ -158,7 +169,12 @@ impl Tables {
         Ok(version)
     }
 
-    fn unseal_secret(&self, key: &VaultKey, version: i64, sealed: &[u8]) -> Result<Secret, StoreError> {
+    fn unseal_secret(
+        &self,
+        key: &VaultKey,
+        version: i64,
+        sealed: &[u8],
+    ) -> Result<Secret, StoreError> {
         let place = place(key, version);
         let json = self.cipher.unseal(&place, sealed)?;
         Secret::from_json(json.expose_secret().as_bytes()).ok_or(StoreError::Tampered(place))

@@ -11,7 +11,14 @@ fn open(folder: &TempDir) -> Result<Tables, StoreError> {
 
 fn put(tables: &mut Tables, text: &str, origin: Origin) {
     let insert = Some((1, Secret::from_text(text), origin));
-    tables.write_secret(&SecretWrite { key: "k".parse().unwrap(), vacate: vec![], insert, purge: false }).unwrap();
+    tables
+        .write_secret(&SecretWrite {
+            key: "k".parse().unwrap(),
+            vacate: vec![],
+            insert,
+            purge: false,
+        })
+        .unwrap();
 }
 
 fn with_one_value() -> TempDir {
@@ -34,7 +41,9 @@ fn a_value_survives_reopening_and_is_in_no_file_as_plain_text() {
     let tables = open(&folder).unwrap();
     assert_eq!(tables.current_secrets().unwrap()[0].1.secret, Secret::from_text("canary-value"));
     for file in fs::read_dir(folder.path()).unwrap() {
-        assert!(!String::from_utf8_lossy(&fs::read(file.unwrap().path()).unwrap()).contains("canary"));
+        assert!(
+            !String::from_utf8_lossy(&fs::read(file.unwrap().path()).unwrap()).contains("canary")
+        );
     }
 }
 
@@ -44,7 +53,8 @@ fn the_last_ten_versions_are_kept_and_the_current_one_however_old() {
     (0..12).for_each(|n| put(&mut tables, &n.to_string(), Origin::Superseded));
     let history = tables.history(&"k".parse().unwrap()).unwrap();
     let versions: Vec<_> = history.iter().map(|row| (row.version, row.current)).collect();
-    let expected: Vec<_> = (4..=13).rev().map(|version| (version, false)).chain([(1, true)]).collect();
+    let expected: Vec<_> =
+        (4..=13).rev().map(|version| (version, false)).chain([(1, true)]).collect();
     assert_eq!(versions, expected);
 }
 

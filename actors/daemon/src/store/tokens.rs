@@ -21,7 +21,11 @@ impl Tables {
     }
 
     /// Makes and stores a token. It replaces the agent's earlier one only if `renew` is set.
-    pub(crate) fn issue_token(&self, agent: &AgentName, renew: bool) -> Result<SecretString, StoreError> {
+    pub(crate) fn issue_token(
+        &self,
+        agent: &AgentName,
+        renew: bool,
+    ) -> Result<SecretString, StoreError> {
         if !renew && let Some(token) = self.tokens()?.remove(&**agent) {
             return Ok(token);
         }

@@ -54,7 +54,10 @@ pub(super) struct SupervisorActor {
 }
 
 impl SupervisorActor {
-    pub(super) fn start(shared: Rc<Shared>, declared: BTreeMap<AgentName, Vec<Template>>) -> Addr<Self> {
+    pub(super) fn start(
+        shared: Rc<Shared>,
+        declared: BTreeMap<AgentName, Vec<Template>>,
+    ) -> Addr<Self> {
         Actor::start(Self {
             shared,
             attachments: Attachments::default(),
@@ -72,23 +75,36 @@ impl SupervisorActor {
 
     fn apply(&mut self, agents: Vec<(Arc<Plan>, Toolbox)>, ctx: &mut Context<Self>) {
         self.agents = agents.into_iter().map(|agent| (agent.0.name.clone(), agent)).collect();
-        let has_left = |name: &AgentName, _: &mut _| !self.agents.get(name).is_some_and(|(plan, _)| plan.is_native());
+        let has_left = |name: &AgentName, _: &mut _| {
+            !self.agents.get(name).is_some_and(|(plan, _)| plan.is_native())
+        };
         for (agent, _) in self.declared.extract_if(.., has_left) {
             // Should this fail, the row is found stale again at the next start.
             drop(self.shared.store.run(move |tables| tables.declare_services(&agent, &[])));
         }
-        let (wishes, definitions): (Vec<_>, Vec<_>) =
-            self.agents.values().flat_map(|(plan, _)| self.wishes(plan, self.declared_by(&plan.name))).unzip();
+        let (wishes, definitions): (Vec<_>, Vec<_>) = self
+            .agents
+            .values()
+            .flat_map(|(plan, _)| self.wishes(plan, self.declared_by(&plan.name)))
+            .unzip();
         let fates = self.attachments.settle(|_| true, &wishes, Instant::now());
         self.carry_out(None, wishes.into_iter().zip(definitions).zip(fates), ctx);
     }
 
-    fn declare(&mut self, agent: &AgentName, services: &[Template], ctx: &mut Context<Self>) -> Result<(), Fault> {
+    fn declare(
+        &mut self,
+        agent: &AgentName,
+        services: &[Template],
+        ctx: &mut Context<Self>,
+    ) -> Result<(), Fault> {
         let (plan, _) = self.agents.get(agent).ok_or(StopReason::Removed)?;
-        let (wishes, definitions): (Vec<_>, Vec<_>) = self.wishes(plan, services).into_iter().unzip();
+        let (wishes, definitions): (Vec<_>, Vec<_>) =
+            self.wishes(plan, services).into_iter().unzip();
         let mut settled = self.attachments.clone();
         let fates = settled.settle(|settling| settling == agent, &wishes, Instant::now());
-        if let Some((Err(conflict), definition)) = fates.iter().zip(&definitions).find(|(fate, _)| fate.is_err()) {
+        if let Some((Err(conflict), definition)) =
+            fates.iter().zip(&definitions).find(|(fate, _)| fate.is_err())
+        {
             return Err(Fault::from(conflict.clone()).of_dependency(&definition.name()));
         }
         self.attachments = settled;
@@ -100,7 +116,12 @@ impl SupervisorActor {
         let mut wishes = wishes::of(plan, declared);
         // A template need not name all the secrets that its program turns out to take.
         for (wish, _) in &mut wishes {
-            wish.takes.extend(self.services.get(&wish.key).into_iter().flat_map(|service| service.tool.declared_secrets()));
+            wish.takes.extend(
+                self.services
+                    .get(&wish.key)
+                    .into_iter()
+                    .flat_map(|service| service.tool.declared_secrets()),
+            );
         }
         wishes
     }
@@ -115,20 +136,31 @@ impl SupervisorActor {
         let mut slots: BTreeMap<AgentName, Vec<Slot>> = BTreeMap::new();
         for ((Wish { agent, key, .. }, definition), fate) in settled {
             let (name, is_shared) = (definition.name(), !matches!(key.owner, Owner::Agent(_)));
-            let tool = fate.map_err(Fault::from).and_then(|()| self.assign(key, definition).ok_or(StopReason::Removed.into()));
+            let tool = fate
+                .map_err(Fault::from)
+                .and_then(|()| self.assign(key, definition).ok_or(StopReason::Removed.into()));
             if let Err(why) = &tool {
                 error!(parent: &self.span, %agent, tool = name, "not attached: {why}");
             }
             slots.entry(agent).or_default().push(Slot { name, tool, is_shared });
         }
-        let left = self.services.iter().filter(|(key, service)| service.assignment.agents != self.attachments.attached(key));
-        let left: Vec<_> = left.map(|(key, service)| (key.clone(), service.assignment.definition.clone())).collect();
+        let left = self
+            .services
+            .iter()
+            .filter(|(key, service)| service.assignment.agents != self.attachments.attached(key));
+        let left: Vec<_> = left
+            .map(|(key, service)| (key.clone(), service.assignment.definition.clone()))
+            .collect();
         for (key, definition) in left {
             self.assign(key, definition);
         }
-        for (agent, (_, toolbox)) in self.agents.iter().filter(|(agent, _)| only.is_none_or(|only| only == *agent)) {
+        for (agent, (_, toolbox)) in
+            self.agents.iter().filter(|(agent, _)| only.is_none_or(|only| only == *agent))
+        {
             let services = slots.remove(agent).unwrap_or_default();
-            toolbox.send_if_modified(|tools| std::mem::replace(&mut tools.services, services) != tools.services);
+            toolbox.send_if_modified(|tools| {
+                std::mem::replace(&mut tools.services, services) != tools.services
+            });
         }
         self.retire(ctx);
     }
@@ -143,7 +175,10 @@ impl SupervisorActor {
             info!(parent: &self.span, %agent, tool = name, "attached");
         }
         for agent in before.iter().filter(|agent| !agents.contains(agent)) {
-            let retires = format!("; it retires in {} unless an agent attaches", format_duration(self.attachments.idle));
+            let retires = format!(
+                "; it retires in {} unless an agent attaches",
+                format_duration(self.attachments.idle)
+            );
             info!(parent: &self.span, %agent, tool = name, "detached{}", if agents.is_empty() { &retires } else { "" });
         }
         let assignment = Assignment { definition, grants, agents };
@@ -161,15 +196,17 @@ impl SupervisorActor {
     fn retire(&mut self, ctx: &mut Context<Self>) {
         for key in self.attachments.retire(Instant::now()) {
             let Some(Service { tool, .. }) = self.services.get(&key) else { continue };
-            ctx.spawn(tool.stop(StopReason::Idle, DRAIN).into_actor(self).map(move |(), supervisor, _| {
-                if let Entry::Occupied(service) = supervisor.services.entry(key)
-                    && service.get().assignment.agents.is_empty()
-                    && service.get().tool.is_stopped()
-                {
-                    let retired = service.remove();
-                    info!(parent: &supervisor.span, tool = retired.tool.name(), "retired");
-                }
-            }));
+            ctx.spawn(tool.stop(StopReason::Idle, DRAIN).into_actor(self).map(
+                move |(), supervisor, _| {
+                    if let Entry::Occupied(service) = supervisor.services.entry(key)
+                        && service.get().assignment.agents.is_empty()
+                        && service.get().tool.is_stopped()
+                    {
+                        let retired = service.remove();
+                        info!(parent: &supervisor.span, tool = retired.tool.name(), "retired");
+                    }
+                },
+            ));
         }
         self.deadline.set(self.attachments.deadline(), ctx, Self::retire);
     }
@@ -195,13 +232,23 @@ impl Handler<Command> for SupervisorActor {
                     return drop(done.send(settled));
                 }
                 self.declared.insert(agent.clone(), services.clone());
-                let stored = self.shared.store.run(move |tables| tables.declare_services(&agent, &services));
-                actix::spawn(async { done.send(stored.await.map_err(|error| Cause::Store(error.to_string()).into())).ok() });
+                let stored =
+                    self.shared.store.run(move |tables| tables.declare_services(&agent, &services));
+                actix::spawn(async {
+                    done.send(stored.await.map_err(|error| Cause::Store(error.to_string()).into()))
+                        .ok()
+                });
             }
-            Command::Services(reply) => drop(reply.send(self.services.values().map(|service| service.tool.clone()).collect())),
+            Command::Services(reply) => drop(
+                reply.send(self.services.values().map(|service| service.tool.clone()).collect()),
+            ),
             Command::ShutDown(done) => {
                 self.agents.clear();
-                let stops = join_all(self.services.values().map(|service| service.tool.stop(StopReason::Shutdown, DRAIN)));
+                let stops = join_all(
+                    self.services
+                        .values()
+                        .map(|service| service.tool.stop(StopReason::Shutdown, DRAIN)),
+                );
                 actix::spawn(async {
                     stops.await;
                     done.send(())

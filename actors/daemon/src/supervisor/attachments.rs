@@ -51,7 +51,9 @@ pub(super) struct Wish {
 
 /// A shared service never mixes credentials or networks.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("agents {attached} and {refused} would share it but differ in {difference}; make them agree, or give the tool `scope = \"instance\"`")]
+#[error(
+    "agents {attached} and {refused} would share it but differ in {difference}; make them agree, or give the tool `scope = \"instance\"`"
+)]
 pub(crate) struct Conflict {
     attached: AgentName,
     refused: AgentName,
@@ -79,13 +81,17 @@ impl Attachments {
         wishes: &[Wish],
         now: Instant,
     ) -> Vec<Result<(), Conflict>> {
-        let wished: BTreeMap<_, _> = wishes.iter().map(|wish| ((&wish.key, &wish.agent), &wish.terms)).collect();
+        let wished: BTreeMap<_, _> =
+            wishes.iter().map(|wish| ((&wish.key, &wish.agent), &wish.terms)).collect();
         for (key, service) in &mut self.services {
-            service.attached.retain(|agent, terms| !is_settled(agent) || wished.get(&(key, agent)) == Some(&&*terms));
+            service.attached.retain(|agent, terms| {
+                !is_settled(agent) || wished.get(&(key, agent)) == Some(&&*terms)
+            });
         }
         let fates = wishes.iter().map(|wish| self.attach(wish)).collect();
         for service in self.services.values_mut() {
-            service.detached_at = service.attached.is_empty().then(|| service.detached_at.unwrap_or(now));
+            service.detached_at =
+                service.attached.is_empty().then(|| service.detached_at.unwrap_or(now));
         }
         fates
     }
@@ -97,8 +103,14 @@ impl Attachments {
         {
             let binding = takes.iter().find(|name| !terms.grants.agrees_on(&theirs.grants, name));
             let network = (terms.network != theirs.network).then(|| "their `network`".to_owned());
-            if let Some(difference) = binding.map(|name| format!("their binding of secret {name}")).or(network) {
-                return Err(Conflict { attached: attached.clone(), refused: agent.clone(), difference });
+            if let Some(difference) =
+                binding.map(|name| format!("their binding of secret {name}")).or(network)
+            {
+                return Err(Conflict {
+                    attached: attached.clone(),
+                    refused: agent.clone(),
+                    difference,
+                });
             }
         }
         service.attached.insert(agent.clone(), terms.clone());
@@ -106,7 +118,10 @@ impl Attachments {
     }
 
     pub(super) fn attached(&self, key: &ScopeKey) -> Vec<AgentName> {
-        self.services.get(key).map(|service| service.attached.keys().cloned().collect()).unwrap_or_default()
+        self.services
+            .get(key)
+            .map(|service| service.attached.keys().cloned().collect())
+            .unwrap_or_default()
     }
 
     /// What every attached agent grants alike. `None` if none is attached.
@@ -119,12 +134,17 @@ impl Attachments {
 
     /// Forgets and returns the services whose idle time is over.
     pub(super) fn retire(&mut self, now: Instant) -> Vec<ScopeKey> {
-        let is_due = |_: &ScopeKey, service: &mut Service| service.detached_at.is_some_and(|at| now - at >= self.idle);
+        let is_due = |_: &ScopeKey, service: &mut Service| {
+            service.detached_at.is_some_and(|at| now - at >= self.idle)
+        };
         self.services.extract_if(.., is_due).map(|(key, _)| key).collect()
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.services.values().filter_map(|service| service.detached_at?.checked_add(self.idle)).min()
+        self.services
+            .values()
+            .filter_map(|service| service.detached_at?.checked_add(self.idle))
+            .min()
     }
 }
 
@@ -146,7 +166,8 @@ mod tests {
     }
 
     fn with(wishes: &[Wish]) -> (Attachments, Instant) {
-        let (mut attachments, now) = (Attachments { idle: IDLE, ..Attachments::default() }, Instant::now());
+        let (mut attachments, now) =
+            (Attachments { idle: IDLE, ..Attachments::default() }, Instant::now());
         assert!(attachments.settle(|_| true, wishes, now).iter().all(Result::is_ok));
         (attachments, now)
     }
@@ -193,13 +214,17 @@ mod tests {
     #[test]
     fn agents_that_change_their_binding_in_one_step_do_not_conflict() {
         let (mut attachments, now) = with(&[wish("a", "k"), wish("b", "k")]);
-        assert_eq!(attachments.settle(|_| true, &[wish("a", "new"), wish("b", "new")], now), [Ok(()), Ok(())]);
+        assert_eq!(
+            attachments.settle(|_| true, &[wish("a", "new"), wish("b", "new")], now),
+            [Ok(()), Ok(())]
+        );
         assert_eq!(attachments.grants(&key()), Some(grants(Some("new"))));
     }
 
     #[test]
     fn a_secret_that_was_not_compared_is_granted_only_if_all_agree() {
-        let wishes = [wish("a", "k"), wish("b", "other")].map(|wish| Wish { takes: Vec::new(), ..wish });
+        let wishes =
+            [wish("a", "k"), wish("b", "other")].map(|wish| Wish { takes: Vec::new(), ..wish });
         let common = with(&wishes).0.grants(&key()).unwrap();
         assert!(common.resolve(&[("TOKEN".to_owned(), Default::default())].into()).is_err());
     }

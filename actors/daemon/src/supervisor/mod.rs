@@ -37,7 +37,11 @@ impl Supervisor {
     }
 
     /// Settles one agent's attachments at its start, and stores them. A refusal changes nothing.
-    pub(crate) async fn declare(&self, agent: AgentName, services: Vec<Template>) -> Result<(), Fault> {
+    pub(crate) async fn declare(
+        &self,
+        agent: AgentName,
+        services: Vec<Template>,
+    ) -> Result<(), Fault> {
         let declared = self.ask(|done| Command::Declare { agent, services, done }).await;
         declared.unwrap_or_else(|| Err(StopReason::Shutdown.into()))
     }

@@ -14,17 +14,27 @@ pub(super) fn of(plan: &Plan, declared: &[Template]) -> Vec<(Wish, Definition)> 
     let listed = plan.tools.iter().filter_map(|(name, tool)| {
         let wish = Wish {
             agent: plan.name.clone(),
-            key: ScopeKey { tool: ToolId::Listed(name.clone()), owner: owner(plan, tool.lifetime)? },
+            key: ScopeKey {
+                tool: ToolId::Listed(name.clone()),
+                owner: owner(plan, tool.lifetime)?,
+            },
             terms: Terms { grants: plan.tool_grants(name), network: None },
             takes: tool.container.entry.secrets.keys().cloned().collect(),
         };
         Some((wish, Definition::Listed(tool.clone().into())))
     });
     let declared = declared.iter().filter_map(|template| {
-        let agent = plan.config.container.as_ref().filter(|agent| check_declared(template, agent).is_ok())?;
+        let agent = plan
+            .config
+            .container
+            .as_ref()
+            .filter(|agent| check_declared(template, agent).is_ok())?;
         let wish = Wish {
             agent: plan.name.clone(),
-            key: ScopeKey { tool: ToolId::Declared(template.id()), owner: owner(plan, template.lifetime()?)? },
+            key: ScopeKey {
+                tool: ToolId::Declared(template.id()),
+                owner: owner(plan, template.lifetime()?)?,
+            },
             terms: Terms { grants: plan.own_grants(), network: Some(agent.network.clone()) },
             takes: template.secrets.clone(),
         };
@@ -37,7 +47,9 @@ pub(super) fn of(plan: &Plan, declared: &[Template]) -> Vec<(Wish, Definition)> 
 fn owner(plan: &Plan, lifetime: Lifetime) -> Option<Owner> {
     let Lifetime::Service(scope) = lifetime else { return None };
     Some(match (scope, &plan.config.template) {
-        (ServiceScope::Instance, _) | (ServiceScope::Template, None) => Owner::Agent(plan.name.clone()),
+        (ServiceScope::Instance, _) | (ServiceScope::Template, None) => {
+            Owner::Agent(plan.name.clone())
+        }
         (ServiceScope::Template, Some(template)) => Owner::Template(template.clone()),
         (ServiceScope::Global, _) => Owner::Everyone,
     })

@@ -32,7 +32,11 @@ const MAX_NOTIFICATION: usize = 256 << 10;
 
 pub(super) enum Command {
     Assign(Assignment),
-    Stop { reason: StopReason, drain: Duration, done: oneshot::Sender<()> },
+    Stop {
+        reason: StopReason,
+        drain: Duration,
+        done: oneshot::Sender<()>,
+    },
     /// This and `Hurry` answer with the count of failed starts so far.
     Restart(oneshot::Sender<u64>),
     Hurry(oneshot::Sender<u64>),
@@ -129,7 +133,8 @@ impl ToolActor {
     /// The next attempt deserves to be waited for, whatever the last ones did.
     fn hope(&self) {
         self.status.send_modify(|status| {
-            (status.is_broken, status.fault, status.awaited_until) = (false, None, Instant::now() + LIST_WAIT);
+            (status.is_broken, status.fault, status.awaited_until) =
+                (false, None, Instant::now() + LIST_WAIT);
         });
     }
 
@@ -175,7 +180,10 @@ impl ToolActor {
                 Definition::Declared(blueprint) => Blueprint::clone(&blueprint),
                 Definition::Listed(tool) => {
                     let show = |what| status.send_modify(|status| status.preparing = Some(what));
-                    Blueprint::of_tool(&tool, shared.provider.resolve(&tool.container.image, &span, show).await?)
+                    Blueprint::of_tool(
+                        &tool,
+                        shared.provider.resolve(&tool.container.image, &span, show).await?,
+                    )
                 }
             };
             Ok::<_, Fault>((blueprint, shared.provider.connect().await?))
@@ -194,7 +202,11 @@ impl ToolActor {
         let (template, start_timeout) = (blueprint.template.id(), blueprint.start_timeout);
         let spec = RunSpec {
             blueprint,
-            temperament: Temperament { kind: Kind::Tool, one_at_a_time: false, hand_back_within: assignment.definition.timeout() },
+            temperament: Temperament {
+                kind: Kind::Tool,
+                one_at_a_time: false,
+                hand_back_within: assignment.definition.timeout(),
+            },
             holder: assignment.holder(),
             grants: assignment.grants,
             deploy: None,
@@ -204,16 +216,24 @@ impl ToolActor {
         let run = Run::start(provider, self.shared.vault.clone(), spec);
         ctx.add_message_stream(run.open(Channel::Notifications).map(Command::Notified));
         let ended = run.ended();
-        let life = first_listing(run.clone(), start_timeout).into_actor(self).then(|listing, tool, ctx| {
-            tool.deployed(listing, ctx);
-            ended.into_actor(tool)
-        });
+        let life = first_listing(run.clone(), start_timeout).into_actor(self).then(
+            |listing, tool, ctx| {
+                tool.deployed(listing, ctx);
+                ended.into_actor(tool)
+            },
+        );
         ctx.spawn(life.map(|fault, tool, ctx| tool.ended(fault, ctx)));
-        self.status.send_modify(|status| (status.run, status.template, status.preparing) = (Some(run), Some(template), None));
+        self.status.send_modify(|status| {
+            (status.run, status.template, status.preparing) = (Some(run), Some(template), None)
+        });
     }
 
     fn deployed(&mut self, listing: Option<Listing>, ctx: &mut Context<Self>) {
-        let (Some(listing), Some(run), Phase::Starting { .. }) = (listing, self.run(), self.restarts.phase()) else { return };
+        let (Some(listing), Some(run), Phase::Starting { .. }) =
+            (listing, self.run(), self.restarts.phase())
+        else {
+            return;
+        };
         info!(parent: run.span(), tools = listing.len(), "running");
         self.restarts.handle_deployed(Instant::now());
         self.has_worked = true;
@@ -238,7 +258,10 @@ impl ToolActor {
                 status.failed_starts += 1;
                 status.is_broken = !self.has_worked || fault.cause.needs_operator();
             }
-            if !matches!(before, Phase::Starting { is_stale: true } | Phase::Stopping { then_start: true }) {
+            if !matches!(
+                before,
+                Phase::Starting { is_stale: true } | Phase::Stopping { then_start: true }
+            ) {
                 status.fault = Some(fault);
             }
         });
@@ -248,21 +271,32 @@ impl ToolActor {
     fn log_end(&self, before: Phase, fault: &Fault, backoff: Option<Duration>) {
         let status = self.status.borrow();
         let span = status.run.as_ref().map_or(&self.span, Run::span);
-        let next = backoff.map_or("starting it again".to_owned(), |backoff| format!("back-off {backoff:.1?}"));
+        let next = backoff
+            .map_or("starting it again".to_owned(), |backoff| format!("back-off {backoff:.1?}"));
         let (Fault { cause, .. }, output) = (fault, fault.last_output());
         match before {
-            Phase::Starting { .. } if status.fault.as_ref().is_some_and(|last| last.cause == *cause) => {
+            Phase::Starting { .. }
+                if status.fault.as_ref().is_some_and(|last| last.cause == *cause) =>
+            {
                 info!(parent: span, "did not start, for the same reason; {next}");
             }
-            Phase::Starting { .. } => error!(parent: span, output, "did not start: {cause}; {next}"),
+            Phase::Starting { .. } => {
+                error!(parent: span, output, "did not start: {cause}; {next}")
+            }
             Phase::Running { .. } => warn!(parent: span, output, "ended: {cause}; {next}"),
             _ => info!(parent: span, "stopped: {cause}"),
         }
     }
 
     fn notified(&self, payload: &Bytes) {
-        let Some(body) = outcome::decode(payload).ok().filter(|body| body.len() <= MAX_NOTIFICATION) else { return };
-        if Object::parse(&body).and_then(|body| body.get::<String>("method")).as_deref() == Some(TOOLS_CHANGED_METHOD) {
+        let Some(body) =
+            outcome::decode(payload).ok().filter(|body| body.len() <= MAX_NOTIFICATION)
+        else {
+            return;
+        };
+        if Object::parse(&body).and_then(|body| body.get::<String>("method")).as_deref()
+            == Some(TOOLS_CHANGED_METHOD)
+        {
             self.status.send_modify(|status| status.list_changes += 1);
         }
         // A copy, because the original counts against its link's meter while it is kept.

@@ -24,34 +24,62 @@ const MAX_CONTAINERS_TRIED: usize = 8;
 
 impl Tool {
     /// `caller` is the agent whose own program asks.
-    pub(crate) async fn exchange(&self, exchange: Exchange, params: Bytes, caller: Option<&AgentName>) -> Answer {
+    pub(crate) async fn exchange(
+        &self,
+        exchange: Exchange,
+        params: Bytes,
+        caller: Option<&AgentName>,
+    ) -> Answer {
         let limit = self.status().assignment.definition.timeout();
-        timeout(limit, self.deliver(exchange, params, caller)).await.unwrap_or_else(|_| Err(self.timed_out(limit)))
+        timeout(limit, self.deliver(exchange, params, caller))
+            .await
+            .unwrap_or_else(|_| Err(self.timed_out(limit)))
     }
 
     /// Its tools or its resources, promptly.
-    pub(crate) async fn list(&self, exchange: Exchange, caller: Option<&AgentName>) -> Result<Listing, McpError> {
+    pub(crate) async fn list(
+        &self,
+        exchange: Exchange,
+        caller: Option<&AgentName>,
+    ) -> Result<Listing, McpError> {
         let patience = self.status().awaited_until.saturating_duration_since(Instant::now());
-        let has_settled = |status: &ToolStatus| (status.listing.is_some() || status.fault.is_some()).then_some(());
+        let has_settled = |status: &ToolStatus| {
+            (status.listing.is_some() || status.fault.is_some()).then_some(())
+        };
         timeout(patience, self.wait(has_settled)).await.ok();
 
         let (kept, changes, is_fresh, is_running) = {
             let status = self.status();
             let kept = status.listing.clone().filter(|_| exchange == Exchange::ListTools);
-            (kept, status.list_changes, status.list_changes == status.list_changes_seen, status.state == State::Running)
+            (
+                kept,
+                status.list_changes,
+                status.list_changes == status.list_changes_seen,
+                status.state == State::Running,
+            )
         };
         if !is_running || (kept.is_some() && is_fresh) {
             return kept.ok_or_else(|| self.unavailable());
         }
-        let fetch = listing::fetch(exchange, async |params| self.deliver(exchange, params, caller).await);
-        let fetched = timeout(LIST_WAIT, fetch).await.unwrap_or_else(|_| Err(self.error("did not answer in time")));
+        let fetch =
+            listing::fetch(exchange, async |params| self.deliver(exchange, params, caller).await);
+        let fetched = timeout(LIST_WAIT, fetch)
+            .await
+            .unwrap_or_else(|_| Err(self.error("did not answer in time")));
         if let (Ok(listing), Exchange::ListTools) = (&fetched, exchange) {
-            self.0.status.send_modify(|status| (status.listing, status.list_changes_seen) = (Some(listing.clone()), changes));
+            self.0.status.send_modify(|status| {
+                (status.listing, status.list_changes_seen) = (Some(listing.clone()), changes)
+            });
         }
         fetched.or_else(|error| kept.ok_or(error))
     }
 
-    async fn deliver(&self, exchange: Exchange, params: Bytes, caller: Option<&AgentName>) -> Answer {
+    async fn deliver(
+        &self,
+        exchange: Exchange,
+        params: Bytes,
+        caller: Option<&AgentName>,
+    ) -> Answer {
         let failed_before = self.status().failed_starts;
         let mut tried = None;
         for _ in 0..MAX_CONTAINERS_TRIED {
@@ -63,10 +91,13 @@ impl Tool {
                     answer => return answer,
                 },
                 Outcome::Undelivered => {}
-                Outcome::Refused(why) => return Err(self.error(format_args!("cannot be called: {why}"))),
+                Outcome::Refused(why) => {
+                    return Err(self.error(format_args!("cannot be called: {why}")));
+                }
                 Outcome::Lost => {
                     let why = run.ended().await;
-                    return Err(self.error(format_args!("ended during the call, which may have run: {why}")));
+                    return Err(self
+                        .error(format_args!("ended during the call, which may have run: {why}")));
                 }
             }
             tried = Some(run);
@@ -88,11 +119,13 @@ impl Tool {
     fn timed_out(&self, limit: Duration) -> McpError {
         let limit = format_duration(limit);
         if let Some(waiting) = self.waiting() {
-            return self.error(format_args!("did not answer within {limit}: it is waiting for {waiting}"));
+            return self
+                .error(format_args!("did not answer within {limit}: it is waiting for {waiting}"));
         }
         let status = self.status();
         let Some(run) = &status.run else {
-            return self.error(format_args!("did not come back within {limit}: {}", status.why_down()));
+            return self
+                .error(format_args!("did not come back within {limit}: {}", status.why_down()));
         };
         let advice = if status.state == State::Running {
             run.probe();
@@ -108,7 +141,9 @@ impl Tool {
         let waiting = self.waiting();
         match (&self.status().fault, waiting) {
             (Some(why), _) => self.error(format_args!("is not running: {why}")),
-            (None, Some(waiting)) => self.error(format_args!("is still starting: it is waiting for {waiting}")),
+            (None, Some(waiting)) => {
+                self.error(format_args!("is still starting: it is waiting for {waiting}"))
+            }
             (None, None) => self.error("is still starting"),
         }
     }

@@ -27,7 +27,9 @@ impl Definition {
     pub(crate) fn lifetime(&self) -> Lifetime {
         match self {
             Self::Listed(tool) => tool.lifetime,
-            Self::Declared(blueprint) => blueprint.template.lifetime().unwrap_or(Lifetime::Transient),
+            Self::Declared(blueprint) => {
+                blueprint.template.lifetime().unwrap_or(Lifetime::Transient)
+            }
         }
     }
 
@@ -55,7 +57,9 @@ impl Assignment {
     pub(super) fn holder(&self) -> Holder {
         let name = self.definition.name();
         Holder::Tool(match (self.definition.lifetime(), self.agents.first()) {
-            (Lifetime::Transient | Lifetime::Service(ServiceScope::Instance), Some(agent)) => format!("{name} of agent {agent}"),
+            (Lifetime::Transient | Lifetime::Service(ServiceScope::Instance), Some(agent)) => {
+                format!("{name} of agent {agent}")
+            }
             _ => name,
         })
     }

@@ -18,7 +18,9 @@ const EXIT_WAIT: Duration = Duration::from_secs(1);
 /// Asks for the first page at once, so that it is ahead of any call. If no list comes, the run is
 /// ended with the reason. Time spent waiting for a key does not count against `patience`.
 pub(super) fn first_listing(run: Run, patience: Duration) -> impl Future<Output = Option<Listing>> {
-    let ask = |run: &Run, params| run.submit(Work::Exchange { exchange: Exchange::ListTools, params, caller: None });
+    let ask = |run: &Run, params| {
+        run.submit(Work::Exchange { exchange: Exchange::ListTools, params, caller: None })
+    };
     let mut first = Some(ask(&run, Bytes::from_static(b"null")));
     async move {
         run.opened().await.ok()?;

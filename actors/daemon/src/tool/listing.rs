@@ -36,20 +36,31 @@ pub(crate) fn members(exchange: Exchange) -> (&'static str, &'static str) {
 
 /// Follows the cursor until it ends, repeats or has gone on too long. Items without a name, and
 /// later ones with the same name, are left out.
-pub(super) async fn fetch(exchange: Exchange, mut ask: impl AsyncFnMut(Bytes) -> Answer) -> Result<Listing, McpError> {
+pub(super) async fn fetch(
+    exchange: Exchange,
+    mut ask: impl AsyncFnMut(Bytes) -> Answer,
+) -> Result<Listing, McpError> {
     let (list, name) = members(exchange);
-    let (mut items, mut names, mut cursors, mut size) = (Vec::new(), HashSet::new(), HashSet::new(), 0);
+    let (mut items, mut names, mut cursors, mut size) =
+        (Vec::new(), HashSet::new(), HashSet::new(), 0);
     let mut params = Bytes::from_static(b"null");
     loop {
         let page = ask(params).await?;
         size += page.len();
         let page = Object::parse(&page).unwrap_or_default();
         let entries = page.get::<Vec<&RawValue>>(list);
-        for entry in entries.ok_or_else(|| McpError::internal(format!("its answer has no `{list}` array")))? {
-            let name = Object::parse(entry.get().as_bytes()).and_then(|entry| entry.get::<String>(name));
-            items.extend(name.filter(|name| names.insert(name.clone())).map(|name| Item { name, json: entry.to_owned() }));
+        for entry in entries
+            .ok_or_else(|| McpError::internal(format!("its answer has no `{list}` array")))?
+        {
+            let name =
+                Object::parse(entry.get().as_bytes()).and_then(|entry| entry.get::<String>(name));
+            items.extend(
+                name.filter(|name| names.insert(name.clone()))
+                    .map(|name| Item { name, json: entry.to_owned() }),
+            );
         }
-        let cursor = page.get::<String>("nextCursor").filter(|cursor| cursors.insert(cursor.clone()));
+        let cursor =
+            page.get::<String>("nextCursor").filter(|cursor| cursors.insert(cursor.clone()));
         match cursor.filter(|_| cursors.len() < MAX_PAGES && size < MAX_MESSAGE) {
             Some(cursor) => params = json(&serde_json::json!({ "cursor": cursor })),
             None => return Ok(items.into()),
@@ -72,12 +83,20 @@ mod tests {
             let next = next(page).map(|page| page.to_string());
             Ok(value!({ "tools": tools, "nextCursor": next }).to_string().into())
         };
-        fetch(Exchange::ListTools, ask).await.unwrap().iter().map(|item| item.name.clone()).collect()
+        fetch(Exchange::ListTools, ask)
+            .await
+            .unwrap()
+            .iter()
+            .map(|item| item.name.clone())
+            .collect()
     }
 
     #[actix_rt::test]
     async fn all_pages_are_fetched_and_each_name_is_kept_once() {
-        assert_eq!(names(|page| (page < 2).then_some(page + 1)).await, ["t0", "shared", "t1", "t2"]);
+        assert_eq!(
+            names(|page| (page < 2).then_some(page + 1)).await,
+            ["t0", "shared", "t1", "t2"]
+        );
     }
 
     #[actix_rt::test]

@@ -123,7 +123,11 @@ impl Tool {
     }
 
     /// Stops it until the next [`assign`](Self::assign). The future says when the container is gone.
-    pub(crate) fn stop(&self, reason: StopReason, drain: Duration) -> impl Future<Output = ()> + use<> {
+    pub(crate) fn stop(
+        &self,
+        reason: StopReason,
+        drain: Duration,
+    ) -> impl Future<Output = ()> + use<> {
         let (done, stopped) = oneshot::channel();
         self.0.actor.do_send(Command::Stop { reason, drain, done });
         async {
@@ -152,7 +156,11 @@ impl Tool {
 
     /// The names that its program declared at its last registration.
     pub(crate) fn declared_secrets(&self) -> Vec<String> {
-        self.status().run.as_ref().map(|run| run.status().declared.keys().cloned().collect()).unwrap_or_default()
+        self.status()
+            .run
+            .as_ref()
+            .map(|run| run.status().declared.keys().cloned().collect())
+            .unwrap_or_default()
     }
 
     /// The image or the key that it is waiting for.
@@ -192,13 +200,17 @@ impl Tool {
         self.0.status.borrow()
     }
 
-    async fn deployed_after(&self, command: fn(oneshot::Sender<u64>) -> Command) -> Result<(), Fault> {
+    async fn deployed_after(
+        &self,
+        command: fn(oneshot::Sender<u64>) -> Command,
+    ) -> Result<(), Fault> {
         let (taken, failed_starts) = oneshot::channel();
         self.0.actor.do_send(command(taken));
         let failed_before = failed_starts.await.unwrap_or_default();
         self.wait(|status| match status.state {
             State::Running => Some(Ok(())),
-            state => (state == State::Stopped || status.failed_starts > failed_before).then(|| Err(status.why_down())),
+            state => (state == State::Stopped || status.failed_starts > failed_before)
+                .then(|| Err(status.why_down())),
         })
         .await
     }

@@ -11,10 +11,18 @@ const STABLE_AFTER: Duration = Duration::from_secs(30);
 pub(super) enum Phase {
     Stopped,
     /// `is_stale` means that the operator has changed something since this attempt began.
-    Starting { is_stale: bool },
-    Running { since: Instant },
-    Stopping { then_start: bool },
-    Backoff { until: Instant },
+    Starting {
+        is_stale: bool,
+    },
+    Running {
+        since: Instant,
+    },
+    Stopping {
+        then_start: bool,
+    },
+    Backoff {
+        until: Instant,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,7 +85,8 @@ impl Restarts {
 
     pub(super) fn handle_unwanted(&mut self) -> Option<Action> {
         let has_container = !matches!(self.phase, Phase::Stopped | Phase::Backoff { .. });
-        self.phase = if has_container { Phase::Stopping { then_start: false } } else { Phase::Stopped };
+        self.phase =
+            if has_container { Phase::Stopping { then_start: false } } else { Phase::Stopped };
         has_container.then_some(Action::Stop)
     }
 
@@ -101,7 +110,8 @@ impl Restarts {
         }
         self.failures = self.failures.saturating_add(1);
         let Some(doublings) = self.failures.checked_sub(2) else { return self.start() };
-        let longest = FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(doublings)).min(LONGEST_BACKOFF);
+        let longest =
+            FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(doublings)).min(LONGEST_BACKOFF);
         self.phase = Phase::Backoff { until: now + longest.mul_f64(1.0 - jitter / 4.0) };
         None
     }
@@ -183,6 +193,9 @@ mod tests {
         restarts.handle_replace();
         restarts.handle_unwanted();
         assert_eq!(restarts.handle_ended(now, 0.0), None);
-        assert_eq!((restarts.handle_wake(), restarts.handle_replace(), restarts.phase()), (None, None, Phase::Stopped));
+        assert_eq!(
+            (restarts.handle_wake(), restarts.handle_replace(), restarts.phase()),
+            (None, None, Phase::Stopped)
+        );
     }
 }

@@ -6,13 +6,14 @@ use std::time::Duration;
 use actix::prelude::*;
 use purser_wire::payload::secret::{Secret, Values};
 use tokio::sync::{oneshot, watch};
-use tracing::{Span, error, error_span, info, warn};
+use tracing::{error, info, warn};
 
 use super::ledger::{Ledger, Rotation};
 use super::{Edit, EditError, Edited, Holder, KeyListing, Notice, Ticket, Want};
 use crate::config::{AgentName, VaultKey};
 use crate::store::{Origin, SecretWrite, Store, StoreError};
 
+const ACTOR: &str = "vault";
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 type EditReply = oneshot::Sender<Result<Edited, EditError>>;
@@ -49,7 +50,6 @@ pub(super) struct VaultActor {
     edits: VecDeque<(VaultKey, Edit, EditReply)>,
     awaiting_save: Vec<(Option<Ticket>, oneshot::Sender<()>)>,
     edited: watch::Sender<()>,
-    span: Span,
 }
 
 impl VaultActor {
@@ -62,7 +62,6 @@ impl VaultActor {
             edits: VecDeque::new(),
             awaiting_save: Vec::new(),
             edited,
-            span: error_span!(parent: None, "actor", actor = "vault"),
         })
     }
 
@@ -72,7 +71,9 @@ impl VaultActor {
                 claimant.do_send(Notice(ticket, event));
             }
         }
-        for (_, saved) in self.awaiting_save.extract_if(.., |(ticket, _)| self.ledger.is_saved(*ticket)) {
+        for (_, saved) in
+            self.awaiting_save.extract_if(.., |(ticket, _)| self.ledger.is_saved(*ticket))
+        {
             saved.send(()).ok();
         }
         if self.disk == Disk::Stalled {
@@ -94,7 +95,10 @@ impl VaultActor {
         }
     }
 
-    fn write(&self, write: &SecretWrite) -> impl ActorFuture<Self, Output = Result<i64, StoreError>> + use<> {
+    fn write(
+        &self,
+        write: &SecretWrite,
+    ) -> impl ActorFuture<Self, Output = Result<i64, StoreError>> + use<> {
         let write = write.clone();
         self.store.run(move |tables| tables.write_secret(&write)).into_actor(self)
     }
@@ -105,8 +109,11 @@ impl VaultActor {
             let edited = written.map(|version| {
                 let stored = write.insert.as_ref().map(|(slot, ..)| (*slot, version));
                 match stored {
-                    Some(_) => info!(parent: &vault.span, "key `{}` set by the operator: version {version}", write.key),
-                    None => info!(parent: &vault.span, "key `{}` emptied by the operator", write.key),
+                    Some(_) => info!(
+                        actor = ACTOR,
+                        "key `{}` set by the operator: version {version}", write.key
+                    ),
+                    None => info!(actor = ACTOR, "key `{}` emptied by the operator", write.key),
                 }
                 let emptied = write.vacate.clone();
                 vault.ledger.edited(write, version);
@@ -125,16 +132,16 @@ impl VaultActor {
             match written {
                 Ok(version) => {
                     if matches!(insert, Some((.., Origin::Superseded))) {
-                        warn!(parent: &vault.span, "key `{key}` rotated by {holder} after the operator changed it: kept in the history as version {version}");
+                        warn!(actor = ACTOR, "key `{key}` rotated by {holder} after the operator changed it: kept in the history as version {version}");
                     } else {
-                        info!(parent: &vault.span, "key `{key}` rotated by {holder}: version {version}");
+                        info!(actor = ACTOR, "key `{key}` rotated by {holder}: version {version}");
                     }
                     vault.ledger.rotated(rotation, version);
                     vault.disk = Disk::Idle;
                 }
                 Err(cause) => {
                     if std::mem::replace(&mut vault.disk, Disk::Stalled) != Disk::Stalled {
-                        error!(parent: &vault.span, "key `{key}` rotated by {holder} is not on disk yet, so it stays locked while the write is retried: {cause}");
+                        error!(actor = ACTOR, "key `{key}` rotated by {holder} is not on disk yet, so it stays locked while the write is retried: {cause}");
                     }
                     ctx.run_later(RETRY_AFTER, |vault, ctx| vault.write_rotation(rotation, ctx));
                 }
@@ -160,7 +167,10 @@ impl Handler<Command> for VaultActor {
             Command::Blocks(ticket, agents) => self.ledger.blocks(ticket, agents),
             Command::WriteBack(ticket, values) => {
                 for name in self.ledger.write_back(ticket, values) {
-                    warn!(parent: &self.span, "secret {name} came back empty or too large, so the vault keeps its value");
+                    warn!(
+                        actor = ACTOR,
+                        "secret {name} came back empty or too large, so the vault keeps its value"
+                    );
                 }
             }
             Command::WhenSaved(ticket, saved) => self.awaiting_save.push((Some(ticket), saved)),

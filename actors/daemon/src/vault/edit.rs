@@ -12,11 +12,20 @@ pub const MAX_VALUE: usize = 1 << 20;
 #[derive(Debug)]
 pub(crate) enum Edit {
     /// Replaces one slot's value; with no slot, leaves the key with this one value.
-    Set { slot: Option<u32>, secret: Secret },
+    Set {
+        slot: Option<u32>,
+        secret: Secret,
+    },
     Add(Secret),
-    Restore { slot: u32, secret: Secret },
+    Restore {
+        slot: u32,
+        secret: Secret,
+    },
     /// Empties one slot, or all. The history stays unless it is purged.
-    Remove { slot: Option<u32>, purge: bool },
+    Remove {
+        slot: Option<u32>,
+        purge: bool,
+    },
 }
 
 /// What an edit did.
@@ -30,7 +39,9 @@ pub struct Edited {
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum EditError {
-    #[error("vault key `{0}` is empty; `purser vault ls` lists the keys, and `purser vault set {0}` stores a value")]
+    #[error(
+        "vault key `{0}` is empty; `purser vault ls` lists the keys, and `purser vault set {0}` stores a value"
+    )]
     Empty(VaultKey),
     #[error("vault key `{key}` has no value in slot {slot}; `purser vault ls` lists its slots")]
     NoSlot { key: VaultKey, slot: u32 },
@@ -40,13 +51,19 @@ pub(crate) enum EditError {
     NoVersion { key: VaultKey, version: i64 },
     #[error("vault key `{0}` has no earlier version")]
     NothingEarlier(VaultKey),
-    #[error("the value is empty, so nothing was stored; give it on standard input or with `--file`")]
+    #[error(
+        "the value is empty, so nothing was stored; give it on standard input or with `--file`"
+    )]
     Blank,
     #[error("the value is larger than {} MiB, so nothing was stored", MAX_VALUE >> 20)]
     TooLarge,
-    #[error("slot {slot} of vault key `{key}` already holds this value, and two holders must never share one")]
+    #[error(
+        "slot {slot} of vault key `{key}` already holds this value, and two holders must never share one"
+    )]
     Duplicate { key: VaultKey, slot: u32 },
-    #[error("a rotated value is still waiting for the disk; free some space in the state folder and try again")]
+    #[error(
+        "a rotated value is still waiting for the disk; free some space in the state folder and try again"
+    )]
     Stalled,
     #[error(transparent)]
     Store(#[from] StoreError),
@@ -62,25 +79,39 @@ impl Edit {
         unused_slot: u32,
     ) -> Result<SecretWrite, EditError> {
         let slots = || current.iter().map(|(slot, _)| *slot);
-        let existing = |slot| slots().find(|s| *s == slot).ok_or(EditError::NoSlot { key: key.clone(), slot });
+        let existing =
+            |slot| slots().find(|s| *s == slot).ok_or(EditError::NoSlot { key: key.clone(), slot });
         let (vacate, insert, purge) = match self {
-            Self::Set { slot: Some(slot), secret } => (vec![], Some((existing(slot)?, secret, Origin::Set)), false),
+            Self::Set { slot: Some(slot), secret } => {
+                (vec![], Some((existing(slot)?, secret, Origin::Set)), false)
+            }
             Self::Set { slot: None, secret } => {
                 // A value that is set again keeps its slot, and with it any lock on it.
-                let same = current.iter().find(|(_, value)| **value == secret).map(|(slot, _)| *slot);
+                let same =
+                    current.iter().find(|(_, value)| **value == secret).map(|(slot, _)| *slot);
                 let slot = same.or(slots().next()).unwrap_or(1);
-                (slots().filter(|other| *other != slot).collect(), Some((slot, secret, Origin::Set)), false)
+                (
+                    slots().filter(|other| *other != slot).collect(),
+                    Some((slot, secret, Origin::Set)),
+                    false,
+                )
             }
             Self::Add(secret) => (vec![], Some((unused_slot, secret, Origin::Set)), false),
-            Self::Restore { slot, secret } => (vec![], Some((slot, secret, Origin::Restored)), false),
+            Self::Restore { slot, secret } => {
+                (vec![], Some((slot, secret, Origin::Restored)), false)
+            }
             Self::Remove { slot: Some(slot), purge } => (vec![existing(slot)?], None, purge),
-            Self::Remove { slot: None, purge: false } if current.is_empty() => return Err(EditError::Empty(key)),
+            Self::Remove { slot: None, purge: false } if current.is_empty() => {
+                return Err(EditError::Empty(key));
+            }
             Self::Remove { slot: None, purge } => (slots().collect(), None, purge),
         };
         if let Some((slot, secret, _)) = &insert {
             check_size(secret)?;
             let stays = |other: &u32| other != slot && !vacate.contains(other);
-            if let Some((slot, _)) = current.iter().find(|(other, value)| stays(other) && *value == secret) {
+            if let Some((slot, _)) =
+                current.iter().find(|(other, value)| stays(other) && *value == secret)
+            {
                 return Err(EditError::Duplicate { key, slot: *slot });
             }
         }

@@ -58,7 +58,8 @@ pub(super) struct Locks {
 
 impl Locks {
     pub(super) fn claim(&mut self, ticket: Ticket, holder: Holder, keys: Vec<VaultKey>) {
-        self.queue.insert(ticket, Waiter { holder, keys, blocks: Vec::new(), blocked_at: 0, told: None });
+        self.queue
+            .insert(ticket, Waiter { holder, keys, blocks: Vec::new(), blocked_at: 0, told: None });
     }
 
     pub(super) fn blocks(&mut self, ticket: Ticket, agents: Vec<AgentName>) {
@@ -88,13 +89,16 @@ impl Locks {
     pub(super) fn decide(&mut self, shelf: &impl Shelf) -> Vec<Decision> {
         let mut decisions = Vec::new();
         let mut order: Vec<_> = self.queue.keys().copied().collect();
-        order.sort_by_cached_key(|ticket| !self.all_holders().any(|holder| self.queue[ticket].is_blocking(holder)));
+        order.sort_by_cached_key(|ticket| {
+            !self.all_holders().any(|holder| self.queue[ticket].is_blocking(holder))
+        });
 
         let mut kept: HashMap<VaultKey, usize> = HashMap::new();
         for ticket in order {
             let waiter = &self.queue[&ticket];
             let is_short = |key: &&VaultKey| {
-                self.free(key, shelf).count() < waiter.needs(key) + kept.get(*key).copied().unwrap_or(0)
+                self.free(key, shelf).count()
+                    < waiter.needs(key) + kept.get(*key).copied().unwrap_or(0)
             };
             match waiter.keys.iter().find(is_short).cloned() {
                 None => decisions.extend(self.grant(ticket, shelf)),
@@ -136,25 +140,34 @@ impl Locks {
 
     fn recall(&mut self, key: &VaultKey) -> Vec<Decision> {
         let locks = self.held.get_mut(key).into_iter().flat_map(BTreeMap::values_mut);
-        let newly = locks.filter_map(|lock| (!std::mem::replace(&mut lock.recalled, true)).then_some(lock.ticket));
+        let newly = locks.filter_map(|lock| {
+            (!std::mem::replace(&mut lock.recalled, true)).then_some(lock.ticket)
+        });
         newly.map(Decision::Recall).collect()
     }
 
     /// The claim that closed a cycle of waits, if there is one.
     fn find_cycle(&self, shelf: &impl Shelf) -> Option<(Ticket, Contention)> {
-        let mut stuck: HashSet<_> =
-            self.queue.iter().filter(|(_, waiter)| !waiter.blocks.is_empty()).map(|(ticket, _)| *ticket).collect();
+        let mut stuck: HashSet<_> = self
+            .queue
+            .iter()
+            .filter(|(_, waiter)| !waiter.blocks.is_empty())
+            .map(|(ticket, _)| *ticket)
+            .collect();
         // A holder that no stuck claim blocks will hand back, and a claim that such hand-backs can
         // satisfy is not stuck. What remains when nothing more follows waits only on itself.
         let hopeless_key = |ticket: &Ticket, stuck: &HashSet<Ticket>| {
             let waiter = &self.queue[ticket];
             let is_stuck = |holder| stuck.iter().any(|other| self.queue[other].is_blocking(holder));
             waiter.keys.iter().find(|key| {
-                let obtainable = shelf.slots(key).filter(|slot| !self.holder(key, *slot).is_some_and(is_stuck));
+                let obtainable =
+                    shelf.slots(key).filter(|slot| !self.holder(key, *slot).is_some_and(is_stuck));
                 obtainable.count() < waiter.needs(key)
             })
         };
-        while let Some(hopeful) = stuck.iter().find(|ticket| hopeless_key(ticket, &stuck).is_none()).copied() {
+        while let Some(hopeful) =
+            stuck.iter().find(|ticket| hopeless_key(ticket, &stuck).is_none()).copied()
+        {
             stuck.remove(&hopeful);
         }
         let last = stuck.iter().max_by_key(|ticket| self.queue[ticket].blocked_at)?;
@@ -170,7 +183,12 @@ impl Locks {
     }
 
     fn contention(&self, key: VaultKey) -> Contention {
-        let holders = self.held.get(&key).into_iter().flat_map(BTreeMap::values).map(|lock| lock.holder.clone());
+        let holders = self
+            .held
+            .get(&key)
+            .into_iter()
+            .flat_map(BTreeMap::values)
+            .map(|lock| lock.holder.clone());
         Contention { holders: holders.collect(), key }
     }
 }

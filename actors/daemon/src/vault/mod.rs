@@ -69,9 +69,13 @@ impl fmt::Display for Contention {
 /// Why a claim can never be granted as things stand.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Refusal {
-    #[error("secret {name} is bound to vault key `{key}`, which is empty; store it with `purser vault set {key}`")]
+    #[error(
+        "secret {name} is bound to vault key `{key}`, which is empty; store it with `purser vault set {key}`"
+    )]
     Empty { name: String, key: VaultKey },
-    #[error("{wanted} rotating secrets are bound to vault key `{key}`, which has fewer values; add one with `purser vault add {key}`")]
+    #[error(
+        "{wanted} rotating secrets are bound to vault key `{key}`, which has fewer values; add one with `purser vault add {key}`"
+    )]
     TooFew { key: VaultKey, wanted: usize },
 }
 
@@ -109,11 +113,20 @@ impl Vault {
     /// `current` is what the store holds.
     pub(crate) fn start(current: Vec<(VaultKey, StoredValue)>, store: Store) -> Self {
         let (edited, edits) = watch::channel(());
-        Self { actor: VaultActor::start(ledger::Ledger::new(current), store.clone(), edited), store, edits }
+        Self {
+            actor: VaultActor::start(ledger::Ledger::new(current), store.clone(), edited),
+            store,
+            edits,
+        }
     }
 
     /// Asks for all of `wants` at once. The lease's fate comes as [`Notice`]s.
-    pub(crate) fn claim(&self, holder: Holder, wants: Vec<Want>, notices: Recipient<Notice>) -> Lease {
+    pub(crate) fn claim(
+        &self,
+        holder: Holder,
+        wants: Vec<Want>,
+        notices: Recipient<Notice>,
+    ) -> Lease {
         let ticket = Ticket::next();
         self.actor.do_send(Command::Claim { ticket, holder, wants, notices });
         Lease::new(self.actor.clone(), ticket)
@@ -125,7 +138,11 @@ impl Vault {
     }
 
     /// Brings back `version`, or else the newest one that is not current.
-    pub(crate) async fn restore(&self, key: VaultKey, version: Option<i64>) -> Result<Edited, EditError> {
+    pub(crate) async fn restore(
+        &self,
+        key: VaultKey,
+        version: Option<i64>,
+    ) -> Result<Edited, EditError> {
         let history = self.history(key.clone()).await?;
         let newest = history.iter().find(|row| !row.current).map(|row| row.version);
         let version = version.or(newest).ok_or_else(|| EditError::NothingEarlier(key.clone()))?;
@@ -134,7 +151,12 @@ impl Vault {
     }
 
     /// A current value, or an earlier `version`.
-    pub(crate) async fn get(&self, key: VaultKey, slot: Option<u32>, version: Option<i64>) -> Result<Secret, EditError> {
+    pub(crate) async fn get(
+        &self,
+        key: VaultKey,
+        slot: Option<u32>,
+        version: Option<i64>,
+    ) -> Result<Secret, EditError> {
         match version {
             Some(version) => Ok(self.version(key, version).await?.secret),
             None => self.ask(|reply| Command::Get { key, slot, reply }).await,

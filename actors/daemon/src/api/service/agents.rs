@@ -46,7 +46,10 @@ pub(super) async fn answer(daemon: &Daemon, call: Call<'_>, events: Events) -> R
             let AgentsUrl { agent, renew } = call.params()?;
             let access = daemon.access(&find(daemon, &agent)?.name, renew).await;
             let (url, token) = access.map_err(|error| Failure::new("store", error))?;
-            call.respond::<AgentsUrl>([Access { url, token: Secret::from_text(token.expose_secret()) }])
+            call.respond::<AgentsUrl>([Access {
+                url,
+                token: Secret::from_text(token.expose_secret()),
+            }])
         }
         _ => Err(call.unknown()),
     }

@@ -32,15 +32,32 @@ async fn restart(daemon: &Daemon, name: &str) -> Result<Vec<String>, Failure> {
         Err(why) => Err(Failure::new("start", format_args!("{what} did not start: {why}"))),
     };
     let tools: Vec<_> = match name.split_once('/') {
-        Some((agent, tool)) => find(daemon, agent)?.toolbox.borrow().find(tool).into_iter().flat_map(|slot| slot.tool.clone()).collect(),
-        None => daemon.tools().await.into_iter().filter(|tool| tool.name() == name || tool.has_template(name)).collect(),
+        Some((agent, tool)) => find(daemon, agent)?
+            .toolbox
+            .borrow()
+            .find(tool)
+            .into_iter()
+            .flat_map(|slot| slot.tool.clone())
+            .collect(),
+        None => daemon
+            .tools()
+            .await
+            .into_iter()
+            .filter(|tool| tool.name() == name || tool.has_template(name))
+            .collect(),
     };
-    if let Some(agent) = daemon.agent(name).filter(|agent| tools.is_empty() || !agent.row().outside) {
+    if let Some(agent) = daemon.agent(name).filter(|agent| tools.is_empty() || !agent.row().outside)
+    {
         return Ok(vec![report(format!("agent {name}"), agent.restart().await)?]);
     }
     if tools.is_empty() {
-        return Err(Failure::new(USAGE, format_args!("no agent or running tool is named {name:?}; `purser ps` lists them")));
+        return Err(Failure::new(
+            USAGE,
+            format_args!("no agent or running tool is named {name:?}; `purser ps` lists them"),
+        ));
     }
-    let restarts = tools.iter().map(async |tool| report(format!("tool {}", tool.name()), tool.restart().await));
+    let restarts = tools
+        .iter()
+        .map(async |tool| report(format!("tool {}", tool.name()), tool.restart().await));
     join_all(restarts).await.into_iter().collect()
 }

@@ -55,8 +55,11 @@ impl Service {
 
     async fn request(self, Request { payload, scope, events }: Request) {
         let [0, body @ ..] = &payload[..] else { return };
-        let Ok(Envelope::<&RawValue> { method, params }) = serde_json::from_slice(body) else { return };
-        let call = Call { method: &method, params: params.map_or("{}", RawValue::get), scope: &scope };
+        let Ok(Envelope::<&RawValue> { method, params }) = serde_json::from_slice(body) else {
+            return;
+        };
+        let call =
+            Call { method: &method, params: params.map_or("{}", RawValue::get), scope: &scope };
         let answered = match (method.split('.').next(), &self.daemon) {
             (Some("vault"), _) => vault::answer(&self.vault, call).await,
             (Some("agents"), Some(daemon)) => agents::answer(daemon, call, events).await,
@@ -79,10 +82,14 @@ struct Call<'a> {
 
 impl Call<'_> {
     fn params<M: Method>(self) -> Result<M, Failure> {
-        serde_json::from_str(self.params).map_err(|error| Failure::new(USAGE, format_args!("{}: {error}", M::NAME)))
+        serde_json::from_str(self.params)
+            .map_err(|error| Failure::new(USAGE, format_args!("{}: {error}", M::NAME)))
     }
 
-    fn respond<M: Method>(self, responses: impl IntoIterator<Item = M::Response>) -> Result<(), Failure> {
+    fn respond<M: Method>(
+        self,
+        responses: impl IntoIterator<Item = M::Response>,
+    ) -> Result<(), Failure> {
         responses.into_iter().for_each(|response| self.scope.respond(tagged_json(0, &response)));
         Ok(())
     }

@@ -68,8 +68,12 @@ enum Phase {
     Starting,
     Open,
     /// No new work is taken, and the rest may finish.
-    Draining { until: Option<Instant> },
-    Checkpointing { until: Instant },
+    Draining {
+        until: Option<Instant>,
+    },
+    Checkpointing {
+        until: Instant,
+    },
     Stopping,
 }
 
@@ -182,7 +186,9 @@ impl Activity {
         self.phase = match self.phase {
             Phase::Starting => Phase::Draining { until: Some(now) },
             Phase::Open => Phase::Draining { until },
-            Phase::Draining { until: earlier } => Phase::Draining { until: earlier.into_iter().chain(until).min() },
+            Phase::Draining { until: earlier } => {
+                Phase::Draining { until: earlier.into_iter().chain(until).min() }
+            }
             later => later,
         };
     }
@@ -197,13 +203,18 @@ impl Activity {
     pub(super) fn poll(&mut self, now: Instant) -> Option<Action> {
         match self.phase {
             Phase::Starting => self.poll_custody(true),
-            Phase::Draining { until } if !self.is_busy() || until.is_some_and(|until| until <= now) => {
-                self.phase = Phase::Checkpointing { until: if self.holds_locks() { now + CHECKPOINT_TIME } else { now } };
+            Phase::Draining { until }
+                if !self.is_busy() || until.is_some_and(|until| until <= now) =>
+            {
+                self.phase = Phase::Checkpointing {
+                    until: if self.holds_locks() { now + CHECKPOINT_TIME } else { now },
+                };
                 self.holds_locks().then_some(Action::Checkpoint).or_else(|| self.poll(now))
             }
-            Phase::Open | Phase::Draining { .. } => {
-                self.poll_custody(self.is_busy()).or_else(|| self.poll_send()).or_else(|| self.poll_hand_back(now))
-            }
+            Phase::Open | Phase::Draining { .. } => self
+                .poll_custody(self.is_busy())
+                .or_else(|| self.poll_send())
+                .or_else(|| self.poll_hand_back(now)),
             Phase::Checkpointing { until } if until <= now => {
                 self.phase = Phase::Stopping;
                 Some(Action::Stop)
@@ -253,7 +264,8 @@ impl Activity {
     fn poll_hand_back(&mut self, now: Instant) -> Option<Action> {
         let is_tool = self.temperament.kind == Kind::Tool;
         let owes_inactive = is_tool && self.awaits_inactive();
-        self.hand_back_by = owes_inactive.then(|| self.hand_back_by.unwrap_or(now + self.temperament.hand_back_within));
+        self.hand_back_by = owes_inactive
+            .then(|| self.hand_back_by.unwrap_or(now + self.temperament.hand_back_within));
 
         let Custody::Out(loan) = &mut self.custody else { return None };
         let is_idle = loan.fed && !self.active && self.outstanding.is_empty();
@@ -301,7 +313,9 @@ impl Activity {
     /// proxy writes Active before it delivers, and delivers nothing through a shut gate.
     pub(super) fn may_have_run(&self, job: JobId) -> bool {
         let gate_may_be_open = matches!(self.custody, Custody::NoSecrets | Custody::Out(_));
-        self.was_sent(job) && gate_may_be_open && (self.active || self.temperament.kind == Kind::Agent)
+        self.was_sent(job)
+            && gate_may_be_open
+            && (self.active || self.temperament.kind == Kind::Agent)
     }
 
     pub(super) fn was_sent(&self, job: JobId) -> bool {

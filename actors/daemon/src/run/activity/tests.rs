@@ -14,7 +14,8 @@ struct World {
 impl World {
     /// A run just after its id, so that any first values are fed.
     fn open(kind: Kind, locks: Option<bool>) -> Self {
-        let temperament = Temperament { kind, one_at_a_time: kind == Kind::Agent, hand_back_within: MINUTE };
+        let temperament =
+            Temperament { kind, one_at_a_time: kind == Kind::Agent, hand_back_within: MINUTE };
         let mut world = Self { run: Activity::new(temperament), now: Instant::now() };
         if let Some(locks) = locks {
             assert_eq!(world.after(|run| run.handle_declared(locks)), [Claim]);

@@ -94,7 +94,8 @@ impl Ledger {
             return self.events.push_back((ticket, LeaseEvent::Refused(refusal)));
         }
         let keys: Vec<_> = rotating(&wants).map(|want| want.key.clone()).collect();
-        self.claims.insert(ticket, Claim { holder: holder.clone(), wants, loans: None, released: false });
+        self.claims
+            .insert(ticket, Claim { holder: holder.clone(), wants, loans: None, released: false });
         if keys.is_empty() {
             return self.grant(ticket, Vec::new());
         }
@@ -111,7 +112,11 @@ impl Ledger {
     pub(super) fn write_back(&mut self, ticket: Ticket, mut values: Values) -> Vec<String> {
         let mut unfit = Vec::new();
         for loan in self.claims.get_mut(&ticket).into_iter().flat_map(Claim::loans_mut) {
-            let Some(secret) = values.swap_remove(&loan.name).filter(|secret| *secret != loan.latest) else { continue };
+            let Some(secret) =
+                values.swap_remove(&loan.name).filter(|secret| *secret != loan.latest)
+            else {
+                continue;
+            };
             if check_size(&secret).is_err() {
                 unfit.push(loan.name.clone());
                 continue;
@@ -145,7 +150,11 @@ impl Ledger {
         loan.dirty = false;
         let origin = if loan.superseded { Origin::Superseded } else { Origin::Rotated };
         let insert = Some((loan.slot, loan.latest.clone(), origin));
-        Some(Rotation { ticket, holder, write: SecretWrite { key: loan.key.clone(), vacate: vec![], insert, purge: false } })
+        Some(Rotation {
+            ticket,
+            holder,
+            write: SecretWrite { key: loan.key.clone(), vacate: vec![], insert, purge: false },
+        })
     }
 
     pub(super) fn rotated(&mut self, rotation: Rotation, version: i64) {
@@ -155,21 +164,32 @@ impl Ledger {
     }
 
     pub(super) fn plan(&self, key: VaultKey, edit: Edit) -> Result<SecretWrite, EditError> {
-        let current: Vec<_> = self.book.values(&key).map(|value| (value.slot, &value.secret)).collect();
-        let is_unused = |slot: &u32| self.book.value(&key, *slot).is_none() && self.locks.holder(&key, *slot).is_none();
+        let current: Vec<_> =
+            self.book.values(&key).map(|value| (value.slot, &value.secret)).collect();
+        let is_unused = |slot: &u32| {
+            self.book.value(&key, *slot).is_none() && self.locks.holder(&key, *slot).is_none()
+        };
         let unused_slot = (1..).find(is_unused).unwrap_or(u32::MAX);
         edit.plan(key, &current, unused_slot)
     }
 
     pub(super) fn edited(&mut self, write: SecretWrite, version: i64) {
         let key = write.key.clone();
-        let changed: Vec<_> = write.vacate.iter().chain(write.insert.iter().map(|(slot, ..)| slot)).copied().collect();
+        let changed: Vec<_> = write
+            .vacate
+            .iter()
+            .chain(write.insert.iter().map(|(slot, ..)| slot))
+            .copied()
+            .collect();
         self.enter(write, version);
 
         let mut waiting = Vec::new();
         for (ticket, claim) in &mut self.claims {
-            let mut is_stale = claim.wants.iter().any(|want| want.key == key && want.mode == Mode::Fixed);
-            for loan in claim.loans_mut().filter(|loan| loan.key == key && changed.contains(&loan.slot)) {
+            let mut is_stale =
+                claim.wants.iter().any(|want| want.key == key && want.mode == Mode::Fixed);
+            for loan in
+                claim.loans_mut().filter(|loan| loan.key == key && changed.contains(&loan.slot))
+            {
                 (loan.superseded, is_stale) = (true, true);
             }
             match claim.loans {
@@ -189,7 +209,8 @@ impl Ledger {
     }
 
     pub(super) fn get(&self, key: VaultKey, slot: Option<u32>) -> Result<Secret, EditError> {
-        let mut values = self.book.values(&key).filter(|value| slot.is_none_or(|slot| slot == value.slot));
+        let mut values =
+            self.book.values(&key).filter(|value| slot.is_none_or(|slot| slot == value.slot));
         match (values.next(), values.next(), slot) {
             (Some(value), None, _) => Ok(value.secret.clone()),
             (Some(_), Some(_), _) => Err(EditError::Ambiguous(key)),
@@ -225,7 +246,9 @@ impl Ledger {
     fn enter(&mut self, write: SecretWrite, version: i64) {
         let slots = self.book.0.entry(write.key.clone()).or_default();
         slots.retain(|slot, _| !write.vacate.contains(slot));
-        if let Some((slot, secret, _)) = write.insert.filter(|(.., origin)| *origin != Origin::Superseded) {
+        if let Some((slot, secret, _)) =
+            write.insert.filter(|(.., origin)| *origin != Origin::Superseded)
+        {
             slots.insert(slot, StoredValue { slot, version, secret });
         }
         if slots.is_empty() {
@@ -236,7 +259,10 @@ impl Ledger {
     fn free_if_saved(&mut self, ticket: Ticket) {
         if self.is_saved(Some(ticket))
             && self.claims.get(&ticket).is_some_and(|claim| claim.released)
-            && self.claims.remove(&ticket).is_some_and(|claim| rotating(&claim.wants).next().is_some())
+            && self
+                .claims
+                .remove(&ticket)
+                .is_some_and(|claim| rotating(&claim.wants).next().is_some())
         {
             self.locks.release(ticket);
             self.serve_queue();
@@ -247,8 +273,12 @@ impl Ledger {
         for decision in self.locks.decide(&self.book) {
             match decision {
                 Decision::Grant(ticket, slots) => self.grant(ticket, slots),
-                Decision::Wait(ticket, why) => self.events.push_back((ticket, LeaseEvent::Waiting(why))),
-                Decision::Cycle(ticket, why) => self.events.push_back((ticket, LeaseEvent::Cycle(why))),
+                Decision::Wait(ticket, why) => {
+                    self.events.push_back((ticket, LeaseEvent::Waiting(why)))
+                }
+                Decision::Cycle(ticket, why) => {
+                    self.events.push_back((ticket, LeaseEvent::Cycle(why)))
+                }
                 Decision::Recall(ticket) => self.events.push_back((ticket, LeaseEvent::Recalled)),
             }
         }
@@ -266,7 +296,14 @@ impl Ledger {
             values.insert(name.clone(), secret.clone());
             if *mode == Mode::Rotating {
                 let (name, key, latest) = (name.clone(), key.clone(), secret.clone());
-                loans.push(Loan { name, key, slot: *slot, latest, dirty: false, superseded: false });
+                loans.push(Loan {
+                    name,
+                    key,
+                    slot: *slot,
+                    latest,
+                    dirty: false,
+                    superseded: false,
+                });
             }
         }
         claim.loans = Some(loans);

@@ -13,7 +13,9 @@ struct World {
 impl World {
     fn with(values: &[(&str, &str)]) -> Self {
         let mut world = Self::default();
-        values.iter().for_each(|(key, text)| world.edit(key, Edit::Add(Secret::from_text(text))).unwrap());
+        values
+            .iter()
+            .for_each(|(key, text)| world.edit(key, Edit::Add(Secret::from_text(text))).unwrap());
         world
     }
 
@@ -30,7 +32,8 @@ impl World {
 
     /// Each key is taken under its own name.
     fn claim(&mut self, holder: Holder, mode: Mode, keys: &[&str]) -> Ticket {
-        let wants = keys.iter().map(|key| Want { name: key.to_string(), key: key.parse().unwrap(), mode });
+        let wants =
+            keys.iter().map(|key| Want { name: key.to_string(), key: key.parse().unwrap(), mode });
         let ticket = Ticket::next();
         self.ledger.claim(ticket, holder, wants.collect());
         ticket
@@ -58,11 +61,17 @@ impl World {
     }
 
     fn granted(&mut self) -> Vec<Ticket> {
-        self.events().into_iter().filter(|(_, event)| matches!(event, LeaseEvent::Granted(_))).map(|(t, _)| t).collect()
+        self.events()
+            .into_iter()
+            .filter(|(_, event)| matches!(event, LeaseEvent::Granted(_)))
+            .map(|(t, _)| t)
+            .collect()
     }
 
     fn cycles(&mut self) -> Vec<(Ticket, String)> {
-        let cycle = |(ticket, event)| if let LeaseEvent::Cycle(why) = event { Some((ticket, why.to_string())) } else { None };
+        let cycle = |(ticket, event)| {
+            if let LeaseEvent::Cycle(why) = event { Some((ticket, why.to_string())) } else { None }
+        };
         self.events().into_iter().filter_map(cycle).collect()
     }
 
@@ -86,8 +95,12 @@ fn tool() -> Holder {
 #[test]
 fn a_fixed_name_reads_the_same_value_for_everyone_and_takes_nothing_back() {
     let mut world = World::with(&[("k", "one"), ("k", "two")]);
-    let tickets = [world.claim(tool(), Mode::Fixed, &["k"]), world.claim(tool(), Mode::Fixed, &["k"])];
-    assert_eq!(world.events(), tickets.map(|ticket| (ticket, LeaseEvent::Granted(values("k", "one")))));
+    let tickets =
+        [world.claim(tool(), Mode::Fixed, &["k"]), world.claim(tool(), Mode::Fixed, &["k"])];
+    assert_eq!(
+        world.events(),
+        tickets.map(|ticket| (ticket, LeaseEvent::Granted(values("k", "one"))))
+    );
     world.hand_back(tickets[0], "k", "forged");
     assert_eq!(world.write_next(), None);
 }
@@ -99,7 +112,10 @@ fn a_waiter_learns_who_holds_the_key_and_the_holder_is_recalled() {
     world.events();
     let waiter = world.lock(tool(), &["k"]);
     let why = Contention { key: "k".parse().unwrap(), holders: vec![agent("a")] };
-    assert_eq!(world.events(), [(waiter, LeaseEvent::Waiting(why)), (holder, LeaseEvent::Recalled)]);
+    assert_eq!(
+        world.events(),
+        [(waiter, LeaseEvent::Waiting(why)), (holder, LeaseEvent::Recalled)]
+    );
 }
 
 #[test]
@@ -126,7 +142,8 @@ fn an_unchanged_or_blank_value_costs_no_write() {
 #[test]
 fn a_claim_takes_all_its_keys_or_none_and_is_not_overtaken() {
     let mut world = World::with(&[("j", "j1"), ("k", "k1")]);
-    let [holder, both, later] = [&["k"][..], &["j", "k"], &["j"]].map(|keys| world.lock(tool(), keys));
+    let [holder, both, later] =
+        [&["k"][..], &["j", "k"], &["j"]].map(|keys| world.lock(tool(), keys));
     assert_eq!(world.granted(), [holder]);
     world.ledger.release(holder);
     assert_eq!(world.granted(), [both]);
@@ -148,7 +165,8 @@ fn a_claim_that_a_holder_waits_for_goes_first() {
 #[test]
 fn a_cycle_fails_once_every_holder_waits_for_its_own_tool() {
     let mut world = World::with(&[("k", "one"), ("k", "two")]);
-    let [_, _, of_a, of_b] = [agent("a"), agent("b"), tool(), tool()].map(|holder| world.lock(holder, &["k"]));
+    let [_, _, of_a, of_b] =
+        [agent("a"), agent("b"), tool(), tool()].map(|holder| world.lock(holder, &["k"]));
     world.ledger.blocks(of_a, vec!["a".parse().unwrap()]);
     assert_eq!(world.cycles(), []);
     world.ledger.blocks(of_b, vec!["b".parse().unwrap()]);
@@ -174,7 +192,10 @@ fn a_write_back_older_than_the_operators_set_goes_only_to_the_history() {
     world.set("k", "fresh");
     assert_eq!(world.events(), [(holder, LeaseEvent::Recalled)]);
     world.hand_back(holder, "k", "two");
-    assert_eq!((world.write_next(), world.value("k")), (Some(Origin::Superseded), Secret::from_text("fresh")));
+    assert_eq!(
+        (world.write_next(), world.value("k")),
+        (Some(Origin::Superseded), Secret::from_text("fresh"))
+    );
 }
 
 #[test]
@@ -182,7 +203,9 @@ fn emptying_a_key_refuses_its_waiters_with_the_command_that_fixes_it() {
     let mut world = World::with(&[("k", "one")]);
     let [_, waiter] = [(); 2].map(|()| world.lock(tool(), &["k"]));
     world.edit("k", Edit::Remove { slot: None, purge: false }).unwrap();
-    let Some((ticket, LeaseEvent::Refused(refusal))) = world.events().pop() else { panic!("expected a refusal") };
+    let Some((ticket, LeaseEvent::Refused(refusal))) = world.events().pop() else {
+        panic!("expected a refusal")
+    };
     assert_eq!(ticket, waiter);
     assert!(refusal.to_string().ends_with("`purser vault set k`"));
 }
@@ -192,7 +215,10 @@ fn adding_a_value_serves_a_waiter_and_a_copy_of_one_is_refused() {
     let mut world = World::with(&[("k", "one")]);
     let [_, waiter] = [(); 2].map(|()| world.lock(tool(), &["k"]));
     world.events();
-    assert!(matches!(world.edit("k", Edit::Add(Secret::from_text("one"))), Err(EditError::Duplicate { .. })));
+    assert!(matches!(
+        world.edit("k", Edit::Add(Secret::from_text("one"))),
+        Err(EditError::Duplicate { .. })
+    ));
     world.edit("k", Edit::Add(Secret::from_text("two"))).unwrap();
     assert_eq!(world.events(), [(waiter, LeaseEvent::Granted(values("k", "two")))]);
 }

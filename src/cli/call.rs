@@ -1,0 +1,87 @@
+//! `purser call`.
+
+use std::io;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use purser_mcp::Server;
+use purser_mcp::raw::Object;
+use purser_wire::MAX_MESSAGE;
+use purser_wire::tags::Exchange;
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::{UsageError, daemon, input, output};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The agent whose tool it is
+    agent: String,
+    /// A name that `purser tools AGENT` lists
+    tool: String,
+    /// The arguments, as a JSON object; `-` reads them from standard input
+    #[arg(value_name = "JSON", default_value = "{}")]
+    arguments: String,
+    /// Print the whole result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct CallResult {
+    #[serde(default)]
+    content: Vec<Value>,
+    structured_content: Option<Value>,
+    is_error: Option<bool>,
+}
+
+impl CallResult {
+    fn read(result: &[u8]) -> Result<Self> {
+        serde_json::from_slice(result).context("the tool's answer is not the result of a call")
+    }
+
+    /// A line for each block. One that has no text is named.
+    fn text(&self) -> String {
+        let block =
+            |block: &Value| match block["text"].as_str().or(block["resource"]["text"].as_str()) {
+                Some(text) => text.to_owned(),
+                None => {
+                    format!("[{}: use --json to get it]", block["type"].as_str().unwrap_or("block"))
+                }
+            };
+        let structured = self
+            .structured_content
+            .iter()
+            .filter(|_| self.content.is_empty())
+            .map(Value::to_string);
+        let lines = self.content.iter().map(block).chain(structured);
+        lines.map(|text| if text.ends_with('\n') { text } else { text + "\n" }).collect()
+    }
+}
+
+pub(super) async fn run(
+    Args { agent, tool, mut arguments, json }: Args,
+    config: Option<&Path>,
+) -> Result<()> {
+    if arguments == "-" {
+        arguments = input::text(io::stdin(), MAX_MESSAGE, "the arguments")?;
+    }
+    let advice = r#"the arguments must be one JSON object, as in '{"text": "hi"}'"#;
+    let arguments: &RawValue = serde_json::from_str(&arguments)
+        .map_err(|error| UsageError(format!("{advice}: {error}")))?;
+    ensure!(arguments.get().starts_with('{'), UsageError(advice.to_owned()));
+
+    let (server, _open) = daemon::connect(config).await?.mcp(agent).await?;
+    let params = Object::default().with("name", &tool).with("arguments", arguments);
+    let answer = server.exchange(Exchange::CallTool, params.to_bytes()).await?;
+    let result = CallResult::read(&answer)?;
+    output::untrusted(&if json {
+        format!("{}\n", String::from_utf8_lossy(&answer))
+    } else {
+        result.text()
+    })?;
+    ensure!(result.is_error != Some(true), "{tool} reported an error");
+    Ok(())
+}

@@ -1,0 +1,124 @@
+//! The demo's steps. Each checks that what it tells of has happened.
+
+use std::fs;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use purser_daemon::api::methods::{AgentsMessage, Reload, VaultGet, VaultInsert};
+use purser_daemon::api::{Control, State, ToolRow};
+use purser_daemon::config::VaultKey;
+use purser_wire::payload::secret::Secret;
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::CONFIG;
+use crate::cli::ps::Listing;
+use crate::cli::{output, send};
+
+/// Generous, for an emulated machine.
+const PATIENCE: Duration = Duration::from_secs(120);
+const POLL: Duration = Duration::from_millis(10);
+
+pub(super) struct Tour<'a> {
+    pub(super) daemon: Control,
+    pub(super) config: &'a Path,
+}
+
+impl Tour<'_> {
+    pub(super) async fn take(self) -> Result<()> {
+        output::line(format_args!(
+            "Purser is up on {}: one agent and two MCP tools.",
+            self.config.display()
+        ))?;
+        let login: VaultKey = "bank/login".parse()?;
+        let value = Secret::from_text("token-1");
+        self.daemon.one(VaultInsert { key: login.clone(), value, add: false, slot: None }).await?;
+
+        self.call_a_tool().await?;
+        self.rotate(login).await?;
+        self.kill_a_service().await?;
+        self.detach_a_service().await
+    }
+
+    async fn call_a_tool(&self) -> Result<()> {
+        output::line("\n1. An agent in one container calls a tool in another.\n")?;
+        self.send(r#"calc_add {"a": 2, "b": 3}"#, "5").await?;
+        output::line("$ purser ps")?;
+        Listing::ask(&self.daemon).await?.print()
+    }
+
+    async fn rotate(&self, key: VaultKey) -> Result<()> {
+        output::line(
+            "\n2. The bank tool spends a single-use login, token-1, and the vault takes the next one back.\n",
+        )?;
+        self.send("bank_spend", "spent 1, issued 2").await?;
+        let stored =
+            self.daemon.one(VaultGet { key: key.clone(), slot: None, version: None }).await?;
+        ensure!(stored == Secret::from_text("token-2"), "the rotation was not written back");
+        output::line(format_args!("$ purser vault get {key}\n{}", stored.expose_text()))
+    }
+
+    async fn kill_a_service(&self) -> Result<()> {
+        output::line(
+            "\n3. A service is killed. It comes back, with the login that it last wrote.\n",
+        )?;
+        let before = self.bank().await?.context("the bank tool is gone")?;
+        let pid = before
+            .pid
+            .and_then(|pid| Pid::from_raw(pid.try_into().ok()?))
+            .context("the bank tool has no process")?;
+        output::line(format_args!("$ kill -9 {}", pid.as_raw_nonzero()))?;
+        kill_process(pid, Signal::KILL)?;
+        let is_back = |bank: Option<ToolRow>| {
+            bank.is_some_and(|bank| bank.state == State::Running && bank.run != before.run)
+        };
+        let took = self.until("the killed service did not return", is_back).await?;
+        output::line(format_args!("(running again after {took:.0?})"))?;
+        self.send("bank_spend", "spent 2, issued 3").await
+    }
+
+    async fn detach_a_service(&self) -> Result<()> {
+        output::line(
+            "\n4. The agent's config drops the bank tool, which retires after its idle time.\n",
+        )?;
+        let without_bank = CONFIG.replace(r#""bank", "#, "").replace("bind = ", "# bind = ");
+        fs::write(self.config, without_bank)?;
+        output::line("$ purser reload && purser ps")?;
+        self.daemon.all(Reload {}).await?;
+        Listing::ask(&self.daemon).await?.print()?;
+        let took = self.until("the detached service did not retire", |bank| bank.is_none()).await?;
+        output::line(format_args!("(retired after {took:.1?})"))
+    }
+
+    async fn send(&self, text: &str, expected: &str) -> Result<()> {
+        output::line(format_args!("$ purser send clerk '{text}'"))?;
+        let mut reply = String::new();
+        let message = AgentsMessage { agent: "clerk".to_owned(), text: text.to_owned() };
+        send::reply(&self.daemon, message, |text| {
+            reply.push_str(text);
+            output::untrusted(text)
+        })
+        .await?;
+        ensure!(reply.trim() == expected, "the agent should have answered {expected:?}");
+        Ok(())
+    }
+
+    async fn bank(&self) -> Result<Option<ToolRow>> {
+        Ok(Listing::ask(&self.daemon).await?.tools.into_iter().find(|tool| tool.name == "bank"))
+    }
+
+    async fn until(
+        &self,
+        otherwise: &str,
+        holds: impl Fn(Option<ToolRow>) -> bool,
+    ) -> Result<Duration> {
+        let start = Instant::now();
+        while !holds(self.bank().await?) {
+            if start.elapsed() > PATIENCE {
+                bail!("{otherwise}");
+            }
+            tokio::time::sleep(POLL).await;
+        }
+        Ok(start.elapsed())
+    }
+}

@@ -1,0 +1,35 @@
+//! `purser reload`, `stop` and `restart`. Each returns when what it asks for is done.
+
+use std::path::Path;
+
+use anyhow::Result;
+use purser_daemon::api::methods;
+
+use super::{daemon, output};
+
+#[derive(clap::Args)]
+pub(super) struct Stop {
+    /// The agent. Its transient tools stop with it, and its services stay
+    agent: String,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Restart {
+    /// An agent, a tool, or AGENT/TOOL for one agent's container of a tool
+    name: String,
+}
+
+pub(super) async fn reload(config: Option<&Path>) -> Result<()> {
+    daemon::connect(config).await?.all(methods::Reload {}).await?;
+    output::line("reloaded")
+}
+
+pub(super) async fn stop(Stop { agent }: Stop, config: Option<&Path>) -> Result<()> {
+    daemon::connect(config).await?.all(methods::AgentsStop { agent: agent.clone() }).await?;
+    output::line(format_args!("agent {agent} is stopped"))
+}
+
+pub(super) async fn restart(Restart { name }: Restart, config: Option<&Path>) -> Result<()> {
+    let restarted = daemon::connect(config).await?.all(methods::Restart { name }).await?;
+    restarted.iter().try_for_each(|what| output::line(format_args!("{what} is running again")))
+}

@@ -1,0 +1,102 @@
+//! `purser mcp`. The client's session is with this process, so it outlasts a restart of the daemon.
+
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::Result;
+use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::{self, LocalBoxStream};
+use futures_util::{FutureExt, StreamExt};
+use purser_daemon::api::{Responses, TOOLS_CHANGED};
+use purser_mcp::remote::Channels;
+use purser_mcp::{Server, front};
+use purser_wire::payload::mcp::{Answer, McpError};
+use purser_wire::tags::Exchange;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use super::daemon::Address;
+use crate::config::Search;
+
+/// How long a request waits for a daemon that has gone to come back.
+const PATIENCE: Duration = Duration::from_secs(30);
+const RETRY_AFTER: Duration = Duration::from_millis(200);
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The agent whose tools are served
+    agent: String,
+}
+
+/// The daemon's server, or why there is none.
+type Link = Result<Channels, String>;
+
+pub(super) async fn run(Args { agent }: Args, config: Option<&Path>) -> Result<()> {
+    // Editors start this inside repositories that nobody has read.
+    let address = Address::of(config, Search::SkipWorkingFolder)?;
+    let connect =
+        async move || -> Result<_> { Ok(address.connect().await?.mcp(agent.clone()).await?) };
+    let (server, open) = connect().await?;
+    let (link, current) = watch::channel(Ok(server));
+    actix::spawn(stay_connected(connect, open, link));
+    Ok(front::serve_stdio(Rc::new(Reconnecting(current)), tokio::io::stdin(), tokio::io::stdout())
+        .await?)
+}
+
+async fn stay_connected(
+    connect: impl AsyncFn() -> Result<(Channels, Responses<()>)>,
+    mut open: Responses<()>,
+    link: watch::Sender<Link>,
+) {
+    loop {
+        while let Ok(Some(())) = open.next().await {}
+        let mut why = "the daemon has stopped".to_owned();
+        open = loop {
+            link.send_modify(|link| *link = Err(why));
+            sleep(RETRY_AFTER).await;
+            match connect().await {
+                Ok((server, open)) => {
+                    link.send_modify(|link| *link = Ok(server));
+                    break open;
+                }
+                Err(error) => why = format!("{error:#}"),
+            }
+        };
+    }
+}
+
+struct Reconnecting(watch::Receiver<Link>);
+
+impl Server for Reconnecting {
+    fn exchange(&self, exchange: Exchange, params: Bytes) -> LocalBoxFuture<'static, Answer> {
+        let mut link = self.0.clone();
+        async move {
+            timeout(PATIENCE, link.wait_for(Result::is_ok)).await.ok();
+            let server = link.borrow().clone().map_err(McpError::internal)?;
+            server.exchange(exchange, params).await
+        }
+        .boxed_local()
+    }
+
+    fn notifications(&self) -> LocalBoxStream<'static, Bytes> {
+        let mut link = self.0.clone();
+        let present = link.borrow_and_update().clone().map(|server| server.notifications());
+        // A daemon that comes back may have other tools.
+        let later = stream::unfold(link, async |mut link| {
+            link.changed().await.ok()?;
+            let server = link.borrow_and_update().clone();
+            Some((
+                server.map(|server| {
+                    stream::iter([TOOLS_CHANGED]).chain(server.notifications()).boxed_local()
+                }),
+                link,
+            ))
+        });
+        stream::iter([present])
+            .chain(later)
+            .flat_map(|server| stream::iter(server).flatten())
+            .boxed_local()
+    }
+}

@@ -1,0 +1,252 @@
+//! `purser vault`. With no daemon up, the same vault is opened in this process.
+
+use std::fs::File;
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result};
+use purser_daemon::api::methods::*;
+use purser_daemon::api::{Control, Edited, KeyListing, MAX_VALUE, Version};
+use purser_daemon::config::VaultKey;
+use purser_daemon::{State, StoreError};
+use purser_wire::payload::secret::Secret;
+
+use super::daemon::Address;
+use super::{UsageError, input, output};
+use crate::config::Search;
+
+/// How long to wait while the state folder is locked and nobody listens: a daemon is starting or
+/// stopping, or another of these commands is at work.
+const LOCK_WAIT: Duration = Duration::from_secs(30);
+const RETRY_AFTER: Duration = Duration::from_millis(20);
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Give a key its one value, from standard input, a hidden prompt or a file
+    Set {
+        #[command(flatten)]
+        value: NewValue,
+        /// Replace only this one of its values
+        #[arg(long)]
+        slot: Option<u32>,
+    },
+    /// Give a key another value, so that one more container can hold it at a time
+    Add(NewValue),
+    /// Print a value
+    Get {
+        key: VaultKey,
+        /// Which of its values, if it has several
+        #[arg(long)]
+        slot: Option<u32>,
+        /// A version from its history
+        #[arg(long, conflicts_with = "slot")]
+        version: Option<i64>,
+    },
+    /// List the keys and who holds them, with no values
+    Ls {
+        /// Print a JSON array
+        #[arg(long)]
+        json: bool,
+    },
+    /// Empty a key. Its history stays, so `restore` can undo this
+    Rm {
+        key: VaultKey,
+        /// Only this one of its values
+        #[arg(long)]
+        slot: Option<u32>,
+        /// Erase the history too
+        #[arg(long)]
+        purge: bool,
+    },
+    /// List a key's last versions, with no values
+    History {
+        key: VaultKey,
+        /// Print a JSON array
+        #[arg(long)]
+        json: bool,
+    },
+    /// Make an earlier version current again
+    Restore {
+        key: VaultKey,
+        /// [default: the newest that is not current]
+        version: Option<i64>,
+    },
+}
+
+#[derive(clap::Args)]
+pub(super) struct NewValue {
+    key: VaultKey,
+    /// Take this file's exact contents
+    #[arg(long)]
+    file: Option<PathBuf>,
+    /// Store it as a JSON value rather than as text, for a native program
+    #[arg(long)]
+    as_json: bool,
+    /// Caught so that the parser's error does not repeat it.
+    #[arg(hide = true)]
+    in_arguments: Vec<String>,
+}
+
+pub(super) async fn run(command: Command, config: Option<&Path>) -> Result<()> {
+    let address = Address::of(config, Search::Everywhere)?;
+    match command {
+        Command::Set { value, slot } => insert(&address, value, false, slot).await,
+        Command::Add(value) => insert(&address, value, true, None).await,
+        Command::Get { key, slot, version } => {
+            let value = open(&address).await?.one(VaultGet { key, slot, version }).await?;
+            let text = value.expose_text();
+            // Into a pipe it goes exactly, so that it can be set again or compared.
+            output::untrusted(&if io::stdout().is_terminal() {
+                format!("{}\n", text.trim_end())
+            } else {
+                text.into()
+            })
+        }
+        Command::Ls { json } => {
+            let keys = open(&address).await?.all(VaultList {}).await?;
+            if json { output::json(&keys) } else { print_keys(&keys) }
+        }
+        Command::Rm { key, slot, purge } => {
+            open(&address).await?.one(VaultDelete { key: key.clone(), slot, purge }).await?;
+            let history = if purge {
+                "erased".to_owned()
+            } else {
+                format!("kept; `purser vault restore {key}` undoes this")
+            };
+            output::line(format_args!("removed {key}; its history is {history}"))
+        }
+        Command::History { key, json } => {
+            let versions = open(&address).await?.all(VaultHistory { key }).await?;
+            if json { output::json(&versions) } else { print_history(&versions) }
+        }
+        Command::Restore { key, version } => report(
+            &key,
+            &open(&address).await?.one(VaultRestore { key: key.clone(), version }).await?,
+        ),
+    }
+}
+
+async fn open(address: &Address) -> Result<Control> {
+    let deadline = Instant::now() + LOCK_WAIT;
+    loop {
+        if let Some(daemon) = address.try_connect().await? {
+            return Ok(daemon);
+        }
+        match State::open(&address.paths.state_dir, &address.paths.vault_key_file) {
+            Err(StoreError::InUse(_)) if Instant::now() < deadline => {
+                tokio::time::sleep(RETRY_AFTER).await
+            }
+            opened => return Ok(opened?.into_vault_control()),
+        }
+    }
+}
+
+async fn insert(address: &Address, new: NewValue, add: bool, slot: Option<u32>) -> Result<()> {
+    // Read first, so that a prompt does not hold the folder's lock.
+    let value = new.read()?;
+    report(
+        &new.key,
+        &open(address).await?.one(VaultInsert { key: new.key.clone(), value, add, slot }).await?,
+    )?;
+    if let Some(file) = &new.file {
+        output::note(format_args!(
+            "note: if this login rotates, its first use here spends the copy in {}; log in again there if you need both",
+            file.display()
+        ));
+    }
+    Ok(())
+}
+
+impl NewValue {
+    fn read(&self) -> Result<Secret> {
+        if !self.in_arguments.is_empty() {
+            let advice = "a value is never taken from the command line, which other users can see; give it on standard input or with `--file`";
+            return Err(UsageError(advice.to_owned()).into());
+        }
+        let text = match &self.file {
+            Some(path) => {
+                let file =
+                    File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+                input::text(file, MAX_VALUE, &path.display().to_string())?
+            }
+            None if io::stdin().is_terminal() => {
+                rpassword::prompt_password(format!("Value of {}: ", self.key))?
+            }
+            None => without_final_newline(input::text(
+                io::stdin(),
+                MAX_VALUE + "\r\n".len(),
+                "the value",
+            )?),
+        };
+        if !self.as_json {
+            return Ok(Secret::from_text(&text));
+        }
+        let advice = "the value is not JSON; without `--as-json` it is stored as text";
+        Ok(Secret::from_json(text.as_bytes()).ok_or_else(|| UsageError(advice.to_owned()))?)
+    }
+}
+
+fn without_final_newline(mut text: String) -> String {
+    let line = text.strip_suffix('\n').map(|line| line.strip_suffix('\r').unwrap_or(line));
+    text.truncate(line.unwrap_or(&text).len());
+    text
+}
+
+fn report(key: &VaultKey, Edited { stored, emptied }: &Edited) -> Result<()> {
+    if !emptied.is_empty() {
+        output::note(format_args!(
+            "note: its other values are now only in `purser vault history {key}`"
+        ));
+    }
+    stored.iter().try_for_each(|(slot, version)| {
+        output::line(format_args!("stored {key}: slot {slot}, version {version}"))
+    })
+}
+
+fn print_keys(keys: &[KeyListing]) -> Result<()> {
+    let rows = keys.iter().flat_map(|KeyListing { key, slots, waiting }| {
+        slots.iter().map(move |value| {
+            let holder = value.holder.clone().unwrap_or_else(|| "-".to_owned());
+            [
+                key.to_string(),
+                value.slot.to_string(),
+                value.version.to_string(),
+                holder,
+                waiting.join(", "),
+            ]
+        })
+    });
+    output::table(
+        [["KEY", "SLOT", "VERSION", "HOLDER", "WAITING"].map(String::from)].into_iter().chain(rows),
+    )
+}
+
+fn print_history(versions: &[Version]) -> Result<()> {
+    let rows = versions.iter().map(|Version { version, slot, current, origin, written_at }| {
+        let written = SystemTime::UNIX_EPOCH + Duration::from_secs(written_at.unsigned_abs());
+        let written = humantime::format_rfc3339_seconds(written).to_string();
+        [
+            version.to_string(),
+            slot.to_string(),
+            written,
+            origin.to_string(),
+            if *current { "current" } else { "" }.into(),
+        ]
+    });
+    output::table(
+        [["VERSION", "SLOT", "WRITTEN", "HOW", ""].map(String::from)].into_iter().chain(rows),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::without_final_newline;
+
+    #[test]
+    fn one_final_newline_of_either_kind_is_dropped() {
+        let read = ["a", "a\n", "a\r\n", "a\n\n", "a\r"]
+            .map(|text| without_final_newline(text.to_owned()));
+        assert_eq!(read, ["a", "a", "a", "a\n", "a\r"]);
+    }
+}

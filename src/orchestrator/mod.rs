@@ -1,0 +1,140 @@
+//! A daemon and its embedded provider in one process, joined by in-memory links.
+
+mod pulls;
+
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+use std::{fs, future};
+
+use anyhow::{Context, Result};
+use futures_util::FutureExt;
+use purser_daemon::config::Config;
+use purser_daemon::{Daemon, State, StoreError, Wiring};
+use purser_provider::runtime::embedded::{Embedded, Settings, ensure_delegated_cgroup};
+use purser_provider::{Identity, Provider};
+use purser_wire::Link;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tracing::info;
+
+use crate::config::{self, Loaded};
+use crate::logging;
+
+const PROXY: &[u8] = include_bytes!(env!("PURSER_PROXY"));
+
+/// How long to wait for a `purser vault` command that has the state folder to itself.
+const LOCK_WAIT: Duration = Duration::from_secs(2);
+
+/// How long an exit waits for the last containers to be cleaned up.
+const CLEANUP_WAIT: Duration = Duration::from_secs(5);
+
+pub(crate) struct Orchestrator {
+    daemon: Daemon,
+    provider: Provider,
+    signals: Signals,
+    _logging: logging::Guard,
+}
+
+struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+    hangup: Signal,
+}
+
+impl Orchestrator {
+    /// Logs go to the journal and, with `console`, to standard error.
+    pub(crate) async fn start(
+        Loaded { path, daemon: config, log }: Loaded,
+        console: bool,
+    ) -> Result<Self> {
+        let signals = Signals {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+            hangup: signal(SignalKind::hangup())?,
+        };
+        // The lock comes first: all that follows assumes that the folder is ours.
+        let state = open_state(&config).await?;
+        let logging = logging::start(&log, &config.state_dir, console)?;
+        ensure_delegated_cgroup();
+        let runtime = Embedded::new(Settings {
+            state_dir: config.state_dir.clone(),
+            proxy: PROXY,
+            hidden: vec![config.vault_key_file.clone()],
+            read_only: vec![path.clone()],
+        })?;
+        let provider = Provider::new(&config.state_dir, Rc::new(runtime))?;
+        let wiring = Wiring {
+            provider: dial(provider.clone()),
+            pulls: pulls::observer(),
+            reread: reread(path),
+        };
+        Ok(Self {
+            daemon: Daemon::start(config, state, wiring).await?,
+            provider,
+            signals,
+            _logging: logging,
+        })
+    }
+
+    /// Reloads at each SIGHUP, and returns at SIGINT or SIGTERM.
+    pub(crate) async fn until_signalled(&mut self) {
+        let Signals { interrupt, terminate, hangup } = &mut self.signals;
+        let signal = loop {
+            tokio::select! {
+                _ = interrupt.recv() => break "SIGINT",
+                _ = terminate.recv() => break "SIGTERM",
+                _ = hangup.recv() => {
+                    let daemon = self.daemon.clone();
+                    // The daemon logs the outcome.
+                    actix::spawn(async move { daemon.reload().await.ok() });
+                }
+            }
+        };
+        info!(actor = "daemon", "shutting down on {signal}");
+    }
+
+    pub(crate) async fn shut_down(self) -> Result<()> {
+        let stopped = self.daemon.shut_down().await;
+        tokio::time::timeout(CLEANUP_WAIT, self.provider.drained())
+            .await
+            .context("a container would not end")?;
+        info!(actor = "daemon", "stopped");
+        Ok(stopped?)
+    }
+}
+
+async fn open_state(config: &Config) -> Result<State, StoreError> {
+    let deadline = Instant::now() + LOCK_WAIT;
+    loop {
+        match State::open(&config.state_dir, &config.vault_key_file) {
+            Err(StoreError::InUse(_)) if Instant::now() < deadline => {
+                tokio::time::sleep(LOCK_WAIT / 100).await
+            }
+            opened => return opened,
+        }
+    }
+}
+
+fn dial(provider: Provider) -> purser_daemon::Dial {
+    Box::new(move || {
+        let (near, far) = Link::pair();
+        provider.serve(far, Identity::embedded());
+        future::ready(Ok(near)).boxed_local()
+    })
+}
+
+fn reread(path: PathBuf) -> purser_daemon::Reread {
+    fn read(path: &Path) -> Result<Config, String> {
+        // An editor that saves in place leaves it so for a moment, and it would detach everything.
+        if fs::metadata(path).is_ok_and(|file| file.len() == 0) {
+            return Err(format!("{} is empty; save it again, then reload", path.display()));
+        }
+        config::load(path).map(|loaded| loaded.daemon).map_err(|error| error.to_string())
+    }
+    Box::new(move || {
+        let path = path.clone();
+        tokio::task::spawn_blocking(move || read(&path))
+            .map(|read| read.map_err(|error| error.to_string())?)
+            .boxed_local()
+    })
+}

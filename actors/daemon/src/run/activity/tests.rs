@@ -2,6 +2,7 @@ use super::Action::*;
 use super::*;
 
 const MINUTE: Duration = Duration::from_secs(60);
+const LISTING: JobId = JobId(0);
 const A: JobId = JobId(1);
 const B: JobId = JobId(2);
 const C: JobId = JobId(3);
@@ -36,7 +37,14 @@ impl World {
 
     fn after<T>(&mut self, event: impl FnOnce(&mut Activity) -> T) -> Vec<Action> {
         event(&mut self.run);
-        std::iter::from_fn(|| self.run.poll(self.now)).collect()
+        let mut actions = Vec::new();
+        while let Some(action) = self.run.poll(self.now) {
+            if action == Nudge {
+                self.run.submit(LISTING);
+            }
+            actions.push(action);
+        }
+        actions
     }
 
     fn submit(&mut self, job: JobId) -> Vec<Action> {
@@ -95,7 +103,7 @@ fn an_inactive_that_precedes_fed_does_not_free_the_values_on_their_way_in() {
     world.after(Activity::handle_active);
     world.after(Activity::handle_granted);
     assert_eq!(world.after(|run| assert!(!run.handle_inactive())), []);
-    assert_eq!(world.after(Activity::handle_fed), [Nudge]);
+    assert_eq!(world.after(Activity::handle_fed), [Nudge, Send(LISTING)]);
 }
 
 #[test]
@@ -129,9 +137,8 @@ fn after_a_refusal_only_new_work_asks_again() {
 #[test]
 fn an_idle_tool_with_locks_is_nudged_once_and_then_evicted() {
     let mut world = World::open(Kind::Tool, Some(true));
-    assert_eq!(world.run.poll(world.now), Some(Nudge));
-    assert_eq!(world.submit(A), [Send(A)]);
-    assert_eq!(world.after(|run| run.handle_done(A)), [Evict, Checkpoint]);
+    assert_eq!(world.after(|_| ()), [Nudge, Send(LISTING)]);
+    assert_eq!(world.after(|run| run.handle_done(LISTING)), [Evict, Checkpoint]);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The keys that agents and tools share.
 
 use bytesize::ByteSize;
-use purser_daemon::config::{Ceilings, ContainerConfig};
+use purser_daemon::config::{Ceilings, ContainerConfig, Placement};
 use purser_wire::payload::adapter::{Entry, Program};
 use purser_wire::payload::image::ImageSource;
 
@@ -12,6 +12,7 @@ use super::{image, network, quantity, secrets, volumes};
 
 pub(super) const KEYS: &[&str] = &[
     "image",
+    "provider",
     "program",
     "command",
     "args",
@@ -76,6 +77,7 @@ pub(super) fn read(
     };
     Ok(Some(ContainerConfig {
         image,
+        placement: Placement::Embedded,
         entry,
         volumes,
         user: table.read("user", user)?,

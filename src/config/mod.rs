@@ -11,6 +11,7 @@ mod locate;
 mod nearest;
 mod network;
 mod node;
+mod providers;
 mod quantity;
 mod review;
 mod secrets;
@@ -36,8 +37,17 @@ use self::node::{Node, Table};
 use self::source::Source;
 use crate::logging::{Format, LogConfig};
 
-const KEYS: &[&str] =
-    &["state_dir", "listen", "log", "vault", "supervisor", "tools", "templates", "agents"];
+const KEYS: &[&str] = &[
+    "state_dir",
+    "listen",
+    "log",
+    "vault",
+    "supervisor",
+    "providers",
+    "tools",
+    "templates",
+    "agents",
+];
 const DEFAULT_LISTEN: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 7411);
 const DEFAULT_SERVICE_IDLE: Duration = Duration::from_secs(5 * 60);
 
@@ -95,7 +105,7 @@ fn whole(root: &Table, location: &Location) -> Checked<Loaded> {
     let supervisor = root.table("supervisor")?;
     supervisor.allow(&[&["service_idle", "agent_idle"]])?;
     let tools = tools::read(root.table("tools")?, location)?;
-    let daemon = Config {
+    let mut daemon = Config {
         state_dir,
         vault_key_file,
         listen: root.read("listen", listen)?.unwrap_or(DEFAULT_LISTEN.into()),
@@ -103,9 +113,11 @@ fn whole(root: &Table, location: &Location) -> Checked<Loaded> {
             .read("service_idle", quantity::time)?
             .unwrap_or(DEFAULT_SERVICE_IDLE),
         agent_idle: supervisor.read("agent_idle", quantity::time_limit)?,
+        providers: providers::read(root, location)?,
         agents: agents::read(root, &tools, location)?,
         tools,
     };
+    providers::place_all(root, &mut daemon)?;
     Ok(Loaded { path: location.file.clone(), daemon, log: log(root.table("log")?)? })
 }
 

@@ -12,7 +12,7 @@ use purser_wire::payload::{ContainerPath, Kind, tagged_json};
 use purser_wire::tags;
 use serde_json::json;
 
-use crate::config::{AgentName, Ceilings, ContainerConfig, Lifetime, ToolConfig};
+use crate::config::{AgentName, Ceilings, ContainerConfig, Lifetime, Placement, ToolConfig};
 use crate::template::{Template, TemplateType};
 
 const GIB: u64 = 1 << 30;
@@ -45,6 +45,7 @@ impl Limits {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Blueprint {
     pub(crate) kind: Kind,
+    pub(crate) placement: Placement,
     pub(crate) template: Template,
     pub(crate) sandbox: Sandbox,
     pub(crate) start_timeout: Duration,
@@ -79,7 +80,7 @@ impl Blueprint {
         blueprint
     }
 
-    /// A tool that `agent`'s program declared. It is confined as its agent is, and gets no volume.
+    /// A tool that `agent`'s program declared. It is placed and confined as its agent is, and gets no volume.
     pub(crate) fn of_declared(template: Template, agent: &ContainerConfig) -> Self {
         let Limits { cpus, pids, .. } = Limits::of(Kind::Tool, &agent.ceilings);
         let sandbox = Sandbox {
@@ -90,7 +91,13 @@ impl Blueprint {
             network: agent.network.clone(),
             ..Sandbox::default()
         };
-        Self { kind: Kind::Tool, template, sandbox, start_timeout: agent.start_timeout }
+        Self {
+            kind: Kind::Tool,
+            placement: agent.placement.clone(),
+            template,
+            sandbox,
+            start_timeout: agent.start_timeout,
+        }
     }
 
     fn of_entry(kind: Kind, config: &ContainerConfig, mut entry: Entry, image: Image) -> Self {
@@ -125,7 +132,13 @@ impl Blueprint {
             fuse_directory_mounts: Vec::new(),
             scope: None,
         };
-        Self { kind, template, sandbox, start_timeout: config.start_timeout }
+        Self {
+            kind,
+            placement: config.placement.clone(),
+            template,
+            sandbox,
+            start_timeout: config.start_timeout,
+        }
     }
 
     /// The request that opens the run's scope.

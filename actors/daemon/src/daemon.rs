@@ -21,7 +21,7 @@ use crate::api::{ControlSocket, Service};
 use crate::config::{AgentName, Config};
 use crate::fault::StopReason;
 use crate::plan::Plan;
-use crate::provider::{Dial, Provider, PullObserver};
+use crate::provider::{Dial, Providers, PullObserver};
 use crate::run::DRAIN;
 use crate::state::State;
 use crate::store::{Store, StoreError};
@@ -73,7 +73,7 @@ pub enum DaemonError {
 
 /// What every actor of one daemon can reach.
 pub(crate) struct Shared {
-    pub(crate) provider: Provider,
+    pub(crate) providers: Providers,
     pub(crate) vault: Vault,
     pub(crate) store: Store,
 }
@@ -105,7 +105,7 @@ impl Daemon {
 
         let State { store, vault, declared, tokens } = state;
         let shared = Rc::new(Shared {
-            provider: Provider::new(wiring.provider, wiring.pulls),
+            providers: Providers::new(wiring.provider, wiring.pulls, vault.clone()),
             vault: vault.clone(),
             store,
         });

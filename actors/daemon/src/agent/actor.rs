@@ -139,22 +139,21 @@ impl AgentActor {
         let prepare = async move {
             let show = |what| status.send_modify(|status| status.preparing = Some(what));
             let tools = plan.tools.iter().map(async |(name, tool)| {
-                let image = shared.provider.resolve(&tool.container.image, &span, show).await;
+                let image = shared.providers.resolve(&tool.container, &span, show).await;
                 Ok(Blueprint::of_tool(
                     tool,
                     image.map_err(|error| Fault::from(error).of_dependency(name))?,
                 )
                 .template)
             });
-            let own = async {
-                Ok::<_, Fault>(shared.provider.resolve(&container.image, &span, show).await?)
-            };
+            let own =
+                async { Ok::<_, Fault>(shared.providers.resolve(&container, &span, show).await?) };
             let (image, tools) = try_join(own, try_join_all(tools)).await?;
             let blueprint = Blueprint::of_agent(&plan.name, &container, image, &tools);
             Ok((
                 blueprint,
                 tools.iter().map(Template::id).collect(),
-                shared.provider.connect().await?,
+                shared.providers.connect(&container.placement).await?,
             ))
         };
         self.phase = Phase::Preparing(ctx.spawn(prepare.into_actor(self).map(

@@ -1,11 +1,13 @@
 //! What the operator asked for, already checked. The TOML form belongs to the command line.
 
 mod names;
+mod provider;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use indexmap::IndexMap;
@@ -14,7 +16,8 @@ use purser_wire::payload::image::ImageSource;
 use purser_wire::payload::sandbox::{Network, Volume};
 use serde::{Deserialize, Serialize};
 
-pub use self::names::{AgentName, InvalidName, ToolName, VaultKey};
+pub use self::names::{AgentName, InvalidName, ProviderName, ToolName, VaultKey};
+pub use self::provider::{InvalidUrl, Placement, ProviderUrl, RemoteProvider};
 
 /// One daemon's whole configuration. Every path in it is absolute.
 #[derive(Clone, Debug, PartialEq)]
@@ -29,6 +32,8 @@ pub struct Config {
     pub service_idle: Duration,
     /// How long an unused agent's run is kept; `None` is until it is stopped.
     pub agent_idle: Option<Duration>,
+    /// The remote providers.
+    pub providers: Vec<Arc<RemoteProvider>>,
     /// The tools that agents may list.
     pub tools: IndexMap<ToolName, ToolConfig>,
     /// The agents.
@@ -69,6 +74,8 @@ pub struct AgentConfig {
 pub struct ContainerConfig {
     /// Where the image is.
     pub image: ImageSource,
+    /// Where it runs.
+    pub placement: Placement,
     /// The program and its secrets. The daemon fills in an agent's dependencies and default folder.
     pub entry: Entry,
     /// Replaces the image's user.

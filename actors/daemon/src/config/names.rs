@@ -88,6 +88,14 @@ name!(
     |name| is_word(name, 128, "-_./@:+")
 );
 
+name!(
+    /// A remote provider's name.
+    ProviderName,
+    "provider name",
+    "1 to 64 letters, digits, `-` and `_`, starting with a letter or digit",
+    |name| is_word(name, 64, "-_")
+);
+
 fn is_word(name: &str, longest: usize, punctuation: &str) -> bool {
     name.len() <= longest
         && name.starts_with(|c: char| c.is_ascii_alphanumeric())

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use purser_wire::payload::sandbox::Network;
 
-use crate::config::{AgentName, ToolName};
+use crate::config::{AgentName, Placement, ToolName};
 use crate::grants::Grants;
 use crate::template::TemplateId;
 
@@ -37,6 +37,8 @@ pub(super) struct Terms {
     pub(super) grants: Grants,
     /// The agent's own, if the service takes after it.
     pub(super) network: Option<Network>,
+    /// The same.
+    pub(super) placement: Option<Placement>,
 }
 
 /// One agent's wish to be attached to one service.
@@ -103,8 +105,10 @@ impl Attachments {
         {
             let binding = takes.iter().find(|name| !terms.grants.agrees_on(&theirs.grants, name));
             let network = (terms.network != theirs.network).then(|| "their `network`".to_owned());
+            let place =
+                (terms.placement != theirs.placement).then(|| "their `provider`".to_owned());
             if let Some(difference) =
-                binding.map(|name| format!("their binding of secret {name}")).or(network)
+                binding.map(|name| format!("their binding of secret {name}")).or(network).or(place)
             {
                 return Err(Conflict {
                     attached: attached.clone(),
@@ -161,7 +165,11 @@ mod tests {
     }
 
     fn wish(agent: &str, vault_key: &str) -> Wish {
-        let terms = Terms { grants: grants(Some(vault_key)), network: Some(Network::Public) };
+        let terms = Terms {
+            placement: None,
+            grants: grants(Some(vault_key)),
+            network: Some(Network::Public),
+        };
         Wish { agent: agent.parse().unwrap(), key: key(), terms, takes: vec!["TOKEN".into()] }
     }
 

@@ -18,7 +18,7 @@ pub(super) fn of(plan: &Plan, declared: &[Template]) -> Vec<(Wish, Definition)> 
                 tool: ToolId::Listed(name.clone()),
                 owner: owner(plan, tool.lifetime)?,
             },
-            terms: Terms { grants: plan.tool_grants(name), network: None },
+            terms: Terms { grants: plan.tool_grants(name), network: None, placement: None },
             takes: tool.container.entry.secrets.keys().cloned().collect(),
         };
         Some((wish, Definition::Listed(tool.clone().into())))
@@ -35,7 +35,11 @@ pub(super) fn of(plan: &Plan, declared: &[Template]) -> Vec<(Wish, Definition)> 
                 tool: ToolId::Declared(template.id()),
                 owner: owner(plan, template.lifetime()?)?,
             },
-            terms: Terms { grants: plan.own_grants(), network: Some(agent.network.clone()) },
+            terms: Terms {
+                grants: plan.own_grants(),
+                network: Some(agent.network.clone()),
+                placement: Some(agent.placement.clone()),
+            },
             takes: template.secrets.clone(),
         };
         Some((wish, Definition::Declared(Blueprint::of_declared(template.clone(), agent).into())))

@@ -182,11 +182,12 @@ impl ToolActor {
                     let show = |what| status.send_modify(|status| status.preparing = Some(what));
                     Blueprint::of_tool(
                         &tool,
-                        shared.provider.resolve(&tool.container.image, &span, show).await?,
+                        shared.providers.resolve(&tool.container, &span, show).await?,
                     )
                 }
             };
-            Ok::<_, Fault>((blueprint, shared.provider.connect().await?))
+            let provider = shared.providers.connect(&blueprint.placement).await?;
+            Ok::<_, Fault>((blueprint, provider))
         };
         self.preparing = Some(ctx.spawn(prepare.into_actor(self).map(|prepared, tool, ctx| {
             tool.preparing = None;

@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 /// The revision of the provider protocol that Purser follows.
 pub const PROTOCOL_VERSION: &str = "2.3.0";
 
+/// Where a provider listens unless it is told otherwise.
+pub const DEFAULT_PORT: u16 = 14979;
+
 /// The answer of `info`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Info {

@@ -4,6 +4,7 @@ mod call;
 mod check;
 mod daemon;
 mod demo;
+mod describe;
 mod init;
 mod input;
 mod lifecycle;
@@ -57,6 +58,8 @@ enum Command {
     Send(send::Args),
     /// List an agent's tools
     Tools(tools::Args),
+    /// Show what an image says about itself in /DIVERGE.md
+    Describe(describe::Args),
     /// Call one of an agent's tools
     Call(call::Args),
     /// Serve an agent's tools on standard input and output, for an MCP client
@@ -105,6 +108,7 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Ps(args) => with_actors(ps::run(args, config)),
         Command::Send(args) => with_actors(send::run(args, config)),
         Command::Tools(args) => with_actors(tools::run(args, config)),
+        Command::Describe(args) => with_actors(describe::run(args, config)),
         Command::Call(args) => with_actors(call::run(args, config)),
         Command::Mcp(args) => with_actors(mcp::run(args, config)),
         Command::Url(args) => with_actors(url::run(args, config)),

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use indexmap::IndexMap;
 use purser_daemon::config::{AgentConfig, AgentName, ToolName};
+use purser_wire::payload::adapter::Program;
 use purser_wire::payload::secret::Mode;
 
 use super::container::{self, Kind};
@@ -11,9 +12,10 @@ use super::error::{Checked, Problem};
 use super::locate::Location;
 use super::nearest::suggest;
 use super::node::{Node, Table};
+use super::permissions;
 use super::tools::Tools;
 
-const KEYS: &[&str] = &["tools", "bind"];
+const KEYS: &[&str] = &["tools", "bind", "permissions"];
 const KIND: Kind = Kind { programs: &["command", "native"], own_volume: Some("/workspace") };
 /// The tables in which an agent adds to its template's keys.
 const MERGED: &[&str] = &["env", "secrets", "bind"];
@@ -80,8 +82,17 @@ fn agent(node: &Node, table: &Table, tools: &Tools, location: &Location) -> Chec
             "add `image`, or keep only `tools`, `bind` and `template`",
         ));
     }
+    let is_native =
+        container.as_ref().is_some_and(|it| matches!(it.entry.program, Program::Native { .. }));
+    if let Some(key) = table.get("permissions").filter(|_| !is_native) {
+        return Err(key.problem(
+            "an agent's permissions are for the tools that a native program declares",
+            "put `permissions` on the tool that needs them",
+        ));
+    }
     Ok(AgentConfig {
         container,
+        permissions: permissions::read(table)?,
         template: table.read("template", Node::text)?.map(String::from),
         tools: tool_list(table, tools)?,
         bind: table.table("bind")?.read_all(|key| key.parse(key.text()?))?,

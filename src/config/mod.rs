@@ -11,6 +11,7 @@ mod locate;
 mod nearest;
 mod network;
 mod node;
+mod permissions;
 mod providers;
 mod quantity;
 mod review;

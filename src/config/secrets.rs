@@ -90,11 +90,11 @@ fn check_file(
         let cause = format!("{file} is a mount point, so the secret cannot be written there");
         return Err(node.problem(cause, "name a file such as /run/login/token"));
     };
-    if mode == Mode::Rotating && (folder.is_root() || mounts.contains(&folder)) {
+    if (mode == Mode::Rotating && folder.is_root()) || mounts.contains(&folder) {
         let what = if folder.is_root() { "the root" } else { "a volume" };
         let deeper = folder.to_path_buf().join("login").join(name);
         return Err(node.problem(
-            format!("a rotating file's folder is kept in memory, which cannot be done for {what}, {folder}"),
+            format!("the folder of this secret's file is kept in memory, which cannot be done for {what}, {folder}"),
             format!("put the file in a folder of its own, as in {}", deeper.display()),
         ));
     }

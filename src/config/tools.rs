@@ -7,9 +7,9 @@ use super::container::{self, Kind};
 use super::error::Checked;
 use super::locate::Location;
 use super::node::{Node, Table};
-use super::quantity;
+use super::{permissions, quantity};
 
-const KEYS: &[&str] = &["type", "scope", "timeout", "port", "path"];
+const KEYS: &[&str] = &["type", "scope", "timeout", "permissions", "port", "path"];
 const KIND: Kind = Kind { programs: &["stdio", "http", "native"], own_volume: None };
 const TYPES: &[(&str, Lifetime)] =
     &[("service", Lifetime::Service(ServiceScope::Instance)), ("transient", Lifetime::Transient)];
@@ -40,6 +40,7 @@ fn tool(node: &Node, location: &Location) -> Checked<ToolConfig> {
         timeout: table
             .read("timeout", quantity::time_limit)?
             .unwrap_or(ToolConfig::DEFAULT_TIMEOUT),
+        permissions: permissions::read(table)?,
     })
 }
 

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use purser_wire::payload::adapter::{Entry, RESERVED_MEMBER};
+use purser_wire::payload::adapter::{Entry, RESERVED_MEMBER, SecretSlot};
 use purser_wire::payload::image::{Image, ImageSource};
 use purser_wire::payload::run::RunRequest;
-use purser_wire::payload::sandbox::{Ceiling, Sandbox, Volume, VolumeSource};
+use purser_wire::payload::sandbox::{Ceiling, Network, Sandbox, Volume, VolumeSource};
 use purser_wire::payload::secret::Mode;
 use purser_wire::payload::{ContainerPath, Kind, tagged_json};
 use purser_wire::tags;
@@ -55,6 +55,7 @@ impl Blueprint {
     pub(crate) fn of_tool(tool: &ToolConfig, image: Image) -> Self {
         let mut blueprint =
             Self::of_entry(Kind::Tool, &tool.container, tool.container.entry.clone(), image);
+        blueprint.template.permissions.clone_from(&tool.permissions);
         if let Lifetime::Service(scope) = tool.lifetime {
             (blueprint.template.kind, blueprint.template.scope) =
                 (TemplateType::Service, Some(scope));
@@ -72,12 +73,12 @@ impl Blueprint {
         let mut entry = agent.entry.clone();
         entry.workdir.get_or_insert_with(|| workspace.clone());
         entry.dependencies = tools.iter().map(|template| json!(template)).collect();
-        let mut blueprint = Self::of_entry(Kind::Agent, agent, entry, image);
+        let mut agent = agent.clone();
         if !agent.volumes.iter().any(|volume| volume.path == workspace) {
             let source = VolumeSource::Named(format!("workspace@{name}"));
-            blueprint.sandbox.volumes.push(Volume { source, path: workspace, read_only: false });
+            agent.volumes.push(Volume { source, path: workspace, read_only: false });
         }
-        blueprint
+        Self::of_entry(Kind::Agent, &agent, entry, image)
     }
 
     /// A tool that `agent`'s program declared. It is placed and confined as its agent is, and gets no volume.
@@ -102,9 +103,13 @@ impl Blueprint {
 
     fn of_entry(kind: Kind, config: &ContainerConfig, mut entry: Entry, image: Image) -> Self {
         let limits = Limits::of(kind, &config.ceilings);
-        let rotating_files = entry.secrets.values().filter(|slot| slot.mode == Mode::Rotating);
-        let mut memory_folders: Vec<_> =
-            rotating_files.filter_map(|slot| Some(slot.file.as_ref()?.split()?.0)).collect();
+        // A fixed value must not be left in a volume either, which outlives the container.
+        let memory_folder = |slot: &SecretSlot| {
+            let (folder, _) = slot.file.as_ref()?.split()?;
+            let is_in_volume = config.volumes.iter().any(|volume| folder.starts_with(&volume.path));
+            (slot.mode == Mode::Rotating || is_in_volume).then_some(folder)
+        };
+        let mut memory_folders: Vec<_> = entry.secrets.values().filter_map(memory_folder).collect();
         memory_folders.sort();
         memory_folders.dedup();
         let sandbox = Sandbox {
@@ -121,16 +126,8 @@ impl Blueprint {
         };
         entry.start_timeout_ms = config.start_timeout.as_millis().try_into().ok();
         let template = Template {
-            kind: TemplateType::Transient,
-            image,
-            memory: limits.memory,
-            disk: limits.disk,
             secrets: entry.secrets.keys().cloned().collect(),
-            arguments: json!({ RESERVED_MEMBER: entry }),
-            permissions: Vec::new(),
-            fuse_file_mounts: Vec::new(),
-            fuse_directory_mounts: Vec::new(),
-            scope: None,
+            ..Template::new(image, limits.memory, limits.disk, json!({ RESERVED_MEMBER: entry }))
         };
         Self {
             kind,
@@ -139,6 +136,18 @@ impl Blueprint {
             sandbox,
             start_timeout: config.start_timeout,
         }
+    }
+
+    /// The same image as a tool that is given nothing. A stock tool starts at its first exchange,
+    /// so with none its command only has to exist.
+    pub(crate) fn without_program(self) -> Self {
+        let entry =
+            json!({ "name": "describe", "program": "stdio", "command": ["/proc/self/exe"] });
+        let Template { image, memory, disk, .. } = self.template;
+        let template = Template::new(image, memory, disk, json!({ RESERVED_MEMBER: entry }));
+        let sandbox =
+            Sandbox { network: Network::None, image: self.sandbox.image, ..Sandbox::default() };
+        Self { kind: Kind::Tool, template, sandbox, ..self }
     }
 
     /// The request that opens the run's scope.

@@ -4,12 +4,15 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{LocalBoxFuture, join_all};
 use indexmap::IndexMap;
+use purser_wire::payload::Failure;
+use purser_wire::payload::begin::Description;
 use secrecy::{ExposeSecret, SecretString};
 use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
@@ -18,7 +21,8 @@ use tracing::{error, info};
 
 use crate::agent::Agent;
 use crate::api::{ControlSocket, Service};
-use crate::config::{AgentName, Config};
+use crate::config::{AgentName, Config, Lifetime, ToolConfig};
+use crate::describe::describe;
 use crate::fault::StopReason;
 use crate::plan::Plan;
 use crate::provider::{Dial, Providers, PullObserver};
@@ -26,6 +30,7 @@ use crate::run::DRAIN;
 use crate::state::State;
 use crate::store::{Store, StoreError};
 use crate::supervisor::Supervisor;
+use crate::tool::Definition;
 use crate::vault::Vault;
 
 /// How long an exit waits for a write-back that the disk keeps refusing.
@@ -90,6 +95,7 @@ struct Inner {
     /// Locked for a whole reload, and `None` from the shutdown on.
     config: Mutex<Option<Config>>,
     reread: Reread,
+    state_dir: PathBuf,
     address: SocketAddr,
     control: ControlSocket,
 }
@@ -116,6 +122,7 @@ impl Daemon {
             tokens: RefCell::new(tokens),
             config: Mutex::new(Some(config.clone())),
             reread: wiring.reread,
+            state_dir: config.state_dir.clone(),
             address,
             control,
         }));
@@ -174,6 +181,35 @@ impl Daemon {
         let stops = join_all(left.values().map(|agent| agent.stop(StopReason::Removed, DRAIN)));
         self.0.supervisor.apply(settling, config.service_idle).await;
         stops.await;
+    }
+
+    pub(crate) fn state_dir(&self) -> &Path {
+        &self.0.state_dir
+    }
+
+    /// The `/DIVERGE.md` of the image behind a tool's or an agent's name.
+    pub(crate) async fn describe(&self, name: &str) -> Option<Result<Description, Failure>> {
+        let configured = self.0.config.lock().await.as_ref().and_then(|config| {
+            let agent = || config.agents.get(name)?.container.as_ref();
+            config.tools.get(name).map(|tool| &tool.container).or_else(agent).cloned()
+        });
+        let definition = match configured {
+            Some(container) => Definition::Listed(Arc::new(ToolConfig {
+                container,
+                lifetime: Lifetime::Transient,
+                timeout: Duration::ZERO,
+                permissions: Vec::new(),
+            })),
+            None => {
+                self.tools()
+                    .await
+                    .iter()
+                    .find(|tool| tool.has_template(name))?
+                    .assignment()
+                    .definition
+            }
+        };
+        Some(describe(&self.0.shared, &definition).await)
     }
 
     pub(crate) fn agents(&self) -> Vec<Agent> {

@@ -20,9 +20,9 @@ pub(crate) const LAST_LINES: usize = 12;
 /// Why the daemon ended a run that was in good health.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum StopReason {
-    #[error("the operator stopped it")]
-    Operator,
-    #[error("the operator restarted it")]
+    #[error("it was told to stop")]
+    Asked,
+    #[error("it was told to restart")]
     Restart,
     #[error("its config changed")]
     Reconfigured,

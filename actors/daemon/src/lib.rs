@@ -10,12 +10,14 @@
 //!
 //! Every actor runs on one thread. Each is a shell around a state machine that is tested without it.
 
+mod account;
 mod agent;
 pub mod api;
 mod blueprint;
 pub mod config;
 mod daemon;
 mod deadline;
+mod describe;
 mod fault;
 mod gateway;
 mod grants;

@@ -73,6 +73,8 @@ impl Plan {
 
     /// Whether a run that was started for `self` is still what `other` asks for.
     pub(crate) fn has_same_run_as(&self, other: &Self) -> bool {
-        self.config.container == other.config.container && self.transients().eq(other.transients())
+        self.config.container == other.config.container
+            && self.config.permissions == other.config.permissions
+            && self.transients().eq(other.transients())
     }
 }

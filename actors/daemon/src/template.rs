@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use crate::config::{Lifetime, ServiceScope};
+use crate::config::{Grant, Lifetime, ServiceScope};
 
 /// What an agent's program declares for each tool that it depends on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,7 +24,7 @@ pub(crate) struct Template {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) secrets: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(crate) permissions: Vec<Value>,
+    pub(crate) permissions: Vec<Grant>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) fuse_file_mounts: Vec<TemplateMount>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -49,6 +49,22 @@ pub(crate) struct TemplateMount {
 }
 
 impl Template {
+    /// A transient tool with no optional member.
+    pub(crate) fn new(image: Image, memory: u64, disk: u64, arguments: Value) -> Self {
+        Self {
+            kind: TemplateType::Transient,
+            image,
+            memory,
+            disk,
+            arguments,
+            secrets: Vec::new(),
+            permissions: Vec::new(),
+            fuse_file_mounts: Vec::new(),
+            fuse_directory_mounts: Vec::new(),
+            scope: None,
+        }
+    }
+
     /// The SHA-256 of its canonical JSON. Where the image can be had is no part of what it is.
     pub(crate) fn id(&self) -> TemplateId {
         let mut canonical = self.clone();

@@ -8,7 +8,7 @@ use purser_wire::payload::adapter::RESERVED_MEMBER;
 use serde_json::value::RawValue;
 
 use crate::blueprint::Limits;
-use crate::config::{ContainerConfig, Lifetime};
+use crate::config::{ContainerConfig, Grant, Lifetime};
 use crate::template::{Template, TemplateId};
 
 /// How many tools one agent's program may declare beyond those of its config.
@@ -44,8 +44,10 @@ pub(crate) enum Flaw {
         "asks for {wanted} of {ceiling}, above the agent's own {allowed}; to allow it, raise the agent's `{ceiling}`"
     )]
     Ceiling { ceiling: &'static str, wanted: ByteSize, allowed: ByteSize },
-    #[error("asks for a permission beyond `self`")]
-    Permission,
+    #[error(
+        "asks for a permission beyond `self`, {0}; to allow it, add that to the agent's `permissions`"
+    )]
+    Permission(String),
 }
 
 /// The templates that the program added to `listed`, those of the tools in its config.
@@ -53,6 +55,7 @@ pub(super) fn admit(
     declaration: Option<&RawValue>,
     listed: &[TemplateId],
     agent: &ContainerConfig,
+    allowed: &[Grant],
 ) -> Result<Vec<Template>, DeclarationError> {
     let malformed = |error: serde_json::Error| DeclarationError::Malformed(error.to_string());
     let entries: Vec<&RawValue> =
@@ -69,14 +72,19 @@ pub(super) fn admit(
             return Err(flawed(Flaw::Repeated));
         }
         if !listed.contains(&id) {
-            check_declared(&template, agent).map_err(flawed)?;
+            check_declared(&template, agent, allowed).map_err(flawed)?;
             admitted.push(template);
         }
     }
     Ok(admitted)
 }
 
-pub(crate) fn check_declared(template: &Template, agent: &ContainerConfig) -> Result<(), Flaw> {
+/// `allowed` is what the operator lets the agent's tools have beyond `self`.
+pub(crate) fn check_declared(
+    template: &Template,
+    agent: &ContainerConfig,
+    allowed: &[Grant],
+) -> Result<(), Flaw> {
     let require = |holds: bool, flaw| if holds { Ok(()) } else { Err(flaw) };
     let within = |ceiling, wanted, allowed| {
         require(
@@ -84,10 +92,7 @@ pub(crate) fn check_declared(template: &Template, agent: &ContainerConfig) -> Re
             Flaw::Ceiling { ceiling, wanted: ByteSize(wanted), allowed: ByteSize(allowed) },
         )
     };
-    let is_only_self = |grant: &serde_json::Value| {
-        grant.as_object().is_some_and(|kinds| kinds.len() == 1)
-            && grant["agents"]["within"] == "self"
-    };
+    let ungranted = template.permissions.iter().find(|grant| !grant.is_allowed_by(allowed));
     let names: HashSet<_> = template.secrets.iter().filter(|name| !name.is_empty()).collect();
     let limits = Limits::of(Kind::Agent, &agent.ceilings);
     let has_mounts = template.mounts().next().is_some();
@@ -101,5 +106,5 @@ pub(crate) fn check_declared(template: &Template, agent: &ContainerConfig) -> Re
     require(names.len() == template.secrets.len(), Flaw::SecretNames)?;
     within("memory", template.memory, limits.memory)?;
     within("disk", template.disk, limits.disk)?;
-    require(template.permissions.iter().all(is_only_self), Flaw::Permission)
+    ungranted.map_or(Ok(()), |grant| Err(Flaw::Permission(serde_json::json!(grant).to_string())))
 }

@@ -35,7 +35,7 @@ impl Deployment {
     ) -> Result<(), Fault> {
         let Some(agent) = &self.plan.config.container else { return Ok(()) };
         let (transients, services): (Vec<_>, Vec<_>) =
-            admit(declaration.as_deref(), &listed, agent)?
+            admit(declaration.as_deref(), &listed, agent, &self.plan.config.permissions)?
                 .into_iter()
                 .partition(|template| template.lifetime() == Some(Lifetime::Transient));
         self.supervisor.declare(self.plan.name.clone(), services).await?;

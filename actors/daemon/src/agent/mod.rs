@@ -15,6 +15,7 @@ use tokio::sync::{oneshot, watch};
 use self::actor::{AgentActor, Command};
 pub(crate) use self::declared::{DeclarationError, check_declared};
 use self::deploy::Deployment;
+pub(crate) use self::messages::MessageError;
 use crate::api::{AgentRow, State};
 use crate::config::AgentName;
 use crate::daemon::Shared;

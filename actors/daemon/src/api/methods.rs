@@ -1,12 +1,14 @@
 //! Each method as the type of its parameters.
 
+use purser_wire::payload::begin::Description;
 use purser_wire::payload::secret::Secret;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::{AgentRow, Edited, KeyListing, ToolRow, Version};
+use super::{AccountRow, AgentRow, Edited, KeyListing, TemplateRow, ToolRow, Version};
 use crate::config::VaultKey;
+use crate::journal::Record;
 
 /// The parameters of one method.
 pub trait Method: Serialize + DeserializeOwned {
@@ -40,6 +42,7 @@ methods! {
     "agents.list": AgentsList {} -> AgentRow;
 
     /// Sends a message, starting the agent if need be. The responses are the chunks of its loop.
+    /// A tool gets none, and its finish as soon as the message is queued.
     "agents.message": AgentsMessage {
         /// The agent.
         agent: String,
@@ -47,8 +50,64 @@ methods! {
         text: String,
     } -> Box<RawValue>;
 
-    /// Ends an agent's run. No response.
-    "agents.stop": AgentsStop {
+    /// One response: the agent.
+    "agents.get": AgentsGet {
+        /// The agent.
+        agent: String,
+    } -> AgentRow;
+
+    /// One response for each of the last lines that the agent's actor logged or its program printed.
+    "agents.logs": AgentsLogs {
+        /// The agent.
+        agent: String,
+        /// How many, at most.
+        lines: Option<usize>,
+    } -> Record;
+
+    /// One response for each agent template.
+    "agents_templates.list": TemplatesList {} -> TemplateRow;
+
+    /// One response: the template.
+    "agents_templates.get": TemplatesGet {
+        /// Its name.
+        template: String,
+    } -> TemplateRow;
+
+    /// One response for each tool's account.
+    "accounts.list": AccountsList {} -> AccountRow;
+
+    /// One response for each account of the tool.
+    "accounts.get": AccountsGet {
+        /// Its name or its template's id.
+        tool: String,
+    } -> AccountRow;
+
+    /// One response for each of the last lines that actors logged.
+    "events.list": EventsList {
+        /// How many, at most.
+        lines: Option<usize>,
+    } -> Record;
+
+    /// One response for each container of the tool.
+    "dependency_tools.get": ToolsGet {
+        /// Its name or its template's id.
+        tool: String,
+    } -> ToolRow;
+
+    /// Removes the tool's containers, which are then started anew. No response.
+    "dependency_tools.delete": ToolsDelete {
+        /// Its name or its template's id.
+        tool: String,
+    } -> ();
+
+    /// One response: the `/DIVERGE.md` of an image.
+    "daemon.describe": Describe {
+        /// A tool or an agent.
+        name: String,
+    } -> Description;
+
+    /// Ends an agent's run. The agent itself is the config's, and stays. No response.
+    "agents.delete": AgentsStop {
         /// The agent.
         agent: String,
     } -> ();

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{AgentName, ServiceScope};
+use crate::config::{AgentName, Grant, ServiceScope};
 
 /// Where an agent or a tool is in its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,4 +76,24 @@ pub struct ToolRow {
     pub waiting: Option<String>,
     /// Why its last container ended, while it is down.
     pub error: Option<String>,
+}
+
+/// An agent template. An agent that names none is its own.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TemplateRow {
+    /// Its name in the config.
+    pub name: String,
+    /// The agents that are made from it.
+    pub agents: Vec<AgentName>,
+}
+
+/// The account of one tool's container.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AccountRow {
+    /// The tool's name.
+    pub name: String,
+    /// What it may do.
+    pub permissions: Vec<Grant>,
+    /// The agents that `self` reaches.
+    pub agents: Vec<AgentName>,
 }

@@ -19,6 +19,8 @@ use serde::{Deserialize, Serialize};
 pub use self::names::{AgentName, InvalidName, ProviderName, ToolName, VaultKey};
 pub use self::provider::{InvalidUrl, Placement, ProviderUrl, RemoteProvider};
 
+pub use crate::account::{Grant, GrantError};
+
 /// One daemon's whole configuration. Every path in it is absolute.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -49,6 +51,8 @@ pub struct ToolConfig {
     pub lifetime: Lifetime,
     /// The longest that one call may take, waiting included.
     pub timeout: Duration,
+    /// What its account may do.
+    pub permissions: Vec<Grant>,
 }
 
 impl ToolConfig {
@@ -67,6 +71,8 @@ pub struct AgentConfig {
     pub tools: Vec<ToolName>,
     /// The vault key behind each secret name, for the agent and its tools.
     pub bind: BTreeMap<String, VaultKey>,
+    /// What the tools that its program declares may be granted, beyond `self`.
+    pub permissions: Vec<Grant>,
 }
 
 /// The keys that agents and tools share.

@@ -24,11 +24,10 @@ pub(super) fn of(plan: &Plan, declared: &[Template]) -> Vec<(Wish, Definition)> 
         Some((wish, Definition::Listed(tool.clone().into())))
     });
     let declared = declared.iter().filter_map(|template| {
-        let agent = plan
-            .config
-            .container
-            .as_ref()
-            .filter(|agent| check_declared(template, agent).is_ok())?;
+        let agent =
+            plan.config.container.as_ref().filter(|agent| {
+                check_declared(template, agent, &plan.config.permissions).is_ok()
+            })?;
         let wish = Wish {
             agent: plan.name.clone(),
             key: ScopeKey {

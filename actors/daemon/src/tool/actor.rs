@@ -17,7 +17,7 @@ use super::calls::LIST_WAIT;
 use super::deploy::first_listing;
 use super::listing::Listing;
 use super::restarts::{Action, Phase, Restarts};
-use super::{Assignment, Definition, ToolStatus};
+use super::{Assignment, ToolStatus};
 use crate::api::State;
 use crate::blueprint::Blueprint;
 use crate::config::Lifetime;
@@ -176,18 +176,8 @@ impl ToolActor {
         let (shared, status, span) = (self.shared.clone(), self.status.clone(), self.span.clone());
         let definition = status.borrow().assignment.definition.clone();
         let prepare = async move {
-            let blueprint = match definition {
-                Definition::Declared(blueprint) => Blueprint::clone(&blueprint),
-                Definition::Listed(tool) => {
-                    let show = |what| status.send_modify(|status| status.preparing = Some(what));
-                    Blueprint::of_tool(
-                        &tool,
-                        shared.providers.resolve(&tool.container, &span, show).await?,
-                    )
-                }
-            };
-            let provider = shared.providers.connect(&blueprint.placement).await?;
-            Ok::<_, Fault>((blueprint, provider))
+            let show = |what| status.send_modify(|status| status.preparing = Some(what));
+            definition.prepare(&shared, &span, show).await
         };
         self.preparing = Some(ctx.spawn(prepare.into_actor(self).map(|prepared, tool, ctx| {
             tool.preparing = None;

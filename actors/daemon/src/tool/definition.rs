@@ -3,8 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use purser_wire::Client;
+use tracing::Span;
+
 use crate::blueprint::Blueprint;
-use crate::config::{AgentName, Lifetime, ServiceScope, ToolConfig};
+use crate::config::{AgentName, Grant, Lifetime, ServiceScope, ToolConfig};
+use crate::daemon::Shared;
+use crate::fault::Fault;
 use crate::grants::Grants;
 use crate::vault::Holder;
 
@@ -31,6 +36,31 @@ impl Definition {
                 blueprint.template.lifetime().unwrap_or(Lifetime::Transient)
             }
         }
+    }
+
+    pub(crate) fn permissions(&self) -> &[Grant] {
+        match self {
+            Self::Listed(tool) => &tool.permissions,
+            Self::Declared(blueprint) => &blueprint.template.permissions,
+        }
+    }
+
+    /// Gets the image, and a connection to run it on. `waiting` hears what takes time.
+    pub(crate) async fn prepare(
+        &self,
+        shared: &Shared,
+        actor: &Span,
+        waiting: impl Fn(String),
+    ) -> Result<(Blueprint, Client), Fault> {
+        let blueprint = match self {
+            Self::Declared(blueprint) => Blueprint::clone(blueprint),
+            Self::Listed(tool) => Blueprint::of_tool(
+                tool,
+                shared.providers.resolve(&tool.container, actor, waiting).await?,
+            ),
+        };
+        let provider = shared.providers.connect(&blueprint.placement).await?;
+        Ok((blueprint, provider))
     }
 
     pub(super) fn timeout(&self) -> Duration {

@@ -150,6 +150,10 @@ impl Tool {
         self.0.notifications.subscribe()
     }
 
+    pub(crate) fn is_named(&self, name: &str) -> bool {
+        self.name() == name || self.has_template(name)
+    }
+
     pub(crate) fn has_template(&self, name: &str) -> bool {
         self.status().template.as_ref().is_some_and(|id| id.is_named_by(name))
     }

@@ -109,11 +109,8 @@ impl VaultActor {
             let edited = written.map(|version| {
                 let stored = write.insert.as_ref().map(|(slot, ..)| (*slot, version));
                 match stored {
-                    Some(_) => info!(
-                        actor = ACTOR,
-                        "key `{}` set by the operator: version {version}", write.key
-                    ),
-                    None => info!(actor = ACTOR, "key `{}` emptied by the operator", write.key),
+                    Some(_) => info!(actor = ACTOR, "key `{}` set: version {version}", write.key),
+                    None => info!(actor = ACTOR, "key `{}` emptied", write.key),
                 }
                 let emptied = write.vacate.clone();
                 vault.ledger.edited(write, version);

@@ -17,6 +17,8 @@ pub(crate) enum Edit {
         secret: Secret,
     },
     Add(Secret),
+    /// Gives an empty key its first value.
+    Create(Secret),
     Restore {
         slot: u32,
         secret: Secret,
@@ -49,6 +51,8 @@ pub(crate) enum EditError {
     Ambiguous(VaultKey),
     #[error("vault key `{key}` has no version {version}; `purser vault history {key}` lists them")]
     NoVersion { key: VaultKey, version: i64 },
+    #[error("vault key `{0}` already has a value")]
+    Exists(VaultKey),
     #[error("vault key `{0}` has no earlier version")]
     NothingEarlier(VaultKey),
     #[error(
@@ -96,7 +100,10 @@ impl Edit {
                     false,
                 )
             }
-            Self::Add(secret) => (vec![], Some((unused_slot, secret, Origin::Set)), false),
+            Self::Create(_) if !current.is_empty() => return Err(EditError::Exists(key)),
+            Self::Add(secret) | Self::Create(secret) => {
+                (vec![], Some((unused_slot, secret, Origin::Set)), false)
+            }
             Self::Restore { slot, secret } => {
                 (vec![], Some((slot, secret, Origin::Restored)), false)
             }

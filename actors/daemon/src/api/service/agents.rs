@@ -1,27 +1,62 @@
-//! `agents.*`.
+//! `agents.*` and `agents_templates.*`.
 
 use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
+use indexmap::IndexMap;
 use purser_wire::payload::agent::Message;
 use purser_wire::payload::secret::Secret;
 use purser_wire::payload::{Failure, outcome};
 use purser_wire::{Event, Events, Incoming, Scope};
 use secrecy::ExposeSecret;
+use tracing::warn;
 
-use super::{Call, left};
-use crate::agent::Agent;
+use super::{Call, left, logs};
+use crate::agent::{Agent, MessageError};
 use crate::api::methods::*;
-use crate::api::{USAGE, mcp_tags};
+use crate::api::{TemplateRow, USAGE, mcp_tags};
 use crate::daemon::Daemon;
 use crate::fault::StopReason;
 use crate::gateway::Endpoint;
+use crate::journal::Record;
+
+/// The daemon keeps a tool's message until the agent takes it.
+const MAX_QUEUED_TEXT: usize = 1 << 20;
 
 pub(super) async fn answer(daemon: &Daemon, call: Call<'_>, events: Events) -> Result<(), Failure> {
     match call.method {
-        AgentsList::NAME => call.respond::<AgentsList>(daemon.agents().iter().map(Agent::row)),
+        AgentsList::NAME => call.respond::<AgentsList>(
+            daemon.agents().iter().filter(|agent| reaches(call, agent)).map(Agent::row),
+        ),
+        AgentsGet::NAME => {
+            let AgentsGet { agent } = call.params()?;
+            call.respond::<AgentsGet>([reach(daemon, call, &agent)?.row()])
+        }
+        AgentsLogs::NAME => {
+            let AgentsLogs { agent, lines } = call.params()?;
+            reach(daemon, call, &agent)?;
+            // What its tools print is theirs.
+            let is_its_own = move |record: &Record| {
+                record.tool.is_none() && record.agent.as_ref() == Some(&agent)
+            };
+            logs::send_last(daemon, call, lines, is_its_own).await
+        }
+        TemplatesList::NAME => call.respond::<TemplatesList>(
+            templates(daemon).filter(|row| call.require(&row.name).is_ok()),
+        ),
+        TemplatesGet::NAME => {
+            let TemplatesGet { template } = call.params()?;
+            call.require(&template)?;
+            call.respond::<TemplatesGet>([templates(daemon)
+                .find(|row| row.name == template)
+                .ok_or_else(Failure::missing)?])
+        }
+        AgentsMessage::NAME if !call.authority.is_operator() => {
+            let AgentsMessage { agent, text } = call.params()?;
+            queue_message(reach(daemon, call, &agent)?, &text, call)
+        }
         AgentsMessage::NAME => {
             let AgentsMessage { agent, text } = call.params()?;
             let agent = find(daemon, &agent)?;
@@ -39,7 +74,9 @@ pub(super) async fn answer(daemon: &Daemon, call: Call<'_>, events: Events) -> R
         }
         AgentsStop::NAME => {
             let AgentsStop { agent } = call.params()?;
-            find(daemon, &agent)?.stop(StopReason::Operator, Duration::ZERO).await;
+            let agent = reach(daemon, call, &agent)?;
+            call.audit(&agent.name);
+            agent.stop(StopReason::Asked, Duration::ZERO).await;
             Ok(())
         }
         AgentsUrl::NAME => {
@@ -60,8 +97,55 @@ async fn message(agent: &Agent, text: &str, scope: &Scope) -> Result<(), Failure
         scope.respond(outcome::ok(&chunk));
         scope.flushed().await;
     };
-    let sent = agent.message(Message::text(uuid::Uuid::new_v4().to_string(), text), show).await;
+    let sent = agent.message(new_message(text), show).await;
     sent.map_err(|error| error.into_failure(&agent.name))
+}
+
+/// A tool may be answering a call of this very agent, so it must not wait for the loop.
+fn queue_message(agent: Agent, text: &str, call: Call) -> Result<(), Failure> {
+    if agent.row().outside {
+        return Err(MessageError::Outside.into_failure(&agent.name));
+    }
+    if text.len() > MAX_QUEUED_TEXT {
+        return Err(Failure::new(
+            USAGE,
+            format_args!("a tool's message may have {} MiB at most", MAX_QUEUED_TEXT >> 20),
+        ));
+    }
+    call.audit(&agent.name);
+    let (message, admission) = (new_message(text), call.admission.clone());
+    actix::spawn(async move {
+        if let Err(error) = agent.message(message, async |_| ()).await {
+            warn!(actor = "agent", agent = %agent.name, "with a tool's message, it {error}");
+        }
+        drop(admission);
+    });
+    Ok(())
+}
+
+fn new_message(text: &str) -> Message {
+    Message::text(uuid::Uuid::new_v4().to_string(), text)
+}
+
+fn templates(daemon: &Daemon) -> impl Iterator<Item = TemplateRow> {
+    let mut templates = IndexMap::<_, Vec<_>>::new();
+    for agent in daemon.agents() {
+        let name = agent.plan().config.template.clone().unwrap_or_else(|| agent.name.to_string());
+        templates.entry(name).or_default().push(agent.name);
+    }
+    templates.into_iter().map(|(name, agents)| TemplateRow { name, agents })
+}
+
+fn reaches(call: Call, agent: &Agent) -> bool {
+    call.authority.reaches_agent(&agent.name, agent.plan().config.template.as_deref())
+}
+
+/// A tool cannot tell an agent that is out of its reach from one that does not exist.
+fn reach(daemon: &Daemon, call: Call, name: &str) -> Result<Agent, Failure> {
+    if call.authority.is_operator() {
+        return find(daemon, name);
+    }
+    daemon.agent(name).filter(|agent| reaches(call, agent)).ok_or_else(Failure::denied)
 }
 
 async fn serve_mcp(endpoint: Endpoint, mut events: Events) {

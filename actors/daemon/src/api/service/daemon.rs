@@ -1,19 +1,32 @@
-//! `daemon.*` and `dependency_tools.*`.
+//! `daemon.*`, which no grant names, and `events.list`.
 
 use futures_util::future::join_all;
 use purser_wire::payload::Failure;
 
-use super::Call;
 use super::agents::find;
+use super::{Call, logs};
 use crate::api::USAGE;
 use crate::api::methods::*;
 use crate::daemon::{Daemon, DaemonError};
 use crate::fault::Fault;
-use crate::tool::Tool;
+use crate::journal::Origin;
 
 pub(super) async fn answer(daemon: &Daemon, call: Call<'_>) -> Result<(), Failure> {
     match call.method {
-        ToolsList::NAME => call.respond::<ToolsList>(daemon.tools().await.iter().map(Tool::row)),
+        EventsList::NAME => {
+            let EventsList { lines } = call.params()?;
+            logs::send_last(daemon, call, lines, |record| record.origin == Origin::Actor).await
+        }
+        Describe::NAME => {
+            let Describe { name } = call.params()?;
+            let unknown = || {
+                Failure::new(
+                    USAGE,
+                    format_args!("no tool, and no agent with an image, is named {name:?}"),
+                )
+            };
+            call.respond::<Describe>([daemon.describe(&name).await.ok_or_else(unknown)??])
+        }
         Restart::NAME => {
             let Restart { name } = call.params()?;
             call.respond::<Restart>(restart(daemon, &name).await?)
@@ -39,12 +52,7 @@ async fn restart(daemon: &Daemon, name: &str) -> Result<Vec<String>, Failure> {
             .into_iter()
             .flat_map(|slot| slot.tool.clone())
             .collect(),
-        None => daemon
-            .tools()
-            .await
-            .into_iter()
-            .filter(|tool| tool.name() == name || tool.has_template(name))
-            .collect(),
+        None => daemon.tools().await.into_iter().filter(|tool| tool.is_named(name)).collect(),
     };
     if let Some(agent) = daemon.agent(name).filter(|agent| tools.is_empty() || !agent.row().outside)
     {

@@ -2,17 +2,22 @@
 
 mod agents;
 mod daemon;
+mod logs;
+mod tools;
 mod vault;
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use purser_wire::payload::{Failure, outcome, tagged_json};
 use purser_wire::{Events, Link, Request, Scope, Server};
 use serde_json::value::RawValue;
 use tokio::net::UnixListener;
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::methods::Method;
 use super::{Envelope, USAGE};
+use crate::account::{Account, Authority, MAX_REQUESTS};
 use crate::daemon::Daemon;
 use crate::vault::Vault;
 
@@ -24,11 +29,18 @@ pub(crate) struct Service {
     vault: Vault,
     /// `None` where only the vault is served.
     daemon: Option<Daemon>,
+    account: Account,
 }
 
 impl Service {
+    /// The operator's.
     pub(crate) fn new(vault: Vault, daemon: Option<Daemon>) -> Self {
-        Self { vault, daemon }
+        Self { vault, daemon, account: Account::Operator }
+    }
+
+    #[expect(dead_code, reason = "no daemon connection is accepted yet")]
+    pub(crate) fn for_account(&self, account: Account) -> Self {
+        Self { account, ..self.clone() }
     }
 
     pub(crate) async fn listen(self, listener: UnixListener) {
@@ -58,16 +70,38 @@ impl Service {
         let Ok(Envelope::<&RawValue> { method, params }) = serde_json::from_slice(body) else {
             return;
         };
-        let call =
-            Call { method: &method, params: params.map_or("{}", RawValue::get), scope: &scope };
-        let answered = match (method.split('.').next(), &self.daemon) {
-            (Some("vault"), _) => vault::answer(&self.vault, call).await,
-            (Some("agents"), Some(daemon)) => agents::answer(daemon, call, events).await,
-            (_, Some(daemon)) => daemon::answer(daemon, call).await,
-            (_, None) => Err(call.unknown()),
-        };
-        if let Err(failure) = answered {
+        if let Err(failure) =
+            self.answer(&method, params.map_or("{}", RawValue::get), &scope, events).await
+        {
             scope.respond(outcome::error(&failure));
+        }
+    }
+
+    /// A method that no grant can name is the operator's alone. The others check each target.
+    async fn answer(
+        &self,
+        method: &str,
+        params: &str,
+        scope: &Scope,
+        events: Events,
+    ) -> Result<(), Failure> {
+        let authority = self.account.authority(method).ok_or_else(Failure::denied)?;
+        let busy = |_| {
+            Failure::new(
+                "busy",
+                format_args!("{MAX_REQUESTS} requests and messages are under way; let some end"),
+            )
+        };
+        let admission = Rc::new(self.account.admit().map_err(busy)?);
+        let call = Call { method, params, scope, authority: &authority, admission: &admission };
+        match (method.split('.').next().unwrap_or_default(), &self.daemon) {
+            ("vault", _) => vault::answer(&self.vault, call).await,
+            (_, None) => Err(call.unknown()),
+            ("agents" | "agents_templates", Some(daemon)) => {
+                agents::answer(daemon, call, events).await
+            }
+            ("dependency_tools" | "accounts", Some(daemon)) => tools::answer(daemon, call).await,
+            (_, Some(daemon)) => daemon::answer(daemon, call).await,
         }
     }
 }
@@ -78,6 +112,9 @@ struct Call<'a> {
     method: &'a str,
     params: &'a str,
     scope: &'a Scope,
+    authority: &'a Authority,
+    /// Work that outlasts the request keeps a clone, and so counts against the account.
+    admission: &'a Rc<Option<OwnedSemaphorePermit>>,
 }
 
 impl Call<'_> {
@@ -92,6 +129,24 @@ impl Call<'_> {
     ) -> Result<(), Failure> {
         responses.into_iter().for_each(|response| self.scope.respond(tagged_json(0, &response)));
         Ok(())
+    }
+
+    /// For a target whose one tag is its name. It does not show whether there is such a thing.
+    fn require(self, name: &str) -> Result<(), Failure> {
+        self.authority.reaches_named(name).then_some(()).ok_or_else(Failure::denied)
+    }
+
+    /// Logs what a tool changes. The operator knows already.
+    fn audit(self, target: &str) {
+        if let Authority::Tool { name, agents, .. } = self.authority {
+            tracing::info!(
+                actor = "account",
+                tool = name,
+                agent = agents.join(","),
+                "{} on {target}",
+                self.method
+            );
+        }
     }
 
     fn unknown(self) -> Failure {

@@ -51,7 +51,7 @@ pub(super) async fn start(
     let answer = answer.unwrap_or_else(|_| {
         Err(format!(
             "the program did not answer /register on port {number} within {patience:?}; \
-             check `env.PORT`, or `program` if it is not a native one"
+             check `env.PORT`, or `program` if it is not a native one, or raise `start_timeout`"
         ))
     });
     let (begun, declaration) = match answer {

@@ -1,0 +1,132 @@
+//! Tools that a native agent's program declares, and how far it is trusted.
+
+use serde_json::{Value, json};
+
+use crate::harness::{Purser, Registry, Signal, assert_says, wait_until};
+
+fn template(image: &Value, members: Value) -> Value {
+    let mut template = json!({
+        "type": "transient", "image": image, "memory": 256 << 20, "disk": 16 << 20, "arguments": {},
+    });
+    template.as_object_mut().unwrap().extend(members.as_object().unwrap().clone());
+    template
+}
+
+/// The agent `coder`, whose program declares `templates`.
+fn declaring(templates: &[&Value], keys: &str) -> String {
+    let templates = toml::Value::try_from(templates).unwrap();
+    format!(
+        "[supervisor]
+        service_idle = '100ms'
+        [agents.coder]
+        $NATIVE_AGENT
+        arguments.dependencies = {templates}
+        {keys}"
+    )
+}
+
+/// Has the agent's own program call a tool.
+#[track_caller]
+fn ask(purser: &Purser, tool: &str, name: &str, arguments: Value) -> String {
+    purser.send("coder", &format!("ask {tool}_{name} {arguments}")).ok()
+}
+
+#[test]
+fn the_client_runs_each_dependency_from_its_template_and_serves_it_under_the_templates_id() {
+    let registry = Registry::start();
+    let declared = template(&registry.push("toolbox"), json!({ "arguments": { "lang": "en" } }));
+    let config = declaring(&[&declared], "tools = ['listed']\n[tools.listed]\n$TOOL");
+    let purser = Purser::start(&config, &[]);
+    let names = purser.send("coder", "ask list").ok();
+
+    let row = purser.ps().tools.into_iter().find(|tool| tool.kind == "transient").unwrap();
+    let id = row.template.unwrap();
+    assert_says(&names, &[&format!("{}_echo", &id[..8]), "listed_echo"]);
+    assert_eq!(
+        ask(&purser, &id, "instance", json!({})),
+        ask(&purser, &id[..8], "instance", json!({}))
+    );
+    purser.logged(&format!(r#"registered {{"arguments": {{"lang": "en"}}, "template": "{id}"}}"#));
+
+    let look = "ls /shared /workspace 2>&1 | grep -c 'No such'; dd if=/dev/zero of=/big bs=1M count=20 2>&1";
+    assert_says(&ask(&purser, &id, "sh", json!({ "command": look })), &["2\n", "No space left"]);
+    purser.run(&["stop", "coder"]).ok();
+    assert!(purser.tools(&row.name).is_empty());
+}
+
+#[test]
+fn the_client_answers_a_dependencys_registration_through_the_keys_that_its_agent_binds() {
+    let registry = Registry::start();
+    let secrets = json!({ "API": "fixed", "LOGIN": "rotating" });
+    let declared =
+        template(&registry.push("toolbox"), json!({ "arguments": { "secrets": secrets } }));
+    let keys = "bind = { API = 'api', LOGIN = 'login' }\nsecrets.API = {}";
+    let vault = [("api", "fixed-value"), ("login", "token-0")];
+    let purser =
+        Purser::start(&declaring(&[&declared], &format!("{keys}\nsecrets.LOGIN = {{}}")), &vault);
+    purser
+        .send("coder", "hello")
+        .fails(1, &["rotating secret \"LOGIN\"", "[agents.coder] does not allow"]);
+
+    purser.reload(&declaring(&[&declared], &format!("{keys}\nsecrets.LOGIN.mode = 'rotating'")));
+    assert_eq!(purser.send("coder", "hello").ok(), "hello");
+    let tool = purser.ps().tools.remove(0).name;
+    assert_eq!(ask(&purser, &tool, "secret", json!({ "name": "API" })), "fixed-value");
+    assert_eq!(ask(&purser, &tool, "rotate", json!({ "name": "LOGIN" })), "token-0");
+    purser.wait_for_value("login", "token-1");
+}
+
+#[test]
+fn a_service_is_kept_from_the_registration_that_declares_it_until_one_that_no_longer_does() {
+    let registry = Registry::start();
+    let service = json!({ "type": "service", "scope": "instance" });
+    let declared = template(&registry.push("toolbox"), service);
+    let mut purser = Purser::start(&declaring(&[&declared], ""), &[]);
+    assert!(purser.ps().tools.is_empty());
+    purser.send("coder", "hello").ok();
+    let first = purser.ps().tools.remove(0);
+    purser.run(&["stop", "coder"]).ok();
+    assert_eq!(purser.running(&first.name), first);
+
+    first.process().kill();
+    wait_until("it to be started again", || purser.running(&first.name).run != first.run);
+
+    drop(registry);
+    purser.down(Signal::KILL);
+    purser.up();
+    assert_eq!(purser.running(&first.name).attached, ["coder"]);
+    assert_eq!(purser.agent("coder").state, "stopped");
+
+    purser.reload(&declaring(&[], ""));
+    assert_eq!(purser.running(&first.name).attached, ["coder"]);
+    purser.send("coder", "hello").ok();
+    wait_until("it to retire", || purser.ps().tools.is_empty());
+}
+
+#[test]
+fn a_template_that_asks_for_more_than_its_agent_may_give_is_the_runs_error() {
+    let image = json!({ "digest": format!("sha256:{}", "0".repeat(64)) });
+    let mounts = json!([{ "agent_path": ["workspace"], "tool_path": ["data"] }]);
+    let purser = Purser::start("", &[]);
+    for (members, reason) in [
+        (json!({ "arguments": { "purser": { "command": ["sh"] } } }), "reserved argument"),
+        (json!({ "memory": 1_u64 << 40 }), "raise the agent's `memory`"),
+        (json!({ "disk": 1_u64 << 40 }), "raise the agent's `disk`"),
+        (
+            json!({ "permissions": [{ "agents": { "actions": ["message"], "within": "any" } }] }),
+            "`self`",
+        ),
+        (json!({ "volumes": ["/:/host"] }), "unknown field `volumes`"),
+        (json!({ "sandbox": { "network": "public" } }), "unknown field `sandbox`"),
+        (
+            json!({ "type": "service", "scope": "global", "fuse_directory_mounts": mounts }),
+            "only a transient",
+        ),
+        (json!({ "type": "service" }), "`scope`"),
+        (json!({}), "does not have it"),
+    ] {
+        purser.reload(&declaring(&[&template(&image, members)], ""));
+        purser.send("coder", "hello").fails(1, &["coder did not start", reason]);
+        wait_until("no tool to be left", || purser.ps().tools.is_empty());
+    }
+}

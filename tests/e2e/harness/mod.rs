@@ -1,0 +1,168 @@
+//! A [`Purser`] is a temporary folder with a config, the commands that run in it, and its daemon.
+//!
+//! Every wait has a deadline. A test that fails prints the journal, and one that passes has also
+//! shown that its daemon stops cleanly and leaves nothing behind.
+
+mod client;
+mod commands;
+mod config;
+mod fixtures;
+mod process;
+mod traces;
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+pub(crate) use rustix::process::Signal;
+use tempfile::TempDir;
+
+pub(crate) use self::client::{Client, Generation};
+pub(crate) use self::fixtures::{Registry, fixture};
+pub(crate) use self::process::{Process, Running};
+use self::traces::Traces;
+
+/// Only a failing test waits this long, so it can allow for an emulated guest on a busy machine.
+const DEADLINE: Duration = Duration::from_secs(120);
+
+const BINARY: &str = env!("CARGO_BIN_EXE_purser");
+
+/// Polls until `attempt` gives something.
+#[track_caller]
+pub(crate) fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = attempt() {
+            return found;
+        }
+        assert!(start.elapsed() < DEADLINE, "gave up waiting for {what}");
+        thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(2), DEADLINE / 500));
+    }
+}
+
+#[track_caller]
+pub(crate) fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
+
+#[track_caller]
+pub(crate) fn assert_says(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in:\n{text}");
+    }
+}
+
+pub(crate) struct Purser {
+    daemon: Option<Running>,
+    traces: Traces,
+    folder: TempDir,
+}
+
+impl Purser {
+    /// A folder with no config yet. Its `shared/` is `/shared` in the containers of [`config`].
+    pub(crate) fn empty() -> Self {
+        let folder = tempfile::Builder::new().prefix("e2e-").tempdir().unwrap();
+        fs::create_dir(folder.path().join("shared")).unwrap();
+        Self { daemon: None, traces: Traces::of(folder.path()), folder }
+    }
+
+    /// With no daemon yet. See [`config`] for the shorthands.
+    pub(crate) fn new(config: &str) -> Self {
+        let purser = Self::empty();
+        purser.configure(config);
+        purser
+    }
+
+    /// With these vault keys set, and the daemon up.
+    #[track_caller]
+    pub(crate) fn start(config: &str, vault: &[(&str, &str)]) -> Self {
+        let mut purser = Self::new(config);
+        vault.iter().for_each(|(key, value)| purser.vault_set(key, value));
+        purser.up();
+        purser
+    }
+
+    pub(crate) fn configure(&self, config: &str) {
+        self.write("purser.toml", &config::expand(config));
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, text: &str) {
+        fs::write(self.path(name), text).unwrap();
+    }
+
+    #[track_caller]
+    pub(crate) fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    #[track_caller]
+    pub(crate) fn wait_for_file(&self, name: &str) {
+        wait_until(name, || self.path(name).exists());
+    }
+
+    pub(crate) fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(BINARY);
+        command.args(arguments).current_dir(&self.folder);
+        command.env("HOME", self.folder.path()).env("TMPDIR", self.folder.path());
+        for variable in ["PURSER_CONFIG", "RUST_LOG", "XDG_CONFIG_HOME", "XDG_STATE_HOME"] {
+            command.env_remove(variable);
+        }
+        command
+    }
+
+    /// Starts a command. [`Running::ok`] and [`Running::fails`] wait for it.
+    pub(crate) fn run(&self, arguments: &[&str]) -> Running {
+        Running::spawn(self.command(arguments))
+    }
+
+    /// Starts the daemon, and waits until it answers.
+    #[track_caller]
+    pub(crate) fn up(&mut self) {
+        assert!(self.daemon.is_none(), "the daemon is up already");
+        let mut daemon = self.run(&["up"]);
+        wait_until("the daemon to answer", || {
+            assert!(daemon.is_running(), "the daemon ended:\n{}", daemon.stderr());
+            self.run(&["ps"]).wait().success()
+        });
+        self.daemon = Some(daemon);
+    }
+
+    pub(crate) fn daemon(&self) -> &Running {
+        self.daemon.as_ref().expect("the daemon is up")
+    }
+
+    /// Ends the daemon, and checks that nothing of it is left. Returns its standard error.
+    #[track_caller]
+    pub(crate) fn down(&mut self, signal: Signal) -> String {
+        let mut daemon = self.daemon.take().expect("the daemon is up");
+        assert!(daemon.is_running(), "the daemon ended by itself:\n{}", daemon.stderr());
+        self.traces.note(daemon.process());
+        daemon.process().signal(signal);
+        let (status, log) = (daemon.wait(), daemon.stderr());
+        assert!(status.success() || signal == Signal::KILL, "{status}:\n{log}");
+        assert!(!log.contains("panicked"), "{log}");
+        self.traces.wait_until_gone();
+        log
+    }
+}
+
+impl Drop for Purser {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            if let Ok(journal) = self.command(&["logs", "-n", "100"]).output() {
+                eprintln!("The journal:\n{}", String::from_utf8_lossy(&journal.stdout));
+            }
+            let log = self.daemon.as_ref().map(Running::stderr).unwrap_or_default();
+            log.find("panicked").inspect(|&at| eprintln!("The daemon {}", &log[at..]));
+        } else if self.daemon.is_some() {
+            self.down(Signal::TERM);
+        } else {
+            self.traces.wait_until_gone();
+        }
+    }
+}

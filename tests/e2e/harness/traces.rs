@@ -1,0 +1,59 @@
+//! What a daemon could leave on the host: processes, mounts, loop devices and cgroups.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::{Process, wait_until};
+
+pub(super) struct Traces {
+    /// The name of the test's folder, which every container's mounts mention.
+    mark: String,
+    processes: Vec<Process>,
+    cgroups: Vec<PathBuf>,
+}
+
+impl Traces {
+    pub(super) fn of(folder: &Path) -> Self {
+        let mark = folder.file_name().unwrap().to_str().unwrap().to_owned();
+        Self { mark, processes: Vec::new(), cgroups: Vec::new() }
+    }
+
+    /// Remembers all that runs below `daemon` now, since its orphans cannot be told later.
+    pub(super) fn note(&mut self, daemon: Process) {
+        let own = daemon.file("cgroup");
+        for process in daemon.descendants() {
+            let cgroups = process.file("cgroup");
+            let others = cgroups.lines().filter(|line| !own.lines().any(|own| own == *line));
+            // A process that is exiting reads as being in the root cgroup.
+            self.cgroups.extend(others.filter(|line| !line.ends_with(":/")).filter_map(|line| {
+                let (hierarchy, path) = line.split_once(':')?.1.split_once(':')?;
+                Some(format!("/sys/fs/cgroup/{hierarchy}{path}").into())
+            }));
+            self.processes.push(process);
+        }
+    }
+
+    #[track_caller]
+    pub(super) fn wait_until_gone(&self) {
+        let left = self.left();
+        wait_until(&format!("these to go: {left:#?}"), || {
+            left.is_empty() || self.left().is_empty()
+        });
+    }
+
+    fn left(&self) -> Vec<String> {
+        let is_ours = |process: &Process| {
+            self.processes.contains(process) || process.file("mountinfo").contains(&self.mark)
+        };
+        let processes = Process::all().filter(is_ours).filter(|process| process.is_alive());
+        let devices = fs::read_dir("/sys/block").unwrap().flatten();
+        let backing_files = devices
+            .filter_map(|device| fs::read_to_string(device.path().join("loop/backing_file")).ok());
+        let cgroups = self.cgroups.iter().filter(|cgroup| cgroup.exists());
+        processes
+            .map(|process| format!("{process:?} {}", process.file("cmdline")))
+            .chain(backing_files.filter(|file| file.contains(&self.mark)))
+            .chain(cgroups.map(|cgroup| cgroup.display().to_string()))
+            .collect()
+    }
+}

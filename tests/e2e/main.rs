@@ -1,0 +1,19 @@
+//! Purser as its users run it: the real binary, real containers, real MCP servers and clients.
+//!
+//! `tests/run` builds the fixtures. `hosts` is also run in a guest, on each kind of cgroup v2 host.
+#![cfg(test)]
+
+mod commands;
+mod declared;
+mod endpoints;
+mod errors;
+mod harness;
+mod hosts;
+mod isolation;
+mod logs;
+mod real_servers;
+mod reload;
+mod rotation;
+mod secrets;
+mod services;
+mod vault;

@@ -1,0 +1,241 @@
+//! Rotating secrets: one holder at a time, and no rotation lost.
+
+use std::collections::HashSet;
+
+use serde_json::json;
+
+use crate::harness::{Purser, Running, Signal, assert_says, wait_until};
+
+const ROTATING: &str = "secrets.LOGIN = { mode = 'rotating', file = '/login/token' }";
+
+/// A stock tool with a rotating file, for the agents `a` to `d`, which all bind it to `login`.
+fn shared_login() -> String {
+    format!(
+        "[tools.box]
+        $TOOL
+        {ROTATING}
+        [templates.user]
+        tools = ['box']
+        bind = {{ LOGIN = 'login' }}
+        [agents]
+        a.template = 'user'
+        b.template = 'user'
+        c.template = 'user'
+        d.template = 'user'"
+    )
+}
+
+fn one_user(tool: &str) -> String {
+    format!("[tools.box]\n{tool}\n[agents.a]\ntools = ['box']\nbind = {{ LOGIN = 'login' }}")
+}
+
+fn with_stock_tool(token: &str) -> Purser {
+    Purser::start(&one_user(&format!("$TOOL\n{ROTATING}")), &[("login", token)])
+}
+
+/// A script that runs `first`, says so in `shared/in`, and runs `then` once `shared/go` exists.
+fn pausing(first: &str, then: &str) -> String {
+    format!("{first}; touch /shared/in; until [ -e /shared/go ]; do sleep 0.02; done; {then}")
+}
+
+/// The witness. It spends the token and notes which, and who did, in a ledger on the host. Calls in
+/// one container take turns by a lock of their own; only Purser keeps containers apart.
+const SPEND: &str = r#"
+    exec 9>/tmp/turn; flock 9
+    mkdir /shared/holder || echo "overlap $1" >>/shared/ledger
+    token=$(cat /login/token)
+    echo "$token $1" >>/shared/ledger
+    printf token-$((${token#token-} + 1)) >/login/next; mv /login/next /login/token
+    rmdir /shared/holder; echo "$token""#;
+
+#[test]
+fn four_agents_tools_rotate_one_single_use_token_through_200_parallel_calls() {
+    let purser = Purser::start(&shared_login(), &[("login", "token-0")]);
+    purser.write("shared/spend", SPEND);
+    let agents = ["a", "b", "c", "d"].into_iter().cycle().take(200);
+    let calls: Vec<_> =
+        agents.map(|agent| purser.sh(agent, "box", &format!("sh /shared/spend {agent}"))).collect();
+    let answers: HashSet<_> = calls.into_iter().map(Running::ok).collect();
+
+    let ledger = purser.read("shared/ledger");
+    let (spent, spenders): (Vec<_>, HashSet<_>) =
+        ledger.lines().map(|line| line.split_once(' ').unwrap()).unzip();
+    assert_eq!(spent, (0..200).map(|n| format!("token-{n}")).collect::<Vec<_>>());
+    assert_eq!((answers.len(), spenders.len()), (200, 4));
+    purser.wait_for_value("login", "token-200");
+    assert!(purser.tools("box").iter().all(|tool| tool.restarts == 0));
+}
+
+#[test]
+fn a_rotating_value_is_locked_to_its_container_until_the_activity_ends() {
+    let purser = Purser::start(&shared_login(), &[("login", "token-0")]);
+    wait_until("all to run", || purser.tools("box").iter().all(|tool| tool.state == "running"));
+    let holder = purser.sh("a", "box", &pausing("true", "printf token-1 >/login/token"));
+    purser.wait_for_file("shared/in");
+    let waiter = purser.sh("b", "box", "cat /login/token");
+    let listing = || purser.run(&["vault", "ls", "--json"]).json()[0].clone();
+    wait_until("the second to queue", || listing()["waiting"] != json!([]));
+    assert_says(&listing()["slots"][0]["holder"].to_string(), &["box", "a"]);
+
+    purser.write("shared/go", "");
+    assert_eq!((holder.ok(), waiter.ok()), ("".into(), "token-1".into()));
+    wait_until("the value to be free", || listing()["slots"][0]["holder"].is_null());
+}
+
+#[test]
+fn a_key_with_two_values_has_two_holders_at_once() {
+    let purser = Purser::start(&shared_login(), &[("login", "first")]);
+    purser.run(&["vault", "add", "login"]).input("second").ok();
+    let holder = purser.sh("a", "box", &pausing("cat /login/token", "true"));
+    purser.wait_for_file("shared/in");
+    let other = purser.sh("b", "box", "cat /login/token").ok();
+    purser.write("shared/go", "");
+    assert_eq!(HashSet::from([&*holder.ok(), &*other]), HashSet::from(["first", "second"]));
+}
+
+#[test]
+fn a_program_is_replaced_when_its_feed_differs_from_what_it_last_held_and_only_then() {
+    let purser = Purser::start(&shared_login(), &[("login", "token-0")]);
+    let rotate = |agent| purser.call(agent, "box_rotate", json!({ "name": "/login/token" })).ok();
+    let instance = || purser.call("a", "box_instance", json!({})).ok();
+    let first = instance();
+    assert_eq!(rotate("a"), "token-0");
+    assert_eq!(instance(), first);
+    assert_eq!(rotate("b"), "token-1");
+    assert_ne!(instance(), first);
+}
+
+#[test]
+fn a_native_tool_and_a_native_agent_hand_their_rotations_back() {
+    let native = "secrets.LOGIN.mode = 'rotating'\narguments.secrets.LOGIN = 'rotating'";
+    let config = one_user(&format!("$NATIVE_TOOL\n{native}"))
+        + &format!("\n[agents.coder]\n$NATIVE_AGENT\n{native}\nbind.LOGIN = 'login'");
+    let purser = Purser::start(&config, &[("login", "token-0")]);
+    for turn in [0, 2] {
+        let spent = purser.call("a", "box_rotate", json!({ "name": "LOGIN" })).ok();
+        assert_eq!(spent, format!("token-{turn}"));
+        let spent = purser.send("coder", r#"do rotate {"name": "LOGIN"}"#).ok();
+        assert_eq!(spent, format!("token-{}", turn + 1));
+    }
+    purser.wait_for_value("login", "token-4");
+}
+
+#[test]
+fn a_rotation_survives_a_killed_program() {
+    let purser = with_stock_tool("token-0");
+    let call = purser.sh("a", "box", "printf token-1 >/login/token; kill -9 $PPID");
+    call.fails(1, &["signal 9"]);
+    assert_eq!(purser.sh("a", "box", "cat /login/token").ok(), "token-1");
+}
+
+#[test]
+fn a_rotation_survives_a_daemon_that_is_killed_before_the_call_ends() {
+    let mut purser = with_stock_tool("token-0");
+    let call = purser.sh("a", "box", "printf token-1 >/login/token; sleep 600");
+    purser.logged("rotated by");
+    purser.down(Signal::KILL);
+    call.fails(1, &[]);
+    assert_eq!(purser.vault_get("login"), "token-1");
+    purser.up();
+    assert_eq!(purser.sh("a", "box", "cat /login/token").ok(), "token-1");
+}
+
+#[test]
+fn a_rotation_survives_an_agent_that_fails() {
+    let config = format!("[agents.coder]\n$AGENT\n{ROTATING}\nbind.LOGIN = 'login'");
+    let purser = Purser::start(&config, &[("login", "token-0")]);
+    let script = "rm /login/token; printf token-1 >/login/token; exit 1";
+    purser.send("coder", script).fails(1, &["status 1"]);
+    assert_eq!(purser.send("coder", "cat /login/token").ok(), "token-1");
+}
+
+#[test]
+fn a_missing_empty_or_half_written_file_leaves_the_vault_alone() {
+    let login = r#"{"refresh": "token-0"}"#;
+    for (damage, reason) in [
+        ("rm /login/token", "cannot be collected"),
+        (": >/login/token", "is empty"),
+        (r#"printf '{"refresh": "tok' >/login/token"#, "was JSON"),
+    ] {
+        let purser = with_stock_tool(login);
+        purser.sh("a", "box", damage).ok();
+        purser.logged(reason);
+        assert_eq!(purser.sh("a", "box", "cat /login/token").ok(), login);
+        let history = purser.run(&["vault", "history", "login", "--json"]).json();
+        assert_eq!(history.as_array().unwrap().len(), 1, "{history}");
+    }
+}
+
+#[test]
+fn a_set_during_a_hold_wins_and_the_late_write_back_goes_to_the_history() {
+    let purser = with_stock_tool("token-0");
+    let holder = purser.sh("a", "box", &pausing("true", "printf token-1 >/login/token"));
+    purser.wait_for_file("shared/in");
+    purser.vault_set("login", "fresh-login");
+    purser.write("shared/go", "");
+    holder.ok();
+
+    assert_eq!(purser.sh("a", "box", "cat /login/token").ok(), "fresh-login");
+    let history = purser.run(&["vault", "history", "login", "--json"]).json();
+    let late = history[0]["version"].to_string();
+    assert_eq!(purser.run(&["vault", "get", "login", "--version", &late]).ok(), "token-1");
+    assert_eq!(purser.vault_get("login"), "fresh-login");
+}
+
+#[test]
+fn a_waiting_message_shows_whom_it_waits_for_and_gets_the_rotated_value() {
+    let config = format!(
+        "[templates.user]
+        $AGENT
+        {ROTATING}
+        bind.LOGIN = 'login'
+        [agents]
+        first.template = 'user'
+        second.template = 'user'"
+    );
+    let purser = Purser::start(&config, &[("login", "token-0")]);
+    let first = purser.send("first", &pausing("true", "printf token-1 >/login/token"));
+    purser.wait_for_file("shared/in");
+    let second = purser.send("second", "cat /login/token");
+    wait_until("a word on the wait", || second.stderr().contains("`login`, held by agent first"));
+    assert_says(&purser.run(&["ps"]).ok(), &["held by agent first"]);
+
+    purser.write("shared/go", "");
+    first.ok();
+    assert_eq!(second.ok(), "token-1");
+}
+
+#[test]
+fn a_cycle_of_waits_fails_at_once_and_names_the_key_and_the_holder() {
+    let config = format!(
+        "[tools.box]
+        $TOOL
+        {ROTATING}
+        timeout = '1h'
+        [agents.coder]
+        $AGENT
+        {ROTATING}
+        tools = ['box']
+        bind.LOGIN = 'login'"
+    );
+    let purser = Purser::start(&config, &[("login", "first")]);
+    let parts = ["`login`", "agent coder", "purser vault add login"];
+    purser.send("coder", "ask box_instance").fails(1, &parts);
+    purser.run(&["vault", "add", "login"]).input("second").ok();
+    purser.send("coder", "ask box_instance").ok();
+}
+
+#[test]
+fn a_call_waits_for_a_key_no_longer_than_its_timeout() {
+    let config = one_user(&format!("$TOOL\n{ROTATING}\ntimeout = '2s'"))
+        + &format!("\n[agents.coder]\n$AGENT\n{ROTATING}\nbind.LOGIN = 'login'");
+    let purser = Purser::start(&config, &[("login", "token-0")]);
+    purser.running("box");
+    let holder = purser.send("coder", &pausing("true", "true"));
+    purser.wait_for_file("shared/in");
+    purser.sh("a", "box", "touch /shared/ran").fails(1, &["2s", "held by agent coder"]);
+    purser.write("shared/go", "");
+    holder.ok();
+    purser.run(&["restart", "box"]).ok();
+    assert!(!purser.path("shared/ran").exists());
+}

@@ -70,6 +70,8 @@ pub enum Network {
     Public,
     /// These hosts: `NAME`, `*.NAME` or an address, each with an optional `:PORT`.
     Hosts(Vec<String>),
+    /// Public addresses, and these hosts as well: what a package's install gets.
+    PublicAnd(Vec<String>),
 }
 
 /// Storage mounted into a container.

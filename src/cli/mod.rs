@@ -11,12 +11,14 @@ mod lifecycle;
 mod logs;
 mod mcp;
 pub(crate) mod output;
+mod provider;
 mod ps;
 mod send;
 mod tools;
 mod up;
 mod url;
 mod vault;
+mod volume;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -75,6 +77,13 @@ enum Command {
     /// Store, read and list secrets
     #[command(subcommand)]
     Vault(vault::Command),
+    /// List and delete named volumes
+    #[command(subcommand)]
+    Volume(volume::Command),
+    /// Run containers for daemons elsewhere, until SIGINT or SIGTERM
+    Provider,
+    /// Show the daemon's providers, and whether it can reach them
+    Providers(provider::List),
     /// Run one of the example programs, which are meant for containers
     Example(example::Args),
 }
@@ -114,6 +123,9 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Url(args) => with_actors(url::run(args, config)),
         Command::Stop(args) => with_actors(lifecycle::stop(args, config)),
         Command::Restart(args) => with_actors(lifecycle::restart(args, config)),
+        Command::Volume(command) => with_actors(volume::run(command, config)),
+        Command::Provider => with_actors(provider::run(config)),
+        Command::Providers(args) => with_actors(provider::list(args, config)),
         Command::Vault(command) => with_actors(vault::run(command, config)),
     }
 }

@@ -16,6 +16,7 @@ mod providers;
 mod quantity;
 mod review;
 mod secrets;
+mod served;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -35,6 +36,7 @@ use self::locate::Location;
 pub(crate) use self::locate::{FILE_NAME, Search, chosen, locate};
 pub(crate) use self::nearest::nearest;
 use self::node::{Node, Table};
+pub(crate) use self::served::{ProviderConfig, Tls};
 use self::source::Source;
 use crate::logging::{Format, LogConfig};
 
@@ -44,6 +46,7 @@ const KEYS: &[&str] = &[
     "log",
     "vault",
     "supervisor",
+    "provider",
     "providers",
     "tools",
     "templates",
@@ -58,6 +61,7 @@ pub(crate) struct Loaded {
     /// The file's absolute path.
     pub(crate) path: PathBuf,
     pub(crate) daemon: Config,
+    pub(crate) provider: Option<ProviderConfig>,
     pub(crate) log: LogConfig,
 }
 
@@ -119,7 +123,8 @@ fn whole(root: &Table, location: &Location) -> Checked<Loaded> {
         tools,
     };
     providers::place_all(root, &mut daemon)?;
-    Ok(Loaded { path: location.file.clone(), daemon, log: log(root.table("log")?)? })
+    let provider = root.read("provider", |node| served::read(node, location))?;
+    Ok(Loaded { path: location.file.clone(), daemon, provider, log: log(root.table("log")?)? })
 }
 
 fn state_paths(root: &Table, location: &Location) -> Checked<StatePaths> {

@@ -1,11 +1,12 @@
 //! A daemon and its embedded provider in one process, joined by in-memory links.
 
 mod pulls;
+mod standalone;
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
-use std::{fs, future};
+use std::{fs, future, io};
 
 use anyhow::{Context, Result};
 use futures_util::FutureExt;
@@ -17,7 +18,8 @@ use purser_wire::Link;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::info;
 
-use crate::config::{self, Loaded};
+pub(crate) use self::standalone::provide;
+use crate::config::{self, Loaded, ProviderConfig};
 use crate::logging;
 
 const PROXY: &[u8] = include_bytes!(env!("PURSER_PROXY"));
@@ -41,28 +43,36 @@ struct Signals {
     hangup: Signal,
 }
 
-impl Orchestrator {
-    /// Logs go to the journal and, with `console`, to standard error.
-    pub(crate) async fn start(
-        Loaded { path, daemon: config, log }: Loaded,
-        console: bool,
-    ) -> Result<Self> {
-        let signals = Signals {
+impl Signals {
+    fn new() -> io::Result<Self> {
+        Ok(Self {
             interrupt: signal(SignalKind::interrupt())?,
             terminate: signal(SignalKind::terminate())?,
             hangup: signal(SignalKind::hangup())?,
-        };
+        })
+    }
+
+    /// Names the signal that ends the process.
+    async fn until_stop(&mut self, on_hangup: impl Fn()) -> &'static str {
+        loop {
+            tokio::select! {
+                _ = self.interrupt.recv() => return "SIGINT",
+                _ = self.terminate.recv() => return "SIGTERM",
+                _ = self.hangup.recv() => on_hangup(),
+            }
+        }
+    }
+}
+
+impl Orchestrator {
+    /// Logs go to the journal and, with `console`, to standard error.
+    pub(crate) async fn start(loaded: Loaded, console: bool) -> Result<Self> {
+        let signals = Signals::new()?;
         // The lock comes first: all that follows assumes that the folder is ours.
-        let state = open_state(&config).await?;
-        let logging = logging::start(&log, &config.state_dir, console)?;
-        ensure_delegated_cgroup();
-        let runtime = Embedded::new(Settings {
-            state_dir: config.state_dir.clone(),
-            proxy: PROXY,
-            hidden: vec![config.vault_key_file.clone()],
-            read_only: vec![path.clone()],
-        })?;
-        let provider = Provider::new(&config.state_dir, Rc::new(runtime))?;
+        let state = open_state(&loaded.daemon).await?;
+        let logging = logging::start(&loaded.log, &loaded.daemon.state_dir, console)?;
+        let provider = start_provider(&loaded)?;
+        let Loaded { path, daemon: config, .. } = loaded;
         let wiring = Wiring {
             provider: dial(provider.clone()),
             pulls: pulls::observer(),
@@ -78,18 +88,12 @@ impl Orchestrator {
 
     /// Reloads at each SIGHUP, and returns at SIGINT or SIGTERM.
     pub(crate) async fn until_signalled(&mut self) {
-        let Signals { interrupt, terminate, hangup } = &mut self.signals;
-        let signal = loop {
-            tokio::select! {
-                _ = interrupt.recv() => break "SIGINT",
-                _ = terminate.recv() => break "SIGTERM",
-                _ = hangup.recv() => {
-                    let daemon = self.daemon.clone();
-                    // The daemon logs the outcome.
-                    actix::spawn(async move { daemon.reload().await.ok() });
-                }
-            }
+        let reload = || {
+            let daemon = self.daemon.clone();
+            // The daemon logs the outcome.
+            actix::spawn(async move { daemon.reload().await.ok() });
         };
+        let signal = self.signals.until_stop(reload).await;
         info!(actor = "daemon", "shutting down on {signal}");
     }
 
@@ -101,6 +105,19 @@ impl Orchestrator {
         info!(actor = "daemon", "stopped");
         Ok(stopped?)
     }
+}
+
+/// The caller holds the state folder's lock.
+fn start_provider(Loaded { path, daemon: config, provider, .. }: &Loaded) -> Result<Provider> {
+    let served = provider.iter().flat_map(ProviderConfig::secret_files);
+    ensure_delegated_cgroup();
+    let runtime = Embedded::new(Settings {
+        state_dir: config.state_dir.clone(),
+        proxy: PROXY,
+        hidden: served.chain([config.vault_key_file.clone()]).collect(),
+        read_only: vec![path.clone()],
+    })?;
+    Ok(Provider::new(&config.state_dir, Rc::new(runtime))?)
 }
 
 async fn open_state(config: &Config) -> Result<State, StoreError> {

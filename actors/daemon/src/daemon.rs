@@ -168,6 +168,7 @@ impl Daemon {
     }
 
     async fn apply(&self, config: &Config) {
+        self.providers().configure(&config.providers);
         let mut left = self.0.agents.take();
         let mut settling = Vec::new();
         for plan in Plan::all(config).map(Arc::new) {
@@ -210,6 +211,10 @@ impl Daemon {
             }
         };
         Some(describe(&self.0.shared, &definition).await)
+    }
+
+    pub(crate) fn providers(&self) -> &Providers {
+        &self.0.shared.providers
     }
 
     pub(crate) fn agents(&self) -> Vec<Agent> {

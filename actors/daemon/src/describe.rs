@@ -17,12 +17,12 @@ pub(crate) async fn describe(
     let prepared = definition.prepare(shared, &Span::none(), drop).await;
     let (blueprint, provider) = prepared.map_err(|why| Failure::new("image", why))?;
     let blueprint = blueprint.without_program();
+    let images = shared.providers.image_relay(&blueprint);
     let read = async {
         let (scope, mut events) = provider.open(blueprint.request());
         let info = scope.open(Tags::run_client(Kind::Tool).request(Channel::Info, &[]));
-        if let Some(RunResponse::Error(error)) =
-            RunResponse::decode(Kind::Tool, &events.next_response().await?)
-        {
+        let first = images.next_response(Tags::run_provider(Kind::Tool), &mut events).await?;
+        if let Some(RunResponse::Error(error)) = RunResponse::decode(Kind::Tool, &first) {
             return Some(Err(Failure::decode(&error)));
         }
         match untag(&info.one().await.ok()?)? {

@@ -36,4 +36,4 @@ mod vault;
 pub use daemon::{Daemon, DaemonError, Reread, Wiring};
 pub use provider::{Dial, PullObserver};
 pub use state::State;
-pub use store::StoreError;
+pub use store::{FolderLock, StoreError};

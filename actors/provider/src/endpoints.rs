@@ -11,22 +11,28 @@ use purser_wire::payload::provider::{Capabilities, Capacity, Info, PROTOCOL_VERS
 use purser_wire::payload::{Failure, Kind, json, outcome, untag};
 use purser_wire::tags::provider::*;
 use purser_wire::{Events, Link, Request, Scope, Server};
+use tokio::sync::watch;
 
-use crate::Identity;
 use crate::container::{self, Refusal};
-use crate::images::{ImageError, Images};
+use crate::images::{ImageError, Shelves};
 use crate::running::RunningContainers;
 use crate::runtime::Runtime;
+use crate::{Identity, connect, volumes};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+
+/// How long a provider that is closing waits for its clients to read their last frames and leave.
+const FAREWELL: Duration = Duration::from_secs(1);
 
 /// Runs containers for its clients. Clones share everything, and stay on one actix arbiter.
 #[derive(Clone)]
 pub struct Provider {
     state_dir: Rc<PathBuf>,
     pub(crate) runtime: Rc<dyn Runtime>,
-    pub(crate) images: Images,
+    pub(crate) images: Shelves,
     pub(crate) running: RunningContainers,
+    /// Has a receiver for each link that is being served.
+    links: watch::Sender<()>,
 }
 
 impl Provider {
@@ -35,7 +41,8 @@ impl Provider {
         Ok(Self {
             state_dir: Rc::new(state_dir.to_owned()),
             runtime,
-            images: Images::open(&state_dir.join("images"))?,
+            images: Shelves::open(state_dir)?,
+            links: watch::Sender::default(),
             running: RunningContainers::default(),
         })
     }
@@ -43,8 +50,9 @@ impl Provider {
     /// Serves one connection in the background. Its end stops the containers that it started.
     pub fn serve(&self, link: Link, client: Identity) {
         let provider = self.clone();
-        let mut server = Server::start(link);
+        let (mut server, served) = (Server::start(link), self.links.subscribe());
         actix::spawn(async move {
+            let _served = served;
             while let Some(request) = server.next().await {
                 provider.answer(request, &client);
             }
@@ -59,6 +67,14 @@ impl Provider {
     /// Resolves when no container is left.
     pub async fn drained(&self) {
         self.running.drained().await;
+    }
+
+    /// Stops every container, each once its work is done or has had its time, and lets the clients
+    /// hear of it. With a run's finish they can free its locks at once.
+    pub async fn close(&self) {
+        self.running.close();
+        self.drained().await;
+        tokio::time::timeout(FAREWELL, self.links.closed()).await.ok();
     }
 
     /// A scope that is dropped here gets its finish.
@@ -89,6 +105,20 @@ impl Provider {
                     ));
                 }
             }
+            IMAGES_EXPORT => {
+                let (shelves, client) = (self.images.clone(), client.clone());
+                actix::spawn(async move {
+                    if let Ok(image) = serde_json::from_slice(&body)
+                        && let Ok(images) = shelves.of(&client).await
+                    {
+                        images.export(image, scope, events).await;
+                    }
+                });
+            }
+            TOOLS_LIST => connect::list(self, client, &scope),
+            TOOLS_CONNECT => connect::connect(self, client, &body, scope, events),
+            VOLUMES_LIST => drop(actix::spawn(volumes::list(self.clone(), client.clone(), scope))),
+            VOLUMES_DELETE => volumes::delete(self, client, &body, scope),
             _ => lacking(tag).into_iter().for_each(|answer| scope.respond(answer)),
         }
     }
@@ -129,7 +159,7 @@ fn lacking(endpoint: u8) -> Option<Bytes> {
 
 /// `images::resolve`. The work is dropped if the client leaves.
 async fn resolve(
-    images: Images,
+    shelves: Shelves,
     client: Identity,
     source: ImageSource,
     scope: Scope,
@@ -138,6 +168,10 @@ async fn resolve(
     if let Err(refusal) = Refusal::check_image_source(&client, &source) {
         return scope.respond(outcome::error(&refusal.into()));
     }
+    let images = match shelves.of(&client).await {
+        Ok(images) => images,
+        Err(failure) => return scope.respond(outcome::error(&failure)),
+    };
     let progress = images.progress(&source);
     let report = async {
         let (mut done, mut total) = (0, 0);

@@ -1,34 +1,57 @@
 //! Who is on the other end of a link.
 
+use std::fmt;
 use std::rc::Rc;
 
 /// A client of the provider. It owns containers and named volumes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Identity(Option<Rc<str>>);
+pub struct Identity {
+    name: Option<Rc<str>>,
+    may_run_host_image: bool,
+}
 
 impl Identity {
     /// The daemon in this process. It may name host paths and local image sources.
     pub fn embedded() -> Self {
-        Self(None)
+        Self { name: None, may_run_host_image: true }
     }
 
     /// A daemon elsewhere. Nothing of this host is opened at its word.
     pub fn remote(name: impl AsRef<str>) -> Self {
-        Self(Some(name.as_ref().into()))
+        Self { name: Some(name.as_ref().into()), may_run_host_image: false }
+    }
+
+    /// Says whether its containers may have the `host` image, which shows them this host's `/usr`.
+    pub fn with_host_image(self, is_allowed: bool) -> Self {
+        Self { may_run_host_image: is_allowed, ..self }
+    }
+
+    pub(crate) fn may_run_host_image(&self) -> bool {
+        self.may_run_host_image
+    }
+
+    pub(crate) fn is_embedded(&self) -> bool {
+        self.name.is_none()
     }
 
     pub(crate) fn may_name_host_paths(&self) -> bool {
-        self.0.is_none()
+        self.is_embedded()
     }
 
     /// A file name that no other identity has.
     pub(crate) fn file_name(&self) -> String {
-        let Some(name) = &self.0 else { return "embedded".to_owned() };
+        let Some(name) = &self.name else { return "embedded".to_owned() };
         let escaped = name.bytes().map(|byte| match byte {
             b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'-' | b'_' => char::from(byte).to_string(),
             _ => format!("%{byte:02x}"),
         });
         format!("remote-{}", escaped.collect::<String>())
+    }
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name.as_deref().unwrap_or("the embedded daemon"))
     }
 }
 

@@ -4,12 +4,15 @@
 //! actor, which gets its image from the store in [`images`] and its container from a
 //! [`Runtime`](runtime::Runtime).
 
+mod connect;
 mod container;
 mod endpoints;
 mod identity;
 pub mod images;
+pub mod listener;
 mod running;
 pub mod runtime;
+mod volumes;
 
 pub use self::endpoints::Provider;
 pub use self::identity::Identity;

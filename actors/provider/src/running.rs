@@ -2,10 +2,16 @@
 
 use std::collections::HashMap;
 
+use purser_wire::Scope;
+use purser_wire::payload::inventory::ListedTool;
+use purser_wire::payload::run::RunRequest;
+use purser_wire::payload::sandbox::VolumeSource;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use crate::Identity;
+use crate::connect::Connectable;
 
 /// Bytes that are promised to containers.
 #[derive(Clone, Copy, Default)]
@@ -17,18 +23,49 @@ pub(crate) struct Reserved {
 struct Entry {
     owner: Identity,
     reserved: Reserved,
+    volumes: Vec<VolumeSource>,
+    /// A tool has it once its id is sent.
+    connectable: Option<Connectable>,
 }
 
 /// Every container, from its accepted request until its last process is gone.
 #[derive(Clone, Default)]
-pub(crate) struct RunningContainers(watch::Sender<HashMap<String, Entry>>);
+pub(crate) struct RunningContainers(watch::Sender<HashMap<String, Entry>>, CancellationToken);
 
 impl RunningContainers {
     /// Mints an id and enters a container under it.
-    pub(crate) fn enter(&self, owner: Identity, reserved: Reserved) -> Place {
+    pub(crate) fn enter(&self, owner: Identity, request: &RunRequest) -> Place {
         let id = Uuid::new_v4().to_string();
-        self.0.send_modify(|entries| drop(entries.insert(id.clone(), Entry { owner, reserved })));
-        Place { id, among: self.clone() }
+        let RunRequest { memory, disk, template, sandbox, .. } = request;
+        let entry = Entry {
+            owner,
+            reserved: Reserved { memory: *memory, disk: *disk },
+            volumes: sandbox.volumes.iter().map(|volume| volume.source.clone()).collect(),
+            connectable: None,
+        };
+        self.0.send_modify(|entries| drop(entries.insert(id.clone(), entry)));
+        let listing =
+            ListedTool { id: id.clone(), template: template.clone(), name: sandbox.name.clone() };
+        Place { id, listing, alive: watch::Sender::default(), among: self.clone() }
+    }
+
+    pub(crate) fn connectable(&self, owner: &Identity) -> Vec<Connectable> {
+        let entries = self.0.borrow();
+        let owned = entries.values().filter(|entry| entry.owner == *owner);
+        owned.filter_map(|entry| entry.connectable.clone()).collect()
+    }
+
+    pub(crate) fn uses_volume(&self, owner: &Identity, name: &str) -> bool {
+        let volume = VolumeSource::Named(name.to_owned());
+        self.0
+            .borrow()
+            .values()
+            .any(|entry| entry.owner == *owner && entry.volumes.contains(&volume))
+    }
+
+    /// Tells every container, present or to come, that the provider is shutting down.
+    pub(crate) fn close(&self) {
+        self.1.cancel();
     }
 
     pub(crate) fn contains(&self, owner: &Identity, id: &str) -> bool {
@@ -50,10 +87,25 @@ impl RunningContainers {
 /// One container's place among them, which it leaves when this is dropped.
 pub(crate) struct Place {
     id: String,
+    listing: ListedTool,
+    alive: watch::Sender<()>,
     among: RunningContainers,
 }
 
 impl Place {
+    /// Lets a tool be listed and connected to.
+    pub(crate) fn publish(&self, begin: Scope) {
+        let connectable = Connectable::new(self.listing.clone(), begin, self.alive.subscribe());
+        self.among.0.send_modify(|entries| {
+            entries.entry(self.id.clone()).and_modify(|it| it.connectable = Some(connectable));
+        });
+    }
+
+    /// Resolves when the provider shuts down.
+    pub(crate) fn closing(&self) -> impl Future<Output = ()> + use<> {
+        self.among.1.clone().cancelled_owned()
+    }
+
     pub(crate) fn id(&self) -> &str {
         &self.id
     }

@@ -18,7 +18,9 @@ pub mod tags;
 
 pub use connection::{Client, Request, Server};
 pub use frame::{Frame, FrameType, MAX_MESSAGE, MAX_PAYLOAD};
-pub use link::{AuthorizationError, Link, websocket_config};
+pub use link::{
+    AuthorizationError, LOST_LINK_SILENCE, Link, MAX_CREDENTIAL, trim_credential, websocket_config,
+};
 pub use scope::{
     ChannelId, Event, Events, Incoming, IncomingId, MAX_CHANNELS, Replies, Responder, Scope,
     Signal, Unanswered,

@@ -19,8 +19,19 @@ pub mod provider {
     pub const INFO: u8 = 20;
     /// `capacity`.
     pub const CAPACITY: u8 = 21;
+    /// Extension: `containers::tools::list`. See [`crate::payload::inventory::ListedTool`].
+    pub const TOOLS_LIST: u8 = 128;
+    /// Extension: `containers::tools::connect`. See [`crate::payload::inventory::Connect`].
+    pub const TOOLS_CONNECT: u8 = 129;
     /// Extension: gets an image and names its digest. See [`crate::payload::image::Resolve`].
     pub const IMAGES_RESOLVE: u8 = 130;
+    /// Extension: `named_volumes::list`. See [`crate::payload::inventory::ListedVolume`].
+    pub const VOLUMES_LIST: u8 = 131;
+    /// Extension: `named_volumes::delete`. See [`crate::payload::inventory::DeleteVolume`].
+    pub const VOLUMES_DELETE: u8 = 132;
+    /// Extension: `images::export`. The request is an [`Image`](crate::payload::image::Image), and
+    /// the scope answers [`Tags::export`](super::Tags::export) about that image alone.
+    pub const IMAGES_EXPORT: u8 = 133;
 }
 
 /// Tags of the requests that open a scope on a proxy.
@@ -160,6 +171,17 @@ impl Tags {
             ],
         };
         Self { protocol, extensions: &[Unserved, Unserved, Checkpoint] }
+    }
+
+    /// What the client opens on a connect. Its stop ends the connect, and not the container.
+    pub fn connect() -> Self {
+        let protocol = &[Stop, LIST_TOOLS, LIST_RESOURCES, CALL_TOOL, READ_RESOURCE, Notifications];
+        Self { protocol, extensions: &[] }
+    }
+
+    /// What the client opens on an export: the three channels with which a provider's list on a run starts.
+    pub fn export() -> Self {
+        Self { protocol: &[OciManifest, OciBlob, OciHas], extensions: &[] }
     }
 
     /// What the provider opens on a begin.

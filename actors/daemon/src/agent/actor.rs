@@ -182,6 +182,7 @@ impl AgentActor {
         let deployment = self.deployment.clone();
         let Deployment { shared, plan, toolbox, .. } = &self.deployment;
         let spec = RunSpec {
+            images: shared.providers.image_relay(&blueprint),
             blueprint,
             temperament: Temperament {
                 kind: Kind::Agent,

@@ -6,7 +6,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::{AccountRow, AgentRow, Edited, KeyListing, TemplateRow, ToolRow, Version};
+use super::{
+    AccountRow, AgentRow, Edited, KeyListing, ProviderRow, TemplateRow, ToolRow, Version, VolumeRow,
+};
 use crate::config::VaultKey;
 use crate::journal::Record;
 
@@ -139,6 +141,23 @@ methods! {
 
     /// Reads the config file again and applies it. No response.
     "daemon.reload": Reload {} -> ();
+
+    /// Dials every provider. One response for each, the embedded one first.
+    "providers_outgoing.list": ProvidersList {} -> ProviderRow;
+
+    /// One response for each named volume.
+    "volumes.list": VolumesList {
+        /// Ask only this provider.
+        provider: Option<String>,
+    } -> VolumeRow;
+
+    /// Deletes a named volume that no container has. No response.
+    "volumes.delete": VolumesDelete {
+        /// The volume.
+        name: String,
+        /// The provider that keeps it; by default the embedded one.
+        provider: Option<String>,
+    } -> ();
 
     /// Stores a value. One response.
     "vault.insert": VaultInsert {

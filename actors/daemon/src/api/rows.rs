@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use purser_wire::payload::inventory::ListedVolume;
+use purser_wire::payload::provider::Capacity;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{AgentName, Grant, ServiceScope};
@@ -96,4 +98,29 @@ pub struct AccountRow {
     pub permissions: Vec<Grant>,
     /// The agents that `self` reaches.
     pub agents: Vec<AgentName>,
+}
+
+/// One provider.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProviderRow {
+    /// Its name in the config, or `embedded`.
+    pub name: String,
+    /// Where a remote one listens.
+    pub url: Option<String>,
+    /// It has just answered, and so took the token.
+    pub reachable: bool,
+    /// What it said that it has room for.
+    pub capacity: Option<Capacity>,
+    /// Why it is not reachable.
+    pub error: Option<String>,
+}
+
+/// One named volume.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VolumeRow {
+    /// The provider that keeps it.
+    pub provider: String,
+    /// What that provider says of it.
+    #[serde(flatten)]
+    pub volume: ListedVolume,
 }

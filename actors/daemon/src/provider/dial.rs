@@ -24,11 +24,11 @@ pub(super) async fn dial(remote: &RemoteProvider, token: &SecretString) -> io::R
         let tls = tokio::task::spawn_blocking(move || tls::connector(ca_file.as_deref())).await??;
         let name = ServerName::try_from(url.host().to_owned()).map_err(io::Error::other)?;
         let socket = tls.connect(name, socket).await.map_err(with_remedy)?;
-        Link::dial_websocket(&url.to_string(), socket).await?
+        Link::dial_remote(&url.to_string(), socket, token).await?
     } else {
-        Link::dial_websocket(&url.to_string(), socket).await?
+        Link::dial_remote(&url.to_string(), socket, token).await?
     };
-    Ok(link.authorize(token).await?.metered())
+    Ok(link.metered())
 }
 
 fn with_remedy(error: io::Error) -> io::Error {

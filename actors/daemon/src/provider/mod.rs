@@ -2,17 +2,23 @@
 
 mod dial;
 mod images;
+mod inventory;
+mod relay;
 mod tls;
 
+use std::cell::RefCell;
 use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
 use purser_wire::payload::provider::Info;
 use purser_wire::payload::{Failure, tagged};
-use purser_wire::{Client, Link, tags};
+use purser_wire::{Client, Link, tags, trim_credential};
 
 pub use self::images::PullObserver;
+pub(crate) use self::relay::ImageRelay;
 use crate::config::{Placement, ProviderName, RemoteProvider, VaultKey};
 use crate::vault::Vault;
 
@@ -26,7 +32,9 @@ pub type Dial = Box<dyn Fn() -> LocalBoxFuture<'static, io::Result<Link>>>;
 pub(crate) enum ProviderError {
     #[error("provider {0} cannot be reached: {1}")]
     Unreachable(String, String),
-    #[error("provider {0} has no token in vault key `{1}`; store one with `purser vault set {1}`")]
+    #[error(
+        "provider {0} needs exactly one token in vault key `{1}`; store it with `purser vault set {1}`"
+    )]
     NoToken(ProviderName, VaultKey),
     #[error(
         "provider {0} turned the token away; store the one from its `tokens` with `purser vault set {1}`"
@@ -52,14 +60,25 @@ impl ProviderError {
 }
 
 pub(crate) struct Providers {
-    embedded: Dial,
+    embedded: Rc<Dial>,
+    remote: RefCell<Vec<Arc<RemoteProvider>>>,
     observer: PullObserver,
     vault: Vault,
 }
 
 impl Providers {
     pub(crate) fn new(embedded: Dial, observer: PullObserver, vault: Vault) -> Self {
-        Self { embedded, observer, vault }
+        Self { embedded: embedded.into(), remote: RefCell::default(), observer, vault }
+    }
+
+    pub(crate) fn configure(&self, remote: &[Arc<RemoteProvider>]) {
+        self.remote.replace(remote.to_vec());
+    }
+
+    /// The embedded provider, then those of the config.
+    pub(crate) fn all(&self) -> Vec<Placement> {
+        let remote = self.remote.borrow().clone().into_iter().map(Placement::Remote);
+        [Placement::Embedded].into_iter().chain(remote).collect()
     }
 
     /// A connection of its own for one run, so that back-pressure on it reaches no other.
@@ -81,7 +100,7 @@ impl Providers {
         let RemoteProvider { name, url, token_key, .. } = remote;
         let token = self.vault.get(token_key.clone(), None, None).await.ok();
         let token = token
-            .map(|token| token.expose_text().trim_matches(is_padding).into())
+            .map(|token| trim_credential(&token.expose_text()).into())
             .ok_or_else(|| ProviderError::NoToken(name.clone(), token_key.clone()))?;
         let link = dial::dial(remote, &token).await.map_err(|error| {
             ProviderError::Unreachable(name.to_string(), format!("{url}: {error}"))
@@ -97,9 +116,4 @@ impl Providers {
         let enforces = serde_json::from_slice(&info).is_ok_and(|it: Info| it.capabilities.sandbox);
         enforces.then_some(client).ok_or_else(|| ProviderError::NoSandbox(name.clone()))
     }
-}
-
-/// What an editor leaves around a token in a file.
-fn is_padding(c: char) -> bool {
-    c.is_whitespace() || c == '\u{feff}'
 }

@@ -20,6 +20,7 @@ use super::{RunSpec, RunStatus};
 use crate::deadline::Deadline;
 use crate::fault::{Cause, Fault, StopReason};
 use crate::grants::Grants;
+use crate::provider::ImageRelay;
 use crate::vault::Vault;
 
 /// A call that nobody waits for any more runs on this long if it holds a rotating value. Cut short,
@@ -57,6 +58,7 @@ pub(super) struct RunActor {
     pub(super) scope: Scope,
     pub(super) activity: Activity,
     pub(super) start: Start,
+    pub(super) images: ImageRelay,
     pub(super) secrets: Secrets,
     pub(super) channels: HashMap<ChannelId, Purpose>,
     pub(super) jobs: BTreeMap<JobId, Job>,
@@ -88,6 +90,7 @@ impl RunActor {
                 scope,
                 activity: Activity::new(spec.temperament),
                 start: Start::new(spec.blueprint.start_timeout, spec.deploy),
+                images: spec.images,
                 secrets: Secrets::new(vault, spec.holder, spec.grants),
                 channels: HashMap::new(),
                 jobs: BTreeMap::new(),

@@ -83,6 +83,12 @@ impl RunActor {
     fn opened(&mut self, Incoming { request, responder }: Incoming, ctx: &mut Context<Self>) {
         match (Tags::run_provider(self.kind).split(&request), &self.tools) {
             (Some((Channel::Registration, body)), _) => self.register(&body, responder, ctx),
+            (
+                Some((channel @ (Channel::OciHas | Channel::OciManifest | Channel::OciBlob), body)),
+                _,
+            ) => {
+                self.images.answer(channel, &body, responder);
+            }
             (Some((Channel::Checkpoint, values)), _) => self.write_back(&values),
             (
                 Some((channel @ (Channel::Exchange(_) | Channel::Notifications), body)),

@@ -30,6 +30,7 @@ pub(crate) use self::job::{Outcome, Pending, Work};
 use crate::blueprint::Blueprint;
 use crate::fault::Fault;
 use crate::grants::Grants;
+use crate::provider::ImageRelay;
 use crate::vault::{Holder, Vault};
 
 /// How long work in flight may go on once a container is to be replaced or the daemon to exit.
@@ -40,6 +41,7 @@ pub(crate) type Deploy =
     Box<dyn FnOnce(Option<Box<RawValue>>) -> LocalBoxFuture<'static, Result<(), Fault>>>;
 
 pub(crate) struct RunSpec {
+    pub(crate) images: ImageRelay,
     pub(crate) blueprint: Blueprint,
     pub(crate) temperament: Temperament,
     pub(crate) holder: Holder,

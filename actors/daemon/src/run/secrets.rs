@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use actix::prelude::*;
 use bytes::Bytes;
+use purser_wire::LOST_LINK_SILENCE;
 use purser_wire::payload::json;
 use purser_wire::payload::secret::{Declaration, Mode, decode_values};
 use purser_wire::tags::Channel;
@@ -16,9 +17,9 @@ use crate::fault::{Cause, Fault};
 use crate::grants::{Grants, Ungranted};
 use crate::vault::{Holder, Lease, LeaseEvent, Notice, Vault};
 
-/// How long locks outlast a link that ended without a finish. It must be longer than a provider
-/// takes to notice the same loss and stop the container.
-const LOST_LINK_GRACE: Duration = Duration::from_secs(30);
+/// How long locks outlast a link that ended without a finish. A provider may take one silence more
+/// to notice the same loss, and has as long again to stop the container.
+const LOST_LINK_GRACE: Duration = LOST_LINK_SILENCE.saturating_mul(2);
 
 pub(super) struct Secrets {
     vault: Vault,

@@ -7,10 +7,11 @@ use std::path::Path;
 use super::StoreError;
 
 /// Held for as long as the store is open. The kernel drops it when its process dies.
-pub(super) struct FolderLock(#[expect(dead_code, reason = "released by its drop")] File);
+pub struct FolderLock(#[expect(dead_code, reason = "released by its drop")] File);
 
 impl FolderLock {
-    pub(super) fn take(folder: &Path) -> Result<Self, StoreError> {
+    /// Makes the folder if it is missing, and locks it.
+    pub fn take(folder: &Path) -> Result<Self, StoreError> {
         if !folder.exists() {
             let make = DirBuilder::new().recursive(true).mode(0o700).create(folder);
             // The default folder sits beside the config, which is often in a repository.

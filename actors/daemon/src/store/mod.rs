@@ -15,7 +15,7 @@ use rusqlite::Connection;
 use tokio::sync::oneshot;
 
 use self::cipher::Cipher;
-use self::folder::FolderLock;
+pub use self::folder::FolderLock;
 pub use self::secrets::{Origin, Version};
 pub(crate) use self::secrets::{SecretWrite, StoredValue};
 

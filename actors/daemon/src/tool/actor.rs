@@ -192,6 +192,7 @@ impl ToolActor {
         let assignment = self.status.borrow().assignment.clone();
         let (template, start_timeout) = (blueprint.template.id(), blueprint.start_timeout);
         let spec = RunSpec {
+            images: self.shared.providers.image_relay(&blueprint),
             blueprint,
             temperament: Temperament {
                 kind: Kind::Tool,

@@ -13,6 +13,7 @@ use purser_wire::tags::{Channel, Tags};
 use purser_wire::{ChannelId, Client, Event, Events, Incoming, Responder, Scope, Signal};
 use tracing::Span;
 
+use super::closing;
 use super::lifecycle::{Action, Input, Lifecycle, Question};
 use super::relay::{Held, Relay, metered_like};
 use super::status::StatusChannels;
@@ -74,6 +75,8 @@ impl Container {
                 Ok(started) => this.begin(started, begin, ctx),
                 Err(failure) => this.advance(Input::StartFailed(failure), ctx),
             }));
+            let closing = fut::wrap_future(place.closing());
+            ctx.spawn(closing.map(|(), this: &mut Self, ctx| this.advance(Input::Closing, ctx)));
             Self {
                 kind,
                 lifecycle: Lifecycle::new(kind, place.id().to_owned()),
@@ -122,12 +125,22 @@ impl Container {
             (Action::Release, Some(proxy)) => {
                 self.held.release(&mut proxy.relay, |channel| self.lifecycle.admits(channel));
             }
+            (Action::Publish, Some(proxy)) => self.place.publish(proxy.relay.scope()),
+            (Action::Drain, Some(proxy)) => {
+                let drained = closing::drain(self.kind, proxy.relay.scope(), self.run.clone());
+                ctx.spawn(
+                    drained.into_actor(self).map(|(), this, ctx| this.advance(Input::Stop, ctx)),
+                );
+            }
             (Action::StartGrace, _) => {
                 ctx.run_later(GRACE, |this, ctx| this.advance(Input::GraceOver, ctx));
             }
             (Action::Kill, Some(proxy)) => proxy.handle.kill(),
             (Action::Finish(exit), _) => self.finish(exit, ctx),
-            (Action::Ask(..) | Action::Release | Action::Kill, None) => {}
+            (
+                Action::Ask(..) | Action::Release | Action::Kill | Action::Publish | Action::Drain,
+                None,
+            ) => {}
         }
     }
 

@@ -35,6 +35,10 @@ pub(crate) enum Refusal {
     HostPath(PathBuf),
     #[error("a remote provider does not open `{0}` on its host; use an image from a registry")]
     LocalImage(ImageSource),
+    #[error(
+        "a remote provider does not show containers its own /usr; use another image, or set `allow_host_image = true` in its [provider] table"
+    )]
+    HostImage,
     #[error("the `{0}` ceiling must be above zero")]
     Zero(Ceiling),
     #[error("this provider cannot make FUSE mounts; use a volume")]
@@ -43,17 +47,19 @@ pub(crate) enum Refusal {
 
 impl From<Refusal> for Failure {
     fn from(refusal: Refusal) -> Self {
-        let denied = matches!(refusal, Refusal::HostPath(_) | Refusal::LocalImage(_));
+        let denied =
+            matches!(refusal, Refusal::HostPath(_) | Refusal::LocalImage(_) | Refusal::HostImage);
         Self::new(if denied { "denied" } else { "request" }, refusal)
     }
 }
 
 impl Refusal {
     pub(crate) fn check_image_source(client: &Identity, source: &ImageSource) -> Result<(), Self> {
-        if matches!(source, ImageSource::Registry(_)) || client.may_name_host_paths() {
-            Ok(())
-        } else {
-            Err(Self::LocalImage(source.clone()))
+        match source {
+            ImageSource::Host if !client.may_run_host_image() => Err(Self::HostImage),
+            ImageSource::Host | ImageSource::Registry(_) => Ok(()),
+            _ if client.may_name_host_paths() => Ok(()),
+            _ => Err(Self::LocalImage(source.clone())),
         }
     }
 
@@ -104,13 +110,16 @@ fn check_mount_points(request: &RunRequest) -> Result<(), Refusal> {
     repeated.map_or(Ok(()), |mount| Err(Refusal::RepeatedId(mount.id.clone())))
 }
 
+pub(crate) fn is_volume_name(name: &str) -> bool {
+    name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.@-".contains(c))
+}
+
 fn check_volume_source(client: &Identity, source: &VolumeSource) -> Result<(), Refusal> {
-    let is_name = |name: &str| {
-        name.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.@-".contains(c))
-    };
     match source {
-        VolumeSource::Named(name) if !is_name(name) => Err(Refusal::VolumeName(name.clone())),
+        VolumeSource::Named(name) if !is_volume_name(name) => {
+            Err(Refusal::VolumeName(name.clone()))
+        }
         VolumeSource::Host(path) if !client.may_name_host_paths() => {
             Err(Refusal::HostPath(path.clone()))
         }

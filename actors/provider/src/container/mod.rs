@@ -2,6 +2,7 @@
 
 mod actor;
 mod check;
+mod closing;
 mod lifecycle;
 mod relay;
 mod status;
@@ -10,12 +11,13 @@ use futures_util::FutureExt;
 use purser_wire::payload::begin::BeginRequest;
 use purser_wire::payload::run::{RunRequest, RunResponse};
 use purser_wire::payload::{Failure, Kind, json, tagged_json};
+use purser_wire::tags::Tags;
 use purser_wire::{Events, Scope, tags};
 use tracing::Instrument;
 
 use self::actor::{Container, Plan};
-pub(crate) use self::check::Refusal;
-use crate::running::Reserved;
+pub(crate) use self::check::{Refusal, is_volume_name};
+use crate::images::Supplier;
 use crate::runtime::ContainerSpec;
 use crate::{Identity, Provider};
 
@@ -36,8 +38,8 @@ pub(crate) fn run(
         return scope.respond(RunResponse::Error(json(&Failure::from(refusal))).encode(kind));
     }
 
+    let place = provider.running.enter(client.clone(), &request);
     let RunRequest { image, template, memory, disk, arguments, sandbox, .. } = request;
-    let place = provider.running.enter(client.clone(), Reserved { memory, disk });
     let name = sandbox.name.as_deref();
     let (begin_tag, agent, tool) = match kind {
         Kind::Agent => (tags::proxy::AGENTS_BEGIN, name, None),
@@ -46,8 +48,13 @@ pub(crate) fn run(
     let span = tracing::info_span!("container", actor = "container", agent, tool, run = place.id());
 
     let (provider, run, identity) = (provider.clone(), place.id().to_owned(), client.file_name());
+    // The embedded daemon's images are this provider's own.
+    let supplier = (!client.is_embedded())
+        .then(|| Supplier { run: scope.clone(), tags: Tags::run_provider(kind) });
+    let client = client.clone();
     let start = async move {
-        let (root, process) = provider.images.find(&image, sandbox.image.as_ref()).await?;
+        let images = provider.images.of(&client).await?;
+        let (root, process) = images.find(&image, sandbox.image.as_ref(), supplier).await?;
         let spec = ContainerSpec { run, identity, root, process, memory, disk, sandbox };
         provider.runtime.start(spec).await
     };

@@ -22,6 +22,10 @@ impl Relay {
         Self { onward, tags, responders: HashMap::new(), onward_ids: HashMap::new() }
     }
 
+    pub(super) fn scope(&self) -> Scope {
+        self.onward.clone()
+    }
+
     /// Opens a channel of the provider's own, whose answers are not relayed.
     pub(super) fn ask(&self, channel: Channel, body: &[u8]) -> ChannelId {
         self.onward.open_in_order(self.tags.request(channel, body))

@@ -5,10 +5,7 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use oci_client::manifest::{
-    IMAGE_CONFIG_MEDIA_TYPE, IMAGE_LAYER_GZIP_MEDIA_TYPE, IMAGE_LAYER_MEDIA_TYPE,
-    OCI_IMAGE_MEDIA_TYPE,
-};
+use oci_spec::image::MediaType;
 use purser_wire::payload::json;
 use serde::Deserialize;
 use serde_json::json;
@@ -105,21 +102,21 @@ impl Archive {
             Digest::verify(named, config.digest)?;
         }
 
-        let describe = |blob: &Blob, media_type: &str| json!({ "digest": blob.digest, "mediaType": media_type, "size": blob.size });
+        let describe = |blob: &Blob, media_type: MediaType| json!({ "digest": blob.digest, "mediaType": media_type, "size": blob.size });
         let layers = saved.layers.iter().map(|name| {
             let layer = self.file(name)?;
             let compression = Compression::of_file(&layer.path);
             let media_type = match compression.map_err(ImageError::storing(&layer.path))? {
-                Compression::None => IMAGE_LAYER_MEDIA_TYPE,
-                Compression::Gzip => IMAGE_LAYER_GZIP_MEDIA_TYPE,
-                Compression::Zstd => "application/vnd.oci.image.layer.v1.tar+zstd",
+                Compression::None => MediaType::ImageLayer,
+                Compression::Gzip => MediaType::ImageLayerGzip,
+                Compression::Zstd => MediaType::ImageLayerZstd,
             };
             Ok(describe(layer, media_type))
         });
         Ok(json(&json!({
-            "config": describe(config, IMAGE_CONFIG_MEDIA_TYPE),
+            "config": describe(config, MediaType::ImageConfig),
             "layers": layers.collect::<Result<Vec<_>, ImageError>>()?,
-            "mediaType": OCI_IMAGE_MEDIA_TYPE,
+            "mediaType": MediaType::ImageManifest,
             "schemaVersion": 2,
         })))
     }

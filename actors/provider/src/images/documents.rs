@@ -101,6 +101,8 @@ impl fmt::Display for Platform {
 /// A manifest if it has a `config`, and otherwise an index. Their media type is optional.
 #[derive(Deserialize)]
 pub(super) struct Manifest {
+    #[serde(rename = "mediaType")]
+    pub(super) media_type: Option<String>,
     pub(super) config: Option<Descriptor>,
     #[serde(default, deserialize_with = "nullable")]
     pub(super) layers: Vec<Descriptor>,

@@ -27,6 +27,10 @@ pub enum ImageError {
     Digest(String),
     #[error("this provider does not have it, and the request names no registry that does")]
     NotInStore,
+    #[error("the daemon did not send all of {0}")]
+    NotSupplied(String),
+    #[error("the daemon stopped sending it")]
+    Stalled,
 
     #[error("{0} has no such image; check the name and the tag")]
     NotFound(String),

@@ -16,7 +16,7 @@ use super::documents::{self, Configuration, Descriptor, Manifest};
 use super::job::Job;
 use super::limits::{MAX_BYTES, MAX_DOCUMENT, MAX_LAYERS};
 use super::readers::{Inspected, decompressed};
-use super::registry::Repository;
+use super::remote::Remote;
 use super::store::Blob;
 use super::unpack::{self, unpack};
 use crate::runtime::ImageProcess;
@@ -28,7 +28,7 @@ const MAX_NESTED_INDEXES: usize = 4;
 pub(super) enum Origin<'a> {
     /// Nowhere.
     Store,
-    Registry(&'a Repository),
+    Remote(Remote<'a>),
     Layout(&'a Path),
     Archive(&'a Archive),
 }
@@ -60,8 +60,8 @@ impl Job {
         let (digest, config, packed) = self.manifest_for_this_host(origin, digest).await?;
         documents::check_size(config.size)?;
         match origin {
-            Origin::Registry(repository) if !self.store.blob(config.digest).exists() => {
-                self.store.keep_blob(&repository.blob(&config, self).await?)?;
+            Origin::Remote(remote) if !self.store.blob(config.digest).exists() => {
+                self.store.keep_blob(&remote.blob(&config, self).await?)?;
             }
             _ => self.keep_local(origin, config.digest, config.size)?,
         }
@@ -82,8 +82,8 @@ impl Job {
         for _ in 0..=MAX_NESTED_INDEXES {
             let path = self.store.blob(digest);
             match origin {
-                Origin::Registry(repository) if !path.exists() => {
-                    self.store.keep_bytes(&repository.manifest(Some(digest)).await?)?;
+                Origin::Remote(remote) if !path.exists() => {
+                    self.store.keep_bytes(&remote.manifest(digest).await?)?;
                 }
                 _ => self.keep_local(origin, digest, MAX_DOCUMENT)?,
             }
@@ -111,7 +111,7 @@ impl Job {
                 digest.verify(blob.digest)?;
                 self.store.keep_blob(&blob)
             }
-            Origin::Store | Origin::Registry(_) => Err(ImageError::NotInStore),
+            Origin::Store | Origin::Remote(_) => Err(ImageError::NotInStore),
         }
     }
 
@@ -155,11 +155,11 @@ impl Job {
             let turn = self.store.turn(&layer.folder.to_string_lossy()).await;
             let missing = !layer.folder.exists();
             let download = match origin {
-                Origin::Registry(repository) if missing => {
+                Origin::Remote(remote) if missing => {
                     let _permit = downloads.acquire().await;
-                    Some(repository.blob(&layer.packed, self).await?)
+                    Some(remote.blob(&layer.packed, self).await?)
                 }
-                Origin::Registry(_) => None,
+                Origin::Remote(_) => None,
                 _ => {
                     self.keep_local(origin, layer.packed.digest, size)?;
                     self.progress.pass(size * u64::from(missing));

@@ -3,7 +3,12 @@
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use std::time::Duration;
+
 use bytesize::ByteSize;
+
+/// The longest that a registry or a client may send nothing.
+pub(super) const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// An index, a manifest or a configuration.
 pub(super) const MAX_DOCUMENT: u64 = 4 << 20;

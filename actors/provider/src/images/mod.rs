@@ -8,13 +8,17 @@ mod archive;
 mod digest;
 mod documents;
 mod error;
+mod export;
 mod install;
 mod job;
 mod limits;
 mod readers;
 mod registry;
+mod remote;
+mod shelves;
 mod sources;
 mod store;
+mod supplier;
 mod unpack;
 
 use std::path::Path;
@@ -26,10 +30,12 @@ use purser_wire::payload::image::{Image, ImageSource};
 use self::digest::Digest;
 pub use self::error::ImageError;
 use self::job::{Job, Keyed, Progress};
+pub(crate) use self::shelves::Shelves;
 use self::store::Store;
+pub(crate) use self::supplier::Supplier;
 use crate::runtime::{ImageProcess, Root};
 
-/// A provider's images.
+/// One identity's images.
 #[derive(Clone)]
 pub(crate) struct Images {
     store: Arc<Store>,
@@ -37,7 +43,7 @@ pub(crate) struct Images {
 }
 
 impl Images {
-    pub(crate) fn open(folder: &Path) -> Result<Self, ImageError> {
+    fn open(folder: &Path) -> Result<Self, ImageError> {
         Ok(Self { store: Arc::new(Store::open(folder)?), progress: Arc::default() })
     }
 
@@ -62,11 +68,13 @@ impl Images {
         resolved.map_err(|error| error.about(source))
     }
 
-    /// The image of a run request: where `source` says, else in the store, else in a registry.
+    /// The image of a run request: where `source` says, else in the store, else in a registry, else
+    /// with the client.
     pub(crate) async fn find(
         &self,
         image: &Image,
         source: Option<&ImageSource>,
+        client: Option<Supplier>,
     ) -> Result<(Root, ImageProcess), Failure> {
         if let Some(source) = source
             && let Some(root) = in_place(source).await.map_err(|error| error.about(source))?
@@ -74,8 +82,9 @@ impl Images {
             return Ok((root, ImageProcess::default()));
         }
         let wanted = image.clone();
-        let found =
-            Job::run(self.store.clone(), Arc::default(), async move |job| job.find(&wanted).await);
+        let found = Job::run(self.store.clone(), Arc::default(), async move |job| {
+            job.find(&wanted, client.as_ref()).await
+        });
         let installed = found.await.map_err(|error| error.about(&image.digest.escape_debug()))?;
         Ok((Root::Layers(installed.layers), installed.process))
     }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use oci_client::Reference;
+use oci_spec::distribution::Reference;
 use purser_wire::payload::image::{self, Image, ImageSource};
 
 use super::ImageError;
@@ -14,6 +14,8 @@ use super::documents::{self, Manifest};
 use super::install::{Installed, Origin};
 use super::job::Job;
 use super::registry::{Repository, parse_reference};
+use super::remote::Remote;
+use super::supplier::Supplier;
 
 /// A tag is read once, so its pin has no stamp that could change.
 const FOR_EVER: &str = "";
@@ -48,7 +50,11 @@ impl Job {
         Ok(Image { digest: digest.to_string(), references })
     }
 
-    pub(super) async fn find(&self, image: &Image) -> Result<Installed, ImageError> {
+    pub(super) async fn find(
+        &self,
+        image: &Image,
+        client: Option<&Supplier>,
+    ) -> Result<Installed, ImageError> {
         let digest: Digest = image.digest.parse()?;
         if let Some(installed) = self.stored(Some(digest)).await? {
             return Ok(installed);
@@ -63,7 +69,12 @@ impl Job {
                 break;
             }
         }
-        pulled
+        match client {
+            Some(client) if pulled.is_err() && client.has(image).await? => {
+                self.install(&Origin::Remote(Remote::Client(client)), digest).await
+            }
+            _ => pulled,
+        }
     }
 
     /// The image, if the store has all of it.
@@ -83,12 +94,13 @@ impl Job {
         if let Some(installed) = self.stored(known).await? {
             return Ok(installed);
         }
-        let repository = Repository::connect(reference).await?;
+        let repository = Repository::new(reference)?;
         let digest = match known {
             Some(digest) => digest,
             None => self.store.keep_bytes(&repository.manifest(None).await?)?,
         };
-        let installed = self.install(&Origin::Registry(&repository), digest).await?;
+        let installed =
+            self.install(&Origin::Remote(Remote::Registry(&repository)), digest).await?;
         if known.is_none() {
             self.store.pin(&name, FOR_EVER, installed.digest)?;
         }

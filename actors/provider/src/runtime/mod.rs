@@ -2,6 +2,8 @@
 
 pub mod embedded;
 
+use std::future::ready;
+use std::io;
 use std::path::PathBuf;
 
 use futures_util::future::LocalBoxFuture;
@@ -15,6 +17,21 @@ use serde::{Deserialize, Serialize};
 pub trait Runtime {
     /// Starts one. Dropping the future, at any point, leaves nothing behind.
     fn start(&self, spec: ContainerSpec) -> LocalBoxFuture<'static, Result<Started, Failure>>;
+
+    /// The name of each volume that it keeps for an identity, and the bytes that it takes.
+    fn volumes(&self, _identity: &str) -> LocalBoxFuture<'static, io::Result<Vec<(String, u64)>>> {
+        Box::pin(ready(Ok(Vec::new())))
+    }
+
+    /// Deletes a volume that no container has. A container that is started after this call, even
+    /// before its future is done, gets a new volume of that name. Both names are safe as file names.
+    fn delete_volume(
+        &self,
+        _identity: &str,
+        _name: &str,
+    ) -> LocalBoxFuture<'static, io::Result<()>> {
+        Box::pin(ready(Err(io::ErrorKind::NotFound.into())))
+    }
 }
 
 /// One container to start. Its mount paths are already checked not to be the root or to collide.

@@ -13,6 +13,9 @@ const DIRECT: u8 = 0;
 /// Why a dialer was turned away.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum AuthorizationError {
+    /// The handshake failed, or was a browser's.
+    #[error("the handshake failed: {0}")]
+    Handshake(String),
     /// The link ended before its first frame.
     #[error("the peer left before it sent a credential")]
     Closed,
@@ -37,14 +40,21 @@ impl Link {
         mut self,
         identify: impl FnOnce(&SecretString) -> Option<Identity>,
     ) -> Result<(Self, Identity), AuthorizationError> {
-        let first = self.receive().await.ok_or(AuthorizationError::Closed)?;
-        let (FrameType::Authorization, [DIRECT, credential @ ..]) =
-            (first.frame_type, &first.payload[..])
-        else {
-            return Err(AuthorizationError::Malformed);
-        };
-        let credential = str::from_utf8(credential).map_err(|_| AuthorizationError::Malformed)?;
-        let identity = identify(&credential.into()).ok_or(AuthorizationError::Unknown)?;
+        let identity = identity_of(self.receive().await, identify)?;
         Ok((self, identity))
     }
+}
+
+pub(super) fn identity_of<Identity>(
+    first: Option<Frame>,
+    identify: impl FnOnce(&SecretString) -> Option<Identity>,
+) -> Result<Identity, AuthorizationError> {
+    let first = first.ok_or(AuthorizationError::Closed)?;
+    let (FrameType::Authorization, [DIRECT, credential @ ..]) =
+        (first.frame_type, &first.payload[..])
+    else {
+        return Err(AuthorizationError::Malformed);
+    };
+    let credential = str::from_utf8(credential).map_err(|_| AuthorizationError::Malformed)?;
+    identify(&credential.into()).ok_or(AuthorizationError::Unknown)
 }

@@ -1,6 +1,7 @@
 //! The three carriers of frames: memory, an inherited socket, and WebSocket.
 
 mod authorization;
+mod remote;
 mod socket;
 mod websocket;
 
@@ -15,6 +16,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::sync::PollSender;
 
 pub use self::authorization::AuthorizationError;
+pub use self::remote::{LOST_LINK_SILENCE, MAX_CREDENTIAL, trim_credential};
 pub use self::websocket::websocket_config;
 use crate::{Frame, MAX_PAYLOAD};
 

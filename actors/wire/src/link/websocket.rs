@@ -3,11 +3,11 @@
 use std::future::ready;
 use std::io;
 
-use futures_util::{SinkExt, StreamExt};
+use futures_util::{Sink, SinkExt, Stream, StreamExt};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_tungstenite::WebSocketStream;
-use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
+use tokio_tungstenite::tungstenite::{Error, Message};
 
 use super::Link;
 use crate::frame::HEADER_LEN;
@@ -19,6 +19,8 @@ pub fn websocket_config() -> WebSocketConfig {
     WebSocketConfig::default()
         .max_message_size(limit)
         .max_frame_size(limit)
+        // Otherwise a peer that pings and never reads could pile pongs up without end.
+        .max_write_buffer_size(2 * MAX_PAYLOAD)
         .read_buffer_size(16 << 10)
 }
 
@@ -49,15 +51,27 @@ impl Link {
         S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
     {
         let (writer, reader) = socket.split();
-        let incoming = reader.scan((), |(), message| ready(message.ok())).filter_map(|message| {
-            ready(match message {
-                Message::Binary(message) => Frame::decode(message),
-                _ => None,
-            })
-        });
+        Self::of_messages(writer, reader)
+    }
+
+    pub(super) fn of_messages(
+        writer: impl Sink<Message, Error = Error> + Send + 'static,
+        reader: impl Stream<Item = Result<Message, Error>> + Send + 'static,
+    ) -> Self {
         let outgoing = writer
             .sink_map_err(io::Error::other)
             .with(|frame: Frame| ready(Ok(Message::Binary(frame.encode()))));
-        Self { incoming: incoming.boxed(), outgoing: Box::pin(outgoing) }
+        Self { incoming: frames(reader).boxed(), outgoing: Box::pin(outgoing) }
     }
+}
+
+pub(super) fn frames(
+    messages: impl Stream<Item = Result<Message, Error>>,
+) -> impl Stream<Item = Frame> {
+    messages.scan((), |(), message| ready(message.ok())).filter_map(|message| {
+        ready(match message {
+            Message::Binary(message) => Frame::decode(message),
+            _ => None,
+        })
+    })
 }

@@ -85,3 +85,13 @@ pub enum Resolving {
     /// The provider can now run this image.
     Resolved(Image),
 }
+
+/// The request of the oci-manifest and oci-blob channels.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wanted {
+    /// The digest of the manifest or the blob.
+    pub digest: String,
+}
+
+/// How many bytes of one blob may be on their way, on each hop.
+pub const BLOB_WINDOW: u32 = 4 << 20;

@@ -6,6 +6,7 @@ pub mod begin;
 pub mod boot;
 mod error;
 pub mod image;
+pub mod inventory;
 pub mod mcp;
 pub mod outcome;
 mod path;

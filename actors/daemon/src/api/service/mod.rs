@@ -3,6 +3,7 @@
 mod agents;
 mod daemon;
 mod logs;
+mod providers;
 mod tools;
 mod vault;
 
@@ -101,6 +102,9 @@ impl Service {
                 agents::answer(daemon, call, events).await
             }
             ("dependency_tools" | "accounts", Some(daemon)) => tools::answer(daemon, call).await,
+            ("providers_outgoing" | "volumes", Some(daemon)) => {
+                providers::answer(daemon.providers(), call).await
+            }
             (_, Some(daemon)) => daemon::answer(daemon, call).await,
         }
     }

@@ -41,6 +41,8 @@ pub(super) enum Input {
     Exited(Exit),
     Stop,
     ClientLeft,
+    /// The provider is shutting down.
+    Closing,
 }
 
 #[derive(PartialEq, Eq)]
@@ -51,6 +53,10 @@ pub(super) enum Action {
     Release,
     /// Give the proxy a moment to exit by itself, then say [`Input::GraceOver`].
     StartGrace,
+    /// Let this tool be listed and connected to.
+    Publish,
+    /// Give the work in flight a moment, take a last checkpoint, then say [`Input::Stop`].
+    Drain,
     Kill,
     /// Report how the container ended, if there was one, and finish the scope.
     Finish(Option<Exit>),
@@ -73,13 +79,24 @@ pub(super) struct Lifecycle {
     ending: bool,
     /// Frames that the client should get may still come from the proxy.
     draining: bool,
+    /// It is stopped at its next Inactive.
+    closing: bool,
     exit: Option<Exit>,
 }
 
 impl Lifecycle {
     pub(super) fn new(kind: Kind, id: String) -> Self {
         let phase = Phase::Starting;
-        Self { kind, id, phase, begun: false, ending: false, draining: true, exit: None }
+        Self {
+            kind,
+            id,
+            phase,
+            begun: false,
+            ending: false,
+            draining: true,
+            closing: false,
+            exit: None,
+        }
     }
 
     /// Whether the proxy may open channels.
@@ -115,7 +132,11 @@ impl Lifecycle {
                 (self.ending, self.exit) = (true, Some(exit));
                 vec![]
             }
-            Input::Stop => self.stop(),
+            Input::Closing if matches!(self.phase, Phase::Running { active: true }) => {
+                self.closing = true;
+                vec![Action::Drain]
+            }
+            Input::Stop | Input::Closing => self.stop(),
             Input::ClientLeft => {
                 self.draining = false;
                 self.stop()
@@ -150,7 +171,10 @@ impl Lifecycle {
             }
             _ => return vec![],
         };
-        vec![Action::Respond(relayed)]
+        let is_last = self.closing && matches!(relayed, RunResponse::Inactive(_));
+        let mut actions = vec![Action::Respond(relayed)];
+        actions.extend(if is_last { self.stop() } else { vec![] });
+        actions
     }
 
     fn handle_begun(&mut self, body: &[u8]) -> Vec<Action> {
@@ -203,7 +227,9 @@ impl Lifecycle {
     fn send_id(&mut self) -> Vec<Action> {
         self.phase = Phase::Running { active: false };
         let id = json(&Running { id: self.id.clone() });
-        vec![Action::Respond(RunResponse::Running(id)), Action::Release]
+        let mut actions = vec![Action::Respond(RunResponse::Running(id)), Action::Release];
+        actions.extend((self.kind == Kind::Tool).then_some(Action::Publish));
+        actions
     }
 
     fn violation(&mut self, text: impl std::fmt::Display) -> Vec<Action> {

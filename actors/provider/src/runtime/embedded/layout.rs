@@ -56,7 +56,7 @@ impl Layout {
         self.0.join("volumes")
     }
 
-    /// Where named volumes are filled, before they are renamed into place.
+    /// Where named volumes are filled, before they are renamed into place, and where they are erased.
     pub(super) fn unfinished_volumes(&self) -> PathBuf {
         self.volumes().join(".unfinished")
     }
@@ -77,9 +77,8 @@ impl Layout {
     /// Replaces what the last daemon left.
     pub(super) fn renew(&self, proxy: &[u8], cgroups: &Cgroups) -> Result<(), Error> {
         let renew = || {
-            for folder in [self.scratch(), self.unfinished_volumes()] {
-                unless(ErrorKind::NotFound, fs::remove_dir_all(folder))?;
-            }
+            unless(ErrorKind::NotFound, fs::remove_dir_all(self.scratch()))?;
+            unless(ErrorKind::NotFound, super::volumes::erase(&self.unfinished_volumes()))?;
             for folder in [self.stage(), self.unfinished_volumes(), self.exposed()] {
                 private_folder(&folder)?;
             }

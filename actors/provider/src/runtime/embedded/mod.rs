@@ -14,8 +14,10 @@ mod error;
 mod launcher;
 mod layout;
 mod message;
+mod volumes;
 mod watch;
 
+use std::io;
 use std::path::{self, PathBuf};
 
 use futures_util::FutureExt;
@@ -23,6 +25,7 @@ use futures_util::future::LocalBoxFuture;
 use purser_wire::payload::Failure;
 use purser_wire::payload::sandbox::Ceiling;
 use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
+use tokio::task::spawn_blocking;
 
 use self::cgroup::Cgroups;
 pub use self::cgroup::ensure_delegated_cgroup;
@@ -85,6 +88,16 @@ impl Embedded {
 }
 
 impl Runtime for Embedded {
+    fn volumes(&self, identity: &str) -> LocalBoxFuture<'static, io::Result<Vec<(String, u64)>>> {
+        let (layout, identity) = (self.layout.clone(), identity.to_owned());
+        async { spawn_blocking(move || volumes::list(&layout, &identity)).await? }.boxed_local()
+    }
+
+    fn delete_volume(&self, identity: &str, name: &str) -> LocalBoxFuture<'static, io::Result<()>> {
+        let erasing = volumes::detach(&self.layout, identity, name).map(spawn_blocking);
+        async { erasing?.await? }.boxed_local()
+    }
+
     fn start(&self, spec: ContainerSpec) -> LocalBoxFuture<'static, Result<Started, Failure>> {
         let unenforced = self.unenforced();
         let order = Order {

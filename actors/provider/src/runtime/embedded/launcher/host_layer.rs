@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, linkat};
 
@@ -41,7 +41,7 @@ const PASSWD: &str = "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/home/nob
 const GROUP: &str = "root:x:0:\nnogroup:x:65534:\n";
 
 /// Builds it for the daemon's first `host` container. The others wait for that, then share it.
-pub(super) fn ensure(layout: &Layout) -> io::Result<()> {
+pub(super) fn ensure(layout: &Layout, hidden: &[PathBuf]) -> io::Result<()> {
     let scratch = File::open(layout.scratch())?;
     scratch.lock()?;
     if layout.host_layer().exists() {
@@ -50,6 +50,15 @@ pub(super) fn ensure(layout: &Layout) -> io::Result<()> {
     let unfinished = tempfile::tempdir_in(layout.scratch())?;
     let layer = unfinished.path().join("layer");
     build(&layer)?;
+    // A key or a token may have been left readable among the certificates that were just copied.
+    for file in hidden.iter().filter_map(|path| path.canonicalize().ok()) {
+        let copy = file.strip_prefix("/etc").map(|rest| layer.join("etc").join(rest));
+        if let Some(copy) =
+            copy.ok().filter(|copy| copy.canonicalize().is_ok_and(|it| it == *copy && it.is_file()))
+        {
+            fs::remove_file(copy)?;
+        }
+    }
     fs::rename(layer, layout.host_layer())
 }
 

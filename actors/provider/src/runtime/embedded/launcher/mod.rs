@@ -79,7 +79,8 @@ fn start(order: &Order, cgroup: &OpenCgroup, link: OwnedFd) -> Result<(Init, Vec
     let rootless = !geteuid().is_root();
     stage::reset_process(rootless)?;
     if spec.root == Root::Host {
-        host_layer::ensure(&order.layout).doing("prepare the files of the `host` image")?;
+        host_layer::ensure(&order.layout, &order.guarded.hidden)
+            .doing("prepare the files of the `host` image")?;
     }
     stage::unshare(rootless)?;
     let mounts = Mounts::open(order)?;

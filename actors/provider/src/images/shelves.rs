@@ -1,0 +1,45 @@
+//! An image store for each identity. With no layer, pin or progress in common, one identity can
+//! neither run another's image nor tell, even by the time that an answer takes, that it is there.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use purser_wire::payload::Failure;
+use tokio::sync::Mutex;
+
+use super::{ImageError, Images};
+use crate::Identity;
+
+#[derive(Clone)]
+pub(crate) struct Shelves {
+    embedded: Images,
+    remote_folder: Rc<PathBuf>,
+    remote: Rc<Mutex<HashMap<Identity, Images>>>,
+}
+
+impl Shelves {
+    pub(crate) fn open(state_dir: &Path) -> Result<Self, ImageError> {
+        Ok(Self {
+            embedded: Images::open(&state_dir.join("images"))?,
+            remote_folder: state_dir.join("images/identities").into(),
+            remote: Rc::default(),
+        })
+    }
+
+    /// A remote identity's store is opened at its first use.
+    pub(crate) async fn of(&self, owner: &Identity) -> Result<Images, Failure> {
+        if owner.is_embedded() {
+            return Ok(self.embedded.clone());
+        }
+        let mut opened = self.remote.lock().await;
+        if let Some(images) = opened.get(owner) {
+            return Ok(images.clone());
+        }
+        let folder = self.remote_folder.join(owner.file_name());
+        let images = tokio::task::spawn_blocking(move || Images::open(&folder)).await;
+        let images = images.unwrap_or_else(|error| Err(ImageError::Thread(error.into())));
+        let images = images.map_err(|error| Failure::new("image", error))?;
+        Ok(opened.entry(owner.clone()).or_insert(images).clone())
+    }
+}

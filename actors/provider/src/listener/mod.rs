@@ -1,0 +1,158 @@
+//! Where daemons elsewhere reach a provider: TCP, then TLS, then WebSocket, then a token.
+
+mod tls;
+mod tokens;
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::io;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use purser_wire::{AuthorizationError, Link};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinHandle;
+use tokio_rustls::TlsAcceptor;
+use tracing::{debug, warn};
+
+pub use self::tls::Certificate;
+use self::tokens::Tokens;
+use crate::{Identity, Provider};
+
+/// The longest from a connection's start to its token.
+const HANDSHAKE_TIME: Duration = Duration::from_secs(5);
+
+/// Past this many strangers the oldest is dropped, so that idle ones cannot keep a daemon out.
+const MAX_STRANGERS: usize = 512;
+
+/// The pause after a failed accept, which is most often for want of descriptors.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// Why a provider cannot take connections. Each message names the remedy.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages describe the variants")]
+pub enum ListenError {
+    #[error("cannot listen on {0}: {1}; set another `listen` under [provider]")]
+    Bind(SocketAddr, io::Error),
+    #[error(
+        "on {0}, plain text would show the network every secret; remove `tls = false`, or listen on loopback"
+    )]
+    PlainText(SocketAddr),
+    /// It does not show the path, in whose place the token itself may have been written.
+    #[error(
+        "no token in the file that `tokens.{identity}` names: {why}; make one with `openssl rand -hex 32`, and save it there"
+    )]
+    Token { identity: String, why: String },
+    #[error("{0:?} and {1:?} hold the same token; give each identity its own")]
+    SharedToken(PathBuf, PathBuf),
+    #[error(
+        "cannot use {file:?}: {why}; `cert_file` and `key_file` take a certificate chain and its unencrypted key, in PEM"
+    )]
+    Certificate { file: PathBuf, why: String },
+    #[error("cannot make a certificate at {0:?}: {1}")]
+    SelfSigned(PathBuf, io::Error),
+}
+
+/// What a dialer is checked against.
+pub struct Credentials {
+    tokens: Tokens,
+    tls: Option<TlsAcceptor>,
+}
+
+impl Credentials {
+    /// Reads each identity's token file and the certificate. Without one, links are plain text.
+    pub fn read<'a>(
+        tokens: impl IntoIterator<Item = (Identity, &'a Path)>,
+        certificate: Option<&Certificate>,
+    ) -> Result<Self, ListenError> {
+        let tls = certificate.map(Certificate::acceptor).transpose()?;
+        Ok(Self { tokens: Tokens::read(tokens)?, tls })
+    }
+
+    async fn admit(&self, socket: TcpStream) -> Result<(Link, Identity), AuthorizationError> {
+        let failed = |error: io::Error| AuthorizationError::Handshake(error.to_string());
+        let identify = |token: &_| self.tokens.identify(token);
+        socket.set_nodelay(true).map_err(failed)?;
+        match &self.tls {
+            Some(tls) => {
+                Link::accept_remote(tls.accept(socket).await.map_err(failed)?, identify).await
+            }
+            None => Link::accept_remote(socket, identify).await,
+        }
+    }
+}
+
+/// A provider's open port.
+pub struct Listener {
+    socket: TcpListener,
+    address: SocketAddr,
+    credentials: RefCell<Rc<Credentials>>,
+}
+
+impl Listener {
+    /// Starts listening. Plain text is refused off loopback.
+    pub async fn bind(address: SocketAddr, credentials: Credentials) -> Result<Self, ListenError> {
+        check_privacy(address, &credentials)?;
+        let cannot_listen = |error| ListenError::Bind(address, error);
+        let socket = TcpListener::bind(address).await.map_err(cannot_listen)?;
+        let address = socket.local_addr().map_err(cannot_listen)?;
+        Ok(Self { socket, address, credentials: RefCell::new(credentials.into()) })
+    }
+
+    /// The address, with the port that was picked for port 0.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Checks later dialers against these. Links that are open stay so.
+    pub fn renew(&self, credentials: Credentials) -> Result<(), ListenError> {
+        check_privacy(self.address, &credentials)?;
+        self.credentials.replace(credentials.into());
+        Ok(())
+    }
+
+    /// Hands each authorized link to `provider`, until this future is dropped.
+    pub async fn serve(&self, provider: &Provider) -> std::convert::Infallible {
+        let mut strangers = VecDeque::<JoinHandle<()>>::new();
+        loop {
+            let Ok((socket, peer)) = self.socket.accept().await else {
+                tokio::time::sleep(ACCEPT_RETRY).await;
+                continue;
+            };
+            strangers.retain(|handshake| !handshake.is_finished());
+            if strangers.len() == MAX_STRANGERS {
+                strangers.pop_front().inspect(JoinHandle::abort);
+            }
+            let credentials = self.credentials.borrow().clone();
+            strangers.push_back(actix::spawn(greet(socket, peer, credentials, provider.clone())));
+        }
+    }
+}
+
+fn check_privacy(address: SocketAddr, credentials: &Credentials) -> Result<(), ListenError> {
+    let is_private = credentials.tls.is_some() || address.ip().is_loopback();
+    is_private.then_some(()).ok_or(ListenError::PlainText(address))
+}
+
+async fn greet(
+    socket: TcpStream,
+    peer: SocketAddr,
+    credentials: Rc<Credentials>,
+    provider: Provider,
+) {
+    match tokio::time::timeout(HANDSHAKE_TIME, credentials.admit(socket)).await {
+        Ok(Ok((link, identity))) => {
+            debug!(actor = "connection", "{peer} is {identity}");
+            // It is not metered: a provider that stopped reading would not notice a lost link.
+            provider.serve(link, identity);
+        }
+        Ok(Err(why @ AuthorizationError::Unknown)) => {
+            warn!(actor = "connection", "turned {peer} away: {why}");
+        }
+        // Any open port draws these, and they should not push the rest out of the log.
+        Ok(Err(why)) => debug!(actor = "connection", "turned {peer} away: {why}"),
+        Err(_) => debug!(actor = "connection", "turned {peer} away: it sent no token in time"),
+    }
+}

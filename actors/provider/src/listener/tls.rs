@@ -1,0 +1,80 @@
+//! The provider's certificate.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustls::ServerConfig;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tempfile::NamedTempFile;
+use tokio_rustls::TlsAcceptor;
+
+use super::ListenError;
+
+/// A certificate chain and its key, as PEM files.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Certificate {
+    /// The provider's own certificate, then any that lead to its issuer.
+    pub cert_file: PathBuf,
+    /// The private key.
+    pub key_file: PathBuf,
+}
+
+impl Certificate {
+    /// The self-signed one in `state_dir`, which is made at the first call.
+    pub fn self_signed(state_dir: &Path) -> Result<Self, ListenError> {
+        let own = Self {
+            cert_file: state_dir.join("provider.crt"),
+            key_file: state_dir.join("provider.key"),
+        };
+        let make = || {
+            let names = ["localhost".to_owned()];
+            let made = rcgen::generate_simple_self_signed(names).map_err(io::Error::other)?;
+            // The certificate comes last, so where it exists its key does.
+            write_whole(state_dir, &own.key_file, &made.signing_key.serialize_pem())?;
+            write_whole(state_dir, &own.cert_file, &made.cert.pem())
+        };
+        if !own.cert_file.exists() {
+            make().map_err(|error| ListenError::SelfSigned(own.cert_file.clone(), error))?;
+        }
+        Ok(own)
+    }
+
+    pub(super) fn acceptor(&self) -> Result<TlsAcceptor, ListenError> {
+        let Self { cert_file, key_file } = self;
+        let unusable = |file: &Path, why: &dyn Display| ListenError::Certificate {
+            file: file.to_owned(),
+            why: why.to_string(),
+        };
+        let chain: Vec<_> = CertificateDer::pem_file_iter(cert_file)
+            .and_then(Iterator::collect)
+            .map_err(|error| unusable(cert_file, &error))?;
+        if chain.is_empty() {
+            return Err(unusable(cert_file, &"it holds no certificate"));
+        }
+        let key = PrivateKeyDer::from_pem_file(key_file).map_err(|error| match error {
+            rustls::pki_types::pem::Error::Io(error) => unusable(key_file, &error),
+            // The parser's other errors may quote the file.
+            _ => unusable(key_file, &"it holds no private key"),
+        })?;
+        #[expect(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, but is small and quick to build"
+        )]
+        let crypto = Arc::new(rustls::crypto::ring::default_provider());
+        let config = ServerConfig::builder_with_provider(crypto)
+            .with_safe_default_protocol_versions()
+            .and_then(|config| config.with_no_client_auth().with_single_cert(chain, key));
+        Ok(Arc::new(config.map_err(|error| unusable(key_file, &error))?).into())
+    }
+}
+
+/// The file gets mode 0600.
+fn write_whole(folder: &Path, path: &Path, text: &str) -> io::Result<()> {
+    let mut file = NamedTempFile::new_in(folder)?;
+    file.write_all(text.as_bytes())?;
+    file.as_file().sync_all()?;
+    Ok(file.persist(path).map(drop)?)
+}

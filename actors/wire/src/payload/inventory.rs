@@ -1,0 +1,42 @@
+//! Extensions that show a client what a provider holds for it.
+
+use serde::{Deserialize, Serialize};
+
+/// A response of `containers::tools::list`, after the byte 0. There is one for each tool container.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ListedTool {
+    /// The run's id.
+    pub id: String,
+    /// The run request's `template`.
+    pub template: String,
+    /// The name in the run request's `sandbox`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+}
+
+/// The request of `containers::tools::connect`. The answer is `[0]`, after which the scope serves
+/// [`Tags::connect`](crate::tags::Tags::connect), or `[1]{"kind":"missing"}` and the finish.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Connect {
+    /// The run's id.
+    pub id: String,
+}
+
+/// A response of `named_volumes::list`, after the byte 0. The last may be `[1]E` instead.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ListedVolume {
+    /// Its name.
+    pub name: String,
+    /// The disk space that it takes.
+    pub bytes: u64,
+    /// Whether a container has it.
+    pub in_use: bool,
+}
+
+/// The request of `named_volumes::delete`. The answer is `[0]`, or `[1]E` of the kind `missing`,
+/// `in_use` or another.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeleteVolume {
+    /// Its name.
+    pub name: String,
+}

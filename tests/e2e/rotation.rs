@@ -7,6 +7,7 @@ use serde_json::json;
 use crate::harness::{Purser, Running, Signal, assert_says, wait_until};
 
 const ROTATING: &str = "secrets.LOGIN = { mode = 'rotating', file = '/login/token' }";
+const NATIVE: &str = "secrets.LOGIN.mode = 'rotating'\narguments.secrets.LOGIN = 'rotating'";
 
 /// A stock tool with a rotating file, for the agents `a` to `d`, which all bind it to `login`.
 fn shared_login() -> String {
@@ -107,9 +108,8 @@ fn a_program_is_replaced_when_its_feed_differs_from_what_it_last_held_and_only_t
 
 #[test]
 fn a_native_tool_and_a_native_agent_hand_their_rotations_back() {
-    let native = "secrets.LOGIN.mode = 'rotating'\narguments.secrets.LOGIN = 'rotating'";
-    let config = one_user(&format!("$NATIVE_TOOL\n{native}"))
-        + &format!("\n[agents.coder]\n$NATIVE_AGENT\n{native}\nbind.LOGIN = 'login'");
+    let config = one_user(&format!("$NATIVE_TOOL\n{NATIVE}"))
+        + &format!("\n[agents.coder]\n$NATIVE_AGENT\n{NATIVE}\nbind.LOGIN = 'login'");
     let purser = Purser::start(&config, &[("login", "token-0")]);
     for turn in [0, 2] {
         let spent = purser.call("a", "box_rotate", json!({ "name": "LOGIN" })).ok();
@@ -238,4 +238,16 @@ fn a_call_waits_for_a_key_no_longer_than_its_timeout() {
     holder.ok();
     purser.run(&["restart", "box"]).ok();
     assert!(!purser.path("shared/ran").exists());
+}
+
+#[test]
+fn a_shutdown_in_the_middle_of_a_native_tools_activity_keeps_its_rotation() {
+    let mut purser =
+        Purser::start(&one_user(&format!("$NATIVE_TOOL\n{NATIVE}")), &[("login", "token-0")]);
+    let endless = purser.call("a", "box_block", json!({}));
+    purser.logged("blocked");
+    purser.call("a", "box_rotate", json!({ "name": "LOGIN" })).ok();
+    purser.down(Signal::TERM);
+    endless.fails(1, &[]);
+    assert_eq!(purser.vault_get("login"), "token-1");
 }

@@ -222,3 +222,24 @@ fn a_shared_service_never_mixes_credentials() {
     assert_eq!(purser.sh("ann", "box", "echo $API").ok(), "value-of-ann");
     purser.sh("bob", "box", "echo $API").fails(1, &["ann and bob", "scope = \"instance\""]);
 }
+
+#[test]
+fn dependencies_deploy_in_parallel_and_all_before_the_first_message() {
+    // Neither comes up until the other has begun to.
+    let meeting = |own: &str, other: &str| {
+        let meet =
+            format!("touch /shared/{own}; until [ -e /shared/{other} ]; do sleep 0.02; done");
+        format!(
+            "[tools.{own}]
+            $HOST
+            type = 'transient'
+            start_timeout = '2m'
+            command = ['sh', '-c', '{meet}; exec purser example tool']\n"
+        )
+    };
+    let agent = "[agents.coder]\n$AGENT\ntools = ['left', 'right']";
+    let purser =
+        Purser::start(&(meeting("left", "right") + &meeting("right", "left") + agent), &[]);
+    assert_eq!(purser.send("coder", "ls /shared").ok(), "left\nright");
+    assert!(purser.ps().tools.iter().all(|tool| tool.state == "running" && tool.restarts == 0));
+}

@@ -72,8 +72,16 @@ impl Begin {
 
     pub(super) fn last_checkpoint(&mut self, id: IncomingId, ctx: &Context<Self>) {
         let Some(responder) = self.checkpoints.remove(&id) else { return };
-        Self::after(ctx, self.program.holder.clone().salvage(), |actor, values, _| {
-            actor.program.output.hide(&values);
+        let (holder, output) = (self.program.holder.clone(), self.program.output.clone());
+        let holds_values = self.machine.holds_rotating_values();
+        let last_words = async move {
+            let values = if holds_values { holder.salvage().await } else { Values::new() };
+            output.hide(&values);
+            // The container is killed once this is answered, and with it any line still held back.
+            output.close().await;
+            values
+        };
+        Self::after(ctx, last_words, |actor, values, _| {
             responder.answer(outcome::ok(&json(&values)));
             actor.machine.checkpointed();
         });

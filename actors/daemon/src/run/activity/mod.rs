@@ -184,7 +184,9 @@ impl Activity {
     /// Work may finish until `until`; `None` is without limit. A later call can only shorten that.
     pub(super) fn handle_stop(&mut self, now: Instant, until: Option<Instant>) {
         self.phase = match self.phase {
-            Phase::Starting => Phase::Draining { until: Some(now) },
+            Phase::Starting if self.holds_locks() => Phase::Draining { until: Some(now) },
+            // There may be no proxy yet to answer a checkpoint.
+            Phase::Starting => Phase::Checkpointing { until: now },
             Phase::Open => Phase::Draining { until },
             Phase::Draining { until: earlier } => {
                 Phase::Draining { until: earlier.into_iter().chain(until).min() }
@@ -206,10 +208,8 @@ impl Activity {
             Phase::Draining { until }
                 if !self.is_busy() || until.is_some_and(|until| until <= now) =>
             {
-                self.phase = Phase::Checkpointing {
-                    until: if self.holds_locks() { now + CHECKPOINT_TIME } else { now },
-                };
-                self.holds_locks().then_some(Action::Checkpoint).or_else(|| self.poll(now))
+                self.phase = Phase::Checkpointing { until: now + CHECKPOINT_TIME };
+                Some(Action::Checkpoint)
             }
             Phase::Open | Phase::Draining { .. } => self
                 .poll_custody(self.is_busy())

@@ -169,7 +169,8 @@ fn a_stop_lets_work_finish_and_takes_no_more() {
     let mut world = World::busy_tool();
     assert_eq!(world.stop(MINUTE), []);
     assert!(!world.run.submit(B));
-    assert_eq!(world.after(|run| (run.handle_done(A), run.handle_inactive())), [Stop]);
+    assert_eq!(world.after(|run| (run.handle_done(A), run.handle_inactive())), [Checkpoint]);
+    assert_eq!(world.at_deadline(), [Stop]);
 }
 
 #[test]

@@ -67,7 +67,7 @@ fn stop_ends_a_busy_run_and_tells_its_sender() {
     let container = purser.agent("coder").process();
     purser.run(&["stop", "coder"]).ok();
     assert!(!container.is_alive());
-    send.fails(1, &["the operator stopped it"]);
+    send.fails(1, &["told to stop"]);
 
     let agent = purser.agent("coder");
     assert_eq!((&*agent.state, agent.run, agent.pid), ("stopped", None, None));

@@ -23,7 +23,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         // Clippy links nothing, so any file will do.
         fs::write(&proxy, [])?;
     } else {
-        let (mut cargo, built) = static_build(&out.join("proxy"))?;
+        // `OUT_DIR` changes with every choice of features; beside it, all of them share one build.
+        let profile_folder = out.ancestors().nth(3).unwrap_or(&out);
+        let (mut cargo, built) = static_build(&profile_folder.join("proxy"))?;
         if !cargo.status()?.success() {
             return Err("the proxy did not build; cargo's errors are above".into());
         }

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use purser_wire::payload::fuse::ServeRun;
 use purser_wire::payload::image::{ImageSource, Resolve, Resolving};
 use purser_wire::payload::provider::{Capabilities, Capacity, Info, PROTOCOL_VERSION};
 use purser_wire::payload::{Failure, Kind, json, outcome, untag};
@@ -83,7 +84,12 @@ impl Provider {
         match tag {
             AGENTS_RUN => container::run(self, client, Kind::Agent, &body, scope, events),
             TOOLS_RUN => container::run(self, client, Kind::Tool, &body, scope, events),
-            FUSE_SERVE => {}
+            FUSE_SERVE => {
+                if let Ok(request) = serde_json::from_slice::<ServeRun>(&body) {
+                    let proxy = self.running.proxy(client, &request.id);
+                    actix::spawn(crate::files::serve(request, proxy, scope, events));
+                }
+            }
             INFO => scope.respond(json(&Info {
                 version: PROTOCOL_VERSION.to_owned(),
                 capabilities: Capabilities { sandbox: true },

@@ -7,6 +7,7 @@
 mod connect;
 mod container;
 mod endpoints;
+mod files;
 mod identity;
 pub mod images;
 pub mod listener;

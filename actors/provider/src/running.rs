@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use purser_wire::Scope;
 use purser_wire::payload::inventory::ListedTool;
 use purser_wire::payload::run::RunRequest;
 use purser_wire::payload::sandbox::VolumeSource;
+use purser_wire::{Client, Scope};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
@@ -26,6 +26,8 @@ struct Entry {
     volumes: Vec<VolumeSource>,
     /// A tool has it once its id is sent.
     connectable: Option<Connectable>,
+    /// The connection to its proxy, once it has one.
+    proxy: Option<Client>,
 }
 
 /// Every container, from its accepted request until its last process is gone.
@@ -42,6 +44,7 @@ impl RunningContainers {
             reserved: Reserved { memory: *memory, disk: *disk },
             volumes: sandbox.volumes.iter().map(|volume| volume.source.clone()).collect(),
             connectable: None,
+            proxy: None,
         };
         self.0.send_modify(|entries| drop(entries.insert(id.clone(), entry)));
         let listing =
@@ -70,6 +73,10 @@ impl RunningContainers {
 
     pub(crate) fn contains(&self, owner: &Identity, id: &str) -> bool {
         self.0.borrow().get(id).is_some_and(|entry| entry.owner == *owner)
+    }
+
+    pub(crate) fn proxy(&self, owner: &Identity, id: &str) -> Option<Client> {
+        self.0.borrow().get(id).filter(|entry| entry.owner == *owner)?.proxy.clone()
     }
 
     pub(crate) fn reserved(&self) -> Reserved {
@@ -108,6 +115,12 @@ impl Place {
 
     pub(crate) fn id(&self) -> &str {
         &self.id
+    }
+
+    pub(crate) fn set_proxy(&self, proxy: Client) {
+        self.among.0.send_modify(|entries| {
+            entries.entry(self.id.clone()).and_modify(|entry| entry.proxy = Some(proxy));
+        });
     }
 }
 

@@ -8,25 +8,29 @@ use futures_util::{FutureExt, StreamExt};
 use purser_wire::payload::begin::{BeginRequest, BeginResponse};
 use purser_wire::payload::boot::Boot;
 use purser_wire::payload::{Failure, Kind, json, untag};
-use purser_wire::tags::proxy::{AGENTS_BEGIN, TOOLS_BEGIN};
+use purser_wire::tags::proxy::{AGENTS_BEGIN, FUSE_MOUNT, FUSE_SERVE, TOOLS_BEGIN};
 use purser_wire::{Request, Server};
 
 use crate::begin::Begin;
 use crate::door::Door;
+use crate::files::Files;
 use crate::process::Init;
-use crate::program::Program;
+use crate::program::{Program, secret_files};
 
 struct Connection {
     init: Rc<Init>,
     boot: Boot,
     door: Door,
+    files: Files,
     /// A begin is being answered, or was answered with Begun.
     taken: Cell<bool>,
 }
 
 /// Serves the link until it closes or the begin scope ends, and returns the status to exit with.
 pub(crate) async fn serve(mut server: Server, init: Rc<Init>, boot: Boot) -> u8 {
-    let connection = Connection { init, boot, door: Door::default(), taken: Cell::new(false) };
+    let files = Files::new(&boot);
+    let connection =
+        Connection { init, boot, files, door: Door::default(), taken: Cell::new(false) };
     let mut scopes = FuturesUnordered::new();
     loop {
         tokio::select! {
@@ -49,6 +53,14 @@ impl Connection {
         let (kind, body) = match untag(&payload)? {
             (AGENTS_BEGIN, body) => (Kind::Agent, body),
             (TOOLS_BEGIN, body) => (Kind::Tool, body),
+            (FUSE_MOUNT, body) => {
+                self.files.mount(&body, scope, events);
+                return None;
+            }
+            (FUSE_SERVE, body) => {
+                self.files.serve(&body, scope, events);
+                return None;
+            }
             _ => return None,
         };
         let request: BeginRequest = serde_json::from_slice(&body).ok()?;
@@ -58,6 +70,7 @@ impl Connection {
             return None;
         }
 
+        let secrets = secret_files(&request.arguments);
         let start = async {
             let started = Program::start(self.init.clone(), &self.boot, &self.door, kind, request);
             let started = started.await;
@@ -76,6 +89,7 @@ impl Connection {
         match started {
             Ok((program, begun)) => {
                 scope.respond(BeginResponse::Begun(json(&begun)).encode(kind));
+                self.files.begun(secrets);
                 self.door.begun(kind, &scope);
                 Begin::run(kind, scope, events, program).await
             }

@@ -1,12 +1,14 @@
 //! PID 1 of every container. It answers one begin on the link that it inherits, and stands between
 //! that scope and the image's program.
 //!
-//! It has one thread, so it goes on working when the program has used up the container's pids.
+//! It has one thread, so it goes on working when the program has used up the container's pids. Only
+//! live files add others.
 
 mod begin;
 mod connection;
 mod door;
 mod file;
+mod files;
 mod output;
 mod process;
 mod program;
@@ -25,6 +27,7 @@ use crate::process::Init;
 const FAILED: u8 = 125;
 
 fn main() {
+    process::relaunch::if_asked();
     let link = inherit_link();
     actix::System::new().block_on(async {
         let status = run(link).await.unwrap_or_else(|error| {

@@ -5,7 +5,7 @@
 
 use bytes::Bytes;
 
-use crate::payload::{Kind, tagged};
+use crate::payload::{Kind, fuse, tagged};
 
 /// Tags of the requests that open a scope on a provider.
 pub mod provider {
@@ -40,6 +40,10 @@ pub mod proxy {
     pub const AGENTS_BEGIN: u8 = 0;
     /// `tools::begin`.
     pub const TOOLS_BEGIN: u8 = 1;
+    /// `fuse::mount`.
+    pub const FUSE_MOUNT: u8 = 2;
+    /// `filesystem::fuse_serve`.
+    pub const FUSE_SERVE: u8 = 6;
 }
 
 /// An MCP request that counts as activity, from its request to its answer.
@@ -103,7 +107,8 @@ pub enum Channel {
     OciHas,
     /// Asks the client to register the container.
     Registration,
-    /// A FUSE ask, by its place among the nine.
+    /// A FUSE ask, by the tag that it has on a mount or serve scope: one of the nine, or the
+    /// extension [`fuse::EXTENDED`], which carries an [`Op`](fuse::op::Op).
     Fuse(u8),
     /// Extension: the program's output, scrubbed, as one `[0]line` of UTF-8 each. Served from Begun
     /// on, starting with the last lines that came before.
@@ -170,7 +175,7 @@ impl Tags {
                 Registration,
             ],
         };
-        Self { protocol, extensions: &[Unserved, Unserved, Checkpoint] }
+        Self { protocol, extensions: &[Unserved, Unserved, Checkpoint, Fuse(fuse::EXTENDED)] }
     }
 
     /// What the client opens on a connect. Its stop ends the connect, and not the container.

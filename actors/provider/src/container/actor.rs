@@ -17,6 +17,7 @@ use super::closing;
 use super::lifecycle::{Action, Input, Lifecycle, Question};
 use super::relay::{Held, Relay, metered_like};
 use super::status::StatusChannels;
+use crate::files::Mounts;
 use crate::running::Place;
 use crate::runtime::{Handle, Started};
 
@@ -32,6 +33,7 @@ pub(super) struct Plan {
     pub(super) start: LocalBoxFuture<'static, Result<Started, Failure>>,
     /// The request that opens the begin scope.
     pub(super) begin: Bytes,
+    pub(super) mounts: Mounts,
 }
 
 pub(super) struct Container {
@@ -46,11 +48,13 @@ pub(super) struct Container {
     /// No frame answers a stop, so its channel stays open until the scope's finish.
     stops: Vec<Responder>,
     proxy: Option<Proxy>,
+    mounts: Mounts,
     place: Place,
 }
 
 /// What there is once the container exists.
 struct Proxy {
+    connection: Client,
     relay: Relay,
     feed: Option<ChannelId>,
     handle: Box<dyn Handle>,
@@ -68,7 +72,7 @@ fn then_none(events: Events) -> impl Stream<Item = Option<Event>> {
 
 impl Container {
     pub(super) fn launch(plan: Plan, run: Scope, events: Events) {
-        let Plan { kind, place, span, start, begin } = plan;
+        let Plan { kind, place, span, start, begin, mounts } = plan;
         Self::create(|ctx| {
             ctx.add_stream(then_none(events).map(Heard::Client));
             ctx.spawn(fut::wrap_future(start).map(|started, this: &mut Self, ctx| match started {
@@ -79,7 +83,7 @@ impl Container {
             ctx.spawn(closing.map(|(), this: &mut Self, ctx| this.advance(Input::Closing, ctx)));
             Self {
                 kind,
-                lifecycle: Lifecycle::new(kind, place.id().to_owned()),
+                lifecycle: Lifecycle::new(kind, place.id().to_owned()).mounting(!mounts.is_empty()),
                 span,
                 to_client: Relay::new(run.clone(), Tags::run_provider(kind)),
                 run,
@@ -88,6 +92,7 @@ impl Container {
                 status: StatusChannels::default(),
                 stops: Vec::new(),
                 proxy: None,
+                mounts,
                 place,
             }
         });
@@ -98,12 +103,14 @@ impl Container {
         tracing::debug!(parent: &self.span, pid, "started");
         self.status.report(&Status::Started { run: self.place.id().to_owned(), pid, unenforced });
 
-        let (scope, events) = Client::start(link.metered()).open(request);
+        let connection = Client::start(link.metered());
+        let (scope, events) = connection.open(request);
+        self.place.set_proxy(connection.clone());
         ctx.add_stream(then_none(events).map(Heard::Proxy));
         let ended = handle.ended().into_actor(self);
         ctx.spawn(ended.map(|exit, this, ctx| this.advance(Input::Exited(exit), ctx)));
         let relay = Relay::new(scope, Tags::begin_provider(self.kind));
-        self.proxy = Some(Proxy { relay, feed: None, handle });
+        self.proxy = Some(Proxy { connection, relay, feed: None, handle });
         self.advance(Input::Started, ctx);
     }
 
@@ -132,13 +139,24 @@ impl Container {
                     drained.into_actor(self).map(|(), this, ctx| this.advance(Input::Stop, ctx)),
                 );
             }
+            (Action::Mount, Some(proxy)) => {
+                let mounts = std::mem::take(&mut self.mounts);
+                let made = mounts.make(proxy.connection.clone(), self.run.clone(), self.kind);
+                let made = made.into_actor(self);
+                ctx.spawn(made.map(|made, this, ctx| this.advance(Input::Mounted(made), ctx)));
+            }
             (Action::StartGrace, _) => {
                 ctx.run_later(GRACE, |this, ctx| this.advance(Input::GraceOver, ctx));
             }
             (Action::Kill, Some(proxy)) => proxy.handle.kill(),
             (Action::Finish(exit), _) => self.finish(exit, ctx),
             (
-                Action::Ask(..) | Action::Release | Action::Kill | Action::Publish | Action::Drain,
+                Action::Ask(..)
+                | Action::Release
+                | Action::Mount
+                | Action::Kill
+                | Action::Publish
+                | Action::Drain,
                 None,
             ) => {}
         }
@@ -153,6 +171,7 @@ impl Container {
         }
         self.status.finish();
         self.run.finish();
+        self.proxy.iter().for_each(|proxy| proxy.connection.close());
         ctx.terminate();
     }
 

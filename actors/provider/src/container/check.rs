@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
+use purser_wire::payload::fuse::MAX_MOUNTS;
 use purser_wire::payload::image::ImageSource;
 use purser_wire::payload::run::{FuseMount, RunRequest};
 use purser_wire::payload::sandbox::{Ceiling, VolumeSource};
@@ -41,8 +42,8 @@ pub(crate) enum Refusal {
     HostImage,
     #[error("the `{0}` ceiling must be above zero")]
     Zero(Ceiling),
-    #[error("this provider cannot make FUSE mounts; use a volume")]
-    Fuse,
+    #[error("a container can have {MAX_MOUNTS} FUSE mounts; mount a folder that holds several")]
+    TooManyMounts,
 }
 
 impl From<Refusal> for Failure {
@@ -75,7 +76,7 @@ impl Refusal {
             Self::check_image_source(client, source)?;
         }
         check_ceilings(request)?;
-        fuse_mounts(request).next().map_or(Ok(()), |_| Err(Self::Fuse))
+        fuse_mounts(request).nth(MAX_MOUNTS).map_or(Ok(()), |_| Err(Self::TooManyMounts))
     }
 }
 

@@ -17,6 +17,7 @@ use tracing::Instrument;
 
 use self::actor::{Container, Plan};
 pub(crate) use self::check::{Refusal, is_volume_name};
+use crate::files::Mounts;
 use crate::images::Supplier;
 use crate::runtime::ContainerSpec;
 use crate::{Identity, Provider};
@@ -39,6 +40,7 @@ pub(crate) fn run(
     }
 
     let place = provider.running.enter(client.clone(), &request);
+    let mounts = Mounts::of(&request);
     let RunRequest { image, template, memory, disk, arguments, sandbox, .. } = request;
     let name = sandbox.name.as_deref();
     let (begin_tag, agent, tool) = match kind {
@@ -48,6 +50,7 @@ pub(crate) fn run(
     let span = tracing::info_span!("container", actor = "container", agent, tool, run = place.id());
 
     let (provider, run, identity) = (provider.clone(), place.id().to_owned(), client.file_name());
+    let fuse_mounts = mounts.points();
     // The embedded daemon's images are this provider's own.
     let supplier = (!client.is_embedded())
         .then(|| Supplier { run: scope.clone(), tags: Tags::run_provider(kind) });
@@ -55,10 +58,11 @@ pub(crate) fn run(
     let start = async move {
         let images = provider.images.of(&client).await?;
         let (root, process) = images.find(&image, sandbox.image.as_ref(), supplier).await?;
-        let spec = ContainerSpec { run, identity, root, process, memory, disk, sandbox };
+        let spec =
+            ContainerSpec { run, identity, root, process, memory, disk, sandbox, fuse_mounts };
         provider.runtime.start(spec).await
     };
     let start = start.instrument(span.clone()).boxed_local();
     let begin = tagged_json(begin_tag, &BeginRequest { arguments, template });
-    Container::launch(Plan { kind, place, span, start, begin }, scope, events);
+    Container::launch(Plan { kind, place, span, start, begin, mounts }, scope, events);
 }

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use futures_util::future::LocalBoxFuture;
 use purser_wire::Link;
 use purser_wire::payload::Failure;
+use purser_wire::payload::fuse::Mount;
 use purser_wire::payload::run::Exit;
 use purser_wire::payload::sandbox::{Ceiling, Sandbox};
 use serde::{Deserialize, Serialize};
@@ -51,6 +52,8 @@ pub struct ContainerSpec {
     pub disk: u64,
     /// The rest of its confinement.
     pub sandbox: Sandbox,
+    /// The FUSE mounts that its proxy may ask for, each once.
+    pub fuse_mounts: Vec<Mount>,
 }
 
 /// The read-only part of a container's root.

@@ -95,8 +95,13 @@ impl Peer {
         self.finish(channel).await;
     }
 
+    /// The next frame, on whichever scope.
+    pub(crate) async fn receive(&mut self) -> Frame {
+        self.link.receive().await.expect("the link is open")
+    }
+
     pub(crate) async fn next(&mut self, frame_type: FrameType) -> Frame {
-        let frame = self.link.receive().await.expect("the link is open");
+        let frame = self.receive().await;
         assert_eq!(
             (frame.frame_type, frame.scope),
             (frame_type, self.scope),

@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod endpoints;
+mod files;
 mod harness;
 mod registration;
 mod relay;

@@ -71,7 +71,6 @@ async fn a_bad_request_is_the_runs_error_and_starts_nothing() {
             "/a/b lies inside the one at /a",
         ),
         (fuse(&[(&["a"], "1"), (&["b"], "1")]), r#"have the id "1""#),
-        (fuse(&[(&["a"], "1")]), "cannot make FUSE mounts"),
         (json!({ "volume_mounts": [{ "volume_name": "v" }] }), r#"no volume named "v""#),
         (sandbox(&[(named(), &[])]), "mounted at `/`"),
         (sandbox(&[(named(), &["a"]), (named(), &["a"])]), "two mounts are at /a"),

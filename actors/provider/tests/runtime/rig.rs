@@ -84,6 +84,7 @@ impl Rig {
             memory: 256 * MIB,
             disk: 64 * MIB,
             sandbox: Sandbox::default(),
+            fuse_mounts: Vec::new(),
         };
         Job { rig: self, spec }.volume(&run, "/out")
     }

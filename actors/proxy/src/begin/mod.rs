@@ -130,6 +130,9 @@ impl Begin {
 
     fn act(&mut self, ctx: &mut Context<Self>) {
         while let Some(action) = self.machine.poll() {
+            if matches!(action, Action::Deliver(_) | Action::Run(_) | Action::Offer(_)) {
+                crate::files::forget_all();
+            }
             match action {
                 Action::Active => {
                     self.respond(BeginResponse::Active);

@@ -81,7 +81,7 @@ impl Confinement {
 
     #[expect(unsafe_code)]
     pub(super) fn impose_on(self: Arc<Self>, command: &mut Command) {
-        // SAFETY: `enter` only makes system calls, and the proxy has one thread.
+        // SAFETY: `enter` only makes system calls, so it needs no lock that another thread held.
         unsafe { command.pre_exec(move || self.enter()) };
     }
 

@@ -14,7 +14,7 @@ use purser_wire::payload::boot::Boot;
 use tokio::net::unix::pipe::{Receiver, Sender};
 
 use super::confine::Confinement;
-use super::{Exit, Init, Life, Owner};
+use super::{Exit, Init, Life, Owner, relaunch};
 use crate::output::Output;
 
 #[derive(Debug, thiserror::Error)]
@@ -64,6 +64,7 @@ pub(crate) struct Launch {
     args: Vec<String>,
     workdir: PathBuf,
     confinement: Arc<Confinement>,
+    has_mounts: bool,
 }
 
 impl Launch {
@@ -92,8 +93,19 @@ impl Launch {
         }
         let executable = find(&name, env.get("PATH").map_or("", String::as_str), &workdir)?;
         let confinement = Confinement::new(boot)?;
-        let args = words.collect();
-        Ok(Self { init, output, owner, env, executable, name, args, workdir, confinement })
+        let (args, has_mounts) = (words.collect(), boot.has_mounts);
+        Ok(Self {
+            init,
+            output,
+            owner,
+            env,
+            executable,
+            name,
+            args,
+            workdir,
+            confinement,
+            has_mounts,
+        })
     }
 
     /// Starts a process that reads nothing, and all of whose output is only logged.
@@ -130,12 +142,21 @@ impl Launch {
         let (log, stderr) = self.pipe()?;
         self.output.tap(Receiver::from_owned_fd(log.into())?);
         let stdout = stdout.map_or_else(|| stderr.try_clone(), Ok)?;
-        let mut command = Command::new(&self.executable);
-        command.arg0(&self.name).args(&self.args).current_dir(&self.workdir);
+        let mut command = self.command();
+        command.args(&self.args);
         command.env_clear().envs(&self.env).envs(secrets.iter().cloned());
         command.stdin(stdin).stdout(stdout).stderr(stderr);
         self.confinement.clone().impose_on(&mut command);
         Ok(self.init.adopt(&command.spawn()?))
+    }
+
+    fn command(&self) -> Command {
+        if self.has_mounts {
+            return relaunch::command(&self.executable, &self.name, &self.workdir);
+        }
+        let mut command = Command::new(&self.executable);
+        command.arg0(&self.name).current_dir(&self.workdir);
+        command
     }
 
     /// Only a pipe's owner can open it again as `/dev/stdout` and the like.

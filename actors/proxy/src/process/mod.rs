@@ -2,6 +2,7 @@
 
 mod confine;
 mod launch;
+pub(crate) mod relaunch;
 mod seccomp;
 
 use std::cell::RefCell;

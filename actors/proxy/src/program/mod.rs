@@ -15,7 +15,7 @@ use purser_wire::payload::adapter::{self, Entry, RESERVED_MEMBER};
 use purser_wire::payload::begin::{BeginRequest, Begun};
 use purser_wire::payload::boot::Boot;
 use purser_wire::payload::secret::{Declaration, Values};
-use purser_wire::payload::{Failure, Kind};
+use purser_wire::payload::{ContainerPath, Failure, Kind};
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 
@@ -99,6 +99,12 @@ impl Program {
             Some(entry) => stock::start(launch, kind, entry),
         }
     }
+}
+
+/// Where the adapter puts secrets, for a begin with these arguments.
+pub(crate) fn secret_files(arguments: &RawValue) -> Vec<ContainerPath> {
+    let slots = read_entry(arguments).into_iter().flatten().flat_map(|entry| entry.secrets);
+    slots.filter_map(|(_, slot)| slot.file).collect()
 }
 
 fn read_entry(arguments: &RawValue) -> Result<Option<Entry>, Failure> {

@@ -7,6 +7,16 @@ use serde::{Deserialize, Serialize};
 /// The descriptor on which the proxy inherits its link.
 pub const LINK_FD: RawFd = 3;
 
+/// The descriptor on which a proxy with [`Boot::has_mounts`] has its mounts made.
+///
+/// Each packet that it sends is a [`Mount`](super::fuse::Mount) as JSON, and is answered with a
+/// [`Mounted`] as JSON.
+pub const MOUNTER_FD: RawFd = 4;
+
+/// The id that the proxy's own thread has in the mount's requests, in a packet that carries the
+/// FUSE device. Or why there is no mount.
+pub type Mounted = Result<u32, String>;
+
 /// The environment variable that holds [`Boot`] as JSON.
 pub const BOOT_VARIABLE: &str = "PURSER_BOOT";
 
@@ -26,6 +36,8 @@ pub struct Boot {
     pub user: User,
     /// The container's user namespace maps only root. Another user then needs a nested one.
     pub only_root_is_mapped: bool,
+    /// The container is to get FUSE mounts, so the proxy inherits [`MOUNTER_FD`].
+    pub has_mounts: bool,
 }
 
 /// A user of the container, by numbers.

@@ -5,6 +5,7 @@ pub mod agent;
 pub mod begin;
 pub mod boot;
 mod error;
+pub mod fuse;
 pub mod image;
 pub mod inventory;
 pub mod mcp;

@@ -61,6 +61,13 @@ impl Responder {
         self.send(payload);
     }
 
+    /// Sends the one answer and the finish. The future resolves once they are written.
+    pub fn answer_flushed(self, payload: Bytes) -> impl Future<Output = ()> + Send + use<> {
+        let actor = self.actor.clone();
+        self.answer(payload);
+        super::flushed(&actor)
+    }
+
     /// Sends one piece of a stream, then waits until it is written and the opener has room for more.
     /// `false` means that the opener cancelled or the scope ended.
     pub async fn send_paced(&mut self, payload: Bytes) -> bool {

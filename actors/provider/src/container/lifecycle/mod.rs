@@ -5,6 +5,8 @@
 //!                 └──────── nothing declared ───────────▲
 //! ```
 //!
+//! FUSE mounts are made from Begun on, beside all that, and `Mounting` holds the id back for them.
+//!
 //! An error, or a stop before the id, leads to `Over`, where the main stream takes nothing more.
 //! In every phase the scope finishes only when the container's processes are gone *and* the proxy's
 //! last frame has been read. Clients free locks on that finish, and retry calls that saw no Active.
@@ -34,6 +36,8 @@ pub(super) enum Input {
     Proxy(BeginResponse),
     Answer(Question, Bytes),
     AnswerFinished(Question),
+    /// Every FUSE mount is made, or one has failed.
+    Mounted(Result<(), Failure>),
     /// The begin scope or its link ended. Nothing more comes from the proxy.
     ProxyDone,
     GraceOver,
@@ -51,6 +55,8 @@ pub(super) enum Action {
     Respond(RunResponse),
     /// Relay the held channels that [`Lifecycle::admits`] now.
     Release,
+    /// Make the FUSE mounts, then say [`Input::Mounted`].
+    Mount,
     /// Give the proxy a moment to exit by itself, then say [`Input::GraceOver`].
     StartGrace,
     /// Let this tool be listed and connected to.
@@ -66,6 +72,7 @@ enum Phase {
     Starting,
     Beginning,
     Asking { question: Question, answer: Option<Bytes> },
+    Mounting,
     Running { active: bool },
     Over,
 }
@@ -75,6 +82,7 @@ pub(super) struct Lifecycle {
     id: String,
     phase: Phase,
     begun: bool,
+    lacks_mounts: bool,
     /// The container is on its way out, and is given nothing more.
     ending: bool,
     /// Frames that the client should get may still come from the proxy.
@@ -92,11 +100,17 @@ impl Lifecycle {
             id,
             phase,
             begun: false,
+            lacks_mounts: false,
             ending: false,
             draining: true,
             closing: false,
             exit: None,
         }
+    }
+
+    /// Says whether the run has FUSE mounts.
+    pub(super) fn mounting(self, lacks_mounts: bool) -> Self {
+        Self { lacks_mounts, ..self }
     }
 
     /// Whether the proxy may open channels.
@@ -123,6 +137,7 @@ impl Lifecycle {
             Input::Proxy(response) => self.handle_proxy(response),
             Input::Answer(question, payload) => self.handle_answer(question, payload),
             Input::AnswerFinished(question) => self.handle_answer_finished(question),
+            Input::Mounted(made) => self.handle_mounted(made),
             Input::ProxyDone => {
                 (self.ending, self.draining) = (true, false);
                 vec![Action::StartGrace]
@@ -184,11 +199,25 @@ impl Lifecycle {
         self.begun = true;
         let dependencies = dependencies.filter(|list| self.kind == Kind::Agent && !is_empty(list));
         let secrets = secrets.filter(|declaration| !is_empty(declaration));
-        if dependencies.is_none() && secrets.is_none() {
-            return self.send_id();
+        let mut actions = if dependencies.is_none() && secrets.is_none() {
+            self.send_id()
+        } else {
+            let request = json(&Registration { id: self.id.clone(), dependencies, secrets });
+            vec![Action::Release, self.ask(Question::Registration, request)]
+        };
+        actions.extend(self.lacks_mounts.then_some(Action::Mount));
+        actions
+    }
+
+    /// A container that is ending has a better reason than the mount that it did not make.
+    fn handle_mounted(&mut self, made: Result<(), Failure>) -> Vec<Action> {
+        self.lacks_mounts = made.is_err();
+        match (made, &self.phase) {
+            _ if self.ending => vec![],
+            (Err(failure), _) => self.fail(json(&failure)),
+            (Ok(()), Phase::Mounting) => self.send_id(),
+            (Ok(()), _) => vec![],
         }
-        let request = json(&Registration { id: self.id.clone(), dependencies, secrets });
-        vec![Action::Release, self.ask(Question::Registration, request)]
     }
 
     fn ask(&mut self, question: Question, body: Bytes) -> Action {
@@ -225,6 +254,10 @@ impl Lifecycle {
     }
 
     fn send_id(&mut self) -> Vec<Action> {
+        if self.lacks_mounts {
+            self.phase = Phase::Mounting;
+            return vec![Action::Release];
+        }
         self.phase = Phase::Running { active: false };
         let id = json(&Running { id: self.id.clone() });
         let mut actions = vec![Action::Respond(RunResponse::Running(id)), Action::Release];
@@ -257,6 +290,7 @@ impl Lifecycle {
         let moment = match self.phase {
             Phase::Starting | Phase::Beginning => "before it began",
             Phase::Asking { .. } => "while it was being registered",
+            Phase::Mounting => "while its mounts were being made",
             Phase::Running { .. } | Phase::Over => return None,
         };
         let remedy = if exit == Exit::OutOfMemory { "; raise its `memory`" } else { "" };

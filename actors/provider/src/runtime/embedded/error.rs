@@ -63,6 +63,11 @@ pub enum Error {
          paths that the links lead to"
     )]
     Covered(ContainerPath),
+    #[error(
+        "cannot open /dev/fuse, which mounts need: {0}; load the `fuse` module and let this user \
+         read and write the device, or run Purser as root, or use a volume"
+    )]
+    NoFuse(io::Error),
     #[error("the image's command and environment take more than 128 KiB; shorten them")]
     BootTooLarge,
     #[error("cannot create the container: {0}")]

@@ -13,7 +13,7 @@ use libcontainer::syscall::syscall::SyscallType;
 use libcontainer::workload::{
     Executor, ExecutorError, ExecutorSetEnvsError, ExecutorValidationError,
 };
-use purser_wire::payload::boot::{BOOT_VARIABLE, Boot, LINK_FD};
+use purser_wire::payload::boot::{BOOT_VARIABLE, Boot, LINK_FD, MOUNTER_FD};
 use rustix::process::{Pid, Signal, set_parent_process_death_signal};
 use serde_json::{Value, json};
 
@@ -48,9 +48,14 @@ pub(super) fn create(
     boot: &Boot,
     hostname: String,
     link: OwnedFd,
+    mounter: Option<OwnedFd>,
 ) -> Result<(Container, Init), Error> {
     let action = "describe the container";
-    let proxy = Proxy { boot: serde_json::to_string(boot).doing(action)?, link: link.as_raw_fd() };
+    let proxy = Proxy {
+        boot: serde_json::to_string(boot).doing(action)?,
+        link: link.as_raw_fd(),
+        mounter: mounter.as_ref().map(AsRawFd::as_raw_fd),
+    };
     if proxy.boot.len() > LONGEST_BOOT {
         return Err(Error::BootTooLarge);
     }
@@ -123,6 +128,7 @@ fn oci_spec(hostname: String, rootless: bool) -> Value {
 struct Proxy {
     boot: String,
     link: RawFd,
+    mounter: Option<RawFd>,
 }
 
 impl Executor for Proxy {
@@ -139,8 +145,10 @@ impl Executor for Proxy {
     fn exec(&self, _: &Spec) -> Result<(), ExecutorError> {
         let mut proxy = Command::new(PROXY);
         proxy.arg0("purser-proxy").env_clear().env(BOOT_VARIABLE, &self.boot);
-        let error: io::Error =
-            sys::bequeath(self.link, LINK_FD).err().unwrap_or_else(|| proxy.exec());
+        let error: io::Error = sys::bequeath(self.link, LINK_FD)
+            .and(self.mounter.map_or(Ok(()), |fd| sys::bequeath(fd, MOUNTER_FD)))
+            .err()
+            .unwrap_or_else(|| proxy.exec());
         // libcontainer would exit in silence.
         eprintln!("cannot run the proxy: {error}; the state folder must not be mounted noexec");
         std::process::exit(127)

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use purser_wire::payload::run::Exit;
@@ -12,6 +12,7 @@ use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
 };
 
+use super::fuse::Mounter;
 use crate::runtime::embedded::cgroup::OpenCgroup;
 
 /// Dropping it kills the container, and waits until every process is gone.
@@ -33,12 +34,17 @@ impl Init {
     pub(super) fn supervise(
         self,
         mut control: &UnixStream,
+        mounter: Option<Mounter>,
         cgroup: &OpenCgroup,
     ) -> io::Result<Exit> {
         if control.read_exact(&mut [0]).is_ok() {
-            let mut either = [control.as_fd(), self.process.as_fd()]
-                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            retry_on_intr(|| poll(&mut either, None))?;
+            let ends = [control.as_fd(), self.process.as_fd()];
+            if let Some(mounter) = mounter {
+                mounter.serve(&self, |requests| {
+                    Ok(first_ready(&[ends[0], ends[1], requests])? == 2)
+                })?;
+            }
+            first_ready(&ends)?;
         }
         // An exiting process loses its memory before its link closes, so one whose death made the
         // daemon hang up is not taken for one that we killed.
@@ -63,6 +69,19 @@ impl Init {
             (None, signal) => Exit::Signal(signal.unwrap_or_default()),
         })
     }
+}
+
+impl AsFd for Init {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.process.as_fd()
+    }
+}
+
+/// Waits until one can be read, and returns the place of the first that can.
+fn first_ready(watched: &[BorrowedFd]) -> io::Result<usize> {
+    let mut watched = Vec::from_iter(watched.iter().map(|fd| PollFd::new(fd, PollFlags::IN)));
+    retry_on_intr(|| poll(&mut watched, None))?;
+    Ok(watched.iter().take_while(|fd| fd.revents().is_empty()).count())
 }
 
 impl Drop for Init {

@@ -5,6 +5,7 @@
 mod container;
 mod copy;
 mod disk;
+mod fuse;
 mod guard;
 mod host_layer;
 mod init;
@@ -26,6 +27,7 @@ use purser_wire::payload::boot::Boot;
 use rustix::process::geteuid;
 
 pub(super) use self::disk::has_loop_devices;
+use self::fuse::Mounter;
 use self::host_layer::OWN_BIN;
 use self::init::Init;
 use self::mounts::Mounts;
@@ -65,16 +67,20 @@ fn serve() -> io::Result<()> {
     let report = |report| drop(message::line(&report).and_then(|line| (&control).write_all(&line)));
     let run = || {
         let cgroup = OpenCgroup::create(&order.cgroup)?;
-        let (init, warnings) = start(&order, &cgroup, link)?;
+        let (init, mounter, warnings) = start(&order, &cgroup, link)?;
         report(Report::Started { pid: init.pid(), warnings });
-        init.supervise(&control, &cgroup).doing("wait for the container")
+        init.supervise(&control, mounter, &cgroup).doing("wait for the container")
     };
     report(run().map_or_else(|error| Report::Failed(error.into()), Report::Ended));
     Ok(())
 }
 
 /// Builds the container and starts its proxy. Also returns warnings for the operator.
-fn start(order: &Order, cgroup: &OpenCgroup, link: OwnedFd) -> Result<(Init, Vec<String>), Error> {
+fn start(
+    order: &Order,
+    cgroup: &OpenCgroup,
+    link: OwnedFd,
+) -> Result<(Init, Option<Mounter>, Vec<String>), Error> {
     let spec = &order.spec;
     let rootless = !geteuid().is_root();
     stage::reset_process(rootless)?;
@@ -101,11 +107,14 @@ fn start(order: &Order, cgroup: &OpenCgroup, link: OwnedFd) -> Result<(Init, Vec
     drop(tree);
     stage::leave_host(&order.layout)?;
 
-    let (mut container, init) = container::create(&boot(spec, account, rootless), hostname, link)?;
+    let (ours, theirs) = (!spec.fuse_mounts.is_empty()).then(fuse::sockets).transpose()?.unzip();
+    let boot = boot(spec, account, rootless);
+    let (mut container, init) = container::create(&boot, hostname, link, theirs)?;
+    let mounter = ours.map(|socket| Mounter::prepare(socket, &init, spec, owner)).transpose()?;
     cgroup.leave_and_limit(spec)?;
     sys::ignore_stop_signals();
     container.start().map_err(|error| container::failed(&error))?;
-    Ok((init, warnings))
+    Ok((init, mounter, warnings))
 }
 
 fn boot(spec: &ContainerSpec, account: Account, rootless: bool) -> Boot {
@@ -127,5 +136,6 @@ fn boot(spec: &ContainerSpec, account: Account, rootless: bool) -> Boot {
         workdir: image.workdir,
         user: account.user,
         only_root_is_mapped: rootless,
+        has_mounts: !spec.fuse_mounts.is_empty(),
     }
 }

@@ -131,7 +131,7 @@ fn system_volumes() -> Vec<Volume> {
 }
 
 /// The mount point for `path`, made if it is missing.
-fn target(
+pub(super) fn target(
     tree: &Tree,
     path: &ContainerPath,
     kind: FileType,

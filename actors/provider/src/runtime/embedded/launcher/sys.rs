@@ -10,7 +10,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 /// Above the descriptors that the proxy inherits.
-const FIRST_PRIVATE_FD: RawFd = 10;
+pub(super) const FIRST_PRIVATE_FD: RawFd = 10;
 
 const LOOP_CONFIGURE: libc::Ioctl = 0x4C0A;
 const LOOP_CTL_GET_FREE: libc::Ioctl = 0x4C82;

@@ -1,0 +1,149 @@
+//! FUSE mounts, made from outside so that the container needs neither the device nor a capability.
+//!
+//! Every mount point is found before the container runs and before any mount exists. So no process
+//! can race the search, and it never leads over a mount whose answers the launcher would wait for.
+//! The launcher keeps no copy of a device: the proxy's death must end the mount's requests.
+
+use std::fs::File;
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use purser_wire::payload::boot::Mounted;
+use purser_wire::payload::fuse::{FileKind, Mount};
+use purser_wire::payload::json;
+use rustix::fs::FileType;
+use rustix::io::fcntl_dupfd_cloexec;
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_flag,
+    fsconfig_set_string, fsmount, fsopen,
+};
+use rustix::net::{
+    AddressFamily, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags,
+    SocketType, recv, sendmsg, socketpair,
+};
+use rustix::thread::{
+    LinkNameSpaceType, ThreadNameSpaceType, move_into_link_name_space, move_into_thread_name_spaces,
+};
+
+use super::init::Init;
+use super::tree::{self, Owner, Tree};
+use super::{mounts, sys};
+use crate::runtime::ContainerSpec;
+use crate::runtime::embedded::error::{Doing, Error};
+
+/// The launcher's end of the socket for requests, and the proxy's.
+pub(super) fn sockets() -> Result<(OwnedFd, OwnedFd), Error> {
+    socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
+        .and_then(|(ours, theirs)| Ok((ours, fcntl_dupfd_cloexec(theirs, sys::FIRST_PRIVATE_FD)?)))
+        .doing("make a socket for the container's mounts")
+}
+
+/// The mounts that are yet to be made.
+pub(super) struct Mounter {
+    requests: OwnedFd,
+    unmade: Vec<Unmade>,
+}
+
+struct Unmade {
+    mount: Mount,
+    point: OwnedFd,
+    device: File,
+}
+
+impl Mounter {
+    /// `init` has its root, and has not started yet.
+    pub(super) fn prepare(
+        requests: OwnedFd,
+        init: &Init,
+        spec: &ContainerSpec,
+        owner: Owner,
+    ) -> Result<Self, Error> {
+        let tree = inside(init, || Tree::open("/")).doing("enter the container")?;
+        let (mut unmade, mut places) = (Vec::new(), Vec::<std::path::PathBuf>::new());
+        for mount in &spec.fuse_mounts {
+            let device = File::options().read(true).write(true).open("/dev/fuse");
+            let device = device.map_err(Error::NoFuse)?;
+            let point = mounts::target(&tree, &mount.path, file_type(mount), owner)?;
+            let place = tree.locate(&point).doing(format_args!("find {}", mount.path))?;
+            if places.iter().any(|other| other.starts_with(&place) || place.starts_with(other)) {
+                return Err(Error::Covered(mount.path.clone()));
+            }
+            places.push(place);
+            unmade.push(Unmade { mount: mount.clone(), point, device });
+        }
+        Ok(Self { requests, unmade })
+    }
+
+    /// Makes each mount when the proxy asks for it. `wait` says `true` once the socket that it is
+    /// given can be read, and `false` if the container is to end instead.
+    pub(super) fn serve(
+        mut self,
+        init: &Init,
+        wait: impl Fn(BorrowedFd) -> io::Result<bool>,
+    ) -> io::Result<()> {
+        let mut request = vec![0; 64 << 10];
+        while !self.unmade.is_empty() && wait(self.requests.as_fd())? {
+            let received = recv(&self.requests, &mut request[..], RecvFlags::DONTWAIT);
+            let wanted =
+                received.ok().and_then(|(n, _)| serde_json::from_slice(&request[..n]).ok());
+            // The proxy is not trusted: it chooses among the run's mounts, or is hung up on.
+            let is_wanted = |unmade: &Unmade| wanted.as_ref() == Some(&unmade.mount);
+            let Some(at) = self.unmade.iter().position(is_wanted) else { break };
+            let unmade = self.unmade.remove(at);
+            let mounted = unmade.make(init).map(|()| init.pid()).map_err(|error| error.to_string());
+            if self.answer(&mounted, unmade.device.as_fd()).is_err() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn answer(&self, mounted: &Mounted, device: BorrowedFd) -> rustix::io::Result<usize> {
+        let (device, mut space) =
+            ([device], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut carried = SendAncillaryBuffer::new(&mut space);
+        if mounted.is_ok() {
+            carried.push(SendAncillaryMessage::ScmRights(&device));
+        }
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        sendmsg(&self.requests, &[IoSlice::new(&json(mounted))], &mut carried, flags)
+    }
+}
+
+impl Unmade {
+    fn make(&self, init: &Init) -> io::Result<()> {
+        let context = fsopen("fuse", FsOpenFlags::FSOPEN_CLOEXEC)?;
+        let options = [
+            ("source", "purser".to_owned()),
+            ("fd", self.device.as_raw_fd().to_string()),
+            ("rootmode", format!("{:o}", file_type(&self.mount).as_raw_mode())),
+            ("user_id", "0".to_owned()),
+            ("group_id", "0".to_owned()),
+        ];
+        for (name, value) in options {
+            fsconfig_set_string(&context, name, value)?;
+        }
+        fsconfig_set_flag(&context, "allow_other")?;
+        fsconfig_create(&context)?;
+        let inert = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
+        let mount = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, inert)?;
+        inside(init, || tree::attach(&mount, &self.point))
+    }
+}
+
+fn file_type(mount: &Mount) -> FileType {
+    match mount.kind {
+        FileKind::File => FileType::RegularFile,
+        FileKind::Directory => FileType::Directory,
+    }
+}
+
+/// Does `work` among the container's mounts.
+fn inside<T>(init: &Init, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let home = File::open("/proc/self/ns/mnt")?;
+    move_into_thread_name_spaces(init.as_fd(), ThreadNameSpaceType::MOUNT)?;
+    let result = work();
+    move_into_link_name_space(home.as_fd(), Some(LinkNameSpaceType::Mount))?;
+    result
+}

@@ -1,0 +1,129 @@
+//! Attributes by name, so that a walk over a tree costs a round trip for each folder, not each file.
+//!
+//! It is kept here and not in the kernel, where it could not be dropped in one step. It never says
+//! that a name is missing, and opening or listing never rests on it. A file's entry answers once, so a
+//! program that waits for a file to change or go sees that at once.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use purser_wire::payload::fuse::op::Attributes;
+
+use super::nodes::is_folder;
+
+/// How long a `stat` may miss a change that the lender makes while this container works.
+const LIFETIME: Duration = Duration::from_secs(1);
+
+static EPOCH: AtomicU64 = AtomicU64::new(0);
+
+/// Makes all that was read so far count as old. New work calls for it, since whoever sends it may
+/// just have changed a file, and so does each change through a mount.
+pub(crate) fn forget_all() {
+    EPOCH.fetch_add(1, Ordering::SeqCst);
+}
+
+/// When something was asked for.
+#[derive(Clone, Copy)]
+pub(super) struct Stamp {
+    epoch: u64,
+    at: Instant,
+}
+
+impl Stamp {
+    pub(super) fn now() -> Self {
+        Self { epoch: EPOCH.load(Ordering::SeqCst), at: Instant::now() }
+    }
+
+    pub(super) fn holds_at(self, now: Self) -> bool {
+        self.holds_for(LIFETIME, now)
+    }
+
+    pub(super) fn holds_for(self, lifetime: Duration, now: Self) -> bool {
+        self.epoch == now.epoch && now.at.saturating_duration_since(self.at) < lifetime
+    }
+}
+
+#[derive(Default)]
+struct Folder {
+    entries: HashMap<Vec<u8>, Attributes>,
+    misses: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Cache {
+    since: Option<Stamp>,
+    folders: HashMap<u64, Folder>,
+}
+
+impl Cache {
+    fn folder(&mut self, id: u64, now: Stamp) -> &mut Folder {
+        if !self.since.is_some_and(|since| since.holds_at(now)) {
+            *self = Self { since: Some(now), folders: HashMap::new() };
+        }
+        self.folders.entry(id).or_default()
+    }
+
+    /// The entry's attributes, or else how many names of that folder were missed so far.
+    pub(super) fn get(&mut self, folder: u64, name: &[u8], now: Stamp) -> Result<Attributes, u64> {
+        let folder = self.folder(folder, now);
+        let kept = folder.entries.get(name).copied().filter(is_folder);
+        kept.or_else(|| folder.entries.remove(name)).ok_or_else(|| {
+            folder.misses += 1;
+            folder.misses
+        })
+    }
+
+    /// Keeps what was asked for at `asked`, unless something may have changed since.
+    pub(super) fn put(
+        &mut self,
+        folder: u64,
+        entries: impl IntoIterator<Item = (Vec<u8>, Attributes)>,
+        asked: Stamp,
+        now: Stamp,
+    ) {
+        if asked.holds_at(now) {
+            self.folder(folder, now).entries.extend(entries);
+        }
+    }
+
+    /// Drops a folder's entries, before a listing that may lack some of them.
+    pub(super) fn empty(&mut self, folder: u64) {
+        self.folders.entry(folder).and_modify(|folder| folder.entries.clear());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cache_with_a_file(asked: Stamp, answered: Stamp) -> Cache {
+        let mut cache = Cache::default();
+        cache.put(1, [("f".into(), Attributes::default())], asked, answered);
+        cache
+    }
+
+    #[test]
+    fn an_entry_lasts_until_its_lifetime_or_its_epoch_ends() {
+        let start = Stamp::now();
+        let get = |now| cache_with_a_file(start, start).get(1, b"f", now);
+        assert!(get(Stamp { at: start.at + LIFETIME / 2, ..start }).is_ok());
+        assert_eq!(get(Stamp { at: start.at + LIFETIME, ..start }), Err(1));
+        assert_eq!(get(Stamp { epoch: start.epoch + 1, ..start }), Err(1));
+    }
+
+    #[test]
+    fn a_files_entry_answers_once() {
+        let now = Stamp::now();
+        let mut cache = cache_with_a_file(now, now);
+        assert!(cache.get(1, b"f", now).is_ok());
+        assert_eq!(cache.get(1, b"f", now), Err(1));
+    }
+
+    #[test]
+    fn an_answer_that_a_change_overtook_is_not_kept() {
+        let asked = Stamp::now();
+        let answered = Stamp { epoch: asked.epoch + 1, ..asked };
+        assert_eq!(cache_with_a_file(asked, answered).get(1, b"f", answered), Err(1));
+    }
+}

@@ -1,0 +1,79 @@
+//! `fuse::mount`: a path whose contents are asked of the other end of a scope.
+//!
+//! The runtime makes the mount from outside and hands over the device. Its threads wait for their
+//! answers, which the proxy's own thread carries, so that thread must never wait for a mount: it is
+//! refused on them, and it starts programs through [`crate::process::relaunch`]. When the proxy
+//! dies the device closes, which ends every request that is still waiting.
+
+mod cache;
+mod convert;
+mod device;
+mod kernel;
+mod listings;
+mod locks;
+mod nodes;
+mod plain;
+mod read_ahead;
+mod remote;
+mod view;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::{io, thread};
+
+use fuser::{Config, Session, SessionACL};
+use purser_wire::payload::fuse::Mount;
+use purser_wire::payload::tagged;
+use purser_wire::{Events, Scope};
+use tokio::runtime::Handle;
+
+pub(crate) use self::cache::forget_all;
+pub(crate) use self::device::Mounter;
+use self::kernel::Kernel;
+use self::remote::Remote;
+use self::view::View;
+use crate::process::Owner;
+
+/// How many requests of one mount are worked on at once.
+const THREADS: usize = 4;
+
+/// Makes the mount, and serves it for the rest of the proxy's life.
+pub(crate) async fn mount(
+    mount: Mount,
+    mounter: Option<Arc<Mounter>>,
+    owner: Owner,
+    scope: Scope,
+    mut events: Events,
+) {
+    let refuse = |scope: &Scope, why: &str| {
+        scope.respond(tagged(1, why.as_bytes()));
+        scope.finish();
+    };
+    let Some(mounter) = mounter else {
+        return refuse(&scope, "this container's runtime makes no FUSE mounts; use a volume");
+    };
+    let (answers, remote) = (scope.clone(), Remote::new(scope.clone(), Handle::current()));
+    let run = move || match mounter.mount(&mount) {
+        Ok((device, own_thread)) => {
+            answers.respond(tagged(0, &[]));
+            if let Err(error) = serve(device, View::new(remote, mount.kind), owner, own_thread) {
+                eprintln!("purser-proxy: the mount at {} has failed: {error}", mount.path);
+            }
+        }
+        Err(error) => refuse(&answers, &error.to_string()),
+    };
+    if let Err(error) = thread::Builder::new().name("mount".into()).spawn(run) {
+        return refuse(&scope, &format!("no thread can be started for it: {error}; raise `pids`"));
+    }
+    // The other end has no channel to open here.
+    events.next_response().await;
+}
+
+fn serve(device: OwnedFd, view: View, owner: Owner, own_thread: u32) -> io::Result<()> {
+    let (view, mut config) = (Arc::new(view), Config::default());
+    config.n_threads = Some(THREADS);
+    let kernel = Kernel::new(view.clone(), owner, own_thread);
+    let session = Session::from_fd(kernel, device, SessionACL::All, config)?;
+    view.notify_through(session.notifier());
+    session.run()
+}

@@ -1,0 +1,266 @@
+//! The lender's files by the ids that the kernel has for them.
+//!
+//! An ask names a path, and its answer names the file that was there. If that is not the file that
+//! the kernel meant, it is told `ESTALE`, on which it walks the path again and repeats the call.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use bytes::Bytes;
+use fuser::{Errno, INodeNo, Notifier};
+use purser_wire::payload::fuse::FileKind;
+use purser_wire::payload::fuse::op::{
+    Access, Attributes, Change, Done, Handle, Op, Path, ROOT_ID, Target,
+};
+
+use super::cache::{Cache, Stamp, forget_all};
+use super::nodes::{Entry, Nodes, is_folder};
+use super::read_ahead::ReadAhead;
+use super::remote::{self, Remote, Result};
+
+/// A folder is listed once this many of its names were missed, and one more for each block of it.
+const MISSES_BEFORE_LISTING: u64 = 2;
+
+/// The most entries that a folder may be said to have.
+const MAX_LISTING: usize = 1 << 21;
+
+pub(super) type Listing = Vec<(Vec<u8>, Attributes)>;
+
+/// A file, and its generation.
+pub(super) type Found = (Attributes, u64);
+
+pub(super) struct View {
+    pub(super) remote: Remote,
+    pub(super) nodes: Mutex<Nodes>,
+    root_type: u32,
+    cache: Mutex<Cache>,
+    read_ahead: Mutex<HashMap<Handle, Arc<Mutex<ReadAhead>>>>,
+    notifier: OnceLock<Notifier>,
+}
+
+impl View {
+    pub(super) fn new(remote: Remote, kind: FileKind) -> Self {
+        Self {
+            remote,
+            nodes: Mutex::default(),
+            root_type: if kind == FileKind::File { libc::S_IFREG } else { libc::S_IFDIR },
+            cache: Mutex::default(),
+            read_ahead: Mutex::default(),
+            notifier: OnceLock::new(),
+        }
+    }
+
+    pub(super) fn notify_through(&self, notifier: Notifier) {
+        self.notifier.get_or_init(|| notifier);
+    }
+
+    /// Has the kernel ask for the file's attributes before its next read, and drop its pages if they
+    /// have changed. Dropping the pages from here could wait for a read that is never answered.
+    pub(super) fn refresh(&self, id: u64) {
+        forget_all();
+        self.notifier.get().map(|notifier| notifier.inval_inode(INodeNo(id), -1, 0));
+    }
+
+    pub(super) fn path(&self, id: u64) -> Result<Path> {
+        hold(&self.nodes).path(id).ok_or(Errno::ESTALE)
+    }
+
+    pub(super) fn path_of(&self, (folder, name): &Entry) -> Result<Path> {
+        let path = self.path(*folder)?;
+        Ok(if path.is_empty() { name.clone() } else { [&path[..], name].join(&b'/') })
+    }
+
+    /// An op that changes something.
+    pub(super) fn change(&self, op: Op) -> Result<Done> {
+        let done = self.remote.call(op).map_err(stale_if_link);
+        forget_all();
+        done
+    }
+
+    /// An op about a file that the kernel believes to be at the op's path.
+    pub(super) fn about_known(&self, op: Op) -> Result<Done> {
+        self.remote.call(op).map_err(stale_if_gone)
+    }
+
+    fn expect(&self, id: u64, found: Attributes) -> Result<Attributes> {
+        let kind = found.mode & libc::S_IFMT;
+        match id {
+            // The kernel would give the whole mount up for good.
+            ROOT_ID if kind != self.root_type => Err(Errno::EIO),
+            ROOT_ID => Ok(Attributes { id, ..found }),
+            _ if found.id == id => Ok(found),
+            // A folder is known by its path alone: overlayfs does not keep its number.
+            _ if kind == libc::S_IFDIR
+                && hold(&self.nodes).told(id).is_some_and(|it| it.mode & libc::S_IFMT == kind) =>
+            {
+                Ok(Attributes { id, ..found })
+            }
+            _ => Err(stale()),
+        }
+    }
+
+    fn stat_entry(&self, entry: &Entry) -> Result<Attributes> {
+        let (folder, name) = entry;
+        let asked = Stamp::now();
+        let misses = match hold(&self.cache).get(*folder, name, asked) {
+            Ok(attributes) => return Ok(attributes),
+            Err(misses) => misses,
+        };
+        let blocks = hold(&self.nodes).told(*folder).map_or(1, |told| told.size / 4096);
+        if misses == MISSES_BEFORE_LISTING + blocks && self.remote.is_extended() {
+            self.list(*folder).ok();
+            if let Ok(attributes) = hold(&self.cache).get(*folder, name, Stamp::now()) {
+                return Ok(attributes);
+            }
+        }
+        let stat = Op::Stat(Target::Path(self.path_of(entry)?));
+        let attributes = self.remote.attributes(stat).map_err(stale_if_link)?;
+        if is_folder(&attributes) {
+            hold(&self.cache).put(*folder, [(name.clone(), attributes)], asked, Stamp::now());
+        }
+        Ok(attributes)
+    }
+
+    fn found(&self, entry: Entry, attributes: Attributes) -> Result<Found> {
+        if attributes.id <= ROOT_ID {
+            return Err(Errno::EIO);
+        }
+        Ok((attributes, hold(&self.nodes).found(entry, attributes)))
+    }
+
+    pub(super) fn look_up(&self, entry: Entry) -> Result<Found> {
+        let attributes = self.stat_entry(&entry)?;
+        self.found(entry, attributes)
+    }
+
+    /// `op` is given the new entry's path.
+    pub(super) fn make(&self, entry: Entry, op: impl FnOnce(Path) -> Op) -> Result<Found> {
+        match self.change(op(self.path_of(&entry)?))? {
+            Done::Attributes(attributes) => self.found(entry, attributes),
+            _ => Err(Errno::EIO),
+        }
+    }
+
+    pub(super) fn create(
+        &self,
+        entry: Entry,
+        op: impl FnOnce(Path) -> Op,
+    ) -> Result<(Found, Handle)> {
+        let Done::Opened(handle, attributes) = self.change(op(self.path_of(&entry)?))? else {
+            return Err(Errno::EIO);
+        };
+        let found = self.found(entry, attributes)?;
+        hold(&self.nodes).opened(attributes.id, handle);
+        Ok((found, handle))
+    }
+
+    /// Asks through an open handle if there is one, since the file may have lost its name.
+    fn through_handle(
+        &self,
+        id: u64,
+        handle: Option<Handle>,
+        op: impl Fn(Target) -> Op,
+    ) -> Option<Result<Attributes>> {
+        let any = || hold(&self.nodes).handle(id);
+        match self.remote.attributes(op(Target::Handle(handle.or_else(any)?))) {
+            // It was closed meanwhile.
+            Err(Errno::EBADF) if handle.is_none() => None,
+            found => Some(found.and_then(|found| self.expect(id, Attributes { id, ..found }))),
+        }
+    }
+
+    pub(super) fn stat(&self, id: u64, handle: Option<Handle>) -> Result<Attributes> {
+        let by_name = || {
+            let entry = hold(&self.nodes).entry(id).cloned();
+            let found = match entry {
+                Some(entry) => self.stat_entry(&entry).map_err(stale_if_gone),
+                None => self.remote.attributes(Op::Stat(Target::Path(self.path(id)?))),
+            };
+            self.expect(id, found?)
+        };
+        let attributes = self.through_handle(id, handle, Op::Stat).unwrap_or_else(by_name)?;
+        hold(&self.nodes).tell(id, attributes);
+        Ok(attributes)
+    }
+
+    pub(super) fn set(
+        &self,
+        id: u64,
+        handle: Option<Handle>,
+        change: Change,
+    ) -> Result<Attributes> {
+        let op = |target| Op::Change(target, change);
+        let changed = self.through_handle(id, handle, op).unwrap_or_else(|| {
+            let changed = self.remote.attributes(op(Target::Path(self.path(id)?)));
+            self.expect(id, changed.map_err(stale_if_gone)?)
+        });
+        forget_all();
+        changed.inspect(|attributes| hold(&self.nodes).tell(id, *attributes))
+    }
+
+    pub(super) fn open(&self, id: u64, access: Access) -> Result<Handle> {
+        let opened = self.about_known(Op::Open { path: self.path(id)?, access });
+        let opened = opened.map_err(|error| if error == Errno::EISDIR { stale() } else { error });
+        let Done::Opened(handle, found) = opened? else { return Err(Errno::EIO) };
+        let found = self.expect(id, found).inspect_err(|_| self.close(id, handle))?;
+        let state = |it: Attributes| (it.size, it.mtime, it.ctime);
+        if hold(&self.nodes).told(id).map(state) != Some(state(found)) {
+            self.refresh(id);
+        }
+        hold(&self.nodes).opened(id, handle);
+        Ok(handle)
+    }
+
+    pub(super) fn close(&self, id: u64, handle: Handle) {
+        hold(&self.nodes).closed(id, handle);
+        hold(&self.read_ahead).remove(&handle);
+        self.remote.call(Op::Close(handle)).ok();
+    }
+
+    pub(super) fn read(&self, handle: Handle, offset: u64, length: u32) -> Result<Vec<Bytes>> {
+        let ahead = hold(&self.read_ahead).entry(handle).or_default().clone();
+        if let Some(pieces) = hold(&ahead).read(&self.remote, handle, offset, length.into()) {
+            return Ok(pieces);
+        }
+        let data = remote::data(self.remote.call(Op::Read { handle, offset, length })?)?;
+        (data.len() <= length as usize).then(|| vec![data]).ok_or(Errno::EIO)
+    }
+
+    pub(super) fn list(&self, id: u64) -> Result<Listing> {
+        let (path, asked, mut listing) = (self.path(id)?, Stamp::now(), Listing::new());
+        loop {
+            let after = listing.last().map(|(name, _)| name.clone()).unwrap_or_default();
+            let page = self.about_known(Op::List { path: path.clone(), after })?;
+            let Done::Entries { entries, more } = page else { return Err(Errno::EIO) };
+            if (more && entries.is_empty()) || listing.len() > MAX_LISTING {
+                return Err(Errno::EOVERFLOW);
+            }
+            listing.extend(entries);
+            if !more {
+                let mut cache = hold(&self.cache);
+                cache.empty(id);
+                cache.put(id, listing.iter().cloned(), asked, Stamp::now());
+                return Ok(listing);
+            }
+        }
+    }
+}
+
+fn stale() -> Errno {
+    forget_all();
+    Errno::ESTALE
+}
+
+/// What the kernel took for a folder on the way has become a link.
+fn stale_if_link(error: Errno) -> Errno {
+    if error == Errno::ELOOP { stale() } else { error }
+}
+
+fn stale_if_gone(error: Errno) -> Errno {
+    if [Errno::ENOENT, Errno::ENOTDIR].contains(&error) { stale() } else { stale_if_link(error) }
+}
+
+/// No state here is left half-changed by a panic that matters more than the mount.
+pub(super) fn hold<T>(state: &Mutex<T>) -> MutexGuard<'_, T> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,218 @@
+//! The lent folder, and the only way from a path to a file in it.
+//!
+//! No link is ever followed here. The borrower's kernel follows them, among the borrower's files.
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use purser_wire::payload::ContainerPath;
+use purser_wire::payload::fuse::op::{Attributes, ROOT_ID};
+use purser_wire::payload::fuse::{Serve, Time};
+use rustix::fs::{
+    AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, Stat, fstat, openat, openat2, statat,
+};
+use rustix::io::Errno;
+
+use super::refusal::Refusal;
+
+type Result<T, E = Errno> = std::result::Result<T, E>;
+
+/// The proxy's binary is in `/dev`, and all else of its own in `/proc`.
+const SYSTEM: [&[u8]; 3] = [b"proc", b"sys", b"dev"];
+
+const PATH: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+const FOLDER: OFlags = PATH.union(OFlags::DIRECTORY);
+const BENEATH: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::NO_SYMLINKS);
+
+pub(super) struct Folder {
+    root: OwnedFd,
+    root_inode: u64,
+    only: Option<String>,
+    is_container_root: bool,
+    /// The devices met so far, the root's first. A place here is part of a file's id.
+    devices: RefCell<Vec<u64>>,
+}
+
+impl Folder {
+    /// A link on the way is refused, since an earlier borrower may have left it there.
+    pub(super) fn open(serve: &Serve, secrets: &[ContainerPath]) -> Result<Self, Refusal> {
+        let mut path = serve.path.to_path_buf();
+        path.extend(&serve.only);
+        let top = serve.path.components().first().or(serve.only.as_ref());
+        if top.is_some_and(|top| SYSTEM.contains(&top.as_bytes())) {
+            return Err(Refusal::System(path));
+        }
+        let refusal = |error| match error {
+            Errno::NOENT => Refusal::Missing(path.clone()),
+            Errno::LOOP => Refusal::Link(path.clone()),
+            Errno::NOTDIR => Refusal::NotFolder(path.clone()),
+            error => Refusal::Other(path.clone(), error.into()),
+        };
+        let how = ResolveFlags::NO_SYMLINKS;
+        let root = openat2(CWD, serve.path.to_path_buf(), FOLDER, Mode::empty(), how);
+        let root = root.map_err(refusal)?;
+        let (device, root_inode) = identity(&root).map_err(refusal)?;
+        let folder = Self {
+            root,
+            root_inode,
+            only: serve.only.clone(),
+            is_container_root: serve.path.is_root(),
+            devices: vec![device].into(),
+        };
+        if let Some(secret) = secrets.iter().find(|secret| folder.exposes(secret)) {
+            return Err(Refusal::Secret { path, secret: secret.clone() });
+        }
+        match serve.only.as_ref().map(|name| kind(folder.entry_file(name)?)).transpose() {
+            Ok(None | Some(FileType::RegularFile)) => Ok(folder),
+            Ok(Some(FileType::Symlink)) => Err(Refusal::Link(path)),
+            Ok(Some(_)) => Err(Refusal::NotFile(path)),
+            Err(error) => Err(refusal(error)),
+        }
+    }
+
+    pub(super) fn root(&self) -> &OwnedFd {
+        &self.root
+    }
+
+    fn entry_file(&self, name: &str) -> Result<OwnedFd> {
+        if name.contains('/') { Err(Errno::INVAL) } else { self.find(name.as_bytes()) }
+    }
+
+    /// Compares folders and not their paths, of which links and volumes give one folder several.
+    /// What cannot be told counts as exposed.
+    fn exposes(&self, secret: &ContainerPath) -> bool {
+        let Some((parent, name)) = secret.split() else { return false };
+        let search = || {
+            let root = identity(&self.root)?;
+            let mut folder = openat(CWD, parent.to_path_buf(), FOLDER, Mode::empty())?;
+            if let Some(only) = &self.only {
+                return Ok(only == name && identity(&folder)? == root);
+            }
+            let mut below = None;
+            loop {
+                match identity(&folder)? {
+                    here if here == root => return Ok(true),
+                    here if below.replace(here) == Some(here) => return Ok(false),
+                    _ => folder = openat(&folder, "..", FOLDER, Mode::empty())?,
+                }
+            }
+        };
+        search().unwrap_or_else(|error: Errno| error != Errno::NOENT)
+    }
+
+    fn check(&self, path: &[u8]) -> Result<()> {
+        let mut names = path.split(|byte| *byte == b'/');
+        if !path.is_empty() && names.clone().any(|name| matches!(name, b"" | b"." | b"..")) {
+            return Err(Errno::INVAL);
+        }
+        let is_system = self.is_container_root && names.next().is_some_and(|n| SYSTEM.contains(&n));
+        let is_beside = self.only.as_ref().is_some_and(|only| only.as_bytes() != path);
+        if is_system || is_beside { Err(Errno::NOENT) } else { Ok(()) }
+    }
+
+    fn resolve(&self, path: &[u8], flags: OFlags) -> Result<OwnedFd> {
+        let path = if path.is_empty() { b"." } else { path };
+        openat2(&self.root, path, flags, Mode::empty(), BENEATH)
+    }
+
+    /// Whatever is at `path`, a link included, without opening it.
+    pub(super) fn find(&self, path: &[u8]) -> Result<OwnedFd> {
+        self.check(path)?;
+        self.resolve(path, PATH | OFlags::NOFOLLOW)
+    }
+
+    /// The folder that holds `path`, and the name in it.
+    pub(super) fn entry<'a>(&self, path: &'a [u8]) -> Result<(OwnedFd, &'a [u8])> {
+        self.check(path)?;
+        let mut parts = path.rsplitn(2, |byte| *byte == b'/');
+        let name = parts.next().filter(|name| !name.is_empty()).ok_or(Errno::BUSY)?;
+        Ok((self.resolve(parts.next().unwrap_or_default(), FOLDER)?, name))
+    }
+
+    /// Makes a new file, and fails if anything has its name.
+    pub(super) fn create(&self, path: &[u8], access: OFlags, mode: Mode) -> Result<File> {
+        let (parent, name) = self.entry(path)?;
+        let flags = access | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        openat(parent, name, flags, mode).map(File::from)
+    }
+
+    /// The entries whose names sort after `after`, in order. Each is looked at only when it is taken.
+    pub(super) fn list(
+        &self,
+        path: &[u8],
+        after: &[u8],
+    ) -> Result<impl Iterator<Item = Result<(Vec<u8>, Stat)>> + use<>> {
+        self.check(path)?;
+        let folder = self.resolve(path, OFlags::DIRECTORY | OFlags::CLOEXEC)?;
+        let hides = |name: &[u8]| {
+            matches!(name, b"." | b"..") || (path.is_empty() && self.check(name).is_err())
+        };
+        let mut names = Vec::new();
+        for entry in Dir::read_from(&folder)? {
+            let name = entry?.file_name().to_bytes().to_vec();
+            if *name > *after && !hides(&name) {
+                names.push(name);
+            }
+        }
+        names.sort_unstable();
+        Ok(names.into_iter().filter_map(move |name| {
+            match statat(&folder, &*name, AtFlags::SYMLINK_NOFOLLOW) {
+                Err(Errno::NOENT) => None,
+                found => Some(found.map(|stat| (name, stat))),
+            }
+        }))
+    }
+
+    /// The id is the inode's number where it can be, so that git's index holds on both sides.
+    #[allow(clippy::unnecessary_cast, reason = "the fields' types differ by architecture")]
+    pub(super) fn attributes(&self, stat: &Stat) -> Attributes {
+        let mut devices = self.devices.borrow_mut();
+        if !devices.contains(&stat.st_dev) {
+            devices.push(stat.st_dev);
+        }
+        let device = devices.iter().take_while(|device| **device != stat.st_dev).count();
+        let id = match stat.st_ino ^ (device as u64).reverse_bits() {
+            id if id == self.root_inode => ROOT_ID,
+            ROOT_ID => self.root_inode,
+            id => id,
+        };
+        let time = |secs, nanos| Time { secs: secs as i64, nanos: nanos as u32 };
+        Attributes {
+            id,
+            mode: stat.st_mode,
+            links: stat.st_nlink as u32,
+            size: stat.st_size as u64,
+            blocks: stat.st_blocks as u64,
+            atime: time(stat.st_atime, stat.st_atime_nsec),
+            mtime: time(stat.st_mtime, stat.st_mtime_nsec),
+            ctime: time(stat.st_ctime, stat.st_ctime_nsec),
+        }
+    }
+}
+
+fn identity(file: impl AsFd) -> Result<(u64, u64)> {
+    fstat(file).map(|stat| (stat.st_dev, stat.st_ino))
+}
+
+pub(super) fn kind(file: impl AsFd) -> Result<FileType> {
+    fstat(file).map(|stat| FileType::from_raw_mode(stat.st_mode))
+}
+
+/// A path that leads to exactly this file, for the calls that take no `O_PATH` descriptor.
+pub(super) fn path_of(file: impl AsFd) -> String {
+    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())
+}
+
+/// Opens a regular file anew. It never touches a FIFO or a device, and never waits for a lease.
+pub(super) fn reopen(file: impl AsFd, access: OFlags) -> Result<File> {
+    match kind(&file)? {
+        FileType::RegularFile => {
+            let flags = access | OFlags::NONBLOCK | OFlags::CLOEXEC;
+            openat(CWD, path_of(&file), flags, Mode::empty()).map(File::from)
+        }
+        FileType::Directory => Err(Errno::ISDIR),
+        FileType::Symlink => Err(Errno::LOOP),
+        _ => Err(Errno::NXIO),
+    }
+}

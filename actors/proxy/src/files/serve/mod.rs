@@ -1,0 +1,127 @@
+//! `filesystem::fuse_serve`: one folder, lent with the rights of the container's own user.
+//!
+//! A thread of its own does the asks in their order. Open files and locks end with the scope.
+
+mod asks;
+mod folder;
+mod locks;
+mod ops;
+mod refusal;
+mod wal;
+
+use std::sync::mpsc;
+use std::{io, thread};
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use purser_wire::payload::boot::Boot;
+use purser_wire::payload::fuse::ask::Ask;
+use purser_wire::payload::fuse::op::{Op, encode_outcome};
+use purser_wire::payload::fuse::{EXTENDED, STOP, Serve};
+use purser_wire::payload::{ContainerPath, Failure, outcome, untag};
+use purser_wire::{Event, Events, Incoming, Scope};
+use rustix::fs::{Gid, Mode};
+use rustix::process::{DumpableBehavior, set_dumpable_behavior, umask};
+use rustix::thread::{
+    CapabilitySet, UnshareFlags, capabilities, set_capabilities, set_thread_groups,
+    set_thread_res_gid, set_thread_res_uid, unshare_unsafe,
+};
+use tokio::sync::oneshot;
+
+use self::folder::Folder;
+use self::ops::Lender;
+use self::refusal::Refusal;
+use crate::process::Owner;
+
+/// What lets root work on any file. Without `CAP_FSETID`, a write clears a set-user-id bit.
+const ROOTS_RIGHTS: CapabilitySet =
+    CapabilitySet::CHOWN.union(CapabilitySet::DAC_OVERRIDE).union(CapabilitySet::FOWNER);
+
+/// Serves the scope until it is stopped. `secrets` are the files that hold the program's secrets.
+pub(crate) async fn serve(
+    request: Serve,
+    boot: Boot,
+    secrets: Vec<ContainerPath>,
+    scope: Scope,
+    mut events: Events,
+) {
+    // The scope's limit on open channels bounds this queue.
+    let (asks, queue) = mpsc::channel();
+    let (working, done) = oneshot::channel::<()>();
+    let answers = scope.clone();
+    let work = move || {
+        let _working = working;
+        let folder = Folder::open(&request, &secrets).and_then(|folder| {
+            act_as_user(&boot).map_err(Refusal::Thread)?;
+            Ok(folder)
+        });
+        match folder {
+            Ok(folder) => {
+                answers.respond(outcome::ok(&[]));
+                let mut lender = Lender::new(folder);
+                for Incoming { request, responder } in queue {
+                    answer(&mut lender, &request).into_iter().for_each(|it| responder.send(it));
+                }
+            }
+            Err(refusal) => answers.respond(refused(refusal)),
+        }
+    };
+    if let Err(error) = thread::Builder::new().name("serve".into()).spawn(work) {
+        return scope.respond(refused(Refusal::Thread(error)));
+    }
+
+    let forward = async move {
+        while let Some(event) = events.next().await {
+            match event {
+                Event::Opened(stop) if stop.request.first() == Some(&STOP) => return Some(stop),
+                Event::Opened(ask) => asks.send(ask).ok()?,
+                _ => {}
+            }
+        }
+        None
+    };
+    tokio::pin!(done);
+    tokio::select! {
+        _unanswered_stop = forward => {
+            done.await.ok();
+            scope.finish();
+        }
+        _ = &mut done => {}
+    }
+}
+
+fn refused(refusal: Refusal) -> Bytes {
+    outcome::error(&Failure::new("files", refusal))
+}
+
+fn answer(lender: &mut Lender, request: &Bytes) -> Option<Bytes> {
+    Some(match untag(request)? {
+        (EXTENDED, body) => {
+            encode_outcome(&lender.perform(Op::decode(&body)?).map_err(|e| e.raw_os_error()))
+        }
+        (tag, body) => {
+            let ask = Ask::decode(tag, body)?;
+            ask.encode_answer(asks::answer(lender.folder(), &ask))
+        }
+    })
+}
+
+/// Changes this thread alone. Its real ids stay root's, which keeps the program from signalling it.
+#[expect(unsafe_code)]
+fn act_as_user(boot: &Boot) -> io::Result<()> {
+    // SAFETY: only unsharing the table of descriptors is unsound, and this does not.
+    unsafe { unshare_unsafe(UnshareFlags::FS) }?;
+    // The borrower's own mask is already applied to the modes that it asks for.
+    umask(Mode::empty());
+    if !boot.only_root_is_mapped {
+        let Owner { uid, gid } = Owner::of(boot);
+        set_thread_groups(&Vec::from_iter(boot.user.groups.iter().copied().map(Gid::from_raw)))?;
+        set_thread_res_gid(None, gid, None)?;
+        set_thread_res_uid(None, uid, None)?;
+        // A change of ids resets this to the host's default.
+        set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    }
+    let mut sets = capabilities(None)?;
+    sets.effective &= if boot.user.uid == 0 { ROOTS_RIGHTS } else { CapabilitySet::empty() };
+    Ok(set_capabilities(None, sets)?)
+}

@@ -49,7 +49,10 @@ pub(super) fn read(root: &Table, tools: &Tools, location: &Location) -> Checked<
     let mut agents = Agents::new();
     for node in root.table("agents")?.nodes() {
         node.table()?.allow(&[container::KEYS, KEYS, &["template"]])?;
-        agents.insert(node.parse(&node.key)?, agent(node, &keys(root, node)?, tools, location)?);
+        let (name, keys) = (node.parse(&node.key)?, keys(root, node)?);
+        let agent = agent(node, &keys, tools, location)?;
+        super::mounts::check_lender(&keys, &agent, tools)?;
+        agents.insert(name, agent);
     }
     check_bound_names(root, &agents, tools)?;
     check_modes(root, &agents, tools)?;

@@ -8,6 +8,7 @@ mod container;
 mod error;
 mod image;
 mod locate;
+mod mounts;
 mod nearest;
 mod network;
 mod node;

@@ -9,7 +9,7 @@ use super::locate::Location;
 use super::node::{Node, Table};
 use super::{permissions, quantity};
 
-const KEYS: &[&str] = &["type", "scope", "timeout", "permissions", "port", "path"];
+const KEYS: &[&str] = &["type", "scope", "timeout", "mounts", "permissions", "port", "path"];
 const KIND: Kind = Kind { programs: &["stdio", "http", "native"], own_volume: None };
 const TYPES: &[(&str, Lifetime)] =
     &[("service", Lifetime::Service(ServiceScope::Instance)), ("transient", Lifetime::Transient)];
@@ -34,9 +34,12 @@ fn tool(node: &Node, location: &Location) -> Checked<ToolConfig> {
             "add `image`; \"host\" runs a program of this machine's /usr",
         )
     };
+    let container = container::read(node, table, &KIND, location)?.ok_or_else(no_image)?;
+    let lifetime = lifetime(table)?;
     Ok(ToolConfig {
-        container: container::read(node, table, &KIND, location)?.ok_or_else(no_image)?,
-        lifetime: lifetime(table)?,
+        mounts: super::mounts::read(table, &container, lifetime)?,
+        container,
+        lifetime,
         timeout: table
             .read("timeout", quantity::time_limit)?
             .unwrap_or(ToolConfig::DEFAULT_TIMEOUT),

@@ -122,6 +122,10 @@ fn a_template_that_asks_for_more_than_its_agent_may_give_is_the_runs_error() {
             json!({ "type": "service", "scope": "global", "fuse_directory_mounts": mounts }),
             "only a transient",
         ),
+        (
+            json!({ "fuse_file_mounts": [{ "agent_path": [], "tool_path": ["f"] }] }),
+            "from or to `/`",
+        ),
         (json!({ "type": "service" }), "`scope`"),
         (json!({}), "does not have it"),
     ] {

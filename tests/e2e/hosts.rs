@@ -96,3 +96,27 @@ fn after_sigkill_of_the_daemon_no_process_is_left_even_one_that_ignores_sigterm_
     purser.down(Signal::KILL);
     assert!(!sleepers.iter().any(|process| process.is_alive()));
 }
+
+#[test]
+fn a_tool_of_one_user_works_on_the_files_of_an_agent_of_another_or_is_told_why_not() {
+    let config = "[tools.box]
+        $HOST
+        type = 'transient'
+        user = '1234'
+        workdir = '/data'
+        command = ['sh', '-c', 'mkdir d && stat -c %u d >d/owner && ln -s d/owner l; exec purser example tool']
+        start_timeout = '2m'
+        mounts = [{ agent = '/workspace', tool = '/data' }]
+        [agents.coder]
+        $AGENT
+        user = '1000'
+        tools = ['box']";
+    let purser = Purser::start(config, &[]);
+    let send = purser.send("coder", "cat l; stat -c %u d/owner");
+    if std::fs::File::options().read(true).write(true).open("/dev/fuse").is_ok() {
+        assert_eq!(send.ok(), "1234\n1000");
+    } else {
+        assert!(env::var("PURSER_GUEST").is_err(), "the guest's users may use FUSE");
+        send.fails(1, &["cannot open /dev/fuse", "use a volume"]);
+    }
+}

@@ -11,6 +11,7 @@ mod harness;
 mod hosts;
 mod isolation;
 mod logs;
+mod mounts;
 mod real_servers;
 mod reload;
 mod rotation;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use purser_wire::payload::adapter::{Entry, RESERVED_MEMBER, SecretSlot};
+use purser_wire::payload::fuse::FileKind;
 use purser_wire::payload::image::{Image, ImageSource};
 use purser_wire::payload::run::RunRequest;
 use purser_wire::payload::sandbox::{Ceiling, Network, Sandbox, Volume, VolumeSource};
@@ -56,6 +57,7 @@ impl Blueprint {
         let mut blueprint =
             Self::of_entry(Kind::Tool, &tool.container, tool.container.entry.clone(), image);
         blueprint.template.permissions.clone_from(&tool.permissions);
+        tool.mounts.iter().for_each(|mount| blueprint.template.add_mount(mount.clone()));
         if let Lifetime::Service(scope) = tool.lifetime {
             (blueprint.template.kind, blueprint.template.scope) =
                 (TemplateType::Service, Some(scope));
@@ -160,8 +162,8 @@ impl Blueprint {
             disk: *disk,
             arguments: serde_json::value::to_raw_value(arguments).unwrap_or_default(),
             volume_mounts: Vec::new(),
-            fuse_file_mounts: Vec::new(),
-            fuse_directory_mounts: Vec::new(),
+            fuse_file_mounts: self.template.run_mounts(FileKind::File),
+            fuse_directory_mounts: self.template.run_mounts(FileKind::Directory),
             sandbox: self.sandbox.clone(),
         };
         let tag = if self.kind == Kind::Agent {

@@ -196,6 +196,7 @@ impl Daemon {
         });
         let definition = match configured {
             Some(container) => Definition::Listed(Arc::new(ToolConfig {
+                mounts: Vec::new(),
                 container,
                 lifetime: Lifetime::Transient,
                 timeout: Duration::ZERO,

@@ -22,6 +22,7 @@ mod fault;
 mod gateway;
 mod grants;
 pub mod journal;
+mod loans;
 mod plan;
 mod provider;
 mod run;

@@ -4,12 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 
 use purser_wire::payload::ContainerPath;
+use purser_wire::payload::fuse::FileKind;
 use purser_wire::payload::image::Image;
+use purser_wire::payload::run::FuseMount;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use crate::config::{Grant, Lifetime, ServiceScope};
+use crate::config::{Grant, Lifetime, MountConfig, ServiceScope};
 
 /// What an agent's program declares for each tool that it depends on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -84,8 +86,28 @@ impl Template {
         }
     }
 
-    pub(crate) fn mounts(&self) -> impl Iterator<Item = &TemplateMount> {
-        self.fuse_file_mounts.iter().chain(&self.fuse_directory_mounts)
+    /// A mount's place here is its id on the tool's run.
+    pub(crate) fn mounts(&self) -> impl Iterator<Item = (FileKind, &TemplateMount)> {
+        let files = self.fuse_file_mounts.iter().map(|mount| (FileKind::File, mount));
+        files.chain(self.fuse_directory_mounts.iter().map(|mount| (FileKind::Directory, mount)))
+    }
+
+    pub(crate) fn add_mount(&mut self, MountConfig { agent, tool, kind }: MountConfig) {
+        let mount = TemplateMount { agent_path: agent, tool_path: tool };
+        match kind {
+            FileKind::File => self.fuse_file_mounts.push(mount),
+            FileKind::Directory => self.fuse_directory_mounts.push(mount),
+        }
+    }
+
+    /// The mounts of one kind, as a run request names them.
+    pub(crate) fn run_mounts(&self, wanted: FileKind) -> Vec<FuseMount> {
+        let mounts = self.mounts().enumerate().filter(|(_, (kind, _))| *kind == wanted);
+        let mount = |(id, (_, mount)): (usize, (_, &TemplateMount))| FuseMount {
+            container_path: mount.tool_path.components().to_vec(),
+            id: id.to_string(),
+        };
+        mounts.map(mount).collect()
     }
 }
 

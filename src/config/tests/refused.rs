@@ -25,6 +25,38 @@ fn an_error_shows_the_place_the_line_the_cause_and_the_remedy() {
 }
 
 #[test]
+fn a_mount_needs_a_transient_tool_a_place_of_its_own_and_an_agent_that_can_lend_it() {
+    let mount = "mounts = [{ agent = '/work', tool = '/data' }]";
+    let transient = format!("{TOOL}type = 'transient'\n");
+    refuses(TOOL, &[(mount, "set type = \"transient\"")]);
+    refuses(
+        &transient,
+        &[
+            ("mounts = [{ agent = '/work' }]", "no `tool` path"),
+            ("mounts = [{ agent = '/', tool = '/data' }]", "from or to /"),
+            ("mounts = [{ agent = '/a', tool = '/b', kind = 'files' }]", "`file`"),
+            (
+                "mounts = [{ agent = '/a', tool = '/b' }, { agent = '/c', tool = '/b/c' }]",
+                "overlaps /b",
+            ),
+            (&format!("program = 'native'\nworkdir = '/data'\n{mount}"), "set `workdir`"),
+            (&format!("volumes = ['v:/data/v']\n{mount}"), "overlaps /data/v"),
+            (&format!("secrets.S.file = '/data/s/token'\n{mount}"), "overlaps /data/s/token"),
+        ],
+    );
+    refuses(
+        &format!("{transient}{mount}\n"),
+        &[
+            ("[agents.a]\ntools = ['t']", "an outside agent has no files"),
+            (
+                &format!("{AGENT}secrets.S.file = '/work/s/token'\ntools = ['t']"),
+                "the agent's secret",
+            ),
+        ],
+    );
+}
+
+#[test]
 fn an_unknown_name_gets_the_nearest() {
     refuses(
         "",

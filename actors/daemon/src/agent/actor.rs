@@ -20,6 +20,7 @@ use crate::blueprint::Blueprint;
 use crate::deadline::Deadline;
 use crate::fault::{Fault, StopReason};
 use crate::gateway::Endpoint;
+use crate::loans::Loans;
 use crate::plan::Plan;
 use crate::run::{DRAIN, Run, RunSpec, Temperament};
 use crate::template::{Template, TemplateId};
@@ -128,7 +129,7 @@ impl AgentActor {
     fn prepare(&mut self, ctx: &mut Context<Self>) {
         let Deployment { shared, plan, .. } = self.deployment.clone();
         let Some(container) = plan.config.container.clone() else {
-            self.deployment.start_transients(std::iter::empty());
+            self.deployment.start_transients(None, std::iter::empty());
             self.phase = Phase::Up { run: None, is_stopping: false };
             return self
                 .status
@@ -191,10 +192,11 @@ impl AgentActor {
             },
             holder: Holder::Agent(plan.name.clone()),
             grants: plan.own_grants(),
-            deploy: Some(Box::new(move |declared| {
-                deployment.deploy(listed, declared).boxed_local()
+            deploy: Some(Box::new(move |run, declared| {
+                deployment.deploy(listed, run, declared).boxed_local()
             })),
             tools: Some(Rc::new(Endpoint::inside(plan.name.clone(), toolbox.clone()))),
+            loans: Loans::default(),
             owner: self.span.clone(),
         };
         let run = Run::start(provider, shared.vault.clone(), spec);

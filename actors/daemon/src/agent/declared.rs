@@ -5,11 +5,12 @@ use std::collections::HashSet;
 use bytesize::ByteSize;
 use purser_wire::payload::Kind;
 use purser_wire::payload::adapter::RESERVED_MEMBER;
+use purser_wire::payload::fuse::MAX_MOUNTS;
 use serde_json::value::RawValue;
 
 use crate::blueprint::Limits;
 use crate::config::{ContainerConfig, Grant, Lifetime};
-use crate::template::{Template, TemplateId};
+use crate::template::{Template, TemplateId, TemplateMount};
 
 /// How many tools one agent's program may declare beyond those of its config.
 const MAX_DECLARED: usize = 64;
@@ -36,8 +37,8 @@ pub(crate) enum Flaw {
     Scope,
     #[error("is a service and names a mount; only a transient tool may")]
     ServiceMount,
-    #[error("names a mount, and this release lends no files")]
-    Mount,
+    #[error("names more than {MAX_MOUNTS} mounts, or one from or to `/`")]
+    Mounts,
     #[error("names a secret twice, or by an empty name")]
     SecretNames,
     #[error(
@@ -102,7 +103,9 @@ pub(crate) fn check_declared(
         template.lifetime().ok_or(Flaw::Scope)? == Lifetime::Transient || !has_mounts,
         Flaw::ServiceMount,
     )?;
-    require(!has_mounts, Flaw::Mount)?;
+    let is_root = |it: &TemplateMount| it.agent_path.is_root() || it.tool_path.is_root();
+    require(template.mounts().count() <= MAX_MOUNTS, Flaw::Mounts)?;
+    require(!template.mounts().any(|(_, mount)| is_root(mount)), Flaw::Mounts)?;
     require(names.len() == template.secrets.len(), Flaw::SecretNames)?;
     within("memory", template.memory, limits.memory)?;
     within("disk", template.disk, limits.disk)?;

@@ -11,6 +11,7 @@ use crate::blueprint::Blueprint;
 use crate::config::Lifetime;
 use crate::daemon::Shared;
 use crate::fault::Fault;
+use crate::loans::Lender;
 use crate::plan::Plan;
 use crate::supervisor::Supervisor;
 use crate::template::TemplateId;
@@ -31,6 +32,7 @@ impl Deployment {
     pub(super) async fn deploy(
         self,
         listed: Vec<TemplateId>,
+        run: String,
         declaration: Option<Box<RawValue>>,
     ) -> Result<(), Fault> {
         let Some(agent) = &self.plan.config.container else { return Ok(()) };
@@ -40,6 +42,7 @@ impl Deployment {
                 .partition(|template| template.lifetime() == Some(Lifetime::Transient));
         self.supervisor.declare(self.plan.name.clone(), services).await?;
         self.start_transients(
+            Some(Lender { placement: agent.placement.clone(), run }),
             transients.into_iter().map(|template| {
                 Definition::Declared(Blueprint::of_declared(template, agent).into())
             }),
@@ -53,7 +56,11 @@ impl Deployment {
     }
 
     /// Starts the config's transient tools, and those `declared`.
-    pub(super) fn start_transients(&self, declared: impl Iterator<Item = Definition>) {
+    pub(super) fn start_transients(
+        &self,
+        lender: Option<Lender>,
+        declared: impl Iterator<Item = Definition>,
+    ) {
         let listed =
             self.plan.transients().map(|(_, tool)| Definition::Listed(tool.clone().into()));
         let slots = listed.chain(declared).map(|definition| {
@@ -62,6 +69,7 @@ impl Deployment {
                 definition,
                 grants: self.plan.tool_grants(&name),
                 agents: vec![self.plan.name.clone()],
+                lender: lender.clone(),
             };
             Slot { name, tool: Ok(Tool::start(self.shared.clone(), assignment)), is_shared: false }
         });

@@ -11,7 +11,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use indexmap::IndexMap;
+use purser_wire::payload::ContainerPath;
 use purser_wire::payload::adapter::Entry;
+use purser_wire::payload::fuse::FileKind;
 use purser_wire::payload::image::ImageSource;
 use purser_wire::payload::sandbox::{Network, Volume};
 use serde::{Deserialize, Serialize};
@@ -49,6 +51,8 @@ pub struct ToolConfig {
     pub container: ContainerConfig,
     /// Who shares it, and how long it lives.
     pub lifetime: Lifetime,
+    /// What its agent lends it. Only a transient tool has any.
+    pub mounts: Vec<MountConfig>,
     /// The longest that one call may take, waiting included.
     pub timeout: Duration,
     /// What its account may do.
@@ -58,6 +62,17 @@ pub struct ToolConfig {
 impl ToolConfig {
     /// The `timeout` of a tool that sets none.
     pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+}
+
+/// A path of the agent's container, and where a tool sees it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MountConfig {
+    /// In the agent's container. Never the root.
+    pub agent: ContainerPath,
+    /// In the tool's container. Never the root.
+    pub tool: ContainerPath,
+    /// A folder or one file.
+    pub kind: FileKind,
 }
 
 /// An `[agents.NAME]` table, with its template's keys filled in.

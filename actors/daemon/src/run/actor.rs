@@ -20,6 +20,7 @@ use super::{RunSpec, RunStatus};
 use crate::deadline::Deadline;
 use crate::fault::{Cause, Fault, StopReason};
 use crate::grants::Grants;
+use crate::loans::Loans;
 use crate::provider::ImageRelay;
 use crate::vault::Vault;
 
@@ -65,6 +66,7 @@ pub(super) struct RunActor {
     /// Messages that the present loop took, each with its answer on the enqueue channel.
     pub(super) in_loop: Vec<(Job, bytes::Bytes)>,
     pub(super) tools: Option<Rc<dyn purser_mcp::Server>>,
+    pub(super) loans: Loans,
     /// The first reason that the run was given to end.
     pub(super) fault: Option<Fault>,
     pub(super) exit: Option<Exit>,
@@ -96,6 +98,7 @@ impl RunActor {
                 jobs: BTreeMap::new(),
                 in_loop: Vec::new(),
                 tools: spec.tools,
+                loans: spec.loans,
                 fault: None,
                 exit: None,
                 status,

@@ -89,6 +89,7 @@ impl RunActor {
             ) => {
                 self.images.answer(channel, &body, responder);
             }
+            (Some((Channel::Fuse(tag), body)), _) => self.loans.ask(tag, body, responder),
             (Some((Channel::Checkpoint, values)), _) => self.write_back(&values),
             (
                 Some((channel @ (Channel::Exchange(_) | Channel::Notifications), body)),

@@ -30,15 +30,16 @@ pub(crate) use self::job::{Outcome, Pending, Work};
 use crate::blueprint::Blueprint;
 use crate::fault::Fault;
 use crate::grants::Grants;
+use crate::loans::Loans;
 use crate::provider::ImageRelay;
 use crate::vault::{Holder, Vault};
 
 /// How long work in flight may go on once a container is to be replaced or the daemon to exit.
 pub(crate) const DRAIN: Duration = Duration::from_secs(5);
 
-/// Deploys the dependencies that an agent's program declared.
+/// Deploys the dependencies that an agent's program declared, for the run with this id.
 pub(crate) type Deploy =
-    Box<dyn FnOnce(Option<Box<RawValue>>) -> LocalBoxFuture<'static, Result<(), Fault>>>;
+    Box<dyn FnOnce(String, Option<Box<RawValue>>) -> LocalBoxFuture<'static, Result<(), Fault>>>;
 
 pub(crate) struct RunSpec {
     pub(crate) images: ImageRelay,
@@ -50,6 +51,8 @@ pub(crate) struct RunSpec {
     pub(crate) deploy: Option<Deploy>,
     /// What answers an agent's tool calls.
     pub(crate) tools: Option<Rc<dyn purser_mcp::Server>>,
+    /// What answers the asks of a tool's mounts.
+    pub(crate) loans: Loans,
     /// The span of the actor that owns the run.
     pub(crate) owner: Span,
 }

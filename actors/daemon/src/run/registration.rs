@@ -75,7 +75,8 @@ impl RunActor {
         }
         (self.start.unanswered, self.start.deadline) = (Some(responder), None);
         // Checking the names first spares the dependencies a start that is bound to fail.
-        let declared = decode(request).and_then(|(dependencies, secrets)| {
+        let declared = decode(request).and_then(|(id, dependencies, secrets)| {
+            self.name_run(id);
             self.status.send_modify(|status| status.declared = secrets.clone());
             self.secrets.declare(secrets)?;
             Ok(dependencies)
@@ -118,7 +119,8 @@ impl RunActor {
         let Some(deploy) = self.start.deploy.take().filter(|_| !self.activity.is_closing()) else {
             return then(self);
         };
-        ctx.spawn(deploy(dependencies).into_actor(self).map(move |deployed, run, ctx| {
+        let id = self.status.borrow().id.clone().unwrap_or_default();
+        ctx.spawn(deploy(id, dependencies).into_actor(self).map(move |deployed, run, ctx| {
             match deployed {
                 Ok(()) => then(run),
                 Err(why) => run.refuse_start(why),
@@ -135,11 +137,11 @@ impl RunActor {
     }
 }
 
-fn decode(request: &Bytes) -> Result<(Option<Box<RawValue>>, Declaration), Fault> {
+fn decode(request: &Bytes) -> Result<(String, Option<Box<RawValue>>, Declaration), Fault> {
     let decode = || {
-        let Registration { dependencies, secrets, .. } = serde_json::from_slice(request)?;
+        let Registration { id, dependencies, secrets } = serde_json::from_slice(request)?;
         let secrets = secrets.map(|secrets| serde_json::from_str(secrets.get())).transpose()?;
-        Ok((dependencies, secrets.unwrap_or_default()))
+        Ok((id, dependencies, secrets.unwrap_or_default()))
     };
     decode().map_err(|error: serde_json::Error| {
         let text =

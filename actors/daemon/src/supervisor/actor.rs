@@ -181,7 +181,7 @@ impl SupervisorActor {
             );
             info!(parent: &self.span, %agent, tool = name, "detached{}", if agents.is_empty() { &retires } else { "" });
         }
-        let assignment = Assignment { definition, grants, agents };
+        let assignment = Assignment { definition, grants, agents, lender: None };
         let service = self.services.entry(key).or_insert_with(|| Service {
             tool: Tool::start(self.shared.clone(), assignment.clone()),
             assignment: assignment.clone(),

@@ -25,6 +25,7 @@ use crate::daemon::Shared;
 use crate::deadline::Deadline;
 use crate::fault::{Fault, StopReason};
 use crate::gateway::{TOOLS_CHANGED, TOOLS_CHANGED_METHOD};
+use crate::loans::Loans;
 use crate::run::{DRAIN, Run, RunSpec, Temperament};
 
 /// A notification past this size is dropped, since it would be kept for slow listeners.
@@ -174,21 +175,29 @@ impl ToolActor {
 
     fn prepare(&mut self, ctx: &mut Context<Self>) {
         let (shared, status, span) = (self.shared.clone(), self.status.clone(), self.span.clone());
-        let definition = status.borrow().assignment.definition.clone();
+        let Assignment { definition, lender, .. } = status.borrow().assignment.clone();
         let prepare = async move {
             let show = |what| status.send_modify(|status| status.preparing = Some(what));
-            definition.prepare(&shared, &span, show).await
+            let (blueprint, provider) = definition.prepare(&shared, &span, show).await?;
+            let loans = Loans::open(&shared.providers, lender, &blueprint).await?;
+            Ok::<_, Fault>((blueprint, loans, provider))
         };
         self.preparing = Some(ctx.spawn(prepare.into_actor(self).map(|prepared, tool, ctx| {
             tool.preparing = None;
             match prepared {
-                Ok((blueprint, provider)) => tool.launch(blueprint, &provider, ctx),
+                Ok((blueprint, loans, provider)) => tool.launch(blueprint, loans, &provider, ctx),
                 Err(fault) => tool.ended(fault, ctx),
             }
         })));
     }
 
-    fn launch(&mut self, blueprint: Blueprint, provider: &Client, ctx: &mut Context<Self>) {
+    fn launch(
+        &mut self,
+        blueprint: Blueprint,
+        loans: Loans,
+        provider: &Client,
+        ctx: &mut Context<Self>,
+    ) {
         let assignment = self.status.borrow().assignment.clone();
         let (template, start_timeout) = (blueprint.template.id(), blueprint.start_timeout);
         let spec = RunSpec {
@@ -203,6 +212,7 @@ impl ToolActor {
             grants: assignment.grants,
             deploy: None,
             tools: None,
+            loans,
             owner: self.span.clone(),
         };
         let run = Run::start(provider, self.shared.vault.clone(), spec);

@@ -11,6 +11,7 @@ use crate::config::{AgentName, Grant, Lifetime, ServiceScope, ToolConfig};
 use crate::daemon::Shared;
 use crate::fault::Fault;
 use crate::grants::Grants;
+use crate::loans::Lender;
 use crate::vault::Holder;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -81,6 +82,8 @@ pub(crate) struct Assignment {
     pub(crate) grants: Grants,
     /// The agents that it runs for.
     pub(crate) agents: Vec<AgentName>,
+    /// The run whose files a transient tool mounts.
+    pub(crate) lender: Option<Lender>,
 }
 
 impl Assignment {

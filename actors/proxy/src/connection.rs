@@ -91,7 +91,7 @@ impl Connection {
                 scope.respond(BeginResponse::Begun(json(&begun)).encode(kind));
                 self.files.begun(secrets);
                 self.door.begun(kind, &scope);
-                Begin::run(kind, scope, events, program).await
+                Begin::run(kind, scope, events, program, self.door.halves.clone()).await
             }
             Err(failure) => {
                 self.init.kill_all().await;

@@ -9,6 +9,7 @@
 //! The actors run on the current actix arbiter. This crate knows no party.
 
 mod connection;
+mod duplex;
 mod frame;
 mod link;
 mod outbox;
@@ -17,11 +18,12 @@ mod scope;
 pub mod tags;
 
 pub use connection::{Client, Request, Server};
+pub use duplex::{Duplex, Inflow, connection_id};
 pub use frame::{Frame, FrameType, MAX_MESSAGE, MAX_PAYLOAD};
 pub use link::{
     AuthorizationError, LOST_LINK_SILENCE, Link, MAX_CREDENTIAL, trim_credential, websocket_config,
 };
 pub use scope::{
     ChannelId, Event, Events, Incoming, IncomingId, MAX_CHANNELS, Replies, Responder, Scope,
-    Signal, Unanswered,
+    Signal, Unanswered, next_free,
 };

@@ -197,6 +197,7 @@ impl AgentActor {
             })),
             tools: Some(Rc::new(Endpoint::inside(plan.name.clone(), toolbox.clone()))),
             loans: Loans::default(),
+            daemon_connections: None,
             owner: self.span.clone(),
         };
         let run = Run::start(provider, shared.vault.clone(), spec);

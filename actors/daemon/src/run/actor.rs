@@ -13,6 +13,7 @@ use tokio::sync::{oneshot, watch};
 use tracing::Span;
 
 use super::activity::{Action, Activity, JobId};
+use super::connections::Connections;
 use super::job::{Job, Outcome, Reply, Work};
 use super::registration::Start;
 use super::secrets::Secrets;
@@ -67,6 +68,7 @@ pub(super) struct RunActor {
     pub(super) in_loop: Vec<(Job, bytes::Bytes)>,
     pub(super) tools: Option<Rc<dyn purser_mcp::Server>>,
     pub(super) loans: Loans,
+    pub(super) connections: Connections,
     /// The first reason that the run was given to end.
     pub(super) fault: Option<Fault>,
     pub(super) exit: Option<Exit>,
@@ -99,6 +101,7 @@ impl RunActor {
                 in_loop: Vec::new(),
                 tools: spec.tools,
                 loans: spec.loans,
+                connections: Connections { daemon: spec.daemon_connections },
                 fault: None,
                 exit: None,
                 status,

@@ -90,6 +90,9 @@ impl RunActor {
                 self.images.answer(channel, &body, responder);
             }
             (Some((Channel::Fuse(tag), body)), _) => self.loans.ask(tag, body, responder),
+            (Some((channel @ (Channel::Postgres | Channel::Daemon), id)), _) => {
+                self.connect(channel, &id, responder);
+            }
             (Some((Channel::Checkpoint, values)), _) => self.write_back(&values),
             (
                 Some((channel @ (Channel::Exchange(_) | Channel::Notifications), body)),

@@ -2,6 +2,7 @@
 
 mod activity;
 mod actor;
+mod connections;
 mod frames;
 mod job;
 mod registration;
@@ -18,7 +19,7 @@ use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use purser_wire::payload::secret::Declaration;
 use purser_wire::tags::{Channel, Tags};
-use purser_wire::{Client, Replies, Scope};
+use purser_wire::{Client, Link, Replies, Scope};
 use serde_json::value::RawValue;
 use tokio::sync::{oneshot, watch};
 use tracing::{Span, error_span, field};
@@ -53,6 +54,8 @@ pub(crate) struct RunSpec {
     pub(crate) tools: Option<Rc<dyn purser_mcp::Server>>,
     /// What answers the asks of a tool's mounts.
     pub(crate) loans: Loans,
+    /// Gets the server's end of each daemon connection. `None` declines them.
+    pub(crate) daemon_connections: Option<Rc<dyn Fn(Link)>>,
     /// The span of the actor that owns the run.
     pub(crate) owner: Span,
 }

@@ -213,6 +213,7 @@ impl ToolActor {
             deploy: None,
             tools: None,
             loans,
+            daemon_connections: None,
             owner: self.span.clone(),
         };
         let run = Run::start(provider, self.shared.vault.clone(), spec);

@@ -76,7 +76,7 @@ async fn serve<F: Future<Output = Response<Body>>>(
 }
 
 /// Whether a `Host` or an `Origin` is this machine.
-pub(super) fn names_loopback(header: &HeaderValue) -> bool {
+pub fn names_loopback(header: &HeaderValue) -> bool {
     let Ok(uri) = Uri::try_from(header.as_bytes()) else { return false };
     uri.host().is_some_and(|host| {
         host.eq_ignore_ascii_case("localhost")

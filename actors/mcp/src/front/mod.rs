@@ -9,6 +9,6 @@ mod response;
 mod stdio;
 
 pub use self::http::serve_http;
-pub use self::listen::listen;
+pub use self::listen::{listen, names_loopback};
 pub use self::response::{Body, refusal};
 pub use self::stdio::serve_stdio;

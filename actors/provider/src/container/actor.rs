@@ -14,6 +14,7 @@ use purser_wire::{ChannelId, Client, Event, Events, Incoming, Responder, Scope, 
 use tracing::Span;
 
 use super::closing;
+use super::halves::Halves;
 use super::lifecycle::{Action, Input, Lifecycle, Question};
 use super::relay::{Held, Relay, metered_like};
 use super::status::StatusChannels;
@@ -44,6 +45,7 @@ pub(super) struct Container {
     to_client: Relay,
     registration: Option<ChannelId>,
     held: Held,
+    halves: Halves,
     status: StatusChannels,
     /// No frame answers a stop, so its channel stays open until the scope's finish.
     stops: Vec<Responder>,
@@ -89,6 +91,7 @@ impl Container {
                 run,
                 registration: None,
                 held: Held::default(),
+                halves: Halves::default(),
                 status: StatusChannels::default(),
                 stops: Vec::new(),
                 proxy: None,
@@ -192,7 +195,10 @@ impl Container {
                 self.advance(Input::AnswerFinished(Question::Registration), ctx);
             }
             Event::Reply(id, payload) => self.to_client.reply(id, payload),
-            Event::ReplyFinished(id) => self.to_client.finish(id),
+            Event::ReplyFinished(id) => {
+                self.halves.closed(id);
+                self.to_client.finish(id);
+            }
             Event::Response(_) | Event::Finished => {}
         }
     }
@@ -207,7 +213,10 @@ impl Container {
                 self.advance(Input::Stop, ctx);
             }
             (Channel::Status, _) => self.status.watch(incoming.responder),
-            (Channel::Postgres | Channel::Daemon, _) => {}
+            (Channel::Postgres | Channel::Daemon, Some(proxy)) => {
+                self.halves.join(channel, incoming, &mut proxy.relay);
+            }
+            (Channel::Postgres | Channel::Daemon, None) => {}
             (_, Some(proxy)) if self.lifecycle.admits(channel) => {
                 proxy.relay.open(channel, incoming);
             }
@@ -221,8 +230,11 @@ impl Container {
             Event::Response(payload) => self.proxy_responded(&payload, ctx),
             Event::Opened(incoming) => {
                 match Tags::begin_proxy(self.kind).split(&incoming.request) {
-                    None | Some((Channel::Postgres | Channel::Daemon, _)) => {}
+                    None => {}
                     Some(_) if !self.lifecycle.has_begun() => {}
+                    Some((channel @ (Channel::Postgres | Channel::Daemon), _)) => {
+                        self.halves.offer(channel, incoming, &mut self.to_client);
+                    }
                     Some((channel, _)) => self.to_client.open(channel, incoming),
                 }
             }

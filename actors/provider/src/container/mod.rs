@@ -3,6 +3,7 @@
 mod actor;
 mod check;
 mod closing;
+mod halves;
 mod lifecycle;
 mod relay;
 mod status;

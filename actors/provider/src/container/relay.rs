@@ -37,7 +37,11 @@ impl Relay {
         } else {
             metered_like(&request, self.tags.request(channel, &request[1..]))
         };
-        let id = self.onward.open_in_order(request);
+        self.carry(self.onward.open_in_order(request), responder);
+    }
+
+    /// Relays the answers on a channel of `onward` to `responder`.
+    pub(super) fn carry(&mut self, id: ChannelId, responder: Responder) {
         self.onward_ids.insert(responder.id(), id);
         self.responders.insert(id, responder);
     }

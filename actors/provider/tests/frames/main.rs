@@ -3,6 +3,7 @@
 
 mod endpoints;
 mod files;
+mod halves;
 mod harness;
 mod registration;
 mod relay;

@@ -65,14 +65,14 @@ async fn a_signal_reaches_the_matching_channel_in_both_directions() {
 }
 
 #[actix_rt::test]
-async fn connection_halves_and_unserved_channels_get_a_bare_finish() {
+async fn halves_without_an_id_and_unserved_channels_get_a_bare_finish() {
     let mut run = Run::running(TOOL).await;
     for tag in [1, 2, 3, 4, 5, 7, 13, 15] {
         let channel = run.client.open(tag, [0; 4]).await;
         run.client.expect_finish(channel).await;
     }
     for tag in [0, 1, OUTPUT, STATUS] {
-        let channel = run.proxy.open(tag, [0; 4]).await;
+        let channel = run.proxy.open(tag, [0; 3]).await;
         run.proxy.expect_finish(channel).await;
     }
     run.expect_nothing().await;

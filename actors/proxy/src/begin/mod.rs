@@ -7,6 +7,7 @@ mod messages;
 mod secrets;
 
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use actix::prelude::*;
 use futures_util::FutureExt;
@@ -25,6 +26,7 @@ use self::exchanges::OpenExchange;
 use self::machine::{Action, Machine, Takes, Work};
 use self::messages::OpenMessage;
 use self::secrets::OpenFeed;
+use crate::door::Halves;
 use crate::process::{DYING, Exit};
 use crate::program::{Agent, Program, Role};
 
@@ -35,6 +37,7 @@ pub(crate) struct Begin {
     kind: Kind,
     scope: Scope,
     program: Program,
+    halves: Rc<Halves>,
     machine: Machine<IncomingId>,
     exchanges: HashMap<IncomingId, OpenExchange>,
     messages: HashMap<IncomingId, OpenMessage>,
@@ -64,6 +67,7 @@ impl Begin {
         scope: Scope,
         events: Events,
         program: Program,
+        halves: Rc<Halves>,
     ) -> Option<u8> {
         let work = match &program.role {
             Role::Tool(_) => Work::Exchanges,
@@ -82,6 +86,7 @@ impl Begin {
                 kind,
                 scope,
                 program,
+                halves,
                 machine: Machine::new(work, takes),
                 exchanges: HashMap::new(),
                 messages: HashMap::new(),
@@ -122,6 +127,7 @@ impl Begin {
             Channel::Dequeue => self.dequeue(&body, responder, ctx),
             Channel::Secrets => self.open_feed(&body, responder),
             Channel::Checkpoint => self.open_checkpoint(responder),
+            Channel::Postgres | Channel::Daemon => self.halves.join(channel, &body, responder),
             Channel::Info => responder.answer(info::answer()),
             Channel::Output => self.program.output.serve(responder),
             _ => {}

@@ -20,7 +20,7 @@ use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 
 pub(crate) use self::agent::{Agent, Chunks};
-use crate::door::{self, Door};
+use crate::door::{self, Door, postgres};
 use crate::output::Output;
 use crate::process::{Init, Launch, Life};
 
@@ -78,12 +78,24 @@ impl Program {
         if kind == Kind::Agent {
             launch.env.insert("PURSER_MCP_URL".into(), door::MCP_URL.into());
         }
-        // A stock tool has no use for the door, and many an image serves on its port.
-        let program = entry.as_ref().map(|entry| &entry.program);
-        if !matches!(program, Some(adapter::Program::Http { port: door::PORT, .. })) {
-            door.open().await.map_err(|error| {
-                Failure::new("proxy", format!("cannot listen on port {}: {error}", door::PORT))
-            })?;
+        // A stock tool's own port comes first: many an image serves on 80.
+        let own_port = match entry.as_ref().map(|entry| &entry.program) {
+            Some(adapter::Program::Http { port, .. }) => Some(*port),
+            _ => None,
+        };
+        let taken =
+            |port, error| Failure::new("proxy", format!("cannot listen on port {port}: {error}"));
+        if own_port != Some(door::PORT) {
+            door.open(kind).await.map_err(|error| taken(door::PORT, error))?;
+        }
+        if own_port != Some(postgres::PORT) {
+            door.postgres.open(&door.halves).await.map_err(|error| taken(postgres::PORT, error))?;
+            if entry
+                .as_ref()
+                .is_some_and(|entry| !matches!(entry.program, adapter::Program::Native { .. }))
+            {
+                postgres::advertise(&mut launch.env);
+            }
         }
         match entry {
             None => native::start(launch, kind, request, None).await,

@@ -138,7 +138,7 @@ fn flushed(actor: &Addr<ScopeActor>) -> impl Future<Output = ()> + Send + use<> 
 
 /// The first number after `last` that is not taken. Counting on, rather than reusing the lowest,
 /// keeps a late signal from meeting a new channel under its old number.
-pub(crate) fn next_free(last: &mut u32, taken: impl Fn(u32) -> bool) -> u32 {
+pub fn next_free(last: &mut u32, taken: impl Fn(u32) -> bool) -> u32 {
     loop {
         *last = last.wrapping_add(1);
         if !taken(*last) {

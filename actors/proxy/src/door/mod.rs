@@ -1,4 +1,8 @@
-//! The HTTP port on the container's loopback through which a program reaches out.
+//! The ports on the container's loopback through which a program reaches out.
+
+mod daemon;
+mod halves;
+pub(crate) mod postgres;
 
 use std::cell::{Cell, OnceCell};
 use std::io;
@@ -13,6 +17,8 @@ use purser_wire::payload::Kind;
 use purser_wire::tags::Tags;
 use tokio::net::TcpListener;
 
+pub(crate) use self::halves::Halves;
+
 pub(crate) const PORT: u16 = 80;
 
 /// Where an agent finds its tools.
@@ -21,26 +27,30 @@ pub(crate) const MCP_URL: &str = "http://127.0.0.1:80/mcp";
 #[derive(Default)]
 pub(crate) struct Door {
     is_open: Cell<bool>,
+    pub(crate) halves: Rc<Halves>,
+    pub(crate) postgres: postgres::Door,
     /// Set at Begun; `None` for a tool.
     tools: Rc<OnceCell<Option<Rc<dyn Server>>>>,
 }
 
 impl Door {
     /// Takes the port before the program can.
-    pub(crate) async fn open(&self) -> io::Result<()> {
+    pub(crate) async fn open(&self, kind: Kind) -> io::Result<()> {
         if self.is_open.get() {
             return Ok(());
         }
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PORT)).await?;
         self.is_open.set(true);
         let tools = self.tools.clone();
+        let daemon = Rc::new(daemon::Door::new(kind, self.halves.clone()));
         actix::spawn(front::listen(listener, move |request| {
-            let tools = tools.get().cloned();
+            let (tools, daemon) = (tools.get().cloned(), daemon.clone());
             async move {
                 let (status, why) = match (request.uri().path(), tools) {
                     ("/mcp", Some(Some(tools))) => return front::serve_http(request, tools).await,
                     ("/mcp", Some(None)) => (StatusCode::FORBIDDEN, "a tool cannot call tools"),
                     ("/mcp", None) => (StatusCode::SERVICE_UNAVAILABLE, "answer /register first"),
+                    ("/daemon", _) => return daemon.upgrade(request),
                     _ => (StatusCode::NOT_FOUND, "the MCP endpoint is /mcp"),
                 };
                 front::refusal(status, why)
@@ -50,6 +60,7 @@ impl Door {
     }
 
     pub(crate) fn begun(&self, kind: Kind, scope: &Scope) {
+        self.halves.begun(scope.clone(), Tags::begin_proxy(kind));
         self.tools.get_or_init(|| match kind {
             Kind::Agent => Some(Rc::new(Channels::new(scope.clone(), Tags::begin_proxy(kind)))),
             Kind::Tool => None,

@@ -1,0 +1,141 @@
+//! A two-way connection on two half channels, one opened by each end.
+
+use std::future::ready;
+use std::io;
+use std::pin::{Pin, pin};
+use std::task::{self, Context, Poll};
+
+use bytes::Bytes;
+use futures_util::{Sink, SinkExt, Stream, StreamExt, sink};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::codec::{BytesCodec, FramedWrite};
+use tokio_util::io::ReaderStream;
+
+use crate::{Frame, Link, MAX_PAYLOAD, Replies, Responder};
+
+/// How many bytes may be on their way to a reader that has stalled, beyond one piece.
+const WINDOW: usize = 256 << 10;
+
+const READ_SIZE: usize = 32 << 10;
+
+/// The id that ties the halves of a connection together, from what follows a half's tag.
+pub fn connection_id(body: &[u8]) -> Option<u32> {
+    body.try_into().ok().map(u32::from_be_bytes)
+}
+
+/// The half that this end opened. It gives the far end credit for what is taken from it.
+pub struct Inflow {
+    replies: Replies,
+    /// What [`Self::declined`] found in place of a bare finish.
+    first: Option<Bytes>,
+    uncredited: usize,
+}
+
+impl Inflow {
+    /// Opens the window. Until then the far end has no limit, so call it right after the open.
+    pub fn new(replies: Replies) -> Self {
+        replies.credit(WINDOW as u32);
+        Self { replies, first: None, uncredited: 0 }
+    }
+
+    /// Resolves if the far end closes without a word, and otherwise never. It consumes nothing.
+    pub async fn declined(&mut self) {
+        if self.first.is_none() {
+            self.first = self.replies.next().await;
+        }
+        if self.first.is_some() {
+            std::future::pending().await
+        }
+    }
+}
+
+impl Stream for Inflow {
+    type Item = Bytes;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
+        // Asking for the next piece shows that the last one has been dealt with.
+        if self.uncredited >= WINDOW / 2 {
+            let taken = std::mem::take(&mut self.uncredited);
+            self.replies.credit(taken.try_into().unwrap_or(u32::MAX));
+        }
+        let piece = match self.first.take() {
+            None => task::ready!(self.replies.poll_next_unpin(cx)),
+            first => first,
+        };
+        self.uncredited += piece.as_ref().map_or(0, Bytes::len);
+        Poll::Ready(piece)
+    }
+}
+
+/// Both halves of a connection. Dropping it closes the connection, after what was sent.
+pub struct Duplex {
+    /// What the far end says.
+    pub inflow: Inflow,
+    /// What this end says.
+    pub outflow: Responder,
+}
+
+impl Duplex {
+    /// Carries bytes to and from a socket until both directions have ended. The end of one
+    /// direction is passed on as a half-close.
+    pub async fn pump(self, reader: impl AsyncRead, writer: impl AsyncWrite) {
+        let pieces = ReaderStream::with_capacity(reader, READ_SIZE);
+        let pieces = pieces.scan((), |(), piece| ready(piece.ok()));
+        self.relay(pieces, FramedWrite::new(writer, BytesCodec::new())).await;
+    }
+
+    /// As [`pump`](Self::pump), for something that reads and writes whole messages.
+    pub async fn relay(self, source: impl Stream<Item = Bytes>, sink: impl Sink<Bytes>) {
+        let Self { inflow, mut outflow } = self;
+        let mut source = pin!(source.fuse());
+        let mut receive = Box::pin(inflow.map(Ok).forward(sink));
+        let cancelled = outflow.cancelled();
+        let send_all = async {
+            while let Some(piece) = source.next().await
+                && outflow.send_paced(piece).await
+            {}
+        };
+        let mut send = Box::pin(async {
+            tokio::select! {
+                biased;
+                () = send_all => {}
+                () = cancelled => {}
+            }
+        });
+        tokio::select! {
+            biased;
+            _ = &mut receive => {
+                drop(receive);
+                return send.await;
+            }
+            () = &mut send => {}
+        }
+        drop(send);
+        drop(outflow);
+        // A peer that is stuck writing would never read what is left for it.
+        let discard = async {
+            source.count().await;
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            _ = receive => {}
+            () = discard => {}
+        }
+    }
+}
+
+impl From<Duplex> for Link {
+    /// A link whose frames are the halves' responses, one each.
+    fn from(Duplex { inflow, outflow }: Duplex) -> Self {
+        let outgoing = sink::unfold(outflow, |mut outflow, frame: Frame| async move {
+            let sent =
+                frame.encoded_len() <= MAX_PAYLOAD && outflow.send_paced(frame.encode()).await;
+            sent.then_some(outflow).ok_or(io::ErrorKind::BrokenPipe)
+        });
+        Self {
+            incoming: inflow.filter_map(|message| ready(Frame::decode(message))).boxed(),
+            outgoing: Box::pin(outgoing.sink_err_into()),
+        }
+    }
+}

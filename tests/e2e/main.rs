@@ -3,6 +3,7 @@
 //! `tests/run` builds the fixtures. `hosts` is also run in a guest, on each kind of cgroup v2 host.
 #![cfg(test)]
 
+mod accounts;
 mod commands;
 mod declared;
 mod endpoints;
@@ -12,6 +13,7 @@ mod hosts;
 mod isolation;
 mod logs;
 mod mounts;
+mod native;
 mod real_servers;
 mod reload;
 mod rotation;

@@ -1,11 +1,18 @@
 //! Reaching the daemon of a config.
 
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use purser_daemon::api::Control;
+use purser_daemon::{State, StoreError};
 
 use crate::config::{self, Search, StatePaths};
+
+/// How long to wait while the state folder is locked and nobody listens: a daemon is starting or
+/// stopping, or another command is at work.
+const LOCK_WAIT: Duration = Duration::from_secs(30);
+const RETRY_AFTER: Duration = Duration::from_millis(20);
 
 pub(super) struct Address {
     config: PathBuf,
@@ -24,6 +31,22 @@ impl Address {
         Control::connect(folder)
             .await
             .with_context(|| format!("cannot reach the daemon through {}", folder.display()))
+    }
+
+    /// With no daemon up, opens the state folder in this process, for the vault and the state.
+    pub(super) async fn connect_or_open(&self) -> Result<Control> {
+        let deadline = Instant::now() + LOCK_WAIT;
+        loop {
+            if let Some(daemon) = self.try_connect().await? {
+                return Ok(daemon);
+            }
+            match State::open(&self.paths.state_dir, &self.paths.vault_key_file) {
+                Err(StoreError::InUse(_)) if Instant::now() < deadline => {
+                    tokio::time::sleep(RETRY_AFTER).await
+                }
+                opened => return Ok(opened?.into_control()),
+            }
+        }
     }
 
     pub(super) async fn connect(&self) -> Result<Control> {

@@ -1,5 +1,6 @@
 //! The command line. Each command is a module with its `Args` and its `run`.
 
+mod backup;
 mod call;
 mod check;
 mod daemon;
@@ -9,6 +10,7 @@ mod init;
 mod input;
 mod lifecycle;
 mod logs;
+mod man;
 mod mcp;
 pub(crate) mod output;
 mod provider;
@@ -24,7 +26,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use purser_daemon::api;
 use purser_wire::payload::Failure;
 
@@ -35,7 +37,7 @@ use crate::example;
 #[derive(Parser)]
 #[command(version)]
 struct Cli {
-    /// The config file [default: $PURSER_CONFIG, ./purser.toml, or ~/.config/purser/purser.toml]
+    /// The config file [default: $PURSER_CONFIG, or purser.toml in ., ~/.config/purser or /etc/purser]
     #[arg(short, long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(subcommand)]
@@ -80,10 +82,16 @@ enum Command {
     /// List and delete named volumes
     #[command(subcommand)]
     Volume(volume::Command),
+    /// Write the vault, the volumes and the databases to an archive
+    Backup(backup::Backup),
+    /// Put a backup back, while the daemon is down
+    Restore(backup::Restore),
     /// Run containers for daemons elsewhere, until SIGINT or SIGTERM
     Provider,
     /// Show the daemon's providers, and whether it can reach them
     Providers(provider::List),
+    /// Write the man pages
+    Man(man::Args),
     /// Run one of the example programs, which are meant for containers
     Example(example::Args),
 }
@@ -110,6 +118,7 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Init(args) => init::run(args, config),
         Command::Check(args) => check::run(args, config),
         Command::Logs(args) => logs::run(args, config),
+        Command::Man(args) => man::run(args, Cli::command()),
         Command::Example(args) => example::run(args),
         Command::Demo(args) => with_actors(demo::run(args)),
         Command::Up => with_actors(up::run(config)),
@@ -124,6 +133,8 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Stop(args) => with_actors(lifecycle::stop(args, config)),
         Command::Restart(args) => with_actors(lifecycle::restart(args, config)),
         Command::Volume(command) => with_actors(volume::run(command, config)),
+        Command::Backup(args) => with_actors(backup::backup(args, config)),
+        Command::Restore(args) => backup::restore(args, config),
         Command::Provider => with_actors(provider::run(config)),
         Command::Providers(args) => with_actors(provider::list(args, config)),
         Command::Vault(command) => with_actors(vault::run(command, config)),

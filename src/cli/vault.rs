@@ -3,23 +3,17 @@
 use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use purser_daemon::api::methods::*;
-use purser_daemon::api::{Control, Edited, KeyListing, MAX_VALUE, Version};
+use purser_daemon::api::{Edited, KeyListing, MAX_VALUE, Version};
 use purser_daemon::config::VaultKey;
-use purser_daemon::{State, StoreError};
 use purser_wire::payload::secret::Secret;
 
 use super::daemon::Address;
 use super::{UsageError, input, output};
 use crate::config::Search;
-
-/// How long to wait while the state folder is locked and nobody listens: a daemon is starting or
-/// stopping, or another of these commands is at work.
-const LOCK_WAIT: Duration = Duration::from_secs(30);
-const RETRY_AFTER: Duration = Duration::from_millis(20);
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -72,6 +66,12 @@ pub(super) enum Command {
         /// [default: the newest that is not current]
         version: Option<i64>,
     },
+    /// Encrypt the vault anew, under a fresh key
+    Rekey {
+        /// Use the key in this file, made if it is missing, and leave the present file alone
+        #[arg(long, value_name = "FILE")]
+        to: Option<PathBuf>,
+    },
 }
 
 #[derive(clap::Args)]
@@ -94,7 +94,8 @@ pub(super) async fn run(command: Command, config: Option<&Path>) -> Result<()> {
         Command::Set { value, slot } => insert(&address, value, false, slot).await,
         Command::Add(value) => insert(&address, value, true, None).await,
         Command::Get { key, slot, version } => {
-            let value = open(&address).await?.one(VaultGet { key, slot, version }).await?;
+            let value =
+                address.connect_or_open().await?.one(VaultGet { key, slot, version }).await?;
             let text = value.expose_text();
             // Into a pipe it goes exactly, so that it can be set again or compared.
             output::untrusted(&if io::stdout().is_terminal() {
@@ -104,11 +105,15 @@ pub(super) async fn run(command: Command, config: Option<&Path>) -> Result<()> {
             })
         }
         Command::Ls { json } => {
-            let keys = open(&address).await?.all(VaultList {}).await?;
+            let keys = address.connect_or_open().await?.all(VaultList {}).await?;
             if json { output::json(&keys) } else { print_keys(&keys) }
         }
         Command::Rm { key, slot, purge } => {
-            open(&address).await?.one(VaultDelete { key: key.clone(), slot, purge }).await?;
+            address
+                .connect_or_open()
+                .await?
+                .one(VaultDelete { key: key.clone(), slot, purge })
+                .await?;
             let history = if purge {
                 "erased".to_owned()
             } else {
@@ -117,29 +122,32 @@ pub(super) async fn run(command: Command, config: Option<&Path>) -> Result<()> {
             output::line(format_args!("removed {key}; its history is {history}"))
         }
         Command::History { key, json } => {
-            let versions = open(&address).await?.all(VaultHistory { key }).await?;
+            let versions = address.connect_or_open().await?.all(VaultHistory { key }).await?;
             if json { output::json(&versions) } else { print_history(&versions) }
         }
         Command::Restore { key, version } => report(
             &key,
-            &open(&address).await?.one(VaultRestore { key: key.clone(), version }).await?,
+            &address
+                .connect_or_open()
+                .await?
+                .one(VaultRestore { key: key.clone(), version })
+                .await?,
         ),
+        Command::Rekey { to } => rekey(&address, to).await,
     }
 }
 
-async fn open(address: &Address) -> Result<Control> {
-    let deadline = Instant::now() + LOCK_WAIT;
-    loop {
-        if let Some(daemon) = address.try_connect().await? {
-            return Ok(daemon);
-        }
-        match State::open(&address.paths.state_dir, &address.paths.vault_key_file) {
-            Err(StoreError::InUse(_)) if Instant::now() < deadline => {
-                tokio::time::sleep(RETRY_AFTER).await
-            }
-            opened => return Ok(opened?.into_vault_control()),
-        }
-    }
+async fn rekey(address: &Address, to: Option<PathBuf>) -> Result<()> {
+    let state = address.connect_or_open().await?;
+    let key_file = std::path::absolute(to.as_ref().unwrap_or(&address.paths.vault_key_file))?;
+    let advice = if to.is_some() {
+        state.all(StateReseal { key_file: key_file.clone() }).await?;
+        "name that file in `[vault] key_file` before the next start".to_owned()
+    } else {
+        let old = state.one(StateRenewKey { key_file: key_file.clone() }).await?;
+        format!("earlier backups need the old key, which is now in {}", old.display())
+    };
+    output::line(format_args!("the vault's key is now the one in {}; {advice}", key_file.display()))
 }
 
 async fn insert(address: &Address, new: NewValue, add: bool, slot: Option<u32>) -> Result<()> {
@@ -147,7 +155,11 @@ async fn insert(address: &Address, new: NewValue, add: bool, slot: Option<u32>) 
     let value = new.read()?;
     report(
         &new.key,
-        &open(address).await?.one(VaultInsert { key: new.key.clone(), value, add, slot }).await?,
+        &address
+            .connect_or_open()
+            .await?
+            .one(VaultInsert { key: new.key.clone(), value, add, slot })
+            .await?,
     )?;
     if let Some(file) = &new.file {
         output::note(format_args!(

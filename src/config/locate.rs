@@ -12,10 +12,12 @@ use super::node::Node;
 /// The config's name in the working folder and in the user's config folder.
 pub(crate) const FILE_NAME: &str = "purser.toml";
 
+const SYSTEM_FOLDER: &str = "/etc/purser";
+
 /// Where to look for a config file that nobody named.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Search {
-    /// The working folder, then the user's config folder.
+    /// The working folder, then the user's config folder, then the system's.
     Everywhere,
     /// For a command that editors launch inside repositories that nobody has read.
     SkipWorkingFolder,
@@ -33,7 +35,10 @@ pub(crate) fn locate(flag: Option<&Path>, search: Search) -> Result<PathBuf, Con
         return Ok(path);
     }
     let here = (search != Search::SkipWorkingFolder).then(|| PathBuf::from("."));
-    let folders: Vec<_> = here.into_iter().chain(Xdg::new().ok().map(user_folder)).collect();
+    let users = Xdg::new().ok().map(user_folder);
+    // Only root can reach the system service's state.
+    let systems = rustix::process::geteuid().is_root().then(|| PathBuf::from(SYSTEM_FOLDER));
+    let folders: Vec<_> = [here, users, systems].into_iter().flatten().collect();
     // A broken link counts, so that it is reported and another config is not used in its place.
     let mut files = folders.iter().map(|folder| folder.join(FILE_NAME));
     files.find(|file| file.symlink_metadata().is_ok()).ok_or_else(|| {

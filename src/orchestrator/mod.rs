@@ -1,6 +1,7 @@
 //! A daemon and its embedded provider in one process, joined by in-memory links.
 
 mod pulls;
+pub(crate) mod service_manager;
 mod standalone;
 
 use std::path::{Path, PathBuf};
@@ -52,15 +53,18 @@ impl Signals {
         })
     }
 
-    /// Names the signal that ends the process.
+    /// Spans the time in which the process serves, and names the signal that ends it.
     async fn until_stop(&mut self, on_hangup: impl Fn()) -> &'static str {
-        loop {
+        service_manager::report_ready();
+        let signal = loop {
             tokio::select! {
-                _ = self.interrupt.recv() => return "SIGINT",
-                _ = self.terminate.recv() => return "SIGTERM",
+                _ = self.interrupt.recv() => break "SIGINT",
+                _ = self.terminate.recv() => break "SIGTERM",
                 _ = self.hangup.recv() => on_hangup(),
             }
-        }
+        };
+        service_manager::report_stopping();
+        signal
     }
 }
 
@@ -114,7 +118,10 @@ fn start_provider(Loaded { path, daemon: config, provider, .. }: &Loaded) -> Res
     let runtime = Embedded::new(Settings {
         state_dir: config.state_dir.clone(),
         proxy: PROXY,
-        hidden: served.chain([config.vault_key_file.clone()]).collect(),
+        hidden: served
+            .chain([config.vault_key_file.clone()])
+            .chain(service_manager::vault_key())
+            .collect(),
         read_only: vec![path.clone()],
     })?;
     Ok(Provider::new(&config.state_dir, Rc::new(runtime))?)
@@ -122,8 +129,9 @@ fn start_provider(Loaded { path, daemon: config, provider, .. }: &Loaded) -> Res
 
 async fn open_state(config: &Config) -> Result<State, StoreError> {
     let deadline = Instant::now() + LOCK_WAIT;
+    let key_file = service_manager::vault_key().unwrap_or_else(|| config.vault_key_file.clone());
     loop {
-        match State::open(&config.state_dir, &config.vault_key_file) {
+        match State::open(&config.state_dir, &key_file) {
             Err(StoreError::InUse(_)) if Instant::now() < deadline => {
                 tokio::time::sleep(LOCK_WAIT / 100).await
             }

@@ -19,4 +19,6 @@ mod reload;
 mod rotation;
 mod secrets;
 mod services;
+mod stored;
+mod systemd;
 mod vault;

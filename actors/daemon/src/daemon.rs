@@ -113,7 +113,7 @@ impl Daemon {
         let shared = Rc::new(Shared {
             providers: Providers::new(wiring.provider, wiring.pulls, vault.clone()),
             vault: vault.clone(),
-            store,
+            store: store.clone(),
         });
         let daemon = Self(Rc::new(Inner {
             supervisor: Supervisor::start(shared.clone(), declared),
@@ -129,7 +129,7 @@ impl Daemon {
         info!(actor = "daemon", "listening on http://{address}");
         daemon.apply(&config).await;
         actix::spawn(crate::gateway::http::serve(listener, daemon.clone()));
-        actix::spawn(Service::new(vault, Some(daemon.clone())).listen(commands));
+        actix::spawn(Service::new(vault, store, Some(daemon.clone())).listen(commands));
         Ok(daemon)
     }
 

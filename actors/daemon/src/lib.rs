@@ -37,4 +37,4 @@ mod vault;
 pub use daemon::{Daemon, DaemonError, Reread, Wiring};
 pub use provider::{Dial, PullObserver};
 pub use state::State;
-pub use store::{FolderLock, StoreError};
+pub use store::{FolderLock, Snapshot, StoreError};

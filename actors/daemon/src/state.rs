@@ -31,10 +31,10 @@ impl State {
         Ok(Self { vault: Vault::start(secrets, store.clone()), store, declared, tokens })
     }
 
-    /// Serves the vault's methods in this process, for when no daemon is up.
-    pub fn into_vault_control(self) -> Control {
+    /// Serves the methods of the vault and the state in this process, for when no daemon is up.
+    pub fn into_control(self) -> Control {
         let (near, far) = Link::pair();
-        actix::spawn(Service::new(self.vault, None).serve(far));
+        actix::spawn(Service::new(self.vault, self.store, None).serve(far));
         Control::new(near)
     }
 }

@@ -1,5 +1,7 @@
 //! Each method as the type of its parameters.
 
+use std::path::PathBuf;
+
 use purser_wire::payload::begin::Description;
 use purser_wire::payload::secret::Secret;
 use serde::de::DeserializeOwned;
@@ -141,6 +143,24 @@ methods! {
 
     /// Reads the config file again and applies it. No response.
     "daemon.reload": Reload {} -> ();
+
+    /// Writes a consistent copy of the store. No response.
+    "state.snapshot": StateSnapshot {
+        /// An empty folder for it.
+        folder: PathBuf,
+    } -> ();
+
+    /// Seals the store under a fresh key. One response: where the old key is kept.
+    "state.renew_key": StateRenewKey {
+        /// The present key's file, which gets the fresh one.
+        key_file: PathBuf,
+    } -> PathBuf;
+
+    /// Seals the store under the key in another file. No response.
+    "state.reseal": StateReseal {
+        /// It is made if it is missing.
+        key_file: PathBuf,
+    } -> ();
 
     /// Dials every provider. One response for each, the embedded one first.
     "providers_outgoing.list": ProvidersList {} -> ProviderRow;

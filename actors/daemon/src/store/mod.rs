@@ -3,8 +3,10 @@
 mod attachments;
 mod cipher;
 mod folder;
+mod rekey;
 mod schema;
 mod secrets;
+mod snapshot;
 mod tokens;
 
 use std::path::{Path, PathBuf};
@@ -18,6 +20,7 @@ use self::cipher::Cipher;
 pub use self::folder::FolderLock;
 pub use self::secrets::{Origin, Version};
 pub(crate) use self::secrets::{SecretWrite, StoredValue};
+pub use self::snapshot::Snapshot;
 
 const FILE: &str = "purser.db";
 
@@ -48,7 +51,7 @@ pub enum StoreError {
         known: usize,
     },
     /// The file is no store, or is damaged.
-    #[error("{} is damaged or is not Purser's ({why}); put back a copy, or move it away to start empty", path.display())]
+    #[error("{} is damaged or is not Purser's ({why}); put back a copy with `purser restore`, or move it away to start empty", path.display())]
     Damaged {
         /// The file.
         path: PathBuf,
@@ -64,7 +67,7 @@ pub enum StoreError {
         problem: &'static str,
     },
     /// A stored value fails its authentication.
-    #[error("the stored value of {0} is damaged; put back a copy of the state folder")]
+    #[error("the stored value of {0} is damaged; put back a copy with `purser restore`")]
     Tampered(String),
     /// SQLite failed.
     #[error("the store failed: {0}; check the state folder's disk")]
@@ -81,15 +84,24 @@ impl StoreError {
 pub(crate) struct Tables {
     sql: Connection,
     cipher: Cipher,
-    _lock: FolderLock,
+    _lock: Option<FolderLock>,
 }
 
 impl Tables {
     /// Locks the state folder and opens the file, making both if need be.
     pub(crate) fn open(state_dir: &Path, key_file: &Path) -> Result<Self, StoreError> {
         let lock = FolderLock::take(state_dir)?;
+        Ok(Self { _lock: Some(lock), ..Self::open_unlocked(state_dir, key_file)? })
+    }
+
+    fn open_unlocked(state_dir: &Path, key_file: &Path) -> Result<Self, StoreError> {
         let (sql, cipher) = schema::open(&state_dir.join(FILE), key_file)?;
-        Ok(Self { sql, cipher, _lock: lock })
+        Ok(Self { sql, cipher, _lock: None })
+    }
+
+    /// The log still holds what was overwritten until it is folded in.
+    fn erase_old_pages(&self) -> Result<(), StoreError> {
+        Ok(self.sql.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
     }
 }
 

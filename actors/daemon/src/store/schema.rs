@@ -4,10 +4,11 @@ use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use rusqlite::{Connection, ErrorCode};
+use rusqlite::{Connection, ErrorCode, Transaction};
 
 use super::StoreError;
 use super::cipher::Cipher;
+use super::rekey::{self, Resealing};
 
 /// "PRSR", in SQLite's header.
 const APPLICATION_ID: i32 = 0x5052_5352;
@@ -84,12 +85,29 @@ fn read_format(sql: &Connection) -> rusqlite::Result<Result<usize, String>> {
     })
 }
 
-fn checked_cipher(sql: &Connection, key_file: &Path) -> Result<Cipher, StoreError> {
+pub(super) fn checked_cipher(sql: &Connection, key_file: &Path) -> Result<Cipher, StoreError> {
     let wrong = |problem| StoreError::WrongKey { path: key_file.to_owned(), problem };
     let cipher = Cipher::read(key_file)?.ok_or_else(|| wrong("is missing"))?;
-    let sealed: Vec<u8> = sql.query_row("SELECT sealed FROM key_check", [], |row| row.get(0))?;
-    cipher.unseal(KEY_CHECK, &sealed).map_err(|_| wrong("holds another key"))?;
-    Ok(cipher)
+    let sealed = key_check(sql)?;
+    let fits = |cipher: &Cipher| cipher.unseal(KEY_CHECK, &sealed).is_ok();
+    if fits(&cipher) {
+        return Ok(cipher);
+    }
+    // A change of key that was cut off after its commit.
+    let next = Cipher::read(&rekey::pending(key_file))?.filter(fits);
+    let next = next.ok_or_else(|| wrong("holds another key"))?;
+    rekey::put_in_place(key_file)?;
+    Ok(next)
+}
+
+fn key_check(sql: &Connection) -> rusqlite::Result<Vec<u8>> {
+    sql.query_row("SELECT sealed FROM key_check", [], |row| row.get(0))
+}
+
+pub(super) fn reseal(change: &Transaction, keys: &Resealing) -> Result<(), StoreError> {
+    let sealed = keys.reseal(KEY_CHECK, &key_check(change)?)?;
+    change.execute("UPDATE key_check SET sealed = ?", [sealed])?;
+    Ok(())
 }
 
 pub(super) fn private_file(path: &Path) -> Result<File, StoreError> {

@@ -5,10 +5,11 @@ use std::fmt;
 
 use purser_wire::payload::secret::Secret;
 use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ValueRef};
-use rusqlite::{OptionalExtension, params};
+use rusqlite::{OptionalExtension, Transaction, params};
 use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
 
+use super::rekey::Resealing;
 use super::{StoreError, Tables};
 use crate::config::VaultKey;
 
@@ -163,8 +164,7 @@ impl Tables {
         }
         change.commit()?;
         if write.purge {
-            // The log still holds the old pages until it is folded in.
-            self.sql.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
+            self.erase_old_pages()?;
         }
         Ok(version)
     }
@@ -181,6 +181,17 @@ impl Tables {
     }
 }
 
-fn place(key: &VaultKey, version: i64) -> String {
+pub(super) fn reseal(change: &Transaction, keys: &Resealing) -> Result<(), StoreError> {
+    let mut query = change.prepare("SELECT key, version, sealed FROM secrets")?;
+    let rows = query.query_map([], |row| <(String, i64, Vec<u8>)>::try_from(row))?;
+    for (key, version, sealed) in rows.collect::<Result<Vec<_>, _>>()? {
+        let sealed = keys.reseal(&place(&key, version), &sealed)?;
+        let update = "UPDATE secrets SET sealed = ? WHERE key = ? AND version = ?";
+        change.execute(update, (sealed, key, version))?;
+    }
+    Ok(())
+}
+
+fn place(key: &str, version: i64) -> String {
     format!("vault key `{key}`, version {version}")
 }

@@ -101,3 +101,51 @@ fn a_sealed_value_does_not_open_under_another_vault_key() {
     tables.sql.execute("UPDATE secrets SET key = 'other'", []).unwrap();
     assert!(matches!(tables.current_secrets(), Err(StoreError::Tampered(_))));
 }
+
+/// Every value of every BLOB column.
+fn sealed_values(tables: &Tables) -> Vec<Vec<u8>> {
+    let columns = "SELECT format('SELECT %s FROM %s', c.name, t.name)
+                   FROM sqlite_schema t, pragma_table_info(t.name) c WHERE c.type = 'BLOB'";
+    fn all<T: rusqlite::types::FromSql>(tables: &Tables, query: &str) -> Vec<T> {
+        let mut statement = tables.sql.prepare(query).unwrap();
+        let values: Vec<_> =
+            statement.query_map([], |row| row.get(0)).unwrap().map(Result::unwrap).collect();
+        assert!(!values.is_empty(), "the test stores nothing for `{query}`");
+        values
+    }
+    all::<String>(tables, columns).iter().flat_map(|query| all(tables, query)).collect()
+}
+
+#[test]
+fn after_a_change_of_key_no_file_holds_anything_that_the_old_key_opens() {
+    let folder = with_one_value();
+    let mut tables = open(&folder).unwrap();
+    put(&mut tables, "second", Origin::Rotated);
+    tables.issue_token(&"a".parse().unwrap(), false).unwrap();
+    let before = sealed_values(&tables);
+    let old_key = tables.renew_key(&folder.path().join("vault.key")).unwrap();
+
+    for file in fs::read_dir(folder.path()).unwrap() {
+        let bytes = fs::read(file.unwrap().path()).unwrap();
+        assert!(!before.iter().any(|old| bytes.windows(old.len()).any(|part| part == old)));
+    }
+    drop(tables);
+    assert!(matches!(Tables::open(folder.path(), &old_key), Err(StoreError::WrongKey { .. })));
+    let tables = open(&folder).unwrap();
+    let first = tables.secret_version(&"k".parse().unwrap(), 1).unwrap().unwrap();
+    assert_eq!(first.secret, Secret::from_text("canary-value"));
+    assert_eq!(tables.tokens().unwrap().len(), 1);
+}
+
+#[test]
+fn a_change_of_key_that_is_cut_off_before_or_after_its_commit_leaves_a_vault_that_opens() {
+    let folder = with_one_value();
+    let key_file = folder.path().join("vault.key");
+    let (old_key, next) = (fs::read(&key_file).unwrap(), rekey::pending(&key_file));
+    fs::write(&next, "ab".repeat(32)).unwrap();
+    open(&folder).unwrap().reseal_under(&next).unwrap();
+
+    assert_eq!(open(&folder).unwrap().current_secrets().unwrap().len(), 1);
+    assert_eq!(fs::read_to_string(&key_file).unwrap(), "ab".repeat(32));
+    assert_eq!(fs::read(folder.path().join("vault.key.old-1")).unwrap(), old_key);
+}

@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 
+use rusqlite::Transaction;
 use secrecy::{ExposeSecret, SecretString};
 
 use super::cipher::random;
+use super::rekey::Resealing;
 use super::{StoreError, Tables};
 use crate::config::AgentName;
 
@@ -34,6 +36,16 @@ impl Tables {
         self.sql.execute("REPLACE INTO tokens VALUES (?, ?)", (&**agent, sealed))?;
         Ok(token)
     }
+}
+
+pub(super) fn reseal(change: &Transaction, keys: &Resealing) -> Result<(), StoreError> {
+    let mut query = change.prepare("SELECT agent, sealed FROM tokens")?;
+    let rows = query.query_map([], |row| <(String, Vec<u8>)>::try_from(row))?;
+    for (agent, sealed) in rows.collect::<Result<Vec<_>, _>>()? {
+        let sealed = keys.reseal(&place(&agent), &sealed)?;
+        change.execute("UPDATE tokens SET sealed = ? WHERE agent = ?", (sealed, agent))?;
+    }
+    Ok(())
 }
 
 fn place(agent: &str) -> String {

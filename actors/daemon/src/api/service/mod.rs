@@ -4,6 +4,7 @@ mod agents;
 mod daemon;
 mod logs;
 mod providers;
+mod state;
 mod tools;
 mod vault;
 
@@ -20,6 +21,7 @@ use super::methods::Method;
 use super::{Envelope, USAGE};
 use crate::account::{Account, Authority, MAX_REQUESTS};
 use crate::daemon::Daemon;
+use crate::store::Store;
 use crate::vault::Vault;
 
 /// The pause after a failed accept, which is most often for want of descriptors.
@@ -28,15 +30,16 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 #[derive(Clone)]
 pub(crate) struct Service {
     vault: Vault,
-    /// `None` where only the vault is served.
+    store: Store,
+    /// `None` where only the vault and the state are served.
     daemon: Option<Daemon>,
     account: Account,
 }
 
 impl Service {
     /// The operator's.
-    pub(crate) fn new(vault: Vault, daemon: Option<Daemon>) -> Self {
-        Self { vault, daemon, account: Account::Operator }
+    pub(crate) fn new(vault: Vault, store: Store, daemon: Option<Daemon>) -> Self {
+        Self { vault, store, daemon, account: Account::Operator }
     }
 
     #[expect(dead_code, reason = "no daemon connection is accepted yet")]
@@ -97,6 +100,7 @@ impl Service {
         let call = Call { method, params, scope, authority: &authority, admission: &admission };
         match (method.split('.').next().unwrap_or_default(), &self.daemon) {
             ("vault", _) => vault::answer(&self.vault, call).await,
+            ("state", _) => state::answer(&self.store, call).await,
             (_, None) => Err(call.unknown()),
             ("agents" | "agents_templates", Some(daemon)) => {
                 agents::answer(daemon, call, events).await

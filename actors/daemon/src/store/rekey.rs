@@ -1,0 +1,68 @@
+//! Changing the vault's key. No key is ever erased, and after a crash at any step the vault opens.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use rusqlite::Transaction;
+use secrecy::ExposeSecret;
+
+use super::cipher::Cipher;
+use super::{StoreError, Tables, schema, secrets, tokens};
+
+/// The way from one key to another.
+pub(super) struct Resealing<'a> {
+    old: &'a Cipher,
+    new: &'a Cipher,
+}
+
+impl Resealing<'_> {
+    pub(super) fn reseal(&self, place: &str, sealed: &[u8]) -> Result<Vec<u8>, StoreError> {
+        Ok(self.new.seal(place, self.old.unseal(place, sealed)?.expose_secret()))
+    }
+}
+
+type Reseal = fn(&Transaction, &Resealing) -> Result<(), StoreError>;
+
+/// One for each table that has sealed values.
+const TABLES: &[Reseal] = &[schema::reseal, secrets::reseal, tokens::reseal];
+
+impl Tables {
+    /// Seals everything under a fresh key, which takes the key file's place. Returns where the old
+    /// key is now.
+    pub(crate) fn renew_key(&mut self, key_file: &Path) -> Result<PathBuf, StoreError> {
+        schema::checked_cipher(&self.sql, key_file)?;
+        self.reseal_under(&pending(key_file))?;
+        put_in_place(key_file)
+    }
+
+    /// Seals everything under the key in `key_file`, which is made if it is missing.
+    pub(crate) fn reseal_under(&mut self, key_file: &Path) -> Result<(), StoreError> {
+        let new = Cipher::read_or_create(key_file)?;
+        let change = self.sql.transaction()?;
+        let resealing = Resealing { old: &self.cipher, new: &new };
+        TABLES.iter().try_for_each(|reseal| reseal(&change, &resealing))?;
+        change.commit()?;
+        self.cipher = new;
+        self.erase_old_pages()
+    }
+}
+
+/// Where the next key waits until everything is sealed under it.
+pub(super) fn pending(key_file: &Path) -> PathBuf {
+    key_file.with_added_extension("next")
+}
+
+/// Makes the pending key the key. Returns where the old one is now.
+pub(super) fn put_in_place(key_file: &Path) -> Result<PathBuf, StoreError> {
+    let old = (1..)
+        .map(|count| key_file.with_added_extension(format!("old-{count}")))
+        .find(|old| !old.exists())
+        .expect("a folder holds only so many files");
+    let put = || {
+        fs::copy(key_file, &old)?;
+        File::open(&old)?.sync_all()?;
+        fs::rename(pending(key_file), key_file)?;
+        File::open(key_file.parent().unwrap_or(key_file))?.sync_all()
+    };
+    put().map_err(StoreError::io("replace", key_file)).map(|()| old)
+}

@@ -1,0 +1,156 @@
+//! `purser backup` and `purser restore`.
+//!
+//! The archive is made and read by the system's `tar`, which keeps owners, hard links and holes,
+//! and follows none of the links that a container may have left in a volume.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail, ensure};
+use purser_daemon::api::methods::StateSnapshot;
+use purser_daemon::{FolderLock, Snapshot};
+use tempfile::{NamedTempFile, TempDir};
+
+use super::daemon::Address;
+use super::output;
+use crate::config::{Search, StatePaths};
+
+/// The folders of the state that a snapshot does not cover and that cannot be made again.
+const COPIED: [&str; 2] = ["volumes", "exposed"];
+
+/// How `tar` says that a file changed while it was read.
+const CHANGED: i32 = 1;
+
+#[derive(clap::Args)]
+pub(super) struct Backup {
+    /// The archive to write, which must not exist yet
+    file: PathBuf,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Restore {
+    /// An archive that `purser backup` wrote
+    file: PathBuf,
+    /// The key file that the vault had then [default: the present one]
+    #[arg(long, value_name = "FILE")]
+    key: Option<PathBuf>,
+    /// Go on although secrets have rotated since the backup
+    #[arg(long)]
+    force: bool,
+}
+
+pub(super) async fn backup(Backup { file }: Backup, config: Option<&Path>) -> Result<()> {
+    let address = Address::of(config, Search::Everywhere)?;
+    let StatePaths { state_dir, vault_key_file } = &address.paths;
+    ensure!(!file.exists(), "{} exists; name a new file for the backup", file.display());
+    ensure!(state_dir.exists(), "there is nothing to back up in {}", state_dir.display());
+    let cannot_write = || format!("cannot write {}", file.display());
+    let archive = std::path::absolute(&file)
+        .and_then(|file| NamedTempFile::new_in(file.parent().unwrap_or(&file)))
+        .with_context(cannot_write)?;
+
+    let state = address.connect_or_open().await?;
+    let staging = staging_folder(state_dir)?;
+    state.all(StateSnapshot { folder: staging.path().to_owned() }).await?;
+
+    let mut create = tar("--create");
+    create.args(["--sparse", "--exclude=volumes/.unfinished", "--file=-", "--directory"]);
+    create.arg(staging.path()).args(names_in(staging.path())?);
+    for name in COPIED.iter().filter(|name| state_dir.join(name).exists()) {
+        create.arg("--directory").arg(state_dir).arg(name);
+    }
+    let created = run(create.stdout(archive.reopen()?))?;
+    match created.status.code() {
+        Some(0) => {}
+        Some(CHANGED) => output::note(format_args!(
+            "note: a volume was in use; stop the daemon first for a copy of one moment:\n{}",
+            complaints(&created)
+        )),
+        _ => bail!("{}:\n{}", cannot_write(), complaints(&created)),
+    }
+    archive.as_file().sync_all().with_context(cannot_write)?;
+    archive.persist_noclobber(&file).with_context(cannot_write)?;
+
+    output::note(format_args!(
+        "note: its secrets open only with the key in {}, which it does not hold; keep a copy of that elsewhere",
+        vault_key_file.display()
+    ));
+    output::line(format_args!("wrote {}", file.display()))
+}
+
+pub(super) fn restore(Restore { file, key, force }: Restore, config: Option<&Path>) -> Result<()> {
+    let StatePaths { state_dir, vault_key_file } = Address::of(config, Search::Everywhere)?.paths;
+    let archive = File::open(&file).with_context(|| format!("cannot read {}", file.display()))?;
+    let _lock = FolderLock::take(&state_dir)?;
+    let refused = || format!("{} was not restored, and nothing has changed", file.display());
+
+    let staging = staging_folder(&state_dir)?;
+    let mut extract = tar("--extract");
+    extract.args(["--preserve-permissions", "--file=-", "--directory"]).arg(staging.path());
+    let extracted = run(extract.stdin(archive))?;
+    ensure!(extracted.status.success(), "{}:\n{}", refused(), complaints(&extracted));
+
+    let snapshot = Snapshot::open(staging.path(), key.as_ref().unwrap_or(&vault_key_file))
+        .with_context(refused)?;
+    // A present store that does not open is the usual reason to restore.
+    let rotated = snapshot.rotated_since(&state_dir, &vault_key_file).unwrap_or_default();
+    ensure!(
+        force || rotated.is_empty(),
+        "{}: {} rotated since, so the backup's values are spent. Save the present ones with `purser vault get`, restore with `--force`, and set them again",
+        refused(),
+        rotated.join(", "),
+    );
+    snapshot.seal_under(&vault_key_file).with_context(refused)?;
+
+    if let Some(replaced) = swap(&state_dir, staging.path())? {
+        output::note(format_args!("note: what it replaced is in {}", replaced.display()));
+    }
+    output::line(format_args!("restored {}", file.display()))
+}
+
+/// Moves the restored parts into the state folder. Returns where the former ones went, if any.
+fn swap(state_dir: &Path, staging: &Path) -> Result<Option<PathBuf>> {
+    // Only ever added to: a folder that a container could once write to stays suspect.
+    for name in names_in(&staging.join("exposed")).unwrap_or_default() {
+        fs::create_dir_all(state_dir.join("exposed"))?;
+        fs::rename(staging.join("exposed").join(&name), state_dir.join("exposed").join(name))?;
+    }
+    let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string().replace(':', "");
+    let replaced = state_dir.join(format!("replaced-{time}"));
+    fs::create_dir(&replaced)?;
+    let parts = ["volumes"].into_iter().chain(Snapshot::FILES);
+    for (from, to) in [(state_dir, &*replaced), (staging, state_dir)] {
+        for name in parts.clone().filter(|name| from.join(name).exists()) {
+            fs::rename(from.join(name), to.join(name))
+                .with_context(|| format!("cannot move {name} to {}", to.display()))?;
+        }
+    }
+    rustix::fs::syncfs(File::open(state_dir)?)?;
+    Ok(fs::remove_dir(&replaced).is_err().then_some(replaced))
+}
+
+/// Inside the state folder, which no container sees and from which a move is a rename.
+fn staging_folder(state_dir: &Path) -> Result<TempDir> {
+    TempDir::with_prefix_in("backup-", state_dir)
+        .with_context(|| format!("cannot write in {}", state_dir.display()))
+}
+
+fn names_in(folder: &Path) -> Result<Vec<std::ffi::OsString>> {
+    fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect()
+}
+
+fn tar(mode: &str) -> Command {
+    let mut tar = Command::new("tar");
+    tar.args([mode, "--numeric-owner"]).env_remove("TAR_OPTIONS");
+    tar
+}
+
+fn run(tar: &mut Command) -> Result<Output> {
+    tar.output().context("cannot run `tar`; install GNU tar")
+}
+
+fn complaints(tar: &Output) -> String {
+    String::from_utf8_lossy(&tar.stderr).lines().take(10).collect::<Vec<_>>().join("\n")
+}

@@ -1,0 +1,112 @@
+//! What is kept in the state folder: backups, the vault's key, and every released format.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use crate::harness::{Purser, Signal, assert_says};
+
+const CONFIG: &str = "
+    [tools.notes]
+    $TOOL
+    secrets.TOKEN = { mode = 'rotating', file = '/secrets/token' }
+    [agents.writer]
+    $AGENT
+    [agents.editor]
+    tools = ['notes']
+    bind = { TOKEN = 'notes/token' }";
+
+fn start() -> Purser {
+    Purser::start(CONFIG, &[("notes/token", "canary-1")])
+}
+
+#[test]
+fn a_backup_of_a_running_daemon_brings_vault_tokens_and_volumes_to_another_machine() {
+    let old = start();
+    old.send("writer", "echo draft > a; ln a b; ln -s /etc/shadow out; mkfifo pipe; chmod 640 a")
+        .ok();
+    let token = old.access("editor").token;
+    let mut backup = old.run(&["backup", "all.tar"]);
+    assert!(backup.wait().success());
+    assert_says(&backup.stderr(), &["vault.key", "which it does not hold"]);
+    let (archive, key) = (old.path("all.tar"), old.path(".purser/vault.key"));
+    assert_eq!(fs::metadata(&archive).unwrap().permissions().mode() & 0o777, 0o600);
+    let contents = String::from_utf8_lossy(&fs::read(&archive).unwrap()).into_owned();
+    for secret in ["canary-1", &token, old.read(".purser/vault.key").trim()] {
+        assert!(!contents.contains(secret));
+    }
+
+    let mut new = Purser::new(CONFIG);
+    let (archive, key) = (archive.to_str().unwrap(), key.to_str().unwrap());
+    new.run(&["restore", archive]).fails(1, &["nothing has changed", "vault.key is missing"]);
+    new.run(&["restore", archive, "--key", key]).ok();
+    new.up();
+    assert_eq!(new.vault_get("notes/token"), "canary-1");
+    assert_eq!(new.access("editor").token, token);
+    let found = new.send("writer", "cat b; stat -c '%h %a' a; readlink out; test -p pipe").ok();
+    assert_eq!(found, "draft\n2 640\n/etc/shadow");
+}
+
+#[test]
+fn restore_mends_a_damaged_store_and_keeps_what_it_replaced() {
+    let purser = Purser::new(CONFIG);
+    purser.vault_set("notes/token", "canary-1");
+    purser.run(&["backup", "all.tar"]).ok();
+    purser.run(&["backup", "all.tar"]).fails(1, &["all.tar exists"]);
+    purser.write(".purser/purser.db", "no database");
+    purser.run(&["vault", "ls"]).fails(1, &["is damaged", "purser restore"]);
+
+    let mut restore = purser.run(&["restore", "all.tar"]);
+    assert!(restore.wait().success());
+    assert_eq!(purser.vault_get("notes/token"), "canary-1");
+    let note = restore.stderr();
+    let (_, replaced) = note.trim().split_once("what it replaced is in ").unwrap();
+    assert_eq!(purser.read(&format!("{replaced}/purser.db")), "no database");
+}
+
+#[test]
+fn restore_refuses_a_running_daemon_a_broken_archive_and_spent_tokens() {
+    let mut purser = start();
+    purser.run(&["backup", "all.tar"]).ok();
+    purser.sh("editor", "notes", "printf canary-2 > /secrets/token").ok();
+    purser.run(&["restore", "all.tar"]).fails(1, &["another purser is using"]);
+    purser.down(Signal::TERM);
+
+    let archive = fs::read(purser.path("all.tar")).unwrap();
+    for broken in [&archive[..5000], &[0; 10240], b"no archive"] {
+        fs::write(purser.path("broken.tar"), broken).unwrap();
+        purser.run(&["restore", "broken.tar"]).fails(1, &["nothing has changed"]);
+    }
+    purser.run(&["restore", "all.tar"]).fails(1, &["notes/token rotated since", "--force"]);
+    assert_eq!(purser.vault_get("notes/token"), "canary-2");
+    purser.run(&["restore", "all.tar", "--force"]).ok();
+    assert_eq!(purser.vault_get("notes/token"), "canary-1");
+}
+
+#[test]
+fn the_vaults_key_changes_under_a_running_daemon_and_earlier_backups_open_with_the_old_one() {
+    let mut purser = start();
+    purser.run(&["backup", "all.tar"]).ok();
+    let old_key = purser.read(".purser/vault.key");
+    purser.run(&["vault", "rekey"]).ok();
+    assert_ne!(purser.read(".purser/vault.key"), old_key);
+    purser.vault_set("later", "canary-3");
+    purser.down(Signal::KILL);
+    assert_eq!(
+        [purser.vault_get("notes/token"), purser.vault_get("later")],
+        ["canary-1", "canary-3"]
+    );
+
+    purser.run(&["restore", "all.tar"]).fails(1, &["holds another key"]);
+    purser.run(&["restore", "all.tar", "--key", ".purser/vault.key.old-1"]).ok();
+    assert_eq!(purser.vault_get("notes/token"), "canary-1");
+}
+
+#[test]
+fn the_vault_moves_to_a_key_file_elsewhere() {
+    let purser = Purser::new("");
+    purser.vault_set("key", "canary-1");
+    purser.run(&["vault", "rekey", "--to", "keys/new"]).ok();
+    purser.run(&["vault", "ls"]).fails(1, &["holds another key", "key_file"]);
+    purser.configure("[vault]\nkey_file = './keys/new'");
+    assert_eq!(purser.vault_get("key"), "canary-1");
+}

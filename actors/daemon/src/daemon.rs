@@ -1,6 +1,6 @@
 //! The daemon as a whole: its start, its config, and its end.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
@@ -81,6 +81,8 @@ pub(crate) struct Shared {
     pub(crate) providers: Providers,
     pub(crate) vault: Vault,
     pub(crate) store: Store,
+    /// Set before any container starts.
+    pub(crate) api: OnceCell<Service>,
 }
 
 /// A running daemon. It lives on the actix arbiter that started it.
@@ -114,6 +116,7 @@ impl Daemon {
             providers: Providers::new(wiring.provider, wiring.pulls, vault.clone()),
             vault: vault.clone(),
             store: store.clone(),
+            api: OnceCell::new(),
         });
         let daemon = Self(Rc::new(Inner {
             supervisor: Supervisor::start(shared.clone(), declared),
@@ -126,10 +129,12 @@ impl Daemon {
             address,
             control,
         }));
+        let api =
+            daemon.0.shared.api.get_or_init(|| Service::new(vault, store, Some(daemon.clone())));
         info!(actor = "daemon", "listening on http://{address}");
         daemon.apply(&config).await;
         actix::spawn(crate::gateway::http::serve(listener, daemon.clone()));
-        actix::spawn(Service::new(vault, store, Some(daemon.clone())).listen(commands));
+        actix::spawn(api.clone().listen(commands));
         Ok(daemon)
     }
 

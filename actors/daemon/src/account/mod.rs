@@ -28,7 +28,6 @@ pub(crate) struct ToolAccount {
 }
 
 impl Account {
-    #[expect(dead_code, reason = "no daemon connection is accepted yet")]
     pub(crate) fn of_tool(assignment: impl Fn() -> Assignment + 'static) -> Self {
         Self::Tool(Rc::new(ToolAccount {
             assignment: Box::new(assignment),

@@ -7,9 +7,9 @@ use actix::prelude::*;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use purser_mcp::raw::Object;
-use purser_wire::Client;
 use purser_wire::payload::{Kind, outcome};
 use purser_wire::tags::Channel;
+use purser_wire::{Client, Link};
 use tokio::sync::{broadcast, oneshot, watch};
 use tracing::{Span, error, error_span, field, info, warn};
 
@@ -18,6 +18,7 @@ use super::deploy::first_listing;
 use super::listing::Listing;
 use super::restarts::{Action, Phase, Restarts};
 use super::{Assignment, ToolStatus};
+use crate::account::Account;
 use crate::api::State;
 use crate::blueprint::Blueprint;
 use crate::config::Lifetime;
@@ -213,7 +214,7 @@ impl ToolActor {
             deploy: None,
             tools: None,
             loans,
-            daemon_connections: None,
+            daemon_connections: self.daemon_connections(),
             owner: self.span.clone(),
         };
         let run = Run::start(provider, self.shared.vault.clone(), spec);
@@ -229,6 +230,14 @@ impl ToolActor {
         self.status.send_modify(|status| {
             (status.run, status.template, status.preparing) = (Some(run), Some(template), None)
         });
+    }
+
+    /// Serves the API under this tool's account.
+    fn daemon_connections(&self) -> Option<Rc<dyn Fn(Link)>> {
+        let status = self.status.subscribe();
+        let account = Account::of_tool(move || status.borrow().assignment.clone());
+        let api = self.shared.api.get()?.for_account(account);
+        Some(Rc::new(move |link| drop(actix::spawn(api.clone().serve(link)))))
     }
 
     fn deployed(&mut self, listing: Option<Listing>, ctx: &mut Context<Self>) {

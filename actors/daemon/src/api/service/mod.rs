@@ -42,7 +42,6 @@ impl Service {
         Self { vault, store, daemon, account: Account::Operator }
     }
 
-    #[expect(dead_code, reason = "no daemon connection is accepted yet")]
     pub(crate) fn for_account(&self, account: Account) -> Self {
         Self { account, ..self.clone() }
     }

@@ -1,0 +1,92 @@
+"""What a call costs."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from contenders import folder, mcp_proxy, purser
+from host import ECHO, load, milliseconds
+from table import Row, interleave
+
+ONE_TOOL = '[tools.t]\n$ECHO\n[agents.a]\ntools = ["t"]\n'
+LOGIN = "/login/token"
+
+
+def column(results: list[dict[str, float]], name: str) -> list[float]:
+    return [result[name] for result in results]
+
+
+def calls(rounds: int) -> Iterator[Row]:
+    with folder() as home, purser(ONE_TOOL, home) as daemon, mcp_proxy() as (peer, _):
+        us = partial(load, daemon.server("a"), "t_echo")
+        them = partial(load, peer, "echo")
+        ours, theirs = interleave(rounds, lambda: us(calls=1000), lambda: them(calls=1000))
+        for it in ("p50", "p99"):
+            work = f"One call over HTTP, {it}"
+            yield Row(work, "ms", column(ours, it), "mcp-proxy", column(theirs, it), at_most=1 / 3)
+        ours, theirs = interleave(
+            rounds, lambda: us(calls=10000, in_flight=16), lambda: them(calls=1000, in_flight=16)
+        )
+        rates = column(ours, "rate"), column(theirs, "rate")
+        yield Row("Calls, 16 in flight", "/s", rates[0], "mcp-proxy", rates[1], at_least=10)
+
+
+def fsync(path: Path) -> dict[str, float]:
+    """Of one page, rewritten in place, which is the cheapest kind."""
+    file = os.open(path, os.O_WRONLY | os.O_CREAT)
+
+    def commit() -> None:
+        os.pwrite(file, os.urandom(4096), 0)
+        os.fsync(file)
+
+    times = [milliseconds(commit) for _ in range(200)]
+    os.close(file)
+    return {"p50": median(times)}
+
+
+def secrets(rounds: int) -> Iterator[Row]:
+    config = f"""
+        [tools.none]
+        $ECHO
+        [tools.fixed]
+        $ECHO
+        secrets.KEY = {{ env = "KEY" }}
+        [tools.rotating]
+        $ECHO
+        secrets.LOGIN = {{ mode = "rotating", file = "{LOGIN}" }}
+        [agents.a]
+        tools = ["none", "fixed", "rotating"]
+        bind = {{ KEY = "key", LOGIN = "login" }}
+    """
+    first = 10**12
+    with folder() as home, purser(config, home, {"key": "a-key", "login": str(first)}) as daemon:
+        us = partial(load, daemon.server("a"), calls=2000)
+        results = interleave(
+            rounds,
+            lambda: us("none_echo"),
+            lambda: us("fixed_echo"),
+            lambda: us("rotating_echo"),
+            lambda: us("rotating_rotate", text=LOGIN, expect="rotated", calls=200),
+            lambda: fsync(home / "fsync"),
+        )
+        assert int(daemon.run("vault", "get", "login")) == first + rounds * 220
+    none, fixed, unchanged, rotates, syncs = (column(it, "p50") for it in results)
+    yield Row("One call with a fixed secret", "ms", fixed, "no secret", none, at_most=1.3)
+    work = "One call with a rotating secret, unchanged"
+    yield Row(work, "ms", unchanged, "no secret", none, at_most=1.3)
+    floor = [call + sync for call, sync in zip(none, syncs)]
+    yield Row("One call that rotates", "ms", rotates, "no secret, and one fsync", floor, at_most=2)
+
+
+def large(rounds: int) -> Iterator[Row]:
+    size = 8 << 20
+    ask = partial(load, calls=20, text=str(size), expect="xxxx", length=size)
+    with folder() as home, purser(ONE_TOOL, home) as daemon:
+        server = daemon.server("a")
+        results = interleave(
+            rounds, lambda: ask(server, "t_large"), lambda: ask({"command": str(ECHO)}, "large")
+        )
+    ours, theirs = (column(it, "p50") for it in results)
+    yield Row("An 8 MiB result", "ms", ours, "a bare pipe", theirs, at_most=3)

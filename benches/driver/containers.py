@@ -1,0 +1,141 @@
+"""What a container costs: its start, its return, its memory, and many of them."""
+
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from calls import ONE_TOOL, column
+from contenders import Podman, Purser, call, folder, mcp_proxy, podman, purser, succeed
+from host import (
+    family,
+    load,
+    mebibytes,
+    milliseconds,
+    processor_milliseconds,
+    wait_until,
+)
+from table import Row, interleave
+
+PODMAN = "`podman run -i`"
+IDLE_SECONDS = 10
+
+
+def services(image: str, count: int) -> str:
+    agents = "".join(f'[agents.a{number}]\ntools = ["t"]\n' for number in range(count))
+    return f"[tools.t]\n{image}\n{agents}"
+
+
+def podman_start(engine: Podman) -> float:
+    start = time.perf_counter()
+    tool = engine.first_result()
+    elapsed = time.perf_counter() - start
+    tool.communicate()
+    return elapsed * 1e3
+
+
+def starts(rounds: int) -> Iterator[Row]:
+    rounds *= 2
+    with podman() as engine, folder() as home:
+        image = f'image = "oci-archive:{engine.archive}"'
+        transient = f'[tools.new]\n{image}\ntype = "transient"\n[agents.new]\ntools = ["new"]\n'
+        with purser(services(image, rounds) + transient, home) as daemon:
+            daemon.await_tools(rounds)
+            # Each service dies once, since only a first restart is immediate.
+            victims, new = daemon.tools(), daemon.server("new")
+
+            def start() -> float:
+                assert all(it["name"] != "new" for it in daemon.tools())
+                elapsed = milliseconds(lambda: succeed(new, "new_echo"))
+                daemon.run("stop", "new")
+                return elapsed
+
+            def come_back() -> float:
+                victim = victims.pop()
+                server = daemon.server(victim["attached"][0])
+                (program,) = (
+                    Path("/proc/{pid}/task/{pid}/children".format(**victim)).read_text().split()
+                )
+                killed = time.perf_counter()
+                os.kill(int(program), signal.SIGKILL)
+                wait_until(lambda: call(server, "t_echo"), 0)
+                return (time.perf_counter() - killed) * 1e3
+
+            start()
+            podman_start(engine)
+            ours, back, theirs = interleave(rounds, start, come_back, partial(podman_start, engine))
+    yield Row("Cached image to first result", "ms", ours, PODMAN, theirs, at_most=1 / 3)
+    yield Row("SIGKILL to the next good result", "ms", back, PODMAN, theirs, at_most=1 / 2)
+
+
+def pss(daemon: Purser) -> float:
+    return mebibytes(family(daemon.pid), "Pss")
+
+
+def memory(rounds: int) -> Iterator[Row]:
+    count = 20
+    with podman() as engine:
+
+        def ours() -> float:
+            """Counts a share of the whole daemon too."""
+            config = services(f'image = "oci-archive:{engine.archive}"', count)
+            with folder() as home, purser(config, home) as daemon:
+                daemon.await_tools(count)
+                return pss(daemon) / count
+
+        def theirs() -> float:
+            tools = [engine.first_result() for _ in range(count)]
+            each = mebibytes([it.pid for it in tools] + engine.monitors(), "Pss") / count
+            for tool in tools:
+                tool.communicate()
+            return each
+
+        results = interleave(min(rounds, 3), ours, theirs)
+    work = f"Memory for each of {count} idle containers (Pss)"
+    yield Row(work, "MiB", results[0], "Podman", results[1], at_most=1 / 5)
+
+
+def idle(rounds: int) -> Iterator[Row]:
+    with ExitStack() as stack:
+        pairs = []
+        for _ in range(min(rounds, 3)):
+            daemon = stack.enter_context(purser(ONE_TOOL, stack.enter_context(folder())))
+            peer, pid = stack.enter_context(mcp_proxy())
+            load(daemon.server("a"), "t_echo", calls=100)
+            load(peer, "echo", calls=100)
+            pairs.append((daemon.pid, pid))
+        pids = [pid for pair in pairs for pid in pair]
+        time.sleep(1)
+        before = [processor_milliseconds(family(pid)) for pid in pids]
+        time.sleep(IDLE_SECONDS)
+        spent = [processor_milliseconds(family(pid)) - then for pid, then in zip(pids, before)]
+        sizes = [mebibytes([pid], "Rss") for pid in pids]
+    yield Row("Idle daemon (RSS)", "MiB", sizes[::2], "mcp-proxy", sizes[1::2], at_most=1 / 2)
+    work = f"Processor time in {IDLE_SECONDS} idle seconds"
+    yield Row(work, "ms", spent[::2], "mcp-proxy", spent[1::2], at_most=0)
+
+
+def fleet(rounds: int) -> Iterator[Row]:
+    def measure(count: int) -> dict[str, float]:
+        with folder() as home:
+            start = time.perf_counter()
+            with purser(services("$ECHO", count), home) as daemon:
+                wait_until(lambda: (home / "log").read_text().count(" running") >= count, 0.02)
+                each = (time.perf_counter() - start) * 1e3 / count
+                daemon.await_tools(count)
+                times = sorted(
+                    load(daemon.server(f"a{it}"), "t_echo", calls=2000)["p50"] for it in range(5)
+                )
+                return {"start": each, "memory": pss(daemon) / count, "p50": times[2]}
+
+    many, few = interleave(min(rounds, 3), lambda: measure(500), lambda: measure(50))
+    for name, work, unit in (
+        ("start", "start time for each", "ms"),
+        ("memory", "memory for each", "MiB"),
+        ("p50", "one call, p50", "ms"),
+    ):
+        ours, theirs = column(many, name), column(few, name)
+        yield Row(f"500 services: {work}", unit, ours, "50 services", theirs, at_most=1.2)

@@ -226,11 +226,16 @@ fn print_keys(keys: &[KeyListing]) -> Result<()> {
                 value.version.to_string(),
                 holder,
                 waiting.join(", "),
+                value.unheard.as_ref().map_or_else(String::new, |holder| {
+                    format!("may be spent: {holder} died without handing it back")
+                }),
             ]
         })
     });
     output::table(
-        [["KEY", "SLOT", "VERSION", "HOLDER", "WAITING"].map(String::from)].into_iter().chain(rows),
+        [["KEY", "SLOT", "VERSION", "HOLDER", "WAITING", ""].map(String::from)]
+            .into_iter()
+            .chain(rows),
     )
 }
 

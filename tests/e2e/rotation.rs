@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::json;
 
-use crate::harness::{Purser, Running, Signal, assert_says, wait_until};
+use crate::harness::{Purser, Running, Signal, assert_says, wait_for, wait_until};
 
 const ROTATING: &str = "secrets.LOGIN = { mode = 'rotating', file = '/login/token' }";
 const NATIVE: &str = "secrets.LOGIN.mode = 'rotating'\narguments.secrets.LOGIN = 'rotating'";
@@ -250,4 +250,69 @@ fn a_shutdown_in_the_middle_of_a_native_tools_activity_keeps_its_rotation() {
     purser.down(Signal::TERM);
     endless.fails(1, &[]);
     assert_eq!(purser.vault_get("login"), "token-1");
+}
+
+/// The holder that `vault ls` says died with `login`, once nobody holds it.
+fn unheard(purser: &Purser) -> Option<String> {
+    let value = || purser.run(&["vault", "ls", "--json"]).json()[0]["slots"][0].clone();
+    let value =
+        wait_for("the value to be free", || Some(value()).filter(|v| v["holder"].is_null()));
+    value["unheard"].as_str().map(str::to_owned)
+}
+
+#[test]
+fn a_value_whose_container_was_killed_is_flagged_until_it_changes() {
+    let mut purser = with_stock_tool("token-0");
+    let container = purser.running("box").process();
+    let call = purser.sh("a", "box", &pausing("true", "true"));
+    purser.wait_for_file("shared/in");
+    container.kill();
+    call.fails(1, &["may have run"]);
+    assert_says(&unheard(&purser).unwrap(), &["box"]);
+
+    assert_eq!(purser.sh("a", "box", "cat /login/token").ok(), "token-0");
+    purser.down(Signal::TERM);
+    assert_says(&purser.run(&["vault", "ls"]).ok(), &["may be spent", "box"]);
+    purser.up();
+    purser.call("a", "box_rotate", json!({ "name": "/login/token" })).ok();
+    assert_eq!(unheard(&purser), None);
+}
+
+#[test]
+fn a_value_that_was_out_when_the_daemon_was_killed_is_flagged_until_it_is_set() {
+    let mut purser = with_stock_tool("token-0");
+    let call = purser.sh("a", "box", "printf token-1 >/login/token; sleep 600");
+    purser.logged("rotated by");
+    purser.down(Signal::KILL);
+    call.fails(1, &[]);
+    assert_says(&unheard(&purser).unwrap(), &["box"]);
+    purser.up();
+    purser.running("box");
+    assert_says(&unheard(&purser).unwrap(), &["box"]);
+    purser.vault_set("login", "fresh-login");
+    assert_eq!(unheard(&purser), None);
+}
+
+#[test]
+fn a_value_that_came_back_at_a_stop_or_from_a_dead_program_is_not_flagged() {
+    let mut purser = with_stock_tool("token-0");
+    purser.sh("a", "box", "kill -9 $PPID").fails(1, &["signal 9"]);
+    let endless = purser.sh("a", "box", &pausing("true", "true"));
+    purser.wait_for_file("shared/in");
+    purser.down(Signal::TERM);
+    endless.fails(1, &[]);
+    assert_eq!(unheard(&purser), None);
+}
+
+#[test]
+fn a_refresh_timer_does_not_run_while_another_container_holds_the_token() {
+    let purser = Purser::start(&shared_login(), &[("login", "token-0")]);
+    let timer = "while sleep 0.01; do printf x >>/shared/ticks; done >/dev/null 2>&1 &";
+    purser.sh("a", "box", &format!("{timer} until [ -e /shared/ticks ]; do sleep 0.02; done")).ok();
+    let ticks_in_a_turn = "before=$(wc -c </shared/ticks); sleep 0.3
+        echo $(($(wc -c </shared/ticks) - before))";
+    assert_eq!(purser.sh("b", "box", ticks_in_a_turn).ok().trim(), "0");
+    let ticks = purser.read("shared/ticks").len();
+    let more = format!("until [ $(wc -c </shared/ticks) -gt {ticks} ]; do sleep 0.02; done");
+    purser.sh("a", "box", &more).ok();
 }

@@ -27,6 +27,7 @@ use crate::fault::StopReason;
 use crate::plan::Plan;
 use crate::provider::{Dial, Providers, PullObserver};
 use crate::run::DRAIN;
+use crate::run::activity::LOST_LINK_GRACE;
 use crate::state::State;
 use crate::store::{Store, StoreError};
 use crate::supervisor::Supervisor;
@@ -112,6 +113,9 @@ impl Daemon {
             ControlSocket::bind(&config.state_dir).map_err(DaemonError::ControlSocket)?;
 
         let State { store, vault, declared, tokens } = state;
+        // The embedded provider's containers die with their daemon. Others may take a while to notice.
+        let has_remotes = !config.providers.is_empty();
+        vault.outwait_orphans(if has_remotes { LOST_LINK_GRACE } else { Duration::ZERO });
         let shared = Rc::new(Shared {
             providers: Providers::new(wiring.provider, wiring.pulls, vault.clone()),
             vault: vault.clone(),

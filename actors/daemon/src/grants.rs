@@ -8,8 +8,9 @@ use purser_wire::payload::secret::{Declaration, Mode};
 use crate::config::{AgentName, VaultKey};
 use crate::vault::Want;
 
+/// One entry's `secrets` table, with one agent's bindings.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Grants {
+pub struct Grants {
     /// The config table whose `secrets` these are, such as `tools.github`.
     table: String,
     /// Whose `bind` this is.
@@ -31,7 +32,8 @@ pub(crate) enum Ungranted {
 }
 
 impl Grants {
-    pub(crate) fn new(
+    /// A name that `bind` lacks is listed, and unbound.
+    pub fn new(
         table: String,
         secrets: &BTreeMap<String, SecretSlot>,
         agent: &AgentName,

@@ -25,6 +25,7 @@ pub mod journal;
 mod loans;
 mod plan;
 mod provider;
+pub mod rules;
 mod run;
 mod state;
 mod store;

@@ -11,6 +11,7 @@ use crate::config::AgentName;
 use crate::store::{Store, StoreError, Tables};
 use crate::template::Template;
 use crate::vault::Vault;
+use crate::vault::ledger::Ledger;
 
 /// Only one process has it at a time.
 pub struct State {
@@ -27,8 +28,9 @@ impl State {
         let tables = Tables::open(state_dir, vault_key_file)?;
         let (secrets, declared, tokens) =
             (tables.current_secrets()?, tables.declared_services()?, tables.tokens()?);
+        let ledger = Ledger::new(secrets).with_marks(tables.marks()?);
         let store = Store::start(tables);
-        Ok(Self { vault: Vault::start(secrets, store.clone()), store, declared, tokens })
+        Ok(Self { vault: Vault::start(ledger, store.clone()), store, declared, tokens })
     }
 
     /// Serves the methods of the vault and the state in this process, for when no daemon is up.

@@ -113,7 +113,7 @@ impl Template {
 
 /// 64 lower-case hex digits.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct TemplateId(Arc<str>);
+pub struct TemplateId(Arc<str>);
 
 impl TemplateId {
     /// The first 8 digits, which name a tool that has no other name.

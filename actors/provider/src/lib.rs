@@ -15,5 +15,10 @@ mod running;
 pub mod runtime;
 mod volumes;
 
+/// The provider's state machine, for the simulation that runs it with those of the other parties.
+pub mod rules {
+    pub use crate::container::lifecycle::{Action, Input, Lifecycle, Question};
+}
+
 pub use self::endpoints::Provider;
 pub use self::identity::Identity;

@@ -113,7 +113,7 @@ impl RunActor {
             },
             Purpose::Checkpoint => {
                 if let Ok(values) = outcome::decode(&payload) {
-                    self.write_back(&values);
+                    self.take_last_values(&values);
                 }
             }
             Purpose::Output => self.output(&payload),
@@ -184,11 +184,7 @@ impl RunActor {
     /// With a finish the provider vouches that the container is gone and that no frame was lost.
     fn end(&mut self, is_finished: bool, ctx: &mut Context<Self>) {
         for (id, mut job) in std::mem::take(&mut self.jobs) {
-            let may_have_run = if is_finished {
-                self.activity.may_have_run(id)
-            } else {
-                self.activity.was_sent(id)
-            };
+            let may_have_run = self.activity.may_have_run(id, is_finished);
             job.finish(
                 if may_have_run { Outcome::Lost } else { Outcome::Undelivered },
                 self.rotation_saved(),
@@ -197,10 +193,7 @@ impl RunActor {
         for (mut job, _) in std::mem::take(&mut self.in_loop) {
             job.finish(Outcome::Lost, self.rotation_saved());
         }
-        if !is_finished {
-            self.release_after_grace();
-        }
-        self.release();
+        self.part_with_secrets(is_finished);
 
         let exited = self.exit.map_or(Cause::LinkLost, Cause::Exited);
         // What a program failed to do for want of memory is less use than the want itself.

@@ -1,6 +1,6 @@
 //! The daemon's side of one run, of an agent or a tool: its registration, its feeds and its work.
 
-mod activity;
+pub(crate) mod activity;
 mod actor;
 mod connections;
 mod frames;

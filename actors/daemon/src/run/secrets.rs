@@ -1,25 +1,19 @@
 //! A run's dealings with the vault.
 
-use std::time::Duration;
-
 use actix::prelude::*;
 use bytes::Bytes;
-use purser_wire::LOST_LINK_SILENCE;
 use purser_wire::payload::json;
 use purser_wire::payload::secret::{Declaration, Mode, decode_values};
 use purser_wire::tags::Channel;
 use tokio::sync::oneshot;
 use tracing::{debug, info};
 
+use super::activity::{Parting, Save};
 use super::actor::{Purpose, RunActor};
 use crate::config::AgentName;
 use crate::fault::{Cause, Fault};
 use crate::grants::{Grants, Ungranted};
 use crate::vault::{Holder, Lease, LeaseEvent, Notice, Vault};
-
-/// How long locks outlast a link that ended without a finish. A provider may take one silence more
-/// to notice the same loss, and has as long again to stop the container.
-const LOST_LINK_GRACE: Duration = LOST_LINK_SILENCE.saturating_mul(2);
 
 pub(super) struct Secrets {
     vault: Vault,
@@ -79,37 +73,50 @@ impl RunActor {
         self.status.send_if_modified(|status| status.waiting.take().is_some());
     }
 
-    /// The container may be alive, and using its values, until its provider has noticed too.
-    pub(super) fn release_after_grace(&mut self) {
-        if let Some(lease) = self.secrets.lease.take_if(|_| self.activity.holds_locks()) {
+    /// Gives the lease up at the run's end, once the container can no longer be using its values.
+    pub(super) fn part_with_secrets(&mut self, is_finished: bool) {
+        let Parting { is_unheard, grace } = self.activity.parting(is_finished);
+        if let Some(lease) = self.secrets.lease.as_ref().filter(|_| is_unheard) {
+            lease.report_unheard();
+        }
+        if let Some(lease) = self.secrets.lease.take_if(|_| !grace.is_zero()) {
+            self.secrets.awaiting_inactive.drain(..).for_each(|saved| lease.when_saved(saved));
             actix::spawn(async move {
-                tokio::time::sleep(LOST_LINK_GRACE).await;
+                tokio::time::sleep(grace).await;
                 drop(lease);
             });
         }
+        self.release();
     }
 
     /// Takes `V` from a checkpoint or an Inactive, if it is about the present loan.
     pub(super) fn write_back(&self, values: &Bytes) {
-        if let Some(lease) = self
-            .secrets
-            .lease
-            .as_ref()
-            .filter(|_| self.activity.is_fed() && self.activity.holds_locks())
+        if let Some(lease) =
+            self.secrets.lease.as_ref().filter(|_| self.activity.takes_write_backs())
             && let Some(values) = decode_values(values)
         {
             lease.write_back(values);
         }
     }
 
+    /// Takes `V` from the answer to the last checkpoint, which lacks what could not be read.
+    pub(super) fn take_last_values(&mut self, values: &Bytes) {
+        self.write_back(values);
+        let mut rotating =
+            self.secrets.declared.iter().filter(|(_, mode)| **mode == Mode::Rotating);
+        if decode_values(values).is_some_and(|all| rotating.all(|(name, _)| all.contains_key(name)))
+        {
+            self.activity.handle_last_values();
+        }
+    }
+
     /// What an answer that has just come must wait for: the storing of any rotation behind it.
     pub(super) fn rotation_saved(&mut self) -> Option<oneshot::Receiver<()>> {
-        let lease = self.secrets.lease.as_ref().filter(|_| self.activity.holds_locks())?;
+        let (lease, save) = self.secrets.lease.as_ref().zip(self.activity.save_before_answer())?;
         let (saved, receiver) = oneshot::channel();
-        if self.activity.awaits_inactive() {
-            self.secrets.awaiting_inactive.push(saved);
-        } else {
-            lease.when_saved(saved);
+        match save {
+            Save::SoFar => lease.when_saved(saved),
+            Save::ThroughInactive => self.secrets.awaiting_inactive.push(saved),
         }
         Some(receiver)
     }
@@ -159,9 +166,8 @@ impl Handler<Notice> for RunActor {
             return;
         }
         match event {
-            LeaseEvent::Granted(_) if !self.activity.takes_feeds() => self.release(),
+            LeaseEvent::Granted(_) if !self.activity.handle_granted() => self.release(),
             LeaseEvent::Granted(values) => {
-                self.activity.handle_granted();
                 self.status.send_if_modified(|status| status.waiting.take().is_some());
                 let values = json(&values);
                 if !self.start.answer(&values) {
@@ -175,13 +181,9 @@ impl Handler<Notice> for RunActor {
                 self.status.send_modify(|status| status.waiting = Some(contention.to_string()));
             }
             LeaseEvent::Cycle(contention) => {
-                // Calls from agents that hold none of it can still be served, once the cycle is broken.
-                let is_holder =
-                    |agent: &AgentName| contention.holders.contains(&Holder::Agent(agent.clone()));
-                let is_direct = self.secrets.blocked.drain(..).any(|agent| is_holder(&agent));
-                let why = Cause::Cycle(contention.clone()).into();
-                self.refuse_jobs(&why, |work| {
-                    work.caller().is_some_and(|agent| !is_direct || is_holder(agent))
+                let culprits = contention.culprits(std::mem::take(&mut self.secrets.blocked));
+                self.refuse_jobs(&Cause::Cycle(contention).into(), |work| {
+                    work.caller().is_some_and(|agent| culprits.contains(agent))
                 });
             }
             LeaseEvent::Recalled => self.activity.handle_recalled(),

@@ -3,6 +3,7 @@
 mod attachments;
 mod cipher;
 mod folder;
+mod marks;
 mod rekey;
 mod schema;
 mod secrets;
@@ -18,8 +19,8 @@ use tokio::sync::oneshot;
 
 use self::cipher::Cipher;
 pub use self::folder::FolderLock;
-pub use self::secrets::{Origin, Version};
-pub(crate) use self::secrets::{SecretWrite, StoredValue};
+pub use self::marks::Mark;
+pub use self::secrets::{Origin, SecretWrite, StoredValue, Version};
 pub use self::snapshot::Snapshot;
 
 const FILE: &str = "purser.db";

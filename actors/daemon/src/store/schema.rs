@@ -26,6 +26,13 @@ const MIGRATIONS: &[&str] = &["
         sealed     BLOB NOT NULL,
         PRIMARY KEY (key, version)
     ) STRICT, WITHOUT ROWID;
+    CREATE TABLE marks (
+        key     TEXT NOT NULL,
+        slot    INTEGER NOT NULL,
+        unheard TEXT,
+        is_out  INTEGER NOT NULL,
+        PRIMARY KEY (key, slot)
+    ) STRICT, WITHOUT ROWID;
     CREATE TABLE declared_services (agent TEXT PRIMARY KEY, templates TEXT NOT NULL) STRICT;
     CREATE TABLE tokens (agent TEXT PRIMARY KEY, sealed BLOB NOT NULL) STRICT;
 "];

@@ -1,6 +1,8 @@
 //! The vault's table. A key has numbered slots, one for each value that it holds; each write to any
 //! of them is the key's next version.
 
+#![allow(missing_docs, reason = "public for the simulation alone")]
+
 use std::fmt;
 
 use purser_wire::payload::secret::Secret;
@@ -70,22 +72,22 @@ pub struct Version {
 
 /// A version with its value.
 #[derive(Clone, Debug)]
-pub(crate) struct StoredValue {
-    pub(crate) slot: u32,
-    pub(crate) version: i64,
-    pub(crate) secret: Secret,
+pub struct StoredValue {
+    pub slot: u32,
+    pub version: i64,
+    pub secret: Secret,
 }
 
 /// One transaction on one key.
 #[derive(Clone, Debug)]
-pub(crate) struct SecretWrite {
-    pub(crate) key: VaultKey,
+pub struct SecretWrite {
+    pub key: VaultKey,
     /// Slots that stop having a current value.
-    pub(crate) vacate: Vec<u32>,
+    pub vacate: Vec<u32>,
     /// A new version for a slot, current unless it is [`Origin::Superseded`].
-    pub(crate) insert: Option<(u32, Secret, Origin)>,
+    pub insert: Option<(u32, Secret, Origin)>,
     /// Whether the history of the key's vacant slots is erased.
-    pub(crate) purge: bool,
+    pub purge: bool,
 }
 
 impl Tables {

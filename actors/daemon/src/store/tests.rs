@@ -5,6 +5,12 @@ use tempfile::TempDir;
 
 use super::*;
 
+impl Tables {
+    pub(crate) fn refuse_writes(&self, refuses: bool) {
+        self.sql.pragma_update(None, "query_only", refuses).unwrap();
+    }
+}
+
 fn open(folder: &TempDir) -> Result<Tables, StoreError> {
     Tables::open(folder.path(), &folder.path().join("vault.key"))
 }

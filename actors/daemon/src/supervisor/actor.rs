@@ -47,7 +47,6 @@ pub(super) struct SupervisorActor {
     attachments: Attachments,
     agents: IndexMap<AgentName, (Arc<Plan>, Toolbox)>,
     declared: BTreeMap<AgentName, Vec<Template>>,
-    /// A retiring service stays here until its container is gone, so that there are never two.
     services: BTreeMap<ScopeKey, Service>,
     deadline: Deadline,
     span: Span,
@@ -199,8 +198,8 @@ impl SupervisorActor {
             ctx.spawn(tool.stop(StopReason::Idle, DRAIN).into_actor(self).map(
                 move |(), supervisor, _| {
                     if let Entry::Occupied(service) = supervisor.services.entry(key)
-                        && service.get().assignment.agents.is_empty()
                         && service.get().tool.is_stopped()
+                        && supervisor.attachments.forget(service.key())
                     {
                         let retired = service.remove();
                         info!(parent: &supervisor.span, tool = retired.tool.name(), "retired");

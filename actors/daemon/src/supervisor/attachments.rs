@@ -1,5 +1,7 @@
 //! Which agents are attached to which services, and when a service with none retires.
 
+#![allow(missing_docs, reason = "public for the simulation alone")]
+
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
@@ -11,21 +13,21 @@ use crate::template::TemplateId;
 
 /// There is one container for each of these.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct ScopeKey {
-    pub(super) tool: ToolId,
-    pub(super) owner: Owner,
+pub struct ScopeKey {
+    pub tool: ToolId,
+    pub owner: Owner,
 }
 
 /// A config's tool goes by its name, so that changing it replaces its container at once rather
 /// than leaving the old one to share its volumes until it retires.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum ToolId {
+pub enum ToolId {
     Listed(ToolName),
     Declared(TemplateId),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Owner {
+pub enum Owner {
     Agent(AgentName),
     Template(String),
     Everyone,
@@ -33,22 +35,22 @@ pub(super) enum Owner {
 
 /// What one agent brings to a service.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Terms {
-    pub(super) grants: Grants,
+pub struct Terms {
+    pub grants: Grants,
     /// The agent's own, if the service takes after it.
-    pub(super) network: Option<Network>,
+    pub network: Option<Network>,
     /// The same.
-    pub(super) placement: Option<Placement>,
+    pub placement: Option<Placement>,
 }
 
 /// One agent's wish to be attached to one service.
 #[derive(Clone, Debug)]
-pub(super) struct Wish {
-    pub(super) agent: AgentName,
-    pub(super) key: ScopeKey,
-    pub(super) terms: Terms,
+pub struct Wish {
+    pub agent: AgentName,
+    pub key: ScopeKey,
+    pub terms: Terms,
     /// The secrets that the service is known to take.
-    pub(super) takes: Vec<String>,
+    pub takes: Vec<String>,
 }
 
 /// A shared service never mixes credentials or networks.
@@ -56,7 +58,7 @@ pub(super) struct Wish {
 #[error(
     "agents {attached} and {refused} would share it but differ in {difference}; make them agree, or give the tool `scope = \"instance\"`"
 )]
-pub(crate) struct Conflict {
+pub struct Conflict {
     attached: AgentName,
     refused: AgentName,
     difference: String,
@@ -66,18 +68,20 @@ pub(crate) struct Conflict {
 struct Service {
     attached: BTreeMap<AgentName, Terms>,
     detached_at: Option<Instant>,
+    /// It stays until its container is gone, so that there are never two.
+    is_retiring: bool,
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Attachments {
-    pub(super) idle: Duration,
+pub struct Attachments {
+    pub idle: Duration,
     services: BTreeMap<ScopeKey, Service>,
 }
 
 impl Attachments {
     /// Makes `wishes` the attachments of the agents that `is_settled` picks, as one step. Agents
     /// whose terms are unchanged keep their places. Returns each wish's fate, in order.
-    pub(super) fn settle(
+    pub fn settle(
         &mut self,
         is_settled: impl Fn(&AgentName) -> bool,
         wishes: &[Wish],
@@ -92,8 +96,9 @@ impl Attachments {
         }
         let fates = wishes.iter().map(|wish| self.attach(wish)).collect();
         for service in self.services.values_mut() {
-            service.detached_at =
-                service.attached.is_empty().then(|| service.detached_at.unwrap_or(now));
+            service.is_retiring &= service.attached.is_empty();
+            let is_idle = service.attached.is_empty() && !service.is_retiring;
+            service.detached_at = is_idle.then(|| service.detached_at.unwrap_or(now));
         }
         fates
     }
@@ -121,7 +126,7 @@ impl Attachments {
         Ok(())
     }
 
-    pub(super) fn attached(&self, key: &ScopeKey) -> Vec<AgentName> {
+    pub fn attached(&self, key: &ScopeKey) -> Vec<AgentName> {
         self.services
             .get(key)
             .map(|service| service.attached.keys().cloned().collect())
@@ -129,22 +134,30 @@ impl Attachments {
     }
 
     /// What every attached agent grants alike. `None` if none is attached.
-    pub(super) fn grants(&self, key: &ScopeKey) -> Option<Grants> {
+    pub fn grants(&self, key: &ScopeKey) -> Option<Grants> {
         let mut all = self.services.get(key)?.attached.values().map(|terms| &terms.grants);
         let mut common = all.next()?.clone();
         all.for_each(|grants| common.narrow_to(grants));
         Some(common)
     }
 
-    /// Forgets and returns the services whose idle time is over.
-    pub(super) fn retire(&mut self, now: Instant) -> Vec<ScopeKey> {
-        let is_due = |_: &ScopeKey, service: &mut Service| {
-            service.detached_at.is_some_and(|at| now - at >= self.idle)
-        };
-        self.services.extract_if(.., is_due).map(|(key, _)| key).collect()
+    /// The services whose idle time has just run out. Stop each, then call [`Self::forget`].
+    pub fn retire(&mut self, now: Instant) -> Vec<ScopeKey> {
+        let due = self.services.iter_mut().filter_map(|(key, service)| {
+            service.detached_at.take_if(|at| now - *at >= self.idle)?;
+            service.is_retiring = true;
+            Some(key.clone())
+        });
+        due.collect()
     }
 
-    pub(super) fn deadline(&self) -> Option<Instant> {
+    /// The service's container is gone. `false` if an agent has attached since it was to retire.
+    pub fn forget(&mut self, key: &ScopeKey) -> bool {
+        self.services.get(key).is_some_and(|service| service.is_retiring)
+            && self.services.remove(key).is_some()
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
         self.services
             .values()
             .filter_map(|service| service.detached_at?.checked_add(self.idle))
@@ -197,6 +210,16 @@ mod tests {
         attachments.settle(|_| true, &[], now);
         attachments.settle(|_| true, &[wish("b", "other")], now + IDLE - TICK);
         assert_eq!((attachments.deadline(), attachments.retire(now + IDLE * 2)), (None, vec![]));
+    }
+
+    #[test]
+    fn a_service_that_is_attached_while_it_retires_is_not_forgotten() {
+        let (mut attachments, now) = with(&[wish("a", "k")]);
+        attachments.settle(|_| true, &[], now);
+        assert_eq!(attachments.retire(now + IDLE), [key()]);
+        assert!(attachments.clone().forget(&key()));
+        attachments.settle(|_| true, &[wish("a", "k")], now + IDLE);
+        assert!(!attachments.forget(&key()));
     }
 
     #[test]

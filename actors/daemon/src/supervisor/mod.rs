@@ -1,7 +1,7 @@
 //! The Supervisor: it settles attachments, keeps a ServiceTool for each scope key, and retires it.
 
 mod actor;
-mod attachments;
+pub(crate) mod attachments;
 mod wishes;
 
 use std::collections::BTreeMap;

@@ -82,7 +82,7 @@ impl ToolActor {
             }));
             let mut tool = Self {
                 shared,
-                restarts: Restarts::new(),
+                restarts: Restarts::default(),
                 status,
                 notifications,
                 preparing: None,

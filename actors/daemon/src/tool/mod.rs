@@ -6,7 +6,7 @@ mod calls;
 mod definition;
 mod deploy;
 pub(crate) mod listing;
-mod restarts;
+pub(crate) mod restarts;
 
 use std::rc::Rc;
 use std::sync::Arc;

@@ -1,14 +1,17 @@
 //! When a tool's container starts again: at once the first time, then with a growing, jittered
 //! back-off, for ever. A container that has been up for a while starts the count anew.
 
+#![allow(missing_docs, reason = "public for the simulation alone")]
+
 use std::time::{Duration, Instant};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 const STABLE_AFTER: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Phase {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Phase {
+    #[default]
     Stopped,
     /// `is_stale` means that the operator has changed something since this attempt began.
     Starting {
@@ -26,33 +29,30 @@ pub(super) enum Phase {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Action {
+pub enum Action {
     Start,
     /// End the attempt or the run, and report that with [`Restarts::handle_ended`].
     Stop,
 }
 
-pub(super) struct Restarts {
+#[derive(Default)]
+pub struct Restarts {
     phase: Phase,
     /// Ends in a row that nobody asked for.
     failures: u32,
 }
 
 impl Restarts {
-    pub(super) fn new() -> Self {
-        Self { phase: Phase::Stopped, failures: 0 }
-    }
-
-    pub(super) fn phase(&self) -> Phase {
+    pub fn phase(&self) -> Phase {
         self.phase
     }
 
-    pub(super) fn deadline(&self) -> Option<Instant> {
+    pub fn deadline(&self) -> Option<Instant> {
         if let Phase::Backoff { until } = self.phase { Some(until) } else { None }
     }
 
     /// The tool is wanted. Repeats are harmless.
-    pub(super) fn handle_wanted(&mut self) -> Option<Action> {
+    pub fn handle_wanted(&mut self) -> Option<Action> {
         match &mut self.phase {
             Phase::Stopped => return self.start_afresh(),
             Phase::Stopping { then_start } => *then_start = true,
@@ -62,7 +62,7 @@ impl Restarts {
     }
 
     /// Something changed that may let a failing start succeed.
-    pub(super) fn handle_wake(&mut self) -> Option<Action> {
+    pub fn handle_wake(&mut self) -> Option<Action> {
         match &mut self.phase {
             Phase::Backoff { .. } => return self.start(),
             Phase::Starting { is_stale } => *is_stale = true,
@@ -72,7 +72,7 @@ impl Restarts {
     }
 
     /// The container is to be replaced, if the tool is wanted at all.
-    pub(super) fn handle_replace(&mut self) -> Option<Action> {
+    pub fn handle_replace(&mut self) -> Option<Action> {
         match self.phase {
             Phase::Backoff { .. } => self.start_afresh(),
             Phase::Starting { .. } | Phase::Running { .. } => {
@@ -83,21 +83,21 @@ impl Restarts {
         }
     }
 
-    pub(super) fn handle_unwanted(&mut self) -> Option<Action> {
+    pub fn handle_unwanted(&mut self) -> Option<Action> {
         let has_container = !matches!(self.phase, Phase::Stopped | Phase::Backoff { .. });
         self.phase =
             if has_container { Phase::Stopping { then_start: false } } else { Phase::Stopped };
         has_container.then_some(Action::Stop)
     }
 
-    pub(super) fn handle_deployed(&mut self, now: Instant) {
+    pub fn handle_deployed(&mut self, now: Instant) {
         if let Phase::Starting { .. } = self.phase {
             self.phase = Phase::Running { since: now };
         }
     }
 
     /// `jitter` is a random number from 0 to 1.
-    pub(super) fn handle_ended(&mut self, now: Instant, jitter: f64) -> Option<Action> {
+    pub fn handle_ended(&mut self, now: Instant, jitter: f64) -> Option<Action> {
         match self.phase {
             Phase::Stopping { then_start: true } => return self.start_afresh(),
             Phase::Starting { is_stale: true } => return self.start(),
@@ -116,7 +116,7 @@ impl Restarts {
         None
     }
 
-    pub(super) fn handle_time(&mut self, now: Instant) -> Option<Action> {
+    pub fn handle_time(&mut self, now: Instant) -> Option<Action> {
         self.deadline().filter(|until| *until <= now).and_then(|_| self.start())
     }
 
@@ -147,7 +147,7 @@ mod tests {
     }
 
     fn started() -> (Restarts, Instant) {
-        let mut restarts = Restarts::new();
+        let mut restarts = Restarts::default();
         assert_eq!(restarts.handle_wanted(), Some(Action::Start));
         (restarts, Instant::now())
     }

@@ -24,7 +24,9 @@ pub(super) enum Command {
     WriteBack(Ticket, Values),
     WhenSaved(Ticket, oneshot::Sender<()>),
     WhenAllSaved(oneshot::Sender<()>),
+    Unheard(Ticket),
     Release(Ticket),
+    OutwaitOrphans(Duration),
     Edit { key: VaultKey, edit: Edit, reply: EditReply },
     Get { key: VaultKey, slot: Option<u32>, reply: oneshot::Sender<Result<Secret, EditError>> },
     List(oneshot::Sender<Vec<KeyListing>>),
@@ -46,6 +48,7 @@ pub(super) struct VaultActor {
     ledger: Ledger,
     store: Store,
     disk: Disk,
+    is_marking: bool,
     claimants: HashMap<Ticket, Recipient<Notice>>,
     edits: VecDeque<(VaultKey, Edit, EditReply)>,
     awaiting_save: Vec<(Option<Ticket>, oneshot::Sender<()>)>,
@@ -58,6 +61,7 @@ impl VaultActor {
             ledger,
             store,
             disk: Disk::Idle,
+            is_marking: false,
             claimants: HashMap::new(),
             edits: VecDeque::new(),
             awaiting_save: Vec::new(),
@@ -66,14 +70,15 @@ impl VaultActor {
     }
 
     fn advance(&mut self, ctx: &mut Context<Self>) {
+        self.write_marks(ctx);
         while let Some((ticket, event)) = self.ledger.poll_event() {
             if let Some(claimant) = self.claimants.get(&ticket) {
                 claimant.do_send(Notice(ticket, event));
             }
         }
-        for (_, saved) in
-            self.awaiting_save.extract_if(.., |(ticket, _)| self.ledger.is_saved(*ticket))
-        {
+        for (_, saved) in self.awaiting_save.extract_if(.., |(ticket, _)| {
+            self.ledger.is_saved(*ticket) && (ticket.is_some() || !self.is_marking)
+        }) {
             saved.send(()).ok();
         }
         if self.disk == Disk::Stalled {
@@ -93,6 +98,23 @@ impl VaultActor {
                 break;
             }
         }
+    }
+
+    /// No grant waits for this, and a failure loses no value, so it is not retried.
+    fn write_marks(&mut self, ctx: &mut Context<Self>) {
+        let marks = if self.is_marking { Vec::new() } else { self.ledger.take_marks() };
+        if marks.is_empty() {
+            return;
+        }
+        self.is_marking = true;
+        let written = self.store.run(move |tables| tables.write_marks(&marks));
+        ctx.spawn(written.into_actor(self).map(|written, vault, ctx| {
+            if let Err(cause) = written {
+                warn!(actor = ACTOR, "cannot note which values are out: {cause}");
+            }
+            vault.is_marking = false;
+            vault.advance(ctx);
+        }));
     }
 
     fn write(
@@ -172,6 +194,15 @@ impl Handler<Command> for VaultActor {
             }
             Command::WhenSaved(ticket, saved) => self.awaiting_save.push((Some(ticket), saved)),
             Command::WhenAllSaved(saved) => self.awaiting_save.push((None, saved)),
+            Command::Unheard(ticket) => self.ledger.report_unheard(ticket),
+            Command::OutwaitOrphans(Duration::ZERO) => self.ledger.free_orphans(),
+            Command::OutwaitOrphans(grace) => {
+                self.ledger.lock_orphans();
+                ctx.run_later(grace, |vault, ctx| {
+                    vault.ledger.free_orphans();
+                    vault.advance(ctx);
+                });
+            }
             Command::Release(ticket) => {
                 self.claimants.remove(&ticket);
                 self.ledger.release(ticket);

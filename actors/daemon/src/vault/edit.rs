@@ -10,7 +10,7 @@ use crate::store::{Origin, SecretWrite, StoreError};
 pub const MAX_VALUE: usize = 1 << 20;
 
 #[derive(Debug)]
-pub(crate) enum Edit {
+pub enum Edit {
     /// Replaces one slot's value; with no slot, leaves the key with this one value.
     Set {
         slot: Option<u32>,
@@ -40,7 +40,7 @@ pub struct Edited {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum EditError {
+pub enum EditError {
     #[error(
         "vault key `{0}` is empty; `purser vault ls` lists the keys, and `purser vault set {0}` stores a value"
     )]

@@ -12,7 +12,7 @@ use crate::config::AgentName;
 
 /// Names one claim. Later claims have greater tickets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Ticket(u64);
+pub struct Ticket(pub u64);
 
 impl Ticket {
     pub(super) fn next() -> Self {
@@ -23,7 +23,7 @@ impl Ticket {
 
 /// What the vault tells a claimant.
 #[derive(Debug, PartialEq)]
-pub(crate) enum LeaseEvent {
+pub enum LeaseEvent {
     /// One value for every name, in the order asked.
     Granted(Values),
     Refused(Refusal),
@@ -66,6 +66,11 @@ impl Lease {
     /// Stores those of `values` that are locked to this lease and have changed.
     pub(crate) fn write_back(&self, values: Values) {
         self.vault.do_send(Command::WriteBack(self.ticket, values));
+    }
+
+    /// Says that the container has ended without handing its values back.
+    pub(crate) fn report_unheard(&self) {
+        self.vault.do_send(Command::Unheard(self.ticket));
     }
 
     /// Answers once this lease's write-backs so far are on disk.

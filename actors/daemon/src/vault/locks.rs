@@ -81,6 +81,15 @@ impl Locks {
         self.held.get(key)?.get(&slot).map(|lock| &lock.holder)
     }
 
+    pub(super) fn ticket(&self, key: &VaultKey, slot: u32) -> Option<Ticket> {
+        self.held.get(key)?.get(&slot).map(|lock| lock.ticket)
+    }
+
+    /// Locks a slot for a holder that has it already, and that no recall can reach.
+    pub(super) fn seize(&mut self, ticket: Ticket, holder: Holder, key: VaultKey, slot: u32) {
+        self.held.entry(key).or_default().insert(slot, Lock { ticket, holder, recalled: true });
+    }
+
     pub(super) fn waiters(&self, key: &VaultKey) -> impl Iterator<Item = &Holder> {
         self.queue.values().filter(|waiter| waiter.keys.contains(key)).map(|waiter| &waiter.holder)
     }
@@ -93,7 +102,7 @@ impl Locks {
             !self.all_holders().any(|holder| self.queue[ticket].is_blocking(holder))
         });
 
-        let mut kept: HashMap<VaultKey, usize> = HashMap::new();
+        let mut kept: BTreeMap<VaultKey, usize> = BTreeMap::new();
         for ticket in order {
             let waiter = &self.queue[&ticket];
             let is_short = |key: &&VaultKey| {

@@ -3,13 +3,16 @@
 //! [`locks`] decides who holds what, [`ledger`] adds the values and what must reach the disk first,
 //! and the actor gives them a store and a mailbox.
 
+#![allow(missing_docs, reason = "public for the simulation alone")]
+
 mod actor;
 mod edit;
 mod lease;
-mod ledger;
+pub(crate) mod ledger;
 mod locks;
 
 use std::fmt;
+use std::time::Duration;
 
 use actix::{Addr, Recipient};
 use purser_wire::payload::secret::{Mode, Secret};
@@ -17,26 +20,30 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{oneshot, watch};
 
 use self::actor::{Command, VaultActor};
-pub(crate) use self::edit::{Edit, EditError};
-pub use self::edit::{Edited, MAX_VALUE};
-pub(crate) use self::lease::{Lease, LeaseEvent, Notice, Ticket};
+pub(crate) use self::edit::EditError;
+pub use self::edit::{Edit, Edited, MAX_VALUE};
+pub(crate) use self::lease::{Lease, Notice};
+pub use self::lease::{LeaseEvent, Ticket};
+use self::ledger::Ledger;
 use crate::config::{AgentName, VaultKey};
 use crate::store::{Store, StoredValue, Version};
 
 /// One secret that a container takes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Want {
-    pub(crate) name: String,
-    pub(crate) key: VaultKey,
-    pub(crate) mode: Mode,
+pub struct Want {
+    pub name: String,
+    pub key: VaultKey,
+    pub mode: Mode,
 }
 
 /// Who claims.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Holder {
+pub enum Holder {
     Agent(AgentName),
     /// A tool's container, as the operator would call it.
     Tool(String),
+    /// Whatever held a value when the last daemon died.
+    Orphan,
 }
 
 impl fmt::Display for Holder {
@@ -44,16 +51,29 @@ impl fmt::Display for Holder {
         match self {
             Self::Agent(name) => write!(f, "agent {name}"),
             Self::Tool(name) => write!(f, "tool {name}"),
+            Self::Orphan => f.write_str("a container of the last daemon"),
         }
     }
 }
 
 /// A key with no value free.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Contention {
-    pub(crate) key: VaultKey,
+pub struct Contention {
+    pub key: VaultKey,
     /// Empty if the key is kept for an earlier waiter.
-    pub(crate) holders: Vec<Holder>,
+    pub holders: Vec<Holder>,
+}
+
+impl Contention {
+    /// Those of the `blocked` agents whose calls must fail to break a cycle over this key. Agents
+    /// that hold none of it can still be served, if some that do are among them.
+    pub fn culprits(&self, mut blocked: Vec<AgentName>) -> Vec<AgentName> {
+        let is_holder = |agent: &AgentName| self.holders.contains(&Holder::Agent(agent.clone()));
+        if blocked.iter().any(is_holder) {
+            blocked.retain(is_holder);
+        }
+        blocked
+    }
 }
 
 impl fmt::Display for Contention {
@@ -68,7 +88,7 @@ impl fmt::Display for Contention {
 
 /// Why a claim can never be granted as things stand.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Refusal {
+pub enum Refusal {
     #[error(
         "secret {name} is bound to vault key `{key}`, which is empty; store it with `purser vault set {key}`"
     )]
@@ -99,6 +119,8 @@ pub struct SlotListing {
     pub version: i64,
     /// Who has it locked.
     pub holder: Option<String>,
+    /// A holder that died without handing it back, and so may have spent it.
+    pub unheard: Option<String>,
 }
 
 /// The handle of the Vault actor.
@@ -110,14 +132,10 @@ pub(crate) struct Vault {
 }
 
 impl Vault {
-    /// `current` is what the store holds.
-    pub(crate) fn start(current: Vec<(VaultKey, StoredValue)>, store: Store) -> Self {
+    /// `ledger` has what the store holds.
+    pub(crate) fn start(ledger: Ledger, store: Store) -> Self {
         let (edited, edits) = watch::channel(());
-        Self {
-            actor: VaultActor::start(ledger::Ledger::new(current), store.clone(), edited),
-            store,
-            edits,
-        }
+        Self { actor: VaultActor::start(ledger, store.clone(), edited), store, edits }
     }
 
     /// Asks for all of `wants` at once. The lease's fate comes as [`Notice`]s.
@@ -130,6 +148,12 @@ impl Vault {
         let ticket = Ticket::next();
         self.actor.do_send(Command::Claim { ticket, holder, wants, notices });
         Lease::new(self.actor.clone(), ticket)
+    }
+
+    /// Keeps the values that were out when the last daemon died locked for `grace`. Call it once,
+    /// before any claim.
+    pub(crate) fn outwait_orphans(&self, grace: Duration) {
+        self.actor.do_send(Command::OutwaitOrphans(grace));
     }
 
     /// Changes a key, and returns once the change is on disk.
@@ -197,3 +221,6 @@ impl Vault {
         answer.await.expect("the vault lives while it has a handle, and answers every question")
     }
 }
+
+#[cfg(test)]
+mod tests;

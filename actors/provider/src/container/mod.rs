@@ -4,7 +4,7 @@ mod actor;
 mod check;
 mod closing;
 mod halves;
-mod lifecycle;
+pub(crate) mod lifecycle;
 mod relay;
 mod status;
 

@@ -2,7 +2,6 @@
 
 mod exchanges;
 mod info;
-mod machine;
 mod messages;
 mod secrets;
 
@@ -12,6 +11,7 @@ use std::rc::Rc;
 use actix::prelude::*;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
+use purser_proxy::rules::{Action, Machine, Takes, Work};
 use purser_wire::payload::Kind;
 use purser_wire::payload::begin::BeginResponse;
 use purser_wire::payload::secret::Mode;
@@ -23,7 +23,6 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use self::exchanges::OpenExchange;
-use self::machine::{Action, Machine, Takes, Work};
 use self::messages::OpenMessage;
 use self::secrets::OpenFeed;
 use crate::door::Halves;

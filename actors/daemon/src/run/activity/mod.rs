@@ -11,9 +11,12 @@
 //! order of their frames: an Inactive that precedes Fed ends an earlier activity, and says nothing
 //! about the values that are on their way in.
 
+#![allow(missing_docs, reason = "public for the simulation alone")]
+
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use purser_wire::LOST_LINK_SILENCE;
 use purser_wire::payload::Kind;
 
 /// How many jobs one container is given at a time. The rest wait in the daemon.
@@ -22,12 +25,16 @@ pub(crate) const MAX_IN_FLIGHT: usize = 256;
 /// How long a stop waits for the last checkpoint.
 const CHECKPOINT_TIME: Duration = Duration::from_secs(2);
 
+/// How long locks outlast a link that ended without a finish. A provider may take one silence more
+/// to notice the same loss, and has as long again to stop the container.
+pub const LOST_LINK_GRACE: Duration = LOST_LINK_SILENCE.saturating_mul(2);
+
 /// An exchange or a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct JobId(pub(super) u64);
+pub struct JobId(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Action {
+pub enum Action {
     /// Ask the vault for the secrets.
     Claim,
     /// Take that request back.
@@ -41,6 +48,23 @@ pub(super) enum Action {
     Checkpoint,
     /// Open the stop channel.
     Stop,
+}
+
+/// Which write-backs must be on disk before an answer is shown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Save {
+    SoFar,
+    /// Those too of the Inactive that is now due.
+    ThroughInactive,
+}
+
+/// What becomes of the locks that a run holds at its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Parting {
+    /// The program may have rotated a value that never came back.
+    pub is_unheard: bool,
+    /// How long the container may still be alive.
+    pub grace: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +85,8 @@ struct Loan {
     /// Work has gone out. Until then a recall does not hold work back, so every turn is of some use.
     used: bool,
     nudged: bool,
+    /// The last checkpoint has brought every value.
+    heard: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,15 +105,15 @@ enum Phase {
 
 /// What is fixed for the life of a run.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Temperament {
-    pub(crate) kind: Kind,
+pub struct Temperament {
+    pub kind: Kind,
     /// A stock agent gets one message for each loop, so that every reply has one reader.
-    pub(crate) one_at_a_time: bool,
+    pub one_at_a_time: bool,
     /// How long a tool may stay active with locks and none of the daemon's work.
-    pub(crate) hand_back_within: Duration,
+    pub hand_back_within: Duration,
 }
 
-pub(super) struct Activity {
+pub struct Activity {
     temperament: Temperament,
     phase: Phase,
     custody: Custody,
@@ -100,7 +126,7 @@ pub(super) struct Activity {
 }
 
 impl Activity {
-    pub(super) fn new(temperament: Temperament) -> Self {
+    pub fn new(temperament: Temperament) -> Self {
         Self {
             temperament,
             phase: Phase::Starting,
@@ -114,19 +140,19 @@ impl Activity {
     }
 
     /// The program takes secrets, and its registration waits for their first values.
-    pub(super) fn handle_declared(&mut self, locks: bool) {
+    pub fn handle_declared(&mut self, locks: bool) {
         (self.custody, self.locks) = (Custody::InVault, locks);
     }
 
     /// The id has come and the dependencies are deployed.
-    pub(super) fn handle_open(&mut self) {
+    pub fn handle_open(&mut self) {
         if self.phase == Phase::Starting {
             self.phase = Phase::Open;
         }
     }
 
     /// `false` if the run takes no more work.
-    pub(super) fn submit(&mut self, job: JobId) -> bool {
+    pub fn submit(&mut self, job: JobId) -> bool {
         if self.is_closing() {
             return false;
         }
@@ -138,28 +164,33 @@ impl Activity {
     }
 
     /// The job's channel has been answered, or it was given up before it went out.
-    pub(super) fn handle_done(&mut self, job: JobId) {
+    pub fn handle_done(&mut self, job: JobId) {
         if !self.outstanding.remove(&job) {
             self.queued.retain(|queued| *queued != job);
         }
     }
 
-    pub(super) fn handle_granted(&mut self) {
-        self.custody = Custody::Out(Loan::default());
+    /// `false` if the values are to be given back unfed: past the drain they could not come back.
+    pub fn handle_granted(&mut self) -> bool {
+        let takes_feeds = !matches!(self.phase, Phase::Checkpointing { .. } | Phase::Stopping);
+        if takes_feeds {
+            self.custody = Custody::Out(Loan::default());
+        }
+        takes_feeds
     }
 
-    pub(super) fn handle_refused(&mut self) {
+    pub fn handle_refused(&mut self) {
         self.custody = Custody::Refused;
     }
 
-    pub(super) fn handle_fed(&mut self) {
+    pub fn handle_fed(&mut self) {
         if let Custody::Out(loan) = &mut self.custody {
             loan.fed = true;
         }
     }
 
     /// The values are wanted back, or are no longer the right ones. A claim is made anew.
-    pub(super) fn handle_recalled(&mut self) {
+    pub fn handle_recalled(&mut self) {
         match &mut self.custody {
             Custody::Out(loan) => loan.recalled = true,
             Custody::Claimed => self.custody = Custody::InVault,
@@ -167,12 +198,12 @@ impl Activity {
         }
     }
 
-    pub(super) fn handle_active(&mut self) {
+    pub fn handle_active(&mut self) {
         self.active = true;
     }
 
     /// `true` if this Inactive hands the loan back.
-    pub(super) fn handle_inactive(&mut self) -> bool {
+    pub fn handle_inactive(&mut self) -> bool {
         self.active = false;
         let hands_back = self.is_fed();
         if hands_back || self.custody == Custody::Refused {
@@ -182,7 +213,7 @@ impl Activity {
     }
 
     /// Work may finish until `until`; `None` is without limit. A later call can only shorten that.
-    pub(super) fn handle_stop(&mut self, now: Instant, until: Option<Instant>) {
+    pub fn handle_stop(&mut self, now: Instant, until: Option<Instant>) {
         self.phase = match self.phase {
             Phase::Starting if self.holds_locks() => Phase::Draining { until: Some(now) },
             // There may be no proxy yet to answer a checkpoint.
@@ -195,14 +226,21 @@ impl Activity {
         };
     }
 
-    pub(super) fn handle_checkpointed(&mut self, now: Instant) {
+    /// The answer to the last checkpoint has a value for every rotating secret.
+    pub fn handle_last_values(&mut self) {
+        if let Custody::Out(loan) = &mut self.custody {
+            loan.heard = loan.fed;
+        }
+    }
+
+    pub fn handle_checkpointed(&mut self, now: Instant) {
         if let Phase::Checkpointing { until } = &mut self.phase {
             *until = now;
         }
     }
 
     /// The next thing to do. Call it after every event, and at the deadline, until it gives `None`.
-    pub(super) fn poll(&mut self, now: Instant) -> Option<Action> {
+    pub fn poll(&mut self, now: Instant) -> Option<Action> {
         match self.phase {
             Phase::Starting => self.poll_custody(true),
             Phase::Draining { until }
@@ -223,7 +261,7 @@ impl Activity {
         }
     }
 
-    pub(super) fn deadline(&self) -> Option<Instant> {
+    pub fn deadline(&self) -> Option<Instant> {
         match self.phase {
             Phase::Open => self.hand_back_by,
             Phase::Draining { until } => until,
@@ -278,47 +316,61 @@ impl Activity {
         must_stop.then(|| self.handle_stop(now, Some(now))).map(|()| Action::Evict)
     }
 
-    pub(super) fn is_closing(&self) -> bool {
+    pub fn is_closing(&self) -> bool {
         !matches!(self.phase, Phase::Starting | Phase::Open)
     }
 
-    /// Past the drain, values that went in could not come back.
-    pub(super) fn takes_feeds(&self) -> bool {
-        !matches!(self.phase, Phase::Checkpointing { .. } | Phase::Stopping)
-    }
-
-    pub(super) fn is_busy(&self) -> bool {
+    pub fn is_busy(&self) -> bool {
         self.active || !self.outstanding.is_empty() || !self.queued.is_empty()
     }
 
-    pub(super) fn is_claiming(&self) -> bool {
+    pub fn is_claiming(&self) -> bool {
         self.custody == Custody::Claimed
     }
 
-    /// Whether what the proxy says about values is about the present loan.
-    pub(super) fn is_fed(&self) -> bool {
+    /// Whether what the proxy says about rotating values is about the present loan.
+    pub fn takes_write_backs(&self) -> bool {
+        self.locks && self.is_fed()
+    }
+
+    /// What an answer that has just come must wait for.
+    pub fn save_before_answer(&self) -> Option<Save> {
+        let save = if self.awaits_inactive() { Save::ThroughInactive } else { Save::SoFar };
+        self.holds_locks().then_some(save)
+    }
+
+    /// With a finish the provider vouches that the container is gone and that no frame was lost.
+    pub fn parting(&self, is_finished: bool) -> Parting {
+        let is_heard = matches!(self.custody, Custody::Out(Loan { heard: true, .. }));
+        let may_live = self.holds_locks() && !is_finished;
+        Parting {
+            is_unheard: self.holds_locks() && !is_heard,
+            grace: if may_live { LOST_LINK_GRACE } else { Duration::ZERO },
+        }
+    }
+
+    fn is_fed(&self) -> bool {
         matches!(self.custody, Custody::Out(Loan { fed: true, .. }))
     }
 
-    pub(super) fn holds_locks(&self) -> bool {
+    pub fn holds_locks(&self) -> bool {
         self.locks && matches!(self.custody, Custody::Out(_))
     }
 
     /// Whether the daemon's last job is answered, so that an Inactive with locked values is due.
-    pub(super) fn awaits_inactive(&self) -> bool {
-        self.locks && self.is_fed() && self.active && self.outstanding.is_empty()
+    fn awaits_inactive(&self) -> bool {
+        self.takes_write_backs() && self.active && self.outstanding.is_empty()
     }
 
-    /// Whether the program may have seen `job`, given every frame that its proxy wrote. A tool's
-    /// proxy writes Active before it delivers, and delivers nothing through a shut gate.
-    pub(super) fn may_have_run(&self, job: JobId) -> bool {
+    /// Whether the program may have seen `job`. After a finish, every frame of its proxy is known:
+    /// a tool's writes Active before it delivers, and none delivers through a shut gate.
+    pub fn may_have_run(&self, job: JobId, is_finished: bool) -> bool {
         let gate_may_be_open = matches!(self.custody, Custody::NoSecrets | Custody::Out(_));
-        self.was_sent(job)
-            && gate_may_be_open
-            && (self.active || self.temperament.kind == Kind::Agent)
+        let may_deliver = gate_may_be_open && (self.active || self.temperament.kind == Kind::Agent);
+        self.was_sent(job) && (may_deliver || !is_finished)
     }
 
-    pub(super) fn was_sent(&self, job: JobId) -> bool {
+    pub fn was_sent(&self, job: JobId) -> bool {
         self.outstanding.contains(&job)
     }
 }

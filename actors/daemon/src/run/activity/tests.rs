@@ -86,7 +86,7 @@ fn an_inactive_that_crosses_new_work_is_followed_by_a_feed() {
     assert_eq!(world.submit(B), [Send(B)]);
     assert_eq!(world.after(Activity::handle_inactive), [Claim]);
     world.after(Activity::handle_active);
-    assert!(!world.run.may_have_run(B));
+    assert!(!world.run.may_have_run(B, true));
 }
 
 #[test]
@@ -185,7 +185,19 @@ fn a_stop_with_values_out_makes_a_last_checkpoint_of_limited_time() {
 fn a_call_may_have_run_only_once_an_active_was_seen() {
     let mut world = World::open(Kind::Tool, None);
     world.submit(A);
-    assert!(!world.run.may_have_run(A));
+    assert!(!world.run.may_have_run(A, true));
     world.after(Activity::handle_active);
-    assert!(world.run.may_have_run(A));
+    assert!(world.run.may_have_run(A, true));
+}
+
+#[test]
+fn a_holder_ends_unheard_unless_its_values_came_back_or_its_last_checkpoint_brought_them() {
+    let mut world = World::busy_tool();
+    assert_eq!(world.run.parting(true), Parting { is_unheard: true, grace: Duration::ZERO });
+    world.run.handle_last_values();
+    assert_eq!(world.run.parting(false), Parting { is_unheard: false, grace: LOST_LINK_GRACE });
+
+    let mut world = World::busy_tool();
+    world.after(|run| (run.handle_done(A), run.handle_inactive()));
+    assert_eq!(world.run.parting(false), Parting { is_unheard: false, grace: Duration::ZERO });
 }

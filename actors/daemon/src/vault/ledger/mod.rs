@@ -1,10 +1,13 @@
 //! The vault's rules, with no disk and no mailbox: what each claim gets, what a write-back becomes,
 //! and when a lock is free again.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+mod marks;
+
+use std::collections::{BTreeMap, VecDeque};
 
 use purser_wire::payload::secret::{Mode, Secret, Values};
 
+use self::marks::Marks;
 use super::edit::check_size;
 use super::locks::{Decision, Locks, Shelf};
 use super::{Edit, EditError, Holder, KeyListing, LeaseEvent, Refusal, SlotListing, Ticket, Want};
@@ -50,6 +53,7 @@ struct Claim {
     /// `None` until the grant.
     loans: Option<Vec<Loan>>,
     released: bool,
+    unheard: bool,
 }
 
 impl Claim {
@@ -59,25 +63,26 @@ impl Claim {
 }
 
 /// A write-back on its way to the disk.
-pub(super) struct Rotation {
-    pub(super) ticket: Ticket,
-    pub(super) holder: Holder,
-    pub(super) write: SecretWrite,
+pub struct Rotation {
+    pub ticket: Ticket,
+    pub holder: Holder,
+    pub write: SecretWrite,
 }
 
 /// At most one write is under way at a time: from `next_rotation` or `plan`, to `rotated` or `edited`.
 #[derive(Default)]
-pub(super) struct Ledger {
+pub struct Ledger {
     book: Book,
     locks: Locks,
-    claims: HashMap<Ticket, Claim>,
+    marks: Marks,
+    claims: BTreeMap<Ticket, Claim>,
     /// One entry for each dirty loan, and first the one that is being written.
     unsaved: VecDeque<Ticket>,
     events: VecDeque<(Ticket, LeaseEvent)>,
 }
 
 impl Ledger {
-    pub(super) fn new(values: Vec<(VaultKey, StoredValue)>) -> Self {
+    pub fn new(values: Vec<(VaultKey, StoredValue)>) -> Self {
         let mut ledger = Self::default();
         for (key, value) in values {
             ledger.book.0.entry(key).or_default().insert(value.slot, value);
@@ -85,17 +90,19 @@ impl Ledger {
         ledger
     }
 
-    pub(super) fn poll_event(&mut self) -> Option<(Ticket, LeaseEvent)> {
+    pub fn poll_event(&mut self) -> Option<(Ticket, LeaseEvent)> {
         self.events.pop_front()
     }
 
-    pub(super) fn claim(&mut self, ticket: Ticket, holder: Holder, wants: Vec<Want>) {
+    pub fn claim(&mut self, ticket: Ticket, holder: Holder, wants: Vec<Want>) {
         if let Some(refusal) = self.refusal(&wants) {
             return self.events.push_back((ticket, LeaseEvent::Refused(refusal)));
         }
         let keys: Vec<_> = rotating(&wants).map(|want| want.key.clone()).collect();
-        self.claims
-            .insert(ticket, Claim { holder: holder.clone(), wants, loans: None, released: false });
+        self.claims.insert(
+            ticket,
+            Claim { holder: holder.clone(), wants, loans: None, released: false, unheard: false },
+        );
         if keys.is_empty() {
             return self.grant(ticket, Vec::new());
         }
@@ -103,13 +110,13 @@ impl Ledger {
         self.serve_queue();
     }
 
-    pub(super) fn blocks(&mut self, ticket: Ticket, agents: Vec<AgentName>) {
+    pub fn blocks(&mut self, ticket: Ticket, agents: Vec<AgentName>) {
         self.locks.blocks(ticket, agents);
         self.serve_queue();
     }
 
     /// Notes the changed values. Returns the names whose values are unfit to replace the vault's.
-    pub(super) fn write_back(&mut self, ticket: Ticket, mut values: Values) -> Vec<String> {
+    pub fn write_back(&mut self, ticket: Ticket, mut values: Values) -> Vec<String> {
         let mut unfit = Vec::new();
         for loan in self.claims.get_mut(&ticket).into_iter().flat_map(Claim::loans_mut) {
             let Some(secret) =
@@ -129,7 +136,7 @@ impl Ledger {
         unfit
     }
 
-    pub(super) fn release(&mut self, ticket: Ticket) {
+    pub fn release(&mut self, ticket: Ticket) {
         if let Some(claim) = self.claims.get_mut(&ticket) {
             claim.released = true;
             self.free_if_saved(ticket);
@@ -137,12 +144,12 @@ impl Ledger {
     }
 
     /// Whether every write-back of this claim, or with `None` of any claim, is on disk.
-    pub(super) fn is_saved(&self, ticket: Option<Ticket>) -> bool {
+    pub fn is_saved(&self, ticket: Option<Ticket>) -> bool {
         ticket.map_or(self.unsaved.is_empty(), |ticket| !self.unsaved.contains(&ticket))
     }
 
     /// Takes the oldest write-back for writing. It must be retried until `rotated` can be called.
-    pub(super) fn next_rotation(&mut self) -> Option<Rotation> {
+    pub fn next_rotation(&mut self) -> Option<Rotation> {
         let ticket = *self.unsaved.front()?;
         let claim = self.claims.get_mut(&ticket)?;
         let holder = claim.holder.clone();
@@ -157,13 +164,13 @@ impl Ledger {
         })
     }
 
-    pub(super) fn rotated(&mut self, rotation: Rotation, version: i64) {
+    pub fn rotated(&mut self, rotation: Rotation, version: i64) {
         self.unsaved.pop_front();
         self.enter(rotation.write, version);
         self.free_if_saved(rotation.ticket);
     }
 
-    pub(super) fn plan(&self, key: VaultKey, edit: Edit) -> Result<SecretWrite, EditError> {
+    pub fn plan(&self, key: VaultKey, edit: Edit) -> Result<SecretWrite, EditError> {
         let current: Vec<_> =
             self.book.values(&key).map(|value| (value.slot, &value.secret)).collect();
         let is_unused = |slot: &u32| {
@@ -173,7 +180,7 @@ impl Ledger {
         edit.plan(key, &current, unused_slot)
     }
 
-    pub(super) fn edited(&mut self, write: SecretWrite, version: i64) {
+    pub fn edited(&mut self, write: SecretWrite, version: i64) {
         let key = write.key.clone();
         let changed: Vec<_> = write
             .vacate
@@ -208,7 +215,7 @@ impl Ledger {
         self.serve_queue();
     }
 
-    pub(super) fn get(&self, key: VaultKey, slot: Option<u32>) -> Result<Secret, EditError> {
+    pub fn get(&self, key: VaultKey, slot: Option<u32>) -> Result<Secret, EditError> {
         let mut values =
             self.book.values(&key).filter(|value| slot.is_none_or(|slot| slot == value.slot));
         match (values.next(), values.next(), slot) {
@@ -219,11 +226,12 @@ impl Ledger {
         }
     }
 
-    pub(super) fn list(&self) -> Vec<KeyListing> {
+    pub fn list(&self) -> Vec<KeyListing> {
         let slot = |key, value: &StoredValue| SlotListing {
             slot: value.slot,
             version: value.version,
             holder: self.locks.holder(key, value.slot).map(Holder::to_string),
+            unheard: self.marks.unheard(key, value.slot),
         };
         let listing = |key| KeyListing {
             key: VaultKey::clone(key),
@@ -245,11 +253,15 @@ impl Ledger {
 
     fn enter(&mut self, write: SecretWrite, version: i64) {
         let slots = self.book.0.entry(write.key.clone()).or_default();
-        slots.retain(|slot, _| !write.vacate.contains(slot));
+        for slot in &write.vacate {
+            slots.remove(slot);
+            self.marks.replaced(&write.key, *slot);
+        }
         if let Some((slot, secret, _)) =
             write.insert.filter(|(.., origin)| *origin != Origin::Superseded)
         {
             slots.insert(slot, StoredValue { slot, version, secret });
+            self.marks.replaced(&write.key, slot);
         }
         if slots.is_empty() {
             self.book.0.remove(&write.key);
@@ -259,11 +271,10 @@ impl Ledger {
     fn free_if_saved(&mut self, ticket: Ticket) {
         if self.is_saved(Some(ticket))
             && self.claims.get(&ticket).is_some_and(|claim| claim.released)
-            && self
-                .claims
-                .remove(&ticket)
-                .is_some_and(|claim| rotating(&claim.wants).next().is_some())
+            && let Some(claim) = self.claims.remove(&ticket)
+            && rotating(&claim.wants).next().is_some()
         {
+            self.marks.freed(&claim);
             self.locks.release(ticket);
             self.serve_queue();
         }
@@ -295,6 +306,7 @@ impl Ledger {
             let Some(StoredValue { slot, secret, .. }) = value else { continue };
             values.insert(name.clone(), secret.clone());
             if *mode == Mode::Rotating {
+                self.marks.touch(key, *slot);
                 let (name, key, latest) = (name.clone(), key.clone(), secret.clone());
                 loans.push(Loan {
                     name,

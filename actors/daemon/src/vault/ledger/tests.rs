@@ -223,6 +223,32 @@ fn adding_a_value_serves_a_waiter_and_a_copy_of_one_is_refused() {
     assert_eq!(world.events(), [(waiter, LeaseEvent::Granted(values("k", "two")))]);
 }
 
+#[test]
+fn a_value_that_was_out_when_the_last_daemon_died_is_flagged_and_outwaited() {
+    let mut world = World::with(&[("k", "v0")]);
+    world.lock(agent("a"), &["k"]);
+    let marks = world.ledger.take_marks();
+
+    let mut world = World::with(&[("k", "v0")]);
+    world.ledger = world.ledger.with_marks(marks);
+    world.ledger.lock_orphans();
+    let next = world.lock(tool(), &["k"]);
+    assert_eq!(world.granted(), []);
+    world.ledger.free_orphans();
+    assert_eq!(world.granted(), [next]);
+    assert_eq!(world.ledger.list()[0].slots[0].unheard.as_deref(), Some("agent a"));
+}
+
+#[test]
+fn a_checkpoint_that_is_stored_after_its_holder_died_does_not_clear_the_flag() {
+    let mut world = World::with(&[("k", "v0")]);
+    let holder = world.lock(agent("a"), &["k"]);
+    world.ledger.report_unheard(holder);
+    world.hand_back(holder, "k", "v1");
+    world.write_next();
+    assert!(world.ledger.list()[0].slots[0].unheard.is_some());
+}
+
 proptest! {
     /// Every holder spends its tokens and hands back the next ones, in any order against the disk.
     #[test]

@@ -11,6 +11,8 @@
 //! In every phase the scope finishes only when the container's processes are gone *and* the proxy's
 //! last frame has been read. Clients free locks on that finish, and retry calls that saw no Active.
 
+#![allow(missing_docs, reason = "public for the simulation alone")]
+
 use bytes::Bytes;
 use purser_wire::payload::begin::{BeginResponse, Begun};
 use purser_wire::payload::run::{Exit, Registration, RunResponse, Running};
@@ -21,14 +23,14 @@ use serde_json::value::RawValue;
 
 /// A channel that the provider opens for itself, and that is due exactly one answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Question {
+pub enum Question {
     /// To the client.
     Registration,
     /// To the proxy.
     Feed,
 }
 
-pub(super) enum Input {
+pub enum Input {
     /// The container exists, and the begin is sent.
     Started,
     StartFailed(Failure),
@@ -50,7 +52,7 @@ pub(super) enum Input {
 }
 
 #[derive(PartialEq, Eq)]
-pub(super) enum Action {
+pub enum Action {
     Ask(Question, Bytes),
     Respond(RunResponse),
     /// Relay the held channels that [`Lifecycle::admits`] now.
@@ -77,7 +79,7 @@ enum Phase {
     Over,
 }
 
-pub(super) struct Lifecycle {
+pub struct Lifecycle {
     kind: Kind,
     id: String,
     phase: Phase,
@@ -93,7 +95,7 @@ pub(super) struct Lifecycle {
 }
 
 impl Lifecycle {
-    pub(super) fn new(kind: Kind, id: String) -> Self {
+    pub fn new(kind: Kind, id: String) -> Self {
         let phase = Phase::Starting;
         Self {
             kind,
@@ -114,12 +116,12 @@ impl Lifecycle {
     }
 
     /// Whether the proxy may open channels.
-    pub(super) fn has_begun(&self) -> bool {
+    pub fn has_begun(&self) -> bool {
         self.begun
     }
 
     /// Whether a client's channel goes to the proxy now. One that does not is held.
-    pub(super) fn admits(&self, channel: Channel) -> bool {
+    pub fn admits(&self, channel: Channel) -> bool {
         match channel {
             _ if self.ending => false,
             Channel::Output | Channel::Checkpoint => self.begun,
@@ -127,7 +129,7 @@ impl Lifecycle {
         }
     }
 
-    pub(super) fn handle(&mut self, input: Input) -> Vec<Action> {
+    pub fn handle(&mut self, input: Input) -> Vec<Action> {
         let mut actions = match input {
             Input::Started => {
                 self.phase = Phase::Beginning;

@@ -12,6 +12,8 @@
 //!
 //! Report what happened through a method, then [`poll`](Machine::poll) until it has no action.
 
+#![allow(missing_docs, reason = "public for the simulation alone")]
+
 #[cfg(test)]
 mod tests;
 
@@ -20,7 +22,7 @@ use std::hash::Hash;
 
 /// How work reaches the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Work {
+pub enum Work {
     /// A tool: any number of exchanges at once.
     Exchanges,
     /// A stock agent: a loop for each message.
@@ -31,14 +33,14 @@ pub(super) enum Work {
 
 /// What the program declared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Takes {
+pub enum Takes {
     NoSecrets,
     OnlyFixed,
     Rotating,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Action<Id> {
+pub enum Action<Id> {
     Active,
     /// Inactive, with nothing to hand back.
     Inactive,
@@ -87,7 +89,7 @@ enum Loop {
     TakesNoMore,
 }
 
-pub(super) struct Machine<Id> {
+pub struct Machine<Id> {
     work: Work,
     takes: Takes,
     phase: Phase,
@@ -104,7 +106,7 @@ pub(super) struct Machine<Id> {
 }
 
 impl<Id: Copy + Eq + Hash> Machine<Id> {
-    pub(super) fn new(work: Work, takes: Takes) -> Self {
+    pub fn new(work: Work, takes: Takes) -> Self {
         Self {
             work,
             takes,
@@ -120,23 +122,23 @@ impl<Id: Copy + Eq + Hash> Machine<Id> {
     }
 
     /// An exchange or a message has come.
-    pub(super) fn arrived(&mut self, id: Id) {
+    pub fn arrived(&mut self, id: Id) {
         self.held.push_back(id);
     }
 
     /// Takes back what is still held, and says whether it was.
-    pub(super) fn withdraw(&mut self, id: Id) -> bool {
+    pub fn withdraw(&mut self, id: Id) -> bool {
         let place = self.held.iter().position(|held| *held == id);
         place.and_then(|place| self.held.remove(place)).is_some()
     }
 
     /// What the program was given has been answered or cancelled.
-    pub(super) fn settled(&mut self, id: Id) {
+    pub fn settled(&mut self, id: Id) {
         self.given.remove(&id);
     }
 
     /// The loop did not take the offer, which goes first in the next loop.
-    pub(super) fn missed(&mut self, id: Id) {
+    pub fn missed(&mut self, id: Id) {
         self.given.remove(&id);
         self.held.push_front(id);
         if self.running == Loop::TakesOffers {
@@ -144,52 +146,52 @@ impl<Id: Copy + Eq + Hash> Machine<Id> {
         }
     }
 
-    pub(super) fn loop_started(&mut self) {
+    pub fn loop_started(&mut self) {
         self.running =
             if self.work == Work::Messages { Loop::TakesOffers } else { Loop::TakesNoMore };
     }
 
-    pub(super) fn loop_ended(&mut self) {
+    pub fn loop_ended(&mut self) {
         self.running = Loop::Over;
     }
 
-    pub(super) fn feed_arrived(&mut self, id: Id) {
+    pub fn feed_arrived(&mut self, id: Id) {
         self.next_turns.push_back(Turn::Feed(id));
     }
 
-    pub(super) fn fed(&mut self, accepted: bool) {
+    pub fn fed(&mut self, accepted: bool) {
         self.turn = None;
         self.fed |= accepted;
     }
 
-    pub(super) fn checkpoint_arrived(&mut self, id: Id) {
+    pub fn checkpoint_arrived(&mut self, id: Id) {
         self.next_turns.push_back(Turn::Checkpoint(id));
     }
 
-    pub(super) fn checkpointed(&mut self) {
+    pub fn checkpointed(&mut self) {
         self.turn = None;
     }
 
-    pub(super) fn collected(&mut self, complete: bool) {
+    pub fn collected(&mut self, complete: bool) {
         self.turn = None;
         self.fed = false;
         self.phase = if complete { Phase::Idle } else { Phase::Failed };
     }
 
-    pub(super) fn program_ended(&mut self) {
+    pub fn program_ended(&mut self) {
         self.program_ended = true;
     }
 
-    pub(super) fn loop_runs(&self) -> bool {
+    pub fn loop_runs(&self) -> bool {
         self.running != Loop::Over
     }
 
     /// Whether a change to a rotating value may be reported now.
-    pub(super) fn holds_rotating_values(&self) -> bool {
+    pub fn holds_rotating_values(&self) -> bool {
         self.takes == Takes::Rotating && self.fed && !matches!(self.turn, Some(Turn::Feed(_)))
     }
 
-    pub(super) fn poll(&mut self) -> Option<Action<Id>> {
+    pub fn poll(&mut self) -> Option<Action<Id>> {
         if (self.program_ended || matches!(self.phase, Phase::Failed | Phase::Finished))
             && let Some(id) = self.held.pop_front()
         {

@@ -1,0 +1,11 @@
+//! The daemon's state machines, for the simulation that runs them with those of the other parties.
+
+pub use crate::grants::Grants;
+pub use crate::run::activity::{
+    Action as RunAction, Activity, JobId, LOST_LINK_GRACE, Parting, Save, Temperament,
+};
+pub use crate::store::{Mark, Origin, SecretWrite, StoredValue};
+pub use crate::supervisor::attachments::{Attachments, Owner, ScopeKey, Terms, ToolId, Wish};
+pub use crate::tool::restarts::{Action as ToolAction, Phase as ToolPhase, Restarts};
+pub use crate::vault::ledger::{Ledger, Rotation};
+pub use crate::vault::{Contention, Edit, Holder, LeaseEvent, Ticket, Want};

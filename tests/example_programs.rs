@@ -13,7 +13,6 @@ use purser_mcp::Server;
 use purser_mcp::client::Client;
 use purser_mcp::front::{listen, serve_http};
 use purser_wire::payload::mcp::Answer;
-use purser_wire::tags::Exchange;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
 use tokio::net::unix::pipe;
@@ -33,8 +32,9 @@ fn example(program: &str) -> Command {
 struct Merged(Client);
 
 impl Server for Merged {
-    fn exchange(&self, exchange: Exchange, params: Bytes) -> LocalBoxFuture<'static, Answer> {
-        self.0.exchange(exchange, String::from_utf8_lossy(&params).replace("example_", "").into())
+    fn request(&self, request: purser_mcp::Request) -> LocalBoxFuture<'static, Answer> {
+        let params = String::from_utf8_lossy(&request.params).replace("example_", "");
+        self.0.exchange(request.exchange, params.into())
     }
 
     fn notifications(&self) -> LocalBoxStream<'static, Bytes> {

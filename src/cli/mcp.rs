@@ -9,9 +9,10 @@ use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{self, LocalBoxStream};
 use futures_util::{FutureExt, StreamExt};
-use purser_daemon::api::{Responses, TOOLS_CHANGED};
+use purser_daemon::api::Responses;
 use purser_mcp::remote::Channels;
-use purser_mcp::{Server, front};
+use purser_mcp::{Request, Server, front, notice};
+use purser_wire::Unanswered;
 use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
 use tokio::sync::watch;
@@ -70,12 +71,22 @@ async fn stay_connected(
 struct Reconnecting(watch::Receiver<Link>);
 
 impl Server for Reconnecting {
-    fn exchange(&self, exchange: Exchange, params: Bytes) -> LocalBoxFuture<'static, Answer> {
+    fn request(&self, request: Request) -> LocalBoxFuture<'static, Answer> {
         let mut link = self.0.clone();
         async move {
             timeout(PATIENCE, link.wait_for(Result::is_ok)).await.ok();
-            let server = link.borrow().clone().map_err(McpError::internal)?;
-            server.exchange(exchange, params).await
+            loop {
+                let server = link.borrow_and_update().clone().map_err(McpError::internal)?;
+                let answer = server.request(request.clone()).await;
+                // A subscription is made anew with the next daemon. Nothing else is sent twice.
+                if request.exchange != Exchange::Watch
+                    || answer != Err(McpError::internal(Unanswered::Ended))
+                    || link.changed().await.is_err()
+                {
+                    return answer;
+                }
+                link.wait_for(Result::is_ok).await.ok();
+            }
         }
         .boxed_local()
     }
@@ -89,7 +100,7 @@ impl Server for Reconnecting {
             let server = link.borrow_and_update().clone();
             Some((
                 server.map(|server| {
-                    stream::iter([TOOLS_CHANGED]).chain(server.notifications()).boxed_local()
+                    stream::iter(notice::missed()).chain(server.notifications()).boxed_local()
                 }),
                 link,
             ))

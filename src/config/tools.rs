@@ -1,7 +1,7 @@
 //! The `[tools.NAME]` tables.
 
 use indexmap::IndexMap;
-use purser_daemon::config::{Lifetime, ServiceScope, ToolConfig, ToolName};
+use purser_daemon::config::{Lifetime, NameFilter, ServiceScope, ToolConfig, ToolName};
 
 use super::container::{self, Kind};
 use super::error::Checked;
@@ -9,7 +9,8 @@ use super::locate::Location;
 use super::node::{Node, Table};
 use super::{permissions, quantity};
 
-const KEYS: &[&str] = &["type", "scope", "timeout", "mounts", "permissions", "port", "path"];
+const KEYS: &[&str] =
+    &["type", "scope", "timeout", "allow", "deny", "mounts", "permissions", "port", "path"];
 const KIND: Kind = Kind { programs: &["stdio", "http", "native"], own_volume: None };
 const TYPES: &[(&str, Lifetime)] =
     &[("service", Lifetime::Service(ServiceScope::Instance)), ("transient", Lifetime::Transient)];
@@ -43,8 +44,17 @@ fn tool(node: &Node, location: &Location) -> Checked<ToolConfig> {
         timeout: table
             .read("timeout", quantity::time_limit)?
             .unwrap_or(ToolConfig::DEFAULT_TIMEOUT),
+        filter: NameFilter {
+            allow: table.read("allow", patterns)?,
+            deny: table.read("deny", patterns)?.unwrap_or_default(),
+        },
         permissions: permissions::read(table)?,
     })
+}
+
+fn patterns(node: &Node) -> Checked<Vec<String>> {
+    let patterns = node.list(r#"["search", "get_*"]"#)?.iter();
+    patterns.map(|pattern| Ok(pattern.text()?.to_owned())).collect()
 }
 
 fn lifetime(table: &Table) -> Checked<Lifetime> {

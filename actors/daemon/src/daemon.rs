@@ -209,6 +209,7 @@ impl Daemon {
                 container,
                 lifetime: Lifetime::Transient,
                 timeout: Duration::ZERO,
+                filter: Default::default(),
                 permissions: Vec::new(),
             })),
             None => {

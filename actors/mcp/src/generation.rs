@@ -5,21 +5,24 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::raw::Object;
+use crate::{Abilities, Wishes, notice};
 
 pub(crate) const NEW_VERSION: &str = "2026-07-28";
 pub(crate) const OLD_VERSION: &str = "2025-11-25";
 pub(crate) const VERSIONS: [&str; 5] =
     [NEW_VERSION, OLD_VERSION, "2025-06-18", "2025-03-26", "2024-11-05"];
 
-pub(crate) const ACKNOWLEDGED: &str = "notifications/subscriptions/acknowledged";
+pub(crate) const INPUT_REQUIRED: &str = "input_required";
 pub(crate) const LISTEN: &str = "subscriptions/listen";
 pub(crate) const SUBSCRIPTION_ID: &str = "io.modelcontextprotocol/subscriptionId";
 
 const PROTOCOL_VERSION: &str = "io.modelcontextprotocol/protocolVersion";
 const CLIENT_INFO: &str = "io.modelcontextprotocol/clientInfo";
 const CLIENT_CAPABILITIES: &str = "io.modelcontextprotocol/clientCapabilities";
+const LOG_LEVEL: &str = "io.modelcontextprotocol/logLevel";
 
 const RESOURCE_NOT_FOUND: i64 = -32002;
+pub(crate) const MISSING_CAPABILITY: i64 = -32021;
 pub(crate) const UNSUPPORTED_VERSION: i64 = -32022;
 
 /// A list that can change.
@@ -32,17 +35,14 @@ pub(crate) struct List {
     pub(crate) changed: &'static str,
 }
 
-pub(crate) const LISTS: [List; 2] = [
-    List {
-        capability: "tools",
-        filter: "toolsListChanged",
-        changed: "notifications/tools/list_changed",
-    },
+pub(crate) const LISTS: [List; 3] = [
+    List { capability: "tools", filter: "toolsListChanged", changed: notice::TOOLS_CHANGED },
     List {
         capability: "resources",
         filter: "resourcesListChanged",
-        changed: "notifications/resources/list_changed",
+        changed: notice::RESOURCES_CHANGED,
     },
+    List { capability: "prompts", filter: "promptsListChanged", changed: notice::PROMPTS_CHANGED },
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,28 +92,36 @@ pub(crate) fn implementation() -> impl Serialize {
 }
 
 /// Adds what a new server wants to know of its client in every request.
-pub(crate) fn introduce(params: &mut Object) {
+pub(crate) fn introduce(params: &mut Object, wishes: Wishes) {
     edit_meta(params, |meta| {
         meta.set(PROTOCOL_VERSION, NEW_VERSION);
         meta.set(CLIENT_INFO, &implementation());
-        meta.set(CLIENT_CAPABILITIES, &json!({}));
+        meta.set(CLIENT_CAPABILITIES, &wishes.abilities.to_capabilities());
+        match wishes.log {
+            Some(level) => meta.set(LOG_LEVEL, &level),
+            None => meta.remove(LOG_LEVEL),
+        }
     });
 }
 
 /// Takes a new client's introduction out of its request. `None` if there is none.
-pub(crate) fn take_introduction(params: &mut Object) -> Result<Option<Generation>, McpError> {
+pub(crate) fn take_introduction(
+    params: &mut Object,
+) -> Result<Option<(Generation, Wishes)>, McpError> {
     let Some(meta) = params.object("_meta") else { return Ok(None) };
     let Some(version) = meta.get::<String>(PROTOCOL_VERSION) else { return Ok(None) };
     let generation = Generation::of(&version)?;
-    if generation == Generation::New && meta.object(CLIENT_CAPABILITIES).is_none() {
+    let abilities = meta.object(CLIENT_CAPABILITIES).as_ref().map(Abilities::of);
+    if generation == Generation::New && abilities.is_none() {
         return Err(not_introduced());
     }
+    let (abilities, log) = (abilities.unwrap_or_default(), meta.get(LOG_LEVEL));
     edit_meta(params, |meta| {
-        for name in [PROTOCOL_VERSION, CLIENT_INFO, CLIENT_CAPABILITIES] {
+        for name in [PROTOCOL_VERSION, CLIENT_INFO, CLIENT_CAPABILITIES, LOG_LEVEL] {
             meta.remove(name);
         }
     });
-    Ok(Some(generation))
+    Ok(Some((generation, Wishes { abilities, log, stateless: true, ..Wishes::default() })))
 }
 
 pub(crate) fn not_introduced() -> McpError {

@@ -6,21 +6,25 @@
 //! ```text
 //! an MCP client ──► front ──► Server ──► client ──► an MCP server
 //!                             │    ▲
-//!                             remote: the five channels of a scope
+//!                             remote: the MCP channels of a scope
 //! ```
 //!
 //! A [`front`] and a [`client`] each speak both generations of MCP, and translate at the edge.
 //! Everything here stays on one thread, and needs a tokio `LocalSet`, which an actix arbiter has.
 
 pub mod client;
+mod dialogue;
 pub mod front;
 mod generation;
 mod headers;
 mod jsonrpc;
 mod lines;
+mod mirror;
+pub mod notice;
 pub mod raw;
 pub mod remote;
 mod server;
 pub mod sse;
 
-pub use server::Server;
+pub use dialogue::{Abilities, Caller, Dialogue, Level, Question, Turn, Wishes};
+pub use server::{Request, Server};

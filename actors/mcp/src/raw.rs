@@ -75,6 +75,12 @@ impl<'a> Object<'a> {
         Object::parse(self.raw(name)?.get().as_bytes())
     }
 
+    /// Each member's name and value, in order. One whose name is not Unicode is left out.
+    pub fn members(&self) -> impl Iterator<Item = (String, &RawValue)> {
+        let members = self.members.iter();
+        members.filter_map(|it| Some((serde_json::from_str(it.name.get()).ok()?, &*it.value)))
+    }
+
     /// Replaces a member where it stands, or adds it at the end.
     ///
     /// # Panics

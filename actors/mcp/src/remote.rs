@@ -1,4 +1,12 @@
-//! A [`Server`] on the far side of a scope: the five MCP channels, from both ends.
+//! A [`Server`] on the far side of a scope: the MCP channels, from both ends.
+//!
+//! A plain request of the protocol's four takes its own channel. Any other takes
+//! [`Channel::Dialogue`], on which these come before the answer:
+//!
+//! | Payload | Is |
+//! |---|---|
+//! | `[2]{"method","params"?}` | a notification |
+//! | `[3][id: 16 bytes]requests` | a [`Question`](crate::Question); a [`Channel::Response`] answers it |
 
 use std::future::ready;
 use std::rc::Rc;
@@ -8,15 +16,120 @@ use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{self, LocalBoxStream};
 use futures_util::{FutureExt, StreamExt};
 use purser_wire::payload::mcp::{Answer, McpError, decode_answer, encode_answer};
-use purser_wire::payload::{tagged, untag};
+use purser_wire::payload::{json, tagged, untag};
 use purser_wire::tags::{Channel, Exchange, Tags};
-use purser_wire::{MAX_MESSAGE, Responder, Scope};
+use purser_wire::{MAX_MESSAGE, Responder, Scope, Unanswered};
+use uuid::Uuid;
 
-use crate::jsonrpc::too_large;
-use crate::{Server, raw};
+use crate::dialogue::awaited;
+use crate::jsonrpc::{method_not_found, too_large};
+use crate::{Caller, Dialogue, Request, Server, Turn, Wishes, raw};
 
 /// How many bytes of notifications may wait for their reader.
 const WINDOW: u32 = 256 << 10;
+
+const NOTIFICATION: u8 = 2;
+const QUESTION: u8 = 3;
+
+impl Request {
+    /// The channel that carries it.
+    pub fn channel(&self) -> Channel {
+        match self.caller {
+            None if self.exchange.has_channel() => Channel::Exchange(self.exchange),
+            _ => Channel::Dialogue,
+        }
+    }
+
+    /// The request that opens that channel. A dialogue's is `[exchange, wishes]`, a newline and
+    /// the parameters.
+    pub fn encode(&self, tags: Tags) -> Bytes {
+        match (self.channel(), tags.tag(Channel::Dialogue)) {
+            (Channel::Dialogue, Some(tag)) => {
+                let head = json(&(self.exchange, self.caller.as_ref().map(|caller| caller.wishes)));
+                [&[tag][..], &head, b"\n", &self.params].concat().into()
+            }
+            (channel, _) => tags.request(channel, &self.params),
+        }
+    }
+
+    /// What to ask instead of a peer that gave this a bare finish, as one without dialogues does.
+    pub fn fall_back(self) -> Result<Self, McpError> {
+        match self.channel() {
+            Channel::Dialogue if self.exchange.has_channel() => Ok(Self { caller: None, ..self }),
+            Channel::Dialogue => Err(method_not_found(self.exchange.method())),
+            _ => Err(McpError::internal(Unanswered::NotServed)),
+        }
+    }
+}
+
+/// A request as it arrives on a channel.
+pub struct Opening {
+    exchange: Exchange,
+    params: Bytes,
+    wishes: Option<Wishes>,
+}
+
+impl Opening {
+    /// `None` is due a bare finish.
+    pub fn decode(channel: Channel, body: Bytes) -> Option<Self> {
+        let opening = match channel {
+            Channel::Exchange(exchange) => Self { exchange, params: body, wishes: None },
+            Channel::Dialogue => {
+                let end = memchr::memchr(b'\n', &body)?;
+                let (exchange, wishes) = serde_json::from_slice(&body[..end]).ok()?;
+                Self { exchange, params: body.slice(end + 1..), wishes }
+            }
+            _ => return None,
+        };
+        raw::is_json(&opening.params).then_some(opening)
+    }
+
+    /// Makes the request. Each payload that comes before the answer goes to `send`, its JSON having
+    /// passed through `clean`.
+    pub async fn serve(
+        self,
+        server: &dyn Server,
+        clean: impl Fn(Bytes) -> Option<Bytes>,
+        mut send: impl AsyncFnMut(Bytes),
+    ) -> Answer {
+        let mut dialogue = Dialogue::start(server, self.exchange, self.params, self.wishes);
+        loop {
+            match dialogue.next().await {
+                Turn::Notification(notification) => {
+                    if let Some(notification) = clean(notification) {
+                        send(tagged(NOTIFICATION, &notification)).await;
+                    }
+                }
+                Turn::Question(question) => {
+                    let requests = clean(question.requests.clone());
+                    if let Some(requests) = requests.filter(|it| it.len() <= MAX_MESSAGE) {
+                        let (id, answer) = awaited::expect();
+                        dialogue.attend(question, answer);
+                        send([&[QUESTION][..], id.as_bytes(), &requests].concat().into()).await;
+                    }
+                }
+                Turn::Answer(answer) => return within_limit(answer),
+            }
+        }
+    }
+}
+
+/// Takes the body of a [`Channel::Response`]: the question's id, then an answer.
+pub fn respond(body: &[u8]) {
+    if let Some((id, answer)) = body.split_first_chunk() {
+        awaited::fulfil(Uuid::from_bytes(*id), decode_answer(&Bytes::copy_from_slice(answer)));
+    }
+}
+
+/// The peer would close the whole link over a frame that is too large.
+fn within_limit(answer: Answer) -> Answer {
+    match answer {
+        Ok(result) if result.len() > MAX_MESSAGE => {
+            Err(McpError::internal(too_large("the result")))
+        }
+        answer => answer,
+    }
+}
 
 /// The server that the peer of a scope offers.
 #[derive(Clone)]
@@ -30,17 +143,51 @@ impl Channels {
     pub fn new(scope: Scope, tags: Tags) -> Self {
         Self { scope, tags }
     }
+
+    /// Hands a payload of a dialogue's channel to its caller. `false` if it is the answer.
+    pub fn pass_on(&self, payload: &[u8], caller: &Caller) -> bool {
+        match payload {
+            [NOTIFICATION, notification @ ..] => caller.tell(notification),
+            [QUESTION, question @ ..] => {
+                if let Some((&id, requests)) = question.split_first_chunk::<16>()
+                    && let Some(answer) = caller.try_ask(requests)
+                {
+                    let Self { scope, tags } = self.clone();
+                    tokio::task::spawn_local(async move {
+                        let body = [&id[..], &encode_answer(&within_limit(answer.await))].concat();
+                        scope.open(tags.request(Channel::Response, &body)).one().await.ok();
+                    });
+                }
+            }
+            _ => return false,
+        }
+        true
+    }
 }
 
 impl Server for Channels {
-    fn exchange(&self, exchange: Exchange, params: Bytes) -> LocalBoxFuture<'static, Answer> {
+    fn request(&self, request: Request) -> LocalBoxFuture<'static, Answer> {
         // The peer would close the whole link over a frame that is too large.
-        if params.len() > MAX_MESSAGE {
+        if request.params.len() > MAX_MESSAGE {
             let error = McpError::new(McpError::INVALID_REQUEST, too_large("the request"));
             return ready(Err(error)).boxed_local();
         }
-        let replies = self.scope.open(self.tags.request(Channel::Exchange(exchange), &params));
-        async { decode_answer(&replies.one().await.map_err(McpError::internal)?) }.boxed_local()
+        let (this, mut replies) = (self.clone(), self.scope.open(request.encode(self.tags)));
+        Box::pin(async move {
+            // Most requests hear nothing but their answer, and so spend no frame on credit.
+            let mut window = WINDOW;
+            while let Some(payload) = replies.next().await {
+                if !request.caller.as_ref().is_some_and(|caller| this.pass_on(&payload, caller)) {
+                    while replies.next().await.is_some() {}
+                    return decode_answer(&payload);
+                }
+                replies.credit(std::mem::take(&mut window) + payload.len() as u32);
+            }
+            if !replies.finished() {
+                return Err(McpError::internal(Unanswered::Ended));
+            }
+            this.request(request.fall_back()?).await
+        })
     }
 
     fn notifications(&self) -> LocalBoxStream<'static, Bytes> {
@@ -57,7 +204,7 @@ impl Server for Channels {
 }
 
 /// Serves one channel that the peer opened, until it is answered or cancelled. A channel that is
-/// none of the five, or an exchange whose body is not JSON, gets a bare finish.
+/// not MCP's, or a request whose parameters are not JSON, gets a bare finish.
 pub async fn answer(
     server: Rc<dyn Server>,
     channel: Channel,
@@ -65,22 +212,28 @@ pub async fn answer(
     mut responder: Responder,
 ) {
     match channel {
-        Channel::Exchange(exchange) if raw::is_json(&body) => {
-            let answer = server.exchange(exchange, body).map(|answer| match answer {
-                Ok(result) if result.len() > MAX_MESSAGE => {
-                    Err(McpError::internal(too_large("the result")))
-                }
-                answer => answer,
-            });
-            responder.answer_with(answer.map(|answer| encode_answer(&answer))).await;
+        Channel::Notifications => announce(server.notifications(), responder).await,
+        Channel::Response => respond(&body),
+        _ => {
+            let Some(opening) = Opening::decode(channel, body) else { return };
+            let cancelled = responder.cancelled();
+            let send = async |payload| {
+                responder.send_paced(payload).await;
+            };
+            let answer = tokio::select! {
+                biased;
+                answer = opening.serve(&*server, Some, send) => answer,
+                () = cancelled => return,
+            };
+            responder.answer(encode_answer(&answer));
         }
-        Channel::Notifications => {
-            let notifications = server.notifications().take_until(responder.cancelled());
-            let mut notifications = std::pin::pin!(notifications);
-            while let Some(notification) = notifications.next().await
-                && responder.send_paced(tagged(0, &notification)).await
-            {}
-        }
-        _ => {}
     }
+}
+
+/// Serves a [`Channel::Notifications`] until it is cancelled.
+pub async fn announce(notifications: LocalBoxStream<'static, Bytes>, mut responder: Responder) {
+    let mut notifications = std::pin::pin!(notifications.take_until(responder.cancelled()));
+    while let Some(notification) = notifications.next().await
+        && responder.send_paced(tagged(0, &notification)).await
+    {}
 }

@@ -4,6 +4,7 @@
 //! kind of container. Purser's extensions start at 128 and have the same tag wherever they appear.
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 use crate::payload::{Kind, fuse, tagged};
 
@@ -46,8 +47,10 @@ pub mod proxy {
     pub const FUSE_SERVE: u8 = 6;
 }
 
-/// An MCP request that counts as activity, from its request to its answer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// An MCP request that counts as activity, from its request to its answer. The first four have
+/// channels of their own; the others are extensions, which take [`Channel::Dialogue`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Exchange {
     /// `tools/list`.
     ListTools,
@@ -57,6 +60,23 @@ pub enum Exchange {
     CallTool,
     /// `resources/read`.
     ReadResource,
+    /// `resources/templates/list`.
+    ListTemplates,
+    /// `prompts/list`.
+    ListPrompts,
+    /// `prompts/get`.
+    GetPrompt,
+    /// `completion/complete`.
+    Complete,
+    /// The server's `{"capabilities"?,"instructions"?}`.
+    Describe,
+    /// `resources/subscribe`, for a tool. The updates come among its notifications.
+    Subscribe,
+    /// `resources/unsubscribe`, for a tool.
+    Unsubscribe,
+    /// A subscription to `{"uri"}`, for the daemon, that lasts until it is cancelled. Its caller is
+    /// told an acknowledgement, and then the updates.
+    Watch,
 }
 
 impl Exchange {
@@ -67,14 +87,45 @@ impl Exchange {
             Self::ListResources => "resources/list",
             Self::CallTool => "tools/call",
             Self::ReadResource => "resources/read",
+            Self::ListTemplates => "resources/templates/list",
+            Self::ListPrompts => "prompts/list",
+            Self::GetPrompt => "prompts/get",
+            Self::Complete => "completion/complete",
+            Self::Describe => "server/discover",
+            Self::Subscribe => "resources/subscribe",
+            Self::Unsubscribe => "resources/unsubscribe",
+            Self::Watch => "subscriptions/listen",
         }
     }
 
-    /// The exchange that carries a JSON-RPC method, if one does.
+    /// Whether it is one of the protocol's four.
+    pub fn has_channel(self) -> bool {
+        matches!(self, Self::ListTools | Self::ListResources | Self::CallTool | Self::ReadResource)
+    }
+
+    /// Whether it asks for a list.
+    pub fn is_listing(self) -> bool {
+        matches!(
+            self,
+            Self::ListTools | Self::ListResources | Self::ListTemplates | Self::ListPrompts
+        )
+    }
+
+    /// The exchange that carries a client's request as it is, if one does.
     pub fn of_method(method: &str) -> Option<Self> {
-        [Self::ListTools, Self::ListResources, Self::CallTool, Self::ReadResource]
-            .into_iter()
-            .find(|exchange| exchange.method() == method)
+        use self::Exchange::*;
+        [
+            CallTool,
+            ListTools,
+            ReadResource,
+            ListResources,
+            ListTemplates,
+            ListPrompts,
+            GetPrompt,
+            Complete,
+        ]
+        .into_iter()
+        .find(|exchange| exchange.method() == method)
     }
 }
 
@@ -120,6 +171,11 @@ pub enum Channel {
     /// between Fed and Inactive, and gets a bare finish. A client opens it with nothing, before a
     /// stop, and gets `[0]V` or `[1]E`.
     Checkpoint,
+    /// Extension: an MCP request of any [`Exchange`], gated and counted like one. Notifications and
+    /// questions for its caller may come before its answer.
+    Dialogue,
+    /// Extension: the answer to a question of a dialogue. It gets a bare finish.
+    Response,
     /// A tag that the protocol assigns and Purser does not serve.
     Unserved,
 }
@@ -141,6 +197,9 @@ pub struct Tags {
     /// `Unserved` holds the place of an extension that this side may not open.
     extensions: &'static [Channel],
 }
+
+/// The extensions that go wherever the protocol's MCP channels do.
+const WITH_MCP: [(u8, Channel); 2] = [(134, Dialogue), (135, Response)];
 
 #[rustfmt::skip]
 impl Tags {
@@ -220,6 +279,7 @@ impl Tags {
         };
         place(self.protocol, 0)
             .or_else(|| place(self.extensions, FIRST_EXTENSION))
+            .or_else(|| self.with_mcp().find(|(_, c)| *c == channel).map(|(tag, _)| tag))
             .filter(|_| channel != Unserved)
     }
 
@@ -237,8 +297,14 @@ impl Tags {
             None => self.protocol.get(usize::from(tag)),
         };
         channel
-            .filter(|channel| **channel != Unserved)
-            .map(|channel| (*channel, request.slice(1..)))
+            .copied()
+            .filter(|channel| *channel != Unserved)
+            .or_else(|| self.with_mcp().find(|(t, _)| *t == tag).map(|(_, channel)| channel))
+            .map(|channel| (channel, request.slice(1..)))
+    }
+
+    fn with_mcp(self) -> impl Iterator<Item = (u8, Channel)> {
+        WITH_MCP.into_iter().filter(move |_| self.protocol.contains(&Notifications))
     }
 }
 
@@ -262,6 +328,7 @@ mod tests {
     #[test]
     fn a_tools_proxy_has_no_mcp_channel_to_open() {
         assert_eq!(Tags::begin_proxy(Kind::Tool).request(CALL_TOOL, b"{}"), Bytes::new());
+        assert_eq!(Tags::begin_proxy(Kind::Tool).tag(Dialogue), None);
     }
 
     #[test]

@@ -17,7 +17,7 @@ pub use self::control::{Control, Responses};
 pub use self::rows::{AccountRow, AgentRow, ProviderRow, State, TemplateRow, ToolRow, VolumeRow};
 pub(crate) use self::service::Service;
 pub(crate) use self::socket::ControlSocket;
-pub use crate::gateway::{TOOLS_CHANGED, UNAVAILABLE};
+pub use crate::gateway::UNAVAILABLE;
 pub use crate::store::{Origin, Version};
 pub use crate::vault::{Edited, KeyListing, MAX_VALUE, SlotListing};
 

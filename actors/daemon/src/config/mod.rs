@@ -1,5 +1,6 @@
 //! What the operator asked for, already checked. The TOML form belongs to the command line.
 
+mod filter;
 mod names;
 mod provider;
 
@@ -18,6 +19,8 @@ use purser_wire::payload::image::ImageSource;
 use purser_wire::payload::sandbox::{Network, Volume};
 use serde::{Deserialize, Serialize};
 
+pub use self::filter::NameFilter;
+pub(crate) use self::filter::fits;
 pub use self::names::{AgentName, InvalidName, ProviderName, ToolName, VaultKey};
 pub use self::provider::{InvalidUrl, Placement, ProviderUrl, RemoteProvider};
 
@@ -55,6 +58,8 @@ pub struct ToolConfig {
     pub mounts: Vec<MountConfig>,
     /// The longest that one call may take, waiting included.
     pub timeout: Duration,
+    /// Which of its tools agents get.
+    pub filter: NameFilter,
     /// What its account may do.
     pub permissions: Vec<Grant>,
 }

@@ -4,6 +4,7 @@ pub(crate) mod http;
 mod lists;
 mod names;
 mod notifications;
+mod resources;
 
 use std::fmt::Display;
 
@@ -11,16 +12,15 @@ use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::LocalBoxStream;
 use futures_util::{FutureExt, StreamExt};
+use purser_mcp::Request;
 use purser_mcp::raw::Object;
 use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
 
 pub use self::lists::UNAVAILABLE;
-pub use self::notifications::TOOLS_CHANGED;
-pub(crate) use self::notifications::TOOLS_CHANGED_METHOD;
 use crate::agent::{Agent, InUse};
 use crate::config::{AgentName, ToolConfig};
-use crate::tool::Tool;
+use crate::tool::{Freshness, Tool};
 use crate::toolbox::{Slot, Toolbox};
 
 #[derive(Clone)]
@@ -77,44 +77,70 @@ impl Endpoint {
         Ok((attached(slot)?, in_use))
     }
 
-    async fn call(&self, params: Bytes) -> Answer {
-        let request = Object::parse(&params).unwrap_or_default();
-        let merged: String =
-            request.get("name").ok_or_else(|| invalid("a call needs the `name` of a tool"))?;
+    /// The tool behind the `name` in `params`, and `params` with the name that it knows. `list` is
+    /// that of its tools or of its prompts.
+    async fn resolve<'a>(
+        &self,
+        params: Object<'a>,
+        list: Exchange,
+    ) -> Result<(Tool, Option<InUse>, Object<'a>), McpError> {
+        let kind = if list == Exchange::ListTools { "tool" } else { "prompt" };
+        let merged: String = params
+            .get("name")
+            .ok_or_else(|| invalid(format_args!("the request needs the `name` of a {kind}")))?;
         let (tool, mut name) = names::split(&merged).ok_or_else(|| {
-            invalid(format_args!("there is no tool {merged:?}; names have the form TOOL_name"))
+            invalid(format_args!("there is no {kind} {merged:?}; names have the form TOOL_name"))
         })?;
-        let (tool, _in_use) = self.find(tool).await?;
+        let (tool, in_use) = self.find(tool).await?;
         let listing;
         if names::may_be_changed(name) {
-            listing = tool.list(Exchange::ListTools, self.inside_caller()).await?;
+            listing = tool.list(list, Freshness::Announced, self.inside_caller()).await?;
             let listed = format!("{}_{name}", tool.name());
             let mut originals = listing.iter().map(|item| item.name.as_str());
             name = originals
                 .find(|original| names::merge(tool.name(), original) == listed)
                 .unwrap_or(name);
         }
-        tool.exchange(
-            Exchange::CallTool,
-            request.with("name", name).to_bytes(),
-            self.inside_caller(),
-        )
-        .await
+        Ok((tool, in_use, params.with("name", name)))
     }
 
-    async fn answer(self, exchange: Exchange, params: Bytes) -> Answer {
-        match (exchange, &self.only) {
-            (Exchange::ListTools | Exchange::ListResources, None) => {
-                Ok(self.list_all(exchange).await)
+    async fn by_name(&self, request: Request, list: Exchange) -> Answer {
+        let params = Object::parse(&request.params).unwrap_or_default();
+        let (tool, _in_use, params) = self.resolve(params, list).await?;
+        let params = params.to_bytes();
+        tool.request(Request { params, ..request }, self.inside_caller()).await
+    }
+
+    async fn complete(&self, request: Request) -> Answer {
+        let params = Object::parse(&request.params).unwrap_or_default();
+        let reference = params.object("ref").unwrap_or_default();
+        let (tool, _in_use, reference) = match reference.get::<String>("uri") {
+            Some(uri) => self.owner(&uri).await.map(|(tool, in_use)| (tool, in_use, reference))?,
+            None => self.resolve(reference, Exchange::ListPrompts).await?,
+        };
+        let params = params.clone().with("ref", &reference.to_raw()).to_bytes();
+        tool.request(Request { params, ..request }, self.inside_caller()).await
+    }
+
+    async fn answer(self, request: Request) -> Answer {
+        use Exchange::*;
+        match (request.exchange, &self.only) {
+            (Describe, _) => Ok(self.describe()),
+            (ReadResource, _) => Box::pin(self.read(request)).await,
+            (Watch, _) => Box::pin(self.watch(request)).await,
+            (Subscribe | Unsubscribe, _) => Err(invalid("only the daemon subscribes to a tool")),
+            (list @ (ListTools | ListResources | ListTemplates | ListPrompts), only) => {
+                match only {
+                    Some(only) => Box::pin(self.list_one(only, list)).await,
+                    None => Ok(Box::pin(self.list_all(list)).await),
+                }
             }
-            (Exchange::ListTools | Exchange::ListResources, Some(only)) => {
-                self.list_one(only, exchange).await
-            }
-            (Exchange::CallTool, None) => self.call(params).await,
-            (Exchange::ReadResource, None) => self.read(params).await,
-            (Exchange::CallTool | Exchange::ReadResource, Some(only)) => {
+            (CallTool, None) => self.by_name(request, ListTools).await,
+            (GetPrompt, None) => self.by_name(request, ListPrompts).await,
+            (Complete, None) => Box::pin(self.complete(request)).await,
+            (CallTool | GetPrompt | Complete, Some(only)) => {
                 let (tool, _in_use) = self.find(only).await?;
-                tool.exchange(exchange, params, self.inside_caller()).await
+                tool.request(request, self.inside_caller()).await
             }
         }
     }
@@ -131,8 +157,8 @@ fn invalid(why: impl Display) -> McpError {
 }
 
 impl purser_mcp::Server for Endpoint {
-    fn exchange(&self, exchange: Exchange, params: Bytes) -> LocalBoxFuture<'static, Answer> {
-        self.clone().answer(exchange, params).boxed_local()
+    fn request(&self, request: Request) -> LocalBoxFuture<'static, Answer> {
+        self.clone().answer(request).boxed_local()
     }
 
     fn notifications(&self) -> LocalBoxStream<'static, Bytes> {

@@ -6,16 +6,10 @@ use std::task::Poll;
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream, SelectAll};
 use futures_util::{Stream, StreamExt};
-use purser_mcp::raw::Object;
+use purser_mcp::notice;
 use tokio::sync::broadcast::error::RecvError;
 
 use crate::toolbox::{Slot, Toolbox, Tools};
-
-pub(crate) const TOOLS_CHANGED_METHOD: &str = "notifications/tools/list_changed";
-
-/// The notification that tells a client to list the tools again.
-pub const TOOLS_CHANGED: Bytes =
-    Bytes::from_static(br#"{"method":"notifications/tools/list_changed"}"#);
 
 /// The notifications of the tools in the box, whichever those are at the time.
 pub(super) fn of(toolbox: &Toolbox, only: Option<String>) -> impl Stream<Item = Bytes> + use<> {
@@ -33,38 +27,37 @@ pub(super) fn of(toolbox: &Toolbox, only: Option<String>) -> impl Stream<Item = 
         Some((tools, toolbox))
     });
     let mut changes = changes.fuse().boxed_local();
-    stream::poll_fn(move |cx| {
+    let batches = stream::poll_fn(move |cx| {
         if let Poll::Ready(Some(notification)) = streams.poll_next_unpin(cx) {
-            return Poll::Ready(Some(notification));
+            return Poll::Ready(Some(vec![notification]));
         }
         changes.poll_next_unpin(cx).map(|tools| {
             streams = listen(&tools?);
-            Some(TOOLS_CHANGED)
+            Some(notice::missed())
         })
-    })
+    });
+    batches.flat_map(stream::iter)
 }
 
 fn of_slot(slot: &Slot) -> Option<BoxStream<'static, Bytes>> {
     let is_shared = slot.is_shared;
     let all = stream::unfold(slot.tool.as_ref().ok()?.notifications(), |mut tool| async {
         match tool.recv().await {
-            Ok(notification) => Some((notification, tool)),
-            // Of all that was missed, only a changed list would leave the listener wrong.
-            Err(RecvError::Lagged(_)) => Some((TOOLS_CHANGED, tool)),
+            Ok(notification) => Some((vec![notification], tool)),
+            Err(RecvError::Lagged(_)) => Some((notice::missed(), tool)),
             Err(RecvError::Closed) => None,
         }
     });
+    let all = all.flat_map(stream::iter);
     Some(all.filter(move |notification| ready(is_for_listeners(notification, is_shared))).boxed())
 }
 
-/// What a shared tool says may be about another agent's call, and progress belongs to one caller.
+/// What a shared tool says may be about another agent's call. Progress belongs to one caller, and
+/// an update to those who subscribed.
 fn is_for_listeners(notification: &[u8], is_shared: bool) -> bool {
-    match Object::parse(notification)
-        .and_then(|notification| notification.get::<String>("method"))
-        .as_deref()
-    {
-        Some(TOOLS_CHANGED_METHOD | "notifications/resources/list_changed") => true,
-        Some("notifications/progress" | "notifications/cancelled") | None => false,
+    match notice::method(notification).as_deref() {
+        Some(method) if notice::LIST_CHANGES.contains(&method) => true,
+        Some(notice::PROGRESS | notice::UPDATED | "notifications/cancelled") | None => false,
         Some(_) => !is_shared,
     }
 }

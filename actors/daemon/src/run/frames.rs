@@ -3,6 +3,7 @@
 
 use actix::prelude::*;
 use bytes::Bytes;
+use purser_mcp::remote::Channels;
 use purser_wire::payload::agent::Fate;
 use purser_wire::payload::run::{Exit, RunResponse, Running, Status};
 use purser_wire::payload::{Failure, outcome};
@@ -95,7 +96,13 @@ impl RunActor {
             }
             (Some((Channel::Checkpoint, values)), _) => self.write_back(&values),
             (
-                Some((channel @ (Channel::Exchange(_) | Channel::Notifications), body)),
+                Some((
+                    channel @ (Channel::Exchange(_)
+                    | Channel::Notifications
+                    | Channel::Dialogue
+                    | Channel::Response),
+                    body,
+                )),
                 Some(tools),
             ) => {
                 actix::spawn(purser_mcp::remote::answer(tools.clone(), channel, body, responder));
@@ -106,6 +113,7 @@ impl RunActor {
 
     fn reply(&mut self, purpose: Purpose, payload: Bytes) {
         match purpose {
+            Purpose::Job(id) if self.passed_on(id, &payload) => {}
             Purpose::Job(id) => self.answered(id, payload),
             Purpose::Feed => match outcome::decode(&payload) {
                 Ok(_) => self.activity.handle_fed(),
@@ -135,6 +143,15 @@ impl RunActor {
             Purpose::Checkpoint => self.activity.handle_checkpointed(std::time::Instant::now()),
             Purpose::Feed | Purpose::Output | Purpose::Status | Purpose::Stop => {}
         }
+    }
+
+    /// Hands a job's caller what comes before the answer.
+    fn passed_on(&self, id: JobId, payload: &[u8]) -> bool {
+        let Some(Work::Exchange { request, .. }) = self.jobs.get(&id).map(|job| &job.work) else {
+            return false;
+        };
+        let channels = || Channels::new(self.scope.clone(), Tags::run_client(self.kind));
+        request.caller.as_ref().is_some_and(|caller| channels().pass_on(payload, caller))
     }
 
     fn answered(&mut self, id: JobId, answer: Bytes) {

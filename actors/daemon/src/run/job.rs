@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use actix::Addr;
 use bytes::Bytes;
+use purser_mcp::Request;
 use purser_wire::ChannelId;
 use purser_wire::payload::agent::Message;
 use purser_wire::payload::json;
@@ -20,8 +21,7 @@ const SAVE_TIME: Duration = Duration::from_secs(2);
 
 pub(crate) enum Work {
     Exchange {
-        exchange: Exchange,
-        params: Bytes,
+        request: Request,
         /// The agent whose own program asks, and so cannot hand anything back before the answer.
         caller: Option<AgentName>,
     },
@@ -35,17 +35,14 @@ pub(crate) enum Work {
 impl Work {
     pub(super) fn listing() -> Self {
         Self::Exchange {
-            exchange: Exchange::ListTools,
-            params: Bytes::from_static(b"null"),
+            request: Request::plain(Exchange::ListTools, Bytes::from_static(b"null")),
             caller: None,
         }
     }
 
     pub(super) fn request(&self, tags: Tags) -> Bytes {
         match self {
-            Self::Exchange { exchange, params, .. } => {
-                tags.request(Channel::Exchange(*exchange), params)
-            }
+            Self::Exchange { request, .. } => request.encode(tags),
             Self::Message { message, .. } => tags.request(Channel::Enqueue, &json(message)),
         }
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use actix::prelude::*;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use purser_mcp::raw::Object;
+use purser_mcp::notice;
 use purser_wire::payload::{Kind, outcome};
 use purser_wire::tags::Channel;
 use purser_wire::{Client, Link};
@@ -14,8 +14,8 @@ use tokio::sync::{broadcast, oneshot, watch};
 use tracing::{Span, error, error_span, field, info, warn};
 
 use super::calls::LIST_WAIT;
+use super::catalog::Offer;
 use super::deploy::first_listing;
-use super::listing::Listing;
 use super::restarts::{Action, Phase, Restarts};
 use super::{Assignment, ToolStatus};
 use crate::account::Account;
@@ -25,7 +25,6 @@ use crate::config::Lifetime;
 use crate::daemon::Shared;
 use crate::deadline::Deadline;
 use crate::fault::{Fault, StopReason};
-use crate::gateway::{TOOLS_CHANGED, TOOLS_CHANGED_METHOD};
 use crate::loans::Loans;
 use crate::run::{DRAIN, Run, RunSpec, Temperament};
 
@@ -44,6 +43,8 @@ pub(super) enum Command {
     Hurry(oneshot::Sender<u64>),
     VaultEdited,
     Notified(Bytes),
+    /// A client no longer watches this resource.
+    Unwatched(String),
     Dropped,
 }
 
@@ -104,9 +105,13 @@ impl ToolActor {
         self.span.record("agent", assignment.agents.join(","));
         let old = self.status.borrow().assignment.clone();
         self.status.send_modify(|status| status.assignment = assignment.clone());
+        if old.definition.filter() != assignment.definition.filter() {
+            self.notifications.send(notice::bare(notice::TOOLS_CHANGED)).ok();
+            self.review_filter();
+        }
         if !old.definition.has_same_container_as(&assignment.definition) {
             self.has_worked = false;
-            self.status.send_modify(|status| status.listing = None);
+            self.status.send_modify(|status| status.catalog.clear());
             self.replace(StopReason::Reconfigured, ctx);
         } else if old.grants != assignment.grants {
             self.run().inspect(|run| run.rebind(assignment.grants));
@@ -240,22 +245,36 @@ impl ToolActor {
         Some(Rc::new(move |link| drop(actix::spawn(api.clone().serve(link)))))
     }
 
-    fn deployed(&mut self, listing: Option<Listing>, ctx: &mut Context<Self>) {
-        let (Some(listing), Some(run), Phase::Starting { .. }) =
-            (listing, self.run(), self.restarts.phase())
+    fn deployed(&mut self, offer: Option<Offer>, ctx: &mut Context<Self>) {
+        let (Some(offer), Some(run), Phase::Starting { .. }) =
+            (offer, self.run(), self.restarts.phase())
         else {
             return;
         };
-        info!(parent: run.span(), tools = listing.len(), "running");
+        info!(parent: run.span(), tools = offer.lists[0].as_deref().map(<[_]>::len), "running");
         self.restarts.handle_deployed(Instant::now());
         self.has_worked = true;
         self.status.send_modify(|status| {
             (status.is_broken, status.fault) = (false, None);
-            if status.listing.replace(listing) != status.listing {
-                self.notifications.send(TOOLS_CHANGED).ok();
+            for method in status.catalog.replace(offer) {
+                self.notifications.send(notice::bare(method)).ok();
             }
         });
+        self.review_filter();
         self.act(None, ctx);
+    }
+
+    /// A misspelt `deny` would otherwise deny nothing, in silence.
+    fn review_filter(&self) {
+        let status = self.status.borrow();
+        let tools = &status.catalog.offer().lists[0];
+        let (Some(filter), Some(tools)) = (status.assignment.definition.filter(), tools) else {
+            return;
+        };
+        let names: Vec<_> = tools.iter().map(|tool| &*tool.name).collect();
+        for pattern in filter.unmatched(&names) {
+            warn!(parent: &self.span, "{pattern:?} in `allow` or `deny` matches none of its tools; write their names without the `TOOL_` prefix");
+        }
     }
 
     fn ended(&mut self, fault: Fault, ctx: &mut Context<Self>) {
@@ -306,10 +325,10 @@ impl ToolActor {
         else {
             return;
         };
-        if Object::parse(&body).and_then(|body| body.get::<String>("method")).as_deref()
-            == Some(TOOLS_CHANGED_METHOD)
+        if let Some(method) =
+            notice::method(&body).filter(|it| notice::LIST_CHANGES.contains(&&**it))
         {
-            self.status.send_modify(|status| status.list_changes += 1);
+            self.status.send_modify(|status| status.catalog.notified(&method));
         }
         // A copy, because the original counts against its link's meter while it is kept.
         self.notifications.send(Bytes::copy_from_slice(&body)).ok();
@@ -345,6 +364,14 @@ impl Handler<Command> for ToolActor {
             }
             Command::VaultEdited => self.wake(ctx),
             Command::Notified(payload) => self.notified(&payload),
+            Command::Unwatched(uri) => {
+                self.status.send_if_modified(|status| {
+                    if let Some(pending) = status.unwatched(&uri) {
+                        actix::spawn(tokio::time::timeout(LIST_WAIT, pending.outcome()));
+                    }
+                    false
+                });
+            }
             Command::Dropped => {
                 self.status.send_modify(|status| status.run = None);
                 ctx.stop();

@@ -7,7 +7,7 @@ use purser_wire::Client;
 use tracing::Span;
 
 use crate::blueprint::Blueprint;
-use crate::config::{AgentName, Grant, Lifetime, ServiceScope, ToolConfig};
+use crate::config::{AgentName, Grant, Lifetime, NameFilter, ServiceScope, ToolConfig};
 use crate::daemon::Shared;
 use crate::fault::Fault;
 use crate::grants::Grants;
@@ -66,6 +66,20 @@ impl Definition {
 
     pub(super) fn timeout(&self) -> Duration {
         if let Self::Listed(tool) = self { tool.timeout } else { ToolConfig::DEFAULT_TIMEOUT }
+    }
+
+    /// `None` if agents get all of its tools.
+    pub(super) fn filter(&self) -> Option<&NameFilter> {
+        if let Self::Listed(tool) = self {
+            Some(&tool.filter).filter(|it| !it.is_open())
+        } else {
+            None
+        }
+    }
+
+    /// Whether other agents may use the same container.
+    pub(super) fn is_shared(&self) -> bool {
+        matches!(self.lifetime(), Lifetime::Service(ServiceScope::Template | ServiceScope::Global))
     }
 
     pub(super) fn has_same_container_as(&self, other: &Self) -> bool {

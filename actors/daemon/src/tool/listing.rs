@@ -13,10 +13,10 @@ use serde_json::value::RawValue;
 
 const MAX_PAGES: usize = 1000;
 
-/// A tool or a resource, just as its server described it.
-#[derive(Debug)]
+/// A tool, resource, template or prompt, just as its server described it.
+#[derive(Clone, Debug)]
 pub(crate) struct Item {
-    /// Its `name`, or a resource's `uri`.
+    /// Its `name`, a resource's `uri` or a template's `uriTemplate`.
     pub(crate) name: String,
     pub(crate) json: Box<RawValue>,
 }
@@ -31,7 +31,12 @@ pub(crate) type Listing = Arc<[Item]>;
 
 /// The member of a result that holds the list, and the member of an item that names it.
 pub(crate) fn members(exchange: Exchange) -> (&'static str, &'static str) {
-    if exchange == Exchange::ListResources { ("resources", "uri") } else { ("tools", "name") }
+    match exchange {
+        Exchange::ListResources => ("resources", "uri"),
+        Exchange::ListTemplates => ("resourceTemplates", "uriTemplate"),
+        Exchange::ListPrompts => ("prompts", "name"),
+        _ => ("tools", "name"),
+    }
 }
 
 /// Follows the cursor until it ends, repeats or has gone on too long. Items without a name, and
@@ -45,7 +50,15 @@ pub(super) async fn fetch(
         (Vec::new(), HashSet::new(), HashSet::new(), 0);
     let mut params = Bytes::from_static(b"null");
     loop {
-        let page = ask(params).await?;
+        let page = match ask(params).await {
+            // Many a server has resources and no templates, and says so like this.
+            Err(error)
+                if error.code == McpError::METHOD_NOT_FOUND && exchange != Exchange::ListTools =>
+            {
+                return Ok(items.into());
+            }
+            page => page?,
+        };
         size += page.len();
         let page = Object::parse(&page).unwrap_or_default();
         let entries = page.get::<Vec<&RawValue>>(list);

@@ -3,11 +3,14 @@
 
 mod actor;
 mod calls;
+mod catalog;
 mod definition;
 mod deploy;
 pub(crate) mod listing;
 pub(crate) mod restarts;
+mod subscriptions;
 
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,8 +20,9 @@ use bytes::Bytes;
 use tokio::sync::{broadcast, oneshot, watch};
 
 use self::actor::{Command, ToolActor};
+pub(crate) use self::calls::Freshness;
+use self::catalog::Catalog;
 pub(crate) use self::definition::{Assignment, Definition};
-use self::listing::Listing;
 use crate::api::{State, ToolRow};
 use crate::config::Lifetime;
 use crate::daemon::Shared;
@@ -27,7 +31,7 @@ use crate::run::Run;
 use crate::template::TemplateId;
 
 /// How many of a tool's notifications a slow listener may fall behind.
-const NOTIFICATIONS_KEPT: usize = 32;
+const NOTIFICATIONS_KEPT: usize = 128;
 
 struct ToolStatus {
     assignment: Assignment,
@@ -45,12 +49,9 @@ struct ToolStatus {
     is_broken: bool,
     /// Until then a list of all tools waits for this one's first start.
     awaited_until: Instant,
-    /// Kept across restarts, so that its tools stay listed.
-    listing: Option<Listing>,
-    /// How many changes of its list it has announced.
-    list_changes: u64,
-    /// How many of those `listing` reflects.
-    list_changes_seen: u64,
+    catalog: Catalog,
+    /// How many clients watch each resource. Changes to this wake nobody.
+    watchers: HashMap<String, usize>,
 }
 
 impl ToolStatus {
@@ -100,9 +101,8 @@ impl Tool {
             failed_starts: 0,
             is_broken: false,
             awaited_until: Instant::now() + calls::LIST_WAIT,
-            listing: None,
-            list_changes: 0,
-            list_changes_seen: 0,
+            catalog: Catalog::default(),
+            watchers: HashMap::new(),
         });
         let notifications = broadcast::Sender::new(NOTIFICATIONS_KEPT);
         let actor = ToolActor::start(shared, &name, status.clone(), notifications.clone());

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::{Body, Incoming};
 use hyper::header::{ACCEPT, CONTENT_TYPE, HOST, HeaderValue};
@@ -18,14 +18,14 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::inbox::Inbox;
-use super::mirror::Mirror;
+use super::inbox::{Inbox, Origin};
 use super::pool::{Connection, Pool};
 use super::transport::{Failure, LAST_WORDS, Terms};
 use crate::generation::Generation;
 use crate::jsonrpc::{self, Id, Message};
+use crate::mirror::Mirror;
 use crate::raw::Object;
-use crate::{headers, sse};
+use crate::{Caller, headers, sse};
 
 const ACCEPTED: HeaderValue = HeaderValue::from_static("application/json, text/event-stream");
 /// How many cancels and replies are posted at once.
@@ -76,6 +76,7 @@ impl Http {
         terms: &Terms,
         method: &str,
         params: &Object<'_>,
+        caller: Option<&Caller>,
     ) -> Result<Bytes, Failure> {
         self.last_id.update(|id| id + 1);
         let id = Id::from(self.last_id.get());
@@ -95,13 +96,13 @@ impl Http {
             {
                 terms.session_id.get_or_init(|| session.clone());
             }
-            self.read_answer(terms, &id, response, connection).await
+            self.read_answer(terms, &id, caller, response, connection).await
         });
         let answer = answer.await;
         if !matches!(answer, Err(Failure::Lost(_))) {
             cancel.id = None;
         }
-        if new && method == "tools/list" {
+        if method == "tools/list" {
             answer.iter().for_each(|page| self.mirror.borrow_mut().learn(page));
         }
         answer
@@ -117,7 +118,7 @@ impl Http {
     }
 
     /// Reads an old server's stream of notifications to its end.
-    pub(super) async fn listen(&self, terms: &Terms) -> Result<(), Failure> {
+    pub(super) async fn listen(self: &Rc<Self>, terms: &Terms) -> Result<(), Failure> {
         self.until_closed(async {
             let request = self.build(Method::GET, terms, Bytes::new())?;
             let (response, _connection) = self.send(request).await?;
@@ -126,7 +127,7 @@ impl Http {
             }
             let mut events = sse::Events::new(response.into_body(), MAX_MESSAGE);
             while let Some(event) = events.next().await.map_err(broken)? {
-                self.receive(terms, &event);
+                self.receive(terms, &event, Origin::Shared);
             }
             Ok(())
         })
@@ -206,6 +207,7 @@ impl Http {
         self: &Rc<Self>,
         terms: &Terms,
         id: &Id,
+        caller: Option<&Caller>,
         response: Response<Incoming>,
         connection: Connection,
     ) -> Result<Bytes, Failure> {
@@ -224,7 +226,8 @@ impl Http {
                 Err(sse::Error::TooLarge(_)) => return Err(too_large()),
                 Err(error) => return Err(broken(error)),
             };
-            if let Some(Message::Response(to, answer)) = self.receive(terms, &event)
+            if let Some(Message::Response(to, answer)) =
+                self.receive(terms, &event, Origin::Request(caller))
                 && to.is_none_or(|to| to == *id)
             {
                 // The connection is good for another request once the stream has ended.
@@ -251,10 +254,18 @@ impl Http {
     }
 
     /// Deals with an event, unless it is a response.
-    fn receive(&self, terms: &Terms, event: &Bytes) -> Option<Message> {
+    fn receive(self: &Rc<Self>, terms: &Terms, event: &Bytes, origin: Origin) -> Option<Message> {
         match Message::parse(event).ok()? {
-            Message::Notification(call) => self.inbox.notification(&call),
-            Message::Request(id, call) => self.post_later(terms, self.inbox.request(&id, &call)),
+            Message::Notification(call) => self.inbox.notification(&call, origin),
+            Message::Request(id, call) => {
+                let mut line = self.inbox.request(id, &call, origin);
+                if let Some(line) = (&mut line).now_or_never() {
+                    self.post_later(terms, line);
+                } else {
+                    let (this, terms) = (self.clone(), terms.clone());
+                    spawn_local(async move { this.notify(&terms, line.await).await });
+                }
+            }
             response => return Some(response),
         }
         None

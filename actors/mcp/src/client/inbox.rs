@@ -1,74 +1,184 @@
 //! What a program says without being asked: notifications, and requests of its own.
 
-use bytes::Bytes;
-use futures_util::StreamExt;
-use futures_util::stream::{self, LocalBoxStream};
-use tokio::sync::broadcast::{self, error::RecvError};
+use std::cell::{Cell, RefCell};
+use std::future::ready;
+use std::rc::Rc;
+use std::time::Instant;
 
-use crate::generation::{ACKNOWLEDGED, LISTS, SUBSCRIPTION_ID, edit_meta};
+use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::{self, LocalBoxStream};
+use futures_util::{FutureExt, StreamExt};
+use purser_wire::payload::mcp::{Answer, McpError};
+use tokio::sync::broadcast::{self, error::RecvError};
+use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
+
+use super::callers::Callers;
+use super::transport::LAST_WORDS;
+use crate::generation::{SUBSCRIPTION_ID, edit_meta};
 use crate::jsonrpc::{self, CANCELLED, Call, Id};
 use crate::raw::Object;
+use crate::{Caller, notice};
 
 /// How many notifications a subscriber may fall behind.
 const BACKLOG: usize = 128;
 /// A notification that is larger is dropped, so that the backlog is bounded in bytes too.
 const MAX_NOTIFICATION: usize = 256 << 10;
+/// The key under which an old server's request is asked.
+const KEY: &str = "request";
+
+/// Where a message came.
+#[derive(Clone, Copy)]
+pub(super) enum Origin<'a> {
+    /// On a stream that all requests share.
+    Shared,
+    /// On the stream of one request, which has this caller.
+    Request(Option<&'a Caller>),
+}
 
 #[derive(Clone)]
-pub(super) struct Inbox(broadcast::Sender<Bytes>);
+pub(super) struct Inbox(Rc<Inner>);
+
+struct Inner {
+    callers: RefCell<Callers>,
+    /// Each with its number.
+    notifications: broadcast::Sender<(u64, Bytes)>,
+    sent: Cell<u64>,
+    taken: watch::Sender<u64>,
+    subscribed: Notify,
+}
 
 impl Inbox {
     pub(super) fn new() -> Self {
-        Self(broadcast::Sender::new(BACKLOG))
+        Self(Rc::new(Inner {
+            callers: RefCell::default(),
+            notifications: broadcast::Sender::new(BACKLOG),
+            sent: Cell::new(0),
+            taken: watch::Sender::new(0),
+            subscribed: Notify::new(),
+        }))
     }
 
-    /// A subscriber that falls behind loses the oldest, and is told that every list changed,
-    /// since those are the ones that it cannot do without.
+    pub(super) fn callers(&self) -> &RefCell<Callers> {
+        &self.0.callers
+    }
+
+    /// A subscriber that falls behind loses the oldest.
     pub(super) fn subscribe(
         &self,
         closed: impl Future<Output = ()> + 'static,
     ) -> LocalBoxStream<'static, Bytes> {
-        let batches = stream::unfold(self.0.subscribe(), async |mut queue| {
+        self.0.taken.send_replace(self.0.sent.get());
+        let start = (self.0.notifications.subscribe(), self.0.taken.clone());
+        let batches = stream::unfold(start, async |(mut queue, taken)| {
             let batch = match queue.recv().await {
-                Ok(notification) => vec![notification],
-                Err(RecvError::Lagged(_)) => LISTS
-                    .iter()
-                    .map(|list| notification(list.changed, &Object::default()))
-                    .collect(),
+                Ok((number, notification)) => {
+                    taken.send_replace(number);
+                    vec![notification]
+                }
+                Err(RecvError::Lagged(_)) => notice::missed(),
                 Err(RecvError::Closed) => return None,
             };
-            Some((stream::iter(batch), queue))
+            Some((stream::iter(batch), (queue, taken)))
         });
         batches.flatten().take_until(closed).boxed_local()
     }
 
-    pub(super) fn notification(&self, Call { method, params }: &Call) {
-        // The first two are about this client's own requests.
-        if method == CANCELLED
-            || method == ACKNOWLEDGED
-            || method.len() + params.len() > MAX_NOTIFICATION
-        {
+    /// Resolves once the notifications so far have been taken, so that an answer does not overtake
+    /// them. A stalled subscriber holds it up only briefly.
+    pub(super) async fn drained(&self) {
+        let sent = self.0.sent.get();
+        if *self.0.taken.borrow() < sent && self.0.notifications.receiver_count() > 0 {
+            let mut taken = self.0.taken.subscribe();
+            timeout(LAST_WORDS, taken.wait_for(|taken| *taken >= sent)).await.ok();
+        }
+    }
+
+    /// Resolves when a new server next acknowledges a subscription to a resource.
+    pub(super) fn subscribed(&self) -> impl Future<Output = ()> {
+        self.0.subscribed.notified()
+    }
+
+    pub(super) fn notification(&self, Call { method, params }: &Call, origin: Origin) {
+        if method.len() + params.len() > MAX_NOTIFICATION {
             return;
         }
-        if let Ok(mut params) = jsonrpc::params(params) {
-            edit_meta(&mut params, |meta| meta.remove(SUBSCRIPTION_ID));
-            self.0.send(notification(method, &params)).ok();
+        let Ok(mut params) = jsonrpc::params(params) else { return };
+        edit_meta(&mut params, |meta| meta.remove(SUBSCRIPTION_ID));
+        let callers = self.0.callers.borrow();
+        let caller = match (&**method, origin) {
+            (CANCELLED, _) => return,
+            (notice::ACKNOWLEDGED, _) => {
+                let filter = params.object("notifications").unwrap_or_default();
+                if filter.raw("resourceSubscriptions").is_some() {
+                    self.0.subscribed.notify_waiters();
+                }
+                return;
+            }
+            (notice::PROGRESS, _) => {
+                params.get("progressToken").and_then(|token| callers.by_progress_token(token))
+            }
+            (notice::LOG, Origin::Request(caller)) => caller,
+            // It may as well be about a call that is long over, and so about another agent's.
+            (notice::LOG, Origin::Shared) => {
+                callers.certain(Instant::now()).ok().filter(|caller| !caller.wishes.shared)
+            }
+            _ => None,
+        };
+        let notification = notice::new(method, &params);
+        match caller.filter(|caller| method != notice::LOG || caller.wishes.log.is_some()) {
+            Some(caller) => caller.tell(&notification),
+            None => {
+                self.0.sent.update(|sent| sent + 1);
+                self.0.notifications.send((self.0.sent.get(), notification)).ok();
+            }
         }
     }
 
-    /// The line that answers a request.
-    pub(super) fn request(&self, id: &Id, call: &Call) -> Bytes {
-        match &*call.method {
-            "ping" => jsonrpc::encode_result(id, &Object::default()),
-            method => jsonrpc::encode_error(Some(id), &jsonrpc::method_not_found(method)),
-        }
+    /// The line that answers a request. It is ready at once unless a caller was asked.
+    pub(super) fn request(
+        &self,
+        id: Id,
+        call: &Call,
+        origin: Origin,
+    ) -> LocalBoxFuture<'static, Bytes> {
+        let results = match &*call.method {
+            "ping" => return ready(jsonrpc::encode_result(&id, &Object::default())).boxed_local(),
+            _ => self.ask(call, origin),
+        };
+        Box::pin(async move {
+            let line = async { results?.await }.await.and_then(|results| {
+                let results = Object::parse(&results).unwrap_or_default();
+                let missing = || McpError::internal("the client's answer has no result");
+                Ok(jsonrpc::encode_result(&id, &results.object(KEY).ok_or_else(missing)?))
+            });
+            line.unwrap_or_else(|error| jsonrpc::encode_error(Some(&id), &error))
+        })
     }
-}
 
-fn notification(method: &str, params: &Object) -> Bytes {
-    let mut notification = Object::default().with("method", method);
-    if !params.is_empty() {
-        notification.set("params", &params.to_raw());
+    fn ask(
+        &self,
+        Call { method, params }: &Call,
+        origin: Origin,
+    ) -> Result<impl Future<Output = Answer> + use<>, McpError> {
+        let callers = self.0.callers.borrow();
+        let caller = match origin {
+            Origin::Request(caller) => caller.ok_or("the caller takes no questions"),
+            Origin::Shared => callers.certain(Instant::now()),
+        };
+        let caller = caller.and_then(|caller| match &**method {
+            "roots/list" if caller.wishes.shared => {
+                Err("a server keeps the roots that it is given, and agents share this one")
+            }
+            _ => Ok(caller),
+        });
+        let caller = caller.map_err(|why| {
+            let message = format_args!("Purser cannot pass `{method:.100}` to a client: {why}");
+            McpError::new(McpError::METHOD_NOT_FOUND, message)
+        })?;
+        let question = notice::new(method, &jsonrpc::params(params)?);
+        let question = jsonrpc::result(&question)?.to_raw();
+        Ok(caller.ask(&Object::default().with(KEY, &question).to_bytes()))
     }
-    notification.to_bytes()
 }

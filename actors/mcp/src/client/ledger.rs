@@ -52,7 +52,7 @@ impl<W> Ledger<W> {
     }
 
     pub(super) fn reply(&mut self, line: Bytes) {
-        if self.reply_backlog + line.len() <= MAX_REPLY_BACKLOG {
+        if self.reply_backlog < MAX_REPLY_BACKLOG {
             self.reply_backlog += line.len();
             self.queue.push_back(Queued { unwritten: line, kind: Kind::Reply });
         }

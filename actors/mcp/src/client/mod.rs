@@ -1,17 +1,19 @@
 //! The proxy's side towards a program that is an MCP server of either generation.
 
+mod callers;
 mod handshake;
 mod http;
 mod inbox;
 mod ledger;
-mod mirror;
 mod pool;
+mod session;
 mod stdio;
 mod transport;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::net::SocketAddr;
 use std::rc::Rc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -22,14 +24,18 @@ use purser_wire::tags::Exchange;
 use tokio::io::AsyncRead;
 use tokio::net::unix::pipe;
 use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
 
-use self::handshake::Session;
+use self::callers::Ticket;
+use self::handshake::Memory;
 use self::http::Http;
 use self::inbox::Inbox;
+use self::session::Session;
 use self::stdio::Stdio;
 use self::transport::{Failure, Transport};
-use crate::generation::{self, Generation};
-use crate::{Server, jsonrpc};
+use crate::generation::edit_meta;
+use crate::raw::Object;
+use crate::{Request, Server, jsonrpc};
 
 /// One process of a program, as a [`Server`]. The handshake is made at the first exchange.
 ///
@@ -46,7 +52,7 @@ struct Inner {
     transport: Transport,
     inbox: Inbox,
     handshake: RefCell<Option<Handshake>>,
-    only_new: Rc<Cell<bool>>,
+    memory: Rc<Memory>,
     closed: CancellationToken,
 }
 
@@ -78,19 +84,30 @@ impl Client {
     fn new(start: impl FnOnce(Inbox, CancellationToken) -> Transport) -> Self {
         let (inbox, closed) = (Inbox::new(), CancellationToken::new());
         let transport = start(inbox.clone(), closed.clone());
-        let (handshake, only_new) = Default::default();
-        Self(Rc::new(Inner { transport, inbox, handshake, only_new, closed }))
+        let (handshake, memory) = Default::default();
+        Self(Rc::new(Inner { transport, inbox, handshake, memory, closed }))
     }
 
-    /// Whether the program turned down the old handshake for its version. Some exit at that, which
-    /// is no crash: start another process, and [skip it](Self::skip_old_handshake) there.
-    pub fn speaks_only_new(&self) -> bool {
-        self.0.only_new.get()
+    /// Whether the program speaks only the new generation, and ended when it was offered the old.
+    /// That is no crash: start another process, to [succeed](Self::succeed) this one.
+    pub fn ended_at_old_handshake(&self) -> bool {
+        self.0.memory.ended_at_old_handshake.get()
     }
 
-    /// Opens with `server/discover`. Call it before the first exchange.
-    pub fn skip_old_handshake(&self) {
-        self.0.only_new.set(true);
+    /// Takes over what an earlier process of the same program was found to speak, and its
+    /// subscriptions. Call it before the first exchange.
+    pub fn succeed(&self, earlier: &Self) {
+        let (memory, earlier) = (&self.0.memory, &earlier.0.memory);
+        memory.only_new.set(earlier.only_new.get());
+        memory.subscriptions.replace(earlier.subscriptions.take());
+    }
+
+    /// Resolves when no handshake is under way.
+    pub async fn greeted(&self) {
+        let handshake = self.0.handshake.borrow().clone();
+        if let Some(handshake) = handshake {
+            handshake.await.ok();
+        }
     }
 
     /// Resolves when the program's output has ended, its input is broken, or
@@ -107,13 +124,14 @@ impl Client {
 }
 
 impl Server for Client {
-    fn exchange(&self, exchange: Exchange, params: Bytes) -> LocalBoxFuture<'static, Answer> {
+    fn request(&self, request: Request) -> LocalBoxFuture<'static, Answer> {
         let inner = self.0.clone();
         Box::pin(async move {
-            let answer = match inner.attempt(exchange, &params).await {
-                Err(Failure::Expired) => inner.attempt(exchange, &params).await,
+            let answer = match inner.attempt(&request).await {
+                Err(Failure::Expired) => inner.attempt(&request).await,
                 answer => answer,
             };
+            inner.inbox.drained().await;
             Ok(answer?)
         })
     }
@@ -124,31 +142,50 @@ impl Server for Client {
 }
 
 impl Inner {
-    async fn attempt(&self, exchange: Exchange, params: &[u8]) -> Result<Bytes, Failure> {
-        let params = jsonrpc::params(params)?;
+    async fn attempt(&self, request: &Request) -> Result<Bytes, Failure> {
+        let Request { exchange, params, caller } = request;
+        let mut params = jsonrpc::params(params)?;
         if self.closed.is_cancelled() {
             return Err(Failure::undelivered());
         }
         let handshake = self.handshake();
         let session = handshake.clone().await.inspect_err(|_| self.forget(&handshake))?;
-        if let Some(empty) = session.empty_list(exchange) {
-            return Ok(empty);
+        let is_setting = matches!(exchange, Exchange::Subscribe | Exchange::Unsubscribe);
+        let uri = is_setting.then(|| session::uri(&params)).transpose()?;
+        let is_work = !is_setting && !exchange.is_listing() && *exchange != Exchange::Describe;
+        let work = is_work.then(|| self.begin_work(request, &mut params));
+
+        let result = session.exchange(*exchange, params, caller.as_ref()).await;
+        if let Some(Work(inbox, ticket)) = &work {
+            inbox.callers().borrow_mut().answered(*ticket);
         }
-        let result = self.transport.request(&session.terms, exchange.method(), params).await;
-        if let Err(Failure::Expired) = result {
-            self.forget(&handshake);
-        }
-        match session.terms.generation {
-            Generation::Old => result,
-            Generation::New => {
-                Ok(generation::to_old_result(jsonrpc::result(&result?)?)?.to_bytes())
+        match (&result, uri) {
+            (Err(Failure::Expired), _) => self.forget(&handshake),
+            (Ok(_), Some(uri)) if *exchange == Exchange::Subscribe => {
+                self.memory.subscriptions.borrow_mut().insert(uri);
             }
+            (_, Some(uri)) if *exchange == Exchange::Unsubscribe => {
+                self.memory.subscriptions.borrow_mut().remove(&uri);
+            }
+            _ => {}
         }
+        result
+    }
+
+    /// Callers choose their progress tokens alone, so the program is given one that no other has.
+    fn begin_work(&self, Request { caller, .. }: &Request, params: &mut Object) -> Work<'_> {
+        let wants_progress = caller.as_ref().is_some_and(|caller| caller.wishes.progress);
+        let token = wants_progress.then(|| Uuid::new_v4().to_string());
+        if let Some(token) = &token {
+            edit_meta(params, |meta| meta.set("progressToken", token));
+        }
+        Work(&self.inbox, self.inbox.callers().borrow_mut().open(caller.clone(), token))
     }
 
     fn handshake(&self) -> Handshake {
         let start = || {
-            handshake::make(self.transport.clone(), self.only_new.clone()).boxed_local().shared()
+            let (transport, inbox) = (self.transport.clone(), self.inbox.clone());
+            handshake::make(transport, inbox, self.memory.clone()).boxed_local().shared()
         };
         self.handshake.borrow_mut().get_or_insert_with(start).clone()
     }
@@ -156,5 +193,14 @@ impl Inner {
     /// Lets the next exchange start afresh, unless another has done so already.
     fn forget(&self, handshake: &Handshake) {
         self.handshake.borrow_mut().take_if(|current| current.ptr_eq(handshake));
+    }
+}
+
+/// A request that the program is at work on. Dropping it before the answer notes a cancel.
+struct Work<'a>(&'a Inbox, Ticket);
+
+impl Drop for Work<'_> {
+    fn drop(&mut self) {
+        self.0.callers().borrow_mut().cancelled(self.1, Instant::now());
     }
 }

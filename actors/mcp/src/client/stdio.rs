@@ -5,7 +5,7 @@ use std::io::{self, IoSlice};
 use std::rc::Rc;
 
 use bytes::Bytes;
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use purser_wire::payload::mcp::McpError;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::io::{AsyncRead, Interest};
@@ -13,10 +13,10 @@ use tokio::net::unix::pipe;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::inbox::Inbox;
+use super::inbox::{Inbox, Origin};
 use super::ledger::Ledger;
 use super::transport::{Failure, LAST_WORDS};
-use crate::jsonrpc::{self, Id, Message};
+use crate::jsonrpc::{self, Call, Id, Message};
 use crate::lines::{Line, lines};
 use crate::raw::Object;
 
@@ -118,7 +118,7 @@ impl Stdio {
         }
     }
 
-    async fn read(&self, stdout: impl AsyncRead + Unpin, noise: impl Fn(&[u8])) {
+    async fn read(self: &Rc<Self>, stdout: impl AsyncRead + Unpin, noise: impl Fn(&[u8])) {
         let mut lines = lines(stdout);
         while let Some(Ok(line)) = lines.next().await {
             match line {
@@ -126,15 +126,26 @@ impl Stdio {
                     Ok(Message::Response(Some(id), answer)) => {
                         self.answer(&id, answer.map_err(Failure::Refused));
                     }
-                    Ok(Message::Notification(call)) => self.inbox.notification(&call),
-                    Ok(Message::Request(id, call)) => {
-                        self.enqueue(|ledger| ledger.reply(self.inbox.request(&id, &call)));
+                    Ok(Message::Notification(call)) => {
+                        self.inbox.notification(&call, Origin::Shared);
+                        // Its readers get their turn before a burst has filled their queues.
+                        tokio::task::yield_now().await;
                     }
+                    Ok(Message::Request(id, call)) => self.reply(id, &call),
                     Ok(Message::Response(None, _)) => noise(&text),
                     Err(error) => self.malformed(&text, &error, &noise),
                 },
                 Line::TooLong(head) => self.too_long(&head, &noise),
             }
+        }
+    }
+
+    fn reply(self: &Rc<Self>, id: Id, call: &Call) {
+        let (this, mut line) = (self.clone(), self.inbox.request(id, call, Origin::Shared));
+        let send = move |line| this.enqueue(|ledger| ledger.reply(line));
+        match (&mut line).now_or_never() {
+            Some(line) => send(line),
+            None => drop(tokio::task::spawn_local(line.map(send))),
         }
     }
 

@@ -10,6 +10,7 @@ use purser_wire::payload::mcp::McpError;
 
 use super::http::Http;
 use super::stdio::Stdio;
+use crate::Caller;
 use crate::generation::{self, Generation};
 use crate::raw::Object;
 
@@ -84,14 +85,15 @@ impl Transport {
         terms: &Terms,
         method: &str,
         mut params: Object<'_>,
+        caller: Option<&Caller>,
     ) -> Result<Bytes, Failure> {
         if terms.generation == Generation::New {
-            generation::introduce(&mut params);
+            generation::introduce(&mut params, caller.map(|it| it.wishes).unwrap_or_default());
         }
         match self {
             Self::Stdio(stdio) => stdio.request(method, &params).await,
             // Boxed so that each exchange on stdio does not carry room for it.
-            Self::Http(http) => Box::pin(http.request(terms, method, &params)).await,
+            Self::Http(http) => Box::pin(http.request(terms, method, &params, caller)).await,
         }
     }
 

@@ -4,9 +4,14 @@ mod dispatch;
 mod http;
 mod in_flight;
 mod listen;
+mod marks;
 mod notifications;
+mod parked;
 mod response;
+mod session;
+mod sessions;
 mod stdio;
+mod turns;
 
 pub use self::http::serve_http;
 pub use self::listen::{listen, names_loopback};

@@ -12,14 +12,17 @@ use purser_wire::MAX_CHANNELS;
 use purser_wire::payload::mcp::McpError;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufWriter};
 use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
 
-use super::dispatch::{Reply, Request};
+use super::dispatch::{Peer, Reply, Request};
 use super::in_flight::InFlight;
-use super::notifications;
-use crate::Server;
+use super::session::Session;
+use super::{notifications, turns};
 use crate::jsonrpc::{self, Call, Id, Message};
 use crate::lines::{Line, lines};
 use crate::raw::Object;
+use crate::{Abilities, Server};
 
 /// Past this many, requests are refused. Reading goes on, so that a cancel still gets through.
 const MAX_REQUESTS: usize = MAX_CHANNELS;
@@ -33,7 +36,11 @@ pub async fn serve_stdio(
     output: impl AsyncWrite + Unpin,
 ) -> io::Result<()> {
     let (outbox, queue) = mpsc::channel(64);
-    let session = Session {
+    let client = Client {
+        name: Uuid::new_v4().as_u64_pair().1,
+        abilities: Abilities::default(),
+        session: Session::new(),
+        hung_up: CancellationToken::new(),
         server,
         outbox,
         in_flight: InFlight::new(),
@@ -41,7 +48,7 @@ pub async fn serve_stdio(
         streams: FuturesUnordered::new(),
         initialized: false,
     };
-    tokio::try_join!(session.read(input), write(queue, output)).map(drop)
+    tokio::try_join!(client.read(input), write(queue, output)).map(drop)
 }
 
 async fn write(
@@ -58,7 +65,11 @@ async fn write(
     Ok(())
 }
 
-struct Session {
+struct Client {
+    name: u64,
+    abilities: Abilities,
+    session: Rc<Session>,
+    hung_up: CancellationToken,
     server: Rc<dyn Server>,
     outbox: mpsc::Sender<Bytes>,
     in_flight: Rc<InFlight<()>>,
@@ -68,14 +79,14 @@ struct Session {
     initialized: bool,
 }
 
-impl Session {
+impl Client {
     async fn read(mut self, input: impl AsyncRead + Unpin) -> io::Result<()> {
         let mut lines = lines(input);
         loop {
             tokio::select! {
                 biased;
-                Some(()) = self.answers.next() => {}
                 Some(()) = self.streams.next() => {}
+                Some(()) = self.answers.next() => {}
                 line = lines.next(), if self.answers.len() < MAX_UNSENT => match line {
                     Some(line) => self.receive(line?),
                     None => break,
@@ -83,6 +94,7 @@ impl Session {
             }
         }
         self.streams.clear();
+        self.hung_up.cancel();
         while self.answers.next().await.is_some() {}
         Ok(())
     }
@@ -98,6 +110,10 @@ impl Session {
         match message {
             Ok(Message::Request(id, call)) => match self.dispatch(&id, &call) {
                 Ok(Reply::One(answer)) => self.answer(self.in_flight.run((), id, answer)),
+                Ok(Reply::Dialogue(lines)) => {
+                    let lines = self.forward(lines.map(Into::into).boxed_local());
+                    self.answers.push(self.in_flight.run((), id, lines).map(drop).boxed_local());
+                }
                 Ok(Reply::Subscription(stream)) => {
                     let stream = self.in_flight.run((), id, self.forward(stream));
                     self.streams.push(stream.map(drop).boxed_local());
@@ -106,22 +122,31 @@ impl Session {
             },
             Ok(Message::Notification(call)) if call.method == "notifications/initialized" => {
                 if !std::mem::replace(&mut self.initialized, true) {
-                    let stream = self.forward(notifications::unsolicited(&*self.server));
-                    self.streams.push(stream.boxed_local());
+                    let lines = notifications::unsolicited(&*self.server, self.session.clone());
+                    self.streams.push(self.forward(lines).boxed_local());
                 }
             }
             Ok(Message::Notification(call)) => self.in_flight.notice((), &call),
-            Ok(Message::Response(..)) => {}
+            Ok(Message::Response(id, answer)) => turns::respond(id, answer),
             Err(error) => self.refuse(Id::read(&Object::salvage(&text), "id").as_ref(), &error),
         }
     }
 
-    fn dispatch(&self, id: &Id, call: &Call) -> Result<Reply, McpError> {
+    fn dispatch(&mut self, id: &Id, call: &Call) -> Result<Reply, McpError> {
         if self.answers.len() + self.streams.len() >= MAX_REQUESTS {
             let message = format!("{MAX_REQUESTS} requests are in flight; wait for an answer");
             return Err(McpError::internal(message));
         }
-        Request::read(id, call)?.dispatch(&*self.server)
+        let request = Request::read(id, call)?;
+        self.abilities = request.abilities().unwrap_or(self.abilities);
+        let peer = Peer {
+            client: self.name,
+            abilities: self.abilities,
+            level: self.session.level.get(),
+            session: &|| self.session.clone(),
+            hung_up: Some(&self.hung_up),
+        };
+        request.dispatch(&*self.server, &peer)
     }
 
     fn refuse(&self, id: Option<&Id>, error: &McpError) {

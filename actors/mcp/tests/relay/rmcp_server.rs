@@ -150,9 +150,9 @@ async fn a_new_server_that_exits_at_the_old_handshake_is_called_on_stdio_at_its_
     tour(ProtocolVersion::V_2026_07_28, async |program| {
         let first = on_stdio(program.clone()).await;
         assert_eq!(call(&first, "{}").await.unwrap().unwrap_err().code, McpError::UNDELIVERED);
-        assert!(first.speaks_only_new());
+        assert!(first.ended_at_old_handshake());
         let second = on_stdio(program).await;
-        second.skip_old_handshake();
+        second.succeed(&first);
         second
     })
     .await;

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{self, LocalBoxStream};
 use futures_util::{FutureExt, StreamExt};
-use purser_mcp::{Server, front};
+use purser_mcp::{Request, Server, front};
 use purser_wire::payload::mcp::Answer;
 use purser_wire::tags::Exchange;
 use serde_json::Value;
@@ -73,7 +73,11 @@ pub(crate) fn puppet() -> (Rc<dyn Server>, Strings) {
 }
 
 impl Server for Puppet {
-    fn exchange(&self, exchange: Exchange, params: Bytes) -> LocalBoxFuture<'static, Answer> {
+    fn request(&self, request: Request) -> LocalBoxFuture<'static, Answer> {
+        let Request { exchange, params, .. } = request;
+        if exchange == Exchange::Describe {
+            return std::future::ready(Ok("{}".into())).boxed_local();
+        }
         let (answer, answered) = oneshot::channel();
         self.asked.send(Asked { exchange, params, answer }).ok();
         answered.map(Result::unwrap).boxed_local()

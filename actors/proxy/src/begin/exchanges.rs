@@ -1,53 +1,62 @@
 //! A tool's MCP channels.
 
-use actix::Context;
+use std::future::ready;
+
+use actix::{AsyncContext, Context};
 use bytes::Bytes;
-use purser_mcp::{raw, remote};
+use futures_util::StreamExt;
+use purser_mcp::remote::{self, Opening};
 use purser_wire::payload::mcp::{Answer, McpError, encode_answer};
-use purser_wire::tags::{Channel, Exchange};
+use purser_wire::tags::Channel;
 use purser_wire::{IncomingId, MAX_MESSAGE, MAX_PAYLOAD, Responder};
 use tokio::task::JoinHandle;
 
-use super::Begin;
+use super::{Begin, Then};
 use crate::program::Role;
 
 pub(super) struct OpenExchange {
     responder: Responder,
-    exchange: Exchange,
-    params: Bytes,
+    /// Until it is delivered.
+    opening: Option<Opening>,
     delivery: Option<JoinHandle<()>>,
 }
 
 impl Begin {
-    pub(super) fn open_exchange(
-        &mut self,
-        exchange: Exchange,
-        params: Bytes,
-        responder: Responder,
-    ) {
-        if raw::is_json(&params) {
+    pub(super) fn open_exchange(&mut self, channel: Channel, body: Bytes, responder: Responder) {
+        if let opening @ Some(_) = Opening::decode(channel, body) {
             let id = responder.id();
-            self.exchanges.insert(id, OpenExchange { responder, exchange, params, delivery: None });
+            self.exchanges.insert(id, OpenExchange { responder, opening, delivery: None });
             self.machine.arrived(id);
         }
     }
 
     pub(super) fn open_notifications(&self, responder: Responder) {
         if let Role::Tool(server) = &self.program.role {
-            let (server, channel) = (server.clone(), Channel::Notifications);
-            actix::spawn(remote::answer(server, channel, Bytes::new(), responder));
+            let output = self.program.output.clone();
+            let scrubbed =
+                server.notifications().filter_map(move |it| ready(output.scrub_json(it)));
+            actix::spawn(remote::announce(scrubbed.boxed_local(), responder));
         }
     }
 
     pub(super) fn deliver(&mut self, id: IncomingId, ctx: &Context<Self>) {
         let Role::Tool(server) = &self.program.role else { return };
         let Some(open) = self.exchanges.get_mut(&id) else { return };
+        let Some(opening) = open.opening.take() else { return };
         let (server, announced) = (server.clone(), self.announced.clone());
-        let (exchange, params) = (open.exchange, std::mem::take(&mut open.params));
+        let (output, scope, actor) =
+            (self.program.output.clone(), self.scope.clone(), ctx.address());
+        let send = async move |payload| {
+            let send = move |actor: &mut Self, _: &mut _| {
+                actor.exchanges.get(&id).inspect(|open| open.responder.send(payload));
+            };
+            actor.send(Then(Box::new(send))).await.ok();
+            scope.flushed().await;
+        };
         let delivery = async move {
             // A client that saw no Active may then be sure that the call did not run.
             announced.await;
-            server.exchange(exchange, params).await
+            opening.serve(&*server, |json| output.scrub_json(json), send).await
         };
         let answered = move |actor: &mut Self, answer, _: &mut _| actor.answer(id, answer);
         open.delivery = Some(Self::after(ctx, delivery, answered));

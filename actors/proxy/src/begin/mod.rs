@@ -120,7 +120,10 @@ impl Begin {
     fn open(&mut self, Incoming { request, responder }: Incoming, ctx: &Context<Self>) {
         let Some((channel, body)) = Tags::begin_provider(self.kind).split(&request) else { return };
         match channel {
-            Channel::Exchange(exchange) => self.open_exchange(exchange, body, responder),
+            Channel::Exchange(_) | Channel::Dialogue => {
+                self.open_exchange(channel, body, responder)
+            }
+            Channel::Response => purser_mcp::remote::respond(&body),
             Channel::Notifications => self.open_notifications(responder),
             Channel::Enqueue => self.enqueue(&body, responder),
             Channel::Dequeue => self.dequeue(&body, responder, ctx),

@@ -8,6 +8,7 @@ use std::io;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
+use bytes::Bytes;
 use purser_wire::Responder;
 use purser_wire::payload::mcp::McpError;
 use purser_wire::payload::secret::Values;
@@ -193,6 +194,17 @@ impl Output {
 
     pub(crate) fn scrub(&self, value: Value) -> Value {
         self.scrubber().json(value)
+    }
+
+    /// JSON that holds no secret keeps its bytes. `None` if it cannot be searched.
+    pub(crate) fn scrub_json(&self, json: Bytes) -> Option<Bytes> {
+        let scrubber = self.scrubber();
+        if scrubber.is_idle() {
+            return Some(json);
+        }
+        let value: Value = serde_json::from_slice(&json).ok()?;
+        let clean = scrubber.json(value.clone());
+        Some(if clean == value { json } else { clean.to_string().into() })
     }
 
     pub(crate) fn scrub_error(&self, error: McpError) -> McpError {

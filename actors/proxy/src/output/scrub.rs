@@ -46,6 +46,11 @@ impl Scrubber {
         values.len() > 2 * worth_keeping(values)
     }
 
+    /// Whether there is nothing to mask.
+    pub(super) fn is_idle(&self) -> bool {
+        self.values.is_empty()
+    }
+
     /// Drops the oldest values.
     pub(super) fn forget(&mut self) {
         self.values.values_mut().for_each(|values| values.truncate(worth_keeping(values)));

@@ -7,10 +7,9 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::LocalBoxStream;
-use purser_mcp::Server;
 use purser_mcp::client::Client;
+use purser_mcp::{Request, Server};
 use purser_wire::payload::mcp::Answer;
-use purser_wire::tags::Exchange;
 use serde_json::json;
 use tokio::time::timeout;
 
@@ -38,10 +37,10 @@ impl Tool {
 }
 
 impl Server for Tool {
-    fn exchange(&self, exchange: Exchange, params: Bytes) -> LocalBoxFuture<'static, Answer> {
+    fn request(&self, request: Request) -> LocalBoxFuture<'static, Answer> {
         let tool = self.clone();
         Box::pin(async move {
-            let mut error = match tool.client.exchange(exchange, params).await {
+            let mut error = match tool.client.request(request).await {
                 Ok(result) => return Ok(result),
                 Err(error) => error,
             };

@@ -2,16 +2,15 @@
 
 use std::future::ready;
 use std::net::SocketAddr;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{self, LocalBoxStream};
 use futures_util::{FutureExt, StreamExt};
-use purser_mcp::Server;
 use purser_mcp::client::Client;
+use purser_mcp::{Request, Server};
 use purser_wire::payload::mcp::{Answer, McpError};
-use purser_wire::tags::Exchange;
 use tokio::sync::watch;
 
 use super::secrets::Secrets;
@@ -24,6 +23,7 @@ pub(super) enum Speaks {
 }
 
 pub(super) struct StockServer {
+    this: Weak<Self>,
     launch: Launch,
     speaks: Speaks,
     secrets: Rc<Secrets>,
@@ -39,12 +39,23 @@ impl StockServer {
         secrets: Rc<Secrets>,
         life: Life,
     ) -> Rc<dyn Server> {
-        Rc::new(Self { launch, speaks, secrets, life, latest: watch::Sender::new(None) })
+        let latest = watch::Sender::new(None);
+        Rc::new_cyclic(|this: &Weak<Self>| Self {
+            this: this.clone(),
+            launch,
+            speaks,
+            secrets,
+            life,
+            latest,
+        })
     }
 
     fn running(&self) -> Result<Tool, McpError> {
         let generation = self.secrets.generation();
-        if let Some((_, tool)) = self.latest.borrow().as_ref().filter(|(of, _)| *of == generation) {
+        if let Some((of, tool)) = &*self.latest.borrow()
+            && *of == generation
+            && !tool.client.ended_at_old_handshake()
+        {
             return Ok(tool.clone());
         }
         let environment = self.secrets.environment().filter(|_| self.life.exit().is_none());
@@ -54,7 +65,9 @@ impl StockServer {
             self.life.end(LaunchError::EXIT);
             McpError::internal(error)
         })?;
-        self.latest.send_replace(Some((generation, tool.clone())));
+        if let Some((_, earlier)) = self.latest.send_replace(Some((generation, tool.clone()))) {
+            tool.client.succeed(&earlier.client);
+        }
         actix::spawn(self.supervise(tool.clone()));
         Ok(tool)
     }
@@ -74,14 +87,15 @@ impl StockServer {
         Ok(Tool { client, process, output })
     }
 
-    /// The end of a process is the program's, unless a feed replaced it.
+    /// The end of a process is the program's, unless a feed replaced it or the handshake caused it.
     fn supervise(&self, tool: Tool) -> impl Future<Output = ()> + use<> {
         let (init, life) = (self.launch.init.clone(), self.life.clone());
         let (secrets, generation) = (self.secrets.clone(), self.secrets.generation());
         async move {
             let exit = tool.gone().await;
             tool.client.close();
-            if secrets.generation() == generation {
+            tool.client.greeted().await;
+            if secrets.generation() == generation && !tool.client.ended_at_old_handshake() {
                 life.end(exit.unwrap_or(Exit::KILLED));
                 init.kill_all().await;
             }
@@ -90,11 +104,20 @@ impl StockServer {
 }
 
 impl Server for StockServer {
-    fn exchange(&self, exchange: Exchange, params: Bytes) -> LocalBoxFuture<'static, Answer> {
-        match self.running() {
-            Ok(tool) => tool.exchange(exchange, params),
-            Err(error) => ready(Err(error)).boxed_local(),
-        }
+    fn request(&self, request: Request) -> LocalBoxFuture<'static, Answer> {
+        let (this, tool) = match self.running() {
+            Ok(tool) => (self.this.clone(), tool),
+            Err(error) => return ready(Err(error)).boxed_local(),
+        };
+        Box::pin(async move {
+            match (tool.request(request.clone()).await, this.upgrade()) {
+                // No exchange gets past a handshake that fails, so none is sent twice.
+                (Err(_), Some(this)) if tool.client.ended_at_old_handshake() => {
+                    this.running()?.request(request).await
+                }
+                (answer, _) => answer,
+            }
+        })
     }
 
     fn notifications(&self) -> LocalBoxStream<'static, Bytes> {

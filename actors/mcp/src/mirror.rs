@@ -12,7 +12,9 @@ use crate::raw::Object;
 
 /// Each tool's marked arguments, as its last listing gave them.
 #[derive(Default)]
-pub(super) struct Mirror(HashMap<String, Vec<Argument>>);
+pub(crate) struct Mirror(HashMap<String, Vec<Argument>>);
+
+pub(crate) const PREFIX: &str = "mcp-param-";
 
 /// More tools than this, over all listings, are not remembered.
 const MAX_TOOLS: usize = 10_000;
@@ -24,7 +26,10 @@ struct Argument {
 
 impl Mirror {
     /// Notes the `x-mcp-header` marks in a page of `tools/list`.
-    pub(super) fn learn(&mut self, page: &[u8]) {
+    pub(crate) fn learn(&mut self, page: &[u8]) {
+        if self.0.is_empty() && memchr::memmem::find(page, b"x-mcp-header").is_none() {
+            return;
+        }
         let page = Object::parse(page).unwrap_or_default();
         for tool in page.get::<Vec<&RawValue>>("tools").unwrap_or_default() {
             let Ok(Tool { name, input_schema }) = serde_json::from_str(tool.get()) else {
@@ -39,21 +44,45 @@ impl Mirror {
         }
     }
 
-    pub(super) fn add_headers(&self, method: &str, params: &Object, to: &mut HeaderMap) {
+    pub(crate) fn add_headers(&self, method: &str, params: &Object, to: &mut HeaderMap) {
         to.insert(headers::METHOD, headers::encode(method));
         let Some(name) = headers::name(method, params) else { return };
         to.insert(headers::NAME, headers::encode(&name));
         let Some(marked) = self.0.get(&name).filter(|_| method == "tools/call") else { return };
         let arguments: Value = params.get("arguments").unwrap_or_default();
-        for Argument { path, header } in marked {
-            let text = match path.iter().try_fold(&arguments, |value, name| value.get(name)) {
-                Some(Value::String(text)) => text.clone(),
-                Some(value @ (Value::Bool(_) | Value::Number(_))) => value.to_string(),
-                _ => continue,
-            };
-            // `insert` would panic at the most headers that a map can hold.
-            to.try_insert(header, headers::encode(&text)).ok();
+        for argument in marked {
+            if let Some(value) = argument.value(&arguments) {
+                let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+                // `insert` would panic at the most headers that a map can hold.
+                to.try_insert(&argument.header, headers::encode(&text)).ok();
+            }
         }
+    }
+
+    /// The first header of a call that does not say what its argument does. `None` if no argument
+    /// of that tool is known to be marked.
+    pub(crate) fn mismatch(&self, call: &Object, sent: &HeaderMap) -> Option<Option<String>> {
+        let marked = self.0.get(&call.get::<String>("name")?)?;
+        let arguments: Value = call.get("arguments").unwrap_or_default();
+        let differs = |argument: &&Argument| {
+            let sent: Vec<_> = sent.get_all(&argument.header).iter().map(headers::decode).collect();
+            match (argument.value(&arguments), &sent[..]) {
+                (None, []) => false,
+                (Some(Value::String(text)), [Some(sent)]) => text != sent,
+                (Some(Value::Number(number)), [Some(sent)]) => number.as_f64() != sent.parse().ok(),
+                (Some(Value::Bool(flag)), [Some(sent)]) => Ok(*flag) != sent.parse(),
+                _ => true,
+            }
+        };
+        Some(marked.iter().find(differs).map(|argument| argument.header.to_string()))
+    }
+}
+
+impl Argument {
+    /// Its value, if that is of a kind that a header repeats.
+    fn value<'a>(&self, arguments: &'a Value) -> Option<&'a Value> {
+        let value = self.path.iter().try_fold(arguments, |value, name| value.get(name))?;
+        (value.is_string() || value.is_number() || value.is_boolean()).then_some(value)
     }
 }
 
@@ -69,7 +98,7 @@ fn marked(schema: &Value, path: &mut Vec<String>, found: &mut Vec<Argument>) {
     for (name, property) in schema["properties"].as_object().into_iter().flatten() {
         path.push(name.clone());
         if let Some(mark) = property["x-mcp-header"].as_str()
-            && let Ok(header) = format!("mcp-param-{mark}").parse()
+            && let Ok(header) = format!("{PREFIX}{mark}").parse()
         {
             found.push(Argument { path: path.clone(), header });
         }

@@ -1,0 +1,152 @@
+//! The way back to whoever made a request. Every hop checks here what a server sends along it.
+
+use std::future::ready;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Either};
+use purser_wire::payload::mcp::{Answer, McpError};
+use serde_json::json;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+
+use super::{Abilities, Question, Turn, Wishes};
+use crate::generation::MISSING_CAPABILITY;
+use crate::jsonrpc::method_not_found;
+use crate::notice;
+use crate::raw::Object;
+
+/// How many bytes may wait for a caller. Past that, notifications are dropped and questions fail.
+const BACKLOG: usize = 4 << 20;
+/// What each one costs besides its bytes.
+const OVERHEAD: usize = 128;
+/// How many questions one request may ask in all.
+const MAX_QUESTIONS: usize = 256;
+/// How many of them at once.
+const MAX_BATCH: usize = 32;
+
+/// A turn, and its share of the backlog.
+pub(crate) type Queued = (Turn, Option<OwnedSemaphorePermit>);
+
+/// Whoever made a request.
+#[derive(Clone)]
+pub struct Caller {
+    /// What it wants.
+    pub wishes: Wishes,
+    queue: mpsc::UnboundedSender<Queued>,
+    room: Arc<Semaphore>,
+    asked: Arc<AtomicUsize>,
+}
+
+impl Caller {
+    pub(crate) fn new(wishes: Wishes) -> (Self, mpsc::UnboundedReceiver<Queued>) {
+        let (queue, turns) = mpsc::unbounded_channel();
+        let room = Arc::new(Semaphore::new(BACKLOG));
+        (Self { wishes, queue, room, asked: Arc::default() }, turns)
+    }
+
+    /// Passes on a notification, if it is of a kind that was wished for.
+    pub fn tell(&self, notification: &[u8]) {
+        if self.wants(notification)
+            && let Some(share) = self.reserve(notification)
+        {
+            // A copy, because the original may count against its link's meter.
+            let turn = Turn::Notification(Bytes::copy_from_slice(notification));
+            self.queue.send((turn, Some(share))).ok();
+        }
+    }
+
+    fn wants(&self, notification: &[u8]) -> bool {
+        let Some(notification) = Object::parse(notification) else { return false };
+        match notification.get::<String>("method").as_deref() {
+            Some(notice::PROGRESS) => self.wishes.progress,
+            Some(notice::LOG) => (self.wishes.log.zip(notification.object("params")))
+                .is_some_and(|(level, message)| level.admits(&message)),
+            Some(notice::UPDATED | notice::ACKNOWLEDGED) => true,
+            _ => false,
+        }
+    }
+
+    /// Asks what [`Question::requests`] describes. The answer maps the same keys to the results.
+    /// `None` once the request has asked too much.
+    pub(crate) fn try_ask(&self, requests: &[u8]) -> Option<BoxFuture<'static, Answer>> {
+        if self.asked.fetch_add(1, Ordering::Relaxed) >= MAX_QUESTIONS {
+            return None;
+        }
+        let asked = self.check(requests).and_then(|()| {
+            let share = self.reserve(requests).ok_or_else(|| {
+                McpError::internal("the client has yet to answer the earlier questions")
+            })?;
+            let (reply, answer) = oneshot::channel();
+            let requests = Bytes::copy_from_slice(requests);
+            let question = Question { requests, reply, _share: share };
+            self.queue.send((Turn::Question(question), None)).ok();
+            Ok(answer)
+        });
+        let unanswered = |_| Err(McpError::internal("the client left without an answer"));
+        Some(async move { asked?.await.unwrap_or_else(unanswered) }.boxed())
+    }
+
+    pub(crate) fn ask(&self, requests: &[u8]) -> impl Future<Output = Answer> + use<> {
+        self.try_ask(requests).map_or_else(
+            || {
+                let why = format_args!("one request may ask {MAX_QUESTIONS} questions at most");
+                Either::Left(ready(Err(McpError::internal(why))))
+            },
+            Either::Right,
+        )
+    }
+
+    fn check(&self, requests: &[u8]) -> Result<(), McpError> {
+        let requests = Object::parse(requests).unwrap_or_default();
+        if !(1..=MAX_BATCH).contains(&requests.members().count()) {
+            return Err(McpError::internal(format_args!("ask 1 to {MAX_BATCH} things at once")));
+        }
+        requests.members().try_for_each(|(_, question)| {
+            let question = Object::parse(question.get().as_bytes()).unwrap_or_default();
+            let method: String = question.get("method").unwrap_or_default();
+            match self.wishes.abilities.lacks(&question) {
+                None => Err(method_not_found(&method)),
+                Some(Abilities(0)) => Ok(()),
+                Some(lacking) => Err(McpError {
+                    code: MISSING_CAPABILITY,
+                    message: format!("the client that made the call does not offer `{method}`"),
+                    data: Some(json!({ "requiredCapabilities": lacking.to_capabilities() })),
+                }),
+            }
+        })
+    }
+
+    /// The largest message takes half of the backlog, however large it is.
+    fn reserve(&self, message: &[u8]) -> Option<OwnedSemaphorePermit> {
+        let cost = (message.len() + OVERHEAD).min(BACKLOG / 2);
+        self.room.clone().try_acquire_many_owned(cost as u32).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Level;
+
+    #[test]
+    fn a_caller_hears_only_what_it_wished_for_and_no_more_than_the_backlog() {
+        let (caller, turns) = Caller::new(Wishes { log: Some(Level::Error), ..Wishes::default() });
+        let log = |level: &str| notice::new(notice::LOG, &Object::default().with("level", level));
+        for unwanted in [log("info"), notice::bare(notice::PROGRESS), notice::bare("ping")] {
+            caller.tell(&unwanted);
+        }
+        assert!(turns.is_empty());
+        (0..BACKLOG / OVERHEAD).for_each(|_| caller.tell(&log("alert")));
+        assert_eq!(turns.len(), BACKLOG / (log("alert").len() + OVERHEAD));
+    }
+
+    #[test]
+    fn a_question_that_the_client_cannot_answer_fails_at_once() {
+        let (caller, turns) = Caller::new(Wishes::default());
+        let answer = caller.ask(br#"{"a":{"method":"roots/list"}}"#).now_or_never().unwrap();
+        assert_eq!(answer.unwrap_err().data, Some(json!({"requiredCapabilities": {"roots": {}}})));
+        assert!(turns.is_empty());
+    }
+}

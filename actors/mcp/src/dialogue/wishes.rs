@@ -1,0 +1,143 @@
+//! What a caller wants to hear during a request, and what it can be asked.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::raw::Object;
+
+/// It travels with the request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wishes {
+    /// The same in all of one client's requests, and unguessable.
+    pub client: u64,
+    /// The questions that it can answer.
+    pub abilities: Abilities,
+    /// The least severe log messages that it wants.
+    pub log: Option<Level>,
+    /// Whether it wants progress.
+    pub progress: bool,
+    /// Whether it speaks the new generation.
+    pub stateless: bool,
+    /// Whether the server also works for other agents.
+    pub shared: bool,
+}
+
+impl Wishes {
+    pub(crate) fn are_none(self) -> bool {
+        self == Self { client: self.client, ..Self::default() }
+    }
+}
+
+/// The severity of a log message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[expect(missing_docs, reason = "they are syslog's")]
+pub enum Level {
+    Debug,
+    Info,
+    Notice,
+    Warning,
+    Error,
+    Critical,
+    Alert,
+    Emergency,
+}
+
+impl Level {
+    /// Whether a log message with these parameters is at least this severe.
+    pub(crate) fn admits(self, message: &Object) -> bool {
+        message.get::<Self>("level").is_some_and(|level| level >= self)
+    }
+}
+
+/// A client's capabilities, as a set of bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Abilities(pub(crate) u8);
+
+const ROOTS: u8 = 1;
+const SAMPLING: u8 = 2;
+const SAMPLING_TOOLS: u8 = 4;
+const SAMPLING_CONTEXT: u8 = 8;
+const FORM: u8 = 16;
+const URL: u8 = 32;
+
+/// Each bit, its capability, and its member there.
+const BITS: [(u8, &str, Option<&str>); 6] = [
+    (ROOTS, "roots", None),
+    (SAMPLING, "sampling", None),
+    (SAMPLING_TOOLS, "sampling", Some("tools")),
+    (SAMPLING_CONTEXT, "sampling", Some("context")),
+    (FORM, "elicitation", Some("form")),
+    (URL, "elicitation", Some("url")),
+];
+
+impl Abilities {
+    /// What an old server is told, once, for all the clients to come.
+    pub(crate) const OFFERED: Self = Self(ROOTS | SAMPLING | SAMPLING_TOOLS | FORM | URL);
+
+    /// Reads a client's capabilities.
+    pub fn of(capabilities: &Object) -> Self {
+        let has = |capability, member: Option<&str>| {
+            capabilities.object(capability).is_some_and(|it| match member {
+                // Forms were the only mode before modes had names.
+                Some("form") => it.object("form").is_some() || it.object("url").is_none(),
+                Some(member) => it.object(member).is_some(),
+                None => true,
+            })
+        };
+        let held = BITS.iter().filter(|(_, capability, member)| has(capability, *member));
+        Self(held.map(|(bit, ..)| bit).sum())
+    }
+
+    pub(crate) fn to_capabilities(self) -> Value {
+        let mut capabilities = json!({});
+        for (_, capability, member) in BITS.iter().filter(|(bit, ..)| self.0 & bit != 0) {
+            match member {
+                Some(member) => capabilities[capability][member] = json!({}),
+                None => capabilities[capability] = json!({}),
+            }
+        }
+        capabilities
+    }
+
+    /// What a question needs and these lack. `None` if it is no question at all.
+    pub(crate) fn lacks(self, question: &Object) -> Option<Self> {
+        let params = question.object("params").unwrap_or_default();
+        let needed = match &*question.get::<String>("method")? {
+            "roots/list" => ROOTS,
+            "sampling/createMessage" if params.raw("tools").is_some() => SAMPLING | SAMPLING_TOOLS,
+            "sampling/createMessage" => SAMPLING,
+            "elicitation/create" if params.get("mode") == Some("url") => URL,
+            "elicitation/create" => FORM,
+            _ => return None,
+        };
+        Some(Self(needed & !self.0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn abilities(json: &str) -> Abilities {
+        Abilities::of(&Object::parse(json.as_bytes()).unwrap())
+    }
+
+    #[test]
+    fn capabilities_survive_as_bits() {
+        let offered = Abilities::OFFERED.to_capabilities();
+        assert_eq!(abilities(&offered.to_string()), Abilities::OFFERED);
+        assert_eq!(abilities(r#"{"experimental":{}}"#), Abilities::default());
+    }
+
+    #[test]
+    fn elicitation_with_no_mode_means_forms_only() {
+        let lacks = |question: &str| {
+            abilities(r#"{"elicitation":{}}"#).lacks(&Object::parse(question.as_bytes()).unwrap())
+        };
+        assert_eq!(lacks(r#"{"method":"elicitation/create"}"#), Some(Abilities(0)));
+        let by_url = r#"{"method":"elicitation/create","params":{"mode":"url"}}"#;
+        assert_eq!(lacks(by_url), Some(Abilities(URL)));
+        assert_eq!(lacks(r#"{"method":"tools/call"}"#), None);
+    }
+}

@@ -1,0 +1,70 @@
+//! What an old client has said of itself, and has asked to be told.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::{self, LocalBoxStream};
+use purser_wire::payload::mcp::McpError;
+use tokio::sync::broadcast::{self, error::RecvError};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::notifications::{self, MAX_SUBSCRIPTIONS};
+use crate::{Level, Server};
+
+/// How many updates a client may fall behind.
+const BACKLOG: usize = 64;
+
+pub(super) struct Session {
+    pub(super) level: Cell<Option<Level>>,
+    subscriptions: RefCell<HashMap<String, DropGuard>>,
+    updates: broadcast::Sender<Bytes>,
+}
+
+impl Session {
+    pub(super) fn new() -> Rc<Self> {
+        let (level, subscriptions) = Default::default();
+        Rc::new(Self { level, subscriptions, updates: broadcast::Sender::new(BACKLOG) })
+    }
+
+    pub(super) fn subscribe(
+        self: Rc<Self>,
+        server: &dyn Server,
+        uri: String,
+    ) -> impl Future<Output = Result<(), McpError>> + use<> {
+        let watch = notifications::watch(server, &uri);
+        async move {
+            let updates = watch.await?;
+            let mut subscriptions = self.subscriptions.borrow_mut();
+            if subscriptions.len() == MAX_SUBSCRIPTIONS && !subscriptions.contains_key(&uri) {
+                let why = format_args!("{MAX_SUBSCRIPTIONS} resources are subscribed; drop one");
+                return Err(McpError::internal(why));
+            }
+            let (sender, ended) = (self.updates.clone(), CancellationToken::new());
+            let forward = updates.map(move |update| drop(sender.send(update))).count();
+            tokio::task::spawn_local(ended.clone().run_until_cancelled_owned(forward));
+            subscriptions.insert(uri, ended.drop_guard());
+            Ok(())
+        }
+    }
+
+    pub(super) fn unsubscribe(&self, uri: &str) {
+        self.subscriptions.borrow_mut().remove(uri);
+    }
+
+    /// The updates of the subscribed resources.
+    pub(super) fn updates(&self) -> LocalBoxStream<'static, Bytes> {
+        let updates = stream::unfold(self.updates.subscribe(), async |mut updates| {
+            loop {
+                match updates.recv().await {
+                    Ok(update) => return Some((update, updates)),
+                    Err(RecvError::Lagged(_)) => {}
+                    Err(RecvError::Closed) => return None,
+                }
+            }
+        });
+        updates.boxed_local()
+    }
+}

@@ -8,6 +8,7 @@ mod commands;
 mod declared;
 mod endpoints;
 mod errors;
+mod gateway;
 mod harness;
 mod hosts;
 mod isolation;

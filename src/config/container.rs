@@ -8,10 +8,11 @@ use purser_wire::payload::image::ImageSource;
 use super::error::Checked;
 use super::locate::Location;
 use super::node::{Node, Table};
-use super::{image, network, quantity, secrets, volumes};
+use super::{image, network, package, quantity, secrets, volumes};
 
 pub(super) const KEYS: &[&str] = &[
     "image",
+    "package",
     "provider",
     "program",
     "command",
@@ -49,9 +50,8 @@ pub(super) fn read(
     kind: &Kind,
     location: &Location,
 ) -> Checked<Option<ContainerConfig>> {
-    let Some(image) = table.read("image", |node| image::read(node, location))? else {
-        return Ok(None);
-    };
+    let image = table.read("image", |node| image::read(node, location))?;
+    let Some(image) = package::read(table)?.or(image) else { return Ok(None) };
     let command = table.read("command", command)?;
     if command.is_none() && matches!(image, ImageSource::Host | ImageSource::Rootfs(_)) {
         let cause = format!("the image `{image}` has no command of its own");
@@ -64,7 +64,7 @@ pub(super) fn read(
     let start_timeout = table
         .read("start_timeout", quantity::time_limit)?
         .unwrap_or(ContainerConfig::DEFAULT_START_TIMEOUT);
-    let entry = Entry {
+    let mut entry = Entry {
         name: owner.key.clone(),
         command,
         args: table.read("args", words)?,
@@ -75,6 +75,7 @@ pub(super) fn read(
         start_timeout_ms: start_timeout.as_millis().try_into().ok(),
         program,
     };
+    package::fill_arguments(&image, &mut entry);
     Ok(Some(ContainerConfig {
         image,
         placement: Placement::Embedded,

@@ -12,6 +12,7 @@ mod mounts;
 mod nearest;
 mod network;
 mod node;
+mod package;
 mod permissions;
 mod providers;
 mod quantity;

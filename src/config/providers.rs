@@ -60,6 +60,12 @@ fn place(entry: &Table, container: &mut ContainerConfig, providers: &Providers) 
             "use a registry's image, or `oci:` or an archive, which the daemon sends to it",
         ));
     }
+    if let Some(package) = entry.get("package") {
+        return Err(package.problem(
+            format!("provider {name} installs no packages"),
+            "use `image`, or remove `provider`",
+        ));
+    }
     let mut volumes = volumes::nodes(entry)?.iter().zip(&container.volumes);
     if let Some((volume, _)) = volumes.find(|(_, it)| matches!(it.source, VolumeSource::Host(_))) {
         return Err(volume.problem(

@@ -32,7 +32,7 @@ fn tool(node: &Node, location: &Location) -> Checked<ToolConfig> {
     let no_image = || {
         node.problem(
             "the tool has no image",
-            "add `image`; \"host\" runs a program of this machine's /usr",
+            "add `image` or `package`; \"host\" runs a program of this machine's /usr",
         )
     };
     let container = container::read(node, table, &KIND, location)?.ok_or_else(no_image)?;

@@ -122,8 +122,11 @@ impl Blueprint {
             network: config.network.clone(),
             user: config.user.clone(),
             memory_folders,
-            image: matches!(config.image, ImageSource::Host | ImageSource::Rootfs(_))
-                .then(|| config.image.clone()),
+            image: matches!(
+                config.image,
+                ImageSource::Host | ImageSource::Rootfs(_) | ImageSource::Package(_)
+            )
+            .then(|| config.image.clone()),
             volumes: config.volumes.clone(),
         };
         entry.start_timeout_ms = config.start_timeout.as_millis().try_into().ok();

@@ -145,6 +145,16 @@ impl Fault {
     }
 }
 
+impl From<ProviderError> for Fault {
+    fn from(error: ProviderError) -> Self {
+        let output = match &error {
+            ProviderError::Refused(failure) => Self::reported(failure.clone()).output,
+            _ => Vec::new(),
+        };
+        Self { cause: error.into(), output }
+    }
+}
+
 macro_rules! faults_without_output {
     ($($cause:ty),*) => {$(
         impl From<$cause> for Fault {
@@ -155,15 +165,7 @@ macro_rules! faults_without_output {
     )*};
 }
 
-faults_without_output!(
-    Cause,
-    StopReason,
-    ProviderError,
-    Ungranted,
-    Refusal,
-    DeclarationError,
-    Conflict
-);
+faults_without_output!(Cause, StopReason, Ungranted, Refusal, DeclarationError, Conflict);
 
 /// A program's last lines, to follow a message. No lines print as nothing.
 pub(crate) struct Quoted<'a>(pub(crate) &'a [String]);

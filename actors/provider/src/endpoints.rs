@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use purser_wire::payload::fuse::ServeRun;
-use purser_wire::payload::image::{ImageSource, Resolve, Resolving};
+use purser_wire::payload::image::{Image, ImageSource, Resolve, Resolving};
 use purser_wire::payload::provider::{Capabilities, Capacity, Info, PROTOCOL_VERSION};
 use purser_wire::payload::{Failure, Kind, json, outcome, untag};
 use purser_wire::tags::provider::*;
-use purser_wire::{Events, Link, Request, Scope, Server};
+use purser_wire::{Client, Events, Link, Request, Scope, Server};
 use tokio::sync::watch;
 
 use crate::container::{self, Refusal};
-use crate::images::{ImageError, Shelves};
+use crate::images::{ImageError, Images, Shelves};
 use crate::running::RunningContainers;
 use crate::runtime::Runtime;
 use crate::{Identity, connect, volumes};
@@ -102,13 +102,7 @@ impl Provider {
             },
             IMAGES_RESOLVE => {
                 if let Ok(Resolve { source }) = serde_json::from_slice(&body) {
-                    actix::spawn(resolve(
-                        self.images.clone(),
-                        client.clone(),
-                        source,
-                        scope,
-                        events,
-                    ));
+                    actix::spawn(resolve(self.clone(), client.clone(), source, scope, events));
                 }
             }
             IMAGES_EXPORT => {
@@ -127,6 +121,25 @@ impl Provider {
             VOLUMES_DELETE => volumes::delete(self, client, &body, scope),
             _ => lacking(tag).into_iter().for_each(|answer| scope.respond(answer)),
         }
+    }
+
+    /// For a package's install, the provider is its own client.
+    async fn get_image(
+        &self,
+        images: &Images,
+        source: &ImageSource,
+        scope: &Scope,
+    ) -> Result<Image, Failure> {
+        let ImageSource::Package(package) = source else {
+            return images.resolve(source).await;
+        };
+        let connect = || {
+            let (near, far) = Link::pair();
+            self.serve(far, Identity::embedded());
+            Client::start(near)
+        };
+        let installing = || scope.respond(outcome::ok(&json(&Resolving::Installing)));
+        images.packages.resolve(package, connect, installing).await
     }
 
     fn capacity(&self) -> io::Result<Capacity> {
@@ -165,7 +178,7 @@ fn lacking(endpoint: u8) -> Option<Bytes> {
 
 /// `images::resolve`. The work is dropped if the client leaves.
 async fn resolve(
-    shelves: Shelves,
+    provider: Provider,
     client: Identity,
     source: ImageSource,
     scope: Scope,
@@ -174,7 +187,7 @@ async fn resolve(
     if let Err(refusal) = Refusal::check_image_source(&client, &source) {
         return scope.respond(outcome::error(&refusal.into()));
     }
-    let images = match shelves.of(&client).await {
+    let images = match provider.images.of(&client).await {
         Ok(images) => images,
         Err(failure) => return scope.respond(outcome::error(&failure)),
     };
@@ -191,7 +204,7 @@ async fn resolve(
     let resolved = tokio::select! {
         biased;
         never = report => never,
-        resolved = images.resolve(&source) => resolved,
+        resolved = provider.get_image(&images, &source, &scope) => resolved,
         _ = events.next_response() => return,
     };
     scope.respond(match resolved {

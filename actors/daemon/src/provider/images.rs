@@ -51,6 +51,10 @@ impl Providers {
                         done.saturating_mul(100).checked_div(total).unwrap_or(0)
                     ));
                 }
+                Ok(Resolving::Installing) => {
+                    info!(parent: actor, "installing {source}");
+                    waiting(format!("the install of {source}"));
+                }
                 Err(_) => {}
             }
         }

@@ -12,6 +12,7 @@ mod export;
 mod install;
 mod job;
 mod limits;
+mod package;
 mod readers;
 mod registry;
 mod remote;
@@ -30,6 +31,7 @@ use purser_wire::payload::image::{Image, ImageSource};
 use self::digest::Digest;
 pub use self::error::ImageError;
 use self::job::{Job, Keyed, Progress};
+use self::package::Packages;
 pub(crate) use self::shelves::Shelves;
 use self::store::Store;
 pub(crate) use self::supplier::Supplier;
@@ -40,11 +42,14 @@ use crate::runtime::{ImageProcess, Root};
 pub(crate) struct Images {
     store: Arc<Store>,
     progress: Arc<Keyed<Progress>>,
+    pub(crate) packages: Arc<Packages>,
 }
 
 impl Images {
     fn open(folder: &Path) -> Result<Self, ImageError> {
-        Ok(Self { store: Arc::new(Store::open(folder)?), progress: Arc::default() })
+        let store = Arc::new(Store::open(folder)?);
+        let packages = Arc::new(Packages::new(store.clone()));
+        Ok(Self { store, progress: Arc::default(), packages })
     }
 
     /// How far this source has come, whichever request is doing the work.
@@ -76,6 +81,15 @@ impl Images {
         source: Option<&ImageSource>,
         client: Option<Supplier>,
     ) -> Result<(Root, ImageProcess), Failure> {
+        match source {
+            Some(ImageSource::Host) => {
+                return Ok((self.packages.host().await, ImageProcess::default()));
+            }
+            Some(ImageSource::Package(package)) => {
+                return self.packages.find(image).await.map_err(|error| error.about(package));
+            }
+            _ => {}
+        }
         if let Some(source) = source
             && let Some(root) = in_place(source).await.map_err(|error| error.about(source))?
         {

@@ -18,7 +18,7 @@ use super::remote::Remote;
 use super::supplier::Supplier;
 
 /// A tag is read once, so its pin has no stamp that could change.
-const FOR_EVER: &str = "";
+pub(super) const FOR_EVER: &str = "";
 
 impl Job {
     pub(super) async fn resolve(&self, source: &ImageSource) -> Result<Image, ImageError> {
@@ -44,8 +44,10 @@ impl Job {
                     |archive: &Archive| self.store.keep_bytes(&archive.docker_manifest()?);
                 self.load(source, path, manifest).await?
             }
-            // These are used where they lie.
-            ImageSource::Host | ImageSource::Rootfs(_) => return Err(ImageError::NotInStore),
+            // These are used where they lie, or installed by containers.
+            ImageSource::Host | ImageSource::Rootfs(_) | ImageSource::Package(_) => {
+                return Err(ImageError::NotInStore);
+            }
         };
         Ok(Image { digest: digest.to_string(), references })
     }

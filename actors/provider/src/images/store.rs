@@ -3,7 +3,8 @@
 //! ```text
 //! blobs/HEX    indexes, manifests and configurations, and the packed layers of local images
 //! layers/HEX   unpacked layers, by chain id
-//! pins/HEX     the digest that a tag or an archive was found to have
+//! packages/HEX installed packages, by the digest of their record in `blobs`
+//! pins/HEX     the digest that a tag, a package or an archive was found to have
 //! tmp/         whatever is not whole yet
 //! ```
 //!
@@ -49,10 +50,10 @@ impl Store {
             fs::set_permissions(&folder, Permissions::from_mode(0o700))?;
             let in_use = File::open(&folder)?;
             if in_use.try_lock().is_ok() && folder.join("tmp").exists() {
-                fs::remove_dir_all(folder.join("tmp"))?;
+                remove_tree(&folder.join("tmp"))?;
             }
             in_use.lock_shared()?;
-            for part in ["blobs", "layers", "pins", "tmp"] {
+            for part in ["blobs", "layers", "packages", "pins", "tmp"] {
                 make(&folder.join(part))?;
             }
             Ok(Self { folder, turns: Keyed::default(), _in_use: in_use })
@@ -71,6 +72,10 @@ impl Store {
 
     pub(super) fn layer(&self, chain_id: Digest) -> PathBuf {
         self.folder.join("layers").join(chain_id.hex())
+    }
+
+    pub(super) fn package(&self, record: Digest) -> PathBuf {
+        self.folder.join("packages").join(record.hex())
     }
 
     pub(super) fn new_blob(&self) -> Result<BlobWriter, ImageError> {
@@ -132,6 +137,20 @@ impl Store {
     fn failed(&self) -> impl Fn(io::Error) -> ImageError {
         ImageError::storing(&self.folder)
     }
+}
+
+/// Removes a folder, also if an install script has taken away its owner's rights to parts of it.
+pub(super) fn remove_tree(folder: &Path) -> io::Result<()> {
+    fs::remove_dir_all(folder).or_else(|_| {
+        let mut folders = vec![folder.to_owned()];
+        while let Some(folder) = folders.pop() {
+            fs::set_permissions(&folder, Permissions::from_mode(0o700))?;
+            let entries = fs::read_dir(folder)?.flatten();
+            let below = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+            folders.extend(below.map(|entry| entry.path()));
+        }
+        fs::remove_dir_all(folder)
+    })
 }
 
 /// A file in `tmp` whose digest is known. It is deleted when this is dropped.

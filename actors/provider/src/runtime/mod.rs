@@ -11,7 +11,7 @@ use purser_wire::Link;
 use purser_wire::payload::Failure;
 use purser_wire::payload::fuse::Mount;
 use purser_wire::payload::run::Exit;
-use purser_wire::payload::sandbox::{Ceiling, Sandbox};
+use purser_wire::payload::sandbox::{Ceiling, Sandbox, Volume};
 use serde::{Deserialize, Serialize};
 
 /// Starts containers whose PID 1 is the proxy.
@@ -65,6 +65,29 @@ pub enum Root {
     Folder(PathBuf),
     /// The host's `/usr` and the little around it that programs need.
     Host,
+    /// The same, and an interpreter or a package that the provider chose.
+    HostWith(Additions),
+}
+
+impl Root {
+    /// Whether it is built on the host's `/usr`.
+    pub fn is_host(&self) -> bool {
+        matches!(self, Self::Host | Self::HostWith(_))
+    }
+
+    /// What it has beyond that.
+    pub fn additions(&self) -> Option<&Additions> {
+        if let Self::HostWith(additions) = self { Some(additions) } else { None }
+    }
+}
+
+/// What is added to the `host` image.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Additions {
+    /// Unlike a client's volumes, these may lie in the state folder.
+    pub volumes: Vec<Volume>,
+    /// Folders that go before the system's on the `PATH`.
+    pub path: Vec<PathBuf>,
 }
 
 /// The part of an image's configuration that concerns its program.

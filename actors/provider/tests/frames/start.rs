@@ -1,7 +1,6 @@
 //! From the request to the id.
 
 use purser_provider::Identity;
-use purser_provider::runtime::Root;
 use purser_wire::FrameType::*;
 use purser_wire::payload::Failure;
 use serde_json::{Value, json};
@@ -44,7 +43,7 @@ async fn the_runtime_gets_the_ceilings_and_volumes_may_lie_inside_each_other() {
         json!({ "image": "host", "pids": 5, "volumes": volumes, "memory_folders": folders });
     let _client = host.request(run_request(TOOL, json!({ "sandbox": sandbox }))).await;
     let spec = host.starts.recv().await.unwrap().spec;
-    assert_eq!((spec.root, spec.memory, spec.disk), (Root::Host, 1000, 2000));
+    assert_eq!((spec.root.is_host(), spec.memory, spec.disk), (true, 1000, 2000));
     let sandbox = spec.sandbox;
     assert_eq!(
         (sandbox.pids, sandbox.volumes.len(), sandbox.memory_folders.len()),

@@ -70,6 +70,7 @@ impl Host {
             match serde_json::from_slice(&response).unwrap() {
                 Resolving::Progress { done, total } => progress.push((done, total)),
                 Resolving::Resolved(image) => return Ok((image, progress)),
+                Resolving::Installing => panic!("{source} is no package"),
             }
         }
     }

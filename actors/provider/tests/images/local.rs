@@ -18,11 +18,12 @@ async fn host_and_rootfs_have_steady_digests_and_are_found_again_by_their_source
     let rootfs = ImageSource::Rootfs(folder.path().into());
     assert_ne!(host.resolve(&rootfs).await, host.resolve(&ImageSource::Host).await);
     for (source, root) in
-        [(ImageSource::Host, Root::Host), (rootfs, Root::Folder(folder.path().into()))]
+        [(ImageSource::Host, None), (rootfs, Some(Root::Folder(folder.path().into())))]
     {
         let image = Host::new().resolve(&source).await;
         assert_eq!(image, host.resolve(&source).await);
-        assert_eq!(host.run(&image, Some(&source)).await.unwrap().root, root);
+        let found = host.run(&image, Some(&source)).await.unwrap().root;
+        assert_eq!(Some(found).filter(|found| !found.is_host()), root);
     }
 }
 

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::package::Package;
+
 /// An image in a run request or a template.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -47,6 +49,8 @@ pub enum ImageSource {
     Rootfs(PathBuf),
     /// The host's `/usr`, read-only, and the little around it that programs need.
     Host,
+    /// The same, with this package installed.
+    Package(Package),
 }
 
 impl fmt::Display for ImageSource {
@@ -59,6 +63,7 @@ impl fmt::Display for ImageSource {
             Self::DockerArchive(file) => write!(f, "docker-archive:{}", file.display()),
             Self::Rootfs(folder) => write!(f, "rootfs:{}", folder.display()),
             Self::Host => f.write_str("host"),
+            Self::Package(package) => package.fmt(f),
         }
     }
 }
@@ -82,6 +87,8 @@ pub enum Resolving {
         /// Bytes in all.
         total: u64,
     },
+    /// A package is being installed, which has no measure.
+    Installing,
     /// The provider can now run this image.
     Resolved(Image),
 }

@@ -10,6 +10,7 @@ pub mod image;
 pub mod inventory;
 pub mod mcp;
 pub mod outcome;
+pub mod package;
 mod path;
 pub mod provider;
 pub mod run;

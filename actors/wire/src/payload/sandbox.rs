@@ -28,7 +28,7 @@ pub struct Sandbox {
     pub user: Option<String>,
     /// Folders that are backed by memory, each starting as a copy of what was there.
     pub memory_folders: Vec<ContainerPath>,
-    /// Where the image is, for `host` and `rootfs:`, which no digest can find.
+    /// Where the image is, for `host`, `rootfs:` and packages, which no digest can find.
     pub image: Option<ImageSource>,
     /// Storage that outlives the container.
     pub volumes: Vec<Volume>,

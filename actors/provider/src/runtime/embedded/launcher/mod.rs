@@ -35,7 +35,7 @@ use self::user::Account;
 use super::cgroup::OpenCgroup;
 use super::error::{Doing, Error};
 use super::message::{self, LAUNCHER, Order, Report};
-use crate::runtime::{ContainerSpec, Root};
+use crate::runtime::ContainerSpec;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -84,7 +84,7 @@ fn start(
     let spec = &order.spec;
     let rootless = !geteuid().is_root();
     stage::reset_process(rootless)?;
-    if spec.root == Root::Host {
+    if spec.root.is_host() {
         host_layer::ensure(&order.layout, &order.guarded.hidden)
             .doing("prepare the files of the `host` image")?;
     }
@@ -99,7 +99,7 @@ fn start(
     let tree = root::mount(lower, &hostname, rootless)?;
     let account = Account::find(&tree, spec)?;
     let owner = account.owner(rootless);
-    if spec.root == Root::Host {
+    if spec.root.is_host() {
         tree.make_folder(account.home.as_ref(), owner).doing("make the home folder")?;
     }
     root::mount_system(&tree, order)?;
@@ -119,9 +119,12 @@ fn start(
 
 fn boot(spec: &ContainerSpec, account: Account, rootless: bool) -> Boot {
     let image = spec.process.clone();
-    let path = match spec.root {
-        Root::Host => format!("/{OWN_BIN}:{DEFAULT_PATH}"),
-        _ => DEFAULT_PATH.to_owned(),
+    let added = spec.root.additions().into_iter().flat_map(|additions| &additions.path);
+    let added: String = added.map(|folder| format!("{}:", folder.display())).collect();
+    let path = if spec.root.is_host() {
+        format!("/{OWN_BIN}:{added}{DEFAULT_PATH}")
+    } else {
+        DEFAULT_PATH.to_owned()
     };
     let mut env = image.env;
     for (start, value) in [("PATH=", path), ("HOME=", account.home)] {

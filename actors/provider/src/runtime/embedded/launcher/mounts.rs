@@ -16,7 +16,6 @@ use super::host_layer::SYSTEM_FOLDERS;
 use super::source::Source;
 use super::sys;
 use super::tree::{self, Owner, Tree};
-use crate::runtime::Root;
 use crate::runtime::embedded::error::{Doing, Error};
 use crate::runtime::embedded::layout::{private_folder, unless};
 use crate::runtime::embedded::message::Order;
@@ -38,10 +37,15 @@ impl<'a> Mounts<'a> {
     /// that holds the state folder would otherwise take along.
     pub(super) fn open(order: &'a Order) -> Result<Self, Error> {
         let sandbox = &order.spec.sandbox;
-        let system = if order.spec.root == Root::Host { system_volumes() } else { Vec::new() };
+        let system = if order.spec.root.is_host() { system_volumes() } else { Vec::new() };
         let mut mounts = Vec::new();
         for volume in system.iter().chain(&sandbox.volumes) {
             mounts.push((volume.path.clone(), Mount::open(volume, order)?));
+        }
+        for volume in order.spec.root.additions().into_iter().flat_map(|added| &added.volumes) {
+            if !mounts.iter().any(|(path, _)| *path == volume.path) {
+                mounts.push((volume.path.clone(), Mount::open_added(volume, order)?));
+            }
         }
         mounts.extend(sandbox.memory_folders.iter().map(|path| (path.clone(), Mount::Memory)));
         mounts.sort_by(|(one, _), (other, _)| one.cmp(other));
@@ -96,6 +100,17 @@ impl<'a> Mounts<'a> {
 }
 
 impl Mount {
+    /// A package lies in the state folder, where no other source may.
+    fn open_added(volume: &Volume, order: &Order) -> Result<Self, Error> {
+        let VolumeSource::Host(path) = &volume.source else { return Self::open(volume, order) };
+        let action = format_args!("mount {path:?}");
+        if !path.canonicalize().doing(action)?.starts_with(order.layout.state()) {
+            return Self::open(volume, order);
+        }
+        let detached = File::open(path).and_then(tree::clone_mount).doing(action)?;
+        Ok(Self::Host { detached, guard: Guard::default(), read_only: volume.read_only })
+    }
+
     fn open(volume: &Volume, order: &Order) -> Result<Self, Error> {
         let read_only = volume.read_only;
         match &volume.source {

@@ -35,7 +35,7 @@ pub(super) enum Lower {
 impl Lower {
     pub(super) fn of(order: &Order) -> Result<Self, Error> {
         Ok(match &order.spec.root {
-            Root::Host => Self::Layers(vec![order.layout.host_layer()]),
+            Root::Host | Root::HostWith(_) => Self::Layers(vec![order.layout.host_layer()]),
             Root::Folder(folder) => Self::Folder(Source::open(folder, order)?),
             Root::Layers(layers) => {
                 // overlayfs refuses a layer twice, and its upper use covers all of its lower one.

@@ -7,8 +7,8 @@ use purser_wire::payload::boot::User;
 use rustix::fs::{FileType, Gid, Uid};
 
 use super::tree::{self, Owner, Tree};
+use crate::runtime::ContainerSpec;
 use crate::runtime::embedded::error::{Doing, Error};
-use crate::runtime::{ContainerSpec, Root};
 
 /// How much of an image's `passwd` or `group` is read.
 const LONGEST_TABLE: u64 = 4 << 20;
@@ -25,7 +25,7 @@ impl Account {
         let wanted = spec.sandbox.user.as_deref().or(spec.process.user.as_deref());
         let mut account =
             Self::resolve(wanted.unwrap_or_default(), &read("/etc/passwd")?, &read("/etc/group")?)?;
-        if spec.root == Root::Host && account.home == "/" {
+        if spec.root.is_host() && account.home == "/" {
             account.home = format!("/home/{}", account.user.uid);
         }
         Ok(account)

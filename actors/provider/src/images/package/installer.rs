@@ -1,0 +1,139 @@
+//! The two containers of an install. Each is an ordinary run of a stock agent, a shell, whose one
+//! message is its script. So no setting is in a command line, and none is on a disk.
+
+use std::time::Duration;
+
+use purser_wire::Client;
+use purser_wire::payload::adapter::RESERVED_MEMBER;
+use purser_wire::payload::agent::{Chunk, Message};
+use purser_wire::payload::image::{Image, ImageSource};
+use purser_wire::payload::package::{self, Ecosystem, Package};
+use purser_wire::payload::run::RunResponse;
+use purser_wire::payload::sandbox::{Network, Sandbox};
+use purser_wire::payload::{Failure, Kind, json, tagged_json};
+use purser_wire::tags::provider::AGENTS_RUN;
+use purser_wire::tags::{Channel, Tags};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::error::PackageError;
+use super::settings::Settings;
+use super::shown;
+use super::toolchain::Toolchain;
+
+const TIME: Duration = Duration::from_secs(20 * 60);
+const MEMORY: u64 = 4 << 30;
+const DISK: u64 = 4 << 30;
+const PIDS: u64 = 2048;
+const LONGEST_REPORT: usize = 64 << 10;
+
+/// What the build prints. The package could have forged it, so it only ever steers that package.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Report {
+    pub(super) version: String,
+    pub(super) executables: Vec<String>,
+}
+
+pub(super) struct Installer<'a> {
+    pub(super) provider: Client,
+    /// The `host` image, with the toolchain and the new folder.
+    pub(super) image: Image,
+    pub(super) wanted: &'a Package,
+    pub(super) toolchain: &'a Toolchain,
+}
+
+impl Installer<'_> {
+    pub(super) async fn run(&self, settings: Settings) -> Result<Report, PackageError> {
+        let steps = async {
+            self.step("fetch", &settings).await.map_err(|failure| {
+                if settings.has_credentials() {
+                    PackageError::GuardedFetch(settings.scrub(&failure))
+                } else {
+                    PackageError::Fetch(failure)
+                }
+            })?;
+            let report = self.step("build", &settings.without_credentials()).await;
+            serde_json::from_str(&report.map_err(PackageError::Build)?)
+                .map_err(|_| PackageError::Build(failure("it left no readable package")))
+        };
+        tokio::time::timeout(TIME, steps).await.map_err(|_| PackageError::Late(TIME))?
+    }
+
+    /// Runs one function of the script, and returns what it printed once its container is gone.
+    async fn step(&self, function: &str, settings: &Settings) -> Result<String, Failure> {
+        let message = Message::text(function.to_owned(), &self.script(function, settings));
+        let (run, mut events) = self.provider.open(self.request(settings));
+        let tags = Tags::run_client(Kind::Agent);
+        let (mut printed, mut outcome) = (String::new(), None);
+        while let Some(response) = events.next_response().await {
+            match RunResponse::decode(Kind::Agent, &response) {
+                Some(RunResponse::Running(_)) => {
+                    run.open_in_order(tags.request(Channel::Enqueue, &json(&message)));
+                }
+                Some(RunResponse::Chunk(chunk)) => match serde_json::from_slice(&chunk) {
+                    Ok(Chunk::AssistantTextContent { text }) if printed.len() < LONGEST_REPORT => {
+                        printed += &text;
+                    }
+                    Ok(Chunk::Notification { is_fatal: true, message }) => {
+                        outcome = Some(Err(message));
+                    }
+                    _ => {}
+                },
+                Some(RunResponse::Inactive(_)) => {
+                    outcome.get_or_insert(Ok(()));
+                    run.open_in_order(tags.request(Channel::Stop, &[]));
+                }
+                Some(RunResponse::Error(error)) => outcome = Some(Err(Failure::decode(&error))),
+                Some(RunResponse::Active) | None => {}
+            }
+        }
+        outcome.unwrap_or_else(|| Err(failure("its container ended early"))).map(|()| printed)
+    }
+
+    fn request(&self, settings: &Settings) -> bytes::Bytes {
+        let sandbox = Sandbox {
+            name: Some("install".to_owned()),
+            pids: Some(PIDS),
+            network: Network::PublicAnd(settings.hosts.iter().cloned().collect()),
+            image: Some(ImageSource::Package(self.wanted.clone())),
+            volumes: settings.paths().filter_map(|path| shown(path)).collect(),
+            ..Sandbox::default()
+        };
+        let shell = ["sh", "-euc", r#"eval "$(cat)""#];
+        let entry = json!({ "name": "install", "program": "command", "command": shell });
+        let request = json!({
+            "image": self.image, "template": "install", "memory": MEMORY, "disk": DISK,
+            "arguments": { RESERVED_MEMBER: entry }, "sandbox": sandbox,
+        });
+        tagged_json(AGENTS_RUN, &request)
+    }
+
+    fn script(&self, function: &str, settings: &Settings) -> String {
+        let functions = match self.wanted.ecosystem() {
+            Ecosystem::Npm => include_str!("npm.sh"),
+            Ecosystem::Pypi => include_str!("pypi.sh"),
+        };
+        let inputs = [
+            ("name", self.wanted.name()),
+            ("requirement", &self.wanted.requirement()),
+            ("interpreter", &self.toolchain.executable.to_string_lossy()),
+            ("guarded", if settings.has_credentials() { "yes" } else { "" }),
+        ]
+        .map(|(name, value)| format!("{name}={}\n", quoted(value)));
+        let variables =
+            settings.variables.iter().map(|(name, it)| format!("export {name}={}\n", quoted(it)));
+        let files = settings.files.iter().map(|(path, text)| {
+            format!("mkdir -p \"$(dirname {path})\"\nprintf %s {} >{path}\n", quoted(text))
+        });
+        let prelude: String = inputs.into_iter().chain(variables).chain(files).collect();
+        format!("{prelude}{functions}\ncd {}\n{function}\n", package::FOLDER)
+    }
+}
+
+fn failure(text: &str) -> Failure {
+    Failure::new("image", text)
+}
+
+fn quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}

@@ -1,0 +1,239 @@
+//! Packages from npm and PyPI, installed once onto the `host` image.
+//!
+//! An install is two containers that share one new folder. The first *fetches*: it has the user's
+//! registry settings and, if those hold a credential, can start none of the package's code. The
+//! second *builds*: the package's scripts run there, with no credential. The folder then enters the
+//! store under the digest of its [`Record`], and the package's name is pinned to that as a tag is.
+
+mod error;
+mod installer;
+mod settings;
+mod toolchain;
+mod user;
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use purser_wire::Client;
+use purser_wire::payload::image::Image;
+use purser_wire::payload::package::{self, Ecosystem, Package};
+use purser_wire::payload::sandbox::{Volume, VolumeSource};
+use purser_wire::payload::{Failure, json};
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+use tokio::sync::OnceCell;
+use tokio::task::spawn_blocking;
+use uuid::Uuid;
+
+use self::error::PackageError;
+use self::installer::{Installer, Report};
+use self::toolchain::Toolchain;
+use self::user::User;
+use super::ImageError;
+use super::digest::Digest;
+use super::job::Keyed;
+use super::sources::FOR_EVER;
+use super::store::{Store, remove_tree};
+use crate::runtime::{Additions, ImageProcess, Root};
+
+/// A provider's packages, and the interpreters that they and the `host` image run on.
+pub(crate) struct Packages {
+    store: Arc<Store>,
+    /// The root of each install that is under way, by the digest that its containers name.
+    unfinished: Keyed<OnceLock<Root>>,
+    at_home: OnceCell<Vec<Toolchain>>,
+}
+
+/// One install.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    /// Two installs of one version can differ in their dependencies.
+    id: String,
+    package: Package,
+    toolchain: Toolchain,
+    #[serde(flatten)]
+    report: Report,
+}
+
+impl Packages {
+    pub(super) fn new(store: Arc<Store>) -> Self {
+        Self { store, unfinished: Keyed::default(), at_home: OnceCell::new() }
+    }
+
+    /// The image that `package` is pinned to, installed first if there is none. `provider` runs the
+    /// containers for that, and `installing` is called before the wait for them.
+    pub(crate) async fn resolve(
+        &self,
+        package: &Package,
+        provider: impl FnOnce() -> Client,
+        installing: impl FnOnce(),
+    ) -> Result<Image, Failure> {
+        let usable = |pinned: &Option<(Digest, Record)>| {
+            pinned
+                .as_ref()
+                .filter(|(_, record)| record.toolchain.exists())
+                .map(|(it, _)| image(*it))
+        };
+        if let Some(image) = usable(&self.pinned(package).await) {
+            return Ok(image);
+        }
+        installing();
+        let _turn = self.store.turn(&package.to_string()).await;
+        let pinned = self.pinned(package).await;
+        if let Some(image) = usable(&pinned) {
+            return Ok(image);
+        }
+        // An interpreter that has gone is no reason for another version.
+        let wanted = pinned.and_then(|(_, record)| package.at(&record.report.version).ok());
+        let installed = self.install(package, wanted.as_ref().unwrap_or(package), provider()).await;
+        installed.map(image).map_err(|error| error.about(package))
+    }
+
+    async fn pinned(&self, package: &Package) -> Option<(Digest, Record)> {
+        let name = package.to_string();
+        let read = move |store: &Store| {
+            let digest = store.pinned(&name, FOR_EVER).ok_or(ImageError::NotInStore)?;
+            Ok((digest, Record::read(store, digest)?))
+        };
+        self.on_disk(read).await.ok()
+    }
+
+    /// Installs `wanted`, and pins `package` to it.
+    async fn install(
+        &self,
+        package: &Package,
+        wanted: &Package,
+        provider: Client,
+    ) -> Result<Digest, PackageError> {
+        let user = User::current();
+        let ecosystem = package.ecosystem();
+        let toolchain = Toolchain::for_packages(ecosystem, &user).await;
+        let toolchain = toolchain.ok_or(PackageError::NoToolchain(ecosystem))?;
+        let settings = {
+            let toolchain = toolchain.clone();
+            blocking(move || settings::read(ecosystem, &toolchain, &user)).await??
+        };
+
+        let mut folder = Unfinished(Some(self.on_disk(Store::new_layer).await?));
+        let id = Uuid::new_v4().to_string();
+        let mut additions = toolchain.additions();
+        additions.volumes.extend(folder.0.as_ref().and_then(|it| package_volume(it.path(), false)));
+        let root = self.unfinished.get(&Digest::of(&id).to_string());
+        root.get_or_init(|| Root::HostWith(additions));
+        let installer =
+            Installer { provider, image: image(Digest::of(&id)), wanted, toolchain: &toolchain };
+        let report = installer.run(settings).await?;
+
+        let record = Record { id, package: package.clone(), toolchain, report };
+        let whole = folder.0.take().ok_or(ImageError::Withdrawn)?;
+        Ok(self.on_disk(move |store| record.keep(store, whole)).await?)
+    }
+
+    /// The root and the command of a run that names `image`.
+    pub(super) async fn find(&self, image: &Image) -> Result<(Root, ImageProcess), ImageError> {
+        if let Some(root) = self.unfinished.get(&image.digest).get() {
+            return Ok((root.clone(), ImageProcess::default()));
+        }
+        let digest = image.digest.parse()?;
+        let record = self.on_disk(move |store| Record::read(store, digest)).await?;
+        let mut additions = record.toolchain.additions();
+        additions.volumes.extend(package_volume(&self.store.package(digest), true));
+        additions.path.insert(0, record.programs());
+        let process = ImageProcess { entrypoint: record.command(), ..ImageProcess::default() };
+        Ok((Root::HostWith(additions), process))
+    }
+
+    /// The root of `image = "host"`.
+    pub(super) async fn host(&self) -> Root {
+        let at_home = self.at_home.get_or_init(async || Toolchain::at_home(&User::current()).await);
+        let mut all = Additions::default();
+        for toolchain in at_home.await.iter().filter(|toolchain| toolchain.exists()) {
+            let Additions { volumes, path } = toolchain.additions();
+            all.volumes.extend(volumes);
+            all.path.extend(path);
+        }
+        if all.volumes.is_empty() { Root::Host } else { Root::HostWith(all) }
+    }
+
+    async fn on_disk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Store) -> Result<T, ImageError> + Send + 'static,
+    ) -> Result<T, ImageError> {
+        let store = self.store.clone();
+        blocking(move || work(&store)).await?
+    }
+}
+
+impl Record {
+    fn read(store: &Store, digest: Digest) -> Result<Self, ImageError> {
+        let text =
+            std::fs::read(store.blob(digest)).ok().filter(|_| store.package(digest).is_dir());
+        text.and_then(|text| serde_json::from_slice(&text).ok()).ok_or(ImageError::NotInStore)
+    }
+
+    /// The pin comes last, so that it never names less than a whole install.
+    fn keep(&self, store: &Store, folder: TempDir) -> Result<Digest, ImageError> {
+        let digest = store.keep_bytes(&json(self))?;
+        store.keep_layer(folder, &store.package(digest))?;
+        store.pin(&self.package.to_string(), FOR_EVER, digest)?;
+        Ok(digest)
+    }
+
+    /// The folder of its executables.
+    fn programs(&self) -> PathBuf {
+        Path::new(package::FOLDER).join(match self.package.ecosystem() {
+            Ecosystem::Npm => "node_modules/.bin",
+            Ecosystem::Pypi => "bin",
+        })
+    }
+
+    /// Its one executable, or the one that has its name. Otherwise a command that says what to do.
+    fn command(&self) -> Vec<String> {
+        let plain = |name: &str| name.to_lowercase().replace(['_', '.'], "-");
+        let own_name = plain(self.package.name().rsplit('/').next().unwrap_or_default());
+        let chosen = match self.report.executables.as_slice() {
+            [only] => Some(only),
+            several => several.iter().find(|name| plain(name) == own_name),
+        };
+        if let Some(name) = chosen {
+            return vec![format!("{}/{name}", self.programs().display())];
+        }
+        let advice = format!(
+            "the executables of {} are {:?}; say what to run with `command`",
+            self.package, self.report.executables
+        );
+        ["sh", "-c", "echo \"$0\" >&2; exit 127", &advice].map(String::from).into()
+    }
+}
+
+/// The folder of an install, which is removed unless it is taken.
+struct Unfinished(Option<TempDir>);
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        if let Some(folder) = self.0.take().map(TempDir::keep) {
+            spawn_blocking(move || remove_tree(&folder));
+        }
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, ImageError> {
+    spawn_blocking(work).await.map_err(|error| ImageError::Thread(error.into()))
+}
+
+fn image(digest: Digest) -> Image {
+    Image { digest: digest.to_string(), references: Vec::new() }
+}
+
+fn package_volume(folder: &Path, read_only: bool) -> Option<Volume> {
+    let source = VolumeSource::Host(folder.to_owned());
+    Some(Volume { source, path: package::FOLDER.parse().ok()?, read_only })
+}
+
+/// Shows a container the host's `path` under the same name.
+fn shown(path: &Path) -> Option<Volume> {
+    let source = VolumeSource::Host(path.to_owned());
+    Some(Volume { source, path: path.to_str()?.parse().ok()?, read_only: true })
+}

@@ -1,0 +1,184 @@
+//! The user's registry settings. They reach the installer as they were written, so they mean what
+//! they always did; here they are only studied for the hosts, files and credentials that they name.
+
+mod npm;
+mod pypi;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use purser_wire::payload::Failure;
+use purser_wire::payload::package::Ecosystem;
+use url::Url;
+
+use super::error::PackageError;
+use super::toolchain::{Toolchain, is_system};
+use super::user::User;
+
+/// A container's folder that is kept in memory.
+const IN_MEMORY: &str = "/dev/shm";
+
+const PROXIES: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"];
+const BUNDLES: [&str; 4] =
+    ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"];
+
+/// How keys end, in lower case and with `-` for `_`, that hold each kind of value.
+const CREDENTIAL_KEYS: [&str; 6] = ["auth", "token", "password", "key", "keyfile", "client-cert"];
+const PRIVATE_PATH_KEYS: [&str; 3] = ["keyfile", "certfile", "client-cert"];
+const PUBLIC_PATH_KEYS: [&str; 6] = ["cafile", "cert", "cert-file", "bundle", "certs", "links"];
+
+/// Some registries put a token in the URL's path. No ordinary part of one is this long.
+const SHORTEST_TOKEN: usize = 16;
+
+/// It holds credentials, so it cannot be printed.
+#[derive(Clone, Default)]
+pub(super) struct Settings {
+    /// Each name is one that a shell can export.
+    pub(super) variables: BTreeMap<String, String>,
+    /// Texts, by their paths in the container.
+    pub(super) files: BTreeMap<String, String>,
+    /// The registries and proxies, as `HOST:PORT`.
+    pub(super) hosts: BTreeSet<String>,
+    public_paths: BTreeSet<PathBuf>,
+    private_paths: BTreeSet<PathBuf>,
+    credentials: BTreeSet<String>,
+}
+
+/// It blocks.
+pub(super) fn read(
+    ecosystem: Ecosystem,
+    toolchain: &Toolchain,
+    user: &User,
+) -> Result<Settings, PackageError> {
+    let mut settings = match ecosystem {
+        Ecosystem::Npm => npm::read(toolchain.prefix(), user)?,
+        Ecosystem::Pypi => pypi::read(user)?,
+    };
+    settings.take_variables(user, |name| {
+        PROXIES.contains(&&*name.to_uppercase()) || BUNDLES.contains(&name)
+    });
+    Ok(settings)
+}
+
+impl Settings {
+    pub(super) fn has_credentials(&self) -> bool {
+        !self.credentials.is_empty()
+    }
+
+    /// The host's files and folders that they name.
+    pub(super) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.public_paths.union(&self.private_paths)
+    }
+
+    /// What a package's own code may see.
+    pub(super) fn without_credentials(&self) -> Self {
+        let mut rest = self.clone();
+        if self.has_credentials() {
+            rest.variables.retain(|_, value| !self.credentials.iter().any(|it| value.contains(it)));
+            rest.files.clear();
+            rest.private_paths.clear();
+            rest.credentials.clear();
+        }
+        rest
+    }
+
+    pub(super) fn scrub(&self, failure: &Failure) -> Failure {
+        let scrub = |text: &str| {
+            self.credentials.iter().fold(text.to_owned(), |text, it| text.replace(it, "[secret]"))
+        };
+        let output: Vec<_> = failure.output().map(scrub).collect();
+        Failure::new("image", scrub(&failure.to_string())).with("output", output)
+    }
+
+    fn take_variables(&mut self, user: &User, is_wanted: impl Fn(&str) -> bool) {
+        let is_plain = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        for (name, value) in &user.variables {
+            if is_wanted(name) && is_plain(name) {
+                self.study(name, value);
+                self.variables.insert(name.clone(), value.clone());
+            }
+        }
+    }
+
+    /// Notes what one setting names.
+    fn study(&mut self, key: &str, value: &str) {
+        let key = key.trim().to_lowercase().replace('_', "-");
+        let is = |ends: &[&str]| ends.iter().any(|end| key.ends_with(end));
+        let value = value.trim().trim_matches(['"', '\'']);
+        if is(&CREDENTIAL_KEYS) {
+            self.credential(value);
+        }
+        // A path may have spaces, and a list of paths has them too.
+        for path in value.split_whitespace().chain([value]).map(Path::new) {
+            if is(&PRIVATE_PATH_KEYS) {
+                self.private_paths.extend(showable(path));
+            } else if is(&PUBLIC_PATH_KEYS) {
+                self.public_paths.extend(showable(path));
+            }
+        }
+        let is_proxy = is(&["proxy"]) && !is(&["no-proxy", "noproxy"]);
+        for word in value.split_whitespace() {
+            match word.find("://") {
+                // uv can give an index a name, as `NAME=URL`.
+                Some(at) => self.study_url(&word[word[..at].rfind('=').map_or(0, |at| at + 1)..]),
+                None if is_proxy => self.study_url(&format!("http://{word}")),
+                None => {}
+            }
+        }
+    }
+
+    fn study_url(&mut self, text: &str) {
+        // Taken from the text, since a password can keep a URL from parsing.
+        let rest = text.split_once("://").map_or(text, |(_, rest)| rest);
+        if let Some((login, _)) = rest.rsplit_once('@').filter(|(login, _)| !login.ends_with('/')) {
+            self.credential(login);
+            self.credential(login.split_once(':').map_or("", |(_, password)| password));
+        }
+        let Ok(url) = Url::parse(text) else { return };
+        if url.scheme() == "file" {
+            return self.public_paths.extend(url.to_file_path().ok().as_deref().and_then(showable));
+        }
+        self.credential(url.query().unwrap_or_default());
+        for word in url.path().split(['/', '-', '_', '.']) {
+            if word.len() >= SHORTEST_TOKEN {
+                self.credential(word);
+            }
+        }
+        let address = url.host_str().zip(url.port_or_known_default());
+        self.hosts.extend(address.map(|(host, port)| format!("{host}:{port}")));
+    }
+
+    fn credential(&mut self, value: &str) {
+        if !value.is_empty() {
+            self.credentials.insert(value.to_owned());
+        }
+    }
+}
+
+/// `path`, if it exists and the `host` image lacks it.
+fn showable(path: &Path) -> Option<PathBuf> {
+    (path.is_absolute() && path.exists() && !is_system(path)).then(|| path.to_owned())
+}
+
+/// The text of a settings file, if there is one, with `~/` at the start of a value spelt out.
+fn text(path: &Path, user: &User) -> Result<Option<String>, PackageError> {
+    let mut text = match fs::read_to_string(path) {
+        Ok(text) => text.trim_start_matches('\u{feff}').to_owned(),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        Err(error) => return Err(PackageError::Settings(path.to_owned(), error)),
+    };
+    if let Some(home) = &user.home {
+        for before in ['=', ' ', '"'] {
+            text = text.replace(&format!("{before}~/"), &format!("{before}{}/", home.display()));
+        }
+    }
+    Ok(Some(text))
+}
+
+/// The lines of an INI file that are not comments.
+fn lines(text: &str) -> impl Iterator<Item = &str> {
+    text.lines().filter(|line| !line.trim_start().starts_with(['#', ';']))
+}

@@ -1,10 +1,13 @@
 //! The `purser` command.
 
 mod cli;
+mod clients;
 mod config;
 mod example;
+mod import;
 mod logging;
 mod orchestrator;
+mod rewrite;
 
 fn main() -> std::process::ExitCode {
     purser_provider::runtime::embedded::run_launcher_if_asked();

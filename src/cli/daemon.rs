@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use purser_daemon::api::Control;
 use purser_daemon::{State, StoreError};
 
-use crate::config::{self, Search, StatePaths};
+use crate::config::{self, Loaded, Search, StatePaths};
 
 /// How long to wait while the state folder is locked and nobody listens: a daemon is starting or
 /// stopping, or another command is at work.
@@ -15,7 +15,7 @@ const LOCK_WAIT: Duration = Duration::from_secs(30);
 const RETRY_AFTER: Duration = Duration::from_millis(20);
 
 pub(super) struct Address {
-    config: PathBuf,
+    pub(super) config: PathBuf,
     pub(super) paths: StatePaths,
 }
 
@@ -23,6 +23,11 @@ impl Address {
     pub(super) fn of(config: Option<&Path>, search: Search) -> Result<Self> {
         let config = config::locate(config, search)?;
         Ok(Self { paths: config::load_state_paths(&config)?, config })
+    }
+
+    pub(super) fn of_loaded(Loaded { path, daemon, .. }: &Loaded) -> Self {
+        let (state_dir, vault_key_file) = (daemon.state_dir.clone(), daemon.vault_key_file.clone());
+        Self { config: path.clone(), paths: StatePaths { state_dir, vault_key_file } }
     }
 
     /// `None` if no daemon is up.

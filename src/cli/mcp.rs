@@ -37,6 +37,7 @@ type Link = Result<Channels, String>;
 pub(super) async fn run(Args { agent }: Args, config: Option<&Path>) -> Result<()> {
     // Editors start this inside repositories that nobody has read.
     let address = Address::of(config, Search::SkipWorkingFolder)?;
+    super::up::ensure(&address).await?;
     let connect =
         async move || -> Result<_> { Ok(address.connect().await?.mcp(agent.clone()).await?) };
     let (server, open) = connect().await?;

@@ -3,9 +3,12 @@
 mod backup;
 mod call;
 mod check;
+mod completions;
+mod connect;
 mod daemon;
 mod demo;
 mod describe;
+mod import;
 mod init;
 mod input;
 mod lifecycle;
@@ -50,10 +53,16 @@ enum Command {
     Demo(demo::Args),
     /// Write a starter config
     Init(init::Args),
+    /// Add an MCP client's servers to the config, and their secrets to the vault
+    Import(import::Args),
+    /// Add Purser to an MCP client's config
+    Connect(connect::Args),
     /// Check the config, and say what would not start
     Check(check::Args),
     /// Run the daemon until SIGINT or SIGTERM
-    Up,
+    Up(up::Args),
+    /// Stop the daemon, and wait until it has ended
+    Down,
     /// Have the daemon apply the changed config
     Reload,
     /// Show agents and their tools
@@ -92,6 +101,8 @@ enum Command {
     Providers(provider::List),
     /// Write the man pages
     Man(man::Args),
+    /// Print a completion script for a shell
+    Completions(completions::Args),
     /// Run one of the example programs, which are meant for containers
     Example(example::Args),
 }
@@ -121,7 +132,11 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Man(args) => man::run(args, Cli::command()),
         Command::Example(args) => example::run(args),
         Command::Demo(args) => with_actors(demo::run(args)),
-        Command::Up => with_actors(up::run(config)),
+        Command::Import(args) => with_actors(import::run(args, config)),
+        Command::Connect(args) => connect::run(args, config),
+        Command::Completions(args) => completions::run(args),
+        Command::Up(args) => with_actors(up::run(args, config)),
+        Command::Down => with_actors(up::down(config)),
         Command::Reload => with_actors(lifecycle::reload(config)),
         Command::Ps(args) => with_actors(ps::run(args, config)),
         Command::Send(args) => with_actors(send::run(args, config)),

@@ -47,6 +47,11 @@ pub(crate) fn locate(flag: Option<&Path>, search: Search) -> Result<PathBuf, Con
     })
 }
 
+/// Where the user's own config is, or would be.
+pub(crate) fn users() -> Option<PathBuf> {
+    Xdg::new().ok().map(|xdg| user_folder(xdg).join(FILE_NAME))
+}
+
 fn user_folder(xdg: Xdg) -> PathBuf {
     xdg.config_dir().join("purser")
 }

@@ -35,7 +35,7 @@ use tracing::Level;
 use self::error::Checked;
 pub(crate) use self::error::ConfigError;
 use self::locate::Location;
-pub(crate) use self::locate::{FILE_NAME, Search, chosen, locate};
+pub(crate) use self::locate::{FILE_NAME, Search, chosen, locate, users};
 pub(crate) use self::nearest::nearest;
 use self::node::{Node, Table};
 pub(crate) use self::served::{ProviderConfig, Tls};
@@ -77,6 +77,11 @@ pub(crate) struct StatePaths {
 /// Reads and checks the whole file.
 pub(crate) fn load(path: &Path) -> Result<Loaded, ConfigError> {
     Source::open(path)?.read(whole)
+}
+
+/// Checks `text` as if it were saved at `path`, whose folder must exist.
+pub(crate) fn load_text(path: &Path, text: &str) -> Result<Loaded, ConfigError> {
+    Source::with_text(path, |_| Ok(text.to_owned()))?.read(whole)
 }
 
 /// Reads only where the state is, so that commands work while the rest of the file is being edited.

@@ -25,12 +25,19 @@ pub(super) struct Source {
 
 impl Source {
     pub(super) fn open(path: &Path) -> Result<Self, ConfigError> {
+        Self::with_text(path, read_text)
+    }
+
+    pub(super) fn with_text(
+        path: &Path,
+        text: impl FnOnce(&Path) -> io::Result<String>,
+    ) -> Result<Self, ConfigError> {
         let unreadable = |cause: io::Error| match cause.kind() {
             io::ErrorKind::NotFound => ConfigError::Missing { path: path.to_owned() },
             _ => ConfigError::Unreadable { path: path.to_owned(), cause },
         };
         let location = Location::of(path).map_err(unreadable)?;
-        let text = read_text(path).map_err(unreadable)?;
+        let text = text(path).map_err(unreadable)?;
         let mut source = Self { location, text, root: Table::default() };
         source.root = match DeTable::parse(&source.text) {
             Ok(root) => Table::new("", root.into_inner()),

@@ -90,19 +90,24 @@ impl Orchestrator {
         })
     }
 
-    /// Reloads at each SIGHUP, and returns at SIGINT or SIGTERM.
+    /// Reloads at each SIGHUP, and returns at SIGINT, SIGTERM or `purser down`.
     pub(crate) async fn until_signalled(&mut self) {
         let reload = || {
             let daemon = self.daemon.clone();
             // The daemon logs the outcome.
             actix::spawn(async move { daemon.reload().await.ok() });
         };
-        let signal = self.signals.until_stop(reload).await;
+        let signal = tokio::select! {
+            signal = self.signals.until_stop(reload) => signal,
+            () = self.daemon.down().notified() => "`purser down`",
+        };
         info!(actor = "daemon", "shutting down on {signal}");
     }
 
     pub(crate) async fn shut_down(self) -> Result<()> {
         let stopped = self.daemon.shut_down().await;
+        // Nobody reads the standard error of a daemon in the background.
+        let stopped = stopped.inspect_err(|error| tracing::error!(actor = "daemon", "{error}"));
         tokio::time::timeout(CLEANUP_WAIT, self.provider.drained())
             .await
             .context("a container would not end")?;

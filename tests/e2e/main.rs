@@ -15,6 +15,8 @@ mod isolation;
 mod logs;
 mod mounts;
 mod native;
+mod moving_in;
+mod packages;
 mod real_servers;
 mod reload;
 mod rotation;

@@ -16,7 +16,7 @@ use purser_wire::payload::begin::Description;
 use secrecy::{ExposeSecret, SecretString};
 use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Notify};
 use tracing::{error, info};
 
 use crate::agent::Agent;
@@ -101,6 +101,7 @@ struct Inner {
     state_dir: PathBuf,
     address: SocketAddr,
     control: ControlSocket,
+    down: Notify,
 }
 
 impl Daemon {
@@ -132,6 +133,7 @@ impl Daemon {
             state_dir: config.state_dir.clone(),
             address,
             control,
+            down: Notify::new(),
         }));
         let api =
             daemon.0.shared.api.get_or_init(|| Service::new(vault, store, Some(daemon.clone())));
@@ -163,6 +165,11 @@ impl Daemon {
         let reloaded = reload.await.inspect(|()| info!(actor = "daemon", "reloaded the config"));
         reloaded
             .inspect_err(|error| error!(actor = "daemon", "the config was not reloaded: {error}"))
+    }
+
+    /// Notified when the operator asks for a shutdown, which is for the daemon's owner to carry out.
+    pub fn down(&self) -> &Notify {
+        &self.0.down
     }
 
     /// Lets work in flight finish, takes the rotating values back, and stops every container.

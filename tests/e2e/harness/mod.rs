@@ -7,6 +7,7 @@ mod client;
 mod commands;
 mod config;
 mod fixtures;
+mod packages;
 mod process;
 mod traces;
 
@@ -20,6 +21,7 @@ use tempfile::TempDir;
 
 pub(crate) use self::client::{Client, Generation};
 pub(crate) use self::fixtures::{Registry, fixture};
+pub(crate) use self::packages::REGISTRY_TOKEN;
 pub(crate) use self::process::{Process, Running};
 use self::traces::Traces;
 
@@ -109,7 +111,17 @@ impl Purser {
         let mut command = Command::new(BINARY);
         command.args(arguments).current_dir(&self.folder);
         command.env("HOME", self.folder.path()).env("TMPDIR", self.folder.path());
-        for variable in ["PURSER_CONFIG", "RUST_LOG", "XDG_CONFIG_HOME", "XDG_STATE_HOME"] {
+        for variable in [
+            "PURSER_CONFIG",
+            "RUST_LOG",
+            "XDG_CONFIG_HOME",
+            "XDG_STATE_HOME",
+            "CODEX_HOME",
+            "CLAUDE_CONFIG_DIR",
+        ] {
+            command.env_remove(variable);
+        }
+        for (variable, _) in std::env::vars().filter(|(it, _)| packages::steers_installs(it)) {
             command.env_remove(variable);
         }
         command
@@ -148,6 +160,15 @@ impl Purser {
         assert!(!log.contains("panicked"), "{log}");
         self.traces.wait_until_gone();
         log
+    }
+}
+
+/// Its drop stops a daemon that was started in the background.
+pub(crate) struct Detached<'a>(pub(crate) &'a Purser);
+
+impl Drop for Detached<'_> {
+    fn drop(&mut self) {
+        self.0.run(&["down"]).wait();
     }
 }
 

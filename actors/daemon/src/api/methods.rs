@@ -162,6 +162,9 @@ methods! {
         key_file: PathBuf,
     } -> ();
 
+    /// Shuts the daemon down as SIGTERM does. It is never answered: the link closes at the exit.
+    "daemon.shut_down": ShutDown {} -> ();
+
     /// Dials every provider. One response for each, the embedded one first.
     "providers_outgoing.list": ProvidersList {} -> ProviderRow;
 

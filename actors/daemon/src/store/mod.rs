@@ -29,7 +29,7 @@ const FILE: &str = "purser.db";
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
     /// Another process has the folder.
-    #[error("another purser is using the state folder {}; stop it, or set another `state_dir`", .0.display())]
+    #[error("another purser is using the state folder {}; stop it with `purser down`, or set another `state_dir`", .0.display())]
     InUse(PathBuf),
     /// A file or folder is out of reach.
     #[error("cannot {action} {}: {error}", path.display())]

@@ -31,6 +31,10 @@ pub(super) async fn answer(daemon: &Daemon, call: Call<'_>) -> Result<(), Failur
             let Restart { name } = call.params()?;
             call.respond::<Restart>(restart(daemon, &name).await?)
         }
+        ShutDown::NAME => {
+            daemon.down().notify_one();
+            std::future::pending().await
+        }
         Reload::NAME => daemon.reload().await.map_err(|error| {
             let is_usage = matches!(error, DaemonError::Config(_) | DaemonError::NeedsRestart(_));
             Failure::new(if is_usage { USAGE } else { "daemon" }, error)

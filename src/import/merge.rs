@@ -1,0 +1,177 @@
+//! Adds tools to a config's text. What the config and the vault hold already is never replaced.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::Result;
+use purser_daemon::config::{AgentName, VaultKey};
+use purser_wire::payload::secret::Secret;
+use toml_edit::{Array, DocumentMut, InlineTable, Item, Table, Value};
+
+use super::{Credential, Skip, Tool, skip};
+use crate::clients::headless_table;
+use crate::config::{self, ConfigError};
+
+/// A config that is being added to.
+pub(crate) struct Merge<'a> {
+    path: &'a Path,
+    agent: &'a AgentName,
+    document: DocumentMut,
+    /// The agent's tools and bindings, its template's included.
+    listed: Vec<String>,
+    bound: BTreeMap<String, VaultKey>,
+    /// Each key that has a value, or that an agent binds.
+    vault: BTreeMap<VaultKey, Option<Secret>>,
+    /// What the vault is to be given.
+    pub(crate) deposits: Vec<(VaultKey, Secret)>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    Added,
+    AlreadyThere,
+}
+
+impl<'a> Merge<'a> {
+    pub(crate) fn new(
+        path: &'a Path,
+        text: &str,
+        agent: &'a AgentName,
+        mut vault: BTreeMap<VaultKey, Option<Secret>>,
+    ) -> Result<Self> {
+        let agents = config::load_text(path, text)?.daemon.agents;
+        for key in agents.values().flat_map(|agent| agent.bind.values()) {
+            vault.entry(key.clone()).or_default();
+        }
+        let own = agents.get(agent);
+        Ok(Self {
+            path,
+            agent,
+            document: text.parse()?,
+            listed: own.iter().flat_map(|it| &it.tools).map(ToString::to_string).collect(),
+            bound: own.map(|it| it.bind.clone().into_iter().collect()).unwrap_or_default(),
+            vault,
+            deposits: Vec::new(),
+        })
+    }
+
+    pub(crate) fn text(&self) -> String {
+        self.document.to_string()
+    }
+
+    /// What is left to do about its secrets is added to the tool's notes.
+    pub(crate) fn add(&mut self, tool: &mut Tool) -> Result<Outcome, Skip> {
+        let alone = document_of(&tool.name, tool.table.clone().into());
+        if let Err(ConfigError::Invalid { cause, .. }) = config::load_text(self.path, &alone) {
+            return skip(format!("the config would not take it: {cause}"));
+        }
+        let is_new = match self.document.get("tools").and_then(|tools| tools.get(&tool.name)) {
+            None => true,
+            Some(old) if meaning(&document_of(&tool.name, old.clone())) == meaning(&alone) => false,
+            Some(_) => {
+                let name = &tool.name;
+                return skip(format!("the config has another tool {name}, which stays as it is"));
+            }
+        };
+        let is_listed = self.listed.contains(&tool.name);
+        let is_bound = |secret: &&Credential| self.bound.contains_key(&secret.name);
+        if let Some(secret) = tool.secrets.iter().find(is_bound).filter(|_| is_new) {
+            // The new tool would be handed another's secret.
+            return skip(format!("the agent binds {} already; rename the server", secret.name));
+        }
+        let keys = tool.secrets.iter().map(|secret| self.key_for(&tool.name, secret));
+        let keys = keys.collect::<Result<Vec<_>, _>>()?;
+
+        if is_new {
+            insert(self.section("tools"), &tool.name, tool.table.clone());
+        } else {
+            tool.notes.clear();
+        }
+        if !is_listed {
+            self.list(&tool.name);
+        }
+        for (secret, key) in tool.secrets.iter().zip(keys) {
+            tool.notes.extend(self.bind(secret, key));
+        }
+        Ok(if is_new || !is_listed { Outcome::Added } else { Outcome::AlreadyThere })
+    }
+
+    /// The key that is bound already, or else one that holds no other value and serves nobody else.
+    fn key_for(&self, tool: &str, secret: &Credential) -> Result<VaultKey, Skip> {
+        if let Some(key) = self.bound.get(&secret.name) {
+            return Ok(key.clone());
+        }
+        let usual = format!("{tool}/{}", secret.place);
+        let is_free = |key: &VaultKey| match (self.vault.get(key), &secret.value) {
+            (None, _) => true,
+            (Some(held), value) => held.is_some() && held.as_ref() == value.as_ref().ok(),
+        };
+        let names = [usual.clone()].into_iter().chain((2..).map(|it| format!("{usual}-{it}")));
+        let key = names.map_while(|name| name.parse().ok()).find(is_free);
+        key.ok_or_else(|| Skip("a secret's name is too long for the vault; shorten it".into()))
+    }
+
+    fn bind(&mut self, secret: &Credential, key: VaultKey) -> Option<String> {
+        if self.bound.insert(secret.name.clone(), key.clone()).is_none() {
+            let agent = self.agent_table();
+            if agent.get("bind").is_none() && agent.is_table() {
+                let mut dotted = Table::new();
+                dotted.set_dotted(true);
+                agent["bind"] = dotted.into();
+            }
+            agent["bind"][&secret.name] = toml_edit::value(&*key);
+            agent["bind"].as_inline_table_mut().into_iter().for_each(InlineTable::fmt);
+        }
+        let held = self.vault.entry(key.clone()).or_default();
+        match (&*held, &secret.value) {
+            (None, Ok(value)) => {
+                *held = Some(value.clone());
+                self.deposits.push((key.clone(), value.clone()));
+                Some(format!("its {} goes to the vault as {key}", secret.place))
+            }
+            (None, Err(gap)) => Some(format!("it needs {gap}; run `purser vault set {key}`")),
+            (Some(held), Ok(value)) if held != value => {
+                Some(format!("the vault's {key} differs from the file's, and stays as it is"))
+            }
+            (Some(_), _) => None,
+        }
+    }
+
+    fn list(&mut self, tool: &str) {
+        let inherited = Array::from_iter(&self.listed);
+        if let Some(list) = self.agent_table()["tools"].or_insert(inherited.into()).as_array_mut() {
+            list.push(tool);
+        }
+        self.listed.push(tool.to_owned());
+    }
+
+    fn agent_table(&mut self) -> &mut Item {
+        let name: &str = self.agent;
+        let agents = self.section("agents");
+        if agents.get(name).is_none() {
+            insert(agents, name, Table::new());
+        }
+        &mut agents[name]
+    }
+
+    fn section(&mut self, key: &str) -> &mut Item {
+        self.document.entry(key).or_insert_with(headless_table)
+    }
+}
+
+fn insert(section: &mut Item, name: &str, table: Table) {
+    let is_inline = section.is_inline_table();
+    section[name] =
+        if is_inline { Value::from(table.into_inline_table()).into() } else { table.into() };
+}
+
+/// A config that has only this tool.
+fn document_of(name: &str, tool: Item) -> String {
+    let mut document = DocumentMut::new();
+    document.entry("tools").or_insert_with(headless_table)[name] = tool;
+    document.to_string()
+}
+
+fn meaning(text: &str) -> Option<toml::Table> {
+    text.parse().ok()
+}

@@ -1,0 +1,105 @@
+//! Changing a file that somebody else wrote, and leaving it as they saved it.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, fchown};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use tempfile::NamedTempFile;
+
+/// Claude Code keeps its history in the file that lists its servers.
+const LARGEST_FILE: u64 = 64 << 20;
+const BYTE_ORDER_MARK: &str = "\u{feff}";
+
+/// A text file as it was found. It need not exist.
+pub(crate) struct TextFile {
+    /// With links followed, so that a file in a dotfiles repository stays there.
+    path: PathBuf,
+    found: Option<String>,
+}
+
+impl TextFile {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let found = read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let is_broken_link = found.is_none() && path.is_symlink();
+        ensure!(!is_broken_link, "{} is a link to nothing; repair or remove it", path.display());
+        Ok(Self { path: path.canonicalize().or_else(|_| std::path::absolute(path))?, found })
+    }
+
+    pub(crate) fn exists(&self) -> bool {
+        self.found.is_some()
+    }
+
+    /// With no byte-order mark, and with plain newlines.
+    pub(crate) fn text(&self) -> String {
+        self.original().trim_start_matches(BYTE_ORDER_MARK).replace("\r\n", "\n")
+    }
+
+    fn original(&self) -> &str {
+        self.found.as_deref().unwrap_or_default()
+    }
+
+    /// Copies it to a file beside it that only its owner can read. No earlier copy is replaced.
+    pub(crate) fn back_up(&self) -> Result<PathBuf> {
+        let copy = || {
+            let mut draft = self.draft(self.original())?;
+            let mut path = self.path.with_added_extension("before-purser");
+            for number in 2.. {
+                match draft.persist_noclobber(&path) {
+                    Ok(_) => break,
+                    Err(it) if it.error.kind() == io::ErrorKind::AlreadyExists => draft = it.file,
+                    Err(it) => return Err(it.error),
+                }
+                path = self.path.with_added_extension(format!("before-purser-{number}"));
+            }
+            Ok(path)
+        };
+        copy().with_context(|| format!("cannot back up {}", self.path.display()))
+    }
+
+    /// Replaces it in one step, with the mark, the line ends, the mode and the owner that it had.
+    pub(crate) fn save(&self, text: &str) -> Result<()> {
+        let original = self.original();
+        let mark = if original.starts_with(BYTE_ORDER_MARK) { BYTE_ORDER_MARK } else { "" };
+        let newline = if original.contains("\r\n") { "\r\n" } else { "\n" };
+        let replace = || {
+            let draft = self.draft(&format!("{mark}{}", text.replace('\n', newline)))?;
+            if let Ok(old) = self.path.metadata() {
+                draft.as_file().set_permissions(old.permissions())?;
+            }
+            ensure!(read(&self.path)? == self.found, "it changed meanwhile; run this again");
+            draft.persist(&self.path)?;
+            Ok(())
+        };
+        replace().with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    fn draft(&self, text: &str) -> io::Result<NamedTempFile> {
+        let folder = self.path.parent().unwrap_or(&self.path);
+        fs::create_dir_all(folder)?;
+        let mut draft = NamedTempFile::new_in(folder)?;
+        if let Ok(old) = self.path.metadata() {
+            // Only root can give a file away, and only root needs to.
+            fchown(&draft, Some(old.uid()), Some(old.gid())).ok();
+        }
+        draft.write_all(text.as_bytes())?;
+        draft.as_file().sync_all()?;
+        Ok(draft)
+    }
+}
+
+fn read(path: &Path) -> io::Result<Option<String>> {
+    let mut file = match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        file => file?.take(LARGEST_FILE + 1),
+    };
+    let text = io::read_to_string(&mut file).map_err(|error| match error.kind() {
+        io::ErrorKind::InvalidData => io::Error::other("it is not UTF-8 text; save it as that"),
+        _ => error,
+    });
+    if file.limit() == 0 {
+        return Err(io::Error::other("it is larger than 64 MiB"));
+    }
+    text.map(Some)
+}

@@ -18,6 +18,7 @@ mod mcp;
 pub(crate) mod output;
 mod provider;
 mod ps;
+mod schema;
 mod send;
 mod tools;
 mod up;
@@ -103,6 +104,8 @@ enum Command {
     Man(man::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
+    /// Print the JSON Schema of the config, for editors
+    Schema,
     /// Run one of the example programs, which are meant for containers
     Example(example::Args),
 }
@@ -135,6 +138,7 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Import(args) => with_actors(import::run(args, config)),
         Command::Connect(args) => connect::run(args, config),
         Command::Completions(args) => completions::run(args),
+        Command::Schema => schema::run(),
         Command::Up(args) => with_actors(up::run(args, config)),
         Command::Down => with_actors(up::down(config)),
         Command::Reload => with_actors(lifecycle::reload(config)),

@@ -1,7 +1,8 @@
 //! Reads the TOML file into the daemon's checked [`Config`].
 //!
 //! The file is first parsed into [`Node`]s, which remember where they were written, so that every
-//! check can point at a line. To add a key, name it in its table's `KEYS` and read it beside them.
+//! check can point at a line. To add a key, name it in its table's `KEYS`, read it beside them,
+//! and describe it in `schema.json`, which a test holds against this reader.
 
 mod agents;
 mod container;

@@ -1,12 +1,13 @@
-//! `import`, `connect`, and a daemon that `purser mcp` starts.
+//! `import`, `connect`, a daemon that `purser mcp` starts, completions and the schema.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Detached, Purser, Registry, Running, assert_says, wait_until};
+use crate::harness::{Detached, Purser, Registry, Running, assert_says, fixture, wait_until};
 
 const TOOLBOX: &str = "[tools.box]\n$TOOL\n[agents.editor]\ntools = ['box']";
 
@@ -216,4 +217,15 @@ fn bash_completes_a_command_and_a_client() {
         bash.args(["-c", complete]).arg(purser.path("script")).args(words);
         assert_eq!(Running::spawn(bash).ok(), expected);
     }
+}
+
+#[test]
+fn the_schema_has_just_the_keys_and_choices_that_the_config_takes() {
+    let (purser, root) = (Purser::empty(), Path::new(env!("CARGO_MANIFEST_DIR")));
+    let examples = fs::read_dir(root.join("config")).unwrap().map(|file| file.unwrap().path());
+    let mut check = Command::new(fixture("venv").join("bin/python"));
+    check.arg(root.join("tests/programs/schema_check.py")).arg(env!("CARGO_BIN_EXE_purser"));
+    check.arg(root.join("tests/e2e/every_key.toml")).args(examples.filter(|it| it.is_file()));
+    check.current_dir(purser.path(""));
+    Running::spawn(check).ok();
 }

@@ -9,8 +9,11 @@ use etcetera::BaseStrategy;
 use etcetera::base_strategy::Xdg;
 use jsonc_parser::ParseOptions;
 use jsonc_parser::cst::{CstInputValue, CstRootNode};
+use jsonc_parser::errors::ParseError;
 use serde_json::{Value, json};
 use toml_edit::{DocumentMut, InlineTable, Item, Table};
+
+use crate::pasted;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum Client {
@@ -25,33 +28,36 @@ pub(crate) enum Client {
 /// Why a client's file is not understood. It quotes nothing, since the file holds secrets.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Malformed {
-    #[error("line {line} is not valid {format} ({cause}); correct it")]
-    Syntax { format: &'static str, line: usize, cause: String },
+    #[error("line {line} is not valid {format} ({cause}); {remedy}")]
+    Syntax { format: &'static str, line: usize, cause: String, remedy: &'static str },
     #[error("{0} is not a table of names and values; correct it")]
     Shape(String),
 }
 
-impl From<jsonc_parser::errors::ParseError> for Malformed {
-    fn from(error: jsonc_parser::errors::ParseError) -> Self {
-        let cause = error.kind().to_string().to_lowercase();
-        Self::Syntax { format: "JSON", line: error.line_display(), cause }
-    }
-}
-
 impl Malformed {
+    fn json(text: &str, error: &ParseError) -> Self {
+        Self::syntax("JSON", text, error.line_display(), error.kind().to_string().to_lowercase())
+    }
+
     fn toml(text: &str, span: Option<std::ops::Range<usize>>, cause: &str) -> Self {
         let before = text.bytes().take(span.map_or(0, |span| span.start));
         let line = before.filter(|byte| *byte == b'\n').count() + 1;
-        Self::Syntax { format: "TOML", line, cause: cause.to_owned() }
+        Self::syntax("TOML", text, line, cause.to_owned())
+    }
+
+    fn syntax(format: &'static str, text: &str, line: usize, cause: String) -> Self {
+        let remedy = text.lines().nth(line.saturating_sub(1)).and_then(pasted::remedy);
+        Self::Syntax { format, line, cause, remedy: remedy.unwrap_or("correct it") }
     }
 }
 
 /// Reads TOML, or JSON as editors do: with comments and trailing commas.
 pub(crate) fn parse(path: &Path, text: &str) -> Result<Value, Malformed> {
-    if path.iter().next_back().is_some_and(|name| name.to_string_lossy().contains(".toml")) {
+    if path.file_name().unwrap_or_default().to_string_lossy().to_lowercase().contains(".toml") {
         toml::from_str(text).map_err(|error| Malformed::toml(text, error.span(), error.message()))
     } else {
-        Ok(jsonc_parser::parse_to_serde_value(text, &ParseOptions::default())?)
+        jsonc_parser::parse_to_serde_value(text, &ParseOptions::default())
+            .map_err(|error| Malformed::json(text, &error))
     }
 }
 
@@ -116,7 +122,8 @@ fn connect_json(
     change: &Change,
 ) -> Result<Connected, Malformed> {
     let shape = |what: &str| Malformed::Shape(what.to_owned());
-    let root = CstRootNode::parse(text, &ParseOptions::default())?;
+    let root = CstRootNode::parse(text, &ParseOptions::default())
+        .map_err(|error| Malformed::json(text, &error))?;
     let top = root.object_value_or_create().ok_or_else(|| shape("the file"))?;
     let servers = top.object_value_or_create(key).ok_or_else(|| shape(key))?;
     let entry = servers.object_value_or_create(change.name).ok_or_else(|| shape(change.name))?;

@@ -7,6 +7,7 @@ mod example;
 mod import;
 mod logging;
 mod orchestrator;
+mod pasted;
 mod rewrite;
 
 fn main() -> std::process::ExitCode {

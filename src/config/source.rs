@@ -11,6 +11,7 @@ use super::error::{Checked, ConfigError, Problem};
 use super::locate::Location;
 use super::node::Table;
 use crate::logging::printable;
+use crate::pasted;
 
 const LARGEST_FILE: u64 = 4 << 20;
 const LONGEST_EXCERPT: usize = 200;
@@ -104,10 +105,10 @@ impl Source {
         }
         let remedy = if error.message().contains("duplicate") {
             "keep one of the two"
-        } else if self.text[line].contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
-            "replace the no-break or other special spaces in this line with plain ones"
         } else {
-            "write `key = value` or `[table]`, with text in straight quotes and every bracket closed"
+            pasted::remedy(&self.text[line]).unwrap_or(
+                "write `key = value` or `[table]`, with text in straight quotes and every bracket closed",
+            )
         };
         let cause = format!("this is not valid TOML: {}", error.message());
         Problem { at, cause, remedy: remedy.into(), hidden }

@@ -1,7 +1,7 @@
 //! A tool that is being put together.
 
 use std::os::unix::fs::FileTypeExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use purser_wire::payload::secret::Secret;
 use toml_edit::{InlineTable, Table, Value};
@@ -29,6 +29,8 @@ pub(super) enum Base {
 
 pub(super) struct Draft<'a> {
     pub(super) host: &'a Host,
+    /// An argument that is mounted already, and that the tool must not be able to change.
+    pub(super) script: Option<PathBuf>,
     tool: Tool,
     volumes: Vec<(String, String)>,
     tables: [(&'static str, Table); 3],
@@ -38,7 +40,7 @@ impl<'a> Draft<'a> {
     pub(super) fn new(name: String, host: &'a Host) -> Self {
         let tool = Tool { name, table: Table::new(), secrets: Vec::new(), notes: Vec::new() };
         let tables = ["env", "headers", "secrets"].map(|key| (key, Table::new()));
-        Self { host, tool, volumes: Vec::new(), tables }
+        Self { host, script: None, tool, volumes: Vec::new(), tables }
     }
 
     pub(super) fn finish(mut self) -> Tool {
@@ -146,7 +148,9 @@ impl<'a> Draft<'a> {
     fn setting(&mut self, base: Base, name: &str, text: &Text) -> Option<String> {
         let path = self.host.path(&text.value).filter(|_| base != Base::Image);
         if let Some(path) = path.as_ref().filter(|path| path.exists()) {
-            self.mirror(path, is_secret_name(name) && path.is_file());
+            if self.script.as_ref() != Some(path) {
+                self.mirror(path, is_secret_name(name) && path.is_file());
+            }
             return Some(path.display().to_string());
         }
         if is_secret(name, text) {

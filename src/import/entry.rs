@@ -149,7 +149,7 @@ fn command_line(entry: &mut Entry) -> Result<Vec<String>, Skip> {
             program => program.into_iter().collect(),
         }
     };
-    Ok([command, arguments].concat())
+    Ok(if command.is_empty() { command } else { [command, arguments].concat() })
 }
 
 /// The `NAME=value` lines of a file. To Docker, quotes are part of a value.

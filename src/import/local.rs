@@ -58,6 +58,7 @@ pub(super) fn read(
         };
         draft.mirror(&project_of(&path, host), true);
         script.value = path.display().to_string();
+        draft.script = Some(path);
     }
     variables.iter().for_each(|(name, text)| draft.variable(Base::Host, name, text));
     draft.arguments(Base::Host, &arguments)

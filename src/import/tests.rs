@@ -226,6 +226,7 @@ fn what_cannot_be_carried_over_says_why_and_quotes_no_secret() {
         (run("/usr/bin/purser mcp editor"), "Purser itself"),
         (json!({ "url": "https://a.test/mcp?key=hunter2" }), "URL"),
         (json!({ "command": "npx", "args": "hunter2" }), "not a list"),
+        (json!({ "command": "", "args": ["hunter2"] }), "neither a command nor a URL"),
         (json!({ "command": "npx b", "disabled": true }), "switched off"),
     ] {
         let read = home.read(entry);

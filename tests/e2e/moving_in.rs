@@ -77,7 +77,7 @@ fn a_client_file_reads_the_same_however_it_was_saved_and_a_second_import_changes
     let files = [
         ("clean.json", clean.to_string()),
         ("saved.json", as_windows_saves(&saved)),
-        ("config.toml", as_windows_saves(&toml::to_string(&clean).unwrap())),
+        ("config.TOML", as_windows_saves(&toml::to_string(&clean).unwrap())),
     ];
     let configs = files.map(|(name, text)| {
         let purser = Purser::empty();
@@ -128,6 +128,12 @@ fn a_broken_client_file_is_refused_by_its_line_and_left_alone() {
         assert!(!error.contains("swordfish"));
     }
     assert_eq!(purser.read("mcp.json"), broken);
+    for (pasted, remedy) in [("```json\n{}\n```", "lines of ```"), ("{“a”: 1}", "curly quotes")]
+    {
+        purser.write("pasted", pasted);
+        purser.run(&["import", "pasted"]).fails(2, &["line 1", remedy]);
+        purser.run(&["-c", "pasted", "check"]).fails(2, &["pasted:1", remedy]);
+    }
     purser.run(&["import", "cursor"]).fails(2, &[".cursor/mcp.json", "no such file"]);
     purser.run(&["connect", "cursor", "nobody"]).fails(2, &["no agent", "editor"]);
 }

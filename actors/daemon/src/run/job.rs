@@ -1,7 +1,5 @@
 //! One piece of work for a container, and what becomes of it.
 
-use std::time::Duration;
-
 use actix::Addr;
 use bytes::Bytes;
 use purser_mcp::Request;
@@ -15,9 +13,6 @@ use super::activity::JobId;
 use super::actor::{Command, RunActor};
 use crate::config::AgentName;
 use crate::fault::Fault;
-
-/// An answer waits this long for the rotation that came with it to reach the disk.
-const SAVE_TIME: Duration = Duration::from_secs(2);
 
 pub(crate) enum Work {
     Exchange {
@@ -97,7 +92,7 @@ impl Pending {
     pub(crate) async fn outcome(mut self) -> Outcome {
         let (outcome, saved) = (&mut self.reply).await.unwrap_or((Outcome::Undelivered, None));
         if let Some(saved) = saved {
-            tokio::time::timeout(SAVE_TIME, saved).await.ok();
+            saved.await.ok();
         }
         outcome
     }

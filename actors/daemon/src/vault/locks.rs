@@ -1,7 +1,8 @@
 //! Who holds which rotating value, and who is next.
 //!
 //! A claim gets all its keys at once or none, in the order of asking. The one exception is a claim
-//! that a holder is itself waiting for, which goes first: behind others it would wait for ever.
+//! that a holder is itself waiting for, which goes first: behind others it would wait for ever. If
+//! the queue waits for that holder in turn, no value is kept from it, even for others of its kind.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -105,9 +106,10 @@ impl Locks {
         let mut kept: BTreeMap<VaultKey, usize> = BTreeMap::new();
         for ticket in order {
             let waiter = &self.queue[&ticket];
+            let overtakes = self.holds_up_the_queue(waiter);
             let is_short = |key: &&VaultKey| {
-                self.free(key, shelf).count()
-                    < waiter.needs(key) + kept.get(*key).copied().unwrap_or(0)
+                let kept = kept.get(*key).filter(|_| !overtakes).copied().unwrap_or(0);
+                self.free(key, shelf).count() < waiter.needs(key) + kept
             };
             match waiter.keys.iter().find(is_short).cloned() {
                 None => decisions.extend(self.grant(ticket, shelf)),
@@ -127,6 +129,13 @@ impl Locks {
             decisions.push(Decision::Cycle(ticket, contention));
         }
         decisions
+    }
+
+    fn holds_up_the_queue(&self, waiter: &Waiter) -> bool {
+        self.held.iter().any(|(key, locks)| {
+            locks.values().any(|lock| waiter.is_blocking(&lock.holder))
+                && self.waiters(key).next().is_some()
+        })
     }
 
     fn grant(&mut self, ticket: Ticket, shelf: &impl Shelf) -> Option<Decision> {

@@ -81,12 +81,21 @@ enum Custody {
 struct Loan {
     /// The proxy has answered Fed.
     fed: bool,
+    /// It went out with the registration. Its Fed shows only as the id, which a stop can forestall.
+    is_first: bool,
     recalled: bool,
     /// Work has gone out. Until then a recall does not hold work back, so every turn is of some use.
     used: bool,
     nudged: bool,
     /// The last checkpoint has brought every value.
     heard: bool,
+}
+
+impl Loan {
+    /// Whether the values that the proxy reports are these, and not those of an earlier loan.
+    fn is_reported_on(&self) -> bool {
+        self.fed || self.is_first
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -174,7 +183,8 @@ impl Activity {
     pub fn handle_granted(&mut self) -> bool {
         let takes_feeds = !matches!(self.phase, Phase::Checkpointing { .. } | Phase::Stopping);
         if takes_feeds {
-            self.custody = Custody::Out(Loan::default());
+            let is_first = self.phase == Phase::Starting;
+            self.custody = Custody::Out(Loan { is_first, ..Loan::default() });
         }
         takes_feeds
     }
@@ -229,7 +239,7 @@ impl Activity {
     /// The answer to the last checkpoint has a value for every rotating secret.
     pub fn handle_last_values(&mut self) {
         if let Custody::Out(loan) = &mut self.custody {
-            loan.heard = loan.fed;
+            loan.heard = loan.is_reported_on();
         }
     }
 
@@ -330,7 +340,7 @@ impl Activity {
 
     /// Whether what the proxy says about rotating values is about the present loan.
     pub fn takes_write_backs(&self) -> bool {
-        self.locks && self.is_fed()
+        self.locks && matches!(self.custody, Custody::Out(loan) if loan.is_reported_on())
     }
 
     /// What an answer that has just come must wait for.

@@ -71,6 +71,16 @@ fn work_for_a_program_without_secrets_goes_out_at_once_up_to_the_limit() {
 }
 
 #[test]
+fn a_rotation_of_the_first_values_counts_though_the_id_never_comes() {
+    let mut run = Activity::new(World::busy_tool().run.temperament);
+    run.handle_declared(true);
+    assert_eq!(run.poll(Instant::now()), Some(Claim));
+    assert!(!run.takes_write_backs());
+    run.handle_granted();
+    assert!(run.takes_write_backs());
+}
+
+#[test]
 fn the_feed_and_the_work_go_out_together() {
     let mut world = World::busy_tool();
     world.after(|run| run.handle_done(A));

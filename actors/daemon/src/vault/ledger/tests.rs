@@ -163,6 +163,20 @@ fn a_claim_that_a_holder_waits_for_goes_first() {
 }
 
 #[test]
+fn a_free_value_is_not_kept_for_a_claim_that_waits_for_its_taker() {
+    let mut world = World::with(&[("j", "j1"), ("k", "k1"), ("k", "k2")]);
+    let [a, _] = ["a", "b"].map(|name| world.lock(agent(name), &["k"]));
+    let of_b = world.lock(tool(), &["j", "k"]);
+    world.ledger.blocks(of_b, vec!["b".parse().unwrap()]);
+    let of_a = world.lock(tool(), &["j"]);
+    world.events();
+    world.ledger.blocks(of_a, vec!["a".parse().unwrap()]);
+    assert_eq!(world.granted(), [of_a]);
+    [of_a, a].into_iter().for_each(|ticket| world.ledger.release(ticket));
+    assert_eq!(world.granted(), [of_b]);
+}
+
+#[test]
 fn a_cycle_fails_once_every_holder_waits_for_its_own_tool() {
     let mut world = World::with(&[("k", "one"), ("k", "two")]);
     let [_, _, of_a, of_b] =

@@ -1,6 +1,7 @@
 //! Rotating secrets: one holder at a time, and no rotation lost.
 
 use std::collections::HashSet;
+use std::time::{Duration, UNIX_EPOCH};
 
 use serde_json::json;
 
@@ -118,6 +119,36 @@ fn a_native_tool_and_a_native_agent_hand_their_rotations_back() {
         assert_eq!(spent, format!("token-{}", turn + 1));
     }
     purser.wait_for_value("login", "token-4");
+}
+
+/// It also prints how long that takes, which is not asserted since it depends on the machine's load.
+#[test]
+fn each_token_is_stored_in_the_middle_of_the_call_that_writes_it() {
+    const TOKENS: usize = 20;
+    let purser = with_stock_tool("token-0");
+    let script = format!(
+        "for n in $(seq {TOKENS}); do
+            date +%s.%N >/shared/written-$n; printf token-$n >/login/token
+            until [ -e /shared/stored-$n ]; do sleep 0.02; done
+        done"
+    );
+    let call = purser.sh("a", "box", &script);
+    let delay = |n| {
+        let record = purser.logged(&format!(": version {}", n + 1));
+        assert_eq!(purser.vault_get("login"), format!("token-{n}"));
+        let stored = humantime::parse_rfc3339(record["time"].as_str().unwrap()).unwrap();
+        let written = purser.read(&format!("shared/written-{n}")).trim().parse().unwrap();
+        purser.write(&format!("shared/stored-{n}"), "");
+        stored.duration_since(UNIX_EPOCH + Duration::from_secs_f64(written)).unwrap_or_default()
+    };
+    let mut delays: Vec<_> = (1..=TOKENS).map(delay).collect();
+    call.ok();
+    delays.sort();
+    println!(
+        "on disk after {:.1?} (median), {:.1?} (most)",
+        delays[TOKENS / 2],
+        delays[TOKENS - 1]
+    );
 }
 
 #[test]
@@ -244,8 +275,8 @@ fn a_call_waits_for_a_key_no_longer_than_its_timeout() {
 fn a_shutdown_in_the_middle_of_a_native_tools_activity_keeps_its_rotation() {
     let mut purser =
         Purser::start(&one_user(&format!("$NATIVE_TOOL\n{NATIVE}")), &[("login", "token-0")]);
-    let endless = purser.call("a", "box_block", json!({}));
-    purser.logged("blocked");
+    let endless = purser.sh("a", "box", &pausing("true", "true"));
+    purser.wait_for_file("shared/in");
     purser.call("a", "box_rotate", json!({ "name": "LOGIN" })).ok();
     purser.down(Signal::TERM);
     endless.fails(1, &[]);

@@ -3,12 +3,14 @@
     secrets, dependencies   what it declares
     refuse                  the body with which it refuses to register
     register_after          a file that it waits for before it answers /register
-    collect_after           the same for /secrets/collect, logging `collecting` first
+    collect_after           the same for /secrets/collect, creating /shared/collecting first
+    note_feeds              makes it create /shared/fed-VALUE for each value that it has taken
 
 It refuses a feed that holds the value "refuse-this-feed".
 """
 
 import json
+from pathlib import Path
 from typing import ClassVar
 
 from http_server import Handler, serve
@@ -33,11 +35,13 @@ class Native(Handler):
             self.answer(values, 500)
         else:
             self.toolbox.secrets.update(values)
+            for value in values.values() if "note_feeds" in self.arguments else ():
+                Path(f"/shared/fed-{value}").touch()
             self.answer({})
 
     def post_secrets_collect(self, _: Json) -> None:
         if "collect_after" in self.arguments:
-            log("collecting")
+            Path("/shared/collecting").touch()
             wait_for(self.arguments["collect_after"])
         self.answer(self.toolbox.secrets)
 

@@ -53,6 +53,7 @@ impl Begin {
             match &collected {
                 Ok(values) => {
                     actor.program.output.hide(values);
+                    actor.program.output.release();
                     actor.respond(BeginResponse::Inactive(json(values)));
                 }
                 Err(failure) => {

@@ -3,7 +3,7 @@
 mod ring;
 mod scrub;
 
-use std::cell::{OnceCell, Ref, RefCell};
+use std::cell::{Cell, OnceCell, Ref, RefCell};
 use std::io;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
@@ -44,6 +44,8 @@ pub(crate) struct Output {
     ring: RefCell<Ring>,
     scrubber: RefCell<Scrubber>,
     unreported: OnceCell<Box<dyn Fn() -> Values>>,
+    /// Readers get no line from here on.
+    withheld: Cell<Option<Mark>>,
     taps: RefCell<Vec<Weak<Tap>>>,
     /// Each reader holds a receiver.
     grown: watch::Sender<()>,
@@ -110,7 +112,7 @@ impl Output {
     pub(crate) fn last_lines(&self, since: Mark) -> Vec<String> {
         self.catch_up();
         let from = since.0.max(self.mark().0.saturating_sub(LAST_LINES));
-        self.lines(Mark(from)).1
+        self.lines(Mark(from), self.mark()).1
     }
 
     /// The error of a program that failed, with what it last printed.
@@ -118,11 +120,13 @@ impl Output {
         Failure::new("program", cause).with("output", self.last_lines(since))
     }
 
-    fn lines(&self, since: Mark) -> (u64, Vec<String>) {
+    fn lines(&self, since: Mark, until: Mark) -> (u64, Vec<String>) {
         let scrubber = self.scrubber();
         let ring = self.ring.borrow();
         let (lost, lines) = ring.since(since.0);
-        (lost, lines.map(|line| scrubber.text(&line.bytes, line.cut)).collect())
+        let wanted = until.0.saturating_sub(since.0);
+        let lines = lines.take(wanted.saturating_sub(lost) as usize);
+        (lost.min(wanted), lines.map(|line| scrubber.text(&line.bytes, line.cut)).collect())
     }
 
     /// Serves an output channel until it is cancelled or the output is closed.
@@ -134,8 +138,9 @@ impl Output {
             loop {
                 let last = output.closing.is_cancelled();
                 grown.mark_unchanged();
-                let (lost, mut lines) = output.lines(read);
-                read = output.mark();
+                let until = output.withheld.get().filter(|_| !last).unwrap_or(output.mark());
+                let (lost, mut lines) = output.lines(read, until);
+                read = until;
                 if lost > 0 {
                     lines.insert(0, format!("{lost} lines dropped"));
                 }
@@ -178,6 +183,17 @@ impl Output {
                 scrubber.forget();
             }
         }
+    }
+
+    /// Keeps all further lines from readers, for they may show a value that cannot be masked yet.
+    pub(crate) fn withhold(&self) {
+        self.catch_up();
+        self.withheld.update(|since| since.or(Some(self.mark())));
+    }
+
+    pub(crate) fn release(&self) {
+        self.withheld.take();
+        self.grown.send_replace(());
     }
 
     /// Names where to look, before any text leaves, for values that the program has rotated to.

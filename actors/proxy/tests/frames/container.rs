@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Child, Command};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use purser_wire::payload::begin::BeginResponse;
@@ -78,6 +78,15 @@ pub(crate) fn boot() -> Boot {
 
 pub(crate) fn boot_as(uid: u32) -> Boot {
     Boot { user: User { uid, gid: uid + 1, groups: Vec::new() }, ..boot() }
+}
+
+#[track_caller]
+pub(crate) fn wait_until(what: &str, holds: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
 }
 
 fn value(body: &[u8]) -> Value {
@@ -293,6 +302,17 @@ impl Container {
 
     pub(crate) fn touch(&self, name: &str) {
         fs::write(self.shared(name), "").unwrap();
+    }
+
+    #[track_caller]
+    pub(crate) fn await_file(&self, name: &str) {
+        wait_until(name, || self.shared(name).exists());
+    }
+
+    /// Whether the proxy has no timer set: it is in `epoll_wait`, whose fourth argument is then -1.
+    pub(crate) fn waits_without_limit(&self) -> bool {
+        let call = fs::read_to_string(format!("/proc/{}/syscall", self.processes()[0])).unwrap();
+        call.split(' ').nth(4).is_some_and(|timeout| timeout.ends_with("ffffffff"))
     }
 
     /// The host's ids of the container's processes, the proxy's first.

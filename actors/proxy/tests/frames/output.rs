@@ -1,6 +1,8 @@
 //! The output channel.
 
-use serde_json::json;
+use purser_wire::payload::Kind;
+use purser_wire::tags::Channel;
+use serde_json::{Value, json};
 
 use crate::container::*;
 
@@ -46,6 +48,40 @@ fn held_earlier_and_just_rotated_values_are_scrubbed_from_output_but_not_from_re
     tool.call("sh", json!({ "command": command }));
     tool.await_output("got");
     assert_eq!(tool.output, ["[secret] [secret]", "got [secret]"]);
+}
+
+/// A native tool in an activity that lasts until `go`, which has printed the value that it rotated to.
+fn native_that_printed_its_new_value() -> Container {
+    let mut tool = Container::native(Kind::Tool).begun(json!({ "secrets": { "A": "rotating" } }));
+    tool.await_output("registered");
+    tool.feed(json!({ "A": "token-1" }));
+    tool.call("sh", json!({ "command": "until [ -e /shared/go ]; do sleep .01; done" }));
+    tool.expect([Active]);
+    for (action, arguments) in
+        [("rotate", json!({ "name": "A" })), ("print", json!({ "text": "got token-2" }))]
+    {
+        let call = tool.call(action, arguments);
+        tool.text(call);
+    }
+    // A line that was going to leave has left by then.
+    wait_until("the proxy to be at rest", || tool.waits_without_limit());
+    tool
+}
+
+#[test]
+fn a_native_programs_output_waits_for_the_collect_that_tells_what_to_scrub() {
+    let mut tool = native_that_printed_its_new_value();
+    tool.touch("go");
+    tool.await_output("got");
+    assert_eq!(tool.output[1..], ["got [secret]"]);
+}
+
+#[test]
+fn a_last_checkpoint_releases_a_native_programs_output_scrubbed() {
+    let mut tool = native_that_printed_its_new_value();
+    tool.open(Channel::Checkpoint, Value::Null);
+    tool.await_output("got");
+    assert_eq!(tool.output[1..], ["got [secret]"]);
 }
 
 #[test]

@@ -161,16 +161,24 @@ fn active_is_sent_when_the_count_goes_from_none_to_one_and_inactive_when_it_goes
 
 #[test]
 fn active_is_on_the_link_before_the_exchange_is_delivered() {
-    let mut tool = tool(json!({}));
+    let mut tool = tool(json!({ "secrets": { "KEY": "fixed" }, "note_feeds": true }));
+    tool.feed(json!({ "KEY": "early" }));
     tool.sh(r"(printf -- '---\n{}\n---\n'; yes | head -c 1000000) > /DIVERGE.md");
+    tool.feed(json!({ "KEY": "early" }));
     // An answer that fills the link keeps Active behind it, until it is read.
     let info = tool.open(Channel::Info, Value::Null);
-    let call = tool.call("sh", json!({ "command": "ls /shared" }));
-    std::thread::sleep(std::time::Duration::from_millis(200));
-    tool.touch("link-read");
+    let call = tool.call("secret", json!({ "name": "KEY" }));
+    // A feed does not wait for the link, so it overtakes the call only if the call does.
+    tool.open(Channel::Secrets, json!({ "KEY": "late" }));
+    tool.await_file("fed-late");
     tool.answer(info);
     tool.expect([Active]);
-    assert_eq!(tool.text(call), "link-read\n");
+    let result = std::iter::repeat_with(|| tool.next()).find_map(|seen| match seen {
+        Reply(channel, _, result) if channel == call => Some(result),
+        Closed => Some(Value::Null),
+        _ => None,
+    });
+    assert_eq!(result.unwrap()["content"][0]["text"], "late");
 }
 
 #[test]
@@ -250,11 +258,17 @@ fn no_error_the_server_sends_carries_the_value_of_a_secret() {
     assert_eq!(tool.answer(call).1, json!({ "code": -32000, "message": masked, "data": [masked] }));
 }
 
-/// Time cannot be run out here, but these waits outlast every grace period of the proxy's.
 #[test]
 fn the_server_imposes_no_timeout_on_any_channel_or_on_the_scope() {
-    let mut tool = with_both_modes();
-    assert_eq!(tool.sh("sleep 2.5; echo late"), "late\n");
+    let mut tool = tool(json!({ "secrets": { "KEY": "fixed" } }));
+    let call = tool.call("block", json!({ "until": "/shared/go" }));
+    tool.expect([Active]);
+    wait_until("a held call to have no timer", || tool.waits_without_limit());
+    tool.feed(json!({ "KEY": "key-value" }));
+    tool.await_output("blocked");
+    wait_until("a delivered call to have no timer", || tool.waits_without_limit());
+    tool.touch("go");
+    assert_eq!(tool.text(call), "released");
 }
 
 #[test]
@@ -265,7 +279,7 @@ fn a_feed_during_a_collect_is_answered_after_the_inactive_and_then_opens_the_gat
     let call = tool.call("echo", json!({}));
     tool.expect([Active]);
     tool.text(call);
-    tool.await_output("collecting");
+    tool.await_file("collecting");
     let feed = tool.open(Channel::Secrets, json!({ "TOKEN": "second" }));
     let call = tool.call("secret", json!({ "name": "TOKEN" }));
     tool.expect_nothing();

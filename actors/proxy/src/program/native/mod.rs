@@ -73,7 +73,7 @@ pub(super) async fn start(
     };
     let life = Life::default();
     let program = Program {
-        holder: Rc::new(Secrets::new(port, &declaration)),
+        holder: Rc::new(Secrets::new(port, output.clone(), &declaration)),
         declaration,
         role,
         life: life.clone(),

@@ -1,4 +1,6 @@
 //! The two secrets calls. What a program says in their errors may hold a value, and is not read.
+//!
+//! Only a collect tells what the program has rotated to, so its output waits from each feed until then.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -9,20 +11,22 @@ use purser_wire::payload::secret::{Declaration, Mode, Values, decode_values};
 use purser_wire::payload::{Failure, json};
 
 use super::http::Port;
+use crate::output::Output;
 use crate::program::{Holder, secret_failure};
 
 pub(super) struct Secrets {
     port: Rc<Port>,
+    output: Rc<Output>,
     rotating: Vec<String>,
     /// What a failed collect did get. It goes out as a checkpoint, since the error carries no value.
     rescued: Cell<Values>,
 }
 
 impl Secrets {
-    pub(super) fn new(port: Rc<Port>, declaration: &Declaration) -> Self {
+    pub(super) fn new(port: Rc<Port>, output: Rc<Output>, declaration: &Declaration) -> Self {
         let rotating = declaration.iter().filter(|(_, mode)| **mode == Mode::Rotating);
         let rotating = rotating.map(|(name, _)| name.clone()).collect();
-        Self { port, rotating, rescued: Cell::default() }
+        Self { port, output, rotating, rescued: Cell::default() }
     }
 
     async fn call(&self, path: &str, body: Bytes) -> Result<Bytes, String> {
@@ -45,6 +49,9 @@ impl Secrets {
 impl Holder for Secrets {
     fn feed(self: Rc<Self>, values: Values) -> LocalBoxFuture<'static, Result<(), Failure>> {
         Box::pin(async move {
+            if !self.rotating.is_empty() {
+                self.output.withhold();
+            }
             if !values.is_empty() {
                 let taken = self.call("/secrets", json(&values)).await;
                 taken.map_err(|why| Failure::new("secrets", why))?;

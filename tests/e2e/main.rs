@@ -19,6 +19,7 @@ mod native;
 mod packages;
 mod real_servers;
 mod reload;
+mod remote;
 mod rotation;
 mod secrets;
 mod services;

@@ -1,4 +1,5 @@
 mod accepted;
+mod providers;
 mod refused;
 
 use std::fs;

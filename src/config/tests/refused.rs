@@ -6,7 +6,7 @@ fn error(text: &str) -> String {
 
 /// Each case is the lines to add to `head`, the last of which is wrong, and part of the error.
 #[track_caller]
-fn refuses(head: &str, cases: &[(&str, &str)]) {
+pub(super) fn refuses(head: &str, cases: &[(&str, &str)]) {
     for (keys, expected) in cases {
         let text = format!("{head}{keys}");
         let (error, place) = (error(&text), format!("purser.toml:{}: ", text.lines().count()));

@@ -9,6 +9,7 @@ mod config;
 mod fixtures;
 mod packages;
 mod process;
+mod remote;
 mod traces;
 
 use std::path::PathBuf;
@@ -23,6 +24,7 @@ pub(crate) use self::client::{Client, Generation};
 pub(crate) use self::fixtures::{Registry, fixture};
 pub(crate) use self::packages::REGISTRY_TOKEN;
 pub(crate) use self::process::{Process, Running};
+pub(crate) use self::remote::{Machine, portable_tool, token};
 use self::traces::Traces;
 
 /// Only a failing test waits this long, so it can allow for an emulated guest on a busy machine.

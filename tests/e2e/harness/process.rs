@@ -32,6 +32,10 @@ impl Running {
         Self { line, child, stdout, stderr }
     }
 
+    pub(super) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub(crate) fn process(&self) -> Process {
         Process::of(self.child.id()).expect("it has not been waited for")
     }

@@ -1,6 +1,8 @@
 //! The provider's rules, seen from a client and a proxy that both send raw frames.
 #![cfg(test)]
 
+mod closing;
+mod connect;
 mod endpoints;
 mod files;
 mod halves;

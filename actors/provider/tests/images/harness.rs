@@ -7,13 +7,15 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::rc::Rc;
 
+use bytes::Bytes;
+use futures_util::StreamExt;
 use futures_util::future::LocalBoxFuture;
 use purser_provider::runtime::{ContainerSpec, Root, Runtime, Started};
 use purser_provider::{Identity, Provider};
 use purser_wire::payload::image::{Image, ImageSource, Resolve, Resolving};
 use purser_wire::payload::{Failure, outcome, tagged_json};
 use purser_wire::tags::provider::{IMAGES_RESOLVE, TOOLS_RUN};
-use purser_wire::{Client, Link};
+use purser_wire::{Client, Event, Incoming, Link};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -28,7 +30,8 @@ impl Runtime for Recorder {
 }
 
 pub(crate) struct Host {
-    client: Client,
+    provider: Provider,
+    pub(crate) client: Client,
     recorder: Rc<Recorder>,
     state: TempDir,
 }
@@ -41,8 +44,9 @@ impl Host {
     pub(crate) fn with_state(state: TempDir) -> Self {
         let recorder = Rc::<Recorder>::default();
         let (link, served) = Link::pair();
-        Provider::new(state.path(), recorder.clone()).unwrap().serve(served, Identity::embedded());
-        Self { client: Client::start(link), recorder, state }
+        let provider = Provider::new(state.path(), recorder.clone()).unwrap();
+        provider.serve(served, Identity::embedded());
+        Self { provider, client: Client::start(link), recorder, state }
     }
 
     pub(crate) fn restart(self) -> Self {
@@ -90,12 +94,32 @@ impl Host {
         image: &Image,
         source: Option<&ImageSource>,
     ) -> Result<ContainerSpec, Failure> {
-        let request = json!({
-            "image": image, "template": "", "memory": 1, "disk": 1, "arguments": null,
-            "sandbox": { "image": source },
-        });
-        let (_scope, mut events) = self.client.open(tagged_json(TOOLS_RUN, &request));
-        let error = events.next_response().await.unwrap();
+        let (_scope, mut events) = self.client.open(run_request(image, source));
+        self.started(&events.next_response().await.unwrap())
+    }
+
+    /// The same for another client, which answers each channel with what `supply` gives.
+    pub(crate) async fn run_supplied(
+        &self,
+        client: Identity,
+        image: &Image,
+        mut supply: impl AsyncFnMut(Bytes) -> Vec<Bytes>,
+    ) -> Result<ContainerSpec, Failure> {
+        let (link, served) = Link::pair();
+        self.provider.serve(served, client);
+        let (_scope, mut events) = Client::start(link).open(run_request(image, None));
+        loop {
+            match events.next().await.unwrap() {
+                Event::Response(error) => return self.started(&error),
+                Event::Opened(Incoming { request, responder }) => {
+                    supply(request).await.into_iter().for_each(|piece| responder.send(piece));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn started(&self, error: &[u8]) -> Result<ContainerSpec, Failure> {
         self.recorder.0.take().ok_or_else(|| Failure::decode(&error[1..]))
     }
 
@@ -111,6 +135,14 @@ impl Host {
         let layers = self.layers(image).await;
         layers.iter().map(|layer| fs::read_to_string(layer.join("name")).unwrap()).collect()
     }
+}
+
+fn run_request(image: &Image, source: Option<&ImageSource>) -> Bytes {
+    let request = json!({
+        "image": image, "template": "", "memory": 1, "disk": 1, "arguments": null,
+        "sandbox": { "image": source },
+    });
+    tagged_json(TOOLS_RUN, &request)
 }
 
 pub(crate) fn skopeo_copy(options: &[&str], from: &ImageSource, to: &str) {

@@ -5,3 +5,4 @@ mod harness;
 mod layout;
 mod local;
 mod registry;
+mod supplied;

@@ -190,3 +190,42 @@ async fn a_private_image_is_refused_with_the_remedy() {
     let source = ImageSource::Registry(format!("{address}/private"));
     Host::new().expect_refusal(&source, "refuses anonymous access").await;
 }
+
+/// Answers each request with `status` and a body that has no end. Before that, with `asks_token`,
+/// it sends the client to its token server. Returns its address and the count of bytes sent.
+async fn endless_registry(status: u16, asks_token: bool) -> (String, Rc<RefCell<usize>>) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (address, sent) = (listener.local_addr().unwrap(), Rc::<RefCell<usize>>::default());
+    let count = sent.clone();
+    actix_rt::spawn(async move {
+        while let Ok((mut socket, _)) = listener.accept().await {
+            let count = count.clone();
+            actix_rt::spawn(async move {
+                let (mut reader, mut head) =
+                    (tokio::io::BufReader::new(&mut socket), String::new());
+                while reader.read_line(&mut head).await.unwrap() > 2 {}
+                let status = if asks_token && !head.contains("/token") { 401 } else { status };
+                let head = format!(
+                    "HTTP/1.1 {status} \r\nWWW-Authenticate: Bearer realm=\"http://{address}/token\"\r\n\r\n"
+                );
+                socket.write_all(head.as_bytes()).await.unwrap();
+                while socket.write_all(&[b' '; 1 << 16]).await.is_ok() {
+                    *count.borrow_mut() += 1 << 16;
+                }
+            });
+        }
+    });
+    (address.to_string(), sent)
+}
+
+#[actix_rt::test]
+async fn a_manifest_a_token_or_an_error_page_without_end_is_read_only_to_its_limit() {
+    for (status, asks_token, expected) in
+        [(200, false, "is over 4 MiB"), (200, true, "gave no token"), (500, false, "500")]
+    {
+        let (address, sent) = endless_registry(status, asks_token).await;
+        Host::new().expect_refusal(&ImageSource::Registry(format!("{address}/a")), expected).await;
+        // The kernel's buffers take some of it too.
+        assert!(*sent.borrow() < 64 << 20, "{sent:?}");
+    }
+}

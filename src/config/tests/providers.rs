@@ -1,0 +1,58 @@
+use purser_daemon::config::Placement;
+
+use super::refused::refuses;
+use super::*;
+
+const REMOTE: &str = "[providers.lab]\nurl = 'wss://lab.example'\ntoken_key = 'lab'\n";
+
+#[test]
+fn an_agent_takes_its_templates_provider_unless_it_names_another() {
+    let saved = Saved::new(&format!(
+        "{REMOTE}[templates.far]\nimage = 'alpine'\nprovider = 'lab'\n\
+         [agents]\na.template = 'far'\nb = {{ template = 'far', provider = 'embedded' }}"
+    ));
+    let config = saved.load().unwrap();
+    let place = |agent: &str| config.agents[agent].container.as_ref().unwrap().placement.clone();
+    assert_eq!(place("a"), Placement::Remote(config.providers[0].clone()));
+    assert_eq!(place("b"), Placement::Embedded);
+}
+
+#[test]
+fn what_a_remote_provider_cannot_open_is_refused_with_the_remedy() {
+    refuses(
+        &format!("{REMOTE}[tools.t]\ncommand = ['x']\n"),
+        &[
+            ("image = 'alpine'\nprovider = 'lap'", "did you mean `lab`"),
+            ("provider = 'lab'\nimage = 'rootfs:./root'", "`oci:` or an archive"),
+            (
+                "provider = 'lab'\nimage = 'host'\nvolumes = ['a:/a', './b:/b']",
+                "use a named volume",
+            ),
+        ],
+    );
+}
+
+#[test]
+fn plain_text_off_loopback_is_refused_on_both_sides() {
+    refuses("[providers.lab]\ntoken_key = 'lab'\n", &[("url = 'ws://192.0.2.1'", "use wss://")]);
+    refuses(
+        "[provider]\ntokens.a = 'a.token'\n",
+        &[("listen = '0.0.0.0:1'\ntls = false", "listen on loopback")],
+    );
+}
+
+#[test]
+fn a_provider_table_that_is_half_given_is_refused() {
+    refuses("", &[("[provider]", "add tokens"), ("[providers.lab]", "needs a `url`")]);
+    refuses(
+        "[provider]\ntokens.a = 'a.token'\n",
+        &[("cert_file = 'c.pem'", "go together"), ("runtime = 'docker'", "`embedded`")],
+    );
+}
+
+#[test]
+fn a_token_in_a_url_is_not_repeated_in_the_error() {
+    let saved = Saved::new("[providers.lab]\ntoken_key = 'lab'\nurl = 'wss://me:hunter2@lab'");
+    let error = saved.load().unwrap_err().to_string();
+    assert!(error.contains("token_key") && !error.contains("hunter2"), "{error}");
+}

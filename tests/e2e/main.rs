@@ -26,3 +26,4 @@ mod services;
 mod stored;
 mod systemd;
 mod vault;
+mod volumes;

@@ -2,15 +2,17 @@
 
 use std::fs;
 use std::process::Command;
+use std::time::Instant;
 
 use purser_wire::payload::inventory::{Connect, ListedTool};
 use purser_wire::payload::{tagged, tagged_json};
 use purser_wire::tags::{Channel, Exchange, Tags, provider};
-use purser_wire::{Client, Link};
+use purser_wire::{Client, LOST_LINK_SILENCE, Link};
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Machine, Purser, Running, Signal, assert_says, portable_tool, token, wait_for, wait_until,
+    Machine, Purser, Registry, Running, Signal, assert_says, portable_tool, token, wait_for,
+    wait_until,
 };
 
 const LOOPBACK: &str = "listen = '127.0.0.1:0'";
@@ -66,6 +68,7 @@ fn a_cut_link_ends_in_recovery_with_no_leftover_container_and_no_stuck_lock() {
     let holding = daemon.sh("a", "box", "printf t2 >/login/token; sleep 1000");
     daemon.wait_for_value("login", "t2");
 
+    let cut = Instant::now();
     far.ip("link set cable down");
     let mut waiting = rotate(&daemon, "b", "near");
     wait_until("the provider to stop the container", || {
@@ -76,6 +79,8 @@ fn a_cut_link_ends_in_recovery_with_no_leftover_container_and_no_stuck_lock() {
     });
     holding.fails(1, &["the link to its provider was lost"]);
     assert_eq!(waiting.ok(), "t2");
+    // A floor, which no slow machine can break. Without the grace it would take one silence.
+    assert!(cut.elapsed() >= 2 * LOST_LINK_SILENCE);
     assert_eq!(provider.daemon().process().descendants(), []);
 
     far.ip("link set cable up");
@@ -194,6 +199,18 @@ fn the_host_image_runs_only_where_the_provider_allows_it_and_a_reload_moves_an_a
     assert!(files.iter().all(|file| fs::exists(file).unwrap()));
     assert_eq!(daemon.send("a", &format!("cat {:?} {:?}; echo hi", files[0], files[1])).ok(), "hi");
     assert!(lenient.daemon().process().descendants().contains(&daemon.agent("a").process()));
+}
+
+#[test]
+fn a_provider_pulls_a_registrys_image_itself() {
+    let ((provider, table), registry) = (provider(LOOPBACK), Registry::start());
+    registry.push("toolbox");
+    let tool = format!("image = '{}/toolbox'\nprogram = 'native'", registry.address);
+    let config =
+        format!("{table}[tools.box]\nprovider = 'far'\n{tool}\n[agents.a]\ntools = ['box']");
+    let daemon = Purser::start(&config, &[("far", &token("one"))]);
+    assert_eq!(daemon.sh("a", "box", "echo hi").ok(), "hi");
+    assert!(provider.daemon().process().descendants().contains(&daemon.running("box").process()));
 }
 
 #[test]

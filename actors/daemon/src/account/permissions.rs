@@ -10,8 +10,8 @@ const SERVED: &[(&str, &[&str])] = &[
     ("agents", &["get", "list", "message", "logs", "delete"]),
     ("agents_templates", &["get", "list"]),
     ("dependency_tools", &["get", "list", "delete"]),
-    ("providers_outgoing", &["list"]),
-    ("volumes", &["list", "delete"]),
+    ("providers_outgoing", &["get", "list"]),
+    ("volumes", &["get", "list", "stat", "delete"]),
     ("accounts", &["get", "list"]),
     ("vault", &["get", "list", "insert", "delete"]),
 ];

@@ -168,6 +168,28 @@ methods! {
     /// Dials every provider. One response for each, the embedded one first.
     "providers_outgoing.list": ProvidersList {} -> ProviderRow;
 
+    /// Dials one provider. One response.
+    "providers_outgoing.get": ProvidersGet {
+        /// Its name.
+        provider: String,
+    } -> ProviderRow;
+
+    /// One response: the named volume.
+    "volumes.get": VolumesGet {
+        /// The volume.
+        name: String,
+        /// The provider that keeps it; by default the embedded one.
+        provider: Option<String>,
+    } -> VolumeRow;
+
+    /// One response: the bytes of disk that the named volume takes.
+    "volumes.stat": VolumesStat {
+        /// The volume.
+        name: String,
+        /// The provider that keeps it; by default the embedded one.
+        provider: Option<String>,
+    } -> u64;
+
     /// One response for each named volume.
     "volumes.list": VolumesList {
         /// Ask only this provider.

@@ -16,6 +16,20 @@ pub(super) async fn answer(providers: &Providers, call: Call<'_>) -> Result<(), 
             let in_reach = places.iter().filter(|place| call.authority.reaches_named(place.name()));
             call.respond::<ProvidersList>(join_all(in_reach.map(|it| row(providers, it))).await)
         }
+        ProvidersGet::NAME => {
+            let ProvidersGet { provider } = call.params()?;
+            call.require(&provider)?;
+            call.respond::<ProvidersGet>([row(providers, &find(providers, &provider)?).await])
+        }
+        VolumesGet::NAME => {
+            let VolumesGet { name, provider } = call.params()?;
+            call.respond::<VolumesGet>([volume(providers, provider, &name, call).await?])
+        }
+        VolumesStat::NAME => {
+            let VolumesStat { name, provider } = call.params()?;
+            let found = volume(providers, provider, &name, call).await?;
+            call.respond::<VolumesStat>([found.volume.bytes])
+        }
         VolumesList::NAME => {
             let VolumesList { provider } = call.params()?;
             let chosen = provider.map(|name| find(providers, &name)).transpose()?;
@@ -28,11 +42,7 @@ pub(super) async fn answer(providers: &Providers, call: Call<'_>) -> Result<(), 
             let place = find(providers, provider.as_deref().unwrap_or(Placement::EMBEDDED))?;
             match providers.delete_volume(&place, name.clone()).await {
                 Err(ProviderError::Refused(why)) if why.kind() == Some("missing") => {
-                    let provider = place.name();
-                    let text = format!(
-                        "provider {provider} has no volume {name:?}; `purser volume ls` lists them"
-                    );
-                    Err(Failure::new("missing", text))
+                    Err(no_volume(&place, &name))
                 }
                 deleted => deleted.map(|()| call.audit(&name)).map_err(failure),
             }
@@ -58,6 +68,26 @@ async fn row(providers: &Providers, place: &Placement) -> ProviderRow {
         error: capacity.as_ref().err().map(ToString::to_string),
         capacity: capacity.ok(),
     }
+}
+
+async fn volume(
+    providers: &Providers,
+    provider: Option<String>,
+    name: &str,
+    call: Call<'_>,
+) -> Result<VolumeRow, Failure> {
+    call.require(name)?;
+    let place = find(providers, provider.as_deref().unwrap_or(Placement::EMBEDDED))?;
+    let volumes = providers.volumes(&place).await.map_err(failure)?;
+    let volume = volumes.into_iter().find(|volume| volume.name == name);
+    let volume = volume.ok_or_else(|| no_volume(&place, name))?;
+    Ok(VolumeRow { provider: place.name().to_owned(), volume })
+}
+
+fn no_volume(place: &Placement, name: &str) -> Failure {
+    let provider = place.name();
+    let text = format!("provider {provider} has no volume {name:?}; `purser volume ls` lists them");
+    Failure::new("missing", text)
 }
 
 /// A provider that cannot be asked is the error that follows the others' volumes.

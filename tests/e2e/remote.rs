@@ -88,6 +88,69 @@ fn a_cut_link_ends_in_recovery_with_no_leftover_container_and_no_stuck_lock() {
     assert_eq!(rotate(&daemon, "a", "box").ok(), "t3");
 }
 
+/// `home` lends to a tool on `far`, and `away`, which runs there, to one on the embedded provider.
+fn lending_both_ways(table: &str) -> String {
+    let tool = |name, provider| {
+        format!(
+            "[tools.{name}]
+            provider = '{provider}'
+            type = 'transient'
+            mounts = [{{ agent = '/workspace', tool = '/data' }}]
+            {}\n",
+            portable_tool()
+        )
+    };
+    let agent = |name, provider, tool| {
+        format!(
+            "[agents.{name}]
+            provider = '{provider}'
+            image = 'host'
+            command = ['sh']
+            tools = ['{tool}']\n"
+        )
+    };
+    let tools = tool("there", "far") + &tool("here", "embedded");
+    format!("{table}{tools}{}{}", agent("home", "embedded", "there"), agent("away", "far", "here"))
+}
+
+#[test]
+fn files_are_lent_between_providers_and_a_cut_link_leaves_no_borrower_and_no_file_locked() {
+    let (far, provider, daemon) = apart("allow_host_image = true", lending_both_ways);
+    let pairs = [("home", "there"), ("away", "here")];
+    let is_locked = |agent| daemon.send(agent, "flock -n f true; echo $?").ok() == "1";
+    let holders = pairs.map(|(agent, tool)| {
+        let sum = daemon.send(agent, "seq 300000 >f; md5sum <f").ok();
+        daemon.sh(agent, tool, "md5sum </data/f >/data/sum").ok();
+        assert_eq!(daemon.send(agent, "cat sum").ok(), sum);
+        let hold = "{ python3 -Sc 'import fcntl; fcntl.flock(3, fcntl.LOCK_EX)'
+            while :; do cat /data/sum; sleep 0.1; done; } 3</data/f";
+        let holder = daemon.sh(agent, tool, hold);
+        wait_until("the tool to lock the file", || is_locked(agent));
+        holder
+    });
+    let [there, here] = ["there", "here"].map(|tool| daemon.running(tool).process());
+    let on_provider = || provider.daemon().process().descendants();
+    let remote = on_provider();
+    assert!(remote.contains(&there) && !remote.contains(&here));
+    assert!(remote.contains(&daemon.agent("away").process()));
+
+    far.ip("link set cable down");
+    for mut holder in holders {
+        assert!(!holder.wait().success());
+    }
+    wait_until("the containers to end", || on_provider().is_empty() && !here.is_alive());
+    wait_until("the lock to be free", || !is_locked("home"));
+
+    far.ip("link set cable up");
+    for (agent, tool) in pairs {
+        wait_until("the agent to answer", || daemon.send(agent, "true").wait().success());
+        assert!(!is_locked(agent));
+        daemon.running(tool);
+        daemon.sh(agent, tool, "tail -n 1 /data/f >/data/last").ok();
+        assert_eq!(daemon.send(agent, "cat last").ok(), "300000");
+    }
+}
+
 #[test]
 fn a_provider_that_stops_lets_a_call_finish_and_its_services_come_back_with_it() {
     let (far, mut provider, daemon) = apart("", shared_login);
@@ -214,15 +277,14 @@ fn a_provider_pulls_a_registrys_image_itself() {
 }
 
 #[test]
-fn a_state_folder_takes_one_provider_and_a_daemon_beside_it_hides_its_tokens() {
+fn a_state_folder_takes_one_provider_and_a_daemon_beside_it_mounts_no_folder_that_holds_a_token() {
     let (mut provider, _) = provider(LOOPBACK);
     provider.run(&["provider"]).fails(1, &["another purser is using the state folder"]);
     provider.down(Signal::INT);
     let agent = "[agents.a]\nimage = 'host'\ncommand = ['sh']\nvolumes = ['.:/here']";
     provider.configure(&format!("[provider]\ntokens.one = 'one.token'\n{agent}"));
     provider.up();
-    let seen = provider.send("a", "cat /here/one.token /here/two.token; true").ok();
-    assert!(seen.contains(&token("two")) && !seen.contains(&token("one")), "{seen}");
+    provider.send("a", "true").fails(1, &["one.token", "could not be kept hidden"]);
 }
 
 #[test]

@@ -77,6 +77,24 @@ fn the_client_answers_a_dependencys_registration_through_the_keys_that_its_agent
 }
 
 #[test]
+fn the_client_serves_the_agents_paths_that_a_transient_template_names_into_the_tool_live() {
+    let registry = Registry::start();
+    let mounts = json!({
+        "fuse_directory_mounts": [{ "agent_path": ["tmp"], "tool_path": ["data"] }],
+        "fuse_file_mounts": [{ "agent_path": ["shared", "note"], "tool_path": ["note"] }],
+    });
+    let purser =
+        Purser::start(&declaring(&[&template(&registry.push("toolbox"), mounts)], ""), &[]);
+    purser.write("shared/note", "one");
+    let in_agent =
+        |command| purser.send("coder", &format!("do sh {}", json!({ "command": command }))).ok();
+    in_agent("printf ' two' >/tmp/in");
+    let tool = purser.ps().tools.remove(0).name;
+    ask(&purser, &tool, "sh", json!({ "command": "cat /note /data/in >/data/out" }));
+    assert_eq!(in_agent("cat /tmp/out"), "one two");
+}
+
+#[test]
 fn a_service_is_kept_from_the_registration_that_declares_it_until_one_that_no_longer_does() {
     let registry = Registry::start();
     let service = json!({ "type": "service", "scope": "instance" });

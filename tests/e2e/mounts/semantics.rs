@@ -39,6 +39,20 @@ fn a_change_in_the_agent_is_seen_by_the_tools_next_open_or_listing_within_one_ca
 }
 
 #[test]
+fn a_file_that_grew_since_its_folder_was_listed_is_sent_whole() {
+    let purser = lending("", "");
+    purser.in_agent("printf old >f");
+    let grow =
+        "until [ -e /shared/listed ]; do sleep 0.001; done; echo er >>f; touch /shared/grown";
+    let agent = purser.send("coder", grow);
+    // BusyBox copies with `sendfile`, and never asks for the size.
+    let read = "echo *; touch /shared/listed; until [ -e /shared/grown ]; do sleep 0.001; done
+        busybox cat f";
+    assert_eq!(purser.in_tool(read), "f\nolder");
+    agent.ok();
+}
+
+#[test]
 fn a_lock_file_that_the_agent_removes_can_be_made_at_the_tools_next_try() {
     let purser = lending("", "");
     purser.in_agent("touch lock");
@@ -96,7 +110,10 @@ fn a_file_mount_follows_its_name_and_is_rewritten_in_place_but_not_removed() {
     let mut purser = Purser::new(&config(mounts, ""));
     purser.write("shared/note", "first\n");
     purser.up();
-    assert_eq!(purser.in_tool("cat /in/note; ls /in; echo second >/in/note"), "first\nnote");
+    assert_eq!(
+        purser.in_tool("busybox cat /in/note; ls /in; echo second >/in/note"),
+        "first\nnote"
+    );
     assert_eq!(purser.in_agent("cd /shared; cat note; echo third one >t; mv t note"), "second");
-    assert_says(&purser.in_tool("cat /in/note; rm /in/note"), &["third one\n", "busy"]);
+    assert_says(&purser.in_tool("busybox cat /in/note; rm /in/note"), &["third one\n", "busy"]);
 }

@@ -1,7 +1,7 @@
 //! The kernel's requests, as calls of a [`View`].
 //!
-//! The kernel checks no permission here: the lender does, for its own user. Every file is shown as
-//! the program's own, so that whoever that is can work on it.
+//! The lender checks permissions, for its own user. Every file is shown as the program's own, so
+//! that whoever that is can work on it.
 
 use std::ffi::OsStr;
 use std::io::{self, IoSlice};

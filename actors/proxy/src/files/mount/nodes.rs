@@ -13,6 +13,13 @@ const MAX_ENTRIES: usize = 8;
 /// Deeper than any path that the kernel takes. Only a loop gets there.
 const MAX_DEPTH: usize = 2048;
 
+/// Where a lookup's attributes came from.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Source {
+    Lender,
+    Cache,
+}
+
 #[derive(Default)]
 struct Node {
     lookups: u64,
@@ -20,6 +27,8 @@ struct Node {
     entries: Vec<Entry>,
     /// What the kernel was last told.
     told: Attributes,
+    /// The size that the last lookup gave, if it was not asked of the lender.
+    cached_size: Option<u64>,
     generation: u64,
 }
 
@@ -37,9 +46,10 @@ pub(super) fn is_folder(attributes: &Attributes) -> bool {
 
 impl Nodes {
     /// The kernel is about to learn of this entry. Returns the file's generation.
-    pub(super) fn found(&mut self, entry: Entry, attributes: Attributes) -> u64 {
+    pub(super) fn found(&mut self, entry: Entry, attributes: Attributes, source: Source) -> u64 {
         let node = self.nodes.entry(attributes.id).or_default();
         (node.lookups, node.told) = (node.lookups + 1, attributes);
+        node.cached_size = (source == Source::Cache).then_some(attributes.size);
         let generation = node.generation;
         self.place(attributes.id, entry);
         generation
@@ -117,6 +127,10 @@ impl Nodes {
         self.nodes.get(&id).map(|node| node.told)
     }
 
+    pub(super) fn take_cached_size(&mut self, id: u64) -> Option<u64> {
+        self.nodes.get_mut(&id)?.cached_size.take()
+    }
+
     pub(super) fn tell(&mut self, id: u64, attributes: Attributes) {
         self.nodes.entry(id).and_modify(|node| node.told = attributes);
     }
@@ -151,7 +165,11 @@ mod tests {
     const FILE: u32 = libc::S_IFREG;
 
     fn find(nodes: &mut Nodes, folder: u64, name: &str, id: u64, mode: u32) -> u64 {
-        nodes.found((folder, name.into()), Attributes { id, mode, ..Attributes::default() })
+        nodes.found(
+            (folder, name.into()),
+            Attributes { id, mode, ..Attributes::default() },
+            Source::Lender,
+        )
     }
 
     #[test]

@@ -14,7 +14,7 @@ use purser_wire::payload::fuse::op::{
 };
 
 use super::cache::{Cache, Stamp, forget_all};
-use super::nodes::{Entry, Nodes, is_folder};
+use super::nodes::{Entry, Nodes, Source, is_folder};
 use super::read_ahead::ReadAhead;
 use super::remote::{self, Remote, Result};
 
@@ -99,18 +99,18 @@ impl View {
         }
     }
 
-    fn stat_entry(&self, entry: &Entry) -> Result<Attributes> {
+    fn stat_entry(&self, entry: &Entry) -> Result<(Attributes, Source)> {
         let (folder, name) = entry;
         let asked = Stamp::now();
         let misses = match hold(&self.cache).get(*folder, name, asked) {
-            Ok(attributes) => return Ok(attributes),
+            Ok(attributes) => return Ok((attributes, Source::Cache)),
             Err(misses) => misses,
         };
         let blocks = hold(&self.nodes).told(*folder).map_or(1, |told| told.size / 4096);
         if misses == MISSES_BEFORE_LISTING + blocks && self.remote.is_extended() {
             self.list(*folder).ok();
             if let Ok(attributes) = hold(&self.cache).get(*folder, name, Stamp::now()) {
-                return Ok(attributes);
+                return Ok((attributes, Source::Lender));
             }
         }
         let stat = Op::Stat(Target::Path(self.path_of(entry)?));
@@ -118,25 +118,25 @@ impl View {
         if is_folder(&attributes) {
             hold(&self.cache).put(*folder, [(name.clone(), attributes)], asked, Stamp::now());
         }
-        Ok(attributes)
+        Ok((attributes, Source::Lender))
     }
 
-    fn found(&self, entry: Entry, attributes: Attributes) -> Result<Found> {
+    fn found(&self, entry: Entry, attributes: Attributes, source: Source) -> Result<Found> {
         if attributes.id <= ROOT_ID {
             return Err(Errno::EIO);
         }
-        Ok((attributes, hold(&self.nodes).found(entry, attributes)))
+        Ok((attributes, hold(&self.nodes).found(entry, attributes, source)))
     }
 
     pub(super) fn look_up(&self, entry: Entry) -> Result<Found> {
-        let attributes = self.stat_entry(&entry)?;
-        self.found(entry, attributes)
+        let (attributes, source) = self.stat_entry(&entry)?;
+        self.found(entry, attributes, source)
     }
 
     /// `op` is given the new entry's path.
     pub(super) fn make(&self, entry: Entry, op: impl FnOnce(Path) -> Op) -> Result<Found> {
         match self.change(op(self.path_of(&entry)?))? {
-            Done::Attributes(attributes) => self.found(entry, attributes),
+            Done::Attributes(attributes) => self.found(entry, attributes, Source::Lender),
             _ => Err(Errno::EIO),
         }
     }
@@ -149,7 +149,7 @@ impl View {
         let Done::Opened(handle, attributes) = self.change(op(self.path_of(&entry)?))? else {
             return Err(Errno::EIO);
         };
-        let found = self.found(entry, attributes)?;
+        let found = self.found(entry, attributes, Source::Lender)?;
         hold(&self.nodes).opened(attributes.id, handle);
         Ok((found, handle))
     }
@@ -173,7 +173,7 @@ impl View {
         let by_name = || {
             let entry = hold(&self.nodes).entry(id).cloned();
             let found = match entry {
-                Some(entry) => self.stat_entry(&entry).map_err(stale_if_gone),
+                Some(entry) => self.stat_entry(&entry).map(|(it, _)| it).map_err(stale_if_gone),
                 None => self.remote.attributes(Op::Stat(Target::Path(self.path(id)?))),
             };
             self.expect(id, found?)
@@ -202,7 +202,10 @@ impl View {
         let opened = self.about_known(Op::Open { path: self.path(id)?, access });
         let opened = opened.map_err(|error| if error == Errno::EISDIR { stale() } else { error });
         let Done::Opened(handle, found) = opened? else { return Err(Errno::EIO) };
-        let found = self.expect(id, found).inspect_err(|_| self.close(id, handle))?;
+        // `sendfile` and `splice` go by the size that the walk found, so that must be a fresh one.
+        let is_misled = hold(&self.nodes).take_cached_size(id).is_some_and(|it| it != found.size);
+        let found = if is_misled { Err(stale()) } else { self.expect(id, found) };
+        let found = found.inspect_err(|_| self.close(id, handle))?;
         let state = |it: Attributes| (it.size, it.mtime, it.ctime);
         if hold(&self.nodes).told(id).map(state) != Some(state(found)) {
             self.refresh(id);

@@ -125,6 +125,10 @@ impl Unmade {
             fsconfig_set_string(&context, name, value)?;
         }
         fsconfig_set_flag(&context, "allow_other")?;
+        // No walk looks a mount's root up. This has the kernel ask for its size at each open anyway.
+        if self.mount.kind == FileKind::File {
+            fsconfig_set_flag(&context, "default_permissions")?;
+        }
         fsconfig_create(&context)?;
         let inert = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
         let mount = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, inert)?;

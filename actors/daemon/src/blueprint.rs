@@ -106,12 +106,16 @@ impl Blueprint {
     fn of_entry(kind: Kind, config: &ContainerConfig, mut entry: Entry, image: Image) -> Self {
         let limits = Limits::of(kind, &config.ceilings);
         // A fixed value must not be left in a volume either, which outlives the container.
-        let memory_folder = |slot: &SecretSlot| {
-            let (folder, _) = slot.file.as_ref()?.split()?;
+        let (mut memory_folders, mut secret_folders) = (Vec::new(), Vec::new());
+        for SecretSlot { file, mode, .. } in entry.secrets.values() {
+            let Some((folder, _)) = file.as_ref().and_then(ContainerPath::split) else { continue };
             let is_in_volume = config.volumes.iter().any(|volume| folder.starts_with(&volume.path));
-            (slot.mode == Mode::Rotating || is_in_volume).then_some(folder)
-        };
-        let mut memory_folders: Vec<_> = entry.secrets.values().filter_map(memory_folder).collect();
+            if *mode == Mode::Rotating || is_in_volume {
+                memory_folders.push(folder);
+            } else {
+                secret_folders.push(folder);
+            }
+        }
         memory_folders.sort();
         memory_folders.dedup();
         let sandbox = Sandbox {
@@ -122,6 +126,7 @@ impl Blueprint {
             network: config.network.clone(),
             user: config.user.clone(),
             memory_folders,
+            secret_folders,
             image: matches!(
                 config.image,
                 ImageSource::Host | ImageSource::Rootfs(_) | ImageSource::Package(_)

@@ -71,3 +71,21 @@ fn a_path_that_cannot_be_lent_fails_the_agents_start_with_the_reason() {
         purser.send("coder", "true").fails(1, &["its tool box did not start", reason]);
     }
 }
+
+#[test]
+fn a_secret_that_a_link_leads_into_a_volume_is_not_lent_by_the_volumes_other_name() {
+    let agent = "image = 'rootfs:./root'
+        command = ['/bin/sh']
+        volumes = ['home:/home', 'home:/lent/again']
+        secrets.LOGIN = { file = '/config/login/token' }
+        bind.LOGIN = 'login'";
+    let config = config("mounts = [{ agent = '/lent', tool = '/data' }]", "");
+    let mut purser = Purser::new(&config.replace("$AGENT", agent));
+    std::fs::create_dir_all(purser.path("root/bin")).unwrap();
+    std::fs::copy("/bin/busybox", purser.path("root/bin/sh")).unwrap();
+    std::os::unix::fs::symlink("home", purser.path("root/config")).unwrap();
+    purser.vault_set("login", "token-0");
+    purser.up();
+    assert_eq!(purser.in_agent("cat /config/login/token"), "token-0");
+    assert_eq!(purser.in_tool("find /data/again"), "/data/again\n/data/again/login");
+}

@@ -28,6 +28,9 @@ pub struct Sandbox {
     pub user: Option<String>,
     /// Folders that are backed by memory, each starting as a copy of what was there.
     pub memory_folders: Vec<ContainerPath>,
+    /// Folders that are backed by memory too if they prove to lie in a volume, as links can make them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub secret_folders: Vec<ContainerPath>,
     /// Where the image is, for `host`, `rootfs:` and packages, which no digest can find.
     pub image: Option<ImageSource>,
     /// Storage that outlives the container.

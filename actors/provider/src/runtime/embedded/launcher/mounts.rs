@@ -30,7 +30,11 @@ enum Mount {
     Host { detached: OwnedFd, guard: Guard, read_only: bool },
     Named { name: String, read_only: bool },
     Memory,
+    MemoryIfInVolume,
 }
+
+/// A mount that is in place, and whether it is a volume.
+type Attached = (ContainerPath, OwnedFd, bool);
 
 impl<'a> Mounts<'a> {
     /// Checks and opens the host's paths. It comes before the stage is mounted, which a volume
@@ -49,16 +53,19 @@ impl<'a> Mounts<'a> {
         }
         mounts.extend(sandbox.memory_folders.iter().map(|path| (path.clone(), Mount::Memory)));
         mounts.sort_by(|(one, _), (other, _)| one.cmp(other));
+        // Where these lead is known only once all else is in place.
+        let secret_folders = sandbox.secret_folders.iter();
+        mounts.extend(secret_folders.map(|path| (path.clone(), Mount::MemoryIfInVolume)));
         Ok(Self { order, mounts })
     }
 
     /// Returns a warning for each folder that had to be sealed.
     pub(super) fn attach(self, tree: &Tree, owner: Owner) -> Result<Vec<String>, Error> {
         let mut seals = Vec::new();
-        let mut attached: Vec<(ContainerPath, OwnedFd, bool)> = Vec::new();
+        let mut attached: Vec<Attached> = Vec::new();
         for (path, mount) in self.mounts {
             let action = format_args!("mount at {path}");
-            let is_volume = !matches!(mount, Mount::Memory);
+            let is_volume = matches!(mount, Mount::Host { .. } | Mount::Named { .. });
             let mount = match mount {
                 Mount::Host { detached, guard, read_only } => {
                     let kind = tree::kind_of(&detached).doing(action)?;
@@ -76,7 +83,12 @@ impl<'a> Mounts<'a> {
                     attach_volume(&volume, &target, read_only).doing(action)?;
                     volume
                 }
-                Mount::Memory => {
+                Mount::MemoryIfInVolume
+                    if !is_in_volume(tree, &path, &attached).doing(action)? =>
+                {
+                    continue;
+                }
+                Mount::Memory | Mount::MemoryIfInVolume => {
                     let target = target(tree, &path, FileType::Directory, owner)?;
                     match attached.iter().find(|(_, mount, _)| tree::is_same(mount, &target)) {
                         Some((.., true)) => return Err(Error::MemoryOverVolume(path)),
@@ -165,6 +177,20 @@ pub(super) fn target(
         (_, FileType::Directory) => Err(ErrorKind::IsADirectory).doing(action),
         _ => Ok(target),
     }
+}
+
+/// Whether the innermost mount that holds the folder `path` is a volume.
+fn is_in_volume(tree: &Tree, path: &ContainerPath, attached: &[Attached]) -> io::Result<bool> {
+    // The proxy will fail in the same way, and can name the secret.
+    let Ok(folder) = tree.make_folder(&path.to_path_buf(), Owner::ROOT) else { return Ok(false) };
+    let (folder, mut innermost) = (tree.locate(folder)?, None);
+    for (_, mount, is_volume) in attached {
+        let place = tree.locate(mount)?;
+        if folder.starts_with(&place) {
+            innermost = innermost.max(Some((place, *is_volume)));
+        }
+    }
+    Ok(innermost.is_some_and(|(_, is_volume)| is_volume))
 }
 
 fn attach_volume(volume: &OwnedFd, target: &OwnedFd, read_only: bool) -> io::Result<()> {

@@ -48,7 +48,7 @@ impl Tree {
 
     /// The path that `file` has for the container.
     pub(super) fn locate(&self, file: impl AsFd) -> io::Result<PathBuf> {
-        let (root, path) = (path_of(&self.0).read_link()?, path_of(file).read_link()?);
+        let (root, path) = (path_of(&self.0).read_link()?, path_of(&file).read_link()?);
         Ok(Path::new("/").join(path.strip_prefix(root).map_err(io::Error::other)?))
     }
 

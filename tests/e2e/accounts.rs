@@ -165,3 +165,24 @@ fn a_grant_that_purser_does_not_serve_is_a_config_error() {
         &["purser.toml:", "no grant of \"create\" over \"agents\"", "it serves get, list"],
     );
 }
+
+#[test]
+fn a_tool_reads_only_the_volumes_and_providers_that_its_grants_name() {
+    let keys = "permissions = [{ volumes = { actions = ['get', 'stat'], within = { any_tags = ['workspace@a', 'none'] } } }, \
+        { providers_outgoing = { actions = ['get'], within = { any_tags = ['embedded'] } } }]";
+    let purser = start(keys, &["a"]);
+    purser.send("a", "head -c 100000 /dev/urandom >/workspace/f").ok();
+    let named = |name| json!({ "name": name });
+    assert_eq!(
+        members(&ask(&purser, "volumes.get", named("workspace@a")), "provider"),
+        ["embedded"]
+    );
+    assert!(ask(&purser, "volumes.stat", named("workspace@a"))[0].as_u64() >= Some(100_000));
+    assert_eq!(members(&ask(&purser, "volumes.get", named("none")), "kind"), ["missing"]);
+    assert_denied(&purser, "volumes.stat", named("workspace@b"));
+    assert_denied(&purser, "volumes.delete", named("workspace@a"));
+
+    let provider = |name| json!({ "provider": name });
+    assert_eq!(ask(&purser, "providers_outgoing.get", provider("embedded"))[0]["reachable"], true);
+    assert_denied(&purser, "providers_outgoing.get", provider("far"));
+}

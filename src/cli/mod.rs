@@ -8,6 +8,7 @@ mod connect;
 mod daemon;
 mod demo;
 mod describe;
+mod image;
 mod import;
 mod init;
 mod input;
@@ -89,6 +90,9 @@ enum Command {
     /// Store, read and list secrets
     #[command(subcommand)]
     Vault(vault::Command),
+    /// List, update and delete images
+    #[command(subcommand)]
+    Image(image::Command),
     /// List and delete named volumes
     #[command(subcommand)]
     Volume(volume::Command),
@@ -151,6 +155,7 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Url(args) => with_actors(url::run(args, config)),
         Command::Stop(args) => with_actors(lifecycle::stop(args, config)),
         Command::Restart(args) => with_actors(lifecycle::restart(args, config)),
+        Command::Image(command) => with_actors(image::run(command, config)),
         Command::Volume(command) => with_actors(volume::run(command, config)),
         Command::Backup(args) => with_actors(backup::backup(args, config)),
         Command::Restore(args) => backup::restore(args, config),

@@ -33,17 +33,10 @@ pub(super) async fn run(command: Command, config: Option<&Path>) -> Result<()> {
     let control = daemon::connect(config).await?;
     match command {
         Command::Ls { provider, json } => {
-            let (mut responses, mut rows) =
-                (control.call(methods::VolumesList { provider }), Vec::new());
             // One provider that is down does not hide the volumes of the others.
-            let listed = loop {
-                match responses.next().await {
-                    Ok(Some(row)) => rows.push(row),
-                    ended => break ended,
-                }
-            };
+            let (rows, listed) = control.call(methods::VolumesList { provider }).gather().await;
             if json { output::json(&rows) } else { table(rows) }?;
-            Ok(listed.map(drop)?)
+            Ok(listed?)
         }
         Command::Rm { name, provider } => {
             control.all(methods::VolumesDelete { name: name.clone(), provider }).await?;

@@ -20,17 +20,14 @@ pub(super) fn read(node: &Node, location: &Location) -> Checked<ImageSource> {
         Some(("oci-archive", file)) => ImageSource::OciArchive(path(file)?),
         Some(("docker-archive", file)) => ImageSource::DockerArchive(path(file)?),
         Some(("rootfs", folder)) => ImageSource::Rootfs(path(folder)?),
-        Some(("docker-daemon", _)) => {
-            return Err(node.problem(
-                "images are not read from a Docker daemon",
-                "run `docker save NAME -o FILE`, and write \"docker-archive:FILE\"",
-            ));
+        Some(("docker-daemon", name)) if could_be_reference(name) => {
+            ImageSource::DockerDaemon(name.into())
         }
         _ if could_be_reference(text) => ImageSource::Registry(text.into()),
         _ => {
             return Err(node.expected(
                 "a registry reference such as \"ghcr.io/acme/notes:1\", or \"host\", \"oci:DIR\", \
-                 \"oci-archive:FILE\", \"docker-archive:FILE\" or \"rootfs:DIR\"",
+                 \"oci-archive:FILE\", \"docker-archive:FILE\", \"docker-daemon:NAME\" or \"rootfs:DIR\"",
             ));
         }
     })

@@ -39,7 +39,10 @@ fn missing_paths(entry: &Table, container: &ContainerConfig) -> Checked<Vec<Prob
         | ImageSource::OciArchive(path)
         | ImageSource::DockerArchive(path)
         | ImageSource::Rootfs(path) => entry.get("image").zip(Some(path)),
-        ImageSource::Registry(_) | ImageSource::Host | ImageSource::Package(_) => None,
+        ImageSource::Registry(_)
+        | ImageSource::DockerDaemon(_)
+        | ImageSource::Host
+        | ImageSource::Package(_) => None,
     };
     let volumes = volumes::nodes(entry)?.iter().zip(&container.volumes);
     let volumes = volumes.filter_map(|(node, volume)| match &volume.source {

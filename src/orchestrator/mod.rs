@@ -1,6 +1,6 @@
 //! A daemon and its embedded provider in one process, joined by in-memory links.
 
-mod pulls;
+pub(crate) mod pulls;
 pub(crate) mod service_manager;
 mod standalone;
 

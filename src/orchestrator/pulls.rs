@@ -12,20 +12,21 @@ use crate::logging::{BARS, printable};
 
 const TEMPLATE: &str = "{msg} [{wide_bar}] {bytes} of {total_bytes}, {eta} left";
 
-pub(super) fn observer() -> PullObserver {
-    let bars = RefCell::new(HashMap::new());
+pub(crate) fn bar(image: &str, total: u64) -> ProgressBar {
     let style = ProgressStyle::with_template(TEMPLATE)
         .expect("the template is valid")
         .progress_chars("=> ");
+    BARS.add(ProgressBar::new(total).with_style(style).with_message(printable(image).to_string()))
+}
+
+pub(super) fn observer() -> PullObserver {
+    let bars = RefCell::new(HashMap::new());
     Rc::new(move |image, progress| {
         let mut bars = bars.borrow_mut();
         let Some((done, total)) = progress else {
             return drop(bars.remove(image).inspect(ProgressBar::finish_and_clear));
         };
-        let bar = bars.entry(image.clone()).or_insert_with(|| {
-            let name = printable(&image.to_string()).to_string();
-            BARS.add(ProgressBar::new(total).with_style(style.clone()).with_message(name))
-        });
+        let bar = bars.entry(image.clone()).or_insert_with(|| bar(&image.to_string(), total));
         bar.set_length(total);
         bar.set_position(done);
     })

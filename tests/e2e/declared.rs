@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{Purser, Registry, Signal, assert_says, wait_until};
 
-fn template(image: &Value, members: Value) -> Value {
+pub(crate) fn template(image: &Value, members: Value) -> Value {
     let mut template = json!({
         "type": "transient", "image": image, "memory": 256 << 20, "disk": 16 << 20, "arguments": {},
     });
@@ -13,7 +13,7 @@ fn template(image: &Value, members: Value) -> Value {
 }
 
 /// The agent `coder`, whose program declares `templates`.
-fn declaring(templates: &[&Value], keys: &str) -> String {
+pub(crate) fn declaring(templates: &[&Value], keys: &str) -> String {
     let templates = toml::Value::try_from(templates).unwrap();
     format!(
         "[supervisor]

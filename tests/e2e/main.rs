@@ -11,6 +11,7 @@ mod errors;
 mod gateway;
 mod harness;
 mod hosts;
+mod images;
 mod isolation;
 mod logs;
 mod mounts;

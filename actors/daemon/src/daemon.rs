@@ -21,7 +21,7 @@ use tracing::{error, info};
 
 use crate::agent::Agent;
 use crate::api::{ControlSocket, Service};
-use crate::config::{AgentName, Config, Lifetime, ToolConfig};
+use crate::config::{AgentName, Config, ContainerConfig, Lifetime, ToolConfig};
 use crate::describe::describe;
 use crate::fault::StopReason;
 use crate::plan::Plan;
@@ -229,6 +229,16 @@ impl Daemon {
             }
         };
         Some(describe(&self.0.shared, &definition).await)
+    }
+
+    /// The config's tools, and its agents that have an image, by name. `None` from the shutdown on.
+    pub(crate) async fn containers(&self) -> Option<Vec<(String, ContainerConfig)>> {
+        let config = self.0.config.lock().await;
+        let Config { tools, agents, .. } = config.as_ref()?;
+        let tools = tools.iter().map(|(name, tool)| (name.to_string(), tool.container.clone()));
+        let agents =
+            agents.iter().filter_map(|(name, it)| Some((name.to_string(), it.container.clone()?)));
+        Some(tools.chain(agents).collect())
     }
 
     pub(crate) fn providers(&self) -> &Providers {

@@ -15,10 +15,10 @@ use purser_wire::{Client, Events, Link, Request, Scope, Server};
 use tokio::sync::watch;
 
 use crate::container::{self, Refusal};
-use crate::images::{ImageError, Images, Shelves};
+use crate::images::{Access, ImageError, Images, Shelves, Tag};
 use crate::running::RunningContainers;
 use crate::runtime::Runtime;
-use crate::{Identity, connect, volumes};
+use crate::{Identity, connect, holdings, volumes};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -100,11 +100,13 @@ impl Provider {
                     tracing::warn!(actor = "provider", "cannot measure the disk: {error}")
                 }
             },
-            IMAGES_RESOLVE => {
+            IMAGES_RESOLVE | IMAGES_PULL => {
+                let tag = if tag == IMAGES_PULL { Tag::Anew } else { Tag::AsPinned };
                 if let Ok(Resolve { source }) = serde_json::from_slice(&body) {
-                    actix::spawn(resolve(self.clone(), client.clone(), source, scope, events));
+                    actix::spawn(resolve(self.clone(), client.clone(), source, tag, scope, events));
                 }
             }
+            IMAGES_LIST | IMAGES_PRUNE => holdings::images(self, client, tag, &body, scope),
             IMAGES_EXPORT => {
                 let (shelves, client) = (self.images.clone(), client.clone());
                 actix::spawn(async move {
@@ -128,10 +130,12 @@ impl Provider {
         &self,
         images: &Images,
         source: &ImageSource,
+        tag: Tag,
+        access: Access,
         scope: &Scope,
     ) -> Result<Image, Failure> {
         let ImageSource::Package(package) = source else {
-            return images.resolve(source).await;
+            return images.resolve(source, tag, access).await;
         };
         let connect = || {
             let (near, far) = Link::pair();
@@ -139,7 +143,8 @@ impl Provider {
             Client::start(near)
         };
         let installing = || scope.respond(outcome::ok(&json(&Resolving::Installing)));
-        images.packages.resolve(package, connect, installing).await
+        let _in_use = images.keep_from_pruning().await;
+        images.packages.resolve(package, tag, connect, installing).await
     }
 
     fn capacity(&self) -> io::Result<Capacity> {
@@ -181,6 +186,7 @@ async fn resolve(
     provider: Provider,
     client: Identity,
     source: ImageSource,
+    tag: Tag,
     scope: Scope,
     mut events: Events,
 ) {
@@ -191,6 +197,13 @@ async fn resolve(
         Ok(images) => images,
         Err(failure) => return scope.respond(outcome::error(&failure)),
     };
+    if tag == Tag::Anew
+        && let Some(earlier) = images.pinned(&source).await
+    {
+        scope.respond(outcome::ok(&json(&Resolving::Earlier(earlier))));
+    }
+    // The logins are those of this provider's operator, which a remote client is not.
+    let access = if client.is_embedded() { Access::Operator } else { Access::Anonymous };
     let progress = images.progress(&source);
     let report = async {
         let (mut done, mut total) = (0, 0);
@@ -204,7 +217,7 @@ async fn resolve(
     let resolved = tokio::select! {
         biased;
         never = report => never,
-        resolved = provider.get_image(&images, &source, &scope) => resolved,
+        resolved = provider.get_image(&images, &source, tag, access, &scope) => resolved,
         _ = events.next_response() => return,
     };
     scope.respond(match resolved {

@@ -6,8 +6,10 @@
 
 mod connect;
 mod container;
+mod disk;
 mod endpoints;
 mod files;
+mod holdings;
 mod identity;
 pub mod images;
 pub mod listener;

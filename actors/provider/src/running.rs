@@ -22,6 +22,7 @@ pub(crate) struct Reserved {
 
 struct Entry {
     owner: Identity,
+    image: String,
     reserved: Reserved,
     volumes: Vec<VolumeSource>,
     /// A tool has it once its id is sent.
@@ -41,6 +42,7 @@ impl RunningContainers {
         let RunRequest { memory, disk, template, sandbox, .. } = request;
         let entry = Entry {
             owner,
+            image: request.image.digest.clone(),
             reserved: Reserved { memory: *memory, disk: *disk },
             volumes: sandbox.volumes.iter().map(|volume| volume.source.clone()).collect(),
             connectable: None,
@@ -56,6 +58,12 @@ impl RunningContainers {
         let entries = self.0.borrow();
         let owned = entries.values().filter(|entry| entry.owner == *owner);
         owned.filter_map(|entry| entry.connectable.clone()).collect()
+    }
+
+    /// The digests of the images that the owner's containers have.
+    pub(crate) fn images(&self, owner: &Identity) -> Vec<String> {
+        let entries = self.0.borrow();
+        entries.values().filter(|it| it.owner == *owner).map(|it| it.image.clone()).collect()
     }
 
     pub(crate) fn uses_volume(&self, owner: &Identity, name: &str) -> bool {

@@ -33,6 +33,12 @@ pub mod provider {
     /// Extension: `images::export`. The request is an [`Image`](crate::payload::image::Image), and
     /// the scope answers [`Tags::export`](super::Tags::export) about that image alone.
     pub const IMAGES_EXPORT: u8 = 133;
+    /// Extension: as [`IMAGES_RESOLVE`], but a tag is looked up anew.
+    pub const IMAGES_PULL: u8 = 135;
+    /// Extension: `stored_images::list`. See [`crate::payload::inventory::ListedImage`].
+    pub const IMAGES_LIST: u8 = 136;
+    /// Extension: `stored_images::prune`. See [`crate::payload::inventory::Pruned`].
+    pub const IMAGES_PRUNE: u8 = 137;
 }
 
 /// Tags of the requests that open a scope on a proxy.

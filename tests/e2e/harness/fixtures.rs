@@ -24,9 +24,23 @@ pub(crate) struct Registry {
 }
 
 impl Registry {
+    /// The login that a [`private`](Self::private) registry takes.
+    pub(crate) const LOGIN: &str = "me:s3cr3t:pw";
+
     pub(crate) fn start() -> Self {
+        Self::with_auth(Value::Null)
+    }
+
+    pub(crate) fn private() -> Self {
+        Self::with_auth(json!({ "htpasswd": { "realm": "test", "path": "htpasswd" } }))
+    }
+
+    fn with_auth(auth: Value) -> Self {
         let folder = TempDir::new().unwrap();
+        let hashed = "me:$2b$04$abcdefghijklmnopqrstuu3bkkNrlwfBzopIfVg6MogFSo.UxNwE.";
+        fs::write(folder.path().join("htpasswd"), hashed).unwrap();
         let config = json!({
+            "auth": auth,
             "version": "0.1",
             "http": { "addr": "127.0.0.1:0" },
             "storage": { "filesystem": { "rootdirectory": folder.path() } },
@@ -43,9 +57,14 @@ impl Registry {
 
     /// Pushes an image of `tests/fixtures/images.py`. Returns it as a template's `image`.
     pub(crate) fn push(&self, name: &str) -> Value {
+        self.push_as(name, name)
+    }
+
+    pub(crate) fn push_as(&self, image: &str, name: &str) -> Value {
         let mut skopeo = Command::new("skopeo");
         skopeo.args(["copy", "--dest-tls-verify=false", "--digestfile", "digest"]);
-        skopeo.arg(format!("oci:{}", fixture("images").join(name).display()));
+        skopeo.args(["--dest-creds", Self::LOGIN]);
+        skopeo.arg(format!("oci:{}", fixture("images").join(image).display()));
         skopeo.arg(format!("docker://{}/{name}", self.address)).current_dir(&self.folder);
         Running::spawn(skopeo).ok();
         let digest = fs::read_to_string(self.folder.path().join("digest")).unwrap();

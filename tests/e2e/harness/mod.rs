@@ -113,6 +113,11 @@ impl Purser {
         let mut command = Command::new(BINARY);
         command.args(arguments).current_dir(&self.folder);
         command.env("HOME", self.folder.path()).env("TMPDIR", self.folder.path());
+        // No test reads this machine's logins or reaches its engine.
+        command.env("DOCKER_CONFIG", self.path("docker"));
+        command.env("DOCKER_HOST", format!("unix://{}", self.path("docker.sock").display()));
+        let path = std::env::var("PATH").unwrap_or_default();
+        command.env("PATH", format!("{}:{path}", self.path("bin").display()));
         for variable in [
             "PURSER_CONFIG",
             "RUST_LOG",

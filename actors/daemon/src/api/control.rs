@@ -50,11 +50,8 @@ impl Control {
 
     /// Calls a method and reads all its responses.
     pub async fn all<M: Method>(&self, params: M) -> Result<Vec<M::Response>, Failure> {
-        let (mut responses, mut all) = (self.call(params), Vec::new());
-        while let Some(response) = responses.next().await? {
-            all.push(response);
-        }
-        Ok(all)
+        let (all, ending) = self.call(params).gather().await;
+        ending.map(|()| all)
     }
 
     /// Calls a method that has one response.
@@ -78,6 +75,17 @@ pub struct Responses<T> {
 }
 
 impl<T: DeserializeOwned> Responses<T> {
+    /// All the responses, and the error that may have followed them.
+    pub async fn gather(mut self) -> (Vec<T>, Result<(), Failure>) {
+        let mut all = Vec::new();
+        loop {
+            match self.next().await {
+                Ok(Some(response)) => all.push(response),
+                ending => return (all, ending.map(drop)),
+            }
+        }
+    }
+
     /// The next response, or `None` at the finish.
     pub async fn next(&mut self) -> Result<Option<T>, Failure> {
         loop {

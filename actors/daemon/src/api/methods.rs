@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::{
-    AccountRow, AgentRow, Edited, KeyListing, ProviderRow, TemplateRow, ToolRow, Version, VolumeRow,
+    AccountRow, AgentRow, Edited, ImageRow, KeyListing, ProviderRow, PrunedRow, Pull, TemplateRow,
+    ToolRow, Version, VolumeRow,
 };
 use crate::config::VaultKey;
 use crate::journal::Record;
@@ -203,6 +204,19 @@ methods! {
         /// The provider that keeps it; by default the embedded one.
         provider: Option<String>,
     } -> ();
+
+    /// One response for each image that a provider holds.
+    "images.list": ImagesList {} -> ImageRow;
+
+    /// Looks the config's tags up anew, one after another.
+    "images.pull": ImagesPull {
+        /// Tools, agents, or images as the config writes them. With none, all.
+        #[serde(default)]
+        names: Vec<String>,
+    } -> Pull;
+
+    /// Deletes the images that nothing needs. One response for each provider.
+    "images.prune": ImagesPrune {} -> PrunedRow;
 
     /// Stores a value. One response.
     "vault.insert": VaultInsert {

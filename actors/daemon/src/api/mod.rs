@@ -14,7 +14,7 @@ use purser_wire::tags::Tags;
 use serde::{Deserialize, Serialize};
 
 pub use self::control::{Control, Responses};
-pub use self::rows::{AccountRow, AgentRow, ProviderRow, State, TemplateRow, ToolRow, VolumeRow};
+pub use self::rows::*;
 pub(crate) use self::service::Service;
 pub(crate) use self::socket::ControlSocket;
 pub use crate::gateway::UNAVAILABLE;

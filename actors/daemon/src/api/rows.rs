@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use purser_wire::payload::inventory::ListedVolume;
+use purser_wire::payload::inventory::{ListedImage, ListedVolume, Pruned};
 use purser_wire::payload::provider::Capacity;
 use serde::{Deserialize, Serialize};
 
@@ -123,4 +123,52 @@ pub struct VolumeRow {
     /// What that provider says of it.
     #[serde(flatten)]
     pub volume: ListedVolume,
+}
+
+/// One image.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ImageRow {
+    /// The provider that holds it.
+    pub provider: String,
+    /// What that provider says of it.
+    #[serde(flatten)]
+    pub image: ListedImage,
+}
+
+/// What one provider has deleted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PrunedRow {
+    /// The provider.
+    pub provider: String,
+    /// What it says.
+    #[serde(flatten)]
+    pub pruned: Pruned,
+}
+
+/// News of a pull. Each image ends with `Done` or `Failed`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Pull {
+    /// An image is on its way.
+    Progress {
+        /// Its name.
+        image: String,
+        /// Bytes so far.
+        done: u64,
+        /// Bytes in all.
+        total: u64,
+    },
+    /// Containers that start from now on get this.
+    Done {
+        /// Its name.
+        image: String,
+        /// The digest that the name had.
+        earlier: Option<String>,
+        /// The digest that it has.
+        digest: String,
+        /// The tools and agents that have it.
+        used_by: Vec<String>,
+    },
+    /// Why an image stays as it was.
+    Failed(String),
 }

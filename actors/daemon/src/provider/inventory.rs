@@ -3,10 +3,11 @@
 use bytes::Bytes;
 use futures_util::StreamExt;
 use purser_wire::Event;
-use purser_wire::payload::inventory::{DeleteVolume, ListedVolume};
+use purser_wire::payload::inventory::{Claim, DeleteVolume, ListedImage, ListedVolume, Pruned};
 use purser_wire::payload::provider::Capacity;
 use purser_wire::payload::{outcome, tagged, tagged_json};
-use purser_wire::tags::provider::{CAPACITY, VOLUMES_DELETE, VOLUMES_LIST};
+use purser_wire::tags::provider::*;
+use serde::de::DeserializeOwned;
 
 use super::{ProviderError, Providers};
 use crate::config::Placement;
@@ -37,6 +38,31 @@ impl Providers {
         let request = tagged_json(VOLUMES_DELETE, &DeleteVolume { name });
         let mut answers = self.ask(place, request, |it| body(&it).map(|_| Some(()))).await?;
         answers.pop().ok_or_else(|| ProviderError::left(place))
+    }
+
+    pub(crate) async fn images(
+        &self,
+        place: &Placement,
+        claims: &[Claim],
+    ) -> Result<Vec<ListedImage>, ProviderError> {
+        self.ask_one(place, tagged_json(IMAGES_LIST, &claims)).await
+    }
+
+    pub(crate) async fn prune_images(
+        &self,
+        place: &Placement,
+        claims: &[Claim],
+    ) -> Result<Pruned, ProviderError> {
+        self.ask_one(place, tagged_json(IMAGES_PRUNE, &claims)).await
+    }
+
+    async fn ask_one<T: DeserializeOwned>(
+        &self,
+        place: &Placement,
+        request: Bytes,
+    ) -> Result<T, ProviderError> {
+        let decode = |response| Ok(serde_json::from_slice(&body(&response)?).ok());
+        self.ask(place, request, decode).await?.pop().ok_or_else(|| ProviderError::left(place))
     }
 
     /// Every response that decodes. A list that a lost link cut short is an error.

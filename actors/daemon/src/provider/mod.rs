@@ -18,6 +18,7 @@ use purser_wire::payload::{Failure, tagged};
 use purser_wire::{Client, Link, tags, trim_credential};
 
 pub use self::images::PullObserver;
+pub(crate) use self::images::image_store;
 pub(crate) use self::relay::ImageRelay;
 use crate::config::{Placement, ProviderName, RemoteProvider, VaultKey};
 use crate::vault::Vault;

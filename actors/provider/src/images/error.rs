@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use purser_wire::payload::Failure;
 
+use super::DockerError;
+
 /// Why an image cannot be had. Each message names the cause and, where there is one, the remedy.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages describe the variants")]
@@ -18,6 +20,10 @@ pub enum ImageError {
     Thread(io::Error),
     #[error("the request was withdrawn")]
     Withdrawn,
+    #[error("an image is being fetched; prune again when that is done")]
+    Busy,
+    #[error(transparent)]
+    Docker(#[from] DockerError),
 
     #[error(
         "{0:?} is not an image reference; write it like `ghcr.io/owner/name:tag`, in lower case"
@@ -36,7 +42,20 @@ pub enum ImageError {
     NotFound(String),
     #[error(
         "{0} refuses anonymous access, so the name is wrong or the image is private; check the \
-         name, or save the image to a file and use `oci-archive:` or `docker-archive:`"
+         name, or run `docker login {0}`"
+    )]
+    NoLogin(String),
+    #[error("{0} refuses anonymous access, and no login could be read: {1}")]
+    UnusableLogin(String, String),
+    #[error(
+        "{0} refuses the login in Docker's config for this image; check the name, or run \
+         `docker login {0}` again"
+    )]
+    LoginRefused(String),
+    #[error(
+        "{0} refuses anonymous access, and logins are used neither for an image that an agent \
+         declares nor on a remote provider; check the name, or list the tool in the config with \
+         an image that this machine can get"
     )]
     Unauthorized(String),
     #[error("cannot reach {registry}: {cause}; check the registry's name and the network")]

@@ -22,7 +22,7 @@ use super::unpack::{self, unpack};
 use crate::runtime::ImageProcess;
 
 const PARALLEL_DOWNLOADS: usize = 3;
-const MAX_NESTED_INDEXES: usize = 4;
+pub(super) const MAX_NESTED_INDEXES: usize = 4;
 
 /// Where blobs come from that the store lacks.
 pub(super) enum Origin<'a> {
@@ -48,6 +48,14 @@ struct Layer {
     diff_id: Digest,
     /// Named by chain id, which covers the layers below, because unpacking consults them.
     folder: PathBuf,
+}
+
+/// The lowest is hashed too. Otherwise an image could pass a chain id off as its diff id.
+pub(super) fn chain_ids(diff_ids: &[Digest]) -> impl Iterator<Item = Digest> {
+    diff_ids.iter().scan(Digest::of(""), |chain_id, diff_id| {
+        *chain_id = Digest::of(format!("{chain_id} {diff_id}"));
+        Some(*chain_id)
+    })
 }
 
 impl Job {
@@ -128,11 +136,11 @@ impl Job {
         if packed.iter().map(|layer| layer.size).fold(0, u64::saturating_add) > MAX_BYTES {
             return Err(ImageError::TooLarge(format!("it is over {}", ByteSize(MAX_BYTES))));
         }
-        // The lowest is hashed too. Otherwise an image could pass a chain id off as its diff id.
-        let mut chain_id = Digest::of("");
-        let layers = packed.into_iter().zip(diff_ids).map(|(packed, &diff_id)| {
-            chain_id = Digest::of(format!("{chain_id} {diff_id}"));
-            Layer { packed, diff_id, folder: self.store.layer(chain_id) }
+        let layers = packed.into_iter().zip(diff_ids).zip(chain_ids(diff_ids));
+        let layers = layers.map(|((packed, &diff_id), chain_id)| Layer {
+            packed,
+            diff_id,
+            folder: self.store.layer(chain_id),
         });
         Ok(layers.collect())
     }

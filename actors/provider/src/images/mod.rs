@@ -5,11 +5,14 @@
 //! installs what the [`Store`] lacks of it.
 
 mod archive;
+mod challenge;
 mod digest;
+mod docker;
 mod documents;
 mod error;
 mod export;
 mod install;
+mod inventory;
 mod job;
 mod limits;
 mod package;
@@ -27,12 +30,16 @@ use std::sync::Arc;
 
 use purser_wire::payload::Failure;
 use purser_wire::payload::image::{Image, ImageSource};
+use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use self::digest::Digest;
+pub use self::docker::{DockerError, credential_programs};
 pub use self::error::ImageError;
 use self::job::{Job, Keyed, Progress};
 use self::package::Packages;
+pub(crate) use self::registry::Access;
 pub(crate) use self::shelves::Shelves;
+pub(crate) use self::sources::Tag;
 use self::store::Store;
 pub(crate) use self::supplier::Supplier;
 use crate::runtime::{ImageProcess, Root};
@@ -43,13 +50,15 @@ pub(crate) struct Images {
     store: Arc<Store>,
     progress: Arc<Keyed<Progress>>,
     pub(crate) packages: Arc<Packages>,
+    /// Each job shares it, and a prune has it alone.
+    in_use: Arc<RwLock<()>>,
 }
 
 impl Images {
     fn open(folder: &Path) -> Result<Self, ImageError> {
         let store = Arc::new(Store::open(folder)?);
         let packages = Arc::new(Packages::new(store.clone()));
-        Ok(Self { store, progress: Arc::default(), packages })
+        Ok(Self { store, progress: Arc::default(), packages, in_use: Arc::default() })
     }
 
     /// How far this source has come, whichever request is doing the work.
@@ -57,16 +66,27 @@ impl Images {
         self.progress.get(&source.to_string())
     }
 
+    /// The digest that this source was last found to have.
+    pub(crate) async fn pinned(&self, source: &ImageSource) -> Option<String> {
+        let (store, name) = (self.store.clone(), inventory::pin_name(source));
+        let pin = tokio::task::spawn_blocking(move || store.read_pin(&name)).await;
+        Some(pin.ok()??.digest.to_string())
+    }
+
     /// Gets an image and names its digest. Dropping the future stops the work.
-    pub(crate) async fn resolve(&self, source: &ImageSource) -> Result<Image, Failure> {
+    pub(crate) async fn resolve(
+        &self,
+        source: &ImageSource,
+        tag: Tag,
+        access: Access,
+    ) -> Result<Image, Failure> {
         let resolved = match in_place(source).await {
             Ok(Some(_)) => {
                 Ok(Image { digest: Digest::of(source.to_string()).to_string(), references: vec![] })
             }
             Ok(None) => {
-                let (store, progress) = (self.store.clone(), self.progress(source));
-                let source = source.clone();
-                Job::run(store, progress, async move |job| job.resolve(&source).await).await
+                let (progress, source) = (self.progress(source), source.clone());
+                self.run(progress, async move |job| job.resolve(&source, tag, access).await).await
             }
             Err(error) => Err(error),
         };
@@ -96,11 +116,27 @@ impl Images {
             return Ok((root, ImageProcess::default()));
         }
         let wanted = image.clone();
-        let found = Job::run(self.store.clone(), Arc::default(), async move |job| {
-            job.find(&wanted, client.as_ref()).await
-        });
+        let found =
+            self.run(Arc::default(), async move |job| job.find(&wanted, client.as_ref()).await);
         let installed = found.await.map_err(|error| error.about(&image.digest.escape_debug()))?;
         Ok((Root::Layers(installed.layers), installed.process))
+    }
+
+    pub(crate) async fn keep_from_pruning(&self) -> OwnedRwLockReadGuard<()> {
+        self.in_use.clone().read_owned().await
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        progress: Arc<Progress>,
+        work: impl AsyncFnOnce(&Job) -> Result<T, ImageError> + Send + 'static,
+    ) -> Result<T, ImageError> {
+        let in_use = self.keep_from_pruning().await;
+        let work = async move |job: &Job| {
+            let _in_use = in_use;
+            work(job).await
+        };
+        Job::run(self.store.clone(), progress, work).await
     }
 }
 

@@ -1,4 +1,4 @@
-//! Anonymous pulls from one repository of a registry, none of whose answers is read without a limit.
+//! Pulls from one repository of a registry, none of whose answers is read without a limit.
 
 use std::cell::RefCell;
 use std::error::Error;
@@ -7,12 +7,16 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use oci_spec::distribution::Reference;
-use reqwest::header::{ACCEPT, WWW_AUTHENTICATE};
-use reqwest::{Client, RequestBuilder, Response, StatusCode};
+use reqwest::header::ACCEPT;
+use reqwest::{Client, ClientBuilder, RequestBuilder, Response, StatusCode, Url};
+use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
+use tokio::sync::OnceCell;
 
 use super::ImageError;
+use super::challenge::{Challenge, token_request};
 use super::digest::Digest;
+use super::docker::{DockerError, Login};
 use super::documents;
 use super::limits::{MAX_DOCUMENT, READ_TIMEOUT};
 
@@ -30,12 +34,30 @@ pub(super) fn parse_reference(text: &str) -> Result<Reference, ImageError> {
     text.parse().map_err(|_| ImageError::Reference(text.to_owned()))
 }
 
+/// Who a registry is told that we are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Access {
+    Anonymous,
+    /// Whoever Docker's config says. Only for an image that the operator chose.
+    Operator,
+}
+
 pub(super) struct Repository {
     client: Client,
     reference: Reference,
     /// The repository's URL, with no final slash.
     base: String,
-    token: RefCell<Option<String>>,
+    access: Access,
+    /// Looked up when the registry first asks.
+    login: OnceCell<Result<Option<Login>, DockerError>>,
+    pass: RefCell<Pass>,
+}
+
+/// What goes with each request.
+enum Pass {
+    None,
+    Password(String, SecretString),
+    Token(SecretString),
 }
 
 /// A token server may use either name, or both.
@@ -46,14 +68,8 @@ struct Grant {
 }
 
 impl Repository {
-    pub(super) fn new(reference: &Reference) -> Result<Self, ImageError> {
-        // It fails only if a provider is installed already.
-        #[expect(deprecated, reason = "anonymous pulls need no post-quantum key exchange")]
-        rustls::crypto::ring::default_provider().install_default().ok();
-        let client = Client::builder()
-            .connect_timeout(CONNECT_TIMEOUT)
-            .read_timeout(READ_TIMEOUT)
-            .user_agent(concat!("purser/", env!("CARGO_PKG_VERSION")));
+    pub(super) fn new(reference: &Reference, access: Access) -> Result<Self, ImageError> {
+        let client = http_client();
         let registry = reference.resolve_registry();
         let (scheme, client) = match is_loopback(registry) {
             true => ("http", client.no_proxy()),
@@ -63,7 +79,9 @@ impl Repository {
             client: client.build().map_err(|error| unreachable(reference, &error))?,
             reference: reference.clone(),
             base: format!("{scheme}://{registry}/v2/{}", reference.repository()),
-            token: RefCell::default(),
+            access,
+            login: OnceCell::new(),
+            pass: RefCell::new(Pass::None),
         })
     }
 
@@ -89,41 +107,62 @@ impl Repository {
         body.chunk().await.map_err(|error| unreachable(&self.reference, &error))
     }
 
-    /// Gets a token when the registry asks for one, as it does again when that has expired.
+    /// Gets a pass when the registry asks for one, as it does again when a token has expired.
     async fn get(&self, path: &str, accept: &str) -> Result<Response, ImageError> {
         let request = || {
             let request = self.client.get(format!("{}/{path}", self.base)).header(ACCEPT, accept);
-            self.token.borrow().iter().fold(request, RequestBuilder::bearer_auth)
+            match &*self.pass.borrow() {
+                Pass::None => request,
+                Pass::Password(user, it) => request.basic_auth(user, Some(it.expose_secret())),
+                Pass::Token(token) => request.bearer_auth(token.expose_secret()),
+            }
         };
         let mut response = self.send(request()).await?;
-        if let Some(ask) = self.token_request(&response) {
-            let grant = self.successful(self.send(ask).await?).await?;
-            let grant = self.start_of(grant, MAX_TOKEN_ANSWER).await?;
-            let grant = serde_json::from_slice(&grant).ok();
-            let token = grant.and_then(|it: Grant| it.token.or(it.access_token));
-            let token =
-                token.ok_or_else(|| self.failed("its token server gave no token".into()))?;
-            self.token.replace(Some(token));
+        // A server that the registry redirects to has no say in where the login goes.
+        let is_own = Url::parse(&self.base).is_ok_and(|it| it.origin() == response.url().origin());
+        if let Some(challenge) = Challenge::of(&response).filter(|_| is_own) {
+            self.pass.replace(self.meet(challenge).await?);
             response = self.send(request()).await?;
         }
         self.successful(response).await
     }
 
-    /// What a 401 with a bearer challenge says to ask for.
-    fn token_request(&self, response: &Response) -> Option<RequestBuilder> {
-        let headers = response.headers().get_all(WWW_AUTHENTICATE).iter();
-        let bearer = headers
-            .filter(|_| response.status() == StatusCode::UNAUTHORIZED)
-            .filter_map(|header| http_auth::parse_challenges(header.to_str().ok()?).ok())
-            .flatten()
-            .find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"))?;
-        let parameter = |name: &str| {
-            let found = bearer.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name));
-            found.map(|(_, value)| value.to_unescaped())
-        };
-        let scope = format!("repository:{}:pull", self.reference.repository());
-        let query = [("scope", Some(scope)), ("service", parameter("service"))];
-        Some(self.client.get(parameter("realm")?).query(&query))
+    async fn meet(&self, challenge: Challenge) -> Result<Pass, ImageError> {
+        match (challenge, self.login().await) {
+            (Challenge::Basic, Some(Login::Password { user, password })) => {
+                Ok(Pass::Password(user.clone(), password.clone()))
+            }
+            (Challenge::Basic, _) => Err(self.refused()),
+            (Challenge::Bearer { realm, service }, login) => {
+                let repository = self.reference.repository();
+                let ask = token_request(&self.client, realm, service.as_deref(), repository, login);
+                let grant = self.successful(self.send(ask).await?).await?;
+                let grant = self.start_of(grant, MAX_TOKEN_ANSWER).await?;
+                let grant = serde_json::from_slice(&grant).ok();
+                let token = grant.and_then(|it: Grant| it.token.or(it.access_token));
+                let token = token.map(|token| Pass::Token(token.into()));
+                token.ok_or_else(|| self.failed("its token server gave no token".into()))
+            }
+        }
+    }
+
+    /// A login that cannot be read is no reason to go without a public image.
+    async fn login(&self) -> Option<&Login> {
+        if self.access == Access::Anonymous {
+            return None;
+        }
+        let login = self.login.get_or_init(|| Login::of_user(self.reference.registry())).await;
+        login.as_ref().ok()?.as_ref()
+    }
+
+    fn refused(&self) -> ImageError {
+        let registry = self.reference.registry().to_owned();
+        match (self.access, self.login.get()) {
+            (Access::Anonymous, _) => ImageError::Unauthorized(registry),
+            (_, None | Some(Ok(None))) => ImageError::NoLogin(registry),
+            (_, Some(Ok(Some(_)))) => ImageError::LoginRefused(registry),
+            (_, Some(Err(why))) => ImageError::UnusableLogin(registry, why.to_string()),
+        }
     }
 
     async fn send(&self, request: RequestBuilder) -> Result<Response, ImageError> {
@@ -135,9 +174,7 @@ impl Repository {
         match response.status() {
             status if status.is_success() => Ok(response),
             StatusCode::NOT_FOUND => Err(ImageError::NotFound(registry)),
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
-                Err(ImageError::Unauthorized(registry))
-            }
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(self.refused()),
             status => {
                 let text = self.start_of(response, MAX_ERROR_TEXT).await.unwrap_or_default();
                 Err(self.failed(format!("{status} {}", String::from_utf8_lossy(&text))))
@@ -165,15 +202,28 @@ impl Repository {
     }
 }
 
-fn is_loopback(registry: &str) -> bool {
+pub(super) fn http_client() -> ClientBuilder {
+    // It fails only if a provider is installed already.
+    #[expect(deprecated, reason = "pulls need no post-quantum key exchange")]
+    rustls::crypto::ring::default_provider().install_default().ok();
+    Client::builder()
+        .connect_timeout(CONNECT_TIMEOUT)
+        .read_timeout(READ_TIMEOUT)
+        .user_agent(concat!("purser/", env!("CARGO_PKG_VERSION")))
+}
+
+pub(super) fn is_loopback(registry: &str) -> bool {
     let host = registry.split_once(':').map_or(registry, |(host, _port)| host);
     host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
-/// Only the innermost error says what happened, such as "connection refused".
 fn unreachable(reference: &Reference, error: &(dyn Error + 'static)) -> ImageError {
-    let cause = std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
-    ImageError::Unreachable { registry: reference.registry().to_owned(), cause: cause.to_string() }
+    ImageError::Unreachable { registry: reference.registry().to_owned(), cause: innermost(error) }
+}
+
+/// Only the innermost error says what happened, such as "connection refused".
+pub(super) fn innermost(error: &(dyn Error + 'static)) -> String {
+    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
 }
 
 #[cfg(test)]

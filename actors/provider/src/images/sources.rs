@@ -10,18 +10,33 @@ use purser_wire::payload::image::{self, Image, ImageSource};
 use super::ImageError;
 use super::archive::Archive;
 use super::digest::Digest;
+use super::docker;
 use super::documents::{self, Manifest};
 use super::install::{Installed, Origin};
 use super::job::Job;
-use super::registry::{Repository, parse_reference};
+use super::registry::{Access, Repository, parse_reference};
 use super::remote::Remote;
 use super::supplier::Supplier;
 
 /// A tag is read once, so its pin has no stamp that could change.
 pub(super) const FOR_EVER: &str = "";
 
+/// Which image a tag stands for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Tag {
+    /// The one that it named when it was last looked up.
+    AsPinned,
+    /// The one that it names now. The pin moves once that is whole.
+    Anew,
+}
+
 impl Job {
-    pub(super) async fn resolve(&self, source: &ImageSource) -> Result<Image, ImageError> {
+    pub(super) async fn resolve(
+        &self,
+        source: &ImageSource,
+        tag: Tag,
+        access: Access,
+    ) -> Result<Image, ImageError> {
         let mut references = Vec::new();
         let digest = match source {
             ImageSource::Registry(text) => {
@@ -30,13 +45,16 @@ impl Job {
                     registry: reference.registry().to_owned(),
                     name: reference.repository().to_owned(),
                 });
-                self.pull(&reference).await?.digest
+                self.pull(&reference, tag, access).await?.digest
             }
             ImageSource::Oci { folder, tag } => {
-                let _turn = self.store.turn(&source.to_string()).await;
+                let name = source.to_string();
+                let _turn = self.store.turn(&name).await;
                 let index: Manifest = documents::read(&folder.join("index.json"), "index.json")?;
                 let digest = index.entry_of_layout(tag.as_deref())?;
-                self.install(&Origin::Layout(folder), digest).await?.digest
+                let digest = self.install(&Origin::Layout(folder), digest).await?.digest;
+                self.pin(&name, digest)?;
+                digest
             }
             ImageSource::OciArchive(path) => self.load(source, path, Archive::oci_image).await?,
             ImageSource::DockerArchive(path) => {
@@ -44,6 +62,7 @@ impl Job {
                     |archive: &Archive| self.store.keep_bytes(&archive.docker_manifest()?);
                 self.load(source, path, manifest).await?
             }
+            ImageSource::DockerDaemon(name) => self.copy_from_engine(source, name, tag).await?,
             // These are used where they lie, or installed by containers.
             ImageSource::Host | ImageSource::Rootfs(_) | ImageSource::Package(_) => {
                 return Err(ImageError::NotInStore);
@@ -64,7 +83,8 @@ impl Job {
         let mut pulled = Err(ImageError::NotInStore);
         for image::Reference { registry, name } in &image.references {
             pulled = match parse_reference(&format!("{registry}/{name}@{digest}")) {
-                Ok(reference) => self.pull(&reference).await,
+                // An agent's program may have written this reference.
+                Ok(reference) => self.pull(&reference, Tag::AsPinned, Access::Anonymous).await,
                 Err(error) => Err(error),
             };
             if pulled.is_ok() {
@@ -88,25 +108,70 @@ impl Job {
         }
     }
 
-    async fn pull(&self, reference: &Reference) -> Result<Installed, ImageError> {
+    async fn pull(
+        &self,
+        reference: &Reference,
+        tag: Tag,
+        access: Access,
+    ) -> Result<Installed, ImageError> {
         let name = reference.whole();
-        let _turn = self.store.turn(&name).await;
+        let (_turn, pinned) = self.take_turn(&name, tag).await;
         let named = reference.digest().map(str::parse).transpose()?;
-        let known = named.or_else(|| self.store.pinned(&name, FOR_EVER));
-        if let Some(installed) = self.stored(known).await? {
-            return Ok(installed);
-        }
-        let repository = Repository::new(reference)?;
-        let digest = match known {
-            Some(digest) => digest,
-            None => self.store.keep_bytes(&repository.manifest(None).await?)?,
+        let known = named.or(pinned);
+        let installed = match self.stored(known).await? {
+            Some(installed) => installed,
+            None => {
+                let repository = Repository::new(reference, access)?;
+                let digest = match known {
+                    Some(digest) => digest,
+                    None => self.store.keep_bytes(&repository.manifest(None).await?)?,
+                };
+                self.install(&Origin::Remote(Remote::Registry(&repository)), digest).await?
+            }
         };
-        let installed =
-            self.install(&Origin::Remote(Remote::Registry(&repository)), digest).await?;
-        if known.is_none() {
-            self.store.pin(&name, FOR_EVER, installed.digest)?;
+        // A pull may have moved the pin meanwhile, and must not be undone.
+        if pinned.is_none() {
+            self.pin(&name, named.unwrap_or(installed.digest))?;
         }
         Ok(installed)
+    }
+
+    async fn copy_from_engine(
+        &self,
+        source: &ImageSource,
+        image: &str,
+        tag: Tag,
+    ) -> Result<Digest, ImageError> {
+        let name = source.to_string();
+        let (_turn, pinned) = self.take_turn(&name, tag).await;
+        if let Some(installed) = self.stored(pinned).await? {
+            return Ok(installed.digest);
+        }
+        let saved = docker::save(image, self).await?;
+        self.progress.expect(saved.size);
+        let file = File::open(&saved.path).map_err(ImageError::storing(&saved.path))?;
+        drop(saved);
+        let archive = Archive::read(file, Path::new(&name), self)?;
+        let manifest = self.store.keep_bytes(&archive.docker_manifest()?)?;
+        let digest = self.install(&Origin::Archive(&archive), manifest).await?.digest;
+        self.pin(&name, digest)?;
+        Ok(digest)
+    }
+
+    /// The turn to work on a name, and its pin if that counts. Pulls take turns only with each
+    /// other, so that containers start from the old image while the new one is on its way.
+    async fn take_turn(&self, name: &str, tag: Tag) -> (impl Sized + use<>, Option<Digest>) {
+        match tag {
+            Tag::AsPinned => (self.store.turn(name).await, self.store.pinned(name, FOR_EVER)),
+            Tag::Anew => (self.store.turn(&format!("pull {name}")).await, None),
+        }
+    }
+
+    fn pin(&self, name: &str, digest: Digest) -> Result<(), ImageError> {
+        match self.store.pinned(name, FOR_EVER) == Some(digest) {
+            true => Ok(()),
+            false => self.store.pin(name, FOR_EVER, digest),
+        }
     }
 
     /// Reads an archive, unless the file is as it was the last time.

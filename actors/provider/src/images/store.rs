@@ -34,10 +34,10 @@ pub(super) struct Store {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Pin {
-    source: String,
+pub(super) struct Pin {
+    pub(super) source: String,
     stamp: String,
-    digest: Digest,
+    pub(super) digest: Digest,
 }
 
 impl Store {
@@ -114,8 +114,34 @@ impl Store {
 
     /// The digest that `source` had, if it was last read with this stamp.
     pub(super) fn pinned(&self, source: &str, stamp: &str) -> Option<Digest> {
-        let pin: Pin = serde_json::from_slice(&fs::read(self.pin_file(source)).ok()?).ok()?;
-        (pin.stamp == stamp).then_some(pin.digest)
+        self.read_pin(source).filter(|pin| pin.stamp == stamp).map(|pin| pin.digest)
+    }
+
+    pub(super) fn read_pin(&self, source: &str) -> Option<Pin> {
+        serde_json::from_slice(&fs::read(self.pin_file(source)).ok()?).ok()
+    }
+
+    pub(super) fn pins(&self) -> Result<Vec<Pin>, ImageError> {
+        let files = self.entries("pins").and_then(|files| files.iter().map(fs::read).collect());
+        let files: Vec<_> = files.map_err(self.failed())?;
+        Ok(files.iter().flat_map(|file| serde_json::from_slice(file)).collect())
+    }
+
+    /// Takes entries out of the store, each at once, and returns the folder that they are now in.
+    pub(super) fn set_aside(&self, picks: impl Fn(&Path) -> bool) -> Result<TempDir, ImageError> {
+        let aside = self.new_layer()?;
+        for part in ["pins", "blobs", "layers"] {
+            let entries = self.entries(part).map_err(self.failed())?;
+            for (number, entry) in entries.iter().filter(|entry| picks(entry)).enumerate() {
+                let place = aside.path().join(format!("{part}-{number}"));
+                fs::rename(entry, place).map_err(self.failed())?;
+            }
+        }
+        Ok(aside)
+    }
+
+    fn entries(&self, part: &str) -> io::Result<Vec<PathBuf>> {
+        fs::read_dir(self.folder.join(part))?.map(|entry| Ok(entry?.path())).collect()
     }
 
     pub(super) fn pin(&self, source: &str, stamp: &str, digest: Digest) -> Result<(), ImageError> {
@@ -123,7 +149,7 @@ impl Store {
         self.write_whole(&self.pin_file(source), &json(&pin)).map_err(self.failed())
     }
 
-    fn pin_file(&self, source: &str) -> PathBuf {
+    pub(super) fn pin_file(&self, source: &str) -> PathBuf {
         self.folder.join("pins").join(Digest::of(source).hex())
     }
 

@@ -73,6 +73,7 @@ impl Host {
             let response = outcome::decode(&events.next_response().await.unwrap())?;
             match serde_json::from_slice(&response).unwrap() {
                 Resolving::Progress { done, total } => progress.push((done, total)),
+                Resolving::Earlier(_) => panic!("only a pull names the earlier digest"),
                 Resolving::Resolved(image) => return Ok((image, progress)),
                 Resolving::Installing => panic!("{source} is no package"),
             }

@@ -45,6 +45,8 @@ pub enum ImageSource {
     OciArchive(PathBuf),
     /// What `docker save` writes.
     DockerArchive(PathBuf),
+    /// An image of the host's Docker engine, by its name there.
+    DockerDaemon(String),
     /// A folder that is the root file system as it stands.
     Rootfs(PathBuf),
     /// The host's `/usr`, read-only, and the little around it that programs need.
@@ -61,6 +63,7 @@ impl fmt::Display for ImageSource {
             Self::Oci { folder, tag: Some(tag) } => write!(f, "oci:{}:{tag}", folder.display()),
             Self::OciArchive(file) => write!(f, "oci-archive:{}", file.display()),
             Self::DockerArchive(file) => write!(f, "docker-archive:{}", file.display()),
+            Self::DockerDaemon(name) => write!(f, "docker-daemon:{name}"),
             Self::Rootfs(folder) => write!(f, "rootfs:{}", folder.display()),
             Self::Host => f.write_str("host"),
             Self::Package(package) => package.fmt(f),
@@ -80,6 +83,8 @@ pub struct Resolve {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Resolving {
+    /// The digest that the source had so far. Only a pull sends it, and first.
+    Earlier(String),
     /// Layers are being fetched and unpacked. An image that is already there sends none of these.
     Progress {
         /// Bytes so far.

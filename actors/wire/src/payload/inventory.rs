@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::image::ImageSource;
+
 /// A response of `containers::tools::list`, after the byte 0. There is one for each tool container.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ListedTool {
@@ -39,4 +41,47 @@ pub struct ListedVolume {
 pub struct DeleteVolume {
     /// Its name.
     pub name: String,
+}
+
+/// An image that the client needs. The request of `stored_images::list` and `prune` is an array of these.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    /// The agent or the tool that needs it.
+    pub by: String,
+    /// Which.
+    pub image: Claimed,
+}
+
+/// How a [`Claim`] names its image.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Claimed {
+    /// Whichever this was last resolved to.
+    Source(ImageSource),
+    /// Exactly this.
+    Digest(String),
+}
+
+/// The answer of `stored_images::list` is `[0]` and an array of these, or `[1]E`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ListedImage {
+    /// Where it came from.
+    pub name: String,
+    /// What that was resolved to.
+    pub digest: String,
+    /// The disk space that it takes, layers that it shares included.
+    pub bytes: u64,
+    /// Whether a container has it.
+    pub running: bool,
+    /// Who claims it.
+    pub used_by: Vec<String>,
+}
+
+/// The answer of `stored_images::prune` is `[0]` and this, or `[1]E`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pruned {
+    /// The names that are gone.
+    pub images: Vec<String>,
+    /// The disk space that was freed.
+    pub bytes: u64,
 }

@@ -2,6 +2,7 @@
 
 mod agents;
 mod daemon;
+mod images;
 mod logs;
 mod providers;
 mod state;
@@ -108,6 +109,7 @@ impl Service {
             ("providers_outgoing" | "volumes", Some(daemon)) => {
                 providers::answer(daemon.providers(), call).await
             }
+            ("images", Some(daemon)) => images::answer(daemon, call).await,
             (_, Some(daemon)) => daemon::answer(daemon, call).await,
         }
     }

@@ -105,7 +105,7 @@ async fn list_volumes(
     listed.into_iter().try_for_each(|volumes| volumes.map(drop).map_err(failure))
 }
 
-fn failure(error: ProviderError) -> Failure {
+pub(super) fn failure(error: ProviderError) -> Failure {
     match error {
         ProviderError::Refused(failure) => failure,
         error => Failure::new("provider", error),

@@ -32,7 +32,7 @@ use self::user::User;
 use super::ImageError;
 use super::digest::Digest;
 use super::job::Keyed;
-use super::sources::FOR_EVER;
+use super::sources::{FOR_EVER, Tag};
 use super::store::{Store, remove_tree};
 use crate::runtime::{Additions, ImageProcess, Root};
 
@@ -65,21 +65,23 @@ impl Packages {
     pub(crate) async fn resolve(
         &self,
         package: &Package,
+        tag: Tag,
         provider: impl FnOnce() -> Client,
         installing: impl FnOnce(),
     ) -> Result<Image, Failure> {
+        let pinned = async || self.pinned(package).await.filter(|_| tag == Tag::AsPinned);
         let usable = |pinned: &Option<(Digest, Record)>| {
             pinned
                 .as_ref()
                 .filter(|(_, record)| record.toolchain.exists())
                 .map(|(it, _)| image(*it))
         };
-        if let Some(image) = usable(&self.pinned(package).await) {
+        if let Some(image) = usable(&pinned().await) {
             return Ok(image);
         }
         installing();
         let _turn = self.store.turn(&package.to_string()).await;
-        let pinned = self.pinned(package).await;
+        let pinned = pinned().await;
         if let Some(image) = usable(&pinned) {
             return Ok(image);
         }

@@ -1,20 +1,16 @@
 //! Measuring and erasing named volumes. A container chose what is in them: links that lead out,
 //! folders that their owner may not enter, and more depth than a stack has.
 
-use std::collections::HashSet;
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use cap_std::ambient_authority;
-use cap_std::fs::{Dir, MetadataExt};
+use cap_std::fs::Dir;
 
 use super::layout::Layout;
-
-/// What lies deeper is not counted.
-const MAX_DEPTH: usize = 256;
-const BLOCK: u64 = 512;
+use crate::disk;
 
 /// Each volume's name and the disk space that it takes, by name.
 pub(super) fn list(layout: &Layout, identity: &str) -> io::Result<Vec<(String, u64)>> {
@@ -26,24 +22,11 @@ pub(super) fn list(layout: &Layout, identity: &str) -> io::Result<Vec<(String, u
     let mut listed = Vec::new();
     for entry in volumes.entries()? {
         let entry = entry?;
-        let bytes = entry.open_dir().map_or(0, |it| measure(&it, MAX_DEPTH, &mut HashSet::new()));
+        let bytes = entry.open_dir().map_or(0, |it| disk::usage_within(&it));
         listed.push((entry.file_name().to_string_lossy().into_owned(), bytes));
     }
     listed.sort();
     Ok(listed)
-}
-
-/// The volume may be in use, so whatever vanishes or cannot be read counts as nothing.
-fn measure(folder: &Dir, depth: usize, linked: &mut HashSet<u64>) -> u64 {
-    let entries = folder.entries().into_iter().flatten().map_while(Result::ok);
-    let sizes = entries.filter_map(|entry| {
-        let state = entry.metadata().ok()?;
-        let is_counted = !state.is_dir() && state.nlink() > 1 && !linked.insert(state.ino());
-        let inner = (state.is_dir() && depth > 0).then(|| entry.open_dir().ok()).flatten();
-        let below = inner.map_or(0, |inner| measure(&inner, depth - 1, linked));
-        (!is_counted).then_some(state.blocks() * BLOCK + below)
-    });
-    sizes.fold(0, u64::saturating_add)
 }
 
 /// Takes the volume's name away at once, and returns the slow rest of the work.

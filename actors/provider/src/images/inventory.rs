@@ -1,0 +1,146 @@
+//! What the store holds, and freeing what nobody needs.
+
+use std::collections::HashSet;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use purser_wire::payload::image::ImageSource;
+use purser_wire::payload::inventory::{Claim, Claimed, ListedImage, Pruned};
+use serde::de::DeserializeOwned;
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+
+use super::digest::Digest;
+use super::documents::{self, Configuration, Manifest};
+use super::install::{MAX_NESTED_INDEXES, chain_ids};
+use super::registry::parse_reference;
+use super::store::{Pin, Store, remove_tree};
+use super::{ImageError, Images};
+use crate::disk;
+
+/// How long a prune waits for a moment in which no image is being fetched.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+impl Images {
+    /// `running` has the digests of the images that containers have.
+    pub(crate) async fn list(
+        &self,
+        claims: Vec<Claim>,
+        running: Vec<String>,
+    ) -> Result<Vec<ListedImage>, ImageError> {
+        let store = self.store.clone();
+        blocking(move || {
+            let row = |pin: Pin| {
+                let digest = pin.digest.to_string();
+                let used_by = claims.iter().filter(|claim| pin.meets(claim));
+                Ok(ListedImage {
+                    used_by: used_by.map(|claim| claim.by.clone()).collect(),
+                    bytes: parts(&store, pin.digest)?.iter().map(|part| disk::usage(part)).sum(),
+                    running: running.contains(&digest),
+                    name: pin.source,
+                    digest,
+                })
+            };
+            store.pins()?.into_iter().map(row).collect()
+        })
+        .await
+    }
+
+    /// Removes all that is neither claimed nor running. `running` is asked once no request can get
+    /// an image, so a container is either among those or finds its image gone, and fetches it.
+    pub(crate) async fn prune(
+        &self,
+        claims: Vec<Claim>,
+        running: impl FnOnce() -> Vec<String>,
+    ) -> Result<Pruned, ImageError> {
+        // To queue for the lock would hold up every start behind the longest download.
+        let alone = timeout(PATIENCE, async {
+            loop {
+                match self.in_use.clone().try_write_owned() {
+                    Ok(alone) => return alone,
+                    Err(_) => sleep(PATIENCE / 250).await,
+                }
+            }
+        });
+        let alone = alone.await.map_err(|_| ImageError::Busy)?;
+        let (store, mut digests) = (self.store.clone(), running());
+        blocking(move || {
+            digests.extend(claims.iter().filter_map(|claim| match &claim.image {
+                Claimed::Digest(digest) => Some(digest.clone()),
+                Claimed::Source(_) => None,
+            }));
+            let mut roots: Vec<Digest> = digests.iter().flat_map(|it| it.parse()).collect();
+            let (kept, removed): (Vec<_>, Vec<_>) = store.pins()?.into_iter().partition(|pin| {
+                roots.contains(&pin.digest) || claims.iter().any(|claim| pin.meets(claim))
+            });
+            roots.extend(kept.iter().map(|pin| pin.digest));
+            let mut needed: HashSet<_> = kept.iter().map(|it| store.pin_file(&it.source)).collect();
+            for root in roots {
+                needed.extend(parts(&store, root)?);
+            }
+            let doomed = store.set_aside(|entry| !needed.contains(entry))?;
+            drop(alone);
+            let (bytes, path) = (disk::usage(doomed.path()), doomed.keep());
+            remove_tree(&path).map_err(ImageError::storing(&path))?;
+            Ok(Pruned { images: removed.into_iter().map(|pin| pin.source).collect(), bytes })
+        })
+        .await
+    }
+}
+
+impl Pin {
+    fn meets(&self, claim: &Claim) -> bool {
+        match &claim.image {
+            Claimed::Source(source) => self.source == pin_name(source),
+            Claimed::Digest(digest) => self.digest.to_string() == *digest,
+        }
+    }
+}
+
+/// A reference has several spellings, and one pin.
+pub(super) fn pin_name(source: &ImageSource) -> String {
+    let name = source.to_string();
+    match source {
+        ImageSource::Registry(text) => parse_reference(text).map_or(name, |it| it.whole()),
+        _ => name,
+    }
+}
+
+/// Every entry of the store that belongs to an image, as far as its documents are there.
+fn parts(store: &Store, mut digest: Digest) -> Result<Vec<PathBuf>, ImageError> {
+    let mut parts = vec![store.package(digest)];
+    for _ in 0..=MAX_NESTED_INDEXES {
+        parts.push(store.blob(digest));
+        match document(&store.blob(digest))? {
+            Some(Manifest { config: Some(config), layers, .. }) => {
+                parts.extend(layers.iter().chain([&config]).map(|it| store.blob(it.digest)));
+                if let Some(read) = document::<Configuration>(&store.blob(config.digest))? {
+                    parts.extend(chain_ids(&read.rootfs.diff_ids).map(|id| store.layer(id)));
+                }
+                break;
+            }
+            index => match index.and_then(|it| Some(it.entry_for_this_host().ok()?.digest)) {
+                Some(entry) => digest = entry,
+                None => break,
+            },
+        }
+    }
+    Ok(parts)
+}
+
+/// A document that is there and cannot be read is an error, or its layers would pass for unused.
+fn document<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, ImageError> {
+    match documents::read(path, "document") {
+        Err(ImageError::Source(path, error)) if error.kind() != ErrorKind::NotFound => {
+            Err(ImageError::Store(path, error))
+        }
+        read => Ok(read.ok()),
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, ImageError> + Send + 'static,
+) -> Result<T, ImageError> {
+    spawn_blocking(work).await.map_err(|error| ImageError::Thread(io::Error::other(error)))?
+}

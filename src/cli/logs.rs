@@ -14,7 +14,7 @@ use crate::logging::{Format, Style};
 
 const POLL: Duration = Duration::from_millis(100);
 /// The actors that every daemon has, whether or not they have said anything yet.
-const ACTORS: [&str; 4] = ["daemon", "gateway", "supervisor", "vault"];
+const ACTORS: [&str; 5] = ["call", "daemon", "gateway", "supervisor", "vault"];
 
 #[derive(clap::Args)]
 pub(super) struct Args {

@@ -8,6 +8,7 @@ mod connect;
 mod daemon;
 mod demo;
 mod describe;
+mod doctor;
 mod image;
 mod import;
 mod init;
@@ -61,6 +62,8 @@ enum Command {
     Connect(connect::Args),
     /// Check the config, and say what would not start
     Check(check::Args),
+    /// Say what works on this host and in this setup, and how to mend the rest
+    Doctor(doctor::Args),
     /// Run the daemon until SIGINT or SIGTERM
     Up(up::Args),
     /// Stop the daemon, and wait until it has ended
@@ -138,6 +141,7 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Logs(args) => logs::run(args, config),
         Command::Man(args) => man::run(args, Cli::command()),
         Command::Example(args) => example::run(args),
+        Command::Doctor(args) => with_actors(doctor::run(args, config)),
         Command::Demo(args) => with_actors(demo::run(args)),
         Command::Import(args) => with_actors(import::run(args, config)),
         Command::Connect(args) => connect::run(args, config),

@@ -3,14 +3,18 @@
 use std::path::Path;
 
 use anyhow::Result;
-use purser_daemon::api::methods::AgentsUrl;
+use purser_daemon::api::methods::{AgentsUrl, MetricsUrl};
 
 use super::{daemon, output};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// The agent
-    agent: String,
+    #[arg(required_unless_present = "metrics")]
+    agent: Option<String>,
+    /// Print those of the Prometheus metrics instead
+    #[arg(long, conflicts_with = "agent")]
+    metrics: bool,
     /// Replace the token, which locks out whoever has the old one
     #[arg(long)]
     renew: bool,
@@ -19,8 +23,15 @@ pub(super) struct Args {
     json: bool,
 }
 
-pub(super) async fn run(Args { agent, renew, json }: Args, config: Option<&Path>) -> Result<()> {
-    let access = daemon::connect(config).await?.one(AgentsUrl { agent, renew }).await?;
+pub(super) async fn run(
+    Args { agent, renew, json, .. }: Args,
+    config: Option<&Path>,
+) -> Result<()> {
+    let daemon = daemon::connect(config).await?;
+    let access = match agent {
+        Some(agent) => daemon.one(AgentsUrl { agent, renew }).await?,
+        None => daemon.one(MetricsUrl { renew }).await?,
+    };
     if json {
         return output::json(&access);
     }

@@ -6,7 +6,7 @@ use std::{io, mem, thread};
 
 use purser_daemon::journal::{Level, Origin, Record};
 
-/// Roughly the most memory that waiting records take. Containers' output may fill only half.
+/// Roughly the most memory that waiting records take. Output and calls may fill only half.
 const CAPACITY: usize = 8 << 20;
 /// The rest after a write, in which lines gather without anyone having to wake the writer.
 const GATHER: Duration = Duration::from_millis(5);
@@ -45,7 +45,7 @@ impl Queue {
 
     /// Never waits for the writer: a record that does not fit is counted and dropped.
     pub(super) fn push(&self, record: Arc<Record>) {
-        let limit = if record.origin == Origin::Output { CAPACITY / 2 } else { CAPACITY };
+        let limit = if record.origin == Origin::Actor { CAPACITY } else { CAPACITY / 2 };
         let weight = weight(&record);
         let mut state = self.lock();
         if state.bytes + weight > limit {

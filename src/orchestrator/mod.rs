@@ -3,6 +3,7 @@
 pub(crate) mod pulls;
 pub(crate) mod service_manager;
 mod standalone;
+mod trial;
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -20,6 +21,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::info;
 
 pub(crate) use self::standalone::provide;
+pub(crate) use self::trial::try_container;
 use crate::config::{self, Loaded, ProviderConfig};
 use crate::logging;
 

@@ -24,7 +24,7 @@ fn a_text_line_names_its_actor_its_tool_its_run_and_the_reason() {
 }
 
 #[test]
-fn json_lines_tell_each_change_of_state_and_no_call() {
+fn json_lines_tell_each_change_of_state_and_each_call_once() {
     let mut purser = Purser::start(&format!("log.format = 'json'\n{CONFIG}"), &[]);
     purser.send("coder", "for n in 1 2 3 4 5; do ask box_instance; done").ok();
     let (agent, tool) = (purser.agent("coder").run, purser.running("box").run);
@@ -37,7 +37,9 @@ fn json_lines_tell_each_change_of_state_and_no_call() {
         let states = ["starting", "running", "stopped: the daemon is shutting down"];
         assert_eq!(told, states.map(|message| json!(["coder", run, message])), "{log}");
     }
-    assert!(records.len() < 20, "{log}");
+    let (calls, others): (Vec<_>, Vec<_>) = records.iter().partition(|it| it["origin"] == "call");
+    assert!(calls.len() == 5 && others.len() < 20, "{log}");
+    assert!(calls.iter().all(|it| it["agent"] == "coder" && it["tool"] == "box"), "{log}");
 }
 
 #[test]

@@ -6,6 +6,7 @@
 mod accounts;
 mod commands;
 mod declared;
+mod doctor;
 mod endpoints;
 mod errors;
 mod gateway;
@@ -14,6 +15,7 @@ mod hosts;
 mod images;
 mod isolation;
 mod logs;
+mod monitoring;
 mod mounts;
 mod moving_in;
 mod native;

@@ -55,7 +55,12 @@ fn an_npm_package_installs_once_and_its_script_sees_no_credential() {
 #[test]
 #[ignore = "an install needs a network, which containers lack"]
 fn a_pypi_package_installs_once_and_then_starts_offline() {
-    installs_once_and_then_starts_offline("pypi:notes==1.0.0");
+    let purser = installs_once_and_then_starts_offline("pypi:notes==1.0.0");
+    purser.run(&["image", "prune"]).ok();
+    purser.run(&["restart", "notes"]).ok();
+    assert_says(&purser.run(&["image", "ls"]).ok(), &["pypi:notes==1.0.0"]);
+    purser.run(&["image", "pull"]).fails(1, &["cannot install"]);
+    purser.run(&["restart", "notes"]).ok();
 }
 
 #[test]

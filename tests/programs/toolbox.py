@@ -20,6 +20,10 @@ class Refusal(Exception):
     """Becomes a JSON-RPC error."""
 
 
+class Mishap(Exception):
+    """Becomes a result with `isError`."""
+
+
 def log(text: str) -> None:
     os.write(2, f"{text}\n".encode())
 
@@ -96,9 +100,9 @@ class Call:
         self._send({"jsonrpc": "2.0", "method": method})
         return ""
 
-    def fail(self, text: str) -> str:
-        """Answers with a JSON-RPC error."""
-        raise Refusal(text)
+    def fail(self, text: str, in_result: bool = False) -> str:
+        """Answers with a JSON-RPC error, or with a result that is an error."""
+        raise Mishap(text) if in_result else Refusal(text)
 
     def exit(self, status: int = 0) -> str:
         """Ends the process with no answer."""
@@ -149,6 +153,8 @@ class Toolbox:
         try:
             text = getattr(call, params["name"])(**(params.get("arguments") or {}))
             return {"result": {"content": [{"type": "text", "text": str(text)}]}}
+        except Mishap as error:
+            return {"result": {"content": [{"type": "text", "text": str(error)}], "isError": True}}
         except (Refusal, OSError, KeyError, TypeError) as error:
             return {"error": {"code": -32000, "message": str(error), "data": [str(error)]}}
         finally:

@@ -7,7 +7,7 @@ use purser_wire::payload::adapter::{Entry, RESERVED_MEMBER, SecretSlot};
 use purser_wire::payload::fuse::FileKind;
 use purser_wire::payload::image::{Image, ImageSource};
 use purser_wire::payload::run::RunRequest;
-use purser_wire::payload::sandbox::{Ceiling, Network, Sandbox, Volume, VolumeSource};
+use purser_wire::payload::sandbox::{Network, Sandbox, Volume, VolumeSource};
 use purser_wire::payload::secret::Mode;
 use purser_wire::payload::{ContainerPath, Kind, tagged_json};
 use purser_wire::tags;
@@ -90,7 +90,7 @@ impl Blueprint {
             name: Some(template.id().short().to_owned()),
             cpus: Some(cpus),
             pids: Some(pids),
-            required: required(&agent.ceilings),
+            required: agent.ceilings.required(),
             network: agent.network.clone(),
             ..Sandbox::default()
         };
@@ -122,7 +122,7 @@ impl Blueprint {
             name: Some(entry.name.clone()),
             cpus: Some(limits.cpus),
             pids: Some(limits.pids),
-            required: required(&config.ceilings),
+            required: config.ceilings.required(),
             network: config.network.clone(),
             user: config.user.clone(),
             memory_folders,
@@ -181,11 +181,4 @@ impl Blueprint {
         };
         tagged_json(tag, &request)
     }
-}
-
-fn required(chosen: &Ceilings) -> Vec<Ceiling> {
-    let Ceilings { memory, disk, cpus, pids } = chosen;
-    let is_set = [memory.is_some(), disk.is_some(), cpus.is_some(), pids.is_some()];
-    let all = [Ceiling::Memory, Ceiling::Disk, Ceiling::Cpus, Ceiling::Pids];
-    all.into_iter().zip(is_set).filter_map(|(ceiling, is_set)| is_set.then_some(ceiling)).collect()
 }

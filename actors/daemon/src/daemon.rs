@@ -1,6 +1,6 @@
 //! The daemon as a whole: its start, its config, and its end.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
@@ -13,6 +13,7 @@ use futures_util::future::{LocalBoxFuture, join_all};
 use indexmap::IndexMap;
 use purser_wire::payload::Failure;
 use purser_wire::payload::begin::Description;
+use purser_wire::payload::secret::Secret;
 use secrecy::{ExposeSecret, SecretString};
 use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
@@ -20,6 +21,7 @@ use tokio::sync::{Mutex, Notify};
 use tracing::{error, info};
 
 use crate::agent::Agent;
+use crate::api::methods::Access;
 use crate::api::{ControlSocket, Service};
 use crate::config::{AgentName, Config, ContainerConfig, Lifetime, ToolConfig};
 use crate::describe::describe;
@@ -29,7 +31,7 @@ use crate::provider::{Dial, Providers, PullObserver};
 use crate::run::DRAIN;
 use crate::run::activity::LOST_LINK_GRACE;
 use crate::state::State;
-use crate::store::{Store, StoreError};
+use crate::store::Store;
 use crate::supervisor::Supervisor;
 use crate::tool::Definition;
 use crate::vault::Vault;
@@ -86,6 +88,15 @@ pub(crate) struct Shared {
     pub(crate) api: OnceCell<Service>,
 }
 
+/// Whether clients should be sent here. It only ever moves forward.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Readiness {
+    /// Some service has neither started nor failed to.
+    Starting,
+    Ready,
+    Stopping,
+}
+
 /// A running daemon. It lives on the actix arbiter that started it.
 #[derive(Clone)]
 pub struct Daemon(Rc<Inner>);
@@ -102,6 +113,7 @@ struct Inner {
     address: SocketAddr,
     control: ControlSocket,
     down: Notify,
+    readiness: Cell<Readiness>,
 }
 
 impl Daemon {
@@ -134,11 +146,13 @@ impl Daemon {
             address,
             control,
             down: Notify::new(),
+            readiness: Cell::new(Readiness::Starting),
         }));
         let api =
             daemon.0.shared.api.get_or_init(|| Service::new(vault, store, Some(daemon.clone())));
         info!(actor = "daemon", "listening on http://{address}");
         daemon.apply(&config).await;
+        actix::spawn(daemon.clone().become_ready());
         actix::spawn(crate::gateway::http::serve(listener, daemon.clone()));
         actix::spawn(api.clone().listen(commands));
         Ok(daemon)
@@ -175,6 +189,7 @@ impl Daemon {
     /// Lets work in flight finish, takes the rotating values back, and stops every container.
     /// Agents go first, since they may be in the middle of calling their tools.
     pub async fn shut_down(&self) -> Result<(), DaemonError> {
+        self.0.readiness.set(Readiness::Stopping);
         self.0.config.lock().await.take();
         join_all(self.agents().iter().map(|agent| agent.stop(StopReason::Shutdown, DRAIN))).await;
         self.0.supervisor.shut_down().await;
@@ -198,6 +213,21 @@ impl Daemon {
         let stops = join_all(left.values().map(|agent| agent.stop(StopReason::Removed, DRAIN)));
         self.0.supervisor.apply(settling, config.service_idle).await;
         stops.await;
+    }
+
+    async fn become_ready(self) {
+        join_all(self.0.supervisor.services().await.iter().map(|tool| tool.first_start())).await;
+        if self.readiness() == Readiness::Starting {
+            self.0.readiness.set(Readiness::Ready);
+        }
+    }
+
+    pub(crate) fn readiness(&self) -> Readiness {
+        self.0.readiness.get()
+    }
+
+    pub(crate) fn vault(&self) -> &Vault {
+        &self.0.shared.vault
     }
 
     pub(crate) fn state_dir(&self) -> &Path {
@@ -264,24 +294,31 @@ impl Daemon {
 
     /// The agent, if this is its token.
     pub(crate) fn authenticate(&self, agent: &str, token: &str) -> Option<Agent> {
-        let is_its =
-            self.0.tokens.borrow().get(agent)?.expose_secret().as_bytes().ct_eq(token.as_bytes());
-        self.agent(agent).filter(|_| is_its.into())
+        self.agent(agent).filter(|_| self.is_token_of(agent, token))
     }
 
-    /// The URL of an agent's merged endpoint, and its token, which is made at the first ask.
+    pub(crate) fn is_token_of(&self, holder: &str, token: &str) -> bool {
+        let is_it =
+            |own: &SecretString| own.expose_secret().as_bytes().ct_eq(token.as_bytes()).into();
+        self.0.tokens.borrow().get(holder).is_some_and(is_it)
+    }
+
+    /// The URL of `path`, and the holder's token, which is made at the first ask.
     pub(crate) async fn access(
         &self,
-        agent: &AgentName,
+        holder: &str,
+        path: &str,
         renew: bool,
-    ) -> Result<(String, SecretString), StoreError> {
-        let name = agent.clone();
-        let token = self.0.shared.store.run(move |tables| tables.issue_token(&name, renew)).await?;
-        self.0.tokens.borrow_mut().insert(agent.to_string(), token.clone());
+    ) -> Result<Access, Failure> {
+        let name = holder.to_owned();
+        let token = self.0.shared.store.run(move |tables| tables.issue_token(&name, renew)).await;
+        let token = token.map_err(|error| Failure::new("store", error))?;
+        self.0.tokens.borrow_mut().insert(holder.to_owned(), token.clone());
         let mut address = self.0.address;
         if address.ip().is_unspecified() {
             address.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
         }
-        Ok((format!("http://{address}/agents/{agent}/mcp"), token))
+        let token = Secret::from_text(token.expose_secret());
+        Ok(Access { url: format!("http://{address}/{path}"), token })
     }
 }

@@ -23,6 +23,7 @@ mod gateway;
 mod grants;
 pub mod journal;
 mod loans;
+mod monitor;
 mod plan;
 mod provider;
 pub mod rules;

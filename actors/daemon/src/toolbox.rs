@@ -4,6 +4,7 @@
 use tokio::sync::watch;
 
 use crate::fault::Fault;
+use crate::monitor::Tally;
 use crate::tool::Tool;
 
 pub(crate) type Toolbox = watch::Sender<Tools>;
@@ -13,6 +14,7 @@ pub(crate) struct Tools {
     pub(crate) services: Vec<Slot>,
     /// `None` while the agent has no run, or before the run's dependencies are known.
     pub(crate) transients: Option<Vec<Slot>>,
+    pub(crate) calls: Tally,
 }
 
 #[derive(Clone, PartialEq)]

@@ -107,6 +107,7 @@ impl Provider {
                 }
             }
             IMAGES_LIST | IMAGES_PRUNE => holdings::images(self, client, tag, &body, scope),
+            MEMORY => holdings::memory(self, client, scope),
             IMAGES_EXPORT => {
                 let (shelves, client) = (self.images.clone(), client.clone());
                 actix::spawn(async move {

@@ -1,4 +1,4 @@
-//! `stored_images::list` and `prune`.
+//! What a client has here: `stored_images::list` and `prune`, and `containers::memory`.
 
 use purser_wire::Scope;
 use purser_wire::payload::inventory::Claim;
@@ -22,4 +22,9 @@ pub(crate) fn images(provider: &Provider, client: &Identity, tag: u8, body: &[u8
     actix::spawn(async move {
         scope.respond(answer.await.map_or_else(|why| outcome::error(&why), |it| outcome::ok(&it)));
     });
+}
+
+pub(crate) fn memory(provider: &Provider, client: &Identity, scope: Scope) {
+    let measured = provider.runtime.memory(provider.running.ids(client));
+    actix::spawn(async move { scope.respond(outcome::ok(&json(&measured.await))) });
 }

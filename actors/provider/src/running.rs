@@ -60,6 +60,11 @@ impl RunningContainers {
         owned.filter_map(|entry| entry.connectable.clone()).collect()
     }
 
+    pub(crate) fn ids(&self, owner: &Identity) -> Vec<String> {
+        let entries = self.0.borrow();
+        entries.iter().filter(|(_, it)| it.owner == *owner).map(|(id, _)| id.clone()).collect()
+    }
+
     /// The digests of the images that the owner's containers have.
     pub(crate) fn images(&self, owner: &Identity) -> Vec<String> {
         let entries = self.0.borrow();

@@ -39,6 +39,9 @@ pub mod provider {
     pub const IMAGES_LIST: u8 = 136;
     /// Extension: `stored_images::prune`. See [`crate::payload::inventory::Pruned`].
     pub const IMAGES_PRUNE: u8 = 137;
+    /// Extension: `containers::memory`. The answer is `[0]` and an object that has the bytes in use
+    /// under the id of each of the client's runs that can be measured.
+    pub const MEMORY: u8 = 138;
 }
 
 /// Tags of the requests that open a scope on a proxy.

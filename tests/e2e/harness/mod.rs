@@ -7,6 +7,7 @@ mod client;
 mod commands;
 mod config;
 mod fixtures;
+mod http;
 mod packages;
 mod process;
 mod remote;
@@ -153,6 +154,12 @@ impl Purser {
 
     pub(crate) fn daemon(&self) -> &Running {
         self.daemon.as_ref().expect("the daemon is up")
+    }
+
+    /// For a daemon that has been signalled already.
+    #[track_caller]
+    pub(crate) fn wait_for_exit(mut self) {
+        self.daemon.take().expect("the daemon is up").ok();
     }
 
     /// Ends the daemon, and checks that nothing of it is left. Returns its standard error.

@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 
 use super::{
     AccountRow, AgentRow, Edited, ImageRow, KeyListing, ProviderRow, PrunedRow, Pull, TemplateRow,
-    ToolRow, Version, VolumeRow,
+    ToolRow, Usage, Version, VolumeRow,
 };
 use crate::config::VaultKey;
 use crate::journal::Record;
@@ -142,6 +142,16 @@ methods! {
         name: String,
     } -> String;
 
+    /// One response: the counts of calls, and the containers' memory.
+    "daemon.usage": DaemonUsage {} -> Usage;
+
+    /// One response: where and how to reach the metrics.
+    "daemon.metrics_url": MetricsUrl {
+        /// Replace the token, which locks out whoever has the old one.
+        #[serde(default)]
+        renew: bool,
+    } -> Access;
+
     /// Reads the config file again and applies it. No response.
     "daemon.reload": Reload {} -> ();
 
@@ -270,10 +280,10 @@ methods! {
     } -> Edited;
 }
 
-/// The response of [`AgentsUrl`].
+/// The response of [`AgentsUrl`] and [`MetricsUrl`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Access {
-    /// The merged endpoint.
+    /// The endpoint.
     pub url: String,
     /// Its bearer token.
     pub token: Secret,

@@ -1,5 +1,6 @@
 //! Agents and tools, as listings show them.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use purser_wire::payload::inventory::{ListedImage, ListedVolume, Pruned};
@@ -20,6 +21,10 @@ pub enum State {
     Backoff,
     /// It has no container.
     Stopped,
+}
+
+impl State {
+    pub(crate) const ALL: [Self; 4] = [Self::Starting, Self::Running, Self::Backoff, Self::Stopped];
 }
 
 impl fmt::Display for State {
@@ -78,6 +83,28 @@ pub struct ToolRow {
     pub waiting: Option<String>,
     /// Why its last container ended, while it is down.
     pub error: Option<String>,
+}
+
+/// What agents and tools have used.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    /// One for each tool that an agent has called.
+    pub calls: Vec<CallsRow>,
+    /// Bytes, by the id of the run.
+    pub memory: BTreeMap<String, u64>,
+}
+
+/// One agent's calls to one tool, since the daemon's start.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CallsRow {
+    /// The caller.
+    pub agent: AgentName,
+    /// Empty for the calls whose name led to no tool.
+    pub tool: String,
+    /// How many have ended.
+    pub calls: u64,
+    /// How many of those did not end well.
+    pub failed: u64,
 }
 
 /// An agent template. An agent that names none is its own.

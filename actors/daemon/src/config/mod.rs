@@ -16,7 +16,7 @@ use purser_wire::payload::ContainerPath;
 use purser_wire::payload::adapter::Entry;
 use purser_wire::payload::fuse::FileKind;
 use purser_wire::payload::image::ImageSource;
-use purser_wire::payload::sandbox::{Network, Volume};
+use purser_wire::payload::sandbox::{Ceiling, Network, Volume};
 use serde::{Deserialize, Serialize};
 
 pub use self::filter::NameFilter;
@@ -132,6 +132,19 @@ pub struct Ceilings {
     pub cpus: Option<f64>,
     /// Processes and threads.
     pub pids: Option<u64>,
+}
+
+impl Ceilings {
+    /// Those that are set, and so must be enforced.
+    pub fn required(&self) -> Vec<Ceiling> {
+        let Self { memory, disk, cpus, pids } = self;
+        let is_set = [memory.is_some(), disk.is_some(), cpus.is_some(), pids.is_some()];
+        let all = [Ceiling::Memory, Ceiling::Disk, Ceiling::Cpus, Ceiling::Pids];
+        all.into_iter()
+            .zip(is_set)
+            .filter_map(|(ceiling, is_set)| is_set.then_some(ceiling))
+            .collect()
+    }
 }
 
 /// The two kinds of dependency.

@@ -10,6 +10,7 @@ use tokio::net::TcpListener;
 
 use super::Endpoint;
 use crate::daemon::Daemon;
+use crate::monitor;
 
 pub(crate) async fn serve(listener: TcpListener, daemon: Daemon) {
     front::listen(listener, move |request| route(request, daemon.clone())).await;
@@ -20,6 +21,11 @@ async fn route(request: Request<Incoming>, daemon: Daemon) -> Response<Body> {
     let (agent, only) = match segments[..] {
         ["agents", agent, "mcp"] => (agent, None),
         ["agents", agent, "tools", tool, "mcp"] => (agent, Some(tool.to_owned())),
+        ["healthz"] => return monitor::http::health(),
+        ["readyz"] => return monitor::http::readiness(&daemon),
+        ["metrics"] => {
+            return Box::pin(monitor::http::metrics(&daemon, bearer_token(&request))).await;
+        }
         _ => {
             return front::refusal(
                 StatusCode::NOT_FOUND,

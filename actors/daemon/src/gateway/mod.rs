@@ -20,6 +20,7 @@ use purser_wire::tags::Exchange;
 pub use self::lists::UNAVAILABLE;
 use crate::agent::{Agent, InUse};
 use crate::config::{AgentName, ToolConfig};
+use crate::monitor::Call;
 use crate::tool::{Freshness, Tool};
 use crate::toolbox::{Slot, Toolbox};
 
@@ -104,9 +105,35 @@ impl Endpoint {
         Ok((tool, in_use, params.with("name", name)))
     }
 
-    async fn by_name(&self, request: Request, list: Exchange) -> Answer {
+    async fn call(&self, request: Request) -> Answer {
+        let agent = match &self.caller {
+            Caller::Inside(name) => name,
+            Caller::Outside(agent) => &agent.name,
+        };
+        let mut call = Call::begin(agent.clone(), self.toolbox.borrow().calls.clone());
+        let answer = self.deliver(request, &mut call).await;
+        call.end(&answer);
+        answer
+    }
+
+    async fn deliver(&self, request: Request, call: &mut Call) -> Answer {
+        let asked = Object::parse(&request.params).unwrap_or_default();
+        call.set_name(&asked);
+        let ((tool, _in_use), params) = match &self.only {
+            Some(only) => (self.find(only).await?, request.params.clone()),
+            None => {
+                let (tool, in_use, renamed) = self.resolve(asked, Exchange::ListTools).await?;
+                call.set_name(&renamed);
+                ((tool, in_use), renamed.to_bytes())
+            }
+        };
+        call.set_tool(&tool);
+        tool.request(Request { params, ..request }, self.inside_caller()).await
+    }
+
+    async fn get_prompt(&self, request: Request) -> Answer {
         let params = Object::parse(&request.params).unwrap_or_default();
-        let (tool, _in_use, params) = self.resolve(params, list).await?;
+        let (tool, _in_use, params) = self.resolve(params, Exchange::ListPrompts).await?;
         let params = params.to_bytes();
         tool.request(Request { params, ..request }, self.inside_caller()).await
     }
@@ -135,10 +162,10 @@ impl Endpoint {
                     None => Ok(Box::pin(self.list_all(list)).await),
                 }
             }
-            (CallTool, None) => self.by_name(request, ListTools).await,
-            (GetPrompt, None) => self.by_name(request, ListPrompts).await,
+            (CallTool, _) => self.call(request).await,
+            (GetPrompt, None) => Box::pin(self.get_prompt(request)).await,
             (Complete, None) => Box::pin(self.complete(request)).await,
-            (CallTool | GetPrompt | Complete, Some(only)) => {
+            (GetPrompt | Complete, Some(only)) => {
                 let (tool, _in_use) = self.find(only).await?;
                 tool.request(request, self.inside_caller()).await
             }

@@ -1,8 +1,8 @@
 //! The log on disk: JSON lines under `logs/` in the state folder.
 //!
-//! Actors' lines and containers' output are two streams, each with its own bound, so no amount of
-//! output evicts an actor's line. A stream is a row of numbered segments. None is ever renamed,
-//! which lets a reader follow the writer without any word from it.
+//! Actors' lines, calls and containers' output are three streams, each with its own bound, so none
+//! evicts a line of another. A stream is a row of numbered segments. None is ever renamed, which
+//! lets a reader follow the writer without any word from it.
 
 mod reader;
 mod record;
@@ -17,3 +17,6 @@ pub use self::writer::Writer;
 
 /// The `tracing` target of an event whose message is a line that a container printed.
 pub const OUTPUT: &str = "purser::output";
+
+/// The `tracing` target of the line that each tool call gets.
+pub const CALL: &str = "purser::call";

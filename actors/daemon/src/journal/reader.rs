@@ -10,7 +10,7 @@ use super::{Origin, Record};
 /// A place in the journal. It blocks.
 #[derive(Debug)]
 pub struct Reader {
-    cursors: [Cursor; 2],
+    cursors: [Cursor; Origin::ALL.len()],
 }
 
 impl Reader {
@@ -22,7 +22,7 @@ impl Reader {
             file: None,
             line: Vec::new(),
         };
-        Self { cursors: [Origin::Actor, Origin::Output].map(cursor) }
+        Self { cursors: Origin::ALL.map(cursor) }
     }
 
     /// The `wanted` records among those written since the last call, oldest first.

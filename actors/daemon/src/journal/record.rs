@@ -91,8 +91,14 @@ impl From<tracing::Level> for Level {
 pub enum Origin {
     /// Purser's.
     Actor,
+    /// Purser's, about one tool call. A caller decides how many there are.
+    Call,
     /// A container's, and so not to be trusted.
     Output,
+}
+
+impl Origin {
+    pub(super) const ALL: [Self; 3] = [Self::Actor, Self::Call, Self::Output];
 }
 
 mod rfc3339 {

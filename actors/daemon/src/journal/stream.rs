@@ -16,6 +16,7 @@ impl Stream {
     pub(super) fn new(state_dir: &Path, origin: Origin) -> Self {
         let prefix = match origin {
             Origin::Actor => "actors-",
+            Origin::Call => "calls-",
             Origin::Output => "output-",
         };
         Self { folder: state_dir.join("logs"), prefix }

@@ -24,9 +24,9 @@ fn read(reader: &mut Reader) -> Vec<u64> {
 }
 
 #[test]
-fn both_streams_read_back_whole_and_in_order_of_time() {
+fn all_streams_read_back_whole_and_in_order_of_time() {
     let state = tempfile::tempdir().unwrap();
-    let mut records = [line(Origin::Output, 1), line(Origin::Actor, 2), line(Origin::Output, 3)];
+    let mut records = [line(Origin::Output, 1), line(Origin::Actor, 2), line(Origin::Call, 3)];
     records[1].agent = Some("a,b".into());
     records[1].fields.insert("reason".into(), "two\nlines".into());
     Writer::open(state.path()).unwrap().write(records.iter()).unwrap();
@@ -34,17 +34,18 @@ fn both_streams_read_back_whole_and_in_order_of_time() {
 }
 
 #[test]
-fn a_chatty_container_stays_within_its_bound_and_evicts_no_actors_line() {
+fn a_chatty_container_stays_within_its_bound_and_evicts_no_other_line() {
     let state = tempfile::tempdir().unwrap();
     let mut writer = Writer::with_segments_of(SEGMENT, state.path()).unwrap();
     write(&mut writer, Origin::Actor, [0]);
-    write(&mut writer, Origin::Output, 1..=1000);
+    write(&mut writer, Origin::Call, [1]);
+    write(&mut writer, Origin::Output, 2..=1000);
 
     let kept = read(&mut Reader::new(state.path()));
-    assert_eq!(kept, [0].into_iter().chain(kept[1]..=1000).collect::<Vec<_>>());
+    assert_eq!(kept, [0, 1].into_iter().chain(kept[2]..=1000).collect::<Vec<_>>());
     let files = fs::read_dir(state.path().join("logs")).unwrap();
     let files: Vec<_> = files.map(|file| file.unwrap().metadata().unwrap()).collect();
-    assert_eq!(files.len(), SEGMENTS_KEPT + 1);
+    assert_eq!(files.len(), SEGMENTS_KEPT + 2);
     for file in files {
         assert!(file.len() < SEGMENT + 200);
         assert_eq!(file.permissions().mode() & 0o777, 0o600);

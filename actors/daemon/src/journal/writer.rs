@@ -16,6 +16,7 @@ pub(super) const SEGMENTS_KEPT: usize = 4;
 #[derive(Debug)]
 pub struct Writer {
     actors: Appender,
+    calls: Appender,
     output: Appender,
 }
 
@@ -27,7 +28,11 @@ impl Writer {
 
     pub(super) fn with_segments_of(bytes: u64, state_dir: &Path) -> io::Result<Self> {
         let open = |origin| Appender::open(Stream::new(state_dir, origin), bytes);
-        Ok(Self { actors: open(Origin::Actor)?, output: open(Origin::Output)? })
+        Ok(Self {
+            actors: open(Origin::Actor)?,
+            calls: open(Origin::Call)?,
+            output: open(Origin::Output)?,
+        })
     }
 
     /// Appends `records`, with one write for each segment that they reach.
@@ -37,7 +42,8 @@ impl Writer {
     ) -> io::Result<()> {
         let from = |origin| records.clone().filter(move |record| record.origin == origin);
         let actors = self.actors.append(from(Origin::Actor));
-        actors.and(self.output.append(from(Origin::Output)))
+        let calls = self.calls.append(from(Origin::Call));
+        actors.and(calls).and(self.output.append(from(Origin::Output)))
     }
 }
 

@@ -1,5 +1,7 @@
 //! Asking providers what they hold and have room for.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 use futures_util::StreamExt;
 use purser_wire::Event;
@@ -54,6 +56,14 @@ impl Providers {
         claims: &[Claim],
     ) -> Result<Pruned, ProviderError> {
         self.ask_one(place, tagged_json(IMAGES_PRUNE, &claims)).await
+    }
+
+    /// Bytes in use, by the id of the run.
+    pub(crate) async fn memory(
+        &self,
+        place: &Placement,
+    ) -> Result<BTreeMap<String, u64>, ProviderError> {
+        self.ask_one(place, tagged(MEMORY, &[])).await
     }
 
     async fn ask_one<T: DeserializeOwned>(

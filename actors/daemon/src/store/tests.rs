@@ -127,7 +127,7 @@ fn after_a_change_of_key_no_file_holds_anything_that_the_old_key_opens() {
     let folder = with_one_value();
     let mut tables = open(&folder).unwrap();
     put(&mut tables, "second", Origin::Rotated);
-    tables.issue_token(&"a".parse().unwrap(), false).unwrap();
+    tables.issue_token("a", false).unwrap();
     let before = sealed_values(&tables);
     let old_key = tables.renew_key(&folder.path().join("vault.key")).unwrap();
 

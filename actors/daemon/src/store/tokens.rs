@@ -8,7 +8,6 @@ use secrecy::{ExposeSecret, SecretString};
 use super::cipher::random;
 use super::rekey::Resealing;
 use super::{StoreError, Tables};
-use crate::config::AgentName;
 
 impl Tables {
     pub(crate) fn tokens(&self) -> Result<HashMap<String, SecretString>, StoreError> {
@@ -23,17 +22,13 @@ impl Tables {
     }
 
     /// Makes and stores a token. It replaces the agent's earlier one only if `renew` is set.
-    pub(crate) fn issue_token(
-        &self,
-        agent: &AgentName,
-        renew: bool,
-    ) -> Result<SecretString, StoreError> {
-        if !renew && let Some(token) = self.tokens()?.remove(&**agent) {
+    pub(crate) fn issue_token(&self, agent: &str, renew: bool) -> Result<SecretString, StoreError> {
+        if !renew && let Some(token) = self.tokens()?.remove(agent) {
             return Ok(token);
         }
         let token = SecretString::from(hex::encode(random::<32>()));
         let sealed = self.cipher.seal(&place(agent), token.expose_secret());
-        self.sql.execute("REPLACE INTO tokens VALUES (?, ?)", (&**agent, sealed))?;
+        self.sql.execute("REPLACE INTO tokens VALUES (?, ?)", (agent, sealed))?;
         Ok(token)
     }
 }

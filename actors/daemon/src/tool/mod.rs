@@ -145,6 +145,11 @@ impl Tool {
         self.deployed_after(Command::Hurry).await
     }
 
+    /// Waits until it has listed its tools, failed to, or been stopped.
+    pub(crate) async fn first_start(&self) {
+        self.wait(|it| (it.state != State::Starting || it.failed_starts > 0).then_some(())).await;
+    }
+
     /// What it announces, as `{"method","params"?}`. A change of its list, by a restart too, is announced.
     pub(crate) fn notifications(&self) -> broadcast::Receiver<Bytes> {
         self.0.notifications.subscribe()

@@ -130,7 +130,7 @@ impl Store {
     /// Takes entries out of the store, each at once, and returns the folder that they are now in.
     pub(super) fn set_aside(&self, picks: impl Fn(&Path) -> bool) -> Result<TempDir, ImageError> {
         let aside = self.new_layer()?;
-        for part in ["pins", "blobs", "layers"] {
+        for part in ["pins", "blobs", "layers", "packages"] {
             let entries = self.entries(part).map_err(self.failed())?;
             for (number, entry) in entries.iter().filter(|entry| picks(entry)).enumerate() {
                 let place = aside.path().join(format!("{part}-{number}"));

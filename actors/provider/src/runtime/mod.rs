@@ -2,6 +2,7 @@
 
 pub mod embedded;
 
+use std::collections::BTreeMap;
 use std::future::ready;
 use std::io;
 use std::path::PathBuf;
@@ -18,6 +19,11 @@ use serde::{Deserialize, Serialize};
 pub trait Runtime {
     /// Starts one. Dropping the future, at any point, leaves nothing behind.
     fn start(&self, spec: ContainerSpec) -> LocalBoxFuture<'static, Result<Started, Failure>>;
+
+    /// The bytes of memory in use, for each of these runs that it can measure.
+    fn memory(&self, _runs: Vec<String>) -> LocalBoxFuture<'static, BTreeMap<String, u64>> {
+        Box::pin(ready(BTreeMap::new()))
+    }
 
     /// The name of each volume that it keeps for an identity, and the bytes that it takes.
     fn volumes(&self, _identity: &str) -> LocalBoxFuture<'static, io::Result<Vec<(String, u64)>>> {

@@ -7,10 +7,8 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use indexmap::IndexMap;
 use purser_wire::payload::agent::Message;
-use purser_wire::payload::secret::Secret;
 use purser_wire::payload::{Failure, outcome};
 use purser_wire::{Event, Events, Incoming, Scope};
-use secrecy::ExposeSecret;
 use tracing::warn;
 
 use super::{Call, left, logs};
@@ -81,12 +79,8 @@ pub(super) async fn answer(daemon: &Daemon, call: Call<'_>, events: Events) -> R
         }
         AgentsUrl::NAME => {
             let AgentsUrl { agent, renew } = call.params()?;
-            let access = daemon.access(&find(daemon, &agent)?.name, renew).await;
-            let (url, token) = access.map_err(|error| Failure::new("store", error))?;
-            call.respond::<AgentsUrl>([Access {
-                url,
-                token: Secret::from_text(token.expose_secret()),
-            }])
+            let (agent, path) = (find(daemon, &agent)?, format!("agents/{agent}/mcp"));
+            call.respond::<AgentsUrl>([daemon.access(&agent.name, &path, renew).await?])
         }
         _ => Err(call.unknown()),
     }

@@ -10,6 +10,7 @@ use crate::api::methods::*;
 use crate::daemon::{Daemon, DaemonError};
 use crate::fault::Fault;
 use crate::journal::Origin;
+use crate::monitor;
 
 pub(super) async fn answer(daemon: &Daemon, call: Call<'_>) -> Result<(), Failure> {
     match call.method {
@@ -34,6 +35,11 @@ pub(super) async fn answer(daemon: &Daemon, call: Call<'_>) -> Result<(), Failur
         ShutDown::NAME => {
             daemon.down().notify_one();
             std::future::pending().await
+        }
+        DaemonUsage::NAME => call.respond::<DaemonUsage>([monitor::usage(daemon).await]),
+        MetricsUrl::NAME => {
+            let MetricsUrl { renew } = call.params()?;
+            call.respond::<MetricsUrl>([daemon.access(monitor::SCRAPER, "metrics", renew).await?])
         }
         Reload::NAME => daemon.reload().await.map_err(|error| {
             let is_usage = matches!(error, DaemonError::Config(_) | DaemonError::NeedsRestart(_));

@@ -17,6 +17,7 @@ mod message;
 mod volumes;
 mod watch;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{self, PathBuf};
 
@@ -88,6 +89,14 @@ impl Embedded {
 }
 
 impl Runtime for Embedded {
+    fn memory(&self, runs: Vec<String>) -> LocalBoxFuture<'static, BTreeMap<String, u64>> {
+        let cgroups: Vec<_> =
+            runs.into_iter().map(|run| (self.cgroups.of_run(&run), run)).collect();
+        let measure =
+            || cgroups.into_iter().filter_map(|(it, run)| Some((run, it.memory()?))).collect();
+        spawn_blocking(measure).map(Result::unwrap_or_default).boxed_local()
+    }
+
     fn volumes(&self, identity: &str) -> LocalBoxFuture<'static, io::Result<Vec<(String, u64)>>> {
         let (layout, identity) = (self.layout.clone(), identity.to_owned());
         async { spawn_blocking(move || volumes::list(&layout, &identity)).await? }.boxed_local()

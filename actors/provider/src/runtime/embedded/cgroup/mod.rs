@@ -92,6 +92,20 @@ impl Cgroup {
         Some(parent.path.join(&self.name))
     }
 
+    /// The bytes that it is charged for, less the file cache that the kernel would drop first.
+    pub(super) fn memory(&self) -> Option<u64> {
+        let parent = self.parents.iter().find(|it| it.ceilings.contains(&Ceiling::Memory))?;
+        let (charged, inactive) = match parent.version {
+            Version::V1 => ("memory.usage_in_bytes", "total_inactive_file "),
+            Version::V2 => ("memory.current", "inactive_file "),
+        };
+        let folder = parent.path.join(&self.name);
+        let charged: u64 = read(&folder, charged).trim().parse().ok()?;
+        let stat = read(&folder, "memory.stat");
+        let inactive = stat.lines().find_map(|line| line.strip_prefix(inactive)?.parse().ok());
+        Some(charged.saturating_sub(inactive.unwrap_or(0)))
+    }
+
     /// Kills its processes and removes it. Blocks until they are gone.
     pub(super) fn destroy(&self) {
         for parent in &self.parents {

@@ -1,5 +1,7 @@
 //! `purser ps`.
 
+mod watch;
+
 use std::path::Path;
 
 use anyhow::Result;
@@ -14,6 +16,9 @@ pub(super) struct Args {
     /// Print one JSON object, with one tool row for each container
     #[arg(long)]
     json: bool,
+    /// Keep showing it, with calls, memory and who holds which vault key
+    #[arg(short, long)]
+    watch: bool,
 }
 
 #[derive(Serialize)]
@@ -22,8 +27,12 @@ pub(super) struct Listing {
     pub(super) tools: Vec<ToolRow>,
 }
 
-pub(super) async fn run(Args { json }: Args, config: Option<&Path>) -> Result<()> {
-    let listing = Listing::ask(&daemon::connect(config).await?).await?;
+pub(super) async fn run(Args { json, watch }: Args, config: Option<&Path>) -> Result<()> {
+    let daemon = daemon::connect(config).await?;
+    if watch {
+        return watch::run(&daemon, json).await;
+    }
+    let listing = Listing::ask(&daemon).await?;
     if json { output::json(&listing) } else { listing.print() }
 }
 
@@ -34,25 +43,38 @@ impl Listing {
         Ok(Self { agents, tools })
     }
 
-    /// A shared service appears under each of its agents, with the same run.
     pub(super) fn print(&self) -> Result<()> {
-        let mut rows =
-            vec![["NAME", "KIND", "STATE", "RESTARTS", "RUN", "PID", ""].map(String::from)];
+        let heading = ["NAME", "KIND", "STATE", "RESTARTS", "RUN", "PID", ""].map(String::from);
+        output::table([heading].into_iter().chain(self.tree().into_iter().map(|(_, row)| row)))
+    }
+
+    /// A shared service appears under each of its agents, with the same run.
+    fn tree(&self) -> Vec<(Place<'_>, Row)> {
+        let mut rows = Vec::new();
         for agent in &self.agents {
-            rows.push(agent_row(agent));
-            rows.extend(branches(
-                self.tools.iter().filter(|tool| tool.attached.contains(&agent.name)),
-            ));
+            let place = Place { agent: Some(&agent.name), tool: None, run: agent.run.as_deref() };
+            rows.push((place, agent_row(agent)));
+            let tools = self.tools.iter().filter(|tool| tool.attached.contains(&agent.name));
+            rows.extend(branches(place.agent, tools));
         }
-        let detached = branches(self.tools.iter().filter(|tool| tool.attached.is_empty()));
+        let detached = branches(None, self.tools.iter().filter(|tool| tool.attached.is_empty()));
         if !detached.is_empty() {
-            rows.push(["(detached)", "", "", "", "", "", ""].map(String::from));
+            rows.push((Place::default(), ["(detached)", "", "", "", "", "", ""].map(String::from)));
         }
-        output::table(rows.into_iter().chain(detached))
+        rows.extend(detached);
+        rows
     }
 }
 
 type Row = [String; 7];
+
+/// What a row is about.
+#[derive(Clone, Copy, Default)]
+struct Place<'a> {
+    agent: Option<&'a str>,
+    tool: Option<&'a str>,
+    run: Option<&'a str>,
+}
 
 fn agent_row(AgentRow { name, state, run, pid, outside, waiting, error }: &AgentRow) -> Row {
     let (kind, state) =
@@ -68,15 +90,19 @@ fn agent_row(AgentRow { name, state, run, pid, outside, waiting, error }: &Agent
     ]
 }
 
-fn branches<'a>(tools: impl Iterator<Item = &'a ToolRow>) -> Vec<Row> {
+fn branches<'a>(
+    agent: Option<&'a str>,
+    tools: impl Iterator<Item = &'a ToolRow>,
+) -> Vec<(Place<'a>, Row)> {
     let (mut tools, mut rows) = (tools.peekable(), Vec::new());
     while let Some(ToolRow {
         name, kind, scope, state, restarts, run, pid, waiting, error, ..
     }) = tools.next()
     {
+        let place = Place { agent, tool: Some(name), run: run.as_deref() };
         let name = format!("{} {name}", if tools.peek().is_some() { "├─" } else { "└─" });
         let kind = scope.map_or(kind.clone(), |scope| format!("{kind}, {scope}"));
-        rows.push([
+        let row = [
             name,
             kind,
             state.to_string(),
@@ -84,7 +110,8 @@ fn branches<'a>(tools: impl Iterator<Item = &'a ToolRow>) -> Vec<Row> {
             short(run),
             number(*pid),
             remark(waiting, error),
-        ]);
+        ];
+        rows.push((place, row));
     }
     rows
 }

@@ -1,0 +1,97 @@
+//! How one agent's calls have gone, since the daemon's start.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+/// The upper bounds of the histogram of durations, in seconds.
+pub(super) const BUCKETS: [f64; 10] = [0.001, 0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0, 300.0];
+
+/// A native agent can declare other tools at each start. Past this many they count as no tool.
+const MAX_TOOLS: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum CallOutcome {
+    Ok,
+    /// The tool's result has `isError`.
+    ToolError,
+    /// There is no result: the tool or Purser answered with a JSON-RPC error.
+    Error,
+    /// The caller did not wait for the answer.
+    Cancelled,
+}
+
+impl CallOutcome {
+    pub(super) const ALL: [Self; 4] = [Self::Ok, Self::ToolError, Self::Error, Self::Cancelled];
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::ToolError => "tool_error",
+            Self::Error => "error",
+            Self::Cancelled => "cancelled",
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Counts {
+    outcomes: [u64; CallOutcome::ALL.len()],
+    /// How many calls took no longer than each of [`BUCKETS`].
+    pub(super) within: [u64; BUCKETS.len()],
+    pub(super) seconds: f64,
+}
+
+impl Counts {
+    pub(super) fn of(&self, outcome: CallOutcome) -> u64 {
+        self.outcomes[outcome as usize]
+    }
+
+    pub(super) fn total(&self) -> u64 {
+        self.outcomes.iter().sum()
+    }
+
+    fn add(&mut self, outcome: CallOutcome, seconds: f64) {
+        self.outcomes[outcome as usize] += 1;
+        self.seconds += seconds;
+        for (count, bound) in self.within.iter_mut().zip(BUCKETS) {
+            *count += u64::from(seconds <= bound);
+        }
+    }
+}
+
+/// Clones count together. Calls that reached no tool are under the empty name.
+#[derive(Clone, Default)]
+pub(crate) struct Tally(Arc<Mutex<BTreeMap<String, Counts>>>);
+
+impl Tally {
+    pub(super) fn add(&self, tool: &str, outcome: CallOutcome, took: Duration) {
+        let mut tools = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let name = if tools.len() < MAX_TOOLS { tool } else { "" };
+        match tools.get_mut(tool) {
+            Some(counts) => counts.add(outcome, took.as_secs_f64()),
+            None => tools.entry(name.to_owned()).or_default().add(outcome, took.as_secs_f64()),
+        }
+    }
+
+    pub(super) fn by_tool(&self) -> BTreeMap<String, Counts> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ever_new_tools_lose_no_call_and_take_bounded_room() {
+        let tally = Tally::default();
+        for number in (0..1000).chain([0]) {
+            tally.add(&number.to_string(), CallOutcome::Ok, Duration::from_millis(25));
+        }
+        let tools = tally.by_tool();
+        assert_eq!(tools.len(), MAX_TOOLS + 1);
+        assert_eq!(tools.values().map(Counts::total).sum::<u64>(), 1001);
+        assert_eq!(tools["0"].within, [0, 0, 2, 2, 2, 2, 2, 2, 2, 2]);
+    }
+}

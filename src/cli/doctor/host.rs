@@ -1,0 +1,112 @@
+//! What this machine gives Purser.
+
+use std::env;
+use std::path::Path;
+
+use bytesize::ByteSize;
+use purser_daemon::config::{Config, ContainerConfig, Placement};
+use purser_provider::images::credential_programs;
+use purser_wire::payload::sandbox::Ceiling;
+use rustix::fs::{Access, access, statvfs};
+
+use super::{Report, Verdict};
+use crate::orchestrator::try_container;
+
+/// Less free space than this holds few images.
+const LITTLE_SPACE: u64 = 1 << 30;
+
+pub(super) async fn check(report: &mut Report, config: Option<&Config>) {
+    // The trial's files lie on the disk that the daemon's will.
+    let state_dir = config.map_or_else(env::temp_dir, |config| config.state_dir.clone());
+    let nearest = state_dir.ancestors().find(|folder| folder.exists()).unwrap_or(&state_dir);
+    match tempfile::Builder::new().prefix(".purser-doctor-").tempdir_in(nearest) {
+        Ok(folder) => {
+            if config.is_some() {
+                space(report, &state_dir, folder.path());
+            }
+            containers(report, folder.path(), config).await;
+        }
+        Err(error) => {
+            let (folder, why) = (nearest.display(), error.kind());
+            let remedy = "set `state_dir` to a folder that you can write";
+            report.add(
+                "state",
+                Verdict::Fail,
+                format_args!("cannot write in {folder}: {why}; {remedy}"),
+            );
+        }
+    }
+    logins(report);
+}
+
+fn space(report: &mut Report, state_dir: &Path, same_disk: &Path) {
+    let free = statvfs(same_disk).map_or(0, |disk| disk.f_bavail.saturating_mul(disk.f_frsize));
+    let detail = format!("{}, with {} free", state_dir.display(), ByteSize(free));
+    match free < LITTLE_SPACE {
+        true => report.add("state", Verdict::Warn, detail + "; `purser image prune` may free some"),
+        false => report.add("state", Verdict::Ok, detail),
+    }
+}
+
+async fn containers(report: &mut Report, folder: &Path, config: Option<&Config>) {
+    let unenforced = match try_container(folder).await {
+        Ok(unenforced) => unenforced,
+        Err(error) => return report.add("containers", Verdict::Fail, error),
+    };
+    let user = if rustix::process::geteuid().is_root() { "root" } else { "an ordinary user" };
+    let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
+    report.add(
+        "containers",
+        Verdict::Ok,
+        format_args!("a tool ran in one, as {user} on Linux {kernel}"),
+    );
+    if unenforced.is_empty() {
+        return report.add("ceilings", Verdict::Ok, "memory, cpus, pids and disk are enforced");
+    }
+
+    let entries = config.into_iter().flat_map(|config| {
+        let agents = config.agents.values().flat_map(|agent| &agent.container);
+        config.tools.values().map(|tool| &tool.container).chain(agents)
+    });
+    let refused = entries.filter(|entry| unenforced.iter().any(|ceiling| needs(entry, *ceiling)));
+    let refused: Vec<_> = refused.map(|entry| entry.entry.name.as_str()).collect();
+    let ceilings: Vec<_> = unenforced.iter().map(Ceiling::to_string).collect();
+    let (verdict, effect) = match refused.is_empty() {
+        true => (Verdict::Warn, String::new()),
+        false => (Verdict::Fail, format!(", so {} will not start", refused.join(", "))),
+    };
+    let remedy = "run Purser in a systemd unit with `Delegate=yes`, on cgroup v2";
+    let detail = format!("{} cannot be enforced{effect}; {remedy}", ceilings.join(", "));
+    report.add("ceilings", verdict, detail);
+}
+
+fn needs(entry: &ContainerConfig, ceiling: Ceiling) -> bool {
+    entry.placement == Placement::Embedded && entry.ceilings.required().contains(&ceiling)
+}
+
+fn logins(report: &mut Report) {
+    let effect = "so private images cannot be pulled";
+    match credential_programs() {
+        Err(error) => report.add("logins", Verdict::Warn, format_args!("{error}, {effect}")),
+        Ok(programs) => {
+            for program in programs {
+                if is_on_path(&program) {
+                    report.add("logins", Verdict::Ok, format_args!("{program} is on the PATH"));
+                } else {
+                    let cause =
+                        format!("Docker's config names {program}, which is not on the PATH");
+                    report.add(
+                        "logins",
+                        Verdict::Warn,
+                        format_args!("{cause}, {effect}; install it"),
+                    );
+                }
+            }
+        }
+    }
+}
+
+fn is_on_path(program: &str) -> bool {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path).any(|folder| access(folder.join(program), Access::EXEC_OK).is_ok())
+}

@@ -1,0 +1,46 @@
+//! Plain requests to the daemon's own address.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use super::commands::Access;
+use super::{DEADLINE, Purser};
+
+/// The daemon's address, and the token of its metrics.
+pub(crate) struct Monitor {
+    address: String,
+    pub(crate) token: String,
+}
+
+impl Purser {
+    #[track_caller]
+    pub(crate) fn monitor(&self) -> Monitor {
+        let access = self.run(&["url", "--metrics", "--json"]).json();
+        let Access { url, token } = serde_json::from_value(access).unwrap();
+        let address = url.strip_prefix("http://").and_then(|url| url.strip_suffix("/metrics"));
+        Monitor { address: address.unwrap().to_owned(), token }
+    }
+}
+
+impl Monitor {
+    /// The status and the body.
+    pub(crate) fn get(&self, path: &str, token: Option<&str>) -> (u16, String) {
+        let mut stream = TcpStream::connect(&self.address).unwrap();
+        stream.set_read_timeout(Some(DEADLINE)).unwrap();
+        let token = token.map(|it| format!("Authorization: Bearer {it}\r\n")).unwrap_or_default();
+        let head = format!("GET {path} HTTP/1.0\r\nHost: {}\r\n{token}\r\n", self.address);
+        stream.write_all(head.as_bytes()).unwrap();
+        let mut response = String::new();
+        stream.read_to_string(&mut response).unwrap();
+        let (head, body) = response.split_once("\r\n\r\n").unwrap();
+        (head.split(' ').nth(1).unwrap().parse().unwrap(), body.to_owned())
+    }
+
+    /// The present value of one series, written as the page has it.
+    #[track_caller]
+    pub(crate) fn metric(&self, series: &str) -> Option<f64> {
+        let (status, page) = self.get("/metrics", Some(&self.token));
+        assert_eq!(status, 200, "{page}");
+        page.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+    }
+}

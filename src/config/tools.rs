@@ -1,7 +1,12 @@
 //! The `[tools.NAME]` tables.
 
+use std::time::Duration;
+
 use indexmap::IndexMap;
-use purser_daemon::config::{Lifetime, NameFilter, ServiceScope, ToolConfig, ToolName};
+use purser_daemon::config::{
+    ContainerConfig, Lifetime, NameFilter, ServiceScope, ToolConfig, ToolName,
+};
+use purser_wire::payload::adapter::Program;
 
 use super::container::{self, Kind};
 use super::error::Checked;
@@ -9,8 +14,18 @@ use super::locate::Location;
 use super::node::{Node, Table};
 use super::{permissions, quantity};
 
-const KEYS: &[&str] =
-    &["type", "scope", "timeout", "allow", "deny", "mounts", "permissions", "port", "path"];
+const KEYS: &[&str] = &[
+    "type",
+    "scope",
+    "timeout",
+    "sleep_after",
+    "allow",
+    "deny",
+    "mounts",
+    "permissions",
+    "port",
+    "path",
+];
 const KIND: Kind = Kind { programs: &["stdio", "http", "native"], own_volume: None };
 const TYPES: &[(&str, Lifetime)] =
     &[("service", Lifetime::Service(ServiceScope::Instance)), ("transient", Lifetime::Transient)];
@@ -37,6 +52,7 @@ fn tool(node: &Node, location: &Location) -> Checked<ToolConfig> {
     };
     let container = container::read(node, table, &KIND, location)?.ok_or_else(no_image)?;
     let lifetime = lifetime(table)?;
+    let sleep_after = table.read("sleep_after", |node| sleep_after(node, &container))?;
     Ok(ToolConfig {
         mounts: super::mounts::read(table, &container, lifetime)?,
         container,
@@ -44,12 +60,23 @@ fn tool(node: &Node, location: &Location) -> Checked<ToolConfig> {
         timeout: table
             .read("timeout", quantity::time_limit)?
             .unwrap_or(ToolConfig::DEFAULT_TIMEOUT),
+        sleep_after,
         filter: NameFilter {
             allow: table.read("allow", patterns)?,
             deny: table.read("deny", patterns)?.unwrap_or_default(),
         },
         permissions: permissions::read(table)?,
     })
+}
+
+fn sleep_after(node: &Node, container: &ContainerConfig) -> Checked<Duration> {
+    if let Program::Native { .. } = container.entry.program {
+        return Err(node.problem(
+            "a native program is given its arguments only once, so it cannot sleep",
+            "remove `sleep_after`",
+        ));
+    }
+    quantity::time_limit(node)
 }
 
 fn patterns(node: &Node) -> Checked<Vec<String>> {

@@ -246,6 +246,7 @@ impl Daemon {
                 container,
                 lifetime: Lifetime::Transient,
                 timeout: Duration::ZERO,
+                sleep_after: None,
                 filter: Default::default(),
                 permissions: Vec::new(),
             })),

@@ -185,6 +185,9 @@ pub enum Channel {
     Dialogue,
     /// Extension: the answer to a question of a dialogue. It gets a bare finish.
     Response,
+    /// Extension: ends an idle tool's program, which the next exchange starts again. It gets `[0]`
+    /// once the program is gone, or a bare finish if it stays.
+    Sleep,
     /// A tag that the protocol assigns and Purser does not serve.
     Unserved,
 }
@@ -209,6 +212,9 @@ pub struct Tags {
 
 /// The extensions that go wherever the protocol's MCP channels do.
 const WITH_MCP: [(u8, Channel); 2] = [(134, Dialogue), (135, Response)];
+
+/// It goes only to a tool, and only from the side that feeds it.
+const SLEEP: (u8, Channel) = (141, Sleep);
 
 #[rustfmt::skip]
 impl Tags {
@@ -313,7 +319,11 @@ impl Tags {
     }
 
     fn with_mcp(self) -> impl Iterator<Item = (u8, Channel)> {
-        WITH_MCP.into_iter().filter(move |_| self.protocol.contains(&Notifications))
+        let has = move |channel| self.protocol.contains(&channel);
+        WITH_MCP
+            .into_iter()
+            .chain(has(Secrets).then_some(SLEEP))
+            .filter(move |_| has(Notifications))
     }
 }
 

@@ -4,6 +4,7 @@ mod faults;
 mod features;
 mod official;
 mod session;
+mod sleeping;
 
 const QUIRKY: &str = "$HOST
     start_timeout = '2m'

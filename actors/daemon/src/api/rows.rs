@@ -17,6 +17,8 @@ pub enum State {
     Starting,
     /// An agent has its id; a tool has listed its tools.
     Running,
+    /// A tool's container is up, and its program starts again at the next call.
+    Sleeping,
     /// It ended, and waits to start again.
     Backoff,
     /// It has no container.
@@ -32,6 +34,7 @@ impl fmt::Display for State {
         f.write_str(match self {
             Self::Starting => "starting",
             Self::Running => "running",
+            Self::Sleeping => "sleeping",
             Self::Backoff => "backoff",
             Self::Stopped => "stopped",
         })

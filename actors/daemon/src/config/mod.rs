@@ -58,6 +58,8 @@ pub struct ToolConfig {
     pub mounts: Vec<MountConfig>,
     /// The longest that one call may take, waiting included.
     pub timeout: Duration,
+    /// How long its program may go unused before it is ended until the next call.
+    pub sleep_after: Option<Duration>,
     /// Which of its tools agents get.
     pub filter: NameFilter,
     /// What its account may do.

@@ -17,6 +17,7 @@ use super::connections::Connections;
 use super::job::{Job, Outcome, Reply, Work};
 use super::registration::Start;
 use super::secrets::Secrets;
+use super::sleep::Sleep;
 use super::{RunSpec, RunStatus};
 use crate::deadline::Deadline;
 use crate::fault::{Cause, Fault, StopReason};
@@ -36,6 +37,7 @@ pub(super) enum Command {
     Submit { id: JobId, work: Work, reply: oneshot::Sender<Reply> },
     Abandon(JobId),
     Probe,
+    AllowSleep(Option<Duration>),
     Rebind(Grants),
     Stop { fault: Fault, drain: Option<Duration> },
 }
@@ -50,6 +52,7 @@ pub(super) enum Purpose {
     Job(JobId),
     Feed,
     Checkpoint,
+    Sleep,
     Output,
     Status,
     Stop,
@@ -59,6 +62,7 @@ pub(super) struct RunActor {
     pub(super) kind: Kind,
     pub(super) scope: Scope,
     pub(super) activity: Activity,
+    pub(super) sleep: Sleep,
     pub(super) start: Start,
     pub(super) images: ImageRelay,
     pub(super) secrets: Secrets,
@@ -93,6 +97,7 @@ impl RunActor {
                 kind: spec.blueprint.kind,
                 scope,
                 activity: Activity::new(spec.temperament),
+                sleep: Sleep::new(Instant::now()),
                 start: Start::new(spec.blueprint.start_timeout, spec.deploy),
                 images: spec.images,
                 secrets: Secrets::new(vault, spec.holder, spec.grants),
@@ -142,12 +147,18 @@ impl RunActor {
                 Action::Stop => self.open(Channel::Stop, &[], Purpose::Stop),
             }
         }
+        let is_idle = !self.activity.is_busy() && !self.activity.is_closing();
+        if is_idle && self.sleep.poll(now) {
+            self.open(Channel::Sleep, &[], Purpose::Sleep);
+        }
         self.report_blocked_agents();
         self.status.send_if_modified(|status| {
             status.is_busy = self.activity.is_busy();
             false
         });
-        let next = self.activity.deadline().into_iter().chain(self.start.deadline()).min();
+        let bedtime = self.sleep.deadline().filter(|_| is_idle);
+        let next =
+            [self.activity.deadline(), self.start.deadline(), bedtime].into_iter().flatten().min();
         self.deadline.set(next, ctx, Self::advance);
     }
 
@@ -252,6 +263,7 @@ impl Handler<Command> for RunActor {
             Command::Abandon(id) => self.abandon(id, ctx),
             Command::Probe if self.probe.is_some_and(|probe| self.jobs.contains_key(&probe)) => {}
             Command::Probe => self.probe = Some(self.submit_own()),
+            Command::AllowSleep(after) => self.sleep.handle_allowed(Instant::now(), after),
             Command::Rebind(grants) => self.rebind(grants),
             Command::Stop { fault, drain } => self.stop(fault, drain),
         }

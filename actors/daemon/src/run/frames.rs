@@ -1,6 +1,8 @@
 //! What a run does with the frames of its scope, which it takes in their order. All of them are
 //! untrusted: a false one may end this run, and can do nothing else.
 
+use std::time::Instant;
+
 use actix::prelude::*;
 use bytes::Bytes;
 use purser_mcp::remote::Channels;
@@ -66,6 +68,10 @@ impl RunActor {
             Some(RunResponse::Active) => {
                 debug!(parent: &self.span, "active");
                 self.activity.handle_active();
+                if self.sleep.handle_active(Instant::now()) {
+                    info!(parent: &self.span, "waking");
+                    self.status.send_modify(|it| (it.is_asleep, it.wakes) = (false, it.wakes + 1));
+                }
             }
             Some(RunResponse::Inactive(values)) => {
                 debug!(parent: &self.span, "inactive");
@@ -124,6 +130,7 @@ impl RunActor {
                     self.take_last_values(&values);
                 }
             }
+            Purpose::Sleep => self.slept(outcome::decode(&payload).is_ok()),
             Purpose::Output => self.output(&payload),
             Purpose::Status => {
                 if let Some(status) = outcome::decode(&payload)
@@ -140,8 +147,16 @@ impl RunActor {
     fn reply_finished(&mut self, purpose: Purpose) {
         match purpose {
             Purpose::Job(id) => self.answered(id, Bytes::new()),
-            Purpose::Checkpoint => self.activity.handle_checkpointed(std::time::Instant::now()),
+            Purpose::Sleep => self.slept(false),
+            Purpose::Checkpoint => self.activity.handle_checkpointed(Instant::now()),
             Purpose::Feed | Purpose::Output | Purpose::Status | Purpose::Stop => {}
+        }
+    }
+
+    fn slept(&mut self, has_slept: bool) {
+        if self.sleep.handle_answer(Instant::now(), has_slept) {
+            info!(parent: &self.span, "sleeping");
+            self.status.send_modify(|status| status.is_asleep = true);
         }
     }
 
@@ -157,6 +172,9 @@ impl RunActor {
     fn answered(&mut self, id: JobId, answer: Bytes) {
         let Some(mut job) = self.jobs.remove(&id) else { return };
         self.activity.handle_done(id);
+        if !job.work.is_listing() {
+            self.sleep.handle_used(Instant::now());
+        }
         if matches!(job.work, Work::Message { .. })
             && Fate::decode(&answer) == Some(Fate::Delivered)
         {

@@ -42,6 +42,10 @@ impl Work {
         }
     }
 
+    pub(super) fn is_listing(&self) -> bool {
+        matches!(self, Self::Exchange { request, .. } if request.exchange.is_listing())
+    }
+
     pub(super) fn caller(&self) -> Option<&AgentName> {
         if let Self::Exchange { caller, .. } = self { caller.as_ref() } else { None }
     }

@@ -7,6 +7,7 @@ mod frames;
 mod job;
 mod registration;
 mod secrets;
+mod sleep;
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -17,6 +18,7 @@ use std::time::Duration;
 use actix::Addr;
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
+use futures_util::{Stream, stream};
 use purser_wire::payload::secret::Declaration;
 use purser_wire::tags::{Channel, Tags};
 use purser_wire::{Client, Link, Replies, Scope};
@@ -70,6 +72,10 @@ pub(crate) struct RunStatus {
     /// The key that it is queued for, and who holds that.
     pub(crate) waiting: Option<String>,
     pub(crate) declared: Declaration,
+    /// Its program has been ended until the next work.
+    pub(crate) is_asleep: bool,
+    /// How often work has started the program again.
+    pub(crate) wakes: u64,
     /// Why it ended, once every process of it is gone.
     pub(crate) ending: Option<Fault>,
     /// The program's last lines. Changes to this wake nobody.
@@ -132,6 +138,19 @@ impl Run {
     /// Checks that the program still answers, and ends the run if it does not.
     pub(crate) fn probe(&self) {
         self.0.actor.do_send(Command::Probe);
+    }
+
+    /// Lets a tool's program sleep when it has been unused for this long, or keeps it from that.
+    pub(crate) fn allow_sleep(&self, after: Option<Duration>) {
+        self.0.actor.do_send(Command::AllowSleep(after));
+    }
+
+    /// Yields when the program has been woken, until the run ends.
+    pub(crate) fn wakes(&self) -> impl Stream<Item = ()> + use<> {
+        stream::unfold((self.watch(), 0), async |(mut status, seen)| {
+            let wakes = status.wait_for(|status| status.wakes > seen).await.ok()?.wakes;
+            Some(((), (status, wakes)))
+        })
     }
 
     /// New bindings reach the container at its next activity.

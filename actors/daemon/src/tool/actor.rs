@@ -43,6 +43,7 @@ pub(super) enum Command {
     Hurry(oneshot::Sender<u64>),
     VaultEdited,
     Notified(Bytes),
+    Woken,
     /// A client no longer watches this resource.
     Unwatched(String),
     Dropped,
@@ -105,6 +106,7 @@ impl ToolActor {
         self.span.record("agent", assignment.agents.join(","));
         let old = self.status.borrow().assignment.clone();
         self.status.send_modify(|status| status.assignment = assignment.clone());
+        self.status.borrow().review_sleep();
         if old.definition.filter() != assignment.definition.filter() {
             self.notifications.send(notice::bare(notice::TOOLS_CHANGED)).ok();
             self.review_filter();
@@ -224,6 +226,7 @@ impl ToolActor {
         };
         let run = Run::start(provider, self.shared.vault.clone(), spec);
         ctx.add_message_stream(run.open(Channel::Notifications).map(Command::Notified));
+        ctx.add_message_stream(run.wakes().map(|()| Command::Woken));
         let ended = run.ended();
         let life = first_listing(run.clone(), start_timeout).into_actor(self).then(
             |listing, tool, ctx| {
@@ -262,6 +265,7 @@ impl ToolActor {
         });
         self.review_filter();
         self.act(None, ctx);
+        self.status.borrow().review_sleep();
     }
 
     /// A misspelt `deny` would otherwise deny nothing, in silence.
@@ -364,6 +368,11 @@ impl Handler<Command> for ToolActor {
             }
             Command::VaultEdited => self.wake(ctx),
             Command::Notified(payload) => self.notified(&payload),
+            Command::Woken => self.status.send_modify(|status| {
+                for method in status.catalog.outdate() {
+                    self.notifications.send(notice::bare(method)).ok();
+                }
+            }),
             Command::Unwatched(uri) => {
                 self.status.send_if_modified(|status| {
                     if let Some(pending) = status.unwatched(&uri) {

@@ -123,6 +123,9 @@ impl Tool {
         timeout(patience, self.wait(has_settled)).await.ok();
 
         let Kept { listing: kept, is_fresh, changes } = self.status().catalog.get(exchange);
+        if self.status().is_asleep() {
+            return kept.ok_or_else(|| self.error("is asleep, and had not given this list"));
+        }
         let may_have_changed = freshness == Freshness::Latest
             && exchange == Exchange::ListResources
             && self.status().catalog.offer().has_silent_resources

@@ -1,6 +1,7 @@
 //! What a tool offers. It is kept across restarts, so that listing needs neither its key nor its
 //! program.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use purser_mcp::notice;
@@ -33,6 +34,8 @@ pub(super) struct Catalog {
     changes: [u64; 4],
     /// How many of those the kept list reflects.
     seen: [u64; 4],
+    /// The changes that the present process has announced.
+    announced: BTreeSet<&'static str>,
 }
 
 /// One list as it stands.
@@ -86,8 +89,18 @@ impl Catalog {
 
     pub(super) fn notified(&mut self, method: &str) {
         for ((_, changed), changes) in LISTS.iter().zip(&mut self.changes) {
-            *changes += u64::from(*changed == method);
+            if *changed == method {
+                *changes += 1;
+                self.announced.insert(changed);
+            }
         }
+    }
+
+    /// A new process has taken over. Returns the notifications that are due, for the changes of
+    /// the last one, which it may lack.
+    pub(super) fn outdate(&mut self) -> BTreeSet<&'static str> {
+        self.changes.iter_mut().for_each(|changes| *changes += 1);
+        std::mem::take(&mut self.announced)
     }
 }
 

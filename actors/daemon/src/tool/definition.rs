@@ -68,6 +68,10 @@ impl Definition {
         if let Self::Listed(tool) = self { tool.timeout } else { ToolConfig::DEFAULT_TIMEOUT }
     }
 
+    pub(super) fn sleep_after(&self) -> Option<Duration> {
+        if let Self::Listed(tool) = self { tool.sleep_after } else { None }
+    }
+
     /// `None` if agents get all of its tools.
     pub(super) fn filter(&self) -> Option<&NameFilter> {
         if let Self::Listed(tool) = self {

@@ -55,6 +55,18 @@ struct ToolStatus {
 }
 
 impl ToolStatus {
+    fn is_asleep(&self) -> bool {
+        self.state == State::Running && self.run.as_ref().is_some_and(|run| run.status().is_asleep)
+    }
+
+    /// A program whose resources are watched stays awake to report on them.
+    fn review_sleep(&self) {
+        if let (Some(run), State::Running) = (&self.run, self.state) {
+            let after = self.assignment.definition.sleep_after();
+            run.allow_sleep(after.filter(|_| self.watchers.is_empty()));
+        }
+    }
+
     fn why_down(&self) -> Fault {
         self.fault.clone().unwrap_or_else(|| StopReason::Removed.into())
     }
@@ -185,6 +197,7 @@ impl Tool {
     pub(crate) fn row(&self) -> ToolRow {
         let waiting = self.waiting();
         let status = self.status();
+        let state = if status.is_asleep() { State::Sleeping } else { status.state };
         let run = status.run.as_ref().map(Run::status);
         let scope = match status.assignment.definition.lifetime() {
             Lifetime::Transient => None,
@@ -195,7 +208,7 @@ impl Tool {
             kind: if scope.is_some() { "service" } else { "transient" }.to_owned(),
             scope,
             template: status.template.as_ref().map(ToString::to_string),
-            state: status.state,
+            state,
             attached: status.assignment.agents.clone(),
             restarts: status.restarts,
             run: run.as_ref().and_then(|run| run.id.clone()),

@@ -37,6 +37,7 @@ impl Tool {
         let mut notifications = self.notifications();
         self.0.status.send_if_modified(|status| {
             *status.watchers.entry(uri.clone()).or_default() += 1;
+            status.review_sleep();
             false
         });
         let watch = Watch { tool: self.clone(), uri };
@@ -92,6 +93,7 @@ impl ToolStatus {
         let watchers = self.watchers.get_mut(uri)?;
         *watchers -= 1;
         (*watchers == 0).then(|| self.watchers.remove(uri))?;
+        self.review_sleep();
         let request = Request::plain(Exchange::Unsubscribe, params(uri).to_bytes());
         let run = self.run.as_ref().filter(|_| self.state == State::Running)?;
         Some(run.submit(Work::Exchange { request, caller: None }))

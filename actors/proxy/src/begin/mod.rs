@@ -12,9 +12,9 @@ use actix::prelude::*;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use purser_proxy::rules::{Action, Machine, Takes, Work};
-use purser_wire::payload::Kind;
 use purser_wire::payload::begin::BeginResponse;
 use purser_wire::payload::secret::Mode;
+use purser_wire::payload::{Kind, outcome};
 use purser_wire::tags::{Channel, Tags};
 use purser_wire::{Event, Events, Incoming, IncomingId, Responder, Scope, Signal};
 use tokio::sync::oneshot;
@@ -130,9 +130,21 @@ impl Begin {
             Channel::Secrets => self.open_feed(&body, responder),
             Channel::Checkpoint => self.open_checkpoint(responder),
             Channel::Postgres | Channel::Daemon => self.halves.join(channel, &body, responder),
+            Channel::Sleep => self.sleep(responder, ctx),
             Channel::Info => responder.answer(info::answer()),
             Channel::Output => self.program.output.serve(responder),
             _ => {}
+        }
+    }
+
+    fn sleep(&mut self, responder: Responder, ctx: &Context<Self>) {
+        if self.machine.begin_sleep() {
+            Self::after(ctx, self.program.holder.clone().sleep(), |actor, is_asleep, _| {
+                if is_asleep {
+                    responder.answer(outcome::ok(&[]));
+                }
+                actor.machine.slept();
+            });
         }
     }
 

@@ -26,6 +26,9 @@ pub(crate) use self::launch::{Launch, LaunchError, Stream};
 /// no more of its own code anyway.
 const SIGNAL_PATIENCE: Duration = Duration::from_secs(2);
 
+/// How long processes that are asked to end have to save their work.
+const ENDING_PATIENCE: Duration = Duration::from_secs(2);
+
 /// A dying program's sockets close a moment before it can be reaped.
 pub(crate) const DYING: Duration = Duration::from_millis(200);
 
@@ -142,6 +145,18 @@ impl Init {
     /// Kills every other process, and waits until they are gone.
     pub(crate) async fn kill_all(&self) {
         self.signal_until(Signal::KILL, || !self.reap()).await;
+    }
+
+    /// Asks every other process to end, and kills those that linger.
+    pub(crate) async fn end_all(&self) {
+        self.signal_all(Signal::TERM);
+        let ended = async {
+            while self.reap() {
+                self.child_changed.notified().await;
+            }
+        };
+        timeout(ENDING_PATIENCE, ended).await.ok();
+        self.kill_all().await;
     }
 
     /// Stops every other process, and waits until each of their threads has stopped.

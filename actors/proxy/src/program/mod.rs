@@ -52,6 +52,11 @@ pub(crate) trait Holder {
     /// Whichever rotating values can be had before a stop.
     fn salvage(self: Rc<Self>) -> LocalBoxFuture<'static, Values>;
 
+    /// Ends the processes, if the next work can start them again. Says whether it did.
+    fn sleep(self: Rc<Self>) -> LocalBoxFuture<'static, bool> {
+        Box::pin(std::future::ready(false))
+    }
+
     /// The rotating values that are known to have changed since they were fed or last returned.
     fn rotated(&self) -> Values {
         Values::new()

@@ -102,6 +102,8 @@ pub struct Machine<Id> {
     /// Those that it has been given, and that have no answer yet.
     given: HashSet<Id>,
     running: Loop,
+    /// It is like a turn, but is taken at once or not at all.
+    falling_asleep: bool,
     program_ended: bool,
 }
 
@@ -117,6 +119,7 @@ impl<Id: Copy + Eq + Hash> Machine<Id> {
             held: VecDeque::new(),
             given: HashSet::new(),
             running: Loop::Over,
+            falling_asleep: false,
             program_ended: false,
         }
     }
@@ -178,6 +181,18 @@ impl<Id: Copy + Eq + Hash> Machine<Id> {
         self.phase = if complete { Phase::Idle } else { Phase::Failed };
     }
 
+    /// Whether the program may be put to sleep now. If so, do that and report [`Self::slept`].
+    pub fn begin_sleep(&mut self) -> bool {
+        let is_idle = self.phase == Phase::Idle && self.turn.is_none() && !self.falling_asleep;
+        let may_sleep = is_idle && !self.holds_rotating_values();
+        self.falling_asleep |= may_sleep;
+        may_sleep
+    }
+
+    pub fn slept(&mut self) {
+        self.falling_asleep = false;
+    }
+
     pub fn program_ended(&mut self) {
         self.program_ended = true;
     }
@@ -213,7 +228,7 @@ impl<Id: Copy + Eq + Hash> Machine<Id> {
             Phase::Active if !in_flight && self.given.is_empty() => self.phase = Phase::Ending,
             _ => {}
         }
-        if self.turn.is_some() {
+        if self.turn.is_some() || self.falling_asleep {
             return None;
         }
         self.end_activity().or_else(|| self.take_turn()).or_else(|| self.give())

@@ -43,6 +43,21 @@ fn a_collect_waits_for_the_feed_that_is_under_way() {
 }
 
 #[test]
+fn a_program_sleeps_only_with_no_work_and_no_rotating_value_and_what_comes_meanwhile_waits() {
+    let mut tool = fed(Work::Exchanges, Takes::Rotating);
+    assert!(!tool.begin_sleep());
+    expect!(tool.arrived(1) => [Active, Deliver(1)]);
+    assert!(!tool.begin_sleep());
+    expect!(tool.settled(1) => [Collect]);
+    expect!(tool.collected(true) => []);
+    assert!(tool.begin_sleep());
+    expect!(tool.feed_arrived(2) => []);
+    expect!(tool.arrived(3) => [Active]);
+    expect!(tool.slept() => [Feed(2)]);
+    expect!(tool.fed(true) => [Deliver(3)]);
+}
+
+#[test]
 fn a_refused_feed_opens_nothing() {
     let mut tool = Machine::new(Work::Exchanges, Takes::OnlyFixed);
     expect!(tool.arrived(1) => [Active]);

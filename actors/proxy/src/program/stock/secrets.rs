@@ -41,7 +41,7 @@ pub(super) struct Secrets {
     held: RefCell<Values>,
     /// The feed that has not been collected yet.
     out: RefCell<Option<Values>>,
-    /// Counts the times that every process was killed to make way for other values.
+    /// Counts the times that every process was ended, to make way for other values or to sleep.
     generation: Cell<u64>,
     frozen: Cell<bool>,
     frozen_for_good: Cell<bool>,
@@ -171,6 +171,19 @@ impl Holder for Secrets {
             let whole = self.freeze_and_read().await;
             self.frozen_for_good.set(true);
             whole.unwrap_or_else(|_| self.readable())
+        })
+    }
+
+    fn sleep(self: Rc<Self>) -> LocalBoxFuture<'static, bool> {
+        Box::pin(async move {
+            self.generation.update(|generation| generation + 1);
+            // A frozen program may not run even to exit: its tokens may be another's by now.
+            if self.frozen.get() {
+                self.init.kill_all().await;
+            } else {
+                self.init.end_all().await;
+            }
+            true
         })
     }
 

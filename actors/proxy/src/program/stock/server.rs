@@ -87,7 +87,7 @@ impl StockServer {
         Ok(Tool { client, process, output })
     }
 
-    /// The end of a process is the program's, unless a feed replaced it or the handshake caused it.
+    /// The end of a process is the program's, unless a feed, a sleep or the handshake caused it.
     fn supervise(&self, tool: Tool) -> impl Future<Output = ()> + use<> {
         let (init, life) = (self.launch.init.clone(), self.life.clone());
         let (secrets, generation) = (self.secrets.clone(), self.secrets.generation());

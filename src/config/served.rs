@@ -11,8 +11,16 @@ use super::error::Checked;
 use super::locate::Location;
 use super::node::{Node, Table};
 
-const KEYS: &[&str] =
-    &["listen", "tokens", "runtime", "tls", "cert_file", "key_file", "allow_host_image"];
+const KEYS: &[&str] = &[
+    "listen",
+    "tokens",
+    "runtime",
+    "tls",
+    "cert_file",
+    "key_file",
+    "allow_host_image",
+    "allow_private_network",
+];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct ProviderConfig {
@@ -21,6 +29,7 @@ pub(crate) struct ProviderConfig {
     pub(crate) tokens: BTreeMap<String, PathBuf>,
     pub(crate) tls: Tls,
     pub(crate) allow_host_image: bool,
+    pub(crate) allow_private_network: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,6 +68,7 @@ pub(super) fn read(node: &Node, location: &Location) -> Checked<ProviderConfig> 
         listen,
         tokens,
         tls: tls(table, listen, location)?,
+        allow_private_network: table.read("allow_private_network", flag)?.unwrap_or(false),
         allow_host_image: table.read("allow_host_image", flag)?.unwrap_or(false),
     })
 }

@@ -63,7 +63,11 @@ fn credentials(
     config: &ProviderConfig,
     certificate: Option<&Certificate>,
 ) -> Result<Credentials, ListenError> {
-    let identity = |name| Identity::remote(name).with_host_image(config.allow_host_image);
+    let identity = |name| {
+        Identity::remote(name)
+            .with_host_image(config.allow_host_image)
+            .with_private_network(config.allow_private_network)
+    };
     Credentials::read(
         config.tokens.iter().map(|(name, file)| (identity(name), &**file)),
         certificate,

@@ -1,8 +1,11 @@
 //! Tools that a native agent's program declares, and how far it is trusted.
 
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+
 use serde_json::{Value, json};
 
-use crate::harness::{Purser, Registry, Signal, assert_says, wait_until};
+use crate::harness::{Purser, Registry, Signal, assert_says, wait_for, wait_until};
 
 pub(crate) fn template(image: &Value, members: Value) -> Value {
     let mut template = json!({
@@ -12,14 +15,17 @@ pub(crate) fn template(image: &Value, members: Value) -> Value {
     template
 }
 
-/// The agent `coder`, whose program declares `templates`.
+/// The agent `coder`, whose program declares `templates`, and whose network is their registries.
 pub(crate) fn declaring(templates: &[&Value], keys: &str) -> String {
+    let registry = |template: &&Value| template.pointer("/image/references/0/registry").cloned();
+    let network = Value::from_iter(templates.iter().filter_map(registry));
     let templates = toml::Value::try_from(templates).unwrap();
     format!(
         "[supervisor]
         service_idle = '100ms'
         [agents.coder]
         $NATIVE_AGENT
+        network = {network}
         arguments.dependencies = {templates}
         {keys}"
     )
@@ -50,6 +56,13 @@ fn the_client_runs_each_dependency_from_its_template_and_serves_it_under_the_tem
 
     let look = "ls /shared /workspace 2>&1 | grep -c 'No such'; dd if=/dev/zero of=/big bs=1M count=20 2>&1";
     assert_says(&ask(&purser, &id, "sh", json!({ "command": look })), &["2\n", "No space left"]);
+    ask(
+        &purser,
+        &id,
+        "sh",
+        json!({ "command": "python3 -Sc 'import _socket as s; s.gethostbyname(\"unlisted.invalid\")'" }),
+    );
+    assert_eq!(purser.logged("refused unlisted.invalid")["tool"], id[..8]);
     purser.run(&["stop", "coder"]).ok();
     assert!(purser.tools(&row.name).is_empty());
 }
@@ -151,4 +164,36 @@ fn a_template_that_asks_for_more_than_its_agent_may_give_is_the_runs_error() {
         purser.send("coder", "hello").fails(1, &["coder did not start", reason]);
         wait_until("no tool to be left", || purser.ps().tools.is_empty());
     }
+}
+
+#[test]
+fn an_images_registry_its_redirects_and_its_token_server_are_held_to_the_agents_network() {
+    let [listed, unlisted] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    [&listed, &unlisted].iter().for_each(|server| server.set_nonblocking(true).unwrap());
+    let [inside, outside] = [&listed, &unlisted].map(|server| server.local_addr().unwrap().port());
+    let declared = |port| {
+        let references = json!([{ "registry": format!("localhost:{port}"), "name": "tool" }]);
+        let digest = format!("sha256:{}", "0".repeat(64));
+        template(&json!({ "digest": digest, "references": references }), json!({}))
+    };
+    let refusal = [&format!(":{outside} is outside the network"), "set network = ["];
+
+    let config = declaring(&[&declared(outside)], "");
+    let by_default = config.lines().filter(|line| !line.contains("network ="));
+    let purser = Purser::start(&by_default.collect::<Vec<_>>().join("\n"), &[]);
+    purser.send("coder", "hello").fails(1, &refusal);
+
+    purser.reload(&declaring(&[&declared(inside)], ""));
+    for answer in [
+        format!("307 Moved\r\nLocation: http://127.0.0.1:{outside}/"),
+        format!("307 Moved\r\nLocation: http://localhost:{outside}/"),
+        format!("401 No\r\nWWW-Authenticate: Bearer realm=\"http://127.0.0.1:{outside}/\""),
+    ] {
+        let send = purser.send("coder", "hello");
+        let (mut peer, _) = wait_for("the pull", || listed.accept().ok());
+        BufReader::new(&peer).lines().find(|line| line.as_ref().unwrap().is_empty());
+        write!(peer, "HTTP/1.0 {answer}\r\nContent-Length: 0\r\n\r\n").unwrap();
+        send.fails(1, &refusal);
+    }
+    assert!(unlisted.accept().is_err());
 }

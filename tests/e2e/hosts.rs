@@ -3,8 +3,10 @@
 //! These also run in the guest, where everything is slow, so they use no Python.
 
 use std::env;
+use std::io::{Read, Write};
+use std::net::TcpListener;
 
-use crate::harness::{Purser, Signal, assert_says, wait_until};
+use crate::harness::{Purser, Signal, assert_says, wait_for, wait_until};
 
 /// A tool whose container runs `script` first, and an agent that has it.
 fn tool(script: &str, keys: &str) -> String {
@@ -118,5 +120,27 @@ fn a_tool_of_one_user_works_on_the_files_of_an_agent_of_another_or_is_told_why_n
     } else {
         assert!(env::var("PURSER_GUEST").is_err(), "the guest's users may use FUSE");
         send.fails(1, &["cannot open /dev/fuse", "use a volume"]);
+    }
+}
+
+#[test]
+fn a_container_reaches_a_listed_port_of_its_host_by_name_and_on_its_own_loopback() {
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    server.set_nonblocking(true).unwrap();
+    let port = server.local_addr().unwrap().port();
+    let network = format!("['host.docker.internal:{port}', 'localhost:{port}']");
+    let purser = Purser::start(&format!("[agents.coder]\n$AGENT\nnetwork = {network}"), &[]);
+    for host in ["host.docker.internal", "localhost"] {
+        let talk = format!("bash -ec 'exec 3<>/dev/tcp/{host}/{port}; echo hi >&3; cat <&3'");
+        let mut send = purser.send("coder", &talk);
+        let (mut peer, _) = wait_for("a connection", || {
+            assert!(send.is_running(), "{}", send.stderr());
+            server.accept().ok()
+        });
+        let mut heard = [0; 3];
+        peer.read_exact(&mut heard).unwrap();
+        peer.write_all(&heard).unwrap();
+        drop(peer);
+        assert_eq!(send.ok(), "hi");
     }
 }

@@ -19,6 +19,7 @@ mod monitoring;
 mod mounts;
 mod moving_in;
 mod native;
+mod network;
 mod packages;
 mod real_servers;
 mod reload;

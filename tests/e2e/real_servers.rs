@@ -11,12 +11,14 @@ fn servers_from_npm_and_pypi_answer_the_python_sdk_and_an_agent_through_one_endp
     let config = format!(
         "[tools.everything]
         image = '{}/everything'
+        network = 'none'
         scope = 'global'
         start_timeout = '2m'
         [tools.time]
         image = 'host'
         command = ['/venv/bin/python', '-m', 'mcp_server_time', '--local-timezone', 'UTC']
         volumes = ['{}:/venv:ro']
+        network = 'none'
         scope = 'global'
         start_timeout = '2m'
         [agents.editor]

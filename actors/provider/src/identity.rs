@@ -8,22 +8,36 @@ use std::rc::Rc;
 pub struct Identity {
     name: Option<Rc<str>>,
     may_run_host_image: bool,
+    may_reach_private: bool,
 }
 
 impl Identity {
     /// The daemon in this process. It may name host paths and local image sources.
     pub fn embedded() -> Self {
-        Self { name: None, may_run_host_image: true }
+        Self { name: None, may_run_host_image: true, may_reach_private: true }
     }
 
     /// A daemon elsewhere. Nothing of this host is opened at its word.
     pub fn remote(name: impl AsRef<str>) -> Self {
-        Self { name: Some(name.as_ref().into()), may_run_host_image: false }
+        Self {
+            name: Some(name.as_ref().into()),
+            may_run_host_image: false,
+            may_reach_private: false,
+        }
     }
 
     /// Says whether its containers may have the `host` image, which shows them this host's `/usr`.
     pub fn with_host_image(self, is_allowed: bool) -> Self {
         Self { may_run_host_image: is_allowed, ..self }
+    }
+
+    /// Says whether its containers' lists may lead to this host and its private networks.
+    pub fn with_private_network(self, is_allowed: bool) -> Self {
+        Self { may_reach_private: is_allowed, ..self }
+    }
+
+    pub(crate) fn may_reach_private(&self) -> bool {
+        self.may_reach_private
     }
 
     pub(crate) fn may_run_host_image(&self) -> bool {

@@ -7,12 +7,14 @@
 mod connect;
 mod container;
 mod disk;
+mod egress;
 mod endpoints;
 mod files;
 mod holdings;
 mod identity;
 pub mod images;
 pub mod listener;
+mod netlink;
 mod running;
 pub mod runtime;
 mod volumes;

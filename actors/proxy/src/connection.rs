@@ -8,11 +8,12 @@ use futures_util::{FutureExt, StreamExt};
 use purser_wire::payload::begin::{BeginRequest, BeginResponse};
 use purser_wire::payload::boot::Boot;
 use purser_wire::payload::{Failure, Kind, json, untag};
-use purser_wire::tags::proxy::{AGENTS_BEGIN, FUSE_MOUNT, FUSE_SERVE, TOOLS_BEGIN};
+use purser_wire::tags::proxy::{AGENTS_BEGIN, EGRESS, FUSE_MOUNT, FUSE_SERVE, TOOLS_BEGIN};
 use purser_wire::{Request, Server};
 
 use crate::begin::Begin;
 use crate::door::Door;
+use crate::egress;
 use crate::files::Files;
 use crate::process::Init;
 use crate::program::{Program, secret_files};
@@ -59,6 +60,12 @@ impl Connection {
             }
             (FUSE_SERVE, body) => {
                 self.files.serve(&body, scope, events);
+                return None;
+            }
+            (EGRESS, _) => {
+                if let Err(error) = egress::serve(scope, events) {
+                    eprintln!("purser-proxy: the container has no network: {error}");
+                }
                 return None;
             }
             _ => return None,

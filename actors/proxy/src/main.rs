@@ -7,6 +7,7 @@
 mod begin;
 mod connection;
 mod door;
+mod egress;
 mod file;
 mod files;
 mod output;

@@ -44,8 +44,22 @@ pub mod provider {
     pub const MEMORY: u8 = 138;
 }
 
+/// Tags of the channels of an egress scope. A bare finish is a refusal.
+pub mod egress {
+    /// The proxy opens it with a name, and gets the four bytes of an IPv4 address.
+    pub const LOOKUP: u8 = 138;
+    /// The proxy opens it with a [`Dial`](crate::payload::egress::Dial). It gets an empty answer
+    /// once the connection is made, and then what the far end says.
+    pub const DIAL: u8 = 139;
+    /// The provider opens it with a dial's id, and gets what the program says.
+    pub const UPLOAD: u8 = 140;
+}
+
 /// Tags of the requests that open a scope on a proxy.
 pub mod proxy {
+    /// Extension: the scope of the [`egress`](super::egress) channels. It is opened before the
+    /// begin, since a program may dial while it starts.
+    pub const EGRESS: u8 = 138;
     /// `agents::begin`.
     pub const AGENTS_BEGIN: u8 = 0;
     /// `tools::begin`.

@@ -111,11 +111,14 @@ fn paths_start_at_the_files_folder_or_at_home() {
 
 #[test]
 fn a_network_is_a_word_or_a_list_and_an_empty_list_allows_nothing() {
-    let hosts = ["a.example", "*.example:443", "192.0.2.1:80", "::1", "[::1]:80"].map(String::from);
+    let hosts =
+        ["a.example", "*.example:443", "192.0.2.1:80", "fd00::1", "[::1]:80"].map(String::from);
     assert_eq!(
         tool(&format!("network = {hosts:?}")).container.network,
         Network::Hosts(hosts.into())
     );
+    let both = Network::PublicAnd(vec!["db:1".into()]);
+    assert_eq!(tool("network = ['public', 'db:1']").container.network, both);
     assert_eq!(tool("network = []").container.network, Network::None);
     assert_eq!(tool("network = 'none'").container.network, Network::None);
 }

@@ -218,6 +218,7 @@ fn a_malformed_volume_or_host_is_refused() {
             ("network = ['example.com:0']", "not a host"),
             ("network = ['*']", "not a host"),
             ("network = ['192.0.2.999']", "not a host"),
+            ("network = ['localhost']", "name the port"),
             ("network = ['none']", "write network = \"none\""),
         ],
     );

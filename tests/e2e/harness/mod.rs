@@ -8,6 +8,7 @@ mod commands;
 mod config;
 mod fixtures;
 mod http;
+mod internet;
 mod packages;
 mod process;
 mod remote;
@@ -23,6 +24,7 @@ use tempfile::TempDir;
 
 pub(crate) use self::client::{Client, Generation};
 pub(crate) use self::fixtures::{Registry, fixture};
+pub(crate) use self::internet::Internet;
 pub(crate) use self::packages::REGISTRY_TOKEN;
 pub(crate) use self::process::{Process, Running};
 pub(crate) use self::remote::{Machine, portable_tool, token};

@@ -18,6 +18,7 @@ use super::halves::Halves;
 use super::lifecycle::{Action, Input, Lifecycle, Question};
 use super::relay::{Held, Relay, metered_like};
 use super::status::StatusChannels;
+use crate::egress::{self, Policy};
 use crate::files::Mounts;
 use crate::running::Place;
 use crate::runtime::{Handle, Started};
@@ -28,6 +29,7 @@ const GRACE: Duration = Duration::from_secs(1);
 /// A run whose request was accepted.
 pub(super) struct Plan {
     pub(super) kind: Kind,
+    pub(super) policy: Policy,
     pub(super) place: Place,
     pub(super) span: Span,
     /// Gets the image and starts the container.
@@ -74,11 +76,11 @@ fn then_none(events: Events) -> impl Stream<Item = Option<Event>> {
 
 impl Container {
     pub(super) fn launch(plan: Plan, run: Scope, events: Events) {
-        let Plan { kind, place, span, start, begin, mounts } = plan;
+        let Plan { kind, policy, place, span, start, begin, mounts } = plan;
         Self::create(|ctx| {
             ctx.add_stream(then_none(events).map(Heard::Client));
             ctx.spawn(fut::wrap_future(start).map(|started, this: &mut Self, ctx| match started {
-                Ok(started) => this.begin(started, begin, ctx),
+                Ok(started) => this.begin(started, begin, policy, ctx),
                 Err(failure) => this.advance(Input::StartFailed(failure), ctx),
             }));
             let closing = fut::wrap_future(place.closing());
@@ -101,12 +103,15 @@ impl Container {
         });
     }
 
-    fn begin(&mut self, started: Started, request: Bytes, ctx: &mut Context<Self>) {
+    fn begin(&mut self, started: Started, request: Bytes, policy: Policy, ctx: &mut Context<Self>) {
         let Started { link, pid, unenforced, mut handle } = started;
         tracing::debug!(parent: &self.span, pid, "started");
         self.status.report(&Status::Started { run: self.place.id().to_owned(), pid, unenforced });
 
         let connection = Client::start(link.metered());
+        if handle.has_egress() {
+            ctx.spawn(fut::wrap_future(egress::serve(&connection, policy, self.span.clone())));
+        }
         let (scope, events) = connection.open(request);
         self.place.set_proxy(connection.clone());
         ctx.add_stream(then_none(events).map(Heard::Proxy));

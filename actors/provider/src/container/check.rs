@@ -10,12 +10,15 @@ use purser_wire::payload::sandbox::{Ceiling, VolumeSource};
 use purser_wire::payload::{ContainerPath, Failure, InvalidPath};
 
 use crate::Identity;
+use crate::egress::InvalidEntry;
 
 /// Why a request is not served.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Refusal {
     #[error(transparent)]
     Path(#[from] InvalidPath),
+    #[error(transparent)]
+    Network(#[from] InvalidEntry),
     #[error("nothing can be mounted at `/`; choose a folder below it")]
     Root,
     #[error("two mounts are at {0}; give each a path of its own")]

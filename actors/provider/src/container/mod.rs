@@ -18,6 +18,7 @@ use tracing::Instrument;
 
 use self::actor::{Container, Plan};
 pub(crate) use self::check::{Refusal, is_volume_name};
+use crate::egress::Policy;
 use crate::files::Mounts;
 use crate::images::Supplier;
 use crate::runtime::ContainerSpec;
@@ -36,9 +37,13 @@ pub(crate) fn run(
     // Two secrets may live in one folder.
     request.sandbox.memory_folders.sort();
     request.sandbox.memory_folders.dedup();
-    if let Err(refusal) = Refusal::check_run(client, &request) {
-        return scope.respond(RunResponse::Error(json(&Failure::from(refusal))).encode(kind));
-    }
+    let checked = Refusal::check_run(client, &request);
+    let policy = match checked.and_then(|()| Ok(Policy::new(&request.sandbox.network, client)?)) {
+        Ok(policy) => policy,
+        Err(refusal) => {
+            return scope.respond(RunResponse::Error(json(&Failure::from(refusal))).encode(kind));
+        }
+    };
 
     let place = provider.running.enter(client.clone(), &request);
     let mounts = Mounts::of(&request);
@@ -55,15 +60,16 @@ pub(crate) fn run(
     // The embedded daemon's images are this provider's own.
     let supplier = (!client.is_embedded())
         .then(|| Supplier { run: scope.clone(), tags: Tags::run_provider(kind) });
-    let client = client.clone();
+    let (client, network) = (client.clone(), policy.clone());
     let start = async move {
         let images = provider.images.of(&client).await?;
-        let (root, process) = images.find(&image, sandbox.image.as_ref(), supplier).await?;
+        let (root, process) =
+            images.find(&image, sandbox.image.as_ref(), network, supplier).await?;
         let spec =
             ContainerSpec { run, identity, root, process, memory, disk, sandbox, fuse_mounts };
         provider.runtime.start(spec).await
     };
     let start = start.instrument(span.clone()).boxed_local();
     let begin = tagged_json(begin_tag, &BeginRequest { arguments, template });
-    Container::launch(Plan { kind, place, span, start, begin, mounts }, scope, events);
+    Container::launch(Plan { kind, policy, place, span, start, begin, mounts }, scope, events);
 }

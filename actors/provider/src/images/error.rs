@@ -58,6 +58,8 @@ pub enum ImageError {
          an image that this machine can get"
     )]
     Unauthorized(String),
+    #[error("{0}")]
+    Outside(String),
     #[error("cannot reach {registry}: {cause}; check the registry's name and the network")]
     Unreachable { registry: String, cause: String },
     #[error("{registry} answered with an error: {answer:?}")]

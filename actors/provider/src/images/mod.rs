@@ -11,6 +11,7 @@ mod docker;
 mod documents;
 mod error;
 mod export;
+mod fence;
 mod install;
 mod inventory;
 mod job;
@@ -42,6 +43,7 @@ pub(crate) use self::shelves::Shelves;
 pub(crate) use self::sources::Tag;
 use self::store::Store;
 pub(crate) use self::supplier::Supplier;
+use crate::egress::Policy;
 use crate::runtime::{ImageProcess, Root};
 
 /// One identity's images.
@@ -93,12 +95,13 @@ impl Images {
         resolved.map_err(|error| error.about(source))
     }
 
-    /// The image of a run request: where `source` says, else in the store, else in a registry, else
-    /// with the client.
+    /// The image of a run request: where `source` says, else in the store, else in a registry that
+    /// the run's network allows, else with the client.
     pub(crate) async fn find(
         &self,
         image: &Image,
         source: Option<&ImageSource>,
+        network: Policy,
         client: Option<Supplier>,
     ) -> Result<(Root, ImageProcess), Failure> {
         match source {
@@ -116,8 +119,9 @@ impl Images {
             return Ok((root, ImageProcess::default()));
         }
         let wanted = image.clone();
-        let found =
-            self.run(Arc::default(), async move |job| job.find(&wanted, client.as_ref()).await);
+        let found = self.run(Arc::default(), async move |job| {
+            job.find(&wanted, &network, client.as_ref()).await
+        });
         let installed = found.await.map_err(|error| error.about(&image.digest.escape_debug()))?;
         Ok((Root::Layers(installed.layers), installed.process))
     }

@@ -18,6 +18,7 @@ use super::challenge::{Challenge, token_request};
 use super::digest::Digest;
 use super::docker::{DockerError, Login};
 use super::documents;
+use super::fence::{Fence, Outside};
 use super::limits::{MAX_DOCUMENT, READ_TIMEOUT};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -44,6 +45,7 @@ pub(crate) enum Access {
 
 pub(super) struct Repository {
     client: Client,
+    fence: Option<Fence>,
     reference: Reference,
     /// The repository's URL, with no final slash.
     base: String,
@@ -68,14 +70,20 @@ struct Grant {
 }
 
 impl Repository {
-    pub(super) fn new(reference: &Reference, access: Access) -> Result<Self, ImageError> {
+    pub(super) fn new(
+        reference: &Reference,
+        access: Access,
+        fence: Option<Fence>,
+    ) -> Result<Self, ImageError> {
         let client = http_client();
         let registry = reference.resolve_registry();
         let (scheme, client) = match is_loopback(registry) {
             true => ("http", client.no_proxy()),
             false => ("https", client.https_only(true)),
         };
+        let client = fence.iter().fold(client, |client, fence| fence.around(client));
         Ok(Self {
+            fence,
             client: client.build().map_err(|error| unreachable(reference, &error))?,
             reference: reference.clone(),
             base: format!("{scheme}://{registry}/v2/{}", reference.repository()),
@@ -166,7 +174,12 @@ impl Repository {
     }
 
     async fn send(&self, request: RequestBuilder) -> Result<Response, ImageError> {
-        request.send().await.map_err(|error| unreachable(&self.reference, &error))
+        let failed = |error: reqwest::Error| unreachable(&self.reference, &error);
+        let request = request.build().map_err(failed)?;
+        if let Some(fence) = &self.fence {
+            fence.check(request.url()).map_err(|outside| unreachable(&self.reference, &outside))?;
+        }
+        self.client.execute(request).await.map_err(failed)
     }
 
     async fn successful(&self, response: Response) -> Result<Response, ImageError> {
@@ -218,12 +231,16 @@ pub(super) fn is_loopback(registry: &str) -> bool {
 }
 
 fn unreachable(reference: &Reference, error: &(dyn Error + 'static)) -> ImageError {
-    ImageError::Unreachable { registry: reference.registry().to_owned(), cause: innermost(error) }
+    let cause = innermost(error);
+    if cause.is::<Outside>() {
+        return ImageError::Outside(cause.to_string());
+    }
+    ImageError::Unreachable { registry: reference.registry().to_owned(), cause: cause.to_string() }
 }
 
 /// Only the innermost error says what happened, such as "connection refused".
-pub(super) fn innermost(error: &(dyn Error + 'static)) -> String {
-    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
+pub(super) fn innermost<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
+    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error)
 }
 
 #[cfg(test)]

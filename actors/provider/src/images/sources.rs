@@ -12,11 +12,13 @@ use super::archive::Archive;
 use super::digest::Digest;
 use super::docker;
 use super::documents::{self, Manifest};
+use super::fence::Fence;
 use super::install::{Installed, Origin};
 use super::job::Job;
 use super::registry::{Access, Repository, parse_reference};
 use super::remote::Remote;
 use super::supplier::Supplier;
+use crate::egress::Policy;
 
 /// A tag is read once, so its pin has no stamp that could change.
 pub(super) const FOR_EVER: &str = "";
@@ -45,7 +47,7 @@ impl Job {
                     registry: reference.registry().to_owned(),
                     name: reference.repository().to_owned(),
                 });
-                self.pull(&reference, tag, access).await?.digest
+                self.pull(&reference, tag, access, None).await?.digest
             }
             ImageSource::Oci { folder, tag } => {
                 let name = source.to_string();
@@ -74,6 +76,7 @@ impl Job {
     pub(super) async fn find(
         &self,
         image: &Image,
+        network: &Policy,
         client: Option<&Supplier>,
     ) -> Result<Installed, ImageError> {
         let digest: Digest = image.digest.parse()?;
@@ -84,7 +87,9 @@ impl Job {
         for image::Reference { registry, name } in &image.references {
             pulled = match parse_reference(&format!("{registry}/{name}@{digest}")) {
                 // An agent's program may have written this reference.
-                Ok(reference) => self.pull(&reference, Tag::AsPinned, Access::Anonymous).await,
+                Ok(reference) => {
+                    self.pull(&reference, Tag::AsPinned, Access::Anonymous, Some(network)).await
+                }
                 Err(error) => Err(error),
             };
             if pulled.is_ok() {
@@ -113,6 +118,7 @@ impl Job {
         reference: &Reference,
         tag: Tag,
         access: Access,
+        within: Option<&Policy>,
     ) -> Result<Installed, ImageError> {
         let name = reference.whole();
         let (_turn, pinned) = self.take_turn(&name, tag).await;
@@ -121,7 +127,8 @@ impl Job {
         let installed = match self.stored(known).await? {
             Some(installed) => installed,
             None => {
-                let repository = Repository::new(reference, access)?;
+                let repository =
+                    Repository::new(reference, access, within.cloned().map(Fence::new))?;
                 let digest = match known {
                     Some(digest) => digest,
                     None => self.store.keep_bytes(&repository.manifest(None).await?)?,

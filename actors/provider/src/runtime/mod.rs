@@ -128,6 +128,11 @@ pub trait Handle {
     /// Resolves when every process is gone and everything is cleaned up. Called once.
     fn ended(&mut self) -> LocalBoxFuture<'static, Exit>;
 
+    /// Whether its names and connections lead to its proxy, for the provider to carry.
+    fn has_egress(&self) -> bool {
+        false
+    }
+
     /// Kills every process at once. It changes nothing about a container that has already ended.
     fn kill(&mut self);
 }

@@ -139,9 +139,10 @@ impl Host {
 }
 
 fn run_request(image: &Image, source: Option<&ImageSource>) -> Bytes {
+    let registries: Vec<_> = image.references.iter().map(|it| &it.registry).collect();
     let request = json!({
         "image": image, "template": "", "memory": 1, "disk": 1, "arguments": null,
-        "sandbox": { "image": source },
+        "sandbox": { "image": source, "network": { "hosts": registries } },
     });
     tagged_json(TOOLS_RUN, &request)
 }

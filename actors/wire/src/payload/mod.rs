@@ -4,6 +4,7 @@ pub mod adapter;
 pub mod agent;
 pub mod begin;
 pub mod boot;
+pub mod egress;
 mod error;
 pub mod fuse;
 pub mod image;

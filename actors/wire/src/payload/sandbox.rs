@@ -73,8 +73,18 @@ pub enum Network {
     Public,
     /// These hosts: `NAME`, `*.NAME` or an address, each with an optional `:PORT`.
     Hosts(Vec<String>),
-    /// Public addresses, and these hosts as well: what a package's install gets.
+    /// Public addresses, and these hosts as well.
     PublicAnd(Vec<String>),
+}
+
+impl Network {
+    /// The entries of its list, each of which should read as a [`Host`](super::egress::Host).
+    pub fn hosts(&self) -> &[String] {
+        match self {
+            Self::None | Self::Public => &[],
+            Self::Hosts(hosts) | Self::PublicAnd(hosts) => hosts,
+        }
+    }
 }
 
 /// Storage mounted into a container.

@@ -40,7 +40,8 @@ struct Endpoint {
 /// The archive of one image.
 pub(in crate::images) async fn save(name: &str, job: &Job) -> Result<Blob, ImageError> {
     let socket = socket()?;
-    let unreachable = |error| DockerError::Unreachable(socket.clone(), innermost(&error));
+    let unreachable =
+        |error| DockerError::Unreachable(socket.clone(), innermost(&error).to_string());
     let client = http_client().unix_socket(socket.clone()).tls_certs_only([]);
     let client: Client = client.read_timeout(PATIENCE).build().map_err(unreachable)?;
     let request = client.get("http://docker/images/get").query(&[("names", tagged(name))]);

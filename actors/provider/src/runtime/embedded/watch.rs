@@ -86,6 +86,10 @@ impl Handle for Running {
         async move { watcher?.await.ok() }.map(|exit| exit.unwrap_or(KILLED)).boxed_local()
     }
 
+    fn has_egress(&self) -> bool {
+        true
+    }
+
     fn kill(&mut self) {
         self.control = None;
     }

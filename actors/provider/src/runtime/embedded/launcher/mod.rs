@@ -10,6 +10,7 @@ mod guard;
 mod host_layer;
 mod init;
 mod mounts;
+mod network;
 mod root;
 mod source;
 mod stage;
@@ -93,6 +94,7 @@ fn start(
     let lower = root::Lower::of(order)?;
     stage::enter(&order.layout)?;
     let mut warnings = Vec::from_iter(disk::mount(order)?);
+    warnings.extend(network::lead_to_proxy(&spec.sandbox.network));
     cgroup.enter()?;
 
     let hostname = root::hostname(spec);

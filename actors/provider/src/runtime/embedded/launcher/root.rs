@@ -7,6 +7,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+use purser_wire::payload::egress::RESOLVER;
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 use rustix::mount::{self, MountFlags};
 
@@ -79,6 +80,7 @@ fn scaffold(hostname: &str) -> io::Result<()> {
     }
     fs::set_permissions(scaffold.join("tmp"), Permissions::from_mode(0o1777))?;
     fs::write(scaffold.join("etc/hostname"), format!("{hostname}\n"))?;
+    fs::write(scaffold.join("etc/resolv.conf"), format!("nameserver {RESOLVER}\n"))?;
     let hosts = format!("127.0.0.1\tlocalhost\n::1\tlocalhost\n127.0.1.1\t{hostname}\n");
     fs::write(scaffold.join("etc/hosts"), hosts)
 }

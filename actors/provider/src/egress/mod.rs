@@ -1,0 +1,200 @@
+//! A container's way out. Its proxy asks for names and connections on a scope of their own, and
+//! the provider resolves, judges and dials. Nothing that the proxy says is taken on trust.
+
+mod address;
+mod complaints;
+mod names;
+mod policy;
+
+use std::cell::RefCell;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::future::select_ok;
+use purser_wire::payload::egress::{Dial, MAX_CONNECTIONS, is_name};
+use purser_wire::payload::{tagged, untag};
+use purser_wire::tags::{egress, proxy};
+use purser_wire::{Client, Duplex, Event, Incoming, Inflow, Responder, Scope};
+use tokio::net::{TcpStream, lookup_host};
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tracing::{Span, warn};
+
+use self::complaints::Complaints;
+use self::names::Names;
+pub(crate) use self::policy::{InvalidEntry, Policy, Target};
+
+/// Each takes a thread for as long as the host's resolver does.
+const MAX_LOOKUPS: usize = 8;
+
+/// No channel of the scope needs a longer request.
+const MAX_REQUEST: usize = 256;
+
+/// How many addresses of one host are tried, and how long each has to itself.
+const MAX_ATTEMPTS: usize = 8;
+const HEAD_START: Duration = Duration::from_millis(250);
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The name by which images that were made for Docker call their host.
+const DOCKERS_HOST: &str = "host.docker.internal";
+
+const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+
+struct Egress {
+    policy: Policy,
+    scope: Scope,
+    span: Span,
+    names: RefCell<Names>,
+    complaints: RefCell<Complaints>,
+    lookups: Semaphore,
+    connections: Semaphore,
+}
+
+/// Opens the scope now, and returns what serves it. Dropping that closes every connection.
+pub(crate) fn serve(
+    proxy: &Client,
+    policy: Policy,
+    span: Span,
+) -> impl Future<Output = ()> + use<> {
+    let (scope, mut events) = proxy.open(tagged(proxy::EGRESS, &[]));
+    let egress = Rc::new(Egress {
+        policy,
+        scope,
+        span,
+        names: RefCell::default(),
+        complaints: RefCell::default(),
+        lookups: Semaphore::new(MAX_LOOKUPS),
+        connections: Semaphore::new(MAX_CONNECTIONS),
+    });
+    async move {
+        let mut tasks = JoinSet::new();
+        while let Some(event) = events.next().await {
+            while tasks.try_join_next().is_some() {}
+            if let Event::Opened(incoming) = event {
+                tasks.spawn_local(egress.clone().answer(incoming));
+            }
+        }
+    }
+}
+
+impl Egress {
+    async fn answer(self: Rc<Self>, Incoming { request, responder }: Incoming) {
+        match untag(&request).filter(|(_, body)| body.len() <= MAX_REQUEST) {
+            Some((egress::LOOKUP, name)) => {
+                if let Some(shown) = self.look_up(&name).await {
+                    responder.answer(Bytes::copy_from_slice(&shown.octets()));
+                }
+            }
+            Some((egress::DIAL, dial)) => {
+                if let Ok(dial) = serde_json::from_slice(&dial) {
+                    self.carry(dial, responder).await;
+                }
+            }
+            _ => {}
+        }
+    }
+
+    async fn look_up(&self, name: &[u8]) -> Option<Ipv4Addr> {
+        let name = &str::from_utf8(name).ok().filter(|name| is_name(name))?.to_ascii_lowercase();
+        if !self.policy.may_resolve(name) {
+            self.refuse(name, "");
+            return None;
+        }
+        let _turn = self.lookups.acquire().await;
+        let found =
+            resolve(name).await.inspect_err(|error| self.complain(format!("{name}: {error}")));
+        let mut addresses = found.ok()?;
+        let first = *addresses.first()?;
+        addresses.retain(|&ip| self.policy.permits(Target { name: Some(name), ip, port: None }));
+        if addresses.is_empty() {
+            self.refuse(name, &format!(", whose address {first} is not public"));
+            return None;
+        }
+        Some(self.names.borrow_mut().record(name, addresses))
+    }
+
+    async fn carry(&self, Dial { id, address }: Dial, outflow: Responder) {
+        let (host, permitted) = self.judge(address);
+        if permitted.is_empty() {
+            return self.refuse(&host, "");
+        }
+        let (_place, connected) = tokio::select! {
+            () = outflow.cancelled() => return,
+            done = async { (self.connections.acquire().await, connect(permitted).await) } => done,
+        };
+        let mut stream = match connected {
+            Ok(stream) => stream,
+            Err(error) => return self.complain(format!("cannot connect to {host}: {error}")),
+        };
+        let inflow = Inflow::new(self.scope.open(tagged(egress::UPLOAD, &id.to_be_bytes())));
+        outflow.send(Bytes::new());
+        let (reader, writer) = stream.split();
+        Duplex { inflow, outflow }.pump(reader, writer).await;
+    }
+
+    /// What the program meant by `address`, as an entry of a list, and where it may be led.
+    fn judge(&self, address: SocketAddr) -> (String, Vec<SocketAddr>) {
+        let (shown, port) = (address.ip().to_canonical(), address.port());
+        let names = self.names.borrow();
+        let loopback = LOOPBACK.into_iter().filter(|_| shown.is_loopback());
+        let unnamed = [shown].into_iter().chain(loopback).map(|ip| (None, ip));
+        let named = names.behind(shown).map(|(name, ip)| (Some(name), ip));
+        let mut permitted = Vec::new();
+        for (name, ip) in unnamed.chain(named) {
+            let address = SocketAddr::new(ip, port);
+            if permitted.len() < MAX_ATTEMPTS
+                && !permitted.contains(&address)
+                && self.policy.permits(Target { name, ip, port: Some(port) })
+            {
+                permitted.push(address);
+            }
+        }
+        let host = match names.behind(shown).next() {
+            Some((name, _)) => format!("{name}:{port}"),
+            None => SocketAddr::new(shown, port).to_string(),
+        };
+        (host, permitted)
+    }
+
+    fn refuse(&self, host: &str, why: &str) {
+        let line = self.policy.line_allowing(host);
+        self.complain(format!("refused {host}{why}; to allow it, set {line}"));
+    }
+
+    fn complain(&self, line: String) {
+        if let Some(line) = self.complaints.borrow_mut().admit(line, Instant::now()) {
+            warn!(parent: &self.span, "{line}");
+        }
+    }
+}
+
+/// Asks the host's resolver.
+pub(crate) async fn resolve(name: &str) -> io::Result<Vec<IpAddr>> {
+    if name == DOCKERS_HOST {
+        return Ok(LOOPBACK.into());
+    }
+    Ok(lookup_host((name, 0)).await?.map(|address| address.ip().to_canonical()).collect())
+}
+
+/// The first of `addresses` to answer. There must be one to try.
+async fn connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
+    let attempts = (0..).zip(addresses).map(|(place, address)| {
+        Box::pin(async move {
+            if place > 0 {
+                sleep(HEAD_START * place).await;
+            }
+            TcpStream::connect(address).await
+        })
+    });
+    let (stream, _) = timeout(CONNECT_TIMEOUT, select_ok(attempts)).await??;
+    stream.set_nodelay(true)?;
+    // The program's own keepalives end at its proxy.
+    rustix::net::sockopt::set_socket_keepalive(&stream, true)?;
+    Ok(stream)
+}

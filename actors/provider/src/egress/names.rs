@@ -1,0 +1,97 @@
+//! The names that a container has looked up. A connection carries only an address, and this is how
+//! the provider knows, without the proxy's word, which name it stands for.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, Ipv4Addr};
+
+const MAX_NAMES: usize = 1024;
+const MAX_ADDRESSES: usize = 8;
+
+/// Stand-ins are taken from the reserved block that starts here, so none is a real host's.
+const FIRST_STAND_IN: Ipv4Addr = Ipv4Addr::new(240, 0, 0, 1);
+
+#[derive(Default)]
+pub(super) struct Names {
+    /// The latest first.
+    lookups: VecDeque<Lookup>,
+    stand_ins: u16,
+}
+
+struct Lookup {
+    name: String,
+    shown: Ipv4Addr,
+    addresses: Vec<IpAddr>,
+}
+
+impl Names {
+    /// Returns the address to show the container. It is a real one where that can be, since
+    /// programs that fetch URLs often check it.
+    pub(super) fn record(&mut self, name: &str, mut addresses: Vec<IpAddr>) -> Ipv4Addr {
+        addresses.sort_by_key(IpAddr::is_ipv6);
+        addresses.truncate(MAX_ADDRESSES);
+        let real = addresses.iter().find_map(|ip| match ip {
+            IpAddr::V4(ip) if !ip.is_loopback() => Some(*ip),
+            _ => None,
+        });
+        let shown = real.unwrap_or_else(|| self.stand_in(name));
+        self.lookups.retain(|old| old.name != name || old.shown != shown);
+        self.lookups.push_front(Lookup { name: name.to_owned(), shown, addresses });
+        self.lookups.truncate(MAX_NAMES);
+        shown
+    }
+
+    fn stand_in(&mut self, name: &str) -> Ipv4Addr {
+        let earlier = self.lookups.iter().find(|old| old.name == name && is_stand_in(old.shown));
+        earlier.map(|old| old.shown).unwrap_or_else(|| {
+            self.stand_ins = self.stand_ins.wrapping_add(1);
+            Ipv4Addr::from_bits(FIRST_STAND_IN.to_bits() + u32::from(self.stand_ins))
+        })
+    }
+
+    /// Each name for which `shown` was the answer, with each of its addresses.
+    pub(super) fn behind(&self, shown: IpAddr) -> impl Iterator<Item = (&str, IpAddr)> {
+        let lookups = self.lookups.iter().filter(move |lookup| shown == lookup.shown);
+        lookups.flat_map(|lookup| lookup.addresses.iter().map(|ip| (&*lookup.name, *ip)))
+    }
+}
+
+fn is_stand_in(ip: Ipv4Addr) -> bool {
+    ip >= FIRST_STAND_IN
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ip(text: &str) -> IpAddr {
+        text.parse().unwrap()
+    }
+
+    #[test]
+    fn an_address_stands_for_every_name_that_gave_it_and_for_their_other_addresses() {
+        let mut names = Names::default();
+        let shown = names.record("a", vec![ip("2003::1"), ip("11.0.0.1")]);
+        assert_eq!(names.record("b", vec![ip("11.0.0.1")]), ip("11.0.0.1"));
+        let behind: Vec<_> = names.behind(shown.into()).collect();
+        assert_eq!(behind, [("b", ip("11.0.0.1")), ("a", ip("11.0.0.1")), ("a", ip("2003::1"))]);
+    }
+
+    #[test]
+    fn a_name_with_only_loopback_or_ipv6_addresses_keeps_a_stand_in_of_its_own() {
+        let mut names = Names::default();
+        let shown = names.record("a", vec![ip("127.0.0.1")]);
+        assert!(is_stand_in(shown));
+        assert_ne!(names.record("b", vec![ip("2003::1")]), shown);
+        assert_eq!(names.record("a", vec![ip("::1")]), shown);
+        assert_eq!(names.behind(shown.into()).collect::<Vec<_>>(), [("a", ip("::1"))]);
+    }
+
+    #[test]
+    fn the_oldest_lookups_are_forgotten() {
+        let mut names = Names::default();
+        for number in 0..=MAX_NAMES {
+            names.record(&format!("n{number}"), vec![ip("11.0.0.1")]);
+        }
+        assert_eq!(names.behind(ip("11.0.0.1")).last().unwrap().0, "n1");
+    }
+}

@@ -1,0 +1,141 @@
+//! The program's way out: a resolver, and the port to which its connections are redirected. Both
+//! only pass on what they are asked. The provider decides.
+
+mod dns;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsRawFd;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use purser_wire::payload::egress::{Dial, MAX_CONNECTIONS, REDIRECT_PORT, RESOLVER};
+use purser_wire::payload::{tagged, tagged_json, untag};
+use purser_wire::tags::egress::{DIAL, LOOKUP, UPLOAD};
+use purser_wire::{Duplex, Event, Events, Incoming, Inflow, Responder, Scope, connection_id};
+use rustix::net::sockopt::{ip_original_dst, ipv6_original_dst};
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
+use tokio::sync::{Semaphore, oneshot};
+
+use self::dns::{Answer, Query};
+
+/// More queries wait in the socket's buffer, and more connections in the listener's backlog.
+const MAX_QUERIES: usize = 256;
+const BACKLOG: u32 = 1024;
+
+/// How long to wait for a descriptor to come free.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+struct Egress {
+    scope: Scope,
+    /// The connections that wait for the provider's half, by their ids.
+    dialing: RefCell<HashMap<u32, oneshot::Sender<Responder>>>,
+    connections: Arc<Semaphore>,
+}
+
+/// Takes the ports before it returns, so before a program that is begun later can.
+pub(crate) fn serve(scope: Scope, events: Events) -> io::Result<()> {
+    let egress = Rc::new(Egress {
+        scope,
+        dialing: RefCell::default(),
+        connections: Semaphore::new(MAX_CONNECTIONS).into(),
+    });
+    let resolver = std::net::UdpSocket::bind((RESOLVER, 53))?;
+    resolver.set_nonblocking(true)?;
+    actix::spawn(egress.clone().resolve(UdpSocket::from_std(resolver)?.into()));
+    actix::spawn(egress.clone().accept(listen(Ipv4Addr::LOCALHOST.into())?));
+    if let Ok(listener) = listen(Ipv6Addr::LOCALHOST.into()) {
+        actix::spawn(egress.clone().accept(listener));
+    }
+    actix::spawn(egress.join_halves(events));
+    Ok(())
+}
+
+fn listen(ip: IpAddr) -> io::Result<TcpListener> {
+    let socket = if ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.bind((ip, REDIRECT_PORT).into())?;
+    socket.listen(BACKLOG)
+}
+
+impl Egress {
+    async fn resolve(self: Rc<Self>, socket: Rc<UdpSocket>) {
+        let (queries, mut message) = (Arc::new(Semaphore::new(MAX_QUERIES)), [0; 512]);
+        while let Ok(turn) = queries.clone().acquire_owned().await {
+            let Ok((length, asker)) = socket.recv_from(&mut message).await else { continue };
+            let Some(query) = Query::parse(&message[..length]) else { continue };
+            let (egress, socket) = (self.clone(), socket.clone());
+            actix::spawn(async move {
+                let answer = egress.answer(&query).await;
+                socket.send_to(&query.respond(answer), asker).await.ok();
+                drop(turn);
+            });
+        }
+    }
+
+    /// A name gets one IPv4 address, behind which the provider tries all that it has.
+    async fn answer(&self, query: &Query) -> Answer {
+        if !query.wants_address() {
+            return Answer::NoRecord;
+        }
+        let answer = self.scope.open(tagged(LOOKUP, &query.name)).one().await.unwrap_or_default();
+        <[u8; 4]>::try_from(&*answer).map_or(Answer::NoName, |ip| Answer::Address(ip.into()))
+    }
+
+    async fn accept(self: Rc<Self>, listener: TcpListener) {
+        loop {
+            let Ok((stream, _)) = listener.accept().await else {
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+                continue;
+            };
+            let place = self.connections.clone().acquire_owned().await;
+            let egress = self.clone();
+            actix::spawn(async move {
+                egress.carry(stream).await;
+                drop(place);
+            });
+        }
+    }
+
+    async fn carry(&self, mut stream: TcpStream) {
+        let Some(duplex) = self.dial(&stream).await else {
+            // The program's connect has succeeded already. A reset is the nearest to a refusal.
+            stream.set_zero_linger().ok();
+            return;
+        };
+        stream.set_nodelay(true).ok();
+        let (reader, writer) = stream.split();
+        duplex.pump(reader, writer).await;
+    }
+
+    async fn dial(&self, stream: &TcpStream) -> Option<Duplex> {
+        let address = match stream.local_addr().ok()? {
+            SocketAddr::V4(_) => ip_original_dst(stream).ok()?.into(),
+            SocketAddr::V6(_) => ipv6_original_dst(stream).ok()?.into(),
+        };
+        // No other open connection has this descriptor.
+        let id = stream.as_raw_fd().cast_unsigned();
+        let (joined, half) = oneshot::channel();
+        self.dialing.borrow_mut().insert(id, joined);
+        let mut inflow = Inflow::new(self.scope.open(tagged_json(DIAL, &Dial { id, address })));
+        if inflow.next().await.is_none() {
+            self.dialing.borrow_mut().remove(&id);
+        }
+        Some(Duplex { inflow, outflow: half.await.ok()? })
+    }
+
+    async fn join_halves(self: Rc<Self>, mut events: Events) {
+        while let Some(event) = events.next().await {
+            if let Event::Opened(Incoming { request, responder }) = event
+                && let Some((UPLOAD, body)) = untag(&request)
+                && let Some(id) = connection_id(&body)
+                && let Some(joined) = self.dialing.borrow_mut().remove(&id)
+            {
+                joined.send(responder).ok();
+            }
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! The scope on which a proxy asks its provider for names and connections, and the entries of a
+//! [`Network`](super::sandbox::Network)'s list.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+/// Where a container's `/etc/resolv.conf` points, and its proxy answers.
+pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
+
+/// The loopback port to which a runtime redirects a container's outgoing TCP connections. It lies
+/// above the ports that the kernel hands out.
+pub const REDIRECT_PORT: u16 = 61001;
+
+/// How many connections a container may have open. More wait their turn.
+pub const MAX_CONNECTIONS: usize = 256;
+
+/// The request of [`DIAL`](crate::tags::egress::DIAL).
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Dial {
+    /// The proxy's name for the connection.
+    pub id: u32,
+    /// What the program connected to.
+    pub address: SocketAddr,
+}
+
+/// An entry of a network's list.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Host {
+    /// Which hosts.
+    pub pattern: Pattern,
+    /// `None` is every port.
+    pub port: Option<u16>,
+}
+
+/// What comes before a [`Host`]'s port. Names are in lower case.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Pattern {
+    /// This name.
+    Name(String),
+    /// Every name that ends in this, which starts with a dot.
+    Suffix(String),
+    /// This address, never in its IPv4-mapped form.
+    Address(IpAddr),
+    /// `localhost`: the provider's loopback, in either family.
+    Localhost,
+}
+
+/// Why a text is not a [`Host`]. It reads as the remedy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum InvalidHost {
+    /// It has none of the forms.
+    #[error("write NAME, *.NAME or an IP address, with an optional :PORT and no scheme or path")]
+    Form,
+    /// A container's loopback is its own, except for the ports that are named.
+    #[error("name the port of the host's loopback, as in \"localhost:5432\"")]
+    LoopbackWithoutPort,
+}
+
+impl Host {
+    /// The port of a container's loopback that this entry leads to the provider's.
+    pub fn loopback_port(&self) -> Option<u16> {
+        self.port.filter(|_| self.pattern.is_loopback())
+    }
+}
+
+impl Pattern {
+    fn is_loopback(&self) -> bool {
+        *self == Self::Localhost || matches!(self, Self::Address(ip) if ip.is_loopback())
+    }
+
+    fn of_name(text: &str) -> Option<Self> {
+        let text = text.to_ascii_lowercase();
+        match text.strip_prefix("*.") {
+            Some(parent) => is_name(parent).then(|| Self::Suffix(format!(".{parent}"))),
+            None if text == "localhost" => Some(Self::Localhost),
+            None => is_name(&text).then_some(Self::Name(text)),
+        }
+    }
+}
+
+impl FromStr for Host {
+    type Err = InvalidHost;
+
+    fn from_str(text: &str) -> Result<Self, InvalidHost> {
+        let address = |ip: IpAddr| Some(Pattern::Address(ip.to_canonical()));
+        let (pattern, port) = if let Ok(ip) = text.parse() {
+            (address(ip), None)
+        } else if let Ok(socket) = text.parse::<SocketAddr>() {
+            (address(socket.ip()), Some(socket.port()))
+        } else if let Some((name, port)) = text.split_once(':') {
+            (Pattern::of_name(name), Some(port.parse().map_err(|_| InvalidHost::Form)?))
+        } else {
+            (Pattern::of_name(text), None)
+        };
+        match (pattern.ok_or(InvalidHost::Form)?, port) {
+            (_, Some(0)) => Err(InvalidHost::Form),
+            (pattern, None) if pattern.is_loopback() => Err(InvalidHost::LoopbackWithoutPort),
+            (pattern, port) => Ok(Self { pattern, port }),
+        }
+    }
+}
+
+/// Whether this is a host's name, with no final dot.
+pub fn is_name(name: &str) -> bool {
+    let is_label = |label: &str| {
+        (1..=63).contains(&label.len())
+            && label.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+    };
+    // Digits and dots alone are a mistyped address.
+    name.len() <= 253
+        && name.split('.').all(is_label)
+        && name.contains(|c: char| c.is_ascii_alphabetic())
+}

@@ -1,0 +1,56 @@
+//! Two network namespaces and a cable between them, which lead nowhere else.
+//!
+//! The test's thread, and all that it starts, is the host at 11.0.0.1. At the other end,
+//! `tests/programs/internet.py` has the public 11.0.0.2 and 2003::2, and the private 10.0.0.2.
+
+use std::process::Command;
+
+use rustix::thread::{UnshareFlags, unshare_unsafe};
+
+use super::{Running, wait_until};
+
+const SERVERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/internet.py");
+
+const SET_UP: &str = r#"
+    mount --make-rprivate /
+    cover() { file=$(mktemp); cat >"$file"; mount --bind "$file" "$1"; rm "$file"; }
+    echo 'nameserver 11.0.0.2' | cover /etc/resolv.conf
+    echo '127.0.0.1 localhost
+        11.0.0.1 own.test
+        11.0.0.2 public.test www.listed.test
+        2003::2 six.test
+        10.0.0.2 private.test db.listed.test' | cover /etc/hosts
+    ip link set lo up
+    ip link add cable type veth peer name cable netns "$0"
+    plug() {
+        echo "link set cable up
+            address add 11.0.0.$1/24 dev cable
+            address add 10.0.0.$1/24 dev cable
+            address add 2003::$1/64 dev cable nodad"
+    }
+    plug 1 | ip -batch -
+    plug 2 | nsenter --net --target "$0" ip -batch -"#;
+
+pub(crate) struct Internet(Running);
+
+impl Internet {
+    #[expect(unsafe_code)]
+    pub(crate) fn enter() -> Self {
+        // SAFETY: only unsharing the table of descriptors is unsound, and this does not.
+        unsafe { unshare_unsafe(UnshareFlags::NEWNET | UnshareFlags::NEWNS) }
+            .expect("this test needs root, to make namespaces");
+        let mut servers = Command::new("unshare");
+        servers.args(["--net", "/usr/bin/python3", "-S", SERVERS]);
+        let servers = Running::spawn(servers);
+        wait_until("the servers to listen", || servers.stdout().contains("ready"));
+        let mut set_up = Command::new("sh");
+        set_up.args(["-ec", SET_UP, &servers.id().to_string()]);
+        Running::spawn(set_up).ok();
+        Self(servers)
+    }
+
+    /// The questions that its name server has had.
+    pub(crate) fn questions(&self) -> String {
+        self.0.stdout()
+    }
+}

@@ -1,0 +1,95 @@
+//! What a container can reach, in a network of the test's own.
+
+use std::net::TcpListener;
+
+use crate::harness::{Internet, Purser, assert_says};
+
+fn start(network: &str) -> Purser {
+    Purser::start(&format!("[agents.coder]\n$AGENT\n{network}"), &[])
+}
+
+/// What each URL answers, or `-`.
+#[track_caller]
+fn get(purser: &Purser, urls: &str) -> String {
+    let script = format!("echo $(for url in {urls}; do curl -gsm 60 $url || echo -; echo; done)");
+    purser.send("coder", &script).ok()
+}
+
+#[test]
+fn by_default_any_client_reaches_public_hosts_by_name_and_by_address() {
+    let _internet = Internet::enter();
+    let purser = start("");
+    let reached = get(&purser, "public.test 11.0.0.2:81 six.test '[2003::2]'");
+    assert_eq!(reached, "11.0.0.2 11.0.0.2 2003::2 2003::2");
+    let fetch = "node -e 'fetch(\"http://public.test\").then(r => r.text()).then(console.log)'";
+    assert_eq!(purser.send("coder", fetch).ok(), "11.0.0.2");
+    assert_says(&purser.send("coder", "getent ahostsv4 public.test").ok(), &["11.0.0.2"]);
+
+    assert_eq!(get(&purser, "public.test:9"), "-");
+    purser.logged("cannot connect to public.test:9: Connection refused");
+}
+
+#[test]
+fn public_leaves_out_this_host_and_private_ones_until_the_logged_line_is_set() {
+    let _internet = Internet::enter();
+    let own = TcpListener::bind("[::]:80").unwrap();
+    own.set_nonblocking(true).unwrap();
+    let purser = start("network = 'public'");
+    let urls = "own.test 11.0.0.1 '[2003::1]' private.test 10.0.0.2 '[::ffff:10.0.0.2]'";
+    assert_eq!(get(&purser, urls), "- - - - - -");
+    assert!(own.accept().is_err());
+    purser.logged("refused [2003::1]:80");
+
+    let refusal = purser.logged("refused private.test, whose address 10.0.0.2 is not public");
+    assert_eq!(refusal["agent"], "coder");
+    let line = refusal["message"].as_str().unwrap().split_once("set ").unwrap().1;
+    purser.reload(&format!("[agents.coder]\n$AGENT\n{line}"));
+    purser.run(&["stop", "coder"]).ok();
+    assert_eq!(get(&purser, "private.test public.test own.test"), "10.0.0.2 11.0.0.2 -");
+}
+
+#[test]
+fn a_list_allows_its_hosts_on_their_ports_and_no_other_name_is_resolved() {
+    let internet = Internet::enter();
+    let purser = start("network = ['*.listed.test:80', 'private.test:81']");
+    assert_eq!(get(&purser, "11.0.0.2 WWW.listed.test private.test:81"), "- 11.0.0.2 10.0.0.2");
+    assert_eq!(get(&purser, "www.listed.test:81 private.test db.listed.test"), "- - -");
+    purser.logged(r#"network = ["*.listed.test:80", "private.test:81", "www.listed.test:81"]"#);
+
+    assert_eq!(get(&purser, "smuggled.test smuggled.test unknown.listed.test"), "- - -");
+    purser.logged("unknown.listed.test: ");
+    let questions = internet.questions();
+    assert!(questions.contains("unknown") && !questions.contains("smuggled"), "{questions}");
+    let is_refusal = |record: &&serde_json::Value| record.to_string().contains("refused smuggled");
+    assert_eq!(purser.journal().iter().filter(is_refusal).count(), 1);
+}
+
+#[test]
+fn none_reaches_nothing_and_says_what_was_wanted() {
+    let _internet = Internet::enter();
+    let purser = start("network = 'none'");
+    assert_eq!(get(&purser, "public.test 11.0.0.2"), "- -");
+    purser.logged(r#"refused public.test; to allow it, set network = ["public.test"]"#);
+}
+
+#[test]
+fn a_stalled_connection_holds_up_no_other_and_those_past_the_limit_wait_their_turn() {
+    let _internet = Internet::enter();
+    let purser = start("network = 'public'");
+    let script = "python3 -S <<'END'
+import os, socket, threading
+dial = lambda port: socket.create_connection(('11.0.0.2', port))
+def echoed(peer, sent):
+    threading.Thread(target=lambda: (peer.sendall(sent), peer.shutdown(socket.SHUT_WR))).start()
+    with peer:
+        return peer.makefile('rb').read() == sent + b'bye'
+stalled = dial(19)
+stalled.recv(1)
+print(echoed(dial(7), os.urandom(8 << 20)))
+print(all(echoed(peer, b'hi') for peer in [dial(7) for _ in range(300)]))
+END";
+    assert_eq!(purser.send("coder", script).ok(), "True\nTrue");
+    let proxy = purser.agent("coder").process().file("status");
+    let peak = proxy.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
+    assert!(peak.parse::<u32>().unwrap() < 64 << 10, "the proxy has had {peak} kB");
+}

@@ -1,5 +1,6 @@
 //! The `purser` command.
 
+mod bridge;
 mod cli;
 mod clients;
 mod config;

@@ -115,6 +115,9 @@ enum Command {
     Schema,
     /// Run one of the example programs, which are meant for containers
     Example(example::Args),
+    /// The program of a tool that has a `url`
+    #[command(hide = true)]
+    Bridge,
 }
 
 /// A request that cannot be met as it was made. It exits with status 2, as a config error does.
@@ -142,6 +145,7 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Man(args) => man::run(args, Cli::command()),
         Command::Example(args) => example::run(args),
         Command::Doctor(args) => with_actors(doctor::run(args, config)),
+        Command::Bridge => with_actors(crate::bridge::run()),
         Command::Demo(args) => with_actors(demo::run(args)),
         Command::Import(args) => with_actors(import::run(args, config)),
         Command::Connect(args) => connect::run(args, config),

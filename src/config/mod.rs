@@ -17,6 +17,7 @@ mod package;
 mod permissions;
 mod providers;
 mod quantity;
+mod remote;
 mod review;
 mod secrets;
 mod served;

@@ -40,18 +40,23 @@ pub(super) fn read(
     Ok(slots)
 }
 
-fn slot(node: &Node) -> Checked<SecretSlot> {
+/// The keys of one secret. `example` is a table that would do.
+pub(super) fn table<'a>(node: &'a Node, example: &str) -> Checked<&'a Table> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
     if node.key.is_empty() || !node.key.chars().all(is_plain) {
         let problem =
             node.problem("this is not a secret's name", "use letters, digits, `_` and `-`");
         return Err(node.hide_in(problem));
     }
-    let table = node.table().map_err(|_| {
-        node.hide_in(node.expected(
-            "where the secret goes, as in { env = \"TOKEN\" }; its value belongs in `purser vault set`",
-        ))
-    })?;
+    node.table().map_err(|_| {
+        node.hide_in(node.expected(format!(
+            "where the secret goes, as in {example}; its value belongs in `purser vault set`"
+        )))
+    })
+}
+
+fn slot(node: &Node) -> Checked<SecretSlot> {
+    let table = table(node, "{ env = \"TOKEN\" }")?;
     table.allow(&[KEYS])?;
     Ok(SecretSlot {
         mode: table.read("mode", |mode| mode.one_of(MODES))?.unwrap_or_default(),

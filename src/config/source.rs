@@ -9,12 +9,15 @@ use toml::de::DeTable;
 
 use super::error::{Checked, ConfigError, Problem};
 use super::locate::Location;
-use super::node::Table;
+use super::node::{Node, Table};
 use crate::logging::printable;
 use crate::pasted;
 
 const LARGEST_FILE: u64 = 4 << 20;
 const LONGEST_EXCERPT: usize = 200;
+/// The keys of an entry whose values may be secrets, and are never shown.
+const PRIVATE_KEYS: [&str; 3] = ["env", "headers", "url"];
+
 const ENTRY_TABLES: [&str; 3] = ["tools", "templates", "agents"];
 
 /// A file that is valid TOML.
@@ -56,7 +59,7 @@ impl Source {
 
     pub(super) fn explain(&self, problem: &Problem) -> ConfigError {
         let line = self.line_around(problem.at);
-        let hidden: Vec<_> = self.env_values().chain(problem.hidden.iter().cloned()).collect();
+        let hidden: Vec<_> = self.private_values().chain(problem.hidden.iter().cloned()).collect();
         let mut excerpt = String::new();
         for (offset, c) in self.text[line.clone()].trim_end().char_indices().take(LONGEST_EXCERPT) {
             if !hidden.iter().any(|span| span.contains(&(line.start + offset))) {
@@ -80,13 +83,15 @@ impl Source {
         start..before.len() + after.find('\n').unwrap_or(after.len())
     }
 
-    fn env_values(&self) -> impl Iterator<Item = Range<usize>> {
+    fn private_values(&self) -> impl Iterator<Item = Range<usize>> {
         let entries =
             ENTRY_TABLES.iter().flat_map(|kind| self.root.table(kind)).flat_map(Table::nodes);
-        entries.filter_map(|entry| entry.table().ok()?.get("env")).flat_map(|env| env.value_spans())
+        let private =
+            entries.flat_map(Node::table).flat_map(|it| PRIVATE_KEYS.map(|key| it.get(key)));
+        private.flatten().flat_map(Node::value_spans)
     }
 
-    /// A broken file does not say which values belong to `env`, so once an entry has mentioned it,
+    /// A broken file does not say which values are private, so once an entry has mentioned such a key,
     /// no more of a line is shown than its key.
     fn syntax_problem(&self, error: &toml::de::Error) -> Problem {
         let at = error.span().map_or(0, |span| span.start);
@@ -95,7 +100,7 @@ impl Source {
         let entry =
             ENTRY_TABLES.iter().filter_map(|kind| so_far.rfind(&format!("\n[{kind}."))).max();
         let mut hidden = Vec::new();
-        if so_far[entry.unwrap_or(0)..].contains("env")
+        if PRIVATE_KEYS.iter().any(|key| so_far[entry.unwrap_or(0)..].contains(key))
             && entry.is_none_or(|at| at + 1 != line.start)
         {
             let is_key =

@@ -12,7 +12,7 @@ use super::container::{self, Kind};
 use super::error::Checked;
 use super::locate::Location;
 use super::node::{Node, Table};
-use super::{permissions, quantity};
+use super::{permissions, quantity, remote};
 
 const KEYS: &[&str] = &[
     "type",
@@ -43,14 +43,17 @@ pub(super) fn read(tools: &Table, location: &Location) -> Checked<Tools> {
 
 fn tool(node: &Node, location: &Location) -> Checked<ToolConfig> {
     let table = node.table()?;
-    table.allow(&[container::KEYS, KEYS])?;
+    table.allow(&[container::KEYS, remote::KEYS, KEYS])?;
     let no_image = || {
         node.problem(
             "the tool has no image",
             "add `image` or `package`; \"host\" runs a program of this machine's /usr",
         )
     };
-    let container = container::read(node, table, &KIND, location)?.ok_or_else(no_image)?;
+    let container = match remote::read(node, table, &KIND, location)? {
+        Some(bridge) => bridge,
+        None => container::read(node, table, &KIND, location)?.ok_or_else(no_image)?,
+    };
     let lifetime = lifetime(table)?;
     let sleep_after = table.read("sleep_after", |node| sleep_after(node, &container))?;
     Ok(ToolConfig {

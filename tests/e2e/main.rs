@@ -24,6 +24,7 @@ mod packages;
 mod real_servers;
 mod reload;
 mod remote;
+mod remote_servers;
 mod rotation;
 mod secrets;
 mod services;

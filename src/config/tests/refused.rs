@@ -223,3 +223,23 @@ fn a_malformed_volume_or_host_is_refused() {
         ],
     );
 }
+
+#[test]
+fn a_remote_servers_mistake_is_named_and_its_url_and_headers_are_not_shown() {
+    let url = "url = 'https://a.test/hunter2'";
+    for (keys, reason) in [
+        ("url = 'ftp://a.test/hunter2'".into(), "starts with https://"),
+        ("url = 'https://me:hunter2@a.test'".into(), "holds a login"),
+        ("headers.X = 'hunter2'".into(), "add `url`"),
+        (format!("{url}\nimage = 'host'"), "does not take this key"),
+        (format!("{url}\npath = '/mcp'"), "does not take this key"),
+        (format!("{url}\nheaders.X = \"hunter2\\n\""), "one line"),
+        (format!("{url}\nheaders.X = hunter2"), "purser.toml"),
+        (format!("{url}\nsecrets.S = {{}}"), "goes nowhere"),
+        (format!("{url}\nsecrets.S.header = 'X: hunter2'"), "name alone"),
+        (format!("{url}\nheaders.x = 'hunter2'\nsecrets.S.header = 'X'"), "given twice"),
+    ] {
+        let error = Saved::new(&format!("[tools.t]\n{keys}")).load().unwrap_err().to_string();
+        assert!(error.contains(reason) && !error.contains("hunter2"), "{error}");
+    }
+}

@@ -26,6 +26,13 @@ pub struct Body {
     stream: Option<LocalBoxStream<'static, Bytes>>,
 }
 
+impl Body {
+    /// A body that is sent piece by piece.
+    pub fn streaming(pieces: LocalBoxStream<'static, Bytes>) -> Self {
+        Self { whole: None, stream: Some(pieces) }
+    }
+}
+
 impl From<Bytes> for Body {
     fn from(bytes: Bytes) -> Self {
         Self { whole: Some(bytes), stream: None }
@@ -87,7 +94,7 @@ pub(super) fn events(lines: LocalBoxStream<'static, Bytes>) -> Response<Body> {
         };
         Some((event, lines))
     });
-    let mut response = Response::new(Body { whole: None, stream: Some(events.boxed_local()) });
+    let mut response = Response::new(Body::streaming(events.boxed_local()));
     response.headers_mut().insert(CONTENT_TYPE, EVENT_STREAM);
     response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
     response

@@ -1,0 +1,58 @@
+//! The program of a tool that has a `url`. It runs in a container whose network is that one host,
+//! and adds only TLS and headers, so the proxy treats a remote server as it does any stock one.
+
+mod sse;
+mod streamable;
+mod upstream;
+
+use std::collections::BTreeMap;
+use std::env;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use self::upstream::Upstream;
+
+/// The environment variable that holds [`Remote`] as JSON. A URL may hold a key, and any user of
+/// the host can read a command line.
+pub(crate) const VARIABLE: &str = "PURSER_REMOTE";
+
+/// Where the bridge serves Streamable HTTP on the container's loopback.
+pub(crate) const PORT: u16 = 61002;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Remote {
+    pub(crate) url: String,
+    pub(crate) transport: Transport,
+    pub(crate) headers: BTreeMap<String, String>,
+    /// By the secrets' names.
+    pub(crate) secrets: BTreeMap<String, SecretHeader>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum Transport {
+    /// Passed through, from [`PORT`].
+    Streamable,
+    /// The HTTP+SSE of MCP 2024-11-05, offered on standard input and output.
+    Sse,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SecretHeader {
+    pub(crate) header: String,
+    pub(crate) prefix: String,
+}
+
+/// The environment variable in which the bridge finds a secret.
+pub(crate) fn secret_variable(name: &str) -> String {
+    format!("PURSER_SECRET_{name}")
+}
+
+pub(crate) async fn run() -> Result<()> {
+    let remote: Remote = serde_json::from_str(&env::var(VARIABLE).context(VARIABLE)?)?;
+    let upstream = Upstream::new(&remote)?;
+    match remote.transport {
+        Transport::Streamable => streamable::serve(upstream).await,
+        Transport::Sse => sse::serve(upstream).await,
+    }
+}

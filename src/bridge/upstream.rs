@@ -1,0 +1,97 @@
+//! Requests to the remote server. None leaves its origin, and no error shows more of its URL.
+
+use std::time::Duration;
+use std::{env, fmt};
+
+use anyhow::{Context, Result, anyhow};
+use bytes::Bytes;
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
+use reqwest::{Client, Method, Response, StatusCode, Url, redirect};
+
+use super::{Remote, secret_variable};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub(super) struct Upstream {
+    pub(super) url: Url,
+    client: Client,
+}
+
+impl Upstream {
+    pub(super) fn new(remote: &Remote) -> Result<Self> {
+        #[expect(deprecated, reason = "it is the provider that the rest of Purser uses")]
+        rustls::crypto::ring::default_provider().install_default().ok();
+        let url: Url = remote.url.parse()?;
+        let origin = url.origin();
+        // The other redirects would turn a POST into a GET.
+        let redirects = redirect::Policy::custom(move |attempt| {
+            let keeps_method = matches!(attempt.status().as_u16(), 307 | 308);
+            match keeps_method && attempt.url().origin() == origin {
+                true => redirect::Policy::default().redirect(attempt),
+                false => attempt.stop(),
+            }
+        });
+        let client = Client::builder()
+            .user_agent(concat!("purser/", env!("CARGO_PKG_VERSION")))
+            .default_headers(headers(remote)?)
+            .redirect(redirects)
+            .referer(false)
+            .connect_timeout(CONNECT_TIMEOUT)
+            // A request that crosses the close of an idle connection is lost.
+            .pool_idle_timeout(Duration::from_secs(4));
+        Ok(Self { url, client: client.build().context("cannot set up TLS")? })
+    }
+
+    /// `url` must be of the server's origin, since the request carries its secrets.
+    pub(super) async fn send(
+        &self,
+        method: Method,
+        url: &Url,
+        headers: HeaderMap,
+        body: Bytes,
+    ) -> Result<Response> {
+        let request = self.client.request(method, url.clone()).headers(headers).body(body);
+        request.send().await.map_err(|error| self.broken(error))
+    }
+
+    /// Only the innermost error says what happened.
+    pub(super) fn broken(&self, error: reqwest::Error) -> anyhow::Error {
+        anyhow!("cannot reach {self}: {}", anyhow!(error.without_url()).root_cause())
+    }
+
+    /// Words a failure by its status alone, since a page of errors may quote the request.
+    pub(super) fn refused(&self, status: StatusCode) -> anyhow::Error {
+        let remedy = match status.as_u16() {
+            300..400 => {
+                "a redirect is followed only within the origin, and only a 307 or a 308; set `url` to where it leads"
+            }
+            401 | 403 => "check the tool's `secrets` and their values in the vault",
+            200..300 | 400 | 404 | 405 => "check the tool's `url` and `transport`",
+            _ => "try again later",
+        };
+        anyhow!("{self} answered HTTP {status}; {remedy}")
+    }
+}
+
+impl fmt::Display for Upstream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.url.origin().ascii_serialization())
+    }
+}
+
+fn headers(remote: &Remote) -> Result<HeaderMap> {
+    let mut headers = HeaderMap::new();
+    for (name, value) in &remote.headers {
+        headers.insert(HeaderName::try_from(name)?, value.try_into()?);
+    }
+    for (name, secret) in &remote.secrets {
+        let value = env::var(secret_variable(name)).ok();
+        let value = value.map(|value| format!("{}{}", secret.prefix, value.trim()));
+        let mut value = value.and_then(|it| HeaderValue::try_from(it).ok()).with_context(|| {
+            format!("secret {name} cannot go in a header; set its key to one line of text")
+        })?;
+        value.set_sensitive(true);
+        headers.insert(HeaderName::try_from(&secret.header)?, value);
+    }
+    Ok(headers)
+}

@@ -1,0 +1,129 @@
+//! A tool that has a `url`: a remote MCP server, reached by the [bridge](crate::bridge).
+
+use std::collections::HashSet;
+
+use purser_daemon::config::ContainerConfig;
+use purser_wire::payload::adapter::{Program, SecretSlot};
+use purser_wire::payload::egress::Host;
+use purser_wire::payload::sandbox::{Network, Volume, VolumeSource};
+use purser_wire::payload::secret::Mode;
+use reqwest::Url;
+use reqwest::header::{HeaderName, HeaderValue};
+use toml::de::DeTable;
+
+use super::container::{self, Kind};
+use super::error::Checked;
+use super::locate::Location;
+use super::node::{Node, Table};
+use super::secrets;
+use crate::bridge::{self, Remote, SecretHeader, Transport};
+
+pub(super) const KEYS: &[&str] = &["url", "transport", "headers", "ca_file"];
+
+/// The keys of a container that mean something for the bridge's.
+const CONTAINER_KEYS: &[&str] = &["secrets", "provider", "memory", "start_timeout"];
+
+/// The keys of a tool that need a program of the user's.
+const PROGRAM_KEYS: &[&str] = &["mounts", "port", "path"];
+
+const BRIDGE: &str = "image = 'host'\ncommand = ['purser', 'bridge']\nsecrets = {}";
+const TRANSPORTS: &[(&str, Transport)] =
+    &[("http", Transport::Streamable), ("sse", Transport::Sse)];
+
+/// Reads the tool `owner`, whose keys are `table`. `None` if it has no `url`.
+pub(super) fn read(
+    owner: &Node,
+    table: &Table,
+    kind: &Kind,
+    location: &Location,
+) -> Checked<Option<ContainerConfig>> {
+    let Some((url, host)) = table.read("url", url)? else {
+        let stray = KEYS.iter().find_map(|key| table.get(key));
+        let problem = |node: &Node| node.problem("only a remote server takes it", "add `url`");
+        return stray.map_or(Ok(None), |node| Err(problem(node)));
+    };
+    let is_foreign = |node: &&Node| {
+        let key = &&*node.key;
+        PROGRAM_KEYS.contains(key)
+            || (container::KEYS.contains(key) && !CONTAINER_KEYS.contains(key))
+    };
+    if let Some(node) = table.nodes().find(is_foreign) {
+        return Err(node.problem("a remote server does not take this key", "remove it, or `url`"));
+    }
+    let remote = Remote {
+        url: url.into(),
+        transport: table
+            .read("transport", |node| node.one_of(TRANSPORTS))?
+            .unwrap_or(Transport::Streamable),
+        headers: table.table("headers")?.read_all(header_value)?,
+        secrets: table.table("secrets")?.read_all(secret)?,
+    };
+    check_header_names(table)?;
+
+    let bridge = Table::new("", DeTable::parse(BRIDGE).expect("it is TOML").into_inner());
+    let container = container::read(owner, &bridge.over(table, &[])?, kind, location)?;
+    let mut container = container.expect("the bridge has an image");
+    container.network = Network::Hosts(vec![host]);
+    let entry = &mut container.entry;
+    if let Transport::Streamable = remote.transport {
+        entry.program = Program::Http { port: bridge::PORT, path: "/".into() };
+    }
+    for name in remote.secrets.keys() {
+        let env = Some(bridge::secret_variable(name));
+        entry.secrets.insert(name.clone(), SecretSlot { mode: Mode::Fixed, env, file: None });
+    }
+    entry.env.insert(bridge::VARIABLE.into(), serde_json::json!(remote).to_string());
+    if let Some(file) = table.read("ca_file", |file| location.resolve(file, file.text()?))? {
+        const PATH: &str = "/run/ca.pem";
+        entry.env.insert("SSL_CERT_FILE".into(), PATH.into());
+        let (source, path) = (VolumeSource::Host(file), owner.parse(PATH)?);
+        container.volumes.push(Volume { source, path, read_only: true });
+    }
+    Ok(Some(container))
+}
+
+/// Also returns the entry of a network that allows it.
+fn url(node: &Node) -> Checked<(Url, String)> {
+    let invalid = || node.expected("a URL that starts with https:// or http://");
+    let url = Url::parse(node.text()?).map_err(|_| invalid())?;
+    if !url.username().is_empty() || url.password().is_some() {
+        let remedy = "send it from the vault: secrets.NAME = { header = \"Authorization\" }";
+        return Err(node.problem("the URL holds a login", remedy));
+    }
+    let name = url.host_str().unwrap_or_default().trim_end_matches('.');
+    let host = format!("{name}:{}", url.port_or_known_default().unwrap_or_default());
+    let is_valid = ["http", "https"].contains(&url.scheme()) && host.parse::<Host>().is_ok();
+    if is_valid { Ok((url, host)) } else { Err(invalid()) }
+}
+
+fn header_value(node: &Node) -> Checked<String> {
+    let value = node.scalar()?;
+    HeaderValue::try_from(value).map_err(|_| node.expected("one line of text"))?;
+    Ok(value.into())
+}
+
+fn secret(node: &Node) -> Checked<SecretHeader> {
+    let table = secrets::table(node, "{ header = \"Authorization\", prefix = \"Bearer \" }")?;
+    table.allow(&[&["header", "prefix"]])?;
+    let nowhere = || node.problem("the secret goes nowhere", "add header = \"NAME\"");
+    Ok(SecretHeader {
+        header: table.read("header", Node::text)?.ok_or_else(nowhere)?.into(),
+        prefix: table.read("prefix", header_value)?.unwrap_or_default(),
+    })
+}
+
+fn check_header_names(table: &Table) -> Checked<()> {
+    let mut names: Vec<_> = table.table("headers")?.nodes().map(|it| (it, &*it.key)).collect();
+    for secret in table.table("secrets")?.nodes() {
+        names.extend(secret.table()?.read("header", |node| Ok((node, node.text()?)))?);
+    }
+    let mut seen = HashSet::new();
+    for (node, name) in names {
+        let form = "a header's name alone, as in \"X-Api-Key\"";
+        let name = HeaderName::try_from(name).map_err(|_| node.hide_in(node.expected(form)))?;
+        if !seen.insert(name) {
+            return Err(node.problem("this header is given twice", "remove one"));
+        }
+    }
+    Ok(())
+}

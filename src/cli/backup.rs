@@ -10,7 +10,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use purser_daemon::api::methods::StateSnapshot;
-use purser_daemon::{FolderLock, Snapshot};
+use purser_daemon::{FolderLock, PrivateData, Snapshot};
 use tempfile::{NamedTempFile, TempDir};
 
 use super::daemon::Address;
@@ -53,12 +53,17 @@ pub(super) async fn backup(Backup { file }: Backup, config: Option<&Path>) -> Re
 
     let state = address.connect_or_open().await?;
     let staging = staging_folder(state_dir)?;
+    let had_databases = state_dir.join(PrivateData::PATH).exists();
     state.all(StateSnapshot { folder: staging.path().to_owned() }).await?;
+    // What the snapshot passed over has no server, and is copied as it lies.
+    let is_at_rest = had_databases && !staging.path().join(PrivateData::PATH).exists();
+    let at_rest = is_at_rest.then(|| PrivateData::hold(state_dir)).transpose()?;
 
     let mut create = tar("--create");
     create.args(["--sparse", "--exclude=volumes/.unfinished", "--file=-", "--directory"]);
     create.arg(staging.path()).args(names_in(staging.path())?);
-    for name in COPIED.iter().filter(|name| state_dir.join(name).exists()) {
+    let copied = COPIED.into_iter().filter(|name| state_dir.join(name).exists());
+    for name in copied.chain(at_rest.as_ref().map(|_| PrivateData::PATH)) {
         create.arg("--directory").arg(state_dir).arg(name);
     }
     let created = run(create.stdout(archive.reopen()?))?;
@@ -120,7 +125,7 @@ fn swap(state_dir: &Path, staging: &Path) -> Result<Option<PathBuf>> {
     let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string().replace(':', "");
     let replaced = state_dir.join(format!("replaced-{time}"));
     fs::create_dir(&replaced)?;
-    let parts = ["volumes"].into_iter().chain(Snapshot::FILES);
+    let parts = ["volumes", PrivateData::FOLDER].into_iter().chain(Snapshot::FILES);
     for (from, to) in [(state_dir, &*replaced), (staging, state_dir)] {
         for name in parts.clone().filter(|name| from.join(name).exists()) {
             fs::rename(from.join(name), to.join(name))

@@ -6,6 +6,7 @@ mod check;
 mod completions;
 mod connect;
 mod daemon;
+mod db;
 mod demo;
 mod describe;
 mod doctor;
@@ -103,6 +104,9 @@ enum Command {
     Backup(backup::Backup),
     /// Put a backup back, while the daemon is down
     Restore(backup::Restore),
+    /// List, open and drop the databases of agents and tools
+    #[command(subcommand)]
+    Db(db::Command),
     /// Run containers for daemons elsewhere, until SIGINT or SIGTERM
     Provider,
     /// Show the daemon's providers, and whether it can reach them
@@ -164,6 +168,7 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Stop(args) => with_actors(lifecycle::stop(args, config)),
         Command::Restart(args) => with_actors(lifecycle::restart(args, config)),
         Command::Image(command) => with_actors(image::run(command, config)),
+        Command::Db(command) => with_actors(db::run(command, config)),
         Command::Volume(command) => with_actors(volume::run(command, config)),
         Command::Backup(args) => with_actors(backup::backup(args, config)),
         Command::Restore(args) => backup::restore(args, config),

@@ -6,6 +6,7 @@
 
 mod agents;
 mod container;
+mod database;
 mod error;
 mod image;
 mod locate;
@@ -49,6 +50,7 @@ const KEYS: &[&str] = &[
     "listen",
     "log",
     "vault",
+    "database",
     "supervisor",
     "provider",
     "providers",
@@ -127,11 +129,13 @@ fn whole(root: &Table, location: &Location) -> Checked<Loaded> {
             .read("service_idle", quantity::time)?
             .unwrap_or(DEFAULT_SERVICE_IDLE),
         agent_idle: supervisor.read("agent_idle", quantity::time_limit)?,
+        database: database::read(root.table("database")?, location)?,
         providers: providers::read(root, location)?,
         agents: agents::read(root, &tools, location)?,
         tools,
     };
     providers::place_all(root, &mut daemon)?;
+    database::refuse_exposed_password(root.table("database")?, &daemon, &location.file)?;
     let provider = root.read("provider", |node| served::read(node, location))?;
     Ok(Loaded { path: location.file.clone(), daemon, provider, log: log(root.table("log")?)? })
 }

@@ -186,3 +186,14 @@ fn a_tool_reads_only_the_volumes_and_providers_that_its_grants_name() {
     assert_eq!(ask(&purser, "providers_outgoing.get", provider("embedded"))[0]["reachable"], true);
     assert_denied(&purser, "providers_outgoing.get", provider("far"));
 }
+
+#[test]
+fn a_postgres_grant_shows_the_scopes_and_opens_none() {
+    let purser = start("permissions = [{ postgres = ['list', 'get'] }]", &["a"]);
+    purser.sql("b", "select").ok();
+    let scope = || json!({ "scope": "b" });
+    assert_eq!(members(&ask(&purser, "postgres.list", json!({})), "scope"), ["b"]);
+    assert!(ask(&purser, "postgres.get", scope())[0]["bytes"].as_u64().unwrap() > 0);
+    assert_denied(&purser, "postgres.login", scope());
+    assert_denied(&purser, "postgres.delete", scope());
+}

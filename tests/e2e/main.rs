@@ -5,6 +5,7 @@
 
 mod accounts;
 mod commands;
+mod databases;
 mod declared;
 mod doctor;
 mod endpoints;

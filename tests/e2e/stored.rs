@@ -53,6 +53,8 @@ fn restore_mends_a_damaged_store_and_keeps_what_it_replaced() {
     purser.run(&["backup", "all.tar"]).ok();
     purser.run(&["backup", "all.tar"]).fails(1, &["all.tar exists"]);
     purser.write(".purser/purser.db", "no database");
+    // SQLite would find every page in its log.
+    fs::remove_file(purser.path(".purser/purser.db-wal")).ok();
     purser.run(&["vault", "ls"]).fails(1, &["is damaged", "purser restore"]);
 
     let mut restore = purser.run(&["restore", "all.tar"]);

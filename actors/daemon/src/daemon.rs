@@ -24,6 +24,7 @@ use crate::agent::Agent;
 use crate::api::methods::Access;
 use crate::api::{ControlSocket, Service};
 use crate::config::{AgentName, Config, ContainerConfig, Lifetime, ToolConfig};
+use crate::database::Databases;
 use crate::describe::describe;
 use crate::fault::StopReason;
 use crate::plan::Plan;
@@ -86,6 +87,7 @@ pub(crate) struct Shared {
     pub(crate) store: Store,
     /// Set before any container starts.
     pub(crate) api: OnceCell<Service>,
+    pub(crate) databases: Rc<Databases>,
 }
 
 /// Whether clients should be sent here. It only ever moves forward.
@@ -134,6 +136,7 @@ impl Daemon {
             vault: vault.clone(),
             store: store.clone(),
             api: OnceCell::new(),
+            databases: Databases::new(&config.database, &config.state_dir, &vault, store.clone()),
         });
         let daemon = Self(Rc::new(Inner {
             supervisor: Supervisor::start(shared.clone(), declared),
@@ -167,6 +170,7 @@ impl Daemon {
             let fixed = [
                 ("state_dir", old.state_dir == new.state_dir),
                 ("listen", old.listen == new.listen),
+                ("[database]", old.database == new.database),
                 ("[vault] key_file", old.vault_key_file == new.vault_key_file),
             ];
             if let Some((key, _)) = fixed.into_iter().find(|(_, is_same)| !is_same) {
@@ -194,6 +198,7 @@ impl Daemon {
         join_all(self.agents().iter().map(|agent| agent.stop(StopReason::Shutdown, DRAIN))).await;
         self.0.supervisor.shut_down().await;
         let saved = tokio::time::timeout(LAST_WRITES, self.0.shared.vault.saved()).await;
+        self.databases().shut_down().await;
         self.0.control.remove();
         saved.map_err(|_| DaemonError::Unsaved)
     }
@@ -270,6 +275,10 @@ impl Daemon {
         let agents =
             agents.iter().filter_map(|(name, it)| Some((name.to_string(), it.container.clone()?)));
         Some(tools.chain(agents).collect())
+    }
+
+    pub(crate) fn databases(&self) -> &Databases {
+        &self.0.shared.databases
     }
 
     pub(crate) fn providers(&self) -> &Providers {

@@ -16,6 +16,7 @@ pub mod api;
 mod blueprint;
 pub mod config;
 mod daemon;
+mod database;
 mod deadline;
 mod describe;
 mod fault;
@@ -37,6 +38,7 @@ mod toolbox;
 mod vault;
 
 pub use daemon::{Daemon, DaemonError, Reread, Wiring};
+pub use database::PrivateData;
 pub use provider::{Dial, PullObserver};
 pub use state::State;
 pub use store::{FolderLock, Snapshot, StoreError};

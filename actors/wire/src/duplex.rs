@@ -26,7 +26,7 @@ pub fn connection_id(body: &[u8]) -> Option<u32> {
 /// The half that this end opened. It gives the far end credit for what is taken from it.
 pub struct Inflow {
     replies: Replies,
-    /// What [`Self::declined`] found in place of a bare finish.
+    /// What was put back, or what [`Self::declined`] found in place of a bare finish.
     first: Option<Bytes>,
     uncredited: usize,
 }
@@ -36,6 +36,14 @@ impl Inflow {
     pub fn new(replies: Replies) -> Self {
         replies.credit(WINDOW as u32);
         Self { replies, first: None, uncredited: 0 }
+    }
+
+    /// Has the unread end of the last piece come again.
+    pub fn put_back(&mut self, unread: Bytes) {
+        if !unread.is_empty() {
+            self.uncredited = self.uncredited.saturating_sub(unread.len());
+            self.first = Some(unread);
+        }
     }
 
     /// Resolves if the far end closes without a word, and otherwise never. It consumes nothing.

@@ -17,7 +17,8 @@ const SERVED: &[(&str, &[&str])] = &[
 ];
 
 /// The actions that are granted as a bare array, since they are not about one existing thing.
-const SERVED_BARE: &[(&str, &[&str])] = &[("vault", &["insert"]), ("events", &["list"])];
+const SERVED_BARE: &[(&str, &[&str])] =
+    &[("vault", &["insert"]), ("events", &["list"]), ("postgres", &["get", "list"])];
 
 /// Why something is no grant that Purser serves.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -17,6 +17,7 @@ use super::AgentStatus;
 use super::deploy::Deployment;
 use crate::api::State;
 use crate::blueprint::Blueprint;
+use crate::database::{DatabaseScope, Sessions};
 use crate::deadline::Deadline;
 use crate::fault::{Fault, StopReason};
 use crate::gateway::Endpoint;
@@ -197,6 +198,7 @@ impl AgentActor {
             })),
             tools: Some(Rc::new(Endpoint::inside(plan.name.clone(), toolbox.clone()))),
             loans: Loans::default(),
+            database: Sessions::new(&shared.databases, DatabaseScope::of_agent(&plan.name)),
             daemon_connections: None,
             owner: self.span.clone(),
         };

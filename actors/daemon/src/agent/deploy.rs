@@ -10,6 +10,7 @@ use super::declared::admit;
 use crate::blueprint::Blueprint;
 use crate::config::Lifetime;
 use crate::daemon::Shared;
+use crate::database::DatabaseScope;
 use crate::fault::Fault;
 use crate::loans::Lender;
 use crate::plan::Plan;
@@ -66,6 +67,7 @@ impl Deployment {
         let slots = listed.chain(declared).map(|definition| {
             let name = definition.name();
             let assignment = Assignment {
+                database: DatabaseScope::of_agents_tool(&self.plan.name, &definition),
                 definition,
                 grants: self.plan.tool_grants(&name),
                 agents: vec![self.plan.name.clone()],

@@ -1,5 +1,6 @@
 //! Each method as the type of its parameters.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use purser_wire::payload::begin::Description;
@@ -9,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::{
-    AccountRow, AgentRow, Edited, ImageRow, KeyListing, ProviderRow, PrunedRow, Pull, TemplateRow,
-    ToolRow, Usage, Version, VolumeRow,
+    AccountRow, AgentRow, DatabaseRow, Edited, ImageRow, KeyListing, ProviderRow, PrunedRow, Pull,
+    TemplateRow, ToolRow, Usage, Version, VolumeRow,
 };
 use crate::config::VaultKey;
 use crate::journal::Record;
@@ -155,7 +156,8 @@ methods! {
     /// Reads the config file again and applies it. No response.
     "daemon.reload": Reload {} -> ();
 
-    /// Writes a consistent copy of the store. No response.
+    /// Writes consistent copies of the store and, if this daemon runs a private database server, of
+    /// its data. No response.
     "state.snapshot": StateSnapshot {
         /// An empty folder for it.
         folder: PathBuf,
@@ -227,6 +229,27 @@ methods! {
 
     /// Deletes the images that nothing needs. One response for each provider.
     "images.prune": ImagesPrune {} -> PrunedRow;
+
+    /// One response for each scope that has a database.
+    "postgres.list": DatabasesList {} -> DatabaseRow;
+
+    /// One response: the scope's database.
+    "postgres.get": DatabasesGet {
+        /// The scope.
+        scope: String,
+    } -> DatabaseRow;
+
+    /// One response: the variables with which libpq logs in as the scope's role.
+    "postgres.login": DatabasesLogin {
+        /// The scope.
+        scope: String,
+    } -> BTreeMap<String, Secret>;
+
+    /// Erases the scope's database and role. No response.
+    "postgres.delete": DatabasesDelete {
+        /// The scope.
+        scope: String,
+    } -> ();
 
     /// Stores a value. One response.
     "vault.insert": VaultInsert {

@@ -145,6 +145,19 @@ pub struct ProviderRow {
     pub error: Option<String>,
 }
 
+/// One database scope.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DatabaseRow {
+    /// Whose it is.
+    pub scope: String,
+    /// The name of its database and its role on the server.
+    pub database: String,
+    /// Its size on the server's disk.
+    pub bytes: u64,
+    /// How many sessions it has.
+    pub connections: u64,
+}
+
 /// One named volume.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VolumeRow {

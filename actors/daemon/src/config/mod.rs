@@ -1,5 +1,6 @@
 //! What the operator asked for, already checked. The TOML form belongs to the command line.
 
+mod database;
 mod filter;
 mod names;
 mod provider;
@@ -19,6 +20,8 @@ use purser_wire::payload::image::ImageSource;
 use purser_wire::payload::sandbox::{Ceiling, Network, Volume};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::database::SslMode;
+pub use self::database::{DatabaseConfig, DatabaseUrl, InvalidDatabaseUrl};
 pub use self::filter::NameFilter;
 pub(crate) use self::filter::fits;
 pub use self::names::{AgentName, InvalidName, ProviderName, ToolName, VaultKey};
@@ -39,6 +42,8 @@ pub struct Config {
     pub service_idle: Duration,
     /// How long an unused agent's run is kept; `None` is until it is stopped.
     pub agent_idle: Option<Duration>,
+    /// Where the database scopes are kept.
+    pub database: DatabaseConfig,
     /// The remote providers.
     pub providers: Vec<Arc<RemoteProvider>>,
     /// The tools that agents may list.

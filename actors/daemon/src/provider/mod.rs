@@ -4,7 +4,7 @@ mod dial;
 mod images;
 mod inventory;
 mod relay;
-mod tls;
+pub(crate) mod tls;
 
 use std::cell::RefCell;
 use std::io;

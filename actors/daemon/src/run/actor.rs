@@ -106,7 +106,10 @@ impl RunActor {
                 in_loop: Vec::new(),
                 tools: spec.tools,
                 loans: spec.loans,
-                connections: Connections { daemon: spec.daemon_connections },
+                connections: Connections {
+                    database: spec.database,
+                    daemon: spec.daemon_connections,
+                },
                 fault: None,
                 exit: None,
                 status,

@@ -6,9 +6,11 @@ use purser_wire::tags::{Channel, Tags};
 use purser_wire::{Duplex, Inflow, Link, Responder, connection_id};
 
 use super::actor::RunActor;
+use crate::database::Sessions;
 
 /// Who serves each kind of connection.
 pub(super) struct Connections {
+    pub(super) database: Rc<Sessions>,
     pub(super) daemon: Option<Rc<dyn Fn(Link)>>,
 }
 
@@ -22,8 +24,10 @@ impl RunActor {
             let half = self.scope.open(Tags::run_client(self.kind).request(channel, id));
             Duplex { inflow: Inflow::new(half), outflow }
         };
-        if let (Channel::Daemon, Some(serve)) = (channel, &self.connections.daemon) {
-            serve(accept().into());
+        match (channel, &self.connections.daemon) {
+            (Channel::Postgres, _) => self.connections.database.accept(accept(), &self.span),
+            (Channel::Daemon, Some(serve)) => serve(accept().into()),
+            _ => {}
         }
     }
 }

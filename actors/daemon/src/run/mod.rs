@@ -31,6 +31,7 @@ pub(crate) use self::activity::Temperament;
 use self::actor::{Command, RunActor};
 pub(crate) use self::job::{Outcome, Pending, Work};
 use crate::blueprint::Blueprint;
+use crate::database::Sessions;
 use crate::fault::Fault;
 use crate::grants::Grants;
 use crate::loans::Loans;
@@ -56,6 +57,8 @@ pub(crate) struct RunSpec {
     pub(crate) tools: Option<Rc<dyn purser_mcp::Server>>,
     /// What answers the asks of a tool's mounts.
     pub(crate) loans: Loans,
+    /// Serves its connections to its database.
+    pub(crate) database: Rc<Sessions>,
     /// Gets the server's end of each daemon connection. `None` declines them.
     pub(crate) daemon_connections: Option<Rc<dyn Fn(Link)>>,
     /// The span of the actor that owns the run.

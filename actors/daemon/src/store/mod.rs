@@ -2,6 +2,7 @@
 
 mod attachments;
 mod cipher;
+mod databases;
 mod folder;
 mod marks;
 mod rekey;
@@ -18,6 +19,7 @@ use rusqlite::Connection;
 use tokio::sync::oneshot;
 
 use self::cipher::Cipher;
+pub(crate) use self::cipher::random;
 pub use self::folder::FolderLock;
 pub use self::marks::Mark;
 pub use self::secrets::{Origin, SecretWrite, StoredValue, Version};

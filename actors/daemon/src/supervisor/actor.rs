@@ -17,6 +17,7 @@ use super::attachments::{Attachments, Conflict, Owner, ScopeKey, Wish};
 use super::wishes;
 use crate::config::AgentName;
 use crate::daemon::Shared;
+use crate::database::DatabaseScope;
 use crate::deadline::Deadline;
 use crate::fault::{Cause, Fault, StopReason};
 use crate::plan::Plan;
@@ -180,7 +181,12 @@ impl SupervisorActor {
             );
             info!(parent: &self.span, %agent, tool = name, "detached{}", if agents.is_empty() { &retires } else { "" });
         }
-        let assignment = Assignment { definition, grants, agents, lender: None };
+        let database = match &key.owner {
+            Owner::Agent(agent) => DatabaseScope::of_agents_tool(agent, &definition),
+            Owner::Template(template) => DatabaseScope::of_templates_tool(template, &definition),
+            Owner::Everyone => DatabaseScope::of_global_tool(&definition),
+        };
+        let assignment = Assignment { definition, grants, database, agents, lender: None };
         let service = self.services.entry(key).or_insert_with(|| Service {
             tool: Tool::start(self.shared.clone(), assignment.clone()),
             assignment: assignment.clone(),

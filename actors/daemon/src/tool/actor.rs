@@ -23,6 +23,7 @@ use crate::api::State;
 use crate::blueprint::Blueprint;
 use crate::config::Lifetime;
 use crate::daemon::Shared;
+use crate::database::Sessions;
 use crate::deadline::Deadline;
 use crate::fault::{Fault, StopReason};
 use crate::loans::Loans;
@@ -222,6 +223,7 @@ impl ToolActor {
             tools: None,
             loans,
             daemon_connections: self.daemon_connections(),
+            database: Sessions::new(&self.shared.databases, assignment.database),
             owner: self.span.clone(),
         };
         let run = Run::start(provider, self.shared.vault.clone(), spec);

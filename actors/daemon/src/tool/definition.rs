@@ -9,6 +9,7 @@ use tracing::Span;
 use crate::blueprint::Blueprint;
 use crate::config::{AgentName, Grant, Lifetime, NameFilter, ServiceScope, ToolConfig};
 use crate::daemon::Shared;
+use crate::database::DatabaseScope;
 use crate::fault::Fault;
 use crate::grants::Grants;
 use crate::loans::Lender;
@@ -98,6 +99,7 @@ impl Definition {
 pub(crate) struct Assignment {
     pub(crate) definition: Definition,
     pub(crate) grants: Grants,
+    pub(crate) database: DatabaseScope,
     /// The agents that it runs for.
     pub(crate) agents: Vec<AgentName>,
     /// The run whose files a transient tool mounts.

@@ -4,6 +4,7 @@ mod agents;
 mod daemon;
 mod images;
 mod logs;
+mod postgres;
 mod providers;
 mod state;
 mod tools;
@@ -100,7 +101,7 @@ impl Service {
         let call = Call { method, params, scope, authority: &authority, admission: &admission };
         match (method.split('.').next().unwrap_or_default(), &self.daemon) {
             ("vault", _) => vault::answer(&self.vault, call).await,
-            ("state", _) => state::answer(&self.store, call).await,
+            ("state", _) => state::answer(&self.store, self.daemon.as_ref(), call).await,
             (_, None) => Err(call.unknown()),
             ("agents" | "agents_templates", Some(daemon)) => {
                 agents::answer(daemon, call, events).await
@@ -110,6 +111,7 @@ impl Service {
                 providers::answer(daemon.providers(), call).await
             }
             ("images", Some(daemon)) => images::answer(daemon, call).await,
+            ("postgres", Some(daemon)) => postgres::answer(daemon.databases(), call).await,
             (_, Some(daemon)) => daemon::answer(daemon, call).await,
         }
     }

@@ -4,12 +4,21 @@ use purser_wire::payload::Failure;
 
 use super::Call;
 use crate::api::methods::*;
+use crate::daemon::Daemon;
 use crate::store::{Store, StoreError};
 
-pub(super) async fn answer(store: &Store, call: Call<'_>) -> Result<(), Failure> {
+pub(super) async fn answer(
+    store: &Store,
+    daemon: Option<&Daemon>,
+    call: Call<'_>,
+) -> Result<(), Failure> {
     match call.method {
         StateSnapshot::NAME => {
             let StateSnapshot { folder } = call.params()?;
+            // First, so that the store's copy has the scope of every database in this one.
+            if let Some(daemon) = daemon {
+                daemon.databases().snapshot(&folder).await?;
+            }
             Ok(store.run(move |tables| tables.snapshot(&folder)).await?)
         }
         StateRenewKey::NAME => {

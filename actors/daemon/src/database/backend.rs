@@ -1,0 +1,150 @@
+//! The daemon as a client of a Postgres server: logging in, and the administrator's few queries.
+
+use std::io;
+
+use bytes::{Buf, Bytes, BytesMut};
+use postgres_protocol::authentication::md5_hash;
+use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256};
+use secrecy::{ExposeSecret, SecretString};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use super::error::{DatabaseError, Refusal};
+use super::handshake::{BackendKey, Startup, packet};
+
+/// The most that is read of one message, or of all that a server says to a new session.
+const MAX_READ: usize = 256 << 10;
+
+pub(super) trait Socket: AsyncRead + AsyncWrite + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin> Socket for T {}
+
+pub(super) struct Login<'a> {
+    pub(super) user: &'a str,
+    pub(super) database: &'a str,
+    pub(super) password: Option<&'a SecretString>,
+    pub(super) startup: &'a Startup,
+}
+
+/// A session that is ready for a query. Nothing has been read beyond its greeting.
+pub(super) struct Backend {
+    pub(super) socket: Box<dyn Socket>,
+    pub(super) key: Option<BackendKey>,
+    /// All that the server said after AuthenticationOk.
+    pub(super) greeting: BytesMut,
+}
+
+impl Backend {
+    pub(super) async fn log_in(
+        socket: Box<dyn Socket>,
+        login: &Login<'_>,
+    ) -> Result<Self, DatabaseError> {
+        let mut backend = Self { socket, key: None, greeting: BytesMut::new() };
+        backend.send(&login.startup.packet(login.user, login.database)).await?;
+        backend.authenticate(login).await?;
+        while backend.greeting.len() < MAX_READ {
+            let (tag, body) = backend.receive().await?;
+            backend.greeting.extend(packet(&[tag], &body));
+            match tag {
+                b'K' => backend.key = body[..].try_into().ok(),
+                b'Z' => return Ok(backend),
+                _ => {}
+            }
+        }
+        Err(not_postgres().into())
+    }
+
+    async fn authenticate(&mut self, login: &Login<'_>) -> Result<(), DatabaseError> {
+        let password = || {
+            let why = "it wants a password; set `password_key` under `[database]`";
+            let password = login.password.map(|password| password.expose_secret().as_bytes());
+            password.ok_or_else(|| DatabaseError::Login(why.into()))
+        };
+        loop {
+            let answer = match self.challenge().await? {
+                (0, _) => return Ok(()),
+                (3, _) => [password()?, b"\0"].concat(),
+                (5, salt) => {
+                    let salt = salt[..].try_into().map_err(|_| not_postgres())?;
+                    (md5_hash(login.user.as_bytes(), password()?, salt) + "\0").into()
+                }
+                (10, _) => {
+                    self.scram(password()?).await?;
+                    continue;
+                }
+                _ => {
+                    let why = "it wants a method that Purser lacks; allow scram-sha-256";
+                    return Err(DatabaseError::Login(why.into()));
+                }
+            };
+            self.send(&packet(b"p", &answer)).await?;
+        }
+    }
+
+    async fn scram(&mut self, password: &[u8]) -> Result<(), DatabaseError> {
+        let failed = |error: io::Error| DatabaseError::Login(error.to_string());
+        let mut scram = ScramSha256::new(password, ChannelBinding::unsupported());
+        let length = (scram.message().len() as u32).to_be_bytes();
+        let first = [SCRAM_SHA_256.as_bytes(), b"\0", &length, scram.message()].concat();
+        self.send(&packet(b"p", &first)).await?;
+        let (11, salted) = self.challenge().await? else { return Err(not_postgres().into()) };
+        // Deriving the key is slow by design.
+        let derive = tokio::task::spawn_blocking(move || scram.update(&salted).map(|()| scram));
+        let mut scram = derive.await.map_err(io::Error::from)?.map_err(failed)?;
+        self.send(&packet(b"p", scram.message())).await?;
+        let (12, proof) = self.challenge().await? else { return Err(not_postgres().into()) };
+        scram.finish(&proof).map_err(failed)
+    }
+
+    /// The code and the data of the next Authentication message.
+    async fn challenge(&mut self) -> Result<(u32, Bytes), DatabaseError> {
+        match self.receive().await? {
+            (b'R', mut body) if body.len() >= 4 => Ok((body.get_u32(), body)),
+            _ => Err(not_postgres().into()),
+        }
+    }
+
+    /// Runs `sql`, and gives the rows as text. After an error the session is of no more use.
+    pub(super) async fn query(&mut self, sql: &str) -> Result<Vec<Vec<String>>, DatabaseError> {
+        self.send(&packet(b"Q", &[sql.as_bytes(), b"\0"].concat())).await?;
+        let mut rows = Vec::new();
+        loop {
+            match self.receive().await? {
+                (b'D', row) => rows.push(columns(&row).ok_or_else(not_postgres)?),
+                (b'Z', _) => return Ok(rows),
+                _ => {}
+            }
+        }
+    }
+
+    pub(super) async fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.socket.write_all(bytes).await?;
+        self.socket.flush().await
+    }
+
+    async fn receive(&mut self) -> Result<(u8, Bytes), DatabaseError> {
+        let mut header = [0; 5];
+        self.socket.read_exact(&mut header).await?;
+        let [tag, length @ ..] = header;
+        let length = (u32::from_be_bytes(length) as usize).checked_sub(4);
+        let mut body = vec![0; length.filter(|&it| it <= MAX_READ).ok_or_else(not_postgres)?];
+        self.socket.read_exact(&mut body).await?;
+        match tag {
+            b'E' => Err(DatabaseError::Refused(Refusal(body.into()))),
+            _ => Ok((tag, body.into())),
+        }
+    }
+}
+
+/// A NULL, whose length is -1, reads as empty.
+fn columns(mut row: &[u8]) -> Option<Vec<String>> {
+    let count = row.try_get_u16().ok()?;
+    let column = |_| {
+        let length = row.try_get_i32().ok()?.try_into().unwrap_or(0);
+        Some(String::from_utf8_lossy(row.split_off(..length)?).into())
+    };
+    (0..count).map(column).collect()
+}
+
+pub(super) fn not_postgres() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "it does not answer as PostgreSQL does")
+}

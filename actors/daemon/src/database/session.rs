@@ -1,0 +1,104 @@
+//! A container's connection: the handshake, which the daemon answers, and then a relay of bytes.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::{Buf, BytesMut};
+use futures_util::StreamExt;
+use purser_wire::Duplex;
+use tracing::{Instrument, Span, warn};
+
+use super::error::{DatabaseError, Refusal};
+use super::handshake::{self, AUTHENTICATION_OK, BackendKey, NO_ENCRYPTION, Opening, Startup};
+use super::{DatabaseScope, Databases};
+
+const PROTOCOL_VIOLATION: &str = "08P01";
+
+/// How long a connection may take to say what it wants, as at a server.
+const OPENING_TIME: Duration = Duration::from_secs(60);
+
+/// One container's way to its database.
+pub(crate) struct Sessions {
+    databases: Rc<Databases>,
+    scope: DatabaseScope,
+    /// Of its open sessions, which are all that it may cancel.
+    keys: RefCell<HashSet<BackendKey>>,
+}
+
+impl Sessions {
+    pub(crate) fn new(databases: &Rc<Databases>, scope: DatabaseScope) -> Rc<Self> {
+        Rc::new(Self { databases: databases.clone(), scope, keys: RefCell::default() })
+    }
+
+    pub(crate) fn accept(self: &Rc<Self>, client: Duplex, span: &Span) {
+        actix::spawn(self.clone().serve(client).instrument(span.clone()));
+    }
+
+    async fn serve(self: Rc<Self>, mut client: Duplex) {
+        let mut input = BytesMut::new();
+        loop {
+            match tokio::time::timeout(OPENING_TIME, opening(&mut client, &mut input)).await {
+                Ok(Some(Opening::Encryption)) => {
+                    if !client.outflow.send_paced(NO_ENCRYPTION).await {
+                        return;
+                    }
+                }
+                Ok(Some(Opening::Cancel(key))) => return self.cancel(key).await,
+                Ok(Some(Opening::Startup(startup))) => {
+                    return self.relay(client, &startup, input).await;
+                }
+                Ok(None) | Err(_) => return,
+            }
+        }
+    }
+
+    async fn cancel(&self, key: BackendKey) {
+        let is_its_own = self.keys.borrow().contains(&key);
+        if is_its_own && let Err(error) = self.databases.server.cancel(key).await {
+            warn!("a query was not cancelled: {error}");
+        }
+    }
+
+    /// `early` is what the client sent without waiting for the answer to its startup packet.
+    async fn relay(&self, client: Duplex, startup: &Startup, early: BytesMut) {
+        let mut backend = match self.databases.open(&self.scope, startup).await {
+            Ok(Ok(backend)) => backend,
+            Ok(Err(Refusal(body))) => return client.outflow.answer(handshake::packet(b"E", &body)),
+            Err(error) => return self.refuse(client, &error),
+        };
+        let negotiation = startup.negotiation().unwrap_or_default();
+        let greeting = [negotiation, AUTHENTICATION_OK, backend.greeting.split().freeze()].concat();
+        let Duplex { mut inflow, mut outflow } = client;
+        inflow.put_back(early.freeze());
+        self.keys.borrow_mut().extend(backend.key);
+        if outflow.send_paced(greeting.into()).await {
+            let (reader, writer) = tokio::io::split(backend.socket);
+            Duplex { inflow, outflow }.pump(reader, writer).await;
+        }
+        backend.key.inspect(|key| _ = self.keys.borrow_mut().remove(key));
+    }
+
+    fn refuse(&self, client: Duplex, error: &DatabaseError) {
+        warn!("no database for {}: {error}", self.scope);
+        client.outflow.answer(error.for_container());
+    }
+}
+
+/// `None` if the client left, or has been told that it makes no sense.
+async fn opening(client: &mut Duplex, input: &mut BytesMut) -> Option<Opening> {
+    loop {
+        match handshake::parse(input) {
+            Ok(Some((opening, length))) => {
+                input.advance(length);
+                return Some(opening);
+            }
+            Ok(None) => input.extend_from_slice(&client.inflow.next().await?),
+            Err(why) => {
+                client.outflow.send(handshake::fatal(PROTOCOL_VIOLATION, &why.to_string()));
+                return None;
+            }
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! The `[database]` table.
+
+use std::path::Path;
+
+use purser_daemon::config::{Config, DatabaseConfig, DatabaseUrl};
+use purser_wire::payload::sandbox::{Volume, VolumeSource};
+
+use super::error::Checked;
+use super::locate::Location;
+use super::node::{Node, Table};
+
+pub(super) fn read(table: &Table, location: &Location) -> Checked<DatabaseConfig> {
+    let checked = || {
+        table.allow(&[&["url", "password_key", "programs"]])?;
+        let Some(url) = table.read("url", |node| url(node, location))? else {
+            if let Some(key) = table.get("password_key") {
+                return Err(key.problem("the private server needs none", "remove it, or add `url`"));
+            }
+            let programs = table.read("programs", |node| location.resolve(node, node.text()?))?;
+            return Ok(DatabaseConfig::Private { programs });
+        };
+        if let Some(programs) = table.get("programs") {
+            return Err(programs.problem("with `url`, Purser starts no server", "remove one"));
+        }
+        if let Some(key) = table.get("password_key").filter(|_| url.password.is_some()) {
+            return Err(key.problem("`url` has a password too", "remove it from `url`"));
+        }
+        let password_key = table.read("password_key", |key| key.parse(key.text()?))?;
+        Ok(DatabaseConfig::External { url, password_key })
+    };
+    checked().map_err(|problem| match table.get("url") {
+        Some(url) => url.hide_in(problem),
+        None => problem,
+    })
+}
+
+fn url(node: &Node, location: &Location) -> Checked<DatabaseUrl> {
+    let mut url: DatabaseUrl = node.parse(node.text()?)?;
+    if let Some(file) = &mut url.root_certificates {
+        *file = location.resolve(node, &file.to_string_lossy())?;
+    }
+    Ok(url)
+}
+
+/// A container can read the config in a volume that holds it, and the password opens every scope.
+pub(super) fn refuse_exposed_password(table: &Table, config: &Config, file: &Path) -> Checked<()> {
+    let (DatabaseConfig::External { url, .. }, Some(node)) = (&config.database, table.get("url"))
+    else {
+        return Ok(());
+    };
+    let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    let holds_file = |volume: &Volume| match &volume.source {
+        VolumeSource::Host(source) => real(file).starts_with(real(source)),
+        VolumeSource::Named(_) => false,
+    };
+    let tools = config.tools.values().map(|tool| &tool.container);
+    let mut all = tools.chain(config.agents.values().filter_map(|agent| agent.container.as_ref()));
+    match all.find(|it| url.password.is_some() && it.volumes.iter().any(holds_file)) {
+        None => Ok(()),
+        Some(reader) => Err(node.hide_in(node.problem(
+            format!("{} could read the password, as a volume holds this file", reader.entry.name),
+            "store it with `purser vault set KEY`, and name that key in `password_key` instead",
+        ))),
+    }
+}

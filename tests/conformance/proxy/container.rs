@@ -104,7 +104,7 @@ impl Container {
         let unshare = Command::new("unshare")
             .args(boot.only_root_is_mapped.then_some("--map-root-user"))
             .args(["--pid", "--mount", "--net", "--kill-child", "sh"])
-            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/frames/enter.sh"))
+            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/conformance/proxy/enter.sh"))
             .arg(folder.path())
             .arg(env!("CARGO_BIN_EXE_purser-proxy"))
             .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/programs"))

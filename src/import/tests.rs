@@ -260,3 +260,16 @@ fn an_agent_keeps_its_templates_tools_however_its_table_is_written() {
         assert_eq!(editor["bind"]["T_TOKEN"], "t/TOKEN".into());
     }
 }
+
+#[test]
+fn the_config_takes_a_remote_server_with_its_header_and_its_lists_of_tools() {
+    let entry = json!({
+        "url": "https://a.test/mcp", "bearer_token_env_var": "MY_TOKEN",
+        "enabled_tools": ["read"], "disabled_tools": ["write"], "tool_timeout_sec": 60.0,
+    });
+    let (merged, deposits) = Home::new().merge("", &[], &entry);
+    assert_eq!(deposits, ["t/AUTHORIZATION=plain"]);
+    for line in ["allow = [\"read\"]", "deny = [\"write\"]", "timeout = \"60s\""] {
+        assert!(merged.contains(line), "{merged}");
+    }
+}

@@ -48,7 +48,6 @@ fn session(command: Command) -> Running {
 }
 
 #[test]
-#[ignore = "an install needs a network, which containers lack"]
 fn npx_uvx_and_docker_entries_answer_after_import_and_up_with_no_edits() {
     let mut purser = Purser::new("");
     let (_packages, images) = (purser.package_registry(), Registry::start());

@@ -44,7 +44,6 @@ fn installs_once_and_then_starts_offline(package: &str) -> Purser {
 
 /// `tests/run --guest --test e2e packages::an_npm` runs it on the other kinds of host.
 #[test]
-#[ignore = "an install needs a network, which containers lack"]
 fn an_npm_package_installs_once_and_its_script_sees_no_credential() {
     let purser = installs_once_and_then_starts_offline("npm:notes");
     let seen = purser.sh("editor", "notes", "cat /opt/package/node_modules/notes/seen*").ok();
@@ -53,7 +52,6 @@ fn an_npm_package_installs_once_and_its_script_sees_no_credential() {
 }
 
 #[test]
-#[ignore = "an install needs a network, which containers lack"]
 fn a_pypi_package_installs_once_and_then_starts_offline() {
     let purser = installs_once_and_then_starts_offline("pypi:notes==1.0.0");
     purser.run(&["image", "prune"]).ok();
@@ -64,7 +62,6 @@ fn a_pypi_package_installs_once_and_then_starts_offline() {
 }
 
 #[test]
-#[ignore = "an install needs a network, which containers lack"]
 fn a_package_that_the_registry_lacks_fails_with_the_installers_words() {
     let mut purser = Purser::new(&config("npm:nowhere"));
     purser.vault_set("key", "swordfish");

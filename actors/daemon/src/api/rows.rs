@@ -26,7 +26,8 @@ pub enum State {
 }
 
 impl State {
-    pub(crate) const ALL: [Self; 4] = [Self::Starting, Self::Running, Self::Backoff, Self::Stopped];
+    pub(crate) const ALL: [Self; 5] =
+        [Self::Starting, Self::Running, Self::Sleeping, Self::Backoff, Self::Stopped];
 }
 
 impl fmt::Display for State {

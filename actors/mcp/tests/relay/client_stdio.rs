@@ -95,7 +95,10 @@ async fn a_program_that_knows_no_initialize_is_spoken_to_in_the_new_generation()
     assert_eq!(meta["io.modelcontextprotocol/protocolVersion"], "2026-07-28");
     assert_eq!(meta["mine"], 1);
     reply(&mut program, &request, json!({ "resultType": "input_required" })).await;
-    assert!(error(answer).await.message.contains("input_required"));
+    let retry = program.hear().await;
+    assert_eq!(retry["params"], request["params"]);
+    reply(&mut program, &retry, json!({ "resultType": "complete", "content": [] })).await;
+    assert_eq!(parse(answer.await.unwrap().unwrap())["content"], json!([]));
 }
 
 #[actix_rt::test]
@@ -232,7 +235,8 @@ async fn a_subscriber_that_falls_behind_loses_old_news_but_no_list_change() {
     }
     reply(&mut program, &request, json!({})).await;
     first.await.unwrap().unwrap();
-    let heard: Vec<_> = notifications.take(3).collect().await;
-    assert_eq!(heard[0], TOOLS_CHANGED);
-    assert!(parse(&heard[2])["params"]["data"].as_u64() > Some(500));
+    let heard: Vec<_> = notifications.take(4).collect().await;
+    assert_eq!(heard[..3], purser_mcp::notice::missed());
+    assert!(heard.iter().any(|notification| notification == TOOLS_CHANGED));
+    assert!(parse(&heard[3])["params"]["data"].as_u64() > Some(500));
 }

@@ -59,7 +59,11 @@ async fn tour<E: std::error::Error + Send + Sync + 'static, A>(
         server.asked().await.reply(r#"{"resources":[{"uri":"a:b","name":"b"}]}"#);
     });
     assert_eq!(resources.unwrap()[0].uri, "a:b");
-    assert!(client.list_all_resource_templates().await.unwrap().is_empty());
+
+    let (templates, ()) = tokio::join!(client.list_all_resource_templates(), async {
+        server.asked().await.reply(r#"{"resourceTemplates":[{"uriTemplate":"a:{b}","name":"b"}]}"#);
+    });
+    assert_eq!(json!(templates.unwrap())[0]["uriTemplate"], "a:{b}");
 
     let (missing, ()) =
         tokio::join!(client.read_resource(ReadResourceRequestParams::new("a:c")), async {

@@ -14,7 +14,9 @@ use libcontainer::workload::{
     Executor, ExecutorError, ExecutorSetEnvsError, ExecutorValidationError,
 };
 use purser_wire::payload::boot::{BOOT_VARIABLE, Boot, LINK_FD, MOUNTER_FD};
-use rustix::process::{Pid, Signal, set_parent_process_death_signal};
+use rustix::process::{
+    DumpableBehavior, Pid, Signal, set_dumpable_behavior, set_parent_process_death_signal,
+};
 use serde_json::{Value, json};
 
 use super::init::Init;
@@ -134,7 +136,11 @@ struct Proxy {
 impl Executor for Proxy {
     /// The first hook after the change of credentials, which would clear the death signal.
     fn validate(&self, _: &Spec) -> Result<(), ExecutorValidationError> {
-        set_parent_process_death_signal(Some(Signal::KILL))
+        // To make its mounts the launcher must enter it, which only the host's root may do to an
+        // undumpable process. It is alone in its container until it has become the proxy.
+        self.mounter
+            .map_or(Ok(()), |_| set_dumpable_behavior(DumpableBehavior::Dumpable))
+            .and_then(|()| set_parent_process_death_signal(Some(Signal::KILL)))
             .map_err(|error| ExecutorValidationError::ArgValidationError(error.to_string()))
     }
 

@@ -266,7 +266,8 @@ fn the_host_image_runs_only_where_the_provider_allows_it_and_a_reload_moves_an_a
 
 #[test]
 fn a_provider_pulls_a_registrys_image_itself() {
-    let ((provider, table), registry) = (provider(LOOPBACK), Registry::start());
+    let keys = format!("{LOOPBACK}\nallow_private_network = true");
+    let ((provider, table), registry) = (provider(&keys), Registry::start());
     registry.push("toolbox");
     let tool = format!("image = '{}/toolbox'\nprogram = 'native'", registry.address);
     let config =
@@ -274,6 +275,23 @@ fn a_provider_pulls_a_registrys_image_itself() {
     let daemon = Purser::start(&config, &[("far", &token("one"))]);
     assert_eq!(daemon.sh("a", "box", "echo hi").ok(), "hi");
     assert!(provider.daemon().process().descendants().contains(&daemon.running("box").process()));
+}
+
+#[test]
+fn by_default_a_provider_asks_no_registry_of_its_own_network_for_a_client() {
+    let (_provider, table) = provider(LOOPBACK);
+    let registry = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    registry.set_nonblocking(true).unwrap();
+    let port = registry.local_addr().unwrap().port();
+    for host in ["127.0.0.1", "localhost"] {
+        let tool = format!("[tools.box]\nprovider = 'far'\nimage = '{host}:{port}/box'");
+        let config = format!("{table}{tool}\n[agents.a]\ntools = ['box']");
+        let daemon = Purser::start(&config, &[("far", &token("one"))]);
+        let refusal = [&format!("{host}:{port} is not public"), "allow_private_network = true"];
+        assert_says(&daemon.logged(refusal[0]).to_string(), &refusal);
+        daemon.run(&["image", "pull"]).fails(1, &refusal);
+    }
+    assert!(registry.accept().is_err());
 }
 
 #[test]

@@ -204,7 +204,11 @@ async fn resolve(
         scope.respond(outcome::ok(&json(&Resolving::Earlier(earlier))));
     }
     // The logins are those of this provider's operator, which a remote client is not.
-    let access = if client.is_embedded() { Access::Operator } else { Access::Anonymous };
+    let access = match (client.is_embedded(), client.may_reach_private()) {
+        (true, _) => Access::Operator,
+        (false, true) => Access::Anonymous,
+        (false, false) => Access::Public,
+    };
     let progress = images.progress(&source);
     let report = async {
         let (mut done, mut total) = (0, 0);

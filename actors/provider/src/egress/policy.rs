@@ -42,6 +42,15 @@ impl Policy {
         })
     }
 
+    pub(crate) fn public() -> Self {
+        Self {
+            network: Network::Public,
+            hosts: Vec::new(),
+            may_reach_private: false,
+            is_public: address::is_public,
+        }
+    }
+
     fn has_public(&self) -> bool {
         matches!(self.network, Network::Public | Network::PublicAnd(_))
     }

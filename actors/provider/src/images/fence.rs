@@ -1,4 +1,4 @@
-//! Holds a pull for a run to that run's network. A program may have chosen the registry, and the
+//! Holds a pull to a network. A program or a remote client may have chosen the registry, and the
 //! registry chooses its redirects and its token server.
 
 use std::collections::{HashMap, HashSet};
@@ -13,20 +13,26 @@ use crate::egress::{self, Policy, Target};
 #[derive(Clone)]
 pub(super) struct Fence {
     policy: Policy,
+    is_a_runs: bool,
     /// A resolver is not told the port, so an address must be allowed on all that its name had.
     ports: Arc<Mutex<HashMap<String, HashSet<u16>>>>,
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("{host} is outside the network of the agent that wants it; to allow it, set {line}")]
-pub(super) struct Outside {
-    host: String,
-    line: String,
+pub(super) enum Outside {
+    #[error("{host} is outside the network of the agent that wants it; to allow it, set {line}")]
+    Run { host: String, line: String },
+    #[error("{host} is not public; to allow it, set allow_private_network = true on the provider")]
+    Public { host: String },
 }
 
 impl Fence {
-    pub(super) fn new(policy: Policy) -> Self {
-        Self { policy, ports: Arc::default() }
+    pub(super) fn of_run(policy: Policy) -> Self {
+        Self { policy, is_a_runs: true, ports: Arc::default() }
+    }
+
+    pub(super) fn public() -> Self {
+        Self { policy: Policy::public(), is_a_runs: false, ports: Arc::default() }
     }
 
     /// The URL of each request must also pass [`Self::check`].
@@ -70,7 +76,10 @@ impl Fence {
 
     fn outside(&self, host: &str, port: u16) -> Outside {
         let host = format!("{host}:{port}");
-        Outside { line: self.policy.line_allowing(&host), host }
+        match self.is_a_runs {
+            true => Outside::Run { line: self.policy.line_allowing(&host), host },
+            false => Outside::Public { host },
+        }
     }
 }
 

@@ -35,9 +35,11 @@ pub(super) fn parse_reference(text: &str) -> Result<Reference, ImageError> {
     text.parse().map_err(|_| ImageError::Reference(text.to_owned()))
 }
 
-/// Who a registry is told that we are.
+/// Which registries may be asked, and who they are told that we are.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Access {
+    /// Anonymous, and only at public addresses.
+    Public,
     Anonymous,
     /// Whoever Docker's config says. Only for an image that the operator chose.
     Operator,
@@ -156,7 +158,7 @@ impl Repository {
 
     /// A login that cannot be read is no reason to go without a public image.
     async fn login(&self) -> Option<&Login> {
-        if self.access == Access::Anonymous {
+        if self.access != Access::Operator {
             return None;
         }
         let login = self.login.get_or_init(|| Login::of_user(self.reference.registry())).await;
@@ -166,7 +168,7 @@ impl Repository {
     fn refused(&self) -> ImageError {
         let registry = self.reference.registry().to_owned();
         match (self.access, self.login.get()) {
-            (Access::Anonymous, _) => ImageError::Unauthorized(registry),
+            (Access::Public | Access::Anonymous, _) => ImageError::Unauthorized(registry),
             (_, None | Some(Ok(None))) => ImageError::NoLogin(registry),
             (_, Some(Ok(Some(_)))) => ImageError::LoginRefused(registry),
             (_, Some(Err(why))) => ImageError::UnusableLogin(registry, why.to_string()),

@@ -47,7 +47,8 @@ impl Job {
                     registry: reference.registry().to_owned(),
                     name: reference.repository().to_owned(),
                 });
-                self.pull(&reference, tag, access, None).await?.digest
+                let fence = (access == Access::Public).then(Fence::public);
+                self.pull(&reference, tag, access, fence).await?.digest
             }
             ImageSource::Oci { folder, tag } => {
                 let name = source.to_string();
@@ -88,7 +89,8 @@ impl Job {
             pulled = match parse_reference(&format!("{registry}/{name}@{digest}")) {
                 // An agent's program may have written this reference.
                 Ok(reference) => {
-                    self.pull(&reference, Tag::AsPinned, Access::Anonymous, Some(network)).await
+                    let fence = Fence::of_run(network.clone());
+                    self.pull(&reference, Tag::AsPinned, Access::Anonymous, Some(fence)).await
                 }
                 Err(error) => Err(error),
             };
@@ -118,7 +120,7 @@ impl Job {
         reference: &Reference,
         tag: Tag,
         access: Access,
-        within: Option<&Policy>,
+        fence: Option<Fence>,
     ) -> Result<Installed, ImageError> {
         let name = reference.whole();
         let (_turn, pinned) = self.take_turn(&name, tag).await;
@@ -127,8 +129,7 @@ impl Job {
         let installed = match self.stored(known).await? {
             Some(installed) => installed,
             None => {
-                let repository =
-                    Repository::new(reference, access, within.cloned().map(Fence::new))?;
+                let repository = Repository::new(reference, access, fence)?;
                 let digest = match known {
                     Some(digest) => digest,
                     None => self.store.keep_bytes(&repository.manifest(None).await?)?,

@@ -189,10 +189,15 @@ fn an_images_registry_its_redirects_and_its_token_server_are_held_to_the_agents_
         format!("307 Moved\r\nLocation: http://localhost:{outside}/"),
         format!("401 No\r\nWWW-Authenticate: Bearer realm=\"http://127.0.0.1:{outside}/\""),
     ] {
-        let send = purser.send("coder", "hello");
-        let (mut peer, _) = wait_for("the pull", || listed.accept().ok());
-        BufReader::new(&peer).lines().find(|line| line.as_ref().unwrap().is_empty());
-        write!(peer, "HTTP/1.0 {answer}\r\nContent-Length: 0\r\n\r\n").unwrap();
+        let mut send = purser.send("coder", "hello");
+        // A pull that the last run withdrew may have left a connection.
+        wait_for("the pull to fail", || {
+            if let Ok((mut peer, _)) = listed.accept() {
+                BufReader::new(&peer).lines().map_while(Result::ok).find(String::is_empty);
+                write!(peer, "HTTP/1.0 {answer}\r\nContent-Length: 0\r\n\r\n").ok();
+            }
+            (!send.is_running()).then_some(())
+        });
         send.fails(1, &refusal);
     }
     assert!(unlisted.accept().is_err());

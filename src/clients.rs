@@ -1,6 +1,6 @@
 //! The MCP clients that Purser knows: where their files are, and how a server is added to one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::env;
 use std::path::{Path, PathBuf};
 
@@ -111,7 +111,8 @@ impl Client {
 
 impl Change<'_> {
     fn doubles(&self, names: impl Iterator<Item = String>) -> Vec<String> {
-        names.filter(|name| name != self.name && (self.is_double)(name)).collect()
+        let doubles = names.filter(|name| name != self.name && (self.is_double)(name));
+        Vec::from_iter(doubles.collect::<BTreeSet<_>>())
     }
 }
 
@@ -147,9 +148,17 @@ fn connect_json(
     for (name, value) in env {
         set(&entry.object_value_or_set("env"), name, json!(value));
     }
-    let doubles = change.doubles(servers.properties().iter().filter_map(|it| it.decoded_name()));
+    // Claude Code keeps each project's servers apart.
+    let projects = top.object_value("projects").map(|it| it.properties()).unwrap_or_default();
+    let of_projects = projects.iter().filter_map(|it| it.object_value()?.object_value(key));
+    let all: Vec<_> =
+        [servers].into_iter().chain(of_projects).flat_map(|it| it.properties()).collect();
+    let doubles = change.doubles(all.iter().filter_map(|it| it.decoded_name()));
     if change.remove_doubles {
-        doubles.iter().filter_map(|name| servers.get(name)).for_each(|double| double.remove());
+        let is_double = |name: String| doubles.contains(&name);
+        all.into_iter()
+            .filter(|it| it.decoded_name().is_some_and(is_double))
+            .for_each(|it| it.remove());
     }
     Ok(Connected { text: root.to_string(), doubles })
 }

@@ -14,6 +14,7 @@ use crate::config::{self, Loaded, Search, StatePaths};
 const LOCK_WAIT: Duration = Duration::from_secs(30);
 const RETRY_AFTER: Duration = Duration::from_millis(20);
 
+#[derive(Clone)]
 pub(super) struct Address {
     pub(super) config: PathBuf,
     pub(super) paths: StatePaths,

@@ -9,13 +9,13 @@ use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{self, LocalBoxStream};
 use futures_util::{FutureExt, StreamExt};
-use purser_daemon::api::Responses;
+use purser_daemon::api::{Control, Responses};
 use purser_mcp::remote::Channels;
 use purser_mcp::{Request, Server, front, notice};
 use purser_wire::Unanswered;
 use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use tokio::time::{sleep, timeout};
 
 use super::daemon::Address;
@@ -23,6 +23,8 @@ use crate::config::Search;
 
 /// How long a request waits for a daemon that has gone to come back.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a request leaves the restart of a dead daemon to a service manager, which takes 2 s.
+const HEAD_START: Duration = Duration::from_secs(4);
 const RETRY_AFTER: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
@@ -38,13 +40,14 @@ pub(super) async fn run(Args { agent }: Args, config: Option<&Path>) -> Result<(
     // Editors start this inside repositories that nobody has read.
     let address = Address::of(config, Search::SkipWorkingFolder)?;
     super::up::ensure(&address).await?;
+    let starter = Rc::new(Mutex::new(address.clone()));
     let connect =
         async move || -> Result<_> { Ok(address.connect().await?.mcp(agent.clone()).await?) };
     let (server, open) = connect().await?;
     let (link, current) = watch::channel(Ok(server));
     actix::spawn(stay_connected(connect, open, link));
-    Ok(front::serve_stdio(Rc::new(Reconnecting(current)), tokio::io::stdin(), tokio::io::stdout())
-        .await?)
+    let server = Rc::new(Reconnecting { link: current, starter });
+    Ok(front::serve_stdio(server, tokio::io::stdin(), tokio::io::stdout()).await?)
 }
 
 async fn stay_connected(
@@ -69,13 +72,29 @@ async fn stay_connected(
     }
 }
 
-struct Reconnecting(watch::Receiver<Link>);
+/// Starts a daemon in place of one that died. One that was stopped is meant to stay so.
+async fn replace_if_dead(starter: &Mutex<Address>) -> Result<(), McpError> {
+    let address = starter.lock().await;
+    if Control::was_stopped(&address.paths.state_dir) {
+        return Ok(());
+    }
+    super::up::ensure(&address).await.map_err(|error| McpError::internal(format!("{error:#}")))
+}
+
+struct Reconnecting {
+    link: watch::Receiver<Link>,
+    /// Requests take turns with it, so that they start one daemon between them.
+    starter: Rc<Mutex<Address>>,
+}
 
 impl Server for Reconnecting {
     fn request(&self, request: Request) -> LocalBoxFuture<'static, Answer> {
-        let mut link = self.0.clone();
+        let (mut link, starter) = (self.link.clone(), self.starter.clone());
         async move {
-            timeout(PATIENCE, link.wait_for(Result::is_ok)).await.ok();
+            if timeout(HEAD_START, link.wait_for(Result::is_ok)).await.is_err() {
+                replace_if_dead(&starter).await?;
+                timeout(PATIENCE - HEAD_START, link.wait_for(Result::is_ok)).await.ok();
+            }
             loop {
                 let server = link.borrow_and_update().clone().map_err(McpError::internal)?;
                 let answer = server.request(request.clone()).await;
@@ -93,7 +112,7 @@ impl Server for Reconnecting {
     }
 
     fn notifications(&self) -> LocalBoxStream<'static, Bytes> {
-        let mut link = self.0.clone();
+        let mut link = self.link.clone();
         let present = link.borrow_and_update().clone().map(|server| server.notifications());
         // A daemon that comes back may have other tools.
         let later = stream::unfold(link, async |mut link| {

@@ -186,6 +186,10 @@ impl<'a> Draft<'a> {
         self.note(match (real.exists(), read_only) {
             (false, _) => format!("{shown} does not exist; create it, or the tool will not start"),
             (true, true) => format!("it can read {shown}"),
+            (true, false) if real.is_file() => format!(
+                "it can read and change {shown}, but not replace it or keep a file beside it, as a \
+                 database's journal; for that, put its folder in `volumes`"
+            ),
             (true, false) => format!("it can read and change {shown}"),
         });
         self.volume(&shown.to_string(), inside, read_only);
@@ -196,6 +200,14 @@ impl<'a> Draft<'a> {
             let mode = if read_only { ":ro" } else { "" };
             self.volumes.push((inside.to_owned(), format!("{source}:{inside}{mode}")));
         }
+    }
+
+    /// Sets `variable` to a file in a volume of the tool's own.
+    pub(super) fn save_in_volume(&mut self, variable: &str, file: &str) {
+        let volume = format!("{}-data", self.tool.name);
+        self.volume(&volume, "/data", false);
+        self.set_in("env", variable, format!("/data/{file}"));
+        self.note(format!("it saves {file} in the volume {volume}, which starts empty"));
     }
 
     fn notice_loopback(&mut self, text: &Text) {

@@ -88,13 +88,16 @@ pub(crate) fn servers(file: &Value, host: &Host) -> Result<Vec<Server>, Unfit> {
     let (mut servers, mut seen) = (Vec::<Server>::new(), Vec::new());
     for (part, host) in [(file, host.clone())].into_iter().chain(projects) {
         for (name, entry) in lists(part).flatten() {
-            if seen.contains(&(name, entry)) {
+            // One entry can mean another folder in each project.
+            let meaning = entry::read(tool_name(name), entry, &host).ok();
+            let this = (name, entry, meaning.map(|tool| tool.table.to_string()));
+            if seen.contains(&this) {
                 continue;
             }
             if seen.len() == MOST_SERVERS {
                 return Err(Unfit::TooMany);
             }
-            seen.push((name, entry));
+            seen.push(this);
             let is_taken = |name: &str| {
                 servers.iter().any(|it| it.tool.as_ref().is_ok_and(|tool| tool.name == name))
             };

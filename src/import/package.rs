@@ -22,6 +22,11 @@ const RUNNERS: [(&str, Option<&str>, Ecosystem); 11] = [
     ("npm", Some("x"), Ecosystem::Npm),
 ];
 
+/// Servers that save beside their own code, which is read-only here, and the variable and the file
+/// name with which they save elsewhere.
+const SAVERS: [(&str, &str, &str); 1] =
+    [("@modelcontextprotocol/server-memory", "MEMORY_FILE_PATH", "memory.jsonl")];
+
 /// A runner's options that take no value, and change nothing here.
 const SWITCHES: &str = "-y --yes -q --quiet -s --silent --bun --prefer-online --prefer-offline \
                         --no-cache --refresh --isolated --native-tls --no-progress";
@@ -80,6 +85,14 @@ pub(super) fn read(
     draft.set("package", package.to_string());
     if from.is_some() {
         draft.set("command", Value::from_iter([first.known()?]));
+    }
+    let mut variables = variables.clone();
+    if let Some((_, variable, file)) = SAVERS.iter().find(|(name, ..)| *name == package.name()) {
+        let path = variables.get(*variable).and_then(|text| draft.host.path(&text.value));
+        if !path.is_some_and(|path| path.exists()) {
+            variables.remove(*variable);
+            draft.save_in_volume(variable, file);
+        }
     }
     variables.iter().for_each(|(name, text)| draft.variable(Base::Package, name, text));
     draft.arguments(Base::Package, arguments)

@@ -273,3 +273,22 @@ fn the_config_takes_a_remote_server_with_its_header_and_its_lists_of_tools() {
         assert!(merged.contains(line), "{merged}");
     }
 }
+
+#[test]
+fn a_server_that_saves_beside_its_code_gets_a_volume_unless_it_has_a_file_already() {
+    let (home, mut entry) = (Home::new(), run("npx -y @modelcontextprotocol/server-memory"));
+    let in_volume = [
+        r#"package = "npm:@modelcontextprotocol/server-memory""#,
+        r#"volumes = ["t-data:/data"]"#,
+        r#"env.MEMORY_FILE_PATH = "/data/memory.jsonl""#,
+        "- it saves memory.jsonl in the volume t-data, which starts empty",
+    ];
+    home.expect(entry.clone(), &in_volume);
+    home.merge("", &[], &entry);
+    entry["env"] = json!({ "MEMORY_FILE_PATH": "~/not-yet.json" });
+    home.expect(entry.clone(), &in_volume);
+
+    entry["env"] = json!({ "MEMORY_FILE_PATH": "~/key.json" });
+    let read = home.read(entry);
+    assert!(read.contains("/H/key.json:/H/key.json") && read.contains("not replace it"), "{read}");
+}

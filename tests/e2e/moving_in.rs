@@ -7,7 +7,9 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Detached, Purser, Registry, Running, assert_says, fixture, wait_until};
+use crate::harness::{
+    Detached, Purser, Registry, Running, Signal, assert_says, fixture, wait_until,
+};
 
 const TOOLBOX: &str = "[tools.box]\n$TOOL\n[agents.editor]\ntools = ['box']";
 
@@ -177,6 +179,29 @@ fn connect_only_adds_to_each_clients_file_and_keeps_the_old_one() {
 }
 
 #[test]
+fn the_servers_of_claude_codes_projects_are_each_carried_over_and_then_replaced() {
+    let purser = Purser::new("");
+    let project = json!({ "mcpServers": {
+        "files": { "command": "npx", "args": ["files", "."] },
+        "same": { "command": "npx", "args": ["same"] },
+        "old": { "command": "bash" },
+    }});
+    let folders = ["shared/a", "shared/b"].map(|it| purser.path(it).display().to_string());
+    folders.iter().for_each(|folder| fs::create_dir(folder).unwrap());
+    let file = json!({ "projects": { &folders[0]: project, &folders[1]: project } });
+    purser.write(".claude.json", &file.to_string());
+
+    assert_says(&purser.run(&["import", "claude-code"]).ok(), &["files as files-2", "3 of 4"]);
+    assert_says(&purser.read("purser.toml"), &[&folders[0], &folders[1]]);
+    let report = purser.run(&["connect", "claude-code", "editor", "--replace"]).ok();
+    assert_says(&report, &["Removed its own files, same."]);
+    let file: Value = serde_json::from_str(&purser.read(".claude.json")).unwrap();
+    for folder in &folders {
+        assert_eq!(file["projects"][folder]["mcpServers"], json!({ "old": { "command": "bash" } }));
+    }
+}
+
+#[test]
 fn editors_that_open_together_share_one_daemon_which_outlives_them_until_down() {
     let purser = Purser::new(TOOLBOX);
     let _daemon = Detached(&purser);
@@ -202,6 +227,31 @@ fn editors_that_open_together_share_one_daemon_which_outlives_them_until_down() 
 
     assert_eq!(purser.run(&["down"]).ok(), "the daemon has stopped");
     assert!(!container.is_alive());
+    assert_eq!(purser.run(&["down"]).ok(), "no daemon is up");
+}
+
+#[test]
+fn a_request_replaces_a_daemon_that_died_but_not_one_that_was_stopped() {
+    let mut purser = Purser::start(TOOLBOX, &[]);
+    let mut editor = session(purser.command(&["-c", "purser.toml", "mcp", "editor"]));
+    wait_until("a list", || editor.stdout().contains("\"tools\":["));
+    let call = |id| {
+        let params = json!({ "name": "box_sh", "arguments": { "command": "echo back" } });
+        format!(
+            "{}\n",
+            json!({ "jsonrpc": "2.0", "id": id, "method": "tools/call", "params": params })
+        )
+    };
+
+    purser.down(Signal::KILL);
+    let _daemon = Detached(&purser);
+    editor.write(&(call(3) + &call(4)));
+    wait_until("both answers", || editor.stdout().matches("back").count() == 2);
+
+    purser.run(&["down"]).ok();
+    editor.write(&call(5));
+    // Nothing tells that a start was not made, and the refusal takes 30 s.
+    std::thread::sleep(std::time::Duration::from_secs(5));
     assert_eq!(purser.run(&["down"]).ok(), "no daemon is up");
 }
 

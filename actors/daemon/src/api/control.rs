@@ -40,6 +40,11 @@ impl Control {
         }
     }
 
+    /// Whether a state folder's last daemon was stopped. One that dies leaves its socket.
+    pub fn was_stopped(state_dir: &Path) -> bool {
+        !ControlSocket::exists(state_dir)
+    }
+
     /// Calls a method whose responses are read as they come.
     pub fn call<M: Method>(&self, params: M) -> Responses<M::Response> {
         let (scope, events) = self

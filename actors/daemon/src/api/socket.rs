@@ -30,6 +30,10 @@ impl ControlSocket {
         UnixStream::connect(short_path(&folder, NAME)).await
     }
 
+    pub(super) fn exists(state_dir: &Path) -> bool {
+        state_dir.join(NAME).exists()
+    }
+
     pub(crate) fn remove(&self) {
         fs::remove_file(&self.0).ok();
     }

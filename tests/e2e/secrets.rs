@@ -38,6 +38,49 @@ fn a_fixed_value_is_read_by_many_at_once_and_never_taken_back() {
 }
 
 #[test]
+fn a_fixed_value_stays_out_of_a_volume_and_work_beside_its_file_is_saved() {
+    let config = "[agents.coder]
+        $AGENT
+        secrets.API.file = '/shared/app/.env'
+        secrets.NEW.file = '/shared/app/new/key'
+        bind = { API = 'api', NEW = 'api' }";
+    let purser = Purser::start(config, &[("api", "a-long-value")]);
+    std::fs::create_dir(purser.path("shared/app")).unwrap();
+    purser.write("shared/app/.env", "the host's");
+    purser.write("shared/app/main", "old");
+    let edit = "cd /shared/app; sed -i s/old/new/ main; printf made >new/file; cat .env new/key";
+    assert_eq!(purser.send("coder", edit).ok(), "a-long-valuea-long-value");
+    purser.vault_set("api", "short");
+    assert_eq!(purser.send("coder", "cat /shared/app/.env").ok(), "short");
+    purser.run(&["stop", "coder"]).ok();
+    let saved = ["main", "new/file", ".env", "new/key"];
+    assert_eq!(
+        saved.map(|it| purser.read(&format!("shared/app/{it}"))),
+        ["new", "made", "the host's", ""]
+    );
+
+    std::fs::remove_file(purser.path("shared/app/.env")).unwrap();
+    std::os::unix::fs::symlink("main", purser.path("shared/app/.env")).unwrap();
+    purser.send("coder", "true").fails(1, &["/shared/app/.env", "name another `file`"]);
+}
+
+#[test]
+fn a_volumes_folder_that_is_copied_for_a_rotating_value_is_reported() {
+    let config = "[agents.coder]
+        $AGENT
+        secrets.LOGIN = { mode = 'rotating', file = '/shared/app/login' }
+        secrets.API.file = '/shared/app/key'
+        secrets.SYSTEM.file = '/usr/src/key'
+        bind = { LOGIN = 'login', API = 'api', SYSTEM = 'api' }";
+    let purser = Purser::start(config, &[("login", "1"), ("api", "2")]);
+    std::fs::create_dir(purser.path("shared/app")).unwrap();
+    purser.write("shared/app/settings", "3");
+    assert_eq!(purser.send("coder", "cat /shared/app/* /usr/src/key").ok(), "2132");
+    purser.logged("is not saved to the volume");
+    assert_eq!(std::fs::read_dir(purser.path("shared/app")).unwrap().count(), 1);
+}
+
+#[test]
 fn a_set_a_removal_and_a_changed_binding_reach_a_running_tool_at_its_next_call() {
     let purser = Purser::start(&fixed("one"), &[("one", "value-1"), ("other", "value-3")]);
     let read = || purser.sh("editor", "box", "echo $API_KEY $(cat /run/api/key)");

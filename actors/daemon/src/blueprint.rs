@@ -1,5 +1,6 @@
 //! From a config entry or a declared template to a run request.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -105,19 +106,7 @@ impl Blueprint {
 
     fn of_entry(kind: Kind, config: &ContainerConfig, mut entry: Entry, image: Image) -> Self {
         let limits = Limits::of(kind, &config.ceilings);
-        // A fixed value must not be left in a volume either, which outlives the container.
-        let (mut memory_folders, mut secret_folders) = (Vec::new(), Vec::new());
-        for SecretSlot { file, mode, .. } in entry.secrets.values() {
-            let Some((folder, _)) = file.as_ref().and_then(ContainerPath::split) else { continue };
-            let is_in_volume = config.volumes.iter().any(|volume| folder.starts_with(&volume.path));
-            if *mode == Mode::Rotating || is_in_volume {
-                memory_folders.push(folder);
-            } else {
-                secret_folders.push(folder);
-            }
-        }
-        memory_folders.sort();
-        memory_folders.dedup();
+        let (memory_folders, secret_files) = kept_in_memory(&entry, &config.volumes);
         let sandbox = Sandbox {
             name: Some(entry.name.clone()),
             cpus: Some(limits.cpus),
@@ -126,7 +115,7 @@ impl Blueprint {
             network: config.network.clone(),
             user: config.user.clone(),
             memory_folders,
-            secret_folders,
+            secret_files,
             image: matches!(
                 config.image,
                 ImageSource::Host | ImageSource::Rootfs(_) | ImageSource::Package(_)
@@ -181,4 +170,25 @@ impl Blueprint {
         };
         tagged_json(tag, &request)
     }
+}
+
+/// The sandbox's `memory_folders` and `secret_files`. No value may be left in a volume, which
+/// outlives the container. A rotating one takes its whole folder, in which it is renamed.
+fn kept_in_memory(entry: &Entry, volumes: &[Volume]) -> (Vec<ContainerPath>, Vec<ContainerPath>) {
+    let slots = entry.secrets.values().filter_map(|SecretSlot { file, mode, .. }| {
+        let file = file.as_ref()?;
+        Some((file, file.split()?.0, *mode))
+    });
+    let rotating = slots.clone().filter(|(.., mode)| *mode == Mode::Rotating);
+    let rotating: BTreeSet<_> = rotating.map(|(_, folder, _)| folder).collect();
+    let (mut folders, mut files) = (rotating.clone(), Vec::new());
+    for (file, folder, _) in slots.filter(|(_, folder, _)| !rotating.contains(folder)) {
+        let around = volumes.iter().filter(|volume| folder.starts_with(&volume.path));
+        let volume = around.max_by_key(|volume| &volume.path);
+        folders.extend(volume.map(|_| folder));
+        if volume.is_none_or(|volume| !volume.read_only) {
+            files.push(file.clone());
+        }
+    }
+    (folders.into_iter().collect(), files)
 }

@@ -87,5 +87,5 @@ fn a_secret_that_a_link_leads_into_a_volume_is_not_lent_by_the_volumes_other_nam
     purser.vault_set("login", "token-0");
     purser.up();
     assert_eq!(purser.in_agent("cat /config/login/token"), "token-0");
-    assert_eq!(purser.in_tool("find /data/again"), "/data/again\n/data/again/login");
+    assert_eq!(purser.in_tool("find /data/again -type f -printf '%P %s'"), "login/token 0");
 }

@@ -28,9 +28,10 @@ pub struct Sandbox {
     pub user: Option<String>,
     /// Folders that are backed by memory, each starting as a copy of what was there.
     pub memory_folders: Vec<ContainerPath>,
-    /// Folders that are backed by memory too if they prove to lie in a volume, as links can make them.
+    /// Files that must stay out of every volume, where links too can lead them. A runtime that can
+    /// back one file by memory does so in place of its folder, even one of `memory_folders`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub secret_folders: Vec<ContainerPath>,
+    pub secret_files: Vec<ContainerPath>,
     /// Where the image is, for `host`, `rootfs:` and packages, which no digest can find.
     pub image: Option<ImageSource>,
     /// Storage that outlives the container.

@@ -59,6 +59,11 @@ pub enum Error {
     )]
     MemoryOverVolume(ContainerPath),
     #[error(
+        "a secret goes to {0}, where a volume has a link or something else that is no regular \
+         file; remove that, or name another `file`"
+    )]
+    IrregularSecretFile(ContainerPath),
+    #[error(
         "the mount at {0} is covered by another, through a symbolic link of the image; name the \
          paths that the links lead to"
     )]

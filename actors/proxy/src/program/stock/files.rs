@@ -4,11 +4,11 @@ use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use purser_wire::payload::ContainerPath;
 use purser_wire::payload::secret::Secret;
-use rustix::fs::{AtFlags, Mode, OFlags, inotify};
+use rustix::fs::{AtFlags, Mode, OFlags, StatxAttributes, StatxFlags, inotify};
 use serde::de::IgnoredAny;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -83,6 +83,8 @@ pub(super) struct SecretFile {
     /// Opened before any program runs, so that no link that it makes leads elsewhere.
     folder: File,
     name: String,
+    /// The provider's cover for a file in a volume. No value goes there by name.
+    cover: Option<File>,
     owner: Owner,
     known: RefCell<Option<Known>>,
 }
@@ -92,7 +94,8 @@ impl SecretFile {
         let (folder, name) = path.split().ok_or(io::ErrorKind::IsADirectory)?;
         fs::create_dir_all(folder.to_path_buf())?;
         let folder = File::open(folder.to_path_buf())?;
-        Ok(Self { path: path.clone(), folder, name: name.into(), owner, known: None.into() })
+        let cover = cover(&folder, name)?;
+        Ok(Self { path: path.clone(), folder, name: name.into(), cover, owner, known: None.into() })
     }
 
     /// Lets the program replace the file, which takes the right to write its folder.
@@ -110,14 +113,21 @@ impl SecretFile {
     pub(super) fn write(&self, value: &Secret) -> io::Result<()> {
         self.known.take();
         let text = value.expose_text().into_owned();
+        match &self.cover {
+            Some(file) => file.set_len(0).and_then(|()| file.write_all_at(text.as_bytes(), 0))?,
+            None => self.rename_into_place(&text)?,
+        }
+        self.known.replace(Some(Known { form: Form::of(value), text, value: value.clone() }));
+        Ok(())
+    }
+
+    fn rename_into_place(&self, text: &str) -> io::Result<()> {
         rustix::fs::unlinkat(&self.folder, UNFINISHED, AtFlags::empty()).ok();
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let file = rustix::fs::openat(&self.folder, UNFINISHED, flags, Mode::RUSR | Mode::WUSR)?;
         self.owner.give(&file)?;
         File::from(file).write_all(text.as_bytes())?;
-        rustix::fs::renameat(&self.folder, UNFINISHED, &self.folder, &self.name)?;
-        self.known.replace(Some(Known { form: Form::of(value), text, value: value.clone() }));
-        Ok(())
+        Ok(rustix::fs::renameat(&self.folder, UNFINISHED, &self.folder, &self.name)?)
     }
 
     pub(super) fn read(&self) -> Result<Secret, NoValue> {
@@ -129,6 +139,19 @@ impl SecretFile {
         }
         Ok(known.value.clone())
     }
+}
+
+/// The entry `name`, if it is a file in memory that is mounted there.
+fn cover(folder: &File, name: &str) -> io::Result<Option<File>> {
+    let found = rustix::fs::statx(folder, name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
+    if !found.is_ok_and(|it| it.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)) {
+        return Ok(None);
+    }
+    let flags = OFlags::WRONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = rustix::fs::openat(folder, name, flags, Mode::empty())?;
+    let is_in_memory =
+        i128::from(rustix::fs::fstatfs(&file)?.f_type) == i128::from(libc::TMPFS_MAGIC);
+    Ok(is_in_memory.then(|| file.into()))
 }
 
 /// Notices finished writes in the folders of rotating secrets.

@@ -1,14 +1,19 @@
-//! A container's volumes and memory-backed folders.
+//! A container's volumes, and what is backed by memory to keep secrets out of them.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
 use purser_wire::payload::ContainerPath;
 use purser_wire::payload::sandbox::{Volume, VolumeSource};
-use rustix::fs::{CWD, FileType, RenameFlags, fstat, renameat_with};
+use rustix::fs::{
+    CWD, FileType, Mode, RenameFlags, ResolveFlags, StatVfsMountFlags, fstat, fstatvfs, mknodat,
+    renameat_with,
+};
+use rustix::io::Errno;
 
 use super::copy::copy_folder;
 use super::guard::Guard;
@@ -30,7 +35,7 @@ enum Mount {
     Host { detached: OwnedFd, guard: Guard, read_only: bool },
     Named { name: String, read_only: bool },
     Memory,
-    MemoryIfInVolume,
+    SecretFile,
 }
 
 /// A mount that is in place, and whether it is a volume.
@@ -51,21 +56,23 @@ impl<'a> Mounts<'a> {
                 mounts.push((volume.path.clone(), Mount::open_added(volume, order)?));
             }
         }
-        mounts.extend(sandbox.memory_folders.iter().map(|path| (path.clone(), Mount::Memory)));
+        let by_file: Vec<_> =
+            sandbox.secret_files.iter().filter_map(|it| Some(it.split()?.0)).collect();
+        let folders = sandbox.memory_folders.iter().filter(|folder| !by_file.contains(folder));
+        mounts.extend(folders.map(|path| (path.clone(), Mount::Memory)));
         mounts.sort_by(|(one, _), (other, _)| one.cmp(other));
         // Where these lead is known only once all else is in place.
-        let secret_folders = sandbox.secret_folders.iter();
-        mounts.extend(secret_folders.map(|path| (path.clone(), Mount::MemoryIfInVolume)));
+        mounts.extend(sandbox.secret_files.iter().map(|path| (path.clone(), Mount::SecretFile)));
         Ok(Self { order, mounts })
     }
 
-    /// Returns a warning for each folder that had to be sealed.
+    /// Returns a warning for each folder of a volume that had to be sealed or copied.
     pub(super) fn attach(self, tree: &Tree, owner: Owner) -> Result<Vec<String>, Error> {
-        let mut seals = Vec::new();
+        let (mut seals, mut warnings) = (Vec::new(), Vec::new());
         let mut attached: Vec<Attached> = Vec::new();
+        let size = self.order.spec.memory;
         for (path, mount) in self.mounts {
             let action = format_args!("mount at {path}");
-            let is_volume = matches!(mount, Mount::Host { .. } | Mount::Named { .. });
             let mount = match mount {
                 Mount::Host { detached, guard, read_only } => {
                     let kind = tree::kind_of(&detached).doing(action)?;
@@ -83,22 +90,26 @@ impl<'a> Mounts<'a> {
                     attach_volume(&volume, &target, read_only).doing(action)?;
                     volume
                 }
-                Mount::MemoryIfInVolume
-                    if !is_in_volume(tree, &path, &attached).doing(action)? =>
-                {
+                Mount::Memory => {
+                    let target = target(tree, &path, FileType::Directory, owner)?;
+                    if is_in_volume(tree, &target, &attached).doing(action)?
+                        && holds_work(&target).doing(action)?
+                    {
+                        warnings.push(format!(
+                            "{path} holds a rotating secret, so it is a copy in memory, and what \
+                             the container changes there is not saved to the volume; give the \
+                             secret's file a folder of its own"
+                        ));
+                    }
+                    attached.extend(folder_in_memory(tree, path, &attached, size, owner)?);
                     continue;
                 }
-                Mount::Memory | Mount::MemoryIfInVolume => {
-                    let target = target(tree, &path, FileType::Directory, owner)?;
-                    match attached.iter().find(|(_, mount, _)| tree::is_same(mount, &target)) {
-                        Some((.., true)) => return Err(Error::MemoryOverVolume(path)),
-                        Some(_) => continue,
-                        None => in_memory(&target, self.order.spec.memory, owner)
-                            .doing(format_args!("copy {path} into memory"))?,
-                    }
+                Mount::SecretFile => {
+                    attached.extend(keep_out_of_volumes(tree, &path, &attached, size, owner)?);
+                    continue;
                 }
             };
-            attached.push((path, mount, is_volume));
+            attached.push((path, mount, true));
         }
 
         // Through an image's links, a path that sorts later can be the parent of an earlier one.
@@ -107,7 +118,7 @@ impl<'a> Mounts<'a> {
                 return Err(Error::Covered(path));
             }
         }
-        seals.into_iter().map(|seal| seal.close()).collect()
+        seals.into_iter().map(|seal| seal.close()).chain(warnings.into_iter().map(Ok)).collect()
     }
 }
 
@@ -179,10 +190,8 @@ pub(super) fn target(
     }
 }
 
-/// Whether the innermost mount that holds the folder `path` is a volume.
-fn is_in_volume(tree: &Tree, path: &ContainerPath, attached: &[Attached]) -> io::Result<bool> {
-    // The proxy will fail in the same way, and can name the secret.
-    let Ok(folder) = tree.make_folder(&path.to_path_buf(), Owner::ROOT) else { return Ok(false) };
+/// Whether the innermost mount that holds `folder` is a volume.
+fn is_in_volume(tree: &Tree, folder: &OwnedFd, attached: &[Attached]) -> io::Result<bool> {
     let (folder, mut innermost) = (tree.locate(folder)?, None);
     for (_, mount, is_volume) in attached {
         let place = tree.locate(mount)?;
@@ -222,10 +231,79 @@ fn named(order: &Order, name: &str, seed: Option<&OwnedFd>, owner: Owner) -> io:
     tree::clone_mount(volume)
 }
 
-/// Covers `folder` with a copy of it in memory.
-fn in_memory(folder: &OwnedFd, size: u64, owner: Owner) -> io::Result<OwnedFd> {
-    let memory = tree::tmpfs(size, 0o700)?;
-    copy_folder(folder, &memory, owner)?;
-    tree::attach(&memory, folder)?;
-    Ok(memory)
+fn is_writable(folder: &OwnedFd) -> io::Result<bool> {
+    Ok(!fstatvfs(folder)?.f_flag.contains(StatVfsMountFlags::RDONLY))
+}
+
+/// Whether it has something that the container could change.
+fn holds_work(folder: &OwnedFd) -> io::Result<bool> {
+    Ok(is_writable(folder)? && fs::read_dir(tree::path_of(folder))?.next().is_some())
+}
+
+/// Covers the folder `path` with a copy of it in memory, unless it is one already.
+fn folder_in_memory(
+    tree: &Tree,
+    path: ContainerPath,
+    attached: &[Attached],
+    size: u64,
+    owner: Owner,
+) -> Result<Option<Attached>, Error> {
+    let folder = target(tree, &path, FileType::Directory, owner)?;
+    match attached.iter().find(|(_, mount, _)| tree::is_same(mount, &folder)) {
+        Some((.., true)) => return Err(Error::MemoryOverVolume(path)),
+        Some(_) => return Ok(None),
+        None => {}
+    }
+    let copy = || {
+        let memory = tree::tmpfs(size, 0o700)?;
+        copy_folder(&folder, &memory, owner)?;
+        tree::attach(&memory, &folder).map(|()| memory)
+    };
+    let memory = copy().doing(format_args!("copy {path} into memory"))?;
+    Ok(Some((path, memory, false)))
+}
+
+/// In a writable volume only the file `path` is covered, so that work beside it is saved.
+fn keep_out_of_volumes(
+    tree: &Tree,
+    path: &ContainerPath,
+    attached: &[Attached],
+    size: u64,
+    owner: Owner,
+) -> Result<Option<Attached>, Error> {
+    let action = format_args!("make room for a secret at {path}");
+    let Some((parent, name)) = path.split() else { return Ok(None) };
+    let folder = tree.make_folder(&parent.to_path_buf(), owner).doing(action)?;
+    if !is_in_volume(tree, &folder, attached).doing(action)? {
+        return Ok(None);
+    }
+    if !is_writable(&folder).doing(action)? {
+        return folder_in_memory(tree, parent, attached, size, owner);
+    }
+    match mknodat(&folder, name, FileType::RegularFile, Mode::from_raw_mode(0o644), 0) {
+        Err(Errno::EXIST) => {}
+        made => made
+            .map_err(io::Error::from)
+            .and_then(|()| owner.give(&folder, name.as_ref()))
+            .doing(action)?,
+    }
+    // The proxy follows no link, and would put the value in the place of one.
+    let target = tree::resolve(&folder, name.as_ref(), ResolveFlags::NO_SYMLINKS).ok();
+    let target =
+        target.filter(|it| tree::kind_of(it).is_ok_and(|kind| kind == FileType::RegularFile));
+    let target = target.ok_or_else(|| Error::IrregularSecretFile(path.clone()))?;
+    let file = file_in_memory(attached.len(), size, owner).doing(action)?;
+    tree::attach(&file, target).doing(action)?;
+    Ok(Some((path.clone(), file, false)))
+}
+
+/// A detached mount of one empty file. Only what is attached can be cloned, hence the stage.
+fn file_in_memory(number: usize, size: u64, owner: Owner) -> io::Result<OwnedFd> {
+    let folder = PathBuf::from(format!("secret-{number}"));
+    fs::create_dir(&folder)?;
+    tree::attach(tree::tmpfs(size, 0o700)?, File::open(&folder)?)?;
+    let file =
+        File::options().write(true).create_new(true).mode(0o600).open(folder.join("value"))?;
+    owner.give(&file, "".as_ref())?;
+    tree::clone_mount(file)
 }

@@ -60,6 +60,21 @@ fn messages_sent_at_once_each_get_their_own_reply_from_one_run() {
 }
 
 #[test]
+fn a_message_runs_on_without_its_sender_and_the_next_is_told_what_it_waits_for() {
+    let purser = Purser::start("[agents.coder]\n$AGENT", &[]);
+    let first = purser.send(
+        "coder",
+        "cd /shared; touch begun; until [ -e go ]; do sleep 0.05; done; echo done >result",
+    );
+    purser.wait_for_file("shared/begun");
+    first.process().kill();
+    let next = purser.send("coder", "cat /shared/result");
+    wait_until("the note", || next.stderr().contains("waiting for an earlier message"));
+    purser.write("shared/go", "");
+    assert_eq!(next.ok(), "done");
+}
+
+#[test]
 fn stop_ends_a_busy_run_and_tells_its_sender() {
     let purser = Purser::start(CONFIG, &[]);
     let send = purser.send("coder", "trap '' TERM; touch /shared/in; sleep 600");

@@ -17,6 +17,9 @@ use crate::run::{Outcome, Work};
 /// How often a message that is held up looks at why.
 const WAIT_REPORTS: Duration = Duration::from_millis(250);
 
+/// What a command's message is queued behind. Its sender may have left long ago.
+const EARLIER: &str = "an earlier message to finish; to end that, use `purser stop`";
+
 /// How many runs may end under a message that none of them was given.
 const MAX_RUNS_TRIED: usize = 8;
 
@@ -50,6 +53,7 @@ impl Agent {
         message: Message,
         show: impl AsyncFn(Bytes),
     ) -> Result<(), MessageError> {
+        let is_behind = !self.plan().is_native() && self.is_busy();
         let (sender, mut chunks) = mpsc::unbounded_channel();
         let mut delivery = pin!(self.deliver(message, sender));
         let mut reports = interval_at(Instant::now() + WAIT_REPORTS, WAIT_REPORTS);
@@ -72,7 +76,8 @@ impl Agent {
                     chunks.close();
                 }
                 _ = reports.tick(), if !has_begun => {
-                    if let Some(waiting) = self.waiting().filter(|waiting| reported.as_ref() != Some(waiting)) {
+                    let waiting = self.waiting().or_else(|| is_behind.then(|| EARLIER.to_owned()));
+                    if let Some(waiting) = waiting.filter(|waiting| reported.as_ref() != Some(waiting)) {
                         let message = Failure::new("waiting", format_args!("waiting for {waiting}"));
                         show(json(&Chunk::Notification { is_fatal: false, message })).await;
                         reported = Some(waiting);

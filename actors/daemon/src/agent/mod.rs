@@ -121,6 +121,10 @@ impl Agent {
         }
     }
 
+    fn is_busy(&self) -> bool {
+        self.status.borrow().run.as_ref().is_some_and(|run| run.status().is_busy)
+    }
+
     /// The image or the key that it, or a tool that its start depends on, is waiting for.
     fn waiting(&self) -> Option<String> {
         let status = self.status.borrow();

@@ -1,12 +1,8 @@
 //! A connection to an administrator's server, with as much TLS as its URL asks for.
 
 use std::io;
-use std::sync::Arc;
 
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{CertificateError, DigitallySignedStruct, Error, SignatureScheme};
+use rustls::pki_types::ServerName;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -39,61 +35,8 @@ pub(super) async fn connect(url: &DatabaseUrl) -> io::Result<Box<dyn Socket>> {
 /// It reads files.
 fn connector(url: &DatabaseUrl) -> io::Result<TlsConnector> {
     let roots = url.root_certificates.as_deref();
-    if url.ssl_mode == SslMode::VerifyFull {
-        return tls::connector(roots);
-    }
-    tls::connector_with(Arc::new(AnyName {
-        issuer: roots.map(|file| tls::verifier(Some(file))).transpose()?,
-        algorithms: tls::crypto().signature_verification_algorithms,
-    }))
-}
-
-/// What libpq checks short of `verify-full`: the issuer if the URL names one, and never the name.
-#[derive(Debug)]
-struct AnyName {
-    issuer: Option<Arc<dyn ServerCertVerifier>>,
-    algorithms: WebPkiSupportedAlgorithms,
-}
-
-impl ServerCertVerifier for AnyName {
-    fn verify_server_cert(
-        &self,
-        own: &CertificateDer<'_>,
-        chain: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
-        ocsp: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, Error> {
-        use CertificateError::{NotValidForName, NotValidForNameContext};
-        // The name is checked last, once the chain has passed.
-        match self.issuer.as_ref().map(|it| it.verify_server_cert(own, chain, name, ocsp, now)) {
-            None
-            | Some(Err(Error::InvalidCertificate(
-                NotValidForName | NotValidForNameContext { .. },
-            ))) => Ok(ServerCertVerified::assertion()),
-            Some(verdict) => verdict,
-        }
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
+    match url.ssl_mode {
+        SslMode::VerifyFull => tls::connector(roots),
+        _ => tls::connector_for_any_name(roots),
     }
 }

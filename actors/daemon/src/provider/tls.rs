@@ -6,61 +6,91 @@ use std::sync::Arc;
 
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::CryptoProvider;
+use rustls::crypto::{
+    CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature,
+};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+};
 use tokio_rustls::TlsConnector;
 
 /// Trusts the certificates in `ca_file`, or else the system's. It reads files.
 pub(crate) fn connector(ca_file: Option<&Path>) -> io::Result<TlsConnector> {
-    connector_with(verifier(ca_file)?)
+    let trust = match ca_file {
+        Some(file) => Trust::in_file(file)?,
+        None => {
+            let system = rustls_platform_verifier::Verifier::new(crypto());
+            Trust::new(Vec::new(), Some(Arc::new(system.map_err(io::Error::other)?)))
+        }
+    };
+    trust.connector()
 }
 
-pub(crate) fn connector_with(verifier: Arc<dyn ServerCertVerifier>) -> io::Result<TlsConnector> {
-    let config = ClientConfig::builder_with_provider(crypto())
-        .with_safe_default_protocol_versions()
-        .map_err(io::Error::other)?
-        .dangerous()
-        .with_custom_certificate_verifier(verifier)
-        .with_no_client_auth();
-    Ok(Arc::new(config).into())
-}
-
-pub(crate) fn verifier(ca_file: Option<&Path>) -> io::Result<Arc<dyn ServerCertVerifier>> {
-    let Some(file) = ca_file else {
-        let system = rustls_platform_verifier::Verifier::new(crypto());
-        return Ok(Arc::new(system.map_err(io::Error::other)?));
-    };
-    let unusable = |why: &dyn std::fmt::Display| {
-        io::Error::other(format!("{} holds no usable certificate: {why}", file.display()))
-    };
-    let listed: Vec<_> = CertificateDer::pem_file_iter(file)
-        .and_then(Iterator::collect)
-        .map_err(|error| unusable(&error))?;
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(listed.iter().cloned());
-    let chains = WebPkiServerVerifier::builder_with_provider(roots.into(), crypto());
-    Ok(Arc::new(Listed { listed, chains: chains.build().map_err(|error| unusable(&error))? }))
+/// What libpq checks short of `verify-full`: the issuer if there is a `ca_file`, and never the name.
+pub(crate) fn connector_for_any_name(ca_file: Option<&Path>) -> io::Result<TlsConnector> {
+    let trust = ca_file.map_or_else(|| Ok(Trust::new(Vec::new(), None)), Trust::in_file)?;
+    Trust { checks_name: false, ..trust }.connector()
 }
 
 #[expect(
     deprecated,
     reason = "ring lacks post-quantum key exchange, but is small and quick to build"
 )]
-pub(crate) fn crypto() -> Arc<CryptoProvider> {
+fn crypto() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-/// Trusts a listed certificate itself under any name, since a provider that makes its own cannot
-/// know what it will be called. Any other must lead to a listed one and bear the dialed name.
 #[derive(Debug)]
-struct Listed {
+struct Trust {
+    /// Each is trusted itself under any name, since a provider that makes its own cannot know what
+    /// it will be called.
     listed: Vec<CertificateDer<'static>>,
-    chains: Arc<WebPkiServerVerifier>,
+    /// Judges any other certificate. Without it, all pass.
+    chains: Option<Arc<dyn ServerCertVerifier>>,
+    checks_name: bool,
+    algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl ServerCertVerifier for Listed {
+impl Trust {
+    fn new(
+        listed: Vec<CertificateDer<'static>>,
+        chains: Option<Arc<dyn ServerCertVerifier>>,
+    ) -> Self {
+        Self {
+            listed,
+            chains,
+            checks_name: true,
+            algorithms: crypto().signature_verification_algorithms,
+        }
+    }
+
+    fn in_file(file: &Path) -> io::Result<Self> {
+        let unusable = |why: &dyn std::fmt::Display| {
+            io::Error::other(format!("{} holds no usable certificate: {why}", file.display()))
+        };
+        let listed: Vec<_> = CertificateDer::pem_file_iter(file)
+            .and_then(Iterator::collect)
+            .map_err(|error| unusable(&error))?;
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(listed.iter().cloned());
+        let chains = WebPkiServerVerifier::builder_with_provider(roots.into(), crypto());
+        Ok(Self::new(listed, Some(chains.build().map_err(|error| unusable(&error))?)))
+    }
+
+    fn connector(self) -> io::Result<TlsConnector> {
+        let config = ClientConfig::builder_with_provider(crypto())
+            .with_safe_default_protocol_versions()
+            .map_err(io::Error::other)?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(self))
+            .with_no_client_auth();
+        Ok(Arc::new(config).into())
+    }
+}
+
+impl ServerCertVerifier for Trust {
     fn verify_server_cert(
         &self,
         own: &CertificateDer<'_>,
@@ -69,10 +99,19 @@ impl ServerCertVerifier for Listed {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        if self.listed.contains(own) {
+        use CertificateError::{NotValidForName, NotValidForNameContext};
+        let Some(chains) = self.chains.as_ref().filter(|_| !self.listed.contains(own)) else {
             return Ok(ServerCertVerified::assertion());
+        };
+        match chains.verify_server_cert(own, intermediates, name, ocsp, now) {
+            // The name is checked last, once the chain has passed.
+            Err(Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }))
+                if !self.checks_name =>
+            {
+                Ok(ServerCertVerified::assertion())
+            }
+            verdict => verdict,
         }
-        self.chains.verify_server_cert(own, intermediates, name, ocsp, now)
     }
 
     fn verify_tls12_signature(
@@ -81,7 +120,7 @@ impl ServerCertVerifier for Listed {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.chains.verify_tls12_signature(message, certificate, signature)
+        verify_tls12_signature(message, certificate, signature, &self.algorithms)
     }
 
     fn verify_tls13_signature(
@@ -90,10 +129,10 @@ impl ServerCertVerifier for Listed {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.chains.verify_tls13_signature(message, certificate, signature)
+        verify_tls13_signature(message, certificate, signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.chains.supported_verify_schemes()
+        self.algorithms.supported_schemes()
     }
 }

@@ -169,7 +169,7 @@ fn a_provider_that_stops_lets_a_call_finish_and_its_services_come_back_with_it()
 
 #[test]
 fn a_wrong_token_and_an_untrusted_certificate_are_named_and_mended_without_a_restart() {
-    let (provider, table) = provider(LOOPBACK);
+    let (mut provider, table) = provider(LOOPBACK);
     let untrusting = table.split_once("ca_file").unwrap().0;
     let daemon = Purser::start(&far_box(untrusting, ""), &[]);
     let says = |parts: &[&str]| {
@@ -196,6 +196,8 @@ fn a_wrong_token_and_an_untrusted_certificate_are_named_and_mended_without_a_res
     provider.daemon().process().signal(Signal::HUP);
     provider.logged("read the tokens");
     says(&["turned the token away"]);
+    provider.down(Signal::TERM);
+    says(&["cannot be reached", "that `purser provider` runs there"]);
 }
 
 #[test]

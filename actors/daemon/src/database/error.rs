@@ -22,7 +22,9 @@ pub(crate) enum DatabaseError {
     Refused(Refusal),
     #[error("cannot copy the databases: {0}; correct that, or back up while the daemon is down")]
     Copy(String),
-    #[error("there is no database scope {0:?}; `purser db ls` lists them")]
+    #[error(
+        "there is no database scope {0:?}; one is made at its first connection, and `purser db ls` lists them"
+    )]
     Missing(String),
     #[error(transparent)]
     Store(#[from] StoreError),

@@ -10,14 +10,12 @@ use tokio::net::{TcpStream, lookup_host};
 use super::tls;
 use crate::config::RemoteProvider;
 
+pub(super) const REMEDY: &str = "check its `url`, and that `purser provider` runs there";
+
 pub(super) async fn dial(remote: &RemoteProvider, token: &SecretString) -> io::Result<Link> {
     let RemoteProvider { url, ca_file, .. } = remote;
-    // Even `localhost` is whatever the resolver says that it is.
-    let addresses: Vec<_> = lookup_host((url.host(), url.port()))
-        .await?
-        .filter(|address| url.is_tls() || address.ip().is_loopback())
-        .collect();
-    let socket = TcpStream::connect(&*addresses).await?;
+    let socket =
+        connect(remote).await.map_err(|error| io::Error::other(format!("{error}; {REMEDY}")))?;
     socket.set_nodelay(true)?;
     let link = if url.is_tls() {
         let ca_file = ca_file.clone();
@@ -29,6 +27,15 @@ pub(super) async fn dial(remote: &RemoteProvider, token: &SecretString) -> io::R
         Link::dial_remote(&url.to_string(), socket, token).await?
     };
     Ok(link.metered())
+}
+
+async fn connect(RemoteProvider { url, .. }: &RemoteProvider) -> io::Result<TcpStream> {
+    // Even `localhost` is whatever the resolver says that it is.
+    let addresses: Vec<_> = lookup_host((url.host(), url.port()))
+        .await?
+        .filter(|address| url.is_tls() || address.ip().is_loopback())
+        .collect();
+    TcpStream::connect(&*addresses).await
 }
 
 fn with_remedy(error: io::Error) -> io::Error {

@@ -90,9 +90,9 @@ impl Providers {
                 (self.embedded)().await.map(Client::start).map_err(|e| unreachable(e.to_string()))
             }
             Placement::Remote(remote) => {
-                tokio::time::timeout(DIAL_TIME, self.dial(remote))
-                    .await
-                    .map_err(|_| unreachable(format!("{} does not answer", remote.url)))?
+                tokio::time::timeout(DIAL_TIME, self.dial(remote)).await.map_err(|_| {
+                    unreachable(format!("{} does not answer; {}", remote.url, dial::REMEDY))
+                })?
             }
         }
     }

@@ -7,9 +7,9 @@ use anyhow::{Context, Result, ensure};
 use purser_mcp::Server;
 use purser_mcp::raw::Object;
 use purser_wire::MAX_MESSAGE;
+use purser_wire::payload::bounded::Bounded;
 use purser_wire::tags::Exchange;
 use serde::Deserialize;
-use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::{UsageError, daemon, input, output};
@@ -32,8 +32,8 @@ pub(super) struct Args {
 #[serde(rename_all = "camelCase")]
 struct CallResult {
     #[serde(default)]
-    content: Vec<Value>,
-    structured_content: Option<Value>,
+    content: Vec<Bounded>,
+    structured_content: Option<Box<RawValue>>,
     is_error: Option<bool>,
 }
 
@@ -44,18 +44,20 @@ impl CallResult {
 
     /// A line for each block. One that has no text is named.
     fn text(&self) -> String {
-        let block =
-            |block: &Value| match block["text"].as_str().or(block["resource"]["text"].as_str()) {
-                Some(text) => text.to_owned(),
-                None => {
-                    format!("[{}: use --json to get it]", block["type"].as_str().unwrap_or("block"))
-                }
-            };
+        let block = |Bounded(block): &Bounded| match block["text"]
+            .as_str()
+            .or(block["resource"]["text"].as_str())
+        {
+            Some(text) => text.to_owned(),
+            None => {
+                format!("[{}: use --json to get it]", block["type"].as_str().unwrap_or("block"))
+            }
+        };
         let structured = self
             .structured_content
             .iter()
             .filter(|_| self.content.is_empty())
-            .map(Value::to_string);
+            .map(ToString::to_string);
         let lines = self.content.iter().map(block).chain(structured);
         lines.map(|text| if text.ends_with('\n') { text } else { text + "\n" }).collect()
     }

@@ -3,16 +3,13 @@
 use std::io;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use purser_daemon::api::Control;
 use purser_daemon::api::methods::AgentsMessage;
 use purser_wire::MAX_MESSAGE;
 use purser_wire::payload::agent::Chunk;
 
-use super::{daemon, input, output};
-
-/// Escaping can make a text six times longer, and it must still fit in one frame.
-const MAX_TEXT: usize = MAX_MESSAGE / 8;
+use super::{UsageError, daemon, input, output};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -27,7 +24,13 @@ pub(super) struct Args {
 
 pub(super) async fn run(Args { agent, text, json }: Args, config: Option<&Path>) -> Result<()> {
     let daemon = daemon::connect(config).await?;
-    let text = text.map_or_else(|| input::text(io::stdin(), MAX_TEXT, "the message"), Ok)?;
+    let text = text.map_or_else(|| input::text(io::stdin(), MAX_MESSAGE, "the message"), Ok)?;
+    // Escaping can make a text six times longer, and the daemon would close the link over it.
+    let limit = MAX_MESSAGE >> 20;
+    ensure!(
+        purser_wire::payload::json(&text).len() <= MAX_MESSAGE,
+        UsageError(format!("the message, as JSON, is larger than the limit of {limit} MiB"))
+    );
     let message = AgentsMessage { agent, text };
     if json {
         let mut chunks = daemon.call(message);

@@ -5,8 +5,9 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use purser_daemon::api::UNAVAILABLE;
 use purser_mcp::Server;
+use purser_mcp::raw::Object;
 use purser_wire::tags::Exchange;
-use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::{daemon, output};
 
@@ -24,18 +25,17 @@ pub(super) struct Args {
 
 pub(super) async fn run(Args { agent, json }: Args, config: Option<&Path>) -> Result<()> {
     let (server, _open) = daemon::connect(config).await?.mcp(agent).await?;
-    let list: Value =
-        serde_json::from_slice(&server.exchange(Exchange::ListTools, "null".into()).await?)?;
-    let tools = items(&list["tools"]);
+    let answer = server.exchange(Exchange::ListTools, "null".into()).await?;
+    // Schemas stay unparsed, so that one that nests too deep does not hide the other tools.
+    let list = Object::parse(&answer).unwrap_or_default();
+    let tools: Vec<&RawValue> = list.get("tools").unwrap_or_default();
     if json {
-        output::json(&list)?;
+        output::untrusted(&(String::from_utf8_lossy(&answer).replace(['\n', '\r'], " ") + "\n"))?;
     } else {
-        output::table(tools.iter().map(|tool| {
-            let summary = text(&tool["description"]).trim().lines().next().unwrap_or_default();
-            [text(&tool["name"]).to_owned(), summary.chars().take(SUMMARY).collect()]
-        }))?;
+        output::table(tools.iter().map(|tool| row(tool)))?;
     }
-    let missing: Vec<_> = items(&list["_meta"][UNAVAILABLE]).iter().map(text).collect();
+    let missing = list.object("_meta").and_then(|meta| meta.get::<Vec<String>>(UNAVAILABLE));
+    let missing = missing.unwrap_or_default();
     if tools.is_empty() && !missing.is_empty() {
         bail!("{}", missing.join("\n"));
     }
@@ -43,10 +43,10 @@ pub(super) async fn run(Args { agent, json }: Args, config: Option<&Path>) -> Re
     Ok(())
 }
 
-fn items(array: &Value) -> &[Value] {
-    array.as_array().map_or(&[], Vec::as_slice)
-}
-
-fn text(string: &Value) -> &str {
-    string.as_str().unwrap_or_default()
+fn row(tool: &RawValue) -> [String; 2] {
+    let tool = Object::parse(tool.get().as_bytes()).unwrap_or_default();
+    let [name, description] =
+        ["name", "description"].map(|it| tool.get::<String>(it).unwrap_or_default());
+    let summary = description.trim().lines().next().unwrap_or_default();
+    [name, summary.chars().take(SUMMARY).collect()]
 }

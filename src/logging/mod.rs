@@ -16,6 +16,7 @@ use std::{env, panic, process};
 use anyhow::{Context, Result};
 use indicatif::MultiProgress;
 use purser_daemon::journal::{self, Record};
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use tracing::Level;
 use tracing_subscriber::layer::SubscriberExt;
 
@@ -96,6 +97,8 @@ fn log_panics(outlets: Outlets) {
         if outlets.console.is_none() {
             print(panic);
         }
+        // A core file would hold the vault's key and values.
+        set_dumpable_behavior(DumpableBehavior::NotDumpable).ok();
         // A panic in one actor must not leave a half-alive daemon, in any build.
         process::abort();
     }));

@@ -137,7 +137,15 @@ fn a_panic_is_logged_and_then_aborts_the_process() {
     const CHILD: &str = "PURSER_TEST_PANIC_IN";
     if let Some(state) = env::var_os(CHILD) {
         let _guard = start(&LogConfig::default(), Path::new(&state), true).unwrap();
-        panic!("on purpose");
+        let core = rustix::process::Resource::Core;
+        let maximum = rustix::process::getrlimit(core).maximum;
+        rustix::process::setrlimit(core, rustix::process::Rlimit { current: maximum, maximum })
+            .unwrap();
+        // Left to itself, a task's panic would end that task alone.
+        actix_rt::System::new()
+            .block_on(async { actix_rt::spawn(async { panic!("on purpose") }).await })
+            .ok();
+        return;
     }
     let state = tempfile::tempdir().unwrap();
     let child = Command::new(env::current_exe().unwrap())
@@ -147,6 +155,7 @@ fn a_panic_is_logged_and_then_aborts_the_process() {
         .output()
         .unwrap();
     assert_eq!(child.status.signal(), Some(rustix::process::Signal::ABORT.as_raw()));
+    assert!(!child.status.core_dumped());
     assert!(String::from_utf8_lossy(&child.stderr).contains("on purpose"));
     assert!(Reader::new(state.path()).read(|_| true).unwrap()[0].message.ends_with("on purpose"));
 }

@@ -4,6 +4,7 @@
 #![cfg(test)]
 
 mod accounts;
+mod adversaries;
 mod commands;
 mod databases;
 mod declared;
@@ -15,6 +16,7 @@ mod harness;
 mod hosts;
 mod images;
 mod isolation;
+mod limits;
 mod logs;
 mod monitoring;
 mod mounts;

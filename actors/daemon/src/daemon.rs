@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{LocalBoxFuture, join_all};
+use futures_util::future::{LocalBoxFuture, join, join_all};
 use indexmap::IndexMap;
 use purser_wire::payload::Failure;
 use purser_wire::payload::begin::Description;
@@ -18,7 +18,7 @@ use secrecy::{ExposeSecret, SecretString};
 use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
 use tokio::sync::{Mutex, Notify};
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 use crate::agent::Agent;
 use crate::api::methods::Access;
@@ -39,6 +39,9 @@ use crate::vault::Vault;
 
 /// How long an exit waits for a write-back that the disk keeps refusing.
 const LAST_WRITES: Duration = Duration::from_secs(5);
+
+/// How long an exit waits for one kind of container: the drain, the last checkpoint and the kill.
+const STOP_STAGE: Duration = Duration::from_secs(9);
 
 /// Reads the config file again. The error is ready to be shown.
 pub type Reread = Box<dyn Fn() -> LocalBoxFuture<'static, Result<Config, String>>>;
@@ -194,9 +197,14 @@ impl Daemon {
     /// Agents go first, since they may be in the middle of calling their tools.
     pub async fn shut_down(&self) -> Result<(), DaemonError> {
         self.0.readiness.set(Readiness::Stopping);
-        self.0.config.lock().await.take();
-        join_all(self.agents().iter().map(|agent| agent.stop(StopReason::Shutdown, DRAIN))).await;
-        self.0.supervisor.shut_down().await;
+        let agents = join_all(self.agents().iter().map(|it| it.stop(StopReason::Shutdown, DRAIN)));
+        let reloads = async { self.0.config.lock().await.take() };
+        // An agent's stop includes that of its transient tools.
+        let agents = tokio::time::timeout(2 * STOP_STAGE, join(agents, reloads)).await;
+        let services = tokio::time::timeout(STOP_STAGE, self.0.supervisor.shut_down()).await;
+        if agents.is_err() || services.is_err() {
+            warn!(actor = "daemon", "a container has not stopped in time; it ends with its link");
+        }
         let saved = tokio::time::timeout(LAST_WRITES, self.0.shared.vault.saved()).await;
         self.databases().shut_down().await;
         self.0.control.remove();

@@ -22,6 +22,7 @@ pub(crate) struct Template {
     pub(crate) image: Image,
     pub(crate) memory: u64,
     pub(crate) disk: u64,
+    #[serde(deserialize_with = "purser_wire::payload::bounded::deserialize")]
     pub(crate) arguments: Value,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) secrets: Vec<String>,

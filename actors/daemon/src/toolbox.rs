@@ -4,6 +4,7 @@
 use tokio::sync::watch;
 
 use crate::fault::Fault;
+use crate::gateway::Load;
 use crate::monitor::Tally;
 use crate::tool::Tool;
 
@@ -15,6 +16,7 @@ pub(crate) struct Tools {
     /// `None` while the agent has no run, or before the run's dependencies are known.
     pub(crate) transients: Option<Vec<Slot>>,
     pub(crate) calls: Tally,
+    pub(crate) load: Load,
 }
 
 #[derive(Clone, PartialEq)]

@@ -1,9 +1,9 @@
 //! The headers in which a new server wants a request's method, name and some arguments repeated.
 
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use hyper::header::{HeaderMap, HeaderName};
-use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -19,8 +19,12 @@ pub(crate) const PREFIX: &str = "mcp-param-";
 /// More tools than this, over all listings, are not remembered.
 const MAX_TOOLS: usize = 10_000;
 
+/// The most marks of one tool that are heeded, and how deep in its arguments they are sought.
+const MAX_MARKS: usize = 64;
+const MAX_DEPTH: usize = 8;
+
 struct Argument {
-    path: Vec<String>,
+    path: Vec<Rc<str>>,
     header: HeaderName,
 }
 
@@ -32,11 +36,14 @@ impl Mirror {
         }
         let page = Object::parse(page).unwrap_or_default();
         for tool in page.get::<Vec<&RawValue>>("tools").unwrap_or_default() {
-            let Ok(Tool { name, input_schema }) = serde_json::from_str(tool.get()) else {
-                continue;
-            };
+            let tool = Object::parse(tool.get().as_bytes()).unwrap_or_default();
+            let Some(name) = tool.get::<String>("name") else { continue };
             let mut arguments = Vec::new();
-            marked(&input_schema, &mut Vec::new(), &mut arguments);
+            marked(
+                &tool.object("inputSchema").unwrap_or_default(),
+                &mut Vec::new(),
+                &mut arguments,
+            );
             self.0.remove(&name);
             if !arguments.is_empty() && self.0.len() < MAX_TOOLS {
                 self.0.insert(name, arguments);
@@ -49,9 +56,9 @@ impl Mirror {
         let Some(name) = headers::name(method, params) else { return };
         to.insert(headers::NAME, headers::encode(&name));
         let Some(marked) = self.0.get(&name).filter(|_| method == "tools/call") else { return };
-        let arguments: Value = params.get("arguments").unwrap_or_default();
+        let arguments = params.object("arguments").unwrap_or_default();
         for argument in marked {
-            if let Some(value) = argument.value(&arguments) {
+            if let Some(value) = value_at(&argument.path, &arguments) {
                 let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
                 // `insert` would panic at the most headers that a map can hold.
                 to.try_insert(&argument.header, headers::encode(&text)).ok();
@@ -63,14 +70,14 @@ impl Mirror {
     /// of that tool is known to be marked.
     pub(crate) fn mismatch(&self, call: &Object, sent: &HeaderMap) -> Option<Option<String>> {
         let marked = self.0.get(&call.get::<String>("name")?)?;
-        let arguments: Value = call.get("arguments").unwrap_or_default();
+        let arguments = call.object("arguments").unwrap_or_default();
         let differs = |argument: &&Argument| {
             let sent: Vec<_> = sent.get_all(&argument.header).iter().map(headers::decode).collect();
-            match (argument.value(&arguments), &sent[..]) {
+            match (value_at(&argument.path, &arguments), &sent[..]) {
                 (None, []) => false,
-                (Some(Value::String(text)), [Some(sent)]) => text != sent,
+                (Some(Value::String(text)), [Some(sent)]) => text != *sent,
                 (Some(Value::Number(number)), [Some(sent)]) => number.as_f64() != sent.parse().ok(),
-                (Some(Value::Bool(flag)), [Some(sent)]) => Ok(*flag) != sent.parse(),
+                (Some(Value::Bool(flag)), [Some(sent)]) => Ok(flag) != sent.parse(),
                 _ => true,
             }
         };
@@ -78,31 +85,30 @@ impl Mirror {
     }
 }
 
-impl Argument {
-    /// Its value, if that is of a kind that a header repeats.
-    fn value<'a>(&self, arguments: &'a Value) -> Option<&'a Value> {
-        let value = self.path.iter().try_fold(arguments, |value, name| value.get(name))?;
-        (value.is_string() || value.is_number() || value.is_boolean()).then_some(value)
+/// An argument's value, if that is of a kind that a header repeats.
+fn value_at(path: &[Rc<str>], arguments: &Object) -> Option<Value> {
+    let (name, rest) = path.split_first()?;
+    if !rest.is_empty() {
+        return value_at(rest, &arguments.object(name)?);
     }
+    let scalar = arguments.raw(name).filter(|it| !it.get().starts_with(['{', '[', 'n']))?;
+    serde_json::from_str(scalar.get()).ok()
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Tool {
-    name: String,
-    input_schema: Value,
-}
-
-/// The depth is bounded by that of a parsed `Value`.
-fn marked(schema: &Value, path: &mut Vec<String>, found: &mut Vec<Argument>) {
-    for (name, property) in schema["properties"].as_object().into_iter().flatten() {
-        path.push(name.clone());
-        if let Some(mark) = property["x-mcp-header"].as_str()
+fn marked(schema: &Object, path: &mut Vec<Rc<str>>, found: &mut Vec<Argument>) {
+    if path.len() == MAX_DEPTH {
+        return;
+    }
+    for (name, property) in schema.object("properties").unwrap_or_default().members() {
+        let property = Object::parse(property.get().as_bytes()).unwrap_or_default();
+        path.push(name.into());
+        if found.len() < MAX_MARKS
+            && let Some(mark) = property.get::<String>("x-mcp-header")
             && let Ok(header) = format!("{PREFIX}{mark}").parse()
         {
             found.push(Argument { path: path.clone(), header });
         }
-        marked(property, path, found);
+        marked(&property, path, found);
         path.pop();
     }
 }

@@ -4,6 +4,9 @@ use bytes::Bytes;
 
 use crate::raw::Object;
 
+/// A larger notification is dropped, so that what is kept for slow listeners is bounded in bytes.
+pub const MAX_NOTIFICATION: usize = 256 << 10;
+
 /// The list of tools has changed.
 pub const TOOLS_CHANGED: &str = "notifications/tools/list_changed";
 /// The list of resources, or of their templates, has changed.

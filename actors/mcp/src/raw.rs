@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 
 use bytes::Bytes;
+use purser_wire::payload::bounded::PRIVATE_NAME;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
@@ -162,7 +163,11 @@ impl<'a> Visitor<'a> for Collect<'_, 'a> {
             if self.0.len() == MAX_MEMBERS {
                 return Err(serde::de::Error::custom("too many members"));
             }
-            self.0.push(Member { name: Cow::Borrowed(name), value: Cow::Borrowed(value) });
+            let member = Member { name: Cow::Borrowed(name), value: Cow::Borrowed(value) };
+            if member.is(PRIVATE_NAME) {
+                return Err(serde::de::Error::custom("a reserved name"));
+            }
+            self.0.push(member);
         }
         Ok(())
     }

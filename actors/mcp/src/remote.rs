@@ -145,12 +145,12 @@ impl Channels {
     }
 
     /// Hands a payload of a dialogue's channel to its caller. `false` if it is the answer.
-    pub fn pass_on(&self, payload: &[u8], caller: &Caller) -> bool {
-        match payload {
+    pub fn pass_on(&self, payload: &Bytes, caller: &Caller) -> bool {
+        match &payload[..] {
             [NOTIFICATION, notification @ ..] => caller.tell(notification),
             [QUESTION, question @ ..] => {
                 if let Some((&id, requests)) = question.split_first_chunk::<16>()
-                    && let Some(answer) = caller.try_ask(requests)
+                    && let Some(answer) = caller.try_ask(payload.slice_ref(requests))
                 {
                     let Self { scope, tags } = self.clone();
                     tokio::task::spawn_local(async move {

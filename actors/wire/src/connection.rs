@@ -25,7 +25,7 @@ pub struct Client(Arc<Handle>);
 impl Client {
     /// Starts the Connection actor on a link whose authorization, if it has one, is done.
     pub fn start(link: Link) -> Self {
-        Self(Arc::new(Connection::start(link, None)))
+        Self(Arc::new(Connection::start(link, None, Reading::Eager)))
     }
 
     /// Opens a scope. `request` starts with the endpoint's tag.
@@ -62,8 +62,18 @@ pub struct Request {
 impl Server {
     /// Starts the Connection actor on a link whose authorization, if it has one, is done.
     pub fn start(link: Link) -> Self {
+        Self::reading(link, Reading::Eager)
+    }
+
+    /// As [`start`](Self::start), but it reads on only once its answers so far are written. So a
+    /// client that asks and never reads piles nothing up.
+    pub fn start_paced(link: Link) -> Self {
+        Self::reading(link, Reading::Paced)
+    }
+
+    fn reading(link: Link, reading: Reading) -> Self {
         let (sender, requests) = mpsc::unbounded_channel();
-        Self { requests, handle: Connection::start(link, Some(sender)) }
+        Self { requests, handle: Connection::start(link, Some(sender), reading) }
     }
 
     /// The next scope that the client opens, or `None` once the connection has ended.
@@ -82,6 +92,11 @@ impl Server {
     pub fn close(&self) {
         self.handle.cut.cancel();
     }
+}
+
+enum Reading {
+    Eager,
+    Paced,
 }
 
 struct Handle {
@@ -122,11 +137,19 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    fn start(link: Link, requests: Option<mpsc::UnboundedSender<Request>>) -> Handle {
+    fn start(
+        link: Link,
+        requests: Option<mpsc::UnboundedSender<Request>>,
+        reading: Reading,
+    ) -> Handle {
         let cut = CancellationToken::new();
         let connection = Self::create(|ctx| {
-            ctx.add_stream(link.incoming.take_until(cut.clone().cancelled_owned()));
             let outbox = Outbox::start(link.outgoing, cut.clone());
+            let incoming = match reading {
+                Reading::Eager => link.incoming,
+                Reading::Paced => outbox.clone().pace(link.incoming),
+            };
+            ctx.add_stream(incoming.take_until(cut.clone().cancelled_owned()));
             Self {
                 outbox,
                 cut: cut.clone(),

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use futures_util::SinkExt;
+use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, SinkExt, StreamExt};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
@@ -49,6 +50,16 @@ impl Outbox {
             );
             self.cut.cancel();
         }
+    }
+
+    /// Holds each frame back until everything pushed before it came has been written.
+    pub(crate) fn pace(self, incoming: BoxStream<'static, Frame>) -> BoxStream<'static, Frame> {
+        let in_turn = move |frame| {
+            let (done, written) = oneshot::channel();
+            self.flush(done);
+            written.map(|_| frame)
+        };
+        incoming.then(in_turn).boxed()
     }
 
     /// Answers `done` once everything pushed so far has been written, and drops it if that fails.

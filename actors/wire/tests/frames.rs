@@ -188,6 +188,29 @@ async fn a_channel_past_the_limit_gets_a_bare_finish() {
 }
 
 #[actix_rt::test]
+async fn a_paced_server_stops_reading_from_a_client_that_never_reads() {
+    const REQUESTS: u32 = 5000;
+    let (mut peer, link) = Link::pair();
+    let mut server = Server::start_paced(link);
+    actix::spawn(async move { while server.next().await.is_some() {} });
+    let mut sent = 0;
+    for _ in 0..REQUESTS {
+        let ask = peer.send(frame(Request, sent, 0, b"ask"));
+        sent += u32::from(ask.now_or_never().is_some());
+        tokio::task::yield_now().await;
+    }
+    assert!(sent < REQUESTS / 5, "{sent}");
+    expect(&mut peer, (0..sent).map(|scope| frame(ResponseFinish, scope, 0, b""))).await;
+}
+
+#[actix_rt::test]
+async fn a_length_past_the_limit_ends_a_socket_link_before_the_frame_has_come() {
+    let (mut peer, socket) = UnixStream::pair().unwrap();
+    tokio::io::AsyncWriteExt::write_u32(&mut peer, u32::MAX).await.unwrap();
+    assert_eq!(Link::socket(socket).receive().await, None);
+}
+
+#[actix_rt::test]
 async fn dropping_the_replies_cancels_the_channel() {
     let (near, far) = Link::pair();
     let (scope, _events) = Client::start(near).open("run".into());

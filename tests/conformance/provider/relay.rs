@@ -112,3 +112,19 @@ async fn a_proxy_is_read_no_further_while_the_client_holds_too_much_of_what_it_s
     drop(held);
     assert_eq!(run.client.next(Response).await.payload.len(), MAX_MESSAGE);
 }
+
+#[actix_rt::test]
+async fn a_dead_containers_run_finishes_however_much_of_its_output_the_client_holds() {
+    let Run { mut client, mut proxy, processes, .. } = Run::running(AGENT).await;
+    proxy.respond(AGENT.active.1, "").await;
+    client.next(Response).await;
+    let chunk = Bytes::from(vec![2; MAX_MESSAGE]);
+    for _ in 0..3 {
+        proxy.send(Response, 0, chunk.clone()).await;
+    }
+    let _held = [client.next(Response).await, client.next(Response).await];
+    drop(proxy);
+    processes.exit(purser_wire::payload::run::Exit::Signal(9));
+    client.next(Response).await;
+    client.next(ResponseFinish).await;
+}

@@ -6,6 +6,7 @@
 //! | `$TOOL`, `$HTTP_TOOL`, `$NATIVE_TOOL` | the tools of `tests/programs/toolbox.py` |
 //! | `$AGENT` | each message as a shell script, in which `ask TOOL_name JSON` calls a tool |
 //! | `$NATIVE_AGENT` | `tests/programs/native_agent.py` |
+//! | `$HOSTILE_TOOL`, `$HOSTILE_AGENT` | `hostile_server.py` and `hostile_agent.py` there |
 //!
 //! All have `image = "host"`, and the test's `shared/` folder at `/shared`.
 
@@ -32,6 +33,8 @@ fn expand_line(line: &str) -> String {
         "$NATIVE_TOOL" => python("native", "native_tool"),
         "$AGENT" => format!("{patient}\ncommand = ['sh', '-c', '{SHELL}']"),
         "$NATIVE_AGENT" => python("native", "native_agent"),
+        "$HOSTILE_TOOL" => python("stdio", "hostile_server"),
+        "$HOSTILE_AGENT" => python("native", "hostile_agent"),
         _ => line.to_owned(),
     }
 }

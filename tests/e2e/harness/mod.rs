@@ -169,10 +169,21 @@ impl Purser {
     /// Ends the daemon, and checks that nothing of it is left. Returns its standard error.
     #[track_caller]
     pub(crate) fn down(&mut self, signal: Signal) -> String {
+        self.down_while(signal, |_| ())
+    }
+
+    /// The same, with something to do between the signal and the exit.
+    #[track_caller]
+    pub(crate) fn down_while(
+        &mut self,
+        signal: Signal,
+        meanwhile: impl FnOnce(&Running),
+    ) -> String {
         let mut daemon = self.daemon.take().expect("the daemon is up");
         assert!(daemon.is_running(), "the daemon ended by itself:\n{}", daemon.stderr());
         self.traces.note(daemon.process());
         daemon.process().signal(signal);
+        meanwhile(&daemon);
         let (status, log) = (daemon.wait(), daemon.stderr());
         assert!(status.success() || signal == Signal::KILL, "{status}:\n{log}");
         assert!(!log.contains("panicked"), "{log}");

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use purser_wire::payload::bounded::Bounded;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -69,7 +70,7 @@ fn actions(
 
 /// One grant, checked to be served. It serializes just as it was written, since it is hashed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "Value", into = "Value")]
+#[serde(try_from = "Bounded", into = "Value")]
 pub struct Grant {
     written: Value,
     kind: String,
@@ -142,6 +143,14 @@ impl TryFrom<Value> for Grant {
             return Err(GrantError::OwnOutsideAgents);
         }
         Ok(Self { written, kind, actions: granted, within })
+    }
+}
+
+impl TryFrom<Bounded> for Grant {
+    type Error = GrantError;
+
+    fn try_from(Bounded(written): Bounded) -> Result<Self, GrantError> {
+        written.try_into()
     }
 }
 

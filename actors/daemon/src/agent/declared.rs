@@ -21,6 +21,10 @@ pub(crate) enum DeclarationError {
     Malformed(String),
     #[error("the program declares more than {MAX_DECLARED} tools")]
     TooMany,
+    #[error(
+        "the program's tools ask for {wanted} of {ceiling} in all, above the agent's own {allowed}; to allow it, raise the agent's `{ceiling}`"
+    )]
+    TooMuch { ceiling: &'static str, wanted: ByteSize, allowed: ByteSize },
     #[error("the program declares tool {}, which {flaw}", template.short())]
     Flawed { template: TemplateId, flaw: Flaw },
 }
@@ -77,7 +81,19 @@ pub(super) fn admit(
             admitted.push(template);
         }
     }
+    let limits = Limits::of(Kind::Agent, &agent.ceilings);
+    check_total("memory", admitted.iter().map(|it| it.memory), limits.memory)?;
+    check_total("disk", admitted.iter().map(|it| it.disk), limits.disk)?;
     Ok(admitted)
+}
+
+fn check_total(
+    ceiling: &'static str,
+    each: impl Iterator<Item = u64>,
+    allowed: u64,
+) -> Result<(), DeclarationError> {
+    let (wanted, allowed) = (ByteSize(each.fold(0, u64::saturating_add)), ByteSize(allowed));
+    (wanted <= allowed).then_some(()).ok_or(DeclarationError::TooMuch { ceiling, wanted, allowed })
 }
 
 /// `allowed` is what the operator lets the agent's tools have beyond `self`.

@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use bytes::Bytes;
+use purser_mcp::raw::Object;
 use purser_wire::payload::agent::{Chunk, Fate, Message};
 use purser_wire::payload::{Failure, json};
 use tokio::sync::mpsc;
@@ -12,7 +13,7 @@ use tokio::time::{Instant, interval_at};
 use super::Agent;
 use crate::config::AgentName;
 use crate::fault::Fault;
-use crate::run::{Outcome, Work};
+use crate::run::{Fragment, Outcome, Work};
 
 /// How often a message that is held up looks at why.
 const WAIT_REPORTS: Duration = Duration::from_millis(250);
@@ -48,6 +49,8 @@ impl Agent {
     /// Waits without limit, and passes on the loop's chunks. While the message is held up, a
     /// notification chunk says what for. Dropping the future withdraws a message that still waits;
     /// one that the program has taken runs to its end.
+    ///
+    /// `show` must pass its chunk on before it waits, since a stop cuts that wait short.
     pub(crate) async fn message(
         &self,
         message: Message,
@@ -63,12 +66,16 @@ impl Agent {
             tokio::select! {
                 biased;
                 chunk = chunks.recv() => {
-                    let Some(chunk) = chunk else { break };
+                    let Some(Fragment { chunk, stopping }) = chunk else { break };
                     has_begun = true;
-                    match serde_json::from_slice(&chunk) {
-                        Ok(Chunk::Notification { is_fatal: true, message }) => fatal = Some(message),
-                        Ok(_) => show(chunk).await,
-                        Err(_) => {}
+                    match read(&chunk) {
+                        Some(Err(failure)) => fatal = Some(failure),
+                        Some(Ok(())) => tokio::select! {
+                            biased;
+                            () = show(chunk) => {}
+                            () = stopping.cancelled() => {}
+                        },
+                        None => {}
                     }
                 }
                 result = &mut delivery, if delivered.is_none() => {
@@ -94,7 +101,7 @@ impl Agent {
     async fn deliver(
         &self,
         message: Message,
-        chunks: mpsc::UnboundedSender<Bytes>,
+        chunks: mpsc::UnboundedSender<Fragment>,
     ) -> Result<(), MessageError> {
         if self.plan().config.container.is_none() {
             return Err(MessageError::Outside);
@@ -134,4 +141,13 @@ impl Agent {
             }
         }
     }
+}
+
+/// The error of a fatal notification, and `None` for what is no chunk. The rest stays unparsed.
+fn read(chunk: &[u8]) -> Option<Result<(), Failure>> {
+    let chunk = Object::parse(chunk)?;
+    if chunk.get::<String>("type")? != "notification" || chunk.get("is_fatal") != Some(true) {
+        return Some(Ok(()));
+    }
+    Some(Err(Failure::decode(chunk.raw("message")?.get().as_bytes())))
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod http;
 mod lists;
+mod load;
 mod names;
 mod notifications;
 mod resources;
@@ -18,11 +19,15 @@ use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
 
 pub use self::lists::UNAVAILABLE;
+pub(crate) use self::load::Load;
 use crate::agent::{Agent, InUse};
 use crate::config::{AgentName, ToolConfig};
 use crate::monitor::Call;
 use crate::tool::{Freshness, Tool};
 use crate::toolbox::{Slot, Toolbox};
+
+/// A name or a URI is matched against every list, and is quoted in errors.
+const MAX_NAME: usize = 8 << 10;
 
 #[derive(Clone)]
 enum Caller {
@@ -89,6 +94,7 @@ impl Endpoint {
         let merged: String = params
             .get("name")
             .ok_or_else(|| invalid(format_args!("the request needs the `name` of a {kind}")))?;
+        check_length("name", &merged)?;
         let (tool, mut name) = names::split(&merged).ok_or_else(|| {
             invalid(format_args!("there is no {kind} {merged:?}; names have the form TOOL_name"))
         })?;
@@ -119,6 +125,7 @@ impl Endpoint {
     async fn deliver(&self, request: Request, call: &mut Call) -> Answer {
         let asked = Object::parse(&request.params).unwrap_or_default();
         call.set_name(&asked);
+        let _place = self.toolbox.borrow().load.request()?;
         let ((tool, _in_use), params) = match &self.only {
             Some(only) => (self.find(only).await?, request.params.clone()),
             None => {
@@ -151,12 +158,20 @@ impl Endpoint {
 
     async fn answer(self, request: Request) -> Answer {
         use Exchange::*;
+        let _place = match request.exchange {
+            // It takes its place once it is counted, so that a refusal is logged.
+            CallTool => None,
+            Watch => Some(self.toolbox.borrow().load.subscription()?),
+            _ => Some(self.toolbox.borrow().load.request()?),
+        };
         match (request.exchange, &self.only) {
             (Describe, _) => Ok(self.describe()),
             (ReadResource, _) => Box::pin(self.read(request)).await,
             (Watch, _) => Box::pin(self.watch(request)).await,
             (Subscribe | Unsubscribe, _) => Err(invalid("only the daemon subscribes to a tool")),
             (list @ (ListTools | ListResources | ListTemplates | ListPrompts), only) => {
+                let turn = self.toolbox.borrow().load.turn_to_list();
+                let _turn = turn.await;
                 match only {
                     Some(only) => Box::pin(self.list_one(only, list)).await,
                     None => Ok(Box::pin(self.list_all(list)).await),
@@ -177,6 +192,12 @@ fn attached(slot: &Slot) -> Result<Tool, McpError> {
     slot.tool.clone().map_err(|why| {
         McpError::internal(format_args!("tool {} is not attached: {why}", slot.name))
     })
+}
+
+fn check_length(what: &str, name: &str) -> Result<(), McpError> {
+    let limit = MAX_NAME >> 10;
+    let too_long = || invalid(format_args!("the {what} is longer than the limit of {limit} KiB"));
+    (name.len() <= MAX_NAME).then_some(()).ok_or_else(too_long)
 }
 
 fn invalid(why: impl Display) -> McpError {

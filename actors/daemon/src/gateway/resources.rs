@@ -7,7 +7,7 @@ use purser_mcp::raw::Object;
 use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
 
-use super::{Endpoint, invalid};
+use super::{Endpoint, check_length, invalid};
 use crate::agent::InUse;
 use crate::config::fits;
 use crate::tool::listing::Listing;
@@ -40,6 +40,7 @@ impl Endpoint {
 
     /// Asking each tool in turn would show the URI to tools that it is not meant for.
     pub(super) async fn owner(&self, uri: &str) -> Result<(Tool, Option<InUse>), McpError> {
+        check_length("URI", uri)?;
         if let Some(only) = &self.only {
             return self.find(only).await;
         }

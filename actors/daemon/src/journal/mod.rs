@@ -1,11 +1,13 @@
 //! The log on disk: JSON lines under `logs/` in the state folder.
 //!
 //! Actors' lines, calls and containers' output are three streams, each with its own bound, so none
-//! evicts a line of another. A stream is a row of numbered segments. None is ever renamed, which
-//! lets a reader follow the writer without any word from it.
+//! evicts a line of another. A stream is a row of numbered segments. Each keeps its number, which lets
+//! a reader follow the writer without any word from it. The first holds what is left of all the
+//! evicted ones.
 
 mod reader;
 mod record;
+mod share;
 mod stream;
 #[cfg(test)]
 mod tests;

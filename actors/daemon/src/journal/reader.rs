@@ -50,9 +50,12 @@ impl Cursor {
         // Listed first: a segment is complete once a later one exists.
         let mut later = self.stream.segments()?;
         later.retain(|segment| *segment > self.segment);
+        // Opened together, so that an eviction while one is read takes nothing from the next.
+        let files = later.iter().map(|&it| unless_missing(File::open(self.stream.path(it))));
+        let files = files.collect::<io::Result<Vec<_>>>()?;
         self.drain(found)?;
-        for segment in later {
-            self.file = unless_missing(File::open(self.stream.path(segment)))?.map(BufReader::new);
+        for (segment, file) in later.into_iter().zip(files) {
+            self.file = file.map(BufReader::new);
             self.segment = segment;
             self.line.clear();
             self.drain(found)?;

@@ -53,6 +53,21 @@ fn a_chatty_container_stays_within_its_bound_and_evicts_no_other_line() {
 }
 
 #[test]
+fn a_chatty_container_evicts_only_its_own_output() {
+    let state = tempfile::tempdir().unwrap();
+    let mut writer = Writer::with_segments_of(SEGMENT, state.path()).unwrap();
+    let of =
+        |tool: &str, number| Record { tool: Some(tool.into()), ..line(Origin::Output, number) };
+    let mut records = vec![of("quiet", 0), of("other", 1), of("quiet", 2)];
+    records.extend((3..=1000).map(|number| of("chatty", number)));
+    writer.write(records.iter()).unwrap();
+
+    let kept = read(&mut Reader::new(state.path()));
+    assert_eq!(kept, (0..3).chain(kept[3]..=1000).collect::<Vec<_>>());
+    assert!(kept[3] > 900);
+}
+
+#[test]
 fn a_follower_gets_each_line_once_across_rotations_and_restarts() {
     let state = tempfile::tempdir().unwrap();
     let mut reader = Reader::new(state.path());

@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use super::stream::{Stream, unless_missing};
-use super::{Origin, Record};
+use super::{Origin, Record, share};
 
 const SEGMENT_BYTES: u64 = 4 << 20;
 pub(super) const SEGMENTS_KEPT: usize = 4;
@@ -98,10 +98,27 @@ impl Appender {
     fn rotate(&mut self) -> io::Result<()> {
         self.file = open_segment(&self.stream, self.segment + 1)?;
         self.segment += 1;
-        for old in self.stream.segments()?.into_iter().rev().skip(SEGMENTS_KEPT) {
-            unless_missing(fs::remove_file(self.stream.path(old)))?;
+        let segments = self.stream.segments()?;
+        match segments[..segments.len().saturating_sub(SEGMENTS_KEPT - 1)] {
+            [first, ref evicted @ ..] if !evicted.is_empty() => self.evict(evicted, first),
+            _ => Ok(()),
         }
-        Ok(())
+    }
+
+    /// Segments go before their lines reappear in the first, so that no reader gets a line twice.
+    fn evict(&self, segments: &[u64], first: u64) -> io::Result<()> {
+        let read = |path: &Path| unless_missing(fs::read(path)).map(Option::unwrap_or_default);
+        let first = self.stream.path(first);
+        let mut lines = read(&first)?;
+        for path in segments.iter().map(|&segment| self.stream.path(segment)) {
+            lines.extend(read(&path)?);
+            unless_missing(fs::remove_file(path))?;
+        }
+        let thinned = first.with_extension("new");
+        let mut file =
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(&thinned)?;
+        file.write_all(&share::thin(&lines, self.segment_bytes as usize))?;
+        fs::rename(thinned, first)
     }
 }
 

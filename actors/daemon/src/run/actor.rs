@@ -1,6 +1,6 @@
 //! The Run actor: [`Activity`], with a scope and a vault around it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -10,11 +10,13 @@ use purser_wire::payload::run::Exit;
 use purser_wire::tags::{Channel, Tags};
 use purser_wire::{ChannelId, Events, Scope, Signal};
 use tokio::sync::{oneshot, watch};
+use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
 use super::activity::{Action, Activity, JobId};
 use super::connections::Connections;
 use super::job::{Job, Outcome, Reply, Work};
+use super::output::Pace;
 use super::registration::Start;
 use super::secrets::Secrets;
 use super::sleep::Sleep;
@@ -78,6 +80,12 @@ pub(super) struct RunActor {
     pub(super) exit: Option<Exit>,
     pub(super) status: watch::Sender<RunStatus>,
     pub(super) span: Span,
+    pub(super) pace: Pace,
+    /// Fires when the time for work is over.
+    pub(super) stopping: CancellationToken,
+    /// Abandoned jobs, each with the end of its [`ROTATION_GRACE`]. They share the one timer,
+    /// since actix polls all of an actor's timers at each event.
+    graces: VecDeque<(Instant, JobId)>,
     last_own_job: JobId,
     probe: Option<JobId>,
     deadline: Deadline,
@@ -114,6 +122,9 @@ impl RunActor {
                 exit: None,
                 status,
                 span,
+                pace: Pace::new(Instant::now()),
+                stopping: CancellationToken::new(),
+                graces: VecDeque::new(),
                 last_own_job: JobId(u64::MAX),
                 probe: None,
                 deadline: Deadline::default(),
@@ -138,6 +149,9 @@ impl RunActor {
         if self.start.deadline().is_some_and(|deadline| deadline <= now) {
             self.fail(Cause::Silent(self.start.timeout));
         }
+        while let Some((_, id)) = self.graces.pop_front_if(|(end, _)| *end <= now) {
+            self.cancel(id);
+        }
         while let Some(action) = self.activity.poll(Instant::now()) {
             match action {
                 Action::Claim => self.claim(ctx),
@@ -146,7 +160,10 @@ impl RunActor {
                 Action::Nudge => drop(self.submit_own()),
                 Action::Evict if self.kind == Kind::Agent => self.note(StopReason::Recalled),
                 Action::Evict => self.note(Cause::KeptSecrets),
-                Action::Checkpoint => self.open(Channel::Checkpoint, &[], Purpose::Checkpoint),
+                Action::Checkpoint => {
+                    self.stopping.cancel();
+                    self.open(Channel::Checkpoint, &[], Purpose::Checkpoint);
+                }
                 Action::Stop => self.open(Channel::Stop, &[], Purpose::Stop),
             }
         }
@@ -160,9 +177,9 @@ impl RunActor {
             false
         });
         let bedtime = self.sleep.deadline().filter(|_| is_idle);
-        let next =
-            [self.activity.deadline(), self.start.deadline(), bedtime].into_iter().flatten().min();
-        self.deadline.set(next, ctx, Self::advance);
+        let grace = self.graces.front().map(|(end, _)| *end);
+        let deadlines = [self.activity.deadline(), self.start.deadline(), bedtime, grace];
+        self.deadline.set(deadlines.into_iter().flatten().min(), ctx, Self::advance);
     }
 
     /// Records why the run ends, unless there is a reason already.
@@ -202,6 +219,10 @@ impl RunActor {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let channel = self.scope.open_in_order(job.work.request(Tags::run_client(self.kind)));
         job.channel = Some(channel);
+        if let Work::Exchange { request, .. } = &mut job.work {
+            // The job may outlast its caller, whose link's meter is all that counts these.
+            request.params = bytes::Bytes::new();
+        }
         self.channels.insert(channel, Purpose::Job(id));
         if let Work::Exchange { caller: None, .. } = job.work
             && job.reply.is_none()
@@ -230,11 +251,11 @@ impl RunActor {
         }
     }
 
-    fn abandon(&mut self, id: JobId, ctx: &mut Context<Self>) {
+    fn abandon(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.reply = None;
         if self.activity.was_sent(id) && self.activity.holds_locks() {
-            ctx.run_later(ROTATION_GRACE, move |run, _| run.cancel(id));
+            self.graces.push_back((Instant::now() + ROTATION_GRACE, id));
         } else {
             self.cancel(id);
         }
@@ -263,7 +284,7 @@ impl Handler<Command> for RunActor {
     fn handle(&mut self, command: Command, ctx: &mut Context<Self>) {
         match command {
             Command::Submit { id, work, reply } => self.submit(id, work, Some(reply)),
-            Command::Abandon(id) => self.abandon(id, ctx),
+            Command::Abandon(id) => self.abandon(id),
             Command::Probe if self.probe.is_some_and(|probe| self.jobs.contains_key(&probe)) => {}
             Command::Probe => self.probe = Some(self.submit_own()),
             Command::AllowSleep(after) => self.sleep.handle_allowed(Instant::now(), after),

@@ -15,11 +15,8 @@ use tracing::{debug, info, warn};
 
 use super::activity::JobId;
 use super::actor::{Purpose, RunActor};
-use super::job::{Outcome, Work};
-use crate::fault::{Cause, Fault, LAST_LINES};
-use crate::journal;
-
-const LONGEST_LINE: usize = 4096;
+use super::job::{Fragment, Outcome, Work};
+use crate::fault::{Cause, Fault};
 
 impl StreamHandler<Event> for RunActor {
     fn handle(&mut self, event: Event, ctx: &mut Context<Self>) {
@@ -61,7 +58,8 @@ impl RunActor {
             Some(RunResponse::Chunk(chunk)) => {
                 for (job, _) in &self.in_loop {
                     if let Work::Message { chunks, .. } = &job.work {
-                        chunks.send(chunk.clone()).ok();
+                        let (chunk, stopping) = (chunk.clone(), self.stopping.clone());
+                        chunks.send(Fragment { chunk, stopping }).ok();
                     }
                 }
             }
@@ -161,7 +159,7 @@ impl RunActor {
     }
 
     /// Hands a job's caller what comes before the answer.
-    fn passed_on(&self, id: JobId, payload: &[u8]) -> bool {
+    fn passed_on(&self, id: JobId, payload: &Bytes) -> bool {
         let Some(Work::Exchange { request, .. }) = self.jobs.get(&id).map(|job| &job.work) else {
             return false;
         };
@@ -182,20 +180,6 @@ impl RunActor {
         } else {
             job.finish(Outcome::Answered(answer), self.rotation_saved());
         }
-    }
-
-    fn output(&self, payload: &[u8]) {
-        let line = String::from_utf8_lossy(
-            payload.get(1..payload.len().min(LONGEST_LINE)).unwrap_or_default(),
-        );
-        info!(target: journal::OUTPUT, parent: &self.span, "{line}");
-        self.status.send_if_modified(|status| {
-            if status.output.len() == LAST_LINES {
-                status.output.pop_front();
-            }
-            status.output.push_back(line.into_owned());
-            false
-        });
     }
 
     fn report(&mut self, status: Status) {

@@ -8,6 +8,7 @@ use purser_wire::payload::agent::Message;
 use purser_wire::payload::json;
 use purser_wire::tags::{Channel, Exchange, Tags};
 use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
 
 use super::activity::JobId;
 use super::actor::{Command, RunActor};
@@ -22,9 +23,16 @@ pub(crate) enum Work {
     },
     Message {
         message: Message,
-        /// Gets the chunks of the loop that takes the message. They stay under the link's meter.
-        chunks: mpsc::UnboundedSender<Bytes>,
+        /// Gets the chunks of the loop that takes the message.
+        chunks: mpsc::UnboundedSender<Fragment>,
     },
+}
+
+/// A chunk of a loop. It stays under its link's meter, so a slow reader slows the agent down.
+pub(crate) struct Fragment {
+    pub(crate) chunk: Bytes,
+    /// Once this fires, let go of the chunk: the run's last values are waiting behind it.
+    pub(crate) stopping: CancellationToken,
 }
 
 impl Work {

@@ -17,6 +17,9 @@ use crate::fault::{Cause, Fault};
 /// A proxy has the same deadline for a native program, and can say more about it, so it goes first.
 const PROXY_GOES_FIRST: Duration = Duration::from_secs(1);
 
+/// The most that a program may declare, its tools and its secrets together.
+const MAX_REGISTRATION: usize = 1 << 20;
+
 pub(super) struct Start {
     pub(super) timeout: Duration,
     /// Runs only while the container, and not the daemon, is what is being waited for.
@@ -138,6 +141,11 @@ impl RunActor {
 }
 
 fn decode(request: &Bytes) -> Result<(String, Option<Box<RawValue>>, Declaration), Fault> {
+    if request.len() > MAX_REGISTRATION {
+        let limit = MAX_REGISTRATION >> 20;
+        let text = format!("the program declares more than the limit of {limit} MiB");
+        return Err(Cause::Failed(Failure::new("program", text)).into());
+    }
     let decode = || {
         let Registration { id, dependencies, secrets } = serde_json::from_slice(request)?;
         let secrets = secrets.map(|secrets| serde_json::from_str(secrets.get())).transpose()?;

@@ -2,8 +2,9 @@
 
 use actix::prelude::*;
 use bytes::Bytes;
+use purser_mcp::raw::Object;
 use purser_wire::payload::json;
-use purser_wire::payload::secret::{Declaration, Mode, decode_values};
+use purser_wire::payload::secret::{Declaration, Mode, Secret, Values};
 use purser_wire::tags::Channel;
 use tokio::sync::oneshot;
 use tracing::{debug, info};
@@ -44,6 +45,18 @@ impl Secrets {
     pub(super) fn declare(&mut self, declared: Declaration) -> Result<(), Ungranted> {
         self.declared = declared;
         self.grants.resolve(&self.declared).map(drop)
+    }
+
+    fn rotating(&self) -> impl Iterator<Item = &String> {
+        self.declared.iter().filter(|(_, mode)| **mode == Mode::Rotating).map(|(name, _)| name)
+    }
+
+    /// The rotating values in `V`. Whatever else a container puts there is not even copied.
+    fn rotating_in(&self, values: &[u8]) -> Values {
+        let values = Object::parse(values).unwrap_or_default();
+        self.rotating()
+            .filter_map(|name| Some((name.clone(), values.get::<Secret>(name)?)))
+            .collect()
     }
 
     /// Whether any declared secret is rotating; `None` if there are none at all.
@@ -93,19 +106,15 @@ impl RunActor {
     pub(super) fn write_back(&self, values: &Bytes) {
         if let Some(lease) =
             self.secrets.lease.as_ref().filter(|_| self.activity.takes_write_backs())
-            && let Some(values) = decode_values(values)
         {
-            lease.write_back(values);
+            lease.write_back(self.secrets.rotating_in(values));
         }
     }
 
     /// Takes `V` from the answer to the last checkpoint, which lacks what could not be read.
     pub(super) fn take_last_values(&mut self, values: &Bytes) {
         self.write_back(values);
-        let mut rotating =
-            self.secrets.declared.iter().filter(|(_, mode)| **mode == Mode::Rotating);
-        if decode_values(values).is_some_and(|all| rotating.all(|(name, _)| all.contains_key(name)))
-        {
+        if self.secrets.rotating_in(values).len() == self.secrets.rotating().count() {
             self.activity.handle_last_values();
         }
     }

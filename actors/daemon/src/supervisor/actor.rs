@@ -48,6 +48,8 @@ pub(super) struct SupervisorActor {
     attachments: Attachments,
     agents: IndexMap<AgentName, (Arc<Plan>, Toolbox)>,
     declared: BTreeMap<AgentName, Vec<Template>>,
+    /// The services that each agent's program last ceased to declare.
+    dropped: BTreeMap<AgentName, Vec<ScopeKey>>,
     services: BTreeMap<ScopeKey, Service>,
     deadline: Deadline,
     span: Span,
@@ -63,6 +65,7 @@ impl SupervisorActor {
             attachments: Attachments::default(),
             agents: IndexMap::new(),
             declared,
+            dropped: BTreeMap::new(),
             services: BTreeMap::new(),
             deadline: Deadline::default(),
             span: error_span!(parent: None, "actor", actor = "supervisor"),
@@ -107,9 +110,25 @@ impl SupervisorActor {
         {
             return Err(Fault::from(conflict.clone()).of_dependency(&definition.name()));
         }
+        let before = wishes::of(plan, self.declared_by(agent)).into_iter().map(|(it, _)| it.key);
+        let dropped = before.filter(|key| wishes.iter().all(|wish| wish.key != *key)).collect();
         self.attachments = settled;
         self.carry_out(Some(agent), wishes.into_iter().zip(definitions).zip(fates), ctx);
+        self.note_dropped(agent, dropped, ctx);
         Ok(())
+    }
+
+    /// Only the services that a program dropped last get their idle time. Otherwise one that
+    /// declares others at every start could run any number of containers.
+    fn note_dropped(&mut self, agent: &AgentName, keys: Vec<ScopeKey>, ctx: &mut Context<Self>) {
+        if keys.is_empty() {
+            return;
+        }
+        for key in self.dropped.insert(agent.clone(), keys.clone()).unwrap_or_default() {
+            if !keys.contains(&key) && self.attachments.retire_early(&key) {
+                self.stop_retiring(key, ctx);
+            }
+        }
     }
 
     fn wishes(&self, plan: &Plan, declared: &[Template]) -> Vec<(Wish, Definition)> {
@@ -200,20 +219,24 @@ impl SupervisorActor {
 
     fn retire(&mut self, ctx: &mut Context<Self>) {
         for key in self.attachments.retire(Instant::now()) {
-            let Some(Service { tool, .. }) = self.services.get(&key) else { continue };
-            ctx.spawn(tool.stop(StopReason::Idle, DRAIN).into_actor(self).map(
-                move |(), supervisor, _| {
-                    if let Entry::Occupied(service) = supervisor.services.entry(key)
-                        && service.get().tool.is_stopped()
-                        && supervisor.attachments.forget(service.key())
-                    {
-                        let retired = service.remove();
-                        info!(parent: &supervisor.span, tool = retired.tool.name(), "retired");
-                    }
-                },
-            ));
+            self.stop_retiring(key, ctx);
         }
         self.deadline.set(self.attachments.deadline(), ctx, Self::retire);
+    }
+
+    fn stop_retiring(&mut self, key: ScopeKey, ctx: &mut Context<Self>) {
+        let Some(Service { tool, .. }) = self.services.get(&key) else { return };
+        ctx.spawn(tool.stop(StopReason::Idle, DRAIN).into_actor(self).map(
+            move |(), supervisor, _| {
+                if let Entry::Occupied(service) = supervisor.services.entry(key)
+                    && service.get().tool.is_stopped()
+                    && supervisor.attachments.forget(service.key())
+                {
+                    let retired = service.remove();
+                    info!(parent: &supervisor.span, tool = retired.tool.name(), "retired");
+                }
+            },
+        ));
     }
 }
 

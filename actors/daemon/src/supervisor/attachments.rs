@@ -151,6 +151,14 @@ impl Attachments {
         due.collect()
     }
 
+    /// Ends a detached service's idle time now. `true` if it is then due as by [`Self::retire`].
+    pub fn retire_early(&mut self, key: &ScopeKey) -> bool {
+        let Some(service) = self.services.get_mut(key) else { return false };
+        let is_due = service.detached_at.take().is_some();
+        service.is_retiring |= is_due;
+        is_due
+    }
+
     /// The service's container is gone. `false` if an agent has attached since it was to retire.
     pub fn forget(&mut self, key: &ScopeKey) -> bool {
         self.services.get(key).is_some_and(|service| service.is_retiring)

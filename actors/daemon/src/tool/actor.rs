@@ -29,9 +29,6 @@ use crate::fault::{Fault, StopReason};
 use crate::loans::Loans;
 use crate::run::{DRAIN, Run, RunSpec, Temperament};
 
-/// A notification past this size is dropped, since it would be kept for slow listeners.
-const MAX_NOTIFICATION: usize = 256 << 10;
-
 pub(super) enum Command {
     Assign(Assignment),
     Stop {
@@ -56,6 +53,8 @@ impl Message for Command {
 
 pub(super) struct ToolActor {
     shared: Rc<Shared>,
+    /// It outlasts each container, as the messages that count against it do.
+    account: Account,
     restarts: Restarts,
     status: watch::Sender<ToolStatus>,
     notifications: broadcast::Sender<Bytes>,
@@ -83,8 +82,10 @@ impl ToolActor {
             ctx.add_message_stream(stream::unfold(shared.vault.edits(), async |mut edits| {
                 edits.changed().await.ok().map(|()| (Command::VaultEdited, edits))
             }));
+            let seen = status.subscribe();
             let mut tool = Self {
                 shared,
+                account: Account::of_tool(move || seen.borrow().assignment.clone()),
                 restarts: Restarts::default(),
                 status,
                 notifications,
@@ -244,9 +245,7 @@ impl ToolActor {
 
     /// Serves the API under this tool's account.
     fn daemon_connections(&self) -> Option<Rc<dyn Fn(Link)>> {
-        let status = self.status.subscribe();
-        let account = Account::of_tool(move || status.borrow().assignment.clone());
-        let api = self.shared.api.get()?.for_account(account);
+        let api = self.shared.api.get()?.for_account(self.account.clone());
         Some(Rc::new(move |link| drop(actix::spawn(api.clone().serve(link)))))
     }
 
@@ -327,7 +326,7 @@ impl ToolActor {
 
     fn notified(&self, payload: &Bytes) {
         let Some(body) =
-            outcome::decode(payload).ok().filter(|body| body.len() <= MAX_NOTIFICATION)
+            outcome::decode(payload).ok().filter(|body| body.len() <= notice::MAX_NOTIFICATION)
         else {
             return;
         };

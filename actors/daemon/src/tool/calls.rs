@@ -134,7 +134,11 @@ impl Tool {
             return kept.ok_or_else(|| self.unavailable());
         }
         let ask = async |params| self.deliver(Request::plain(exchange, params), caller).await;
-        let fetched = timeout(LIST_WAIT, listing::fetch(exchange, ask))
+        let fetch = async {
+            let _turn = self.0.fetches.acquire().await;
+            listing::fetch(exchange, ask).await
+        };
+        let fetched = timeout(LIST_WAIT, fetch)
             .await
             .unwrap_or_else(|_| Err(self.error("did not answer in time")));
         if let Ok(listing) = &fetched {

@@ -5,13 +5,16 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use purser_mcp::raw::Object;
-use purser_wire::MAX_MESSAGE;
 use purser_wire::payload::json;
 use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
 use serde_json::value::RawValue;
 
 const MAX_PAGES: usize = 1000;
+
+/// A list is kept for as long as its tool, and is merged anew for each client that asks.
+const MAX_BYTES: usize = 8 << 20;
+const MAX_ITEMS: usize = 50_000;
 
 /// A tool, resource, template or prompt, just as its server described it.
 #[derive(Clone, Debug)]
@@ -60,6 +63,9 @@ pub(super) async fn fetch(
             page => page?,
         };
         size += page.len();
+        if size > MAX_BYTES {
+            return Err(too_long(list));
+        }
         let page = Object::parse(&page).unwrap_or_default();
         let entries = page.get::<Vec<&RawValue>>(list);
         for entry in entries
@@ -71,14 +77,22 @@ pub(super) async fn fetch(
                 name.filter(|name| names.insert(name.clone()))
                     .map(|name| Item { name, json: entry.to_owned() }),
             );
+            if items.len() > MAX_ITEMS {
+                return Err(too_long(list));
+            }
         }
         let cursor =
             page.get::<String>("nextCursor").filter(|cursor| cursors.insert(cursor.clone()));
-        match cursor.filter(|_| cursors.len() < MAX_PAGES && size < MAX_MESSAGE) {
+        match cursor.filter(|_| cursors.len() < MAX_PAGES) {
             Some(cursor) => params = json(&serde_json::json!({ "cursor": cursor })),
             None => return Ok(items.into()),
         }
     }
+}
+
+fn too_long(list: &str) -> McpError {
+    let limit = format!("{} MiB or {MAX_ITEMS} items", MAX_BYTES >> 20);
+    McpError::internal(format_args!("its list of `{list}` is past the limit of {limit}"))
 }
 
 #[cfg(test)]
@@ -116,5 +130,15 @@ mod tests {
     async fn a_cursor_that_repeats_or_never_stops_ends() {
         assert_eq!(names(|_| Some(1)).await, ["t0", "shared", "t1"]);
         assert_eq!(names(|page| Some(page + 1)).await.len(), MAX_PAGES + 1);
+    }
+
+    #[actix_rt::test]
+    async fn a_list_past_a_limit_is_refused_and_not_cut() {
+        let many = (0..=MAX_ITEMS).map(|n| format!(r#"{{"name":"{n}"}}"#)).collect::<Vec<_>>();
+        for items in [many.join(","), " ".repeat(MAX_BYTES)] {
+            let page = Bytes::from(format!(r#"{{"tools":[{items}]}}"#));
+            let error = fetch(Exchange::ListTools, async |_| Ok(page.clone())).await.unwrap_err();
+            assert!(error.message.contains("limit of 8 MiB or 50000 items"), "{error}");
+        }
     }
 }

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use actix::Addr;
 use bytes::Bytes;
-use tokio::sync::{broadcast, oneshot, watch};
+use tokio::sync::{Semaphore, broadcast, oneshot, watch};
 
 use self::actor::{Command, ToolActor};
 pub(crate) use self::calls::Freshness;
@@ -32,6 +32,9 @@ use crate::template::TemplateId;
 
 /// How many of a tool's notifications a slow listener may fall behind.
 const NOTIFICATIONS_KEPT: usize = 128;
+
+/// How many of its lists are fetched at once. Each gathers its pages in memory.
+const FETCHES_AT_ONCE: usize = 4;
 
 struct ToolStatus {
     assignment: Assignment,
@@ -81,6 +84,7 @@ struct Handle {
     actor: Addr<ToolActor>,
     status: watch::Sender<ToolStatus>,
     notifications: broadcast::Sender<Bytes>,
+    fetches: Semaphore,
 }
 
 impl Drop for Handle {
@@ -118,7 +122,8 @@ impl Tool {
         });
         let notifications = broadcast::Sender::new(NOTIFICATIONS_KEPT);
         let actor = ToolActor::start(shared, &name, status.clone(), notifications.clone());
-        Self(Arc::new(Handle { name, actor, status, notifications }))
+        let fetches = Semaphore::new(FETCHES_AT_ONCE);
+        Self(Arc::new(Handle { name, actor, status, notifications, fetches }))
     }
 
     pub(crate) fn name(&self) -> &str {

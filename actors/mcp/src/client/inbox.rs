@@ -23,8 +23,6 @@ use crate::{Caller, notice};
 
 /// How many notifications a subscriber may fall behind.
 const BACKLOG: usize = 128;
-/// A notification that is larger is dropped, so that the backlog is bounded in bytes too.
-const MAX_NOTIFICATION: usize = 256 << 10;
 /// The key under which an old server's request is asked.
 const KEY: &str = "request";
 
@@ -101,7 +99,7 @@ impl Inbox {
     }
 
     pub(super) fn notification(&self, Call { method, params }: &Call, origin: Origin) {
-        if method.len() + params.len() > MAX_NOTIFICATION {
+        if method.len() + params.len() > notice::MAX_NOTIFICATION {
             return;
         }
         let Ok(mut params) = jsonrpc::params(params) else { return };

@@ -48,7 +48,8 @@ impl Caller {
 
     /// Passes on a notification, if it is of a kind that was wished for.
     pub fn tell(&self, notification: &[u8]) {
-        if self.wants(notification)
+        if notification.len() <= notice::MAX_NOTIFICATION
+            && self.wants(notification)
             && let Some(share) = self.reserve(notification)
         {
             // A copy, because the original may count against its link's meter.
@@ -70,16 +71,17 @@ impl Caller {
 
     /// Asks what [`Question::requests`] describes. The answer maps the same keys to the results.
     /// `None` once the request has asked too much.
-    pub(crate) fn try_ask(&self, requests: &[u8]) -> Option<BoxFuture<'static, Answer>> {
+    ///
+    /// A question may be large, so it is not copied and goes on counting against its link's meter.
+    pub(crate) fn try_ask(&self, requests: Bytes) -> Option<BoxFuture<'static, Answer>> {
         if self.asked.fetch_add(1, Ordering::Relaxed) >= MAX_QUESTIONS {
             return None;
         }
-        let asked = self.check(requests).and_then(|()| {
-            let share = self.reserve(requests).ok_or_else(|| {
+        let asked = self.check(&requests).and_then(|()| {
+            let share = self.reserve(&requests).ok_or_else(|| {
                 McpError::internal("the client has yet to answer the earlier questions")
             })?;
             let (reply, answer) = oneshot::channel();
-            let requests = Bytes::copy_from_slice(requests);
             let question = Question { requests, reply, _share: share };
             self.queue.send((Turn::Question(question), None)).ok();
             Ok(answer)
@@ -89,7 +91,7 @@ impl Caller {
     }
 
     pub(crate) fn ask(&self, requests: &[u8]) -> impl Future<Output = Answer> + use<> {
-        self.try_ask(requests).map_or_else(
+        self.try_ask(Bytes::copy_from_slice(requests)).map_or_else(
             || {
                 let why = format_args!("one request may ask {MAX_QUESTIONS} questions at most");
                 Either::Left(ready(Err(McpError::internal(why))))

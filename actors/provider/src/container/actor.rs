@@ -10,7 +10,7 @@ use purser_wire::payload::begin::BeginResponse;
 use purser_wire::payload::run::{Exit, Status};
 use purser_wire::payload::{Failure, Kind};
 use purser_wire::tags::{Channel, Tags};
-use purser_wire::{ChannelId, Client, Event, Events, Incoming, Responder, Scope, Signal};
+use purser_wire::{ChannelId, Client, Event, Events, Incoming, Meter, Responder, Scope, Signal};
 use tracing::Span;
 
 use super::closing;
@@ -108,7 +108,8 @@ impl Container {
         tracing::debug!(parent: &self.span, pid, "started");
         self.status.report(&Status::Started { run: self.place.id().to_owned(), pid, unenforced });
 
-        let connection = Client::start(link.metered());
+        let meter = Meter::default();
+        let connection = Client::start(link.metered_by(&meter));
         if handle.has_egress() {
             ctx.spawn(fut::wrap_future(egress::serve(&connection, policy, self.span.clone())));
         }
@@ -116,7 +117,11 @@ impl Container {
         self.place.set_proxy(connection.clone());
         ctx.add_stream(then_none(events).map(Heard::Proxy));
         let ended = handle.ended().into_actor(self);
-        ctx.spawn(ended.map(|exit, this, ctx| this.advance(Input::Exited(exit), ctx)));
+        ctx.spawn(ended.map(move |exit, this, ctx| {
+            // The finish waits for the last frame, and must not wait for whoever holds earlier ones.
+            meter.lift();
+            this.advance(Input::Exited(exit), ctx);
+        }));
         let relay = Relay::new(scope, Tags::begin_provider(self.kind));
         self.proxy = Some(Proxy { connection, relay, feed: None, handle });
         self.advance(Input::Started, ctx);

@@ -1,8 +1,8 @@
 //! How large an image may be.
 
 use std::io;
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
-
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -16,6 +16,22 @@ pub(super) const MAX_LAYERS: usize = 128;
 /// One image, both packed and unpacked.
 pub(super) const MAX_BYTES: u64 = 32 << 30;
 const MAX_ENTRIES: u64 = 2_000_000;
+
+/// What images leave free on their disk, which the vault shares; on a small one, a twentieth.
+const RESERVE: u64 = 256 << 20;
+
+/// Fails unless `bytes` more fit on the disk of `place`.
+pub(super) fn ensure_room(place: &Path, bytes: u64) -> io::Result<()> {
+    let disk = rustix::fs::statvfs(place)?;
+    let reserve = RESERVE.min(disk.f_blocks * disk.f_frsize / 20);
+    // A file system that counts no blocks has no size to keep to.
+    if disk.f_blocks == 0 || bytes.saturating_add(reserve) <= disk.f_bavail * disk.f_frsize {
+        return Ok(());
+    }
+    let why =
+        format!("it would leave less than {} free; make room on that disk", ByteSize(reserve));
+    Err(io::Error::new(io::ErrorKind::StorageFull, why))
+}
 
 /// What one image may still unpack to.
 pub(super) struct Budget {

@@ -24,6 +24,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 use super::ImageError;
 use super::digest::Digest;
 use super::job::Keyed;
+use super::limits::ensure_room;
 use super::readers::BUFFER;
 
 pub(super) struct Store {
@@ -196,7 +197,9 @@ impl BlobWriter {
     pub(super) fn write(&mut self, piece: &[u8]) -> Result<(), ImageError> {
         self.hasher.update(piece);
         self.size += piece.len() as u64;
-        self.file.as_file().write_all(piece).map_err(ImageError::storing(self.file.path()))
+        ensure_room(self.file.path(), piece.len() as u64)
+            .and_then(|()| self.file.as_file().write_all(piece))
+            .map_err(ImageError::storing(self.file.path()))
     }
 
     /// Writes all of `source`, which errors call `name`.

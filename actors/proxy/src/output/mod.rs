@@ -11,6 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use purser_wire::Responder;
 use purser_wire::payload::mcp::McpError;
+use purser_wire::payload::output::time_for;
 use purser_wire::payload::secret::Values;
 use purser_wire::payload::{Failure, outcome};
 use serde_json::Value;
@@ -24,10 +25,6 @@ use self::scrub::Scrubber;
 
 /// How many lines go with an error.
 const LAST_LINES: u64 = 20;
-
-/// A reader gets about this many lines, or bytes, in a second. What the ring loses meanwhile is dropped.
-const LINES_A_SECOND: u32 = 2000;
-const BYTES_A_SECOND: u32 = 512 << 10;
 
 /// Lines wait this long, since a program may print a new token just before it saves it.
 const SETTLE: Duration = Duration::from_millis(25);
@@ -146,9 +143,7 @@ impl Output {
                 }
                 let mut rest = Duration::ZERO;
                 for line in lines {
-                    let second = Duration::from_secs(1);
-                    rest +=
-                        (second / LINES_A_SECOND).max(second * line.len() as u32 / BYTES_A_SECOND);
+                    rest += time_for(&line);
                     responder.send_paced(outcome::ok(line.as_bytes())).await;
                 }
                 if last {

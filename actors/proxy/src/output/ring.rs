@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-const MAX_LINE: usize = 8 << 10;
+use purser_wire::payload::output::MAX_LINE;
+
 const MAX_LINES: usize = 2000;
 const MAX_BYTES: usize = 256 << 10;
 

@@ -12,9 +12,11 @@ use serde_json::Value;
 
 const MASK: &str = "[secret]";
 
-/// Masking shorter values, or shorter parts of one, would garble ordinary text.
+/// Masking shorter values or lines, or shorter parts of those, would garble ordinary text.
 const MIN_VALUE: usize = 4;
 const MIN_PART: usize = 8;
+/// A shorter word with no digit is more likely a setting's name than its value.
+const MIN_PLAIN_WORD: usize = 16;
 
 /// Long values are sought in pieces, so that one is masked even where it is cut off.
 const PIECE: usize = 64;
@@ -107,8 +109,7 @@ impl Scrubber {
         for value in self.values.values().flatten() {
             let text = value.expose_text();
             let mut parts = Vec::new();
-            add_parts(&text, &mut parts);
-            parts.retain(|part| part.len() >= MIN_PART);
+            add_parts(&text, MIN_VALUE, &mut parts);
             parts.extend(Some(text.trim().to_owned()).filter(|whole| whole.len() >= MIN_VALUE));
             for spelling in parts.into_iter().flat_map(spellings) {
                 let bytes = spelling.as_bytes();
@@ -129,13 +130,18 @@ fn worth_keeping(values: &VecDeque<Secret>) -> usize {
     2 + earlier.count()
 }
 
-/// A text's lines and, if it is JSON, those of its strings.
-fn add_parts(text: &str, parts: &mut Vec<String>) {
-    parts.extend(text.lines().map(|line| line.trim().to_owned()));
+/// A text's lines. Of JSON, also the parts of its strings; of any other, the words that may be
+/// tokens, as in a header, a URL or a file of settings.
+fn add_parts(text: &str, shortest_line: usize, parts: &mut Vec<String>) {
     let mut pending = Vec::from_iter(serde_json::from_str(text).ok());
+    let is_json = matches!(pending[..], [Value::Array(_) | Value::Object(_) | Value::String(_)]);
+    let shortest = if is_json { MIN_PART } else { shortest_line };
+    let lines = text.lines().map(str::trim).filter(|line| line.len() >= shortest);
+    let words = text.split(|c: char| c.is_whitespace() || "\"'=:;,@&<>".contains(c));
+    parts.extend(lines.chain(words.filter(|word| !is_json && may_be_token(word))).map(Into::into));
     while let Some(value) = pending.pop() {
         match value {
-            Value::String(leaf) => add_parts(&leaf, parts),
+            Value::String(leaf) => add_parts(&leaf, MIN_PART, parts),
             Value::Array(items) => pending.extend(items),
             Value::Object(members) => pending.extend(members.into_values()),
             _ => {}
@@ -143,8 +149,13 @@ fn add_parts(text: &str, parts: &mut Vec<String>) {
     }
 }
 
-/// A text as it is, and as the usual JSON encoders write it.
-fn spellings(text: String) -> [String; 4] {
+fn may_be_token(word: &str) -> bool {
+    word.len()
+        >= if word.contains(|c: char| c.is_ascii_digit()) { MIN_PART } else { MIN_PLAIN_WORD }
+}
+
+/// A text as it is, and as the usual JSON and URL encoders write it.
+fn spellings(text: String) -> [String; 6] {
     let quoted = Value::from(text.as_str()).to_string();
     let escaped = quoted[1..quoted.len() - 1].to_owned();
     let mut ascii = String::new();
@@ -154,7 +165,14 @@ fn spellings(text: String) -> [String; 4] {
             _ => ascii.push_str(&format!("\\u{unit:04x}")),
         }
     }
-    [text, ascii.replace('/', "\\/"), escaped, ascii]
+    let mut in_url = String::new();
+    for byte in text.bytes() {
+        match byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
+            true => in_url.push(byte.into()),
+            false => in_url.push_str(&format!("%{byte:02X}")),
+        }
+    }
+    [text, ascii.replace('/', "\\/"), escaped, ascii, in_url.replace("%2F", "/"), in_url]
 }
 
 #[cfg(test)]
@@ -188,6 +206,14 @@ mod tests {
         assert_eq!(scrubbed("first-line\r\nsecond-line\n", "a second-line"), "a [secret]");
         let login = r#"{"type":"oauth","tokens":[{"refresh":"r-12345678"}]}"#;
         assert_eq!(scrubbed(login, "oauth: r-12345678"), "oauth: [secret]");
+    }
+
+    #[test]
+    fn a_token_is_masked_apart_from_the_settings_the_url_or_the_header_around_it() {
+        for value in ["password = \"t0ken-abc\"", "db://me:t0ken-abc@host", "Bearer t0ken-abc"] {
+            assert_eq!(scrubbed(value, "password t0ken-abc"), "password [secret]");
+        }
+        assert_eq!(scrubbed("a+b/c d", "?a%2Bb%2Fc%20d&a%2Bb/c%20d"), "?[secret]&[secret]");
     }
 
     #[test]

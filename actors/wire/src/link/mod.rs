@@ -27,6 +27,22 @@ const FRAMES_IN_MEMORY: usize = 256;
 /// How much of what a metered peer sent may be held at once.
 const METER: usize = 2 * MAX_PAYLOAD;
 
+/// Counts what one link has read and is still in memory.
+pub struct Meter(Arc<Semaphore>);
+
+impl Default for Meter {
+    fn default() -> Self {
+        Self(Semaphore::new(METER).into())
+    }
+}
+
+impl Meter {
+    /// Lets the link be read to its end, for when the peer is dead and can add nothing.
+    pub fn lift(&self) {
+        self.0.close();
+    }
+}
+
 /// A two-way carrier of frames. A read error ends it, just as a close does.
 pub struct Link {
     pub(crate) incoming: BoxStream<'static, Frame>,
@@ -52,6 +68,11 @@ impl Link {
     /// A payload counts until its last clone or slice is dropped, however far it has been relayed,
     /// so back-pressure reaches from the final consumer to the sender. Copy what is kept for long.
     pub fn metered(self) -> Self {
+        self.metered_by(&Meter::default())
+    }
+
+    /// As [`metered`](Self::metered), with a meter that can be lifted.
+    pub fn metered_by(self, meter: &Meter) -> Self {
         struct Held(
             Bytes,
             #[expect(dead_code, reason = "released by its drop")] Option<OwnedSemaphorePermit>,
@@ -62,7 +83,7 @@ impl Link {
             }
         }
 
-        let meter = Arc::new(Semaphore::new(METER));
+        let meter = meter.0.clone();
         let incoming = self.incoming.then(move |frame| {
             let permit = meter.clone().acquire_many_owned(frame.weight().min(METER) as u32);
             async move {

@@ -5,10 +5,20 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::bounded;
+
+/// The most that is kept of an error.
+pub(super) const MAX_ERROR: usize = 1 << 20;
+
+/// Stands for a part of an error that is too large. A cut might leave half of a secret unmasked.
+pub(super) fn too_large(what: &str) -> String {
+    format!("{what} is larger than the limit of {} MiB", MAX_ERROR >> 20)
+}
+
 /// An error on the wire: any one JSON value. Purser's own are `{"kind","error"?,"output"?}`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Failure(pub Value);
+pub struct Failure(#[serde(deserialize_with = "bounded::deserialize")] pub Value);
 
 impl Failure {
     /// `{"kind":kind,"error":text}`. The text names the cause and, where there is one, the remedy.
@@ -36,7 +46,10 @@ impl Failure {
 
     /// Reads `E`. Bytes that are not JSON become a string, so that a peer's words are never lost.
     pub fn decode(body: &[u8]) -> Self {
-        Self(serde_json::from_slice(body).unwrap_or_else(|_| String::from_utf8_lossy(body).into()))
+        if body.len() > MAX_ERROR {
+            return Self::new("protocol", too_large("the error"));
+        }
+        serde_json::from_slice(body).unwrap_or_else(|_| Self(String::from_utf8_lossy(body).into()))
     }
 
     /// The `kind` member.

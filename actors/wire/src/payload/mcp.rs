@@ -5,7 +5,10 @@ use std::fmt;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_json::value::RawValue;
 
+use super::bounded::Bounded;
+use super::error::{MAX_ERROR, too_large};
 use super::{tagged, tagged_json, untag};
 
 /// A result as raw JSON, or an error.
@@ -14,14 +17,39 @@ pub type Answer = Result<Bytes, McpError>;
 /// A JSON-RPC error object.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
+#[serde(from = "Sent")]
 pub struct McpError {
     /// The kind of error.
     pub code: i64,
     /// What went wrong.
     pub message: String,
     /// Anything more.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub data: Option<Value>,
+}
+
+/// An error as a server wrote it.
+#[derive(Deserialize)]
+struct Sent {
+    code: i64,
+    message: String,
+    data: Option<Box<RawValue>>,
+}
+
+impl From<Sent> for McpError {
+    fn from(Sent { code, mut message, data }: Sent) -> Self {
+        if message.len() > MAX_ERROR {
+            message = too_large("the error's message");
+        }
+        let read = |data: Box<RawValue>| match data.get() {
+            text if text.len() > MAX_ERROR => Err(too_large("it")),
+            text => serde_json::from_str(text).map_err(|error| error.to_string()),
+        };
+        match data.map(read).transpose() {
+            Ok(data) => Self { code, message, data: data.map(|Bounded(data)| data) },
+            Err(why) => Self::new(code, format_args!("{message} (its data is left out: {why})")),
+        }
+    }
 }
 
 impl McpError {

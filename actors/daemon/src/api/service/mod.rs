@@ -64,7 +64,10 @@ impl Service {
     }
 
     pub(crate) async fn serve(self, link: Link) {
-        let mut server = Server::start(link);
+        let mut server = match self.account {
+            Account::Operator => Server::start(link),
+            Account::Tool(_) => Server::start_paced(link),
+        };
         while let Some(request) = server.next().await {
             actix::spawn(self.clone().request(request));
         }

@@ -16,7 +16,7 @@ use std::path::{Component, Path, PathBuf};
 use tar::EntryType;
 
 use self::folder::{Attributes, Folder, Step, is_opaque};
-use super::limits::Budget;
+use super::limits::{Budget, ensure_room};
 use super::readers::for_each_entry;
 
 const WHITEOUT: &[u8] = b".wh.";
@@ -39,6 +39,7 @@ pub(super) fn unpack(
     let mut last: Option<(PathBuf, Folder)> = None;
     for_each_entry(tar, |entry| {
         budget.spend(entry.size())?;
+        ensure_room(target, entry.size())?;
         let path = entry_path(&entry.path()?)?;
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
             let is_folder = entry.header().entry_type().is_dir();

@@ -286,3 +286,16 @@ fn a_layer_past_a_limit_is_refused() {
     assert!(refusal(long_name(&vec![b'a'; 2 << 20])).contains("over 1 MiB"));
     assert!(refusal(long_name("a/".repeat(300).as_bytes())).contains("folders deep"));
 }
+
+#[test]
+fn a_file_that_would_fill_the_disk_is_refused_before_any_of_it_is_written() {
+    let mut header = tar::Header::new_gnu();
+    header.set_path("endless").unwrap();
+    header.set_size(1 << 60);
+    header.set_cksum();
+    let target = TempDir::new().unwrap();
+    let unlimited = Budget::new(u64::MAX, u64::MAX);
+    let error = unpack(&header.as_bytes()[..], target.path(), vec![], &unlimited).unwrap_err();
+    assert_eq!(error.kind(), io::ErrorKind::StorageFull, "{error}");
+    assert_eq!(fs::read_dir(&target).unwrap().count(), 0);
+}

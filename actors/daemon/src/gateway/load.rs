@@ -1,0 +1,52 @@
+//! How much one agent may ask at once, its own program and its clients together.
+
+use std::sync::Arc;
+
+use purser_wire::payload::mcp::McpError;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+/// Together well below a scope's channels, so that a program hears this refusal and not the bare
+/// finish, and its checkpoints still get through.
+const MAX_REQUESTS: usize = 1024;
+const MAX_SUBSCRIPTIONS: usize = 1024;
+
+/// Each is a copy of every tool's list.
+const LISTS_AT_ONCE: usize = 8;
+
+/// Clones count together.
+#[derive(Clone)]
+pub(crate) struct Load {
+    requests: Arc<Semaphore>,
+    subscriptions: Arc<Semaphore>,
+    lists: Arc<Semaphore>,
+}
+
+impl Default for Load {
+    fn default() -> Self {
+        let [requests, subscriptions, lists] =
+            [MAX_REQUESTS, MAX_SUBSCRIPTIONS, LISTS_AT_ONCE].map(Semaphore::new).map(Arc::new);
+        Self { requests, subscriptions, lists }
+    }
+}
+
+impl Load {
+    pub(super) fn request(&self) -> Result<OwnedSemaphorePermit, McpError> {
+        self.requests.clone().try_acquire_owned().map_err(|_| {
+            McpError::internal(format_args!(
+                "this agent has {MAX_REQUESTS} requests in flight, which is the limit; wait for an answer"
+            ))
+        })
+    }
+
+    pub(super) fn subscription(&self) -> Result<OwnedSemaphorePermit, McpError> {
+        self.subscriptions.clone().try_acquire_owned().map_err(|_| {
+            McpError::internal(format_args!(
+                "this agent has {MAX_SUBSCRIPTIONS} subscriptions, which is the limit; drop one"
+            ))
+        })
+    }
+
+    pub(super) fn turn_to_list(&self) -> impl Future<Output = impl Sized + use<>> + use<> {
+        self.lists.clone().acquire_owned()
+    }
+}

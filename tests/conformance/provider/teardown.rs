@@ -45,10 +45,12 @@ async fn stop_abandons_a_pull() {
     let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let references = json!([{ "registry": silent.local_addr().unwrap(), "name": "a" }]);
     let image = json!({ "digest": format!("sha256:{:064}", 0), "references": references });
+    let sandbox = json!({ "network": { "hosts": [silent.local_addr().unwrap()] } });
     let host = Host::new();
     let mut client =
-        host.request(run_request(TOOL, json!({ "image": image, "sandbox": {} }))).await;
-    let (mut pull, _) = silent.accept().await.unwrap();
+        host.request(run_request(TOOL, json!({ "image": image, "sandbox": sandbox }))).await;
+    let accepted = tokio::time::timeout(std::time::Duration::from_secs(120), silent.accept()).await;
+    let (mut pull, _) = accepted.unwrap().unwrap();
     client.open(STOP, "").await;
     client.next(ResponseFinish).await;
     pull.read_to_end(&mut Vec::new()).await.unwrap();

@@ -32,8 +32,11 @@ pub(crate) use self::process::{Process, Running};
 pub(crate) use self::remote::{Machine, portable_tool, token};
 use self::traces::Traces;
 
-/// Only a failing test waits this long, so it can allow for an emulated guest on a busy machine.
+/// Only a failing test waits this long, so it can allow for a busy machine.
 const DEADLINE: Duration = Duration::from_secs(120);
+
+/// In the emulated guest, `initdb` or an install alone can take minutes.
+const GUEST_DEADLINE: Duration = Duration::from_secs(15 * 60);
 
 const BINARY: &str = env!("CARGO_BIN_EXE_purser");
 
@@ -41,11 +44,13 @@ const BINARY: &str = env!("CARGO_BIN_EXE_purser");
 #[track_caller]
 pub(crate) fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
+    let deadline =
+        if std::env::var_os("PURSER_GUEST").is_some() { GUEST_DEADLINE } else { DEADLINE };
     loop {
         if let Some(found) = attempt() {
             return found;
         }
-        assert!(start.elapsed() < DEADLINE, "gave up waiting for {what}");
+        assert!(start.elapsed() < deadline, "gave up waiting for {what}");
         thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(2), DEADLINE / 500));
     }
 }

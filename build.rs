@@ -48,6 +48,9 @@ fn static_build(folder: &Path) -> Result<(Command, PathBuf), VarError> {
         .env("CARGO_BUILD_BUILD_DIR", folder)
         .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
         .env_remove("RUSTC_WORKSPACE_WRAPPER");
+    if env::var_os("CARGO_FEATURE_KUBERNETES").is_some() {
+        cargo.args(["--features", "kubernetes"]);
+    }
     if profile == "release" {
         cargo
             .arg("--release")

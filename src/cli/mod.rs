@@ -122,6 +122,13 @@ enum Command {
     /// The program of a tool that has a `url`
     #[command(hide = true)]
     Bridge,
+    /// The first init container of a pod
+    #[cfg(feature = "kubernetes")]
+    #[command(hide = true)]
+    PreparePod {
+        /// What the pod may connect to, as JSON
+        network: String,
+    },
 }
 
 /// A request that cannot be met as it was made. It exits with status 2, as a config error does.
@@ -150,6 +157,11 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Example(args) => example::run(args),
         Command::Doctor(args) => with_actors(doctor::run(args, config)),
         Command::Bridge => with_actors(crate::bridge::run()),
+        #[cfg(feature = "kubernetes")]
+        Command::PreparePod { network } => Ok(purser_provider::runtime::kubernetes::prepare_pod(
+            crate::orchestrator::PROXY,
+            &serde_json::from_str(&network)?,
+        )?),
         Command::Demo(args) => with_actors(demo::run(args)),
         Command::Import(args) => with_actors(import::run(args, config)),
         Command::Connect(args) => connect::run(args, config),

@@ -21,7 +21,7 @@ pub(super) async fn run(config: Option<&Path>) -> Result<()> {
     let loaded = config::load(&config::locate(config, Search::Everywhere)?)?;
     let served = loaded.provider.as_ref().ok_or_else(|| {
         UsageError(format!(
-            "{} has no [provider] table; add one with listen = \"0.0.0.0:14979\" and tokens = {{ NAME = \"TOKEN_FILE\" }}",
+            "{} has no [provider] table with `tokens`; add one with listen = \"0.0.0.0:14979\" and tokens = {{ NAME = \"TOKEN_FILE\" }}",
             loaded.path.display()
         ))
     })?;

@@ -20,6 +20,7 @@ mod providers;
 mod quantity;
 mod remote;
 mod review;
+mod runtime;
 mod secrets;
 mod served;
 mod source;
@@ -41,6 +42,7 @@ use self::locate::Location;
 pub(crate) use self::locate::{FILE_NAME, Search, chosen, locate, users};
 pub(crate) use self::nearest::nearest;
 use self::node::{Node, Table};
+pub(crate) use self::runtime::RuntimeConfig;
 pub(crate) use self::served::{ProviderConfig, Tls};
 use self::source::Source;
 use crate::logging::{Format, LogConfig};
@@ -68,6 +70,7 @@ pub(crate) struct Loaded {
     pub(crate) path: PathBuf,
     pub(crate) daemon: Config,
     pub(crate) provider: Option<ProviderConfig>,
+    pub(crate) runtime: RuntimeConfig,
     pub(crate) log: LogConfig,
 }
 
@@ -136,8 +139,15 @@ fn whole(root: &Table, location: &Location) -> Checked<Loaded> {
     };
     providers::place_all(root, &mut daemon)?;
     database::refuse_exposed_password(root.table("database")?, &daemon, &location.file)?;
-    let provider = root.read("provider", |node| served::read(node, location))?;
-    Ok(Loaded { path: location.file.clone(), daemon, provider, log: log(root.table("log")?)? })
+    let provider = root.read("provider", |node| served::read(node, location))?.flatten();
+    let runtime = runtime::read(root.table("provider")?)?;
+    Ok(Loaded {
+        path: location.file.clone(),
+        daemon,
+        provider,
+        runtime,
+        log: log(root.table("log")?)?,
+    })
 }
 
 fn state_paths(root: &Table, location: &Location) -> Checked<StatePaths> {

@@ -1,4 +1,4 @@
-//! The `[provider]` table, for `purser provider`.
+//! The keys of the `[provider]` table that are for `purser provider`.
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -14,7 +14,6 @@ use super::node::{Node, Table};
 const KEYS: &[&str] = &[
     "listen",
     "tokens",
-    "runtime",
     "tls",
     "cert_file",
     "key_file",
@@ -47,10 +46,13 @@ impl ProviderConfig {
     }
 }
 
-pub(super) fn read(node: &Node, location: &Location) -> Checked<ProviderConfig> {
+/// `None` if the table only chooses a runtime.
+pub(super) fn read(node: &Node, location: &Location) -> Checked<Option<ProviderConfig>> {
     let table = node.table()?;
-    table.allow(&[KEYS])?;
-    table.read("runtime", |node| node.one_of(&[("embedded", ())]))?;
+    table.allow(&[KEYS, super::runtime::KEYS])?;
+    if table.get("runtime").is_some() && KEYS.iter().all(|key| table.get(key).is_none()) {
+        return Ok(None);
+    }
     let listen = table.read("listen", super::listen)?;
     let listen = listen.unwrap_or((Ipv4Addr::LOCALHOST, DEFAULT_PORT).into());
     let tokens = table.table("tokens")?.read_all(|identity| {
@@ -64,13 +66,13 @@ pub(super) fn read(node: &Node, location: &Location) -> Checked<ProviderConfig> 
             "add tokens = { NAME = \"FILE\" }, with each daemon's name and its token's file";
         return Err(node.problem("no daemon could use this provider", remedy));
     }
-    Ok(ProviderConfig {
+    Ok(Some(ProviderConfig {
         listen,
         tokens,
         tls: tls(table, listen, location)?,
         allow_private_network: table.read("allow_private_network", flag)?.unwrap_or(false),
         allow_host_image: table.read("allow_host_image", flag)?.unwrap_or(false),
-    })
+    }))
 }
 
 fn tls(table: &Table, listen: SocketAddr, location: &Location) -> Checked<Tls> {

@@ -14,6 +14,7 @@ use anyhow::{Context, Result};
 use futures_util::FutureExt;
 use purser_daemon::config::Config;
 use purser_daemon::{Daemon, State, StoreError, Wiring};
+use purser_provider::runtime::Runtime;
 use purser_provider::runtime::embedded::{Embedded, Settings, ensure_delegated_cgroup};
 use purser_provider::{Identity, Provider};
 use purser_wire::Link;
@@ -22,10 +23,10 @@ use tracing::info;
 
 pub(crate) use self::standalone::provide;
 pub(crate) use self::trial::try_container;
-use crate::config::{self, Loaded, ProviderConfig};
+use crate::config::{self, Loaded, ProviderConfig, RuntimeConfig};
 use crate::logging;
 
-const PROXY: &[u8] = include_bytes!(env!("PURSER_PROXY"));
+pub(crate) const PROXY: &[u8] = include_bytes!(env!("PURSER_PROXY"));
 
 /// How long to wait for a `purser vault` command that has the state folder to itself.
 const LOCK_WAIT: Duration = Duration::from_secs(2);
@@ -77,7 +78,7 @@ impl Orchestrator {
         // The lock comes first: all that follows assumes that the folder is ours.
         let state = open_state(&loaded.daemon).await?;
         let logging = logging::start(&loaded.log, &loaded.daemon.state_dir, console)?;
-        let provider = start_provider(&loaded)?;
+        let provider = start_provider(&loaded).await?;
         let Loaded { path, daemon: config, .. } = loaded;
         let wiring = Wiring {
             provider: dial(provider.clone()),
@@ -119,10 +120,22 @@ impl Orchestrator {
 }
 
 /// The caller holds the state folder's lock.
-fn start_provider(Loaded { path, daemon: config, provider, .. }: &Loaded) -> Result<Provider> {
+async fn start_provider(loaded: &Loaded) -> Result<Provider> {
+    let runtime: Rc<dyn Runtime> = match &loaded.runtime {
+        RuntimeConfig::Embedded => Rc::new(embedded(loaded)?),
+        #[cfg(feature = "kubernetes")]
+        RuntimeConfig::Kubernetes(settings) => {
+            use purser_provider::runtime::kubernetes::Kubernetes;
+            Rc::new(Kubernetes::connect(settings.clone()).await?)
+        }
+    };
+    Ok(Provider::new(&loaded.daemon.state_dir, runtime)?)
+}
+
+fn embedded(Loaded { path, daemon: config, provider, .. }: &Loaded) -> Result<Embedded> {
     let served = provider.iter().flat_map(ProviderConfig::secret_files);
     ensure_delegated_cgroup();
-    let runtime = Embedded::new(Settings {
+    Ok(Embedded::new(Settings {
         state_dir: config.state_dir.clone(),
         proxy: PROXY,
         hidden: served
@@ -130,8 +143,7 @@ fn start_provider(Loaded { path, daemon: config, provider, .. }: &Loaded) -> Res
             .chain(service_manager::vault_key())
             .collect(),
         read_only: vec![path.clone()],
-    })?;
-    Ok(Provider::new(&config.state_dir, Rc::new(runtime))?)
+    })?)
 }
 
 async fn open_state(config: &Config) -> Result<State, StoreError> {

@@ -25,7 +25,7 @@ pub(crate) async fn provide(loaded: &Loaded, config: &ProviderConfig) -> Result<
     let certificate = certificate(&config.tls, state_dir)?;
     let credentials = || credentials(config, certificate.as_ref());
     let listener = Listener::bind(config.listen, credentials()?).await?;
-    let provider = start_provider(loaded)?;
+    let provider = start_provider(loaded).await?;
     let scheme = if certificate.is_some() { "wss" } else { "ws" };
     info!(actor = "provider", "listening on {scheme}://{}", listener.address());
 

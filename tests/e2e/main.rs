@@ -16,6 +16,8 @@ mod harness;
 mod hosts;
 mod images;
 mod isolation;
+#[cfg(feature = "kubernetes")]
+mod kubernetes;
 mod limits;
 mod logs;
 mod monitoring;

@@ -93,7 +93,9 @@ def differences() -> Iterator[str]:
         yield from (f"{name}: add {it} to src/config/schema.json" for it in taken - offered)
         yield from (f"{name}: the schema has {it}, which is refused" for it in offered - taken)
         if place[-1] == NONSENSE:
-            unused = (it for it in offered if not re.search(rf"\b{it}\b ?[=.\]]", TEXT))
+            # Not every build takes that table.
+            wanted = offered - {"kubernetes"}
+            unused = (it for it in wanted if not re.search(rf"\b{it}\b ?[=.\]]", TEXT))
             yield from (f"{name}: add {it} to {EVERY_KEY}" for it in unused)
 
 

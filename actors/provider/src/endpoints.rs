@@ -41,8 +41,8 @@ impl Provider {
     pub fn new(state_dir: &Path, runtime: Rc<dyn Runtime>) -> Result<Self, ImageError> {
         Ok(Self {
             state_dir: Rc::new(state_dir.to_owned()),
+            images: Shelves::open(state_dir, !runtime.pulls_images())?,
             runtime,
-            images: Shelves::open(state_dir)?,
             links: watch::Sender::default(),
             running: RunningContainers::default(),
         })
@@ -68,6 +68,7 @@ impl Provider {
     /// Resolves when no container is left.
     pub async fn drained(&self) {
         self.running.drained().await;
+        self.runtime.settled().await;
     }
 
     /// Stops every container, each once its work is done or has had its time, and lets the clients
@@ -85,7 +86,9 @@ impl Provider {
             AGENTS_RUN => container::run(self, client, Kind::Agent, &body, scope, events),
             TOOLS_RUN => container::run(self, client, Kind::Tool, &body, scope, events),
             FUSE_SERVE => {
-                if let Ok(request) = serde_json::from_slice::<ServeRun>(&body) {
+                if let Some(failure) = self.runtime.refuses_live_files() {
+                    scope.respond(outcome::error(&failure));
+                } else if let Ok(request) = serde_json::from_slice::<ServeRun>(&body) {
                     let proxy = self.running.proxy(client, &request.id);
                     actix::spawn(crate::files::serve(request, proxy, scope, events));
                 }
@@ -135,6 +138,7 @@ impl Provider {
         access: Access,
         scope: &Scope,
     ) -> Result<Image, Failure> {
+        images.check_source(source)?;
         let ImageSource::Package(package) = source else {
             return images.resolve(source, tag, access).await;
         };

@@ -11,6 +11,8 @@ mod egress;
 mod file;
 mod files;
 mod output;
+#[cfg(feature = "kubernetes")]
+mod pod;
 mod process;
 mod program;
 
@@ -29,9 +31,16 @@ const FAILED: u8 = 125;
 
 fn main() {
     process::relaunch::if_asked();
-    let link = inherit_link();
+    #[cfg(feature = "kubernetes")]
+    if let Ok(task) = env::var(purser_wire::payload::pod::TASK_VARIABLE) {
+        return exit_after(pod::run(&task));
+    }
+    exit_after(run(inherit_link()))
+}
+
+fn exit_after(work: impl Future<Output = anyhow::Result<u8>>) {
     actix::System::new().block_on(async {
-        let status = run(link).await.unwrap_or_else(|error| {
+        let status = work.await.unwrap_or_else(|error| {
             eprintln!("purser-proxy: {error:#}");
             FAILED
         });

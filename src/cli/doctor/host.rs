@@ -10,12 +10,14 @@ use purser_wire::payload::sandbox::Ceiling;
 use rustix::fs::{Access, access, statvfs};
 
 use super::{Report, Verdict};
+use crate::config::{Loaded, RuntimeConfig};
 use crate::orchestrator::try_container;
 
 /// Less free space than this holds few images.
 const LITTLE_SPACE: u64 = 1 << 30;
 
-pub(super) async fn check(report: &mut Report, config: Option<&Config>) {
+pub(super) async fn check(report: &mut Report, loaded: Option<&Loaded>) {
+    let config = loaded.map(|loaded| &loaded.daemon);
     // The trial's files lie on the disk that the daemon's will.
     let state_dir = config.map_or_else(env::temp_dir, |config| config.state_dir.clone());
     let nearest = state_dir.ancestors().find(|folder| folder.exists()).unwrap_or(&state_dir);
@@ -24,7 +26,9 @@ pub(super) async fn check(report: &mut Report, config: Option<&Config>) {
             if config.is_some() {
                 space(report, &state_dir, folder.path());
             }
-            containers(report, folder.path(), config).await;
+            if loaded.is_none_or(|loaded| loaded.runtime == RuntimeConfig::Embedded) {
+                containers(report, folder.path(), config).await;
+            }
         }
         Err(error) => {
             let (folder, why) = (nearest.display(), error.kind());

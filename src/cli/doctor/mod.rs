@@ -59,7 +59,7 @@ impl Report {
 pub(super) async fn run(Args { json }: Args, config: Option<&Path>) -> Result<()> {
     let mut report = Report::default();
     let loaded = setup::config(&mut report, config);
-    host::check(&mut report, loaded.as_ref().map(|loaded| &loaded.daemon)).await;
+    host::check(&mut report, loaded.as_ref()).await;
     if let Some(loaded) = &loaded {
         setup::check(&mut report, loaded).await;
     }

@@ -46,8 +46,31 @@ fn a_provider_table_that_is_half_given_is_refused() {
     refuses("", &[("[provider]", "add tokens"), ("[providers.lab]", "needs a `url`")]);
     refuses(
         "[provider]\ntokens.a = 'a.token'\n",
-        &[("cert_file = 'c.pem'", "go together"), ("runtime = 'docker'", "`embedded`")],
+        &[("cert_file = 'c.pem'", "go together"), ("runtime = 'docker'", "embedded, kubernetes")],
     );
+}
+
+#[test]
+#[cfg(not(feature = "kubernetes"))]
+fn a_build_without_kubernetes_names_the_one_that_has_it() {
+    refuses("[provider]\n", &[("runtime = 'kubernetes'", "--features kubernetes")]);
+}
+
+#[test]
+#[cfg(feature = "kubernetes")]
+fn the_kubernetes_runtime_needs_no_tokens_and_checks_its_own_keys() {
+    let base = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/kubernetes/purser.toml");
+    let base = crate::config::load(base.as_ref()).unwrap();
+    assert!(base.provider.is_none() && base.runtime != crate::config::RuntimeConfig::Embedded);
+    refuses(
+        "[provider]\nruntime = 'kubernetes'\n",
+        &[("kubernetes.name = 'a'", "go together"), ("kubernetes.name = 'A_'", "lower-case")],
+    );
+}
+
+#[test]
+fn a_kubernetes_table_beside_the_embedded_runtime_is_refused() {
+    refuses("[provider]\ntokens.a = 'a'\n", &[("kubernetes.storage_class = 'x'", "add runtime")]);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Process, Purser, Running, wait_for};
+use super::{Process, Purser, Running, cluster, wait_for};
 
 /// `purser ps --json`. The rows are spelled out here because scripts depend on these names.
 #[derive(Debug, Deserialize)]
@@ -37,15 +37,23 @@ pub(crate) struct ToolRow {
 impl AgentRow {
     /// Its container's PID 1.
     pub(crate) fn process(&self) -> Process {
-        self.pid.and_then(Process::of).expect("it has a container")
+        process(self.pid, self.run.as_deref())
     }
 }
 
 impl ToolRow {
     /// Its container's PID 1.
     pub(crate) fn process(&self) -> Process {
-        self.pid.and_then(Process::of).expect("it has a container")
+        process(self.pid, self.run.as_deref())
     }
+}
+
+fn process(pid: Option<u32>, run: Option<&str>) -> Process {
+    let found = match cluster::is_in_use() {
+        true => run.and_then(cluster::proxy_of),
+        false => pid.and_then(Process::of),
+    };
+    found.expect("it has a container")
 }
 
 /// `purser url --json`.

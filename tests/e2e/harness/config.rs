@@ -8,7 +8,10 @@
 //! | `$NATIVE_AGENT` | `tests/programs/native_agent.py` |
 //! | `$HOSTILE_TOOL`, `$HOSTILE_AGENT` | `hostile_server.py` and `hostile_agent.py` there |
 //!
-//! All have `image = "host"`, and the test's `shared/` folder at `/shared`.
+//! All have `image = "host"`, and the test's `shared/` folder at `/shared`. On a cluster they
+//! have an image with the same programs, and a volume that is that folder.
+
+use super::cluster;
 
 const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
 
@@ -16,11 +19,20 @@ const SHELL: &str = r#"ask() { echo "$*" | purser example agent; }; eval "$(cat)
 
 pub(super) fn expand(config: &str) -> String {
     let lines: Vec<_> = config.lines().map(|line| expand_line(line.trim())).collect();
-    format!("listen = '127.0.0.1:0'\n{}\n", lines.join("\n"))
+    let runtime = cluster::is_in_use().then(|| {
+        let settings = format!("name = 'test'\nimage = '{}/purser'", cluster::registry());
+        format!("[provider]\nruntime = 'kubernetes'\n[provider.kubernetes]\n{settings}\n")
+    });
+    format!("listen = '127.0.0.1:0'\n{}\n{}", lines.join("\n"), runtime.unwrap_or_default())
 }
 
 fn expand_line(line: &str) -> String {
-    let host = format!("image = 'host'\nvolumes = ['{PROGRAMS}:/programs:ro', './shared:/shared']");
+    let host = match cluster::is_in_use() {
+        true => format!("image = '{}/box'\nvolumes = ['shared:/shared']", cluster::registry()),
+        false => {
+            format!("image = 'host'\nvolumes = ['{PROGRAMS}:/programs:ro', './shared:/shared']")
+        }
+    };
     let patient = format!("{host}\nstart_timeout = '2m'");
     let python = |program, script| {
         let command = format!("['python3', '-S', '/programs/{script}.py']");

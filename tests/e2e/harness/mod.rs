@@ -4,6 +4,7 @@
 //! shown that its daemon stops cleanly and leaves nothing behind.
 
 mod client;
+pub(crate) mod cluster;
 mod commands;
 mod config;
 mod fixtures;
@@ -24,6 +25,7 @@ pub(crate) use rustix::process::Signal;
 use tempfile::TempDir;
 
 pub(crate) use self::client::{Client, Generation};
+use self::cluster::Namespace;
 pub(crate) use self::fixtures::{Registry, fixture};
 pub(crate) use self::internet::Internet;
 pub(crate) use self::packages::REGISTRY_TOKEN;
@@ -70,6 +72,7 @@ pub(crate) fn assert_says(text: &str, parts: &[&str]) {
 pub(crate) struct Purser {
     daemon: Option<Running>,
     traces: Traces,
+    namespace: Option<Namespace>,
     folder: TempDir,
 }
 
@@ -77,8 +80,14 @@ impl Purser {
     /// A folder with no config yet. Its `shared/` is `/shared` in the containers of [`config`].
     pub(crate) fn empty() -> Self {
         let folder = tempfile::Builder::new().prefix("e2e-").tempdir().unwrap();
-        fs::create_dir(folder.path().join("shared")).unwrap();
-        Self { daemon: None, traces: Traces::of(folder.path()), folder }
+        let namespace = cluster::is_in_use().then(|| Namespace::create(folder.path()));
+        fs::create_dir_all(folder.path().join("shared")).unwrap();
+        Self { daemon: None, traces: Traces::of(folder.path()), namespace, folder }
+    }
+
+    #[cfg(feature = "kubernetes")]
+    pub(crate) fn namespace(&self) -> &Namespace {
+        self.namespace.as_ref().expect("this test runs under tests/kubernetes/run")
     }
 
     /// With no daemon yet. See [`config`] for the shorthands.
@@ -123,6 +132,7 @@ impl Purser {
         let mut command = Command::new(BINARY);
         command.args(arguments).current_dir(&self.folder);
         command.env("HOME", self.folder.path()).env("TMPDIR", self.folder.path());
+        command.envs(self.namespace.iter().map(|it| ("KUBECONFIG", it.kubeconfig())));
         // No test reads this machine's logins or reaches its engine.
         command.env("DOCKER_CONFIG", self.path("docker"));
         command.env("DOCKER_HOST", format!("unix://{}", self.path("docker.sock").display()));
@@ -193,6 +203,7 @@ impl Purser {
         assert!(status.success() || signal == Signal::KILL, "{status}:\n{log}");
         assert!(!log.contains("panicked"), "{log}");
         self.traces.wait_until_gone();
+        self.namespace.iter().for_each(Namespace::wait_until_nothing_runs);
         log
     }
 }

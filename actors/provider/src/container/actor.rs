@@ -122,6 +122,8 @@ impl Container {
             meter.lift();
             this.advance(Input::Exited(exit), ctx);
         }));
+        let notice = handle.given_notice().into_actor(self);
+        ctx.spawn(notice.map(|(), this, ctx| this.advance(Input::Closing, ctx)));
         let relay = Relay::new(scope, Tags::begin_provider(self.kind));
         self.proxy = Some(Proxy { connection, relay, feed: None, handle });
         self.advance(Input::Started, ctx);

@@ -33,6 +33,10 @@ pub enum ImageError {
     Digest(String),
     #[error("this provider does not have it, and the request names no registry that does")]
     NotInStore,
+    #[error(
+        "on Kubernetes the nodes pull images; push one to a registry, and name that as `image`"
+    )]
+    NotInRegistry,
     #[error("the daemon did not send all of {0}")]
     NotSupplied(String),
     #[error("the daemon stopped sending it")]

@@ -76,6 +76,9 @@ impl Job {
         let configuration: Configuration =
             documents::read(&self.store.blob(config.digest), "configuration")?;
         let process = configuration.process()?;
+        if !self.store.keeps_layers {
+            return Ok(Installed { digest, layers: Vec::new(), process });
+        }
         let layers = self.plan(packed, &configuration.rootfs.diff_ids)?;
         self.install_layers(origin, &layers).await?;
         let folders = layers.into_iter().map(|layer| layer.folder).collect();

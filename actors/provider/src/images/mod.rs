@@ -57,8 +57,8 @@ pub(crate) struct Images {
 }
 
 impl Images {
-    fn open(folder: &Path) -> Result<Self, ImageError> {
-        let store = Arc::new(Store::open(folder)?);
+    fn open(folder: &Path, keeps_layers: bool) -> Result<Self, ImageError> {
+        let store = Arc::new(Store::open(folder, keeps_layers)?);
         let packages = Arc::new(Packages::new(store.clone()));
         Ok(Self { store, progress: Arc::default(), packages, in_use: Arc::default() })
     }
@@ -73,6 +73,15 @@ impl Images {
         let (store, name) = (self.store.clone(), inventory::pin_name(source));
         let pin = tokio::task::spawn_blocking(move || store.read_pin(&name)).await;
         Some(pin.ok()??.digest.to_string())
+    }
+
+    /// Refuses what only this host could run, if images are run elsewhere.
+    pub(crate) fn check_source(&self, source: &ImageSource) -> Result<(), Failure> {
+        match source {
+            ImageSource::Registry(_) | ImageSource::Host => Ok(()),
+            _ if self.store.keeps_layers => Ok(()),
+            _ => Err(ImageError::NotInRegistry.about(source)),
+        }
     }
 
     /// Gets an image and names its digest. Dropping the future stops the work.
@@ -104,6 +113,9 @@ impl Images {
         network: Policy,
         client: Option<Supplier>,
     ) -> Result<(Root, ImageProcess), Failure> {
+        if !self.store.keeps_layers {
+            return self.locate(image, source, network).await;
+        }
         match source {
             Some(ImageSource::Host) => {
                 return Ok((self.packages.host().await, ImageProcess::default()));
@@ -124,6 +136,24 @@ impl Images {
         });
         let installed = found.await.map_err(|error| error.about(&image.digest.escape_debug()))?;
         Ok((Root::Layers(installed.layers), installed.process))
+    }
+
+    /// The same, for a runtime that pulls it.
+    async fn locate(
+        &self,
+        image: &Image,
+        source: Option<&ImageSource>,
+        network: Policy,
+    ) -> Result<(Root, ImageProcess), Failure> {
+        source.map_or(Ok(()), |source| self.check_source(source))?;
+        if source == Some(&ImageSource::Host) {
+            return Ok((Root::Host, ImageProcess::default()));
+        }
+        let wanted = image.clone();
+        let found = self.run(Arc::default(), async move |job| job.locate(&wanted, &network).await);
+        let (reference, installed) =
+            found.await.map_err(|error| error.about(&image.digest.escape_debug()))?;
+        Ok((Root::Registry(reference), installed.process))
     }
 
     pub(crate) async fn keep_from_pruning(&self) -> OwnedRwLockReadGuard<()> {

@@ -19,9 +19,9 @@ pub(crate) struct Shelves {
 }
 
 impl Shelves {
-    pub(crate) fn open(state_dir: &Path) -> Result<Self, ImageError> {
+    pub(crate) fn open(state_dir: &Path, keeps_layers: bool) -> Result<Self, ImageError> {
         Ok(Self {
-            embedded: Images::open(&state_dir.join("images"))?,
+            embedded: Images::open(&state_dir.join("images"), keeps_layers)?,
             remote_folder: state_dir.join("images/identities").into(),
             remote: Rc::default(),
         })
@@ -37,7 +37,8 @@ impl Shelves {
             return Ok(images.clone());
         }
         let folder = self.remote_folder.join(owner.file_name());
-        let images = tokio::task::spawn_blocking(move || Images::open(&folder)).await;
+        let keeps_layers = self.embedded.store.keeps_layers;
+        let images = tokio::task::spawn_blocking(move || Images::open(&folder, keeps_layers)).await;
         let images = images.unwrap_or_else(|error| Err(ImageError::Thread(error.into())));
         let images = images.map_err(|error| Failure::new("image", error))?;
         Ok(opened.entry(owner.clone()).or_insert(images).clone())

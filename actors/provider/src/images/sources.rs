@@ -106,6 +106,41 @@ impl Job {
         }
     }
 
+    /// Where others can pull the image. They are sent only to a repository that this store has
+    /// pulled from, or that the run's network allows, since a program may have named it.
+    pub(super) async fn locate(
+        &self,
+        image: &Image,
+        network: &Policy,
+    ) -> Result<(String, Installed), ImageError> {
+        let digest: Digest = image.digest.parse()?;
+        let pins = self.store.pins()?;
+        let pulled: Vec<_> = pins.iter().flat_map(|pin| parse_reference(&pin.source)).collect();
+        let fence = || Some(Fence::of_run(network.clone()));
+        let check = async |image::Reference { registry, name }: &image::Reference| {
+            let reference = parse_reference(&format!("{registry}/{name}@{digest}"))?;
+            let is_same = |it: &Reference| {
+                it.registry() == reference.registry() && it.repository() == reference.repository()
+            };
+            if !pulled.iter().any(is_same) {
+                let repository = Repository::new(&reference, Access::Anonymous, fence())?;
+                Remote::Registry(&repository).manifest(digest).await?;
+            }
+            let installed =
+                self.pull(&reference, Tag::AsPinned, Access::Anonymous, fence()).await?;
+            let (registry, name) = (reference.registry(), reference.repository());
+            Ok((format!("{registry}/{name}@{}", installed.digest), installed))
+        };
+        let mut located = Err(ImageError::NotInRegistry);
+        for reference in &image.references {
+            located = check(reference).await;
+            if located.is_ok() {
+                break;
+            }
+        }
+        located
+    }
+
     /// The image, if the store has all of it.
     async fn stored(&self, digest: Option<Digest>) -> Result<Option<Installed>, ImageError> {
         let Some(digest) = digest else { return Ok(None) };

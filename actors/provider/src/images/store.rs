@@ -28,6 +28,8 @@ use super::limits::ensure_room;
 use super::readers::BUFFER;
 
 pub(super) struct Store {
+    /// Without them it has only documents, for a runtime that pulls images itself.
+    pub(super) keeps_layers: bool,
     folder: PathBuf,
     turns: Keyed<Mutex<()>>,
     /// Its shared lock keeps another process from sweeping `tmp`.
@@ -42,7 +44,7 @@ pub(super) struct Pin {
 }
 
 impl Store {
-    pub(super) fn open(folder: &Path) -> Result<Self, ImageError> {
+    pub(super) fn open(folder: &Path, keeps_layers: bool) -> Result<Self, ImageError> {
         let open = || {
             let folder = std::path::absolute(folder)?;
             let make = |path: &Path| DirBuilder::new().recursive(true).mode(0o700).create(path);
@@ -57,7 +59,7 @@ impl Store {
             for part in ["blobs", "layers", "packages", "pins", "tmp"] {
                 make(&folder.join(part))?;
             }
-            Ok(Self { folder, turns: Keyed::default(), _in_use: in_use })
+            Ok(Self { keeps_layers, folder, turns: Keyed::default(), _in_use: in_use })
         };
         open().map_err(ImageError::storing(folder))
     }

@@ -1,24 +1,59 @@
 //! What the Container actor asks of whatever runs containers.
 
 pub mod embedded;
+#[cfg(feature = "kubernetes")]
+pub mod kubernetes;
+mod nftables;
 
 use std::collections::BTreeMap;
-use std::future::ready;
+use std::future::{pending, ready};
 use std::io;
 use std::path::PathBuf;
 
 use futures_util::future::LocalBoxFuture;
 use purser_wire::Link;
 use purser_wire::payload::Failure;
+use purser_wire::payload::boot::Boot;
 use purser_wire::payload::fuse::Mount;
 use purser_wire::payload::run::Exit;
 use purser_wire::payload::sandbox::{Ceiling, Sandbox, Volume};
 use serde::{Deserialize, Serialize};
 
+const DEFAULT_CPUS: f64 = 2.0;
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// The proxy's.
+const CAPABILITIES: [&str; 9] = [
+    "CHOWN",
+    "DAC_OVERRIDE",
+    "FOWNER",
+    "FSETID",
+    "KILL",
+    "NET_BIND_SERVICE",
+    "SETGID",
+    "SETPCAP",
+    "SETUID",
+];
+
 /// Starts containers whose PID 1 is the proxy.
 pub trait Runtime {
     /// Starts one. Dropping the future, at any point, leaves nothing behind.
     fn start(&self, spec: ContainerSpec) -> LocalBoxFuture<'static, Result<Started, Failure>>;
+
+    /// Whether it gets images from their registries itself, and so takes [`Root::Registry`].
+    fn pulls_images(&self) -> bool {
+        false
+    }
+
+    /// Why its containers can neither lend nor mount live files, if they cannot.
+    fn refuses_live_files(&self) -> Option<Failure> {
+        None
+    }
+
+    /// Resolves when it has cleaned up after every start that was dropped.
+    fn settled(&self) -> LocalBoxFuture<'static, ()> {
+        Box::pin(ready(()))
+    }
 
     /// The bytes of memory in use, for each of these runs that it can measure.
     fn memory(&self, _runs: Vec<String>) -> LocalBoxFuture<'static, BTreeMap<String, u64>> {
@@ -62,11 +97,28 @@ pub struct ContainerSpec {
     pub fuse_mounts: Vec<Mount>,
 }
 
+impl ContainerSpec {
+    /// Whom its program runs as: `USER[:GROUP]`, or nothing for root.
+    fn user(&self) -> &str {
+        self.sandbox.user.as_deref().or(self.process.user.as_deref()).unwrap_or_default()
+    }
+
+    /// What its proxy is told, but for that user.
+    fn boot(&self, default_path: &str) -> Boot {
+        let ImageProcess { entrypoint, cmd, env, workdir, .. } = self.process.clone();
+        let has_mounts = !self.fuse_mounts.is_empty();
+        let boot = Boot { entrypoint, cmd, env, workdir, has_mounts, ..Boot::default() };
+        boot.with_default("PATH", default_path)
+    }
+}
+
 /// The read-only part of a container's root.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Root {
     /// Unpacked layers in the form that overlayfs reads, the lowest first.
     Layers(Vec<PathBuf>),
+    /// `REGISTRY/NAME@DIGEST`, for a runtime that pulls images itself.
+    Registry(String),
     /// An operator's folder, as it stands.
     Folder(PathBuf),
     /// The host's `/usr` and the little around it that programs need.
@@ -127,6 +179,11 @@ pub struct Started {
 pub trait Handle {
     /// Resolves when every process is gone and everything is cleaned up. Called once.
     fn ended(&mut self) -> LocalBoxFuture<'static, Exit>;
+
+    /// Resolves if others are about to end it, while it can still finish its work.
+    fn given_notice(&self) -> LocalBoxFuture<'static, ()> {
+        Box::pin(pending())
+    }
 
     /// Whether its names and connections lead to its proxy, for the provider to carry.
     fn has_egress(&self) -> bool {

@@ -4,6 +4,8 @@ use std::os::fd::RawFd;
 
 use serde::{Deserialize, Serialize};
 
+use super::account::Account;
+
 /// The descriptor on which the proxy inherits its link.
 pub const LINK_FD: RawFd = 3;
 
@@ -38,6 +40,22 @@ pub struct Boot {
     pub only_root_is_mapped: bool,
     /// The container is to get FUSE mounts, so the proxy inherits [`MOUNTER_FD`].
     pub has_mounts: bool,
+}
+
+impl Boot {
+    /// Has the program run as `account`.
+    pub fn run_as(self, account: Account) -> Self {
+        Self { user: account.user, ..self }.with_default("HOME", &account.home)
+    }
+
+    /// Adds a variable, unless the image sets it.
+    pub fn with_default(mut self, name: &str, value: &str) -> Self {
+        let start = format!("{name}=");
+        if !self.env.iter().any(|entry| entry.starts_with(&start)) {
+            self.env.push(start + value);
+        }
+        self
+    }
 }
 
 /// A user of the container, by numbers.

@@ -1,5 +1,6 @@
 //! What requests and responses carry after their tag.
 
+pub mod account;
 pub mod adapter;
 pub mod agent;
 pub mod begin;
@@ -15,6 +16,7 @@ pub mod outcome;
 pub mod output;
 pub mod package;
 mod path;
+pub mod pod;
 pub mod provider;
 pub mod run;
 pub mod sandbox;

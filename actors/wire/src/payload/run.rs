@@ -151,6 +151,10 @@ pub enum Exit {
     Signal(i32),
     /// The kernel killed it at its memory ceiling.
     OutOfMemory,
+    /// The cluster took its pod away, to relieve or drain a node, or at its disk ceiling.
+    Evicted,
+    /// Somebody deleted its pod.
+    Deleted,
 }
 
 impl fmt::Display for Exit {
@@ -159,6 +163,8 @@ impl fmt::Display for Exit {
             Self::Status(status) => write!(f, "exited with status {status}"),
             Self::Signal(signal) => write!(f, "was killed by signal {signal}"),
             Self::OutOfMemory => f.write_str("ran out of memory"),
+            Self::Evicted => f.write_str("was evicted"),
+            Self::Deleted => f.write_str("had its pod deleted"),
         }
     }
 }

@@ -47,7 +47,7 @@ pub enum Input {
     Exited(Exit),
     Stop,
     ClientLeft,
-    /// The provider is shutting down.
+    /// The provider is shutting down, or the container has been given notice.
     Closing,
 }
 

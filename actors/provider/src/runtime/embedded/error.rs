@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::{fmt, io};
 
+use purser_wire::payload::account::UnknownAccount;
 use purser_wire::payload::sandbox::Ceiling;
 use purser_wire::payload::{ContainerPath, Failure};
 
@@ -26,8 +27,10 @@ pub enum Error {
     Unenforceable(Ceiling),
     #[error("cannot set the `{ceiling}` ceiling: {cause}; it may be too low to start with")]
     Ceiling { ceiling: Ceiling, cause: io::Error },
-    #[error("the image has no {kind} {name:?}; set `user` to one that it has, or to a number")]
-    UnknownAccount { kind: &'static str, name: String },
+    #[error(transparent)]
+    UnknownAccount(#[from] UnknownAccount),
+    #[error("the layers of {0} are not on this host")]
+    NotPulled(String),
     #[error("{0:?} is no volume name; use letters, digits, `_`, `.` and `-`")]
     VolumeName(String),
     #[error("{0:?} does not exist on the host; create it, or correct the path")]

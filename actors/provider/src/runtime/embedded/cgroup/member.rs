@@ -7,12 +7,11 @@ use cap_std::fs::{Dir, OpenOptions};
 use purser_wire::payload::sandbox::Ceiling;
 
 use super::{Cgroup, Parent, Version};
-use crate::runtime::ContainerSpec;
 use crate::runtime::embedded::error::{Doing, Error};
 use crate::runtime::embedded::layout::unless;
+use crate::runtime::{ContainerSpec, DEFAULT_CPUS};
 
 const DEFAULT_PIDS: u64 = 512;
-const DEFAULT_CPUS: f64 = 2.0;
 
 /// The kernel's `PID_MAX_LIMIT`, above which `pids.max` is refused.
 const MOST_PIDS: u64 = 1 << 22;

@@ -22,6 +22,7 @@ use serde_json::{Value, json};
 use super::init::Init;
 use super::root::ROOT;
 use super::{stage, sys};
+use crate::runtime::CAPABILITIES;
 use crate::runtime::embedded::error::{Doing, Error};
 
 /// Where the container has the proxy's binary, read-only.
@@ -29,18 +30,6 @@ const PROXY: &str = "/dev/purser-proxy";
 
 /// The kernel's limit on one environment variable, less room for the name.
 const LONGEST_BOOT: usize = (128 << 10) - 64;
-
-const CAPABILITIES: [&str; 9] = [
-    "CAP_CHOWN",
-    "CAP_DAC_OVERRIDE",
-    "CAP_FOWNER",
-    "CAP_FSETID",
-    "CAP_KILL",
-    "CAP_NET_BIND_SERVICE",
-    "CAP_SETGID",
-    "CAP_SETPCAP",
-    "CAP_SETUID",
-];
 
 /// Masked besides the OCI defaults: each leaks the host's secrets or activity.
 const ALSO_MASKED: [&str; 2] = ["/proc/interrupts", "/sys/devices/virtual/powercap"];
@@ -83,8 +72,9 @@ pub(super) fn failed(error: &dyn std::error::Error) -> Error {
 /// The network namespace, and the user namespace if there is one, are the launcher's.
 fn oci_spec(hostname: String, rootless: bool) -> Value {
     // The proxy needs it to map root into the nested user namespace of an image's own user.
-    let nesting = rootless.then_some("CAP_SETFCAP");
-    let kept: Vec<_> = CAPABILITIES.into_iter().chain(nesting).collect();
+    let nesting = rootless.then_some("SETFCAP");
+    let kept: Vec<_> =
+        CAPABILITIES.into_iter().chain(nesting).map(|name| format!("CAP_{name}")).collect();
     let masked = [get_default_maskedpaths(), ALSO_MASKED.map(String::from).into()].concat();
     let namespaces = ["pid", "mount", "ipc", "uts", "cgroup"].map(|kind| json!({ "type": kind }));
     let mount = |kind: &str, source: &str, destination: &str, options: &[&str]| json!({ "type": kind, "source": source, "destination": destination, "options": options });

@@ -24,6 +24,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::exit;
 
+use purser_wire::payload::account::Account;
 use purser_wire::payload::boot::Boot;
 use rustix::process::geteuid;
 
@@ -32,13 +33,10 @@ use self::fuse::Mounter;
 use self::host_layer::OWN_BIN;
 use self::init::Init;
 use self::mounts::Mounts;
-use self::user::Account;
 use super::cgroup::OpenCgroup;
 use super::error::{Doing, Error};
 use super::message::{self, LAUNCHER, Order, Report};
-use crate::runtime::ContainerSpec;
-
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+use crate::runtime::{ContainerSpec, DEFAULT_PATH};
 
 /// If this process was started as a launcher, does that job and exits. It must be the first call
 /// in `main` of any binary that uses [`Embedded`](super::Embedded), before there is a second thread.
@@ -99,8 +97,8 @@ fn start(
 
     let hostname = root::hostname(spec);
     let tree = root::mount(lower, &hostname, rootless)?;
-    let account = Account::find(&tree, spec)?;
-    let owner = account.owner(rootless);
+    let account = user::find(&tree, spec)?;
+    let owner = user::owner(&account.user, rootless);
     if spec.root.is_host() {
         tree.make_folder(account.home.as_ref(), owner).doing("make the home folder")?;
     }
@@ -120,7 +118,6 @@ fn start(
 }
 
 fn boot(spec: &ContainerSpec, account: Account, rootless: bool) -> Boot {
-    let image = spec.process.clone();
     let added = spec.root.additions().into_iter().flat_map(|additions| &additions.path);
     let added: String = added.map(|folder| format!("{}:", folder.display())).collect();
     let path = if spec.root.is_host() {
@@ -128,19 +125,5 @@ fn boot(spec: &ContainerSpec, account: Account, rootless: bool) -> Boot {
     } else {
         DEFAULT_PATH.to_owned()
     };
-    let mut env = image.env;
-    for (start, value) in [("PATH=", path), ("HOME=", account.home)] {
-        if !env.iter().any(|entry| entry.starts_with(start)) {
-            env.push(format!("{start}{value}"));
-        }
-    }
-    Boot {
-        entrypoint: image.entrypoint,
-        cmd: image.cmd,
-        env,
-        workdir: image.workdir,
-        user: account.user,
-        only_root_is_mapped: rootless,
-        has_mounts: !spec.fuse_mounts.is_empty(),
-    }
+    Boot { only_root_is_mapped: rootless, ..spec.boot(&path).run_as(account) }
 }

@@ -37,6 +37,7 @@ impl Lower {
     pub(super) fn of(order: &Order) -> Result<Self, Error> {
         Ok(match &order.spec.root {
             Root::Host | Root::HostWith(_) => Self::Layers(vec![order.layout.host_layer()]),
+            Root::Registry(image) => return Err(Error::NotPulled(image.clone())),
             Root::Folder(folder) => Self::Folder(Source::open(folder, order)?),
             Root::Layers(layers) => {
                 // overlayfs refuses a layer twice, and its upper use covers all of its lower one.

@@ -1,0 +1,98 @@
+//! Why a pod did not start.
+
+use std::time::Duration;
+use std::{io, iter};
+
+use purser_wire::payload::{ContainerPath, Failure};
+
+/// Why the Kubernetes runtime, or one of its pods, did not start.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "each variant's message describes it")]
+pub enum Error {
+    #[error("cannot find a cluster: {0}; run Purser in a pod, or set KUBECONFIG")]
+    NoCluster(String),
+    #[error(
+        "Purser does not know its own pod; give its container PURSER_POD, the pod's name, or set \
+         `name` and `image` in [provider.kubernetes]"
+    )]
+    NoOwnPod,
+    #[error("the pod {0} has no container named `purser`; give Purser's container that name")]
+    NoOwnContainer(String),
+    #[error("cannot {action}: {answer}")]
+    Api { action: &'static str, answer: String },
+
+    #[error(
+        "on Kubernetes a live mount would need a privileged pod; remove the tool's `mounts` and \
+         share a named volume, or place it and its agent on a provider with the embedded runtime"
+    )]
+    LiveMount,
+    #[error("a pod cannot mount the host path {0:?}; use a named volume")]
+    HostPath(std::path::PathBuf),
+    #[error("a pod's image must be in a registry; push it to one")]
+    NoRegistry,
+    #[error("nothing can be mounted at {0}; choose another path")]
+    ReservedTarget(ContainerPath),
+    #[error(
+        "Kubernetes has no `pids` ceiling for one pod; remove `pids` from the config, and set the \
+         kubelet's `podPidsLimit`"
+    )]
+    Pids,
+
+    #[error(
+        "the node cannot pull the image {image}: {answer:?}; check that nodes reach its registry, \
+         and the `imagePullSecrets` of Purser's pod"
+    )]
+    Pull { image: String, answer: String },
+    #[error("the node cannot start the container: {0:?}")]
+    Create(String),
+    #[error("the container's pod ended before it was ready: {0}")]
+    Ended(String),
+    #[error("the pod {pod} did not start within {} minutes; `kubectl describe pod` shows why while it waits", .waited.as_secs() / 60)]
+    Late { pod: String, waited: Duration },
+    #[error(
+        "cannot reach the proxy at {0}: {1}; check that network policies let Purser's pod reach \
+         that port"
+    )]
+    Unreachable(std::net::SocketAddr, io::Error),
+
+    #[error("cannot {0}: {1}")]
+    Prepare(&'static str, io::Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::new("runtime", error)
+    }
+}
+
+/// The API server's own words, or else the innermost cause, such as "connection refused".
+pub(super) fn explain(error: &kube::Error) -> String {
+    if let kube::Error::Api(status) = error {
+        return status.message.clone();
+    }
+    let first: &dyn std::error::Error = error;
+    iter::successors(Some(first), |error| error.source()).last().unwrap_or(first).to_string()
+}
+
+const ANSWER_TIME: Duration = Duration::from_secs(30);
+
+/// Makes one request of the API server. `action` completes "cannot …".
+pub(super) async fn ask<T>(
+    action: &'static str,
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<T, Error> {
+    let answer = match tokio::time::timeout(ANSWER_TIME, request).await {
+        Ok(Ok(answer)) => return Ok(answer),
+        Ok(Err(error)) => explain(&error),
+        Err(_) => format!("the API server did not answer within {ANSWER_TIME:?}"),
+    };
+    Err(Error::Api { action, answer })
+}
+
+/// Turns the refusal with this reason into `None`.
+pub(super) fn unless<T>(reason: &str, answer: kube::Result<T>) -> kube::Result<Option<T>> {
+    match answer {
+        Err(kube::Error::Api(status)) if status.reason == reason => Ok(None),
+        answer => answer.map(Some),
+    }
+}

@@ -1,0 +1,86 @@
+//! Starts a pod's volumes as copies of the folders that they will cover.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use purser_wire::payload::boot::User;
+use purser_wire::payload::pod::{CLAIM_CONTENT, Seed};
+
+pub(super) fn fill(claims: &[Seed], memory: &[Seed], owner: &User) -> Result<()> {
+    let failed = |seed: &Seed| {
+        format!(
+            "cannot fill a volume from {:?}",
+            seed.from.as_deref().unwrap_or("nothing".as_ref())
+        )
+    };
+    for seed in claims {
+        fill_claim(seed, owner).with_context(|| failed(seed))?;
+    }
+    for seed in memory {
+        fill_folder(seed.from.as_deref(), &seed.volume, owner).with_context(|| failed(seed))?;
+    }
+    Ok(())
+}
+
+fn fill_claim(Seed { from, volume }: &Seed, owner: &User) -> io::Result<()> {
+    // Other pods may have the claim too.
+    let turn = File::create(volume.join("lock"))?;
+    turn.lock()?;
+    let (content, unfinished) = (volume.join(CLAIM_CONTENT), volume.join("unfinished"));
+    if !content.try_exists()? {
+        if unfinished.try_exists()? {
+            fs::remove_dir_all(&unfinished)?;
+        }
+        fs::create_dir(&unfinished)?;
+        fill_folder(from.as_deref(), &unfinished, owner)?;
+        fs::rename(&unfinished, &content)?;
+    }
+    // Root can write whoever owns it, so it stays with the other user that shares it.
+    if owner.uid != 0 && content.metadata()?.uid() != owner.uid {
+        give(&content, owner)?;
+    }
+    Ok(())
+}
+
+fn fill_folder(from: Option<&Path>, to: &Path, owner: &User) -> io::Result<()> {
+    let mut mode = 0o755;
+    if let Some(from) = from.filter(|from| from.exists()) {
+        copy_entries(from, to, owner)?;
+        mode = from.metadata()?.mode() | 0o700;
+    }
+    set_mode(to, mode)?;
+    give(to, owner)
+}
+
+/// The limit on a path's length bounds the depth.
+fn copy_entries(from: &Path, to: &Path, owner: &User) -> io::Result<()> {
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        let (original, copy, state) = (entry.path(), to.join(entry.file_name()), entry.metadata()?);
+        if state.is_symlink() {
+            symlink(fs::read_link(original)?, &copy)?;
+        } else if state.is_file() {
+            fs::copy(original, &copy)?;
+            set_mode(&copy, state.mode())?;
+        } else if state.is_dir() {
+            fs::create_dir(&copy)?;
+            copy_entries(&original, &copy, owner)?;
+            set_mode(&copy, state.mode())?;
+        } else {
+            continue;
+        }
+        give(&copy, owner)?;
+    }
+    Ok(())
+}
+
+fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
+    fs::set_permissions(path, Permissions::from_mode(mode & 0o1777))
+}
+
+fn give(path: &Path, owner: &User) -> io::Result<()> {
+    lchown(path, Some(owner.uid), Some(owner.gid))
+}

@@ -243,6 +243,9 @@ fn encode(start: Vec<u8>, value: &impl Serialize, contents: &[u8]) -> Bytes {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
+    use super::super::ask::Ask;
     use super::*;
 
     #[test]
@@ -263,5 +266,24 @@ mod tests {
         assert_eq!(open("sibling").about_file("f"), None);
         assert_eq!(Op::List { path: vec![], after: vec![] }.about_file("f"), None);
         assert_eq!(Op::Link { from: vec![], to: "copy".into() }.about_file("f"), None);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(5000))]
+
+        /// Small bytes, since only they make lengths and codes that decode.
+        #[test]
+        fn any_bytes_are_refused_or_are_an_ask_that_survives_encoding(
+            tag in 0u8..10,
+            body in prop::collection::vec(prop_oneof![4 => 0u8..3, 2 => 0u8..24, 1 => any::<u8>()], 0..48),
+        ) {
+            let body = Bytes::from(body);
+            if let Some(ask) = Ask::decode(tag, body.clone()) {
+                prop_assert_eq!(Ask::decode(tag, ask.encode().unwrap().slice(1..)), Some(ask));
+            }
+            if let Some(op) = Op::decode(&body) {
+                prop_assert_eq!(Op::decode(&op.encode().slice(1..)), Some(op));
+            }
+        }
     }
 }

@@ -6,11 +6,14 @@
 mod accounts;
 mod adversaries;
 mod commands;
+#[path = "../conformance/daemon/mod.rs"]
+mod conformance;
 mod databases;
 mod declared;
 mod doctor;
 mod endpoints;
 mod errors;
+mod faults;
 mod gateway;
 mod harness;
 mod hosts;

@@ -145,6 +145,20 @@ impl Process {
         stat(self.pid).is_some_and(|now| now.started == self.started && now.state != 'Z')
     }
 
+    pub(crate) fn parent(self) -> Option<Self> {
+        Self::of(stat(self.pid)?.parent)
+    }
+
+    pub(crate) fn descriptors(self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.pid)).unwrap().count()
+    }
+
+    /// `false` if it had ended already.
+    pub(crate) fn try_kill(self) -> bool {
+        let pid = Pid::from_raw(self.pid.cast_signed()).unwrap();
+        self.is_alive() && kill_process(pid, Signal::KILL).is_ok()
+    }
+
     /// Children before grandchildren.
     pub(crate) fn descendants(self) -> Vec<Self> {
         let all: Vec<_> = Self::all().filter_map(|it| Some((stat(it.pid)?.parent, it))).collect();

@@ -1,0 +1,104 @@
+//! Faults on the real binary, under load. `tests/faults` runs many.
+//!
+//! `PURSER_FAULTS` is their number and `PURSER_SEED` chooses them. Timing is the machine's own,
+//! so a seed repeats the faults and not the history.
+
+mod fault;
+mod load;
+mod world;
+
+use std::collections::BTreeMap;
+use std::process::Command;
+use std::time::Instant;
+use std::{env, iter, thread};
+
+use fastrand::Rng;
+
+use self::fault::Fault::{self, *};
+use self::world::World;
+use crate::harness::wait_until;
+
+/// Above what the allocator keeps after a large answer, and below a leak of one for each fault.
+const SLACK_KIBIBYTES: usize = 32 << 10;
+
+#[test]
+fn on_one_machine_no_fault_loses_what_was_acknowledged_or_leaves_anything_behind() {
+    if let Some(folders) = rerun_with_own_mounts() {
+        return folders.close().unwrap();
+    }
+    let kinds = [KillProgram, KillProxy, KillLauncher, KillPostgres, FillDisk, StallReader];
+    endure(World::on_one_machine(), &kinds, total() - total() / 10);
+}
+
+#[test]
+fn with_a_remote_provider_no_fault_loses_what_was_acknowledged_or_leaves_anything_behind() {
+    endure(World::with_a_provider(), &[KillProvider, KillProgram, KillProxy], total() / 10);
+}
+
+fn total() -> usize {
+    env::var("PURSER_FAULTS").map_or(15, |count| count.parse().unwrap())
+}
+
+/// The first half of the faults kill the daemon too. One daemon lives through the rest, and must
+/// hold no more after the last quarter than before it.
+fn endure(mut world: World, kinds: &[Fault], count: usize) {
+    let seed = env::var("PURSER_SEED").map_or_else(|_| fastrand::u64(..), |it| it.parse().unwrap());
+    println!("PURSER_SEED={seed}");
+    let (mut rng, mut tally) = (Rng::with_seed(seed), BTreeMap::<_, usize>::new());
+    let mut inflict = |world: &mut World, kinds: &[Fault], count| {
+        let mut dealer = rng.fork();
+        let decks = iter::repeat_with(|| {
+            let mut deck = kinds.to_vec();
+            // The first is sure to come in a run too short for a whole deck.
+            dealer.shuffle(&mut deck[1..]);
+            deck
+        });
+        for fault in decks.flatten().take(count) {
+            let reuses = world.reuses();
+            *tally.entry(fault).or_default() += 1;
+            eprintln!("{fault:?}");
+            fault.inflict(world, &mut rng);
+            world.await_progress(Instant::now());
+            let allowed = reuses + usize::from(fault.can_silence_a_holder());
+            assert!(world.reuses() <= allowed, "a token was used again after {fault:?}");
+        }
+        world.pause();
+    };
+
+    inflict(&mut world, &[kinds, &[KillDaemon]].concat(), count - count / 4 * 2);
+    world.resume();
+    inflict(&mut world, kinds, count / 4);
+    let before = world.footprint();
+    world.resume();
+    inflict(&mut world, kinds, count / 4);
+    wait_until(&format!("descriptors to be as in {before:?}"), || {
+        world.footprint().descriptors <= before.descriptors
+    });
+    let after = world.footprint();
+    assert!(after.kibibytes < before.kibibytes + SLACK_KIBIBYTES, "{before:?}, then {after:?}");
+
+    let (rotations, reuses) = (world.audit(), world.reuses());
+    println!("{count} faults: {tally:?}\n{before:?}, then {after:?}");
+    println!("{rotations} acknowledged rotations, and {reuses} that a killed party cut off");
+}
+
+/// Runs the present test again in a mount namespace of its own, unless this is that run.
+/// Returns the folder that held its temporary files.
+fn rerun_with_own_mounts() -> Option<tempfile::TempDir> {
+    const MARK: &str = "PURSER_TEST_HAS_OWN_MOUNTS";
+    env::var_os(MARK).is_none().then(|| {
+        let folder = tempfile::tempdir().unwrap();
+        let output = Command::new("unshare")
+            .arg("--mount")
+            .arg(env::current_exe().unwrap())
+            .args(["--exact", thread::current().name().unwrap(), "--nocapture"])
+            .envs([(MARK, "yes".as_ref()), ("TMPDIR", folder.path())])
+            .output()
+            .unwrap();
+        let [report, errors] =
+            [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+        assert!(output.status.success() && report.contains("1 passed"), "{report}{errors}");
+        println!("{report}");
+        folder
+    })
+}

@@ -2,8 +2,10 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Command;
 
-use crate::harness::{Purser, Signal, assert_says};
+use crate::harness::{Purser, Running, Signal, assert_says};
 
 const CONFIG: &str = "
     [tools.notes]
@@ -111,4 +113,57 @@ fn the_vault_moves_to_a_key_file_elsewhere() {
     purser.run(&["vault", "ls"]).fails(1, &["holds another key", "key_file"]);
     purser.configure("[vault]\nkey_file = './keys/new'");
     assert_eq!(purser.vault_get("key"), "canary-1");
+}
+
+#[test]
+fn the_store_is_whole_in_its_one_file_after_an_edit_and_after_a_stop() {
+    let mut purser = Purser::new(CONFIG);
+    let in_a_copy =
+        |purser: &Purser| with_store_of(&purser.path(".purser"), "").vault_get("notes/token");
+    purser.vault_set("notes/token", "canary-1");
+    assert_eq!(in_a_copy(&purser), "canary-1");
+    purser.up();
+    purser.sh("editor", "notes", "printf canary-2 > /secrets/token").ok();
+    purser.down(Signal::TERM);
+    assert_eq!(in_a_copy(&purser), "canary-2");
+}
+
+#[test]
+fn a_store_of_each_format_opens_whole_and_becomes_what_a_new_one_is() {
+    let ask = |purser: &Purser, query| {
+        let mut sqlite = Command::new("sqlite3");
+        sqlite.arg(purser.path(".purser/purser.db")).arg(query);
+        Running::spawn(sqlite).ok()
+    };
+    let new = Purser::new("");
+    new.vault_set("key", "value");
+    for format in 1..=ask(&new, "PRAGMA user_version").parse::<u32>().unwrap() {
+        let folder = format!("{}/tests/fixtures/state/{format}", env!("CARGO_MANIFEST_DIR"));
+        let mut old =
+            with_store_of(folder.as_ref(), "[agents.editor]\n[agents.coder]\n$NATIVE_AGENT");
+        let get = |words: &[&str]| old.run(&[&["vault", "get"], words].concat()).ok();
+        assert_eq!([get(&["login"]), get(&["login", "--version", "1"])], ["t2", "t1"]);
+        assert_eq!(["1", "2"].map(|slot| get(&["pool", "--slot", slot])), ["first", "zwei\nß"]);
+        assert_eq!(get(&["structured"]), r#"{"refresh":7}"#);
+        assert_eq!(get(&["removed", "--version", "1"]), "gone");
+        assert_says(&old.run(&["vault", "ls"]).ok(), &["may be spent: tool notes of agent editor"]);
+        assert_eq!(ask(&old, ".schema"), ask(&new, ".schema"));
+        assert_eq!(ask(&old, "SELECT * FROM databases"), "coder|purser_ae80f6f1cbc5688aa9c62664");
+
+        old.up();
+        let token = "49e67bae292223848edf98b910e35767eba00ba69a1f5e8acfca2c600c29d1f1";
+        assert_eq!(old.access("editor").token, token);
+        let declared = old.ps().tools.remove(0);
+        assert_eq!((&*declared.name, &declared.attached[..]), ("4fc5ad26", &["coder".into()][..]));
+    }
+}
+
+/// A new state folder, with the store's one file and its key from `folder`.
+fn with_store_of(folder: &Path, config: &str) -> Purser {
+    let purser = Purser::new(config);
+    fs::create_dir(purser.path(".purser")).unwrap();
+    for name in ["purser.db", "vault.key"] {
+        fs::copy(folder.join(name), purser.path(".purser").join(name)).unwrap();
+    }
+    purser
 }

@@ -207,6 +207,10 @@ impl Daemon {
         }
         let saved = tokio::time::timeout(LAST_WRITES, self.0.shared.vault.saved()).await;
         self.databases().shut_down().await;
+        if saved.is_ok() {
+            // Nothing is lost if it fails: the next start reads the log.
+            self.0.shared.store.run(|tables| tables.fold_log_in()).await.ok();
+        }
         self.0.control.remove();
         saved.map_err(|_| DaemonError::Unsaved)
     }

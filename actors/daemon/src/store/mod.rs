@@ -102,8 +102,8 @@ impl Tables {
         Ok(Self { sql, cipher, _lock: None })
     }
 
-    /// The log still holds what was overwritten until it is folded in.
-    fn erase_old_pages(&self) -> Result<(), StoreError> {
+    /// Until the log is folded in, it holds what was overwritten, and the file alone is out of date.
+    pub(crate) fn fold_log_in(&self) -> Result<(), StoreError> {
         Ok(self.sql.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
     }
 }

@@ -43,7 +43,7 @@ impl Tables {
         TABLES.iter().try_for_each(|reseal| reseal(&change, &resealing))?;
         change.commit()?;
         self.cipher = new;
-        self.erase_old_pages()
+        self.fold_log_in()
     }
 }
 

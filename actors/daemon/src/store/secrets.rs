@@ -166,7 +166,10 @@ impl Tables {
         }
         change.commit()?;
         if write.purge {
-            self.erase_old_pages()?;
+            self.fold_log_in()?;
+        } else if !matches!(write.insert, Some((.., Origin::Rotated | Origin::Superseded))) {
+            // The write stands either way.
+            self.fold_log_in().ok();
         }
         Ok(version)
     }

@@ -7,7 +7,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use super::load::{Acknowledged, Client};
-use crate::harness::{Purser, Running, portable_tool, token, wait_until};
+use crate::harness::{Purser, Running, SMALL_DISK, portable_tool, token, wait_until};
 
 const ROTATING: &str = "secrets.LOGIN = { mode = 'rotating', file = '/login/token' }";
 const FILE: &str = r#"{"name": "/login/token"}"#;
@@ -178,6 +178,6 @@ impl World {
 fn mount_small_disk(folder: &Path) {
     fs::create_dir(folder).unwrap();
     let mut mount = Command::new("mount");
-    mount.args(["-t", "tmpfs", "-o", "size=256m,mode=700", "state"]).arg(folder);
+    mount.args(["-t", "tmpfs", "-o", "size=256m,mode=700", SMALL_DISK]).arg(folder);
     Running::spawn(mount).ok();
 }

@@ -32,6 +32,7 @@ pub(crate) use self::packages::REGISTRY_TOKEN;
 pub(crate) use self::postgres::psql;
 pub(crate) use self::process::{Process, Running};
 pub(crate) use self::remote::{Machine, portable_tool, token};
+pub(crate) use self::traces::SMALL_DISK;
 use self::traces::Traces;
 
 /// Only a failing test waits this long, so it can allow for a busy machine.

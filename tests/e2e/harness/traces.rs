@@ -5,6 +5,9 @@ use std::path::{Path, PathBuf};
 
 use super::{Process, wait_until};
 
+/// The source of a mount that a test has made itself.
+pub(crate) const SMALL_DISK: &str = "small-disk";
+
 pub(super) struct Traces {
     /// The name of the test's folder, which every container's mounts mention.
     mark: String,
@@ -42,8 +45,9 @@ impl Traces {
     }
 
     fn left(&self) -> Vec<String> {
+        let is_our_mount = |line: &str| line.contains(&self.mark) && !line.contains(SMALL_DISK);
         let is_ours = |process: &Process| {
-            self.processes.contains(process) || process.file("mountinfo").contains(&self.mark)
+            self.processes.contains(process) || process.file("mountinfo").lines().any(is_our_mount)
         };
         let processes = Process::all().filter(is_ours).filter(|process| process.is_alive());
         let devices = fs::read_dir("/sys/block").unwrap().flatten();

@@ -347,3 +347,19 @@ fn a_refresh_timer_does_not_run_while_another_container_holds_the_token() {
     let more = format!("until [ $(wc -c </shared/ticks) -gt {ticks} ]; do sleep 0.02; done");
     purser.sh("a", "box", &more).ok();
 }
+
+#[test]
+fn a_program_that_moves_its_secrets_folder_away_is_replaced_and_its_value_is_flagged() {
+    let config = "[tools.box]
+        $TOOL
+        secrets.LOGIN = { mode = 'rotating', file = '/config/app/token' }
+        [agents.a]
+        tools = ['box']
+        bind.LOGIN = 'login'";
+    let purser = Purser::start(config, &[("login", "t1")]);
+    let script = "mv /config /old && mkdir -p /config/app && printf t2 >/config/app/token";
+    purser.sh("a", "box", script).wait();
+    purser.logged("moved a folder above it");
+    wait_until("the flag", || purser.run(&["vault", "ls"]).ok().contains("may be spent"));
+    assert_eq!(purser.sh("a", "box", "cat /config/app/token").ok(), "t1");
+}

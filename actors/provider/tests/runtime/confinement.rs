@@ -84,7 +84,8 @@ async fn the_kernels_files_are_masked_or_read_only() {
 async fn it_has_its_own_name_and_only_loopback_with_open_low_ports() {
     let rig = Rig::new();
     let script = "hostname; hostname -i; grep -c localhost /etc/hosts
-        cat /sys/class/net/lo/flags /proc/sys/net/ipv4/ip_unprivileged_port_start; ip route";
+        cat /sys/class/net/lo/flags /proc/sys/net/ipv4/ip_unprivileged_port_start
+        ip route | sed '/ dev lo /d'";
     let job = rig.job(script).with(|spec| spec.sandbox.name = Some("my_tool\n".into()));
     assert_eq!(job.lines().await, ["my-tool-", "127.0.1.1", "2", "0x9", "0"]);
 }

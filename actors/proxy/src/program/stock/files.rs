@@ -27,6 +27,8 @@ pub(super) enum NoValue {
     Empty,
     #[error("was JSON and is not any more")]
     BrokenJson,
+    #[error("is no longer at its path, because the program moved a folder above it")]
+    Moved,
     #[error(transparent)]
     Unreadable(#[from] ReadError),
 }
@@ -136,8 +138,17 @@ impl SecretFile {
         let text = read_text(&self.folder, &self.name, OFlags::NOFOLLOW)?;
         if text != known.text {
             (known.value, known.text) = (known.form.read(&text)?, text);
+        } else if !self.is_in_place() {
+            // The program may have rotated at the path, where nobody watches.
+            return Err(NoValue::Moved);
         }
         Ok(known.value.clone())
+    }
+
+    fn is_in_place(&self) -> bool {
+        let identity = |folder: fs::Metadata| (folder.dev(), folder.ino());
+        let at_path = fs::metadata(self.path.to_path_buf().with_file_name(""));
+        at_path.ok().map(identity) == self.folder.metadata().ok().map(identity)
     }
 }
 

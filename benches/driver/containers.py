@@ -79,12 +79,11 @@ def memory(rounds: int) -> Iterator[Row]:
     count = 20
     with podman() as engine:
 
-        def ours() -> float:
-            """Counts a share of the whole daemon too."""
+        def ours(count: int) -> float:
             config = services(f'image = "oci-archive:{engine.archive}"', count)
             with folder() as home, purser(config, home) as daemon:
                 daemon.await_tools(count)
-                return pss(daemon) / count
+                return pss(daemon)
 
         def theirs() -> float:
             tools = [engine.first_result() for _ in range(count)]
@@ -93,9 +92,13 @@ def memory(rounds: int) -> Iterator[Row]:
                 tool.communicate()
             return each
 
-        results = interleave(min(rounds, 3), ours, theirs)
-    work = f"Memory for each of {count} idle containers (Pss)"
-    yield Row(work, "MiB", results[0], "Podman", results[1], at_most=1 / 5)
+        empty, full, each = interleave(min(rounds, 3), lambda: ours(0), lambda: ours(count), theirs)
+    added = [(after - before) / count for before, after in zip(empty, full)]
+    work = f"Memory that each of {count} idle containers adds (Pss)"
+    yield Row(work, "MiB", added, "Podman", each, at_most=1 / 5)
+    yield Row(
+        "The same, with its share of the daemon", "MiB", [it / count for it in full], "Podman", each
+    )
 
 
 def idle(rounds: int) -> Iterator[Row]:

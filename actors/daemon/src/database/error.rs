@@ -14,7 +14,9 @@ use crate::store::StoreError;
 pub(crate) enum DatabaseError {
     #[error(transparent)]
     Start(#[from] StartError),
-    #[error("cannot reach the database server: {0}; check that it is up, and `[database] url`")]
+    #[error(
+        "cannot reach the database server: {0}; see `purser logs`, and `[database] url` if you have set it"
+    )]
     Unreachable(#[from] io::Error),
     #[error("cannot log in to the database server: {0}")]
     Login(String),

@@ -14,8 +14,7 @@ use super::rekey::{self, Resealing};
 const APPLICATION_ID: i32 = 0x5052_5352;
 
 /// Step N takes format N to format N + 1. A released step never changes.
-const MIGRATIONS: &[&str] = &[
-    "
+const MIGRATIONS: &[&str] = &["
     CREATE TABLE key_check (sealed BLOB NOT NULL) STRICT;
     CREATE TABLE secrets (
         key        TEXT NOT NULL,
@@ -36,9 +35,8 @@ const MIGRATIONS: &[&str] = &[
     ) STRICT, WITHOUT ROWID;
     CREATE TABLE declared_services (agent TEXT PRIMARY KEY, templates TEXT NOT NULL) STRICT;
     CREATE TABLE tokens (agent TEXT PRIMARY KEY, sealed BLOB NOT NULL) STRICT;
-",
-    "CREATE TABLE databases (scope TEXT PRIMARY KEY, name TEXT NOT NULL) STRICT",
-];
+    CREATE TABLE databases (scope TEXT PRIMARY KEY, name TEXT NOT NULL) STRICT;
+"];
 
 const KEY_CHECK: &str = "key check";
 

@@ -2,19 +2,22 @@
 
 use std::future::ready;
 use std::io;
+use std::pin::Pin;
+use std::task::{self, Context, Poll};
 
-use bytes::{BufMut, Bytes, BytesMut};
-use futures_util::{StreamExt, stream};
-use tokio::io::{AsyncRead, AsyncReadExt, BufReader};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use futures_util::{Sink, StreamExt, stream};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, BufReader};
 use tokio::net::UnixStream;
-use tokio_util::codec::{Encoder, FramedWrite};
+use tokio::net::unix::OwnedWriteHalf;
+use tokio_util::io::poll_write_buf;
 
 use super::Link;
 use crate::frame::HEADER_LEN;
 use crate::{Frame, MAX_PAYLOAD};
 
-/// A buffer that grew past this is let go, so that an idle link stays small.
-const LARGE: usize = 1 << 20;
+/// From this size on, a copy costs more than a write of its own.
+const LARGE: usize = 16 << 10;
 
 impl Link {
     /// The link between a provider and a proxy, on the socket that the proxy inherits.
@@ -25,7 +28,11 @@ impl Link {
         });
         Self {
             incoming: messages.fuse().filter_map(|message| ready(Frame::decode(message))).boxed(),
-            outgoing: Box::pin(FramedWrite::new(writer, LengthFirst { has_grown: false })),
+            outgoing: Box::pin(Writer {
+                socket: writer,
+                gathered: BytesMut::new(),
+                large: Bytes::new(),
+            }),
         }
     }
 }
@@ -34,26 +41,53 @@ impl Link {
 /// while a meter counted only the slice.
 async fn read_message(reader: &mut (impl AsyncRead + Unpin)) -> Option<Bytes> {
     let length = reader.read_u32().await.ok()? as usize;
-    let mut message = (length <= HEADER_LEN + MAX_PAYLOAD).then(|| vec![0; length])?;
-    reader.read_exact(&mut message).await.ok()?;
+    let mut message = (length <= HEADER_LEN + MAX_PAYLOAD).then(|| Vec::with_capacity(length))?;
+    let mut rest = reader.take(length as u64);
+    while rest.limit() > 0 {
+        rest.read_buf(&mut message).await.ok().filter(|&count| count > 0)?;
+    }
     Some(message.into())
 }
 
-struct LengthFirst {
-    has_grown: bool,
+/// Gathers small frames for one write, and writes a large payload from where it lies.
+struct Writer {
+    socket: OwnedWriteHalf,
+    gathered: BytesMut,
+    large: Bytes,
 }
 
-impl Encoder<Frame> for LengthFirst {
+impl Sink<Frame> for Writer {
     type Error = io::Error;
 
-    fn encode(&mut self, frame: Frame, buffer: &mut BytesMut) -> io::Result<()> {
-        if buffer.is_empty() && std::mem::take(&mut self.has_grown) {
-            *buffer = BytesMut::new();
+    fn poll_ready(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let has_room = self.large.is_empty() && self.gathered.len() < LARGE;
+        if has_room { Poll::Ready(Ok(())) } else { self.poll_flush(cx) }
+    }
+
+    fn start_send(mut self: Pin<&mut Self>, mut frame: Frame) -> io::Result<()> {
+        self.gathered.put_u32(frame.encoded_len().try_into().map_err(io::Error::other)?);
+        if frame.payload.len() >= LARGE {
+            self.large = std::mem::take(&mut frame.payload);
         }
-        self.has_grown |= frame.encoded_len() > LARGE;
-        buffer.reserve(size_of::<u32>() + frame.encoded_len());
-        buffer.put_u32(frame.encoded_len().try_into().map_err(io::Error::other)?);
-        frame.encode_into(buffer);
+        frame.encode_into(&mut self.gathered);
         Ok(())
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let Self { socket, gathered, large } = self.get_mut();
+        let mut unwritten = Buf::chain(gathered, &mut *large);
+        while unwritten.has_remaining() {
+            if task::ready!(poll_write_buf(Pin::new(&mut *socket), cx, &mut unwritten))? == 0 {
+                return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
+            }
+        }
+        // Though empty, it would keep its memory, and that memory's place on a meter.
+        *large = Bytes::new();
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        task::ready!(self.as_mut().poll_flush(cx))?;
+        Pin::new(&mut self.socket).poll_shutdown(cx)
     }
 }

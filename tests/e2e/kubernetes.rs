@@ -53,20 +53,22 @@ fn a_claim_and_a_secrets_folder_start_as_the_images_and_the_claim_outlives_its_p
             {}
             user = 'app'
             volumes = ['code:/programs', 'code:/view:ro']
-            secrets.KEY = {{ file = '/programs/keys/key' }}
+            secrets.KEY = {{ mode = 'rotating', file = '/programs/keys/key' }}
             secrets.OTHER = {{ file = '/etc/other' }}
             [agents.a]
             {agent}",
             bare_tool()
         )
     };
-    let attached = config("tools = ['box']\nbind = { KEY = 'key', OTHER = 'key' }");
-    let purser = Purser::start(&attached, &[("key", "a-value")]);
+    let attached = config("tools = ['box']\nbind = { KEY = 'key', OTHER = 'other' }");
+    let purser = Purser::start(&attached, &[("key", "a-value"), ("other", "more")]);
     let script =
         "echo kept >/programs/note; touch /view/x 2>&1; cat /programs/keys/key /etc/passwd";
     assert_says(&purser.sh("a", "box", script).ok(), &["Read-only", "a-value", "app:x:1000"]);
     purser.run(&["restart", "box"]).ok();
     assert_eq!(purser.sh("a", "box", "cat /view/note; ls -A /view/keys").ok(), "kept");
+
+    purser.logged("is not saved to the volume");
 
     let listed = purser.run(&["volume", "ls", "--json"]).json();
     assert_eq!((&listed[0]["name"], &listed[0]["bytes"]), (&json!("code"), &json!(10_u64 << 30)));
@@ -148,6 +150,9 @@ fn what_a_pod_cannot_have_is_refused_with_the_remedy() {
     ] {
         with_tool(&keys).sh("a", "box", "true").fails(1, &parts);
     }
+    let config = "[agents.a]\n$AGENT\nsecrets.API.file = '/shared/app/.env'\nbind.API = 'api'";
+    let purser = Purser::start(config, &[("api", "a-value")]);
+    purser.send("a", "true").fails(1, &["/shared/app/.env", "outside the volume"]);
     let lending = "type = 'transient'\nmounts = [{ agent = '/workspace', tool = '/data' }]";
     let config = format!("[tools.box]\n{tool}\n{lending}\n[agents.a]\n$AGENT\ntools = ['box']");
     Purser::start(&config, &[]).send("a", "true").fails(1, &["live mount", "privileged pod"]);

@@ -30,6 +30,11 @@ pub enum Error {
     HostPath(std::path::PathBuf),
     #[error("a pod's image must be in a registry; push it to one")]
     NoRegistry,
+    #[error(
+        "a pod keeps the whole folder of the secret's file {0} in memory, so what is written \
+         beside it would not be saved to the volume; name a `file` outside the volume"
+    )]
+    SecretInVolume(ContainerPath),
     #[error("nothing can be mounted at {0}; choose another path")]
     ReservedTarget(ContainerPath),
     #[error(

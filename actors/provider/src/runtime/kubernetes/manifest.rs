@@ -80,6 +80,17 @@ pub(super) fn pod(home: &Home, spec: &ContainerSpec, token_hash: [u8; 32]) -> Re
     if sandbox.required.contains(&Ceiling::Pids) {
         return Err(Error::Pids);
     }
+    let is_saved = |path: &&ContainerPath| {
+        sandbox.volumes.iter().any(|it| !it.read_only && path.starts_with(&it.path))
+    };
+    if let Some(file) = sandbox.secret_files.iter().find(is_saved) {
+        return Err(Error::SecretInVolume(file.clone()));
+    }
+    for folder in sandbox.memory_folders.iter().filter(is_saved) {
+        tracing::warn!(
+            "{folder} holds a rotating secret, so what is written there is not saved to the volume"
+        );
+    }
     let Volumes { mut volumes, mounts, seed_mounts, claims, memory } = Volumes::of(home, spec)?;
     volumes.push(json!({ "name": "purser", "emptyDir": {} }));
     let own_mount = json!({ "name": "purser", "mountPath": FOLDER });

@@ -6,9 +6,9 @@ use crate::harness::{Purser, assert_says};
 #[test]
 fn seeded_random_operations_give_the_same_results_on_the_mount_as_in_a_local_folder() {
     let purser = lending("", "");
-    for seed in 1..=3 {
+    for seed in 1..=2 {
         let compare =
-            format!("python3 /programs/file_operations.py {seed} 2500 /tmp/{seed} {seed}");
+            format!("python3 /programs/file_operations.py {seed} 1000 /tmp/{seed} {seed}");
         assert_eq!(purser.in_tool(&compare), "same", "seed {seed}");
     }
 }

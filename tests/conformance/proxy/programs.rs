@@ -69,6 +69,13 @@ fn a_command_that_cannot_be_run_refuses_the_begin_and_says_why() {
 }
 
 #[test]
+fn a_secrets_file_that_a_volume_would_keep_refuses_the_begin() {
+    let secrets = json!({ "KEY": { "mode": "fixed", "file": ["programs", "key"] } });
+    let error = refusal(entry("stdio".into(), json!(["cat"]), json!({ "secrets": secrets })));
+    assert!(error.to_string().contains("leads into a volume"), "{error}");
+}
+
+#[test]
 fn an_entry_that_is_malformed_or_for_the_other_kind_refuses_the_begin() {
     assert!(refusal(json!({ "purser": 1 })).to_string().contains("reserved"));
     let command = entry("command".into(), json!(["cat"]), json!({}));

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use purser_wire::payload::ContainerPath;
@@ -97,6 +97,11 @@ impl SecretFile {
         fs::create_dir_all(folder.to_path_buf())?;
         let folder = File::open(folder.to_path_buf())?;
         let cover = cover(&folder, name)?;
+        let is_in_root = folder.metadata()?.dev() == fs::metadata("/")?.dev();
+        if cover.is_none() && !is_in_root && !is_in_memory(&folder)? {
+            let why = "it leads into a volume, which would keep the value; choose another `file`";
+            return Err(io::Error::other(why));
+        }
         Ok(Self { path: path.clone(), folder, name: name.into(), cover, owner, known: None.into() })
     }
 
@@ -160,9 +165,11 @@ fn cover(folder: &File, name: &str) -> io::Result<Option<File>> {
     }
     let flags = OFlags::WRONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let file = rustix::fs::openat(folder, name, flags, Mode::empty())?;
-    let is_in_memory =
-        i128::from(rustix::fs::fstatfs(&file)?.f_type) == i128::from(libc::TMPFS_MAGIC);
-    Ok(is_in_memory.then(|| file.into()))
+    Ok(is_in_memory(&file)?.then(|| file.into()))
+}
+
+fn is_in_memory(file: impl AsFd) -> io::Result<bool> {
+    Ok(i128::from(rustix::fs::fstatfs(file)?.f_type) == i128::from(libc::TMPFS_MAGIC))
 }
 
 /// Notices finished writes in the folders of rotating secrets.

@@ -1,5 +1,7 @@
 //! The `purser` command.
 
+#[cfg(target_env = "gnu")]
+mod allocator;
 mod bridge;
 mod cli;
 mod clients;
@@ -13,5 +15,7 @@ mod rewrite;
 
 fn main() -> std::process::ExitCode {
     purser_provider::runtime::embedded::run_launcher_if_asked();
+    #[cfg(target_env = "gnu")]
+    allocator::return_large_buffers();
     cli::main()
 }

@@ -18,8 +18,8 @@ use self::fault::Fault::{self, *};
 use self::world::World;
 use crate::harness::wait_until;
 
-/// Above what the allocator keeps after a large answer, and below a leak of one for each fault.
-const SLACK_KIBIBYTES: usize = 32 << 10;
+/// What the allocator may keep: some free heap for each thread.
+const SLACK_KIBIBYTES: usize = 16 << 10;
 
 #[test]
 fn on_one_machine_no_fault_loses_what_was_acknowledged_or_leaves_anything_behind() {
@@ -75,11 +75,11 @@ fn endure(mut world: World, kinds: &[Fault], count: usize) {
         world.footprint().descriptors <= before.descriptors
     });
     let after = world.footprint();
-    assert!(after.kibibytes < before.kibibytes + SLACK_KIBIBYTES, "{before:?}, then {after:?}");
 
     let (rotations, reuses) = (world.audit(), world.reuses());
     println!("{count} faults: {tally:?}\n{before:?}, then {after:?}");
     println!("{rotations} acknowledged rotations, and {reuses} that a killed party cut off");
+    assert!(after.kibibytes < before.kibibytes + SLACK_KIBIBYTES, "its memory grew");
 }
 
 /// Runs the present test again in a mount namespace of its own, unless this is that run.

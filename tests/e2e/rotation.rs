@@ -328,6 +328,8 @@ fn a_value_that_was_out_when_the_daemon_was_killed_is_flagged_until_it_is_set() 
 fn a_value_that_came_back_at_a_stop_or_from_a_dead_program_is_not_flagged() {
     let mut purser = with_stock_tool("token-0");
     purser.sh("a", "box", "kill -9 $PPID").fails(1, &["signal 9"]);
+    // A value that is fed to the container as it ends would be flagged.
+    purser.logged("starting it again");
     let endless = purser.sh("a", "box", &pausing("true", "true"));
     purser.wait_for_file("shared/in");
     purser.down(Signal::TERM);

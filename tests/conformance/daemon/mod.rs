@@ -41,7 +41,8 @@ impl Rig {
     fn start() -> Self {
         let registry = Registry::start();
         let image = registry.push("toolbox");
-        let mut provider = Purser::provider("listen = '127.0.0.1:0'\ntls = false");
+        let mut provider =
+            Purser::provider("listen = '127.0.0.1:0'\ntls = false\nallow_private_network = true");
         let tap = Tap::before(&provider.provide());
         let table = provider.table(&tap.url);
         let token = token("one");

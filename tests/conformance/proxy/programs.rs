@@ -71,7 +71,9 @@ fn a_command_that_cannot_be_run_refuses_the_begin_and_says_why() {
 #[test]
 fn a_secrets_file_that_a_volume_would_keep_refuses_the_begin() {
     let secrets = json!({ "KEY": { "mode": "fixed", "file": ["programs", "key"] } });
-    let error = refusal(entry("stdio".into(), json!(["cat"]), json!({ "secrets": secrets })));
+    let arguments = entry("stdio".into(), json!(["cat"]), json!({ "secrets": secrets }));
+    let mut tool = Container::start(Kind::Tool, boot());
+    let Error(error) = tool.begin(arguments) else { panic!("it began") };
     assert!(error.to_string().contains("leads into a volume"), "{error}");
 }
 

@@ -96,9 +96,8 @@ def memory(rounds: int) -> Iterator[Row]:
     added = [(after - before) / count for before, after in zip(empty, full)]
     work = f"Memory that each of {count} idle containers adds (Pss)"
     yield Row(work, "MiB", added, "Podman", each, at_most=1 / 5)
-    yield Row(
-        "The same, with its share of the daemon", "MiB", [it / count for it in full], "Podman", each
-    )
+    work, shares = "The same, with its share of the daemon", [it / count for it in full]
+    yield Row(work, "MiB", shares, "Podman", each, at_most=1 / 5)
 
 
 def idle(rounds: int) -> Iterator[Row]:

@@ -26,7 +26,7 @@ spec:
     spec:
       serviceAccountName: purser
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 60
+      terminationGracePeriodSeconds: 90
       securityContext:
         runAsNonRoot: true
         fsGroup: 65532

@@ -21,6 +21,9 @@ use crate::harness::wait_until;
 /// What the allocator may keep: some free heap for each thread.
 const SLACK_KIBIBYTES: usize = 16 << 10;
 
+/// For files that are opened at their first use, such as the journal's. A container takes more.
+const SLACK_DESCRIPTORS: usize = 3;
+
 #[test]
 fn on_one_machine_no_fault_loses_what_was_acknowledged_or_leaves_anything_behind() {
     if let Some(folders) = rerun_with_own_mounts() {
@@ -72,7 +75,7 @@ fn endure(mut world: World, kinds: &[Fault], count: usize) {
     world.resume();
     inflict(&mut world, kinds, count / 4);
     wait_until(&format!("descriptors to be as in {before:?}"), || {
-        world.footprint().descriptors <= before.descriptors
+        world.footprint().descriptors <= before.descriptors + SLACK_DESCRIPTORS
     });
     let after = world.footprint();
 

@@ -129,6 +129,12 @@ impl World {
                 self.rows.extend(client.stop().into_iter().map(|it| it.answer));
             }
         }
+        if self.provider.is_none() {
+            // No client keeps this one up, and a footprint counts its descriptors.
+            wait_until("the reader's tool", || {
+                self.daemon.sh("reader", "box", "true").wait().success()
+            });
+        }
         wait_until("every lock to be free", || {
             let keys = self.daemon.run(&["vault", "ls", "--json"]).json();
             let login = keys.as_array().unwrap().iter().find(|it| it["key"] == "login").unwrap();

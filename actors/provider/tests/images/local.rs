@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::time::{Duration, Instant};
 
 use purser_provider::runtime::{ImageProcess, Root};
 use purser_wire::payload::image::ImageSource;
@@ -170,7 +171,12 @@ async fn an_archive_is_read_again_only_when_it_has_changed() {
         let (image, progress) = host.try_resolve(&source).await.unwrap();
         assert_eq!(host.names(&image).await, [name]);
         assert!(!progress.is_empty());
-        assert_eq!(host.try_resolve(&source).await.unwrap(), (image, vec![]));
+        // Requests for one source share their progress until the last of their threads has ended.
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while host.try_resolve(&source).await.unwrap() != (image.clone(), vec![]) {
+            assert!(Instant::now() < deadline, "it is read each time");
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
     }
 }
 

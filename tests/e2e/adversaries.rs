@@ -5,8 +5,10 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::declared::template;
-use crate::harness::{Client, Generation, Purser, Running, Signal, assert_says, wait_until};
+use crate::declared::{declaring, template};
+use crate::harness::{
+    Client, Generation, Purser, Registry, Running, Signal, assert_says, wait_until,
+};
 
 const NEIGHBOURS: &str = "
     [tools.good]
@@ -58,20 +60,33 @@ fn a_tool_that_never_reads_fails_its_own_calls_and_holds_up_no_other() {
     purser.running("bad").process().kill();
 }
 
+/// It gives up by itself past the default ceiling, in case this host enforces none.
+const FORK: &str = "exec python3 -Sc 'import os, signal
+for count in range(600):
+    try: child = os.fork()
+    except BlockingIOError: break
+    if not child: os.close(1); signal.pause()
+print(count)'";
+
+#[test]
+fn a_declared_tool_with_a_sixteenth_of_its_agents_memory_has_a_sixteenth_of_its_processes() {
+    let registry = Registry::start();
+    let declared = template(&registry.push("toolbox"), json!({ "memory": 256 << 20 }));
+    let purser = Purser::start(&declaring(&[&declared], ""), &[]);
+    purser.send("coder", "ask list").ok();
+    let fork = format!("ask {}_sh {}", purser.ps().tools[0].name, json!({ "command": FORK }));
+    let forked: usize = purser.send("coder", &fork).ok().trim().parse().unwrap();
+    let is_enforced = !purser.daemon().stderr().contains("pids");
+    assert_eq!((100..128).contains(&forked), is_enforced, "{forked}");
+}
+
 #[test]
 fn a_tool_that_forks_without_end_is_stopped_at_its_ceiling_and_leaves_nothing() {
     let purser = Purser::start(
         &format!("{NEIGHBOURS}\n[tools.forks]\n$TOOL\n[agents.other]\ntools = ['forks']"),
         &[],
     );
-    // It gives up by itself past the default ceiling, in case this host enforces none.
-    let fork = "exec python3 -Sc 'import os, signal
-for count in range(600):
-    try: child = os.fork()
-    except BlockingIOError: break
-    if not child: os.close(1); signal.pause()
-print(count)'";
-    let forked: usize = purser.sh("other", "forks", fork).ok().parse().unwrap();
+    let forked: usize = purser.sh("other", "forks", FORK).ok().parse().unwrap();
     let is_enforced = !purser.daemon().stderr().contains("pids");
     assert_eq!(forked < 512, is_enforced, "{forked}");
     assert_unharmed(&purser);

@@ -31,6 +31,8 @@ pub(crate) struct Limits {
 impl Limits {
     const TOOL: Self = Self { memory: GIB, disk: GIB, cpus: 2.0, pids: 512 };
     const AGENT: Self = Self { memory: 4 * GIB, disk: 4 * GIB, cpus: 4.0, pids: 2048 };
+    /// Enough for a language runtime's threads.
+    const FEWEST_PIDS: u64 = 64;
 
     pub(crate) fn of(kind: Kind, chosen: &Ceilings) -> Self {
         let default = if kind == Kind::Agent { Self::AGENT } else { Self::TOOL };
@@ -40,6 +42,12 @@ impl Limits {
             cpus: chosen.cpus.unwrap_or(default.cpus),
             pids: chosen.pids.unwrap_or(default.pids),
         }
+    }
+
+    /// The share of the processes that goes with this much of the memory. The tools that an agent
+    /// declares divide its memory, and so cannot multiply its processes either.
+    fn pids_for(self, memory: u64) -> u64 {
+        (memory / (self.memory / self.pids.max(1)).max(1)).max(Self::FEWEST_PIDS)
     }
 }
 
@@ -87,6 +95,7 @@ impl Blueprint {
     /// A tool that `agent`'s program declared. It is placed and confined as its agent is, and gets no volume.
     pub(crate) fn of_declared(template: Template, agent: &ContainerConfig) -> Self {
         let Limits { cpus, pids, .. } = Limits::of(Kind::Tool, &agent.ceilings);
+        let pids = pids.min(Limits::of(Kind::Agent, &agent.ceilings).pids_for(template.memory));
         let sandbox = Sandbox {
             name: Some(template.id().short().to_owned()),
             cpus: Some(cpus),

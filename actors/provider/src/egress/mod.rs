@@ -7,10 +7,10 @@ mod names;
 mod policy;
 
 use std::cell::RefCell;
-use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -19,8 +19,8 @@ use purser_wire::payload::egress::{Dial, MAX_CONNECTIONS, is_name};
 use purser_wire::payload::{tagged, untag};
 use purser_wire::tags::{egress, proxy};
 use purser_wire::{Client, Duplex, Event, Incoming, Inflow, Responder, Scope};
-use tokio::net::{TcpStream, lookup_host};
-use tokio::sync::Semaphore;
+use tokio::net::TcpStream;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::{Span, warn};
@@ -179,7 +179,11 @@ pub(crate) async fn resolve(name: &str) -> io::Result<Vec<IpAddr>> {
     if name == DOCKERS_HOST {
         return Ok(LOOPBACK.into());
     }
-    Ok(lookup_host((name, 0)).await?.map(|address| address.ip().to_canonical()).collect())
+    // Not on the blocking pool, which lookups that stall could fill for everyone.
+    let (name, (reply, found)) = (name.to_owned(), oneshot::channel());
+    thread::Builder::new().spawn(move || reply.send((name, 0).to_socket_addrs()).ok())?;
+    let addresses = found.await.map_err(io::Error::other)??;
+    Ok(addresses.map(|address| address.ip().to_canonical()).collect())
 }
 
 /// The first of `addresses` to answer. There must be one to try.

@@ -1,11 +1,13 @@
 //! Rotating secrets: one holder at a time, and no rotation lost.
 
 use std::collections::HashSet;
+use std::fs;
+use std::process::Command;
 use std::time::{Duration, UNIX_EPOCH};
 
 use serde_json::json;
 
-use crate::harness::{Purser, Running, Signal, assert_says, wait_for, wait_until};
+use crate::harness::{Issuer, Purser, Running, Signal, assert_says, wait_for, wait_until};
 
 const ROTATING: &str = "secrets.LOGIN = { mode = 'rotating', file = '/login/token' }";
 const NATIVE: &str = "secrets.LOGIN.mode = 'rotating'\narguments.secrets.LOGIN = 'rotating'";
@@ -152,6 +154,34 @@ fn each_token_is_stored_in_the_middle_of_the_call_that_writes_it() {
 }
 
 #[test]
+fn what_a_program_sends_after_saving_a_token_waits_until_that_is_on_disk() {
+    let issuer = Issuer::start();
+    let tool = format!("$TOOL\n{ROTATING}\n{}", issuer.network());
+    let purser = Purser::start(&one_user(&tool), &[("login", "token-0")]);
+    let spend = format!(
+        "bash -c 'exec 3<>/dev/tcp/localhost/{}; {}; echo token-0 >&3; read <&3'",
+        issuer.port,
+        pausing("true", "printf token-1 >/login/token"),
+    );
+    let call = purser.sh("a", "box", &spend);
+    purser.wait_for_file("shared/in");
+
+    let mut writer = Command::new("python3");
+    let hold = "import sqlite3, sys; store = sqlite3.connect(sys.argv[1], 60)
+store.execute('BEGIN IMMEDIATE'); print('locked', flush=True); sys.stdin.read()";
+    writer.args(["-c", hold]).arg(purser.path(".purser/purser.db"));
+    let writer = Running::spawn(writer);
+    wait_until("the store to be locked", || !writer.stdout().is_empty());
+    purser.write("shared/go", "");
+    purser.logged("is not on disk yet");
+    assert_eq!(issuer.spent(), 0);
+
+    writer.ok();
+    call.ok();
+    assert_eq!((issuer.spent(), purser.vault_get("login")), (1, "token-1".into()));
+}
+
+#[test]
 fn a_rotation_survives_a_killed_program() {
     let purser = with_stock_tool("token-0");
     let call = purser.sh("a", "box", "printf token-1 >/login/token; kill -9 $PPID");
@@ -169,6 +199,37 @@ fn a_rotation_survives_a_daemon_that_is_killed_before_the_call_ends() {
     assert_eq!(purser.vault_get("login"), "token-1");
     purser.up();
     assert_eq!(purser.sh("a", "box", "cat /login/token").ok(), "token-1");
+}
+
+#[test]
+fn a_native_program_that_dies_between_its_result_and_the_collect_fails_the_call() {
+    let tool = format!("$NATIVE_TOOL\n{NATIVE}\narguments.collect_after = '/shared/go'");
+    let mut purser = Purser::new(&one_user(&tool));
+    purser.vault_set("login", "token-0");
+    purser.write("shared/go", "");
+    purser.up();
+    purser.call("a", "box_echo", json!({})).ok();
+    let program = purser.running("box").process().descendants()[0];
+    for file in ["shared/go", "shared/collecting"] {
+        fs::remove_file(purser.path(file)).unwrap();
+    }
+
+    let call = purser.call("a", "box_rotate", json!({ "name": "LOGIN" }));
+    purser.wait_for_file("shared/collecting");
+    program.kill();
+    purser.write("shared/go", "");
+    call.fails(1, &["may have run"]);
+    assert_says(&unheard(&purser).unwrap(), &["box"]);
+    assert_eq!(purser.vault_get("login"), "token-0");
+}
+
+#[test]
+fn a_native_program_that_lives_and_gives_no_value_back_has_its_result_shown() {
+    let config = one_user(&format!("$NATIVE_TOOL\n{NATIVE}"));
+    let purser = Purser::start(&config, &[("login", "token-0")]);
+    purser.call("a", "box_forget", json!({ "name": "LOGIN" })).ok();
+    purser.logged("cannot be collected");
+    assert_eq!(purser.call("a", "box_secret", json!({ "name": "LOGIN" })).ok(), "token-0");
 }
 
 #[test]

@@ -1,14 +1,15 @@
 #!/bin/bash
-# A stdio tool that starts at once. Any call saves the next token, and then uses the one that it was fed.
-# It writes each use in /shared/used, and any sign of a second holder in /shared/overlaps.
+# A stdio tool that starts at once. Any call saves the next token, and then spends the one that it was
+# fed at the issuer, whose port is $1. It writes any sign of a second holder in /shared/overlaps.
 set -eu
+issuer=/dev/tcp/127.0.0.1/$1
 exec 9>>/shared/holder
 
 spend() {
     flock --nonblock 9 || echo overlap >>/shared/overlaps
     token=$(</login/token)
     printf 't%s' $((${token#t} + 1)) >/login/token
-    echo "$token" >>/shared/used
+    { echo "$token" >&3 && read -r _ <&3; } 3<>"$issuer"
     flock --unlock 9
 }
 

@@ -1,6 +1,7 @@
 """The tools of the test servers, as an MCP server with no transport. Each answers with one text."""
 
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -62,8 +63,9 @@ class Call:
             return Path(name).read_text()
         return self._secrets[name] if name in self._secrets else os.environ[name]
 
-    def rotate(self, name: str, value: Any = None) -> Any:
-        """Replaces a secret, by default counting its last number on. Answers with the old one."""
+    def rotate(self, name: str, value: Any = None, issuer: int | None = None) -> Any:
+        """Replaces a secret, by default counting its last number on. Answers with the old one,
+        after spending it at the issuer's port if there is one."""
         old = self.secret(name)
         if value is None:
             stem = old.rstrip("0123456789")
@@ -73,6 +75,11 @@ class Call:
             os.replace(f"{name}.new", name)
         else:
             self._secrets[name] = value
+        if issuer:
+            with socket.create_connection(("127.0.0.1", issuer)) as connection:
+                connection.sendall(f"{old}\n".encode())
+                if not connection.recv(1):
+                    raise Mishap("the issuer did not answer")
         return old
 
     def forget(self, name: str) -> str:

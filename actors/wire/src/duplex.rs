@@ -87,8 +87,19 @@ impl Duplex {
     /// Carries bytes to and from a socket until both directions have ended. The end of one
     /// direction is passed on as a half-close.
     pub async fn pump(self, reader: impl AsyncRead, writer: impl AsyncWrite) {
+        self.pump_while(reader, writer, || ready(true)).await;
+    }
+
+    /// As [`pump`](Self::pump), but each piece that is read waits for `may_send`, whose `false`
+    /// ends that direction.
+    pub async fn pump_while<F: Future<Output = bool>>(
+        self,
+        reader: impl AsyncRead,
+        writer: impl AsyncWrite,
+        mut may_send: impl FnMut() -> F,
+    ) {
         let pieces = ReaderStream::with_capacity(reader, READ_SIZE);
-        let pieces = pieces.scan((), |(), piece| ready(piece.ok()));
+        let pieces = pieces.scan((), |(), piece| ready(piece.ok())).take_while(|_| may_send());
         self.relay(pieces, FramedWrite::new(writer, BytesCodec::new())).await;
     }
 

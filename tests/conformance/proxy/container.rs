@@ -20,6 +20,7 @@ use tempfile::TempDir;
 
 pub(crate) use self::Seen::*;
 
+const CANCEL: u8 = 128;
 pub(crate) const SCOPE: u32 = 1;
 pub(crate) const CALL: Channel = Channel::Exchange(Exchange::CallTool);
 
@@ -183,6 +184,8 @@ impl Container {
             FrameType::ChannelResponseFinish if is_output => return None,
             FrameType::ChannelResponse => Reply(channel, payload[0], value(&payload[1..])),
             FrameType::ChannelResponseFinish => Done(channel),
+            // Checkpoints are never finished here, so each is cancelled by the next.
+            _ if payload[0] == CANCEL => return None,
             _ => match Tags::begin_proxy(self.kind).split(&payload).unwrap() {
                 (Channel::Checkpoint, body) => Checkpoint(value(&body)),
                 (what, body) => Opened(channel, what, value(&body)),

@@ -24,11 +24,6 @@ pub(super) enum Fault {
 }
 
 impl Fault {
-    /// Whether it can come between a program's saving a token and the vault's storing it.
-    pub(super) fn can_silence_a_holder(self) -> bool {
-        matches!(self, Self::KillProxy | Self::KillLauncher | Self::KillProvider | Self::KillDaemon)
-    }
-
     pub(super) fn inflict(self, world: &mut World, rng: &mut Rng) {
         match self {
             Self::KillProgram => kill(|| proxy(world, rng)?.descendants().first().copied()),

@@ -57,13 +57,11 @@ fn endure(mut world: World, kinds: &[Fault], count: usize) {
             deck
         });
         for fault in decks.flatten().take(count) {
-            let reuses = world.reuses();
             *tally.entry(fault).or_default() += 1;
             eprintln!("{fault:?}");
             fault.inflict(world, &mut rng);
             world.await_progress(Instant::now());
-            let allowed = reuses + usize::from(fault.can_silence_a_holder());
-            assert!(world.reuses() <= allowed, "a token was used again after {fault:?}");
+            assert_eq!(world.issuer.reused(), [""; 0], "tokens were used again after {fault:?}");
         }
         world.pause();
     };
@@ -79,9 +77,9 @@ fn endure(mut world: World, kinds: &[Fault], count: usize) {
     });
     let after = world.footprint();
 
-    let (rotations, reuses) = (world.audit(), world.reuses());
+    let (rotations, spent) = (world.audit(), world.issuer.spent());
     println!("{count} faults: {tally:?}\n{before:?}, then {after:?}");
-    println!("{rotations} acknowledged rotations, and {reuses} that a killed party cut off");
+    println!("{rotations} acknowledged rotations, and {spent} tokens spent at the issuer");
     assert!(after.kibibytes < before.kibibytes + SLACK_KIBIBYTES, "its memory grew");
 }
 

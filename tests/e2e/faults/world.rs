@@ -6,11 +6,12 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
+use serde_json::json;
+
 use super::load::{Acknowledged, Client};
-use crate::harness::{Purser, Running, SMALL_DISK, portable_tool, token, wait_until};
+use crate::harness::{Issuer, Purser, Running, SMALL_DISK, portable_tool, token, wait_until};
 
 const ROTATING: &str = "secrets.LOGIN = { mode = 'rotating', file = '/login/token' }";
-const FILE: &str = r#"{"name": "/login/token"}"#;
 
 pub(super) struct World {
     /// The commands that the clients repeat. Those that `call` answer with the token that they used.
@@ -18,6 +19,7 @@ pub(super) struct World {
     clients: Vec<Client>,
     rotations: Vec<Acknowledged>,
     rows: Vec<String>,
+    pub(super) issuer: Issuer,
     pub(super) daemon: Purser,
     pub(super) provider: Option<Purser>,
 }
@@ -33,8 +35,9 @@ impl World {
     /// Three tools on one login, and an agent whose tool writes to its files and to a database.
     /// The state is on a small disk, so the caller needs a mount namespace of its own.
     pub(super) fn on_one_machine() -> Self {
+        let issuer = Issuer::start();
         let mut daemon = Purser::new(&format!(
-            "[tools.stock]\n$HOST\ncommand = ['/programs/spender.sh']\n{ROTATING}
+            "{}
             [tools.native]\n$NATIVE_TOOL
             arguments.secrets.LOGIN = 'rotating'
             secrets.LOGIN.mode = 'rotating'
@@ -44,7 +47,8 @@ impl World {
             [agents.a]\ntools = ['stock', 'native']\nbind.LOGIN = 'login'
             [agents.b]\ntools = ['stock']\nbind.LOGIN = 'login'
             [agents.reader]\ntools = ['box']
-            [agents.coder]\n$AGENT\ntools = ['files']"
+            [agents.coder]\n$AGENT\ntools = ['files']",
+            spender(&issuer),
         ));
         mount_small_disk(&daemon.path(".purser"));
         daemon.vault_set("login", "t0");
@@ -61,12 +65,13 @@ impl World {
             &["call", "a", "native_rotate", r#"{"name": "LOGIN"}"#],
             &["send", "coder", message],
         ];
-        Self::under_load(&commands, daemon, None)
+        Self::under_load(&commands, issuer, daemon, None)
     }
 
     /// One login, shared by a tool here and a tool on a `purser provider`.
     pub(super) fn with_a_provider() -> Self {
-        let mut provider = Purser::provider("listen = '127.0.0.1:0'");
+        let issuer = Issuer::start();
+        let mut provider = Purser::provider("listen = '127.0.0.1:0'\nallow_private_network = true");
         let url = provider.provide();
         // It must come back at the same address.
         let config = provider.read("purser.toml");
@@ -74,23 +79,30 @@ impl World {
         let keys = keys.replace("127.0.0.1:0", url.trim_start_matches("wss://"));
         provider.write("purser.toml", &format!("{head}[provider]{keys}"));
         let config = format!(
-            "{}[tools.far]\nprovider = 'far'\n{}\n{ROTATING}
-            [tools.stock]\n$HOST\ncommand = ['/programs/spender.sh']\n{ROTATING}
+            "{}[tools.far]\nprovider = 'far'\n{}\n{ROTATING}\n{}\n{}
             [agents.a]\ntools = ['far', 'stock']\nbind.LOGIN = 'login'",
             provider.table(&url),
             portable_tool(),
+            issuer.network(),
+            spender(&issuer),
         );
         let daemon = Purser::start(&config, &[("far", &token("one")), ("login", "t0")]);
+        let rotate = json!({ "name": "/login/token", "issuer": issuer.port }).to_string();
         let commands: [&[&str]; _] =
-            [&["call", "a", "far_rotate", FILE], &["call", "a", "stock_rotate"]];
-        Self::under_load(&commands, daemon, Some(provider))
+            [&["call", "a", "far_rotate", &rotate], &["call", "a", "stock_rotate"]];
+        Self::under_load(&commands, issuer, daemon, Some(provider))
     }
 
-    fn under_load(commands: &[&[&str]], daemon: Purser, provider: Option<Purser>) -> Self {
+    fn under_load(
+        commands: &[&[&str]],
+        issuer: Issuer,
+        daemon: Purser,
+        provider: Option<Purser>,
+    ) -> Self {
         let commands =
             commands.iter().map(|it| it.iter().map(|&word| word.into()).collect()).collect();
         let (clients, rotations, rows) = Default::default();
-        let mut world = Self { commands, clients, rotations, rows, daemon, provider };
+        let mut world = Self { commands, clients, rotations, rows, issuer, daemon, provider };
         world.resume();
         world
     }
@@ -138,7 +150,7 @@ impl World {
         wait_until("every lock to be free", || {
             let keys = self.daemon.run(&["vault", "ls", "--json"]).json();
             let login = keys.as_array().unwrap().iter().find(|it| it["key"] == "login").unwrap();
-            login["slots"][0]["holder"].is_null() && login["waiting"] == serde_json::json!([])
+            login["slots"][0]["holder"].is_null() && login["waiting"] == json!([])
         });
     }
 
@@ -152,15 +164,10 @@ impl World {
         }
     }
 
-    /// How often the stock tool has used a token that had been used before.
-    pub(super) fn reuses(&self) -> usize {
-        let used = fs::read_to_string(self.daemon.path("shared/used")).unwrap();
-        used.lines().count() - used.lines().collect::<BTreeSet<_>>().len()
-    }
-
     /// Checks all that was acknowledged against what is there now. Returns the count of rotations.
     pub(super) fn audit(&mut self) -> usize {
         assert!(!self.daemon.path("shared/overlaps").exists(), "the login had two holders at once");
+        assert!(self.issuer.spent() > 0 && self.issuer.reused().is_empty());
         let number = |token: &str| token.strip_prefix('t').unwrap().parse::<u64>().unwrap();
         self.rotations.sort_by_key(|call| number(&call.answer));
         let mut latest_start = self.rotations[0].began;
@@ -179,6 +186,11 @@ impl World {
         }
         self.rotations.len()
     }
+}
+
+fn spender(issuer: &Issuer) -> String {
+    let command = format!("command = ['/programs/spender.sh', '{}']", issuer.port);
+    format!("[tools.stock]\n$HOST\n{command}\n{ROTATING}\n{}", issuer.network())
 }
 
 fn mount_small_disk(folder: &Path) {

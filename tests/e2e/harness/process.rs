@@ -155,8 +155,12 @@ impl Process {
 
     /// `false` if it had ended already.
     pub(crate) fn try_kill(self) -> bool {
+        self.try_signal(Signal::KILL)
+    }
+
+    fn try_signal(self, signal: Signal) -> bool {
         let pid = Pid::from_raw(self.pid.cast_signed()).unwrap();
-        self.is_alive() && kill_process(pid, Signal::KILL).is_ok()
+        self.is_alive() && kill_process(pid, signal).is_ok()
     }
 
     /// Children before grandchildren.
@@ -172,8 +176,7 @@ impl Process {
 
     #[track_caller]
     pub(crate) fn signal(self, signal: Signal) {
-        assert!(self.is_alive(), "{self:?} has ended");
-        kill_process(Pid::from_raw(self.pid.cast_signed()).unwrap(), signal).unwrap();
+        assert!(self.try_signal(signal), "{self:?} has ended");
     }
 
     #[track_caller]

@@ -1,5 +1,6 @@
 //! What a daemon could leave on the host: processes, mounts, loop devices and cgroups.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -12,13 +13,14 @@ pub(super) struct Traces {
     /// The name of the test's folder, which every container's mounts mention.
     mark: String,
     processes: Vec<Process>,
-    cgroups: Vec<PathBuf>,
+    /// The start of the path of every cgroup of this state folder, in each hierarchy.
+    cgroups: BTreeSet<PathBuf>,
 }
 
 impl Traces {
     pub(super) fn of(folder: &Path) -> Self {
         let mark = folder.file_name().unwrap().to_str().unwrap().to_owned();
-        Self { mark, processes: Vec::new(), cgroups: Vec::new() }
+        Self { mark, processes: Vec::new(), cgroups: BTreeSet::new() }
     }
 
     /// Remembers all that runs below `daemon` now, since its orphans cannot be told later.
@@ -27,10 +29,11 @@ impl Traces {
         for process in daemon.descendants() {
             let cgroups = process.file("cgroup");
             let others = cgroups.lines().filter(|line| !own.lines().any(|own| own == *line));
-            // A process that is exiting reads as being in the root cgroup.
-            self.cgroups.extend(others.filter(|line| !line.ends_with(":/")).filter_map(|line| {
+            self.cgroups.extend(others.filter_map(|line| {
                 let (hierarchy, path) = line.split_once(':')?.1.split_once(':')?;
-                Some(format!("/sys/fs/cgroup/{hierarchy}{path}").into())
+                let (parent, name) = path.rsplit_once("/purser-")?;
+                let (folder, _run) = name.split_once('-')?;
+                Some(format!("/sys/fs/cgroup/{hierarchy}{parent}/purser-{folder}-").into())
             }));
             self.processes.push(process);
         }
@@ -53,11 +56,15 @@ impl Traces {
         let devices = fs::read_dir("/sys/block").unwrap().flatten();
         let backing_files = devices
             .filter_map(|device| fs::read_to_string(device.path().join("loop/backing_file")).ok());
-        let cgroups = self.cgroups.iter().filter(|cgroup| cgroup.exists());
+        let cgroups = self.cgroups.iter().flat_map(|start| {
+            let siblings = start.parent().unwrap().read_dir().into_iter().flatten().flatten();
+            let paths = siblings.map(|entry| entry.path().display().to_string());
+            paths.filter(|path| path.starts_with(start.to_str().unwrap()))
+        });
         processes
             .map(|process| format!("{process:?} {}", process.file("cmdline")))
             .chain(backing_files.filter(|file| file.contains(&self.mark)))
-            .chain(cgroups.map(|cgroup| cgroup.display().to_string()))
+            .chain(cgroups)
             .collect()
     }
 }

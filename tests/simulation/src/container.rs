@@ -129,7 +129,7 @@ impl Container {
             Event::CallDone(job) if self.is_dead => self.answer(stage, job, Answer::Failed),
             Event::CallDone(job) => {
                 let rotated = if stage.rng.bool() { self.rotate(stage) } else { None };
-                self.answer(stage, job, Answer::Done(rotated.filter(|_| self.is_stock)));
+                self.answer(stage, job, Answer::Done(rotated));
             }
             Event::LoopAnswered(jobs) => self.start_loop(stage, jobs),
             Event::LoopStep => self.step(stage),

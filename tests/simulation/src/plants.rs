@@ -12,6 +12,7 @@ pub(crate) enum Plant {
     NoGraceForOrphans,
     FailedWriteCounts,
     AnswerOutrunsTheDisk,
+    ResultOutlivesItsRotation,
     UnheardGoesUnreported,
     GateStaysOpen,
     ProviderDropsActive,
@@ -51,6 +52,11 @@ fn taking_a_failed_write_for_done_loses_a_rotation() {
 #[test]
 fn answering_before_the_write_acknowledges_a_rotation_that_can_be_lost() {
     assert_breaks(Plant::AnswerOutrunsTheDisk, NoRotationLost);
+}
+
+#[test]
+fn showing_the_result_of_a_native_program_that_died_uncollected_acknowledges_a_lost_rotation() {
+    assert_breaks(Plant::ResultOutlivesItsRotation, NoRotationLost);
 }
 
 #[test]

@@ -54,7 +54,13 @@ impl RunActor {
                     self.running(id, ctx);
                 }
             }
-            Some(RunResponse::Error(error)) => self.note(Fault::reported(Failure::decode(&error))),
+            Some(RunResponse::Error(error)) => {
+                let failure = Failure::decode(&error);
+                if failure.kind() == Some("secrets") {
+                    self.activity.handle_spoiled();
+                }
+                self.note(Fault::reported(failure));
+            }
             Some(RunResponse::Chunk(chunk)) => {
                 for (job, _) in &self.in_loop {
                     if let Work::Message { chunks, .. } = &job.work {
@@ -98,7 +104,7 @@ impl RunActor {
             (Some((channel @ (Channel::Postgres | Channel::Daemon), id)), _) => {
                 self.connect(channel, &id, responder);
             }
-            (Some((Channel::Checkpoint, values)), _) => self.write_back(&values),
+            (Some((Channel::Checkpoint, values)), _) => self.take_checkpoint(&values, responder),
             (
                 Some((
                     channel @ (Channel::Exchange(_)

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use purser_mcp::Request;
 use purser_wire::ChannelId;
 use purser_wire::payload::agent::Message;
-use purser_wire::payload::json;
+use purser_wire::payload::{json, outcome};
 use purser_wire::tags::{Channel, Exchange, Tags};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -70,7 +70,8 @@ pub(crate) enum Outcome {
     Refused(Fault),
 }
 
-/// An outcome, and what to wait for before it may be shown to anyone.
+/// An outcome, and what to wait for before it may be shown to anyone. If that is dropped, the
+/// rotation behind it may be lost.
 pub(super) type Reply = (Outcome, Option<oneshot::Receiver<()>>);
 
 pub(super) struct Job {
@@ -103,10 +104,16 @@ impl Pending {
     /// A caller that is told of a result can rely on the rotation behind it being stored.
     pub(crate) async fn outcome(mut self) -> Outcome {
         let (outcome, saved) = (&mut self.reply).await.unwrap_or((Outcome::Undelivered, None));
-        if let Some(saved) = saved {
-            saved.await.ok();
+        let is_void = match saved {
+            Some(saved) => saved.await.is_err(),
+            None => false,
+        };
+        match outcome {
+            Outcome::Answered(answer) if is_void && outcome::decode(&answer).is_ok() => {
+                Outcome::Lost
+            }
+            outcome => outcome,
         }
-        outcome
     }
 }
 

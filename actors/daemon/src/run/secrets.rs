@@ -3,6 +3,7 @@
 use actix::prelude::*;
 use bytes::Bytes;
 use purser_mcp::raw::Object;
+use purser_wire::Responder;
 use purser_wire::payload::json;
 use purser_wire::payload::secret::{Declaration, Mode, Secret, Values};
 use purser_wire::tags::Channel;
@@ -88,7 +89,10 @@ impl RunActor {
 
     /// Gives the lease up at the run's end, once the container can no longer be using its values.
     pub(super) fn part_with_secrets(&mut self, is_finished: bool) {
-        let Parting { is_unheard, grace } = self.activity.parting(is_finished);
+        let Parting { is_unheard, voids_results, grace } = self.activity.parting(is_finished);
+        if voids_results {
+            self.secrets.awaiting_inactive.clear();
+        }
         if let Some(lease) = self.secrets.lease.as_ref().filter(|_| is_unheard) {
             lease.report_unheard();
         }
@@ -109,6 +113,20 @@ impl RunActor {
         {
             lease.write_back(self.secrets.rotating_in(values));
         }
+    }
+
+    /// Takes `V` from a proxy's checkpoint, and finishes that once the values are on disk.
+    pub(super) fn take_checkpoint(&self, values: &Bytes, responder: Responder) {
+        self.write_back(values);
+        let Some(lease) = &self.secrets.lease else { return };
+        let (saved, receiver) = oneshot::channel();
+        lease.when_saved(saved);
+        actix::spawn(async move {
+            tokio::select! {
+                Ok(()) = receiver => {}
+                () = responder.cancelled() => {}
+            }
+        });
     }
 
     /// Takes `V` from the answer to the last checkpoint, which lacks what could not be read.

@@ -165,13 +165,17 @@ impl Tables {
             )?;
         }
         change.commit()?;
-        if write.purge {
-            self.fold_log_in()?;
-        } else if !matches!(write.insert, Some((.., Origin::Rotated | Origin::Superseded))) {
-            // The write stands either way.
-            self.fold_log_in().ok();
-        }
         Ok(version)
+    }
+
+    /// As [`Self::write_secret`], for an operator's edit, which goes into the main file at once.
+    pub(crate) fn edit_secret(&mut self, write: &SecretWrite) -> Result<i64, StoreError> {
+        let version = self.write_secret(write)?;
+        match self.fold_log_in() {
+            // The log still holds what was to be erased. Any other write stands either way.
+            Err(error) if write.purge => Err(error),
+            _ => Ok(version),
+        }
     }
 
     fn unseal_secret(

@@ -11,7 +11,7 @@ use tracing::{error, info, warn};
 use super::ledger::{Ledger, Rotation};
 use super::{Edit, EditError, Edited, Holder, KeyListing, Notice, Ticket, Want};
 use crate::config::{AgentName, VaultKey};
-use crate::store::{Origin, SecretWrite, Store, StoreError};
+use crate::store::{Origin, SecretWrite, Store};
 
 const ACTOR: &str = "vault";
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -51,7 +51,8 @@ pub(super) struct VaultActor {
     is_marking: bool,
     claimants: HashMap<Ticket, Recipient<Notice>>,
     edits: VecDeque<(VaultKey, Edit, EditReply)>,
-    awaiting_save: Vec<(Option<Ticket>, oneshot::Sender<()>)>,
+    /// Who waits for one claim's write-backs, or with `None` for all.
+    awaiting_save: HashMap<Option<Ticket>, Vec<oneshot::Sender<()>>>,
     edited: watch::Sender<()>,
 }
 
@@ -64,7 +65,7 @@ impl VaultActor {
             is_marking: false,
             claimants: HashMap::new(),
             edits: VecDeque::new(),
-            awaiting_save: Vec::new(),
+            awaiting_save: HashMap::new(),
             edited,
         })
     }
@@ -76,10 +77,11 @@ impl VaultActor {
                 claimant.do_send(Notice(ticket, event));
             }
         }
-        for (_, saved) in self.awaiting_save.extract_if(.., |(ticket, _)| {
+        let saved = self.awaiting_save.extract_if(|ticket, _| {
             self.ledger.is_saved(*ticket) && (ticket.is_some() || !self.is_marking)
-        }) {
-            saved.send(()).ok();
+        });
+        for waiter in saved.flat_map(|(_, waiters)| waiters) {
+            waiter.send(()).ok();
         }
         if self.disk == Disk::Stalled {
             self.edits.drain(..).for_each(|(.., reply)| drop(reply.send(Err(EditError::Stalled))));
@@ -100,6 +102,13 @@ impl VaultActor {
         }
     }
 
+    fn await_save(&mut self, ticket: Option<Ticket>, saved: oneshot::Sender<()>) {
+        let waiters = self.awaiting_save.entry(ticket).or_default();
+        // While the disk is stalled, a container could add and abandon them without end.
+        waiters.retain(|waiter| !waiter.is_closed());
+        waiters.push(saved);
+    }
+
     /// No grant waits for this, and a failure loses no value, so it is not retried.
     fn write_marks(&mut self, ctx: &mut Context<Self>) {
         let marks = if self.is_marking { Vec::new() } else { self.ledger.take_marks() };
@@ -117,17 +126,11 @@ impl VaultActor {
         }));
     }
 
-    fn write(
-        &self,
-        write: &SecretWrite,
-    ) -> impl ActorFuture<Self, Output = Result<i64, StoreError>> + use<> {
-        let write = write.clone();
-        self.store.run(move |tables| tables.write_secret(&write)).into_actor(self)
-    }
-
     fn write_edit(&mut self, write: SecretWrite, reply: EditReply, ctx: &mut Context<Self>) {
         self.disk = Disk::Writing;
-        ctx.spawn(self.write(&write).map(move |written, vault, ctx| {
+        let edit = write.clone();
+        let written = self.store.run(move |tables| tables.edit_secret(&edit));
+        ctx.spawn(written.into_actor(self).map(move |written, vault, ctx| {
             let edited = written.map(|version| {
                 let stored = write.insert.as_ref().map(|(slot, ..)| (*slot, version));
                 match stored {
@@ -146,7 +149,9 @@ impl VaultActor {
     }
 
     fn write_rotation(&mut self, rotation: Rotation, ctx: &mut Context<Self>) {
-        ctx.spawn(self.write(&rotation.write).map(move |written, vault, ctx| {
+        let write = rotation.write.clone();
+        let written = self.store.run(move |tables| tables.write_secret(&write));
+        ctx.spawn(written.into_actor(self).map(move |written, vault, ctx| {
             let Rotation { holder, write: SecretWrite { key, insert, .. }, .. } = &rotation;
             match written {
                 Ok(version) => {
@@ -192,8 +197,8 @@ impl Handler<Command> for VaultActor {
                     );
                 }
             }
-            Command::WhenSaved(ticket, saved) => self.awaiting_save.push((Some(ticket), saved)),
-            Command::WhenAllSaved(saved) => self.awaiting_save.push((None, saved)),
+            Command::WhenSaved(ticket, saved) => self.await_save(Some(ticket), saved),
+            Command::WhenAllSaved(saved) => self.await_save(None, saved),
             Command::Unheard(ticket) => self.ledger.report_unheard(ticket),
             Command::OutwaitOrphans(Duration::ZERO) => self.ledger.free_orphans(),
             Command::OutwaitOrphans(grace) => {

@@ -1,5 +1,6 @@
 //! The Begin actor: a begin scope from Begun to its finish. [`Machine`] decides, and this acts.
 
+mod barrier;
 mod exchanges;
 mod info;
 mod messages;
@@ -22,6 +23,7 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::barrier::Barrier;
 use self::exchanges::OpenExchange;
 use self::messages::OpenMessage;
 use self::secrets::OpenFeed;
@@ -44,6 +46,8 @@ pub(crate) struct Begin {
     checkpoints: HashMap<IncomingId, Responder>,
     /// Resolves once the latest Active is on the link.
     announced: Shared<BoxFuture<'static, ()>>,
+    /// Resolves once the client has finished the latest checkpoint, or with `false` if it is gone.
+    stored: Shared<BoxFuture<'static, bool>>,
     /// Fires when the latest loop has ended.
     loop_over: CancellationToken,
     status: Option<oneshot::Sender<u8>>,
@@ -67,6 +71,7 @@ impl Begin {
         events: Events,
         program: Program,
         halves: Rc<Halves>,
+        barrier: &Barrier,
     ) -> Option<u8> {
         let work = match &program.role {
             Role::Tool(_) => Work::Exchanges,
@@ -81,6 +86,9 @@ impl Begin {
         let (status, finished) = oneshot::channel();
         Self::create(|ctx| {
             ctx.add_stream(events);
+            if takes == Takes::Rotating {
+                barrier.guard(ctx.address());
+            }
             Self {
                 kind,
                 scope,
@@ -92,6 +100,7 @@ impl Begin {
                 feeds: HashMap::new(),
                 checkpoints: HashMap::new(),
                 announced: async {}.boxed().shared(),
+                stored: async { true }.boxed().shared(),
                 loop_over: CancellationToken::new(),
                 status: Some(status),
             }

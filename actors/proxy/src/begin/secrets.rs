@@ -9,7 +9,7 @@ use purser_wire::payload::begin::BeginResponse;
 use purser_wire::payload::secret::{Values, decode_values};
 use purser_wire::payload::{json, outcome};
 use purser_wire::tags::{Channel, Tags};
-use purser_wire::{IncomingId, Responder};
+use purser_wire::{IncomingId, Responder, Unanswered};
 
 use super::Begin;
 use crate::program::declared;
@@ -50,17 +50,16 @@ impl Begin {
         // The last answer leaves first, so that its caller does not wait for the freeze.
         let (answered, holder) = (self.scope.flushed(), self.program.holder.clone());
         Self::after(ctx, answered.then(|()| holder.collect()), |actor, collected, _| {
+            // One broken value must not cost the others' rotations, and the barrier knows only of
+            // checkpoints.
+            actor.checkpoint();
             match &collected {
                 Ok(values) => {
                     actor.program.output.hide(values);
                     actor.program.output.release();
                     actor.respond(BeginResponse::Inactive(json(values)));
                 }
-                Err(failure) => {
-                    // One broken value must not cost the others' rotations.
-                    actor.checkpoint();
-                    actor.respond(BeginResponse::Error(json(failure)));
-                }
+                Err(failure) => actor.respond(BeginResponse::Error(json(failure))),
             }
             actor.machine.collected(collected.is_ok());
         });
@@ -89,7 +88,7 @@ impl Begin {
     }
 
     /// Reports what the program has rotated, if anything.
-    pub(super) fn checkpoint(&self) {
+    pub(super) fn checkpoint(&mut self) {
         if !self.machine.holds_rotating_values() {
             return;
         }
@@ -97,7 +96,8 @@ impl Begin {
         if !values.is_empty() {
             self.program.output.hide(&values);
             let request = Tags::begin_proxy(self.kind).request(Channel::Checkpoint, &json(&values));
-            self.scope.open_in_order(request);
+            let finished = self.scope.open(request).one();
+            self.stored = finished.map(|end| end != Err(Unanswered::Ended)).boxed().shared();
         }
     }
 

@@ -22,6 +22,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
 use tokio::sync::{Semaphore, oneshot};
 
 use self::dns::{Answer, Query};
+use crate::begin::Barrier;
 
 /// More queries wait in the socket's buffer, and more connections in the listener's backlog.
 const MAX_QUERIES: usize = 256;
@@ -32,15 +33,17 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 struct Egress {
     scope: Scope,
+    barrier: Barrier,
     /// The connections that wait for the provider's half, by their ids.
     dialing: RefCell<HashMap<u32, oneshot::Sender<Responder>>>,
     connections: Arc<Semaphore>,
 }
 
 /// Takes the ports before it returns, so before a program that is begun later can.
-pub(crate) fn serve(scope: Scope, events: Events) -> io::Result<()> {
+pub(crate) fn serve(scope: Scope, events: Events, barrier: Barrier) -> io::Result<()> {
     let egress = Rc::new(Egress {
         scope,
+        barrier,
         dialing: RefCell::default(),
         connections: Semaphore::new(MAX_CONNECTIONS).into(),
     });
@@ -108,7 +111,7 @@ impl Egress {
         };
         stream.set_nodelay(true).ok();
         let (reader, writer) = stream.split();
-        duplex.pump(reader, writer).await;
+        duplex.pump_while(reader, writer, || self.barrier.pass()).await;
     }
 
     async fn dial(&self, stream: &TcpStream) -> Option<Duplex> {

@@ -66,6 +66,11 @@ pub(crate) trait Holder {
     fn written(self: Rc<Self>) -> LocalBoxFuture<'static, ()> {
         Box::pin(std::future::pending())
     }
+
+    /// Whether [`written`](Self::written) is due. It then does not resolve for the same write.
+    fn take_written(&self) -> bool {
+        false
+    }
 }
 
 impl Program {

@@ -143,8 +143,13 @@ impl Run {
                 self.write_back(stage, tokens);
                 self.activity.handle_checkpointed(stage.now());
             }
-            Up::Answer(id, answer) => {
+            Up::Answer(id, mut answer) => {
                 self.activity.handle_done(id);
+                let is_alone = !self.jobs.keys().any(|other| self.activity.was_sent(*other));
+                if let Answer::Done(rotated) = &mut answer {
+                    // Only the last answer of an activity vouches for a native program's rotation.
+                    rotated.take_if(|_| !is_alone && !stage.cast.entry(self.role).is_stock);
+                }
                 match self.jobs.remove(&id) {
                     Some(job) if answer == Answer::Taken => self.in_loop.push(job),
                     Some(job) => self.report(stage, job, Outcome::Answered(answer)),
@@ -153,6 +158,7 @@ impl Run {
             }
             Up::Finish => return self.end(stage, true),
             Up::Closed => return self.end(stage, false),
+            Up::Error if stage.cast.entry(self.role).is_stock => self.activity.handle_spoiled(),
             Up::Begun | Up::Error | Up::ToolCall(_) => {}
         }
         self.advance(stage);
@@ -253,7 +259,15 @@ impl Run {
         for job in std::mem::take(&mut self.in_loop) {
             self.report(stage, job, Outcome::Lost);
         }
-        let Parting { is_unheard, grace } = self.activity.parting(is_finished);
+        let Parting { is_unheard, voids_results, grace } = self.activity.parting(is_finished);
+        if voids_results && !stage.has(Plant::ResultOutlivesItsRotation) {
+            for mut report in self.awaiting_inactive.drain(..) {
+                if let Outcome::Answered(Answer::Done(_)) = report.outcome {
+                    report.outcome = Outcome::Lost;
+                }
+                tell(stage, DaemonEvent::Report(report));
+            }
+        }
         if let Some(ticket) = self.lease.filter(|_| is_unheard) {
             stage.send(vault::event(Command::Unheard(ticket)));
         }

@@ -63,6 +63,8 @@ pub enum Save {
 pub struct Parting {
     /// The program may have rotated a value that never came back.
     pub is_unheard: bool,
+    /// It died with that value, so no result that waits for the Inactive may be shown.
+    pub voids_results: bool,
     /// How long the container may still be alive.
     pub grace: Duration,
 }
@@ -89,6 +91,8 @@ struct Loan {
     nudged: bool,
     /// The last checkpoint has brought every value.
     heard: bool,
+    /// The program was there for the collect, and had no usable value.
+    spoiled: bool,
 }
 
 impl Loan {
@@ -243,6 +247,13 @@ impl Activity {
         }
     }
 
+    /// The collect has failed for what the program gave, and not for its death.
+    pub fn handle_spoiled(&mut self) {
+        if let Custody::Out(loan) = &mut self.custody {
+            loan.spoiled = true;
+        }
+    }
+
     pub fn handle_checkpointed(&mut self, now: Instant) {
         if let Phase::Checkpointing { until } = &mut self.phase {
             *until = now;
@@ -352,9 +363,12 @@ impl Activity {
     /// With a finish the provider vouches that the container is gone and that no frame was lost.
     pub fn parting(&self, is_finished: bool) -> Parting {
         let is_heard = matches!(self.custody, Custody::Out(Loan { heard: true, .. }));
+        let is_spoiled = matches!(self.custody, Custody::Out(Loan { spoiled: true, .. }));
+        let is_unheard = self.holds_locks() && !is_heard;
         let may_live = self.holds_locks() && !is_finished;
         Parting {
-            is_unheard: self.holds_locks() && !is_heard,
+            is_unheard,
+            voids_results: is_unheard && !is_spoiled,
             grace: if may_live { LOST_LINK_GRACE } else { Duration::ZERO },
         }
     }

@@ -203,11 +203,14 @@ fn a_call_may_have_run_only_once_an_active_was_seen() {
 #[test]
 fn a_holder_ends_unheard_unless_its_values_came_back_or_its_last_checkpoint_brought_them() {
     let mut world = World::busy_tool();
-    assert_eq!(world.run.parting(true), Parting { is_unheard: true, grace: Duration::ZERO });
+    let heard = Parting { is_unheard: false, voids_results: false, grace: Duration::ZERO };
+    assert_eq!(world.run.parting(true), Parting { is_unheard: true, voids_results: true, ..heard });
+    world.run.handle_spoiled();
+    assert_eq!(world.run.parting(true), Parting { is_unheard: true, ..heard });
     world.run.handle_last_values();
-    assert_eq!(world.run.parting(false), Parting { is_unheard: false, grace: LOST_LINK_GRACE });
+    assert_eq!(world.run.parting(false), Parting { grace: LOST_LINK_GRACE, ..heard });
 
     let mut world = World::busy_tool();
     world.after(|run| (run.handle_done(A), run.handle_inactive()));
-    assert_eq!(world.run.parting(false), Parting { is_unheard: false, grace: Duration::ZERO });
+    assert_eq!(world.run.parting(false), heard);
 }

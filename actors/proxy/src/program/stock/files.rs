@@ -84,6 +84,7 @@ pub(super) struct SecretFile {
     pub(super) path: ContainerPath,
     /// Opened before any program runs, so that no link that it makes leads elsewhere.
     folder: File,
+    folder_identity: (u64, u64),
     name: String,
     /// The provider's cover for a file in a volume. No value goes there by name.
     cover: Option<File>,
@@ -97,12 +98,14 @@ impl SecretFile {
         fs::create_dir_all(folder.to_path_buf())?;
         let folder = File::open(folder.to_path_buf())?;
         let cover = cover(&folder, name)?;
-        let is_in_root = folder.metadata()?.dev() == fs::metadata("/")?.dev();
+        let folder_identity @ (device, _) = identity(&folder.metadata()?);
+        let is_in_root = device == fs::metadata("/")?.dev();
         if cover.is_none() && !is_in_root && !is_in_memory(&folder)? {
             let why = "it leads into a volume, which would keep the value; choose another `file`";
             return Err(io::Error::other(why));
         }
-        Ok(Self { path: path.clone(), folder, name: name.into(), cover, owner, known: None.into() })
+        let (path, name) = (path.clone(), name.into());
+        Ok(Self { path, folder, folder_identity, name, cover, owner, known: None.into() })
     }
 
     /// Lets the program replace the file, which takes the right to write its folder.
@@ -151,10 +154,13 @@ impl SecretFile {
     }
 
     fn is_in_place(&self) -> bool {
-        let identity = |folder: fs::Metadata| (folder.dev(), folder.ino());
         let at_path = fs::metadata(self.path.to_path_buf().with_file_name(""));
-        at_path.ok().map(identity) == self.folder.metadata().ok().map(identity)
+        at_path.is_ok_and(|folder| identity(&folder) == self.folder_identity)
     }
+}
+
+fn identity(folder: &fs::Metadata) -> (u64, u64) {
+    (folder.dev(), folder.ino())
 }
 
 /// The entry `name`, if it is a file in memory that is mounted there.
@@ -183,11 +189,19 @@ impl Watcher {
         Ok(Self(unsafe { AsyncFd::register_with_interest(queue, Interest::READABLE) }?))
     }
 
-    /// Which file it was does not matter: there are few, and they are in memory.
     pub(super) async fn written(&self) -> io::Result<()> {
-        let read = |queue: &OwnedFd| Ok(rustix::io::read(queue, &mut [0; 4096]).map(drop)?);
-        self.0.async_io(Interest::READABLE, read).await
+        self.0.async_io(Interest::READABLE, take_events).await
     }
+
+    /// The kernel queues an event before the program's `close` or `rename` returns.
+    pub(super) fn take_written(&self) -> bool {
+        take_events(self.0.get_ref()).is_ok()
+    }
+}
+
+/// Which file it was does not matter: there are few, and they are in memory.
+fn take_events(queue: &OwnedFd) -> io::Result<()> {
+    Ok(rustix::io::read(queue, &mut [0; 4096]).map(drop)?)
 }
 
 #[cfg(test)]

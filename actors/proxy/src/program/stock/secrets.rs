@@ -161,7 +161,6 @@ impl Holder for Secrets {
         Box::pin(async move {
             let values = self.freeze_and_read().await?;
             self.out.take();
-            self.held.borrow_mut().extend(values.clone());
             Ok(values)
         })
     }
@@ -202,6 +201,10 @@ impl Holder for Secrets {
                 _ => std::future::pending().await,
             }
         })
+    }
+
+    fn take_written(&self) -> bool {
+        self.watcher.as_ref().is_some_and(Watcher::take_written)
     }
 }
 

@@ -8,10 +8,12 @@ from pathlib import Path
 from calls import calls, large, secrets
 from containers import fleet, idle, memory, starts
 from data import database, mounts
+from limits import limits
 from table import HEAD
 
 WORK = {
-    it.__name__: it for it in (calls, secrets, large, starts, memory, idle, fleet, mounts, database)
+    it.__name__: it
+    for it in (calls, secrets, large, starts, memory, idle, fleet, mounts, database, limits)
 }
 
 

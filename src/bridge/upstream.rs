@@ -6,9 +6,9 @@ use std::{env, fmt};
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
-use reqwest::{Client, Method, Response, StatusCode, Url, redirect};
+use reqwest::{Certificate, Client, Method, Response, StatusCode, Url, redirect};
 
-use super::{Remote, secret_variable};
+use super::{AUTHORITY, Remote, secret_variable};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -31,7 +31,7 @@ impl Upstream {
                 false => attempt.stop(),
             }
         });
-        let client = Client::builder()
+        let mut client = Client::builder()
             .user_agent(concat!("purser/", env!("CARGO_PKG_VERSION")))
             .default_headers(headers(remote)?)
             .redirect(redirects)
@@ -39,6 +39,12 @@ impl Upstream {
             .connect_timeout(CONNECT_TIMEOUT)
             // A request that crosses the close of an idle connection is lost.
             .pool_idle_timeout(Duration::from_secs(4));
+        let authorities = env::vars().filter(|(name, _)| name.starts_with(AUTHORITY));
+        let authorities = authorities.map(|(_, pem)| Certificate::from_pem(pem.as_bytes()));
+        let authorities: Vec<_> = authorities.collect::<Result<_, _>>()?;
+        if !authorities.is_empty() {
+            client = client.tls_certs_only(authorities);
+        }
         Ok(Self { url, client: client.build().context("cannot set up TLS")? })
     }
 

@@ -44,9 +44,7 @@ fn missing_paths(entry: &Table, container: &ContainerConfig) -> Checked<Vec<Prob
         | ImageSource::Host
         | ImageSource::Package(_) => None,
     };
-    // A remote server's `ca_file` is its one volume.
-    let volumes = volumes::nodes(entry)?.iter().chain(entry.get("ca_file"));
-    let volumes = volumes.zip(&container.volumes);
+    let volumes = volumes::nodes(entry)?.iter().zip(&container.volumes);
     let volumes = volumes.filter_map(|(node, volume)| match &volume.source {
         VolumeSource::Host(path) => Some((node, path)),
         VolumeSource::Named(_) => None,

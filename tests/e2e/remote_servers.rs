@@ -95,3 +95,11 @@ fn a_secret_goes_to_no_other_origin_and_into_no_error() {
     let paths = server.stdout();
     assert!(paths.contains("/away") && !paths.contains("/elsewhere"), "{paths}");
 }
+
+#[test]
+fn a_ca_file_without_a_certificate_is_a_config_error() {
+    let purser = Purser::new("[tools.far]\nurl = 'https://localhost/mcp'\nca_file = 'cert.pem'");
+    purser.run(&["check"]).fails(2, &["cert.pem", "No such file", "name a PEM file"]);
+    purser.write("cert.pem", "not one");
+    purser.run(&["check"]).fails(2, &["cert.pem", "holds no certificate"]);
+}

@@ -1,5 +1,7 @@
 //! `purser doctor`: what works on this host and in this setup, and how to mend the rest.
 
+#[cfg(feature = "kubernetes")]
+mod cluster;
 mod host;
 mod setup;
 
@@ -61,6 +63,10 @@ pub(super) async fn run(Args { json }: Args, config: Option<&Path>) -> Result<()
     let loaded = setup::config(&mut report, config);
     host::check(&mut report, loaded.as_ref()).await;
     if let Some(loaded) = &loaded {
+        #[cfg(feature = "kubernetes")]
+        if let crate::config::RuntimeConfig::Kubernetes(settings) = &loaded.runtime {
+            cluster::check(&mut report, settings).await;
+        }
         setup::check(&mut report, loaded).await;
     }
     if json { output::json(&report.0) } else { report.print() }?;

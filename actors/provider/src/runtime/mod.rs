@@ -4,6 +4,7 @@ pub mod embedded;
 #[cfg(feature = "kubernetes")]
 pub mod kubernetes;
 mod nftables;
+mod route;
 
 use std::collections::BTreeMap;
 use std::future::{pending, ready};

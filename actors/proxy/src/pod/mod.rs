@@ -6,12 +6,13 @@ mod seed;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use purser_wire::Server;
 use purser_wire::payload::account::Account;
 use purser_wire::payload::pod::{TASK_VARIABLE, Task};
-use rustix::fs::{CWD, OFlags};
+use rustix::fs::{AtFlags, CWD, OFlags, StatxAttributes, StatxFlags};
 
 use crate::connection;
 use crate::file::{ReadError, read_text};
@@ -21,11 +22,14 @@ use crate::process::Init;
 pub(crate) async fn run(task: &str) -> Result<u8> {
     let init = Init::claim()?;
     match serde_json::from_str(task).context(TASK_VARIABLE)? {
-        Task::Seed { user, claims, memory } => {
-            seed::fill(&claims, &memory, &account(&user)?.user)?;
+        Task::Seed { user, claims, memory, covers, folders } => {
+            let owner = account(&user)?.user;
+            seed::fill(&claims, &memory, &owner)?;
+            seed::make_covers(&covers, &folders, &owner).context("cannot make a secret's file")?;
             Ok(0)
         }
-        Task::Serve { user, boot, token_hash } => {
+        Task::Serve { user, boot, covered, token_hash } => {
+            covered.iter().try_for_each(|file| check_cover(file))?;
             let boot = boot.run_as(account(&user)?);
             if fs::create_dir("/tmp").is_ok() {
                 fs::set_permissions("/tmp", Permissions::from_mode(0o1777))?;
@@ -34,6 +38,17 @@ pub(crate) async fn run(task: &str) -> Result<u8> {
             Ok(connection::serve(Server::start(link), init, boot).await)
         }
     }
+}
+
+/// The node mounts a cover wherever a link leads, and the value would go beside the link, to disk.
+fn check_cover(file: &Path) -> Result<()> {
+    let found = rustix::fs::statx(CWD, file, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
+    ensure!(
+        found.is_ok_and(|it| it.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)),
+        "the secret's file {} is a link, so it cannot be kept in memory; name another `file`",
+        file.display()
+    );
+    Ok(())
 }
 
 fn account(wanted: &str) -> Result<Account> {

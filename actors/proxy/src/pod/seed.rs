@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use purser_wire::payload::boot::User;
@@ -21,6 +21,25 @@ pub(super) fn fill(claims: &[Seed], memory: &[Seed], owner: &User) -> Result<()>
     }
     for seed in memory {
         fill_folder(seed.from.as_deref(), &seed.volume, owner).with_context(|| failed(seed))?;
+    }
+    Ok(())
+}
+
+pub(super) fn make_covers(covers: &[PathBuf], folders: &[PathBuf], owner: &User) -> io::Result<()> {
+    for cover in covers {
+        File::create(cover)?;
+        set_mode(cover, 0o600)?;
+        give(cover, owner)?;
+    }
+    folders.iter().try_for_each(|folder| make_folder(folder, owner))
+}
+
+/// Leaves alone what lies beyond a link, which here could lead into a read-only volume.
+fn make_folder(folder: &Path, owner: &User) -> io::Result<()> {
+    let Some(parent) = folder.parent().filter(|_| !folder.exists()) else { return Ok(()) };
+    make_folder(parent, owner)?;
+    if parent.canonicalize().is_ok_and(|real| real == parent) && fs::create_dir(folder).is_ok() {
+        give(folder, owner)?;
     }
     Ok(())
 }

@@ -47,6 +47,10 @@ pub enum Task {
         claims: Vec<Seed>,
         /// The memory-backed folders, which are filled after them.
         memory: Vec<Seed>,
+        /// The empty files to make, each of which will cover a secret's file.
+        covers: Vec<PathBuf>,
+        /// The folders of claims that hold such a file. The node would make them as root's.
+        folders: Vec<PathBuf>,
     },
     /// Be the proxy.
     Serve {
@@ -54,6 +58,8 @@ pub enum Task {
         user: String,
         /// All of its boot but that user.
         boot: Boot,
+        /// The secrets' files, at each of which a cover must be mounted.
+        covered: Vec<PathBuf>,
         /// The SHA-256 of the token that admits the provider.
         token_hash: [u8; 32],
     },

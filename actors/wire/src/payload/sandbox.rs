@@ -38,6 +38,15 @@ pub struct Sandbox {
     pub volumes: Vec<Volume>,
 }
 
+impl Sandbox {
+    /// The `memory_folders` that are left to a runtime that backs each of `secret_files` by itself.
+    pub fn whole_memory_folders(&self) -> impl Iterator<Item = &ContainerPath> {
+        let by_file: Vec<_> =
+            self.secret_files.iter().filter_map(|it| Some(it.split()?.0)).collect();
+        self.memory_folders.iter().filter(move |folder| !by_file.contains(folder))
+    }
+}
+
 /// A limit on a container.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

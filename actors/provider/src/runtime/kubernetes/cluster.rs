@@ -34,23 +34,28 @@ pub(super) struct Cluster {
     pub(super) in_use: watch::Sender<HashSet<String>>,
 }
 
+pub(super) async fn client() -> Result<Client, Error> {
+    // It fails only if a provider is installed already.
+    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is small")]
+    rustls::crypto::ring::default_provider().install_default().ok();
+    Client::try_default().await.map_err(|error| Error::NoCluster(explain(&error)))
+}
+
+pub(super) async fn home(pods: &Api<Pod>, outside: Option<Outside>) -> Result<Home, Error> {
+    if let Some(Outside { name, image }) = outside {
+        return Ok(Home { name, image, ..Home::default() });
+    }
+    let name = std::env::var(OWN_POD).map_err(|_| Error::NoOwnPod)?;
+    Home::of(ask("read Purser's own pod", pods.get(&name)).await?)
+}
+
 impl Cluster {
     pub(super) async fn connect(
         Settings { outside, storage }: Settings,
     ) -> Result<Rc<Self>, Error> {
-        // It fails only if a provider is installed already.
-        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is small")]
-        rustls::crypto::ring::default_provider().install_default().ok();
-        let client =
-            Client::try_default().await.map_err(|error| Error::NoCluster(explain(&error)))?;
+        let client = client().await?;
         let pods = Api::default_namespaced(client.clone());
-        let home = match outside {
-            Some(Outside { name, image }) => Home { name, image, ..Home::default() },
-            None => {
-                let name = std::env::var(OWN_POD).map_err(|_| Error::NoOwnPod)?;
-                Home::of(ask("read Purser's own pod", pods.get(&name)).await?)?
-            }
-        };
+        let home = home(&pods, outside).await?;
         let claims = Claims::new(Api::default_namespaced(client), home.name.clone(), storage);
         let cluster = Rc::new(Self { pods, claims, home, in_use: watch::Sender::default() });
 

@@ -20,6 +20,11 @@ pub enum Error {
     NoOwnContainer(String),
     #[error("cannot {action}: {answer}")]
     Api { action: &'static str, answer: String },
+    #[error(
+        "Purser's account may not {}, in the namespace {namespace}; bind it to the Role of \
+         deploy/kubernetes/access.yaml", .lacking.join(", ")
+    )]
+    Rights { namespace: String, lacking: Vec<String> },
 
     #[error(
         "on Kubernetes a live mount would need a privileged pod; remove the tool's `mounts` and \
@@ -30,11 +35,6 @@ pub enum Error {
     HostPath(std::path::PathBuf),
     #[error("a pod's image must be in a registry; push it to one")]
     NoRegistry,
-    #[error(
-        "a pod keeps the whole folder of the secret's file {0} in memory, so what is written \
-         beside it would not be saved to the volume; name a `file` outside the volume"
-    )]
-    SecretInVolume(ContainerPath),
     #[error("nothing can be mounted at {0}; choose another path")]
     ReservedTarget(ContainerPath),
     #[error(

@@ -4,14 +4,17 @@
 //! anyway, and one may come into force after the pod has started.
 
 use std::io;
+use std::net::Ipv6Addr;
 
 use libc::*;
 use purser_wire::payload::pod::LINK_PORT;
 use purser_wire::payload::sandbox::Network;
 
+use crate::netlink::Netlink;
 use crate::runtime::nftables::{
     Chain, DESTINATION_PORT, LOOPBACK, accept, commit, meta, payload, protocol, redirect, tcp_port,
 };
+use crate::runtime::route::everything_from;
 
 /// Its place in a TCP header.
 const SOURCE_PORT: i32 = 0;
@@ -47,10 +50,12 @@ pub(super) fn raise(network: &Network) -> io::Result<()> {
         policy: NF_DROP,
         rules: conditions.iter().map(|it| [it.clone(), accept()].concat()).collect(),
     };
-    let mut chains = vec![
+    // Most pods have no route for IPv6, which their provider may still reach. Some have it off.
+    everything_from(&Netlink::open(None)?, Ipv6Addr::LOCALHOST.into()).ok();
+    commit(&[
         only(c"in", NF_INET_LOCAL_IN, &inward),
         only(c"out", NF_INET_POST_ROUTING, outward.as_flattened()),
-    ];
-    chains.extend((*network != Network::None).then(|| redirect(network)));
-    commit(&chains)
+        // Even with no network, since a dropped connection would hang where a refused one fails.
+        redirect(network),
+    ])
 }

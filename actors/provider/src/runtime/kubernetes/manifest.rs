@@ -83,15 +83,13 @@ pub(super) fn pod(home: &Home, spec: &ContainerSpec, token_hash: [u8; 32]) -> Re
     let is_saved = |path: &&ContainerPath| {
         sandbox.volumes.iter().any(|it| !it.read_only && path.starts_with(&it.path))
     };
-    if let Some(file) = sandbox.secret_files.iter().find(is_saved) {
-        return Err(Error::SecretInVolume(file.clone()));
-    }
-    for folder in sandbox.memory_folders.iter().filter(is_saved) {
+    for folder in sandbox.whole_memory_folders().filter(is_saved) {
         tracing::warn!(
             "{folder} holds a rotating secret, so what is written there is not saved to the volume"
         );
     }
-    let Volumes { mut volumes, mounts, seed_mounts, claims, memory } = Volumes::of(home, spec)?;
+    let Volumes { mut volumes, mounts, seed_mounts, claims, memory, covers, folders } =
+        Volumes::of(home, spec)?;
     volumes.push(json!({ "name": "purser", "emptyDir": {} }));
     let own_mount = json!({ "name": "purser", "mountPath": FOLDER });
 
@@ -142,11 +140,13 @@ pub(super) fn pod(home: &Home, spec: &ContainerSpec, token_hash: [u8; 32]) -> Re
     })];
     let user = || spec.user().to_owned();
     if !seed_mounts.is_empty() {
-        init.push(proxy(SEED, Task::Seed { user: user(), claims, memory }, seed_mounts));
+        let seed = Task::Seed { user: user(), claims, memory, covers, folders };
+        init.push(proxy(SEED, seed, seed_mounts));
     }
+    let covered = sandbox.secret_files.iter().map(ContainerPath::to_path_buf).collect();
     let main = proxy(
         MAIN,
-        Task::Serve { user: user(), boot: spec.boot(DEFAULT_PATH), token_hash },
+        Task::Serve { user: user(), boot: spec.boot(DEFAULT_PATH), covered, token_hash },
         mounts,
     );
 
@@ -193,6 +193,8 @@ struct Volumes {
     seed_mounts: Vec<Value>,
     claims: Vec<Seed>,
     memory: Vec<Seed>,
+    covers: Vec<PathBuf>,
+    folders: Vec<PathBuf>,
 }
 
 impl Volumes {
@@ -224,17 +226,27 @@ impl Volumes {
             let from = is_image.then(|| volume.path.to_path_buf());
             all.claims.push(Seed { from, volume: seeded });
         }
-        for path in &spec.sandbox.memory_folders {
-            let size = spec.memory.to_string();
-            let name = all.add("emptyDir", json!({ "medium": "Memory", "sizeLimit": size }));
+        let in_claim = |path: &ContainerPath| {
+            let (outer, content) = contents.iter().rfind(|(outer, _)| path.starts_with(outer))?;
+            Some(content.join(path.components()[outer.components().len()..].join("/")))
+        };
+        let in_memory = || json!({ "medium": "Memory", "sizeLimit": spec.memory.to_string() });
+        for path in spec.sandbox.whole_memory_folders() {
+            let name = all.add("emptyDir", in_memory());
             all.mounts.push(json!({ "name": name, "mountPath": target(path)? }));
-            let from = match contents.iter().rfind(|(outer, _)| path.starts_with(outer)) {
-                Some((outer, content)) => {
-                    content.join(path.components()[outer.components().len()..].join("/"))
-                }
-                None => path.to_path_buf(),
-            };
+            let from = in_claim(path).unwrap_or_else(|| path.to_path_buf());
             all.memory.push(Seed { from: Some(from), volume: Path::new(SEEDED).join(name) });
+        }
+        // The container's root lies on the node's disk too, so every secret's file gets a cover.
+        if !spec.sandbox.secret_files.is_empty() {
+            let name = all.add("emptyDir", in_memory());
+            for (place, file) in spec.sandbox.secret_files.iter().enumerate() {
+                let cover = place.to_string();
+                all.mounts
+                    .push(json!({ "name": name, "mountPath": target(file)?, "subPath": cover }));
+                all.covers.push(Path::new(SEEDED).join(&name).join(cover));
+                all.folders.extend(file.split().and_then(|(folder, _)| in_claim(&folder)));
+            }
         }
         Ok(all)
     }

@@ -18,6 +18,7 @@ mod names;
 mod prepare;
 mod run;
 mod sighting;
+mod trial;
 
 use std::collections::HashSet;
 use std::io;
@@ -31,6 +32,7 @@ use self::cluster::Cluster;
 pub use self::error::Error;
 pub use self::names::is_dns_label;
 pub use self::prepare::prepare_pod;
+pub use self::trial::Trial;
 use super::{ContainerSpec, Runtime, Started};
 
 /// What the Kubernetes runtime is started with.

@@ -15,7 +15,7 @@ use kube::runtime::watcher::watch_object;
 use purser_wire::Link;
 use purser_wire::payload::pod::REACH_TIME;
 use purser_wire::payload::run::Exit;
-use purser_wire::payload::sandbox::{Ceiling, Network, VolumeSource};
+use purser_wire::payload::sandbox::{Ceiling, VolumeSource};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -48,7 +48,7 @@ pub(super) async fn start(cluster: Rc<Cluster>, spec: ContainerSpec) -> Result<S
                 cluster.claims.ensure(&spec.identity, name).await?;
             }
         }
-        let mut pod = RunPod::create(cluster, pod, spec.sandbox.network != Network::None).await?;
+        let mut pod = RunPod::create(cluster, pod).await?;
         let link = pod.reach(&token).await?;
         Ok(Started { link, pid: None, unenforced: vec![Ceiling::Pids], handle: Box::new(pod) })
     };
@@ -60,17 +60,16 @@ struct RunPod {
     seen: watch::Receiver<Sighting>,
     stop: CancellationToken,
     line: Option<Rc<Line>>,
-    has_egress: bool,
     span: Span,
 }
 
 impl RunPod {
-    async fn create(cluster: Rc<Cluster>, pod: Pod, has_egress: bool) -> Result<Self, Error> {
+    async fn create(cluster: Rc<Cluster>, pod: Pod) -> Result<Self, Error> {
         let (created, is_created) = oneshot::channel();
         let (sightings, seen) = watch::channel(Sighting::default());
         let (stop, span) = (CancellationToken::new(), Span::current());
         actix::spawn(keep(cluster, pod, created, sightings, stop.clone()).in_current_span());
-        let pod = Self { seen, stop, line: None, has_egress, span };
+        let pod = Self { seen, stop, line: None, span };
         is_created.await.map_err(|_| Error::Ended("Purser is stopping".into()))??;
         Ok(pod)
     }
@@ -155,7 +154,7 @@ impl Handle for RunPod {
     }
 
     fn has_egress(&self) -> bool {
-        self.has_egress
+        true
     }
 
     fn kill(&mut self) {

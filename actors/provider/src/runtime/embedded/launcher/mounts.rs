@@ -56,10 +56,7 @@ impl<'a> Mounts<'a> {
                 mounts.push((volume.path.clone(), Mount::open_added(volume, order)?));
             }
         }
-        let by_file: Vec<_> =
-            sandbox.secret_files.iter().filter_map(|it| Some(it.split()?.0)).collect();
-        let folders = sandbox.memory_folders.iter().filter(|folder| !by_file.contains(folder));
-        mounts.extend(folders.map(|path| (path.clone(), Mount::Memory)));
+        mounts.extend(sandbox.whole_memory_folders().map(|path| (path.clone(), Mount::Memory)));
         mounts.sort_by(|(one, _), (other, _)| one.cmp(other));
         // Where these lead is known only once all else is in place.
         mounts.extend(sandbox.secret_files.iter().map(|path| (path.clone(), Mount::SecretFile)));

@@ -1,0 +1,38 @@
+//! What the cluster gives Purser, with `runtime = "kubernetes"`.
+
+use purser_provider::runtime::kubernetes::{Error, Settings, Trial};
+
+use super::{Report, Verdict};
+
+pub(super) async fn check(report: &mut Report, settings: &Settings) {
+    let trial = match Trial::begin().await {
+        Ok(trial) => trial,
+        Err(error) => {
+            let remedy = "check KUBECONFIG, or in a pod its account and its way to the API server";
+            return fail(report, "cluster", &error, remedy);
+        }
+    };
+    report.add("cluster", Verdict::Ok, format_args!("Kubernetes {} answers", trial.version));
+
+    if let Err(error) = trial.check_rights().await {
+        return fail(report, "rights", &error, "check the credentials that Purser has");
+    }
+    let rights = format!("Purser may manage pods and claims in {}", trial.namespace());
+    report.add("rights", Verdict::Ok, rights);
+
+    match trial.check_admission(settings).await {
+        Ok(()) => report.add("pods", Verdict::Ok, "the namespace admits one, in a dry run"),
+        Err(error) => {
+            let remedy = "give Purser a namespace like that of deploy/kubernetes/namespace.yaml";
+            fail(report, "pods", &error, remedy);
+        }
+    }
+}
+
+/// Only the API server's answers come without a remedy of their own.
+fn fail(report: &mut Report, check: &'static str, error: &Error, remedy: &str) {
+    match error {
+        Error::Api { .. } => report.add(check, Verdict::Fail, format_args!("{error}; {remedy}")),
+        _ => report.add(check, Verdict::Fail, error),
+    }
+}

@@ -140,7 +140,7 @@ fn an_agent_that_declares_other_services_at_each_start_leaves_only_the_last_behi
     let purser = Purser::start("[agents.coder]\n$HOSTILE_AGENT", &[]);
     for turn in 0..4 {
         purser.write("shared/registration", &missing_service(turn.into()).to_string());
-        purser.send("coder", "hello").fails(1, &["does not have it"]);
+        purser.send("coder", "hello").fails(1, &["cannot get the image"]);
     }
     wait_until("the earlier ones to retire", || purser.ps().tools.len() == 2);
 }

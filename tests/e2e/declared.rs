@@ -5,7 +5,7 @@ use std::net::TcpListener;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Purser, Registry, Signal, assert_says, wait_for, wait_until};
+use crate::harness::{Purser, Registry, Signal, assert_says, cluster, wait_for, wait_until};
 
 pub(crate) fn template(image: &Value, members: Value) -> Value {
     let mut template = json!({
@@ -55,7 +55,12 @@ fn the_client_runs_each_dependency_from_its_template_and_serves_it_under_the_tem
     purser.logged(&format!(r#"registered {{"arguments": {{"lang": "en"}}, "template": "{id}"}}"#));
 
     let look = "ls /shared /workspace 2>&1 | grep -c 'No such'; dd if=/dev/zero of=/big bs=1M count=20 2>&1";
-    assert_says(&ask(&purser, &id, "sh", json!({ "command": look })), &["2\n", "No space left"]);
+    let seen = ask(&purser, &id, "sh", json!({ "command": look }));
+    // A pod past its disk is evicted instead, and has some to spare.
+    assert!(
+        seen.starts_with("2\n") && seen.contains("No space left") != cluster::is_in_use(),
+        "{seen}"
+    );
     ask(
         &purser,
         &id,
@@ -158,7 +163,7 @@ fn a_template_that_asks_for_more_than_its_agent_may_give_is_the_runs_error() {
             "from or to `/`",
         ),
         (json!({ "type": "service" }), "`scope`"),
-        (json!({}), "does not have it"),
+        (json!({}), "cannot get the image"),
     ] {
         purser.reload(&declaring(&[&template(&image, members)], ""));
         purser.send("coder", "hello").fails(1, &["coder did not start", reason]);

@@ -3,11 +3,11 @@
 use std::fs;
 use std::net::TcpListener;
 
-use crate::harness::{Purser, assert_says, wait_until};
+use crate::harness::{Purser, assert_says, cluster, wait_until};
 
 /// What it prints, once it has failed.
 #[track_caller]
-fn complaints(purser: &Purser) -> String {
+pub(crate) fn complaints(purser: &Purser) -> String {
     let mut doctor = purser.run(&["doctor"]);
     doctor.wait();
     let report = doctor.stdout();
@@ -69,6 +69,7 @@ fn doctor_reports_a_running_daemons_broken_tool_and_disturbs_no_other() {
     let has = |check| {
         report.as_array().unwrap().iter().any(|it| it["check"] == check && it["verdict"] == "ok")
     };
-    assert!(["config", "containers", "secrets", "daemon"].into_iter().all(has), "{report}");
+    let runtime = if cluster::is_in_use() { "pods" } else { "containers" };
+    assert!(["config", runtime, "secrets", "daemon"].into_iter().all(has), "{report}");
     assert_eq!(purser.running("good"), good);
 }

@@ -88,9 +88,10 @@ fn after_sigkill_of_the_daemon_no_process_is_left_even_one_that_ignores_sigterm_
     let stubborn = r#"setsid sh -c 'trap "" TERM HUP INT; while :; do sleep 600; done'"#;
     let mut purser = start(&format!("{stubborn} </dev/null >/dev/null & true"), "");
     let _message = purser.send("coder", &format!("{stubborn} & wait"));
-    let daemon = purser.daemon().process();
+    wait_until("the agent to run", || purser.agent("coder").state == "running");
+    let containers = [purser.agent("coder").process(), purser.running("box").process()];
     let sleepers = || {
-        let all = daemon.descendants().into_iter();
+        let all = containers.iter().flat_map(|container| container.descendants());
         all.filter(|process| process.file("comm") == "sleep\n").collect::<Vec<_>>()
     };
     wait_until("the tool's and the agent's stubborn process", || sleepers().len() == 2);

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use crate::doctor::complaints;
 use crate::harness::{Purser, Running, Signal, assert_says, cluster, wait_for, wait_until};
 
 const NODE: &str = "10.88.0.1";
@@ -81,6 +82,68 @@ fn a_claim_and_a_secrets_folder_start_as_the_images_and_the_claim_outlives_its_p
 
 #[test]
 #[ignore = "needs the cluster of tests/kubernetes/run"]
+fn no_secrets_file_lies_on_the_nodes_disk_and_the_files_beside_it_stay() {
+    let purser = Purser::start(
+        "[agents.a]
+        $AGENT
+        user = 'app'
+        secrets.ETC.file = '/etc/key'
+        secrets.TOP.file = '/key'
+        secrets.SAVED.file = '/shared/new/key'
+        secrets.LOGIN = { mode = 'rotating', file = '/login/token' }
+        secrets.BELOW.file = '/login/more/key'
+        bind = { ETC = 'key', TOP = 'key', SAVED = 'key', BELOW = 'key', LOGIN = 'login' }",
+        &[("key", "canary-key"), ("login", "canary-login")],
+    );
+    let script = "stat -c '%U %a' /etc/key; echo canary | tee /tmp/own >/shared/new/own
+        cat /etc/key /key /shared/new/key /login/more/key /login/token";
+    let seen = format!("app 600\n{}canary-login", "canary-key".repeat(4));
+    assert_eq!(purser.send("a", script).ok(), seen);
+
+    let mounts = purser.agent("a").process().file("mountinfo");
+    let layer = mounts.split_once("upperdir=").unwrap().1.split_once(',').unwrap().0;
+    let mut grep = Command::new("grep");
+    grep.args(["-rl", "canary", layer]).arg(purser.path("shared/"));
+    let own = format!("{layer}/tmp/own\n{}", purser.path("shared/new/own").display());
+    assert_eq!(Running::spawn(grep).ok(), own);
+}
+
+#[test]
+#[ignore = "needs the cluster of tests/kubernetes/run"]
+fn doctor_names_what_the_cluster_lacks_and_disturbs_no_pod() {
+    let purser = with_tool("$TOOL");
+    let (tool, namespace) = (purser.running("box"), purser.namespace());
+    assert_says(&purser.run(&["doctor"]).ok(), &["ok    cluster", "ok    rights", "ok    pods"]);
+    let pod = namespace.pod();
+    assert!(pod["metadata"]["deletionTimestamp"].is_null() && purser.running("box") == tool);
+
+    let own = pod["metadata"]["namespace"].as_str().unwrap();
+    let baseline = "pod-security.kubernetes.io/enforce=baseline";
+    namespace.kubectl(&["label", "namespace", own, baseline]).ok();
+    assert_says(&complaints(&purser), &["FAIL  pods", "NET_ADMIN", "namespace.yaml"]);
+
+    let token = namespace.kubectl(&["create", "token", "default"]).ok();
+    namespace.kubectl(&["create", "role", "some", "--verb=get,list", "--resource=pods"]).ok();
+    let account = format!("--serviceaccount={own}:default");
+    namespace.kubectl(&["create", "rolebinding", "some", "--role=some", &account]).ok();
+    namespace.kubectl(&["config", "set-credentials", "weak", "--token", &token]).ok();
+    namespace.kubectl(&["config", "set-context", "--current", "--user", "weak"]).ok();
+    let lacking = "may not create pods, watch pods, delete pods, create persistentvolumeclaims";
+    assert_says(&complaints(&purser), &["FAIL  rights", lacking, "access.yaml"]);
+
+    let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    namespace
+        .kubectl(&["config", "set-cluster", "gone", &format!("--server=https://{closed}")])
+        .ok();
+    namespace.kubectl(&["config", "set-context", "--current", "--cluster", "gone"]).ok();
+    assert_says(&complaints(&purser), &["FAIL  cluster", "refused", "KUBECONFIG"]);
+    namespace
+        .kubectl(&["config", "set-context", "--current", "--cluster=test", "--user=admin"])
+        .ok();
+}
+
+#[test]
+#[ignore = "needs the cluster of tests/kubernetes/run"]
 fn a_program_reaches_only_what_its_network_lists_though_the_cluster_enforces_no_policy() {
     let [listed, other] = [(); 2].map(|()| {
         let listener = TcpListener::bind((NODE, 0)).unwrap();
@@ -150,9 +213,10 @@ fn what_a_pod_cannot_have_is_refused_with_the_remedy() {
     ] {
         with_tool(&keys).sh("a", "box", "true").fails(1, &parts);
     }
-    let config = "[agents.a]\n$AGENT\nsecrets.API.file = '/shared/app/.env'\nbind.API = 'api'";
-    let purser = Purser::start(config, &[("api", "a-value")]);
-    purser.send("a", "true").fails(1, &["/shared/app/.env", "outside the volume"]);
+    for (file, why) in [("/programs", "not a directory"), ("/dev/key", "choose another path")] {
+        let config = format!("[agents.a]\n$AGENT\nsecrets.API.file = '{file}'\nbind.API = 'api'");
+        Purser::start(&config, &[("api", "a-value")]).send("a", "true").fails(1, &[file, why]);
+    }
     let lending = "type = 'transient'\nmounts = [{ agent = '/workspace', tool = '/data' }]";
     let config = format!("[tools.box]\n{tool}\n{lending}\n[agents.a]\n$AGENT\ntools = ['box']");
     Purser::start(&config, &[]).send("a", "true").fails(1, &["live mount", "privileged pod"]);

@@ -4,7 +4,9 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Client, Generation, Purser, Signal, assert_says, wait_for, wait_until};
+use crate::harness::{
+    Client, Generation, Purser, Signal, assert_says, cluster, wait_for, wait_until,
+};
 
 const EDITOR: &str = "[tools.box]\n$TOOL\n[agents.editor]\ntools = ['box']";
 
@@ -54,14 +56,17 @@ fn each_call_is_logged_and_counted_once_with_its_outcome_and_none_of_its_text() 
         watch.stdout().lines().find(|line| line.contains("─ box")).map(String::from)
     });
     let cells: Vec<_> = row.split_whitespace().skip_while(|cell| *cell != "running").collect();
-    assert!(matches!(cells[..], [_, "5", "3", _, "KiB" | "MiB", "0"]), "{row}");
+    assert!(matches!(cells[..], [_, "5", "3", .., "0"]), "{row}");
+    let is_measured = !cluster::is_in_use();
+    assert_eq!(matches!(cells[..], [.., "KiB" | "MiB", _]), is_measured, "{row}");
 
     let watch = purser.run(&["ps", "--watch", "--json"]);
     let frame: Value =
         wait_for("a frame", || serde_json::from_str(watch.stdout().lines().next()?).ok());
     let calls = json!({ "agent": "editor", "tool": "box", "calls": 5, "failed": 3 });
     assert_eq!((&frame["calls"][1], &frame["locks"]), (&calls, &json!([])));
-    assert!(frame["memory"][purser.running("box").run.unwrap()].is_u64(), "{frame}");
+    let memory = &frame["memory"][purser.running("box").run.unwrap()];
+    assert_eq!(memory.is_u64(), is_measured, "{frame}");
 }
 
 #[test]

@@ -11,8 +11,8 @@ use purser_wire::{Client, LOST_LINK_SILENCE, Link};
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Machine, Purser, Registry, Running, Signal, assert_says, portable_tool, token, wait_for,
-    wait_until,
+    Machine, Purser, Registry, Running, Signal, assert_says, cluster, portable_tool, token,
+    wait_for, wait_until,
 };
 
 const LOOPBACK: &str = "listen = '127.0.0.1:0'";
@@ -23,6 +23,11 @@ fn provider(keys: &str) -> (Purser, String) {
     let url = provider.provide();
     let table = provider.table(&url);
     (provider, table)
+}
+
+/// These keys, for a provider of the [`portable_tool`]. A cluster's registry is not public.
+fn hosting(keys: &str) -> String {
+    format!("{keys}\nallow_private_network = {}", cluster::is_in_use())
 }
 
 /// The agent `a`, with the tool `box` on the provider `far`.
@@ -52,7 +57,7 @@ fn rotate(daemon: &Purser, agent: &str, tool: &str) -> Running {
 /// A provider and a daemon on two machines. The daemon's config is made from the provider's table.
 fn apart(keys: &str, config: impl Fn(&str) -> String) -> (Machine, Purser, Purser) {
     let (near, far) = Machine::pair();
-    let mut provider = Purser::provider(&format!("listen = '192.0.2.2:14979'\n{keys}"));
+    let mut provider = Purser::provider(&hosting(&format!("listen = '192.0.2.2:14979'\n{keys}")));
     let url = far.enter(|| provider.provide());
     let config = config(&provider.table(&url));
     let daemon = near.enter(|| Purser::start(&config, &[("far", &token("one")), ("login", "t1")]));
@@ -63,7 +68,7 @@ fn apart(keys: &str, config: impl Fn(&str) -> String) -> (Machine, Purser, Purse
 fn a_cut_link_ends_in_recovery_with_no_leftover_container_and_no_stuck_lock() {
     let (far, provider, daemon) = apart("", shared_login);
     let container = daemon.running("box").process();
-    assert!(provider.daemon().process().descendants().contains(&container));
+    assert!(provider.runs(container));
     daemon.running("near");
     let holding = daemon.sh("a", "box", "printf t2 >/login/token; sleep 1000");
     daemon.wait_for_value("login", "t2");
@@ -169,7 +174,7 @@ fn a_provider_that_stops_lets_a_call_finish_and_its_services_come_back_with_it()
 
 #[test]
 fn a_wrong_token_and_an_untrusted_certificate_are_named_and_mended_without_a_restart() {
-    let (mut provider, table) = provider(LOOPBACK);
+    let (mut provider, table) = provider(&hosting(LOOPBACK));
     let untrusting = table.split_once("ca_file").unwrap().0;
     let daemon = Purser::start(&far_box(untrusting, ""), &[]);
     let says = |parts: &[&str]| {
@@ -227,7 +232,7 @@ fn a_certificate_from_a_private_authority_is_trusted_only_under_its_own_name() {
 
 #[test]
 fn two_identities_have_volumes_of_their_own_and_delete_only_those_that_are_unused() {
-    let (_provider, table) = provider(LOOPBACK);
+    let (_provider, table) = provider(&hosting(LOOPBACK));
     let config = far_box(&table, "volumes = ['data:/data']");
     let [one, two] = ["one", "two"].map(|name| Purser::start(&config, &[("far", &token(name))]));
     one.sh("a", "box", "head -c 3000000 /dev/urandom >/data/mine").ok();
@@ -239,7 +244,9 @@ fn two_identities_have_volumes_of_their_own_and_delete_only_those_that_are_unuse
         listed,
         json!([{ "provider": "far", "name": "data", "bytes": bytes, "in_use": true }])
     );
-    assert!(bytes >= 3_000_000 && volumes(&two)[0]["bytes"].as_u64() < Some(3_000_000));
+    assert!(bytes >= 3_000_000);
+    // A claim is listed with its size, not its use.
+    assert!(cluster::is_in_use() || volumes(&two)[0]["bytes"].as_u64() < Some(3_000_000));
 
     let remove = |daemon: &Purser, name| daemon.run(&["volume", "rm", name, "--provider", "far"]);
     remove(&two, "data").fails(1, &["in use"]);
@@ -276,7 +283,7 @@ fn a_provider_pulls_a_registrys_image_itself() {
         format!("{table}[tools.box]\nprovider = 'far'\n{tool}\n[agents.a]\ntools = ['box']");
     let daemon = Purser::start(&config, &[("far", &token("one"))]);
     assert_eq!(daemon.sh("a", "box", "echo hi").ok(), "hi");
-    assert!(provider.daemon().process().descendants().contains(&daemon.running("box").process()));
+    assert!(provider.runs(daemon.running("box").process()));
 }
 
 #[test]
@@ -309,7 +316,7 @@ fn a_state_folder_takes_one_provider_and_a_daemon_beside_it_mounts_no_folder_tha
 
 #[test]
 fn a_connect_is_fed_by_the_daemon_that_runs_the_tool_and_is_its_identitys_alone() {
-    let (_provider, table) = provider(&format!("{LOOPBACK}\ntls = false"));
+    let (_provider, table) = provider(&hosting(&format!("{LOOPBACK}\ntls = false")));
     let address = table.split_once("ws://").unwrap().1.split_once('\'').unwrap().0;
     let daemon = Purser::start(&shared_login(&table), &[("far", &token("one")), ("login", "t1")]);
     let id = daemon.running("box").run.unwrap();

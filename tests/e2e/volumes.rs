@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::harness::{Purser, assert_says, token};
 
-const AGENT: &str = "[agents.a]\nimage = 'host'\ncommand = ['sh']";
+const AGENT: &str = "[agents.a]\n$SHELL";
 
 #[test]
 fn a_workspace_is_deleted_only_once_its_agent_has_stopped_and_then_starts_empty() {

@@ -2,15 +2,26 @@
 
     layouts.py pause         holds a pod's namespaces
     layouts.py base PURSER   stands in for the Containerfile's base image: the libraries of PURSER
-    layouts.py box PURSER    stands in for `image = "host"`: Python, BusyBox and `tests/programs`
+    layouts.py box PURSER    stands in for `image = "host"`: the programs that the tests run
 """
 
+import os
 import sys
 from pathlib import Path
+from shutil import which
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "fixtures"))
 
-from images import Files, in_place, libraries, output_of, toolbox, write_layout
+from images import (
+    Files,
+    in_place,
+    libraries,
+    node,
+    output_of,
+    toolbox,
+    tree,
+    write_layout,
+)
 
 BUSYBOX = Path("/bin/busybox")
 
@@ -25,9 +36,16 @@ def box(purser: Path) -> Files:
         Path("/programs/ask_database.py"): Path(__file__).with_name("ask_database.py"),
     }
     # BusyBox lacks these as the tests use them, and its shell would prefer its own.
-    real = ["/usr/bin/dash", "/usr/bin/date", "/usr/bin/flock"]
-    own |= in_place(real) | {Path("/bin/sh"): Path(real[0])}
-    return toolbox() | applets | libraries(purser, *real) | own
+    postgres = max(Path("/usr/lib/postgresql").glob("*/bin"))
+    names = "dash bash curl date dd flock getent head pgbench psql seq setsid"
+    path = f"{postgres}:/usr/bin:{os.environ['PATH']}"
+    real = {Path("/usr/bin", it): Path(which(it, path=path) or it) for it in names.split()}
+    own |= real | {Path("/bin/sh"): Path("/usr/bin/dash")}
+    python = Path(os.__file__).parent
+    modules = tree(python, str(python))
+    extensions = python.glob("lib-dynload/*.so")
+    linked = libraries(purser, *real.values(), *extensions)
+    return node() | toolbox() | modules | applets | linked | own
 
 
 if __name__ == "__main__":
@@ -36,7 +54,8 @@ if __name__ == "__main__":
             script = "trap exit TERM; /busybox sleep inf & wait"
             write_layout("pause", {Path("/busybox"): BUSYBOX}, ["/busybox", "sh", "-c", script])
         case ["base", purser]:
-            write_layout("base", libraries(purser), [])
+            certificates = in_place(["/etc/ssl/certs/ca-certificates.crt"])
+            write_layout("base", libraries(purser) | certificates, [])
         case ["box", purser]:
             write_layout("box", box(Path(purser)), [])
         case _:

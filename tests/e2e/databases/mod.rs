@@ -5,7 +5,7 @@ mod external;
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use crate::harness::{Purser, Signal, assert_says, psql, wait_until};
+use crate::harness::{Purser, Signal, assert_says, cluster, portable_tool, psql, wait_until};
 
 const AGENTS: &str = "[agents.a]\n$AGENT\n[agents.b]\n$AGENT";
 
@@ -141,11 +141,12 @@ fn tools_share_data_as_their_scope_says_and_it_outlasts_restarts_and_a_new_image
         symlink(format!("usr/{folder}"), purser.path("image").join(folder)).unwrap();
     }
     let programs = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
-    purser.configure(&config(&format!(
+    let folder = format!(
         "image = 'rootfs:./image'
         volumes = ['/usr:/usr:ro', '{programs}:/programs:ro']
         command = ['/usr/bin/python3', '-S', '/programs/stdio_server.py']"
-    )));
+    );
+    purser.configure(&config(&if cluster::is_in_use() { portable_tool() } else { folder }));
     purser.up();
     assert_eq!(sign(&purser, "a", "own"), "aaa");
 }

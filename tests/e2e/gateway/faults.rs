@@ -77,7 +77,10 @@ fn secrets_need_no_desktop_session_keyring_or_terminal() {
 fn two_hundred_calls_at_once_half_of_them_cancelled_leave_one_container_and_no_zombie() {
     let purser = Purser::start(TOOLBOX, &[]);
     let (container, mut session) = (purser.running("box"), Session::open(&purser, "a"));
-    let processes = purser.daemon().process().descendants();
+    // A pod is not below its daemon.
+    let roots = [purser.daemon().process(), container.process()];
+    let family = || roots.map(|root| root.descendants()).concat();
+    let processes = family();
     // Each leaves an orphan, which only the container's PID 1 can reap.
     let calls: Vec<_> =
         (0..200).map(|_| session.start_call("box_sh", json!({ "command": "true &" }))).collect();
@@ -85,7 +88,7 @@ fn two_hundred_calls_at_once_half_of_them_cancelled_leave_one_container_and_no_z
     calls.iter().skip(1).step_by(2).for_each(|&id| drop(session.text(id)));
 
     wait_until("the calls' processes to be reaped", || {
-        purser.daemon().process().descendants().iter().all(|it| processes.contains(it))
+        family().iter().all(|it| processes.contains(it))
     });
     assert_eq!(purser.tools("box"), [container]);
 }
@@ -183,7 +186,7 @@ fn a_hanging_or_missing_server_holds_up_neither_handshake_nor_list_and_is_announ
         [agents.a]\ntools = ['late', 'missing', 'box']"
     );
     let purser = Purser::start(&config, &[]);
-    let mut session = Session::open(&purser, "a");
+    let mut session = Session::offering(&purser, "a", json!({}));
     purser.running("box");
     let names = session.names("tools");
     assert!(!names.is_empty() && names.iter().all(|name| name.starts_with("box_")), "{names:?}");

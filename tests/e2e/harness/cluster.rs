@@ -4,19 +4,35 @@
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::{env, fs};
 
 use serde_json::Value;
 
 use super::{Process, Running, wait_until};
 
-pub(super) fn is_in_use() -> bool {
+pub(crate) fn is_in_use() -> bool {
     env::var_os("E2E_RUNTIME").is_some_and(|runtime| runtime == "kubernetes")
 }
 
 /// The cluster's registry, which has `box`, `everything`, `pause` and `purser`.
 pub(crate) fn registry() -> String {
     env::var("REGISTRY").expect("this test runs under tests/kubernetes/run")
+}
+
+/// Puts the network namespace of a process or a thread on the pods' bridge, if there is a cluster.
+pub(super) fn plug_in(id: u32) {
+    const SCRIPT: &str = "
+        nsenter --net --target 1 ip link add plug$1 master cni0 up type veth peer name node netns $0
+        nsenter --net --target $0 ip address add 10.88.255.$1/16 dev node
+        nsenter --net --target $0 ip link set node up";
+    static NEXT_HOST: AtomicU8 = AtomicU8::new(1);
+    if is_in_use() {
+        let host = NEXT_HOST.fetch_add(1, Ordering::Relaxed);
+        let mut plug = Command::new("sh");
+        plug.args(["-ec", SCRIPT, &id.to_string(), &host.to_string()]);
+        Running::spawn(plug).ok();
+    }
 }
 
 /// The PID 1 of a run's pod.
@@ -65,6 +81,11 @@ impl Namespace {
     pub(crate) fn pods(&self) -> Vec<Value> {
         let list = self.kubectl(&["get", "pods", "--output", "json"]).json();
         list["items"].as_array().unwrap().clone()
+    }
+
+    pub(super) fn has(&self, container: Process) -> bool {
+        let cgroups = container.file("cgroup");
+        self.pods().iter().any(|pod| cgroups.contains(pod["metadata"]["uid"].as_str().unwrap()))
     }
 
     /// Waits until there is one pod, in which the proxy runs.

@@ -3,6 +3,7 @@
 //! | Line | Runs |
 //! |---|---|
 //! | `$HOST` | the entry's own `command` |
+//! | `$SHELL` | each message in `sh`, with no `/shared` |
 //! | `$TOOL`, `$HTTP_TOOL`, `$NATIVE_TOOL` | the tools of `tests/programs/toolbox.py` |
 //! | `$AGENT` | each message as a shell script, in which `ask TOOL_name JSON` calls a tool |
 //! | `$NATIVE_AGENT` | `tests/programs/native_agent.py` |
@@ -19,20 +20,26 @@ const SHELL: &str = r#"ask() { echo "$*" | purser example agent; }; eval "$(cat)
 
 pub(super) fn expand(config: &str) -> String {
     let lines: Vec<_> = config.lines().map(|line| expand_line(line.trim())).collect();
-    let runtime = cluster::is_in_use().then(|| {
-        let settings = format!("name = 'test'\nimage = '{}/purser'", cluster::registry());
-        format!("[provider]\nruntime = 'kubernetes'\n[provider.kubernetes]\n{settings}\n")
-    });
-    format!("listen = '127.0.0.1:0'\n{}\n{}", lines.join("\n"), runtime.unwrap_or_default())
+    let config = format!("listen = '127.0.0.1:0'\n{}\n", lines.join("\n"));
+    if cluster::is_in_use() { on_cluster(config) } else { config }
+}
+
+fn on_cluster(mut config: String) -> String {
+    const TABLE: &str = "[provider]\n";
+    if !config.contains(TABLE) {
+        config += TABLE;
+    }
+    let registry = cluster::registry();
+    config.replace(TABLE, &format!("{TABLE}runtime = 'kubernetes'\n"))
+        + &format!("[provider.kubernetes]\nname = 'test'\nimage = '{registry}/purser'\n")
 }
 
 fn expand_line(line: &str) -> String {
-    let host = match cluster::is_in_use() {
-        true => format!("image = '{}/box'\nvolumes = ['shared:/shared']", cluster::registry()),
-        false => {
-            format!("image = 'host'\nvolumes = ['{PROGRAMS}:/programs:ro', './shared:/shared']")
-        }
+    let (image, volumes) = match cluster::is_in_use() {
+        true => (format!("{}/box", cluster::registry()), "'shared:/shared'".into()),
+        false => ("host".into(), format!("'{PROGRAMS}:/programs:ro', './shared:/shared'")),
     };
+    let host = format!("image = '{image}'\nvolumes = [{volumes}]");
     let patient = format!("{host}\nstart_timeout = '2m'");
     let python = |program, script| {
         let command = format!("['python3', '-S', '/programs/{script}.py']");
@@ -40,6 +47,7 @@ fn expand_line(line: &str) -> String {
     };
     match line {
         "$HOST" => host,
+        "$SHELL" => format!("image = '{image}'\ncommand = ['sh']"),
         "$TOOL" => python("stdio", "stdio_server"),
         "$HTTP_TOOL" => python("http", "http_server") + "\nport = 8080",
         "$NATIVE_TOOL" => python("native", "native_tool"),

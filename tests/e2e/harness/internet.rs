@@ -7,7 +7,7 @@ use std::process::Command;
 
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
-use super::{Running, wait_until};
+use super::{Running, cluster, wait_until};
 
 const SERVERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/internet.py");
 
@@ -46,6 +46,7 @@ impl Internet {
         let mut set_up = Command::new("sh");
         set_up.args(["-ec", SET_UP, &servers.id().to_string()]);
         Running::spawn(set_up).ok();
+        cluster::plug_in(rustix::thread::gettid().as_raw_pid().cast_unsigned());
         Self(servers)
     }
 

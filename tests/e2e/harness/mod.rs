@@ -178,6 +178,14 @@ impl Purser {
         self.daemon.as_ref().expect("the daemon is up")
     }
 
+    /// Whether this daemon or provider is the one that runs the container.
+    pub(crate) fn runs(&self, container: Process) -> bool {
+        match &self.namespace {
+            Some(namespace) => namespace.has(container),
+            None => self.daemon().process().descendants().contains(&container),
+        }
+    }
+
     /// For a daemon that has been signalled already.
     #[track_caller]
     pub(crate) fn wait_for_exit(mut self) {

@@ -8,7 +8,7 @@ use std::thread;
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use super::{Purser, Running, fixture, wait_for, wait_until};
+use super::{Purser, Running, cluster, fixture, wait_for, wait_until};
 
 /// The token of an identity of [`Purser::provider`].
 pub(crate) fn token(identity: &str) -> String {
@@ -16,10 +16,14 @@ pub(crate) fn token(identity: &str) -> String {
 }
 
 /// The keys of a stock toolbox whose image the daemon holds, since it can have no host volume.
+/// A pod's image must be in a registry.
 pub(crate) fn portable_tool() -> String {
+    let image = match cluster::is_in_use() {
+        true => format!("{}/box", cluster::registry()),
+        false => format!("oci:{}", fixture("images").join("toolbox").display()),
+    };
     format!(
-        "image = 'oci:{}'\ncommand = ['python3', '-S', '/programs/stdio_server.py']\nstart_timeout = '2m'",
-        fixture("images").join("toolbox").display()
+        "image = '{image}'\ncommand = ['python3', '-S', '/programs/stdio_server.py']\nstart_timeout = '2m'"
     )
 }
 
@@ -82,6 +86,7 @@ impl Machine {
             assert!(holder.is_running(), "this test needs root: {}", holder.stderr());
             !holder.stdout().is_empty()
         });
+        cluster::plug_in(holder.id());
         Self { holder }
     }
 

@@ -10,7 +10,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use purser_daemon::api::methods::StateSnapshot;
-use purser_daemon::{FolderLock, PrivateData, Snapshot};
+use purser_daemon::{FolderLock, PrivateData, Snapshot, StoreError};
 use tempfile::{NamedTempFile, TempDir};
 
 use super::daemon::Address;
@@ -97,8 +97,14 @@ pub(super) fn restore(Restore { file, key, force }: Restore, config: Option<&Pat
     let extracted = run(extract.stdin(archive))?;
     ensure!(extracted.status.success(), "{}:\n{}", refused(), complaints(&extracted));
 
-    let snapshot = Snapshot::open(staging.path(), key.as_ref().unwrap_or(&vault_key_file))
-        .with_context(refused)?;
+    let snapshot = match Snapshot::open(staging.path(), key.as_ref().unwrap_or(&vault_key_file)) {
+        Err(StoreError::WrongKey { path, problem }) => bail!(
+            "{}: {} {problem}; name the key file that the vault had then with `--key`",
+            refused(),
+            path.display(),
+        ),
+        opened => opened.with_context(refused)?,
+    };
     // A present store that does not open is the usual reason to restore.
     let rotated = snapshot.rotated_since(&state_dir, &vault_key_file).unwrap_or_default();
     ensure!(

@@ -100,7 +100,7 @@ fn the_vaults_key_changes_under_a_running_daemon_and_earlier_backups_open_with_t
         ["canary-1", "canary-3"]
     );
 
-    purser.run(&["restore", "all.tar"]).fails(1, &["holds another key"]);
+    purser.run(&["restore", "all.tar"]).fails(1, &["holds another key", "--key"]);
     purser.run(&["restore", "all.tar", "--key", ".purser/vault.key.old-1"]).ok();
     assert_eq!(purser.vault_get("notes/token"), "canary-1");
 }

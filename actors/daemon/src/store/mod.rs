@@ -10,6 +10,7 @@ mod schema;
 mod secrets;
 mod snapshot;
 mod tokens;
+mod witness;
 
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
@@ -24,8 +25,10 @@ pub use self::folder::FolderLock;
 pub use self::marks::Mark;
 pub use self::secrets::{Origin, SecretWrite, StoredValue, Version};
 pub use self::snapshot::Snapshot;
+use self::witness::{Testimony, Witness};
 
 const FILE: &str = "purser.db";
+const LOG: &str = "purser.db-wal";
 
 /// Why the state cannot be opened, read or written.
 #[derive(Debug, thiserror::Error)]
@@ -61,6 +64,16 @@ pub enum StoreError {
         /// What is wrong with it.
         why: String,
     },
+    /// The file opens, and lacks what was stored last.
+    #[error("the store has lost version {version} of `{key}`: {LOG} is damaged or gone, or {FILE} is an older copy, so rotating values may be spent; put back what is missing, use `purser restore`, or delete {} to go on with what is left", note.display())]
+    RolledBack {
+        /// The file that says so.
+        note: PathBuf,
+        /// The key that was written last.
+        key: String,
+        /// Its version.
+        version: i64,
+    },
     /// The vault has a key, and this is not it.
     #[error("{} {problem}; put back the key file that this vault was made with, or name it in `[vault] key_file`", path.display())]
     WrongKey {
@@ -87,6 +100,7 @@ impl StoreError {
 pub(crate) struct Tables {
     sql: Connection,
     cipher: Cipher,
+    witness: Witness,
     _lock: Option<FolderLock>,
 }
 
@@ -98,8 +112,10 @@ impl Tables {
     }
 
     fn open_unlocked(state_dir: &Path, key_file: &Path) -> Result<Self, StoreError> {
-        let (sql, cipher) = schema::open(&state_dir.join(FILE), key_file)?;
-        Ok(Self { sql, cipher, _lock: None })
+        let path = state_dir.join(FILE);
+        let testimony = Testimony::read(&path)?;
+        let (sql, cipher) = schema::open(&path, key_file, &testimony)?;
+        Ok(Self { sql, cipher, witness: testimony.into_witness()?, _lock: None })
     }
 
     /// Until the log is folded in, it holds what was overwritten, and the file alone is out of date.

@@ -4,11 +4,13 @@ use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, Transaction};
 
-use super::StoreError;
 use super::cipher::Cipher;
 use super::rekey::{self, Resealing};
+use super::witness::Testimony;
+use super::{LOG, StoreError};
 
 /// "PRSR", in SQLite's header.
 const APPLICATION_ID: i32 = 0x5052_5352;
@@ -40,11 +42,18 @@ const MIGRATIONS: &[&str] = &["
 
 const KEY_CHECK: &str = "key check";
 
-pub(super) fn open(path: &Path, key_file: &Path) -> Result<(Connection, Cipher), StoreError> {
+pub(super) fn open(
+    path: &Path,
+    key_file: &Path,
+    testimony: &Testimony,
+) -> Result<(Connection, Cipher), StoreError> {
     // SQLite gives its journal the mode of the main file.
     private_file(path)?;
     let damaged = |why: String| StoreError::Damaged { path: path.to_owned(), why };
+    let has_log = path.with_file_name(LOG).exists();
     let mut sql = Connection::open(path)?;
+    // Closing would fold the log of a killed daemon into a file that is refused.
+    sql.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, has_log)?;
     let format = read_format(&sql).map_err(|error| match error.sqlite_error_code() {
         Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => damaged(error.to_string()),
         _ => error.into(),
@@ -57,12 +66,14 @@ pub(super) fn open(path: &Path, key_file: &Path) -> Result<(Connection, Cipher),
             known: MIGRATIONS.len(),
         });
     }
+    testimony.check(&sql, format == 0)?;
     let cipher = if format == 0 {
         Cipher::read_or_create(key_file)?
     } else {
         checked_cipher(&sql, key_file)?
     };
 
+    sql.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
     // With a write-ahead log, a commit that survives a power cut costs one fsync.
     sql.execute_batch(
         "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON",

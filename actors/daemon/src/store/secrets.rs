@@ -132,6 +132,9 @@ impl Tables {
     /// Returns, once it is on disk, the number that the inserted version got.
     pub(crate) fn write_secret(&mut self, write: &SecretWrite) -> Result<i64, StoreError> {
         let key = &*write.key;
+        if write.purge {
+            self.witness.forget()?;
+        }
         let change = self.sql.transaction()?;
         let run =
             |sql, params: &[&dyn rusqlite::ToSql]| change.prepare_cached(sql)?.execute(params);
@@ -165,6 +168,9 @@ impl Tables {
             )?;
         }
         change.commit()?;
+        if write.insert.is_some() && !write.purge {
+            self.witness.note(key, version);
+        }
         Ok(version)
     }
 

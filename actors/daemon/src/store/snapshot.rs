@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{FILE, StoreError, Tables, schema};
+use super::{FILE, LOG, StoreError, Tables, schema, witness};
 use crate::config::VaultKey;
 
 impl Tables {
@@ -20,7 +20,7 @@ pub struct Snapshot(Tables);
 
 impl Snapshot {
     /// The files that a store consists of. A snapshot has only the first.
-    pub const FILES: [&str; 3] = [FILE, "purser.db-wal", "purser.db-shm"];
+    pub const FILES: [&str; 4] = [FILE, LOG, "purser.db-shm", witness::FILE];
 
     /// Opens the copy in `folder`, and takes it to the present format.
     pub fn open(folder: &Path, key_file: &Path) -> Result<Self, StoreError> {

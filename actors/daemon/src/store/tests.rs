@@ -33,11 +33,23 @@ fn with_one_value() -> TempDir {
     folder
 }
 
-/// The error of opening the folder, which must leave the file as it was.
+/// The folder as a killed daemon leaves it, with three rotations in the log alone.
+fn after_a_kill() -> TempDir {
+    let (folder, copy) = (with_one_value(), TempDir::new().unwrap());
+    let mut tables = open(&folder).unwrap();
+    ["2", "3", "4"].into_iter().for_each(|text| put(&mut tables, text, Origin::Rotated));
+    for file in fs::read_dir(folder.path()).unwrap().flatten() {
+        fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
+    }
+    copy
+}
+
+/// The error of opening the folder, which must leave the file and its log as they were.
 fn refusal(folder: &TempDir) -> String {
-    let before = fs::read(folder.path().join(FILE)).unwrap();
+    let contents = || [FILE, LOG].map(|name| fs::read(folder.path().join(name)).ok());
+    let before = contents();
     let error = open(folder).err().expect("the folder is refused").to_string();
-    assert!(fs::read(folder.path().join(FILE)).unwrap() == before);
+    assert!(contents() == before);
     error
 }
 
@@ -99,6 +111,43 @@ fn a_damaged_file_is_refused() {
     bytes[4096..].fill(0xAA);
     fs::write(&path, bytes).unwrap();
     assert!(refusal(&folder).contains("is damaged"));
+}
+
+#[test]
+fn a_killed_daemons_log_is_read_whole_and_is_not_folded_into_a_store_that_is_refused() {
+    assert_eq!(open(&after_a_kill()).unwrap().current_secrets().unwrap()[0].1.version, 4);
+    for (name, contents, reason) in [
+        ("vault.key", "ab".repeat(32), "holds another key"),
+        (FILE, String::new(), "it was emptied"),
+        (FILE, "x".into(), "it was emptied"),
+    ] {
+        let folder = after_a_kill();
+        fs::write(folder.path().join(name), contents).unwrap();
+        assert!(refusal(&folder).contains(reason));
+    }
+}
+
+#[test]
+fn a_damaged_log_is_refused_until_the_operator_accepts_the_older_values() {
+    let folder = after_a_kill();
+    let mut log = fs::read(folder.path().join(LOG)).unwrap();
+    log[1000] ^= 1;
+    fs::write(folder.path().join(LOG), log).unwrap();
+    assert!(refusal(&folder).contains("has lost version 4 of `k`"));
+    fs::remove_file(folder.path().join(witness::FILE)).unwrap();
+    assert_eq!(open(&folder).unwrap().current_secrets().unwrap()[0].1.version, 1);
+}
+
+#[test]
+fn a_store_that_was_purged_or_moved_away_opens_empty() {
+    let (purged, moved) = (with_one_value(), with_one_value());
+    let purge =
+        SecretWrite { key: "k".parse().unwrap(), vacate: vec![1], insert: None, purge: true };
+    open(&purged).unwrap().edit_secret(&purge).unwrap();
+    fs::remove_file(moved.path().join(FILE)).unwrap();
+    for folder in [&purged, &moved, &moved] {
+        assert!(open(folder).unwrap().current_secrets().unwrap().is_empty());
+    }
 }
 
 #[test]

@@ -3,7 +3,6 @@
 //! Only a collect tells what the program has rotated to, so its output waits from each feed until then.
 
 use std::cell::Cell;
-use std::fmt::Display;
 use std::rc::Rc;
 
 use bytes::Bytes;
@@ -13,7 +12,7 @@ use purser_wire::payload::{Failure, json};
 
 use super::http::Port;
 use crate::output::Output;
-use crate::program::Holder;
+use crate::program::{Holder, secret_failure};
 
 pub(super) struct Secrets {
     port: Rc<Port>,
@@ -30,30 +29,21 @@ impl Secrets {
         Self { port, output, rotating, rescued: Cell::default() }
     }
 
-    async fn call(&self, path: &str, body: Bytes) -> Result<Bytes, Failure> {
-        let answer = self.port.call_again(path, body).await.map_err(|error| {
-            Failure::new("program", format!("the program did not answer {path}: {error}"))
-        })?;
-        match answer.status() {
-            status if status.is_success() => Ok(answer.into_body()),
-            status => Err(unusable(format!("the program answered {path} with {status}"))),
+    async fn call(&self, path: &str, body: Bytes) -> Result<Bytes, String> {
+        match self.port.call_again(path, body).await {
+            Ok(answer) if answer.status().is_success() => Ok(answer.into_body()),
+            Ok(answer) => Err(format!("the program answered {path} with {}", answer.status())),
+            Err(error) => Err(format!("the program did not answer {path}: {error}")),
         }
     }
 
     /// The rotating values that the program gives, in their declared order.
-    async fn ask(&self) -> Result<Values, Failure> {
+    async fn ask(&self) -> Result<Values, String> {
         let names = json(&serde_json::json!({ "names": self.rotating }));
-        let mut given =
-            decode_values(&self.call("/secrets/collect", names).await?).ok_or_else(|| {
-                unusable("the program's answer to /secrets/collect is not a JSON object")
-            })?;
+        let mut given = decode_values(&self.call("/secrets/collect", names).await?)
+            .ok_or("the program's answer to /secrets/collect is not a JSON object")?;
         Ok(self.rotating.iter().filter_map(|name| given.swap_remove_entry(name)).collect())
     }
-}
-
-/// The program lives, and its answer is of no use.
-fn unusable(why: impl Display) -> Failure {
-    Failure::new("secrets", why)
 }
 
 impl Holder for Secrets {
@@ -63,7 +53,8 @@ impl Holder for Secrets {
                 self.output.withhold();
             }
             if !values.is_empty() {
-                self.call("/secrets", json(&values)).await?;
+                let taken = self.call("/secrets", json(&values)).await;
+                taken.map_err(|why| Failure::new("secrets", why))?;
             }
             Ok(())
         })
@@ -72,16 +63,13 @@ impl Holder for Secrets {
     fn collect(self: Rc<Self>) -> LocalBoxFuture<'static, Result<Values, Failure>> {
         Box::pin(async move {
             let (values, why) = match self.ask().await {
-                Ok(values) => {
-                    (values, unusable("the program's answer to /secrets/collect lacks it"))
-                }
+                Ok(values) => (values, "the program's answer to /secrets/collect lacks it".into()),
                 Err(why) => (Values::new(), why),
             };
             match self.rotating.iter().find(|name| !values.contains_key(*name)) {
                 Some(name) => {
                     self.rescued.set(values);
-                    let text = format!("secret {name:?} cannot be collected: {why}");
-                    Err(why.with("error", text))
+                    Err(secret_failure(name, format!("cannot be collected: {why}")))
                 }
                 None => Ok(values),
             }

@@ -1,5 +1,6 @@
 //! What the program prints: always read at once, kept for a while, and scrubbed on its way out.
 
+mod escapes;
 mod ring;
 mod scrub;
 

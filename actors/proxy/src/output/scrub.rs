@@ -10,6 +10,8 @@ use aho_corasick::nfa::contiguous::NFA;
 use purser_wire::payload::secret::Secret;
 use serde_json::Value;
 
+use super::escapes::{self, Reading};
+
 const MASK: &str = "[secret]";
 
 /// Masking shorter values or lines, or shorter parts of those, would garble ordinary text.
@@ -62,7 +64,7 @@ impl Scrubber {
     /// `cut` says that the text had more, so that it may end inside a value.
     pub(super) fn text(&self, text: &[u8], cut: bool) -> String {
         let Some(found) = self.find(text) else { return MASK.to_owned() };
-        let end = if cut { text.len().saturating_sub(PIECE) } else { text.len() };
+        let end = if cut { text.len().saturating_sub(PIECE * escapes::WIDEST) } else { text.len() };
         let mut clean = Vec::with_capacity(end);
         let mut copied = 0;
         for range in found.into_iter().take_while(|range| range.start < end) {
@@ -93,9 +95,16 @@ impl Scrubber {
             return Some(ranges);
         }
         let finder = self.finder.get_or_init(|| NFA::new(self.patterns())).as_ref().ok()?;
-        for found in finder.try_find_overlapping_iter(text.into()).ok()? {
-            // Matches come in the order of their ends.
-            let mut range = found.range();
+        let matches = |text: &[u8]| {
+            let found = finder.try_find_overlapping_iter(text.into()).ok()?;
+            Some(found.map(|found| found.range()).collect::<Vec<_>>())
+        };
+        let mut found = matches(text)?;
+        for Reading { bytes, origins } in escapes::readings(text) {
+            found.extend(matches(&bytes)?.into_iter().map(|it| origins[it.start]..origins[it.end]));
+        }
+        found.sort_unstable_by_key(|range| range.end);
+        for mut range in found {
             while let Some(last) = ranges.pop_if(|last| last.end >= range.start) {
                 range.start = range.start.min(last.start);
             }
@@ -111,7 +120,8 @@ impl Scrubber {
             let mut parts = Vec::new();
             add_parts(&text, MIN_VALUE, &mut parts);
             parts.extend(Some(text.trim().to_owned()).filter(|whole| whole.len() >= MIN_VALUE));
-            for spelling in parts.into_iter().flat_map(spellings) {
+            // A form has `+` for a space, and elsewhere in a URL that is itself.
+            for spelling in parts.into_iter().flat_map(|part| [part.replace(' ', "+"), part]) {
                 let bytes = spelling.as_bytes();
                 let pieces = bytes.chunks_exact(PIECE).chain(bytes.rchunks(PIECE).next());
                 patterns.extend(pieces.map(<[u8]>::to_vec));
@@ -154,27 +164,6 @@ fn may_be_token(word: &str) -> bool {
         >= if word.contains(|c: char| c.is_ascii_digit()) { MIN_PART } else { MIN_PLAIN_WORD }
 }
 
-/// A text as it is, and as the usual JSON and URL encoders write it.
-fn spellings(text: String) -> [String; 6] {
-    let quoted = Value::from(text.as_str()).to_string();
-    let escaped = quoted[1..quoted.len() - 1].to_owned();
-    let mut ascii = String::new();
-    for unit in escaped.encode_utf16() {
-        match u8::try_from(unit) {
-            Ok(byte) if byte.is_ascii() => ascii.push(byte.into()),
-            _ => ascii.push_str(&format!("\\u{unit:04x}")),
-        }
-    }
-    let mut in_url = String::new();
-    for byte in text.bytes() {
-        match byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
-            true => in_url.push(byte.into()),
-            false => in_url.push_str(&format!("%{byte:02X}")),
-        }
-    }
-    [text, ascii.replace('/', "\\/"), escaped, ascii, in_url.replace("%2F", "/"), in_url]
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -198,6 +187,19 @@ mod tests {
     fn a_value_is_masked_however_json_escapes_it() {
         for text in [r#"a"é/b"#, r#"a\"é/b"#, r#"a\"\u00e9/b"#, r#"a\"\u00e9\/b"#] {
             assert_eq!(scrubbed(r#"a"é/b"#, &format!("<{text}>")), "<[secret]>");
+        }
+    }
+
+    #[test]
+    fn a_value_is_masked_whichever_of_its_characters_an_encoder_escapes() {
+        for text in [
+            "a%2Bb+%27c%27%26%F0%9F%94%91",
+            "a%2bb%20'c'%26%f0%9f%94%91",
+            "a+b%20'c'&%F0%9F%94%91",
+            r"a\u002Bb 'c'\u0026\ud83d\udd11",
+            r"a+b \'c\'&\xf0\x9f\x94\x91",
+        ] {
+            assert_eq!(scrubbed("a+b 'c'&🔑", &format!("%<{text}>\\")), "%<[secret]>\\");
         }
     }
 
@@ -244,12 +246,13 @@ mod tests {
     proptest! {
         #[test]
         fn nothing_of_a_value_survives_wherever_its_line_is_cut(
-            value in "[A-Z]{4,300}", before in "[a-z]{0,99}", keep in 0..500usize,
+            value in "[A-Z]{4,300}", before in "[a-z]{0,499}", keep in 0..2500usize, is_escaped: bool,
         ) {
-            let line = format!("{before}{value}tail");
+            let escaped: String = value.bytes().map(|byte| format!("\\u{byte:04X}")).collect();
+            let line = format!("{before}{}tail", if is_escaped { &escaped } else { &value });
             let kept = &line.as_bytes()[..keep.min(line.len())];
             let clean = holding(&[&value]).text(kept, kept.len() < line.len());
-            prop_assert!(!clean.contains(char::is_uppercase), "{clean}");
+            prop_assert!(!clean.contains(|c: char| c.is_uppercase() || c == '\\'), "{clean}");
         }
     }
 }

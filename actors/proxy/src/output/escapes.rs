@@ -1,0 +1,59 @@
+//! Undoes the escapes of URLs and of string literals. Encoders differ in what they escape, and
+//! agree on what each escape means.
+
+/// The most bytes that an escape takes for one byte of text.
+pub(super) const WIDEST: usize = r"\u0000".len();
+
+/// What the escape at the start of a text stands for, and its length.
+type Escape = fn(&[u8]) -> Option<(Vec<u8>, usize)>;
+
+/// A text with one kind of escape undone.
+pub(super) struct Reading {
+    pub(super) bytes: Vec<u8>,
+    /// For each byte and for the end, where it comes from in the text.
+    pub(super) origins: Vec<usize>,
+}
+
+/// One for each kind of escape that `text` may have.
+pub(super) fn readings(text: &[u8]) -> impl Iterator<Item = Reading> {
+    let kinds = [(b'%', percent as Escape), (b'\\', backslash)].into_iter();
+    kinds.filter(|(mark, _)| text.contains(mark)).map(|(_, escape)| read(text, escape))
+}
+
+fn read(text: &[u8], escape: Escape) -> Reading {
+    let (mut bytes, mut origins, mut at) = (Vec::new(), Vec::new(), 0);
+    while at < text.len() {
+        let escaped = escape(&text[at..]);
+        let (meaning, length) = match &escaped {
+            Some((meaning, length)) => (&meaning[..], *length),
+            None => (&text[at..=at], 1),
+        };
+        bytes.extend(meaning);
+        origins.resize(bytes.len(), at);
+        at += length;
+    }
+    origins.push(at);
+    Reading { bytes, origins }
+}
+
+fn percent(text: &[u8]) -> Option<(Vec<u8>, usize)> {
+    Some((vec![hex_byte(text.strip_prefix(b"%")?)?], 3))
+}
+
+fn backslash(text: &[u8]) -> Option<(Vec<u8>, usize)> {
+    let in_json = |length| {
+        let quoted = [b"\"", text.get(..length)?, b"\""].concat();
+        Some((serde_json::from_slice::<String>(&quoted).ok()?.into_bytes(), length))
+    };
+    match text.strip_prefix(b"\\")? {
+        [b'x', digits @ ..] => Some((vec![hex_byte(digits)?], 4)),
+        [b'\'', ..] => Some((vec![b'\''], 2)),
+        // Beyond the first plane, a character takes two.
+        [b'u', ..] => in_json(WIDEST).or_else(|| in_json(2 * WIDEST)),
+        _ => in_json(2),
+    }
+}
+
+fn hex_byte(digits: &[u8]) -> Option<u8> {
+    u8::from_str_radix(str::from_utf8(digits.get(..2)?).ok()?, 16).ok()
+}

@@ -68,7 +68,7 @@ pub(super) async fn run(
     config: Option<&Path>,
 ) -> Result<()> {
     if arguments == "-" {
-        arguments = input::text(io::stdin(), MAX_MESSAGE, "the arguments")?;
+        arguments = input::text(io::stdin(), MAX_MESSAGE, "the JSON")?;
     }
     let advice = r#"the arguments must be one JSON object, as in '{"text": "hi"}'"#;
     let arguments: &RawValue = serde_json::from_str(&arguments)

@@ -94,6 +94,7 @@ impl FromStr for Package {
         };
         let is_version = |version: &str| {
             version.starts_with(|c| c != '.')
+                && !is_archive(version)
                 && version.chars().all(|c| c.is_ascii_alphanumeric() || ".+-_!*^~<>=".contains(c))
         };
         if !is_name || !version.is_none_or(is_version) {
@@ -107,7 +108,14 @@ impl FromStr for Package {
 fn is_word(word: &str) -> bool {
     word.starts_with(|c: char| c.is_ascii_alphanumeric())
         && word.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
-        && ![".tgz", ".tar.gz", ".whl"].iter().any(|archive| word.ends_with(archive))
+        && !is_archive(word)
+}
+
+/// An installer takes such a name for a file.
+fn is_archive(word: &str) -> bool {
+    [".tgz", ".tar", ".tar.gz", ".whl", ".zip"]
+        .iter()
+        .any(|end| word.to_ascii_lowercase().ends_with(end))
 }
 
 impl fmt::Display for Package {
@@ -150,7 +158,9 @@ mod tests {
 
     #[test]
     fn an_option_a_path_or_a_url_is_no_package() {
-        let npm = ["", "-g", "./a", "a/b", "a.tgz", "a@", "a@..", "a@file:b", "a@npm:b", "a b"];
+        let npm = [
+            "", "-g", "./a", "a/b", "a.tgz", "a@b.TAR", "a@", "a@..", "a@file:b", "a@npm:b", "a b",
+        ];
         let pypi = ["-r", "a>=1", "a @ https://b", "a;b", "git+https://a", "a[", "@a/b"];
         let written = npm.map(|it| format!("npm:{it}")).into_iter();
         for text in written.chain(pypi.map(|it| format!("pypi:{it}"))).chain(["notes".into()]) {

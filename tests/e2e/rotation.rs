@@ -153,6 +153,25 @@ fn each_token_is_stored_in_the_middle_of_the_call_that_writes_it() {
     );
 }
 
+/// Lets `work`, which is [`pausing`], save a token while the store is locked. It must not get to
+/// spend the last one until the store is free.
+fn assert_held_back(purser: &Purser, work: Running, has_spent: impl Fn() -> bool) {
+    purser.wait_for_file("shared/in");
+    let mut writer = Command::new("python3");
+    let hold = "import sqlite3, sys; store = sqlite3.connect(sys.argv[1], 60)
+store.execute('BEGIN IMMEDIATE'); print('locked', flush=True); sys.stdin.read()";
+    writer.args(["-c", hold]).arg(purser.path(".purser/purser.db"));
+    let writer = Running::spawn(writer);
+    wait_until("the store to be locked", || !writer.stdout().is_empty());
+    purser.write("shared/go", "");
+    purser.logged("is not on disk yet");
+    assert!(!has_spent());
+
+    writer.ok();
+    work.ok();
+    assert_eq!((has_spent(), purser.vault_get("login")), (true, "token-1".into()));
+}
+
 #[test]
 fn what_a_program_sends_after_saving_a_token_waits_until_that_is_on_disk() {
     let issuer = Issuer::start();
@@ -163,22 +182,18 @@ fn what_a_program_sends_after_saving_a_token_waits_until_that_is_on_disk() {
         issuer.port,
         pausing("true", "printf token-1 >/login/token"),
     );
-    let call = purser.sh("a", "box", &spend);
-    purser.wait_for_file("shared/in");
+    assert_held_back(&purser, purser.sh("a", "box", &spend), || issuer.spent() > 0);
+}
 
-    let mut writer = Command::new("python3");
-    let hold = "import sqlite3, sys; store = sqlite3.connect(sys.argv[1], 60)
-store.execute('BEGIN IMMEDIATE'); print('locked', flush=True); sys.stdin.read()";
-    writer.args(["-c", hold]).arg(purser.path(".purser/purser.db"));
-    let writer = Running::spawn(writer);
-    wait_until("the store to be locked", || !writer.stdout().is_empty());
-    purser.write("shared/go", "");
-    purser.logged("is not on disk yet");
-    assert_eq!(issuer.spent(), 0);
-
-    writer.ok();
-    call.ok();
-    assert_eq!((issuer.spent(), purser.vault_get("login")), (1, "token-1".into()));
+#[test]
+fn an_agents_call_after_saving_a_token_waits_until_that_is_on_disk() {
+    let config = format!(
+        "[tools.box]\n$TOOL\n[agents.coder]\n$AGENT\n{ROTATING}\ntools = ['box']\nbind.LOGIN = 'login'"
+    );
+    let purser = Purser::start(&config, &[("login", "token-0")]);
+    let spend = r#"printf token-1 >/login/token; ask box_sh '{"command": "touch /shared/spent"}'"#;
+    let message = purser.send("coder", &pausing("true", spend));
+    assert_held_back(&purser, message, || purser.path("shared/spent").exists());
 }
 
 #[test]

@@ -11,7 +11,7 @@ use purser_wire::payload::{Failure, Kind, json, untag};
 use purser_wire::tags::proxy::{AGENTS_BEGIN, EGRESS, FUSE_MOUNT, FUSE_SERVE, TOOLS_BEGIN};
 use purser_wire::{Request, Server};
 
-use crate::begin::{Barrier, Begin};
+use crate::begin::Begin;
 use crate::door::Door;
 use crate::egress;
 use crate::files::Files;
@@ -23,7 +23,6 @@ struct Connection {
     boot: Boot,
     door: Door,
     files: Files,
-    barrier: Barrier,
     /// A begin is being answered, or was answered with Begun.
     taken: Cell<bool>,
 }
@@ -31,8 +30,8 @@ struct Connection {
 /// Serves the link until it closes or the begin scope ends, and returns the status to exit with.
 pub(crate) async fn serve(mut server: Server, init: Rc<Init>, boot: Boot) -> u8 {
     let files = Files::new(&boot);
-    let (door, barrier, taken) = Default::default();
-    let connection = Connection { init, boot, files, door, barrier, taken };
+    let connection =
+        Connection { init, boot, files, door: Door::default(), taken: Cell::new(false) };
     let mut scopes = FuturesUnordered::new();
     loop {
         tokio::select! {
@@ -64,7 +63,7 @@ impl Connection {
                 return None;
             }
             (EGRESS, _) => {
-                if let Err(error) = egress::serve(scope, events, self.barrier.clone()) {
+                if let Err(error) = egress::serve(scope, events, self.door.barrier.clone()) {
                     eprintln!("purser-proxy: the container has no network: {error}");
                 }
                 return None;
@@ -99,8 +98,7 @@ impl Connection {
                 scope.respond(BeginResponse::Begun(json(&begun)).encode(kind));
                 self.files.begun(secrets);
                 self.door.begun(kind, &scope);
-                Begin::run(kind, scope, events, program, self.door.halves.clone(), &self.barrier)
-                    .await
+                Begin::run(kind, scope, events, program, &self.door).await
             }
             Err(failure) => {
                 self.init.kill_all().await;

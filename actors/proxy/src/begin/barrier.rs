@@ -1,4 +1,5 @@
-//! Keeps a program's words from the network until the tokens that it has saved are in the vault.
+//! Keeps a program from the network, and an agent from its tools, until the tokens that it has
+//! saved are in the vault.
 //!
 //! To the program, a file that it has closed is saved, and it acts on that. If it were heard
 //! sooner, a crash could take the token back, and its next holder would act a second time.

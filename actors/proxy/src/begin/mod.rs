@@ -27,7 +27,7 @@ pub(crate) use self::barrier::Barrier;
 use self::exchanges::OpenExchange;
 use self::messages::OpenMessage;
 use self::secrets::OpenFeed;
-use crate::door::Halves;
+use crate::door::{Door, Halves};
 use crate::process::{DYING, Exit};
 use crate::program::{Agent, Program, Role};
 
@@ -70,8 +70,7 @@ impl Begin {
         scope: Scope,
         events: Events,
         program: Program,
-        halves: Rc<Halves>,
-        barrier: &Barrier,
+        door: &Door,
     ) -> Option<u8> {
         let work = match &program.role {
             Role::Tool(_) => Work::Exchanges,
@@ -87,13 +86,13 @@ impl Begin {
         Self::create(|ctx| {
             ctx.add_stream(events);
             if takes == Takes::Rotating {
-                barrier.guard(ctx.address());
+                door.barrier.guard(ctx.address());
             }
             Self {
                 kind,
                 scope,
                 program,
-                halves,
+                halves: door.halves.clone(),
                 machine: Machine::new(work, takes),
                 exchanges: HashMap::new(),
                 messages: HashMap::new(),

@@ -18,6 +18,7 @@ use purser_wire::tags::Tags;
 use tokio::net::TcpListener;
 
 pub(crate) use self::halves::Halves;
+use crate::begin::Barrier;
 
 pub(crate) const PORT: u16 = 80;
 
@@ -29,6 +30,7 @@ pub(crate) struct Door {
     is_open: Cell<bool>,
     pub(crate) halves: Rc<Halves>,
     pub(crate) postgres: postgres::Door,
+    pub(crate) barrier: Barrier,
     /// Set at Begun; `None` for a tool.
     tools: Rc<OnceCell<Option<Rc<dyn Server>>>>,
 }
@@ -41,12 +43,16 @@ impl Door {
         }
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PORT)).await?;
         self.is_open.set(true);
-        let tools = self.tools.clone();
+        let (tools, barrier) = (self.tools.clone(), self.barrier.clone());
         let daemon = Rc::new(daemon::Door::new(kind, self.halves.clone()));
         actix::spawn(front::listen(listener, move |request| {
-            let (tools, daemon) = (tools.get().cloned(), daemon.clone());
+            let (tools, daemon, barrier) = (tools.get().cloned(), daemon.clone(), barrier.clone());
             async move {
+                let has_passed = barrier.pass().await;
                 let (status, why) = match (request.uri().path(), tools) {
+                    _ if !has_passed => {
+                        (StatusCode::SERVICE_UNAVAILABLE, "the container is ending")
+                    }
                     ("/mcp", Some(Some(tools))) => return front::serve_http(request, tools).await,
                     ("/mcp", Some(None)) => (StatusCode::FORBIDDEN, "a tool cannot call tools"),
                     ("/mcp", None) => (StatusCode::SERVICE_UNAVAILABLE, "answer /register first"),

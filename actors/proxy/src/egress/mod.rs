@@ -81,7 +81,7 @@ impl Egress {
 
     /// A name gets one IPv4 address, behind which the provider tries all that it has.
     async fn answer(&self, query: &Query) -> Answer {
-        if !query.wants_address() {
+        if !query.wants_address() || !self.barrier.pass().await {
             return Answer::NoRecord;
         }
         let answer = self.scope.open(tagged(LOOKUP, &query.name)).one().await.unwrap_or_default();
@@ -119,6 +119,7 @@ impl Egress {
             SocketAddr::V4(_) => ip_original_dst(stream).ok()?.into(),
             SocketAddr::V6(_) => ipv6_original_dst(stream).ok()?.into(),
         };
+        self.barrier.pass().await.then_some(())?;
         // No other open connection has this descriptor.
         let id = stream.as_raw_fd().cast_unsigned();
         let (joined, half) = oneshot::channel();

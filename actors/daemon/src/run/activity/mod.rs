@@ -91,7 +91,7 @@ struct Loan {
     nudged: bool,
     /// The last checkpoint has brought every value.
     heard: bool,
-    /// The program was there for the collect, and had no usable value.
+    /// The collect found that the program has no value to give.
     spoiled: bool,
 }
 
@@ -247,7 +247,7 @@ impl Activity {
         }
     }
 
-    /// The collect has failed for what the program gave, and not for its death.
+    /// The collect has failed for a value that is gone or broken, and not for want of an answer.
     pub fn handle_spoiled(&mut self) {
         if let Custody::Out(loan) = &mut self.custody {
             loan.spoiled = true;

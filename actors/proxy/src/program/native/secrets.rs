@@ -62,14 +62,18 @@ impl Holder for Secrets {
 
     fn collect(self: Rc<Self>) -> LocalBoxFuture<'static, Result<Values, Failure>> {
         Box::pin(async move {
-            let (values, why) = match self.ask().await {
-                Ok(values) => (values, "the program's answer to /secrets/collect lacks it".into()),
-                Err(why) => (Values::new(), why),
+            // The kind tells a program that may have died with a value from one that has none.
+            let (values, kind, why) = match self.ask().await {
+                Ok(values) => {
+                    (values, "secrets", "the program's answer to /secrets/collect lacks it".into())
+                }
+                Err(why) => (Values::new(), "program", why),
             };
             match self.rotating.iter().find(|name| !values.contains_key(*name)) {
                 Some(name) => {
                     self.rescued.set(values);
-                    Err(secret_failure(name, format!("cannot be collected: {why}")))
+                    Err(secret_failure(name, format!("cannot be collected: {why}"))
+                        .with("kind", kind))
                 }
                 None => Ok(values),
             }

@@ -59,11 +59,11 @@ pub enum Save {
 }
 
 /// What becomes of the locks that a run holds at its end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Parting {
     /// The program may have rotated a value that never came back.
     pub is_unheard: bool,
-    /// It died with that value, so no result that waits for the Inactive may be shown.
+    /// It may have died with such a value, so no result that waits for the Inactive may be shown.
     pub voids_results: bool,
     /// How long the container may still be alive.
     pub grace: Duration,
@@ -91,6 +91,8 @@ struct Loan {
     nudged: bool,
     /// The last checkpoint has brought every value.
     heard: bool,
+    /// Work was answered after that checkpoint was asked for, and may have rotated after it.
+    overran: bool,
     /// The collect found that the program has no value to give.
     spoiled: bool,
 }
@@ -180,6 +182,8 @@ impl Activity {
     pub fn handle_done(&mut self, job: JobId) {
         if !self.outstanding.remove(&job) {
             self.queued.retain(|queued| *queued != job);
+        } else if let Custody::Out(loan) = &mut self.custody {
+            loan.overran |= matches!(self.phase, Phase::Checkpointing { .. } | Phase::Stopping);
         }
     }
 
@@ -362,14 +366,13 @@ impl Activity {
 
     /// With a finish the provider vouches that the container is gone and that no frame was lost.
     pub fn parting(&self, is_finished: bool) -> Parting {
-        let is_heard = matches!(self.custody, Custody::Out(Loan { heard: true, .. }));
-        let is_spoiled = matches!(self.custody, Custody::Out(Loan { spoiled: true, .. }));
-        let is_unheard = self.holds_locks() && !is_heard;
-        let may_live = self.holds_locks() && !is_finished;
-        Parting {
-            is_unheard,
-            voids_results: is_unheard && !is_spoiled,
-            grace: if may_live { LOST_LINK_GRACE } else { Duration::ZERO },
+        match self.custody {
+            Custody::Out(Loan { heard, overran, spoiled, .. }) if self.locks => Parting {
+                is_unheard: !heard,
+                voids_results: (!heard || overran) && !spoiled,
+                grace: if is_finished { Duration::ZERO } else { LOST_LINK_GRACE },
+            },
+            _ => Parting::default(),
         }
     }
 

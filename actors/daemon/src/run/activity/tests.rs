@@ -214,3 +214,13 @@ fn a_holder_ends_unheard_unless_its_values_came_back_or_its_last_checkpoint_brou
     world.after(|run| (run.handle_done(A), run.handle_inactive()));
     assert_eq!(world.run.parting(false), heard);
 }
+
+#[test]
+fn a_result_that_comes_after_the_last_checkpoint_was_asked_for_is_void() {
+    let (mut world, now) = (World::busy_tool(), Instant::now());
+    world.run.handle_stop(now, Some(now));
+    assert_eq!(world.run.poll(now), Some(Action::Checkpoint));
+    world.run.handle_done(A);
+    world.run.handle_last_values();
+    assert!(world.run.parting(true).voids_results);
+}

@@ -3,15 +3,22 @@
 use std::future::ready;
 use std::io;
 
-use futures_util::{Sink, SinkExt, Stream, StreamExt};
+use bytes::Bytes;
+use futures_util::{Sink, SinkExt, Stream, StreamExt, stream};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
+use tokio_tungstenite::tungstenite::protocol::frame::Frame as Fragment;
+use tokio_tungstenite::tungstenite::protocol::frame::coding::{Data, OpCode};
 use tokio_tungstenite::tungstenite::{Error, Message};
 
 use super::Link;
 use crate::frame::HEADER_LEN;
 use crate::{Frame, MAX_PAYLOAD};
+
+/// A larger message is sent in parts. After each partial write, tungstenite moves all that is left
+/// of what it was given, which takes quadratic time.
+const FRAGMENT: usize = 1 << 20;
 
 /// WebSocket settings that admit the largest frame.
 pub fn websocket_config() -> WebSocketConfig {
@@ -60,9 +67,17 @@ impl Link {
     ) -> Self {
         let outgoing = writer
             .sink_map_err(io::Error::other)
-            .with(|frame: Frame| ready(Ok(Message::Binary(frame.encode()))));
+            .with_flat_map(|frame: Frame| stream::iter(fragments(frame.encode()).map(Ok)));
         Self { incoming: frames(reader).boxed(), outgoing: Box::pin(outgoing) }
     }
+}
+
+fn fragments(message: Bytes) -> impl Iterator<Item = Message> {
+    (0..message.len()).step_by(FRAGMENT).map(move |start| {
+        let end = message.len().min(start + FRAGMENT);
+        let kind = OpCode::Data(if start == 0 { Data::Binary } else { Data::Continue });
+        Message::Frame(Fragment::message(message.slice(start..end), kind, end == message.len()))
+    })
 }
 
 pub(super) fn frames(

@@ -142,7 +142,7 @@ async fn rekey(address: &Address, to: Option<PathBuf>) -> Result<()> {
     let key_file = std::path::absolute(to.as_ref().unwrap_or(&address.paths.vault_key_file))?;
     let advice = if to.is_some() {
         state.all(StateReseal { key_file: key_file.clone() }).await?;
-        "name that file in `[vault] key_file` before the next start".to_owned()
+        "before the next start, name that file in `[vault] key_file`, and in the `LoadCredential=` of a service that has one".to_owned()
     } else {
         let old = state.one(StateRenewKey { key_file: key_file.clone() }).await?;
         format!("earlier backups need the old key, which is now in {}", old.display())

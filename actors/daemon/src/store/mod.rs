@@ -75,7 +75,7 @@ pub enum StoreError {
         version: i64,
     },
     /// The vault has a key, and this is not it.
-    #[error("{} {problem}; put back the key file that this vault was made with, or name it in `[vault] key_file`", path.display())]
+    #[error("{} {problem}; put back the key file that this vault was made with, or name it in `[vault] key_file`, and in the `LoadCredential=` of a service that has one", path.display())]
     WrongKey {
         /// The key file.
         path: PathBuf,

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{AtFlags, Mode, OFlags, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 
 /// The most that a secret's file or the image's description may hold.
@@ -43,4 +43,10 @@ pub(crate) fn read_text(folder: impl AsFd, name: &str, flags: OFlags) -> Result<
         return Err(ReadError::TooLarge);
     }
     String::from_utf8(contents).map_err(|_| ReadError::NotText)
+}
+
+/// Whether something is mounted at the entry itself, and not where a link leads.
+pub(crate) fn is_mounted(folder: impl AsFd, name: impl rustix::path::Arg) -> bool {
+    let found = rustix::fs::statx(folder, name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
+    found.is_ok_and(|it| it.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }

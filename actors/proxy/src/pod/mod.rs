@@ -12,10 +12,10 @@ use anyhow::{Context, Result, ensure};
 use purser_wire::Server;
 use purser_wire::payload::account::Account;
 use purser_wire::payload::pod::{TASK_VARIABLE, Task};
-use rustix::fs::{AtFlags, CWD, OFlags, StatxAttributes, StatxFlags};
+use rustix::fs::{CWD, OFlags};
 
 use crate::connection;
-use crate::file::{ReadError, read_text};
+use crate::file::{ReadError, is_mounted, read_text};
 use crate::process::Init;
 
 /// Does a [`Task`], and returns the status to exit with.
@@ -42,9 +42,8 @@ pub(crate) async fn run(task: &str) -> Result<u8> {
 
 /// The node mounts a cover wherever a link leads, and the value would go beside the link, to disk.
 fn check_cover(file: &Path) -> Result<()> {
-    let found = rustix::fs::statx(CWD, file, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
     ensure!(
-        found.is_ok_and(|it| it.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)),
+        is_mounted(CWD, file),
         "the secret's file {} is a link, so it cannot be kept in memory; name another `file`",
         file.display()
     );

@@ -8,12 +8,12 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use purser_wire::payload::ContainerPath;
 use purser_wire::payload::secret::Secret;
-use rustix::fs::{AtFlags, Mode, OFlags, StatxAttributes, StatxFlags, inotify};
+use rustix::fs::{AtFlags, Mode, OFlags, inotify};
 use serde::de::IgnoredAny;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::file::{ReadError, read_text};
+use crate::file::{ReadError, is_mounted, read_text};
 use crate::process::Owner;
 
 const UNFINISHED: &str = ".purser-feed";
@@ -165,8 +165,7 @@ fn identity(folder: &fs::Metadata) -> (u64, u64) {
 
 /// The entry `name`, if it is a file in memory that is mounted there.
 fn cover(folder: &File, name: &str) -> io::Result<Option<File>> {
-    let found = rustix::fs::statx(folder, name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
-    if !found.is_ok_and(|it| it.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)) {
+    if !is_mounted(folder, name) {
         return Ok(None);
     }
     let flags = OFlags::WRONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;

@@ -86,7 +86,9 @@ fn a_tools_disk_ceiling_bites() {
 #[test]
 fn after_sigkill_of_the_daemon_no_process_is_left_even_one_that_ignores_sigterm_and_end_of_input() {
     let stubborn = r#"setsid sh -c 'trap "" TERM HUP INT; while :; do sleep 600; done'"#;
-    let mut purser = start(&format!("{stubborn} </dev/null >/dev/null & true"), "");
+    // An idle tool with a rotating secret is frozen, and so is what it has not finished starting.
+    let started = "until grep -qsx sleep /proc/*/comm; do :; done";
+    let mut purser = start(&format!("{stubborn} </dev/null >/dev/null & {started}"), "");
     let _message = purser.send("coder", &format!("{stubborn} & wait"));
     wait_until("the agent to run", || purser.agent("coder").state == "running");
     let containers = [purser.agent("coder").process(), purser.running("box").process()];

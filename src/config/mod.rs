@@ -113,7 +113,7 @@ pub(crate) fn review(path: &Path) -> Result<(Loaded, Vec<ConfigError>), ConfigEr
     let source = Source::open(path)?;
     source.read(|root, location| {
         let loaded = whole(root, location)?;
-        let problems = review::problems(root, &loaded.daemon)?;
+        let problems = review::problems(root, &loaded)?;
         Ok((loaded, problems.iter().map(|problem| source.explain(problem)).collect()))
     })
 }

@@ -1,7 +1,7 @@
 //! What is wrong with a config that loads. The daemon refuses only the starts that these affect.
 
 use purser_daemon::config::{
-    AgentConfig, Config, ContainerConfig, Lifetime, ServiceScope, ToolConfig,
+    AgentConfig, Config, ContainerConfig, Lifetime, Placement, ServiceScope, ToolConfig,
 };
 use purser_wire::payload::image::ImageSource;
 use purser_wire::payload::sandbox::VolumeSource;
@@ -9,18 +9,24 @@ use purser_wire::payload::sandbox::VolumeSource;
 use super::agents::{self, Taken};
 use super::error::{Checked, Problem};
 use super::node::{Node, Table};
-use super::volumes;
+use super::{Loaded, RuntimeConfig, volumes};
 
-/// The problems, in the file's order. `config` was read from `root`.
-pub(super) fn problems(root: &Table, config: &Config) -> Checked<Vec<Problem>> {
+/// The problems, in the file's order. `loaded` was read from `root`.
+pub(super) fn problems(root: &Table, loaded: &Loaded) -> Checked<Vec<Problem>> {
+    let config = &loaded.daemon;
+    let has_pods = loaded.runtime != RuntimeConfig::Embedded;
+    let unavailable = |entry: &Table, container: &ContainerConfig| match container.placement {
+        Placement::Embedded if has_pods => beyond_a_pod(entry, container),
+        _ => missing_paths(entry, container),
+    };
     let mut problems = Vec::new();
     for (node, tool) in root.table("tools")?.nodes().zip(config.tools.values()) {
-        problems.extend(missing_paths(node.table()?, &tool.container)?);
+        problems.extend(unavailable(node.table()?, &tool.container)?);
     }
     for (node, agent) in root.table("agents")?.nodes().zip(config.agents.values()) {
         let table = agents::keys(root, node)?;
         if let Some(container) = &agent.container {
-            problems.extend(missing_paths(&table, container)?);
+            problems.extend(unavailable(&table, container)?);
         }
         problems.extend(unbound(node, agent, config));
         for (item, tool) in agents::tool_nodes(&table)?.iter().zip(&agent.tools) {
@@ -57,6 +63,32 @@ fn missing_paths(entry: &Table, container: &ContainerConfig) -> Checked<Vec<Prob
         ))
     });
     Ok(problems.collect())
+}
+
+fn beyond_a_pod(entry: &Table, container: &ContainerConfig) -> Checked<Vec<Problem>> {
+    let mut problems = Vec::new();
+    let mut refuse = |node: Option<&Node>, cause: &str, remedy: &str| {
+        problems.extend(node.map(|node| node.problem(cause, remedy)));
+    };
+    if !matches!(container.image, ImageSource::Registry(_) | ImageSource::Host) {
+        let image = entry.get("package").or(entry.get("image"));
+        refuse(image, "a pod's image must be in a registry", "push one, and name it as `image`");
+    }
+    for (node, volume) in volumes::nodes(entry)?.iter().zip(&container.volumes) {
+        let host_path = matches!(volume.source, VolumeSource::Host(_)).then_some(node);
+        refuse(host_path, "a pod cannot mount a host path", "use a named volume");
+    }
+    refuse(
+        entry.get("pids"),
+        "Kubernetes has no `pids` ceiling for one pod",
+        "remove it, and set the kubelet's `podPidsLimit`",
+    );
+    refuse(
+        entry.list("mounts", "[]")?.first(),
+        "a live mount would need a privileged pod",
+        "share a named volume, or place the tool and its agent on a provider with the embedded runtime",
+    );
+    Ok(problems)
 }
 
 fn unbound(node: &Node, agent: &AgentConfig, config: &Config) -> Vec<Problem> {

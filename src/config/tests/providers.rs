@@ -69,6 +69,27 @@ fn the_kubernetes_runtime_needs_no_tokens_and_checks_its_own_keys() {
 }
 
 #[test]
+#[cfg(feature = "kubernetes")]
+fn what_kubernetes_would_refuse_is_a_problem_unless_the_entry_is_placed_elsewhere() {
+    let problems = |keys: &str| {
+        let far = "[providers.far]\nurl = 'wss://far'\ntoken_key = 'far'";
+        Saved::new(&format!("provider.runtime = 'kubernetes'\n{far}\n{keys}")).problems()
+    };
+    let lending = "type = 'transient'\nmounts = [{ agent = '/workspace', tool = '/data' }]";
+    for (keys, cause) in [
+        ("[tools.t]\npackage = 'npm:a'".to_owned(), "must be in a registry"),
+        ("[agents.a]\nimage = 'oci:gone'".to_owned(), "must be in a registry"),
+        (format!("{TOOL}volumes = ['data:/a', '/usr:/b']"), "cannot mount a host path"),
+        (format!("{AGENT}pids = 100"), "podPidsLimit"),
+        (format!("{TOOL}{lending}"), "privileged pod"),
+    ] {
+        let found = problems(&keys);
+        assert!(matches!(&found[..], [one] if one.contains(cause)), "{keys}: {found:?}");
+    }
+    assert_eq!(problems(&format!("{TOOL}provider = 'far'\npids = 100\n{lending}")), [""; 0]);
+}
+
+#[test]
 fn a_kubernetes_table_beside_the_embedded_runtime_is_refused() {
     refuses("[provider]\ntokens.a = 'a'\n", &[("kubernetes.storage_class = 'x'", "add runtime")]);
 }

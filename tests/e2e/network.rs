@@ -73,6 +73,19 @@ fn none_reaches_nothing_and_says_what_was_wanted() {
 }
 
 #[test]
+fn a_secret_that_is_used_as_a_hosts_name_is_resolved_but_not_logged() {
+    let _internet = Internet::enter();
+    let config = "[agents.coder]\n$AGENT\nsecrets.KEY.env = 'KEY'\nbind.KEY = 'key'";
+    let purser = Purser::start(config, &[("key", "Public.test\nPrivate.test\nUnknown.test")]);
+    assert_eq!(get(&purser, "$KEY public.test:9"), "11.0.0.2 - - -");
+    purser.logged("cannot connect to [secret]:9");
+    purser.logged("refused [secret], whose address");
+    purser.logged("[secret]: failed");
+    let journal = purser.run(&["logs"]).ok();
+    assert!(!journal.contains(".test"), "{journal}");
+}
+
+#[test]
 fn a_stalled_connection_holds_up_no_other_and_those_past_the_limit_wait_their_turn() {
     let _internet = Internet::enter();
     let purser = start("network = 'public'");

@@ -63,7 +63,7 @@ impl Connection {
                 return None;
             }
             (EGRESS, _) => {
-                if let Err(error) = egress::serve(scope, events, self.door.barrier.clone()) {
+                if let Err(error) = egress::serve(scope, events, &self.door) {
                     eprintln!("purser-proxy: the container has no network: {error}");
                 }
                 return None;
@@ -97,7 +97,7 @@ impl Connection {
             Ok((program, begun)) => {
                 scope.respond(BeginResponse::Begun(json(&begun)).encode(kind));
                 self.files.begun(secrets);
-                self.door.begun(kind, &scope);
+                self.door.begun(kind, &scope, &program.output);
                 Begin::run(kind, scope, events, program, &self.door).await
             }
             Err(failure) => {

@@ -46,7 +46,8 @@ pub mod provider {
 
 /// Tags of the channels of an egress scope. A bare finish is a refusal.
 pub mod egress {
-    /// The proxy opens it with a name, and gets the four bytes of an IPv4 address.
+    /// The proxy opens it with a [`Lookup`](crate::payload::egress::Lookup), and gets the four
+    /// bytes of an IPv4 address.
     pub const LOOKUP: u8 = 138;
     /// The proxy opens it with a [`Dial`](crate::payload::egress::Dial). It gets an empty answer
     /// once the connection is made, and then what the far end says.

@@ -15,7 +15,7 @@ use std::{io, thread};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::future::select_ok;
-use purser_wire::payload::egress::{Dial, MAX_CONNECTIONS, is_name};
+use purser_wire::payload::egress::{Dial, Lookup, MAX_CONNECTIONS, is_name};
 use purser_wire::payload::{tagged, untag};
 use purser_wire::tags::{egress, proxy};
 use purser_wire::{Client, Duplex, Event, Incoming, Inflow, Responder, Scope};
@@ -33,7 +33,7 @@ pub(crate) use self::policy::{InvalidEntry, Policy, Target};
 const MAX_LOOKUPS: usize = 8;
 
 /// No channel of the scope needs a longer request.
-const MAX_REQUEST: usize = 256;
+const MAX_REQUEST: usize = 512;
 
 /// How many addresses of one host are tried, and how long each has to itself.
 const MAX_ATTEMPTS: usize = 8;
@@ -86,8 +86,10 @@ pub(crate) fn serve(
 impl Egress {
     async fn answer(self: Rc<Self>, Incoming { request, responder }: Incoming) {
         match untag(&request).filter(|(_, body)| body.len() <= MAX_REQUEST) {
-            Some((egress::LOOKUP, name)) => {
-                if let Some(shown) = self.look_up(&name).await {
+            Some((egress::LOOKUP, lookup)) => {
+                if let Ok(lookup) = serde_json::from_slice(&lookup)
+                    && let Some(shown) = self.look_up(lookup).await
+                {
                     responder.answer(Bytes::copy_from_slice(&shown.octets()));
                 }
             }
@@ -100,23 +102,24 @@ impl Egress {
         }
     }
 
-    async fn look_up(&self, name: &[u8]) -> Option<Ipv4Addr> {
-        let name = &str::from_utf8(name).ok().filter(|name| is_name(name))?.to_ascii_lowercase();
+    async fn look_up(&self, mut lookup: Lookup) -> Option<Ipv4Addr> {
+        lookup.name.make_ascii_lowercase();
+        let (name, label) = (Some(&*lookup.name).filter(|name| is_name(name))?, lookup.label());
         if !self.policy.may_resolve(name) {
-            self.refuse(name, "");
+            self.refuse(label, "");
             return None;
         }
         let _turn = self.lookups.acquire().await;
         let found =
-            resolve(name).await.inspect_err(|error| self.complain(format!("{name}: {error}")));
+            resolve(name).await.inspect_err(|error| self.complain(format!("{label}: {error}")));
         let mut addresses = found.ok()?;
         let first = *addresses.first()?;
         addresses.retain(|&ip| self.policy.permits(Target { name: Some(name), ip, port: None }));
         if addresses.is_empty() {
-            self.refuse(name, &format!(", whose address {first} is not public"));
+            self.refuse(label, &format!(", whose address {first} is not public"));
             return None;
         }
-        Some(self.names.borrow_mut().record(name, addresses))
+        Some(self.names.borrow_mut().record(lookup, addresses))
     }
 
     async fn carry(&self, Dial { id, address }: Dial, outflow: Responder) {
@@ -155,8 +158,8 @@ impl Egress {
                 permitted.push(address);
             }
         }
-        let host = match names.behind(shown).next() {
-            Some((name, _)) => format!("{name}:{port}"),
+        let host = match names.label(shown) {
+            Some(label) => format!("{label}:{port}"),
             None => SocketAddr::new(shown, port).to_string(),
         };
         (host, permitted)

@@ -4,6 +4,8 @@
 use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv4Addr};
 
+use purser_wire::payload::egress::Lookup;
+
 const MAX_NAMES: usize = 1024;
 const MAX_ADDRESSES: usize = 8;
 
@@ -13,12 +15,12 @@ const FIRST_STAND_IN: Ipv4Addr = Ipv4Addr::new(240, 0, 0, 1);
 #[derive(Default)]
 pub(super) struct Names {
     /// The latest first.
-    lookups: VecDeque<Lookup>,
+    records: VecDeque<Record>,
     stand_ins: u16,
 }
 
-struct Lookup {
-    name: String,
+struct Record {
+    lookup: Lookup,
     shown: Ipv4Addr,
     addresses: Vec<IpAddr>,
 }
@@ -26,22 +28,23 @@ struct Lookup {
 impl Names {
     /// Returns the address to show the container. It is a real one where that can be, since
     /// programs that fetch URLs often check it.
-    pub(super) fn record(&mut self, name: &str, mut addresses: Vec<IpAddr>) -> Ipv4Addr {
+    pub(super) fn record(&mut self, lookup: Lookup, mut addresses: Vec<IpAddr>) -> Ipv4Addr {
         addresses.sort_by_key(IpAddr::is_ipv6);
         addresses.truncate(MAX_ADDRESSES);
         let real = addresses.iter().find_map(|ip| match ip {
             IpAddr::V4(ip) if !ip.is_loopback() => Some(*ip),
             _ => None,
         });
-        let shown = real.unwrap_or_else(|| self.stand_in(name));
-        self.lookups.retain(|old| old.name != name || old.shown != shown);
-        self.lookups.push_front(Lookup { name: name.to_owned(), shown, addresses });
-        self.lookups.truncate(MAX_NAMES);
+        let shown = real.unwrap_or_else(|| self.stand_in(&lookup.name));
+        self.records.retain(|old| old.lookup.name != lookup.name || old.shown != shown);
+        self.records.push_front(Record { lookup, shown, addresses });
+        self.records.truncate(MAX_NAMES);
         shown
     }
 
     fn stand_in(&mut self, name: &str) -> Ipv4Addr {
-        let earlier = self.lookups.iter().find(|old| old.name == name && is_stand_in(old.shown));
+        let earlier =
+            self.records.iter().find(|old| old.lookup.name == name && is_stand_in(old.shown));
         earlier.map(|old| old.shown).unwrap_or_else(|| {
             self.stand_ins = self.stand_ins.wrapping_add(1);
             Ipv4Addr::from_bits(FIRST_STAND_IN.to_bits() + u32::from(self.stand_ins))
@@ -50,8 +53,13 @@ impl Names {
 
     /// Each name for which `shown` was the answer, with each of its addresses.
     pub(super) fn behind(&self, shown: IpAddr) -> impl Iterator<Item = (&str, IpAddr)> {
-        let lookups = self.lookups.iter().filter(move |lookup| shown == lookup.shown);
-        lookups.flat_map(|lookup| lookup.addresses.iter().map(|ip| (&*lookup.name, *ip)))
+        let records = self.records.iter().filter(move |record| shown == record.shown);
+        records.flat_map(|record| record.addresses.iter().map(|ip| (&*record.lookup.name, *ip)))
+    }
+
+    /// What a log calls the latest of those names.
+    pub(super) fn label(&self, shown: IpAddr) -> Option<&str> {
+        self.records.iter().find(|record| shown == record.shown).map(|it| it.lookup.label())
     }
 }
 
@@ -67,11 +75,15 @@ mod tests {
         text.parse().unwrap()
     }
 
+    fn of(name: &str) -> Lookup {
+        Lookup { name: name.into(), is_secret: false }
+    }
+
     #[test]
     fn an_address_stands_for_every_name_that_gave_it_and_for_their_other_addresses() {
         let mut names = Names::default();
-        let shown = names.record("a", vec![ip("2003::1"), ip("11.0.0.1")]);
-        assert_eq!(names.record("b", vec![ip("11.0.0.1")]), ip("11.0.0.1"));
+        let shown = names.record(of("a"), vec![ip("2003::1"), ip("11.0.0.1")]);
+        assert_eq!(names.record(of("b"), vec![ip("11.0.0.1")]), ip("11.0.0.1"));
         let behind: Vec<_> = names.behind(shown.into()).collect();
         assert_eq!(behind, [("b", ip("11.0.0.1")), ("a", ip("11.0.0.1")), ("a", ip("2003::1"))]);
     }
@@ -79,10 +91,10 @@ mod tests {
     #[test]
     fn a_name_with_only_loopback_or_ipv6_addresses_keeps_a_stand_in_of_its_own() {
         let mut names = Names::default();
-        let shown = names.record("a", vec![ip("127.0.0.1")]);
+        let shown = names.record(of("a"), vec![ip("127.0.0.1")]);
         assert!(is_stand_in(shown));
-        assert_ne!(names.record("b", vec![ip("2003::1")]), shown);
-        assert_eq!(names.record("a", vec![ip("::1")]), shown);
+        assert_ne!(names.record(of("b"), vec![ip("2003::1")]), shown);
+        assert_eq!(names.record(of("a"), vec![ip("::1")]), shown);
         assert_eq!(names.behind(shown.into()).collect::<Vec<_>>(), [("a", ip("::1"))]);
     }
 
@@ -90,7 +102,7 @@ mod tests {
     fn the_oldest_lookups_are_forgotten() {
         let mut names = Names::default();
         for number in 0..=MAX_NAMES {
-            names.record(&format!("n{number}"), vec![ip("11.0.0.1")]);
+            names.record(of(&format!("n{number}")), vec![ip("11.0.0.1")]);
         }
         assert_eq!(names.behind(ip("11.0.0.1")).last().unwrap().0, "n1");
     }

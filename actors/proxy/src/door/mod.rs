@@ -19,6 +19,7 @@ use tokio::net::TcpListener;
 
 pub(crate) use self::halves::Halves;
 use crate::begin::Barrier;
+use crate::output::Output;
 
 pub(crate) const PORT: u16 = 80;
 
@@ -31,6 +32,8 @@ pub(crate) struct Door {
     pub(crate) halves: Rc<Halves>,
     pub(crate) postgres: postgres::Door,
     pub(crate) barrier: Barrier,
+    /// Set at Begun, before any secret is fed.
+    pub(crate) output: Rc<OnceCell<Rc<Output>>>,
     /// Set at Begun; `None` for a tool.
     tools: Rc<OnceCell<Option<Rc<dyn Server>>>>,
 }
@@ -65,7 +68,8 @@ impl Door {
         Ok(())
     }
 
-    pub(crate) fn begun(&self, kind: Kind, scope: &Scope) {
+    pub(crate) fn begun(&self, kind: Kind, scope: &Scope, output: &Rc<Output>) {
+        self.output.get_or_init(|| output.clone());
         self.halves.begun(scope.clone(), Tags::begin_proxy(kind));
         self.tools.get_or_init(|| match kind {
             Kind::Agent => Some(Rc::new(Channels::new(scope.clone(), Tags::begin_proxy(kind)))),

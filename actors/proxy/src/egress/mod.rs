@@ -3,7 +3,7 @@
 
 mod dns;
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -13,8 +13,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use purser_wire::payload::egress::{Dial, MAX_CONNECTIONS, REDIRECT_PORT, RESOLVER};
-use purser_wire::payload::{tagged, tagged_json, untag};
+use purser_wire::payload::egress::{Dial, Lookup, MAX_CONNECTIONS, REDIRECT_PORT, RESOLVER};
+use purser_wire::payload::{tagged_json, untag};
 use purser_wire::tags::egress::{DIAL, LOOKUP, UPLOAD};
 use purser_wire::{Duplex, Event, Events, Incoming, Inflow, Responder, Scope, connection_id};
 use rustix::net::sockopt::{ip_original_dst, ipv6_original_dst};
@@ -23,6 +23,8 @@ use tokio::sync::{Semaphore, oneshot};
 
 use self::dns::{Answer, Query};
 use crate::begin::Barrier;
+use crate::door::Door;
+use crate::output::Output;
 
 /// More queries wait in the socket's buffer, and more connections in the listener's backlog.
 const MAX_QUERIES: usize = 256;
@@ -34,16 +36,18 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 struct Egress {
     scope: Scope,
     barrier: Barrier,
+    output: Rc<OnceCell<Rc<Output>>>,
     /// The connections that wait for the provider's half, by their ids.
     dialing: RefCell<HashMap<u32, oneshot::Sender<Responder>>>,
     connections: Arc<Semaphore>,
 }
 
 /// Takes the ports before it returns, so before a program that is begun later can.
-pub(crate) fn serve(scope: Scope, events: Events, barrier: Barrier) -> io::Result<()> {
+pub(crate) fn serve(scope: Scope, events: Events, door: &Door) -> io::Result<()> {
     let egress = Rc::new(Egress {
         scope,
-        barrier,
+        barrier: door.barrier.clone(),
+        output: door.output.clone(),
         dialing: RefCell::default(),
         connections: Semaphore::new(MAX_CONNECTIONS).into(),
     });
@@ -84,7 +88,10 @@ impl Egress {
         if !query.wants_address() || !self.barrier.pass().await {
             return Answer::NoRecord;
         }
-        let answer = self.scope.open(tagged(LOOKUP, &query.name)).one().await.unwrap_or_default();
+        let name = String::from_utf8_lossy(&query.name).into_owned();
+        let is_secret = self.output.get().is_some_and(|output| output.would_mask(&name));
+        let lookup = tagged_json(LOOKUP, &Lookup { name, is_secret });
+        let answer = self.scope.open(lookup).one().await.unwrap_or_default();
         <[u8; 4]>::try_from(&*answer).map_or(Answer::NoName, |ip| Answer::Address(ip.into()))
     }
 

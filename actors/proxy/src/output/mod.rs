@@ -204,6 +204,10 @@ impl Output {
         self.scrubber.borrow()
     }
 
+    pub(crate) fn would_mask(&self, text: &str) -> bool {
+        self.scrubber().text(text.as_bytes(), false) != text
+    }
+
     pub(crate) fn scrub(&self, value: Value) -> Value {
         self.scrubber().json(value)
     }

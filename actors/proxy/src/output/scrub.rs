@@ -7,12 +7,10 @@ use std::ops::Range;
 use aho_corasick::BuildError;
 use aho_corasick::automaton::Automaton;
 use aho_corasick::nfa::contiguous::NFA;
-use purser_wire::payload::secret::Secret;
+use purser_wire::payload::secret::{MASK, Secret};
 use serde_json::Value;
 
 use super::escapes::{self, Reading};
-
-const MASK: &str = "[secret]";
 
 /// Masking shorter values or lines, or shorter parts of those, would garble ordinary text.
 const MIN_VALUE: usize = 4;
@@ -94,7 +92,9 @@ impl Scrubber {
         if self.values.is_empty() {
             return Some(ranges);
         }
-        let finder = self.finder.get_or_init(|| NFA::new(self.patterns())).as_ref().ok()?;
+        // A value that is mistaken for a host's name comes back in lower case.
+        let build = || NFA::builder().ascii_case_insensitive(true).build(self.patterns());
+        let finder = self.finder.get_or_init(build).as_ref().ok()?;
         let matches = |text: &[u8]| {
             let found = finder.try_find_overlapping_iter(text.into()).ok()?;
             Some(found.map(|found| found.range()).collect::<Vec<_>>())

@@ -6,6 +6,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use super::secret::MASK;
+
 /// Where a container's `/etc/resolv.conf` points, and its proxy answers.
 pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
 
@@ -15,6 +17,22 @@ pub const REDIRECT_PORT: u16 = 61001;
 
 /// How many connections a container may have open. More wait their turn.
 pub const MAX_CONNECTIONS: usize = 256;
+
+/// The request of [`LOOKUP`](crate::tags::egress::LOOKUP).
+#[derive(Serialize, Deserialize)]
+pub struct Lookup {
+    /// With no final dot.
+    pub name: String,
+    /// Whether it holds a value that the proxy masks in the program's output.
+    pub is_secret: bool,
+}
+
+impl Lookup {
+    /// The name as a log may show it.
+    pub fn label(&self) -> &str {
+        if self.is_secret { MASK } else { &self.name }
+    }
+}
 
 /// The request of [`DIAL`](crate::tags::egress::DIAL).
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -12,6 +12,7 @@ use std::{fs, io};
 
 use purser_wire::payload::Failure;
 use purser_wire::payload::package::Ecosystem;
+use purser_wire::payload::secret::MASK;
 use url::Url;
 
 use super::error::PackageError;
@@ -87,7 +88,7 @@ impl Settings {
 
     pub(super) fn scrub(&self, failure: &Failure) -> Failure {
         let scrub = |text: &str| {
-            self.credentials.iter().fold(text.to_owned(), |text, it| text.replace(it, "[secret]"))
+            self.credentials.iter().fold(text.to_owned(), |text, it| text.replace(it, MASK))
         };
         let output: Vec<_> = failure.output().map(scrub).collect();
         Failure::new("image", scrub(&failure.to_string())).with("output", output)

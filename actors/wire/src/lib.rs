@@ -22,7 +22,7 @@ pub use duplex::{Duplex, Inflow, connection_id};
 pub use frame::{Frame, FrameType, MAX_MESSAGE, MAX_PAYLOAD};
 pub use link::{
     AuthorizationError, LOST_LINK_SILENCE, Link, MAX_CREDENTIAL, Meter, trim_credential,
-    websocket_config,
+    websocket_config, websocket_fragments,
 };
 pub use scope::{
     ChannelId, Event, Events, Incoming, IncomingId, MAX_CHANNELS, Replies, Responder, Scope,

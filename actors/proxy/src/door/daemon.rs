@@ -14,7 +14,7 @@ use hyper_util::rt::TokioIo;
 use purser_mcp::front::{Body, names_loopback, refusal};
 use purser_wire::payload::Kind;
 use purser_wire::tags::Channel;
-use purser_wire::{Frame, FrameType, MAX_PAYLOAD, websocket_config};
+use purser_wire::{Frame, FrameType, MAX_PAYLOAD, websocket_config, websocket_fragments};
 use tokio::sync::Semaphore;
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::handshake::server::create_response_with_body;
@@ -71,8 +71,7 @@ async fn serve(socket: Upgraded, halves: &Halves) {
     if let Some(duplex) = halves.connect(Channel::Daemon).await {
         let (writer, reader) = (&mut socket).split();
         let frames = reader.scan((), |(), message| ready(admit(message))).filter_map(ready);
-        let writer = writer.with(|frame| ready(Ok::<_, Error>(Message::Binary(frame))));
-        duplex.relay(frames, writer).await;
+        duplex.relay(frames, writer.with_flat_map(websocket_fragments)).await;
     }
     socket.close(None).await.ok();
 }

@@ -17,7 +17,7 @@ use tokio_util::sync::PollSender;
 
 pub use self::authorization::AuthorizationError;
 pub use self::remote::{LOST_LINK_SILENCE, MAX_CREDENTIAL, trim_credential};
-pub use self::websocket::websocket_config;
+pub use self::websocket::{websocket_config, websocket_fragments};
 use crate::{Frame, MAX_PAYLOAD};
 
 pub(crate) type FrameSink = Pin<Box<dyn Sink<Frame, Error = io::Error> + Send>>;

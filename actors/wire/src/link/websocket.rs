@@ -67,16 +67,17 @@ impl Link {
     ) -> Self {
         let outgoing = writer
             .sink_map_err(io::Error::other)
-            .with_flat_map(|frame: Frame| stream::iter(fragments(frame.encode()).map(Ok)));
+            .with_flat_map(|frame: Frame| websocket_fragments(frame.encode()));
         Self { incoming: frames(reader).boxed(), outgoing: Box::pin(outgoing) }
     }
 }
 
-fn fragments(message: Bytes) -> impl Iterator<Item = Message> {
-    (0..message.len()).step_by(FRAGMENT).map(move |start| {
+/// What to send for one binary message that is not empty.
+pub fn websocket_fragments<E>(message: Bytes) -> impl Stream<Item = Result<Message, E>> {
+    stream::iter((0..message.len()).step_by(FRAGMENT)).map(move |start| {
         let end = message.len().min(start + FRAGMENT);
         let kind = OpCode::Data(if start == 0 { Data::Binary } else { Data::Continue });
-        Message::Frame(Fragment::message(message.slice(start..end), kind, end == message.len()))
+        Ok(Message::Frame(Fragment::message(message.slice(start..end), kind, end == message.len())))
     })
 }
 

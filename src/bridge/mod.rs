@@ -20,8 +20,8 @@ pub(crate) const VARIABLE: &str = "PURSER_REMOTE";
 /// Where the bridge serves Streamable HTTP on the container's loopback, past the proxy's ports.
 pub(crate) const PORT: u16 = purser_wire::payload::pod::LINK_PORT + 1;
 
-/// Starts the name of each variable that holds a certificate of `ca_file`. A whole bundle could be
-/// too large for one.
+/// Starts the name of each variable that holds a certificate of `ca_file`, in hex. A whole bundle
+/// could be too large for one.
 pub(crate) const AUTHORITY: &str = "PURSER_AUTHORITY_";
 
 #[derive(Serialize, Deserialize)]

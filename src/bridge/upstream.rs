@@ -40,8 +40,9 @@ impl Upstream {
             // A request that crosses the close of an idle connection is lost.
             .pool_idle_timeout(Duration::from_secs(4));
         let authorities = env::vars().filter(|(name, _)| name.starts_with(AUTHORITY));
-        let authorities = authorities.map(|(_, pem)| Certificate::from_pem(pem.as_bytes()));
-        let authorities: Vec<_> = authorities.collect::<Result<_, _>>()?;
+        let authorities =
+            authorities.map(|(_, der)| Ok(Certificate::from_der(&hex::decode(der)?)?));
+        let authorities: Vec<_> = authorities.collect::<Result<_>>()?;
         if !authorities.is_empty() {
             client = client.tls_certs_only(authorities);
         }

@@ -1,16 +1,16 @@
 //! A tool that has a `url`: a remote MCP server, reached by the [bridge](crate::bridge).
 
 use std::collections::HashSet;
-use std::fmt::Display;
-use std::fs;
 
 use purser_daemon::config::ContainerConfig;
 use purser_wire::payload::adapter::{Program, SecretSlot};
 use purser_wire::payload::egress::Host;
 use purser_wire::payload::sandbox::Network;
 use purser_wire::payload::secret::Mode;
+use purser_wire::pem;
 use reqwest::Url;
 use reqwest::header::{HeaderName, HeaderValue};
+use rustls::pki_types::CertificateDer;
 use toml::de::DeTable;
 
 use super::container::{self, Kind};
@@ -76,23 +76,18 @@ pub(super) fn read(
     }
     entry.env.insert(bridge::VARIABLE.into(), serde_json::json!(remote).to_string());
     let authorities = table.read("ca_file", |file| certificates(file, location))?;
-    for (place, pem) in authorities.into_iter().flatten().enumerate() {
-        entry.env.insert(format!("{}{place}", bridge::AUTHORITY), pem);
+    for (place, der) in authorities.into_iter().flatten().enumerate() {
+        entry.env.insert(format!("{}{place}", bridge::AUTHORITY), hex::encode(der));
     }
     Ok(Some(container))
 }
 
 /// They travel with the entry, since the bridge may run where no file of this machine can be mounted.
-fn certificates(node: &Node, location: &Location) -> Checked<Vec<String>> {
+fn certificates(node: &Node, location: &Location) -> Checked<Vec<CertificateDer<'static>>> {
     let path = location.resolve(node, node.text()?)?;
     let remedy = "name a PEM file of certificates; a relative path starts at the config's folder";
-    let problem = |why: &dyn Display| node.problem(format!("{}: {why}", path.display()), remedy);
-    let bytes = fs::read(&path).map_err(|error| problem(&error))?;
-    let text = String::from_utf8_lossy(&bytes);
-    let blocks = text.split_inclusive("-----END CERTIFICATE-----");
-    let found = blocks.filter_map(|it| Some(it[it.find("-----BEGIN CERTIFICATE-----")?..].into()));
-    let found: Vec<_> = found.collect();
-    if found.is_empty() { Err(problem(&"it holds no certificate")) } else { Ok(found) }
+    pem::certificates(&path)
+        .map_err(|why| node.problem(format!("{}: {why}", path.display()), remedy))
 }
 
 /// Also returns the entry of a network that allows it.

@@ -218,6 +218,9 @@ fn a_certificate_from_a_private_authority_is_trusted_only_under_its_own_name() {
     let mut openssl = Command::new("sh");
     openssl.args(["-c", &script]).current_dir(provider.path(""));
     Running::spawn(openssl).ok();
+    for file in ["ca.crt", "own.crt", "own.key"] {
+        provider.write(file, &format!("\u{feff}{}", provider.read(file).replace('\n', "\r\n")));
+    }
     let url = provider.provide();
     let table = |name, url| {
         let file = provider.path("ca.crt");

@@ -26,9 +26,11 @@ fn start(tools: &[(&str, &str, &str)]) -> (Running, Purser) {
         Some(server.stdout().split_once('\n')?.0.to_owned())
     });
 
+    // As Notepad saves it.
+    purser.write("ca.pem", &format!("\u{feff}{}", purser.read("cert.pem").replace('\n', "\r\n")));
     let entries = tools.iter().map(|(name, path, keys)| {
         let key = if name.starts_with("wrong") { "wrong" } else { "right" };
-        let ca_file = if *name == "untrusted" { "" } else { "ca_file = 'cert.pem'" };
+        let ca_file = if *name == "untrusted" { "" } else { "ca_file = 'ca.pem'" };
         format!(
             "[tools.{name}]
             url = 'https://localhost:{port}{path}?private-query'

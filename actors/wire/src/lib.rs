@@ -14,6 +14,7 @@ mod frame;
 mod link;
 mod outbox;
 pub mod payload;
+pub mod pem;
 mod scope;
 pub mod tags;
 

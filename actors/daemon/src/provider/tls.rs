@@ -4,12 +4,12 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
+use purser_wire::pem;
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{
     CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature,
 };
-use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
@@ -68,11 +68,9 @@ impl Trust {
 
     fn in_file(file: &Path) -> io::Result<Self> {
         let unusable = |why: &dyn std::fmt::Display| {
-            io::Error::other(format!("{} holds no usable certificate: {why}", file.display()))
+            io::Error::other(format!("cannot use the certificates in {}: {why}", file.display()))
         };
-        let listed: Vec<_> = CertificateDer::pem_file_iter(file)
-            .and_then(Iterator::collect)
-            .map_err(|error| unusable(&error))?;
+        let listed = pem::certificates(file).map_err(|error| unusable(&error))?;
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(listed.iter().cloned());
         let chains = WebPkiServerVerifier::builder_with_provider(roots.into(), crypto());

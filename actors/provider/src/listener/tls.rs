@@ -5,9 +5,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use purser_wire::pem;
 use rustls::ServerConfig;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tempfile::NamedTempFile;
 use tokio_rustls::TlsAcceptor;
 
@@ -48,17 +47,8 @@ impl Certificate {
             file: file.to_owned(),
             why: why.to_string(),
         };
-        let chain: Vec<_> = CertificateDer::pem_file_iter(cert_file)
-            .and_then(Iterator::collect)
-            .map_err(|error| unusable(cert_file, &error))?;
-        if chain.is_empty() {
-            return Err(unusable(cert_file, &"it holds no certificate"));
-        }
-        let key = PrivateKeyDer::from_pem_file(key_file).map_err(|error| match error {
-            rustls::pki_types::pem::Error::Io(error) => unusable(key_file, &error),
-            // The parser's other errors may quote the file.
-            _ => unusable(key_file, &"it holds no private key"),
-        })?;
+        let chain = pem::certificates(cert_file).map_err(|error| unusable(cert_file, &error))?;
+        let key = pem::private_key(key_file).map_err(|error| unusable(key_file, &error))?;
         #[expect(
             deprecated,
             reason = "ring lacks post-quantum key exchange, but is small and quick to build"

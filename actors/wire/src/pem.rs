@@ -1,0 +1,27 @@
+//! The PEM files that an operator names for TLS.
+
+use std::path::Path;
+use std::{fs, io};
+
+use rustls_pki_types::pem::PemObject;
+use rustls_pki_types::{CertificateDer, PrivateKeyDer};
+
+/// The certificates in a file, of which there is at least one.
+pub fn certificates(file: &Path) -> io::Result<Vec<CertificateDer<'static>>> {
+    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read(file)?).collect();
+    let found = Some(found.map_err(io::Error::other)?).filter(|found| !found.is_empty());
+    found.ok_or_else(|| io::Error::other("it holds no certificate"))
+}
+
+/// The first private key in a file.
+pub fn private_key(file: &Path) -> io::Result<PrivateKeyDer<'static>> {
+    // The parser's errors may quote the file.
+    PrivateKeyDer::from_pem_slice(&read(file)?)
+        .map_err(|_| io::Error::other("it holds no private key"))
+}
+
+/// The parser would take a first line with a byte-order mark for a comment, and skip its section.
+fn read(file: &Path) -> io::Result<Vec<u8>> {
+    let bytes = fs::read(file)?;
+    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
+}

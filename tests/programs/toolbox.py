@@ -16,6 +16,9 @@ Send = Callable[[Json], None]
 
 INSTANCE = uuid.uuid4().hex
 
+# Calls that overlap must not replace the same value twice.
+ROTATION = threading.Lock()
+
 
 class Refusal(Exception):
     """Becomes a JSON-RPC error."""
@@ -66,15 +69,16 @@ class Call:
     def rotate(self, name: str, value: Any = None, issuer: int | None = None) -> Any:
         """Replaces a secret, by default counting its last number on. Answers with the old one,
         after spending it at the issuer's port if there is one."""
-        old = self.secret(name)
-        if value is None:
-            stem = old.rstrip("0123456789")
-            value = f"{stem}{int(old[len(stem) :] or 0) + 1}"
-        if name.startswith("/"):
-            Path(f"{name}.new").write_text(value)
-            os.replace(f"{name}.new", name)
-        else:
-            self._secrets[name] = value
+        with ROTATION:
+            old = self.secret(name)
+            if value is None:
+                stem = old.rstrip("0123456789")
+                value = f"{stem}{int(old[len(stem) :] or 0) + 1}"
+            if name.startswith("/"):
+                Path(f"{name}.new").write_text(value)
+                os.replace(f"{name}.new", name)
+            else:
+                self._secrets[name] = value
         if issuer:
             with socket.create_connection(("127.0.0.1", issuer)) as connection:
                 connection.sendall(f"{old}\n".encode())

@@ -61,12 +61,14 @@ fn mount_ext4(scratch: &Path, size: u64) -> io::Result<()> {
     let control = open(LOOP_CONTROL)?;
     for _ in 0..LOOP_ATTEMPTS {
         let path = format!("/dev/loop{}", sys::free_loop_device(&control)?);
-        let device = open(&path)?;
-        match sys::attach_loop_device(&device, &file) {
-            // Another launcher took it first.
-            Err(error) if error.kind() == ErrorKind::ResourceBusy => continue,
-            result => result?,
-        }
+        let attach = |device| sys::attach_loop_device(&device, &file).map(|()| device);
+        let _device = match open(&path).and_then(attach) {
+            // Another launcher took it first, and still has it or is just giving it up.
+            Err(e) if matches!(Errno::from_io_error(&e), Some(Errno::BUSY | Errno::NXIO)) => {
+                continue;
+            }
+            device => device?,
+        };
         // Nothing on it outlives the container, so nothing needs to reach the host's disk.
         return Ok(mount::mount(path, DISK, "ext4", FLAGS, c"nobarrier,noinit_itable")?);
     }

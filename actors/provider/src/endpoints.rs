@@ -223,10 +223,16 @@ async fn resolve(
             tokio::time::sleep(PROGRESS_INTERVAL).await;
         }
     };
+    let get = async {
+        let resolved = provider.get_image(&images, &source, tag, access, &scope).await;
+        // A job that ended before this thread first looked has not been reported yet.
+        tokio::task::yield_now().await;
+        resolved
+    };
     let resolved = tokio::select! {
         biased;
         never = report => never,
-        resolved = provider.get_image(&images, &source, tag, access, &scope) => resolved,
+        resolved = get => resolved,
         _ = events.next_response() => return,
     };
     scope.respond(match resolved {

@@ -129,7 +129,9 @@ fn every_process_is_frozen_from_the_collect_until_fed_and_the_same_feed_replaces
     let mut tool = holding("token-1".into());
     let (instance, values) = tool.activity("instance", json!({}));
     tool.feed(values);
-    tool.sh("setsid sh -c 'while :; do :; done' >/dev/null &");
+    // One that is still being read from the disk is in state D, with its stop pending.
+    tool.sh("setsid sh -c ': > /tmp/set; while :; do :; done' >/dev/null & \
+             until [ -e /tmp/set ]; do :; done");
     assert_eq!(tool.states(), "TT");
     tool.feed(token("token-1"));
     assert!(!tool.states().contains('T'));
@@ -195,7 +197,7 @@ fn a_held_exchange_is_undelivered_when_the_frozen_program_is_killed() {
 #[test]
 fn a_last_checkpoint_freezes_the_program_for_good() {
     let mut tool = holding("old".into());
-    tool.call("sh", json!({ "command": "printf new > /login/token; exec sleep 999" }));
+    tool.call("sh", json!({ "command": "printf new > /login/token; while :; do :; done" }));
     tool.expect([Active, Checkpoint(token("new"))]);
     let last = tool.open(Channel::Checkpoint, Value::Null);
     assert_eq!(tool.answer(last), (0, token("new")));

@@ -27,8 +27,9 @@ async fn pid_1_inherits_only_its_link_and_its_boot() {
     let rig = Rig::new();
     let inheritable = fs::File::open(rig.path("project/purser.toml")).unwrap();
     rustix::io::fcntl_setfd(&inheritable, rustix::io::FdFlags::empty()).unwrap();
+    // In a subshell, so that PID 1 has no pipe of its own open meanwhile.
     let script = "tr '\\0' '\\n' </proc/1/environ | cut -d= -f1
-        for fd in /proc/1/fd/*; do echo ${fd##*/} $(readlink $fd | cut -d: -f1); done | grep ' '";
+        (for fd in /proc/1/fd/*; do echo ${fd##*/} $(readlink $fd | cut -d: -f1); done)";
     let lines = rig.job(script).lines().await;
     // The shell keeps the script that it runs open, above 9.
     let lines: Vec<_> = lines.iter().filter(|line| line.find(' ') != Some(2)).collect();

@@ -40,8 +40,9 @@ pub(crate) fn parent(pid: Pid) -> Pid {
     Pid::from_raw(status(pid, "PPid:").unwrap().parse().unwrap()).unwrap()
 }
 
+/// A zombie is in state X while it is being reaped.
 fn is_running(pid: Pid) -> bool {
-    status(pid, "State:").is_some_and(|state| !state.starts_with('Z'))
+    status(pid, "State:").is_some_and(|state| !state.starts_with(['Z', 'X']))
 }
 
 /// The launcher, PID 1 and its children.

@@ -50,6 +50,22 @@ fn a_call_in_flight_finishes_in_the_container_that_a_reload_replaces() {
 }
 
 #[test]
+fn a_call_finishes_even_in_a_container_that_is_replaced_before_it_has_listed_its_tools() {
+    let unlisting = "$HOST\nstart_timeout = '2m'\ncommand = ['sh', '-c', \
+        'grep --line-buffered -v tools/list | python3 -S /programs/stdio_server.py']";
+    let config = |word| config(word).replacen("$TOOL", unlisting, 1);
+    let purser = Purser::start(&config("one"), &[]);
+    let call = purser.call("editor", "changed_block", json!({ "until": "/shared/go" }));
+    purser.logged("blocked");
+    let before = purser.tools("changed");
+    assert_eq!(before[0].state, "starting");
+    purser.reload(&config("two"));
+    assert_eq!(purser.tools("changed"), before);
+    purser.write("shared/go", "");
+    assert_eq!(call.ok(), "released");
+}
+
+#[test]
 fn a_bad_or_empty_file_is_refused_and_the_old_config_stays_in_force() {
     let purser = Purser::start(&config("one"), &[]);
     let before = purser.running("changed");

@@ -42,6 +42,7 @@ pub(super) enum Command {
     AllowSleep(Option<Duration>),
     Rebind(Grants),
     Stop { fault: Fault, drain: Option<Duration> },
+    StopUndeployed { fault: Fault, drain: Duration },
 }
 
 impl Message for Command {
@@ -290,6 +291,10 @@ impl Handler<Command> for RunActor {
             Command::AllowSleep(after) => self.sleep.handle_allowed(Instant::now(), after),
             Command::Rebind(grants) => self.rebind(grants),
             Command::Stop { fault, drain } => self.stop(fault, drain),
+            Command::StopUndeployed { fault, drain } => {
+                let has_call = self.jobs.values().any(Job::is_call_in_flight);
+                self.stop(fault, Some(if has_call { drain } else { Duration::ZERO }));
+            }
         }
         self.advance(ctx);
     }

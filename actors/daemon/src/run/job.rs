@@ -82,6 +82,14 @@ pub(super) struct Job {
 }
 
 impl Job {
+    /// Whether it has gone out, and asks for more than what a tool says of itself.
+    pub(super) fn is_call_in_flight(&self) -> bool {
+        let Work::Exchange { request: Request { exchange, .. }, .. } = &self.work else {
+            return false;
+        };
+        self.channel.is_some() && !exchange.is_listing() && *exchange != Exchange::Describe
+    }
+
     pub(super) fn finish(&mut self, outcome: Outcome, saved: Option<oneshot::Receiver<()>>) {
         if let Some(reply) = self.reply.take() {
             reply.send((outcome, saved)).ok();

@@ -167,6 +167,12 @@ impl Run {
         self.0.actor.do_send(Command::Stop { fault: why.into(), drain });
     }
 
+    /// The same for a tool whose first listing is not over. That is no reason to wait, but a call
+    /// that has gone out beside it is.
+    pub(crate) fn stop_undeployed(&self, why: impl Into<Fault>, drain: Duration) {
+        self.0.actor.do_send(Command::StopUndeployed { fault: why.into(), drain });
+    }
+
     pub(crate) fn status(&self) -> watch::Ref<'_, RunStatus> {
         self.0.status.borrow()
     }

@@ -151,9 +151,10 @@ impl ToolActor {
 
     fn stop(&mut self, reason: StopReason, drain: Duration, ctx: &mut Context<Self>) {
         if let Some(run) = self.run() {
-            // A first listing is no reason to wait.
-            let is_deployed = self.status.borrow().state == State::Running;
-            run.stop(reason, Some(if is_deployed { drain } else { Duration::ZERO }));
+            match self.status.borrow().state {
+                State::Running => run.stop(reason, Some(drain)),
+                _ => run.stop_undeployed(reason, drain),
+            }
         } else if let Some(preparing) = self.preparing.take() {
             ctx.cancel_future(preparing);
             self.ended(reason.into(), ctx);

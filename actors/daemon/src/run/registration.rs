@@ -15,7 +15,8 @@ use super::actor::RunActor;
 use crate::fault::{Cause, Fault};
 
 /// A proxy has the same deadline for a native program, and can say more about it, so it goes first.
-const PROXY_GOES_FIRST: Duration = Duration::from_secs(1);
+/// Its clock starts only once it has launched the program, which a busy host can put off for seconds.
+const PROXY_GOES_FIRST: Duration = Duration::from_secs(5);
 
 /// The most that a program may declare, its tools and its secrets together.
 const MAX_REGISTRATION: usize = 1 << 20;

@@ -189,6 +189,7 @@ fn a_secret_of_any_shape_shows_in_no_log_error_listing_metric_argument_list_or_f
     );
     let vault: Vec<_> = names.iter().map(String::as_str).zip(shapes).collect();
     let mut purser = Purser::start(&config, &vault);
+    purser.running("box");
 
     // Each whole, in JSON, in a URL, and just the token in it.
     let leak = r#"python3 -Sc 'import json, os, re, sys, urllib.parse
@@ -230,6 +231,7 @@ fn a_containers_text_forges_no_log_line_and_drives_no_terminal() {
         json!(TEXT)
     );
     let mut purser = Purser::start(&config, &[]);
+    purser.running("good");
     let on_terminal = |arguments: &[&str]| {
         let inner = purser.command(arguments);
         let mut python = Command::new("python3");

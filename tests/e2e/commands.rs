@@ -49,11 +49,12 @@ fn a_reply_streams_and_a_message_may_come_on_standard_input() {
 
 #[test]
 fn messages_sent_at_once_each_get_their_own_reply_from_one_run() {
-    let purser = Purser::start(CONFIG, &[]);
+    let mut purser = Purser::start(CONFIG, &[]);
     let sends: Vec<_> = (0..8).map(|n| purser.send("coder", &format!("echo {n}"))).collect();
     for (n, send) in sends.into_iter().enumerate() {
         assert_eq!(send.ok(), n.to_string());
     }
+    purser.down(Signal::TERM);
     let journal = purser.journal();
     let starts = journal.iter().filter(|it| it["actor"] == "agent" && it["message"] == "starting");
     assert_eq!(starts.count(), 1);

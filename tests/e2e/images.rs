@@ -1,11 +1,10 @@
 //! Where images come from, with whose login, and when they change.
 
-use std::fs::{self, Permissions};
 use std::io::{BufRead, BufReader, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
+use std::path::Path;
 use std::process::Command;
-use std::thread;
+use std::{fs, thread};
 
 use serde_json::{Value, json};
 
@@ -34,11 +33,16 @@ fn docker_config(purser: &Purser, config: impl ToString) {
     purser.write("docker/config.json", &config.to_string());
 }
 
+/// Another process writes it. A file that this one has had open for writing cannot be run while a
+/// child that another test forked meanwhile has yet to exec.
+pub(crate) fn install_script(path: &Path, script: &str) {
+    let mut install = Command::new("sh");
+    install.args(["-ec", r#"mkdir -p "${0%/*}"; cat >"$0"; chmod 755 "$0""#]).arg(path);
+    Running::spawn(install).input(&format!("#!/bin/sh\n{script}\n")).ok();
+}
+
 fn credential_program(purser: &Purser, name: &str, script: &str) {
-    let file = format!("bin/docker-credential-{name}");
-    fs::create_dir_all(purser.path("bin")).unwrap();
-    purser.write(&file, &format!("#!/bin/sh\n{script}\n"));
-    fs::set_permissions(purser.path(&file), Permissions::from_mode(0o755)).unwrap();
+    install_script(&purser.path(&format!("bin/docker-credential-{name}")), script);
 }
 
 fn listed(purser: &Purser) -> Vec<Value> {

@@ -37,6 +37,7 @@ fn a_message_of_32_mib_passes_both_ways_and_one_past_the_limit_is_refused_unread
 #[test]
 fn arguments_results_and_schemas_nest_to_any_depth_and_an_error_loses_only_its_data() {
     let purser = Purser::start(TOOLS, &[]);
+    purser.running("box");
     let deep = "[".repeat(100_000) + &"]".repeat(100_000);
     let call = purser.run(&["call", "editor", "bad_mirror", "-"]);
     assert!(call.input(&format!(r#"{{"a":{deep}}}"#)).ok().parse::<usize>().unwrap() > deep.len());

@@ -221,6 +221,7 @@ fn editors_that_open_together_share_one_daemon_which_outlives_them_until_down() 
         editor.ok();
     }
     let container = purser.running("box").process();
+    purser.logged("listening on");
     let is_start = |record: &&Value| record["message"].to_string().contains("listening on");
     assert_eq!(purser.journal().iter().filter(is_start).count(), 1);
     purser.run(&["up"]).fails(1, &["purser down"]);
@@ -235,21 +236,25 @@ fn a_request_replaces_a_daemon_that_died_but_not_one_that_was_stopped() {
     let mut purser = Purser::start(TOOLBOX, &[]);
     let mut editor = session(purser.command(&["-c", "purser.toml", "mcp", "editor"]));
     wait_until("a list", || editor.stdout().contains("\"tools\":["));
-    let call = |id| {
-        let params = json!({ "name": "box_sh", "arguments": { "command": "echo back" } });
+    let call = |id, command| {
+        let params = json!({ "name": "box_sh", "arguments": { "command": command } });
         format!(
             "{}\n",
             json!({ "jsonrpc": "2.0", "id": id, "method": "tools/call", "params": params })
         )
     };
 
+    // Its error shows that the session has seen the daemon die. Until then any request is lost.
+    editor.write(&call(3, "touch /shared/begun; sleep 600"));
+    purser.wait_for_file("shared/begun");
     purser.down(Signal::KILL);
     let _daemon = Detached(&purser);
-    editor.write(&(call(3) + &call(4)));
+    wait_until("the lost call to fail", || editor.stdout().contains("\"error\":"));
+    editor.write(&(call(4, "echo back") + &call(5, "echo back")));
     wait_until("both answers", || editor.stdout().matches("back").count() == 2);
 
     purser.run(&["down"]).ok();
-    editor.write(&call(5));
+    editor.write(&call(6, "echo back"));
     // Nothing tells that a start was not made, and the refusal takes 30 s.
     std::thread::sleep(std::time::Duration::from_secs(5));
     assert_eq!(purser.run(&["down"]).ok(), "no daemon is up");

@@ -1,9 +1,9 @@
 //! `package`, and interpreters under the home folder.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 
 use crate::harness::{Detached, Purser, REGISTRY_TOKEN, Running, Signal, assert_says};
+use crate::images::install_script;
 
 fn config(package: &str) -> String {
     format!(
@@ -76,13 +76,10 @@ fn a_package_that_the_registry_lacks_fails_with_the_installers_words() {
 fn a_node_under_the_home_folder_is_mounted_read_only_and_by_itself() {
     let purser = Purser::new("[tools.box]\n$TOOL\n[agents.editor]\ntools = ['box']");
     let own = purser.path(".nvm/versions/node/v22.0.0");
-    for folder in ["bin", "etc"] {
-        fs::create_dir_all(own.join(folder)).unwrap();
-    }
+    fs::create_dir_all(own.join("etc")).unwrap();
     // Purser asks of it only where it is, and its version.
     let node = own.join("bin/node");
-    fs::write(&node, format!("#!/bin/sh\necho {}; echo 22.0.0\n", node.display())).unwrap();
-    fs::set_permissions(&node, fs::Permissions::from_mode(0o755)).unwrap();
+    install_script(&node, &format!("echo {}; echo 22.0.0", node.display()));
     for secret in [own.join("etc/npmrc"), purser.path(".nvm/other"), purser.path(".npmrc")] {
         fs::write(secret, "").unwrap();
     }

@@ -1,12 +1,12 @@
 //! `[database] url`, against a server of the test's own on loopback.
 
 use std::fs;
-use std::net::TcpListener;
 use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use tempfile::TempDir;
+use tokio::net::TcpSocket;
 
 use super::{AGENTS, failure, scopes};
 use crate::harness::{Purser, Running, Signal, assert_says, wait_until};
@@ -38,7 +38,11 @@ struct Server {
 impl Server {
     fn start() -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        // Bound so and not listening, it lets the server bind the port, and nobody draw it meanwhile.
+        let reserved = TcpSocket::new_v4().unwrap();
+        reserved.set_reuseaddr(true).unwrap();
+        reserved.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let port = reserved.local_addr().unwrap().port();
         let mut command = Command::new("sh");
         command.args(["-ec", SERVE, &port.to_string()]).current_dir(&folder).env("TZ", "UTC");
         if rustix::process::geteuid().is_root() {

@@ -41,6 +41,7 @@ fn pgbench_copy_and_cancel_work_and_a_container_cancels_only_its_own_queries() {
 
     let sleeper = purser.send("a", "python3 -S /programs/backend_key.py sleep /shared/key");
     purser.wait_for_query("a");
+    wait_until("the key", || fs::read(purser.path("shared/key")).is_ok_and(|key| !key.is_empty()));
     purser.send("b", "python3 -S /programs/backend_key.py cancel /shared/key").ok();
     let terminate = "select pg_terminate_backend(pid) from pg_stat_activity
         where state = 'active' and pid <> pg_backend_pid()";

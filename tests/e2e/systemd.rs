@@ -1,8 +1,9 @@
 //! Purser as a systemd service. `tests/deploy/run` runs the units under a real systemd.
 
-use std::fs;
 use std::os::unix::net::UnixDatagram;
 use std::process::Command;
+use std::sync::mpsc;
+use std::{fs, iter, thread};
 
 use crate::harness::{Purser, Running, Signal, wait_for};
 
@@ -11,13 +12,16 @@ fn the_daemon_takes_its_key_as_a_credential_and_reports_readiness_life_and_its_s
     let purser = Purser::new("");
     purser.vault_set("login", "canary");
     fs::rename(purser.path(".purser/vault.key"), purser.path("shared/purser-vault-key")).unwrap();
-    let notices = UnixDatagram::bind(purser.path("notify")).unwrap();
-    notices.set_nonblocking(true).unwrap();
-    let next = || {
+    let socket = UnixDatagram::bind(purser.path("notify")).unwrap();
+    let receive = move || {
         let mut notice = [0; 64];
-        let length = wait_for("a notice", || notices.recv(&mut notice).ok());
+        let length = socket.recv(&mut notice).unwrap();
         String::from_utf8_lossy(&notice[..length]).trim().to_owned()
     };
+    // They are taken as they come, as systemd takes them: past ten unread ones the sender blocks.
+    let (sender, notices) = mpsc::channel();
+    thread::spawn(move || iter::repeat_with(receive).try_for_each(|notice| sender.send(notice)));
+    let next = || wait_for("a notice", || notices.try_recv().ok());
 
     let mut up = purser.command(&["up"]);
     up.env("CREDENTIALS_DIRECTORY", purser.path("shared"));

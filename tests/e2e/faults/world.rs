@@ -128,7 +128,8 @@ impl World {
     /// Tools that are killed so often would spend the run in back-off, which any edit of the vault ends.
     fn cut_back_offs_short(&self) {
         if self.daemon.ps().tools.iter().any(|tool| tool.state == "backoff") {
-            self.daemon.vault_set("nudge", "a-value-that-nobody-takes");
+            // It is refused for a moment after a full disk, until a stalled write-back is retried.
+            self.daemon.run(&["vault", "set", "nudge"]).input("a-value-that-nobody-takes").wait();
         }
     }
 

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::session::{LOG, PROGRESS, Session, elicitation, log, progress};
 use super::{QUIRKY, quirky};
-use crate::harness::{Purser, Signal, assert_says, wait_until};
+use crate::harness::{Purser, Signal, assert_says, wait_for, wait_until};
 
 const UPDATED: &str = "notifications/resources/updated";
 
@@ -28,8 +28,11 @@ fn a_resource_is_read_from_the_tool_that_lists_it_or_its_template() {
     let unknown = session.start("resources/read", json!({ "uri": "three://a" }));
     assert_eq!(session.response(unknown)["error"]["code"], -32002);
 
-    let instructions = &Session::open(&purser, "a").greeting["instructions"];
-    assert_says(instructions.as_str().unwrap(), &["# one", "# two", "Mind the quirks."]);
+    // A handshake goes without them if the daemon takes a second to answer.
+    let instructions = wait_for("a handshake with instructions", || {
+        Session::open(&purser, "a").greeting["instructions"].as_str().map(str::to_owned)
+    });
+    assert_says(&instructions, &["# one", "# two", "Mind the quirks."]);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Purser, Running, cluster, wait_for, wait_until};
+use crate::harness::{Purser, Running, wait_for, wait_until};
 
 pub(super) struct Session {
     process: Running,
@@ -14,10 +14,8 @@ pub(super) struct Session {
 impl Session {
     /// Through `purser mcp`. It offers to answer questions.
     pub(super) fn open(purser: &Purser, agent: &str) -> Self {
-        // A busy node can take longer over a pod than a list waits.
-        if cluster::is_in_use() {
-            wait_until("the pods", || purser.ps().tools.iter().all(|it| it.state != "starting"));
-        }
+        // A busy machine can take longer over a start than a list waits.
+        wait_until("the tools", || purser.ps().tools.iter().all(|it| it.state != "starting"));
         Self::offering(purser, agent, json!({ "elicitation": {}, "sampling": {}, "roots": {} }))
     }
 

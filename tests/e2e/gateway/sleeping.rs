@@ -43,8 +43,9 @@ fn an_unused_program_ends_stays_listed_and_is_woken_by_a_call_in_the_same_contai
 #[test]
 fn a_process_may_save_its_work_and_a_call_meanwhile_goes_to_the_next_program() {
     let purser = Purser::start(&sleepy("$TOOL"), &[]);
-    // It outlives SIGTERM, so the tool takes a while to fall asleep.
-    let command = "(trap 'touch /shared/saved' TERM; touch /tmp/ready; while :; do sleep 1; done) \
+    // It outlives SIGTERM, so the tool takes a while to fall asleep. Its trap must run within that
+    // while, so it starts no process, and `wait` gives way to it at once.
+    let command = "(trap ': >/shared/saved' TERM; : >/tmp/ready; while :; do sleep 1 & wait; done) \
         >/dev/null & until [ -e /tmp/ready ]; do sleep 0.01; done";
     let mut session = Session::open(&purser, "a");
     session.call("box_sh", json!({ "command": command }));

@@ -238,6 +238,39 @@ fn a_native_program_that_dies_between_its_result_and_the_collect_fails_the_call(
     assert_eq!(purser.vault_get("login"), "token-0");
 }
 
+/// A rotation that a native tool has answered in the middle of its first listing, which ends once
+/// `shared/go` exists.
+fn answered_during_a_listing() -> (Purser, Running) {
+    let tool = format!("$NATIVE_TOOL\n{NATIVE}\narguments.list_after = '/shared/go'");
+    let purser = Purser::start(&one_user(&tool), &[("login", "token-0")]);
+    let call = purser.call("a", "box_rotate", json!({ "name": "LOGIN" }));
+    purser.wait_for_file("shared/answered");
+    (purser, call)
+}
+
+#[test]
+fn a_native_result_that_overlaps_only_a_listing_waits_for_its_rotation() {
+    let (purser, call) = answered_during_a_listing();
+    purser.write("shared/go", "");
+    assert_eq!((call.ok(), purser.vault_get("login")), ("token-0".into(), "token-1".into()));
+
+    for kills_the_container in [true, false] {
+        let (purser, call) = answered_during_a_listing();
+        let container = purser.tools("box")[0].process();
+        if kills_the_container { container } else { container.descendants()[0] }.kill();
+        call.fails(1, &["may have run"]);
+    }
+}
+
+#[test]
+fn a_result_that_waits_for_a_listing_does_not_wait_for_a_later_call() {
+    let (purser, call) = answered_during_a_listing();
+    let later = purser.sh("a", "box", &pausing("true", "true"));
+    assert_eq!(call.ok(), "token-0");
+    purser.write("shared/go", "");
+    later.ok();
+}
+
 #[test]
 fn a_native_program_that_lives_and_gives_no_value_back_has_its_result_shown() {
     let config = one_user(&format!("$NATIVE_TOOL\n{NATIVE}"));

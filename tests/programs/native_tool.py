@@ -4,6 +4,7 @@
     refuse                  the body with which it refuses to register
     register_after          a file that it waits for before it answers /register
     collect_after           the same for /secrets/collect, creating /shared/collecting first
+    list_after              the same for tools/list; it then creates /shared/answered after a call
     note_feeds              makes it create /shared/fed-VALUE for each value that it has taken
 
 It refuses a feed that holds the value "refuse-this-feed".
@@ -29,6 +30,13 @@ class Native(Handler):
         else:
             declared = self.arguments.keys() & {"secrets", "dependencies"}
             self.answer({name: self.arguments[name] for name in declared})
+
+    def post_mcp(self, message: Json) -> None:
+        if message.get("method") == "tools/list":
+            wait_for(self.arguments.get("list_after", "/"))
+        super().post_mcp(message)
+        if message.get("method") == "tools/call" and "list_after" in self.arguments:
+            Path("/shared/answered").touch()
 
     def post_secrets(self, values: Json) -> None:
         if "refuse-this-feed" in values.values():

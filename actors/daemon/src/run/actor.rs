@@ -73,6 +73,8 @@ pub(super) struct RunActor {
     pub(super) jobs: BTreeMap<JobId, Job>,
     /// Messages that the present loop took, each with its answer on the enqueue channel.
     pub(super) in_loop: Vec<(Job, bytes::Bytes)>,
+    /// Answered calls that only listings have kept from being the last of their activity.
+    pub(super) outlasted: Vec<(Job, bytes::Bytes)>,
     pub(super) tools: Option<Rc<dyn purser_mcp::Server>>,
     pub(super) loans: Loans,
     pub(super) connections: Connections,
@@ -113,6 +115,7 @@ impl RunActor {
                 channels: HashMap::new(),
                 jobs: BTreeMap::new(),
                 in_loop: Vec::new(),
+                outlasted: Vec::new(),
                 tools: spec.tools,
                 loans: spec.loans,
                 connections: Connections {
@@ -239,6 +242,7 @@ impl RunActor {
                 }
             });
         }
+        self.finish_outlasted();
     }
 
     /// Takes a job out of the queue, or asks the proxy to end it.

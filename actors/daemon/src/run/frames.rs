@@ -15,7 +15,7 @@ use tracing::{debug, info, warn};
 
 use super::activity::JobId;
 use super::actor::{Purpose, RunActor};
-use super::job::{Fragment, Outcome, Work};
+use super::job::{Fragment, Job, Outcome, Work};
 use crate::fault::{Cause, Fault};
 
 impl StreamHandler<Event> for RunActor {
@@ -80,8 +80,8 @@ impl RunActor {
             Some(RunResponse::Inactive(values)) => {
                 debug!(parent: &self.span, "inactive");
                 self.write_back(&values);
-                for (mut job, fate) in std::mem::take(&mut self.in_loop) {
-                    job.finish(Outcome::Answered(fate), self.rotation_saved());
+                for (mut job, answer) in self.take_answered() {
+                    job.finish(Outcome::Answered(answer), self.rotation_saved());
                 }
                 if self.activity.handle_inactive() {
                     self.release();
@@ -183,9 +183,35 @@ impl RunActor {
             && Fate::decode(&answer) == Some(Fate::Delivered)
         {
             self.in_loop.push((job, answer));
+        } else if job.work.is_call() && self.is_only_listing() {
+            self.outlasted.push((job, answer));
         } else {
             job.finish(Outcome::Answered(answer), self.rotation_saved());
         }
+        self.finish_outlasted();
+    }
+
+    /// Whether listings, and nothing else, keep rotating values out. No caller knows of those, so
+    /// they must not cost a result the wait for its rotation.
+    fn is_only_listing(&self) -> bool {
+        let sent = || self.jobs.values().filter(|job| job.channel.is_some());
+        self.activity.holds_locks()
+            && sent().next().is_some()
+            && sent().all(|job| job.work.is_listing())
+    }
+
+    /// They count as answered with the last listing, or when other work joins the activity.
+    pub(super) fn finish_outlasted(&mut self) {
+        if !self.outlasted.is_empty() && !self.is_only_listing() {
+            for (mut job, answer) in std::mem::take(&mut self.outlasted) {
+                job.finish(Outcome::Answered(answer), self.rotation_saved());
+            }
+        }
+    }
+
+    /// The jobs that have their answer, and wait for no more than the end of the activity.
+    fn take_answered(&mut self) -> Vec<(Job, Bytes)> {
+        self.in_loop.drain(..).chain(self.outlasted.drain(..)).collect()
     }
 
     fn report(&mut self, status: Status) {
@@ -215,7 +241,7 @@ impl RunActor {
                 self.rotation_saved(),
             );
         }
-        for (mut job, _) in std::mem::take(&mut self.in_loop) {
+        for (mut job, _) in self.take_answered() {
             job.finish(Outcome::Lost, self.rotation_saved());
         }
         self.part_with_secrets(is_finished);

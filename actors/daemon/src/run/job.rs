@@ -54,6 +54,10 @@ impl Work {
         matches!(self, Self::Exchange { request, .. } if request.exchange.is_listing())
     }
 
+    pub(super) fn is_call(&self) -> bool {
+        matches!(self, Self::Exchange { request, .. } if request.exchange == Exchange::CallTool)
+    }
+
     pub(super) fn caller(&self) -> Option<&AgentName> {
         if let Self::Exchange { caller, .. } = self { caller.as_ref() } else { None }
     }

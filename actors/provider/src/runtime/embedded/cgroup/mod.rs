@@ -27,7 +27,7 @@ use super::layout::{fingerprint, unless};
 const CONTROLLERS: [(Ceiling, &str); 3] =
     [(Ceiling::Memory, "memory"), (Ceiling::Cpus, "cpu"), (Ceiling::Pids, "pids")];
 
-/// The longest wait for the kernel or systemd to act.
+/// The longest wait for the kernel to act.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -141,10 +141,14 @@ fn write(cgroup: &Path, file: &str, text: &str) -> io::Result<()> {
 }
 
 /// Tries until `attempt` succeeds, for at most [`PATIENCE`].
-fn eventually(mut attempt: impl FnMut() -> bool) -> bool {
+fn eventually(attempt: impl FnMut() -> bool) -> bool {
+    within(PATIENCE, attempt)
+}
+
+fn within(patience: Duration, mut attempt: impl FnMut() -> bool) -> bool {
     let start = Instant::now();
     while !attempt() {
-        if start.elapsed() > PATIENCE {
+        if start.elapsed() > patience {
             return false;
         }
         sleep(Duration::from_millis(2));

@@ -2,12 +2,17 @@
 
 use std::path::Path;
 use std::process::{self, Command, Stdio};
+use std::time::Duration;
 
 use rustix::process::geteuid;
 use tracing::debug;
 
-use super::eventually;
 use super::probe::Unified;
+use super::within;
+
+/// As long as `busctl` waits for an answer. On a busy host systemd takes many seconds, and to give
+/// up is to run with no ceilings.
+const MOVE_TIME: Duration = Duration::from_secs(25);
 
 /// Moves this process into a systemd scope with a delegated cgroup, unless it has such a cgroup or
 /// there is no systemd to ask. It blocks; call it before [`Embedded::new`](super::super::Embedded::new).
@@ -23,7 +28,7 @@ pub fn ensure_delegated_cgroup() {
     let scope = format!("purser-{pid}.scope");
     let asked = answer(
         Command::new("busctl")
-            .args([manager(!geteuid().is_root()), "--timeout=5", "call"])
+            .args([manager(!geteuid().is_root()), "call"])
             .args(["org.freedesktop.systemd1", "/org/freedesktop/systemd1"])
             .args(["org.freedesktop.systemd1.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))"])
             .args([&scope, "fail", "3"])
@@ -34,7 +39,7 @@ pub fn ensure_delegated_cgroup() {
     );
     // The call only queues the move.
     let moved = asked.is_some()
-        && eventually(|| Unified::current().is_some_and(|now| now.path.ends_with(&scope)));
+        && within(MOVE_TIME, || Unified::current().is_some_and(|now| now.path.ends_with(&scope)));
     debug!(actor = "container", scope, moved, "asked systemd for a cgroup");
 }
 

@@ -272,6 +272,15 @@ fn a_result_that_waits_for_a_listing_does_not_wait_for_a_later_call() {
 }
 
 #[test]
+fn a_result_that_waits_for_a_listing_is_shown_once_a_stop_has_saved_its_rotation() {
+    let (purser, call) = answered_during_a_listing();
+    let restart = purser.run(&["restart", "box"]);
+    assert_eq!((call.ok(), purser.vault_get("login")), ("token-0".into(), "token-1".into()));
+    purser.write("shared/go", "");
+    restart.ok();
+}
+
+#[test]
 fn a_native_program_that_lives_and_gives_no_value_back_has_its_result_shown() {
     let config = one_user(&format!("$NATIVE_TOOL\n{NATIVE}"));
     let purser = Purser::start(&config, &[("login", "token-0")]);

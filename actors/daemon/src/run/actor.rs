@@ -296,7 +296,8 @@ impl Handler<Command> for RunActor {
             Command::Rebind(grants) => self.rebind(grants),
             Command::Stop { fault, drain } => self.stop(fault, drain),
             Command::StopUndeployed { fault, drain } => {
-                let has_call = self.jobs.values().any(Job::is_call_in_flight);
+                let has_call =
+                    !self.outlasted.is_empty() || self.jobs.values().any(Job::is_call_in_flight);
                 self.stop(fault, Some(if has_call { drain } else { Duration::ZERO }));
             }
         }

@@ -241,6 +241,9 @@ impl RunActor {
                 self.rotation_saved(),
             );
         }
+        if !self.activity.parting(is_finished).voids_results {
+            self.finish_outlasted();
+        }
         for (mut job, _) in self.take_answered() {
             job.finish(Outcome::Lost, self.rotation_saved());
         }

@@ -16,7 +16,7 @@ use purser_wire::Unanswered;
 use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
 use tokio::sync::{Mutex, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::daemon::Address;
 use crate::config::Search;
@@ -26,6 +26,9 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// How long a request leaves the restart of a dead daemon to a service manager, which takes 2 s.
 const HEAD_START: Duration = Duration::from_secs(4);
 const RETRY_AFTER: Duration = Duration::from_millis(200);
+/// For how long, and how often, a new daemon is asked for a subscription that the last one had.
+const RENEWAL_TIME: Duration = Duration::from_secs(5 * 60);
+const RENEW_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -81,6 +84,22 @@ async fn replace_if_dead(starter: &Mutex<Address>) -> Result<(), McpError> {
     super::up::ensure(&address).await.map_err(|error| McpError::internal(format!("{error:#}")))
 }
 
+fn is_cut_off(answer: &Answer) -> bool {
+    *answer == Err(McpError::internal(Unanswered::Ended))
+}
+
+/// A new daemon refuses a subscription until its tool has started, and no client would hear of that.
+async fn renew(server: &Channels, subscription: &Request) -> Answer {
+    let start = Instant::now();
+    loop {
+        let answer = server.request(subscription.clone()).await;
+        if is_cut_off(&answer) || start.elapsed() > RENEWAL_TIME {
+            return answer;
+        }
+        sleep(RENEW_AFTER).await;
+    }
+}
+
 struct Reconnecting {
     link: watch::Receiver<Link>,
     /// Requests take turns with it, so that they start one daemon between them.
@@ -95,18 +114,17 @@ impl Server for Reconnecting {
                 replace_if_dead(&starter).await?;
                 timeout(PATIENCE - HEAD_START, link.wait_for(Result::is_ok)).await.ok();
             }
-            loop {
-                let server = link.borrow_and_update().clone().map_err(McpError::internal)?;
-                let answer = server.request(request.clone()).await;
-                // A subscription is made anew with the next daemon. Nothing else is sent twice.
-                if request.exchange != Exchange::Watch
-                    || answer != Err(McpError::internal(Unanswered::Ended))
-                    || link.changed().await.is_err()
-                {
-                    return answer;
-                }
-                link.wait_for(Result::is_ok).await.ok();
+            let server = link.borrow_and_update().clone().map_err(McpError::internal)?;
+            let mut answer = server.request(request.clone()).await;
+            // A subscription is made anew with the next daemon. Nothing else is sent twice.
+            while request.exchange == Exchange::Watch
+                && is_cut_off(&answer)
+                && link.changed().await.is_ok()
+            {
+                let Ok(server) = link.borrow_and_update().clone() else { continue };
+                answer = renew(&server, &request).await;
             }
+            answer
         }
         .boxed_local()
     }

@@ -77,6 +77,28 @@ fn updates_reach_subscribers_only_and_a_subscription_outlasts_restarts_but_not_i
 }
 
 #[test]
+fn a_subscription_outlasts_a_new_daemon_whose_tool_is_late() {
+    let config = "[tools.q]
+        $HOST
+        start_timeout = '2m'
+        command = ['sh', '-ec', '[ ! -e /shared/late ]; exec python3 -S /programs/quirky_server.py']
+        [agents.a]
+        tools = ['q']";
+    let mut purser = Purser::start(config, &[]);
+    let mut session = Session::open(&purser, "a");
+    session.result("resources/subscribe", json!({ "uri": "quirk://a" }));
+    purser.down(Signal::TERM);
+    purser.write("shared/late", "");
+    purser.up();
+    let mut is_listed = || session.result("resources/list", json!({}))["resources"] != json!([]);
+    assert!(!is_listed());
+
+    std::fs::remove_file(purser.path("shared/late")).unwrap();
+    wait_until("the tool", is_listed);
+    wait_until("the renewal", || session.call("q_subscriptions", json!({})) == "quirk://a");
+}
+
+#[test]
 fn log_messages_are_held_to_the_clients_level_and_a_shared_tool_shows_none_to_another_agent() {
     let logs = json!({ "notifications": [log("debug", "detail"), log("error", "trouble")] });
     let purser = Purser::start(&quirky(""), &[]);

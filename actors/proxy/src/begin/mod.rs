@@ -187,11 +187,13 @@ impl Begin {
         let (life, init, output) = (life.clone(), init.clone(), output.clone());
         let scope = self.scope.clone();
         actix::spawn(async move {
-            let exit = timeout(DYING, life.ended()).await;
+            let exit = timeout(DYING, life.ended()).await.ok();
             init.kill_all().await;
             output.close().await;
             scope.finish();
             scope.flushed().await;
+            // A program that was slow to die has kept its own status through the kill.
+            let exit = exit.or(life.exit().filter(|exit| *exit != Exit::KILLED));
             status.send(exit.map_or(COLLECT_FAILED, Exit::code)).ok();
         });
     }

@@ -22,9 +22,9 @@ use crate::program::{Holder, secret_failure};
 /// The kernel's limit on one variable, with its name.
 const MAX_VARIABLE: usize = 128 << 10;
 
-/// A program that was frozen halfway through saving a token gets this many more moments to finish.
-const SECOND_CHANCES: usize = 5;
-const MOMENT: Duration = Duration::from_millis(40);
+/// The moments, in milliseconds, that a program gets to finish if it was frozen halfway through
+/// saving a token. Together they leave most of a last checkpoint's time to spare.
+const SECOND_CHANCES: [u64; 5] = [20, 40, 80, 160, 320];
 
 struct Slot {
     name: String,
@@ -126,14 +126,14 @@ impl Secrets {
 
     /// Freezes the program, at a moment when its files are whole if there is one.
     async fn freeze_and_read(&self) -> Result<Values, Failure> {
-        for _ in 0..SECOND_CHANCES {
+        for moment in SECOND_CHANCES.map(Duration::from_millis) {
             self.freeze().await;
             let values: Result<_, _> = self.rotating().collect();
             if values.is_ok() || self.out.borrow().is_none() || !self.init.reap() {
                 return values;
             }
             self.thaw();
-            tokio::time::sleep(MOMENT).await;
+            tokio::time::sleep(moment).await;
         }
         self.freeze().await;
         self.rotating().collect()

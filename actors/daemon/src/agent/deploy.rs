@@ -50,7 +50,7 @@ impl Deployment {
         );
 
         let slots: Vec<_> = self.toolbox.borrow().slots().cloned().collect();
-        let deployed = slots.into_iter().map(async |Slot { name, tool, .. }| {
+        let deployed = slots.into_iter().map(|Slot { name, tool, .. }| async move {
             async { tool?.deployed().await }.await.map_err(|fault| fault.of_dependency(&name))
         });
         try_join_all(deployed).await.map(drop)

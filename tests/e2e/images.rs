@@ -2,14 +2,13 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixListener;
-use std::path::Path;
 use std::process::Command;
 use std::{fs, thread};
 
 use serde_json::{Value, json};
 
 use crate::declared::{declaring, template};
-use crate::harness::{Purser, Registry, Running, Signal, assert_says, fixture};
+use crate::harness::{Purser, Registry, Running, Signal, assert_says, fixture, install_script};
 
 /// [`Registry::LOGIN`] in base64.
 const AUTH: &str = "bWU6czNjcjN0OnB3";
@@ -31,14 +30,6 @@ fn pull(purser: &Purser) -> Running {
 fn docker_config(purser: &Purser, config: impl ToString) {
     fs::create_dir_all(purser.path("docker")).unwrap();
     purser.write("docker/config.json", &config.to_string());
-}
-
-/// Another process writes it. A file that this one has had open for writing cannot be run while a
-/// child that another test forked meanwhile has yet to exec.
-pub(crate) fn install_script(path: &Path, script: &str) {
-    let mut install = Command::new("sh");
-    install.args(["-ec", r#"mkdir -p "${0%/*}"; cat >"$0"; chmod 755 "$0""#]).arg(path);
-    Running::spawn(install).input(&format!("#!/bin/sh\n{script}\n")).ok();
 }
 
 fn credential_program(purser: &Purser, name: &str, script: &str) {

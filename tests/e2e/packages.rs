@@ -2,8 +2,9 @@
 
 use std::fs;
 
-use crate::harness::{Detached, Purser, REGISTRY_TOKEN, Running, Signal, assert_says};
-use crate::images::install_script;
+use crate::harness::{
+    Detached, Purser, REGISTRY_TOKEN, Running, Signal, assert_says, install_script,
+};
 
 fn config(package: &str) -> String {
     format!(

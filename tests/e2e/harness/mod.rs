@@ -32,7 +32,7 @@ pub(crate) use self::internet::Internet;
 pub(crate) use self::issuer::Issuer;
 pub(crate) use self::packages::REGISTRY_TOKEN;
 pub(crate) use self::postgres::psql;
-pub(crate) use self::process::{Process, Running};
+pub(crate) use self::process::{Process, Running, install_script};
 pub(crate) use self::remote::{Machine, portable_tool, token};
 pub(crate) use self::traces::SMALL_DISK;
 use self::traces::Traces;

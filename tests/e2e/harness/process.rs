@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::Write;
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -103,6 +104,14 @@ impl Drop for Running {
         self.child.kill().ok();
         self.child.wait().ok();
     }
+}
+
+/// Another process writes it. A file that this one has had open for writing cannot be run while a
+/// child that another test forked meanwhile has yet to exec.
+pub(crate) fn install_script(path: &Path, script: &str) {
+    let mut install = Command::new("sh");
+    install.args(["-ec", r#"mkdir -p "${0%/*}"; cat >"$0"; chmod 755 "$0""#]).arg(path);
+    Running::spawn(install).input(&format!("#!/bin/sh\n{script}\n")).ok();
 }
 
 /// A process, which its start time tells from a later one with the same id.

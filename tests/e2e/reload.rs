@@ -51,8 +51,11 @@ fn a_call_in_flight_finishes_in_the_container_that_a_reload_replaces() {
 
 #[test]
 fn a_call_finishes_even_in_a_container_that_is_replaced_before_it_has_listed_its_tools() {
-    let unlisting = "$HOST\nstart_timeout = '2m'\ncommand = ['sh', '-c', \
-        'grep --line-buffered -v tools/list | python3 -S /programs/stdio_server.py']";
+    let unlisting = r#"$HOST
+        start_timeout = '2m'
+        command = ['sh', '-c', '''while read -r line; do
+            case $line in *tools/list*) ;; *) printf '%s\n' "$line" ;; esac
+        done | python3 -S /programs/stdio_server.py''']"#;
     let config = |word| config(word).replacen("$TOOL", unlisting, 1);
     let purser = Purser::start(&config("one"), &[]);
     let call = purser.call("editor", "changed_block", json!({ "until": "/shared/go" }));

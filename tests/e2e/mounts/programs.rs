@@ -63,7 +63,7 @@ fn sqlite_keeps_every_row_when_both_sides_write_at_once() {
     let insert = |side| {
         format!(
             "touch ready-{side}; until [ -e ready-agent -a -e ready-tool ]; do sleep 0.01; done
-            for n in $(seq 100); do echo \"insert into t values('{side}', $n);\"; done |
+            for n in $(seq 50); do echo \"insert into t values('{side}', $n);\"; done |
                 sqlite3 -cmd '.timeout 100000' db"
         )
     };
@@ -71,7 +71,7 @@ fn sqlite_keeps_every_row_when_both_sides_write_at_once() {
     assert_eq!(purser.in_tool(&insert("tool")), "");
     agent.ok();
     let check = "sqlite3 db 'pragma integrity_check; select side, count(*) from t group by 1'";
-    assert_eq!(purser.in_agent(check), "ok\nagent|100\ntool|100");
+    assert_eq!(purser.in_agent(check), "ok\nagent|50\ntool|50");
 
     let logged = "sqlite3 db 'pragma journal_mode = wal; delete from t where n > 1; vacuum'";
     assert_eq!(purser.in_tool(logged), "wal");

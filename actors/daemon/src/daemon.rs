@@ -30,7 +30,7 @@ use crate::fault::StopReason;
 use crate::plan::Plan;
 use crate::provider::{Dial, Providers, PullObserver};
 use crate::run::DRAIN;
-use crate::run::activity::LOST_LINK_GRACE;
+use crate::run::activity::{BACKLOG_TIME, LOST_LINK_GRACE};
 use crate::state::State;
 use crate::store::Store;
 use crate::supervisor::Supervisor;
@@ -200,7 +200,8 @@ impl Daemon {
         let agents = join_all(self.agents().iter().map(|it| it.stop(StopReason::Shutdown, DRAIN)));
         let reloads = async { self.0.config.lock().await.take() };
         // An agent's stop includes that of its transient tools.
-        let agents = tokio::time::timeout(2 * STOP_STAGE, join(agents, reloads)).await;
+        let agents =
+            tokio::time::timeout(2 * STOP_STAGE + BACKLOG_TIME, join(agents, reloads)).await;
         let services = tokio::time::timeout(STOP_STAGE, self.0.supervisor.shut_down()).await;
         if agents.is_err() || services.is_err() {
             warn!(actor = "daemon", "a container has not stopped in time; it ends with its link");

@@ -62,6 +62,7 @@ impl RunActor {
                 self.note(Fault::reported(failure));
             }
             Some(RunResponse::Chunk(chunk)) => {
+                self.activity.handle_chunk(Instant::now());
                 for (job, _) in &self.in_loop {
                     if let Work::Message { chunks, .. } = &job.work {
                         let (chunk, stopping) = (chunk.clone(), self.stopping.clone());

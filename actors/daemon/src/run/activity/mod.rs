@@ -25,6 +25,9 @@ pub(crate) const MAX_IN_FLIGHT: usize = 256;
 /// How long a stop waits for the last checkpoint.
 const CHECKPOINT_TIME: Duration = Duration::from_secs(2);
 
+/// How much longer, at most, it waits for an agent's reply that is ahead of the answer on the link.
+pub(crate) const BACKLOG_TIME: Duration = Duration::from_secs(8);
+
 /// How long locks outlast a link that ended without a finish. A provider may take one silence more
 /// to notice the same loss, and has as long again to stop the container.
 pub const LOST_LINK_GRACE: Duration = LOST_LINK_SILENCE.saturating_mul(2);
@@ -114,6 +117,8 @@ enum Phase {
     },
     Checkpointing {
         until: Instant,
+        /// No backlog moves `until` past this.
+        limit: Instant,
     },
     Stopping,
 }
@@ -235,7 +240,7 @@ impl Activity {
         self.phase = match self.phase {
             Phase::Starting if self.holds_locks() => Phase::Draining { until: Some(now) },
             // There may be no proxy yet to answer a checkpoint.
-            Phase::Starting => Phase::Checkpointing { until: now },
+            Phase::Starting => Phase::Checkpointing { until: now, limit: now },
             Phase::Open => Phase::Draining { until },
             Phase::Draining { until: earlier } => {
                 Phase::Draining { until: earlier.into_iter().chain(until).min() }
@@ -258,8 +263,15 @@ impl Activity {
         }
     }
 
+    /// While chunks still arrive, the last checkpoint's answer may be queued behind them.
+    pub fn handle_chunk(&mut self, now: Instant) {
+        if let Phase::Checkpointing { until, limit } = &mut self.phase {
+            *until = (now + CHECKPOINT_TIME).min(*limit);
+        }
+    }
+
     pub fn handle_checkpointed(&mut self, now: Instant) {
-        if let Phase::Checkpointing { until } = &mut self.phase {
+        if let Phase::Checkpointing { until, .. } = &mut self.phase {
             *until = now;
         }
     }
@@ -271,14 +283,15 @@ impl Activity {
             Phase::Draining { until }
                 if !self.is_busy() || until.is_some_and(|until| until <= now) =>
             {
-                self.phase = Phase::Checkpointing { until: now + CHECKPOINT_TIME };
+                let until = now + CHECKPOINT_TIME;
+                self.phase = Phase::Checkpointing { until, limit: until + BACKLOG_TIME };
                 Some(Action::Checkpoint)
             }
             Phase::Open | Phase::Draining { .. } => self
                 .poll_custody(self.is_busy())
                 .or_else(|| self.poll_send())
                 .or_else(|| self.poll_hand_back(now)),
-            Phase::Checkpointing { until } if until <= now => {
+            Phase::Checkpointing { until, .. } if until <= now => {
                 self.phase = Phase::Stopping;
                 Some(Action::Stop)
             }
@@ -290,7 +303,7 @@ impl Activity {
         match self.phase {
             Phase::Open => self.hand_back_by,
             Phase::Draining { until } => until,
-            Phase::Checkpointing { until } => Some(until),
+            Phase::Checkpointing { until, .. } => Some(until),
             Phase::Starting | Phase::Stopping => None,
         }
     }

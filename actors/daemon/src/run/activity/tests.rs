@@ -192,6 +192,19 @@ fn a_stop_with_values_out_makes_a_last_checkpoint_of_limited_time() {
 }
 
 #[test]
+fn a_last_checkpoint_waits_longer_for_a_reply_that_is_still_arriving_but_not_for_ever() {
+    let mut world = World::open(Kind::Agent, Some(true));
+    assert_eq!(world.stop(MINUTE), [Checkpoint]);
+    let asked = world.now;
+    let mut chunks = (1..60).map(|second| asked + Duration::from_secs(second));
+    let stopped = chunks.find(|&now| {
+        world.now = now;
+        world.after(|run| run.handle_chunk(now)) == [Stop]
+    });
+    assert_eq!(stopped, Some(asked + CHECKPOINT_TIME + BACKLOG_TIME));
+}
+
+#[test]
 fn a_call_may_have_run_only_once_an_active_was_seen() {
     let mut world = World::open(Kind::Tool, None);
     world.submit(A);

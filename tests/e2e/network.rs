@@ -77,10 +77,11 @@ fn a_secret_that_is_used_as_a_hosts_name_is_resolved_but_not_logged() {
     let _internet = Internet::enter();
     let config = "[agents.coder]\n$AGENT\nsecrets.KEY.env = 'KEY'\nbind.KEY = 'key'";
     let purser = Purser::start(config, &[("key", "Public.test\nPrivate.test\nUnknown.test")]);
-    assert_eq!(get(&purser, "$KEY public.test:9"), "11.0.0.2 - - -");
+    assert_eq!(get(&purser, "$KEY public.test:9 to.unknown.test.far"), "11.0.0.2 - - - -");
     purser.logged("cannot connect to [secret]:9");
     purser.logged("refused [secret], whose address");
     purser.logged("[secret]: failed");
+    purser.logged("to.[secret].far: failed");
     let journal = purser.run(&["logs"]).ok();
     assert!(!journal.contains(".test"), "{journal}");
 }

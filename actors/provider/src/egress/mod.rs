@@ -104,7 +104,7 @@ impl Egress {
 
     async fn look_up(&self, mut lookup: Lookup) -> Option<Ipv4Addr> {
         lookup.name.make_ascii_lowercase();
-        let (name, label) = (Some(&*lookup.name).filter(|name| is_name(name))?, lookup.label());
+        let (name, label) = (Some(&*lookup.name).filter(|name| is_name(name))?, &lookup.label());
         if !self.policy.may_resolve(name) {
             self.refuse(label, "");
             return None;

@@ -58,7 +58,7 @@ impl Names {
     }
 
     /// What a log calls the latest of those names.
-    pub(super) fn label(&self, shown: IpAddr) -> Option<&str> {
+    pub(super) fn label(&self, shown: IpAddr) -> Option<String> {
         self.records.iter().find(|record| shown == record.shown).map(|it| it.lookup.label())
     }
 }
@@ -76,7 +76,7 @@ mod tests {
     }
 
     fn of(name: &str) -> Lookup {
-        Lookup { name: name.into(), is_secret: false }
+        Lookup { name: name.into(), secret: None }
     }
 
     #[test]

@@ -89,8 +89,8 @@ impl Egress {
             return Answer::NoRecord;
         }
         let name = String::from_utf8_lossy(&query.name).into_owned();
-        let is_secret = self.output.get().is_some_and(|output| output.would_mask(&name));
-        let lookup = tagged_json(LOOKUP, &Lookup { name, is_secret });
+        let secret = self.output.get().and_then(|output| output.secret_part(&name));
+        let lookup = tagged_json(LOOKUP, &Lookup { name, secret });
         let answer = self.scope.open(lookup).one().await.unwrap_or_default();
         <[u8; 4]>::try_from(&*answer).map_or(Answer::NoName, |ip| Answer::Address(ip.into()))
     }

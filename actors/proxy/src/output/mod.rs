@@ -6,6 +6,7 @@ mod scrub;
 
 use std::cell::{Cell, OnceCell, Ref, RefCell};
 use std::io;
+use std::ops::Range;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
@@ -204,8 +205,10 @@ impl Output {
         self.scrubber.borrow()
     }
 
-    pub(crate) fn would_mask(&self, text: &str) -> bool {
-        self.scrubber().text(text.as_bytes(), false) != text
+    /// The part of a text from the first byte that would be masked to the last.
+    pub(crate) fn secret_part(&self, text: &str) -> Option<Range<usize>> {
+        let Some(found) = self.scrubber().find(text.as_bytes()) else { return Some(0..text.len()) };
+        Some(found.first()?.start..found.last()?.end)
     }
 
     pub(crate) fn scrub(&self, value: Value) -> Value {

@@ -87,7 +87,7 @@ impl Scrubber {
     }
 
     /// What to mask, in order and merged. `None` if that cannot be told.
-    fn find(&self, text: &[u8]) -> Option<Vec<Range<usize>>> {
+    pub(super) fn find(&self, text: &[u8]) -> Option<Vec<Range<usize>>> {
         let mut ranges: Vec<Range<usize>> = Vec::new();
         if self.values.is_empty() {
             return Some(ranges);

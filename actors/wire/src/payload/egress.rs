@@ -2,6 +2,7 @@
 //! [`Network`](super::sandbox::Network)'s list.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::ops::Range;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -23,14 +24,16 @@ pub const MAX_CONNECTIONS: usize = 256;
 pub struct Lookup {
     /// With no final dot.
     pub name: String,
-    /// Whether it holds a value that the proxy masks in the program's output.
-    pub is_secret: bool,
+    /// The bytes of it that the proxy would mask in the program's output, from the first to the last.
+    pub secret: Option<Range<usize>>,
 }
 
 impl Lookup {
-    /// The name as a log may show it.
-    pub fn label(&self) -> &str {
-        if self.is_secret { MASK } else { &self.name }
+    /// The name as a log may show it. What is around a secret says where that was being sent.
+    pub fn label(&self) -> String {
+        let Some(Range { start, end }) = self.secret else { return self.name.clone() };
+        let (before, after) = (self.name.get(..start), self.name.get(end..));
+        [before.unwrap_or_default(), MASK, after.unwrap_or_default()].concat()
     }
 }
 

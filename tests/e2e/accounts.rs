@@ -119,6 +119,16 @@ fn vault_grants_reach_only_the_keys_that_they_name() {
 }
 
 #[test]
+fn a_response_that_comes_in_fragments_is_read_whole() {
+    let grant = "{ vault = { actions = ['get'], within = { any_tags = ['large'] } } }";
+    let purser = start(&format!("permissions = [{grant}]"), &["a"]);
+    // With the frame's header it is more than one fragment.
+    let value = "x".repeat((1 << 20) - 4);
+    purser.vault_set("large", &value);
+    assert!(ask(&purser, "vault.get", json!({ "key": "large" })) == [value]);
+}
+
+#[test]
 fn the_other_grants_are_served() {
     let grants = "permissions = [
         { agents = { actions = ['get', 'logs', 'delete'], within = { any_tags = ['b'] } } },

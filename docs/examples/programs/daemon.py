@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 REQUEST, RESPONSE, FINISH = 1, 2, 3
+CONTINUATION, BINARY = 0, 2
 HEADER = struct.Struct(">BII")
 
 
@@ -49,11 +50,15 @@ def binary_message(data: bytes) -> bytes:
 
 
 def read_message(reader: BinaryIO) -> bytes:
-    head = reader.read(2)
-    if head[:1] != b"\x82":
-        raise ConnectionError("the daemon closed the connection")
-    extended = {126: 2, 127: 8}.get(head[1])
-    return reader.read(int.from_bytes(reader.read(extended), "big") if extended else head[1])
+    """A large message comes in fragments, of which the last has the top bit of its head set."""
+    fragments = []
+    while len(head := reader.read(2)) == 2 and head[0] & 0x0F in (CONTINUATION, BINARY):
+        extended = {126: 2, 127: 8}.get(head[1])
+        length = int.from_bytes(reader.read(extended), "big") if extended else head[1]
+        fragments.append(reader.read(length))
+        if head[0] & 0x80:
+            return b"".join(fragments)
+    raise ConnectionError("the daemon closed the connection")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,9 @@ use std::{fs, thread};
 use serde_json::{Value, json};
 
 use crate::declared::{declaring, template};
-use crate::harness::{Purser, Registry, Running, Signal, assert_says, fixture, install_script};
+use crate::harness::{
+    Purser, Registry, Running, Signal, as_windows_saves, assert_says, fixture, install_script,
+};
 
 /// [`Registry::LOGIN`] in base64.
 const AUTH: &str = "bWU6czNjcjN0OnB3";
@@ -97,7 +99,7 @@ fn a_private_image_is_pulled_with_the_login_in_dockers_config_and_each_lack_is_n
     assert!(!error.contains(PASSWORD), "{error}");
 
     let login = json!({ "auths": { format!("http://{address}/v2/"): { "auth": AUTH } } });
-    docker_config(&purser, format!("\u{feff}{login:#}\n").replace('\n', "\r\n"));
+    docker_config(&purser, as_windows_saves(&format!("{login:#}\n")));
     assert_eq!(word(&purser).ok(), "one");
     let log = purser.down(Signal::TERM);
     assert!(!log.contains(PASSWORD) && !log.contains(AUTH), "{log}");

@@ -8,7 +8,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Detached, Purser, Registry, Running, Signal, assert_says, fixture, wait_until,
+    Detached, Purser, Registry, Running, Signal, as_windows_saves, assert_says, fixture, wait_until,
 };
 
 const TOOLBOX: &str = "[tools.box]\n$TOOL\n[agents.editor]\ntools = ['box']";
@@ -31,10 +31,6 @@ const CLIENT_FILE: &str = r#"{
   },
 }
 "#;
-
-fn as_windows_saves(text: &str) -> String {
-    format!("\u{feff}{}", text.replace('\n', "\r\n"))
-}
 
 /// A session that has asked for the list of tools.
 fn session(command: Command) -> Running {

@@ -11,8 +11,8 @@ use purser_wire::{Client, LOST_LINK_SILENCE, Link};
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Machine, Purser, Registry, Running, Signal, assert_says, cluster, portable_tool, token,
-    wait_for, wait_until,
+    Machine, Purser, Registry, Running, Signal, as_windows_saves, assert_says, cluster,
+    portable_tool, token, wait_for, wait_until,
 };
 
 const LOOPBACK: &str = "listen = '127.0.0.1:0'";
@@ -219,7 +219,7 @@ fn a_certificate_from_a_private_authority_is_trusted_only_under_its_own_name() {
     openssl.args(["-c", &script]).current_dir(provider.path(""));
     Running::spawn(openssl).ok();
     for file in ["ca.crt", "own.crt", "own.key"] {
-        provider.write(file, &format!("\u{feff}{}", provider.read(file).replace('\n', "\r\n")));
+        provider.write(file, &as_windows_saves(&provider.read(file)));
     }
     let url = provider.provide();
     let table = |name, url| {

@@ -4,7 +4,9 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::harness::{Client, Generation, Purser, Running, assert_says, fixture, wait_for};
+use crate::harness::{
+    Client, Generation, Purser, Running, as_windows_saves, assert_says, fixture, wait_for,
+};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/sdk_server.py");
 
@@ -26,8 +28,7 @@ fn start(tools: &[(&str, &str, &str)]) -> (Running, Purser) {
         Some(server.stdout().split_once('\n')?.0.to_owned())
     });
 
-    // As Notepad saves it.
-    purser.write("ca.pem", &format!("\u{feff}{}", purser.read("cert.pem").replace('\n', "\r\n")));
+    purser.write("ca.pem", &as_windows_saves(&purser.read("cert.pem")));
     let entries = tools.iter().map(|(name, path, keys)| {
         let key = if name.starts_with("wrong") { "wrong" } else { "right" };
         let ca_file = if *name == "untrusted" { "" } else { "ca_file = 'ca.pem'" };

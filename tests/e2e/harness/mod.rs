@@ -72,6 +72,10 @@ pub(crate) fn assert_says(text: &str, parts: &[&str]) {
     }
 }
 
+pub(crate) fn as_windows_saves(text: &str) -> String {
+    format!("\u{feff}{}", text.replace('\n', "\r\n"))
+}
+
 pub(crate) struct Purser {
     daemon: Option<Running>,
     traces: Traces,

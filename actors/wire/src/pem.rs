@@ -9,8 +9,10 @@ use rustls_pki_types::{CertificateDer, PrivateKeyDer};
 /// The certificates in a file, of which there is at least one.
 pub fn certificates(file: &Path) -> io::Result<Vec<CertificateDer<'static>>> {
     let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read(file)?).collect();
-    let found = Some(found.map_err(io::Error::other)?).filter(|found| !found.is_empty());
-    found.ok_or_else(|| io::Error::other("it holds no certificate"))
+    match found {
+        Ok(found) if found.is_empty() => Err(io::Error::other("it holds no certificate")),
+        found => found.map_err(io::Error::other),
+    }
 }
 
 /// The first private key in a file.

@@ -9,7 +9,7 @@ use purser_wire::payload::mcp::McpError;
 use purser_wire::payload::run::Exit;
 
 use crate::agent::DeclarationError;
-use crate::grants::Ungranted;
+use crate::bindings::BindingError;
 use crate::provider::ProviderError;
 use crate::supervisor::Conflict;
 use crate::vault::{Contention, Refusal};
@@ -69,7 +69,7 @@ pub(crate) enum Cause {
     #[error(transparent)]
     Provider(#[from] ProviderError),
     #[error(transparent)]
-    Ungranted(#[from] Ungranted),
+    BindingError(#[from] BindingError),
     #[error(transparent)]
     Vault(#[from] Refusal),
     #[error("it needs {0}, and every holder is waiting for a tool; add a value with `purser vault add {key}`, or bind the tool's secret to another key", key = .0.key)]
@@ -91,7 +91,7 @@ fn exit_remedy(exit: Exit, otherwise: &'static str) -> &'static str {
 impl Cause {
     /// Whether trying again is useless until the operator acts.
     pub(crate) fn needs_operator(&self) -> bool {
-        matches!(self, Self::Ungranted(_) | Self::Vault(_))
+        matches!(self, Self::BindingError(_) | Self::Vault(_))
             || matches!(self, Self::Provider(e) if e.needs_operator())
     }
 }
@@ -165,7 +165,7 @@ macro_rules! faults_without_output {
     )*};
 }
 
-faults_without_output!(Cause, StopReason, Ungranted, Refusal, DeclarationError, Conflict);
+faults_without_output!(Cause, StopReason, BindingError, Refusal, DeclarationError, Conflict);
 
 /// A program's last lines, to follow a message. No lines print as nothing.
 pub(crate) struct Quoted<'a>(pub(crate) &'a [String]);

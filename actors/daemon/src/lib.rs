@@ -13,6 +13,7 @@
 mod account;
 mod agent;
 pub mod api;
+mod bindings;
 mod blueprint;
 pub mod config;
 mod daemon;
@@ -21,7 +22,6 @@ mod deadline;
 mod describe;
 mod fault;
 mod gateway;
-mod grants;
 pub mod journal;
 mod loans;
 mod monitor;

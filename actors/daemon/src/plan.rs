@@ -3,8 +3,8 @@
 use indexmap::IndexMap;
 use purser_wire::payload::adapter::Program;
 
+use crate::bindings::Bindings;
 use crate::config::{AgentConfig, AgentName, Config, Lifetime, ToolConfig, ToolName};
-use crate::grants::Grants;
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Plan {
@@ -31,10 +31,10 @@ impl Plan {
     }
 
     /// What the agent itself may take. The tools that its program declares are held to the same.
-    pub(crate) fn own_grants(&self) -> Grants {
+    pub(crate) fn own_bindings(&self) -> Bindings {
         let secrets =
             self.config.container.as_ref().map(|container| container.entry.secrets.clone());
-        Grants::new(
+        Bindings::new(
             format!("agents.{}", self.name),
             &secrets.unwrap_or_default(),
             &self.name,
@@ -43,15 +43,15 @@ impl Plan {
     }
 
     /// What the tool of this name may take when it runs for this agent.
-    pub(crate) fn tool_grants(&self, name: &str) -> Grants {
+    pub(crate) fn tool_bindings(&self, name: &str) -> Bindings {
         match self.tools.get(name) {
-            Some(tool) => Grants::new(
+            Some(tool) => Bindings::new(
                 format!("tools.{name}"),
                 &tool.container.entry.secrets,
                 &self.name,
                 &self.config.bind,
             ),
-            None => self.own_grants(),
+            None => self.own_bindings(),
         }
     }
 

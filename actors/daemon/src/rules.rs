@@ -1,6 +1,6 @@
 //! The daemon's state machines, for the simulation that runs them with those of the other parties.
 
-pub use crate::grants::Grants;
+pub use crate::bindings::Bindings;
 pub use crate::run::activity::{
     Action as RunAction, Activity, JobId, LOST_LINK_GRACE, Parting, Save, Temperament,
 };

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use purser_daemon::config::{AgentName, Placement, VaultKey};
-use purser_daemon::rules::{Grants, Holder, Owner, ScopeKey, Terms, ToolId, Want, Wish};
+use purser_daemon::rules::{Bindings, Holder, Owner, ScopeKey, Terms, ToolId, Want, Wish};
 use purser_wire::payload::Kind;
 use purser_wire::payload::secret::Mode;
 
@@ -110,11 +110,11 @@ pub(crate) fn wish(agent: usize, service: Role) -> Wish {
     let Role::Service(tool, owner) = service else { unreachable!("agents attach to services") };
     let owner = owner.map_or(Owner::Everyone, |agent| Owner::Agent(agent_name(agent)));
     let agent = agent_name(agent);
-    let grants = Grants::new(String::new(), &BTreeMap::new(), &agent, &BTreeMap::new());
+    let bindings = Bindings::new(String::new(), &BTreeMap::new(), &agent, &BTreeMap::new());
     Wish {
         agent,
         key: ScopeKey { tool: ToolId::Listed(name(format!("tool{tool}"))), owner },
-        terms: Terms { grants, network: None, placement: Some(Placement::Embedded) },
+        terms: Terms { bindings, network: None, placement: Some(Placement::Embedded) },
         takes: Vec::new(),
     }
 }

@@ -192,7 +192,7 @@ impl AgentActor {
                 hand_back_within: Duration::ZERO,
             },
             holder: Holder::Agent(plan.name.clone()),
-            grants: plan.own_grants(),
+            bindings: plan.own_bindings(),
             deploy: Some(Box::new(move |run, declared| {
                 deployment.deploy(listed, run, declared).boxed_local()
             })),
@@ -276,10 +276,10 @@ impl AgentActor {
         if !old.has_same_run_as(&plan) || (is_starting && old.config.bind != plan.config.bind) {
             self.stop(StopReason::Reconfigured, None, ctx);
         } else if let Phase::Up { run, .. } = &self.phase {
-            run.iter().for_each(|run| run.rebind(plan.own_grants()));
+            run.iter().for_each(|run| run.rebind(plan.own_bindings()));
             for tool in self.deployment.toolbox.borrow().transient_tools() {
                 tool.assign(Assignment {
-                    grants: plan.tool_grants(tool.name()),
+                    bindings: plan.tool_bindings(tool.name()),
                     ..tool.assignment()
                 });
             }

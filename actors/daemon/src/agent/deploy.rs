@@ -69,7 +69,7 @@ impl Deployment {
             let assignment = Assignment {
                 database: DatabaseScope::of_agents_tool(&self.plan.name, &definition),
                 definition,
-                grants: self.plan.tool_grants(&name),
+                bindings: self.plan.tool_bindings(&name),
                 agents: vec![self.plan.name.clone()],
                 lender: lender.clone(),
             };

@@ -21,9 +21,9 @@ use super::registration::Start;
 use super::secrets::Secrets;
 use super::sleep::Sleep;
 use super::{RunSpec, RunStatus};
+use crate::bindings::Bindings;
 use crate::deadline::Deadline;
 use crate::fault::{Cause, Fault, StopReason};
-use crate::grants::Grants;
 use crate::loans::Loans;
 use crate::provider::ImageRelay;
 use crate::vault::Vault;
@@ -40,7 +40,7 @@ pub(super) enum Command {
     Abandon(JobId),
     Probe,
     AllowSleep(Option<Duration>),
-    Rebind(Grants),
+    Rebind(Bindings),
     Stop { fault: Fault, drain: Option<Duration> },
     StopUndeployed { fault: Fault, drain: Duration },
 }
@@ -111,7 +111,7 @@ impl RunActor {
                 sleep: Sleep::new(Instant::now()),
                 start: Start::new(spec.blueprint.start_timeout, spec.deploy),
                 images: spec.images,
-                secrets: Secrets::new(vault, spec.holder, spec.grants),
+                secrets: Secrets::new(vault, spec.holder, spec.bindings),
                 channels: HashMap::new(),
                 jobs: BTreeMap::new(),
                 in_loop: Vec::new(),
@@ -293,7 +293,7 @@ impl Handler<Command> for RunActor {
             Command::Probe if self.probe.is_some_and(|probe| self.jobs.contains_key(&probe)) => {}
             Command::Probe => self.probe = Some(self.submit_own()),
             Command::AllowSleep(after) => self.sleep.handle_allowed(Instant::now(), after),
-            Command::Rebind(grants) => self.rebind(grants),
+            Command::Rebind(bindings) => self.rebind(bindings),
             Command::Stop { fault, drain } => self.stop(fault, drain),
             Command::StopUndeployed { fault, drain } => {
                 let has_call =

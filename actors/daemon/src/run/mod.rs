@@ -31,10 +31,10 @@ use self::activity::JobId;
 pub(crate) use self::activity::Temperament;
 use self::actor::{Command, RunActor};
 pub(crate) use self::job::{Fragment, Outcome, Pending, Work};
+use crate::bindings::Bindings;
 use crate::blueprint::Blueprint;
 use crate::database::Sessions;
 use crate::fault::Fault;
-use crate::grants::Grants;
 use crate::loans::Loans;
 use crate::provider::ImageRelay;
 use crate::vault::{Holder, Vault};
@@ -51,7 +51,7 @@ pub(crate) struct RunSpec {
     pub(crate) blueprint: Blueprint,
     pub(crate) temperament: Temperament,
     pub(crate) holder: Holder,
-    pub(crate) grants: Grants,
+    pub(crate) bindings: Bindings,
     /// An agent has it. It is called once, whether or not a registration opens.
     pub(crate) deploy: Option<Deploy>,
     /// What answers an agent's tool calls.
@@ -158,8 +158,8 @@ impl Run {
     }
 
     /// New bindings reach the container at its next activity.
-    pub(crate) fn rebind(&self, grants: Grants) {
-        self.0.actor.do_send(Command::Rebind(grants));
+    pub(crate) fn rebind(&self, bindings: Bindings) {
+        self.0.actor.do_send(Command::Rebind(bindings));
     }
 
     /// Lets work finish for at most `drain`, takes the rotating values back, and stops the container.

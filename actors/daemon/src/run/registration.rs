@@ -59,7 +59,7 @@ impl Start {
     /// Answers the registration with an error. `false` if it has been answered before.
     pub(super) fn refuse(&mut self, why: &Fault) -> bool {
         let kind = match why.cause {
-            Cause::Ungranted(_) | Cause::Vault(_) => "secrets",
+            Cause::BindingError(_) | Cause::Vault(_) => "secrets",
             _ => "dependency",
         };
         let error = outcome::error(&Failure::new(kind, &why.cause));

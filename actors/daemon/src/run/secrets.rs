@@ -12,15 +12,15 @@ use tracing::{debug, info};
 
 use super::activity::{Parting, Save};
 use super::actor::{Purpose, RunActor};
+use crate::bindings::{BindingError, Bindings};
 use crate::config::AgentName;
 use crate::fault::{Cause, Fault};
-use crate::grants::{Grants, Ungranted};
 use crate::vault::{Holder, Lease, LeaseEvent, Notice, Vault};
 
 pub(super) struct Secrets {
     vault: Vault,
     holder: Holder,
-    grants: Grants,
+    bindings: Bindings,
     declared: Declaration,
     lease: Option<Lease>,
     /// The agents that the vault has been told wait for the present claim.
@@ -30,12 +30,12 @@ pub(super) struct Secrets {
 }
 
 impl Secrets {
-    pub(super) fn new(vault: Vault, holder: Holder, grants: Grants) -> Self {
+    pub(super) fn new(vault: Vault, holder: Holder, bindings: Bindings) -> Self {
         let declared = Declaration::new();
         Self {
             vault,
             holder,
-            grants,
+            bindings,
             declared,
             lease: None,
             blocked: Vec::new(),
@@ -43,9 +43,9 @@ impl Secrets {
         }
     }
 
-    pub(super) fn declare(&mut self, declared: Declaration) -> Result<(), Ungranted> {
+    pub(super) fn declare(&mut self, declared: Declaration) -> Result<(), BindingError> {
         self.declared = declared;
-        self.grants.resolve(&self.declared).map(drop)
+        self.bindings.resolve(&self.declared).map(drop)
     }
 
     fn rotating(&self) -> impl Iterator<Item = &String> {
@@ -70,8 +70,8 @@ impl Secrets {
 impl RunActor {
     pub(super) fn claim(&mut self, ctx: &mut Context<Self>) {
         self.release();
-        let Secrets { vault, holder, grants, declared, lease, .. } = &mut self.secrets;
-        match grants.resolve(declared) {
+        let Secrets { vault, holder, bindings, declared, lease, .. } = &mut self.secrets;
+        match bindings.resolve(declared) {
             Ok(wants) => {
                 *lease = Some(vault.claim(holder.clone(), wants, ctx.address().recipient()))
             }
@@ -148,10 +148,10 @@ impl RunActor {
         Some(receiver)
     }
 
-    pub(super) fn rebind(&mut self, grants: Grants) {
-        let Secrets { grants: old, declared, .. } = &mut self.secrets;
-        let is_changed = old.resolve(declared) != grants.resolve(declared);
-        *old = grants;
+    pub(super) fn rebind(&mut self, bindings: Bindings) {
+        let Secrets { bindings: old, declared, .. } = &mut self.secrets;
+        let is_changed = old.resolve(declared) != bindings.resolve(declared);
+        *old = bindings;
         if is_changed {
             if self.activity.is_claiming() {
                 self.release();

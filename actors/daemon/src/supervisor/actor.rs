@@ -188,7 +188,8 @@ impl SupervisorActor {
     fn assign(&mut self, key: ScopeKey, definition: Definition) -> Option<Tool> {
         let (agents, name) = (self.attachments.attached(&key), definition.name());
         let before = self.services.get(&key).map(|service| &service.assignment);
-        let grants = self.attachments.grants(&key).or_else(|| Some(before?.grants.clone()))?;
+        let bindings =
+            self.attachments.bindings(&key).or_else(|| Some(before?.bindings.clone()))?;
         let before = before.map_or(&[][..], |assignment| &assignment.agents);
         for agent in agents.iter().filter(|agent| !before.contains(agent)) {
             info!(parent: &self.span, %agent, tool = name, "attached");
@@ -205,7 +206,7 @@ impl SupervisorActor {
             Owner::Template(template) => DatabaseScope::of_templates_tool(template, &definition),
             Owner::Everyone => DatabaseScope::of_global_tool(&definition),
         };
-        let assignment = Assignment { definition, grants, database, agents, lender: None };
+        let assignment = Assignment { definition, bindings, database, agents, lender: None };
         let service = self.services.entry(key).or_insert_with(|| Service {
             tool: Tool::start(self.shared.clone(), assignment.clone()),
             assignment: assignment.clone(),

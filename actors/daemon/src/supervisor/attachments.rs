@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use purser_wire::payload::sandbox::Network;
 
+use crate::bindings::Bindings;
 use crate::config::{AgentName, Placement, ToolName};
-use crate::grants::Grants;
 use crate::template::TemplateId;
 
 /// There is one container for each of these.
@@ -36,7 +36,7 @@ pub enum Owner {
 /// What one agent brings to a service.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Terms {
-    pub grants: Grants,
+    pub bindings: Bindings,
     /// The agent's own, if the service takes after it.
     pub network: Option<Network>,
     /// The same.
@@ -108,7 +108,8 @@ impl Attachments {
         if let Some((attached, theirs)) = service.attached.first_key_value()
             && !service.attached.contains_key(agent)
         {
-            let binding = takes.iter().find(|name| !terms.grants.agrees_on(&theirs.grants, name));
+            let binding =
+                takes.iter().find(|name| !terms.bindings.agrees_on(&theirs.bindings, name));
             let network = (terms.network != theirs.network).then(|| "their `network`".to_owned());
             let place =
                 (terms.placement != theirs.placement).then(|| "their `provider`".to_owned());
@@ -133,11 +134,11 @@ impl Attachments {
             .unwrap_or_default()
     }
 
-    /// What every attached agent grants alike. `None` if none is attached.
-    pub fn grants(&self, key: &ScopeKey) -> Option<Grants> {
-        let mut all = self.services.get(key)?.attached.values().map(|terms| &terms.grants);
+    /// The bindings that all attached agents have in common. `None` if none is attached.
+    pub fn bindings(&self, key: &ScopeKey) -> Option<Bindings> {
+        let mut all = self.services.get(key)?.attached.values().map(|terms| &terms.bindings);
         let mut common = all.next()?.clone();
-        all.for_each(|grants| common.narrow_to(grants));
+        all.for_each(|bindings| common.narrow_to(bindings));
         Some(common)
     }
 
@@ -176,7 +177,7 @@ impl Attachments {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::grants::tests::grants;
+    use crate::bindings::tests::bindings;
 
     const IDLE: Duration = Duration::from_secs(300);
     const TICK: Duration = Duration::from_millis(1);
@@ -188,7 +189,7 @@ mod tests {
     fn wish(agent: &str, vault_key: &str) -> Wish {
         let terms = Terms {
             placement: None,
-            grants: grants(Some(vault_key)),
+            bindings: bindings(Some(vault_key)),
             network: Some(Network::Public),
         };
         Wish { agent: agent.parse().unwrap(), key: key(), terms, takes: vec!["TOKEN".into()] }
@@ -257,14 +258,14 @@ mod tests {
             attachments.settle(|_| true, &[wish("a", "new"), wish("b", "new")], now),
             [Ok(()), Ok(())]
         );
-        assert_eq!(attachments.grants(&key()), Some(grants(Some("new"))));
+        assert_eq!(attachments.bindings(&key()), Some(bindings(Some("new"))));
     }
 
     #[test]
     fn a_secret_that_was_not_compared_is_granted_only_if_all_agree() {
         let wishes =
             [wish("a", "k"), wish("b", "other")].map(|wish| Wish { takes: Vec::new(), ..wish });
-        let common = with(&wishes).0.grants(&key()).unwrap();
+        let common = with(&wishes).0.bindings(&key()).unwrap();
         assert!(common.resolve(&[("TOKEN".to_owned(), Default::default())].into()).is_err());
     }
 }

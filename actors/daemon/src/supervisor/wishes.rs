@@ -18,7 +18,7 @@ pub(super) fn of(plan: &Plan, declared: &[Template]) -> Vec<(Wish, Definition)> 
                 tool: ToolId::Listed(name.clone()),
                 owner: owner(plan, tool.lifetime)?,
             },
-            terms: Terms { grants: plan.tool_grants(name), network: None, placement: None },
+            terms: Terms { bindings: plan.tool_bindings(name), network: None, placement: None },
             takes: tool.container.entry.secrets.keys().cloned().collect(),
         };
         Some((wish, Definition::Listed(tool.clone().into())))
@@ -35,7 +35,7 @@ pub(super) fn of(plan: &Plan, declared: &[Template]) -> Vec<(Wish, Definition)> 
                 owner: owner(plan, template.lifetime()?)?,
             },
             terms: Terms {
-                grants: plan.own_grants(),
+                bindings: plan.own_bindings(),
                 network: Some(agent.network.clone()),
                 placement: Some(agent.placement.clone()),
             },

@@ -117,8 +117,8 @@ impl ToolActor {
             self.has_worked = false;
             self.status.send_modify(|status| status.catalog.clear());
             self.replace(StopReason::Reconfigured, ctx);
-        } else if old.grants != assignment.grants {
-            self.run().inspect(|run| run.rebind(assignment.grants));
+        } else if old.bindings != assignment.bindings {
+            self.run().inspect(|run| run.rebind(assignment.bindings));
             self.wake(ctx);
         }
         let action = self.restarts.handle_wanted();
@@ -220,7 +220,7 @@ impl ToolActor {
                 hand_back_within: assignment.definition.timeout(),
             },
             holder: assignment.holder(),
-            grants: assignment.grants,
+            bindings: assignment.bindings,
             deploy: None,
             tools: None,
             loans,

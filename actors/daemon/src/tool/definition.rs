@@ -6,12 +6,12 @@ use std::time::Duration;
 use purser_wire::Client;
 use tracing::Span;
 
+use crate::bindings::Bindings;
 use crate::blueprint::Blueprint;
 use crate::config::{AgentName, Grant, Lifetime, NameFilter, ServiceScope, ToolConfig};
 use crate::daemon::Shared;
 use crate::database::DatabaseScope;
 use crate::fault::Fault;
-use crate::grants::Grants;
 use crate::loans::Lender;
 use crate::vault::Holder;
 
@@ -98,7 +98,7 @@ impl Definition {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Assignment {
     pub(crate) definition: Definition,
-    pub(crate) grants: Grants,
+    pub(crate) bindings: Bindings,
     pub(crate) database: DatabaseScope,
     /// The agents that it runs for.
     pub(crate) agents: Vec<AgentName>,

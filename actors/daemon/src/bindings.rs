@@ -1,4 +1,4 @@
-//! Which secrets a container may take, and from which vault keys. Nothing is granted by default.
+//! Which secrets a container may take, and from which vault keys. It may take none by default.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use crate::vault::Want;
 
 /// One entry's `secrets` table, with one agent's bindings.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Grants {
+pub struct Bindings {
     /// The config table whose `secrets` these are, such as `tools.github`.
     table: String,
     /// Whose `bind` this is.
@@ -20,7 +20,7 @@ pub struct Grants {
 
 /// A declared secret that the config does not give.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Ungranted {
+pub(crate) enum BindingError {
     #[error(
         "the program asks for a {mode} secret {name:?}, which [{table}] does not allow; to allow it, add `secrets.{name:?} = {{ mode = \"{mode}\" }}` there"
     )]
@@ -31,7 +31,7 @@ pub(crate) enum Ungranted {
     Unbound { name: String, agent: AgentName },
 }
 
-impl Grants {
+impl Bindings {
     /// A name that `bind` lacks is listed, and unbound.
     pub fn new(
         table: String,
@@ -45,13 +45,13 @@ impl Grants {
     }
 
     /// The keys behind what a program declared, in declared order.
-    pub(crate) fn resolve(&self, declaration: &Declaration) -> Result<Vec<Want>, Ungranted> {
+    pub(crate) fn resolve(&self, declaration: &Declaration) -> Result<Vec<Want>, BindingError> {
         let want = |(name, &mode): (&String, &Mode)| {
             let name = name.clone();
             match self.secrets.get(&name).filter(|(listed, _)| *listed == mode) {
                 Some((_, Some(key))) => Ok(Want { name, key: key.clone(), mode }),
-                Some((_, None)) => Err(Ungranted::Unbound { name, agent: self.agent.clone() }),
-                None => Err(Ungranted::NotListed { name, mode, table: self.table.clone() }),
+                Some((_, None)) => Err(BindingError::Unbound { name, agent: self.agent.clone() }),
+                None => Err(BindingError::NotListed { name, mode, table: self.table.clone() }),
             }
         };
         declaration.iter().map(want).collect()
@@ -61,9 +61,9 @@ impl Grants {
         self.secrets.get(name) == other.secrets.get(name)
     }
 
-    /// Drops every secret that `other` does not grant in just the same way.
+    /// Drops every secret that `other` does not list and bind in the same way.
     pub(crate) fn narrow_to(&mut self, other: &Self) {
-        self.secrets.retain(|name, grant| other.secrets.get(name) == Some(grant));
+        self.secrets.retain(|name, binding| other.secrets.get(name) == Some(binding));
     }
 }
 
@@ -72,7 +72,7 @@ pub(crate) mod tests {
     use super::*;
 
     /// `TOKEN` is listed as fixed, and bound to `key` if there is one.
-    pub(crate) fn grants(key: Option<&str>) -> Grants {
+    pub(crate) fn bindings(key: Option<&str>) -> Bindings {
         let secrets = BTreeMap::from([(
             "TOKEN".into(),
             SecretSlot { mode: Mode::Fixed, env: None, file: None },
@@ -80,11 +80,11 @@ pub(crate) mod tests {
         let bind = ["TOKEN", "OTHER"]
             .into_iter()
             .filter_map(|name| Some((name.into(), key?.parse().unwrap())));
-        Grants::new("tools.t".into(), &secrets, &"a".parse().unwrap(), &bind.collect())
+        Bindings::new("tools.t".into(), &secrets, &"a".parse().unwrap(), &bind.collect())
     }
 
-    fn resolve(key: Option<&str>, name: &str, mode: Mode) -> Result<Vec<Want>, Ungranted> {
-        grants(key).resolve(&Declaration::from([(name.to_owned(), mode)]))
+    fn resolve(key: Option<&str>, name: &str, mode: Mode) -> Result<Vec<Want>, BindingError> {
+        bindings(key).resolve(&Declaration::from([(name.to_owned(), mode)]))
     }
 
     #[test]
@@ -92,16 +92,16 @@ pub(crate) mod tests {
         assert_eq!(&*resolve(Some("k"), "TOKEN", Mode::Fixed).unwrap()[0].key, "k");
         assert!(matches!(
             resolve(Some("k"), "TOKEN", Mode::Rotating),
-            Err(Ungranted::NotListed { .. })
+            Err(BindingError::NotListed { .. })
         ));
         assert!(matches!(
             resolve(Some("k"), "OTHER", Mode::Fixed),
-            Err(Ungranted::NotListed { .. })
+            Err(BindingError::NotListed { .. })
         ));
     }
 
     #[test]
     fn nothing_is_bound_by_default() {
-        assert!(matches!(resolve(None, "TOKEN", Mode::Fixed), Err(Ungranted::Unbound { .. })));
+        assert!(matches!(resolve(None, "TOKEN", Mode::Fixed), Err(BindingError::Unbound { .. })));
     }
 }

@@ -26,7 +26,7 @@ spec:
     spec:
       serviceAccountName: purser
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 90
+      terminationGracePeriodSeconds: 120
       securityContext:
         runAsNonRoot: true
         fsGroup: 65532

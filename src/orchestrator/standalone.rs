@@ -14,7 +14,7 @@ use crate::config::{Loaded, ProviderConfig, Tls};
 use crate::logging;
 
 /// How long an exit waits for work to finish, and then for the containers to be cleaned up.
-const CLOSE_WAIT: Duration = Duration::from_secs(15);
+const CLOSE_WAIT: Duration = Duration::from_secs(25);
 
 /// Serves until SIGINT or SIGTERM. SIGHUP reads the tokens and the certificate again.
 pub(crate) async fn provide(loaded: &Loaded, config: &ProviderConfig) -> Result<()> {

@@ -19,7 +19,7 @@ const TOOLS: &str = "
     [agents.other]
     tools = ['bad']";
 
-const STOP_TIME: Duration = Duration::from_secs(73);
+const STOP_TIME: Duration = Duration::from_secs(86);
 
 #[test]
 fn a_message_of_32_mib_passes_both_ways_and_one_past_the_limit_is_refused_unread() {

@@ -30,6 +30,7 @@ mod native;
 mod network;
 mod packages;
 mod real_servers;
+mod refreshes;
 mod reload;
 mod remote;
 mod remote_servers;

@@ -87,7 +87,7 @@ fn a_secret_that_is_used_as_a_hosts_name_is_resolved_but_not_logged() {
 }
 
 #[test]
-fn a_stalled_connection_holds_up_no_other_and_those_past_the_limit_wait_their_turn() {
+fn a_stalled_connection_holds_up_no_other() {
     let _internet = Internet::enter();
     let purser = start("network = 'public'");
     let script = "python3 -S <<'END'
@@ -100,10 +100,30 @@ def echoed(peer, sent):
 stalled = dial(19)
 stalled.recv(1)
 print(echoed(dial(7), os.urandom(8 << 20)))
-print(all(echoed(peer, b'hi') for peer in [dial(7) for _ in range(300)]))
+print(all(echoed(peer, b'hi') for peer in [dial(7) for _ in range(600)]))
 END";
     assert_eq!(purser.send("coder", script).ok(), "True\nTrue");
     let proxy = purser.agent("coder").process().file("status");
     let peak = proxy.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
     assert!(peak.parse::<u32>().unwrap() < 64 << 10, "the proxy has had {peak} kB");
+}
+
+#[test]
+fn a_connection_past_the_limit_is_refused_at_once_with_the_reason() {
+    let _internet = Internet::enter();
+    let purser = start("network = 'public'");
+    let script = "python3 -S <<'END'
+import socket
+peers = []
+try:
+    while len(peers) < 2000:
+        peer = socket.create_connection(('11.0.0.2', 7))
+        peer.sendall(b'x')
+        peer.recv(1)
+        peers.append(peer)
+except ConnectionError:
+    print(len(peers))
+END";
+    assert_eq!(purser.send("coder", script).ok(), "1024");
+    purser.logged("refused 11.0.0.2:7: the container has 1024 connections open");
 }

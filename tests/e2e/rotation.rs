@@ -7,7 +7,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use serde_json::json;
 
-use crate::harness::{Issuer, Purser, Running, Signal, assert_says, wait_for, wait_until};
+use crate::harness::{Issuer, Purser, Running, Signal, assert_says, wait_until};
 
 const ROTATING: &str = "secrets.LOGIN = { mode = 'rotating', file = '/login/token' }";
 const NATIVE: &str = "secrets.LOGIN.mode = 'rotating'\narguments.secrets.LOGIN = 'rotating'";
@@ -403,10 +403,7 @@ fn a_shutdown_in_the_middle_of_a_native_tools_activity_keeps_its_rotation() {
 
 /// The holder that `vault ls` says died with `login`, once nobody holds it.
 fn unheard(purser: &Purser) -> Option<String> {
-    let value = || purser.run(&["vault", "ls", "--json"]).json()[0]["slots"][0].clone();
-    let value =
-        wait_for("the value to be free", || Some(value()).filter(|v| v["holder"].is_null()));
-    value["unheard"].as_str().map(str::to_owned)
+    purser.free_value("login")["unheard"].as_str().map(str::to_owned)
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytes::Bytes;
-use purser_wire::payload::adapter::{Entry, RESERVED_MEMBER, SecretSlot};
+use purser_wire::payload::adapter::{Entry, Program, RESERVED_MEMBER, SecretSlot};
 use purser_wire::payload::fuse::FileKind;
 use purser_wire::payload::image::{Image, ImageSource};
 use purser_wire::payload::run::RunRequest;
@@ -55,6 +55,8 @@ impl Limits {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Blueprint {
     pub(crate) kind: Kind,
+    /// The program does not speak the protocol itself, so the proxy's adapter runs it.
+    pub(crate) is_stock: bool,
     pub(crate) placement: Placement,
     pub(crate) template: Template,
     pub(crate) sandbox: Sandbox,
@@ -106,6 +108,7 @@ impl Blueprint {
         };
         Self {
             kind: Kind::Tool,
+            is_stock: false,
             placement: agent.placement.clone(),
             template,
             sandbox,
@@ -139,6 +142,7 @@ impl Blueprint {
         };
         Self {
             kind,
+            is_stock: !matches!(entry.program, Program::Native { .. }),
             placement: config.placement.clone(),
             template,
             sandbox,

@@ -13,7 +13,7 @@ use futures_util::future::{LocalBoxFuture, join, join_all};
 use indexmap::IndexMap;
 use purser_wire::payload::Failure;
 use purser_wire::payload::begin::Description;
-use purser_wire::payload::secret::Secret;
+use purser_wire::payload::secret::{LAST_CHECKPOINT_TIME, Secret};
 use secrecy::{ExposeSecret, SecretString};
 use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
@@ -30,7 +30,7 @@ use crate::fault::StopReason;
 use crate::plan::Plan;
 use crate::provider::{Dial, Providers, PullObserver};
 use crate::run::DRAIN;
-use crate::run::activity::{BACKLOG_TIME, LOST_LINK_GRACE};
+use crate::run::machine::LOST_LINK_GRACE;
 use crate::state::State;
 use crate::store::Store;
 use crate::supervisor::Supervisor;
@@ -41,7 +41,8 @@ use crate::vault::Vault;
 const LAST_WRITES: Duration = Duration::from_secs(5);
 
 /// How long an exit waits for one kind of container: the drain, the last checkpoint and the kill.
-const STOP_STAGE: Duration = Duration::from_secs(9);
+const STOP_STAGE: Duration =
+    DRAIN.saturating_add(LAST_CHECKPOINT_TIME).saturating_add(Duration::from_secs(1));
 
 /// Reads the config file again. The error is ready to be shown.
 pub type Reread = Box<dyn Fn() -> LocalBoxFuture<'static, Result<Config, String>>>;
@@ -200,8 +201,7 @@ impl Daemon {
         let agents = join_all(self.agents().iter().map(|it| it.stop(StopReason::Shutdown, DRAIN)));
         let reloads = async { self.0.config.lock().await.take() };
         // An agent's stop includes that of its transient tools.
-        let agents =
-            tokio::time::timeout(2 * STOP_STAGE + BACKLOG_TIME, join(agents, reloads)).await;
+        let agents = tokio::time::timeout(2 * STOP_STAGE, join(agents, reloads)).await;
         let services = tokio::time::timeout(STOP_STAGE, self.0.supervisor.shut_down()).await;
         if agents.is_err() || services.is_err() {
             warn!(actor = "daemon", "a container has not stopped in time; it ends with its link");

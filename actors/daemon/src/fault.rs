@@ -19,7 +19,8 @@ pub(crate) const LAST_LINES: usize = 12;
 
 /// Why the daemon ended a run that was in good health.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum StopReason {
+#[allow(missing_docs, reason = "public for the simulation alone")]
+pub enum StopReason {
     #[error("it was told to stop")]
     Asked,
     #[error("it was told to restart")]
@@ -99,7 +100,7 @@ impl Cause {
 /// A cause, with the program's last output where there is some.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{cause}{}", Quoted(output))]
-pub(crate) struct Fault {
+pub struct Fault {
     pub(crate) cause: Cause,
     pub(crate) output: Vec<String>,
 }

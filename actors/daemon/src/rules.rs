@@ -1,9 +1,8 @@
 //! The daemon's state machines, for the simulation that runs them with those of the other parties.
 
 pub use crate::bindings::Bindings;
-pub use crate::run::activity::{
-    Action as RunAction, Activity, JobId, LOST_LINK_GRACE, Parting, Save, Temperament,
-};
+pub use crate::fault::{Fault, StopReason};
+pub use crate::run::machine as run;
 pub use crate::store::{Mark, Origin, SecretWrite, StoredValue};
 pub use crate::supervisor::attachments::{Attachments, Owner, ScopeKey, Terms, ToolId, Wish};
 pub use crate::tool::restarts::{Action as ToolAction, Phase as ToolPhase, Restarts};

@@ -6,7 +6,7 @@ use std::pin::{Pin, pin};
 use std::task::{self, Context, Poll};
 
 use bytes::Bytes;
-use futures_util::{Sink, SinkExt, Stream, StreamExt, sink};
+use futures_util::{Sink, SinkExt, Stream, StreamExt, sink, stream};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::codec::{BytesCodec, FramedWrite};
 use tokio_util::io::ReaderStream;
@@ -75,6 +75,19 @@ impl Stream for Inflow {
     }
 }
 
+/// Watches the bytes of a connection, and can refuse those that this end sends.
+pub trait Tap {
+    /// Resolves when the piece may be sent. `false` ends that direction instead.
+    fn may_send(&self, _piece: Bytes) -> impl Future<Output = bool> {
+        ready(true)
+    }
+
+    /// The far end has sent this piece, or with `None` has closed its side.
+    fn received(&self, _piece: Option<&Bytes>) {}
+}
+
+impl Tap for () {}
+
 /// Both halves of a connection. Dropping it closes the connection, after what was sent.
 pub struct Duplex {
     /// What the far end says.
@@ -87,25 +100,39 @@ impl Duplex {
     /// Carries bytes to and from a socket until both directions have ended. The end of one
     /// direction is passed on as a half-close.
     pub async fn pump(self, reader: impl AsyncRead, writer: impl AsyncWrite) {
-        self.pump_while(reader, writer, || ready(true)).await;
+        self.pump_through(reader, writer, &()).await;
     }
 
-    /// As [`pump`](Self::pump), but each piece that is read waits for `may_send`, whose `false`
-    /// ends that direction.
-    pub async fn pump_while<F: Future<Output = bool>>(
+    /// As [`pump`](Self::pump), but `tap` sees both directions.
+    pub async fn pump_through(
         self,
         reader: impl AsyncRead,
         writer: impl AsyncWrite,
-        mut may_send: impl FnMut() -> F,
+        tap: &impl Tap,
     ) {
         let pieces = ReaderStream::with_capacity(reader, READ_SIZE);
-        let pieces = pieces.scan((), |(), piece| ready(piece.ok())).take_while(|_| may_send());
-        self.relay(pieces, FramedWrite::new(writer, BytesCodec::new())).await;
+        let pieces = pieces.scan((), |(), piece| ready(piece.ok()));
+        let pieces = pieces.take_while(|piece| tap.may_send(piece.clone()));
+        self.carry(pieces, FramedWrite::new(writer, BytesCodec::new()), tap).await;
     }
 
     /// As [`pump`](Self::pump), for something that reads and writes whole messages.
     pub async fn relay(self, source: impl Stream<Item = Bytes>, sink: impl Sink<Bytes>) {
-        let Self { inflow, mut outflow } = self;
+        self.carry(source, sink, &()).await;
+    }
+
+    async fn carry(
+        self,
+        source: impl Stream<Item = Bytes>,
+        sink: impl Sink<Bytes>,
+        tap: &impl Tap,
+    ) {
+        let Self { mut inflow, mut outflow } = self;
+        let inflow = stream::poll_fn(move |cx| {
+            let piece = task::ready!(inflow.poll_next_unpin(cx));
+            tap.received(piece.as_ref());
+            Poll::Ready(piece)
+        });
         let mut source = pin!(source.fuse());
         let mut receive = Box::pin(inflow.map(Ok).forward(sink));
         let cancelled = outflow.cancelled();

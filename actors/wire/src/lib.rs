@@ -19,7 +19,7 @@ mod scope;
 pub mod tags;
 
 pub use connection::{Client, Request, Server};
-pub use duplex::{Duplex, Inflow, connection_id};
+pub use duplex::{Duplex, Inflow, Tap, connection_id};
 pub use frame::{Frame, FrameType, MAX_MESSAGE, MAX_PAYLOAD};
 pub use link::{
     AuthorizationError, LOST_LINK_SILENCE, Link, MAX_CREDENTIAL, Meter, trim_credential,

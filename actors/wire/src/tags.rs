@@ -193,7 +193,7 @@ pub enum Channel {
     Status,
     /// Extension: rotating values outside an Inactive. A proxy opens it with the `V` that changed,
     /// between Fed and Inactive, and gets a bare finish. A client opens it with nothing, before a
-    /// stop, and gets `[0]V` or `[1]E`.
+    /// stop, and gets `[0]V` or `[1]E` once the program has been ended.
     Checkpoint,
     /// Extension: an MCP request of any [`Exchange`], gated and counted like one. Notifications and
     /// questions for its caller may come before its answer.
@@ -203,6 +203,10 @@ pub enum Channel {
     /// Extension: ends an idle tool's program, which the next exchange starts again. It gets `[0]`
     /// once the program is gone, or a bare finish if it stays.
     Sleep,
+    /// Extension: a proxy opens it with nothing, before the Inactive or the answer to a last
+    /// checkpoint, if the program may have been refreshing a token when it was frozen or killed. It
+    /// gets a bare finish.
+    Unsettled,
     /// A tag that the protocol assigns and Purser does not serve.
     Unserved,
 }
@@ -230,6 +234,9 @@ const WITH_MCP: [(u8, Channel); 2] = [(134, Dialogue), (135, Response)];
 
 /// It goes only to a tool, and only from the side that feeds it.
 const SLEEP: (u8, Channel) = (141, Sleep);
+
+/// It goes only towards the daemon.
+const UNSETTLED: (u8, Channel) = (142, Unsettled);
 
 #[rustfmt::skip]
 impl Tags {
@@ -309,7 +316,7 @@ impl Tags {
         };
         place(self.protocol, 0)
             .or_else(|| place(self.extensions, FIRST_EXTENSION))
-            .or_else(|| self.with_mcp().find(|(_, c)| *c == channel).map(|(tag, _)| tag))
+            .or_else(|| self.numbered().find(|(_, c)| *c == channel).map(|(tag, _)| tag))
             .filter(|_| channel != Unserved)
     }
 
@@ -329,16 +336,19 @@ impl Tags {
         channel
             .copied()
             .filter(|channel| *channel != Unserved)
-            .or_else(|| self.with_mcp().find(|(t, _)| *t == tag).map(|(_, channel)| channel))
+            .or_else(|| self.numbered().find(|(t, _)| *t == tag).map(|(_, channel)| channel))
             .map(|channel| (channel, request.slice(1..)))
     }
 
-    fn with_mcp(self) -> impl Iterator<Item = (u8, Channel)> {
+    /// The extensions whose tags do not follow from a place in a list.
+    fn numbered(self) -> impl Iterator<Item = (u8, Channel)> {
         let has = move |channel| self.protocol.contains(&channel);
+        let goes_to_daemon = self.extensions.contains(&Checkpoint) && !has(Secrets);
         WITH_MCP
             .into_iter()
             .chain(has(Secrets).then_some(SLEEP))
             .filter(move |_| has(Notifications))
+            .chain(goes_to_daemon.then_some(UNSETTLED))
     }
 }
 

@@ -16,11 +16,18 @@ async fn active() -> Run {
     run
 }
 
+async fn expect_program_ended_then_kill(mut run: Run) {
+    let asked = run.proxy.expect(ChannelRequest, CHECKPOINT, "").await;
+    assert!(!run.processes.killed.is_cancelled());
+    run.proxy.answer(asked, 0, "{}").await;
+    run.expect_kill_and_finish().await;
+}
+
 #[actix_rt::test]
 async fn an_idle_container_is_stopped_at_once() {
     let run = Run::running(TOOL).await;
     close(&run);
-    run.expect_kill_and_finish().await;
+    expect_program_ended_then_kill(run).await;
 }
 
 #[actix_rt::test]
@@ -31,7 +38,7 @@ async fn an_active_container_is_stopped_once_its_values_are_handed_back() {
     assert!(!run.processes.killed.is_cancelled());
     run.proxy.respond(TOOL.inactive.1, r#"{"KEY":"new"}"#).await;
     run.client.expect(Response, TOOL.inactive.0, r#"{"KEY":"new"}"#).await;
-    run.expect_kill_and_finish().await;
+    expect_program_ended_then_kill(run).await;
 }
 
 #[actix_rt::test]

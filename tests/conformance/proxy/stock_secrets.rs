@@ -195,7 +195,7 @@ fn a_held_exchange_is_undelivered_when_the_frozen_program_is_killed() {
 }
 
 #[test]
-fn a_last_checkpoint_freezes_the_program_for_good() {
+fn a_last_checkpoint_ends_the_program_and_takes_no_more_feeds() {
     let mut tool = holding("old".into());
     tool.call("sh", json!({ "command": "printf new > /login/token; while :; do :; done" }));
     tool.expect([Active, Checkpoint(token("new"))]);
@@ -203,5 +203,5 @@ fn a_last_checkpoint_freezes_the_program_for_good() {
     assert_eq!(tool.answer(last), (0, token("new")));
     let feed = tool.open(Channel::Secrets, token("new"));
     assert_eq!(tool.answer(feed).0, 1);
-    assert_eq!(tool.states(), "TT");
+    assert_eq!(tool.states(), "");
 }

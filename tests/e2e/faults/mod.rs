@@ -5,6 +5,7 @@
 
 mod fault;
 mod load;
+mod logins;
 mod world;
 
 use std::collections::BTreeMap;
@@ -39,15 +40,23 @@ fn with_a_remote_provider_no_fault_loses_what_was_acknowledged_or_leaves_anythin
 }
 
 fn total() -> usize {
-    env::var("PURSER_FAULTS").map_or(15, |count| count.parse().unwrap())
+    count_from("PURSER_FAULTS", 15)
+}
+
+fn count_from(variable: &str, default: usize) -> usize {
+    env::var(variable).map_or(default, |count| count.parse().unwrap())
+}
+
+fn seeded() -> Rng {
+    let seed = env::var("PURSER_SEED").map_or_else(|_| fastrand::u64(..), |it| it.parse().unwrap());
+    println!("PURSER_SEED={seed}");
+    Rng::with_seed(seed)
 }
 
 /// The first half of the faults kill the daemon too. One daemon lives through the rest, and must
 /// hold no more after the last quarter than before it.
 fn endure(mut world: World, kinds: &[Fault], count: usize) {
-    let seed = env::var("PURSER_SEED").map_or_else(|_| fastrand::u64(..), |it| it.parse().unwrap());
-    println!("PURSER_SEED={seed}");
-    let (mut rng, mut tally) = (Rng::with_seed(seed), BTreeMap::<_, usize>::new());
+    let (mut rng, mut tally) = (seeded(), BTreeMap::<_, usize>::new());
     let mut inflict = |world: &mut World, kinds: &[Fault], count| {
         let mut dealer = rng.fork();
         let decks = iter::repeat_with(|| {

@@ -148,11 +148,7 @@ impl World {
                 self.daemon.sh("reader", "box", "true").wait().success()
             });
         }
-        wait_until("every lock to be free", || {
-            let keys = self.daemon.run(&["vault", "ls", "--json"]).json();
-            let login = keys.as_array().unwrap().iter().find(|it| it["key"] == "login").unwrap();
-            login["slots"][0]["holder"].is_null() && login["waiting"] == json!([])
-        });
+        self.daemon.free_value("login");
     }
 
     pub(super) fn footprint(&self) -> Footprint {

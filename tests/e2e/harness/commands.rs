@@ -122,6 +122,17 @@ impl Purser {
         self.run(&["vault", "get", key]).ok()
     }
 
+    /// The first value of the key in `vault ls --json`, once nobody holds it or waits for it.
+    #[track_caller]
+    pub(crate) fn free_value(&self, key: &str) -> Value {
+        wait_for(&format!("{key} to be free"), || {
+            let keys = self.run(&["vault", "ls", "--json"]).json();
+            let row = keys.as_array()?.iter().find(|row| row["key"] == key)?;
+            let value = &row["slots"][0];
+            (value["holder"].is_null() && row["waiting"] == json!([])).then(|| value.clone())
+        })
+    }
+
     /// A write-back follows the answer of the call that caused it.
     #[track_caller]
     pub(crate) fn wait_for_value(&self, key: &str, value: &str) {

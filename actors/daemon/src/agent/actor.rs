@@ -23,7 +23,7 @@ use crate::fault::{Fault, StopReason};
 use crate::gateway::Endpoint;
 use crate::loans::Loans;
 use crate::plan::Plan;
-use crate::run::{DRAIN, Run, RunSpec, Temperament};
+use crate::run::{DRAIN, Run, RunSpec, Services, Settings};
 use crate::template::{Template, TemplateId};
 use crate::tool::Assignment;
 use crate::vault::Holder;
@@ -184,22 +184,25 @@ impl AgentActor {
         let deployment = self.deployment.clone();
         let Deployment { shared, plan, toolbox, .. } = &self.deployment;
         let spec = RunSpec {
-            images: shared.providers.image_relay(&blueprint),
-            blueprint,
-            temperament: Temperament {
+            settings: Settings {
                 kind: Kind::Agent,
-                one_at_a_time: !plan.is_native(),
-                hand_back_within: Duration::ZERO,
+                is_stock: blueprint.is_stock,
+                start_timeout: blueprint.start_timeout,
+                timeout: Duration::ZERO,
             },
             holder: Holder::Agent(plan.name.clone()),
             bindings: plan.own_bindings(),
             deploy: Some(Box::new(move |run, declared| {
                 deployment.deploy(listed, run, declared).boxed_local()
             })),
-            tools: Some(Rc::new(Endpoint::inside(plan.name.clone(), toolbox.clone()))),
-            loans: Loans::default(),
-            database: Sessions::new(&shared.databases, DatabaseScope::of_agent(&plan.name)),
-            daemon_connections: None,
+            services: Services {
+                images: shared.providers.image_relay(&blueprint),
+                tools: Some(Rc::new(Endpoint::inside(plan.name.clone(), toolbox.clone()))),
+                loans: Loans::default(),
+                database: Sessions::new(&shared.databases, DatabaseScope::of_agent(&plan.name)),
+                daemon_connections: None,
+            },
+            blueprint,
             owner: self.span.clone(),
         };
         let run = Run::start(provider, shared.vault.clone(), spec);

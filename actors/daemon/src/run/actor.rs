@@ -1,48 +1,34 @@
-//! The Run actor: [`Activity`], with a scope and a vault around it.
+//! The Run actor. It turns frames and requests into events for the [`Machine`], and carries out the
+//! machine's actions. Frames are untrusted: a false one can end this run, and nothing else.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::collections::{HashMap, VecDeque};
+use std::time::Instant;
 
 use actix::prelude::*;
-use purser_wire::payload::Kind;
-use purser_wire::payload::run::Exit;
-use purser_wire::tags::{Channel, Tags};
-use purser_wire::{ChannelId, Events, Scope, Signal};
+use bytes::Bytes;
+use purser_wire::payload::run::{Exit, RunResponse, Running, Status};
+use purser_wire::payload::{Failure, json, outcome};
+use purser_wire::tags::Channel;
+use purser_wire::{ChannelId, Events, Incoming, Responder, Signal};
 use tokio::sync::{oneshot, watch};
-use tokio_util::sync::CancellationToken;
-use tracing::Span;
+use tracing::{Span, debug, info, warn};
 
-use super::activity::{Action, Activity, JobId};
-use super::connections::Connections;
-use super::job::{Job, Outcome, Reply, Work};
-use super::output::Pace;
-use super::registration::Start;
+use super::jobs::{Jobs, Work};
+use super::machine::{Action, Event, JobId, Machine, Outcome};
+use super::output::Output;
+use super::registration::Registration;
 use super::secrets::Secrets;
-use super::sleep::Sleep;
-use super::{RunSpec, RunStatus};
+use super::services::Services;
+use super::{RunScope, RunSpec, RunStatus};
 use crate::bindings::Bindings;
 use crate::deadline::Deadline;
-use crate::fault::{Cause, Fault, StopReason};
-use crate::loans::Loans;
-use crate::provider::ImageRelay;
-use crate::vault::Vault;
-
-/// A call that nobody waits for any more runs on this long if it holds a rotating value. Cut short,
-/// it might have spent the old token without having written the new one.
-const ROTATION_GRACE: Duration = Duration::from_secs(5);
-
-/// How long a program has to answer a probe.
-const PROBE_TIME: Duration = Duration::from_secs(5);
+use crate::fault::Fault;
+use crate::vault::{Notice, Vault};
 
 pub(super) enum Command {
-    Submit { id: JobId, work: Work, reply: oneshot::Sender<Reply> },
-    Abandon(JobId),
-    Probe,
-    AllowSleep(Option<Duration>),
+    Submit(JobId, Work, oneshot::Sender<Outcome>),
     Rebind(Bindings),
-    Stop { fault: Fault, drain: Option<Duration> },
-    StopUndeployed { fault: Fault, drain: Duration },
+    Report(Event),
 }
 
 impl Message for Command {
@@ -51,10 +37,10 @@ impl Message for Command {
 
 /// Why the daemon opened a channel.
 #[derive(Clone, Copy)]
-pub(super) enum Purpose {
+enum Purpose {
     Job(JobId),
     Feed,
-    Checkpoint,
+    LastCheckpoint,
     Sleep,
     Output,
     Status,
@@ -62,35 +48,19 @@ pub(super) enum Purpose {
 }
 
 pub(super) struct RunActor {
-    pub(super) kind: Kind,
-    pub(super) scope: Scope,
-    pub(super) activity: Activity,
-    pub(super) sleep: Sleep,
-    pub(super) start: Start,
-    pub(super) images: ImageRelay,
-    pub(super) secrets: Secrets,
-    pub(super) channels: HashMap<ChannelId, Purpose>,
-    pub(super) jobs: BTreeMap<JobId, Job>,
-    /// Messages that the present loop took, each with its answer on the enqueue channel.
-    pub(super) in_loop: Vec<(Job, bytes::Bytes)>,
-    /// Answered calls that only listings have kept from being the last of their activity.
-    pub(super) outlasted: Vec<(Job, bytes::Bytes)>,
-    pub(super) tools: Option<Rc<dyn purser_mcp::Server>>,
-    pub(super) loans: Loans,
-    pub(super) connections: Connections,
-    /// The first reason that the run was given to end.
-    pub(super) fault: Option<Fault>,
-    pub(super) exit: Option<Exit>,
-    pub(super) status: watch::Sender<RunStatus>,
-    pub(super) span: Span,
-    pub(super) pace: Pace,
-    /// Fires when the time for work is over.
-    pub(super) stopping: CancellationToken,
-    /// Abandoned jobs, each with the end of its [`ROTATION_GRACE`]. They share the one timer,
-    /// since actix polls all of an actor's timers at each event.
-    graces: VecDeque<(Instant, JobId)>,
-    last_own_job: JobId,
-    probe: Option<JobId>,
+    machine: Machine,
+    scope: RunScope,
+    channels: HashMap<ChannelId, Purpose>,
+    jobs: Jobs,
+    registration: Registration,
+    secrets: Secrets,
+    /// The proxy's checkpoints that are not on disk yet, oldest first.
+    checkpoints: VecDeque<Responder>,
+    services: Services,
+    output: Output,
+    exit: Option<Exit>,
+    status: watch::Sender<RunStatus>,
+    span: Span,
     deadline: Deadline,
 }
 
@@ -98,39 +68,25 @@ impl RunActor {
     pub(super) fn start(
         spec: RunSpec,
         vault: Vault,
-        (scope, events): (Scope, Events),
+        (scope, events): (RunScope, Events),
         status: watch::Sender<RunStatus>,
         span: Span,
     ) -> Addr<Self> {
         Self::create(|ctx| {
             ctx.add_stream(events);
             let mut run = Self {
-                kind: spec.blueprint.kind,
+                machine: Machine::new(spec.settings, Instant::now()),
                 scope,
-                activity: Activity::new(spec.temperament),
-                sleep: Sleep::new(Instant::now()),
-                start: Start::new(spec.blueprint.start_timeout, spec.deploy),
-                images: spec.images,
-                secrets: Secrets::new(vault, spec.holder, spec.bindings),
                 channels: HashMap::new(),
-                jobs: BTreeMap::new(),
-                in_loop: Vec::new(),
-                outlasted: Vec::new(),
-                tools: spec.tools,
-                loans: spec.loans,
-                connections: Connections {
-                    database: spec.database,
-                    daemon: spec.daemon_connections,
-                },
-                fault: None,
+                jobs: Jobs::default(),
+                registration: Registration::new(spec.deploy),
+                secrets: Secrets::new(vault, spec.holder, spec.bindings),
+                checkpoints: VecDeque::new(),
+                services: spec.services,
+                output: Output::new(Instant::now()),
                 exit: None,
                 status,
                 span,
-                pace: Pace::new(Instant::now()),
-                stopping: CancellationToken::new(),
-                graces: VecDeque::new(),
-                last_own_job: JobId(u64::MAX),
-                probe: None,
                 deadline: Deadline::default(),
             };
             run.open(Channel::Status, &[], Purpose::Status);
@@ -139,142 +95,227 @@ impl RunActor {
         })
     }
 
-    pub(super) fn open(&mut self, channel: Channel, body: &[u8], purpose: Purpose) {
-        let channel = self.scope.open_in_order(Tags::run_client(self.kind).request(channel, body));
+    fn open(&mut self, channel: Channel, body: &[u8], purpose: Purpose) {
+        let channel = self.scope.open_in_order(self.scope.tags.request(channel, body));
         self.channels.insert(channel, purpose);
     }
 
-    /// Does all that the state calls for. Every handler ends with it.
-    pub(super) fn advance(&mut self, ctx: &mut Context<Self>) {
-        if !ctx.state().alive() {
-            return;
+    fn report(&mut self, event: Event) {
+        self.machine.handle(event, Instant::now());
+    }
+
+    /// Carries out every action that is due. Each handler ends with it.
+    fn advance(&mut self, ctx: &mut Context<Self>) {
+        while let Some(action) = self.machine.poll(Instant::now()) {
+            self.perform(action, ctx);
         }
-        let now = Instant::now();
-        if self.start.deadline().is_some_and(|deadline| deadline <= now) {
-            self.fail(Cause::Silent(self.start.timeout));
-        }
-        while let Some((_, id)) = self.graces.pop_front_if(|(end, _)| *end <= now) {
-            self.cancel(id);
-        }
-        while let Some(action) = self.activity.poll(Instant::now()) {
-            match action {
-                Action::Claim => self.claim(ctx),
-                Action::Withdraw => self.release(),
-                Action::Send(id) => self.send(id, ctx),
-                Action::Nudge => drop(self.submit_own()),
-                Action::Evict if self.kind == Kind::Agent => self.note(StopReason::Recalled),
-                Action::Evict => self.note(Cause::KeptSecrets),
-                Action::Checkpoint => {
-                    self.stopping.cancel();
-                    self.open(Channel::Checkpoint, &[], Purpose::Checkpoint);
-                }
-                Action::Stop => self.open(Channel::Stop, &[], Purpose::Stop),
-            }
-        }
-        let is_idle = !self.activity.is_busy() && !self.activity.is_closing();
-        if is_idle && self.sleep.poll(now) {
-            self.open(Channel::Sleep, &[], Purpose::Sleep);
-        }
-        self.report_blocked_agents();
         self.status.send_if_modified(|status| {
-            status.is_busy = self.activity.is_busy();
+            status.is_busy = self.machine.is_busy();
             false
         });
-        let bedtime = self.sleep.deadline().filter(|_| is_idle);
-        let grace = self.graces.front().map(|(end, _)| *end);
-        let deadlines = [self.activity.deadline(), self.start.deadline(), bedtime, grace];
-        self.deadline.set(deadlines.into_iter().flatten().min(), ctx, Self::advance);
-    }
-
-    /// Records why the run ends, unless there is a reason already.
-    pub(super) fn note(&mut self, why: impl Into<Fault>) {
-        self.fault.get_or_insert_with(|| why.into());
-        self.start.give_up();
-    }
-
-    /// Ends the run now.
-    pub(super) fn fail(&mut self, why: impl Into<Fault>) {
-        self.stop(why.into(), Some(Duration::ZERO));
-    }
-
-    fn stop(&mut self, why: Fault, drain: Option<Duration>) {
-        // An outright stop overrules a replacement that is still waiting for the work to end.
-        if why.stop_reason().is_some_and(|reason| !reason.has_successor()) {
-            self.fault.take_if(|fault| fault.stop_reason().is_some_and(StopReason::has_successor));
-        }
-        self.note(why);
-        let now = Instant::now();
-        self.activity.handle_stop(now, drain.map(|drain| now + drain));
-    }
-
-    fn submit(&mut self, id: JobId, work: Work, reply: Option<oneshot::Sender<Reply>>) {
-        if self.activity.submit(id) {
-            self.jobs.insert(id, Job { work, reply, channel: None });
+        self.deadline.set(self.machine.deadline(), ctx, Self::advance);
+        if self.machine.is_over() {
+            ctx.stop();
         }
     }
 
-    fn submit_own(&mut self) -> JobId {
-        self.last_own_job.0 -= 1;
-        self.submit(self.last_own_job, Work::listing(), None);
-        self.last_own_job
-    }
-
-    fn send(&mut self, id: JobId, ctx: &mut Context<Self>) {
-        let Some(job) = self.jobs.get_mut(&id) else { return };
-        let channel = self.scope.open_in_order(job.work.request(Tags::run_client(self.kind)));
-        job.channel = Some(channel);
-        if let Work::Exchange { request, .. } = &mut job.work {
-            // The job may outlast its caller, whose link's meter is all that counts these.
-            request.params = bytes::Bytes::new();
-        }
-        self.channels.insert(channel, Purpose::Job(id));
-        if let Work::Exchange { caller: None, .. } = job.work
-            && job.reply.is_none()
-        {
-            // Nobody else has a deadline on the daemon's own listings. With a rotating secret, the
-            // program may have to start again before it can answer.
-            let patience =
-                if self.activity.holds_locks() { self.start.timeout } else { PROBE_TIME };
-            ctx.run_later(patience, move |run, ctx| {
-                if run.jobs.contains_key(&id) && !run.activity.is_claiming() {
-                    run.fail(Cause::Unresponsive);
-                    run.advance(ctx);
-                }
-            });
-        }
-        self.finish_outlasted();
-    }
-
-    /// Takes a job out of the queue, or asks the proxy to end it.
-    pub(super) fn cancel(&mut self, id: JobId) {
-        match self.jobs.get(&id).and_then(|job| job.channel) {
-            Some(channel) => self.scope.signal(channel, Signal::Cancel),
-            None => {
-                self.jobs.remove(&id);
-                self.activity.handle_done(id);
+    fn perform(&mut self, action: Action, ctx: &mut Context<Self>) {
+        match action {
+            Action::Deploy => self.deploy(ctx),
+            Action::Opened => self.status.send_modify(|status| status.is_open = true),
+            Action::Finish(id, outcome) => self.jobs.finish(id, outcome),
+            Action::Waiting(contention) => {
+                info!(parent: &self.span, "waiting for {contention}");
+                self.show_waiting(Some(contention.to_string()));
             }
+            Action::Slept => {
+                info!(parent: &self.span, "sleeping");
+                self.status.send_modify(|status| status.is_asleep = true);
+            }
+            Action::Woke => {
+                info!(parent: &self.span, "waking");
+                self.status.send_modify(|it| (it.is_asleep, it.wakes) = (false, it.wakes + 1));
+            }
+            Action::Ended(fault) => self.ended(fault),
+            Action::Claim => {
+                let claimed =
+                    self.secrets.claim(self.machine.declared(), ctx.address().recipient());
+                if let Err(unbound) = claimed {
+                    self.report(Event::ClaimFailed(unbound.into()));
+                }
+            }
+            Action::ReportBlocked(agents) => self.secrets.with_lease(|it| it.blocks(agents)),
+            Action::Store(write, values) => {
+                let (stored, actor) = (self.secrets.store(values), ctx.address());
+                actix::spawn(async move {
+                    stored.await;
+                    actor.do_send(Command::Report(Event::Stored(write)));
+                });
+            }
+            Action::FlagUnreturned => self.secrets.with_lease(|it| it.report_unheard()),
+            Action::FlagUnsettled => {
+                warn!(parent: &self.span, "it was frozen or killed while it waited for a server, which may have been refreshing its login; if the login stops working, log in again and store it with `purser vault set`");
+                self.secrets.with_lease(|it| it.report_unheard());
+            }
+            Action::Release => {
+                self.secrets.release();
+                self.show_waiting(None);
+            }
+            Action::AnswerRegistration(values) => {
+                self.show_waiting(None);
+                self.registration.answer(values);
+            }
+            Action::Feed(values) => {
+                debug!(parent: &self.span, "feeding its secrets");
+                self.show_waiting(None);
+                self.open(Channel::Secrets, &json(&values), Purpose::Feed);
+            }
+            Action::Send(id) => {
+                let channel = self.scope.open_in_order(self.jobs.take_request(id, self.scope.tags));
+                self.channels.insert(channel, Purpose::Job(id));
+            }
+            Action::Cancel(id) => {
+                let is_its = |purpose: &Purpose| matches!(purpose, Purpose::Job(job) if *job == id);
+                if let Some((channel, _)) = self.channels.iter().find(|(_, it)| is_its(it)) {
+                    self.scope.signal(*channel, Signal::Cancel);
+                }
+            }
+            Action::ConfirmCheckpoint => drop(self.checkpoints.pop_front()),
+            Action::Sleep => self.open(Channel::Sleep, &[], Purpose::Sleep),
+            Action::LastCheckpoint => {
+                self.jobs.stop_waiting_for_readers();
+                self.open(Channel::Checkpoint, &[], Purpose::LastCheckpoint);
+            }
+            Action::Stop => self.open(Channel::Stop, &[], Purpose::Stop),
         }
     }
 
-    fn abandon(&mut self, id: JobId) {
-        let Some(job) = self.jobs.get_mut(&id) else { return };
-        job.reply = None;
-        if self.activity.was_sent(id) && self.activity.holds_locks() {
-            self.graces.push_back((Instant::now() + ROTATION_GRACE, id));
-        } else {
-            self.cancel(id);
+    fn show_waiting(&self, what: Option<String>) {
+        self.status.send_if_modified(|it| std::mem::replace(&mut it.waiting, what) != it.waiting);
+    }
+
+    fn deploy(&mut self, ctx: &mut Context<Self>) {
+        let id = self.status.borrow().id.clone().unwrap_or_default();
+        let Some(deployed) = self.registration.deploy(id) else {
+            return self.report(Event::Deployed);
+        };
+        ctx.spawn(deployed.into_actor(self).map(|deployed, run, ctx| {
+            run.report(deployed.map_or_else(Event::StartFailed, |()| Event::Deployed));
+            run.advance(ctx);
+        }));
+    }
+
+    fn ended(&mut self, mut fault: Fault) {
+        self.status.send_modify(|status| {
+            if fault.output.is_empty() && fault.stop_reason().is_none() {
+                fault.output = status.output.clone().into();
+            }
+            (status.waiting, status.ending) = (None, Some(fault));
+        });
+    }
+
+    fn name_run(&self, id: String) {
+        if self.status.borrow().id.is_none() {
+            self.span.record("run", &id);
+            self.status.send_modify(|status| status.id = Some(id));
         }
     }
 
-    /// Tells every job that waits behind the gate, and that `selects` picks, that it will not run.
-    pub(super) fn refuse_jobs(&mut self, why: &Fault, selects: impl Fn(&Work) -> bool) {
-        let refused =
-            self.jobs.iter_mut().filter(|(_, job)| selects(&job.work)).map(|(id, job)| {
-                job.finish(Outcome::Refused(why.clone()), None);
-                *id
-            });
-        for id in refused.collect::<Vec<_>>() {
-            self.cancel(id);
+    fn response(&mut self, payload: &Bytes) {
+        match RunResponse::decode(self.scope.kind, payload) {
+            Some(RunResponse::Running(body)) => {
+                if let Ok(Running { id }) = serde_json::from_slice(&body) {
+                    self.name_run(id);
+                    self.report(Event::Running);
+                }
+            }
+            Some(RunResponse::Error(error)) => self.report(Event::Failed(Failure::decode(&error))),
+            Some(RunResponse::Chunk(chunk)) => self.jobs.pass_on_chunk(&chunk),
+            Some(RunResponse::Active) => {
+                debug!(parent: &self.span, "active");
+                self.report(Event::Active);
+            }
+            Some(RunResponse::Inactive(values)) => {
+                debug!(parent: &self.span, "inactive");
+                self.jobs.end_loop();
+                self.report(Event::Inactive(values));
+            }
+            None => {}
+        }
+    }
+
+    fn opened(&mut self, Incoming { request, responder }: Incoming) {
+        match self.scope.provider_tags().split(&request) {
+            Some((Channel::Registration, body)) => self.register(&body, responder),
+            Some((Channel::Checkpoint, values)) => {
+                self.checkpoints.push_back(responder);
+                self.report(Event::Checkpoint(values));
+            }
+            Some((Channel::Unsettled, _)) => self.report(Event::Unsettled),
+            Some((channel, body)) => {
+                self.services.answer(channel, body, responder, &self.scope, &self.span);
+            }
+            None => {}
+        }
+    }
+
+    fn register(&mut self, request: &Bytes, responder: Responder) {
+        let Some(read) = self.registration.read(request, responder) else { return };
+        let declared = read.and_then(|(id, declared)| {
+            self.name_run(id);
+            self.status.send_modify(|status| status.declared = declared.clone());
+            // Checking the names first spares the dependencies a start that is bound to fail.
+            self.secrets.check(&declared)?;
+            Ok(declared)
+        });
+        self.report(declared.map_or_else(Event::StartFailed, Event::Registered));
+    }
+
+    /// `None` is the channel's finish.
+    fn reply(&mut self, channel: ChannelId, payload: Option<Bytes>) {
+        let Some(&purpose) = self.channels.get(&channel) else { return };
+        let decoded = || payload.as_ref().map(outcome::decode);
+        let event = match (purpose, &payload) {
+            (Purpose::Output, Some(line)) => {
+                return self.output.log(line, &self.status, &self.span);
+            }
+            (Purpose::Status, Some(report)) => return self.container_status(report),
+            (Purpose::Job(id), Some(item)) if self.jobs.pass_on(id, item, &self.scope) => return,
+            (Purpose::Job(id), _) => {
+                let answer = payload.unwrap_or_default();
+                self.jobs.note_answer(id, &answer);
+                Some(Event::Answered(id, answer))
+            }
+            (Purpose::Feed, _) => decoded().map(|fed| match fed {
+                Ok(_) => Event::Fed,
+                Err(error) => {
+                    Event::Stop { why: Fault::reported(error), drain: Some(Default::default()) }
+                }
+            }),
+            (Purpose::LastCheckpoint, _) => {
+                Some(Event::LastCheckpoint(decoded().and_then(Result::ok)))
+            }
+            (Purpose::Sleep, _) => Some(Event::Slept(decoded().is_some_and(|it| it.is_ok()))),
+            (Purpose::Output | Purpose::Status | Purpose::Stop, _) => None,
+        };
+        self.channels.remove(&channel);
+        event.into_iter().for_each(|event| self.report(event));
+    }
+
+    fn container_status(&mut self, report: &Bytes) {
+        match outcome::decode(report).ok().and_then(|body| serde_json::from_slice(&body).ok()) {
+            Some(Status::Started { run, pid, unenforced }) => {
+                self.name_run(run);
+                self.status.send_modify(|status| status.pid = pid);
+                self.report(Event::ContainerStarted);
+                info!(parent: &self.span, pid, "starting");
+                if !unenforced.is_empty() {
+                    let ceilings: Vec<_> = unenforced.iter().map(ToString::to_string).collect();
+                    warn!(parent: &self.span, "this host cannot enforce its default ceiling on {}", ceilings.join(", "));
+                }
+            }
+            Some(Status::Ended(exit)) => self.exit = Some(exit),
+            None => {}
         }
     }
 }
@@ -288,19 +329,49 @@ impl Handler<Command> for RunActor {
 
     fn handle(&mut self, command: Command, ctx: &mut Context<Self>) {
         match command {
-            Command::Submit { id, work, reply } => self.submit(id, work, Some(reply)),
-            Command::Abandon(id) => self.abandon(id),
-            Command::Probe if self.probe.is_some_and(|probe| self.jobs.contains_key(&probe)) => {}
-            Command::Probe => self.probe = Some(self.submit_own()),
-            Command::AllowSleep(after) => self.sleep.handle_allowed(Instant::now(), after),
-            Command::Rebind(bindings) => self.rebind(bindings),
-            Command::Stop { fault, drain } => self.stop(fault, drain),
-            Command::StopUndeployed { fault, drain } => {
-                let has_call =
-                    !self.outlasted.is_empty() || self.jobs.values().any(Job::is_call_in_flight);
-                self.stop(fault, Some(if has_call { drain } else { Duration::ZERO }));
+            Command::Submit(id, work, reply) => {
+                let job = self.jobs.add(id, work, reply);
+                self.report(Event::Submitted(id, job));
             }
+            Command::Rebind(bindings) => {
+                if self.secrets.rebind(bindings, self.machine.declared()) {
+                    self.report(Event::Rebound);
+                }
+            }
+            Command::Report(event) => self.report(event),
         }
+        self.advance(ctx);
+    }
+}
+
+impl Handler<Notice> for RunActor {
+    type Result = ();
+
+    fn handle(&mut self, Notice(ticket, event): Notice, ctx: &mut Context<Self>) {
+        if self.secrets.is_current(ticket) {
+            self.report(Event::Vault(event));
+            self.advance(ctx);
+        }
+    }
+}
+
+impl StreamHandler<purser_wire::Event> for RunActor {
+    fn handle(&mut self, frame: purser_wire::Event, ctx: &mut Context<Self>) {
+        use purser_wire::Event::*;
+        match frame {
+            Response(payload) => self.response(&payload),
+            Opened(incoming) => self.opened(incoming),
+            Reply(channel, payload) => self.reply(channel, Some(payload)),
+            ReplyFinished(channel) => self.reply(channel, None),
+            Signal(..) => {}
+            Finished => self.report(Event::Ended { is_finished: true, exit: self.exit }),
+        }
+        self.advance(ctx);
+    }
+
+    /// The machine ignores this if the scope has finished already.
+    fn finished(&mut self, ctx: &mut Context<Self>) {
+        self.report(Event::Ended { is_finished: false, exit: self.exit });
         self.advance(ctx);
     }
 }

@@ -1,69 +1,70 @@
 //! The daemon's side of one run, of an agent or a tool: its registration, its feeds and its work.
 
-pub(crate) mod activity;
 mod actor;
-mod connections;
-mod frames;
-mod job;
+mod jobs;
+pub mod machine;
 mod output;
 mod registration;
 mod secrets;
-mod sleep;
+mod services;
 
 use std::collections::VecDeque;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use actix::Addr;
-use bytes::Bytes;
-use futures_util::future::LocalBoxFuture;
 use futures_util::{Stream, stream};
+use purser_wire::payload::Kind;
 use purser_wire::payload::secret::Declaration;
 use purser_wire::tags::{Channel, Tags};
-use purser_wire::{Client, Link, Replies, Scope};
-use serde_json::value::RawValue;
+use purser_wire::{Client, Replies, Scope};
 use tokio::sync::{oneshot, watch};
 use tracing::{Span, error_span, field};
 
-use self::activity::JobId;
-pub(crate) use self::activity::Temperament;
 use self::actor::{Command, RunActor};
-pub(crate) use self::job::{Fragment, Outcome, Pending, Work};
+pub(crate) use self::jobs::{Fragment, Pending, Work};
+pub(crate) use self::machine::{DRAIN, Outcome, Settings};
+use self::machine::{Event, JobId};
+pub(crate) use self::registration::Deploy;
+pub(crate) use self::services::Services;
 use crate::bindings::Bindings;
 use crate::blueprint::Blueprint;
-use crate::database::Sessions;
-use crate::fault::Fault;
-use crate::loans::Loans;
-use crate::provider::ImageRelay;
+use crate::fault::{Cause, Fault, StopReason};
 use crate::vault::{Holder, Vault};
 
-/// How long work in flight may go on once a container is to be replaced or the daemon to exit.
-pub(crate) const DRAIN: Duration = Duration::from_secs(5);
-
-/// Deploys the dependencies that an agent's program declared, for the run with this id.
-pub(crate) type Deploy =
-    Box<dyn FnOnce(String, Option<Box<RawValue>>) -> LocalBoxFuture<'static, Result<(), Fault>>>;
-
 pub(crate) struct RunSpec {
-    pub(crate) images: ImageRelay,
     pub(crate) blueprint: Blueprint,
-    pub(crate) temperament: Temperament,
+    pub(crate) settings: Settings,
     pub(crate) holder: Holder,
     pub(crate) bindings: Bindings,
-    /// An agent has it. It is called once, whether or not a registration opens.
+    /// An agent has it. It is called once, whether or not the program registers.
     pub(crate) deploy: Option<Deploy>,
-    /// What answers an agent's tool calls.
-    pub(crate) tools: Option<Rc<dyn purser_mcp::Server>>,
-    /// What answers the asks of a tool's mounts.
-    pub(crate) loans: Loans,
-    /// Serves its connections to its database.
-    pub(crate) database: Rc<Sessions>,
-    /// Gets the server's end of each daemon connection. `None` declines them.
-    pub(crate) daemon_connections: Option<Rc<dyn Fn(Link)>>,
+    pub(crate) services: Services,
     /// The span of the actor that owns the run.
     pub(crate) owner: Span,
+}
+
+/// A run's scope, with the tags of the channels that the daemon opens on it.
+#[derive(Clone)]
+struct RunScope {
+    scope: Scope,
+    kind: Kind,
+    tags: Tags,
+}
+
+impl RunScope {
+    fn provider_tags(&self) -> Tags {
+        Tags::run_provider(self.kind)
+    }
+}
+
+impl std::ops::Deref for RunScope {
+    type Target = Scope;
+
+    fn deref(&self) -> &Scope {
+        &self.scope
+    }
 }
 
 /// What can be seen of a run from outside.
@@ -82,9 +83,9 @@ pub(crate) struct RunStatus {
     pub(crate) wakes: u64,
     /// Why it ended, once every process of it is gone.
     pub(crate) ending: Option<Fault>,
-    /// The program's last lines. Changes to this wake nobody.
+    /// The program's last lines. Watchers are not notified of changes.
     pub(crate) output: VecDeque<String>,
-    /// It has work. Changes to this wake nobody.
+    /// It has work. Watchers are not notified of changes.
     pub(crate) is_busy: bool,
 }
 
@@ -94,8 +95,7 @@ pub(crate) struct Run(Arc<Handle>);
 
 struct Handle {
     actor: Addr<RunActor>,
-    scope: Scope,
-    tags: Tags,
+    scope: RunScope,
     status: watch::Receiver<RunStatus>,
     span: Span,
     jobs_submitted: AtomicU64,
@@ -103,8 +103,8 @@ struct Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        let fault = crate::fault::StopReason::Removed.into();
-        self.actor.do_send(Command::Stop { fault, drain: Some(Duration::ZERO) });
+        let stop = Event::Stop { why: StopReason::Removed.into(), drain: Some(Duration::ZERO) };
+        self.actor.do_send(Command::Report(stop));
     }
 }
 
@@ -113,40 +113,33 @@ impl Run {
         let (scope, events) = provider.open(spec.blueprint.request());
         let (publisher, status) = watch::channel(RunStatus::default());
         let span = error_span!(parent: &spec.owner, "run", run = field::Empty);
-        let tags = Tags::run_client(spec.blueprint.kind);
+        let kind = spec.settings.kind;
+        let scope = RunScope { scope, kind, tags: Tags::run_client(kind) };
         let actor = RunActor::start(spec, vault, (scope.clone(), events), publisher, span.clone());
-        Self(Arc::new(Handle {
-            actor,
-            scope,
-            tags,
-            status,
-            span,
-            jobs_submitted: AtomicU64::new(0),
-        }))
+        Self(Arc::new(Handle { actor, scope, status, span, jobs_submitted: AtomicU64::new(0) }))
     }
 
     /// Queues work. Dropping what this returns gives it up.
     pub(crate) fn submit(&self, work: Work) -> Pending {
-        // The actor numbers its own jobs from the other end.
         let id = JobId(self.0.jobs_submitted.fetch_add(1, Ordering::Relaxed));
         let (reply, outcome) = oneshot::channel();
-        self.0.actor.do_send(Command::Submit { id, work, reply });
-        Pending::new(self.0.actor.clone(), id, outcome)
+        self.0.actor.do_send(Command::Submit(id, work, reply));
+        Pending { run: self.0.actor.clone(), id, outcome }
     }
 
     /// Opens a channel that delivers no work to the program, and so needs no feed.
     pub(crate) fn open(&self, channel: Channel) -> Replies {
-        self.0.scope.open(self.0.tags.request(channel, &Bytes::new()))
+        self.0.scope.open(self.0.scope.tags.request(channel, &[]))
     }
 
     /// Checks that the program still answers, and ends the run if it does not.
     pub(crate) fn probe(&self) {
-        self.0.actor.do_send(Command::Probe);
+        self.report(Event::Probe);
     }
 
     /// Lets a tool's program sleep when it has been unused for this long, or keeps it from that.
     pub(crate) fn allow_sleep(&self, after: Option<Duration>) {
-        self.0.actor.do_send(Command::AllowSleep(after));
+        self.report(Event::AllowSleep(after));
     }
 
     /// Yields when the program has been woken, until the run ends.
@@ -164,13 +157,11 @@ impl Run {
 
     /// Lets work finish for at most `drain`, takes the rotating values back, and stops the container.
     pub(crate) fn stop(&self, why: impl Into<Fault>, drain: Option<Duration>) {
-        self.0.actor.do_send(Command::Stop { fault: why.into(), drain });
+        self.report(Event::Stop { why: why.into(), drain });
     }
 
-    /// The same for a tool whose first listing is not over. That is no reason to wait, but a call
-    /// that has gone out beside it is.
-    pub(crate) fn stop_undeployed(&self, why: impl Into<Fault>, drain: Duration) {
-        self.0.actor.do_send(Command::StopUndeployed { fault: why.into(), drain });
+    fn report(&self, event: Event) {
+        self.0.actor.do_send(Command::Report(event));
     }
 
     pub(crate) fn status(&self) -> watch::Ref<'_, RunStatus> {
@@ -189,7 +180,7 @@ impl Run {
 
     pub(crate) fn ended(&self) -> impl Future<Output = Fault> + use<> {
         let ending = self.ending_unless(|_| false);
-        async { ending.await.unwrap_or_else(|| crate::fault::Cause::LinkLost.into()) }
+        async { ending.await.unwrap_or_else(|| Cause::LinkLost.into()) }
     }
 
     fn ending_unless(

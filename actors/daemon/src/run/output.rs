@@ -1,32 +1,33 @@
-//! A container's output, on its way to the journal. A proxy keeps to the rate by itself, so only a
-//! false one loses lines here.
+//! Logs a container's output. The proxy already limits its rate, so lines are dropped here only if
+//! the program has taken over its proxy.
 
 use std::time::{Duration, Instant};
 
 use purser_wire::payload::output::{MAX_LINE, time_for};
-use tracing::info;
+use tokio::sync::watch;
+use tracing::{Span, info};
 
-use super::actor::RunActor;
+use super::RunStatus;
 use crate::fault::LAST_LINES;
 use crate::journal;
 
 /// How much output may come at once, as it does after a stall on the way.
 const BURST: Duration = Duration::from_secs(4);
 
-pub(super) struct Pace {
-    /// When the lines so far will have had their time.
+pub(super) struct Output {
+    /// When the lines so far would all have come, at the allowed rate.
     caught_up: Instant,
     dropped: u64,
 }
 
-impl Pace {
+impl Output {
     pub(super) fn new(now: Instant) -> Self {
         Self { caught_up: now, dropped: 0 }
     }
 
     /// How many lines were dropped before this one. `None` drops it too.
     fn admit(&mut self, line: &str, now: Instant) -> Option<u64> {
-        // Once behind, it catches up first, so that a flood is told of once for each burst.
+        // Once behind, it catches up first, so that a flood gets one notice for each burst.
         if self.caught_up > now + if self.dropped > 0 { Duration::ZERO } else { BURST } {
             self.dropped += 1;
             return None;
@@ -34,18 +35,16 @@ impl Pace {
         self.caught_up = self.caught_up.max(now) + time_for(line);
         Some(std::mem::take(&mut self.dropped))
     }
-}
 
-impl RunActor {
-    pub(super) fn output(&mut self, payload: &[u8]) {
+    pub(super) fn log(&mut self, payload: &[u8], status: &watch::Sender<RunStatus>, span: &Span) {
         let line = payload.get(1..).unwrap_or_default();
         let line = String::from_utf8_lossy(&line[..line.len().min(MAX_LINE)]);
-        let Some(dropped) = self.pace.admit(&line, Instant::now()) else { return };
+        let Some(dropped) = self.admit(&line, Instant::now()) else { return };
         if dropped > 0 {
-            info!(target: journal::OUTPUT, parent: &self.span, "{dropped} lines dropped");
+            info!(target: journal::OUTPUT, parent: span, "{dropped} lines dropped");
         }
-        info!(target: journal::OUTPUT, parent: &self.span, "{line}");
-        self.status.send_if_modified(|status| {
+        info!(target: journal::OUTPUT, parent: span, "{line}");
+        status.send_if_modified(|status| {
             if status.output.len() == LAST_LINES {
                 status.output.pop_front();
             }
@@ -62,7 +61,7 @@ mod tests {
     #[test]
     fn a_flood_is_cut_to_one_burst_and_the_next_line_says_how_much_was_dropped() {
         let now = Instant::now();
-        let mut pace = Pace::new(now);
+        let mut pace = Output::new(now);
         assert_eq!((0..100_000).filter_map(|_| pace.admit("x", now)).count(), 8001);
         assert_eq!(pace.admit("x", now + BURST * 2), Some(91_999));
     }
@@ -70,7 +69,7 @@ mod tests {
     #[test]
     fn a_proxy_that_keeps_to_the_rate_loses_nothing() {
         let (mut now, line) = (Instant::now(), "x".repeat(MAX_LINE));
-        let mut pace = Pace::new(now);
+        let mut pace = Output::new(now);
         for _ in 0..100 {
             assert!((0..64).all(|_| pace.admit(&line, now) == Some(0)));
             now += time_for(&line) * 64;

@@ -27,7 +27,7 @@ use crate::database::Sessions;
 use crate::deadline::Deadline;
 use crate::fault::{Fault, StopReason};
 use crate::loans::Loans;
-use crate::run::{DRAIN, Run, RunSpec, Temperament};
+use crate::run::{DRAIN, Run, RunSpec, Services, Settings};
 
 pub(super) enum Command {
     Assign(Assignment),
@@ -151,10 +151,7 @@ impl ToolActor {
 
     fn stop(&mut self, reason: StopReason, drain: Duration, ctx: &mut Context<Self>) {
         if let Some(run) = self.run() {
-            match self.status.borrow().state {
-                State::Running => run.stop(reason, Some(drain)),
-                _ => run.stop_undeployed(reason, drain),
-            }
+            run.stop(reason, Some(drain));
         } else if let Some(preparing) = self.preparing.take() {
             ctx.cancel_future(preparing);
             self.ended(reason.into(), ctx);
@@ -212,20 +209,23 @@ impl ToolActor {
         let assignment = self.status.borrow().assignment.clone();
         let (template, start_timeout) = (blueprint.template.id(), blueprint.start_timeout);
         let spec = RunSpec {
-            images: self.shared.providers.image_relay(&blueprint),
-            blueprint,
-            temperament: Temperament {
+            settings: Settings {
                 kind: Kind::Tool,
-                one_at_a_time: false,
-                hand_back_within: assignment.definition.timeout(),
+                is_stock: blueprint.is_stock,
+                start_timeout,
+                timeout: assignment.definition.timeout(),
             },
             holder: assignment.holder(),
             bindings: assignment.bindings,
             deploy: None,
-            tools: None,
-            loans,
-            daemon_connections: self.daemon_connections(),
-            database: Sessions::new(&self.shared.databases, assignment.database),
+            services: Services {
+                images: self.shared.providers.image_relay(&blueprint),
+                tools: None,
+                loans,
+                daemon_connections: self.daemon_connections(),
+                database: Sessions::new(&self.shared.databases, assignment.database),
+            },
+            blueprint,
             owner: self.span.clone(),
         };
         let run = Run::start(provider, self.shared.vault.clone(), spec);

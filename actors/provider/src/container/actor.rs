@@ -148,10 +148,14 @@ impl Container {
                 self.held.release(&mut proxy.relay, |channel| self.lifecycle.admits(channel));
             }
             (Action::Publish, Some(proxy)) => self.place.publish(proxy.relay.scope()),
-            (Action::Drain, Some(proxy)) => {
-                let drained = closing::drain(self.kind, proxy.relay.scope(), self.run.clone());
+            (Action::Drain, _) => {
+                ctx.run_later(closing::DRAIN, |this, ctx| this.advance(Input::DrainOver, ctx));
+            }
+            (Action::LastCheckpoint, Some(proxy)) => {
+                let done =
+                    closing::last_checkpoint(self.kind, proxy.relay.scope(), self.run.clone());
                 ctx.spawn(
-                    drained.into_actor(self).map(|(), this, ctx| this.advance(Input::Stop, ctx)),
+                    done.into_actor(self).map(|(), this, ctx| this.advance(Input::Stop, ctx)),
                 );
             }
             (Action::Mount, Some(proxy)) => {
@@ -171,7 +175,7 @@ impl Container {
                 | Action::Mount
                 | Action::Kill
                 | Action::Publish
-                | Action::Drain,
+                | Action::LastCheckpoint,
                 None,
             ) => {}
         }

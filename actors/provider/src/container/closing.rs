@@ -1,22 +1,22 @@
-//! The end of a container that is still active when its provider shuts down.
+//! The end of a container whose provider shuts down.
 
 use std::time::Duration;
 
 use purser_wire::Scope;
+use purser_wire::payload::secret::LAST_CHECKPOINT_TIME;
 use purser_wire::payload::{Kind, outcome};
 use purser_wire::tags::{Channel, Tags};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 /// How long its work may go on.
-const DRAIN: Duration = Duration::from_secs(5);
-const CHECKPOINT_TIME: Duration = Duration::from_secs(2);
+pub(super) const DRAIN: Duration = Duration::from_secs(5);
 
-/// Waits for the drain's end, then makes the last checkpoint that a client makes before its own stop.
-pub(super) async fn drain(kind: Kind, begin: Scope, run: Scope) {
-    sleep(DRAIN).await;
+/// Asks the proxy to end the program, and passes the program's last values on to the client.
+pub(super) async fn last_checkpoint(kind: Kind, begin: Scope, run: Scope) {
     let answer = begin.open(Tags::begin_provider(kind).request(Channel::Checkpoint, &[])).one();
-    if let Ok(Ok(answer)) = timeout(CHECKPOINT_TIME, answer).await
+    if let Ok(Ok(answer)) = timeout(LAST_CHECKPOINT_TIME, answer).await
         && let Ok(values) = outcome::decode(&answer)
+        && values != "{}"
     {
         run.open_in_order(Tags::run_provider(kind).request(Channel::Checkpoint, &values));
     }

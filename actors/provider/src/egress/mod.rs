@@ -15,10 +15,11 @@ use std::{io, thread};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::future::select_ok;
-use purser_wire::payload::egress::{Dial, Lookup, MAX_CONNECTIONS, is_name};
+use purser_wire::payload::egress::{Dial, Lookup, is_name};
 use purser_wire::payload::{tagged, untag};
 use purser_wire::tags::{egress, proxy};
 use purser_wire::{Client, Duplex, Event, Incoming, Inflow, Responder, Scope};
+use rustix::process::{Resource, getrlimit};
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::task::JoinSet;
@@ -28,6 +29,9 @@ use tracing::{Span, warn};
 use self::complaints::Complaints;
 use self::names::Names;
 pub(crate) use self::policy::{InvalidEntry, Policy, Target};
+
+/// How many connections a container may have open. Chromium opens up to 256, and so does `bun install`.
+const MAX_CONNECTIONS: usize = 1024;
 
 /// Each takes a thread for as long as the host's resolver does.
 const MAX_LOOKUPS: usize = 8;
@@ -54,6 +58,7 @@ struct Egress {
     complaints: RefCell<Complaints>,
     lookups: Semaphore,
     connections: Semaphore,
+    max_connections: usize,
 }
 
 /// Opens the scope now, and returns what serves it. Dropping that closes every connection.
@@ -63,6 +68,9 @@ pub(crate) fn serve(
     span: Span,
 ) -> impl Future<Output = ()> + use<> {
     let (scope, mut events) = proxy.open(tagged(proxy::EGRESS, &[]));
+    // Each takes a descriptor of this process, and other containers need some too.
+    let descriptors = getrlimit(Resource::Nofile).current.and_then(|it| usize::try_from(it).ok());
+    let max_connections = descriptors.map_or(MAX_CONNECTIONS, |it| MAX_CONNECTIONS.min(it / 3));
     let egress = Rc::new(Egress {
         policy,
         scope,
@@ -70,7 +78,8 @@ pub(crate) fn serve(
         names: RefCell::default(),
         complaints: RefCell::default(),
         lookups: Semaphore::new(MAX_LOOKUPS),
-        connections: Semaphore::new(MAX_CONNECTIONS),
+        connections: Semaphore::new(max_connections),
+        max_connections,
     });
     async move {
         let mut tasks = JoinSet::new();
@@ -127,9 +136,16 @@ impl Egress {
         if permitted.is_empty() {
             return self.refuse(&host, "");
         }
-        let (_place, connected) = tokio::select! {
+        let Ok(_place) = self.connections.try_acquire() else {
+            let limit = self.max_connections;
+            return self.complain(format!(
+                "refused {host}: the container has {limit} connections open, which is the limit; \
+                 the program must close those that it has finished with"
+            ));
+        };
+        let connected = tokio::select! {
             () = outflow.cancelled() => return,
-            done = async { (self.connections.acquire().await, connect(permitted).await) } => done,
+            connected = connect(permitted) => connected,
         };
         let mut stream = match connected {
             Ok(stream) => stream,

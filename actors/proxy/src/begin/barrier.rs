@@ -1,40 +1,133 @@
-//! Keeps a program from the network, and an agent from its tools, until the tokens that it has
-//! saved are in the vault.
+//! Stands between a program with a rotating secret and the outside.
 //!
-//! To the program, a file that it has closed is saved, and it acts on that. If it were heard
-//! sooner, a crash could take the token back, and its next holder would act a second time.
+//! It holds back the program's network traffic, and an agent's tool calls, until the tokens that
+//! the program has saved are in the vault. Otherwise a crash could lose a token that the program
+//! had already acted on. It also reports the network traffic to [`Traffic`].
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell, RefCell};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
+use std::time::Instant;
 
 use actix::Addr;
+use bytes::Bytes;
+use purser_proxy::rules::traffic::{ConnectionId, Piece, Traffic};
+use purser_wire::Tap;
+use rustix::event::{Timespec, epoll};
 use tokio::sync::oneshot;
 
 use super::{Begin, Then};
 
-/// It is open for a program that rotates nothing.
+/// It lets everything through for a program that has no rotating secret.
 #[derive(Clone, Default)]
-pub(crate) struct Barrier(Rc<OnceCell<Addr<Begin>>>);
+pub(crate) struct Barrier(Rc<Inner>);
+
+#[derive(Default)]
+struct Inner {
+    begin: OnceCell<Addr<Begin>>,
+    traffic: RefCell<Traffic>,
+    last_id: Cell<ConnectionId>,
+    /// An epoll set of the sockets on which the program's traffic reaches the proxy.
+    sockets: OnceCell<OwnedFd>,
+}
 
 impl Barrier {
     pub(super) fn guard(&self, begin: Addr<Begin>) {
-        self.0.get_or_init(|| begin);
+        self.0.begin.get_or_init(|| begin);
     }
 
-    /// Waits until every finished write so far is stored. `false` if that will never be known.
+    pub(super) fn traffic(&self) -> std::cell::RefMut<'_, Traffic> {
+        self.0.traffic.borrow_mut()
+    }
+
+    /// Includes `socket` in [`has_unread`](Self::has_unread) until it is closed.
+    pub(crate) fn watch(&self, socket: impl AsFd) -> io::Result<()> {
+        let sockets = match self.0.sockets.get() {
+            Some(sockets) => sockets,
+            None => {
+                let made = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+                self.0.sockets.get_or_init(|| made)
+            }
+        };
+        // Edge-triggered, because a socket that the program has closed stays readable.
+        let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        Ok(epoll::add(sockets, socket, epoll::EventData::new_u64(0), flags)?)
+    }
+
+    /// Whether the program has dialed or sent something that the proxy has yet to read.
+    pub(super) fn has_unread(&self) -> bool {
+        let mut events = [std::mem::MaybeUninit::uninit(); 64];
+        self.0.sockets.get().is_some_and(|sockets| {
+            epoll::wait(sockets, &mut events, Some(&Timespec::default()))
+                .is_ok_and(|(ready, _)| !ready.is_empty())
+        })
+    }
+
+    /// Waits until every token that the program has saved is stored. `false` if the link is gone.
     pub(crate) async fn pass(&self) -> bool {
-        let Some(begin) = self.0.get() else { return true };
+        self.pass_if(|_| true).await
+    }
+
+    /// The same for a dial or a lookup. `None` if it is refused.
+    pub(crate) async fn open(&self) -> Option<Connection> {
+        let id = self.0.last_id.get() + 1;
+        self.0.last_id.set(id);
+        let connection = Connection { barrier: self.clone(), id };
+        self.pass_if(move |traffic| traffic.handle_opened(id)).await.then_some(connection)
+    }
+
+    async fn pass_if(&self, admit: impl FnOnce(&mut Traffic) -> bool + Send + 'static) -> bool {
+        let Some(begin) = self.0.begin.get() else {
+            return admit(&mut self.traffic());
+        };
         let (reply, stored) = oneshot::channel();
-        // A write that the watcher has taken off its queue is ahead of this in the mailbox.
+        // A write that the file watcher has seen is ahead of this in the mailbox, so `Traffic`
+        // learns of writes and requests in the order in which the program made them.
         begin.do_send(Then(Box::new(|begin, _| {
             if begin.program.holder.take_written() {
                 begin.checkpoint();
             }
-            reply.send(begin.stored.clone()).ok();
+            if admit(&mut begin.barrier.traffic()) {
+                reply.send(begin.stored.clone()).ok();
+            }
         })));
         match stored.await {
             Ok(stored) => stored.await,
             Err(_) => false,
         }
+    }
+}
+
+/// One connection or lookup of the program. Dropping it reports that it is over.
+pub(crate) struct Connection {
+    barrier: Barrier,
+    id: ConnectionId,
+}
+
+impl Connection {
+    pub(crate) fn connected(&self) {
+        self.barrier.traffic().handle_received(self.id, Piece::Data(0), Instant::now());
+    }
+}
+
+impl Tap for Connection {
+    fn may_send(&self, bytes: Bytes) -> impl Future<Output = bool> {
+        let (id, piece) = (self.id, Piece::of(&bytes));
+        self.barrier.pass_if(move |traffic| traffic.handle_sent(id, piece))
+    }
+
+    fn received(&self, bytes: Option<&Bytes>) {
+        let (mut traffic, now) = (self.barrier.traffic(), Instant::now());
+        match bytes {
+            Some(bytes) => traffic.handle_received(self.id, Piece::of(bytes), now),
+            None => traffic.handle_ended(self.id, now),
+        }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.barrier.traffic().handle_closed(self.id, Instant::now());
     }
 }

@@ -58,7 +58,11 @@ impl Begin {
             announced.await;
             opening.serve(&*server, |json| output.scrub_json(json), send).await
         };
-        let answered = move |actor: &mut Self, answer, _: &mut _| actor.answer(id, answer);
+        let answered = move |actor: &mut Self, answer, _: &mut _| {
+            if !actor.stopping.is_cancelled() {
+                actor.answer(id, answer);
+            }
+        };
         open.delivery = Some(Self::after(ctx, delivery, answered));
     }
 
@@ -71,7 +75,7 @@ impl Begin {
             payload = encode_answer(&Err(McpError::internal(why)));
         }
         open.responder.answer(payload);
-        self.machine.settled(id);
+        self.machine.answered(id);
     }
 
     pub(super) fn reject_exchange(&mut self, id: IncomingId) {
@@ -83,7 +87,7 @@ impl Begin {
         if let Some(open) = self.exchanges.remove(&id) {
             open.delivery.iter().for_each(JoinHandle::abort);
             self.machine.withdraw(id);
-            self.machine.settled(id);
+            self.machine.answered(id);
         }
     }
 }

@@ -58,7 +58,10 @@ impl Begin {
         let Role::Agent(agent) = &self.program.role else { return };
         let taken = ids.iter().filter_map(|id| self.messages.get(id));
         let messages = taken.map(|open| open.message.clone()).collect();
-        let start = agent.clone().start_loop(messages, Chunks(self.scope.clone()));
+        let start = agent.clone().start_loop(
+            messages,
+            Chunks { scope: self.scope.clone(), stopping: self.stopping.clone() },
+        );
         let actor = ctx.address();
         actix::spawn(async move {
             let (fate, run) = match start.await {
@@ -82,7 +85,7 @@ impl Begin {
             self.act(ctx);
         }
         for id in ids {
-            self.settle(id, fate.clone());
+            self.answer_message(id, fate.clone());
         }
     }
 
@@ -105,7 +108,7 @@ impl Begin {
         };
         let cancelled = open.responder.cancelled();
         Self::after(ctx, offer, move |actor, fate, _| match fate {
-            Some(fate) => actor.settle(id, fate),
+            Some(fate) => actor.answer_message(id, fate),
             None => {
                 actor.machine.missed(id);
                 if cancelled.now_or_never().is_some() {
@@ -115,7 +118,7 @@ impl Begin {
         });
     }
 
-    fn settle(&mut self, id: IncomingId, fate: Fate) {
+    fn answer_message(&mut self, id: IncomingId, fate: Fate) {
         let fate = match fate {
             Fate::Failed(failure) => Fate::Failed(Failure(self.program.output.scrub(failure.0))),
             fate => fate,
@@ -123,12 +126,12 @@ impl Begin {
         if let Some(open) = self.messages.remove(&id) {
             open.responder.answer(fate.encode());
         }
-        self.machine.settled(id);
+        self.machine.answered(id);
     }
 
     pub(super) fn reject_message(&mut self, id: IncomingId) {
         let failure = Failure::new("agent", "the program ended before it was given the message");
-        self.settle(id, Fate::Failed(failure));
+        self.answer_message(id, Fate::Failed(failure));
     }
 
     /// What the program has been given gets its fate all the same.

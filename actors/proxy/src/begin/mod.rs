@@ -5,6 +5,7 @@ mod exchanges;
 mod info;
 mod messages;
 mod secrets;
+mod settle;
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -23,7 +24,7 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::barrier::Barrier;
+pub(crate) use self::barrier::{Barrier, Connection};
 use self::exchanges::OpenExchange;
 use self::messages::OpenMessage;
 use self::secrets::OpenFeed;
@@ -39,6 +40,9 @@ pub(crate) struct Begin {
     scope: Scope,
     program: Program,
     halves: Rc<Halves>,
+    barrier: Barrier,
+    /// How many of the secrets rotate.
+    rotating: usize,
     machine: Machine<IncomingId>,
     exchanges: HashMap<IncomingId, OpenExchange>,
     messages: HashMap<IncomingId, OpenMessage>,
@@ -48,6 +52,10 @@ pub(crate) struct Begin {
     announced: Shared<BoxFuture<'static, ()>>,
     /// Resolves once the client has finished the latest checkpoint, or with `false` if it is gone.
     stored: Shared<BoxFuture<'static, bool>>,
+    /// The task of the latest [`Action::Settle`].
+    settling: Option<JoinHandle<()>>,
+    /// Fires when a stop begins to end the program.
+    stopping: CancellationToken,
     /// Fires when the latest loop has ended.
     loop_over: CancellationToken,
     status: Option<oneshot::Sender<u8>>,
@@ -77,15 +85,17 @@ impl Begin {
             Role::Agent(Agent::Stock(_)) => Work::SingleMessages,
             Role::Agent(Agent::Native(_)) => Work::Messages,
         };
-        let takes = match &program.declaration {
-            secrets if secrets.is_empty() => Takes::NoSecrets,
-            secrets if secrets.values().any(|mode| *mode == Mode::Rotating) => Takes::Rotating,
-            _ => Takes::OnlyFixed,
+        let rotating = program.declaration.values().filter(|it| **it == Mode::Rotating).count();
+        let takes = match rotating {
+            0 if program.declaration.is_empty() => Takes::NoSecrets,
+            0 => Takes::OnlyFixed,
+            _ if program.is_stock => Takes::RotatingFiles,
+            _ => Takes::Rotating,
         };
         let (status, finished) = oneshot::channel();
         Self::create(|ctx| {
             ctx.add_stream(events);
-            if takes == Takes::Rotating {
+            if rotating > 0 {
                 door.barrier.guard(ctx.address());
             }
             Self {
@@ -93,6 +103,10 @@ impl Begin {
                 scope,
                 program,
                 halves: door.halves.clone(),
+                barrier: door.barrier.clone(),
+                rotating,
+                settling: None,
+                stopping: CancellationToken::new(),
                 machine: Machine::new(work, takes),
                 exchanges: HashMap::new(),
                 messages: HashMap::new(),
@@ -167,6 +181,8 @@ impl Begin {
                     self.announced = self.scope.flushed().boxed().shared();
                 }
                 Action::Inactive => self.respond(BeginResponse::Inactive("{}".into())),
+                Action::Settle => self.settle(ctx),
+                Action::Resume => self.resume(),
                 Action::Collect => self.collect(ctx),
                 Action::Feed(id) => self.feed(id, ctx),
                 Action::Checkpoint(id) => self.last_checkpoint(id, ctx),

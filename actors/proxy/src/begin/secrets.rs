@@ -6,16 +6,22 @@ use actix::Context;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use purser_wire::payload::begin::BeginResponse;
-use purser_wire::payload::secret::{Values, decode_values};
-use purser_wire::payload::{json, outcome};
+use purser_wire::payload::secret::{SETTLE_TIME, SETTLE_TIME_AT_STOP, Values, decode_values};
+use purser_wire::payload::{Failure, json, outcome};
 use purser_wire::tags::{Channel, Tags};
 use purser_wire::{IncomingId, Responder, Unanswered};
+use tokio::time::timeout;
 
 use super::Begin;
+use super::settle::settle;
 use crate::program::declared;
 
-/// The least time between two looks at files that the program keeps writing beside.
+/// The least time between two reads of the secrets' files, for a program that keeps writing other
+/// files in their folder.
 const WATCH_PAUSE: Duration = Duration::from_millis(5);
+
+/// How long a program has to give its values back before a stop.
+const LAST_COLLECT_TIME: Duration = Duration::from_secs(2);
 
 pub(super) struct OpenFeed {
     responder: Responder,
@@ -36,22 +42,64 @@ impl Begin {
 
     pub(super) fn feed(&mut self, id: IncomingId, ctx: &Context<Self>) {
         let Some(OpenFeed { responder, values }) = self.feeds.remove(&id) else { return };
+        if self.stopping.is_cancelled() {
+            let refusal = Failure::new("secrets", "the container is being stopped");
+            responder.answer(outcome::error(&refusal));
+            return self.machine.fed(false);
+        }
         self.program.output.hide(&values);
         Self::after(ctx, self.program.holder.clone().feed(values), |actor, fed, _| {
             actor.machine.fed(fed.is_ok());
+            if fed.is_ok() {
+                actor.program.init.take_killed();
+                actor.resume();
+            }
             responder
                 .answer(fed.map_or_else(|error| outcome::error(&error), |()| outcome::ok(&[])));
-            // A write during the feed's turn was not reported.
+            // Writes are not reported during a feed.
             actor.checkpoint();
         });
     }
 
+    /// Lets the program run and use the network.
+    pub(super) fn resume(&mut self) {
+        self.settling.take().inspect(|task| task.abort());
+        self.barrier.traffic().open_gate();
+        self.program.holder.thaw();
+    }
+
+    pub(super) fn settle(&mut self, ctx: &Context<Self>) {
+        // The last answer leaves first, so that its caller does not wait for this.
+        let settled = self.scope.flushed().then({
+            let settled = self.settle_within(SETTLE_TIME);
+            |()| settled
+        });
+        self.settling = Some(Self::after(ctx, settled, |actor, is_settled, _| {
+            if actor.machine.settled() {
+                actor.close_gate(is_settled);
+            }
+        }));
+    }
+
+    fn settle_within(&self, limit: Duration) -> impl Future<Output = bool> + use<> {
+        let (barrier, init, holder) =
+            (self.barrier.clone(), self.program.init.clone(), self.program.holder.clone());
+        async move { settle(&barrier, &init, &holder, limit).await }
+    }
+
+    /// Cuts the program off from the network, and tells the client if a token may be lost.
+    fn close_gate(&mut self, is_settled: bool) {
+        self.checkpoint();
+        let has_died = self.program.init.take_killed() || self.program.life.exit().is_some();
+        if !is_settled || (has_died && self.barrier.traffic().has_unsaved_request()) {
+            self.scope.open_in_order(Tags::begin_proxy(self.kind).request(Channel::Unsettled, &[]));
+        }
+        self.barrier.traffic().close_gate();
+    }
+
     pub(super) fn collect(&mut self, ctx: &Context<Self>) {
-        // The last answer leaves first, so that its caller does not wait for the freeze.
-        let (answered, holder) = (self.scope.flushed(), self.program.holder.clone());
-        Self::after(ctx, answered.then(|()| holder.collect()), |actor, collected, _| {
-            // One broken value must not cost the others' rotations, and the barrier knows only of
-            // checkpoints.
+        Self::after(ctx, self.program.holder.clone().collect(), |actor, collected, _| {
+            // If one value is broken, this still saves the others.
             actor.checkpoint();
             match &collected {
                 Ok(values) => {
@@ -70,18 +118,37 @@ impl Begin {
         self.checkpoints.insert(responder.id(), responder);
     }
 
+    /// The client is about to stop the container. Lets a refresh finish, takes the values, and then
+    /// asks the program to exit.
     pub(super) fn last_checkpoint(&mut self, id: IncomingId, ctx: &Context<Self>) {
         let Some(responder) = self.checkpoints.remove(&id) else { return };
-        let (holder, output) = (self.program.holder.clone(), self.program.output.clone());
-        let holds_values = self.machine.holds_rotating_values();
-        let last_words = async move {
-            let values = if holds_values { holder.salvage().await } else { Values::new() };
-            output.hide(&values);
-            // The container is killed once this is answered, and with it any line still held back.
+        if !self.machine.holds_rotating_values() {
+            return self.end_program(responder, Values::new(), ctx);
+        }
+        Self::after(ctx, self.settle_within(SETTLE_TIME_AT_STOP), |actor, is_settled, ctx| {
+            actor.close_gate(is_settled);
+            let values = timeout(LAST_COLLECT_TIME, actor.program.holder.clone().last_values());
+            Self::after(ctx, values, |actor, values, ctx| {
+                actor.end_program(responder, values.unwrap_or_default(), ctx);
+            });
+        });
+    }
+
+    fn end_program(&mut self, responder: Responder, mut values: Values, ctx: &Context<Self>) {
+        // From here on a failure would be the stop's doing, and the client can explain that better.
+        self.stopping.cancel();
+        self.program.output.hide(&values);
+        let (init, output) = (self.program.init.clone(), self.program.output.clone());
+        let ended = async move {
+            init.end_all().await;
+            // The container is killed after the answer, with any output that has not been sent.
             output.close().await;
-            values
         };
-        Self::after(ctx, last_words, |actor, values, _| {
+        Self::after(ctx, ended, move |actor, (), _| {
+            if actor.machine.holds_rotating_values() {
+                // Some programs save when they get SIGTERM.
+                values.extend(actor.program.holder.readable());
+            }
             responder.answer(outcome::ok(&json(&values)));
             actor.machine.checkpointed();
         });
@@ -93,12 +160,16 @@ impl Begin {
             return;
         }
         let values = self.program.holder.rotated();
-        if !values.is_empty() {
-            self.program.output.hide(&values);
-            let request = Tags::begin_proxy(self.kind).request(Channel::Checkpoint, &json(&values));
-            let finished = self.scope.open(request).one();
-            self.stored = finished.map(|end| end != Err(Unanswered::Ended)).boxed().shared();
+        if values.is_empty() {
+            return;
         }
+        if self.rotating == 1 {
+            self.barrier.traffic().handle_saved();
+        }
+        self.program.output.hide(&values);
+        let request = Tags::begin_proxy(self.kind).request(Channel::Checkpoint, &json(&values));
+        let finished = self.scope.open(request).one();
+        self.stored = finished.map(|end| end != Err(Unanswered::Ended)).boxed().shared();
     }
 
     pub(super) fn watch_files(&self, ctx: &Context<Self>) {

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use purser_wire::payload::egress::{Dial, Lookup, MAX_CONNECTIONS, REDIRECT_PORT, RESOLVER};
+use purser_wire::payload::egress::{Dial, Lookup, REDIRECT_PORT, RESOLVER};
 use purser_wire::payload::{tagged_json, untag};
 use purser_wire::tags::egress::{DIAL, LOOKUP, UPLOAD};
 use purser_wire::{Duplex, Event, Events, Incoming, Inflow, Responder, Scope, connection_id};
@@ -22,7 +22,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
 use tokio::sync::{Semaphore, oneshot};
 
 use self::dns::{Answer, Query};
-use crate::begin::Barrier;
+use crate::begin::{Barrier, Connection};
 use crate::door::Door;
 use crate::output::Output;
 
@@ -39,7 +39,6 @@ struct Egress {
     output: Rc<OnceCell<Rc<Output>>>,
     /// The connections that wait for the provider's half, by their ids.
     dialing: RefCell<HashMap<u32, oneshot::Sender<Responder>>>,
-    connections: Arc<Semaphore>,
 }
 
 /// Takes the ports before it returns, so before a program that is begun later can.
@@ -49,23 +48,25 @@ pub(crate) fn serve(scope: Scope, events: Events, door: &Door) -> io::Result<()>
         barrier: door.barrier.clone(),
         output: door.output.clone(),
         dialing: RefCell::default(),
-        connections: Semaphore::new(MAX_CONNECTIONS).into(),
     });
     let resolver = std::net::UdpSocket::bind((RESOLVER, 53))?;
     resolver.set_nonblocking(true)?;
+    door.barrier.watch(&resolver)?;
     actix::spawn(egress.clone().resolve(UdpSocket::from_std(resolver)?.into()));
-    actix::spawn(egress.clone().accept(listen(Ipv4Addr::LOCALHOST.into())?));
-    if let Ok(listener) = listen(Ipv6Addr::LOCALHOST.into()) {
+    actix::spawn(egress.clone().accept(listen(Ipv4Addr::LOCALHOST.into(), &door.barrier)?));
+    if let Ok(listener) = listen(Ipv6Addr::LOCALHOST.into(), &door.barrier) {
         actix::spawn(egress.clone().accept(listener));
     }
     actix::spawn(egress.join_halves(events));
     Ok(())
 }
 
-fn listen(ip: IpAddr) -> io::Result<TcpListener> {
+fn listen(ip: IpAddr, barrier: &Barrier) -> io::Result<TcpListener> {
     let socket = if ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.bind((ip, REDIRECT_PORT).into())?;
-    socket.listen(BACKLOG)
+    let listener = socket.listen(BACKLOG)?;
+    barrier.watch(&listener)?;
+    Ok(listener)
 }
 
 impl Egress {
@@ -85,9 +86,10 @@ impl Egress {
 
     /// A name gets one IPv4 address, behind which the provider tries all that it has.
     async fn answer(&self, query: &Query) -> Answer {
-        if !query.wants_address() || !self.barrier.pass().await {
+        if !query.wants_address() {
             return Answer::NoRecord;
         }
+        let Some(_lookup) = self.barrier.open().await else { return Answer::NoRecord };
         let name = String::from_utf8_lossy(&query.name).into_owned();
         let secret = self.output.get().and_then(|output| output.secret_part(&name));
         let lookup = tagged_json(LOOKUP, &Lookup { name, secret });
@@ -101,32 +103,28 @@ impl Egress {
                 tokio::time::sleep(ACCEPT_PAUSE).await;
                 continue;
             };
-            let place = self.connections.clone().acquire_owned().await;
-            let egress = self.clone();
-            actix::spawn(async move {
-                egress.carry(stream).await;
-                drop(place);
-            });
+            actix::spawn(self.clone().carry(stream));
         }
     }
 
-    async fn carry(&self, mut stream: TcpStream) {
-        let Some(duplex) = self.dial(&stream).await else {
+    async fn carry(self: Rc<Self>, mut stream: TcpStream) {
+        let Some((connection, duplex)) = self.dial(&stream).await else {
             // The program's connect has succeeded already. A reset is the nearest to a refusal.
             stream.set_zero_linger().ok();
             return;
         };
         stream.set_nodelay(true).ok();
         let (reader, writer) = stream.split();
-        duplex.pump_while(reader, writer, || self.barrier.pass()).await;
+        duplex.pump_through(reader, writer, &connection).await;
     }
 
-    async fn dial(&self, stream: &TcpStream) -> Option<Duplex> {
+    async fn dial(&self, stream: &TcpStream) -> Option<(Connection, Duplex)> {
         let address = match stream.local_addr().ok()? {
             SocketAddr::V4(_) => ip_original_dst(stream).ok()?.into(),
             SocketAddr::V6(_) => ipv6_original_dst(stream).ok()?.into(),
         };
-        self.barrier.pass().await.then_some(())?;
+        let connection = self.barrier.open().await?;
+        self.barrier.watch(stream).ok()?;
         // No other open connection has this descriptor.
         let id = stream.as_raw_fd().cast_unsigned();
         let (joined, half) = oneshot::channel();
@@ -135,7 +133,9 @@ impl Egress {
         if inflow.next().await.is_none() {
             self.dialing.borrow_mut().remove(&id);
         }
-        Some(Duplex { inflow, outflow: half.await.ok()? })
+        let outflow = half.await.ok()?;
+        connection.connected();
+        Some((connection, Duplex { inflow, outflow }))
     }
 
     async fn join_halves(self: Rc<Self>, mut events: Events) {

@@ -5,7 +5,7 @@ mod launch;
 pub(crate) mod relaunch;
 mod seccomp;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Duration;
@@ -93,10 +93,13 @@ impl Life {
     }
 }
 
-/// The powers of PID 1. No other process can make one, so "every process" never means the host's.
+/// Signals and reaps the container's processes. Only PID 1 can create it, so it never reaches the
+/// host's processes.
 pub(crate) struct Init {
     children: RefCell<HashMap<Pid, Life>>,
     child_changed: Notify,
+    /// A process that the proxy started has ended by a signal.
+    was_killed: Cell<bool>,
 }
 
 impl Init {
@@ -110,7 +113,11 @@ impl Init {
         process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         drop_fault_handlers();
         let mut changes = signal(SignalKind::child())?;
-        let init = Rc::new(Self { children: RefCell::default(), child_changed: Notify::new() });
+        let init = Rc::new(Self {
+            children: RefCell::default(),
+            child_changed: Notify::new(),
+            was_killed: Cell::new(false),
+        });
         let reaper = init.clone();
         actix::spawn(async move {
             while changes.recv().await.is_some() {
@@ -132,7 +139,10 @@ impl Init {
             match process::wait(WaitOptions::NOHANG) {
                 Ok(Some((pid, status))) => {
                     if let Some(life) = self.children.borrow_mut().remove(&pid) {
-                        life.end(status.into());
+                        let exit = Exit::from(status);
+                        // A shell reports its child's signal as a status above 128.
+                        self.was_killed.update(|was_killed| was_killed || exit.code() > 128);
+                        life.end(exit);
                     }
                 }
                 Ok(None) => return true,
@@ -142,14 +152,28 @@ impl Init {
         }
     }
 
+    /// Whether a process that the proxy started has ended by a signal since the last call.
+    pub(crate) fn take_killed(&self) -> bool {
+        self.reap();
+        self.was_killed.take()
+    }
+
+    /// Whether any thread is running, or waits for the processor or the disk.
+    pub(crate) fn is_running(&self) -> bool {
+        // A program that has just answered needs the processor for a moment to go back to sleep.
+        std::thread::yield_now();
+        any_thread(b"RD", |_| false).unwrap_or(false)
+    }
+
     /// Kills every other process, and waits until they are gone.
     pub(crate) async fn kill_all(&self) {
         self.signal_until(Signal::KILL, || !self.reap()).await;
     }
 
-    /// Asks every other process to end, and kills those that linger.
+    /// Sends every other process SIGTERM, frozen or not, and kills those that do not exit in time.
     pub(crate) async fn end_all(&self) {
         self.signal_all(Signal::TERM);
+        self.thaw();
         let ended = async {
             while self.reap() {
                 self.child_changed.notified().await;
@@ -161,7 +185,10 @@ impl Init {
 
     /// Stops every other process, and waits until each of their threads has stopped.
     pub(crate) async fn freeze(&self) {
-        self.signal_until(Signal::STOP, || all_are_still().unwrap_or(false)).await;
+        // A thread in state D stays in it while it waits for a stopped child of `vfork`. It stops
+        // when it leaves the kernel, so it runs none of the program's code either.
+        let all_are_still = || any_thread(b"RS", is_stopped_child).is_ok_and(|any| !any);
+        self.signal_until(Signal::STOP, all_are_still).await;
     }
 
     pub(crate) fn thaw(&self) {
@@ -198,21 +225,22 @@ fn drop_fault_handlers() {
     }
 }
 
-fn all_are_still() -> io::Result<bool> {
+/// Whether a thread of another process, unless `skips` picks that process, is in one of `states`.
+fn any_thread(states: &[u8], skips: fn(Pid) -> bool) -> io::Result<bool> {
     for process in fs::read_dir("/proc")? {
         let process = process?;
         let pid = process.file_name().to_str().and_then(|name| Pid::from_raw(name.parse().ok()?));
-        if pid.is_none_or(|pid| pid.is_init() || is_stopped_child(pid)) {
+        if pid.is_none_or(|pid| pid.is_init() || skips(pid)) {
             continue;
         }
         // What cannot be read has ended meanwhile.
         for thread in fs::read_dir(process.path().join("task")).into_iter().flatten().flatten() {
-            if fs::read(thread.path().join("stat")).is_ok_and(|stat| may_run(&stat)) {
-                return Ok(false);
+            if fs::read(thread.path().join("stat")).is_ok_and(|stat| is_in(states, &stat)) {
+                return Ok(true);
             }
         }
     }
-    Ok(true)
+    Ok(false)
 }
 
 /// The kernel reports a child once all its threads have stopped, which saves a look at each.
@@ -222,12 +250,9 @@ fn is_stopped_child(pid: Pid) -> bool {
 }
 
 /// Reads the state in a `stat` file, which follows a name that may hold anything.
-///
-/// A thread in state D never reaches T while it waits for a stopped child of `vfork`. It meets the
-/// pending stop on its way out of the kernel.
-fn may_run(stat: &[u8]) -> bool {
+fn is_in(states: &[u8], stat: &[u8]) -> bool {
     let after_name = stat.rsplit(|byte| *byte == b')').next().unwrap_or_default();
-    matches!(after_name.get(1), Some(b'R' | b'S'))
+    after_name.get(1).is_some_and(|state| states.contains(state))
 }
 
 #[cfg(test)]
@@ -236,7 +261,7 @@ mod tests {
 
     #[test]
     fn a_process_cannot_pass_for_stopped_by_its_name() {
-        assert!(may_run(b"7 (a) T (b) R 1 7"));
-        assert!(!may_run(b"7 (a) R (b) T 1 7"));
+        assert!(is_in(b"RS", b"7 (a) T (b) R 1 7"));
+        assert!(!is_in(b"RS", b"7 (a) R (b) T 1 7"));
     }
 }

@@ -9,6 +9,7 @@ use purser_wire::Scope;
 use purser_wire::payload::agent::{Chunk, Message};
 use purser_wire::payload::begin::BeginResponse;
 use purser_wire::payload::{Failure, Kind, json};
+use tokio_util::sync::CancellationToken;
 
 use super::{native, stock};
 
@@ -38,12 +39,16 @@ impl Agent {
 }
 
 /// Where a loop's output goes. Each send waits for the link, so an agent cannot outrun its reader.
-pub(crate) struct Chunks(pub(crate) Scope);
+pub(crate) struct Chunks {
+    pub(crate) scope: Scope,
+    /// Fires when a stop ends the program. That is not reported as the program's failure.
+    pub(crate) stopping: CancellationToken,
+}
 
 impl Chunks {
     pub(super) async fn send_raw(&self, chunk: Bytes) {
-        self.0.respond(BeginResponse::Chunk(chunk).encode(Kind::Agent));
-        self.0.flushed().await;
+        self.scope.respond(BeginResponse::Chunk(chunk).encode(Kind::Agent));
+        self.scope.flushed().await;
     }
 
     pub(super) async fn send(&self, chunk: Chunk) {
@@ -51,6 +56,8 @@ impl Chunks {
     }
 
     pub(super) async fn fail(&self, message: Failure) {
-        self.send(Chunk::Notification { is_fatal: true, message }).await;
+        if !self.stopping.is_cancelled() {
+            self.send(Chunk::Notification { is_fatal: true, message }).await;
+        }
     }
 }

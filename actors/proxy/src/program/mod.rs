@@ -24,8 +24,9 @@ use crate::door::{self, Door, postgres};
 use crate::output::Output;
 use crate::process::{Init, Launch, Life};
 
-/// A program that holds its arguments.
+/// A program that has accepted its arguments.
 pub(crate) struct Program {
+    pub(crate) is_stock: bool,
     pub(crate) declaration: Declaration,
     pub(crate) holder: Rc<dyn Holder>,
     pub(crate) role: Role,
@@ -40,8 +41,8 @@ pub(crate) enum Role {
     Agent(Agent),
 }
 
-/// The side of a program that holds secrets. Only one of its futures runs at a time, and its
-/// errors are the proxy's own words.
+/// How a program's secrets are given to it and taken back. Only one of these futures runs at a
+/// time. Their errors quote nothing that the program said, since that may hold a value.
 pub(crate) trait Holder {
     /// Hands over a value for each declared name.
     fn feed(self: Rc<Self>, values: Values) -> LocalBoxFuture<'static, Result<(), Failure>>;
@@ -50,7 +51,19 @@ pub(crate) trait Holder {
     fn collect(self: Rc<Self>) -> LocalBoxFuture<'static, Result<Values, Failure>>;
 
     /// Whichever rotating values can be had before a stop.
-    fn salvage(self: Rc<Self>) -> LocalBoxFuture<'static, Values>;
+    fn last_values(self: Rc<Self>) -> LocalBoxFuture<'static, Values>;
+
+    /// The rotating values that can be read without asking the program.
+    fn readable(&self) -> Values {
+        Values::new()
+    }
+
+    /// Stops a stock program's processes until [`thaw`](Self::thaw).
+    fn freeze(self: Rc<Self>) -> LocalBoxFuture<'static, ()> {
+        Box::pin(std::future::ready(()))
+    }
+
+    fn thaw(&self) {}
 
     /// Ends the processes, if the next work can start them again. Says whether it did.
     fn sleep(self: Rc<Self>) -> LocalBoxFuture<'static, bool> {

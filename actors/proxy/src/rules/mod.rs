@@ -1,11 +1,16 @@
-//! The rules of a begin scope: the gate, the count, the two words and an agent's queue.
+//! The rules of a begin scope: when work reaches the program, when Active and Inactive are sent,
+//! and in which order an agent gets its messages.
 //!
 //! ```text
-//!          exchange arrives, or loop starts           last one settles
-//!   Idle ──────────────────────────────────► Active ──────────────────► Ending
-//!     ▲                 (Active)                                          │
-//!     └────────────────── collect, (Inactive), gate shuts ◄───────────────┘
+//!        work arrives            all work is answered             collect, send Inactive
+//!   Idle ────────────► Active ─────────────────────────► Ending ─────────────────────────► Idle
+//!                        ▲ │                               ▲
+//!          a call arrives │ └────────► Settling ───────────┘
+//!                        └──────────────┘    (a stock program with a rotating secret only)
 //! ```
+//!
+//! Settling waits for a token refresh that the program has started by itself: see [`traffic`]. From
+//! a last checkpoint on, the machine is Stopping, and starts nothing new.
 //!
 //! Feeds, collects and checkpoints take turns, and nothing is delivered during a turn. So an
 //! Inactive hands back exactly the feeds that were answered before it.
@@ -16,6 +21,7 @@
 
 #[cfg(test)]
 mod tests;
+pub mod traffic;
 
 use std::collections::{HashSet, VecDeque};
 use std::hash::Hash;
@@ -36,7 +42,16 @@ pub enum Work {
 pub enum Takes {
     NoSecrets,
     OnlyFixed,
+    /// A native program, which is asked for its values.
     Rotating,
+    /// A stock program, which is frozen while its files are read.
+    RotatingFiles,
+}
+
+impl Takes {
+    fn rotates(self) -> bool {
+        matches!(self, Self::Rotating | Self::RotatingFiles)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,17 +59,21 @@ pub enum Action<Id> {
     Active,
     /// Inactive, with nothing to hand back.
     Inactive,
+    /// Wait for the program's own traffic, freeze it, and report [`Machine::settled`].
+    Settle,
+    /// Give that wait up, and let the program run.
+    Resume,
     /// Collect, send Inactive or the error, and report [`Machine::collected`].
     Collect,
     /// Give the program these values, answer, and report [`Machine::fed`].
     Feed(Id),
     /// Answer this last checkpoint, and report [`Machine::checkpointed`].
     Checkpoint(Id),
-    /// Deliver this exchange, and report [`Machine::settled`].
+    /// Deliver this exchange, and report [`Machine::answered`].
     Deliver(Id),
-    /// Start a loop. Report [`Machine::loop_started`] if it does, then each message as settled.
+    /// Start a loop. Report [`Machine::loop_started`] if it does, then each message as answered.
     Run(Vec<Id>),
-    /// Offer this message to the loop, and report it as settled or [`Machine::missed`].
+    /// Offer this message to the loop, and report it as answered or [`Machine::missed`].
     Offer(Id),
     /// Answer that the program ended before it got this.
     Reject(Id),
@@ -68,10 +87,12 @@ enum Phase {
     /// An agent's program has been asked for a loop.
     Starting,
     Active,
+    Settling,
     /// The work is done, and Inactive is due.
     Ending,
     /// The collect failed.
     Failed,
+    Stopping,
     Finished,
 }
 
@@ -102,7 +123,7 @@ pub struct Machine<Id> {
     /// Those that it has been given, and that have no answer yet.
     given: HashSet<Id>,
     running: Loop,
-    /// It is like a turn, but is taken at once or not at all.
+    /// The program is being put to sleep. No turn is taken meanwhile.
     falling_asleep: bool,
     program_ended: bool,
 }
@@ -136,7 +157,7 @@ impl<Id: Copy + Eq + Hash> Machine<Id> {
     }
 
     /// What the program was given has been answered or cancelled.
-    pub fn settled(&mut self, id: Id) {
+    pub fn answered(&mut self, id: Id) {
         self.given.remove(&id);
     }
 
@@ -175,6 +196,15 @@ impl<Id: Copy + Eq + Hash> Machine<Id> {
         self.turn = None;
     }
 
+    /// `false` if the wait had been given up already.
+    pub fn settled(&mut self) -> bool {
+        let is_awaited = self.phase == Phase::Settling;
+        if is_awaited {
+            self.phase = Phase::Ending;
+        }
+        is_awaited
+    }
+
     pub fn collected(&mut self, complete: bool) {
         self.turn = None;
         self.fed = false;
@@ -203,7 +233,7 @@ impl<Id: Copy + Eq + Hash> Machine<Id> {
 
     /// Whether a change to a rotating value may be reported now.
     pub fn holds_rotating_values(&self) -> bool {
-        self.takes == Takes::Rotating && self.fed && !matches!(self.turn, Some(Turn::Feed(_)))
+        self.takes.rotates() && self.fed && !matches!(self.turn, Some(Turn::Feed(_)))
     }
 
     pub fn poll(&mut self) -> Option<Action<Id>> {
@@ -225,7 +255,23 @@ impl<Id: Copy + Eq + Hash> Machine<Id> {
                 return Some(Action::Active);
             }
             Phase::Starting if self.given.is_empty() => self.phase = Phase::Idle,
-            Phase::Active if !in_flight && self.given.is_empty() => self.phase = Phase::Ending,
+            Phase::Active if in_flight || !self.given.is_empty() => {}
+            Phase::Active if self.takes == Takes::RotatingFiles && self.turn.is_some() => {}
+            Phase::Active if self.takes == Takes::RotatingFiles && self.fed => {
+                self.phase = Phase::Settling;
+                return Some(Action::Settle);
+            }
+            Phase::Active => self.phase = Phase::Ending,
+            Phase::Settling if in_flight => {
+                self.phase = Phase::Active;
+                return Some(Action::Resume);
+            }
+            // A stop has a shorter wait of its own.
+            Phase::Settling if matches!(self.next_turns.front(), Some(Turn::Checkpoint(_))) => {
+                self.phase = Phase::Stopping;
+                return Some(Action::Resume);
+            }
+            Phase::Settling => return None,
             _ => {}
         }
         if self.turn.is_some() || self.falling_asleep {
@@ -236,7 +282,7 @@ impl<Id: Copy + Eq + Hash> Machine<Id> {
 
     fn end_activity(&mut self) -> Option<Action<Id>> {
         match self.phase {
-            Phase::Ending if self.takes == Takes::Rotating => {
+            Phase::Ending if self.takes.rotates() => {
                 self.turn = Some(Turn::Collect);
                 Some(Action::Collect)
             }
@@ -249,16 +295,20 @@ impl<Id: Copy + Eq + Hash> Machine<Id> {
                 self.phase = Phase::Finished;
                 Some(Action::Finish)
             }
-            Phase::Starting | Phase::Active | Phase::Finished => None,
+            _ => None,
         }
     }
 
     fn take_turn(&mut self) -> Option<Action<Id>> {
         // A feed would overwrite what a dead program left for the collect.
-        self.turn = self.next_turns.pop_front_if(|_| !self.program_ended);
+        let may_take = !self.program_ended || self.phase == Phase::Stopping;
+        self.turn = self.next_turns.pop_front_if(|_| may_take);
         Some(match self.turn? {
             Turn::Feed(id) => Action::Feed(id),
-            Turn::Checkpoint(id) => Action::Checkpoint(id),
+            Turn::Checkpoint(id) => {
+                self.phase = Phase::Stopping;
+                Action::Checkpoint(id)
+            }
             Turn::Collect => Action::Collect,
         })
     }

@@ -26,11 +26,33 @@ fn fed(work: Work, takes: Takes) -> Machine<u32> {
 fn a_feed_and_a_call_during_a_collect_belong_to_the_next_activity() {
     let mut tool = fed(Work::Exchanges, Takes::Rotating);
     expect!(tool.arrived(1) => [Active, Deliver(1)]);
-    expect!(tool.settled(1) => [Collect]);
+    expect!(tool.answered(1) => [Collect]);
     expect!(tool.feed_arrived(2) => []);
     expect!(tool.arrived(3) => []);
     expect!(tool.collected(true) => [Active, Feed(2)]);
     expect!(tool.fed(true) => [Deliver(3)]);
+}
+
+#[test]
+fn a_call_that_arrives_while_a_stock_program_settles_joins_its_activity() {
+    let mut tool = fed(Work::Exchanges, Takes::RotatingFiles);
+    expect!(tool.arrived(1) => [Active, Deliver(1)]);
+    expect!(tool.answered(1) => [Settle]);
+    expect!(tool.arrived(2) => [Resume, Deliver(2)]);
+    assert!(!tool.settled());
+    expect!(tool.answered(2) => [Settle]);
+    expect!(tool.settled() => [Collect]);
+}
+
+#[test]
+fn a_last_checkpoint_takes_over_from_the_wait_to_settle_and_no_collect_follows() {
+    let mut tool = fed(Work::Exchanges, Takes::RotatingFiles);
+    expect!(tool.arrived(1) => [Active, Deliver(1)]);
+    expect!(tool.answered(1) => [Settle]);
+    expect!(tool.checkpoint_arrived(2) => [Resume, Checkpoint(2)]);
+    expect!(tool.program_ended() => []);
+    expect!(tool.checkpointed() => []);
+    expect!(tool.checkpoint_arrived(3) => [Checkpoint(3)]);
 }
 
 #[test]
@@ -48,7 +70,7 @@ fn a_program_sleeps_only_with_no_work_and_no_rotating_value_and_what_comes_meanw
     assert!(!tool.begin_sleep());
     expect!(tool.arrived(1) => [Active, Deliver(1)]);
     assert!(!tool.begin_sleep());
-    expect!(tool.settled(1) => [Collect]);
+    expect!(tool.answered(1) => [Collect]);
     expect!(tool.collected(true) => []);
     assert!(tool.begin_sleep());
     expect!(tool.feed_arrived(2) => []);
@@ -80,7 +102,7 @@ fn a_program_that_ends_in_an_activity_is_collected_from_before_the_finish() {
     expect!(tool.program_ended() => []);
     expect!(tool.feed_arrived(2) => []);
     expect!(tool.arrived(3) => [Reject(3)]);
-    expect!(tool.settled(1) => [Collect]);
+    expect!(tool.answered(1) => [Collect]);
     expect!(tool.collected(true) => [Finish]);
 }
 
@@ -91,7 +113,7 @@ fn a_missed_message_goes_first_in_the_next_loop_and_ends_the_offers() {
     expect!(agent.arrived(2) => []);
     expect!(agent.arrived(3) => []);
     expect!(agent.loop_started() => [Active]);
-    expect!(agent.settled(1) => [Offer(2)]);
+    expect!(agent.answered(1) => [Offer(2)]);
     expect!(agent.missed(2) => []);
     expect!(agent.loop_ended() => [Inactive, Run(vec![2, 3])]);
 }
@@ -101,10 +123,10 @@ fn inactive_waits_for_the_fate_of_an_offer() {
     let mut agent = Machine::new(Work::Messages, Takes::NoSecrets);
     expect!(agent.arrived(1) => [Run(vec![1])]);
     expect!(agent.loop_started() => [Active]);
-    expect!(agent.settled(1) => []);
+    expect!(agent.answered(1) => []);
     expect!(agent.arrived(2) => [Offer(2)]);
     expect!(agent.loop_ended() => []);
-    expect!(agent.settled(2) => [Inactive]);
+    expect!(agent.answered(2) => [Inactive]);
 }
 
 #[test]
@@ -112,7 +134,7 @@ fn a_refused_loop_is_no_activity_and_leaves_the_gate_open() {
     let mut agent = fed(Work::SingleMessages, Takes::Rotating);
     expect!(agent.arrived(1) => [Run(vec![1])]);
     expect!(agent.arrived(2) => []);
-    expect!(agent.settled(1) => [Run(vec![2])]);
+    expect!(agent.answered(1) => [Run(vec![2])]);
 }
 
 /// The provider and the program around a machine, which check each action as they would see it.
@@ -127,6 +149,7 @@ struct World {
     active: bool,
     fed: bool,
     ended: bool,
+    stopping: bool,
     finished: bool,
 }
 
@@ -180,6 +203,7 @@ impl World {
                 self.machine.fed(well);
             }
             Checkpoint(_) => self.machine.checkpointed(),
+            Settle => assert!(self.machine.settled()),
             Collect => {
                 (self.active, self.fed) = (false, false);
                 self.ended |= !well;
@@ -190,13 +214,13 @@ impl World {
                     self.loop_runs = true;
                     self.machine.loop_started();
                 }
-                ids.into_iter().for_each(|id| self.machine.settled(id));
+                ids.into_iter().for_each(|id| self.machine.answered(id));
             }
             Offer(id) if !well => {
                 self.waiting.insert(0, id);
                 self.machine.missed(id);
             }
-            Offer(id) | Deliver(id) => self.machine.settled(id),
+            Offer(id) | Deliver(id) => self.machine.answered(id),
             _ => unreachable!(),
         }
     }
@@ -210,15 +234,21 @@ impl World {
             Active => assert!(!std::mem::replace(&mut self.active, true), "two Actives in a row"),
             Inactive | Collect => {
                 assert!(self.active && is_quiet);
-                assert_eq!(action == Collect, self.machine.takes == Takes::Rotating);
+                assert_eq!(action == Collect, self.machine.takes.rotates());
                 if action == Inactive {
                     (self.active, self.fed) = (false, false);
                 }
             }
-            Feed(_) | Checkpoint(_) => assert!(turn_is_free && !self.ended),
+            Settle => assert!(self.active && self.fed && is_quiet),
+            Resume => self.under_way.retain(|action| *action != Settle),
+            Feed(_) => assert!(turn_is_free && (self.stopping || !self.ended)),
+            Checkpoint(_) => {
+                assert!(turn_is_free);
+                self.stopping = true;
+            }
             Deliver(_) | Offer(_) | Run(_) => {
                 assert!(self.fed || self.machine.takes == Takes::NoSecrets, "the gate is shut");
-                assert!(turn_is_free && !self.ended);
+                assert!(turn_is_free && !self.ended && !self.stopping);
                 assert_eq!(self.active, !matches!(action, Run(_)));
                 let ids = match &action {
                     Deliver(id) | Offer(id) => vec![*id],
@@ -233,7 +263,7 @@ impl World {
                 self.finished = true;
             }
         }
-        if is_turn(&action) || matches!(action, Deliver(_) | Offer(_) | Run(_)) {
+        if is_turn(&action) || matches!(action, Settle | Deliver(_) | Offer(_) | Run(_)) {
             self.under_way.push(action);
         }
     }
@@ -243,7 +273,7 @@ fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
         30 => Just(Step::Arrive),
         20 => Just(Step::Feed),
-        3 => Just(Step::Checkpoint),
+        1 => Just(Step::Checkpoint),
         10 => any::<usize>().prop_map(Step::Withdraw),
         90 => (any::<usize>(), prop::bool::weighted(0.9)).prop_map(|(n, ok)| Step::Complete(n, ok)),
         20 => Just(Step::EndLoop),
@@ -255,7 +285,7 @@ proptest! {
     #[test]
     fn any_history_keeps_the_rules_and_leaves_nothing_unanswered(
         work in prop::sample::select(&[Work::Exchanges, Work::SingleMessages, Work::Messages][..]),
-        takes in prop::sample::select(&[Takes::NoSecrets, Takes::OnlyFixed, Takes::Rotating][..]),
+        takes in prop::sample::select(&[Takes::NoSecrets, Takes::OnlyFixed, Takes::Rotating, Takes::RotatingFiles][..]),
         steps in prop::collection::vec(step(), 0..150),
     ) {
         let mut world = World {
@@ -267,6 +297,7 @@ proptest! {
             active: false,
             fed: false,
             ended: false,
+            stopping: false,
             finished: false,
         };
         steps.into_iter().for_each(|step| world.apply(step));
@@ -277,7 +308,10 @@ proptest! {
             world.apply(Step::Complete(0, true));
             world.apply(Step::EndLoop);
         }
-        prop_assert!(world.waiting.is_empty() && world.under_way.is_empty() && !world.active);
-        prop_assert_eq!(world.finished, world.ended);
+        prop_assert!(world.under_way.is_empty());
+        if !world.stopping {
+            prop_assert!(world.waiting.is_empty() && !world.active);
+            prop_assert_eq!(world.finished, world.ended);
+        }
     }
 }

@@ -16,9 +16,6 @@ pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
 /// above the ports that the kernel hands out.
 pub const REDIRECT_PORT: u16 = 61001;
 
-/// How many connections a container may have open. More wait their turn.
-pub const MAX_CONNECTIONS: usize = 256;
-
 /// The request of [`LOOKUP`](crate::tags::egress::LOOKUP).
 #[derive(Serialize, Deserialize)]
 pub struct Lookup {

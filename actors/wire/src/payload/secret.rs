@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::time::Duration;
 
 use bytes::Bytes;
 use indexmap::IndexMap;
@@ -9,8 +10,44 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
+use super::Failure;
+
 /// What stands for a value in text that is shown.
 pub const MASK: &str = "[secret]";
+
+/// The longest that a proxy puts off an Inactive for a program's own network traffic.
+pub const SETTLE_TIME: Duration = Duration::from_secs(15);
+
+/// The longest that it puts off a last checkpoint for that traffic.
+pub const SETTLE_TIME_AT_STOP: Duration = Duration::from_secs(5);
+
+/// How long a last checkpoint is waited for. The program has [`SETTLE_TIME_AT_STOP`], then 2 s to
+/// give its values, and then 2 s to exit.
+pub const LAST_CHECKPOINT_TIME: Duration = Duration::from_secs(10);
+
+/// Why a collect failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CollectFailure {
+    /// The program has no value to give: it said so, or its file is missing or broken.
+    NoValue,
+    /// The program did not answer, so it may have died with a new value.
+    NoAnswer,
+}
+
+impl CollectFailure {
+    /// The `kind` of the error on the wire.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NoValue => "secrets",
+            Self::NoAnswer => "program",
+        }
+    }
+
+    /// Reads the error that ends a run. One of an unknown kind says nothing about the values.
+    pub fn of(error: &Failure) -> Self {
+        if error.kind() == Some(Self::NoValue.name()) { Self::NoValue } else { Self::NoAnswer }
+    }
+}
 
 /// How a program takes a secret.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -49,6 +49,7 @@ pub enum Input {
     ClientLeft,
     /// The provider is shutting down, or the container has been given notice.
     Closing,
+    DrainOver,
 }
 
 #[derive(PartialEq, Eq)]
@@ -63,8 +64,10 @@ pub enum Action {
     StartGrace,
     /// Let this tool be listed and connected to.
     Publish,
-    /// Give the work in flight a moment, take a last checkpoint, then say [`Input::Stop`].
+    /// Give the work in flight time to finish, then say [`Input::DrainOver`].
     Drain,
+    /// Take a last checkpoint, which ends the program with SIGTERM, then say [`Input::Stop`].
+    LastCheckpoint,
     Kill,
     /// Report how the container ended, if there was one, and finish the scope.
     Finish(Option<Exit>),
@@ -153,7 +156,10 @@ impl Lifecycle {
                 self.closing = true;
                 vec![Action::Drain]
             }
-            Input::Stop | Input::Closing => self.stop(),
+            Input::Closing | Input::DrainOver if matches!(self.phase, Phase::Running { .. }) => {
+                self.last_checkpoint()
+            }
+            Input::Stop | Input::Closing | Input::DrainOver => self.stop(),
             Input::ClientLeft => {
                 self.draining = false;
                 self.stop()
@@ -190,7 +196,7 @@ impl Lifecycle {
         };
         let is_last = self.closing && matches!(relayed, RunResponse::Inactive(_));
         let mut actions = vec![Action::Respond(relayed)];
-        actions.extend(if is_last { self.stop() } else { vec![] });
+        actions.extend(if is_last { self.last_checkpoint() } else { vec![] });
         actions
     }
 
@@ -274,6 +280,14 @@ impl Lifecycle {
     fn fail(&mut self, failure: Bytes) -> Vec<Action> {
         (self.phase, self.ending) = (Phase::Over, true);
         vec![error(failure), Action::Kill]
+    }
+
+    fn last_checkpoint(&mut self) -> Vec<Action> {
+        if std::mem::replace(&mut self.ending, true) {
+            vec![]
+        } else {
+            vec![Action::LastCheckpoint]
+        }
     }
 
     fn stop(&mut self) -> Vec<Action> {

@@ -35,7 +35,7 @@ const RESERVED_MILLICORES: u64 = 10;
 const OWN_DISK: u64 = 32 << 20;
 
 /// How long a pod that the cluster takes away has, to finish its work and hand its secrets back.
-const NOTICE_SECONDS: u32 = 15;
+const NOTICE_SECONDS: u32 = 20;
 
 /// What pods take from their provider.
 #[derive(Debug, Default)]

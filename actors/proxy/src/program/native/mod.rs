@@ -73,6 +73,7 @@ pub(super) async fn start(
     };
     let life = Life::default();
     let program = Program {
+        is_stock: false,
         holder: Rc::new(Secrets::new(port, output.clone(), &declaration)),
         declaration,
         role,

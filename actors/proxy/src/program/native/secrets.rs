@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
-use purser_wire::payload::secret::{Declaration, Mode, Values, decode_values};
+use purser_wire::payload::secret::{CollectFailure, Declaration, Mode, Values, decode_values};
 use purser_wire::payload::{Failure, json};
 
 use super::http::Port;
@@ -62,25 +62,26 @@ impl Holder for Secrets {
 
     fn collect(self: Rc<Self>) -> LocalBoxFuture<'static, Result<Values, Failure>> {
         Box::pin(async move {
-            // The kind tells a program that may have died with a value from one that has none.
             let (values, kind, why) = match self.ask().await {
-                Ok(values) => {
-                    (values, "secrets", "the program's answer to /secrets/collect lacks it".into())
-                }
-                Err(why) => (Values::new(), "program", why),
+                Ok(values) => (
+                    values,
+                    CollectFailure::NoValue,
+                    "the program's answer to /secrets/collect lacks it".into(),
+                ),
+                Err(why) => (Values::new(), CollectFailure::NoAnswer, why),
             };
             match self.rotating.iter().find(|name| !values.contains_key(*name)) {
                 Some(name) => {
                     self.rescued.set(values);
                     Err(secret_failure(name, format!("cannot be collected: {why}"))
-                        .with("kind", kind))
+                        .with("kind", kind.name()))
                 }
                 None => Ok(values),
             }
         })
     }
 
-    fn salvage(self: Rc<Self>) -> LocalBoxFuture<'static, Values> {
+    fn last_values(self: Rc<Self>) -> LocalBoxFuture<'static, Values> {
         Box::pin(async move {
             if self.rotating.is_empty() {
                 Values::new()

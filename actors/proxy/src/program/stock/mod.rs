@@ -45,5 +45,5 @@ pub(super) fn start(launch: Launch, kind: Kind, entry: Entry) -> Result<(Program
             .then(|| raw(&entry.dependencies)),
         secrets: (!declaration.is_empty()).then(|| raw(&declaration)),
     };
-    Ok((Program { declaration, holder: secrets, role, life, init, output }, begun))
+    Ok((Program { is_stock: true, declaration, holder: secrets, role, life, init, output }, begun))
 }

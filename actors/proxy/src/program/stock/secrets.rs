@@ -1,7 +1,7 @@
 //! A stock program's secrets, which it finds in its environment and in files.
 //!
-//! Such a program caches its tokens and refreshes them on timers. So it is frozen while another may
-//! hold them, and replaced when it would wake to other values than it remembers.
+//! Such a program caches its tokens and refreshes them on timers. So it is frozen while another
+//! container may hold them, and its processes are replaced if they have changed meanwhile.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -44,7 +44,6 @@ pub(super) struct Secrets {
     /// Counts the times that every process was ended, to make way for other values or to sleep.
     generation: Cell<u64>,
     frozen: Cell<bool>,
-    frozen_for_good: Cell<bool>,
 }
 
 impl Secrets {
@@ -62,7 +61,6 @@ impl Secrets {
             out: RefCell::default(),
             generation: Cell::new(0),
             frozen: Cell::new(false),
-            frozen_for_good: Cell::new(false),
         });
         let files = secrets.clone();
         launch.output.also_hide(move || files.readable());
@@ -73,13 +71,12 @@ impl Secrets {
         self.generation.get()
     }
 
-    /// The variables for a new process. `None` before a stop, and after a feed that failed halfway.
+    /// The variables for a new process. `None` after a feed that failed halfway.
     pub(super) fn environment(&self) -> Option<Vec<(String, String)>> {
         let held = self.held.borrow();
         let variable =
             |slot: &Slot| Some((slot.env.clone()?, held.get(&slot.name)?.expose_text().into()));
-        let may_run = !self.frozen_for_good.get() && held.len() == self.slots.len();
-        may_run.then(|| self.slots.iter().filter_map(variable).collect())
+        (held.len() == self.slots.len()).then(|| self.slots.iter().filter_map(variable).collect())
     }
 
     fn rotating(&self) -> impl Iterator<Item = Result<(String, Secret), Failure>> {
@@ -89,10 +86,6 @@ impl Secrets {
                 |why| secret_failure(name, format!("cannot be collected: {} {why}", file.path));
             Ok((name.clone(), file.read().map_err(failure)?))
         })
-    }
-
-    fn readable(&self) -> Values {
-        self.rotating().flatten().collect()
     }
 
     async fn replace(&self, values: &Values) -> Result<(), Failure> {
@@ -113,21 +106,10 @@ impl Secrets {
         Ok(())
     }
 
-    async fn freeze(&self) {
-        self.frozen.set(true);
-        self.init.freeze().await;
-    }
-
-    fn thaw(&self) {
-        if !self.frozen_for_good.get() && self.frozen.take() {
-            self.init.thaw();
-        }
-    }
-
     /// Freezes the program, at a moment when its files are whole if there is one.
-    async fn freeze_and_read(&self) -> Result<Values, Failure> {
+    async fn freeze_and_read(self: &Rc<Self>) -> Result<Values, Failure> {
         for moment in SECOND_CHANCES.map(Duration::from_millis) {
-            self.freeze().await;
+            self.clone().freeze().await;
             let values: Result<_, _> = self.rotating().collect();
             if values.is_ok() || self.out.borrow().is_none() || !self.init.reap() {
                 return values;
@@ -135,7 +117,7 @@ impl Secrets {
             self.thaw();
             tokio::time::sleep(moment).await;
         }
-        self.freeze().await;
+        self.clone().freeze().await;
         self.rotating().collect()
     }
 }
@@ -143,16 +125,12 @@ impl Secrets {
 impl Holder for Secrets {
     fn feed(self: Rc<Self>, values: Values) -> LocalBoxFuture<'static, Result<(), Failure>> {
         Box::pin(async move {
-            if self.frozen_for_good.get() {
-                return Err(Failure::new("secrets", "the container is being stopped"));
-            }
             // A repeat of the feed that is out must not undo what the program has rotated since.
             let is_repeat = self.out.borrow().as_ref() == Some(&values);
             if !is_repeat && *self.held.borrow() != values {
                 self.replace(&values).await?;
             }
             self.out.replace(Some(values));
-            self.thaw();
             Ok(())
         })
     }
@@ -165,22 +143,35 @@ impl Holder for Secrets {
         })
     }
 
-    fn salvage(self: Rc<Self>) -> LocalBoxFuture<'static, Values> {
+    fn last_values(self: Rc<Self>) -> LocalBoxFuture<'static, Values> {
+        Box::pin(async move { self.freeze_and_read().await.unwrap_or_else(|_| self.readable()) })
+    }
+
+    fn readable(&self) -> Values {
+        self.rotating().flatten().collect()
+    }
+
+    fn freeze(self: Rc<Self>) -> LocalBoxFuture<'static, ()> {
         Box::pin(async move {
-            let whole = self.freeze_and_read().await;
-            self.frozen_for_good.set(true);
-            whole.unwrap_or_else(|_| self.readable())
+            if !self.frozen.replace(true) {
+                self.init.freeze().await;
+            }
         })
+    }
+
+    fn thaw(&self) {
+        if self.frozen.take() {
+            self.init.thaw();
+        }
     }
 
     fn sleep(self: Rc<Self>) -> LocalBoxFuture<'static, bool> {
         Box::pin(async move {
             self.generation.update(|generation| generation + 1);
-            // A frozen program may not run even to exit: its tokens may be another's by now.
+            self.init.end_all().await;
             if self.frozen.get() {
-                self.init.kill_all().await;
-            } else {
-                self.init.end_all().await;
+                // It may have changed its files as it exited, so the next feed must write them.
+                self.held.take();
             }
             true
         })

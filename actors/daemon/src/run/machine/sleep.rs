@@ -1,7 +1,7 @@
 //! When an unused tool's program is put to sleep.
 //!
 //! ```text
-//!           unused for long enough          the proxy says so
+//!           unused for long enough          the proxy confirms
 //!   Awake ─────────────────────────► Asked ──────────────────► Asleep
 //!     ▲                                │                          │
 //!     └────────────── Active ──────────┴──────────────────────────┘

@@ -1,0 +1,137 @@
+//! The requests and the callers of a run's jobs. The machine knows each job only by its id.
+
+use std::collections::HashMap;
+
+use actix::Addr;
+use bytes::Bytes;
+use purser_mcp::Request;
+use purser_mcp::remote::Channels;
+use purser_wire::payload::agent::{Fate, Message};
+use purser_wire::payload::json;
+use purser_wire::tags::{Channel, Exchange, Tags};
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+
+use super::RunScope;
+use super::actor::{Command, RunActor};
+use super::machine::{Event, Job, JobId, JobKind, Outcome};
+use crate::config::AgentName;
+
+pub(crate) enum Work {
+    Exchange {
+        request: Request,
+        /// The agent whose own program asks.
+        caller: Option<AgentName>,
+    },
+    Message {
+        message: Message,
+        /// Gets the chunks of the loop that takes the message.
+        chunks: mpsc::UnboundedSender<Fragment>,
+    },
+}
+
+/// A chunk of a loop. It counts against its link's meter, so a slow reader slows the agent down.
+pub(crate) struct Fragment {
+    pub(crate) chunk: Bytes,
+    /// Once this fires, drop the chunk: the run's last values are behind it on the link.
+    pub(crate) stopping: CancellationToken,
+}
+
+#[derive(Default)]
+pub(super) struct Jobs {
+    unfinished: HashMap<JobId, (Work, oneshot::Sender<Outcome>)>,
+    /// The readers of the messages that the agent's present loop has taken.
+    readers: Vec<mpsc::UnboundedSender<Fragment>>,
+    stopping: CancellationToken,
+}
+
+impl Jobs {
+    pub(super) fn add(&mut self, id: JobId, work: Work, reply: oneshot::Sender<Outcome>) -> Job {
+        let job = match &work {
+            Work::Message { .. } => Job { kind: JobKind::Message, caller: None },
+            Work::Exchange { request: Request { exchange, .. }, caller } => {
+                let is_listing = exchange.is_listing() || *exchange == Exchange::Describe;
+                let kind = if is_listing { JobKind::Listing } else { JobKind::Call };
+                Job { kind, caller: caller.clone() }
+            }
+        };
+        self.unfinished.insert(id, (work, reply));
+        job
+    }
+
+    /// The request that opens the job's channel. The only job that was never added is the probe.
+    pub(super) fn take_request(&mut self, id: JobId, tags: Tags) -> Bytes {
+        match self.unfinished.get_mut(&id).map(|(work, _)| work) {
+            Some(Work::Exchange { request, .. }) => {
+                let encoded = request.encode(tags);
+                // The job may outlast its caller, and only the caller's link accounts for these.
+                request.params = Bytes::new();
+                encoded
+            }
+            Some(Work::Message { message, .. }) => tags.request(Channel::Enqueue, &json(message)),
+            None => Request::plain(Exchange::ListTools, Bytes::from_static(b"null")).encode(tags),
+        }
+    }
+
+    /// Gives the caller a notification or a question that comes before the answer. `false` if `item`
+    /// is the answer.
+    pub(super) fn pass_on(&self, id: JobId, item: &Bytes, scope: &RunScope) -> bool {
+        let Some((Work::Exchange { request, .. }, _)) = self.unfinished.get(&id) else {
+            return false;
+        };
+        let channels = || Channels::new(scope.scope.clone(), scope.tags);
+        request.caller.as_ref().is_some_and(|caller| channels().pass_on(item, caller))
+    }
+
+    /// A message that the loop has taken gets the loop's chunks from now on.
+    pub(super) fn note_answer(&mut self, id: JobId, answer: &Bytes) {
+        if let Some((Work::Message { chunks, .. }, _)) = self.unfinished.get(&id)
+            && Fate::decode(answer) == Some(Fate::Delivered)
+        {
+            self.readers.push(chunks.clone());
+        }
+    }
+
+    pub(super) fn pass_on_chunk(&self, chunk: &Bytes) {
+        for reader in &self.readers {
+            reader.send(Fragment { chunk: chunk.clone(), stopping: self.stopping.clone() }).ok();
+        }
+    }
+
+    pub(super) fn end_loop(&mut self) {
+        self.readers.clear();
+    }
+
+    pub(super) fn stop_waiting_for_readers(&self) {
+        self.stopping.cancel();
+    }
+
+    pub(super) fn finish(&mut self, id: JobId, outcome: Outcome) {
+        if let Some((_, reply)) = self.unfinished.remove(&id) {
+            reply.send(outcome).ok();
+        }
+    }
+}
+
+/// Work that has been submitted. Dropping it before its outcome gives the work up.
+pub(crate) struct Pending {
+    pub(super) run: Addr<RunActor>,
+    pub(super) id: JobId,
+    pub(super) outcome: oneshot::Receiver<Outcome>,
+}
+
+impl Pending {
+    /// When this returns a result, the rotation behind it is on disk.
+    pub(crate) async fn outcome(mut self) -> Outcome {
+        // The actor answers every job that it has taken. So it was gone before this one arrived.
+        (&mut self.outcome).await.unwrap_or(Outcome::Undelivered)
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        if !self.outcome.is_terminated() {
+            self.run.do_send(Command::Report(Event::Abandoned(self.id)));
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! What a container may ask of the daemon at any time, whether or not it has work.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+use purser_wire::tags::Channel;
+use purser_wire::{Duplex, Inflow, Link, Responder, connection_id};
+use tracing::Span;
+
+use super::RunScope;
+use crate::database::Sessions;
+use crate::loans::Loans;
+use crate::provider::ImageRelay;
+
+pub(crate) struct Services {
+    pub(crate) images: ImageRelay,
+    /// Answers an agent's tool calls.
+    pub(crate) tools: Option<Rc<dyn purser_mcp::Server>>,
+    /// Answers the file operations on a tool's mounts.
+    pub(crate) loans: Loans,
+    pub(crate) database: Rc<Sessions>,
+    /// Gets the server's end of each connection to the daemon's API. `None` declines them.
+    pub(crate) daemon_connections: Option<Rc<dyn Fn(Link)>>,
+}
+
+impl Services {
+    /// A channel that is not served is dropped, which is its bare finish.
+    pub(super) fn answer(
+        &self,
+        channel: Channel,
+        body: Bytes,
+        responder: Responder,
+        scope: &RunScope,
+        span: &Span,
+    ) {
+        // A connection is two channels. The provider has opened one, and this opens the other.
+        let accept = |outflow| {
+            let inflow = Inflow::new(scope.open(scope.tags.request(channel, &body)));
+            Duplex { inflow, outflow }
+        };
+        match (channel, &self.tools, &self.daemon_connections) {
+            (Channel::OciHas | Channel::OciManifest | Channel::OciBlob, ..) => {
+                self.images.answer(channel, &body, responder);
+            }
+            (Channel::Fuse(tag), ..) => self.loans.ask(tag, body, responder),
+            (Channel::Postgres | Channel::Daemon, ..) if connection_id(&body).is_none() => {}
+            (Channel::Postgres, ..) => self.database.accept(accept(responder), span),
+            (Channel::Daemon, _, Some(serve)) => serve(accept(responder).into()),
+            (
+                Channel::Exchange(_)
+                | Channel::Notifications
+                | Channel::Dialogue
+                | Channel::Response,
+                Some(tools),
+                _,
+            ) => drop(actix::spawn(purser_mcp::remote::answer(
+                tools.clone(),
+                channel,
+                body,
+                responder,
+            ))),
+            _ => {}
+        }
+    }
+}

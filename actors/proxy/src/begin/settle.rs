@@ -1,0 +1,41 @@
+//! Waits until a program can be frozen without losing a token. [`Traffic`] has the rule.
+//!
+//! [`Traffic`]: purser_proxy::rules::traffic::Traffic
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use purser_proxy::rules::traffic::Verdict;
+
+use super::Barrier;
+use crate::process::Init;
+use crate::program::Holder;
+
+/// The pause between two checks grows from the first of these to the second.
+const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(20));
+
+/// Returns with a stock program frozen, or with no process left. `false` if `limit` ran out while
+/// a new token may have been on its way.
+pub(super) async fn settle(
+    barrier: &Barrier,
+    init: &Init,
+    holder: &Rc<dyn Holder>,
+    limit: Duration,
+) -> bool {
+    let since = Instant::now();
+    while init.reap() {
+        let verdict = barrier.traffic().judge((since, limit), Instant::now(), || init.is_running());
+        if verdict != Verdict::Wait {
+            holder.clone().freeze().await;
+            // The program may have made a request between the verdict and the freeze.
+            let again = barrier.traffic().judge((since, limit), Instant::now(), || false);
+            let has_asked = barrier.traffic().takes_requests() && barrier.has_unread();
+            if again != Verdict::Wait && !has_asked {
+                return again == Verdict::Settled;
+            }
+            holder.thaw();
+        }
+        tokio::time::sleep((since.elapsed() / 4).clamp(PAUSES.0, PAUSES.1)).await;
+    }
+    true
+}

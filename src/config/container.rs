@@ -59,8 +59,8 @@ pub(super) fn read(
     }
     let program = program(owner, table, kind)?;
     let volumes = volumes::read(table, location)?;
-    let mut mounts: Vec<_> = volumes.iter().map(|volume| volume.path.clone()).collect();
-    mounts.extend(kind.own_volume.map(|path| owner.parse(path)).transpose()?);
+    let mut mounts: Vec<_> = volumes.iter().map(|it| (it.path.clone(), it.read_only)).collect();
+    mounts.extend(kind.own_volume.map(|path| owner.parse(path)).transpose()?.zip(Some(false)));
     let start_timeout = table
         .read("start_timeout", quantity::time_limit)?
         .unwrap_or(ContainerConfig::DEFAULT_START_TIMEOUT);

@@ -13,11 +13,11 @@ use super::node::{Node, Table};
 const KEYS: &[&str] = &["mode", "env", "file"];
 const MODES: &[(&str, Mode)] = &[("fixed", Mode::Fixed), ("rotating", Mode::Rotating)];
 
-/// `mounts` are the paths of the container's volumes.
+/// `mounts` are the paths of the container's volumes, and whether each is read-only.
 pub(super) fn read(
     entry: &Table,
     program: &Program,
-    mounts: &[ContainerPath],
+    mounts: &[(ContainerPath, bool)],
 ) -> Checked<BTreeMap<String, SecretSlot>> {
     let mut slots = BTreeMap::<String, SecretSlot>::new();
     for node in entry.table("secrets")?.nodes() {
@@ -89,13 +89,19 @@ fn check_file(
     node: &Node,
     file: &ContainerPath,
     mode: Mode,
-    mounts: &[ContainerPath],
+    mounts: &[(ContainerPath, bool)],
 ) -> Checked<()> {
-    let Some((folder, name)) = file.split().filter(|_| !mounts.contains(file)) else {
+    let volume_at = |path: &ContainerPath| mounts.iter().find(|(at, _)| at == path);
+    let Some((folder, name)) = file.split().filter(|_| volume_at(file).is_none()) else {
         let cause = format!("{file} is a mount point, so the secret cannot be written there");
         return Err(node.problem(cause, "name a file such as /run/login/token"));
     };
-    if (mode == Mode::Rotating && folder.is_root()) || mounts.contains(&folder) {
+    let is_refused = match (mode, volume_at(&folder)) {
+        (Mode::Rotating, Some((_, read_only))) => *read_only,
+        (Mode::Rotating, None) => folder.is_root(),
+        (Mode::Fixed, volume) => volume.is_some(),
+    };
+    if is_refused {
         let what = if folder.is_root() { "the root" } else { "a volume" };
         let deeper = folder.to_path_buf().join("login").join(name);
         return Err(node.problem(

@@ -22,6 +22,7 @@ mod isolation;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
 mod limits;
+mod login_folder;
 mod logs;
 mod monitoring;
 mod mounts;

@@ -65,7 +65,7 @@ fn a_fixed_value_stays_out_of_a_volume_and_work_beside_its_file_is_saved() {
 }
 
 #[test]
-fn a_volumes_folder_that_is_copied_for_a_rotating_value_is_reported() {
+fn fixed_values_beside_a_rotating_one_and_in_a_read_only_volume_stay_out_of_the_volume() {
     let config = "[agents.coder]
         $AGENT
         secrets.LOGIN = { mode = 'rotating', file = '/shared/app/login' }
@@ -76,7 +76,6 @@ fn a_volumes_folder_that_is_copied_for_a_rotating_value_is_reported() {
     std::fs::create_dir(purser.path("shared/app")).unwrap();
     purser.write("shared/app/settings", "3");
     assert_eq!(purser.send("coder", "cat /shared/app/* /usr/src/key").ok(), "2132");
-    purser.logged("is not saved to the volume");
     assert_eq!(std::fs::read_dir(purser.path("shared/app")).unwrap().count(), 1);
 }
 

@@ -118,7 +118,6 @@ impl Blueprint {
 
     fn of_entry(kind: Kind, config: &ContainerConfig, mut entry: Entry, image: Image) -> Self {
         let limits = Limits::of(kind, &config.ceilings);
-        let (memory_folders, secret_files) = kept_in_memory(&entry, &config.volumes);
         let sandbox = Sandbox {
             name: Some(entry.name.clone()),
             cpus: Some(limits.cpus),
@@ -126,14 +125,13 @@ impl Blueprint {
             required: config.ceilings.required(),
             network: config.network.clone(),
             user: config.user.clone(),
-            memory_folders,
-            secret_files,
             image: matches!(
                 config.image,
                 ImageSource::Host | ImageSource::Rootfs(_) | ImageSource::Package(_)
             )
             .then(|| config.image.clone()),
             volumes: config.volumes.clone(),
+            ..secret_mounts(&entry, &config.volumes)
         };
         entry.start_timeout_ms = config.start_timeout.as_millis().try_into().ok();
         let template = Template {
@@ -185,23 +183,29 @@ impl Blueprint {
     }
 }
 
-/// The sandbox's `memory_folders` and `secret_files`. No value may be left in a volume, which
-/// outlives the container. A rotating one takes its whole folder, in which it is renamed.
-fn kept_in_memory(entry: &Entry, volumes: &[Volume]) -> (Vec<ContainerPath>, Vec<ContainerPath>) {
+/// The members of a sandbox that keep secrets out of volumes, which outlive the container. A
+/// rotating secret needs its whole folder, because programs save it by renaming a file over it.
+fn secret_mounts(entry: &Entry, volumes: &[Volume]) -> Sandbox {
+    let volume_of = |folder: &ContainerPath| {
+        let around = volumes.iter().filter(|volume| folder.starts_with(&volume.path));
+        around.max_by_key(|volume| &volume.path)
+    };
     let slots = entry.secrets.values().filter_map(|SecretSlot { file, mode, .. }| {
         let file = file.as_ref()?;
         Some((file, file.split()?.0, *mode))
     });
     let rotating = slots.clone().filter(|(.., mode)| *mode == Mode::Rotating);
     let rotating: BTreeSet<_> = rotating.map(|(_, folder, _)| folder).collect();
-    let (mut folders, mut files) = (rotating.clone(), Vec::new());
+    let is_saved = |folder: &ContainerPath| volume_of(folder).is_some_and(|it| !it.read_only);
+    let (split, mut memory): (BTreeSet<_>, _) = rotating.iter().cloned().partition(is_saved);
+    let mut secret_files = Vec::new();
     for (file, folder, _) in slots.filter(|(_, folder, _)| !rotating.contains(folder)) {
-        let around = volumes.iter().filter(|volume| folder.starts_with(&volume.path));
-        let volume = around.max_by_key(|volume| &volume.path);
-        folders.extend(volume.map(|_| folder));
+        let volume = volume_of(&folder);
+        memory.extend(volume.map(|_| folder));
         if volume.is_none_or(|volume| !volume.read_only) {
-            files.push(file.clone());
+            secret_files.push(file.clone());
         }
     }
-    (folders.into_iter().collect(), files)
+    let (memory_folders, split_folders) = (Vec::from_iter(memory), Vec::from_iter(split));
+    Sandbox { memory_folders, split_folders, secret_files, ..Sandbox::default() }
 }

@@ -79,8 +79,8 @@ impl Connection {
 
         let secrets = secret_files(&request.arguments);
         let start = async {
-            let started = Program::start(self.init.clone(), &self.boot, &self.door, kind, request);
-            let started = started.await;
+            let Self { init, boot, door, files, .. } = self;
+            let started = Program::start(init.clone(), boot, door, files, kind, request).await;
             // The scope has now passed on every channel that was opened so far.
             scope.flushed().await;
             started

@@ -150,12 +150,9 @@ fn a_secret_must_have_a_place_of_its_own_that_can_work() {
             ("secrets.S.env = 'V'\nsecrets.T.env = 'V'", "same place as the secret S"),
             ("secrets.S.file = '/a/b'\nsecrets.T.file = '/a//b'", "same place as the secret S"),
             ("secrets.S = { mode = 'rotating', file = '/token' }", "as in /login/token"),
+            ("secrets.S.file = '/workspace/t'", "as in /workspace/login/t"),
             (
-                "secrets.S = { mode = 'rotating', file = '/workspace/t' }",
-                "as in /workspace/login/t",
-            ),
-            (
-                "volumes = ['v:/v']\nsecrets.S = { mode = 'rotating', file = '/v/t' }",
+                "volumes = ['v:/v:ro']\nsecrets.S = { mode = 'rotating', file = '/v/t' }",
                 "a volume, /v",
             ),
             ("secrets.S.file = 'token'", "starts with `/`"),

@@ -79,7 +79,8 @@ impl Refusal {
             Self::check_image_source(client, source)?;
         }
         check_ceilings(request)?;
-        fuse_mounts(request).nth(MAX_MOUNTS).map_or(Ok(()), |_| Err(Self::TooManyMounts))
+        let mounts = fuse_mounts(request).count().max(request.sandbox.split_folders.len());
+        if mounts > MAX_MOUNTS { Err(Self::TooManyMounts) } else { Ok(()) }
     }
 }
 

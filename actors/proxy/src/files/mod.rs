@@ -6,8 +6,11 @@ mod mount;
 mod serve;
 
 use std::cell::RefCell;
+use std::fs::File;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use anyhow::Context;
 use bytes::Bytes;
 use purser_wire::payload::ContainerPath;
 use purser_wire::payload::boot::Boot;
@@ -15,6 +18,8 @@ use purser_wire::{Events, Scope};
 
 use self::mount::Mounter;
 pub(crate) use self::mount::forget_all;
+pub(crate) use self::serve::split::SecretName;
+use self::serve::{Secrets, split};
 use crate::process::Owner;
 
 /// Answers the two endpoints. A request that does not decode, or a serve before a begin has said
@@ -22,18 +27,37 @@ use crate::process::Owner;
 pub(crate) struct Files {
     boot: Boot,
     mounter: Option<Arc<Mounter>>,
-    secrets: RefCell<Option<Vec<ContainerPath>>>,
+    secrets: RefCell<Option<Secrets>>,
+    split_folders: RefCell<Vec<Arc<OwnedFd>>>,
 }
 
 impl Files {
     /// Call it once.
     pub(crate) fn new(boot: &Boot) -> Self {
-        Self { boot: boot.clone(), mounter: Mounter::inherit(boot), secrets: RefCell::default() }
+        let (secrets, split_folders) = Default::default();
+        Self { boot: boot.clone(), mounter: Mounter::inherit(boot), secrets, split_folders }
     }
 
-    /// `secrets` are the files that hold the program's secrets.
-    pub(crate) fn begun(&self, secrets: Vec<ContainerPath>) {
-        self.secrets.replace(Some(secrets));
+    pub(crate) fn split_folders(&self) -> &[ContainerPath] {
+        &self.boot.split_folders
+    }
+
+    /// Mounts over one of the [`split_folders`](Self::split_folders), and returns the folder in
+    /// memory that holds its `secrets`. From then on the main thread can open nothing below `path`.
+    pub(crate) fn split(
+        &self,
+        path: &ContainerPath,
+        secrets: Vec<SecretName>,
+    ) -> anyhow::Result<File> {
+        let mounter = self.mounter.as_ref().context("the runtime makes no FUSE mounts")?;
+        let (volume, memory) = split::mount(path, secrets, mounter, &self.boot)?;
+        self.split_folders.borrow_mut().push(volume.into());
+        Ok(memory)
+    }
+
+    /// `files` hold the program's secrets.
+    pub(crate) fn begun(&self, files: Vec<ContainerPath>) {
+        self.secrets.replace(Some(Secrets { files, split_folders: self.split_folders.take() }));
     }
 
     pub(crate) fn mount(&self, request: &Bytes, scope: Scope, events: Events) {

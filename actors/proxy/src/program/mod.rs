@@ -21,6 +21,7 @@ use serde_json::value::{RawValue, to_raw_value};
 
 pub(crate) use self::agent::{Agent, Chunks};
 use crate::door::{self, Door, postgres};
+use crate::files::Files;
 use crate::output::Output;
 use crate::process::{Init, Launch, Life};
 
@@ -92,6 +93,7 @@ impl Program {
         init: Rc<Init>,
         boot: &Boot,
         door: &Door,
+        files: &Files,
         kind: Kind,
         mut request: BeginRequest,
     ) -> Result<(Self, Begun), Failure> {
@@ -131,7 +133,7 @@ impl Program {
                 let patience = start_timeout_ms.map(Duration::from_millis);
                 native::start(launch, kind, request, patience).await
             }
-            Some(entry) => stock::start(launch, kind, entry),
+            Some(entry) => stock::start(launch, files, kind, entry),
         }
     }
 }

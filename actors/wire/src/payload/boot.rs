@@ -4,6 +4,7 @@ use std::os::fd::RawFd;
 
 use serde::{Deserialize, Serialize};
 
+use super::ContainerPath;
 use super::account::Account;
 
 /// The descriptor on which the proxy inherits its link.
@@ -16,7 +17,8 @@ pub const LINK_FD: RawFd = 3;
 pub const MOUNTER_FD: RawFd = 4;
 
 /// The id that the proxy's own thread has in the mount's requests, in a packet that carries the
-/// FUSE device. Or why there is no mount.
+/// FUSE device, and after it an empty tmpfs for one of [`Boot::split_folders`]. Or why there is no
+/// mount.
 pub type Mounted = Result<u32, String>;
 
 /// The environment variable that holds [`Boot`] as JSON.
@@ -40,6 +42,8 @@ pub struct Boot {
     pub only_root_is_mapped: bool,
     /// The container is to get FUSE mounts, so the proxy inherits [`MOUNTER_FD`].
     pub has_mounts: bool,
+    /// The folders of rotating secrets that lie in writable volumes. The proxy mounts over each.
+    pub split_folders: Vec<ContainerPath>,
 }
 
 impl Boot {

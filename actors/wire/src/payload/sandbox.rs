@@ -28,6 +28,10 @@ pub struct Sandbox {
     pub user: Option<String>,
     /// Folders that are backed by memory, each starting as a copy of what was there.
     pub memory_folders: Vec<ContainerPath>,
+    /// Folders in writable volumes that hold a rotating secret's file. The proxy keeps the secrets
+    /// in memory and saves all other files to the volume. A runtime that cannot mount FUSE refuses.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub split_folders: Vec<ContainerPath>,
     /// Files that must stay out of every volume, where links too can lead them. A runtime that can
     /// back one file by memory does so in place of its folder, even one of `memory_folders`.
     #[serde(skip_serializing_if = "Vec::is_empty")]

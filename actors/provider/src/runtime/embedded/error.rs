@@ -76,6 +76,17 @@ pub enum Error {
          read and write the device, or run Purser as root, or use a volume"
     )]
     NoFuse(io::Error),
+    #[error(
+        "{folder} is in a volume and holds a rotating secret, which needs /dev/fuse: {cause}; load \
+         the `fuse` module and let this user read and write the device, or move the secret's \
+         `file` out of the volume"
+    )]
+    NoFuseForSecret { folder: ContainerPath, cause: io::Error },
+    #[error(
+        "{folder} is in a volume and holds a rotating secret, so it cannot contain or lie in \
+         {other}, which is a live mount or another secret's folder; move one of them"
+    )]
+    NestedWithSecret { folder: ContainerPath, other: ContainerPath },
     #[error("the image's command and environment take more than 128 KiB; shorten them")]
     BootTooLarge,
     #[error("cannot create the container: {0}")]

@@ -31,6 +31,12 @@ pub enum Error {
          share a named volume, or place it and its agent on a provider with the embedded runtime"
     )]
     LiveMount,
+    #[error(
+        "{0} is in a volume and holds a rotating secret, and a pod cannot save the folder's other \
+         files without the secret; move the secret's `file` out of the volume, and mount a volume \
+         at each subfolder to keep, as in \"sessions:/login/sessions\""
+    )]
+    RotatingInVolume(ContainerPath),
     #[error("a pod cannot mount the host path {0:?}; use a named volume")]
     HostPath(std::path::PathBuf),
     #[error("a pod's image must be in a registry; push it to one")]

@@ -80,13 +80,8 @@ pub(super) fn pod(home: &Home, spec: &ContainerSpec, token_hash: [u8; 32]) -> Re
     if sandbox.required.contains(&Ceiling::Pids) {
         return Err(Error::Pids);
     }
-    let is_saved = |path: &&ContainerPath| {
-        sandbox.volumes.iter().any(|it| !it.read_only && path.starts_with(&it.path))
-    };
-    for folder in sandbox.whole_memory_folders().filter(is_saved) {
-        tracing::warn!(
-            "{folder} holds a rotating secret, so what is written there is not saved to the volume"
-        );
+    if let Some(folder) = sandbox.split_folders.first() {
+        return Err(Error::RotatingInVolume(folder.clone()));
     }
     let Volumes { mut volumes, mounts, seed_mounts, claims, memory, covers, folders } =
         Volumes::of(home, spec)?;

@@ -5,13 +5,22 @@ use std::mem::MaybeUninit;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, bail};
 use purser_wire::payload::boot::{Boot, MOUNTER_FD, Mounted};
 use purser_wire::payload::fuse::Mount;
 use purser_wire::payload::json;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, recvmsg, send};
 
 pub(crate) struct Mounter(Mutex<OwnedFd>);
+
+/// A mount that the runtime has made.
+pub(in crate::files) struct Made {
+    pub(super) device: OwnedFd,
+    /// The id that the proxy's main thread has in the mount's requests.
+    pub(super) main_thread: u32,
+    /// An empty tmpfs, for a split folder.
+    pub(in crate::files) memory: Option<OwnedFd>,
+}
 
 impl Mounter {
     /// Call it once.
@@ -22,22 +31,22 @@ impl Mounter {
         boot.has_mounts.then(|| Arc::new(Self(Mutex::new(claim()))))
     }
 
-    /// The FUSE device, and the id that the proxy's own thread has in its requests. It blocks.
-    pub(super) fn mount(&self, mount: &Mount) -> anyhow::Result<(OwnedFd, u32)> {
+    /// Blocks until the runtime answers.
+    pub(in crate::files) fn mount(&self, mount: &Mount) -> anyhow::Result<Made> {
         let socket = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         send(&*socket, &json(mount), SendFlags::NOSIGNAL)?;
         let (mut answer, mut space) =
-            ([0; 8192], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+            ([0; 8192], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))]);
         let mut carried = RecvAncillaryBuffer::new(&mut space);
         let buffers = &mut [IoSliceMut::new(&mut answer)];
         let length = recvmsg(&*socket, buffers, &mut carried, RecvFlags::CMSG_CLOEXEC)?.bytes;
         let mounted: Mounted =
             serde_json::from_slice(&answer[..length]).context("the runtime did not answer")?;
-        let own_thread = mounted.map_err(|why| anyhow!(why))?;
-        let device = carried.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-            _ => None,
-        });
-        Ok((device.context("the runtime sent no device")?, own_thread))
+        let main_thread = mounted.map_err(|why| anyhow!(why))?;
+        let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = carried.drain().next() else {
+            bail!("the runtime sent no descriptors");
+        };
+        let device = descriptors.next().context("the runtime sent no device")?;
+        Ok(Made { device, main_thread, memory: descriptors.next() })
     }
 }

@@ -17,19 +17,20 @@ mod read_ahead;
 mod remote;
 mod view;
 
-use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::{io, thread};
 
 use fuser::{Config, Session, SessionACL};
-use purser_wire::payload::fuse::Mount;
+use purser_wire::payload::fuse::{FileKind, Mount};
 use purser_wire::payload::tagged;
 use purser_wire::{Events, Scope};
 use tokio::runtime::Handle;
 
 pub(crate) use self::cache::forget_all;
+use self::device::Made;
 pub(crate) use self::device::Mounter;
 use self::kernel::Kernel;
+pub(super) use self::remote::Job;
 use self::remote::Remote;
 use self::view::View;
 use crate::process::Owner;
@@ -54,9 +55,9 @@ pub(crate) async fn mount(
     };
     let (answers, remote) = (scope.clone(), Remote::new(scope.clone(), Handle::current()));
     let run = move || match mounter.mount(&mount) {
-        Ok((device, own_thread)) => {
+        Ok(made) => {
             answers.respond(tagged(0, &[]));
-            if let Err(error) = serve(device, View::new(remote, mount.kind), owner, own_thread) {
+            if let Err(error) = serve(made, View::new(remote, mount.kind), owner) {
                 eprintln!("purser-proxy: the mount at {} has failed: {error}", mount.path);
             }
         }
@@ -69,10 +70,21 @@ pub(crate) async fn mount(
     events.next_response().await;
 }
 
-fn serve(device: OwnedFd, view: View, owner: Owner, own_thread: u32) -> io::Result<()> {
+/// Serves a mounted folder whose operations another thread of this proxy takes from `jobs`.
+pub(super) fn serve_locally(made: Made, jobs: mpsc::Sender<Job>, owner: Owner) -> io::Result<()> {
+    let view = View::new(Remote::Local(jobs), FileKind::Directory);
+    let run = move || {
+        if let Err(error) = serve(made, view, owner) {
+            eprintln!("purser-proxy: the mount of a secret's folder has failed: {error}");
+        }
+    };
+    thread::Builder::new().name("mount".into()).spawn(run).map(drop)
+}
+
+fn serve(Made { device, main_thread, .. }: Made, view: View, owner: Owner) -> io::Result<()> {
     let (view, mut config) = (Arc::new(view), Config::default());
     config.n_threads = Some(THREADS);
-    let kernel = Kernel::new(view.clone(), owner, own_thread);
+    let kernel = Kernel::new(view.clone(), owner, main_thread);
     let session = Session::from_fd(kernel, device, SessionACL::All, config)?;
     view.notify_through(session.notifier());
     session.run()

@@ -8,7 +8,7 @@ use purser_wire::Replies;
 use purser_wire::payload::fuse::op::{Handle, Op};
 
 use super::cache::Stamp;
-use super::remote::{self, Remote};
+use super::remote::{self, Peer};
 
 const CHUNK: u64 = 512 << 10;
 const CHUNKS_AHEAD: u64 = 4;
@@ -31,7 +31,7 @@ impl ReadAhead {
     /// The pieces that make up the range, if all of it is in chunks.
     pub(super) fn read(
         &mut self,
-        remote: &Remote,
+        peer: &Peer,
         handle: Handle,
         offset: u64,
         length: u64,
@@ -53,12 +53,12 @@ impl ReadAhead {
         for index in first..=first + CHUNKS_AHEAD {
             if let std::collections::btree_map::Entry::Vacant(place) = self.chunks.entry(index) {
                 let op = Op::Read { handle, offset: index * CHUNK, length: CHUNK as u32 };
-                place.insert(Chunk::Asked(remote.start(&op)?));
+                place.insert(Chunk::Asked(peer.start(&op)));
             }
         }
         let piece = |index| {
             let data = match self.chunks.remove(&index)? {
-                Chunk::Asked(replies) => remote.finish(replies).and_then(remote::data).ok()?,
+                Chunk::Asked(replies) => peer.finish(replies).and_then(remote::data).ok()?,
                 Chunk::Here(data) => data,
             };
             self.chunks.insert(index, Chunk::Here(data.clone()));

@@ -1,6 +1,6 @@
 //! The other end of a mount, for threads that may wait. All that it says is untrusted.
 
-use std::sync::OnceLock;
+use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -37,21 +37,30 @@ impl Channels {
     }
 }
 
-pub(super) struct Remote {
-    channels: Channels,
-    /// Known from the first answer on. It holds a stand-in if the peer lacks the extension.
-    plain: OnceLock<Option<Plain>>,
+/// An op for a thread of this proxy, and where to send its result.
+pub(in crate::files) type Job = (Op, mpsc::SyncSender<rustix::io::Result<Done>>);
+
+pub(super) enum Remote {
+    Peer(Box<Peer>),
+    Local(mpsc::Sender<Job>),
 }
 
 impl Remote {
     pub(super) fn new(scope: Scope, runtime: Handle) -> Self {
-        Self { channels: Channels { scope, runtime }, plain: OnceLock::new() }
+        Self::Peer(Box::new(Peer { channels: Channels { scope, runtime }, plain: OnceLock::new() }))
     }
 
     pub(super) fn call(&self, op: Op) -> Result<Done> {
-        match self.plain()? {
-            Some(plain) => plain.perform(op),
-            None => self.finish(self.channels.scope.open(op.encode())),
+        match self {
+            Self::Peer(peer) => match peer.plain()? {
+                Some(plain) => plain.perform(op),
+                None => peer.finish(peer.start(&op)),
+            },
+            Self::Local(jobs) => {
+                let (reply, result) = mpsc::sync_channel(1);
+                jobs.send((op, reply)).map_err(|_| Errno::EIO)?;
+                result.recv().map_err(|_| Errno::EIO)?.map_err(|it| errno(it.raw_os_error()))
+            }
         }
     }
 
@@ -62,23 +71,33 @@ impl Remote {
         }
     }
 
-    /// Sends an op without waiting for it, if the peer has the extension.
-    pub(super) fn start(&self, op: &Op) -> Option<Replies> {
-        self.is_extended().then(|| self.channels.scope.open(op.encode()))
+    /// The peer, if it takes ops and not only the protocol's nine asks.
+    pub(super) fn extended_peer(&self) -> Option<&Peer> {
+        let Self::Peer(peer) = self else { return None };
+        matches!(peer.plain(), Ok(None)).then_some(&**peer)
+    }
+
+    pub(super) fn is_extended(&self) -> bool {
+        matches!(self, Self::Local(_)) || self.extended_peer().is_some()
+    }
+}
+
+/// A lender at the other end of a scope.
+pub(super) struct Peer {
+    channels: Channels,
+    /// Set at the first answer. It holds a translator if the peer takes only the nine asks.
+    plain: OnceLock<Option<Plain>>,
+}
+
+impl Peer {
+    /// Sends an op without waiting for its result.
+    pub(super) fn start(&self, op: &Op) -> Replies {
+        self.channels.scope.open(op.encode())
     }
 
     pub(super) fn finish(&self, started: Replies) -> Result<Done> {
         let outcome = self.channels.wait(started).ok().as_ref().and_then(decode_outcome);
-        outcome.ok_or(Errno::EIO)?.map_err(|number| match number {
-            // The kernel would take this for "never ask again", and drops a reply with no errno.
-            libc::ENOSYS => Errno::EOPNOTSUPP,
-            1..=libc::EHWPOISON => Errno::from_i32(number),
-            _ => Errno::EIO,
-        })
-    }
-
-    pub(super) fn is_extended(&self) -> bool {
-        matches!(self.plain(), Ok(None))
+        outcome.ok_or(Errno::EIO)?.map_err(errno)
     }
 
     /// A lender that is gone also gives a bare finish, but gives it to the nine as well.
@@ -86,7 +105,7 @@ impl Remote {
         if let Some(known) = self.plain.get() {
             return Ok(known.as_ref());
         }
-        let plain = match self.channels.wait(self.channels.scope.open(Op::Space.encode())) {
+        let plain = match self.channels.wait(self.start(&Op::Space)) {
             Ok(_) => None,
             Err(Unanswered::NotServed) => {
                 self.channels.ask(&Ask::Stat { path: String::new() })?;
@@ -95,6 +114,15 @@ impl Remote {
             Err(Unanswered::Ended) => return Err(Errno::EIO),
         };
         Ok(self.plain.get_or_init(|| plain).as_ref())
+    }
+}
+
+fn errno(number: i32) -> Errno {
+    match number {
+        // After ENOSYS the kernel never sends that request again. It drops a reply with no errno.
+        libc::ENOSYS => Errno::EOPNOTSUPP,
+        1..=libc::EHWPOISON => Errno::from_i32(number),
+        _ => Errno::EIO,
     }
 }
 

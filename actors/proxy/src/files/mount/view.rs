@@ -221,9 +221,11 @@ impl View {
     }
 
     pub(super) fn read(&self, handle: Handle, offset: u64, length: u32) -> Result<Vec<Bytes>> {
-        let ahead = hold(&self.read_ahead).entry(handle).or_default().clone();
-        if let Some(pieces) = hold(&ahead).read(&self.remote, handle, offset, length.into()) {
-            return Ok(pieces);
+        if let Some(peer) = self.remote.extended_peer() {
+            let ahead = hold(&self.read_ahead).entry(handle).or_default().clone();
+            if let Some(pieces) = hold(&ahead).read(peer, handle, offset, length.into()) {
+                return Ok(pieces);
+            }
         }
         let data = remote::data(self.remote.call(Op::Read { handle, offset, length })?)?;
         (data.len() <= length as usize).then(|| vec![data]).ok_or(Errno::EIO)

@@ -14,6 +14,7 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
+use super::Secrets;
 use super::refusal::Refusal;
 
 type Result<T, E = Errno> = std::result::Result<T, E>;
@@ -28,6 +29,8 @@ const BENEATH: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::NO_SYMLI
 pub(super) struct Folder {
     root: OwnedFd,
     root_inode: u64,
+    /// The tmpfs of a split folder. A path that starts with `/` is in it.
+    memory: Option<OwnedFd>,
     only: Option<String>,
     is_container_root: bool,
     /// The devices met so far, the root's first. A place here is part of a file's id.
@@ -35,8 +38,14 @@ pub(super) struct Folder {
 }
 
 impl Folder {
+    pub(super) fn new(root: OwnedFd, memory: Option<OwnedFd>) -> Result<Self> {
+        let (device, root_inode) = identity(&root)?;
+        let devices = vec![device].into();
+        Ok(Self { root, root_inode, memory, only: None, is_container_root: false, devices })
+    }
+
     /// A link on the way is refused, since an earlier borrower may have left it there.
-    pub(super) fn open(serve: &Serve, secrets: &[ContainerPath]) -> Result<Self, Refusal> {
+    pub(super) fn open(serve: &Serve, secrets: &Secrets) -> Result<Self, Refusal> {
         let mut path = serve.path.to_path_buf();
         path.extend(&serve.only);
         let top = serve.path.components().first().or(serve.only.as_ref());
@@ -51,16 +60,13 @@ impl Folder {
         };
         let how = ResolveFlags::NO_SYMLINKS;
         let root = openat2(CWD, serve.path.to_path_buf(), FOLDER, Mode::empty(), how);
-        let root = root.map_err(refusal)?;
-        let (device, root_inode) = identity(&root).map_err(refusal)?;
+        let root = root.and_then(|root| secrets.under_mounts(root));
         let folder = Self {
-            root,
-            root_inode,
             only: serve.only.clone(),
             is_container_root: serve.path.is_root(),
-            devices: vec![device].into(),
+            ..root.and_then(|root| Self::new(root, None)).map_err(refusal)?
         };
-        if let Some(secret) = secrets.iter().find(|secret| folder.exposes(secret)) {
+        if let Some(secret) = secrets.files.iter().find(|file| folder.exposes(file, secrets)) {
             return Err(Refusal::Secret { path, secret: secret.clone() });
         }
         match serve.only.as_ref().map(|name| kind(folder.entry_file(name)?)).transpose() {
@@ -81,11 +87,12 @@ impl Folder {
 
     /// Compares folders and not their paths, of which links and volumes give one folder several.
     /// What cannot be told counts as exposed.
-    fn exposes(&self, secret: &ContainerPath) -> bool {
+    fn exposes(&self, secret: &ContainerPath, secrets: &Secrets) -> bool {
         let Some((parent, name)) = secret.split() else { return false };
         let search = || {
             let root = identity(&self.root)?;
-            let mut folder = openat(CWD, parent.to_path_buf(), FOLDER, Mode::empty())?;
+            let folder = openat(CWD, parent.to_path_buf(), FOLDER, Mode::empty())?;
+            let mut folder = secrets.under_mounts(folder)?;
             if let Some(only) = &self.only {
                 return Ok(only == name && identity(&folder)? == root);
             }
@@ -94,14 +101,23 @@ impl Folder {
                 match identity(&folder)? {
                     here if here == root => return Ok(true),
                     here if below.replace(here) == Some(here) => return Ok(false),
-                    _ => folder = openat(&folder, "..", FOLDER, Mode::empty())?,
+                    _ => {
+                        folder =
+                            secrets.under_mounts(openat(&folder, "..", FOLDER, Mode::empty())?)?
+                    }
                 }
             }
         };
         search().unwrap_or_else(|error: Errno| error != Errno::NOENT)
     }
 
+    /// The folder that `path` starts from, and the path relative to it.
+    fn start<'a>(&self, path: &'a [u8]) -> (&OwnedFd, &'a [u8]) {
+        self.memory.as_ref().zip(path.strip_prefix(b"/")).unwrap_or((&self.root, path))
+    }
+
     fn check(&self, path: &[u8]) -> Result<()> {
+        let (_, path) = self.start(path);
         let mut names = path.split(|byte| *byte == b'/');
         if !path.is_empty() && names.clone().any(|name| matches!(name, b"" | b"." | b"..")) {
             return Err(Errno::INVAL);
@@ -112,8 +128,9 @@ impl Folder {
     }
 
     fn resolve(&self, path: &[u8], flags: OFlags) -> Result<OwnedFd> {
+        let (start, path) = self.start(path);
         let path = if path.is_empty() { b"." } else { path };
-        openat2(&self.root, path, flags, Mode::empty(), BENEATH)
+        openat2(start, path, flags, Mode::empty(), BENEATH)
     }
 
     /// Whatever is at `path`, a link included, without opening it.
@@ -125,9 +142,10 @@ impl Folder {
     /// The folder that holds `path`, and the name in it.
     pub(super) fn entry<'a>(&self, path: &'a [u8]) -> Result<(OwnedFd, &'a [u8])> {
         self.check(path)?;
-        let mut parts = path.rsplitn(2, |byte| *byte == b'/');
-        let name = parts.next().filter(|name| !name.is_empty()).ok_or(Errno::BUSY)?;
-        Ok((self.resolve(parts.next().unwrap_or_default(), FOLDER)?, name))
+        match parent_and_name(path) {
+            (_, b"") => Err(Errno::BUSY),
+            (parent, name) => Ok((self.resolve(parent, FOLDER)?, name)),
+        }
     }
 
     /// Makes a new file, and fails if anything has its name.
@@ -191,7 +209,15 @@ impl Folder {
     }
 }
 
-fn identity(file: impl AsFd) -> Result<(u64, u64)> {
+pub(super) fn parent_and_name(path: &[u8]) -> (&[u8], &[u8]) {
+    match path.iter().rposition(|byte| *byte == b'/') {
+        // The slash at the start of a path in memory belongs to the parent.
+        Some(slash) => (&path[..slash.max(1)], &path[slash + 1..]),
+        None => (&[], path),
+    }
+}
+
+pub(super) fn identity(file: impl AsFd) -> Result<(u64, u64)> {
     fstat(file).map(|stat| (stat.st_dev, stat.st_ino))
 }
 

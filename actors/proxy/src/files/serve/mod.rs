@@ -5,12 +5,16 @@
 mod asks;
 mod folder;
 mod locks;
+mod login;
 mod ops;
 mod refusal;
+pub(super) mod split;
 mod wal;
 
-use std::sync::mpsc;
-use std::{io, thread};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::{fs, io, thread};
 
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -20,7 +24,7 @@ use purser_wire::payload::fuse::op::{Op, encode_outcome};
 use purser_wire::payload::fuse::{EXTENDED, STOP, Serve};
 use purser_wire::payload::{ContainerPath, Failure, outcome, untag};
 use purser_wire::{Event, Events, Incoming, Scope};
-use rustix::fs::{Gid, Mode};
+use rustix::fs::{Gid, Mode, OFlags, ResolveFlags, openat2};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior, umask};
 use rustix::thread::{
     CapabilitySet, UnshareFlags, capabilities, set_capabilities, set_thread_groups,
@@ -28,7 +32,7 @@ use rustix::thread::{
 };
 use tokio::sync::oneshot;
 
-use self::folder::Folder;
+use self::folder::{Folder, path_of};
 use self::ops::Lender;
 use self::refusal::Refusal;
 use crate::process::Owner;
@@ -37,11 +41,34 @@ use crate::process::Owner;
 const ROOTS_RIGHTS: CapabilitySet =
     CapabilitySet::CHOWN.union(CapabilitySet::DAC_OVERRIDE).union(CapabilitySet::FOWNER);
 
-/// Serves the scope until it is stopped. `secrets` are the files that hold the program's secrets.
-pub(crate) async fn serve(
+/// Where the program's secrets are.
+#[derive(Clone)]
+pub(super) struct Secrets {
+    pub(super) files: Vec<ContainerPath>,
+    /// Each split folder, opened before the proxy mounted over it.
+    pub(super) split_folders: Vec<Arc<OwnedFd>>,
+}
+
+impl Secrets {
+    /// The volume's own folder, if `folder` is in a split folder. A proxy that is killed while it
+    /// has a file open on its own mount waits for itself forever.
+    fn under_mounts(&self, folder: OwnedFd) -> rustix::io::Result<OwnedFd> {
+        let place = |it: &OwnedFd| fs::read_link(path_of(it)).map_err(|_| rustix::io::Errno::IO);
+        for volume in &self.split_folders {
+            if let Ok(rest) = place(&folder)?.strip_prefix(place(volume)?) {
+                let (path, flags) = (Path::new(".").join(rest), OFlags::PATH | OFlags::CLOEXEC);
+                return openat2(volume, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS);
+            }
+        }
+        Ok(folder)
+    }
+}
+
+/// Serves the scope until it is stopped.
+pub(super) async fn serve(
     request: Serve,
     boot: Boot,
-    secrets: Vec<ContainerPath>,
+    secrets: Secrets,
     scope: Scope,
     mut events: Events,
 ) {

@@ -14,7 +14,7 @@ use rustix::fs::{
 };
 use rustix::io::{self, Errno, ReadWriteFlags, Result};
 
-use super::folder::{Folder, kind, path_of, reopen};
+use super::folder::{Folder, identity, kind, path_of, reopen};
 use super::locks::{self, Locks};
 
 /// How many files one borrower may have open.
@@ -120,6 +120,19 @@ impl Lender {
             }
         }
         .map(|()| Done::Nothing)
+    }
+
+    /// Makes every handle that is open on `old` refer to `new`.
+    pub(super) fn redirect(&mut self, old: &File, new: &File) -> Result<()> {
+        let old = identity(old)?;
+        for file in self.open.values_mut().filter(|file| identity(file) == Ok(old)) {
+            *file = io::fcntl_dupfd_cloexec(new, 0)?.into();
+        }
+        Ok(())
+    }
+
+    pub(super) fn file(&self, handle: Handle) -> Result<&File> {
+        self.open.get(&handle).ok_or(Errno::BADF)
     }
 
     fn keep(&mut self, file: File) -> Result<Done> {

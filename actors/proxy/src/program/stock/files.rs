@@ -1,20 +1,25 @@
 //! A secret's file, which the program may rewrite, rename over, or delete and create.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use purser_wire::payload::ContainerPath;
-use purser_wire::payload::secret::Secret;
-use rustix::fs::{AtFlags, Mode, OFlags, inotify};
+use purser_wire::payload::adapter::SecretSlot;
+use purser_wire::payload::secret::{self, Secret};
+use purser_wire::payload::{ContainerPath, Failure};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags, inotify};
 use serde::de::IgnoredAny;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::file::{ReadError, is_mounted, read_text};
+use crate::files::{Files, SecretName};
 use crate::process::Owner;
+use crate::program::secret_failure;
 
 const UNFINISHED: &str = ".purser-feed";
 
@@ -80,11 +85,56 @@ struct Known {
     value: Secret,
 }
 
+/// The file of each secret that has one, by the secret's name, and a watcher if any of them rotates.
+pub(super) fn open_all(
+    slots: &BTreeMap<String, SecretSlot>,
+    files: &Files,
+    owner: Owner,
+) -> Result<(BTreeMap<String, SecretFile>, Option<Watcher>), Failure> {
+    let failure = |name: &str, path: &ContainerPath, error: &dyn Display| {
+        secret_failure(name, format!("cannot use {path}: {error}"))
+    };
+    let slots = slots.iter().filter_map(|(name, slot)| {
+        Some((name, slot.file.as_ref()?, slot.mode == secret::Mode::Rotating))
+    });
+    let is_in = |path: &ContainerPath, folder: &ContainerPath| {
+        path.split().is_some_and(|it| it.0 == *folder)
+    };
+    let mut opened = BTreeMap::new();
+    // These come first, since one may lie below a split folder.
+    for (name, path, _) in slots.clone() {
+        if !files.split_folders().iter().any(|folder| is_in(path, folder)) {
+            let file =
+                SecretFile::open(path, owner).map_err(|error| failure(name, path, &error))?;
+            opened.insert(name.clone(), file);
+        }
+    }
+    for folder in files.split_folders() {
+        let inside = slots.clone().filter(|(_, path, _)| is_in(path, folder));
+        let names = inside.clone().filter_map(|(_, path, rotates)| {
+            Some(SecretName { name: path.split()?.1.into(), rotates })
+        });
+        let memory = files.split(folder, names.collect());
+        for (name, path, _) in inside {
+            let memory = memory.as_ref().map_err(|error| failure(name, path, error))?;
+            let file = memory.try_clone().and_then(|memory| SecretFile::new(path, memory, owner));
+            opened.insert(name.clone(), file.map_err(|error| failure(name, path, &error))?);
+        }
+    }
+    let mut watcher = None;
+    for (name, path, _) in slots.filter(|(.., rotates)| *rotates) {
+        let made = watcher.take().map_or_else(Watcher::new, Ok);
+        let watched = made.and_then(|made| opened[name].allow_rotation(watcher.insert(made)));
+        watched.map_err(|error| failure(name, path, &error))?;
+    }
+    Ok((opened, watcher))
+}
+
 pub(super) struct SecretFile {
     pub(super) path: ContainerPath,
     /// Opened before any program runs, so that no link that it makes leads elsewhere.
     folder: File,
-    folder_identity: (u64, u64),
+    folder_identity: Identity,
     name: String,
     /// The provider's cover for a file in a volume. No value goes there by name.
     cover: Option<File>,
@@ -93,13 +143,16 @@ pub(super) struct SecretFile {
 }
 
 impl SecretFile {
-    pub(super) fn open(path: &ContainerPath, owner: Owner) -> io::Result<Self> {
-        let (folder, name) = path.split().ok_or(io::ErrorKind::IsADirectory)?;
-        fs::create_dir_all(folder.to_path_buf())?;
-        let folder = File::open(folder.to_path_buf())?;
-        let cover = cover(&folder, name)?;
-        let folder_identity @ (device, _) = identity(&folder.metadata()?);
-        let is_in_root = device == fs::metadata("/")?.dev();
+    fn open(path: &ContainerPath, owner: Owner) -> io::Result<Self> {
+        let folder = path.to_path_buf().with_file_name("");
+        fs::create_dir_all(&folder)?;
+        Self::new(path, File::open(folder)?, owner)
+    }
+
+    fn new(path: &ContainerPath, folder: File, owner: Owner) -> io::Result<Self> {
+        let (_, name) = path.split().ok_or(io::ErrorKind::IsADirectory)?;
+        let (cover, folder_identity) = (cover(&folder, name)?, folder_identity(path)?);
+        let is_in_root = folder.metadata()?.dev() == fs::metadata("/")?.dev();
         if cover.is_none() && !is_in_root && !is_in_memory(&folder)? {
             let why = "it leads into a volume, which would keep the value; choose another `file`";
             return Err(io::Error::other(why));
@@ -109,7 +162,7 @@ impl SecretFile {
     }
 
     /// Lets the program replace the file, which takes the right to write its folder.
-    pub(super) fn allow_rotation(&self, watcher: &Watcher) -> io::Result<()> {
+    fn allow_rotation(&self, watcher: &Watcher) -> io::Result<()> {
         let everyone_may_write = self.folder.metadata()?.mode() & 0o002 != 0;
         if !everyone_may_write && !self.owner.uid.is_root() {
             self.owner.give(&self.folder)?;
@@ -154,13 +207,18 @@ impl SecretFile {
     }
 
     fn is_in_place(&self) -> bool {
-        let at_path = fs::metadata(self.path.to_path_buf().with_file_name(""));
-        at_path.is_ok_and(|folder| identity(&folder) == self.folder_identity)
+        folder_identity(&self.path).is_ok_and(|found| found == self.folder_identity)
     }
 }
 
-fn identity(folder: &fs::Metadata) -> (u64, u64) {
-    (folder.dev(), folder.ino())
+/// A device's major and minor number, and an inode.
+type Identity = (u32, u32, u64);
+
+/// With `DONT_SYNC` the kernel sends no request to the mount of a split folder.
+fn folder_identity(file: &ContainerPath) -> io::Result<Identity> {
+    let folder = file.to_path_buf().with_file_name("");
+    let found = rustix::fs::statx(CWD, folder, AtFlags::STATX_DONT_SYNC, StatxFlags::INO)?;
+    Ok((found.stx_dev_major, found.stx_dev_minor, found.stx_ino))
 }
 
 /// The entry `name`, if it is a file in memory that is mounted there.
@@ -182,7 +240,7 @@ pub(super) struct Watcher(AsyncFd<OwnedFd>);
 
 impl Watcher {
     #[expect(unsafe_code)]
-    pub(super) fn new() -> io::Result<Self> {
+    fn new() -> io::Result<Self> {
         let queue = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;
         // SAFETY: the descriptor is owned, so it stays open and the same until this is dropped.
         Ok(Self(unsafe { AsyncFd::register_with_interest(queue, Interest::READABLE) }?))

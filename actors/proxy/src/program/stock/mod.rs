@@ -18,14 +18,20 @@ pub(super) use self::command::Prompt;
 use self::secrets::Secrets;
 use self::server::{Speaks, StockServer};
 use super::{Agent, Program, Role, raw};
+use crate::files::Files;
 use crate::process::{Launch, Life};
 
 /// Starts no process: that waits for work, when the secrets are in place.
-pub(super) fn start(launch: Launch, kind: Kind, entry: Entry) -> Result<(Program, Begun), Failure> {
+pub(super) fn start(
+    launch: Launch,
+    files: &Files,
+    kind: Kind,
+    entry: Entry,
+) -> Result<(Program, Begun), Failure> {
     let (init, output, life) = (launch.init.clone(), launch.output.clone(), Life::default());
     let declaration: Declaration =
         entry.secrets.iter().map(|(name, slot)| (name.clone(), slot.mode)).collect();
-    let secrets = Secrets::new(&launch, &entry.secrets)?;
+    let secrets = Secrets::new(&launch, files, &entry.secrets)?;
 
     let role = match (kind, entry.program) {
         (Kind::Agent, adapter::Program::Command) => {

@@ -5,7 +5,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -14,8 +13,9 @@ use purser_wire::payload::Failure;
 use purser_wire::payload::adapter::SecretSlot;
 use purser_wire::payload::secret::{Mode, Secret, Values};
 
-use super::files::{SecretFile, Watcher};
+use super::files::{SecretFile, Watcher, open_all};
 use crate::file::MAX_FILE;
+use crate::files::Files;
 use crate::process::{Init, Launch};
 use crate::program::{Holder, secret_failure};
 
@@ -49,10 +49,11 @@ pub(super) struct Secrets {
 impl Secrets {
     pub(super) fn new(
         launch: &Launch,
+        files: &Files,
         slots: &BTreeMap<String, SecretSlot>,
     ) -> Result<Rc<Self>, Failure> {
-        let mut watcher = None;
-        let slots = slots.iter().map(|(name, slot)| Slot::open(name, slot, launch, &mut watcher));
+        let (mut files, watcher) = open_all(slots, files, launch.owner)?;
+        let slots = slots.iter().map(|(name, slot)| Slot::new(name, slot, files.remove(name)));
         let secrets = Rc::new(Self {
             init: launch.init.clone(),
             slots: slots.collect::<Result<_, _>>()?,
@@ -200,33 +201,11 @@ impl Holder for Secrets {
 }
 
 impl Slot {
-    fn open(
-        name: &str,
-        slot: &SecretSlot,
-        launch: &Launch,
-        watcher: &mut Option<Watcher>,
-    ) -> Result<Self, Failure> {
-        let rotates = slot.mode == Mode::Rotating;
-        if rotates && (slot.env.is_some() || slot.file.is_none()) {
+    fn new(name: &str, slot: &SecretSlot, file: Option<SecretFile>) -> Result<Self, Failure> {
+        if slot.mode == Mode::Rotating && (slot.env.is_some() || file.is_none()) {
             return Err(secret_failure(name, "rotates, so it needs a `file` and no `env`"));
         }
-        let mut open = |path| -> io::Result<_> {
-            let file = SecretFile::open(path, launch.owner)?;
-            if rotates {
-                let made = watcher.take().map_or_else(Watcher::new, Ok)?;
-                file.allow_rotation(watcher.insert(made))?;
-            }
-            Ok(file)
-        };
-        let file = slot.file.as_ref().map(|path| {
-            open(path).map_err(|error| secret_failure(name, format!("cannot use {path}: {error}")))
-        });
-        Ok(Self {
-            name: name.into(),
-            mode: slot.mode,
-            env: slot.env.clone(),
-            file: file.transpose()?,
-        })
+        Ok(Self { name: name.into(), mode: slot.mode, env: slot.env.clone(), file })
     }
 
     fn admits(&self, value: &Secret) -> Result<(), Failure> {

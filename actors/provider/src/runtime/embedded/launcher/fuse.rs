@@ -8,10 +8,11 @@ use std::fs::File;
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 
 use purser_wire::payload::boot::Mounted;
 use purser_wire::payload::fuse::{FileKind, Mount};
-use purser_wire::payload::json;
+use purser_wire::payload::{ContainerPath, json};
 use rustix::fs::FileType;
 use rustix::io::fcntl_dupfd_cloexec;
 use rustix::mount::{
@@ -48,7 +49,11 @@ pub(super) struct Mounter {
 struct Unmade {
     mount: Mount,
     point: OwnedFd,
+    /// The path of `point`, with no link in it.
+    place: PathBuf,
     device: File,
+    /// The tmpfs for the secrets of a split folder.
+    memory: Option<OwnedFd>,
 }
 
 impl Mounter {
@@ -57,20 +62,33 @@ impl Mounter {
         requests: OwnedFd,
         init: &Init,
         spec: &ContainerSpec,
+        split_folders: &[ContainerPath],
         owner: Owner,
     ) -> Result<Self, Error> {
         let tree = inside(init, || Tree::open("/")).doing("enter the container")?;
-        let (mut unmade, mut places) = (Vec::new(), Vec::<std::path::PathBuf>::new());
-        for mount in &spec.fuse_mounts {
-            let device = File::options().read(true).write(true).open("/dev/fuse");
-            let device = device.map_err(Error::NoFuse)?;
-            let point = mounts::target(&tree, &mount.path, file_type(mount), owner)?;
+        let split = |path: &ContainerPath| Mount { path: path.clone(), kind: FileKind::Directory };
+        let split = split_folders.iter().map(|path| (split(path), true));
+        let mut unmade = Vec::<Unmade>::new();
+        for (mount, is_split) in spec.fuse_mounts.iter().map(|it| (it.clone(), false)).chain(split)
+        {
+            let folder = mount.path.clone();
+            let device = match File::options().read(true).write(true).open("/dev/fuse") {
+                Err(cause) if is_split => return Err(Error::NoFuseForSecret { folder, cause }),
+                device => device.map_err(Error::NoFuse)?,
+            };
+            let point = mounts::target(&tree, &mount.path, file_type(&mount), owner)?;
             let place = tree.locate(&point).doing(format_args!("find {}", mount.path))?;
-            if places.iter().any(|other| other.starts_with(&place) || place.starts_with(other)) {
-                return Err(Error::Covered(mount.path.clone()));
+            let overlaps =
+                |it: &&Unmade| it.place.starts_with(&place) || place.starts_with(&it.place);
+            match unmade.iter().find(overlaps).map(|other| other.mount.path.clone()) {
+                Some(other) if is_split => return Err(Error::NestedWithSecret { folder, other }),
+                Some(_) => return Err(Error::Covered(mount.path)),
+                None => {}
             }
-            places.push(place);
-            unmade.push(Unmade { mount: mount.clone(), point, device });
+            // Only the proxy gets this descriptor, so the mode need not keep anyone out.
+            let memory = is_split.then(|| tree::tmpfs(spec.memory, 0o777)).transpose();
+            let memory = memory.doing(format_args!("make a tmpfs for the secrets in {folder}"))?;
+            unmade.push(Unmade { mount, point, place, device, memory });
         }
         Ok(Self { requests, unmade })
     }
@@ -92,19 +110,20 @@ impl Mounter {
             let Some(at) = self.unmade.iter().position(is_wanted) else { break };
             let unmade = self.unmade.remove(at);
             let mounted = unmade.make(init).map(|()| init.pid()).map_err(|error| error.to_string());
-            if self.answer(&mounted, unmade.device.as_fd()).is_err() {
+            if self.answer(&mounted, &unmade).is_err() {
                 break;
             }
         }
         Ok(())
     }
 
-    fn answer(&self, mounted: &Mounted, device: BorrowedFd) -> rustix::io::Result<usize> {
-        let (device, mut space) =
-            ([device], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    fn answer(&self, mounted: &Mounted, made: &Unmade) -> rustix::io::Result<usize> {
+        let mut descriptors = vec![made.device.as_fd()];
+        descriptors.extend(made.memory.as_ref().map(AsFd::as_fd));
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut carried = SendAncillaryBuffer::new(&mut space);
         if mounted.is_ok() {
-            carried.push(SendAncillaryMessage::ScmRights(&device));
+            carried.push(SendAncillaryMessage::ScmRights(&descriptors));
         }
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
         sendmsg(&self.requests, &[IoSlice::new(&json(mounted))], &mut carried, flags)

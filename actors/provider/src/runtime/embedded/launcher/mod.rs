@@ -32,7 +32,7 @@ pub(super) use self::disk::has_loop_devices;
 use self::fuse::Mounter;
 use self::host_layer::OWN_BIN;
 use self::init::Init;
-use self::mounts::Mounts;
+use self::mounts::{Mounts, Remaining};
 use super::cgroup::OpenCgroup;
 use super::error::{Doing, Error};
 use super::message::{self, LAUNCHER, Order, Report};
@@ -103,14 +103,18 @@ fn start(
         tree.make_folder(account.home.as_ref(), owner).doing("make the home folder")?;
     }
     root::mount_system(&tree, order)?;
-    warnings.extend(mounts.attach(&tree, owner)?);
+    let Remaining { warnings: sealed, split_folders } = mounts.attach(&tree, owner)?;
+    warnings.extend(sealed);
     drop(tree);
     stage::leave_host(&order.layout)?;
 
-    let (ours, theirs) = (!spec.fuse_mounts.is_empty()).then(fuse::sockets).transpose()?.unzip();
-    let boot = boot(spec, account, rootless);
+    let mut boot = Boot { split_folders, ..boot(spec, account, rootless) };
+    boot.has_mounts |= !boot.split_folders.is_empty();
+    let (ours, theirs) = boot.has_mounts.then(fuse::sockets).transpose()?.unzip();
     let (mut container, init) = container::create(&boot, hostname, link, theirs)?;
-    let mounter = ours.map(|socket| Mounter::prepare(socket, &init, spec, owner)).transpose()?;
+    let mounter =
+        ours.map(|socket| Mounter::prepare(socket, &init, spec, &boot.split_folders, owner));
+    let mounter = mounter.transpose()?;
     cgroup.leave_and_limit(spec)?;
     sys::ignore_stop_signals();
     container.start().map_err(|error| container::failed(&error))?;

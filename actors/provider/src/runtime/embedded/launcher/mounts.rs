@@ -35,7 +35,16 @@ enum Mount {
     Host { detached: OwnedFd, guard: Guard, read_only: bool },
     Named { name: String, read_only: bool },
     Memory,
+    Split,
     SecretFile,
+}
+
+/// What [`Mounts::attach`] leaves for the launcher to do.
+pub(super) struct Remaining {
+    /// One for each folder that had to be sealed.
+    pub(super) warnings: Vec<String>,
+    /// The folders that the proxy must mount over, since they are in writable volumes.
+    pub(super) split_folders: Vec<ContainerPath>,
 }
 
 /// A mount that is in place, and whether it is a volume.
@@ -57,15 +66,15 @@ impl<'a> Mounts<'a> {
             }
         }
         mounts.extend(sandbox.whole_memory_folders().map(|path| (path.clone(), Mount::Memory)));
+        mounts.extend(sandbox.split_folders.iter().map(|path| (path.clone(), Mount::Split)));
         mounts.sort_by(|(one, _), (other, _)| one.cmp(other));
         // Where these lead is known only once all else is in place.
         mounts.extend(sandbox.secret_files.iter().map(|path| (path.clone(), Mount::SecretFile)));
         Ok(Self { order, mounts })
     }
 
-    /// Returns a warning for each folder of a volume that had to be sealed or copied.
-    pub(super) fn attach(self, tree: &Tree, owner: Owner) -> Result<Vec<String>, Error> {
-        let (mut seals, mut warnings) = (Vec::new(), Vec::new());
+    pub(super) fn attach(self, tree: &Tree, owner: Owner) -> Result<Remaining, Error> {
+        let (mut seals, mut split_folders) = (Vec::new(), Vec::<ContainerPath>::new());
         let mut attached: Vec<Attached> = Vec::new();
         let size = self.order.spec.memory;
         for (path, mount) in self.mounts {
@@ -87,18 +96,24 @@ impl<'a> Mounts<'a> {
                     attach_volume(&volume, &target, read_only).doing(action)?;
                     volume
                 }
-                Mount::Memory => {
-                    let target = target(tree, &path, FileType::Directory, owner)?;
-                    if is_in_volume(tree, &target, &attached).doing(action)?
-                        && holds_work(&target).doing(action)?
-                    {
-                        warnings.push(format!(
-                            "{path} holds a rotating secret, so it is a copy in memory, and what \
-                             the container changes there is not saved to the volume; give the \
-                             secret's file a folder of its own"
-                        ));
+                Mount::Memory | Mount::Split => {
+                    if let Some(folder) = split_folders.iter().find(|it| path.starts_with(it)) {
+                        let folder = folder.clone();
+                        return Err(Error::NestedWithSecret { folder, other: path });
                     }
-                    attached.extend(folder_in_memory(tree, path, &attached, size, owner)?);
+                    let target = target(tree, &path, FileType::Directory, owner)?;
+                    // The daemon cannot know that a link in the image leads into a volume.
+                    let is_unforeseen = attached.iter().all(|(outer, mount, _)| {
+                        !path.starts_with(outer) && !tree::is_same(mount, &target)
+                    });
+                    if (matches!(mount, Mount::Split) || is_unforeseen)
+                        && is_in_volume(tree, &target, &attached).doing(action)?
+                        && is_writable(&target).doing(action)?
+                    {
+                        split_folders.push(path);
+                    } else {
+                        attached.extend(folder_in_memory(tree, path, &attached, size, owner)?);
+                    }
                     continue;
                 }
                 Mount::SecretFile => {
@@ -115,7 +130,8 @@ impl<'a> Mounts<'a> {
                 return Err(Error::Covered(path));
             }
         }
-        seals.into_iter().map(|seal| seal.close()).chain(warnings.into_iter().map(Ok)).collect()
+        let warnings = seals.into_iter().map(|seal| seal.close()).collect::<Result<_, _>>()?;
+        Ok(Remaining { warnings, split_folders })
     }
 }
 
@@ -230,11 +246,6 @@ fn named(order: &Order, name: &str, seed: Option<&OwnedFd>, owner: Owner) -> io:
 
 fn is_writable(folder: &OwnedFd) -> io::Result<bool> {
     Ok(!fstatvfs(folder)?.f_flag.contains(StatVfsMountFlags::RDONLY))
-}
-
-/// Whether it has something that the container could change.
-fn holds_work(folder: &OwnedFd) -> io::Result<bool> {
-    Ok(is_writable(folder)? && fs::read_dir(tree::path_of(folder))?.next().is_some())
 }
 
 /// Covers the folder `path` with a copy of it in memory, unless it is one already.

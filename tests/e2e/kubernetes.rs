@@ -79,6 +79,17 @@ fn a_claim_and_a_secrets_folder_start_as_the_images_and_the_claim_outlives_its_p
 
 #[test]
 #[ignore = "needs the cluster of tests/kubernetes/run"]
+fn a_rotating_file_in_a_writable_volume_is_refused_with_a_remedy() {
+    let config = "[agents.a]
+        $AGENT
+        secrets.LOGIN = { mode = 'rotating', file = '/workspace/.cli/auth.json' }
+        bind.LOGIN = 'login'";
+    let purser = Purser::start(config, &[("login", "1")]);
+    purser.send("a", "true").fails(1, &["/workspace/.cli", "out of the volume"]);
+}
+
+#[test]
+#[ignore = "needs the cluster of tests/kubernetes/run"]
 fn no_secrets_file_lies_on_the_nodes_disk_and_the_files_beside_it_stay() {
     let purser = Purser::start(
         "[agents.a]

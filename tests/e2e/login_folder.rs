@@ -151,7 +151,8 @@ fn a_container_that_is_killed_before_the_rename_leaves_no_token() {
     let (text, json) = (text_login(1), json_login(1));
     let script = format!(
         "for name in auth.json.tmp .auth.json.123.tmp .tmpAbC123; do echo {text} >$name; done
-        mkdir .atomic; for name in $(mktemp sedXXXXXX) .atomic/file; do echo '{json}' >$name; done
+        echo {text} >$(mktemp -p . state-XXXXXXXXXXXXXXXXXXXX)
+        mkdir .atomic; for name in unrelated .atomic/file; do echo '{json}' >$name; done
         touch written; sleep 1000"
     );
     let mut message = purser.send("a", &script);

@@ -35,6 +35,10 @@ pub(super) fn is_temporary(name: &str) -> bool {
         || stem.strip_prefix("tmp").is_some_and(|random| random.len() == 8)
 }
 
+pub(super) fn ends_in_random(name: &str) -> bool {
+    words(name).last().is_some_and(|word| word.len() >= 6 && is_random(word))
+}
+
 /// Whether `contents` are the secret's `value`, or a JSON object with the same keys.
 pub(super) fn resembles(contents: &[u8], value: &[u8]) -> bool {
     let keys = |text| {

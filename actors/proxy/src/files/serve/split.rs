@@ -77,11 +77,12 @@ struct Split {
 
 impl Split {
     fn perform(&mut self, mut op: Op) -> Result<Done> {
+        let is_temporary = is_mkstemp(&op);
         match &mut op {
             Op::List { path, after } => return self.list(path, after),
             Op::Open { path, access: Access::Write | Access::ReadWrite }
             | Op::Create { path, .. } => {
-                *path = self.locate_for_writing(path)?;
+                *path = self.locate_for_writing(path, is_temporary)?;
                 let path = path.clone();
                 let done = self.lender.perform(op)?;
                 if let (Done::Opened(handle, _), false) = (&done, is_in_memory(&path)) {
@@ -190,10 +191,10 @@ impl Split {
 
     /// A volume's file with a reserved name is copied to memory first, unless it is too large for a
     /// secret.
-    fn locate_for_writing(&mut self, path: &[u8]) -> Result<Path> {
+    fn locate_for_writing(&mut self, path: &[u8], is_temporary: bool) -> Result<Path> {
         self.remember_values();
         let located = self.locate(path);
-        if is_in_memory(&located) || !self.is_reserved(path) {
+        if is_in_memory(&located) || !(is_temporary || self.is_reserved(path)) {
             return Ok(located);
         }
         let in_memory = self.memory_path(path)?;
@@ -306,6 +307,14 @@ impl Split {
         let entries = entries.into_iter().map(|(name, stat)| (name, folder.attributes(&stat)));
         Ok(Done::Entries { entries: entries.collect(), more: false })
     }
+}
+
+/// `mkstemp` and its equivalents create a file in this way, whatever prefix the program chooses.
+fn is_mkstemp(op: &Op) -> bool {
+    let Op::Create { path, access: Access::ReadWrite, mode, exclusive: true, .. } = op else {
+        return false;
+    };
+    mode & 0o777 == 0o600 && top_level_name(path).is_some_and(login::ends_in_random)
 }
 
 fn is_in_memory(located: &[u8]) -> bool {

@@ -136,9 +136,9 @@ impl Lane {
 
     /// The agent `user` has the tool `oauth`, or is the program itself. `other` shares its login.
     fn config(&self, interruption: Interruption, program: Program) -> String {
-        let idle = if interruption == AgentIdle { "supervisor.agent_idle = '50ms'" } else { "" };
+        let idle = if interruption == AgentIdle { "supervisor.agent_idle = '600ms'" } else { "" };
         let keys = match interruption {
-            Sleep => "sleep_after = '50ms'",
+            Sleep => "sleep_after = '600ms'",
             Stop | AgentIdle => "type = 'transient'",
             Timeout => "timeout = '200ms'",
             _ => "",

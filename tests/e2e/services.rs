@@ -205,6 +205,25 @@ fn an_unused_agent_stops_after_its_idle_time_and_keeps_its_workspace() {
 }
 
 #[test]
+fn idle_time_counts_from_the_end_of_a_message_whose_sender_has_left() {
+    let purser = Purser::start(
+        "[supervisor]
+        agent_idle = '2s'
+        [agents.coder]
+        $AGENT",
+        &[],
+    );
+    let sender = purser.send("coder", "touch /shared/begun; sleep 1.5; touch /shared/ended");
+    purser.wait_for_file("shared/begun");
+    sender.process().kill();
+    let stopped = purser.logged("unused for its idle time");
+    let stopped = humantime::parse_rfc3339(stopped["time"].as_str().unwrap()).unwrap();
+    let ended = purser.path("shared/ended").metadata().unwrap().modified().unwrap();
+    let idle = stopped.duration_since(ended).unwrap();
+    assert!(idle >= Duration::from_secs(2), "it was stopped after {idle:?}");
+}
+
+#[test]
 fn a_shared_service_never_mixes_credentials() {
     let purser = Purser::start(
         "[tools.box]

@@ -1,6 +1,6 @@
 //! The daemon as a whole: its start, its config, and its end.
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
@@ -17,24 +17,25 @@ use purser_wire::payload::secret::{LAST_CHECKPOINT_TIME, Secret};
 use secrecy::{ExposeSecret, SecretString};
 use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
-use tokio::sync::{Mutex, Notify};
-use tracing::{error, info, warn};
+use tokio::sync::{Mutex, Notify, mpsc};
+use tracing::{Span, error, info, warn};
 
 use crate::agent::Agent;
 use crate::api::methods::Access;
 use crate::api::{ControlSocket, Service};
 use crate::config::{AgentName, Config, ContainerConfig, Lifetime, ToolConfig};
 use crate::database::Databases;
-use crate::describe::describe;
 use crate::fault::StopReason;
+use crate::gateway::Endpoint;
 use crate::plan::Plan;
 use crate::provider::{Dial, Providers, PullObserver};
 use crate::run::DRAIN;
+use crate::run::launcher::Launcher;
 use crate::run::machine::LOST_LINK_GRACE;
 use crate::state::State;
 use crate::store::Store;
 use crate::supervisor::Supervisor;
-use crate::tool::Definition;
+use crate::tool::{Definition, ToolFactory};
 use crate::vault::Vault;
 
 /// How long an exit waits for a write-back that the disk keeps refusing.
@@ -84,16 +85,6 @@ pub enum DaemonError {
     Unsaved,
 }
 
-/// What every actor of one daemon can reach.
-pub(crate) struct Shared {
-    pub(crate) providers: Providers,
-    pub(crate) vault: Vault,
-    pub(crate) store: Store,
-    /// Set before any container starts.
-    pub(crate) api: OnceCell<Service>,
-    pub(crate) databases: Rc<Databases>,
-}
-
 /// Whether clients should be sent here. It only ever moves forward.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Readiness {
@@ -108,7 +99,9 @@ pub(crate) enum Readiness {
 pub struct Daemon(Rc<Inner>);
 
 struct Inner {
-    shared: Rc<Shared>,
+    launcher: Rc<Launcher>,
+    store: Store,
+    factory: ToolFactory,
     supervisor: Supervisor,
     agents: RefCell<IndexMap<AgentName, Agent>>,
     tokens: RefCell<HashMap<String, SecretString>>,
@@ -135,16 +128,18 @@ impl Daemon {
         // The embedded provider's containers die with their daemon. Others may take a while to notice.
         let has_remotes = !config.providers.is_empty();
         vault.outwait_orphans(if has_remotes { LOST_LINK_GRACE } else { Duration::ZERO });
-        let shared = Rc::new(Shared {
+        let launcher = Rc::new(Launcher {
             providers: Providers::new(wiring.provider, wiring.pulls, vault.clone()),
             vault: vault.clone(),
-            store: store.clone(),
-            api: OnceCell::new(),
             databases: Databases::new(&config.database, &config.state_dir, &vault, store.clone()),
         });
+        let (api_clients, tools) = mpsc::unbounded_channel();
+        let factory = ToolFactory { launcher: launcher.clone(), api_clients };
         let daemon = Self(Rc::new(Inner {
-            supervisor: Supervisor::start(shared.clone(), declared),
-            shared,
+            supervisor: Supervisor::start(factory.clone(), store.clone(), declared),
+            launcher,
+            store: store.clone(),
+            factory,
             agents: RefCell::default(),
             tokens: RefCell::new(tokens),
             config: Mutex::new(Some(config.clone())),
@@ -155,13 +150,13 @@ impl Daemon {
             down: Notify::new(),
             readiness: Cell::new(Readiness::Starting),
         }));
-        let api =
-            daemon.0.shared.api.get_or_init(|| Service::new(vault, store, Some(daemon.clone())));
+        let api = Service::new(vault, store, Some(daemon.clone()));
+        actix::spawn(api.clone().serve_tools(tools));
         info!(actor = "daemon", "listening on http://{address}");
         daemon.apply(&config).await;
         actix::spawn(daemon.clone().become_ready());
         actix::spawn(crate::gateway::http::serve(listener, daemon.clone()));
-        actix::spawn(api.clone().listen(commands));
+        actix::spawn(api.listen(commands));
         Ok(daemon)
     }
 
@@ -206,11 +201,11 @@ impl Daemon {
         if agents.is_err() || services.is_err() {
             warn!(actor = "daemon", "a container has not stopped in time; it ends with its link");
         }
-        let saved = tokio::time::timeout(LAST_WRITES, self.0.shared.vault.saved()).await;
+        let saved = tokio::time::timeout(LAST_WRITES, self.0.launcher.vault.saved()).await;
         self.databases().shut_down().await;
         if saved.is_ok() {
             // Nothing is lost if it fails: the next start reads the log.
-            self.0.shared.store.run(|tables| tables.fold_log_in()).await.ok();
+            self.0.store.run(|tables| tables.fold_log_in()).await.ok();
         }
         self.0.control.remove();
         saved.map_err(|_| DaemonError::Unsaved)
@@ -223,7 +218,10 @@ impl Daemon {
         for plan in Plan::all(config).map(Arc::new) {
             let agent = left.swap_remove(&plan.name).inspect(|agent| agent.replan(plan.clone()));
             let agent = agent.unwrap_or_else(|| {
-                Agent::new(self.0.shared.clone(), self.0.supervisor.clone(), plan.clone())
+                let (factory, supervisor) = (self.0.factory.clone(), self.0.supervisor.clone());
+                Agent::new(plan.clone(), factory, supervisor, |name, toolbox| {
+                    Rc::new(Endpoint::inside(name, toolbox))
+                })
             });
             settling.push((plan, agent.toolbox.clone()));
             self.0.agents.borrow_mut().insert(agent.name.clone(), agent);
@@ -245,7 +243,7 @@ impl Daemon {
     }
 
     pub(crate) fn vault(&self) -> &Vault {
-        &self.0.shared.vault
+        &self.0.launcher.vault
     }
 
     pub(crate) fn state_dir(&self) -> &Path {
@@ -277,7 +275,10 @@ impl Daemon {
                     .definition
             }
         };
-        Some(describe(&self.0.shared, &definition).await)
+        Some(match definition.blueprint(&self.0.launcher, &Span::none(), drop).await {
+            Ok(blueprint) => self.0.launcher.describe(blueprint).await,
+            Err(why) => Err(Failure::new("image", why)),
+        })
     }
 
     /// The config's tools, and its agents that have an image, by name. `None` from the shutdown on.
@@ -291,11 +292,11 @@ impl Daemon {
     }
 
     pub(crate) fn databases(&self) -> &Databases {
-        &self.0.shared.databases
+        &self.0.launcher.databases
     }
 
     pub(crate) fn providers(&self) -> &Providers {
-        &self.0.shared.providers
+        &self.0.launcher.providers
     }
 
     pub(crate) fn agents(&self) -> Vec<Agent> {
@@ -334,7 +335,7 @@ impl Daemon {
         renew: bool,
     ) -> Result<Access, Failure> {
         let name = holder.to_owned();
-        let token = self.0.shared.store.run(move |tables| tables.issue_token(&name, renew)).await;
+        let token = self.0.store.run(move |tables| tables.issue_token(&name, renew)).await;
         let token = token.map_err(|error| Failure::new("store", error))?;
         self.0.tokens.borrow_mut().insert(holder.to_owned(), token.clone());
         let mut address = self.0.address;

@@ -8,18 +8,16 @@ use purser_wire::payload::Failure;
 use purser_wire::payload::mcp::McpError;
 use purser_wire::payload::run::Exit;
 
-use crate::agent::DeclarationError;
 use crate::bindings::BindingError;
 use crate::provider::ProviderError;
-use crate::supervisor::Conflict;
 use crate::vault::{Contention, Refusal};
 
 /// How much of a program's output an error quotes.
 pub(crate) const LAST_LINES: usize = 12;
 
-/// Why the daemon ended a run that was in good health.
+/// Why the daemon ended a healthy run.
+#[allow(missing_docs, reason = "each variant's message says it")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs, reason = "public for the simulation alone")]
 pub enum StopReason {
     #[error("it was told to stop")]
     Asked,
@@ -62,7 +60,7 @@ pub(crate) enum Cause {
     KeptSecrets,
     #[error("the program did not list its tools ({0}); check that it is an MCP server")]
     NotListed(McpError),
-    /// In the words of the provider, the proxy or the program.
+    /// An error that the provider, the proxy or the program sent.
     #[error(transparent)]
     Failed(Failure),
     #[error("the link to its provider was lost")]
@@ -75,10 +73,9 @@ pub(crate) enum Cause {
     Vault(#[from] Refusal),
     #[error("it needs {0}, and every holder is waiting for a tool; add a value with `purser vault add {key}`, or bind the tool's secret to another key", key = .0.key)]
     Cycle(Contention),
-    #[error(transparent)]
-    Declaration(#[from] DeclarationError),
-    #[error(transparent)]
-    Conflict(#[from] Conflict),
+    /// An agent may not have a tool that it asks for.
+    #[error("{0}")]
+    NotAllowed(String),
     #[error("its tool {tool} did not start: {cause}")]
     Dependency { tool: String, cause: Box<Cause> },
     #[error("{0}")]
@@ -107,7 +104,7 @@ pub struct Fault {
 
 impl Fault {
     /// An error from the wire, with the output that it quotes.
-    pub(crate) fn reported(failure: Failure) -> Self {
+    pub fn reported(failure: Failure) -> Self {
         let skipped = failure.output().count().saturating_sub(LAST_LINES);
         Self {
             output: failure.output().skip(skipped).map(str::to_owned).collect(),
@@ -119,7 +116,7 @@ impl Fault {
         if let Cause::Stopped(reason) = self.cause { Some(reason) } else { None }
     }
 
-    /// This fault as that of an agent which depends on `tool`.
+    /// Turns the fault of `tool` into that of an agent which depends on it.
     pub(crate) fn of_dependency(self, tool: &str) -> Self {
         Self {
             cause: Cause::Dependency { tool: tool.to_owned(), cause: Box::new(self.cause) },
@@ -127,7 +124,7 @@ impl Fault {
         }
     }
 
-    /// This fault as the end of a run that was never ready.
+    /// Rewords an exit for a run that never became ready.
     pub(crate) fn at_start(mut self) -> Self {
         if let Cause::Exited(exit) = self.cause {
             self.cause = Cause::ExitedAtStart(exit);
@@ -166,7 +163,7 @@ macro_rules! faults_without_output {
     )*};
 }
 
-faults_without_output!(Cause, StopReason, BindingError, Refusal, DeclarationError, Conflict);
+faults_without_output!(Cause, StopReason, BindingError, Refusal);
 
 /// A program's last lines, to follow a message. No lines print as nothing.
 pub(crate) struct Quoted<'a>(pub(crate) &'a [String]);

@@ -5,6 +5,7 @@ use purser_wire::payload::adapter::Program;
 
 use crate::bindings::Bindings;
 use crate::config::{AgentConfig, AgentName, Config, Lifetime, ToolConfig, ToolName};
+use crate::lifecycle::Change;
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Plan {
@@ -30,7 +31,7 @@ impl Plan {
         })
     }
 
-    /// What the agent itself may take. The tools that its program declares are held to the same.
+    /// The secrets that the agent may take. The tools that its program declares get the same.
     pub(crate) fn own_bindings(&self) -> Bindings {
         let secrets =
             self.config.container.as_ref().map(|container| container.entry.secrets.clone());
@@ -42,7 +43,7 @@ impl Plan {
         )
     }
 
-    /// What the tool of this name may take when it runs for this agent.
+    /// The secrets that the tool of this name may take when it runs for this agent.
     pub(crate) fn tool_bindings(&self, name: &str) -> Bindings {
         match self.tools.get(name) {
             Some(tool) => Bindings::new(
@@ -59,6 +60,11 @@ impl Plan {
         self.tools.iter().filter(|(_, tool)| tool.lifetime == Lifetime::Transient)
     }
 
+    /// Whether it has no image, and stands for an MCP client elsewhere.
+    pub(crate) fn is_outside(&self) -> bool {
+        self.config.container.is_none()
+    }
+
     pub(crate) fn is_native(&self) -> bool {
         self.config
             .container
@@ -67,14 +73,20 @@ impl Plan {
     }
 
     /// Whether some of its tools may exist, or be known, only while it has a run.
-    pub(crate) fn has_tools_of_a_run(&self) -> bool {
+    pub(crate) fn has_per_run_tools(&self) -> bool {
         self.is_native() || self.transients().next().is_some()
     }
 
-    /// Whether a run that was started for `self` is still what `other` asks for.
-    pub(crate) fn has_same_run_as(&self, other: &Self) -> bool {
-        self.config.container == other.config.container
-            && self.config.permissions == other.config.permissions
-            && self.transients().eq(other.transients())
+    pub(crate) fn change_from(&self, old: &Self) -> Change {
+        if self.config.container != old.config.container
+            || self.config.permissions != old.config.permissions
+            || self.transients().ne(old.transients())
+        {
+            Change::Container
+        } else if self.config.bind != old.config.bind {
+            Change::Bindings
+        } else {
+            Change::Other
+        }
     }
 }

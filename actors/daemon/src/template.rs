@@ -68,7 +68,7 @@ impl Template {
         }
     }
 
-    /// The SHA-256 of its canonical JSON. Where the image can be had is no part of what it is.
+    /// The SHA-256 of its canonical JSON. The registries that have the image are left out.
     pub(crate) fn id(&self) -> TemplateId {
         let mut canonical = self.clone();
         canonical.image.references.clear();
@@ -78,7 +78,7 @@ impl Template {
         TemplateId(hex::encode(Sha256::digest(json.to_string())).into())
     }
 
-    /// `None` unless it has a scope exactly if it is a service.
+    /// `None` for a service with no scope, or a transient tool with one.
     pub(crate) fn lifetime(&self) -> Option<Lifetime> {
         match (self.kind, self.scope) {
             (TemplateType::Transient, None) => Some(Lifetime::Transient),
@@ -87,7 +87,7 @@ impl Template {
         }
     }
 
-    /// A mount's place here is its id on the tool's run.
+    /// A mount's index here is its id on the tool's run.
     pub(crate) fn mounts(&self) -> impl Iterator<Item = (FileKind, &TemplateMount)> {
         let files = self.fuse_file_mounts.iter().map(|mount| (FileKind::File, mount));
         files.chain(self.fuse_directory_mounts.iter().map(|mount| (FileKind::Directory, mount)))

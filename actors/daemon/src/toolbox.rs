@@ -4,8 +4,8 @@
 use tokio::sync::watch;
 
 use crate::fault::Fault;
-use crate::gateway::Load;
-use crate::monitor::Tally;
+use crate::load::Load;
+use crate::tally::Tally;
 use crate::tool::Tool;
 
 pub(crate) type Toolbox = watch::Sender<Tools>;

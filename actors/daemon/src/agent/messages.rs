@@ -11,18 +11,15 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, interval_at};
 
 use super::Agent;
-use crate::config::AgentName;
+use super::lifecycle::Redelivery;
 use crate::fault::Fault;
-use crate::run::{Fragment, Outcome, Work};
+use crate::run::{Fragment, Outcome, Run, Work};
 
-/// How often a message that is held up looks at why.
+/// How often a waiting message checks what it is waiting for.
 const WAIT_REPORTS: Duration = Duration::from_millis(250);
 
-/// What a command's message is queued behind. Its sender may have left long ago.
+/// A stock agent takes one message at a time, and an earlier one goes on after its sender has left.
 const EARLIER: &str = "an earlier message to finish; to end that, use `purser stop`";
-
-/// How many runs may end under a message that none of them was given.
-const MAX_RUNS_TRIED: usize = 8;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum MessageError {
@@ -38,15 +35,8 @@ pub(crate) enum MessageError {
     Failed(Fault),
 }
 
-impl MessageError {
-    pub(crate) fn into_failure(self, agent: &AgentName) -> Failure {
-        let kind = if matches!(self, Self::Outside) { crate::api::USAGE } else { "agent" };
-        Failure::new(kind, format_args!("agent {agent} {self}"))
-    }
-}
-
 impl Agent {
-    /// Waits without limit, and passes on the loop's chunks. While the message is held up, a
+    /// Waits without limit, and passes on the loop's chunks. While the message waits, a
     /// notification chunk says what for. Dropping the future withdraws a message that still waits;
     /// one that the program has taken runs to its end.
     ///
@@ -56,7 +46,8 @@ impl Agent {
         message: Message,
         show: impl AsyncFn(Bytes),
     ) -> Result<(), MessageError> {
-        let is_behind = !self.plan().is_native() && self.is_busy();
+        let is_busy = |run: &Run| run.status().is_busy;
+        let is_behind = !self.plan().is_native() && self.status().run.as_ref().is_some_and(is_busy);
         let (sender, mut chunks) = mpsc::unbounded_channel();
         let mut delivery = pin!(self.deliver(message, sender));
         let mut reports = interval_at(Instant::now() + WAIT_REPORTS, WAIT_REPORTS);
@@ -68,7 +59,7 @@ impl Agent {
                 chunk = chunks.recv() => {
                     let Some(Fragment { chunk, stopping }) = chunk else { break };
                     has_begun = true;
-                    match read(&chunk) {
+                    match check_chunk(&chunk) {
                         Some(Err(failure)) => fatal = Some(failure),
                         Some(Ok(())) => tokio::select! {
                             biased;
@@ -103,18 +94,15 @@ impl Agent {
         message: Message,
         chunks: mpsc::UnboundedSender<Fragment>,
     ) -> Result<(), MessageError> {
-        if self.plan().config.container.is_none() {
+        if self.plan().is_outside() {
             return Err(MessageError::Outside);
         }
-        let mut tries = 0;
+        let mut runs_tried = 0;
         loop {
             let (run, _in_use) = self.start().await.map_err(MessageError::NotStarted)?;
             let run = run.ok_or(MessageError::Outside)?;
-            let why = match run
-                .submit(Work::Message { message: message.clone(), chunks: chunks.clone() })
-                .outcome()
-                .await
-            {
+            let work = Work::Message { message: message.clone(), chunks: chunks.clone() };
+            let why = match run.submit(work).outcome().await {
                 Outcome::Answered(fate) => {
                     let failure = match Fate::decode(&fate) {
                         Some(Fate::Delivered) => return Ok(()),
@@ -129,22 +117,19 @@ impl Agent {
                 Outcome::Lost => return Err(MessageError::Lost(run.ended().await)),
                 Outcome::Undelivered => run.ended().await,
             };
-            tries += 1;
-            match why.stop_reason() {
-                None if !run.status().is_open => {
-                    return Err(MessageError::NotStarted(why.at_start()));
-                }
-                reason
-                    if reason.is_none_or(|reason| reason.has_successor())
-                        && tries < MAX_RUNS_TRIED => {}
-                _ => return Err(MessageError::Undelivered(why)),
+            runs_tried += 1;
+            let had_opened = run.status().is_open;
+            match Redelivery::after(&why, had_opened, runs_tried) {
+                Redelivery::Retry => {}
+                Redelivery::NotStarted => return Err(MessageError::NotStarted(why.at_start())),
+                Redelivery::GiveUp => return Err(MessageError::Undelivered(why)),
             }
         }
     }
 }
 
-/// The error of a fatal notification, and `None` for what is no chunk. The rest stays unparsed.
-fn read(chunk: &[u8]) -> Option<Result<(), Failure>> {
+/// `None` if this is not a chunk, and an error if it is a fatal notification.
+fn check_chunk(chunk: &[u8]) -> Option<Result<(), Failure>> {
     let chunk = Object::parse(chunk)?;
     if chunk.get::<String>("type")? != "notification" || chunk.get("is_fatal") != Some(true) {
         return Some(Ok(()));

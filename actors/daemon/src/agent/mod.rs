@@ -1,38 +1,37 @@
 //! One agent: its run, which starts when it is needed, and its transient tools.
 
 mod actor;
-mod declared;
 mod deploy;
+pub(crate) mod lifecycle;
 mod messages;
 
-use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use actix::Addr;
+use futures_util::FutureExt;
 use tokio::sync::{oneshot, watch};
 
-use self::actor::{AgentActor, Command};
-pub(crate) use self::declared::{DeclarationError, check_declared};
-use self::deploy::Deployment;
+use self::actor::{AgentActor, Event};
+use self::deploy::{Deployer, ServeTools};
+use self::lifecycle::{Lifecycle, Settings};
 pub(crate) use self::messages::MessageError;
-use crate::api::{AgentRow, State};
 use crate::config::AgentName;
-use crate::daemon::Shared;
 use crate::fault::{Fault, StopReason};
+use crate::lifecycle::State;
 use crate::plan::Plan;
 use crate::run::{DRAIN, Run};
 use crate::supervisor::Supervisor;
+use crate::tool::ToolFactory;
 use crate::toolbox::Toolbox;
 
-struct AgentStatus {
+/// What an agent's actor publishes, and its handles read.
+pub(crate) struct AgentStatus {
+    pub(crate) life: Lifecycle,
+    pub(crate) run: Option<Run>,
     plan: Arc<Plan>,
-    state: State,
-    run: Option<Run>,
-    /// What a start is waiting for before there is a run.
-    preparing: Option<String>,
-    /// Why the last run ended, until the next begins.
-    fault: Option<Fault>,
+    /// The image that a launch is waiting for.
+    fetching: Option<String>,
 }
 
 /// The handle of one agent.
@@ -44,43 +43,56 @@ pub(crate) struct Agent {
     status: watch::Receiver<AgentStatus>,
 }
 
-/// Keeps a run from counting as idle.
+/// While this exists, the agent is not idle.
 pub(crate) struct InUse(Addr<AgentActor>);
 
 impl Drop for InUse {
     fn drop(&mut self) {
-        self.0.do_send(Command::Unused);
+        self.0.do_send(Event::UseEnded);
     }
 }
 
 impl Agent {
-    pub(crate) fn new(shared: Rc<Shared>, supervisor: Supervisor, plan: Arc<Plan>) -> Self {
+    pub(crate) fn new(
+        plan: Arc<Plan>,
+        factory: ToolFactory,
+        supervisor: Supervisor,
+        serve_tools: ServeTools,
+    ) -> Self {
         let (name, toolbox) = (plan.name.clone(), Toolbox::default());
-        let stopped = AgentStatus {
-            plan: plan.clone(),
-            state: State::Stopped,
-            run: None,
-            preparing: None,
-            fault: None,
-        };
-        let (publisher, status) = watch::channel(stopped);
-        let actor = AgentActor::start(
-            Deployment { shared, supervisor, plan, toolbox: toolbox.clone() },
-            publisher,
-        );
-        Self { name, toolbox, actor, status }
+        let life = Lifecycle::new(Instant::now(), settings(&plan));
+        let (publisher, status) =
+            watch::channel(AgentStatus { life, run: None, plan, fetching: None });
+        let deployer = Deployer { factory, supervisor, serve_tools, toolbox: toolbox.clone() };
+        Self { name, toolbox, actor: AgentActor::start(deployer, publisher), status }
+    }
+
+    pub(crate) fn status(&self) -> watch::Ref<'_, AgentStatus> {
+        self.status.borrow()
     }
 
     pub(crate) fn plan(&self) -> Arc<Plan> {
-        self.status.borrow().plan.clone()
+        self.status().plan.clone()
+    }
+
+    /// The image or the vault key that it is waiting for, or that a tool of its start is.
+    pub(crate) fn waiting(&self) -> Option<String> {
+        let AgentStatus { life, run, fetching, .. } = &*self.status();
+        let own = run.as_ref().map_or(fetching.clone(), |run| run.status().waiting.clone());
+        if own.is_some() || life.state() != State::Starting {
+            return own;
+        }
+        self.toolbox.borrow().slots().flat_map(|slot| &slot.tool).find_map(|tool| {
+            Some(format!("tool {}, which waits for {}", tool.name(), tool.status().waiting()?))
+        })
     }
 
     /// A run that no longer matches the plan ends when its work is done.
     pub(crate) fn replan(&self, plan: Arc<Plan>) {
-        self.actor.do_send(Command::Replan(plan));
+        self.actor.do_send(Event::Reload(plan));
     }
 
-    /// Ends the run, if there is one. The future says when it and its transient tools are gone.
+    /// Ends the run, if there is one. The future ends when it and its transient tools are gone.
     /// After a stop for [`StopReason::Removed`] or [`StopReason::Shutdown`] none starts again.
     pub(crate) fn stop(
         &self,
@@ -88,18 +100,8 @@ impl Agent {
         drain: Duration,
     ) -> impl Future<Output = ()> + use<> {
         let (done, stopped) = oneshot::channel();
-        self.actor.do_send(Command::Stop { reason, drain, done });
-        async {
-            stopped.await.ok();
-        }
-    }
-
-    /// Starts a run unless there is one. An outside agent's has no container.
-    async fn start(&self) -> Result<(Option<Run>, InUse), Fault> {
-        let (reply, started) = oneshot::channel();
-        self.actor.do_send(Command::Use(reply));
-        let in_use = InUse(self.actor.clone());
-        Ok((started.await.map_err(|_| StopReason::Removed)??, in_use))
+        self.actor.do_send(Event::Stop { reason, drain, done });
+        stopped.map(drop)
     }
 
     /// Replaces the run, and waits until the new one has its id.
@@ -109,8 +111,8 @@ impl Agent {
         if let Some(run) = run { run.opened().await.map_err(Fault::at_start) } else { Ok(()) }
     }
 
-    /// Makes sure that the toolbox has the tools that come with a run, starting one if need be.
-    pub(crate) async fn lend_tools(&self) -> Result<InUse, Fault> {
+    /// Starts a run unless there is one, and waits until its tools are in the toolbox.
+    pub(crate) async fn start_tools(&self) -> Result<InUse, Fault> {
         let (run, in_use) = self.start().await?;
         let Some(run) = run else { return Ok(in_use) };
         let mut toolbox = self.toolbox.subscribe();
@@ -121,41 +123,15 @@ impl Agent {
         }
     }
 
-    fn is_busy(&self) -> bool {
-        self.status.borrow().run.as_ref().is_some_and(|run| run.status().is_busy)
+    /// Starts a run unless there is one. An outside agent has no container, and so no `Run`.
+    async fn start(&self) -> Result<(Option<Run>, InUse), Fault> {
+        let (reply, started) = oneshot::channel();
+        self.actor.do_send(Event::Use(reply));
+        let in_use = InUse(self.actor.clone());
+        Ok((started.await.map_err(|_| StopReason::Removed)??, in_use))
     }
+}
 
-    /// The image or the key that it, or a tool that its start depends on, is waiting for.
-    fn waiting(&self) -> Option<String> {
-        let status = self.status.borrow();
-        let own = status
-            .run
-            .as_ref()
-            .map_or(status.preparing.clone(), |run| run.status().waiting.clone());
-        own.or_else(|| {
-            let tools = self.toolbox.borrow();
-            let mut tools = tools
-                .slots()
-                .flat_map(|slot| &slot.tool)
-                .filter(|_| status.state == State::Starting);
-            tools.find_map(|tool| {
-                Some(format!("tool {}, which waits for {}", tool.name(), tool.waiting()?))
-            })
-        })
-    }
-
-    pub(crate) fn row(&self) -> AgentRow {
-        let waiting = self.waiting();
-        let status = self.status.borrow();
-        let run = status.run.as_ref().map(Run::status);
-        AgentRow {
-            name: self.name.clone(),
-            state: status.state,
-            run: run.as_ref().and_then(|run| run.id.clone()),
-            pid: run.as_ref().and_then(|run| run.pid),
-            outside: status.plan.config.container.is_none(),
-            waiting,
-            error: status.fault.as_ref().and_then(Fault::as_error),
-        }
-    }
+fn settings(plan: &Plan) -> Settings {
+    Settings { is_outside: plan.is_outside(), idle: plan.idle }
 }

@@ -1,46 +1,17 @@
 //! Agents and tools, as listings show them.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use purser_wire::payload::inventory::{ListedImage, ListedVolume, Pruned};
 use purser_wire::payload::provider::Capacity;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{AgentName, Grant, ServiceScope};
-
-/// Where an agent or a tool is in its life.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum State {
-    /// Its container is on its way.
-    Starting,
-    /// An agent has its id; a tool has listed its tools.
-    Running,
-    /// A tool's container is up, and its program starts again at the next call.
-    Sleeping,
-    /// It ended, and waits to start again.
-    Backoff,
-    /// It has no container.
-    Stopped,
-}
-
-impl State {
-    pub(crate) const ALL: [Self; 5] =
-        [Self::Starting, Self::Running, Self::Sleeping, Self::Backoff, Self::Stopped];
-}
-
-impl fmt::Display for State {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Starting => "starting",
-            Self::Running => "running",
-            Self::Sleeping => "sleeping",
-            Self::Backoff => "backoff",
-            Self::Stopped => "stopped",
-        })
-    }
-}
+use crate::agent::Agent;
+use crate::config::{AgentName, Grant, Lifetime, ServiceScope};
+use crate::fault::Fault;
+pub use crate::lifecycle::State;
+use crate::run::Run;
+use crate::tool::Tool;
 
 /// One agent.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,6 +30,23 @@ pub struct AgentRow {
     pub waiting: Option<String>,
     /// Why its last run ended, if nobody asked for that.
     pub error: Option<String>,
+}
+
+impl From<&Agent> for AgentRow {
+    fn from(agent: &Agent) -> Self {
+        let (waiting, outside) = (agent.waiting(), agent.plan().is_outside());
+        let status = agent.status();
+        let run = status.run.as_ref().map(Run::status);
+        Self {
+            name: agent.name.clone(),
+            state: status.life.state(),
+            run: run.as_ref().and_then(|run| run.id.clone()),
+            pid: run.as_ref().and_then(|run| run.pid),
+            outside,
+            waiting,
+            error: status.life.fault().and_then(Fault::as_error),
+        }
+    }
 }
 
 /// One tool's container.
@@ -87,6 +75,31 @@ pub struct ToolRow {
     pub waiting: Option<String>,
     /// Why its last container ended, while it is down.
     pub error: Option<String>,
+}
+
+impl From<&Tool> for ToolRow {
+    fn from(tool: &Tool) -> Self {
+        let status = tool.status();
+        let (state, waiting) = (status.state(), status.waiting());
+        let run = status.run.as_ref().map(Run::status);
+        let (kind, scope) = match status.assignment.definition.lifetime() {
+            Lifetime::Transient => ("transient", None),
+            Lifetime::Service(scope) => ("service", Some(scope)),
+        };
+        Self {
+            name: tool.name().to_owned(),
+            kind: kind.to_owned(),
+            scope,
+            template: status.template.as_ref().map(ToString::to_string),
+            state,
+            attached: status.assignment.agents.clone(),
+            restarts: status.life.restarts(),
+            run: run.as_ref().and_then(|run| run.id.clone()),
+            pid: run.as_ref().and_then(|run| run.pid),
+            waiting,
+            error: status.life.fault().and_then(Fault::as_error),
+        }
+    }
 }
 
 /// What agents and tools have used.

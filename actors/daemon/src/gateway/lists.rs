@@ -77,7 +77,7 @@ impl Endpoint {
     }
 
     pub(super) async fn gather(&self, exchange: Exchange, freshness: Freshness) -> Gathered {
-        let lent = tokio::time::timeout(START_WAIT, self.lend_tools()).await;
+        let lent = tokio::time::timeout(START_WAIT, self.start_tools()).await;
         let (in_use, mut missing) =
             match lent.unwrap_or_else(|_| Err(McpError::internal("the agent is still starting"))) {
                 Ok(in_use) => (in_use, Vec::new()),

@@ -2,7 +2,6 @@
 
 pub(crate) mod http;
 mod lists;
-mod load;
 mod names;
 mod notifications;
 mod resources;
@@ -19,7 +18,6 @@ use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
 
 pub use self::lists::UNAVAILABLE;
-pub(crate) use self::load::Load;
 use crate::agent::{Agent, InUse};
 use crate::config::{AgentName, ToolConfig};
 use crate::monitor::Call;
@@ -59,21 +57,21 @@ impl Endpoint {
     }
 
     /// Brings in the tools that exist only while the agent has a run.
-    async fn lend_tools(&self) -> Result<Option<InUse>, McpError> {
+    async fn start_tools(&self) -> Result<Option<InUse>, McpError> {
         let Caller::Outside(agent) = &self.caller else { return Ok(None) };
-        if !agent.plan().has_tools_of_a_run() {
+        if !agent.plan().has_per_run_tools() {
             return Ok(None);
         }
         let error = |why: &dyn Display| {
             McpError::internal(format_args!("agent {} did not start: {why}", agent.name))
         };
-        let lent = tokio::time::timeout(ToolConfig::DEFAULT_TIMEOUT, agent.lend_tools()).await;
-        lent.map_err(|elapsed| error(&elapsed))?.map(Some).map_err(|why| error(&why))
+        let started = tokio::time::timeout(ToolConfig::DEFAULT_TIMEOUT, agent.start_tools()).await;
+        started.map_err(|elapsed| error(&elapsed))?.map(Some).map_err(|why| error(&why))
     }
 
     async fn find(&self, name: &str) -> Result<(Tool, Option<InUse>), McpError> {
         let is_service = self.toolbox.borrow().services.iter().any(|slot| slot.name == name);
-        let in_use = if is_service { None } else { self.lend_tools().await? };
+        let in_use = if is_service { None } else { self.start_tools().await? };
         let tools = self.toolbox.borrow();
         let slot = tools.find(name).ok_or_else(|| {
             let known: Vec<_> = tools.slots().map(|slot| slot.name.as_str()).collect();

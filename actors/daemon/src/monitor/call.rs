@@ -7,9 +7,9 @@ use purser_mcp::raw::Object;
 use purser_wire::payload::mcp::Answer;
 use tracing::info;
 
-use super::tally::{CallOutcome, Tally};
 use crate::config::AgentName;
 use crate::journal::CALL;
+use crate::tally::{CallOutcome, Tally};
 use crate::tool::Tool;
 
 /// The caller chooses the name. MCP advises no longer one.

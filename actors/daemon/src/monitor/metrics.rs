@@ -2,11 +2,10 @@
 
 use std::fmt::Display;
 
-use super::tally::{BUCKETS, CallOutcome};
 use crate::agent::Agent;
-use crate::api::{KeyListing, State, ToolRow};
+use crate::api::{AgentRow, KeyListing, State, ToolRow};
 use crate::daemon::Daemon;
-use crate::tool::Tool;
+use crate::tally::{BUCKETS, CallOutcome};
 
 pub(super) async fn render(daemon: &Daemon) -> String {
     let mut page = Page::default();
@@ -44,11 +43,11 @@ fn calls(page: &mut Page, agents: &[Agent]) {
 
 async fn containers(page: &mut Page, daemon: &Daemon) {
     let memory = super::memory(daemon).await;
-    let mut agents: Vec<_> = daemon.agents().iter().map(Agent::row).collect();
+    let mut agents: Vec<_> = daemon.agents().iter().map(AgentRow::from).collect();
     agents.retain(|agent| !agent.outside);
     // Nothing would tell two containers of one tool apart once they wait to retire.
     let tools = daemon.tools().await;
-    let tools = tools.iter().map(Tool::row).filter(|tool| !tool.attached.is_empty());
+    let tools = tools.iter().map(ToolRow::from).filter(|tool| !tool.attached.is_empty());
     let tools: Vec<(String, ToolRow)> = tools.map(|it| (it.attached.join(","), it)).collect();
 
     let of_agents = agents.iter().map(|it| (("agent", &*it.name), ("tool", ""), it.state, &it.run));

@@ -3,7 +3,6 @@
 mod call;
 pub(crate) mod http;
 mod metrics;
-mod tally;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,10 +10,9 @@ use std::time::Duration;
 use futures_util::future::join_all;
 
 pub(crate) use self::call::Call;
-use self::tally::CallOutcome;
-pub(crate) use self::tally::Tally;
 use crate::api::{CallsRow, Usage};
 use crate::daemon::Daemon;
+use crate::tally::CallOutcome;
 
 /// The name under which the token of `/metrics` is stored. No agent can have it.
 pub(crate) const SCRAPER: &str = "@metrics";

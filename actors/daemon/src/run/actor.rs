@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use actix::prelude::*;
 use bytes::Bytes;
+use purser_wire::payload::Kind;
 use purser_wire::payload::run::{Exit, RunResponse, Running, Status};
 use purser_wire::payload::{Failure, json, outcome};
 use purser_wire::tags::Channel;
@@ -110,8 +111,8 @@ impl RunActor {
             self.perform(action, ctx);
         }
         self.status.send_if_modified(|status| {
-            status.is_busy = self.machine.is_busy();
-            false
+            let was_busy = std::mem::replace(&mut status.is_busy, self.machine.is_busy());
+            was_busy != status.is_busy && self.scope.kind == Kind::Agent
         });
         self.deadline.set(self.machine.deadline(), ctx, Self::advance);
         if self.machine.is_over() {

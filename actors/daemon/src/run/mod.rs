@@ -2,6 +2,7 @@
 
 mod actor;
 mod jobs;
+pub(crate) mod launcher;
 pub mod machine;
 mod output;
 mod registration;
@@ -85,7 +86,7 @@ pub(crate) struct RunStatus {
     pub(crate) ending: Option<Fault>,
     /// The program's last lines. Watchers are not notified of changes.
     pub(crate) output: VecDeque<String>,
-    /// It has work. Watchers are not notified of changes.
+    /// It has work. Watchers are notified only for an agent, whose idle time depends on it.
     pub(crate) is_busy: bool,
 }
 
@@ -109,7 +110,7 @@ impl Drop for Handle {
 }
 
 impl Run {
-    pub(crate) fn start(provider: &Client, vault: Vault, spec: RunSpec) -> Self {
+    fn start(provider: &Client, vault: Vault, spec: RunSpec) -> Self {
         let (scope, events) = provider.open(spec.blueprint.request());
         let (publisher, status) = watch::channel(RunStatus::default());
         let span = error_span!(parent: &spec.owner, "run", run = field::Empty);

@@ -9,7 +9,7 @@ use tracing::Span;
 
 use super::RunScope;
 use crate::database::Sessions;
-use crate::loans::Loans;
+use crate::mounts::Mounts;
 use crate::provider::ImageRelay;
 
 pub(crate) struct Services {
@@ -17,7 +17,7 @@ pub(crate) struct Services {
     /// Answers an agent's tool calls.
     pub(crate) tools: Option<Rc<dyn purser_mcp::Server>>,
     /// Answers the file operations on a tool's mounts.
-    pub(crate) loans: Loans,
+    pub(crate) mounts: Mounts,
     pub(crate) database: Rc<Sessions>,
     /// Gets the server's end of each connection to the daemon's API. `None` declines them.
     pub(crate) daemon_connections: Option<Rc<dyn Fn(Link)>>,
@@ -42,7 +42,7 @@ impl Services {
             (Channel::OciHas | Channel::OciManifest | Channel::OciBlob, ..) => {
                 self.images.answer(channel, &body, responder);
             }
-            (Channel::Fuse(tag), ..) => self.loans.ask(tag, body, responder),
+            (Channel::Fuse(tag), ..) => self.mounts.ask(tag, body, responder),
             (Channel::Postgres | Channel::Daemon, ..) if connection_id(&body).is_none() => {}
             (Channel::Postgres, ..) => self.database.accept(accept(responder), span),
             (Channel::Daemon, _, Some(serve)) => serve(accept(responder).into()),

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,14 +15,14 @@ use tracing::{Span, error, error_span, info};
 use super::attachments::{Attachments, Conflict, Owner, ScopeKey, Wish};
 use super::wishes;
 use crate::config::AgentName;
-use crate::daemon::Shared;
 use crate::database::DatabaseScope;
 use crate::deadline::Deadline;
 use crate::fault::{Cause, Fault, StopReason};
 use crate::plan::Plan;
 use crate::run::DRAIN;
+use crate::store::Store;
 use crate::template::Template;
-use crate::tool::{Assignment, Definition, Tool};
+use crate::tool::{Assignment, Definition, Tool, ToolFactory};
 use crate::toolbox::{Slot, Toolbox};
 
 pub(super) enum Command {
@@ -44,7 +43,8 @@ struct Service {
 }
 
 pub(super) struct SupervisorActor {
-    shared: Rc<Shared>,
+    factory: ToolFactory,
+    store: Store,
     attachments: Attachments,
     agents: IndexMap<AgentName, (Arc<Plan>, Toolbox)>,
     declared: BTreeMap<AgentName, Vec<Template>>,
@@ -57,11 +57,13 @@ pub(super) struct SupervisorActor {
 
 impl SupervisorActor {
     pub(super) fn start(
-        shared: Rc<Shared>,
+        factory: ToolFactory,
+        store: Store,
         declared: BTreeMap<AgentName, Vec<Template>>,
     ) -> Addr<Self> {
         Actor::start(Self {
-            shared,
+            factory,
+            store,
             attachments: Attachments::default(),
             agents: IndexMap::new(),
             declared,
@@ -83,7 +85,7 @@ impl SupervisorActor {
         };
         for (agent, _) in self.declared.extract_if(.., has_left) {
             // Should this fail, the row is found stale again at the next start.
-            drop(self.shared.store.run(move |tables| tables.declare_services(&agent, &[])));
+            drop(self.store.run(move |tables| tables.declare_services(&agent, &[])));
         }
         let (wishes, definitions): (Vec<_>, Vec<_>) = self
             .agents
@@ -201,14 +203,15 @@ impl SupervisorActor {
             );
             info!(parent: &self.span, %agent, tool = name, "detached{}", if agents.is_empty() { &retires } else { "" });
         }
+        let unique_name = definition.unique_name();
         let database = match &key.owner {
-            Owner::Agent(agent) => DatabaseScope::of_agents_tool(agent, &definition),
-            Owner::Template(template) => DatabaseScope::of_templates_tool(template, &definition),
-            Owner::Everyone => DatabaseScope::of_global_tool(&definition),
+            Owner::Agent(agent) => DatabaseScope::of_agents_tool(agent, &unique_name),
+            Owner::Template(template) => DatabaseScope::of_templates_tool(template, &unique_name),
+            Owner::Everyone => DatabaseScope::of_global_tool(&unique_name),
         };
-        let assignment = Assignment { definition, bindings, database, agents, lender: None };
+        let assignment = Assignment { definition, bindings, database, agents, mount_source: None };
         let service = self.services.entry(key).or_insert_with(|| Service {
-            tool: Tool::start(self.shared.clone(), assignment.clone()),
+            tool: self.factory.start(assignment.clone()),
             assignment: assignment.clone(),
         });
         if service.assignment != assignment {
@@ -262,7 +265,7 @@ impl Handler<Command> for SupervisorActor {
                 }
                 self.declared.insert(agent.clone(), services.clone());
                 let stored =
-                    self.shared.store.run(move |tables| tables.declare_services(&agent, &services));
+                    self.store.run(move |tables| tables.declare_services(&agent, &services));
                 actix::spawn(async {
                     done.send(stored.await.map_err(|error| Cause::Store(error.to_string()).into()))
                         .ok()

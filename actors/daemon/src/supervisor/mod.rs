@@ -5,7 +5,6 @@ pub(crate) mod attachments;
 mod wishes;
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,22 +12,32 @@ use actix::Addr;
 use tokio::sync::oneshot;
 
 use self::actor::{Command, SupervisorActor};
-pub(crate) use self::attachments::Conflict;
+use self::attachments::Conflict;
 use crate::config::AgentName;
-use crate::daemon::Shared;
-use crate::fault::{Fault, StopReason};
+use crate::fault::{Cause, Fault, StopReason};
 use crate::plan::Plan;
+use crate::store::Store;
 use crate::template::Template;
-use crate::tool::Tool;
+use crate::tool::{Tool, ToolFactory};
 use crate::toolbox::Toolbox;
+
+impl From<Conflict> for Fault {
+    fn from(conflict: Conflict) -> Self {
+        Cause::NotAllowed(conflict.to_string()).into()
+    }
+}
 
 #[derive(Clone)]
 pub(crate) struct Supervisor(Addr<SupervisorActor>);
 
 impl Supervisor {
     /// `declared` is what each agent's program declared at its last start.
-    pub(crate) fn start(shared: Rc<Shared>, declared: BTreeMap<AgentName, Vec<Template>>) -> Self {
-        Self(SupervisorActor::start(shared, declared))
+    pub(crate) fn start(
+        factory: ToolFactory,
+        store: Store,
+        declared: BTreeMap<AgentName, Vec<Template>>,
+    ) -> Self {
+        Self(SupervisorActor::start(factory, store, declared))
     }
 
     /// Settles every agent's attachments as one step. An agent that is not among these is detached.

@@ -1,9 +1,9 @@
 //! The services that one agent is to be attached to.
 
 use super::attachments::{Owner, ScopeKey, Terms, ToolId, Wish};
-use crate::agent::check_declared;
 use crate::blueprint::Blueprint;
 use crate::config::{Lifetime, ServiceScope};
+use crate::declared::check_declared;
 use crate::plan::Plan;
 use crate::template::Template;
 use crate::tool::Definition;

@@ -1,8 +1,8 @@
-//! Asking a tool something. A call waits through restarts, up to its timeout. It goes on to the next
-//! container only if the last one provably never saw it.
+//! Sending a tool a request. The caller reads the tool's status and goes straight to its run, so a
+//! call does not pass through the tool's actor.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use humantime::format_duration;
@@ -11,33 +11,30 @@ use purser_mcp::raw::Object;
 use purser_wire::payload::mcp::{Answer, McpError, decode_answer};
 use purser_wire::payload::secret::Mode;
 use purser_wire::tags::Exchange;
-use tokio::time::timeout;
+use tokio::time::{timeout, timeout_at};
 
-use super::catalog::Kept;
+use super::Tool;
+use super::actor::Event;
+use super::catalog::Cached;
+use super::lifecycle::{LIST_WAIT, Route, Waiter};
 use super::listing::{self, Listing};
-use super::{Tool, ToolStatus};
-use crate::api::State;
 use crate::config::AgentName;
-use crate::fault::Quoted;
+use crate::fault::{Quoted, StopReason};
+use crate::lifecycle::State;
 use crate::run::{Outcome, Run, Work};
-
-/// The longest that one tool may hold up the list of all.
-pub(super) const LIST_WAIT: Duration = Duration::from_secs(10);
-
-/// A request that is itself what kills each container must not be passed on for ever.
-const MAX_CONTAINERS_TRIED: usize = 8;
 
 /// How new a list must be.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Freshness {
     /// It reflects every change that the tool has announced.
     Announced,
-    /// A tool that announces no changes of its resources is also asked, if that costs no key.
+    /// A tool that announces no changes of its resources is asked again, unless that would lock a
+    /// rotating secret.
     Latest,
 }
 
 impl Tool {
-    /// `caller` is the agent whose own program asks.
+    /// `caller` is set if an agent's own program asks, and not an outside client.
     pub(crate) async fn request(&self, mut request: Request, caller: Option<&AgentName>) -> Answer {
         let (limit, is_filtered) = {
             let definition = &self.status().assignment.definition;
@@ -55,8 +52,8 @@ impl Tool {
         timeout(limit, answer).await.unwrap_or_else(|_| Err(self.timed_out(limit)))
     }
 
-    /// Lets a call through only if it names, once, a tool that is listed and allowed. A server may
-    /// take other spellings of a name, or of `name` itself, than the filter knows.
+    /// Lets a call through only if it has one `name`, of a tool that is listed and allowed. A server
+    /// might accept another spelling of a denied name, or read a second `name` member.
     async fn admit(&self, call: &Bytes, caller: Option<&AgentName>) -> Result<(), McpError> {
         let call = Object::parse(call).unwrap_or_default();
         let name: String = call.get("name").unwrap_or_default();
@@ -70,17 +67,8 @@ impl Tool {
         if self.status().assignment.definition.filter().is_some_and(|it| !it.admits(&name)) {
             return refusal("its `allow` or `deny` list in the config excludes it");
         }
-        if self.status().catalog.is_empty() {
-            // Unlike a list, a call waits for the start.
-            let failed_before = self.status().failed_starts;
-            self.wait(|status| {
-                let has_failed = status.fault.is_some() && status.is_broken;
-                let is_over =
-                    status.state == State::Stopped || status.failed_starts > failed_before;
-                (!status.catalog.is_empty() || has_failed || is_over).then_some(())
-            })
-            .await;
-        }
+        let waiter = self.status().life.waiter();
+        self.wait(|status| (!status.life.call_awaits_list(&waiter)).then_some(())).await;
         let listing =
             self.list_unfiltered(Exchange::ListTools, Freshness::Announced, caller).await?;
         if listing.iter().any(|item| item.name == name) {
@@ -94,7 +82,7 @@ impl Tool {
         self.status().catalog.offer().instructions.clone()
     }
 
-    /// One of its lists, promptly.
+    /// One of its lists, from the cache if that is fresh enough or the tool cannot answer.
     pub(crate) async fn list(
         &self,
         exchange: Exchange,
@@ -116,22 +104,22 @@ impl Tool {
         freshness: Freshness,
         caller: Option<&AgentName>,
     ) -> Result<Listing, McpError> {
-        let patience = self.status().awaited_until.saturating_duration_since(Instant::now());
-        let has_settled = |status: &ToolStatus| {
-            (!status.catalog.is_empty() || status.fault.is_some()).then_some(())
-        };
-        timeout(patience, self.wait(has_settled)).await.ok();
-
-        let Kept { listing: kept, is_fresh, changes } = self.status().catalog.get(exchange);
-        if self.status().is_asleep() {
-            return kept.ok_or_else(|| self.error("is asleep, and had not given this list"));
+        let deadline = self.status().life.list_deadline();
+        if let Some(deadline) = deadline {
+            let settled = self.wait(|status| status.life.list_deadline().is_none().then_some(()));
+            timeout_at(deadline.into(), settled).await.ok();
+        }
+        let Cached { listing: cached, is_fresh, changes } = self.status().catalog.get(exchange);
+        let state = self.status().state();
+        if state == State::Sleeping {
+            return cached.ok_or_else(|| self.error("is asleep, and had not given this list"));
         }
         let may_have_changed = freshness == Freshness::Latest
             && exchange == Exchange::ListResources
             && self.status().catalog.offer().has_silent_resources
-            && !self.rotates();
-        if self.status().state != State::Running || (is_fresh && !may_have_changed) {
-            return kept.ok_or_else(|| self.unavailable());
+            && !self.has_rotating_secret();
+        if state != State::Running || (is_fresh && !may_have_changed) {
+            return cached.ok_or_else(|| self.unavailable());
         }
         let ask = async |params| self.deliver(Request::plain(exchange, params), caller).await;
         let fetch = async {
@@ -142,69 +130,58 @@ impl Tool {
             .await
             .unwrap_or_else(|_| Err(self.error("did not answer in time")));
         if let Ok(listing) = &fetched {
-            self.0.status.send_modify(|it| it.catalog.put(exchange, listing.clone(), changes));
+            self.0.actor.do_send(Event::Fetched { exchange, listing: listing.clone(), changes });
         }
-        fetched.or_else(|error| kept.ok_or(error))
+        fetched.or_else(|error| cached.ok_or(error))
     }
 
-    fn rotates(&self) -> bool {
+    fn has_rotating_secret(&self) -> bool {
         let rotates = |run: &Run| run.status().declared.values().any(|it| *it == Mode::Rotating);
         self.status().run.as_ref().is_some_and(rotates)
     }
 
     async fn deliver(&self, mut request: Request, caller: Option<&AgentName>) -> Answer {
-        let failed_before = self.status().failed_starts;
-        let mut tried = None;
-        for _ in 0..MAX_CONTAINERS_TRIED {
-            let run = self.next_run(tried.as_ref(), failed_before).await?;
+        let mut call = self.status().life.waiter();
+        loop {
+            let run = self.next_run(&mut call).await.ok_or_else(|| self.unavailable())?;
             let work = Work::Exchange { request: request.clone(), caller: caller.cloned() };
             match run.submit(work).outcome().await {
-                Outcome::Answered(answer) if answer.is_empty() => {
-                    request = request.fall_back()?;
-                    continue;
-                }
-                Outcome::Answered(answer) => match decode_answer(&answer) {
-                    Err(error) if error.code == McpError::UNDELIVERED => {}
-                    answer => return answer,
-                },
-                Outcome::Undelivered => {}
+                outcome if call.should_retry(&outcome) => {}
+                // An empty answer means that the proxy does not support dialogues.
+                Outcome::Answered(answer) if answer.is_empty() => request = request.fall_back()?,
+                Outcome::Answered(answer) => return decode_answer(&answer),
                 Outcome::Refused(why) => {
                     return Err(self.error(format_args!("cannot be called: {why}")));
                 }
-                Outcome::Lost => {
+                Outcome::Lost | Outcome::Undelivered => {
                     let why = run.ended().await;
                     return Err(self
                         .error(format_args!("ended during the call, which may have run: {why}")));
                 }
             }
-            tried = Some(run);
         }
-        Err(self.unavailable())
     }
 
-    async fn next_run(&self, tried: Option<&Run>, failed_before: u64) -> Result<Run, McpError> {
-        let run = self.wait(|status| {
-            let has_failed = status.state == State::Backoff || status.failed_starts > failed_before;
-            if status.state == State::Stopped || (status.is_broken && has_failed) {
-                return Some(None);
-            }
-            status.run.clone().filter(|run| Some(run) != tried).map(Some)
-        });
-        run.await.ok_or_else(|| self.unavailable())
+    async fn next_run(&self, call: &mut Waiter) -> Option<Run> {
+        self.wait(|status| match status.life.route(call) {
+            Route::Wait => None,
+            Route::Send => Some(status.run.clone()),
+            Route::Fail => Some(None),
+        })
+        .await
     }
 
     fn timed_out(&self, limit: Duration) -> McpError {
-        let limit = format_duration(limit);
-        if let Some(waiting) = self.waiting() {
+        let (limit, status) = (format_duration(limit), self.status());
+        if let Some(waiting) = status.waiting() {
             return self
                 .error(format_args!("did not answer within {limit}: it is waiting for {waiting}"));
         }
-        let status = self.status();
         let Some(run) = &status.run else {
-            return self
-                .error(format_args!("did not come back within {limit}: {}", status.why_down()));
+            let why = status.life.fault().cloned().unwrap_or_else(|| StopReason::Removed.into());
+            return self.error(format_args!("did not come back within {limit}: {why}"));
         };
-        let advice = if status.state == State::Running {
+        let advice = if status.life.is_running() {
             run.probe();
             "the call was cancelled; if it needs longer, raise the tool's `timeout`"
         } else {
@@ -215,8 +192,8 @@ impl Tool {
     }
 
     fn unavailable(&self) -> McpError {
-        let waiting = self.waiting();
-        match (&self.status().fault, waiting) {
+        let status = self.status();
+        match (status.life.fault(), status.waiting()) {
             (Some(why), _) => self.error(format_args!("is not running: {why}")),
             (None, Some(waiting)) => {
                 self.error(format_args!("is still starting: it is waiting for {waiting}"))

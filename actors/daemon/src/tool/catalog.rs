@@ -1,5 +1,5 @@
-//! What a tool offers. It is kept across restarts, so that listing needs neither its key nor its
-//! program.
+//! What a tool offers. It is cached across restarts, so that a client can list it without
+//! locking a secret or waking the program.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ pub(super) const LISTS: [(Exchange, &str); 4] = [
     (Exchange::ListPrompts, notice::PROMPTS_CHANGED),
 ];
 
-/// What a container said of itself as it was deployed.
+/// The lists and instructions that a container gave when it started.
 #[derive(Default)]
 pub(super) struct Offer {
     /// In the order of [`LISTS`]. The first is always there.
@@ -32,29 +32,25 @@ pub(super) struct Catalog {
     offer: Offer,
     /// How many changes of each list were announced.
     changes: [u64; 4],
-    /// How many of those the kept list reflects.
+    /// How many of those the cached list reflects.
     seen: [u64; 4],
-    /// The changes that the present process has announced.
+    /// The changes that the current process has announced.
     announced: BTreeSet<&'static str>,
 }
 
-/// One list as it stands.
-pub(super) struct Kept {
+/// One list from the cache.
+pub(super) struct Cached {
     pub(super) listing: Option<Listing>,
     pub(super) is_fresh: bool,
-    /// To be given back with a list that is fetched from now on.
+    /// Pass this to [`Catalog::put`] with a list that is fetched after this was read.
     pub(super) changes: u64,
 }
 
-fn place(exchange: Exchange) -> usize {
+fn index(exchange: Exchange) -> usize {
     LISTS.iter().position(|(list, _)| *list == exchange).unwrap_or_default()
 }
 
 impl Catalog {
-    pub(super) fn is_empty(&self) -> bool {
-        self.offer.lists[0].is_none()
-    }
-
     pub(super) fn offer(&self) -> &Offer {
         &self.offer
     }
@@ -63,28 +59,28 @@ impl Catalog {
         self.offer = Offer::default();
     }
 
-    /// Returns the notifications that are due.
+    /// Returns the notifications for the lists that differ.
     pub(super) fn replace(&mut self, offer: Offer) -> Vec<&'static str> {
         let old = std::mem::replace(&mut self.offer, offer);
-        let items = |offer: &Offer, place: usize| offer.lists[place].clone().unwrap_or_default();
-        let changed = (0..LISTS.len()).filter(|&place| {
-            items(&old, place) != items(&self.offer, place)
-                || (place == 0 && old.lists[0].is_none())
+        let items = |offer: &Offer, index: usize| offer.lists[index].clone().unwrap_or_default();
+        let changed = (0..LISTS.len()).filter(|&index| {
+            items(&old, index) != items(&self.offer, index)
+                || (index == 0 && old.lists[0].is_none())
         });
-        let mut due: Vec<_> = changed.map(|place| LISTS[place].1).collect();
+        let mut due: Vec<_> = changed.map(|index| LISTS[index].1).collect();
         due.dedup();
         due
     }
 
-    pub(super) fn get(&self, exchange: Exchange) -> Kept {
-        let place = place(exchange);
-        let (listing, changes) = (self.offer.lists[place].clone(), self.changes[place]);
-        Kept { is_fresh: listing.is_some() && changes == self.seen[place], listing, changes }
+    pub(super) fn get(&self, exchange: Exchange) -> Cached {
+        let index = index(exchange);
+        let (listing, changes) = (self.offer.lists[index].clone(), self.changes[index]);
+        Cached { is_fresh: listing.is_some() && changes == self.seen[index], listing, changes }
     }
 
     pub(super) fn put(&mut self, exchange: Exchange, listing: Listing, changes: u64) {
-        let place = place(exchange);
-        (self.offer.lists[place], self.seen[place]) = (Some(listing), changes);
+        let index = index(exchange);
+        (self.offer.lists[index], self.seen[index]) = (Some(listing), changes);
     }
 
     pub(super) fn notified(&mut self, method: &str) {
@@ -96,9 +92,9 @@ impl Catalog {
         }
     }
 
-    /// A new process has taken over. Returns the notifications that are due, for the changes of
-    /// the last one, which it may lack.
-    pub(super) fn outdate(&mut self) -> BTreeSet<&'static str> {
+    /// Marks every list stale, because the program was started again. Returns the notifications
+    /// for the lists that the old process had changed, since those changes may be lost.
+    pub(super) fn invalidate(&mut self) -> BTreeSet<&'static str> {
         self.changes.iter_mut().for_each(|changes| *changes += 1);
         std::mem::take(&mut self.announced)
     }

@@ -1,25 +1,26 @@
-//! What a tool is, and what its owner wants of it.
+//! What a tool is, and how and for whom it is to run.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use purser_wire::Client;
 use tracing::Span;
 
 use crate::bindings::Bindings;
 use crate::blueprint::Blueprint;
 use crate::config::{AgentName, Grant, Lifetime, NameFilter, ServiceScope, ToolConfig};
-use crate::daemon::Shared;
 use crate::database::DatabaseScope;
 use crate::fault::Fault;
-use crate::loans::Lender;
+use crate::lifecycle::Change;
+use crate::mounts::MountSource;
+use crate::run::launcher::Launcher;
+use crate::template::TemplateId;
 use crate::vault::Holder;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Definition {
-    /// By the config. Its image is looked up at each start.
+    /// Listed in the config. Its image is looked up at each start.
     Listed(Arc<ToolConfig>),
-    /// By an agent's program.
+    /// Declared by an agent's program.
     Declared(Arc<Blueprint>),
 }
 
@@ -29,6 +30,18 @@ impl Definition {
             Self::Listed(tool) => tool.container.entry.name.clone(),
             Self::Declared(blueprint) => blueprint.template.id().short().to_owned(),
         }
+    }
+
+    /// The name under which its data is kept. A listed tool uses its name, so that a new image keeps
+    /// the data. A declared one uses its whole id, since a program could craft a template whose
+    /// first digits match another's.
+    pub(crate) fn unique_name(&self) -> String {
+        self.template_id().map_or_else(|| self.name(), |id| id.to_string())
+    }
+
+    /// `None` for a listed tool, whose template depends on its image's digest.
+    pub(super) fn template_id(&self) -> Option<TemplateId> {
+        if let Self::Declared(blueprint) = self { Some(blueprint.template.id()) } else { None }
     }
 
     pub(crate) fn lifetime(&self) -> Lifetime {
@@ -47,22 +60,17 @@ impl Definition {
         }
     }
 
-    /// Gets the image, and a connection to run it on. `waiting` hears what takes time.
-    pub(crate) async fn prepare(
+    /// Fetches the image if need be. `show` is told what is being waited for.
+    pub(crate) async fn blueprint(
         &self,
-        shared: &Shared,
-        actor: &Span,
-        waiting: impl Fn(String),
-    ) -> Result<(Blueprint, Client), Fault> {
-        let blueprint = match self {
-            Self::Declared(blueprint) => Blueprint::clone(blueprint),
-            Self::Listed(tool) => Blueprint::of_tool(
-                tool,
-                shared.providers.resolve(&tool.container, actor, waiting).await?,
-            ),
-        };
-        let provider = shared.providers.connect(&blueprint.placement).await?;
-        Ok((blueprint, provider))
+        launcher: &Launcher,
+        span: &Span,
+        show: impl Fn(String),
+    ) -> Result<Blueprint, Fault> {
+        match self {
+            Self::Listed(tool) => launcher.tool_blueprint(tool, span, show).await,
+            Self::Declared(blueprint) => Ok(Blueprint::clone(blueprint)),
+        }
     }
 
     pub(super) fn timeout(&self) -> Duration {
@@ -87,7 +95,7 @@ impl Definition {
         matches!(self.lifetime(), Lifetime::Service(ServiceScope::Template | ServiceScope::Global))
     }
 
-    pub(super) fn has_same_container_as(&self, other: &Self) -> bool {
+    fn has_same_container_as(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Listed(one), Self::Listed(other)) => one.container == other.container,
             _ => self == other,
@@ -102,11 +110,21 @@ pub(crate) struct Assignment {
     pub(crate) database: DatabaseScope,
     /// The agents that it runs for.
     pub(crate) agents: Vec<AgentName>,
-    /// The run whose files a transient tool mounts.
-    pub(crate) lender: Option<Lender>,
+    /// Set for a transient tool of an agent that has a container.
+    pub(crate) mount_source: Option<MountSource>,
 }
 
 impl Assignment {
+    pub(super) fn change_from(&self, old: &Self) -> Change {
+        if !self.definition.has_same_container_as(&old.definition) {
+            Change::Container
+        } else if self.bindings != old.bindings {
+            Change::Bindings
+        } else {
+            Change::Other
+        }
+    }
+
     pub(super) fn holder(&self) -> Holder {
         let name = self.definition.name();
         Holder::Tool(match (self.definition.lifetime(), self.agents.first()) {

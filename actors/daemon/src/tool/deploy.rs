@@ -1,5 +1,5 @@
-//! A tool counts as deployed once it has listed its tools. Its other lists are asked for in the
-//! same activity, so that they cost no further turn with a rotating key.
+//! A run's first listing. A tool counts as deployed once it has listed its tools. Its other lists
+//! are requested at the same time, so that a rotating secret is locked only once.
 
 use std::pin::{Pin, pin};
 use std::time::Duration;
@@ -18,7 +18,8 @@ use super::listing::{self, Listing};
 use crate::fault::Cause;
 use crate::run::{Outcome, Run, Work};
 
-/// A program that cannot list its tools is most often dying, and how it died is the better reason.
+/// A program that fails to list its tools is usually about to exit, and its exit is the more useful
+/// error. This is how long to wait for that.
 const EXIT_WAIT: Duration = Duration::from_secs(1);
 
 /// How long the other lists may take once the tools are listed. One that is late is fetched when a
@@ -30,20 +31,20 @@ const MAX_INSTRUCTIONS: usize = 32 << 10;
 
 const NO_PARAMS: Bytes = Bytes::from_static(b"null");
 
-/// Asks at once, so that it is ahead of any call. If no list of tools comes, the run is ended with
-/// the reason. Time spent waiting for a key does not count against `patience`.
-pub(super) fn first_listing(run: Run, patience: Duration) -> impl Future<Output = Option<Offer>> {
+/// Sends its requests before it returns, so that they precede any call. If no list of tools comes,
+/// it stops the run with the reason. Time spent waiting for a secret does not count against `limit`.
+pub(super) fn first_listing(run: Run, limit: Duration) -> impl Future<Output = Option<Offer>> {
     let [tools, others @ ..] = LISTS.map(|(exchange, _)| fetch(&run, exchange).boxed_local());
     let description = ask(&run, Exchange::Describe, NO_PARAMS);
     async move {
         let mut offer = Offer::default();
-        offer.lists[0] = Some(await_tools(&run, tools, patience).await?);
+        offer.lists[0] = Some(await_tools(&run, tools, limit).await?);
         let (mut others, mut description) = (others.map(maybe_done), pin!(maybe_done(description)));
         let rest = async { tokio::join!(join_all(&mut others), &mut description) };
         timeout(OTHERS_WAIT, rest).await.ok();
 
-        for (kept, list) in offer.lists[1..].iter_mut().zip(&mut others) {
-            *kept = Pin::new(list).take_output().and_then(Result::ok);
+        for (cached, list) in offer.lists[1..].iter_mut().zip(&mut others) {
+            *cached = Pin::new(list).take_output().and_then(Result::ok);
         }
         let description = description.take_output().and_then(Result::ok).unwrap_or_default();
         let description = Object::parse(&description).unwrap_or_default();
@@ -60,18 +61,18 @@ pub(super) fn first_listing(run: Run, patience: Duration) -> impl Future<Output 
 async fn await_tools(
     run: &Run,
     mut tools: impl Future<Output = Result<Listing, McpError>> + Unpin,
-    patience: Duration,
+    limit: Duration,
 ) -> Option<Listing> {
     run.opened().await.ok()?;
     let why = loop {
-        match timeout(patience, &mut tools).await {
+        match timeout(limit, &mut tools).await {
             Ok(Ok(listing)) => return Some(listing),
             Ok(Err(error)) => {
                 timeout(EXIT_WAIT, run.ended()).await.err()?;
                 break Cause::NotListed(error);
             }
             Err(_) if run.status().waiting.is_some() => {}
-            Err(_) => break Cause::Silent(patience),
+            Err(_) => break Cause::Silent(limit),
         }
     };
     run.stop(why, Some(Duration::ZERO));

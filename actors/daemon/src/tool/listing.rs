@@ -12,7 +12,7 @@ use serde_json::value::RawValue;
 
 const MAX_PAGES: usize = 1000;
 
-/// A list is kept for as long as its tool, and is merged anew for each client that asks.
+/// A list is cached for as long as its tool exists, and is merged again for each client that asks.
 const MAX_BYTES: usize = 8 << 20;
 const MAX_ITEMS: usize = 50_000;
 
@@ -54,7 +54,7 @@ pub(super) async fn fetch(
     let mut params = Bytes::from_static(b"null");
     loop {
         let page = match ask(params).await {
-            // Many a server has resources and no templates, and says so like this.
+            // Many servers answer like this when they have, say, resources but no templates.
             Err(error)
                 if error.code == McpError::METHOD_NOT_FOUND && exchange != Exchange::ListTools =>
             {

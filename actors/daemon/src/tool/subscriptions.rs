@@ -1,5 +1,5 @@
 //! Subscriptions to a tool's resources. The tool holds one for each resource, however many clients
-//! watch it, and each new container is given them again.
+//! watch it, and each new container is subscribed again.
 
 use bytes::Bytes;
 use purser_mcp::raw::Object;
@@ -8,11 +8,9 @@ use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
 use tokio::sync::broadcast::error::RecvError;
 
-use super::actor::Command;
+use super::actor::Event;
 use super::{Tool, ToolStatus};
-use crate::api::State;
 use crate::config::AgentName;
-use crate::run::{Pending, Work};
 
 /// One client's share of a subscription.
 pub(crate) struct Watch {
@@ -22,12 +20,12 @@ pub(crate) struct Watch {
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        self.tool.0.actor.do_send(Command::Unwatched(std::mem::take(&mut self.uri)));
+        self.tool.0.actor.do_send(Event::Unsubscribed(std::mem::take(&mut self.uri)));
     }
 }
 
 impl Tool {
-    /// Subscribes. The future that this gives tells the caller so, and then of each update.
+    /// Subscribes. The returned future sends the caller an acknowledgement, and then each update.
     pub(crate) async fn watch(
         &self,
         uri: String,
@@ -35,21 +33,18 @@ impl Tool {
         inside: Option<&AgentName>,
     ) -> Result<impl Future<Output = McpError> + use<>, McpError> {
         let mut notifications = self.notifications();
-        self.0.status.send_if_modified(|status| {
-            *status.watchers.entry(uri.clone()).or_default() += 1;
-            status.review_sleep();
-            false
-        });
+        let counted = self.ask(|done| Event::Subscribed(uri.clone(), done));
         let watch = Watch { tool: self.clone(), uri };
+        // Otherwise an earlier client's unsubscribe could reach the program after this subscribe.
+        counted.await.ok();
         watch.subscribe(inside).await?;
-        let mut restarts = self.status().restarts;
+        let mut restarts = self.status().life.restarts();
         Ok(async move {
             caller.tell(&notice::bare(notice::ACKNOWLEDGED));
             let perhaps_updated = notice::new(notice::UPDATED, &params(&watch.uri));
             loop {
-                let is_back = move |status: &ToolStatus| {
-                    (status.state == State::Running && status.restarts != restarts)
-                        .then_some(status.restarts)
+                let has_restarted = move |ToolStatus { life, .. }: &ToolStatus| {
+                    Some(life.restarts()).filter(|count| life.is_running() && *count != restarts)
                 };
                 tokio::select! {
                     notification = notifications.recv() => match notification {
@@ -58,7 +53,7 @@ impl Tool {
                         Err(RecvError::Lagged(_)) => caller.tell(&perhaps_updated),
                         Err(closed) => return McpError::internal(closed),
                     },
-                    count = watch.tool.wait(is_back) => {
+                    count = watch.tool.wait(has_restarted) => {
                         restarts = count;
                         watch.subscribe(None).await.ok();
                         caller.tell(&perhaps_updated);
@@ -71,8 +66,7 @@ impl Tool {
 
 impl Watch {
     async fn subscribe(&self, inside: Option<&AgentName>) -> Answer {
-        let request = Request::plain(Exchange::Subscribe, params(&self.uri).to_bytes());
-        self.tool.request(request, inside).await
+        self.tool.request(request(Exchange::Subscribe, &self.uri), inside).await
     }
 
     /// An update may name a part of the resource that was subscribed to.
@@ -87,17 +81,8 @@ impl Watch {
     }
 }
 
-impl ToolStatus {
-    /// Unsubscribes, if that was the last watcher.
-    pub(super) fn unwatched(&mut self, uri: &str) -> Option<Pending> {
-        let watchers = self.watchers.get_mut(uri)?;
-        *watchers -= 1;
-        (*watchers == 0).then(|| self.watchers.remove(uri))?;
-        self.review_sleep();
-        let request = Request::plain(Exchange::Unsubscribe, params(uri).to_bytes());
-        let run = self.run.as_ref().filter(|_| self.state == State::Running)?;
-        Some(run.submit(Work::Exchange { request, caller: None }))
-    }
+pub(super) fn request(exchange: Exchange, uri: &str) -> Request {
+    Request::plain(exchange, params(uri).to_bytes())
 }
 
 fn params(uri: &str) -> Object<'static> {

@@ -14,7 +14,7 @@ use tracing::warn;
 use super::{Call, left, logs};
 use crate::agent::{Agent, MessageError};
 use crate::api::methods::*;
-use crate::api::{TemplateRow, USAGE, mcp_tags};
+use crate::api::{AgentRow, TemplateRow, USAGE, mcp_tags};
 use crate::daemon::Daemon;
 use crate::fault::StopReason;
 use crate::gateway::Endpoint;
@@ -26,16 +26,16 @@ const MAX_QUEUED_TEXT: usize = 1 << 20;
 pub(super) async fn answer(daemon: &Daemon, call: Call<'_>, events: Events) -> Result<(), Failure> {
     match call.method {
         AgentsList::NAME => call.respond::<AgentsList>(
-            daemon.agents().iter().filter(|agent| reaches(call, agent)).map(Agent::row),
+            daemon.agents().iter().filter(|agent| reaches(call, agent)).map(AgentRow::from),
         ),
         AgentsGet::NAME => {
             let AgentsGet { agent } = call.params()?;
-            call.respond::<AgentsGet>([reach(daemon, call, &agent)?.row()])
+            call.respond::<AgentsGet>([AgentRow::from(&reach(daemon, call, &agent)?)])
         }
         AgentsLogs::NAME => {
             let AgentsLogs { agent, lines } = call.params()?;
             reach(daemon, call, &agent)?;
-            // What its tools print is theirs.
+            // Its tools' output is left out.
             let is_its_own = move |record: &Record| {
                 record.tool.is_none() && record.agent.as_ref() == Some(&agent)
             };
@@ -92,13 +92,18 @@ async fn message(agent: &Agent, text: &str, scope: &Scope) -> Result<(), Failure
         scope.flushed().await;
     };
     let sent = agent.message(new_message(text), show).await;
-    sent.map_err(|error| error.into_failure(&agent.name))
+    sent.map_err(|error| message_failure(agent, error))
+}
+
+fn message_failure(agent: &Agent, error: MessageError) -> Failure {
+    let kind = if matches!(error, MessageError::Outside) { USAGE } else { "agent" };
+    Failure::new(kind, format_args!("agent {} {error}", agent.name))
 }
 
 /// A tool may be answering a call of this very agent, so it must not wait for the loop.
 fn queue_message(agent: Agent, text: &str, call: Call) -> Result<(), Failure> {
-    if agent.row().outside {
-        return Err(MessageError::Outside.into_failure(&agent.name));
+    if agent.plan().is_outside() {
+        return Err(message_failure(&agent, MessageError::Outside));
     }
     if text.len() > MAX_QUEUED_TEXT {
         return Err(Failure::new(

@@ -64,7 +64,8 @@ async fn restart(daemon: &Daemon, name: &str) -> Result<Vec<String>, Failure> {
             .collect(),
         None => daemon.tools().await.into_iter().filter(|tool| tool.is_named(name)).collect(),
     };
-    if let Some(agent) = daemon.agent(name).filter(|agent| tools.is_empty() || !agent.row().outside)
+    if let Some(agent) =
+        daemon.agent(name).filter(|agent| tools.is_empty() || !agent.plan().is_outside())
     {
         return Ok(vec![report(format!("agent {name}"), agent.restart().await)?]);
     }

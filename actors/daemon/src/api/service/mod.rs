@@ -17,13 +17,14 @@ use purser_wire::payload::{Failure, outcome, tagged_json};
 use purser_wire::{Events, Link, Request, Scope, Server};
 use serde_json::value::RawValue;
 use tokio::net::UnixListener;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 use super::methods::Method;
 use super::{Envelope, USAGE};
 use crate::account::{Account, Authority, MAX_REQUESTS};
 use crate::daemon::Daemon;
 use crate::store::Store;
+use crate::tool::ApiClient;
 use crate::vault::Vault;
 
 /// The pause after a failed accept, which is most often for want of descriptors.
@@ -46,6 +47,19 @@ impl Service {
 
     pub(crate) fn for_account(&self, account: Account) -> Self {
         Self { account, ..self.clone() }
+    }
+
+    /// Serves each tool under its own account, which lasts across the tool's containers.
+    pub(crate) async fn serve_tools(self, mut tools: mpsc::UnboundedReceiver<ApiClient>) {
+        while let Some(ApiClient { status, mut connections }) = tools.recv().await {
+            let account = Account::of_tool(move || status.borrow().assignment.clone());
+            let service = self.for_account(account);
+            actix::spawn(async move {
+                while let Some(link) = connections.recv().await {
+                    actix::spawn(service.clone().serve(link));
+                }
+            });
+        }
     }
 
     pub(crate) async fn listen(self, listener: UnixListener) {

@@ -3,8 +3,8 @@
 use purser_wire::payload::Failure;
 
 use super::Call;
-use crate::api::AccountRow;
 use crate::api::methods::*;
+use crate::api::{AccountRow, ToolRow};
 use crate::daemon::Daemon;
 use crate::tool::Tool;
 
@@ -16,9 +16,9 @@ pub(super) async fn answer(daemon: &Daemon, call: Call<'_>) -> Result<(), Failur
         if named.is_empty() { call.require(name).and(Err(Failure::missing())) } else { Ok(named) }
     };
     match call.method {
-        ToolsList::NAME => call.respond::<ToolsList>(tools.iter().map(Tool::row)),
+        ToolsList::NAME => call.respond::<ToolsList>(tools.iter().map(ToolRow::from)),
         ToolsGet::NAME => call.respond::<ToolsGet>(
-            named(&call.params::<ToolsGet>()?.tool)?.into_iter().map(Tool::row),
+            named(&call.params::<ToolsGet>()?.tool)?.into_iter().map(ToolRow::from),
         ),
         ToolsDelete::NAME => {
             for tool in named(&call.params::<ToolsDelete>()?.tool)? {

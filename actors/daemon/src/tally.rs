@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 /// The upper bounds of the histogram of durations, in seconds.
-pub(super) const BUCKETS: [f64; 10] = [0.001, 0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0, 300.0];
+pub(crate) const BUCKETS: [f64; 10] = [0.001, 0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0, 300.0];
 
 /// A native agent can declare other tools at each start. Past this many they count as no tool.
 const MAX_TOOLS: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum CallOutcome {
+pub(crate) enum CallOutcome {
     Ok,
     /// The tool's result has `isError`.
     ToolError,
@@ -22,9 +22,9 @@ pub(super) enum CallOutcome {
 }
 
 impl CallOutcome {
-    pub(super) const ALL: [Self; 4] = [Self::Ok, Self::ToolError, Self::Error, Self::Cancelled];
+    pub(crate) const ALL: [Self; 4] = [Self::Ok, Self::ToolError, Self::Error, Self::Cancelled];
 
-    pub(super) fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Ok => "ok",
             Self::ToolError => "tool_error",
@@ -35,19 +35,19 @@ impl CallOutcome {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Counts {
+pub(crate) struct Counts {
     outcomes: [u64; CallOutcome::ALL.len()],
     /// How many calls took no longer than each of [`BUCKETS`].
-    pub(super) within: [u64; BUCKETS.len()],
-    pub(super) seconds: f64,
+    pub(crate) within: [u64; BUCKETS.len()],
+    pub(crate) seconds: f64,
 }
 
 impl Counts {
-    pub(super) fn of(&self, outcome: CallOutcome) -> u64 {
+    pub(crate) fn of(&self, outcome: CallOutcome) -> u64 {
         self.outcomes[outcome as usize]
     }
 
-    pub(super) fn total(&self) -> u64 {
+    pub(crate) fn total(&self) -> u64 {
         self.outcomes.iter().sum()
     }
 
@@ -65,7 +65,7 @@ impl Counts {
 pub(crate) struct Tally(Arc<Mutex<BTreeMap<String, Counts>>>);
 
 impl Tally {
-    pub(super) fn add(&self, tool: &str, outcome: CallOutcome, took: Duration) {
+    pub(crate) fn add(&self, tool: &str, outcome: CallOutcome, took: Duration) {
         let mut tools = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let name = if tools.len() < MAX_TOOLS { tool } else { "" };
         match tools.get_mut(tool) {
@@ -74,7 +74,7 @@ impl Tally {
         }
     }
 
-    pub(super) fn by_tool(&self) -> BTreeMap<String, Counts> {
+    pub(crate) fn by_tool(&self) -> BTreeMap<String, Counts> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 }

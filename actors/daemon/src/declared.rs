@@ -1,4 +1,5 @@
-//! What an agent's program may declare. It is untrusted, and gets nothing that its agent lacks.
+//! Checks the tools that an agent's program declares. The program is untrusted, so they get nothing
+//! that the agent itself lacks.
 
 use std::collections::HashSet;
 
@@ -10,6 +11,7 @@ use serde_json::value::RawValue;
 
 use crate::blueprint::Limits;
 use crate::config::{ContainerConfig, Grant, Lifetime};
+use crate::fault::{Cause, Fault};
 use crate::template::{Template, TemplateId, TemplateMount};
 
 /// How many tools one agent's program may declare beyond those of its config.
@@ -27,6 +29,12 @@ pub(crate) enum DeclarationError {
     TooMuch { ceiling: &'static str, wanted: ByteSize, allowed: ByteSize },
     #[error("the program declares tool {}, which {flaw}", template.short())]
     Flawed { template: TemplateId, flaw: Flaw },
+}
+
+impl From<DeclarationError> for Fault {
+    fn from(error: DeclarationError) -> Self {
+        Cause::NotAllowed(error.to_string()).into()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -56,7 +64,7 @@ pub(crate) enum Flaw {
 }
 
 /// The templates that the program added to `listed`, those of the tools in its config.
-pub(super) fn admit(
+pub(crate) fn admit(
     declaration: Option<&RawValue>,
     listed: &[TemplateId],
     agent: &ContainerConfig,

@@ -1,6 +1,7 @@
-//! What an agent lends to one run of a transient tool: a `fuse_serve` for each of the tool's mounts.
+//! The live mounts of an agent's files in one run of a transient tool. Each is a `fuse_serve` scope
+//! on the agent's provider.
 //!
-//! They are opened anew for each run, so the files and locks that a tool held go when it does.
+//! They are opened again for each run, so a tool's open files and locks are released when it ends.
 
 use std::rc::Rc;
 
@@ -19,103 +20,103 @@ use crate::fault::{Cause, Fault};
 use crate::provider::Providers;
 use crate::template::TemplateMount;
 
-/// How many asks of one mount may be between the agent and the tool. It bounds the answers that a
-/// tool can make either of them, or the daemon, hold.
+/// How many requests one mount may have in flight. This bounds the memory that a tool can make the
+/// agent or the daemon spend on answers.
 const IN_FLIGHT: usize = 32;
 
-/// An agent's run.
+/// The agent's run whose files are mounted.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Lender {
+pub(crate) struct MountSource {
     pub(crate) placement: Placement,
     pub(crate) run: String,
 }
 
 /// In the order of the template's mounts. Dropping it closes their link, which ends them.
 #[derive(Default)]
-pub(crate) struct Loans {
-    loans: Vec<Rc<Loan>>,
+pub(crate) struct Mounts {
+    mounts: Vec<Rc<Mount>>,
     connection: Option<Client>,
 }
 
-struct Loan {
+struct Mount {
     scope: Scope,
     /// For a file mount, the file's name in the folder that is served.
     only: Option<String>,
-    room: Semaphore,
+    in_flight: Semaphore,
 }
 
-impl Loans {
-    /// They get a link of their own, so that a slow tool holds up nothing else of the agent's.
+impl Mounts {
+    /// They get a link of their own, so that a slow tool does not delay the agent's other traffic.
     pub(crate) async fn open(
         providers: &Providers,
-        lender: Option<Lender>,
+        source: Option<MountSource>,
         tool: &Blueprint,
     ) -> Result<Self, Fault> {
-        let mut loans = Self::default();
-        let Some(lender) = lender.filter(|_| tool.template.mounts().next().is_some()) else {
-            return Ok(loans);
+        let mut mounts = Self::default();
+        let Some(source) = source.filter(|_| tool.template.mounts().next().is_some()) else {
+            return Ok(mounts);
         };
-        let connection = loans.connection.insert(providers.connect(&lender.placement).await?);
-        for (kind, mount) in tool.template.mounts() {
-            let opened = timeout(tool.start_timeout, Loan::open(connection, &lender, kind, mount));
-            let loan = opened.await.unwrap_or_else(|_| Err("the agent does not answer".into()));
+        let connection = mounts.connection.insert(providers.connect(&source.placement).await?);
+        for (kind, paths) in tool.template.mounts() {
+            let opened = timeout(tool.start_timeout, Mount::open(connection, &source, kind, paths));
+            let mount = opened.await.unwrap_or_else(|_| Err("the agent does not answer".into()));
             let refused = |why| {
                 Failure::new(
                     "mount",
-                    format!("nothing can be mounted at {}: {why}", mount.tool_path),
+                    format!("nothing can be mounted at {}: {why}", paths.tool_path),
                 )
             };
-            loans.loans.push(Rc::new(loan.map_err(|why| Cause::Failed(refused(why)))?));
+            mounts.mounts.push(Rc::new(mount.map_err(|why| Cause::Failed(refused(why)))?));
         }
-        Ok(loans)
+        Ok(mounts)
     }
 
-    /// Answers an ask of the tool's run. One that is not the tool's to make gets a bare finish.
+    /// Relays one of the tool's file requests. One that is not allowed ends with no answer.
     pub(crate) fn ask(&self, tag: u8, body: Bytes, responder: Responder) {
-        let Some((loan, request)) = self.route(tag, body) else { return };
+        let Some((mount, request)) = self.route(tag, body) else { return };
         actix::spawn(async move {
-            let _room = loan.room.acquire().await;
-            if let Ok(answer) = loan.scope.open(request).one().await {
+            let _permit = mount.in_flight.acquire().await;
+            if let Ok(answer) = mount.scope.open(request).one().await {
                 responder.answer_flushed(answer).await;
             }
         });
     }
 
-    fn route(&self, tag: u8, body: Bytes) -> Option<(Rc<Loan>, Bytes)> {
+    fn route(&self, tag: u8, body: Bytes) -> Option<(Rc<Mount>, Bytes)> {
         let (id, ask) = fuse::off_run(body).filter(|(_, ask)| ask.len() <= fuse::MAX_ASK)?;
-        let loan = self.loans.get(id.parse::<usize>().ok()?)?;
-        let request = match (&loan.only, tag) {
+        let mount = self.mounts.get(id.parse::<usize>().ok()?)?;
+        let request = match (&mount.only, tag) {
             (None, _) => tagged(tag, &ask),
             (Some(name), fuse::EXTENDED) => Op::decode(&ask)?.about_file(name)?.encode(),
             (Some(name), _) => Ask::decode(tag, ask)?.about_file(name)?.encode()?,
         };
-        Some((loan.clone(), request))
+        Some((mount.clone(), request))
     }
 }
 
-impl Drop for Loans {
+impl Drop for Mounts {
     fn drop(&mut self) {
         self.connection.iter().for_each(Client::close);
     }
 }
 
-impl Loan {
+impl Mount {
     async fn open(
         provider: &Client,
-        lender: &Lender,
+        source: &MountSource,
         kind: FileKind,
-        mount: &TemplateMount,
+        paths: &TemplateMount,
     ) -> Result<Self, String> {
-        let (path, only) = match mount.agent_path.split().filter(|_| kind == FileKind::File) {
+        let (path, only) = match paths.agent_path.split().filter(|_| kind == FileKind::File) {
             Some((folder, name)) => (folder, Some(name.to_owned())),
-            None => (mount.agent_path.clone(), None),
+            None => (paths.agent_path.clone(), None),
         };
         let request =
-            ServeRun { id: lender.run.clone(), serve: Serve { path, only: only.clone() } };
+            ServeRun { id: source.run.clone(), serve: Serve { path, only: only.clone() } };
         let (scope, mut events) = provider.open(tagged_json(tags::provider::FUSE_SERVE, &request));
         let answer = events.next_response().await.ok_or("the agent's provider lends no files")?;
         match outcome::decode(&answer) {
-            Ok(_) => Ok(Self { scope, only, room: Semaphore::new(IN_FLIGHT) }),
+            Ok(_) => Ok(Self { scope, only, in_flight: Semaphore::new(IN_FLIGHT) }),
             Err(failure) if failure == Failure::missing() => {
                 Err("the agent's run has ended".into())
             }

@@ -30,7 +30,7 @@ impl Default for Load {
 }
 
 impl Load {
-    pub(super) fn request(&self) -> Result<OwnedSemaphorePermit, McpError> {
+    pub(crate) fn request(&self) -> Result<OwnedSemaphorePermit, McpError> {
         self.requests.clone().try_acquire_owned().map_err(|_| {
             McpError::internal(format_args!(
                 "this agent has {MAX_REQUESTS} requests in flight, which is the limit; wait for an answer"
@@ -38,7 +38,7 @@ impl Load {
         })
     }
 
-    pub(super) fn subscription(&self) -> Result<OwnedSemaphorePermit, McpError> {
+    pub(crate) fn subscription(&self) -> Result<OwnedSemaphorePermit, McpError> {
         self.subscriptions.clone().try_acquire_owned().map_err(|_| {
             McpError::internal(format_args!(
                 "this agent has {MAX_SUBSCRIPTIONS} subscriptions, which is the limit; drop one"
@@ -46,7 +46,7 @@ impl Load {
         })
     }
 
-    pub(super) fn turn_to_list(&self) -> impl Future<Output = impl Sized + use<>> + use<> {
+    pub(crate) fn turn_to_list(&self) -> impl Future<Output = impl Sized + use<>> + use<> {
         self.lists.clone().acquire_owned()
     }
 }

@@ -1,0 +1,120 @@
+//! Starts every container: finds its image, connects to its provider, and opens its mounts.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use purser_wire::Link;
+use purser_wire::payload::begin::Description;
+use purser_wire::payload::run::RunResponse;
+use purser_wire::payload::{Failure, Kind, untag};
+use purser_wire::tags::{Channel, Tags};
+use tokio::sync::mpsc;
+use tracing::Span;
+
+use super::{Deploy, Run, RunSpec, Services, Settings};
+use crate::bindings::Bindings;
+use crate::blueprint::Blueprint;
+use crate::config::ToolConfig;
+use crate::database::{DatabaseScope, Databases, Sessions};
+use crate::fault::Fault;
+use crate::mounts::{MountSource, Mounts};
+use crate::provider::Providers;
+use crate::vault::{Holder, Vault};
+
+pub(crate) struct Launcher {
+    pub(crate) providers: Providers,
+    pub(crate) vault: Vault,
+    pub(crate) databases: Rc<Databases>,
+}
+
+/// What a run gets from its owner, besides the blueprint of its container.
+pub(crate) struct Launch {
+    pub(crate) role: Role,
+    pub(crate) holder: Holder,
+    pub(crate) bindings: Bindings,
+    pub(crate) database: DatabaseScope,
+    /// The span of the actor that owns the run.
+    pub(crate) span: Span,
+}
+
+pub(crate) enum Role {
+    Agent {
+        deploy: Deploy,
+        /// Answers its tool calls.
+        tools: Rc<dyn purser_mcp::Server>,
+    },
+    Tool {
+        /// Of one call.
+        timeout: Duration,
+        mount_source: Option<MountSource>,
+        /// Gets each connection that its program makes to the daemon's API.
+        daemon_connections: mpsc::UnboundedSender<Link>,
+    },
+}
+
+impl Launcher {
+    /// Fetches the tool's image if need be. `show` is told what is being waited for.
+    pub(crate) async fn tool_blueprint(
+        &self,
+        tool: &ToolConfig,
+        span: &Span,
+        show: impl Fn(String),
+    ) -> Result<Blueprint, Fault> {
+        Ok(Blueprint::of_tool(tool, self.providers.resolve(&tool.container, span, show).await?))
+    }
+
+    pub(crate) async fn launch(&self, blueprint: Blueprint, launch: Launch) -> Result<Run, Fault> {
+        let provider = self.providers.connect(&blueprint.placement).await?;
+        let mut services = Services {
+            images: self.providers.image_relay(&blueprint),
+            tools: None,
+            mounts: Mounts::default(),
+            database: Sessions::new(&self.databases, launch.database),
+            daemon_connections: None,
+        };
+        let (deploy, timeout) = match launch.role {
+            Role::Agent { deploy, tools } => {
+                services.tools = Some(tools);
+                (Some(deploy), Duration::ZERO)
+            }
+            Role::Tool { timeout, mount_source, daemon_connections } => {
+                services.mounts = Mounts::open(&self.providers, mount_source, &blueprint).await?;
+                services.daemon_connections =
+                    Some(Rc::new(move |link| drop(daemon_connections.send(link))));
+                (None, timeout)
+            }
+        };
+        let Blueprint { kind, is_stock, start_timeout, .. } = blueprint;
+        let settings = Settings { kind, is_stock, start_timeout, timeout };
+        let Launch { holder, bindings, span: owner, .. } = launch;
+        let spec = RunSpec { blueprint, settings, holder, bindings, deploy, services, owner };
+        Ok(Run::start(&provider, self.vault.clone(), spec))
+    }
+
+    /// Reads an image's `/DIVERGE.md`. That file says which arguments the program needs, so it is
+    /// read from a container in which the program is not started.
+    pub(crate) async fn describe(&self, blueprint: Blueprint) -> Result<Description, Failure> {
+        let provider = self.providers.connect(&blueprint.placement).await;
+        let provider = provider.map_err(|why| Failure::new("image", Fault::from(why)))?;
+        let blueprint = blueprint.without_program();
+        let images = self.providers.image_relay(&blueprint);
+        let read = async {
+            let (scope, mut events) = provider.open(blueprint.request());
+            let info = scope.open(Tags::run_client(Kind::Tool).request(Channel::Info, &[]));
+            let first = images.next_response(Tags::run_provider(Kind::Tool), &mut events).await?;
+            if let Some(RunResponse::Error(error)) = RunResponse::decode(Kind::Tool, &first) {
+                return Some(Err(Failure::decode(&error)));
+            }
+            match untag(&info.one().await.ok()?)? {
+                (0, description) => serde_json::from_slice(&description).ok().map(Ok),
+                (1, _) => Some(Err(Failure::new(
+                    "missing",
+                    "the image has no /DIVERGE.md, as is usual for a stock program",
+                ))),
+                (_, error) => Some(Err(Failure::decode(&error))),
+            }
+        };
+        let answer = tokio::time::timeout(blueprint.start_timeout, read).await.ok().flatten();
+        answer.unwrap_or_else(|| Err(Failure::new("program", "the container did not answer")))
+    }
+}

@@ -1,8 +1,9 @@
 //! What a container can reach, in a network of the test's own.
 
+use std::io::Write;
 use std::net::TcpListener;
 
-use crate::harness::{Internet, Purser, assert_says};
+use crate::harness::{Internet, Purser, assert_says, wait_for, wait_until};
 
 fn start(network: &str) -> Purser {
     Purser::start(&format!("[agents.coder]\n$AGENT\n{network}"), &[])
@@ -126,4 +127,22 @@ except ConnectionError:
 END";
     assert_eq!(purser.send("coder", script).ok(), "1024");
     purser.logged("refused 11.0.0.2:7: the container has 1024 connections open");
+}
+
+/// BusyBox's `cat` uses `sendfile`, which locks its output pipe while it waits for the socket.
+#[test]
+fn busybox_copies_a_connection_to_its_output_line_by_line() {
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    server.set_nonblocking(true).unwrap();
+    let port = server.local_addr().unwrap().port();
+    let config = format!("[agents.a]\n$AGENT\nnetwork = ['localhost:{port}']");
+    let purser = Purser::start(&config, &[]);
+    let send = purser.send("a", &format!("bash -c 'busybox cat </dev/tcp/localhost/{port}'"));
+    let (mut peer, _) = wait_for("a connection", || server.accept().ok());
+    for line in 1..=50 {
+        writeln!(peer, "{line}").unwrap();
+        wait_until("the line to be printed", || send.stdout().lines().count() == line);
+    }
+    drop(peer);
+    assert_eq!(send.ok().lines().last(), Some("50"));
 }

@@ -80,3 +80,26 @@ fn the_filter_refuses_what_a_container_has_no_use_for() {
     let expected: String = calls.map(|(.., errno)| format!("{errno}\n")).concat();
     assert_eq!(tool.sh(&format!("python3 -S -c '{script}'")), expected);
 }
+
+/// The kernel would keep the proxy's pipe locked for as long as such a call waits.
+#[test]
+fn the_filter_refuses_a_blocking_splice_of_the_standard_streams_and_no_other() {
+    let script = "import os, socket
+ours, theirs = socket.socketpair()
+theirs.send(bytes(99))
+source, (reader, writer) = ours.fileno(), os.pipe()
+os.write(writer, bytes(9))
+os.dup2(reader, 0)
+report = os.fdopen(os.dup(1), \"w\")
+os.dup2(writer, 1)
+os.dup2(writer, 2)
+def errno(call, *arguments, **flags):
+    try: return call(*arguments, **flags) - 1
+    except OSError as error: return error.errno
+for target in 1, 2, writer:
+    print(errno(os.sendfile, target, source, None, 1), errno(os.splice, source, target, 1),
+          errno(os.splice, source, target, 1, flags=os.SPLICE_F_NONBLOCK), file=report)
+print(errno(os.splice, 0, source, 1), errno(os.splice, reader, source, 1), file=report, flush=True)";
+    let seen = Container::stdio(boot(), json!({})).sh(&format!("python3 -S -c '{script}'"));
+    assert_eq!(seen.replace(&libc::EINVAL.to_string(), "no"), "no no 0\nno no 0\n0 0 0\nno 0\n");
+}

@@ -60,7 +60,7 @@ enum Identity {
 /// Prepared ahead, since a forked child should not allocate.
 pub(super) struct Confinement {
     identity: Identity,
-    filters: [BpfProgram; 2],
+    filters: [BpfProgram; 3],
 }
 
 impl Confinement {

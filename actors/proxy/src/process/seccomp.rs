@@ -101,18 +101,18 @@ const SOCKET_FAMILIES: [c_int; 4] = [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK];
 /// Linux, 32-bit Linux, and the question which it is.
 const PERSONALITIES: [c_int; 3] = [0, 8, -1];
 
-/// Two filters, to be applied in this order, since the later one's error wins.
+/// Three filters, to be applied in this order, since the later one's error wins.
 ///
 /// The first answers ENOSYS to all that is not listed, so that libraries fall back from newer calls
 /// such as `clone3`, whose flags no filter can read. That includes x32 calls, and a call of another
-/// architecture kills the process. The second answers EPERM.
-pub(super) fn filters() -> Result<[BpfProgram; 2], BackendError> {
+/// architecture kills the process. The second answers EPERM, and the third EINVAL.
+pub(super) fn filters() -> Result<[BpfProgram; 3], BackendError> {
     let always = |call: &c_long| (*call, Vec::new());
     let allowed = ALLOWED.iter().chain(ALLOWED_ON_THIS_ARCHITECTURE).map(always).collect();
 
     let mut forbidden: BTreeMap<_, _> = FORBIDDEN.iter().map(always).collect();
     let has_flag =
-        |flag| SeccompRule::new(vec![first_argument(SeccompCmpOp::MaskedEq(flag as u64), flag)?]);
+        |flag| SeccompRule::new(vec![argument(0, SeccompCmpOp::MaskedEq(flag as u64), flag)?]);
     forbidden.insert(SYS_clone, NAMESPACES.into_iter().map(has_flag).collect::<Result<_, _>>()?);
     forbidden.insert(SYS_socket, vec![none_of(&SOCKET_FAMILIES)?]);
     forbidden.insert(SYS_socketpair, vec![none_of(&[AF_UNIX])?]);
@@ -125,15 +125,38 @@ pub(super) fn filters() -> Result<[BpfProgram; 2], BackendError> {
             .try_into()?,
         SeccompFilter::new(forbidden, SeccompAction::Allow, error(EPERM), architecture)?
             .try_into()?,
+        SeccompFilter::new(stdio_splices()?, SeccompAction::Allow, error(EINVAL), architecture)?
+            .try_into()?,
     ])
 }
 
+/// Matches a `sendfile` or a blocking `splice` on standard input, output or error.
+///
+/// Those are pipes to the proxy, and the kernel keeps a pipe locked while such a call waits for a
+/// socket. Even a non-blocking read of the pipe waits for that lock. So BusyBox's `cat` of a socket
+/// would stop the proxy's only thread, which also carries that socket's data. EINVAL means that a
+/// descriptor does not support the call, and programs then fall back to `read` and `write`.
+///
+/// `SPLICE_F_NONBLOCK` stays allowed. Its users, such as Go, use non-blocking sockets too.
+fn stdio_splices() -> Result<BTreeMap<c_long, Vec<SeccompRule>>, BackendError> {
+    let sendfile = |fd| SeccompRule::new(vec![argument(0, SeccompCmpOp::Eq, fd)?]);
+    let splice = |index, fd| {
+        let is_blocking = argument(5, SeccompCmpOp::MaskedEq(SPLICE_F_NONBLOCK.into()), 0)?;
+        SeccompRule::new(vec![argument(index, SeccompCmpOp::Eq, fd)?, is_blocking])
+    };
+    let splices = [splice(0, STDIN_FILENO)?, splice(2, STDOUT_FILENO)?, splice(2, STDERR_FILENO)?];
+    Ok(BTreeMap::from([
+        (SYS_sendfile, vec![sendfile(STDOUT_FILENO)?, sendfile(STDERR_FILENO)?]),
+        (SYS_splice, splices.into()),
+    ]))
+}
+
 fn none_of(values: &[c_int]) -> Result<SeccompRule, BackendError> {
-    let conditions = values.iter().map(|value| first_argument(SeccompCmpOp::Ne, *value));
+    let conditions = values.iter().map(|value| argument(0, SeccompCmpOp::Ne, *value));
     SeccompRule::new(conditions.collect::<Result<_, _>>()?)
 }
 
 /// The kernel reads only the low half of these arguments, so the filter does too.
-fn first_argument(is: SeccompCmpOp, value: c_int) -> Result<SeccompCondition, BackendError> {
-    SeccompCondition::new(0, SeccompCmpArgLen::Dword, is, value.cast_unsigned().into())
+fn argument(index: u8, is: SeccompCmpOp, value: c_int) -> Result<SeccompCondition, BackendError> {
+    SeccompCondition::new(index, SeccompCmpArgLen::Dword, is, value.cast_unsigned().into())
 }

@@ -1,8 +1,10 @@
-//! What is wrong with a config that loads. The daemon refuses only the starts that these affect.
+//! Finds problems in a config that loads, such as a missing folder. The daemon still starts with
+//! such a config, and refuses to start only the agents and tools that have a problem.
 
 use purser_daemon::config::{
     AgentConfig, Config, ContainerConfig, Lifetime, Placement, ServiceScope, ToolConfig,
 };
+use purser_provider::runtime::pod_support::{Needs, Unsupported};
 use purser_wire::payload::image::ImageSource;
 use purser_wire::payload::sandbox::VolumeSource;
 
@@ -11,12 +13,12 @@ use super::error::{Checked, Problem};
 use super::node::{Node, Table};
 use super::{Loaded, RuntimeConfig, volumes};
 
-/// The problems, in the file's order. `loaded` was read from `root`.
+/// Returns the problems in the file's order. `loaded` was read from `root`.
 pub(super) fn problems(root: &Table, loaded: &Loaded) -> Checked<Vec<Problem>> {
     let config = &loaded.daemon;
     let has_pods = loaded.runtime != RuntimeConfig::Embedded;
     let unavailable = |entry: &Table, container: &ContainerConfig| match container.placement {
-        Placement::Embedded if has_pods => beyond_a_pod(entry, container),
+        Placement::Embedded if has_pods => unsupported_in_a_pod(entry, container),
         _ => missing_paths(entry, container),
     };
     let mut problems = Vec::new();
@@ -34,7 +36,7 @@ pub(super) fn problems(root: &Table, loaded: &Loaded) -> Checked<Vec<Problem>> {
         }
     }
     problems.sort_by(|a, b| (a.at, &a.cause).cmp(&(b.at, &b.cause)));
-    // The agents of one template each find its problems.
+    // A problem in a template is found once for each agent that uses the template.
     problems.dedup_by(|a, b| (a.at, &a.cause) == (b.at, &b.cause));
     Ok(problems)
 }
@@ -65,30 +67,26 @@ fn missing_paths(entry: &Table, container: &ContainerConfig) -> Checked<Vec<Prob
     Ok(problems.collect())
 }
 
-fn beyond_a_pod(entry: &Table, container: &ContainerConfig) -> Checked<Vec<Problem>> {
-    let mut problems = Vec::new();
-    let mut refuse = |node: Option<&Node>, cause: &str, remedy: &str| {
-        problems.extend(node.map(|node| node.problem(cause, remedy)));
+/// Points at the key of each setting that the Kubernetes runtime would refuse.
+fn unsupported_in_a_pod(entry: &Table, container: &ContainerConfig) -> Checked<Vec<Problem>> {
+    let (volumes, mounts) = (volumes::nodes(entry)?, entry.list("mounts", "[]")?);
+    let needs = Needs {
+        image: Some(&container.image),
+        volumes: &container.volumes,
+        required: &container.ceilings.required(),
+        has_live_mounts: !mounts.is_empty(),
     };
-    if !matches!(container.image, ImageSource::Registry(_) | ImageSource::Host) {
-        let image = entry.get("package").or(entry.get("image"));
-        refuse(image, "a pod's image must be in a registry", "push one, and name it as `image`");
-    }
-    for (node, volume) in volumes::nodes(entry)?.iter().zip(&container.volumes) {
-        let host_path = matches!(volume.source, VolumeSource::Host(_)).then_some(node);
-        refuse(host_path, "a pod cannot mount a host path", "use a named volume");
-    }
-    refuse(
-        entry.get("pids"),
-        "Kubernetes has no `pids` ceiling for one pod",
-        "remove it, and set the kubelet's `podPidsLimit`",
-    );
-    refuse(
-        entry.list("mounts", "[]")?.first(),
-        "a live mount would need a privileged pod",
-        "share a named volume, or place the tool and its agent on a provider with the embedded runtime",
-    );
-    Ok(problems)
+    let problems = needs.unsupported().filter_map(|setting| {
+        let node = match setting {
+            Unsupported::LocalImage => entry.get("package").or(entry.get("image")),
+            Unsupported::HostPath { index, .. } => volumes.get(index),
+            Unsupported::Pids => entry.get("pids"),
+            Unsupported::LiveMount => mounts.first(),
+        };
+        let (cause, remedy) = setting.cause_and_remedy();
+        Some(node?.problem(cause, remedy))
+    });
+    Ok(problems.collect())
 }
 
 fn unbound(node: &Node, agent: &AgentConfig, config: &Config) -> Vec<Problem> {

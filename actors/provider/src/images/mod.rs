@@ -44,7 +44,7 @@ pub(crate) use self::sources::Tag;
 use self::store::Store;
 pub(crate) use self::supplier::Supplier;
 use crate::egress::Policy;
-use crate::runtime::{ImageProcess, Root};
+use crate::runtime::{ImageProcess, Root, pod_support};
 
 /// One identity's images.
 #[derive(Clone)]
@@ -77,11 +77,10 @@ impl Images {
 
     /// Refuses what only this host could run, if images are run elsewhere.
     pub(crate) fn check_source(&self, source: &ImageSource) -> Result<(), Failure> {
-        match source {
-            ImageSource::Registry(_) | ImageSource::Host => Ok(()),
-            _ if self.store.keeps_layers => Ok(()),
-            _ => Err(ImageError::NotInRegistry.about(source)),
+        if pod_support::is_local(source) && !self.store.keeps_layers {
+            return Err(ImageError::NotInRegistry.about(source));
         }
+        Ok(())
     }
 
     /// Gets an image and names its digest. Dropping the future stops the work.

@@ -4,6 +4,7 @@ pub mod embedded;
 #[cfg(feature = "kubernetes")]
 pub mod kubernetes;
 mod nftables;
+pub mod pod_support;
 mod route;
 
 use std::collections::BTreeMap;

@@ -5,6 +5,8 @@ use std::{io, iter};
 
 use purser_wire::payload::{ContainerPath, Failure};
 
+use crate::runtime::pod_support::Unsupported;
+
 /// Why the Kubernetes runtime, or one of its pods, did not start.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "each variant's message describes it")]
@@ -26,28 +28,16 @@ pub enum Error {
     )]
     Rights { namespace: String, lacking: Vec<String> },
 
-    #[error(
-        "on Kubernetes a live mount would need a privileged pod; remove the tool's `mounts` and \
-         share a named volume, or place it and its agent on a provider with the embedded runtime"
-    )]
-    LiveMount,
+    #[error(transparent)]
+    Unsupported(#[from] Unsupported),
     #[error(
         "{0} is in a volume and holds a rotating secret, and a pod cannot save the folder's other \
          files without the secret; move the secret's `file` out of the volume, and mount a volume \
          at each subfolder to keep, as in \"sessions:/login/sessions\""
     )]
     RotatingInVolume(ContainerPath),
-    #[error("a pod cannot mount the host path {0:?}; use a named volume")]
-    HostPath(std::path::PathBuf),
-    #[error("a pod's image must be in a registry; push it to one")]
-    NoRegistry,
     #[error("nothing can be mounted at {0}; choose another path")]
     ReservedTarget(ContainerPath),
-    #[error(
-        "Kubernetes has no `pids` ceiling for one pod; remove `pids` from the config, and set the \
-         kubelet's `podPidsLimit`"
-    )]
-    Pids,
 
     #[error(
         "the node cannot pull the image {image}: {answer:?}; check that nodes reach its registry, \

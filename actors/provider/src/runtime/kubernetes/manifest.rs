@@ -9,12 +9,13 @@ use oci_spec::image::Arch;
 use purser_wire::payload::ContainerPath;
 use purser_wire::payload::egress::RESOLVER;
 use purser_wire::payload::pod::{CLAIM_CONTENT, FOLDER, PROXY, Seed, TASK_VARIABLE, Task};
-use purser_wire::payload::sandbox::{Ceiling, VolumeSource};
+use purser_wire::payload::sandbox::VolumeSource;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{Error, names};
+use crate::runtime::pod_support::{Needs, Unsupported};
 use crate::runtime::{CAPABILITIES, ContainerSpec, DEFAULT_CPUS, DEFAULT_PATH, Root};
 
 pub(super) const PREPARE: &str = "prepare";
@@ -68,18 +69,19 @@ impl Home {
 
 pub(super) fn pod(home: &Home, spec: &ContainerSpec, token_hash: [u8; 32]) -> Result<Pod, Error> {
     let sandbox = &spec.sandbox;
+    let needs = Needs {
+        image: sandbox.image.as_ref(),
+        volumes: &sandbox.volumes,
+        required: &sandbox.required,
+        has_live_mounts: !spec.fuse_mounts.is_empty(),
+    };
+    needs.unsupported().next().map_or(Ok(()), Err)?;
     let (image, pull_policy) = match &spec.root {
         Root::Registry(image) => (image, None),
         // To a provider in a pod, that is the host's `/usr`.
         Root::Host => (&home.image, home.pull_policy.as_ref()),
-        _ => return Err(Error::NoRegistry),
+        _ => return Err(Unsupported::LocalImage.into()),
     };
-    if !spec.fuse_mounts.is_empty() {
-        return Err(Error::LiveMount);
-    }
-    if sandbox.required.contains(&Ceiling::Pids) {
-        return Err(Error::Pids);
-    }
     if let Some(folder) = sandbox.split_folders.first() {
         return Err(Error::RotatingInVolume(folder.clone()));
     }
@@ -200,10 +202,9 @@ impl Volumes {
         let mut volumes: Vec<_> = spec.sandbox.volumes.iter().collect();
         volumes.sort_by_key(|volume| &volume.path);
         for volume in volumes {
-            let claim = match &volume.source {
-                VolumeSource::Named(name) => names::claim(&home.name, &spec.identity, name),
-                VolumeSource::Host(path) => return Err(Error::HostPath(path.clone())),
-            };
+            // `pod` has refused host paths already.
+            let VolumeSource::Named(name) = &volume.source else { continue };
+            let claim = names::claim(&home.name, &spec.identity, name);
             // A pod that names a claim twice never starts.
             let source = json!({ "claimName": claim });
             let known = all.volumes.iter().position(|it| it["persistentVolumeClaim"] == source);

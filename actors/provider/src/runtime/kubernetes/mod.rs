@@ -33,6 +33,7 @@ pub use self::error::Error;
 pub use self::names::is_dns_label;
 pub use self::prepare::prepare_pod;
 pub use self::trial::Trial;
+use super::pod_support::Unsupported;
 use super::{ContainerSpec, Runtime, Started};
 
 /// What the Kubernetes runtime is started with.
@@ -86,7 +87,7 @@ impl Runtime for Kubernetes {
     }
 
     fn refuses_live_files(&self) -> Option<Failure> {
-        Some(Error::LiveMount.into())
+        Some(Error::from(Unsupported::LiveMount).into())
     }
 
     fn settled(&self) -> LocalBoxFuture<'static, ()> {

@@ -37,16 +37,16 @@ fn kubernetes(runtime: &Node, _: &Table) -> Checked<RuntimeConfig> {
 #[cfg(feature = "kubernetes")]
 fn kubernetes(_: &Node, table: &Table) -> Checked<RuntimeConfig> {
     use bytesize::ByteSize;
-    use purser_provider::runtime::kubernetes::{Outside, Settings, Storage, is_dns_label};
+    use purser_provider::runtime::kubernetes::{OutOfCluster, Settings, Storage, is_dns_label};
 
     table.allow(&[&["name", "image", "storage_class", "volume_size", "volume_access"]])?;
-    let outside = match (table.get("name"), table.get("image")) {
+    let out_of_cluster = match (table.get("name"), table.get("image")) {
         (None, None) => None,
         (Some(name), _) if !is_dns_label(name.text()?) => {
             return Err(name.expected("up to 40 lower-case letters, digits and inner `-`"));
         }
         (Some(name), Some(image)) => {
-            Some(Outside { name: name.text()?.into(), image: image.text()?.into() })
+            Some(OutOfCluster { name: name.text()?.into(), image: image.text()?.into() })
         }
         (Some(alone), None) | (None, Some(alone)) => {
             return Err(alone.problem(
@@ -62,5 +62,5 @@ fn kubernetes(_: &Node, table: &Table) -> Checked<RuntimeConfig> {
         size: size.unwrap_or(ByteSize::gib(10).0),
         access_mode: table.read("volume_access", |node| node.one_of(&modes))?.unwrap_or(modes[0].1),
     };
-    Ok(RuntimeConfig::Kubernetes(Settings { outside, storage }))
+    Ok(RuntimeConfig::Kubernetes(Settings { out_of_cluster, storage }))
 }

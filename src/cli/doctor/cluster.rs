@@ -1,26 +1,26 @@
 //! What the cluster gives Purser, with `runtime = "kubernetes"`.
 
-use purser_provider::runtime::kubernetes::{Error, Settings, Trial};
+use purser_provider::runtime::kubernetes::{Error, Preflight, Settings};
 
 use super::{Report, Verdict};
 
 pub(super) async fn check(report: &mut Report, settings: &Settings) {
-    let trial = match Trial::begin().await {
-        Ok(trial) => trial,
+    let preflight = match Preflight::connect().await {
+        Ok(preflight) => preflight,
         Err(error) => {
             let remedy = "check KUBECONFIG, or in a pod its account and its way to the API server";
             return fail(report, "cluster", &error, remedy);
         }
     };
-    report.add("cluster", Verdict::Ok, format_args!("Kubernetes {} answers", trial.version));
+    report.add("cluster", Verdict::Ok, format_args!("Kubernetes {} answers", preflight.version));
 
-    if let Err(error) = trial.check_rights().await {
+    if let Err(error) = preflight.check_rights().await {
         return fail(report, "rights", &error, "check the credentials that Purser has");
     }
-    let rights = format!("Purser may manage pods and claims in {}", trial.namespace());
+    let rights = format!("Purser may manage pods and claims in {}", preflight.namespace());
     report.add("rights", Verdict::Ok, rights);
 
-    match trial.check_admission(settings).await {
+    match preflight.check_admission(settings).await {
         Ok(()) => report.add("pods", Verdict::Ok, "the namespace admits one, in a dry run"),
         Err(error) => {
             let remedy = "give Purser a namespace like that of deploy/kubernetes/namespace.yaml";

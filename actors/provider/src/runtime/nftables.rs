@@ -12,10 +12,10 @@ use purser_wire::payload::sandbox::Network;
 
 use crate::netlink::{Netlink, attribute, message, nested};
 
-/// The index of `lo`, in every namespace.
+/// The interface index of `lo`, which is the same in every namespace.
 pub(super) const LOOPBACK: [u8; 4] = 1_u32.to_ne_bytes();
 
-/// Its place in a TCP header.
+/// The offset of the destination port in a TCP header.
 pub(super) const DESTINATION_PORT: i32 = 2;
 
 const TABLE: &[u8] = b"purser\0";
@@ -27,11 +27,11 @@ pub(super) struct Chain {
     pub(super) hook: i32,
     pub(super) priority: i32,
     pub(super) policy: i32,
-    /// The expressions of each.
+    /// Each rule is a sequence of encoded expressions.
     pub(super) rules: Vec<Vec<u8>>,
 }
 
-/// Leads outgoing TCP connections to the proxy. In the words of `nft`:
+/// Redirects outgoing TCP connections to the proxy. In the syntax of `nft`:
 ///
 /// ```text
 /// meta l4proto tcp ip daddr != 127.0.0.0/8 redirect to :REDIRECT_PORT
@@ -63,7 +63,7 @@ pub(super) fn redirect(network: &Network) -> Chain {
     }
 }
 
-/// Makes the table with all of its chains, or nothing.
+/// Creates the table and all of its chains in one transaction.
 pub(super) fn commit(chains: &[Chain]) -> io::Result<()> {
     let batch = |edge: i32| message(edge as u16, 0, &[0, 0, 0, NFNL_SUBSYS_NFTABLES as u8], &[]);
     let table = || attribute(1, TABLE);
@@ -82,7 +82,7 @@ pub(super) fn commit(chains: &[Chain]) -> io::Result<()> {
     messages.push(batch(NFNL_MSG_BATCH_END));
     let tables = Netlink::open(Some(rustix::net::netlink::NETFILTER))?;
     tables.ask(&messages.concat())?;
-    // Closing it now would wait for an RCU grace period.
+    // Closing the socket would block for an RCU grace period and delay the container's start.
     std::mem::forget(tables);
     Ok(())
 }
@@ -102,8 +102,8 @@ pub(super) fn protocol(protocol: i32) -> Vec<u8> {
     meta(NFT_META_L4PROTO, &[protocol as u8])
 }
 
-pub(super) fn tcp_port(place: i32, port: u16) -> Vec<u8> {
-    let is_port = payload(NFT_PAYLOAD_TRANSPORT_HEADER, place, NFT_CMP_EQ, &port.to_be_bytes());
+pub(super) fn tcp_port(offset: i32, port: u16) -> Vec<u8> {
+    let is_port = payload(NFT_PAYLOAD_TRANSPORT_HEADER, offset, NFT_CMP_EQ, &port.to_be_bytes());
     [protocol(IPPROTO_TCP), is_port].concat()
 }
 
@@ -112,8 +112,8 @@ pub(super) fn meta(key: i32, value: &[u8]) -> Vec<u8> {
 }
 
 pub(super) fn payload(header: i32, offset: i32, operator: i32, value: &[u8]) -> Vec<u8> {
-    let place = [number(2, header), number(3, offset), number(4, value.len() as i32)];
-    [expression("payload", &place), compare(operator, value)].concat()
+    let field = [number(2, header), number(3, offset), number(4, value.len() as i32)];
+    [expression("payload", &field), compare(operator, value)].concat()
 }
 
 fn compare(operator: i32, value: &[u8]) -> Vec<u8> {

@@ -1,4 +1,4 @@
-//! The port on which the provider reaches the proxy, once.
+//! Accepts one connection from the provider, which becomes the proxy's link.
 
 use std::collections::VecDeque;
 use std::fs;
@@ -18,24 +18,25 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-/// A caller beyond these puts out the one who has waited longest.
-const MAX_CALLERS: usize = 64;
+/// How many connections may be authenticating at once. Another one closes the oldest.
+const MAX_HANDSHAKES: usize = 64;
 
-/// How long to wait for a descriptor to come free.
+/// How long to wait after `accept` fails, which usually means that no descriptor is free.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) async fn await_provider(token_hash: [u8; 32]) -> Result<Link> {
     let tls = acceptor().context("cannot load the pod's certificate")?;
-    // The first takes both families, where the node has IPv6.
+    // `::` accepts both IPv6 and IPv4. `0.0.0.0` is the fallback for a node without IPv6.
     let everywhere = [IpAddr::from(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()];
     let listener =
         TcpListener::bind(&everywhere.map(|ip| SocketAddr::new(ip, LINK_PORT))[..]).await?;
-    let link = timeout(REACH_TIME, first_admitted(&listener, tls, token_hash)).await;
+    let link = timeout(REACH_TIME, first_authenticated(&listener, tls, token_hash)).await;
     let link = link.map_err(|_| anyhow!("no provider reached it within {REACH_TIME:?}"))?;
-    // The pod's firewall lets this port through, so the program must never get it.
+    // The pod's firewall allows traffic on this port. Keep listening, so that the program cannot
+    // bind it.
     actix::spawn(async move {
         loop {
-            drop(next_caller(&listener).await);
+            drop(next_connection(&listener).await);
         }
     });
     Ok(link)
@@ -53,24 +54,28 @@ fn acceptor() -> Result<TlsAcceptor> {
     Ok(Arc::new(config).into())
 }
 
-async fn first_admitted(listener: &TcpListener, tls: TlsAcceptor, token_hash: [u8; 32]) -> Link {
-    let (mut callers, mut arrivals) = (JoinSet::new(), VecDeque::new());
+async fn first_authenticated(
+    listener: &TcpListener,
+    tls: TlsAcceptor,
+    token_hash: [u8; 32],
+) -> Link {
+    let (mut handshakes, mut arrivals) = (JoinSet::new(), VecDeque::new());
     loop {
         tokio::select! {
-            stream = next_caller(listener) => {
-                arrivals.push_back(callers.spawn_local(admit(stream, tls.clone(), token_hash)));
-                if arrivals.len() > MAX_CALLERS && let Some(oldest) = arrivals.pop_front() {
+            stream = next_connection(listener) => {
+                arrivals.push_back(handshakes.spawn_local(authenticate(stream, tls.clone(), token_hash)));
+                if arrivals.len() > MAX_HANDSHAKES && let Some(oldest) = arrivals.pop_front() {
                     oldest.abort();
                 }
             }
-            Some(admitted) = callers.join_next() => if let Ok(Some(link)) = admitted {
+            Some(authenticated) = handshakes.join_next() => if let Ok(Some(link)) = authenticated {
                 return link;
             },
         }
     }
 }
 
-async fn next_caller(listener: &TcpListener) -> TcpStream {
+async fn next_connection(listener: &TcpListener) -> TcpStream {
     loop {
         match listener.accept().await {
             Ok((stream, _)) => return stream,
@@ -79,10 +84,10 @@ async fn next_caller(listener: &TcpListener) -> TcpStream {
     }
 }
 
-async fn admit(stream: TcpStream, tls: TlsAcceptor, token_hash: [u8; 32]) -> Option<Link> {
+async fn authenticate(stream: TcpStream, tls: TlsAcceptor, token_hash: [u8; 32]) -> Option<Link> {
     stream.set_nodelay(true).ok()?;
-    let admitted = Link::accept_remote(tls.accept(stream).await.ok()?, |token| {
+    let authenticated = Link::accept_remote(tls.accept(stream).await.ok()?, |token| {
         (Sha256::digest(token.expose_secret())[..] == token_hash).then_some(())
     });
-    admitted.await.ok().map(|(link, ())| link)
+    authenticated.await.ok().map(|(link, ())| link)
 }

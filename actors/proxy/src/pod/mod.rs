@@ -1,5 +1,7 @@
-//! In a Kubernetes pod no launcher sees the image's files or hands over a link, so the proxy does
-//! that work itself.
+//! The proxy's start-up in a Kubernetes pod.
+//!
+//! With the embedded runtime, a launcher looks up the image's user, fills the volumes and passes
+//! the proxy its link. A pod has no launcher, so the proxy does these things itself.
 
 mod listener;
 mod seed;
@@ -18,18 +20,19 @@ use crate::connection;
 use crate::file::{ReadError, is_mounted, read_text};
 use crate::process::Init;
 
-/// Does a [`Task`], and returns the status to exit with.
+/// Runs the [`Task`] that `task` holds as JSON, and returns the status to exit with.
 pub(crate) async fn run(task: &str) -> Result<u8> {
     let init = Init::claim()?;
     match serde_json::from_str(task).context(TASK_VARIABLE)? {
-        Task::Seed { user, claims, memory, covers, folders } => {
+        Task::Seed { user, claims, memory, placeholders, folders } => {
             let owner = account(&user)?.user;
             seed::fill(&claims, &memory, &owner)?;
-            seed::make_covers(&covers, &folders, &owner).context("cannot make a secret's file")?;
+            seed::make_placeholders(&placeholders, &folders, &owner)
+                .context("cannot make a secret's file")?;
             Ok(0)
         }
-        Task::Serve { user, boot, covered, token_hash } => {
-            covered.iter().try_for_each(|file| check_cover(file))?;
+        Task::Serve { user, boot, secret_files, token_hash } => {
+            secret_files.iter().try_for_each(|file| check_placeholder(file))?;
             let boot = boot.run_as(account(&user)?);
             if fs::create_dir("/tmp").is_ok() {
                 fs::set_permissions("/tmp", Permissions::from_mode(0o1777))?;
@@ -40,11 +43,12 @@ pub(crate) async fn run(task: &str) -> Result<u8> {
     }
 }
 
-/// The node mounts a cover wherever a link leads, and the value would go beside the link, to disk.
-fn check_cover(file: &Path) -> Result<()> {
+/// Checks that the in-memory file is mounted at `file` itself. If `file` is a symbolic link, the node
+/// mounts it at the link's target instead, and the secret would be written to disk beside the link.
+fn check_placeholder(file: &Path) -> Result<()> {
     ensure!(
         is_mounted(CWD, file),
-        "the secret's file {} is a link, so it cannot be kept in memory; name another `file`",
+        "the secret's file {} is a symbolic link, so it cannot be kept in memory; name another `file`",
         file.display()
     );
     Ok(())

@@ -1,4 +1,4 @@
-//! Starts a pod's volumes as copies of the folders that they will cover.
+//! Fills a pod's new volumes with copies of the image's folders at their mount points.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -25,29 +25,34 @@ pub(super) fn fill(claims: &[Seed], memory: &[Seed], owner: &User) -> Result<()>
     Ok(())
 }
 
-pub(super) fn make_covers(covers: &[PathBuf], folders: &[PathBuf], owner: &User) -> io::Result<()> {
-    for cover in covers {
-        File::create(cover)?;
-        set_mode(cover, 0o600)?;
-        give(cover, owner)?;
+pub(super) fn make_placeholders(
+    placeholders: &[PathBuf],
+    folders: &[PathBuf],
+    owner: &User,
+) -> io::Result<()> {
+    for placeholder in placeholders {
+        File::create(placeholder)?;
+        set_mode(placeholder, 0o600)?;
+        set_owner(placeholder, owner)?;
     }
     folders.iter().try_for_each(|folder| make_folder(folder, owner))
 }
 
-/// Leaves alone what lies beyond a link, which here could lead into a read-only volume.
+/// Creates `folder` and its missing parents. It creates nothing behind a symbolic link, because in
+/// this container a link could lead into a volume that is meant to be read-only.
 fn make_folder(folder: &Path, owner: &User) -> io::Result<()> {
     let Some(parent) = folder.parent().filter(|_| !folder.exists()) else { return Ok(()) };
     make_folder(parent, owner)?;
     if parent.canonicalize().is_ok_and(|real| real == parent) && fs::create_dir(folder).is_ok() {
-        give(folder, owner)?;
+        set_owner(folder, owner)?;
     }
     Ok(())
 }
 
 fn fill_claim(Seed { from, volume }: &Seed, owner: &User) -> io::Result<()> {
-    // Other pods may have the claim too.
-    let turn = File::create(volume.join("lock"))?;
-    turn.lock()?;
+    // Another pod may be filling the same claim.
+    let lock = File::create(volume.join("lock"))?;
+    lock.lock()?;
     let (content, unfinished) = (volume.join(CLAIM_CONTENT), volume.join("unfinished"));
     if !content.try_exists()? {
         if unfinished.try_exists()? {
@@ -57,9 +62,10 @@ fn fill_claim(Seed { from, volume }: &Seed, owner: &User) -> io::Result<()> {
         fill_folder(from.as_deref(), &unfinished, owner)?;
         fs::rename(&unfinished, &content)?;
     }
-    // Root can write whoever owns it, so it stays with the other user that shares it.
+    // Root can write to the folder whoever owns it. So a pod that runs as root leaves the owner
+    // unchanged, for the sake of another user who shares the volume.
     if owner.uid != 0 && content.metadata()?.uid() != owner.uid {
-        give(&content, owner)?;
+        set_owner(&content, owner)?;
     }
     Ok(())
 }
@@ -71,10 +77,10 @@ fn fill_folder(from: Option<&Path>, to: &Path, owner: &User) -> io::Result<()> {
         mode = from.metadata()?.mode() | 0o700;
     }
     set_mode(to, mode)?;
-    give(to, owner)
+    set_owner(to, owner)
 }
 
-/// The limit on a path's length bounds the depth.
+/// Recursive. The kernel's limit on the length of a path bounds the depth.
 fn copy_entries(from: &Path, to: &Path, owner: &User) -> io::Result<()> {
     for entry in fs::read_dir(from)? {
         let entry = entry?;
@@ -91,7 +97,7 @@ fn copy_entries(from: &Path, to: &Path, owner: &User) -> io::Result<()> {
         } else {
             continue;
         }
-        give(&copy, owner)?;
+        set_owner(&copy, owner)?;
     }
     Ok(())
 }
@@ -100,6 +106,6 @@ fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
     fs::set_permissions(path, Permissions::from_mode(mode & 0o1777))
 }
 
-fn give(path: &Path, owner: &User) -> io::Result<()> {
+fn set_owner(path: &Path, owner: &User) -> io::Result<()> {
     lchown(path, Some(owner.uid), Some(owner.gid))
 }

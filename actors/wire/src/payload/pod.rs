@@ -47,8 +47,8 @@ pub enum Task {
         claims: Vec<Seed>,
         /// The memory-backed folders, which are filled after them.
         memory: Vec<Seed>,
-        /// The empty files to make, each of which will cover a secret's file.
-        covers: Vec<PathBuf>,
+        /// The empty files to create in memory. Each is mounted at the path of a secret's file.
+        placeholders: Vec<PathBuf>,
         /// The folders of claims that hold such a file. The node would make them as root's.
         folders: Vec<PathBuf>,
     },
@@ -58,8 +58,8 @@ pub enum Task {
         user: String,
         /// All of its boot but that user.
         boot: Boot,
-        /// The secrets' files, at each of which a cover must be mounted.
-        covered: Vec<PathBuf>,
+        /// The paths of the secrets' files. A placeholder must be mounted at each.
+        secret_files: Vec<PathBuf>,
         /// The SHA-256 of the token that admits the provider.
         token_hash: [u8; 32],
     },

@@ -1,4 +1,4 @@
-//! Named volumes, as claims. They outlive pods and providers.
+//! Keeps each named volume in a PersistentVolumeClaim, which stays when pods and providers end.
 
 use std::io;
 use std::time::Duration;
@@ -10,17 +10,17 @@ use kube::{Api, ResourceExt};
 use serde_json::json;
 use tokio::sync::watch;
 
-use super::error::{Error, ask, unless};
+use super::error::{Error, api_call, none_if};
 use super::{Storage, names};
 
-/// How often a claim that is being deleted is looked at.
+/// How often to check whether the deletion of a claim has finished.
 const POLL: Duration = Duration::from_millis(500);
 
 pub(super) struct Claims {
     api: Api<Claim>,
     provider: String,
     storage: Storage,
-    /// Has a receiver for each deletion that the API server has yet to hear of.
+    /// Each delete request in flight holds a receiver, so that `ensure` can wait for them all.
     deletions: watch::Sender<()>,
 }
 
@@ -29,18 +29,18 @@ impl Claims {
         Self { api, provider, storage, deletions: watch::Sender::default() }
     }
 
-    /// Makes the claim if there is none, after the end of one that is being deleted.
+    /// Creates the claim if it does not exist. If it is being deleted, waits for that first.
     pub(super) async fn ensure(&self, identity: &str, volume: &str) -> Result<(), Error> {
         self.deletions.closed().await;
         let name = names::claim(&self.provider, identity, volume);
-        while let Some(claim) = ask("read a volume's claim", self.api.get_opt(&name)).await? {
+        while let Some(claim) = api_call("read a volume's claim", self.api.get_opt(&name)).await? {
             if claim.metadata.deletion_timestamp.is_none() {
                 return Ok(());
             }
             tokio::time::sleep(POLL).await;
         }
         let Storage { class, size, access_mode } = &self.storage;
-        let claim = super::manifest::typed(json!({
+        let claim = super::manifest::from_json(json!({
             "metadata": {
                 "name": name,
                 "labels": { names::PROVIDER: self.provider },
@@ -53,15 +53,15 @@ impl Claims {
             },
         }));
         let create = async {
-            unless("AlreadyExists", self.api.create(&PostParams::default(), &claim).await)
+            none_if("AlreadyExists", self.api.create(&PostParams::default(), &claim).await)
         };
-        ask("create a volume's claim", create).await.map(drop)
+        api_call("create a volume's claim", create).await.map(drop)
     }
 
-    /// The API does not say how full a claim is, so each comes with the size that it asked for.
+    /// Returns each volume's name and requested size. The API does not say how full a claim is.
     pub(super) async fn list(&self, identity: &str) -> Result<Vec<(String, u64)>, Error> {
         let ours = ListParams::default().labels(&format!("{}={}", names::PROVIDER, self.provider));
-        let claims = ask("list the claims", self.api.list(&ours)).await?.into_iter();
+        let claims = api_call("list the claims", self.api.list(&ours)).await?.into_iter();
         let listed = claims.filter_map(|claim| {
             let is_theirs = claim.annotations().get(names::IDENTITY)? == identity;
             let name = claim.annotations().get(names::VOLUME)?.clone();
@@ -83,8 +83,8 @@ impl Claims {
         async move {
             let _pending = pending;
             let delete =
-                async { unless("NotFound", api.delete(&name, &DeleteParams::default()).await) };
-            let deleted = ask("delete its claim", delete).await.map_err(io::Error::other)?;
+                async { none_if("NotFound", api.delete(&name, &DeleteParams::default()).await) };
+            let deleted = api_call("delete its claim", delete).await.map_err(io::Error::other)?;
             deleted.map(drop).ok_or(io::ErrorKind::NotFound.into())
         }
     }

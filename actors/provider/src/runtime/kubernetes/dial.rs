@@ -1,4 +1,4 @@
-//! The provider's end of a pod's link.
+//! Opens the link from the provider to the proxy in a pod.
 
 use std::io;
 use std::net::{Shutdown, SocketAddr};
@@ -18,11 +18,12 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use uuid::Uuid;
 
-/// A network policy that is not in force yet drops packets, so a connect is not waited for long.
+/// Short, because packets to a new pod are dropped until its network policy applies, and a new
+/// attempt is then faster than TCP's own retries.
 const CONNECT_TIME: Duration = Duration::from_secs(1);
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 
-/// What admits the provider to one run's proxy.
+/// The random token with which the provider authenticates to one run's proxy.
 pub(super) struct Token(SecretString);
 
 impl Token {
@@ -35,34 +36,34 @@ impl Token {
     }
 }
 
-/// The socket under a link.
-pub(super) struct Line(std::net::TcpStream);
+/// A second handle to a link's TCP socket.
+pub(super) struct LinkSocket(std::net::TcpStream);
 
-impl Line {
-    /// The proxy exits at that, and what it has sent can still be read.
-    pub(super) fn hang_up(&self) {
+impl LinkSocket {
+    /// Makes the proxy exit. What it has sent so far can still be read.
+    pub(super) fn shut_down_writes(&self) {
         self.0.shutdown(Shutdown::Write).ok();
     }
 }
 
-/// The token goes only to the holder of the key of `certificate`, which is PEM.
+/// Connects, checks that the peer has the key of `certificate` (PEM), and only then sends the token.
 pub(super) async fn dial(
     address: SocketAddr,
     certificate: &str,
     token: &Token,
-) -> io::Result<(Link, Line)> {
+) -> io::Result<(Link, LinkSocket)> {
     let stream = timeout(CONNECT_TIME, TcpStream::connect(address)).await??;
     stream.set_nodelay(true)?;
-    let line = Line(stream.as_fd().try_clone_to_owned()?.into());
+    let socket = LinkSocket(stream.as_fd().try_clone_to_owned()?.into());
     let handshake = async {
         let name = ServerName::try_from(SERVER_NAME).map_err(io::Error::other)?;
-        let stream = trusting(certificate)?.connect(name, stream).await?;
+        let stream = connector_trusting(certificate)?.connect(name, stream).await?;
         Link::dial_remote(&format!("wss://{address}"), stream, &token.0).await
     };
-    Ok((timeout(HANDSHAKE_TIME, handshake).await??, line))
+    Ok((timeout(HANDSHAKE_TIME, handshake).await??, socket))
 }
 
-fn trusting(certificate: &str) -> io::Result<TlsConnector> {
+fn connector_trusting(certificate: &str) -> io::Result<TlsConnector> {
     let certificate = CertificateDer::from_pem_slice(certificate.as_bytes());
     let mut roots = RootCertStore::empty();
     roots.add(certificate.map_err(io::Error::other)?).map_err(io::Error::other)?;

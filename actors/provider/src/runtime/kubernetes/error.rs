@@ -1,4 +1,4 @@
-//! Why a pod did not start.
+//! The errors of the Kubernetes runtime, and helpers that turn API errors into them.
 
 use std::time::Duration;
 use std::{io, iter};
@@ -14,19 +14,19 @@ pub enum Error {
     #[error("cannot find a cluster: {0}; run Purser in a pod, or set KUBECONFIG")]
     NoCluster(String),
     #[error(
-        "Purser does not know its own pod; give its container PURSER_POD, the pod's name, or set \
-         `name` and `image` in [provider.kubernetes]"
+        "Purser does not know which pod it runs in; set the variable PURSER_POD to the pod's \
+         name, or set `name` and `image` in [provider.kubernetes]"
     )]
     NoOwnPod,
     #[error("the pod {0} has no container named `purser`; give Purser's container that name")]
     NoOwnContainer(String),
-    #[error("cannot {action}: {answer}")]
-    Api { action: &'static str, answer: String },
+    #[error("cannot {action}: {message}")]
+    Api { action: &'static str, message: String },
     #[error(
         "Purser's account may not {}, in the namespace {namespace}; bind it to the Role of \
-         deploy/kubernetes/access.yaml", .lacking.join(", ")
+         deploy/kubernetes/access.yaml", .missing.join(", ")
     )]
-    Rights { namespace: String, lacking: Vec<String> },
+    Rights { namespace: String, missing: Vec<String> },
 
     #[error(transparent)]
     Unsupported(#[from] Unsupported),
@@ -37,19 +37,19 @@ pub enum Error {
     )]
     RotatingInVolume(ContainerPath),
     #[error("nothing can be mounted at {0}; choose another path")]
-    ReservedTarget(ContainerPath),
+    ReservedPath(ContainerPath),
 
     #[error(
-        "the node cannot pull the image {image}: {answer:?}; check that nodes reach its registry, \
+        "the node cannot pull the image {image}: {message:?}; check that nodes reach its registry, \
          and the `imagePullSecrets` of Purser's pod"
     )]
-    Pull { image: String, answer: String },
+    Pull { image: String, message: String },
     #[error("the node cannot start the container: {0:?}")]
     Create(String),
     #[error("the container's pod ended before it was ready: {0}")]
     Ended(String),
-    #[error("the pod {pod} did not start within {} minutes; `kubectl describe pod` shows why while it waits", .waited.as_secs() / 60)]
-    Late { pod: String, waited: Duration },
+    #[error("the pod {pod} did not start within {} minutes and was deleted; to see why, run `kubectl describe pod` during the next attempt", .waited.as_secs() / 60)]
+    StartTimeout { pod: String, waited: Duration },
     #[error(
         "cannot reach the proxy at {0}: {1}; check that network policies let Purser's pod reach \
          that port"
@@ -66,8 +66,8 @@ impl From<Error> for Failure {
     }
 }
 
-/// The API server's own words, or else the innermost cause, such as "connection refused".
-pub(super) fn explain(error: &kube::Error) -> String {
+/// Returns the API server's message, or else the innermost cause, such as "connection refused".
+pub(super) fn cause_of(error: &kube::Error) -> String {
     if let kube::Error::Api(status) = error {
         return status.message.clone();
     }
@@ -75,25 +75,25 @@ pub(super) fn explain(error: &kube::Error) -> String {
     iter::successors(Some(first), |error| error.source()).last().unwrap_or(first).to_string()
 }
 
-const ANSWER_TIME: Duration = Duration::from_secs(30);
+const API_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Makes one request of the API server. `action` completes "cannot …".
-pub(super) async fn ask<T>(
+/// Awaits one request to the API server, with a timeout. An error reads "cannot `action`: …".
+pub(super) async fn api_call<T>(
     action: &'static str,
     request: impl Future<Output = kube::Result<T>>,
 ) -> Result<T, Error> {
-    let answer = match tokio::time::timeout(ANSWER_TIME, request).await {
-        Ok(Ok(answer)) => return Ok(answer),
-        Ok(Err(error)) => explain(&error),
-        Err(_) => format!("the API server did not answer within {ANSWER_TIME:?}"),
+    let message = match tokio::time::timeout(API_TIMEOUT, request).await {
+        Ok(Ok(value)) => return Ok(value),
+        Ok(Err(error)) => cause_of(&error),
+        Err(_) => format!("the API server did not answer within {API_TIMEOUT:?}"),
     };
-    Err(Error::Api { action, answer })
+    Err(Error::Api { action, message })
 }
 
-/// Turns the refusal with this reason into `None`.
-pub(super) fn unless<T>(reason: &str, answer: kube::Result<T>) -> kube::Result<Option<T>> {
-    match answer {
+/// Turns an API error that has this reason, such as `NotFound`, into `Ok(None)`.
+pub(super) fn none_if<T>(reason: &str, result: kube::Result<T>) -> kube::Result<Option<T>> {
+    match result {
         Err(kube::Error::Api(status)) if status.reason == reason => Ok(None),
-        answer => answer.map(Some),
+        result => result.map(Some),
     }
 }

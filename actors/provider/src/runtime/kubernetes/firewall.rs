@@ -1,7 +1,7 @@
-//! Leaves a pod's network namespace no way in or out but the link.
+//! Blocks all traffic into and out of a pod, except the link between provider and proxy.
 //!
-//! A NetworkPolicy says the same, but many clusters ignore those, most let a pod reach its node
-//! anyway, and one may come into force after the pod has started.
+//! The NetworkPolicy in `deploy/` is not enough. Many clusters do not enforce policies, most still
+//! let a pod reach its node, and a policy may take effect only after the pod has started.
 
 use std::io;
 use std::net::Ipv6Addr;
@@ -16,21 +16,22 @@ use crate::runtime::nftables::{
 };
 use crate::runtime::route::everything_from;
 
-/// Its place in a TCP header.
+/// The offset of the source port in a TCP header.
 const SOURCE_PORT: i32 = 0;
 
-/// ICMPv6's neighbour solicitation and advertisement, without which IPv6 carries no link.
+/// ICMPv6's neighbour solicitation and advertisement, which a link over IPv6 needs.
 const NEIGHBOUR_DISCOVERY: [u8; 2] = [135, 136];
 
-/// In the words of `nft`, in two chains that drop the rest, and after the redirect:
+/// Installs the redirect to the proxy, and two chains that accept only these packets (in the syntax
+/// of `nft`):
 ///
 /// ```text
 /// input:        iif lo; tcp dport LINK_PORT; icmp; icmpv6
 /// postrouting:  oif lo; tcp sport LINK_PORT; icmpv6 type { 135, 136 }
 /// ```
 ///
-/// The proxy holds that port for as long as there is a program.
-pub(super) fn raise(network: &Network) -> io::Result<()> {
+/// The program cannot use `LINK_PORT`, because the proxy listens on it until the container ends.
+pub(super) fn install(network: &Network) -> io::Result<()> {
     let inward = [
         meta(NFT_META_IIF, &LOOPBACK),
         tcp_port(DESTINATION_PORT, LINK_PORT),
@@ -50,12 +51,14 @@ pub(super) fn raise(network: &Network) -> io::Result<()> {
         policy: NF_DROP,
         rules: conditions.iter().map(|it| [it.clone(), accept()].concat()).collect(),
     };
-    // Most pods have no route for IPv6, which their provider may still reach. Some have it off.
+    // Most pods have no IPv6 route. Add one, so that IPv6 connections reach the redirect and the
+    // provider can dial them. This fails where IPv6 is turned off, which is harmless.
     everything_from(&Netlink::open(None)?, Ipv6Addr::LOCALHOST.into()).ok();
     commit(&[
         only(c"in", NF_INET_LOCAL_IN, &inward),
         only(c"out", NF_INET_POST_ROUTING, outward.as_flattened()),
-        // Even with no network, since a dropped connection would hang where a refused one fails.
+        // Also for `network = "none"`: the proxy refuses a connection at once, while one whose
+        // packets are dropped would hang.
         redirect(network),
     ])
 }

@@ -1,4 +1,4 @@
-//! A container's pod, as it is written to the API server.
+//! Builds the manifest of the pod for one container.
 
 use std::path::{Path, PathBuf};
 
@@ -22,37 +22,37 @@ pub(super) const PREPARE: &str = "prepare";
 const SEED: &str = "seed";
 pub(super) const MAIN: &str = "main";
 
-/// The container of the provider's own pod that runs Purser.
+/// The name of the container that runs Purser, in the provider's own pod.
 const OWN_CONTAINER: &str = "purser";
 
-/// Where the `seed` container has the volumes.
-const SEEDED: &str = "/dev/purser-volumes";
+/// The folder under which the `seed` container mounts the volumes that it fills.
+const SEED_MOUNTS: &str = "/dev/purser-volumes";
 
-/// A ceiling is no forecast, and most tools are idle. So a pod reserves little.
-const RESERVED_MEMORY: u64 = 64 << 20;
-const RESERVED_MILLICORES: u64 = 10;
+/// A pod's resource requests. They are far below its limits, because most tools are idle.
+const REQUESTED_MEMORY: u64 = 64 << 20;
+const REQUESTED_MILLICORES: u64 = 10;
 
-/// The proxy's binary and the logs count as the pod's writes.
-const OWN_DISK: u64 = 32 << 20;
+/// Added to the `disk` ceiling, because the kubelet also counts the proxy's binary and the logs.
+const DISK_OVERHEAD: u64 = 32 << 20;
 
-/// How long a pod that the cluster takes away has, to finish its work and hand its secrets back.
-const NOTICE_SECONDS: u32 = 20;
+/// How long an evicted or deleted pod has to finish its work and return its rotated secrets.
+const GRACE_SECONDS: u32 = 20;
 
-/// What pods take from their provider.
+/// The facts about the provider that go into the manifest of each pod that it creates.
 #[derive(Debug, Default)]
-pub(super) struct Home {
+pub(super) struct ProviderInfo {
     pub(super) name: String,
     pub(super) image: String,
     pub(super) pull_policy: Option<String>,
     pub(super) pull_secrets: Option<Vec<LocalObjectReference>>,
-    /// The provider's pod, with which Kubernetes deletes them.
+    /// The provider's own pod. When that is deleted, Kubernetes deletes the pods that it owns.
     pub(super) owner: Option<OwnerReference>,
 }
 
-impl Home {
+impl ProviderInfo {
     pub(super) fn of(pod: Pod) -> Result<Self, Error> {
         let (name, owner) = (pod.name_any(), pod.controller_owner_ref(&()));
-        // Blocking its deletion would take a permission of its own.
+        // Setting `blockOwnerDeletion` needs a permission that Purser's Role does not give.
         let owner = owner.map(|owner| OwnerReference { block_owner_deletion: None, ..owner });
         let spec = pod.spec.unwrap_or_default();
         let own = spec.containers.into_iter().find(|container| container.name == OWN_CONTAINER);
@@ -67,7 +67,11 @@ impl Home {
     }
 }
 
-pub(super) fn pod(home: &Home, spec: &ContainerSpec, token_hash: [u8; 32]) -> Result<Pod, Error> {
+pub(super) fn pod(
+    provider: &ProviderInfo,
+    spec: &ContainerSpec,
+    token_hash: [u8; 32],
+) -> Result<Pod, Error> {
     let sandbox = &spec.sandbox;
     let needs = Needs {
         image: sandbox.image.as_ref(),
@@ -78,15 +82,15 @@ pub(super) fn pod(home: &Home, spec: &ContainerSpec, token_hash: [u8; 32]) -> Re
     needs.unsupported().next().map_or(Ok(()), Err)?;
     let (image, pull_policy) = match &spec.root {
         Root::Registry(image) => (image, None),
-        // To a provider in a pod, that is the host's `/usr`.
-        Root::Host => (&home.image, home.pull_policy.as_ref()),
+        // The provider runs in a pod, so its host's files are those of Purser's own image.
+        Root::Host => (&provider.image, provider.pull_policy.as_ref()),
         _ => return Err(Unsupported::LocalImage.into()),
     };
     if let Some(folder) = sandbox.split_folders.first() {
         return Err(Error::RotatingInVolume(folder.clone()));
     }
-    let Volumes { mut volumes, mounts, seed_mounts, claims, memory, covers, folders } =
-        Volumes::of(home, spec)?;
+    let Volumes { mut volumes, mounts, seed_mounts, claims, memory, placeholders, folders } =
+        Volumes::of(provider, spec)?;
     volumes.push(json!({ "name": "purser", "emptyDir": {} }));
     let own_mount = json!({ "name": "purser", "mountPath": FOLDER });
 
@@ -95,15 +99,15 @@ pub(super) fn pod(home: &Home, spec: &ContainerSpec, token_hash: [u8; 32]) -> Re
         "limits": {
             "cpu": format!("{millicores}m"),
             "memory": spec.memory.to_string(),
-            "ephemeral-storage": spec.disk.saturating_add(OWN_DISK).to_string(),
+            "ephemeral-storage": spec.disk.saturating_add(DISK_OVERHEAD).to_string(),
         },
         "requests": {
-            "cpu": format!("{}m", millicores.min(RESERVED_MILLICORES)),
-            "memory": spec.memory.min(RESERVED_MEMORY).to_string(),
-            "ephemeral-storage": OWN_DISK.to_string(),
+            "cpu": format!("{}m", millicores.min(REQUESTED_MILLICORES)),
+            "memory": spec.memory.min(REQUESTED_MEMORY).to_string(),
+            "ephemeral-storage": DISK_OVERHEAD.to_string(),
         },
     });
-    let confined = |capabilities: &[&str]| {
+    let security_context = |capabilities: &[&str]| {
         json!({
             "allowPrivilegeEscalation": false,
             "capabilities": { "drop": ["ALL"], "add": capabilities },
@@ -117,9 +121,9 @@ pub(super) fn pod(home: &Home, spec: &ContainerSpec, token_hash: [u8; 32]) -> Re
             "imagePullPolicy": pull_policy,
             "command": [PROXY],
             "workingDir": "/",
-            "env": [{ "name": TASK_VARIABLE, "value": verbatim(&task) }],
+            "env": [{ "name": TASK_VARIABLE, "value": escaped_json(&task) }],
             "resources": resources,
-            "securityContext": confined(&CAPABILITIES),
+            "securityContext": security_context(&CAPABILITIES),
             "terminationMessagePolicy": "FallbackToLogsOnError",
             "volumeMounts": mounts,
         })
@@ -127,50 +131,50 @@ pub(super) fn pod(home: &Home, spec: &ContainerSpec, token_hash: [u8; 32]) -> Re
 
     let mut init = vec![json!({
         "name": PREPARE,
-        "image": home.image,
-        "imagePullPolicy": home.pull_policy,
-        "args": ["prepare-pod", verbatim(&sandbox.network)],
+        "image": provider.image,
+        "imagePullPolicy": provider.pull_policy,
+        "args": ["prepare-pod", escaped_json(&sandbox.network)],
         "resources": resources,
-        "securityContext": confined(&["NET_ADMIN"]),
+        "securityContext": security_context(&["NET_ADMIN"]),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [own_mount],
     })];
     let user = || spec.user().to_owned();
     if !seed_mounts.is_empty() {
-        let seed = Task::Seed { user: user(), claims, memory, covers, folders };
+        let seed = Task::Seed { user: user(), claims, memory, placeholders, folders };
         init.push(proxy(SEED, seed, seed_mounts));
     }
-    let covered = sandbox.secret_files.iter().map(ContainerPath::to_path_buf).collect();
+    let secret_files = sandbox.secret_files.iter().map(ContainerPath::to_path_buf).collect();
     let main = proxy(
         MAIN,
-        Task::Serve { user: user(), boot: spec.boot(DEFAULT_PATH), covered, token_hash },
+        Task::Serve { user: user(), boot: spec.boot(DEFAULT_PATH), secret_files, token_hash },
         mounts,
     );
 
     let name = sandbox.name.as_deref().unwrap_or_default();
-    Ok(typed(json!({
+    Ok(from_json(json!({
         "metadata": {
-            "name": names::object(&home.name, name, &[&spec.run]),
+            "name": names::object(&provider.name, name, &[&spec.run]),
             "labels": {
-                names::PROVIDER: home.name,
+                names::PROVIDER: provider.name,
                 names::NAME: names::slug(name),
                 names::RUN: spec.run,
             },
-            "ownerReferences": home.owner.as_slice(),
+            "ownerReferences": provider.owner.as_slice(),
         },
         "spec": {
             "restartPolicy": "Never",
-            "terminationGracePeriodSeconds": NOTICE_SECONDS,
+            "terminationGracePeriodSeconds": GRACE_SECONDS,
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
-            "imagePullSecrets": home.pull_secrets,
-            // The digest is that of the image for this kind of machine.
+            "imagePullSecrets": provider.pull_secrets,
+            // The provider resolved the image's digest for its own architecture.
             "nodeSelector": { "kubernetes.io/os": "linux", "kubernetes.io/arch": Arch::default() },
             "hostname": names::slug(name),
             "dnsPolicy": "None",
             "dnsConfig": { "nameservers": [RESOLVER] },
             "securityContext": {
-                // The proxy's. It starts the program as the image's user.
+                // The proxy runs as root, and starts the program as the image's user.
                 "runAsUser": 0,
                 "runAsGroup": 0,
                 "seccompProfile": { "type": "RuntimeDefault" },
@@ -190,34 +194,35 @@ struct Volumes {
     seed_mounts: Vec<Value>,
     claims: Vec<Seed>,
     memory: Vec<Seed>,
-    covers: Vec<PathBuf>,
+    placeholders: Vec<PathBuf>,
     folders: Vec<PathBuf>,
 }
 
 impl Volumes {
-    fn of(home: &Home, spec: &ContainerSpec) -> Result<Self, Error> {
+    fn of(provider: &ProviderInfo, spec: &ContainerSpec) -> Result<Self, Error> {
         let mut all = Self::default();
-        // Each claim's path in the container, and where the `seed` container has its content.
+        // For each claim: its path in the main container, and its path in the `seed` container.
         let mut contents: Vec<(&ContainerPath, PathBuf)> = Vec::new();
         let mut volumes: Vec<_> = spec.sandbox.volumes.iter().collect();
         volumes.sort_by_key(|volume| &volume.path);
         for volume in volumes {
             // `pod` has refused host paths already.
             let VolumeSource::Named(name) = &volume.source else { continue };
-            let claim = names::claim(&home.name, &spec.identity, name);
-            // A pod that names a claim twice never starts.
+            let claim = names::claim(&provider.name, &spec.identity, name);
+            // A pod that lists one claim as two volumes never starts, so reuse the first.
             let source = json!({ "claimName": claim });
             let known = all.volumes.iter().position(|it| it["persistentVolumeClaim"] == source);
             let name = known.map_or_else(|| all.add("persistentVolumeClaim", source), Self::name);
             all.mounts.push(json!({
                 "name": name,
-                "mountPath": target(&volume.path)?,
+                "mountPath": mount_path(&volume.path)?,
                 "subPath": CLAIM_CONTENT,
                 "readOnly": volume.read_only,
             }));
-            // Only the image seeds it, not an outer volume that happens to be there.
+            // A new volume starts as a copy of the image's folder. Inside another volume it
+            // starts empty.
             let is_image = !contents.iter().any(|(outer, _)| volume.path.starts_with(outer));
-            let seeded = Path::new(SEEDED).join(name);
+            let seeded = Path::new(SEED_MOUNTS).join(name);
             contents.push((&volume.path, seeded.join(CLAIM_CONTENT)));
             let from = is_image.then(|| volume.path.to_path_buf());
             all.claims.push(Seed { from, volume: seeded });
@@ -229,18 +234,20 @@ impl Volumes {
         let in_memory = || json!({ "medium": "Memory", "sizeLimit": spec.memory.to_string() });
         for path in spec.sandbox.whole_memory_folders() {
             let name = all.add("emptyDir", in_memory());
-            all.mounts.push(json!({ "name": name, "mountPath": target(path)? }));
+            all.mounts.push(json!({ "name": name, "mountPath": mount_path(path)? }));
             let from = in_claim(path).unwrap_or_else(|| path.to_path_buf());
-            all.memory.push(Seed { from: Some(from), volume: Path::new(SEEDED).join(name) });
+            all.memory.push(Seed { from: Some(from), volume: Path::new(SEED_MOUNTS).join(name) });
         }
-        // The container's root lies on the node's disk too, so every secret's file gets a cover.
+        // The container's root is on the node's disk. To keep secrets off that disk, an empty file
+        // in memory is mounted at the path of each secret's file.
         if !spec.sandbox.secret_files.is_empty() {
             let name = all.add("emptyDir", in_memory());
-            for (place, file) in spec.sandbox.secret_files.iter().enumerate() {
-                let cover = place.to_string();
-                all.mounts
-                    .push(json!({ "name": name, "mountPath": target(file)?, "subPath": cover }));
-                all.covers.push(Path::new(SEEDED).join(&name).join(cover));
+            for (index, file) in spec.sandbox.secret_files.iter().enumerate() {
+                let placeholder = index.to_string();
+                all.mounts.push(
+                    json!({ "name": name, "mountPath": mount_path(file)?, "subPath": placeholder }),
+                );
+                all.placeholders.push(Path::new(SEED_MOUNTS).join(&name).join(placeholder));
                 all.folders.extend(file.split().and_then(|(folder, _)| in_claim(&folder)));
             }
         }
@@ -250,29 +257,31 @@ impl Volumes {
     fn add(&mut self, kind: &str, source: Value) -> String {
         let name = Self::name(self.volumes.len());
         self.volumes.push(json!({ "name": name, kind: source }));
-        self.seed_mounts.push(json!({ "name": name, "mountPath": Path::new(SEEDED).join(&name) }));
+        self.seed_mounts
+            .push(json!({ "name": name, "mountPath": Path::new(SEED_MOUNTS).join(&name) }));
         name
     }
 
-    fn name(place: usize) -> String {
-        format!("volume-{place}")
+    fn name(index: usize) -> String {
+        format!("volume-{index}")
     }
 }
 
-fn target(path: &ContainerPath) -> Result<String, Error> {
+/// Refuses paths under `/dev`, `/proc` and `/sys`, except under `/dev/shm`.
+fn mount_path(path: &ContainerPath) -> Result<String, Error> {
     let at = path.to_path_buf();
     let is_system = ["/dev", "/proc", "/sys"].iter().any(|system| at.starts_with(system));
     if is_system && !at.starts_with("/dev/shm") {
-        return Err(Error::ReservedTarget(path.clone()));
+        return Err(Error::ReservedPath(path.clone()));
     }
     Ok(path.to_string())
 }
 
-/// JSON with no `$`, since the kubelet expands `$(NAME)` and `$$` in arguments and variables.
-fn verbatim(value: &impl Serialize) -> String {
+/// Escapes each `$` in the JSON, because the kubelet expands `$(NAME)` and `$$` in arguments and variables.
+fn escaped_json(value: &impl Serialize) -> String {
     json!(value).to_string().replace('$', r"\u0024")
 }
 
-pub(super) fn typed<T: DeserializeOwned>(manifest: Value) -> T {
+pub(super) fn from_json<T: DeserializeOwned>(manifest: Value) -> T {
     serde_json::from_value(manifest).expect("a manifest's shape does not depend on any input")
 }

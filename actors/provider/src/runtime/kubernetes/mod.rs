@@ -1,12 +1,13 @@
-//! The runtime that makes each container a pod.
+//! The runtime that runs each container as a Kubernetes pod.
 //!
 //! ```text
 //! provider ──create, watch──► API server ──► kubelet ──► prepare ─► seed ─► proxy (PID 1)
 //!    └────────────────────────── link, in TLS ───────────────────────────────┘
 //! ```
 //!
-//! No secret of the link is in an object either. The provider makes a token, and the manifest has
-//! its hash. The `prepare` container makes the proxy's key, and the pod's status has its certificate.
+//! The provider and the proxy authenticate each other without putting a secret in any Kubernetes
+//! object. The provider makes a token, and writes only its hash to the manifest. The `prepare`
+//! container makes the proxy's TLS key, and reports only its certificate in the pod's status.
 
 mod claims;
 mod cluster;
@@ -15,10 +16,10 @@ mod error;
 mod firewall;
 mod manifest;
 mod names;
+mod preflight;
 mod prepare;
 mod run;
-mod sighting;
-mod trial;
+mod state;
 
 use std::collections::HashSet;
 use std::io;
@@ -31,30 +32,30 @@ use purser_wire::payload::Failure;
 use self::cluster::Cluster;
 pub use self::error::Error;
 pub use self::names::is_dns_label;
+pub use self::preflight::Preflight;
 pub use self::prepare::prepare_pod;
-pub use self::trial::Trial;
 use super::pod_support::Unsupported;
 use super::{ContainerSpec, Runtime, Started};
 
-/// What the Kubernetes runtime is started with.
+/// The settings of `[provider.kubernetes]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
-    /// What a provider says of itself when it has no pod of its own to read that from.
-    pub outside: Option<Outside>,
-    /// What new claims ask for.
+    /// `None` if the provider runs in a pod, from which it then reads its name and image.
+    pub out_of_cluster: Option<OutOfCluster>,
+    /// The settings of new PersistentVolumeClaims.
     pub storage: Storage,
 }
 
-/// A provider that runs in no pod.
+/// The name and image of a provider that does not run in a pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Outside {
+pub struct OutOfCluster {
     /// A DNS label that no other provider in the namespace has.
     pub name: String,
     /// An image of this same version of Purser.
     pub image: String,
 }
 
-/// What the claim of a named volume asks for.
+/// The settings of the PersistentVolumeClaim that is created for a named volume.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Storage {
     /// `None` is the cluster's default class.
@@ -69,8 +70,8 @@ pub struct Storage {
 pub struct Kubernetes(Rc<Cluster>);
 
 impl Kubernetes {
-    /// Reaches the cluster as `kubectl` would, or else as the pod's service account, and ends the
-    /// pods that an earlier provider of this name left there.
+    /// Connects with the kubeconfig that `kubectl` would use, or else with the pod's service
+    /// account. Then deletes the pods that an earlier provider of this name left behind.
     pub async fn connect(settings: Settings) -> Result<Self, Error> {
         Cluster::connect(settings).await.map(Self)
     }

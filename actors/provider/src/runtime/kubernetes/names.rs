@@ -1,35 +1,35 @@
-//! What Purser's objects are called, and how they are marked.
+//! The names, labels and annotations of the Kubernetes objects that Purser creates.
 
 use sha2::{Digest, Sha256};
 
-/// The label whose value is the provider's name.
+/// The label of pods and claims that holds the provider's name.
 pub(super) const PROVIDER: &str = "purser/provider";
 
-/// The label of a pod whose value is its agent's or tool's name.
+/// The pod label that holds the name of the agent or tool.
 pub(super) const NAME: &str = "purser/name";
 
-/// The label of a pod whose value is its run's id.
+/// The pod label that holds the id of the run.
 pub(super) const RUN: &str = "purser/run";
 
-/// The annotations of a claim.
+/// The annotations of a claim that hold its owner's identity and the volume's name.
 pub(super) const IDENTITY: &str = "purser/identity";
 pub(super) const VOLUME: &str = "purser/volume";
 
 const LONGEST_SLUG: usize = 40;
 
-/// As much of any text as can be a DNS label.
+/// Turns any text into a DNS label: `_My Tool` becomes `my-tool`.
 pub(super) fn slug(text: &str) -> String {
     let plain = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' };
     let slug: String = text.chars().map(plain).take(LONGEST_SLUG).collect();
     Some(slug.trim_matches('-')).filter(|slug| !slug.is_empty()).unwrap_or("purser").to_owned()
 }
 
-/// Whether this can name a provider.
+/// Whether `text` is a DNS label that is short enough to be a provider's name.
 pub fn is_dns_label(text: &str) -> bool {
     slug(text) == text
 }
 
-/// A name that shows `shown`, and that differs whenever one of `unique` does.
+/// Returns `PROVIDER-SHOWN-HASH`. The hash covers `unique`, so different values give different names.
 pub(super) fn object(provider: &str, shown: &str, unique: &[&str]) -> String {
     let hash = Sha256::digest(format!("{provider}/{}", unique.join("/")));
     format!("{provider}-{}-{}", slug(shown), hex::encode(&hash[..10]))

@@ -1,4 +1,4 @@
-//! The first init container of each pod. It runs Purser's own image.
+//! `purser prepare-pod`, which the first init container of each pod runs from Purser's own image.
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
@@ -9,18 +9,18 @@ use purser_wire::payload::sandbox::Network;
 
 use super::{Error, firewall};
 
-/// What a container writes here, the kubelet puts in the pod's status.
+/// The kubelet copies this file into the pod's status, where the provider reads it.
 const TERMINATION_MESSAGE: &str = "/dev/termination-log";
 
-/// Closes the pod's network, and leaves it the proxy and a key of its own.
+/// Installs the pod's firewall, and writes the proxy's binary and a new TLS key to a shared folder.
 pub fn prepare_pod(proxy: &[u8], network: &Network) -> Result<(), Error> {
     let failed = |action| move |error| Error::Prepare(action, error);
-    firewall::raise(network).map_err(failed("set up the pod's network with nftables"))?;
+    firewall::install(network).map_err(failed("set up the pod's network with nftables"))?;
     write(PROXY, 0o555, proxy).map_err(failed("copy the proxy"))?;
-    certify().map_err(failed("make the proxy's certificate"))
+    write_certificate().map_err(failed("make the proxy's certificate"))
 }
 
-fn certify() -> io::Result<()> {
+fn write_certificate() -> io::Result<()> {
     let made = rcgen::generate_simple_self_signed([SERVER_NAME.to_owned()]);
     let made = made.map_err(io::Error::other)?;
     write(KEY, 0o400, &made.signing_key.serialize_der())?;

@@ -1,4 +1,4 @@
-//! One pod, from its creation to its deletion.
+//! Creates one run's pod, connects to its proxy, watches it, and deletes it.
 
 use std::future::pending;
 use std::pin::pin;
@@ -21,27 +21,27 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, Span, info, warn};
 
-use super::cluster::{Cluster, PRESUMED_DEAD};
-use super::dial::{Line, Token, dial};
-use super::error::{Error, ask};
+use super::cluster::{Cluster, PROXY_EXIT_TIME};
+use super::dial::{LinkSocket, Token, dial};
+use super::error::{Error, api_call};
 use super::manifest;
-use super::sighting::{Removal, Sighting, Stage};
+use super::state::{PodState, Removal, Stage};
 use crate::runtime::{ContainerSpec, Handle, Started};
 
-/// Enough for a cluster to add a node, and for that to pull a large image.
+/// Long enough for a cluster to add a node, and for the node to pull a large image.
 const START_TIME: Duration = Duration::from_secs(10 * 60);
 
-/// A pod is unschedulable for a moment whenever its claim is new.
-const UNPLACED_NOTICE: Duration = Duration::from_secs(3);
+/// How long a pod is unschedulable before that is logged. A new claim always causes a short wait.
+const UNSCHEDULABLE_LOG_DELAY: Duration = Duration::from_secs(3);
 
-const REDIAL: Duration = Duration::from_millis(100);
+const REDIAL_DELAY: Duration = Duration::from_millis(100);
 
 const KILLED: Exit = Exit::Signal(libc::SIGKILL);
 
 pub(super) async fn start(cluster: Rc<Cluster>, spec: ContainerSpec) -> Result<Started, Error> {
     let token = Token::new();
-    let pod = manifest::pod(&cluster.home, &spec, token.hash())?;
-    let late = Error::Late { pod: pod.name_any(), waited: START_TIME };
+    let pod = manifest::pod(&cluster.provider, &spec, token.hash())?;
+    let timed_out = Error::StartTimeout { pod: pod.name_any(), waited: START_TIME };
     let start = async {
         for volume in &spec.sandbox.volumes {
             if let VolumeSource::Named(name) = &volume.source {
@@ -49,69 +49,70 @@ pub(super) async fn start(cluster: Rc<Cluster>, spec: ContainerSpec) -> Result<S
             }
         }
         let mut pod = RunPod::create(cluster, pod).await?;
-        let link = pod.reach(&token).await?;
+        let link = pod.connect(&token).await?;
         Ok(Started { link, pid: None, unenforced: vec![Ceiling::Pids], handle: Box::new(pod) })
     };
-    timeout(START_TIME, start).await.map_err(|_| late)?
+    timeout(START_TIME, start).await.map_err(|_| timed_out)?
 }
 
-/// Dropping it deletes the pod.
+/// The handle of a run's pod. Dropping it deletes the pod.
 struct RunPod {
-    seen: watch::Receiver<Sighting>,
+    state: watch::Receiver<PodState>,
     stop: CancellationToken,
-    line: Option<Rc<Line>>,
+    socket: Option<Rc<LinkSocket>>,
     span: Span,
 }
 
 impl RunPod {
     async fn create(cluster: Rc<Cluster>, pod: Pod) -> Result<Self, Error> {
         let (created, is_created) = oneshot::channel();
-        let (sightings, seen) = watch::channel(Sighting::default());
+        let (states, state) = watch::channel(PodState::default());
         let (stop, span) = (CancellationToken::new(), Span::current());
-        actix::spawn(keep(cluster, pod, created, sightings, stop.clone()).in_current_span());
-        let pod = Self { seen, stop, line: None, span };
+        actix::spawn(manage(cluster, pod, created, states, stop.clone()).in_current_span());
+        let pod = Self { state, stop, socket: None, span };
         is_created.await.map_err(|_| Error::Ended("Purser is stopping".into()))??;
         Ok(pod)
     }
 
-    /// Follows the pod until its proxy admits us.
-    async fn reach(&mut self, token: &Token) -> Result<Link, Error> {
+    /// Waits for the pod to start, and connects to its proxy.
+    async fn connect(&mut self, token: &Token) -> Result<Link, Error> {
         let (mut reported, mut running_since) = (None, None);
         loop {
-            let Sighting { stage, removal } = self.seen.borrow_and_update().clone();
-            let mut pause = UNPLACED_NOTICE;
+            let PodState { stage, removal } = self.state.borrow_and_update().clone();
+            let mut pause = UNSCHEDULABLE_LOG_DELAY;
             match (&stage, removal) {
                 (_, Some(Removal::Evicted(why))) => return Err(Error::Ended(why)),
-                (Stage::Vanished, _) | (_, Some(Removal::Deleted)) => {
+                (Stage::Lost, _) | (_, Some(Removal::Deleted)) => {
                     return Err(Error::Ended("it was deleted".into()));
                 }
                 (Stage::Ended { exit, message }, _) => {
-                    return Err(Error::Ended(format!("it {exit}, saying {message:?}")));
+                    return Err(Error::Ended(format!("it {exit}, with the message {message:?}")));
                 }
-                (Stage::Unpulled { image, answer }, _) => {
-                    return Err(Error::Pull { image: image.clone(), answer: answer.clone() });
+                (Stage::PullFailed { image, message }, _) => {
+                    return Err(Error::Pull { image: image.clone(), message: message.clone() });
                 }
-                (Stage::Uncreated(answer), _) => return Err(Error::Create(answer.clone())),
+                (Stage::CreateFailed(message), _) => return Err(Error::Create(message.clone())),
                 (&Stage::Prepared { address, ref certificate, is_running }, _) => {
                     running_since = running_since.or(is_running.then(Instant::now));
                     match dial(address, certificate, token).await {
-                        Ok((link, line)) => {
-                            self.line = Some(line.into());
+                        Ok((link, socket)) => {
+                            self.socket = Some(socket.into());
                             return Ok(link);
                         }
-                        // Before the proxy gives up, which knows less of the reason.
+                        // Fail before the proxy's own timeout, whose message would not say why
+                        // the connection failed.
                         Err(error)
                             if running_since.is_some_and(|it| it.elapsed() > REACH_TIME / 2) =>
                         {
                             return Err(Error::Unreachable(address, error));
                         }
-                        Err(_) => pause = REDIAL,
+                        Err(_) => pause = REDIAL_DELAY,
                     }
                 }
-                (Stage::Pending | Stage::Unplaced(_), _) => {}
+                (Stage::Pending | Stage::Unschedulable(_), _) => {}
             }
-            if timeout(pause, self.seen.changed()).await.is_err()
-                && let Stage::Unplaced(why) = stage
+            if timeout(pause, self.state.changed()).await.is_err()
+                && let Stage::Unschedulable(why) = stage
                 && reported.replace(why.clone()).as_ref() != Some(&why)
             {
                 warn!("its pod cannot be scheduled: {why}");
@@ -122,13 +123,13 @@ impl RunPod {
 
 impl Handle for RunPod {
     fn ended(&mut self) -> LocalBoxFuture<'static, Exit> {
-        let (mut seen, line) = (self.seen.clone(), self.line.clone());
+        let (mut state, socket) = (self.state.clone(), self.socket.clone());
         let ended = async move {
-            seen.wait_for(|seen| seen.stage.is_over()).await.ok();
-            let Sighting { stage, removal } = seen.borrow().clone();
-            if stage == Stage::Vanished {
-                line.inspect(|line| line.hang_up());
-                sleep(PRESUMED_DEAD).await;
+            state.wait_for(|state| state.stage.is_over()).await.ok();
+            let PodState { stage, removal } = state.borrow().clone();
+            if stage == Stage::Lost {
+                socket.inspect(|socket| socket.shut_down_writes());
+                sleep(PROXY_EXIT_TIME).await;
             }
             match (removal, stage) {
                 (Some(Removal::Evicted(why)), _) => {
@@ -144,9 +145,9 @@ impl Handle for RunPod {
     }
 
     fn given_notice(&self) -> LocalBoxFuture<'static, ()> {
-        let mut seen = self.seen.clone();
+        let mut state = self.state.clone();
         async move {
-            if seen.wait_for(|seen| seen.removal.is_some()).await.is_err() {
+            if state.wait_for(|state| state.removal.is_some()).await.is_err() {
                 pending().await
             }
         }
@@ -158,7 +159,7 @@ impl Handle for RunPod {
     }
 
     fn kill(&mut self) {
-        self.line.iter().for_each(|line| line.hang_up());
+        self.socket.iter().for_each(|socket| socket.shut_down_writes());
         self.stop.cancel();
     }
 }
@@ -169,18 +170,19 @@ impl Drop for RunPod {
     }
 }
 
-/// Creates the pod, reports on it until it is over, and deletes it. It is a task of its own, so
-/// that this happens whoever is still waiting.
-async fn keep(
+/// Creates the pod, publishes its state until it has ended, and deletes it. This runs as a separate
+/// task, so that the pod is deleted even if the caller has stopped waiting.
+async fn manage(
     cluster: Rc<Cluster>,
     pod: Pod,
     created: oneshot::Sender<Result<(), Error>>,
-    sightings: watch::Sender<Sighting>,
+    states: watch::Sender<PodState>,
     stop: CancellationToken,
 ) {
     let name = pod.name_any();
     cluster.in_use.send_if_modified(|pods| pods.insert(name.clone()));
-    let creation = ask("create the pod", cluster.pods.create(&PostParams::default(), &pod)).await;
+    let creation =
+        api_call("create the pod", cluster.pods.create(&PostParams::default(), &pod)).await;
     let exists = creation.is_ok();
     created.send(creation.map(drop)).ok();
     if exists {
@@ -188,25 +190,27 @@ async fn keep(
         let delete = async || cluster.delete(&name).await.unwrap_or_else(|error| warn!("{error}"));
         let stopped = async {
             stop.cancelled().await;
-            timeout(PRESUMED_DEAD, delete().then(|()| sightings.closed())).await.ok();
+            timeout(PROXY_EXIT_TIME, delete().then(|()| states.closed())).await.ok();
         };
         let last = tokio::select! {
-            last = follow(&cluster, &name, &sightings, &stop) => last,
-            // Nobody waits for the end, or no news of it comes and the proxy has had its time.
+            last = watch_until_ended(&cluster, &name, &states, &stop) => last,
+            // Either the handle was dropped, or the API server has reported no end in the time
+            // that the proxy needs to exit.
             () = stopped => Stage::Ended { exit: KILLED, message: String::new() },
         };
-        // A run's end may be the provider's, so the deletion comes before the news if it can.
+        // Delete the pod before publishing its end, because a provider that is shutting down
+        // exits as soon as its last run has ended.
         timeout(Duration::from_secs(1), delete()).await.ok();
-        sightings.send_modify(|seen| seen.stage = last);
+        states.send_modify(|state| state.stage = last);
     }
     cluster.in_use.send_if_modified(|pods| pods.remove(&name));
 }
 
-/// Passes on every stage but the last, which it returns.
-async fn follow(
+/// Publishes each change of the pod's state. The final stage is returned instead.
+async fn watch_until_ended(
     cluster: &Cluster,
     name: &str,
-    sightings: &watch::Sender<Sighting>,
+    states: &watch::Sender<PodState>,
     stop: &CancellationToken,
 ) -> Stage {
     let mut changes = pin!(watch_object(cluster.pods.clone(), name).default_backoff());
@@ -214,18 +218,18 @@ async fn follow(
         let Ok(pod) = change.inspect_err(|error| warn!("cannot watch its pod: {error}")) else {
             continue;
         };
-        let Sighting { stage, removal } = Sighting::of(pod.as_ref());
-        // A deletion of our own is no reason for the end.
+        let PodState { stage, removal } = PodState::of(pod.as_ref());
+        // If Purser itself deleted the pod, do not report the deletion as the cause of its end.
         let removal = removal.filter(|it| *it != Removal::Deleted || !stop.is_cancelled());
-        sightings.send_modify(|seen| {
-            seen.removal = removal.or(seen.removal.take());
+        states.send_modify(|state| {
+            state.removal = removal.or(state.removal.take());
             if !stage.is_over() {
-                seen.stage = stage.clone();
+                state.stage = stage.clone();
             }
         });
         if stage.is_over() {
             return stage;
         }
     }
-    Stage::Vanished
+    Stage::Lost
 }

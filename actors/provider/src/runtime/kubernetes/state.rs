@@ -1,4 +1,4 @@
-//! What a pod's status means for its run.
+//! Reduces the status that Kubernetes reports for a pod to what its run needs to know.
 
 use std::net::SocketAddr;
 
@@ -17,11 +17,11 @@ const PULL_FAILURES: [&str; 5] = [
 ];
 const KILLED: i32 = 128 + libc::SIGKILL;
 
-/// A pod, as it was last seen.
+/// The last known state of a pod.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Sighting {
+pub(super) struct PodState {
     pub(super) stage: Stage,
-    /// The cluster is taking it away, or has.
+    /// Set once the pod is being evicted or deleted.
     pub(super) removal: Option<Removal>,
 }
 
@@ -29,26 +29,18 @@ pub(super) struct Sighting {
 pub(super) enum Stage {
     #[default]
     Pending,
-    /// No node has room for it, in the scheduler's words.
-    Unplaced(String),
-    Unpulled {
-        image: String,
-        answer: String,
-    },
-    Uncreated(String),
-    /// The proxy listens, or soon will. The status may lag behind it.
-    Prepared {
-        address: SocketAddr,
-        certificate: String,
-        is_running: bool,
-    },
-    /// Its processes are gone. The message is what the container that failed last wrote.
-    Ended {
-        exit: Exit,
-        message: String,
-    },
-    /// It is gone, and no kubelet says that its processes are.
-    Vanished,
+    /// The scheduler found no node for it. Holds the scheduler's message.
+    Unschedulable(String),
+    /// The node cannot pull an image.
+    PullFailed { image: String, message: String },
+    /// The node cannot create a container. Holds the kubelet's message.
+    CreateFailed(String),
+    /// The `prepare` container has finished. The proxy may listen before `is_running` is set.
+    Prepared { address: SocketAddr, certificate: String, is_running: bool },
+    /// Its processes have exited. The message is the last output of the container that failed.
+    Ended { exit: Exit, message: String },
+    /// The pod is deleted or finished, but no kubelet has confirmed that its processes exited.
+    Lost,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,14 +51,14 @@ pub(super) enum Removal {
 
 impl Stage {
     pub(super) fn is_over(&self) -> bool {
-        matches!(self, Self::Ended { .. } | Self::Vanished)
+        matches!(self, Self::Ended { .. } | Self::Lost)
     }
 }
 
-impl Sighting {
+impl PodState {
     pub(super) fn of(pod: Option<&Pod>) -> Self {
         let Some(pod) = pod else {
-            return Self { stage: Stage::Vanished, removal: Some(Removal::Deleted) };
+            return Self { stage: Stage::Lost, removal: Some(Removal::Deleted) };
         };
         let deleted = pod.metadata.deletion_timestamp.as_ref().map(|_| Removal::Deleted);
         let status = pod.status.as_ref();
@@ -86,12 +78,12 @@ fn stage(status: &PodStatus) -> Stage {
     });
     if let Some(end) = ended {
         return match end.reason.as_deref() {
-            Some("ContainerStatusUnknown") => Stage::Vanished,
+            Some("ContainerStatusUnknown") => Stage::Lost,
             _ => Stage::Ended { exit: exit(end), message: text(&end.message) },
         };
     }
     if matches!(status.phase.as_deref(), Some("Failed" | "Succeeded")) {
-        return Stage::Vanished;
+        return Stage::Lost;
     }
     let prepared = || {
         Some(Stage::Prepared {
@@ -102,24 +94,29 @@ fn stage(status: &PodStatus) -> Stage {
                 .is_some(),
         })
     };
-    let unplaced = || condition(status, "PodScheduled", "False").map(Stage::Unplaced);
-    containers().find_map(stuck).or_else(prepared).or_else(unplaced).unwrap_or_default()
+    let unschedulable = || condition(status, "PodScheduled", "False").map(Stage::Unschedulable);
+    containers()
+        .find_map(start_failure)
+        .or_else(prepared)
+        .or_else(unschedulable)
+        .unwrap_or_default()
 }
 
-fn stuck(container: &ContainerStatus) -> Option<Stage> {
+fn start_failure(container: &ContainerStatus) -> Option<Stage> {
     let waiting = container.state.as_ref()?.waiting.as_ref()?;
-    let (reason, answer) = (waiting.reason.as_deref()?, text(&waiting.message));
+    let (reason, message) = (waiting.reason.as_deref()?, text(&waiting.message));
     if PULL_FAILURES.contains(&reason) {
-        return Some(Stage::Unpulled { image: container.image.clone(), answer });
+        return Some(Stage::PullFailed { image: container.image.clone(), message });
     }
-    reason.ends_with("Error").then_some(Stage::Uncreated(answer))
+    reason.ends_with("Error").then_some(Stage::CreateFailed(message))
 }
 
 fn terminated(container: &ContainerStatus) -> Option<&ContainerStateTerminated> {
     container.state.as_ref()?.terminated.as_ref()
 }
 
-/// The runtime says `OOMKilled` if it lost any process that way, at any time.
+/// The reason is `OOMKilled` if any process of the container was ever killed for memory, so it
+/// counts only if the container itself ended by SIGKILL.
 fn exit(end: &ContainerStateTerminated) -> Exit {
     match end.exit_code {
         KILLED if end.reason.as_deref() == Some("OOMKilled") => Exit::OutOfMemory,
@@ -128,13 +125,14 @@ fn exit(end: &ContainerStateTerminated) -> Exit {
     }
 }
 
-/// A kubelet that evicts or refuses a pod says so in its status, and all others in a condition.
+/// Returns why the pod was evicted. A kubelet that evicts or refuses a pod sets `status.reason`.
+/// Other causes, such as a drain, add the condition `DisruptionTarget`.
 fn eviction(status: &PodStatus) -> Option<String> {
     let by_kubelet = status.reason.as_ref().map(|_| text(&status.message));
     by_kubelet.or_else(|| condition(status, "DisruptionTarget", "True"))
 }
 
-/// The message of a condition that has this value.
+/// Returns the message of the condition `kind`, if its status is `value`.
 fn condition(status: &PodStatus, kind: &str, value: &str) -> Option<String> {
     let mut conditions = status.conditions.iter().flatten();
     conditions.find(|it| it.type_ == kind && it.status == value).map(|it| text(&it.message))
@@ -148,16 +146,16 @@ fn text(message: &Option<String>) -> String {
 mod tests {
     use serde_json::{Value, json};
 
-    use super::super::manifest::typed;
+    use super::super::manifest::from_json;
     use super::*;
 
     fn ended_with(end: Value) -> Stage {
         let main = json!({ "name": MAIN, "state": { "terminated": end } });
-        Sighting::of(Some(&typed(json!({ "status": { "containerStatuses": [main] } })))).stage
+        PodState::of(Some(&from_json(json!({ "status": { "containerStatuses": [main] } })))).stage
     }
 
     #[test]
-    fn a_program_that_outlived_a_childs_death_for_memory_keeps_its_own_status() {
+    fn a_program_keeps_its_exit_status_if_only_its_child_was_killed_for_memory() {
         for (code, exit) in [(3, Exit::Status(3)), (137, Exit::OutOfMemory)] {
             let stage = ended_with(json!({ "exitCode": code, "reason": "OOMKilled" }));
             assert_eq!(stage, Stage::Ended { exit, message: String::new() });
@@ -165,9 +163,9 @@ mod tests {
     }
 
     #[test]
-    fn an_end_that_no_kubelet_saw_is_not_taken_for_the_end_of_the_processes() {
+    fn a_pod_is_lost_if_no_kubelet_confirms_that_its_processes_exited() {
         let unknown = ended_with(json!({ "exitCode": 137, "reason": "ContainerStatusUnknown" }));
-        let failed = Sighting::of(Some(&typed(json!({ "status": { "phase": "Failed" } }))));
-        assert_eq!([unknown, failed.stage], [Stage::Vanished, Stage::Vanished]);
+        let failed = PodState::of(Some(&from_json(json!({ "status": { "phase": "Failed" } }))));
+        assert_eq!([unknown, failed.stage], [Stage::Lost, Stage::Lost]);
     }
 }

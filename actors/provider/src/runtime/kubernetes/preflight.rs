@@ -1,4 +1,4 @@
-//! Asks the cluster whether Purser could work there. It changes nothing, so a provider may be up.
+//! The cluster checks of `purser doctor`. They change nothing, so they can run beside a provider.
 
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
 use kube::api::PostParams;
@@ -6,7 +6,7 @@ use kube::{Api, Client};
 use purser_wire::payload::sandbox::Sandbox;
 use serde_json::json;
 
-use super::error::{Error, ask};
+use super::error::{Error, api_call};
 use super::{Settings, cluster, manifest};
 use crate::runtime::{ContainerSpec, ImageProcess, Root};
 
@@ -15,51 +15,55 @@ const RIGHTS: [(&str, &[&str]); 2] = [
     ("persistentvolumeclaims", &["create", "get", "list", "delete"]),
 ];
 
-/// An API server that has answered.
-pub struct Trial {
+/// A connection to an API server, on which the checks run.
+pub struct Preflight {
     client: Client,
-    /// Such as `v1.34.1`.
+    /// The server's version, such as `v1.34.1`.
     pub version: String,
 }
 
-impl Trial {
-    /// Reaches the cluster as the runtime does.
-    pub async fn begin() -> Result<Self, Error> {
+impl Preflight {
+    /// Connects to the cluster in the same way as the runtime.
+    pub async fn connect() -> Result<Self, Error> {
         let client = cluster::client().await?;
-        let version = ask("reach the API server", client.apiserver_version()).await?.git_version;
+        let version =
+            api_call("reach the API server", client.apiserver_version()).await?.git_version;
         Ok(Self { client, version })
     }
 
-    /// Where Purser's pods go.
+    /// The namespace in which Purser creates pods.
     pub fn namespace(&self) -> &str {
         self.client.default_namespace()
     }
 
-    /// Fails with every right that the runtime needs and lacks.
+    /// Checks the rights that the runtime needs. The error lists all that are missing.
     pub async fn check_rights(&self) -> Result<(), Error> {
         let reviews: Api<SelfSubjectAccessReview> = Api::all(self.client.clone());
-        let (namespace, mut lacking) = (self.namespace().to_owned(), Vec::new());
+        let (namespace, mut missing) = (self.namespace().to_owned(), Vec::new());
         for (resource, verbs) in RIGHTS {
             for verb in verbs {
                 let wanted = json!({ "namespace": namespace, "resource": resource, "verb": verb });
-                let review = manifest::typed(json!({ "spec": { "resourceAttributes": wanted } }));
                 let review =
-                    ask("ask for Purser's rights", reviews.create(&PostParams::default(), &review))
-                        .await?;
+                    manifest::from_json(json!({ "spec": { "resourceAttributes": wanted } }));
+                let review = api_call(
+                    "ask for Purser's rights",
+                    reviews.create(&PostParams::default(), &review),
+                )
+                .await?;
                 if !review.status.is_some_and(|status| status.allowed) {
-                    lacking.push(format!("{verb} {resource}"));
+                    missing.push(format!("{verb} {resource}"));
                 }
             }
         }
-        if lacking.is_empty() { Ok(()) } else { Err(Error::Rights { namespace, lacking }) }
+        if missing.is_empty() { Ok(()) } else { Err(Error::Rights { namespace, missing }) }
     }
 
-    /// Has the namespace's policies and quotas judge a small tool's pod, in a dry run.
+    /// Creates a small pod in a dry run, to see whether the namespace's policies and quotas allow it.
     pub async fn check_admission(&self, settings: &Settings) -> Result<(), Error> {
         let pods = Api::default_namespaced(self.client.clone());
-        let home = cluster::home(&pods, settings.outside.clone()).await?;
+        let provider = cluster::provider_info(&pods, settings.out_of_cluster.clone()).await?;
         let spec = ContainerSpec {
-            run: "trial".into(),
+            run: "preflight".into(),
             identity: String::new(),
             root: Root::Host,
             process: ImageProcess::default(),
@@ -68,8 +72,8 @@ impl Trial {
             sandbox: Sandbox::default(),
             fuse_mounts: Vec::new(),
         };
-        let pod = manifest::pod(&home, &spec, [0; 32])?;
+        let pod = manifest::pod(&provider, &spec, [0; 32])?;
         let dry_run = PostParams { dry_run: true, ..PostParams::default() };
-        ask("create a pod", pods.create(&dry_run, &pod)).await.map(drop)
+        api_call("create a pod", pods.create(&dry_run, &pod)).await.map(drop)
     }
 }

@@ -68,7 +68,7 @@ enum Command {
     /// Run the daemon until SIGINT or SIGTERM
     Up(up::Args),
     /// Stop the daemon, and wait until it has ended
-    Down,
+    Down(up::Down),
     /// Have the daemon apply the changed config
     Reload,
     /// Show agents and their tools
@@ -168,7 +168,7 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Completions(args) => completions::run(args),
         Command::Schema => schema::run(),
         Command::Up(args) => with_actors(up::run(args, config)),
-        Command::Down => with_actors(up::down(config)),
+        Command::Down(args) => with_actors(up::down(args, config)),
         Command::Reload => with_actors(lifecycle::reload(config)),
         Command::Ps(args) => with_actors(ps::run(args, config)),
         Command::Send(args) => with_actors(send::run(args, config)),

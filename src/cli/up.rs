@@ -7,7 +7,8 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, ensure};
+use purser_daemon::api::Control;
 use purser_daemon::api::methods::ShutDown;
 use tokio::process::Command;
 use tokio::time::{sleep, timeout};
@@ -29,6 +30,13 @@ pub(super) struct Args {
     /// Be the process that `--detach` starts.
     #[arg(long, hide = true)]
     detached: bool,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Down {
+    /// Stop it even if that loses a rotated secret which the disk refuses
+    #[arg(long)]
+    force: bool,
 }
 
 pub(super) async fn run(Args { detach, detached }: Args, config: Option<&Path>) -> Result<()> {
@@ -100,12 +108,24 @@ fn failure(stderr: &[u8]) -> anyhow::Error {
     }
 }
 
-pub(super) async fn down(config: Option<&Path>) -> Result<()> {
-    let Some(daemon) = Address::of(config, Search::Everywhere)?.try_connect().await? else {
+pub(super) async fn down(Down { force }: Down, config: Option<&Path>) -> Result<()> {
+    let address = Address::of(config, Search::Everywhere)?;
+    let Some(daemon) = address.try_connect().await? else {
         return output::line("no daemon is up");
     };
-    match daemon.all(ShutDown {}).await {
-        Err(failure) if failure.kind() != Some("closed") => bail!(failure),
-        _ => output::line("the daemon has stopped"),
+    // The outcome comes just before the exit, which closes the link. A refusal is followed by a finish.
+    let (mut responses, mut outcome) = (daemon.call(ShutDown { force }), None);
+    loop {
+        match responses.next().await {
+            Ok(Some(())) => outcome = Some(Ok(())),
+            Err(failure) if failure.kind() != Some("closed") => outcome = Some(Err(failure)),
+            Ok(None) | Err(_) => break,
+        }
     }
+    // A daemon that was already exiting may not have read the request.
+    ensure!(
+        outcome.transpose()?.is_some() || Control::was_stopped(&address.paths.state_dir),
+        "the daemon died before it had shut down; see `purser logs`, and `purser vault ls` for logins that may be spent"
+    );
+    output::line("the daemon has stopped")
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use purser_daemon::api::methods::*;
-use purser_daemon::api::{Edited, KeyListing, MAX_VALUE, Version};
+use purser_daemon::api::{Edited, KeyListing, MAX_VALUE, SlotListing, Version};
 use purser_daemon::config::VaultKey;
 use purser_wire::payload::secret::Secret;
 
@@ -226,9 +226,7 @@ fn print_keys(keys: &[KeyListing]) -> Result<()> {
                 value.version.to_string(),
                 holder,
                 waiting.join(", "),
-                value.unheard.as_ref().map_or_else(String::new, |holder| {
-                    format!("may be spent: {holder} died without handing it back")
-                }),
+                remarks(value),
             ]
         })
     });
@@ -237,6 +235,17 @@ fn print_keys(keys: &[KeyListing]) -> Result<()> {
             .into_iter()
             .chain(rows),
     )
+}
+
+fn remarks(SlotListing { unheard, given_up, stalled, .. }: &SlotListing) -> String {
+    let remarks = [
+        stalled.as_ref().map(|disk| format!("its holder is waiting for {disk}")),
+        given_up.then(|| "given up: a program took the tokens out of its copy".to_owned()),
+        unheard
+            .as_ref()
+            .map(|holder| format!("may be spent: {holder} died without handing it back")),
+    ];
+    remarks.into_iter().flatten().collect::<Vec<_>>().join(". ")
 }
 
 fn print_history(versions: &[Version]) -> Result<()> {

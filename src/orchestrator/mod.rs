@@ -45,6 +45,8 @@ struct Signals {
     interrupt: Signal,
     terminate: Signal,
     hangup: Signal,
+    /// How many times SIGINT or SIGTERM has come.
+    stops: u32,
 }
 
 impl Signals {
@@ -53,12 +55,25 @@ impl Signals {
             interrupt: signal(SignalKind::interrupt())?,
             terminate: signal(SignalKind::terminate())?,
             hangup: signal(SignalKind::hangup())?,
+            stops: 0,
         })
     }
 
-    /// Spans the time in which the process serves, and names the signal that ends it.
+    /// Tells systemd that the process is ready, waits for SIGINT or SIGTERM, and returns its name.
     async fn until_stop(&mut self, on_hangup: impl Fn()) -> &'static str {
         service_manager::report_ready();
+        let signal = self.next_stop(on_hangup).await;
+        service_manager::report_stopping();
+        signal
+    }
+
+    async fn until_second_stop(&mut self) {
+        while self.stops < 2 {
+            self.next_stop(|| ()).await;
+        }
+    }
+
+    async fn next_stop(&mut self, on_hangup: impl Fn()) -> &'static str {
         let signal = loop {
             tokio::select! {
                 _ = self.interrupt.recv() => break "SIGINT",
@@ -66,7 +81,7 @@ impl Signals {
                 _ = self.hangup.recv() => on_hangup(),
             }
         };
-        service_manager::report_stopping();
+        self.stops += 1;
         signal
     }
 }
@@ -102,20 +117,31 @@ impl Orchestrator {
         };
         let signal = tokio::select! {
             signal = self.signals.until_stop(reload) => signal,
-            () = self.daemon.down().notified() => "`purser down`",
+            () = self.daemon.shutdown().requested() => "`purser down`",
         };
         info!(actor = "daemon", "shutting down on {signal}");
     }
 
-    pub(crate) async fn shut_down(self) -> Result<()> {
-        let stopped = self.daemon.shut_down().await;
-        // Nobody reads the standard error of a daemon in the background.
-        let stopped = stopped.inspect_err(|error| tracing::error!(actor = "daemon", "{error}"));
-        tokio::time::timeout(CLEANUP_WAIT, self.provider.drained())
-            .await
-            .context("a container would not end")?;
-        info!(actor = "daemon", "stopped");
-        Ok(stopped?)
+    /// Waits for every rotation to reach the disk, unless a second SIGINT or SIGTERM comes.
+    pub(crate) async fn shut_down(mut self) -> Result<()> {
+        let force = async {
+            self.signals.until_second_stop().await;
+            self.daemon.shutdown().force();
+            future::pending().await
+        };
+        let stopped = tokio::select! {
+            stopped = self.daemon.shut_down() => stopped.map_err(anyhow::Error::from),
+            never = force => never,
+        };
+        let cleaned = tokio::time::timeout(CLEANUP_WAIT, self.provider.drained()).await;
+        let outcome = stopped.and(cleaned.context("a container would not end"));
+        match &outcome {
+            Ok(()) => info!(actor = "daemon", "stopped"),
+            // Nobody reads the standard error of a daemon in the background.
+            Err(error) => tracing::error!(actor = "daemon", "{error}"),
+        }
+        self.daemon.report_exit(outcome.as_ref().copied().map_err(ToString::to_string)).await;
+        outcome
     }
 }
 

@@ -12,7 +12,7 @@ pub(crate) fn vault_key() -> Option<PathBuf> {
     Some(folder.join("purser-vault-key")).filter(|key| key.exists())
 }
 
-/// Also feeds the watchdog from then on, on the actors' thread, so that it bites if they are stuck.
+/// From then on it also pings the watchdog from the actors' thread, so systemd notices if they hang.
 pub(super) fn report_ready() {
     notify(NotifyState::Ready);
     let Some(patience) = sd_notify::watchdog_enabled() else { return };

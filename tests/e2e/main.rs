@@ -14,6 +14,7 @@ mod doctor;
 mod endpoints;
 mod errors;
 mod faults;
+mod full_disk;
 mod gateway;
 mod harness;
 mod hosts;

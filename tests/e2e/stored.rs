@@ -1,11 +1,17 @@
 //! What is kept in the state folder: backups, the vault's key, and every released format.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
-use crate::harness::{Purser, Running, Signal, assert_says};
+use serde_json::json;
+
+use crate::declared::{declaring, template};
+use crate::harness::{Purser, Registry, Running, Signal, assert_says, wait_until};
 
 const CONFIG: &str = "
     [tools.notes]
@@ -156,6 +162,100 @@ fn a_store_of_each_format_opens_whole_and_becomes_what_a_new_one_is() {
         let declared = old.ps().tools.remove(0);
         assert_eq!((&*declared.name, &declared.attached[..]), ("4fc5ad26", &["coder".into()][..]));
     }
+}
+
+/// Asks for the event stream of the agent `editor`. Returns the status line, and the rest.
+fn open_stream(purser: &Purser, token: &str) -> (String, impl Read + use<>) {
+    let url = purser.access("editor").url;
+    let (host, path) = url.trim_start_matches("http://").split_once('/').unwrap();
+    let mut stream = TcpStream::connect(host).unwrap();
+    // Shorter than the time between two keep-alive comments, so a stream that stays open fails.
+    stream.set_read_timeout(Some(Duration::from_secs(50))).unwrap();
+    let head = format!("Host: {host}\r\nAuthorization: Bearer {token}");
+    write!(stream, "GET /{path} HTTP/1.0\r\n{head}\r\n\r\n").unwrap();
+    let (mut response, mut status) = (BufReader::new(stream), String::new());
+    response.read_line(&mut status).unwrap();
+    (status, response)
+}
+
+#[test]
+fn a_removed_agents_token_stays_dead_when_an_agent_of_that_name_is_added() {
+    let mut purser = Purser::start("[agents.editor]\n[agents.other]", &[]);
+    let kept = (purser.access("other").token, purser.monitor().token);
+    for is_down in [false, true] {
+        let old = purser.access("editor").token;
+        if is_down {
+            purser.down(Signal::TERM);
+            purser.configure("[agents.other]");
+            purser.up();
+        } else {
+            purser.reload("[agents.other]");
+        }
+        purser.down(Signal::KILL);
+        purser.configure("[agents.editor]\n[agents.other]");
+        purser.up();
+        assert_says(&open_stream(&purser, &old).0, &["401"]);
+    }
+    assert_eq!((purser.access("other").token, purser.monitor().token), kept);
+}
+
+#[test]
+fn a_stream_ends_when_its_token_is_renewed_or_its_agent_is_removed() {
+    let purser = Purser::start("[agents.editor]", &[]);
+    let renew = || drop(purser.run(&["url", "editor", "--renew"]).ok());
+    let remove = || ["[agents.other]", "[agents.editor]"].iter().for_each(|it| purser.reload(it));
+    for revoke in [&renew as &dyn Fn(), &remove] {
+        let token = purser.access("editor").token;
+        let (status, mut stream) = open_stream(&purser, &token);
+        assert_says(&status, &["200"]);
+        revoke();
+        stream.read_to_end(&mut Vec::new()).expect("the stream ends");
+        assert_says(&open_stream(&purser, &token).0, &["401"]);
+    }
+}
+
+/// Makes every write to the store fail, until the result is waited for.
+fn lock_store(purser: &Purser) -> Running {
+    let mut sqlite = Command::new("sqlite3");
+    sqlite.args(["-bail", "-cmd", ".timeout 60000"]).arg(purser.path(".purser/purser.db"));
+    let sqlite = Running::spawn(sqlite).input("BEGIN IMMEDIATE;\n.shell echo locked\n");
+    wait_until("the store to be locked", || sqlite.stdout().contains("locked"));
+    sqlite
+}
+
+#[test]
+fn an_attachment_that_the_store_refused_is_written_once_it_takes_writes_again() {
+    let registry = Registry::start();
+    let service = json!({ "type": "service", "scope": "instance" });
+    let service = template(&registry.push("toolbox"), service);
+    let mut purser = Purser::start(&declaring(&[&service], ""), &[]);
+    let lock = lock_store(&purser);
+    purser.send("coder", "hello").fails(1, &["the store failed"]);
+    lock.ok();
+    purser.send("coder", "hello").ok();
+
+    purser.down(Signal::KILL);
+    purser.up();
+    let attached: Vec<_> = purser.ps().tools.into_iter().flat_map(|tool| tool.attached).collect();
+    assert_eq!(attached, ["coder"]);
+}
+
+#[test]
+fn a_value_is_not_granted_until_the_store_has_it_marked_as_out() {
+    let mut purser = Purser::start(
+        "[agents.a]\n$AGENT\nsecrets.LOGIN = { mode = 'rotating', file = '/login/token' }\nbind.LOGIN = 'login'",
+        &[("login", "t1")],
+    );
+    let lock = lock_store(&purser);
+    let message = purser.send("a", "touch /shared/spent; sleep 600");
+    let has_spent = || purser.path("shared/spent").exists();
+    wait_until("a word on the disk", || has_spent() || message.stderr().contains("the disk of"));
+    assert!(!has_spent());
+
+    lock.ok();
+    purser.wait_for_file("shared/spent");
+    purser.down(Signal::KILL);
+    assert_says(&purser.run(&["vault", "ls"]).ok(), &["may be spent: agent a"]);
 }
 
 /// A new state folder, with the store's one file and its key from `folder`.

@@ -1,4 +1,4 @@
-//! `purser vault`, which works the same whether or not a daemon is up.
+//! `purser vault`, which works the same whether or not a daemon is up, and what the vault keeps.
 
 use serde_json::json;
 
@@ -87,4 +87,39 @@ fn a_set_that_was_acknowledged_survives_a_killed_daemon() {
     purser.vault_set("key", "kept");
     purser.down(Signal::KILL);
     assert_eq!(purser.vault_get("key"), "kept");
+}
+
+const LOGIN: &str = r#"{"oauth":{"accessToken":"a1","refreshToken":"r1","scopes":["read"]}}"#;
+
+#[test]
+fn a_login_that_a_program_gives_up_is_kept_flagged_and_fed_again_until_it_rotates() {
+    let stock = "$TOOL\nsecrets.LOGIN = { mode = 'rotating', file = '/login/token' }";
+    let native =
+        "$NATIVE_TOOL\nsecrets.LOGIN.mode = 'rotating'\narguments.secrets.LOGIN = 'rotating'";
+    for (tool, name) in [(stock, "/login/token"), (native, "LOGIN")] {
+        let config =
+            format!("[tools.box]\n{tool}\n[agents.a]\ntools = ['box']\nbind.LOGIN = 'login'");
+        let mut purser = Purser::start(&config, &[("login", LOGIN)]);
+        let save = |purser: &Purser, value: &str| {
+            purser.call("a", "box_rotate", json!({ "name": name, "value": value })).ok()
+        };
+        let is_given_up = |purser: &Purser| {
+            purser.run(&["vault", "ls", "--json"]).json()[0]["slots"][0]["given_up"] == true
+        };
+        let blanked = LOGIN.replace("a1", "").replace("r1", "");
+        for value in [&blanked, "{}"] {
+            save(&purser, value);
+            assert_eq!((purser.vault_get("login"), is_given_up(&purser)), (LOGIN.into(), true));
+            assert_eq!(purser.call("a", "box_secret", json!({ "name": name })).ok(), LOGIN);
+        }
+        purser.logged("key `login` was given up by tool box");
+        purser.down(Signal::TERM);
+        assert_says(&purser.run(&["vault", "ls"]).ok(), &["given up"]);
+        assert_eq!(purser.run(&["vault", "get", "login", "--version", "2"]).ok(), blanked);
+
+        purser.up();
+        let rotated = r#"{"oauth":{"accessToken":null,"refreshToken":"r2"}}"#;
+        save(&purser, rotated);
+        assert_eq!((purser.vault_get("login"), is_given_up(&purser)), (rotated.into(), false));
+    }
 }

@@ -6,7 +6,7 @@ use purser_wire::payload::adapter::SecretSlot;
 use purser_wire::payload::secret::{Declaration, Mode};
 
 use crate::config::{AgentName, VaultKey};
-use crate::vault::Want;
+use crate::vault::SecretRequest;
 
 /// One entry's `secrets` table, with one agent's bindings.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,11 +45,14 @@ impl Bindings {
     }
 
     /// The keys behind what a program declared, in declared order.
-    pub(crate) fn resolve(&self, declaration: &Declaration) -> Result<Vec<Want>, BindingError> {
+    pub(crate) fn resolve(
+        &self,
+        declaration: &Declaration,
+    ) -> Result<Vec<SecretRequest>, BindingError> {
         let want = |(name, &mode): (&String, &Mode)| {
             let name = name.clone();
             match self.secrets.get(&name).filter(|(listed, _)| *listed == mode) {
-                Some((_, Some(key))) => Ok(Want { name, key: key.clone(), mode }),
+                Some((_, Some(key))) => Ok(SecretRequest { name, key: key.clone(), mode }),
                 Some((_, None)) => Err(BindingError::Unbound { name, agent: self.agent.clone() }),
                 None => Err(BindingError::NotListed { name, mode, table: self.table.clone() }),
             }
@@ -83,7 +86,11 @@ pub(crate) mod tests {
         Bindings::new("tools.t".into(), &secrets, &"a".parse().unwrap(), &bind.collect())
     }
 
-    fn resolve(key: Option<&str>, name: &str, mode: Mode) -> Result<Vec<Want>, BindingError> {
+    fn resolve(
+        key: Option<&str>,
+        name: &str,
+        mode: Mode,
+    ) -> Result<Vec<SecretRequest>, BindingError> {
         bindings(key).resolve(&Declaration::from([(name.to_owned(), mode)]))
     }
 

@@ -1,7 +1,8 @@
 //! The daemon as a whole: its start, its config, and its end.
 
+pub(crate) mod shutdown;
+
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -14,16 +15,17 @@ use indexmap::IndexMap;
 use purser_wire::payload::Failure;
 use purser_wire::payload::begin::Description;
 use purser_wire::payload::secret::{LAST_CHECKPOINT_TIME, Secret};
-use secrecy::{ExposeSecret, SecretString};
-use subtle::ConstantTimeEq;
+use secrecy::ExposeSecret;
 use tokio::net::TcpListener;
-use tokio::sync::{Mutex, Notify, mpsc};
+use tokio::sync::{Mutex, mpsc};
+use tokio_util::sync::CancellationToken;
 use tracing::{Span, error, info, warn};
 
+use self::shutdown::Shutdown;
 use crate::agent::Agent;
 use crate::api::methods::Access;
 use crate::api::{ControlSocket, Service};
-use crate::config::{AgentName, Config, ContainerConfig, Lifetime, ToolConfig};
+use crate::config::{AgentName, Config, ContainerConfig, Lifetime, ToolConfig, VaultKey};
 use crate::database::Databases;
 use crate::fault::StopReason;
 use crate::gateway::Endpoint;
@@ -36,9 +38,9 @@ use crate::state::State;
 use crate::store::Store;
 use crate::supervisor::Supervisor;
 use crate::tool::{Definition, ToolFactory};
-use crate::vault::Vault;
+use crate::vault::{Tokens, Unsaved, Vault};
 
-/// How long an exit waits for a write-back that the disk keeps refusing.
+/// How long a write-back may take before a shutdown reports that the disk refuses it.
 const LAST_WRITES: Duration = Duration::from_secs(5);
 
 /// How long an exit waits for one kind of container: the drain, the last checkpoint and the kill.
@@ -78,11 +80,12 @@ pub enum DaemonError {
     /// A reload came too late.
     #[error("the daemon is shutting down")]
     ShuttingDown,
-    /// The disk refused a write-back to the last.
+    /// The exit was forced while the disk refused a write-back.
     #[error(
-        "a rotated secret could not be written to the state folder and is lost; store a new one with `purser vault set`"
+        "the daemon was forced to exit, and the rotation of `{}` is lost because the state folder's disk refused it; log in again, and store the login with `purser vault set`",
+        .0.join("`, `")
     )]
-    Unsaved,
+    Unsaved(Vec<VaultKey>),
 }
 
 /// Whether clients should be sent here. It only ever moves forward.
@@ -104,14 +107,14 @@ struct Inner {
     factory: ToolFactory,
     supervisor: Supervisor,
     agents: RefCell<IndexMap<AgentName, Agent>>,
-    tokens: RefCell<HashMap<String, SecretString>>,
+    tokens: Tokens,
     /// Locked for a whole reload, and `None` from the shutdown on.
     config: Mutex<Option<Config>>,
     reread: Reread,
     state_dir: PathBuf,
     address: SocketAddr,
     control: ControlSocket,
-    down: Notify,
+    shutdown: Shutdown,
     readiness: Cell<Readiness>,
 }
 
@@ -125,9 +128,12 @@ impl Daemon {
             ControlSocket::bind(&config.state_dir).map_err(DaemonError::ControlSocket)?;
 
         let State { store, vault, declared, tokens } = state;
+        if let Err(cause) = store.run(|tables| tables.keep_reserve()).await {
+            warn!(actor = "daemon", "if the disk fills up, rotations will have to wait: {cause}");
+        }
         // The embedded provider's containers die with their daemon. Others may take a while to notice.
         let has_remotes = !config.providers.is_empty();
-        vault.outwait_orphans(if has_remotes { LOST_LINK_GRACE } else { Duration::ZERO });
+        vault.lock_orphans(if has_remotes { LOST_LINK_GRACE } else { Duration::ZERO });
         let launcher = Rc::new(Launcher {
             providers: Providers::new(wiring.provider, wiring.pulls, vault.clone()),
             vault: vault.clone(),
@@ -141,13 +147,13 @@ impl Daemon {
             store: store.clone(),
             factory,
             agents: RefCell::default(),
-            tokens: RefCell::new(tokens),
+            tokens: Tokens::new(store.clone(), tokens),
             config: Mutex::new(Some(config.clone())),
             reread: wiring.reread,
             state_dir: config.state_dir.clone(),
             address,
             control,
-            down: Notify::new(),
+            shutdown: Shutdown::default(),
             readiness: Cell::new(Readiness::Starting),
         }));
         let api = Service::new(vault, store, Some(daemon.clone()));
@@ -184,13 +190,27 @@ impl Daemon {
             .inspect_err(|error| error!(actor = "daemon", "the config was not reloaded: {error}"))
     }
 
-    /// Notified when the operator asks for a shutdown, which is for the daemon's owner to carry out.
-    pub fn down(&self) -> &Notify {
-        &self.0.down
+    /// The requests to exit.
+    pub fn shutdown(&self) -> &Shutdown {
+        &self.0.shutdown
+    }
+
+    /// The write-backs that the disk has refused, and still refuses after a few more tries.
+    pub(crate) async fn stalled_writes(&self) -> Option<Unsaved> {
+        self.vault().unsaved().await?.disk?;
+        self.flush_vault().await
+    }
+
+    /// Returns what is still not on disk after [`LAST_WRITES`].
+    async fn flush_vault(&self) -> Option<Unsaved> {
+        tokio::time::timeout(LAST_WRITES, self.vault().flush()).await.err()?;
+        self.vault().unsaved().await
     }
 
     /// Lets work in flight finish, takes the rotating values back, and stops every container.
     /// Agents go first, since they may be in the middle of calling their tools.
+    ///
+    /// It does not return while a rotation is not on disk, unless the exit is [forced](Shutdown::force).
     pub async fn shut_down(&self) -> Result<(), DaemonError> {
         self.0.readiness.set(Readiness::Stopping);
         let agents = join_all(self.agents().iter().map(|it| it.stop(StopReason::Shutdown, DRAIN)));
@@ -201,18 +221,39 @@ impl Daemon {
         if agents.is_err() || services.is_err() {
             warn!(actor = "daemon", "a container has not stopped in time; it ends with its link");
         }
-        let saved = tokio::time::timeout(LAST_WRITES, self.0.launcher.vault.saved()).await;
+        let unsaved = self.flush_vault().await;
         self.databases().shut_down().await;
-        if saved.is_ok() {
-            // Nothing is lost if it fails: the next start reads the log.
-            self.0.store.run(|tables| tables.fold_log_in()).await.ok();
+        if let Some(unsaved) = unsaved {
+            self.save_unless_forced(unsaved).await?;
         }
+        // Nothing is lost if it fails: the next start reads the log.
+        self.0.store.run(|tables| tables.merge_and_truncate_log()).await.ok();
+        Ok(())
+    }
+
+    async fn save_unless_forced(&self, unsaved: Unsaved) -> Result<(), DaemonError> {
+        error!(
+            actor = "daemon",
+            "{unsaved}. The daemon exits once it is stored; `purser down --force` or a second SIGINT or SIGTERM loses it"
+        );
+        self.0.shutdown.report_stalled(unsaved);
+        tokio::select! {
+            () = self.vault().flush() => {}
+            () = self.0.shutdown.forced() => {}
+        }
+        self.vault().unsaved().await.map_or(Ok(()), |lost| Err(DaemonError::Unsaved(lost.keys)))
+    }
+
+    /// The last step before the process exits. It tells each `purser down` how the shutdown went.
+    pub async fn report_exit(&self, outcome: Result<(), String>) {
+        self.0.shutdown.report_ended(outcome).await;
         self.0.control.remove();
-        saved.map_err(|_| DaemonError::Unsaved)
     }
 
     async fn apply(&self, config: &Config) {
         self.providers().configure(&config.providers);
+        let owners = config.agents.keys().map(|name| &**name).chain([crate::monitor::SCRAPER]);
+        let revoked = self.0.tokens.set_owners(owners.map(str::to_owned).collect());
         let mut left = self.0.agents.take();
         let mut settling = Vec::new();
         for plan in Plan::all(config).map(Arc::new) {
@@ -228,7 +269,7 @@ impl Daemon {
         }
         let stops = join_all(left.values().map(|agent| agent.stop(StopReason::Removed, DRAIN)));
         self.0.supervisor.apply(settling, config.service_idle).await;
-        stops.await;
+        join(stops, revoked).await;
     }
 
     async fn become_ready(self) {
@@ -316,28 +357,28 @@ impl Daemon {
         tools
     }
 
-    /// The agent, if this is its token.
-    pub(crate) fn authenticate(&self, agent: &str, token: &str) -> Option<Agent> {
-        self.agent(agent).filter(|_| self.is_token_of(agent, token))
+    /// If this is the agent's token, the agent, and a signal that fires when the token stops being valid.
+    pub(crate) fn authenticate(
+        &self,
+        agent: &str,
+        token: &str,
+    ) -> Option<(Agent, CancellationToken)> {
+        self.agent(agent).zip(self.0.tokens.check(agent, token))
     }
 
-    pub(crate) fn is_token_of(&self, holder: &str, token: &str) -> bool {
-        let is_it =
-            |own: &SecretString| own.expose_secret().as_bytes().ct_eq(token.as_bytes()).into();
-        self.0.tokens.borrow().get(holder).is_some_and(is_it)
+    pub(crate) fn is_token_of(&self, owner: &str, token: &str) -> bool {
+        self.0.tokens.check(owner, token).is_some()
     }
 
-    /// The URL of `path`, and the holder's token, which is made at the first ask.
+    /// The URL of `path`, and the owner's token, which is made on first use.
     pub(crate) async fn access(
         &self,
-        holder: &str,
+        owner: &str,
         path: &str,
         renew: bool,
     ) -> Result<Access, Failure> {
-        let name = holder.to_owned();
-        let token = self.0.store.run(move |tables| tables.issue_token(&name, renew)).await;
+        let token = self.0.tokens.issue(owner, renew).await;
         let token = token.map_err(|error| Failure::new("store", error))?;
-        self.0.tokens.borrow_mut().insert(holder.to_owned(), token.clone());
         let mut address = self.0.address;
         if address.ip().is_unspecified() {
             address.set_ip(std::net::Ipv4Addr::LOCALHOST.into());

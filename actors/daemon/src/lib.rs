@@ -40,6 +40,7 @@ mod tool;
 mod toolbox;
 mod vault;
 
+pub use daemon::shutdown::Shutdown;
 pub use daemon::{Daemon, DaemonError, Reread, Wiring};
 pub use database::PrivateData;
 pub use provider::{Dial, PullObserver};

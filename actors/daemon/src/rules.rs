@@ -8,7 +8,9 @@ pub use crate::fault::{Fault, StopReason};
 pub use crate::lifecycle::{Change, End, State};
 pub use crate::run::machine as run;
 pub use crate::store::{Mark, Origin, SecretWrite, StoredValue};
-pub use crate::supervisor::attachments::{Attachments, Owner, ScopeKey, Terms, ToolId, Wish};
+pub use crate::supervisor::attachments::{
+    AttachRequest, Attachments, Owner, ScopeKey, Terms, ToolId,
+};
 pub use crate::tool::lifecycle::{Action as ToolAction, Lifecycle as ToolLifecycle, Route, Waiter};
 pub use crate::vault::ledger::{Ledger, Rotation};
-pub use crate::vault::{Contention, Edit, Holder, LeaseEvent, Ticket, Want};
+pub use crate::vault::{Contention, Edit, Holder, LeaseEvent, SecretRequest, Ticket};

@@ -28,7 +28,9 @@ impl State {
         let tables = Tables::open(state_dir, vault_key_file)?;
         let (secrets, declared, tokens) =
             (tables.current_secrets()?, tables.declared_services()?, tables.tokens()?);
-        let ledger = Ledger::new(secrets).with_marks(tables.marks()?);
+        let ledger = Ledger::new(secrets)
+            .with_marks(tables.marks()?)
+            .with_later_versions(tables.later_versions()?);
         let store = Store::start(tables);
         Ok(Self { vault: Vault::start(ledger, store.clone()), store, declared, tokens })
     }

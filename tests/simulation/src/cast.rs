@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use purser_daemon::config::{AgentName, Placement, VaultKey};
-use purser_daemon::rules::{Bindings, Holder, Owner, ScopeKey, Terms, ToolId, Want, Wish};
+use purser_daemon::rules::{
+    AttachRequest, Bindings, Holder, Owner, ScopeKey, SecretRequest, Terms, ToolId,
+};
 use purser_wire::payload::Kind;
 use purser_wire::payload::secret::Mode;
 
@@ -34,7 +36,7 @@ impl Role {
 pub(crate) struct Entry {
     pub(crate) is_stock: bool,
     /// The rotating secrets come first, each named by its place.
-    pub(crate) wants: Vec<Want>,
+    pub(crate) wants: Vec<SecretRequest>,
     /// For a tool.
     is_global: bool,
     /// For an agent.
@@ -47,7 +49,8 @@ impl Entry {
         rng.shuffle(&mut keys);
         keys.truncate([0, 1, 1, 1, 2, 2][rng.usize(..6)]);
         keys.extend((rng.u8(..4) == 0).then(|| (fixed_key(), Mode::Fixed)));
-        let want = |(place, (key, mode))| Want { name: usize::to_string(&place), key, mode };
+        let want =
+            |(place, (key, mode))| SecretRequest { name: usize::to_string(&place), key, mode };
         Self {
             is_stock: rng.u8(..3) > 0,
             wants: keys.into_iter().enumerate().map(want).collect(),
@@ -106,12 +109,12 @@ impl Cast {
     }
 }
 
-pub(crate) fn wish(agent: usize, service: Role) -> Wish {
+pub(crate) fn wish(agent: usize, service: Role) -> AttachRequest {
     let Role::Service(tool, owner) = service else { unreachable!("agents attach to services") };
     let owner = owner.map_or(Owner::Everyone, |agent| Owner::Agent(agent_name(agent)));
     let agent = agent_name(agent);
     let bindings = Bindings::new(String::new(), &BTreeMap::new(), &agent, &BTreeMap::new());
-    Wish {
+    AttachRequest {
         agent,
         key: ScopeKey { tool: ToolId::Listed(name(format!("tool{tool}"))), owner },
         terms: Terms { bindings, network: None, placement: Some(Placement::Embedded) },

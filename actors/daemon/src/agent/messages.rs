@@ -73,8 +73,8 @@ impl Agent {
                     delivered = Some(result);
                     chunks.close();
                 }
-                _ = reports.tick(), if !has_begun => {
-                    let waiting = self.waiting().or_else(|| is_behind.then(|| EARLIER.to_owned()));
+                _ = reports.tick() => {
+                    let waiting = self.waiting().or_else(|| (is_behind && !has_begun).then(|| EARLIER.to_owned()));
                     if let Some(waiting) = waiting.filter(|waiting| reported.as_ref() != Some(waiting)) {
                         let message = Failure::new("waiting", format_args!("waiting for {waiting}"));
                         show(json(&Chunk::Notification { is_fatal: false, message })).await;

@@ -175,8 +175,13 @@ methods! {
         key_file: PathBuf,
     } -> ();
 
-    /// Shuts the daemon down as SIGTERM does. It is never answered: the link closes at the exit.
-    "daemon.shut_down": ShutDown {} -> ();
+    /// Shuts the daemon down as SIGTERM does. One response just before the exit, which closes the
+    /// link. It fails while a rotation is not on disk.
+    "daemon.shut_down": ShutDown {
+        /// Exit even if that loses a rotation.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        force: bool,
+    } -> ();
 
     /// Dials every provider. One response for each, the embedded one first.
     "providers_outgoing.list": ProvidersList {} -> ProviderRow;

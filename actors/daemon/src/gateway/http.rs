@@ -34,14 +34,22 @@ async fn route(request: Request<Incoming>, daemon: Daemon) -> Response<Body> {
         }
     };
     // An unknown agent gets the same answer, so that names cannot be probed.
-    let Some(agent) = bearer_token(&request).and_then(|token| daemon.authenticate(agent, token))
+    let Some((agent, revoked)) =
+        bearer_token(&request).and_then(|token| daemon.authenticate(agent, token))
     else {
-        let advice = "send this agent's token as `Authorization: Bearer TOKEN`; `purser url AGENT` prints it";
-        let mut refusal = front::refusal(StatusCode::UNAUTHORIZED, advice);
-        refusal.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-        return refusal;
+        return unauthorized();
     };
-    front::serve_http(request, Rc::new(Endpoint::outside(agent, only))).await
+    let served = front::serve_http(request, Rc::new(Endpoint::outside(agent, only)));
+    let response = revoked.run_until_cancelled(served).await.unwrap_or_else(unauthorized);
+    response.map(|body| body.until(revoked.cancelled_owned()))
+}
+
+fn unauthorized() -> Response<Body> {
+    let advice =
+        "send this agent's token as `Authorization: Bearer TOKEN`; `purser url AGENT` prints it";
+    let mut refusal = front::refusal(StatusCode::UNAUTHORIZED, advice);
+    refusal.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    refusal
 }
 
 fn bearer_token(request: &Request<Incoming>) -> Option<&str> {

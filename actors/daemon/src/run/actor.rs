@@ -24,7 +24,7 @@ use super::{RunScope, RunSpec, RunStatus};
 use crate::bindings::Bindings;
 use crate::deadline::Deadline;
 use crate::fault::Fault;
-use crate::vault::{Notice, Vault};
+use crate::vault::{LeaseEvent, Notice, Vault};
 
 pub(super) enum Command {
     Submit(JobId, Work, oneshot::Sender<Outcome>),
@@ -349,7 +349,10 @@ impl Handler<Notice> for RunActor {
     type Result = ();
 
     fn handle(&mut self, Notice(ticket, event): Notice, ctx: &mut Context<Self>) {
-        if self.secrets.is_current(ticket) {
+        // This can be about a released lease, whose write-back an answer still waits for.
+        if let LeaseEvent::Stalled(disk) = event {
+            self.show_waiting(disk);
+        } else if self.secrets.is_current(ticket) {
             self.report(Event::Vault(event));
             self.advance(ctx);
         }

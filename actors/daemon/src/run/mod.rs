@@ -75,7 +75,7 @@ pub(crate) struct RunStatus {
     pub(crate) pid: Option<u32>,
     /// It has its id and takes work.
     pub(crate) is_open: bool,
-    /// The key that it is queued for, and who holds that.
+    /// The key that it is queued for, and who holds that, or the disk that it waits for.
     pub(crate) waiting: Option<String>,
     pub(crate) declared: Declaration,
     /// Its program has been ended until the next work.

@@ -21,18 +21,23 @@ impl Tables {
         .collect()
     }
 
+    /// Replaces each of these agents' services.
     pub(crate) fn declare_services(
-        &self,
-        agent: &AgentName,
-        templates: &[Template],
+        &mut self,
+        declared: &[(AgentName, Vec<Template>)],
     ) -> Result<(), StoreError> {
-        if templates.is_empty() {
-            self.sql.execute("DELETE FROM declared_services WHERE agent = ?", [&**agent])?;
-        } else {
-            let templates = serde_json::json!(templates).to_string();
-            self.sql
-                .execute("REPLACE INTO declared_services VALUES (?, ?)", [&**agent, &templates])?;
+        let change = self.sql.transaction()?;
+        for (agent, templates) in declared {
+            if templates.is_empty() {
+                change.execute("DELETE FROM declared_services WHERE agent = ?", [&**agent])?;
+            } else {
+                let templates = serde_json::json!(templates).to_string();
+                change.execute(
+                    "REPLACE INTO declared_services VALUES (?, ?)",
+                    [&**agent, &templates],
+                )?;
+            }
         }
-        Ok(())
+        Ok(change.commit()?)
     }
 }

@@ -7,7 +7,7 @@ use super::cipher::random;
 use super::{StoreError, Tables};
 
 impl Tables {
-    /// The name, which is made at the first ask.
+    /// The name, which is made on first use.
     pub(crate) fn name_database(&self, scope: &str) -> Result<String, StoreError> {
         let fresh = format!("purser_{}", hex::encode(random::<12>()));
         self.sql.execute("INSERT OR IGNORE INTO databases VALUES (?, ?)", (scope, fresh))?;

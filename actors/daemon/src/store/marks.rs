@@ -5,7 +5,7 @@ use rusqlite::params;
 use super::{StoreError, Tables};
 use crate::config::VaultKey;
 
-/// The standing of one of a key's values.
+/// What the disk says about who has one of a key's values.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mark {
     /// The key.
@@ -30,8 +30,8 @@ impl Tables {
         .collect()
     }
 
-    /// Marks change twice in every activity, so they get no fsync. They outlast the process, and a
-    /// power cut only if a value was written after them.
+    /// A grant can wait for this, so it gets no fsync. The marks survive the death of the process,
+    /// and a power cut only if a value was written after them.
     pub(crate) fn write_marks(&mut self, marks: &[Mark]) -> Result<(), StoreError> {
         self.sql.execute_batch("PRAGMA synchronous = NORMAL")?;
         let written = self.replace_marks(marks);

@@ -4,16 +4,19 @@ mod attachments;
 mod cipher;
 mod databases;
 mod folder;
+mod last_write;
 mod marks;
 mod rekey;
+mod reserve;
 mod schema;
 mod secrets;
 mod snapshot;
 mod tokens;
-mod witness;
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 use std::{io, thread};
 
 use rusqlite::Connection;
@@ -22,13 +25,17 @@ use tokio::sync::oneshot;
 use self::cipher::Cipher;
 pub(crate) use self::cipher::random;
 pub use self::folder::FolderLock;
+use self::last_write::{LastWrite, LastWriteFile};
 pub use self::marks::Mark;
+use self::reserve::Reserve;
 pub use self::secrets::{Origin, SecretWrite, StoredValue, Version};
 pub use self::snapshot::Snapshot;
-use self::witness::{Testimony, Witness};
 
 const FILE: &str = "purser.db";
 const LOG: &str = "purser.db-wal";
+
+/// The pause before a write that failed is tried again.
+pub(crate) const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 /// Why the state cannot be opened, read or written.
 #[derive(Debug, thiserror::Error)]
@@ -36,7 +43,7 @@ pub enum StoreError {
     /// Another process has the folder.
     #[error("another purser is using the state folder {}; stop it with `purser down`, or set another `state_dir`", .0.display())]
     InUse(PathBuf),
-    /// A file or folder is out of reach.
+    /// A file or folder cannot be used.
     #[error("cannot {action} {}: {error}", path.display())]
     Io {
         /// What was tried.
@@ -56,7 +63,7 @@ pub enum StoreError {
         /// The latest that this release knows.
         known: usize,
     },
-    /// The file is no store, or is damaged.
+    /// The file is damaged, or is another program's.
     #[error("{} is damaged or is not Purser's ({why}); put back a copy with `purser restore`, or move it away to start empty", path.display())]
     Damaged {
         /// The file.
@@ -100,7 +107,12 @@ impl StoreError {
 pub(crate) struct Tables {
     sql: Connection,
     cipher: Cipher,
-    witness: Witness,
+    last_write: LastWriteFile,
+    /// Only the daemon keeps one. It is declared after `sql` so that it is dropped after it.
+    reserve: Option<Reserve>,
+    /// The owners of revoked tokens that are not deleted yet.
+    revoked: HashSet<String>,
+    folder: PathBuf,
     _lock: Option<FolderLock>,
 }
 
@@ -113,14 +125,17 @@ impl Tables {
 
     fn open_unlocked(state_dir: &Path, key_file: &Path) -> Result<Self, StoreError> {
         let path = state_dir.join(FILE);
-        let testimony = Testimony::read(&path)?;
-        let (sql, cipher) = schema::open(&path, key_file, &testimony)?;
-        Ok(Self { sql, cipher, witness: testimony.into_witness()?, _lock: None })
-    }
-
-    /// Until the log is folded in, it holds what was overwritten, and the file alone is out of date.
-    pub(crate) fn fold_log_in(&self) -> Result<(), StoreError> {
-        Ok(self.sql.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
+        let last_write = LastWrite::read(&path)?;
+        let (sql, cipher) = schema::open(&path, key_file, &last_write)?;
+        Ok(Self {
+            sql,
+            cipher,
+            last_write: last_write.open_for_writing()?,
+            reserve: None,
+            revoked: HashSet::new(),
+            folder: state_dir.to_owned(),
+            _lock: None,
+        })
     }
 }
 
@@ -128,13 +143,29 @@ type Job = Box<dyn FnOnce(&mut Tables) + Send>;
 
 /// Runs jobs on the tables, one at a time, in the order in which they were given.
 #[derive(Clone)]
-pub(crate) struct Store(mpsc::Sender<Job>);
+pub(crate) struct Store {
+    jobs: mpsc::Sender<Job>,
+    folder: Arc<Path>,
+}
 
 impl Store {
     pub(crate) fn start(mut tables: Tables) -> Self {
         let (jobs, queue) = mpsc::channel::<Job>();
+        let folder = tables.folder.as_path().into();
         thread::spawn(move || queue.into_iter().for_each(|job| job(&mut tables)));
-        Self(jobs)
+        Self { jobs, folder }
+    }
+
+    /// Names the disk and its error, in words that read on from "waiting for".
+    pub(crate) fn describe_stall(&self, error: &StoreError) -> String {
+        let cause = match error {
+            StoreError::Sqlite(cause) => cause.to_string(),
+            other => other.to_string(),
+        };
+        let folder = self.folder.display();
+        format!(
+            "the disk of the state folder {folder} ({cause}); free some space on it, or repair it"
+        )
     }
 
     /// Queues `job` now; it runs whether or not the future is awaited.
@@ -144,7 +175,7 @@ impl Store {
         F: FnOnce(&mut Tables) -> T + Send + 'static,
     {
         let (done, result) = oneshot::channel();
-        self.0.send(Box::new(move |tables| drop(done.send(job(tables))))).ok();
+        self.jobs.send(Box::new(move |tables| drop(done.send(job(tables))))).ok();
         async { result.await.expect("the store's thread outlives its handles") }
     }
 }

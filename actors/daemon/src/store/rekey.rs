@@ -9,7 +9,7 @@ use secrecy::ExposeSecret;
 use super::cipher::Cipher;
 use super::{StoreError, Tables, schema, secrets, tokens};
 
-/// The way from one key to another.
+/// Decrypts with the old key, and encrypts with the new one.
 pub(super) struct Resealing<'a> {
     old: &'a Cipher,
     new: &'a Cipher,
@@ -43,11 +43,11 @@ impl Tables {
         TABLES.iter().try_for_each(|reseal| reseal(&change, &resealing))?;
         change.commit()?;
         self.cipher = new;
-        self.fold_log_in()
+        self.merge_and_erase_log()
     }
 }
 
-/// Where the next key waits until everything is sealed under it.
+/// The file that holds the new key until everything is sealed under it.
 pub(super) fn pending(key_file: &Path) -> PathBuf {
     key_file.with_added_extension("next")
 }
@@ -57,7 +57,7 @@ pub(super) fn put_in_place(key_file: &Path) -> Result<PathBuf, StoreError> {
     let old = (1..)
         .map(|count| key_file.with_added_extension(format!("old-{count}")))
         .find(|old| !old.exists())
-        .expect("a folder holds only so many files");
+        .expect("some number is unused");
     let put = || {
         fs::copy(key_file, &old)?;
         File::open(&old)?.sync_all()?;

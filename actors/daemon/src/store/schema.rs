@@ -8,8 +8,8 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, Transaction};
 
 use super::cipher::Cipher;
+use super::last_write::LastWrite;
 use super::rekey::{self, Resealing};
-use super::witness::Testimony;
 use super::{LOG, StoreError};
 
 /// "PRSR", in SQLite's header.
@@ -45,14 +45,14 @@ const KEY_CHECK: &str = "key check";
 pub(super) fn open(
     path: &Path,
     key_file: &Path,
-    testimony: &Testimony,
+    last_write: &LastWrite,
 ) -> Result<(Connection, Cipher), StoreError> {
     // SQLite gives its journal the mode of the main file.
     private_file(path)?;
     let damaged = |why: String| StoreError::Damaged { path: path.to_owned(), why };
     let has_log = path.with_file_name(LOG).exists();
     let mut sql = Connection::open(path)?;
-    // Closing would fold the log of a killed daemon into a file that is refused.
+    // If the file is refused, closing it must not merge a killed daemon's log into it.
     sql.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, has_log)?;
     let format = read_format(&sql).map_err(|error| match error.sqlite_error_code() {
         Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => damaged(error.to_string()),
@@ -66,7 +66,7 @@ pub(super) fn open(
             known: MIGRATIONS.len(),
         });
     }
-    testimony.check(&sql, format == 0)?;
+    last_write.check(&sql, format == 0)?;
     let cipher = if format == 0 {
         Cipher::read_or_create(key_file)?
     } else {
@@ -93,11 +93,11 @@ pub(super) fn open(
 
 /// The format version, 0 for an empty file, or what is wrong with the file.
 fn read_format(sql: &Connection) -> rusqlite::Result<Result<usize, String>> {
-    let verdict: String = sql.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+    let check: String = sql.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
     let number = |query| sql.query_row(query, [], |row| row.get::<_, i32>(0));
     let is_empty = number("SELECT count(*) FROM sqlite_schema")? == 0;
     Ok(match (number("PRAGMA application_id")?, usize::try_from(number("PRAGMA user_version")?)) {
-        _ if verdict != "ok" => Err(verdict),
+        _ if check != "ok" => Err(check),
         (APPLICATION_ID, Ok(format @ 1..)) => Ok(format),
         (0, Ok(0)) if is_empty => Ok(0),
         _ => Err("it is another program's database".to_owned()),

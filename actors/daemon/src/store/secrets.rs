@@ -28,7 +28,8 @@ pub enum Origin {
     Restored,
     /// A container handed it back.
     Rotated,
-    /// A container handed it back after the operator had changed the key, so it never was current.
+    /// A container handed it back, and it never was current: the operator had changed the key, or
+    /// the program had taken its tokens out of it.
     Superseded,
 }
 
@@ -92,8 +93,23 @@ pub struct SecretWrite {
 
 impl Tables {
     pub(crate) fn current_secrets(&self) -> Result<Vec<(VaultKey, StoredValue)>, StoreError> {
-        let mut query =
-            self.sql.prepare("SELECT key, slot, version, sealed FROM secrets WHERE is_current")?;
+        self.secrets_where("is_current")
+    }
+
+    /// The versions that went only to the history since their slot's current one, the oldest first.
+    pub(crate) fn later_versions(&self) -> Result<Vec<(VaultKey, StoredValue)>, StoreError> {
+        self.secrets_where(
+            "version > (SELECT version FROM secrets WHERE key = s.key AND slot = s.slot AND is_current)",
+        )
+    }
+
+    fn secrets_where(
+        &self,
+        condition: &'static str,
+    ) -> Result<Vec<(VaultKey, StoredValue)>, StoreError> {
+        let mut query = self.sql.prepare(&format!(
+            "SELECT key, slot, version, sealed FROM secrets s WHERE {condition} ORDER BY key, version"
+        ))?;
         let rows = query.query_map([], |row| <(String, u32, i64, Vec<u8>)>::try_from(row))?;
         rows.map(|row| {
             let (key, slot, version, sealed) = row?;
@@ -133,7 +149,7 @@ impl Tables {
     pub(crate) fn write_secret(&mut self, write: &SecretWrite) -> Result<i64, StoreError> {
         let key = &*write.key;
         if write.purge {
-            self.witness.forget()?;
+            self.last_write.clear()?;
         }
         let change = self.sql.transaction()?;
         let run =
@@ -169,19 +185,23 @@ impl Tables {
         }
         change.commit()?;
         if write.insert.is_some() && !write.purge {
-            self.witness.note(key, version);
+            self.last_write.record(key, version);
         }
+        // On a full disk this fails, and the next write tries again.
+        self.refill_reserve().ok();
         Ok(version)
     }
 
     /// As [`Self::write_secret`], for an operator's edit, which goes into the main file at once.
     pub(crate) fn edit_secret(&mut self, write: &SecretWrite) -> Result<i64, StoreError> {
         let version = self.write_secret(write)?;
-        match self.fold_log_in() {
-            // The log still holds what was to be erased. Any other write stands either way.
-            Err(error) if write.purge => Err(error),
-            _ => Ok(version),
+        if write.purge {
+            self.merge_and_erase_log()?;
+        } else {
+            // The edit is safe in the log if this fails.
+            self.merge_log().ok();
         }
+        Ok(version)
     }
 
     fn unseal_secret(

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{FILE, LOG, StoreError, Tables, schema, witness};
+use super::{FILE, LOG, StoreError, Tables, last_write, schema};
 use crate::config::VaultKey;
 
 impl Tables {
@@ -15,17 +15,17 @@ impl Tables {
     }
 }
 
-/// A copy of a store, in a folder of its own, of which every current value opens.
+/// A copy of a store, in a folder of its own, whose current values have all been decrypted.
 pub struct Snapshot(Tables);
 
 impl Snapshot {
     /// The files that a store consists of. A snapshot has only the first.
-    pub const FILES: [&str; 4] = [FILE, LOG, "purser.db-shm", witness::FILE];
+    pub const FILES: [&str; 4] = [FILE, LOG, "purser.db-shm", last_write::FILE];
 
-    /// Opens the copy in `folder`, and takes it to the present format.
+    /// Opens the copy in `folder`, and migrates it to the present format.
     pub fn open(folder: &Path, key_file: &Path) -> Result<Self, StoreError> {
         let path = folder.join(FILE);
-        // Opening would make an empty store of either.
+        // Opening a missing or empty file would make a new store.
         if !path.symlink_metadata().is_ok_and(|file| file.is_file() && file.len() > 0) {
             return Err(StoreError::Damaged { path, why: "it is missing or empty".to_owned() });
         }

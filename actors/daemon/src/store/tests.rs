@@ -1,6 +1,7 @@
 use std::fs;
 
 use purser_wire::payload::secret::Secret;
+use secrecy::ExposeSecret;
 use tempfile::TempDir;
 
 use super::*;
@@ -35,9 +36,14 @@ fn with_one_value() -> TempDir {
 
 /// The folder as a killed daemon leaves it, with three rotations in the log alone.
 fn after_a_kill() -> TempDir {
-    let (folder, copy) = (with_one_value(), TempDir::new().unwrap());
+    let folder = with_one_value();
     let mut tables = open(&folder).unwrap();
     ["2", "3", "4"].into_iter().for_each(|text| put(&mut tables, text, Origin::Rotated));
+    copy_of(&folder)
+}
+
+fn copy_of(folder: &TempDir) -> TempDir {
+    let copy = TempDir::new().unwrap();
     for file in fs::read_dir(folder.path()).unwrap().flatten() {
         fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
     }
@@ -74,6 +80,17 @@ fn the_last_ten_versions_are_kept_and_the_current_one_however_old() {
     let expected: Vec<_> =
         (4..=13).rev().map(|version| (version, false)).chain([(1, true)]).collect();
     assert_eq!(versions, expected);
+}
+
+#[test]
+fn a_revoked_token_that_the_disk_would_not_delete_is_not_issued_again() {
+    let mut tables = open(&with_one_value()).unwrap();
+    let old = tables.issue_token("a", false).unwrap();
+    tables.refuse_writes(true);
+    assert!(tables.revoke_tokens(vec!["a".into()]).is_err());
+    assert!(tables.issue_token("a", false).is_err());
+    tables.refuse_writes(false);
+    assert_ne!(tables.issue_token("a", false).unwrap().expose_secret(), old.expose_secret());
 }
 
 #[test]
@@ -134,7 +151,7 @@ fn a_damaged_log_is_refused_until_the_operator_accepts_the_older_values() {
     log[1000] ^= 1;
     fs::write(folder.path().join(LOG), log).unwrap();
     assert!(refusal(&folder).contains("has lost version 4 of `k`"));
-    fs::remove_file(folder.path().join(witness::FILE)).unwrap();
+    fs::remove_file(folder.path().join(last_write::FILE)).unwrap();
     assert_eq!(open(&folder).unwrap().current_secrets().unwrap()[0].1.version, 1);
 }
 
@@ -175,7 +192,8 @@ fn sealed_values(tables: &Tables) -> Vec<Vec<u8>> {
 fn after_a_change_of_key_no_file_holds_anything_that_the_old_key_opens() {
     let folder = with_one_value();
     let mut tables = open(&folder).unwrap();
-    put(&mut tables, "second", Origin::Rotated);
+    tables.keep_reserve().unwrap();
+    (0..5).for_each(|_| put(&mut tables, "second", Origin::Rotated));
     tables.issue_token("a", false).unwrap();
     let before = sealed_values(&tables);
     let old_key = tables.renew_key(&folder.path().join("vault.key")).unwrap();
@@ -184,6 +202,8 @@ fn after_a_change_of_key_no_file_holds_anything_that_the_old_key_opens() {
         let bytes = fs::read(file.unwrap().path()).unwrap();
         assert!(!before.iter().any(|old| bytes.windows(old.len()).any(|part| part == old)));
     }
+    put(&mut tables, "third", Origin::Rotated);
+    assert_eq!(open(&copy_of(&folder)).unwrap().current_secrets().unwrap()[0].1.version, 7);
     drop(tables);
     assert!(matches!(Tables::open(folder.path(), &old_key), Err(StoreError::WrongKey { .. })));
     let tables = open(&folder).unwrap();

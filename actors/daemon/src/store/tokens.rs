@@ -22,7 +22,12 @@ impl Tables {
     }
 
     /// Makes and stores a token. It replaces the agent's earlier one only if `renew` is set.
-    pub(crate) fn issue_token(&self, agent: &str, renew: bool) -> Result<SecretString, StoreError> {
+    pub(crate) fn issue_token(
+        &mut self,
+        agent: &str,
+        renew: bool,
+    ) -> Result<SecretString, StoreError> {
+        self.delete_revoked_tokens()?;
         if !renew && let Some(token) = self.tokens()?.remove(agent) {
             return Ok(token);
         }
@@ -30,6 +35,20 @@ impl Tables {
         let sealed = self.cipher.seal(&place(agent), token.expose_secret());
         self.sql.execute("REPLACE INTO tokens VALUES (?, ?)", (agent, sealed))?;
         Ok(token)
+    }
+
+    /// If the deletion fails, these tokens are still never issued again by this process.
+    pub(crate) fn revoke_tokens(&mut self, agents: Vec<String>) -> Result<(), StoreError> {
+        self.revoked.extend(agents);
+        self.delete_revoked_tokens()
+    }
+
+    pub(crate) fn delete_revoked_tokens(&mut self) -> Result<(), StoreError> {
+        for agent in &self.revoked {
+            self.sql.execute("DELETE FROM tokens WHERE agent = ?", [agent])?;
+        }
+        self.revoked.clear();
+        Ok(())
     }
 }
 

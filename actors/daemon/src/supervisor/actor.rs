@@ -1,4 +1,4 @@
-//! The Supervisor actor: [`Attachments`], with tools and a store around it.
+//! The Supervisor actor: it carries out what [`Attachments`] and [`Declarations`] decide.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -10,24 +10,27 @@ use futures_util::future::join_all;
 use humantime::format_duration;
 use indexmap::IndexMap;
 use tokio::sync::oneshot;
-use tracing::{Span, error, error_span, info};
+use tracing::{Span, error, error_span, info, warn};
 
-use super::attachments::{Attachments, Conflict, Owner, ScopeKey, Wish};
-use super::wishes;
+use super::attachments::{AttachRequest, Attachments, Conflict, Owner, ScopeKey};
+use super::declarations::Declarations;
+use super::requests;
 use crate::config::AgentName;
 use crate::database::DatabaseScope;
 use crate::deadline::Deadline;
 use crate::fault::{Cause, Fault, StopReason};
 use crate::plan::Plan;
 use crate::run::DRAIN;
-use crate::store::Store;
+use crate::store::{RETRY_AFTER, Store};
 use crate::template::Template;
 use crate::tool::{Assignment, Definition, Tool, ToolFactory};
 use crate::toolbox::{Slot, Toolbox};
 
+type Declared = oneshot::Sender<Result<(), Fault>>;
+
 pub(super) enum Command {
     Apply { agents: Vec<(Arc<Plan>, Toolbox)>, idle: Duration, done: oneshot::Sender<()> },
-    Declare { agent: AgentName, services: Vec<Template>, done: oneshot::Sender<Result<(), Fault>> },
+    Declare { agent: AgentName, services: Vec<Template>, done: Declared },
     Services(oneshot::Sender<Vec<Tool>>),
     ShutDown(oneshot::Sender<()>),
 }
@@ -47,9 +50,9 @@ pub(super) struct SupervisorActor {
     store: Store,
     attachments: Attachments,
     agents: IndexMap<AgentName, (Arc<Plan>, Toolbox)>,
-    declared: BTreeMap<AgentName, Vec<Template>>,
-    /// The services that each agent's program last ceased to declare.
-    dropped: BTreeMap<AgentName, Vec<ScopeKey>>,
+    declarations: Declarations,
+    /// Set from a failed write of the declarations until one succeeds.
+    retry: Option<SpawnHandle>,
     services: BTreeMap<ScopeKey, Service>,
     deadline: Deadline,
     span: Span,
@@ -66,34 +69,26 @@ impl SupervisorActor {
             store,
             attachments: Attachments::default(),
             agents: IndexMap::new(),
-            declared,
-            dropped: BTreeMap::new(),
+            declarations: Declarations::new(declared),
+            retry: None,
             services: BTreeMap::new(),
             deadline: Deadline::default(),
             span: error_span!(parent: None, "actor", actor = "supervisor"),
         })
     }
 
-    fn declared_by(&self, agent: &AgentName) -> &[Template] {
-        self.declared.get(agent).map_or(&[], Vec::as_slice)
-    }
-
     fn apply(&mut self, agents: Vec<(Arc<Plan>, Toolbox)>, ctx: &mut Context<Self>) {
         self.agents = agents.into_iter().map(|agent| (agent.0.name.clone(), agent)).collect();
-        let has_left = |name: &AgentName, _: &mut _| {
-            !self.agents.get(name).is_some_and(|(plan, _)| plan.is_native())
-        };
-        for (agent, _) in self.declared.extract_if(.., has_left) {
-            // Should this fail, the row is found stale again at the next start.
-            drop(self.store.run(move |tables| tables.declare_services(&agent, &[])));
-        }
-        let (wishes, definitions): (Vec<_>, Vec<_>) = self
+        let is_native = |name: &_| self.agents.get(name).is_some_and(|(plan, _)| plan.is_native());
+        self.declarations.retain(is_native);
+        self.save_declarations(None, ctx);
+        let (requests, definitions): (Vec<_>, Vec<_>) = self
             .agents
             .values()
-            .flat_map(|(plan, _)| self.wishes(plan, self.declared_by(&plan.name)))
+            .flat_map(|(plan, _)| self.requests(plan, self.declarations.of(&plan.name)))
             .unzip();
-        let fates = self.attachments.settle(|_| true, &wishes, Instant::now());
-        self.carry_out(None, wishes.into_iter().zip(definitions).zip(fates), ctx);
+        let results = self.attachments.settle(|_| true, &requests, Instant::now());
+        self.carry_out(None, requests.into_iter().zip(definitions).zip(results), ctx);
     }
 
     fn declare(
@@ -103,61 +98,66 @@ impl SupervisorActor {
         ctx: &mut Context<Self>,
     ) -> Result<(), Fault> {
         let (plan, _) = self.agents.get(agent).ok_or(StopReason::Removed)?;
-        let (wishes, definitions): (Vec<_>, Vec<_>) =
-            self.wishes(plan, services).into_iter().unzip();
-        let mut settled = self.attachments.clone();
-        let fates = settled.settle(|settling| settling == agent, &wishes, Instant::now());
-        if let Some((Err(conflict), definition)) =
-            fates.iter().zip(&definitions).find(|(fate, _)| fate.is_err())
-        {
-            return Err(Fault::from(conflict.clone()).of_dependency(&definition.name()));
-        }
-        let before = wishes::of(plan, self.declared_by(agent)).into_iter().map(|(it, _)| it.key);
-        let dropped = before.filter(|key| wishes.iter().all(|wish| wish.key != *key)).collect();
-        self.attachments = settled;
-        self.carry_out(Some(agent), wishes.into_iter().zip(definitions).zip(fates), ctx);
-        self.note_dropped(agent, dropped, ctx);
+        let (requests, definitions): (Vec<_>, Vec<_>) =
+            self.requests(plan, services).into_iter().unzip();
+        let retiring = self.attachments.declare(agent, &requests, Instant::now()).map_err(
+            |(index, conflict)| Fault::from(conflict).of_dependency(&definitions[index].name()),
+        )?;
+        let attached = requests.into_iter().zip(definitions).map(|request| (request, Ok(())));
+        self.carry_out(Some(agent), attached, ctx);
+        retiring.into_iter().for_each(|key| self.stop_retiring(key, ctx));
+        self.declarations.set(agent.clone(), services.to_vec());
         Ok(())
     }
 
-    /// Only the services that a program dropped last get their idle time. Otherwise one that
-    /// declares others at every start could run any number of containers.
-    fn note_dropped(&mut self, agent: &AgentName, keys: Vec<ScopeKey>, ctx: &mut Context<Self>) {
-        if keys.is_empty() {
+    /// Writes what the store lacks, and retries until it has it. `done` hears of the first attempt.
+    fn save_declarations(&mut self, done: Option<Declared>, ctx: &mut Context<Self>) {
+        let rows = self.declarations.unsaved();
+        if rows.is_empty() {
             return;
         }
-        for key in self.dropped.insert(agent.clone(), keys.clone()).unwrap_or_default() {
-            if !keys.contains(&key) && self.attachments.retire_early(&key) {
-                self.stop_retiring(key, ctx);
+        let written = self.store.run(move |tables| (tables.declare_services(&rows), rows));
+        ctx.spawn(written.into_actor(self).map(|(written, rows), supervisor, ctx| {
+            supervisor.declarations.handle_written(rows, written.is_ok());
+            let was_retrying = supervisor.retry.take().map(|timer| ctx.cancel_future(timer));
+            if let Err(cause) = &written {
+                if was_retrying.is_none() {
+                    warn!(parent: &supervisor.span, "the attachments are not stored yet; retrying: {cause}");
+                }
+                let retry = |it: &mut Self, ctx: &mut _| it.save_declarations(None, ctx);
+                supervisor.retry = Some(ctx.run_later(RETRY_AFTER, retry));
             }
-        }
+            if let Some(done) = done {
+                done.send(written.map_err(|cause| Cause::Store(cause.to_string()).into())).ok();
+            }
+        }));
     }
 
-    fn wishes(&self, plan: &Plan, declared: &[Template]) -> Vec<(Wish, Definition)> {
-        let mut wishes = wishes::of(plan, declared);
+    fn requests(&self, plan: &Plan, declared: &[Template]) -> Vec<(AttachRequest, Definition)> {
+        let mut requests = requests::of(plan, declared);
         // A template need not name all the secrets that its program turns out to take.
-        for (wish, _) in &mut wishes {
-            wish.takes.extend(
+        for (request, _) in &mut requests {
+            request.takes.extend(
                 self.services
-                    .get(&wish.key)
+                    .get(&request.key)
                     .into_iter()
                     .flat_map(|service| service.tool.declared_secrets()),
             );
         }
-        wishes
+        requests
     }
 
-    /// Brings tools and toolboxes into line after one agent's attachments, or all, were settled.
+    /// Updates the tools and the toolboxes after one agent's attachments, or all, were settled.
     fn carry_out(
         &mut self,
         only: Option<&AgentName>,
-        settled: impl Iterator<Item = ((Wish, Definition), Result<(), Conflict>)>,
+        settled: impl Iterator<Item = ((AttachRequest, Definition), Result<(), Conflict>)>,
         ctx: &mut Context<Self>,
     ) {
         let mut slots: BTreeMap<AgentName, Vec<Slot>> = BTreeMap::new();
-        for ((Wish { agent, key, .. }, definition), fate) in settled {
+        for ((AttachRequest { agent, key, .. }, definition), result) in settled {
             let (name, is_shared) = (definition.name(), !matches!(key.owner, Owner::Agent(_)));
-            let tool = fate
+            let tool = result
                 .map_err(Fault::from)
                 .and_then(|()| self.assign(key, definition).ok_or(StopReason::Removed.into()));
             if let Err(why) = &tool {
@@ -260,16 +260,11 @@ impl Handler<Command> for SupervisorActor {
             }
             Command::Declare { agent, services, done } => {
                 let settled = self.declare(&agent, &services, ctx);
-                if settled.is_err() || self.declared_by(&agent) == services {
-                    return drop(done.send(settled));
+                if settled.is_err() || self.declarations.is_saved(&agent) {
+                    done.send(settled).ok();
+                } else {
+                    self.save_declarations(Some(done), ctx);
                 }
-                self.declared.insert(agent.clone(), services.clone());
-                let stored =
-                    self.store.run(move |tables| tables.declare_services(&agent, &services));
-                actix::spawn(async {
-                    done.send(stored.await.map_err(|error| Cause::Store(error.to_string()).into()))
-                        .ok()
-                });
             }
             Command::Services(reply) => drop(
                 reply.send(self.services.values().map(|service| service.tool.clone()).collect()),

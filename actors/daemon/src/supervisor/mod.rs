@@ -2,7 +2,8 @@
 
 mod actor;
 pub(crate) mod attachments;
-mod wishes;
+mod declarations;
+mod requests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

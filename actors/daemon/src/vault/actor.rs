@@ -1,7 +1,7 @@
 //! The Vault actor: the ledger, with a store behind it.
 
 use std::collections::{HashMap, VecDeque};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use purser_wire::payload::secret::{Secret, Values};
@@ -9,26 +9,40 @@ use tokio::sync::{oneshot, watch};
 use tracing::{error, info, warn};
 
 use super::ledger::{Ledger, Rotation};
-use super::{Edit, EditError, Edited, Holder, KeyListing, Notice, Ticket, Want};
+use super::{Edit, EditError, Edited, Holder, KeyListing, Notice, SecretRequest, Ticket, Unsaved};
 use crate::config::{AgentName, VaultKey};
-use crate::store::{Origin, SecretWrite, Store};
+use crate::deadline::Deadline;
+use crate::store::{Origin, RETRY_AFTER, SecretWrite, Store};
 
 const ACTOR: &str = "vault";
-const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 type EditReply = oneshot::Sender<Result<Edited, EditError>>;
 
 pub(super) enum Command {
-    Claim { ticket: Ticket, holder: Holder, wants: Vec<Want>, notices: Recipient<Notice> },
+    Claim {
+        ticket: Ticket,
+        holder: Holder,
+        requests: Vec<SecretRequest>,
+        notices: Recipient<Notice>,
+    },
     Blocks(Ticket, Vec<AgentName>),
     WriteBack(Ticket, Values),
     WhenSaved(Ticket, oneshot::Sender<()>),
-    WhenAllSaved(oneshot::Sender<()>),
+    Flush(oneshot::Sender<()>),
+    Unsaved(oneshot::Sender<Option<Unsaved>>),
     Unheard(Ticket),
     Release(Ticket),
-    OutwaitOrphans(Duration),
-    Edit { key: VaultKey, edit: Edit, reply: EditReply },
-    Get { key: VaultKey, slot: Option<u32>, reply: oneshot::Sender<Result<Secret, EditError>> },
+    LockOrphans(Duration),
+    Edit {
+        key: VaultKey,
+        edit: Edit,
+        reply: EditReply,
+    },
+    Get {
+        key: VaultKey,
+        slot: Option<u32>,
+        reply: oneshot::Sender<Result<Secret, EditError>>,
+    },
     List(oneshot::Sender<Vec<KeyListing>>),
 }
 
@@ -48,7 +62,9 @@ pub(super) struct VaultActor {
     ledger: Ledger,
     store: Store,
     disk: Disk,
+    /// Marks are being written, or wait for a retry.
     is_marking: bool,
+    marks_due: Deadline,
     claimants: HashMap<Ticket, Recipient<Notice>>,
     edits: VecDeque<(VaultKey, Edit, EditReply)>,
     /// Who waits for one claim's write-backs, or with `None` for all.
@@ -63,6 +79,7 @@ impl VaultActor {
             store,
             disk: Disk::Idle,
             is_marking: false,
+            marks_due: Deadline::default(),
             claimants: HashMap::new(),
             edits: VecDeque::new(),
             awaiting_save: HashMap::new(),
@@ -77,8 +94,11 @@ impl VaultActor {
                 claimant.do_send(Notice(ticket, event));
             }
         }
+        self.claimants.retain(|ticket, _| self.ledger.has_claim(*ticket));
+        // A mark that cannot be cleared loses nothing, so it does not hold up a flush.
+        let are_marks_done = !self.is_marking || self.ledger.are_marks_stalled();
         let saved = self.awaiting_save.extract_if(|ticket, _| {
-            self.ledger.is_saved(*ticket) && (ticket.is_some() || !self.is_marking)
+            self.ledger.is_saved(*ticket) && (ticket.is_some() || are_marks_done)
         });
         for waiter in saved.flat_map(|(_, waiters)| waiters) {
             waiter.send(()).ok();
@@ -109,19 +129,37 @@ impl VaultActor {
         waiters.push(saved);
     }
 
-    /// No grant waits for this, and a failure loses no value, so it is not retried.
     fn write_marks(&mut self, ctx: &mut Context<Self>) {
-        let marks = if self.is_marking { Vec::new() } else { self.ledger.take_marks() };
+        if self.is_marking {
+            return;
+        }
+        if self.awaiting_save.contains_key(&None) {
+            self.ledger.expire_marks();
+        }
+        let marks = self.ledger.take_marks(Instant::now());
+        self.marks_due.set(self.ledger.marks_deadline(), ctx, Self::advance);
         if marks.is_empty() {
             return;
         }
         self.is_marking = true;
-        let written = self.store.run(move |tables| tables.write_marks(&marks));
-        ctx.spawn(written.into_actor(self).map(|written, vault, ctx| {
-            if let Err(cause) = written {
-                warn!(actor = ACTOR, "cannot note which values are out: {cause}");
+        let written = self.store.run(move |tables| (tables.write_marks(&marks), marks));
+        ctx.spawn(written.into_actor(self).map(|(written, marks), vault, ctx| {
+            match written {
+                Ok(()) => {
+                    vault.ledger.marks_written(&marks);
+                    vault.is_marking = false;
+                }
+                Err(cause) => {
+                    if !vault.ledger.are_marks_stalled() {
+                        error!(actor = ACTOR, "cannot record which values are out, so none is granted while the write is retried: {cause}");
+                    }
+                    vault.ledger.marks_failed(marks, vault.store.describe_stall(&cause));
+                    ctx.run_later(RETRY_AFTER, |vault, ctx| {
+                        vault.is_marking = false;
+                        vault.advance(ctx);
+                    });
+                }
             }
-            vault.is_marking = false;
             vault.advance(ctx);
         }));
     }
@@ -142,9 +180,10 @@ impl VaultActor {
                 vault.edited.send_replace(());
                 Edited { stored, emptied }
             });
-            reply.send(edited.map_err(Into::into)).ok();
             vault.disk = Disk::Idle;
             vault.advance(ctx);
+            // With no daemon up, the process exits at the reply. The edit's marks are written first.
+            drop(vault.store.run(|_| reply.send(edited.map_err(Into::into)).ok()));
         }));
     }
 
@@ -155,7 +194,9 @@ impl VaultActor {
             let Rotation { holder, write: SecretWrite { key, insert, .. }, .. } = &rotation;
             match written {
                 Ok(version) => {
-                    if matches!(insert, Some((.., Origin::Superseded))) {
+                    if rotation.is_given_up {
+                        warn!(actor = ACTOR, "key `{key}` was given up by {holder}, which took its tokens out; the vault keeps its value, and has what the program wrote as version {version} of the history. If the login has stopped working, log in again and run `purser vault set {key}`");
+                    } else if matches!(insert, Some((.., Origin::Superseded))) {
                         warn!(actor = ACTOR, "key `{key}` rotated by {holder} after the operator changed it: kept in the history as version {version}");
                     } else {
                         info!(actor = ACTOR, "key `{key}` rotated by {holder}: version {version}");
@@ -167,6 +208,7 @@ impl VaultActor {
                     if std::mem::replace(&mut vault.disk, Disk::Stalled) != Disk::Stalled {
                         error!(actor = ACTOR, "key `{key}` rotated by {holder} is not on disk yet, so it stays locked while the write is retried: {cause}");
                     }
+                    vault.ledger.rotation_failed(vault.store.describe_stall(&cause));
                     ctx.run_later(RETRY_AFTER, |vault, ctx| vault.write_rotation(rotation, ctx));
                 }
             }
@@ -184,9 +226,9 @@ impl Handler<Command> for VaultActor {
 
     fn handle(&mut self, command: Command, ctx: &mut Context<Self>) {
         match command {
-            Command::Claim { ticket, holder, wants, notices } => {
+            Command::Claim { ticket, holder, requests, notices } => {
                 self.claimants.insert(ticket, notices);
-                self.ledger.claim(ticket, holder, wants);
+                self.ledger.claim(ticket, holder, requests);
             }
             Command::Blocks(ticket, agents) => self.ledger.blocks(ticket, agents),
             Command::WriteBack(ticket, values) => {
@@ -198,20 +240,18 @@ impl Handler<Command> for VaultActor {
                 }
             }
             Command::WhenSaved(ticket, saved) => self.await_save(Some(ticket), saved),
-            Command::WhenAllSaved(saved) => self.await_save(None, saved),
+            Command::Flush(saved) => self.await_save(None, saved),
+            Command::Unsaved(reply) => drop(reply.send(self.ledger.unsaved())),
             Command::Unheard(ticket) => self.ledger.report_unheard(ticket),
-            Command::OutwaitOrphans(Duration::ZERO) => self.ledger.free_orphans(),
-            Command::OutwaitOrphans(grace) => {
+            Command::LockOrphans(Duration::ZERO) => self.ledger.free_orphans(),
+            Command::LockOrphans(grace) => {
                 self.ledger.lock_orphans();
                 ctx.run_later(grace, |vault, ctx| {
                     vault.ledger.free_orphans();
                     vault.advance(ctx);
                 });
             }
-            Command::Release(ticket) => {
-                self.claimants.remove(&ticket);
-                self.ledger.release(ticket);
-            }
+            Command::Release(ticket) => self.ledger.release(ticket),
             Command::Edit { key, edit, reply } => self.edits.push_back((key, edit, reply)),
             Command::Get { key, slot, reply } => drop(reply.send(self.ledger.get(key, slot))),
             Command::List(reply) => drop(reply.send(self.ledger.list())),

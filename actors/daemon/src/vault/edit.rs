@@ -66,7 +66,7 @@ pub enum EditError {
     )]
     Duplicate { key: VaultKey, slot: u32 },
     #[error(
-        "a rotated value is still waiting for the disk; free some space in the state folder and try again"
+        "a rotated value is still waiting for the state folder's disk; free some space on it, and try again"
     )]
     Stalled,
     #[error(transparent)]

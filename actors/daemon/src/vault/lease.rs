@@ -31,8 +31,12 @@ pub enum LeaseEvent {
     Waiting(Contention),
     /// The agents that wait for this claimant hold what it waits for. The claim stays queued.
     Cycle(Contention),
-    /// Someone waits for a value, or the operator changed one: hand back soon.
+    /// Someone waits for a value, or the operator changed one, so the holder should hand back soon.
     Recalled,
+    /// The disk refuses a write that the claim waits for, or with `None` no longer does. The text
+    /// reads on from "waiting for". It is repeated at each retry, and also comes after the lease is
+    /// dropped, since an answer may still wait for the lease's write-back.
+    Stalled(Option<String>),
 }
 
 /// A [`LeaseEvent`] on its way. The ticket tells a late one from those of the next claim.

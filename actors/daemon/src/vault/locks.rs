@@ -1,8 +1,8 @@
 //! Who holds which rotating value, and who is next.
 //!
-//! A claim gets all its keys at once or none, in the order of asking. The one exception is a claim
-//! that a holder is itself waiting for, which goes first: behind others it would wait for ever. If
-//! the queue waits for that holder in turn, no value is kept from it, even for others of its kind.
+//! A claim gets all its keys at once or none, in the order of asking. The exception is a tool's claim
+//! that a holder is waiting for: it goes first, because behind others it could wait for ever. If other
+//! claims wait for that holder too, it may also take values that are reserved for earlier claims.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -10,7 +10,7 @@ use super::{Contention, Holder, Ticket};
 use crate::config::{AgentName, VaultKey};
 
 /// The slots of a key that hold a value.
-pub(super) trait Shelf {
+pub(super) trait FilledSlots {
     fn slots(&self, key: &VaultKey) -> impl Iterator<Item = u32>;
 }
 
@@ -86,8 +86,13 @@ impl Locks {
         self.held.get(key)?.get(&slot).map(|lock| lock.ticket)
     }
 
-    /// Locks a slot for a holder that has it already, and that no recall can reach.
-    pub(super) fn seize(&mut self, ticket: Ticket, holder: Holder, key: VaultKey, slot: u32) {
+    /// What a queued claim was last told that it waits for.
+    pub(super) fn reason_to_wait(&self, ticket: Ticket) -> Option<&Contention> {
+        self.queue.get(&ticket)?.told.as_ref()
+    }
+
+    /// Locks a slot for a holder that already has its value, and that cannot be recalled.
+    pub(super) fn lock_for(&mut self, ticket: Ticket, holder: Holder, key: VaultKey, slot: u32) {
         self.held.entry(key).or_default().insert(slot, Lock { ticket, holder, recalled: true });
     }
 
@@ -96,35 +101,38 @@ impl Locks {
     }
 
     /// Serves the queue as far as it can be served. Call it after every change.
-    pub(super) fn decide(&mut self, shelf: &impl Shelf) -> Vec<Decision> {
+    pub(super) fn decide(&mut self, filled: &impl FilledSlots) -> Vec<Decision> {
         let mut decisions = Vec::new();
         let mut order: Vec<_> = self.queue.keys().copied().collect();
         order.sort_by_cached_key(|ticket| {
             !self.all_holders().any(|holder| self.queue[ticket].is_blocking(holder))
         });
 
-        let mut kept: BTreeMap<VaultKey, usize> = BTreeMap::new();
+        let mut reserved: BTreeMap<VaultKey, usize> = BTreeMap::new();
         for ticket in order {
             let waiter = &self.queue[&ticket];
             let overtakes = self.holds_up_the_queue(waiter);
             let is_short = |key: &&VaultKey| {
-                let kept = kept.get(*key).filter(|_| !overtakes).copied().unwrap_or(0);
-                self.free(key, shelf).count() < waiter.needs(key) + kept
+                let reserved = reserved.get(*key).filter(|_| !overtakes).copied().unwrap_or(0);
+                self.free(key, filled).count() < waiter.needs(key) + reserved
             };
             match waiter.keys.iter().find(is_short).cloned() {
-                None => decisions.extend(self.grant(ticket, shelf)),
+                None => decisions.extend(self.grant(ticket, filled)),
                 Some(short) => {
-                    waiter.keys.iter().for_each(|key| *kept.entry(key.clone()).or_default() += 1);
+                    waiter
+                        .keys
+                        .iter()
+                        .for_each(|key| *reserved.entry(key.clone()).or_default() += 1);
                     decisions.extend(self.keep_waiting(ticket, short));
                 }
             }
         }
-        for (key, wanted) in kept {
-            if self.free(&key, shelf).count() < wanted {
+        for (key, wanted) in reserved {
+            if self.free(&key, filled).count() < wanted {
                 decisions.extend(self.recall(&key));
             }
         }
-        while let Some((ticket, contention)) = self.find_cycle(shelf) {
+        while let Some((ticket, contention)) = self.find_cycle(filled) {
             self.blocks(ticket, Vec::new());
             decisions.push(Decision::Cycle(ticket, contention));
         }
@@ -138,11 +146,11 @@ impl Locks {
         })
     }
 
-    fn grant(&mut self, ticket: Ticket, shelf: &impl Shelf) -> Option<Decision> {
+    fn grant(&mut self, ticket: Ticket, filled: &impl FilledSlots) -> Option<Decision> {
         let waiter = self.queue.remove(&ticket)?;
         let mut slots = Vec::new();
         for key in waiter.keys {
-            let slot = self.free(&key, shelf).next()?;
+            let slot = self.free(&key, filled).next()?;
             let lock = Lock { ticket, holder: waiter.holder.clone(), recalled: false };
             self.held.entry(key).or_default().insert(slot, lock);
             slots.push(slot);
@@ -165,35 +173,35 @@ impl Locks {
     }
 
     /// The claim that closed a cycle of waits, if there is one.
-    fn find_cycle(&self, shelf: &impl Shelf) -> Option<(Ticket, Contention)> {
+    fn find_cycle(&self, filled: &impl FilledSlots) -> Option<(Ticket, Contention)> {
         let mut stuck: HashSet<_> = self
             .queue
             .iter()
             .filter(|(_, waiter)| !waiter.blocks.is_empty())
             .map(|(ticket, _)| *ticket)
             .collect();
-        // A holder that no stuck claim blocks will hand back, and a claim that such hand-backs can
-        // satisfy is not stuck. What remains when nothing more follows waits only on itself.
-        let hopeless_key = |ticket: &Ticket, stuck: &HashSet<Ticket>| {
+        // A holder that waits for no stuck claim will hand its values back. So remove, one by one,
+        // each claim that those values could serve. The claims that remain wait for each other.
+        let blocked_key = |ticket: &Ticket, stuck: &HashSet<Ticket>| {
             let waiter = &self.queue[ticket];
             let is_stuck = |holder| stuck.iter().any(|other| self.queue[other].is_blocking(holder));
             waiter.keys.iter().find(|key| {
                 let obtainable =
-                    shelf.slots(key).filter(|slot| !self.holder(key, *slot).is_some_and(is_stuck));
+                    filled.slots(key).filter(|slot| !self.holder(key, *slot).is_some_and(is_stuck));
                 obtainable.count() < waiter.needs(key)
             })
         };
-        while let Some(hopeful) =
-            stuck.iter().find(|ticket| hopeless_key(ticket, &stuck).is_none()).copied()
+        while let Some(servable) =
+            stuck.iter().find(|ticket| blocked_key(ticket, &stuck).is_none()).copied()
         {
-            stuck.remove(&hopeful);
+            stuck.remove(&servable);
         }
         let last = stuck.iter().max_by_key(|ticket| self.queue[ticket].blocked_at)?;
-        Some((*last, self.contention(hopeless_key(last, &stuck)?.clone())))
+        Some((*last, self.contention(blocked_key(last, &stuck)?.clone())))
     }
 
-    fn free(&self, key: &VaultKey, shelf: &impl Shelf) -> impl Iterator<Item = u32> {
-        shelf.slots(key).filter(|slot| self.holder(key, *slot).is_none())
+    fn free(&self, key: &VaultKey, filled: &impl FilledSlots) -> impl Iterator<Item = u32> {
+        filled.slots(key).filter(|slot| self.holder(key, *slot).is_none())
     }
 
     fn all_holders(&self) -> impl Iterator<Item = &Holder> {

@@ -10,6 +10,7 @@ mod edit;
 mod lease;
 pub(crate) mod ledger;
 mod locks;
+mod tokens;
 
 use std::fmt;
 use std::time::Duration;
@@ -25,22 +26,23 @@ pub use self::edit::{Edit, Edited, MAX_VALUE};
 pub(crate) use self::lease::{Lease, Notice};
 pub use self::lease::{LeaseEvent, Ticket};
 use self::ledger::Ledger;
+pub(crate) use self::tokens::Tokens;
 use crate::config::{AgentName, VaultKey};
 use crate::store::{Store, StoredValue, Version};
 
 /// One secret that a container takes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Want {
+pub struct SecretRequest {
     pub name: String,
     pub key: VaultKey,
     pub mode: Mode,
 }
 
-/// Who claims.
+/// The container that makes a claim.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Holder {
     Agent(AgentName),
-    /// A tool's container, as the operator would call it.
+    /// A tool's container, by the name that messages use, such as `notes of agent editor`.
     Tool(String),
     /// Whatever held a value when the last daemon died.
     Orphan,
@@ -65,8 +67,8 @@ pub struct Contention {
 }
 
 impl Contention {
-    /// Those of the `blocked` agents whose calls must fail to break a cycle over this key. Agents
-    /// that hold none of it can still be served, if some that do are among them.
+    /// Those of the `blocked` agents whose calls must fail to break a cycle over this key: the ones
+    /// that hold it, or all of them if none does.
     pub fn culprits(&self, mut blocked: Vec<AgentName>) -> Vec<AgentName> {
         let is_holder = |agent: &AgentName| self.holders.contains(&Holder::Agent(agent.clone()));
         if blocked.iter().any(is_holder) {
@@ -86,7 +88,7 @@ impl fmt::Display for Contention {
     }
 }
 
-/// Why a claim can never be granted as things stand.
+/// Why a claim cannot be granted until the operator changes the vault.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error(
@@ -121,6 +123,27 @@ pub struct SlotListing {
     pub holder: Option<String>,
     /// A holder that died without handing it back, and so may have spent it.
     pub unheard: Option<String>,
+    /// A program took the tokens out of its copy, as it does when a refresh is refused.
+    #[serde(default)]
+    pub given_up: bool,
+    /// The disk that its holder waits for, with that disk's error.
+    pub stalled: Option<String>,
+}
+
+/// Write-backs that are not on disk yet.
+#[derive(Clone, Debug)]
+pub(crate) struct Unsaved {
+    pub(crate) keys: Vec<VaultKey>,
+    /// The disk and its error, if a write has failed.
+    pub(crate) disk: Option<String>,
+}
+
+impl fmt::Display for Unsaved {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (keys, disk) = (self.keys.join("`, `"), self.disk.as_deref());
+        let disk = disk.unwrap_or("the disk of the state folder, which is slow to answer");
+        write!(f, "the rotation of `{keys}` is waiting for {disk}")
+    }
 }
 
 /// The handle of the Vault actor.
@@ -138,22 +161,22 @@ impl Vault {
         Self { actor: VaultActor::start(ledger, store.clone(), edited), store, edits }
     }
 
-    /// Asks for all of `wants` at once. The lease's fate comes as [`Notice`]s.
+    /// Asks for all of `requests` at once. The answers come as [`Notice`]s.
     pub(crate) fn claim(
         &self,
         holder: Holder,
-        wants: Vec<Want>,
+        requests: Vec<SecretRequest>,
         notices: Recipient<Notice>,
     ) -> Lease {
         let ticket = Ticket::next();
-        self.actor.do_send(Command::Claim { ticket, holder, wants, notices });
+        self.actor.do_send(Command::Claim { ticket, holder, requests, notices });
         Lease::new(self.actor.clone(), ticket)
     }
 
     /// Keeps the values that were out when the last daemon died locked for `grace`. Call it once,
     /// before any claim.
-    pub(crate) fn outwait_orphans(&self, grace: Duration) {
-        self.actor.do_send(Command::OutwaitOrphans(grace));
+    pub(crate) fn lock_orphans(&self, grace: Duration) {
+        self.actor.do_send(Command::LockOrphans(grace));
     }
 
     /// Changes a key, and returns once the change is on disk.
@@ -197,9 +220,14 @@ impl Vault {
         self.ask(Command::List).await
     }
 
-    /// Resolves when every write-back so far is on disk.
-    pub(crate) async fn saved(&self) {
-        self.ask(Command::WhenAllSaved).await
+    /// Clears the marks of the values that have come back, and resolves when every write-back so far
+    /// is on disk.
+    pub(crate) async fn flush(&self) {
+        self.ask(Command::Flush).await
+    }
+
+    pub(crate) async fn unsaved(&self) -> Option<Unsaved> {
+        self.ask(Command::Unsaved).await
     }
 
     /// Changes whenever the operator changes a key.

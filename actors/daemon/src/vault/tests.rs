@@ -32,14 +32,16 @@ async fn a_write_back_that_the_disk_refuses_keeps_its_lock_and_is_retried() {
     vault.edit(key.clone(), Edit::Add(Secret::from_text("old"))).await.unwrap();
     let claim = |name: &str| {
         let (inbox, events) = mpsc::unbounded_channel();
-        let want = Want { name: "LOGIN".into(), key: key.clone(), mode: Mode::Rotating };
+        let want = SecretRequest { name: "LOGIN".into(), key: key.clone(), mode: Mode::Rotating };
         (
             vault.claim(Holder::Tool(name.into()), vec![want], Inbox(inbox).start().recipient()),
             events,
         )
     };
-    let ((first, _), (_second, mut events)) = (claim("first"), claim("second"));
+    let ((first, mut of_first), (_second, mut events)) = (claim("first"), claim("second"));
     assert!(matches!(events.recv().await, Some(LeaseEvent::Waiting(_))));
+
+    assert_eq!(of_first.recv().await, Some(LeaseEvent::Granted(login("old"))));
 
     store.run(|tables| tables.refuse_writes(true)).await;
     first.write_back(login("new"));
@@ -49,7 +51,8 @@ async fn a_write_back_that_the_disk_refuses_keeps_its_lock_and_is_retried() {
     assert_eq!(vault.list().await[0].slots[0].holder.as_deref(), Some("tool first"));
 
     store.run(|tables| tables.refuse_writes(false)).await;
-    assert_eq!(events.recv().await, Some(LeaseEvent::Granted(login("new"))));
+    assert!(matches!(events.recv().await, Some(LeaseEvent::Stalled(Some(_)))));
+    while events.recv().await.unwrap() != LeaseEvent::Granted(login("new")) {}
     let stored = store.run(|tables| tables.current_secrets()).await.unwrap();
     assert_eq!(stored[0].1.secret, Secret::from_text("new"));
 }

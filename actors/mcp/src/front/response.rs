@@ -31,6 +31,12 @@ impl Body {
     pub fn streaming(pieces: LocalBoxStream<'static, Bytes>) -> Self {
         Self { whole: None, stream: Some(pieces) }
     }
+
+    /// Ends a body that is sent piece by piece when `end` resolves.
+    pub fn until(mut self, end: impl Future<Output = ()> + 'static) -> Self {
+        self.stream = self.stream.map(|pieces| pieces.take_until(end).boxed_local());
+        self
+    }
 }
 
 impl From<Bytes> for Body {

@@ -88,7 +88,9 @@ impl Vault {
             Command::FreeOrphans => self.ledger.free_orphans(),
             Command::DiskAnswers => self.end_write(stage),
         }
-        stage.disk.mark(self.ledger.take_marks());
+        let marks = self.ledger.take_marks(stage.now());
+        self.ledger.marks_written(&marks);
+        stage.disk.mark(marks);
         self.notify(stage);
         self.begin_write(stage);
     }
@@ -103,6 +105,7 @@ impl Vault {
                 LeaseEvent::Refused(_) => run::Notice::Refused,
                 LeaseEvent::Waiting(_) => run::Notice::Waiting,
                 LeaseEvent::Cycle(contention) => run::Notice::Cycle(contention),
+                LeaseEvent::Stalled(_) => continue,
                 LeaseEvent::Recalled if stage.has(Plant::RecallsDropped) => continue,
                 LeaseEvent::Recalled => run::Notice::Recalled,
             };
@@ -118,7 +121,7 @@ impl Vault {
     fn inspect(&self, stage: &mut Stage, role: Role, values: &Values) -> Tokens {
         let entry = stage.cast.entry(role);
         let rotating = entry.wants.iter().zip(values.values()).take(entry.rotating());
-        let inspect = |(want, secret): (&purser_daemon::rules::Want, _)| {
+        let inspect = |(want, secret): (&purser_daemon::rules::SecretRequest, _)| {
             stage.judge.granted(Token::of(secret), || {
                 let listing = self.ledger.list().into_iter().filter(|row| row.key == want.key);
                 listing.flat_map(|row| row.slots).any(|value| {

@@ -1,12 +1,13 @@
 //! `daemon.*`, which no grant names, and `events.list`.
 
 use futures_util::future::join_all;
-use purser_wire::payload::Failure;
+use purser_wire::payload::{Failure, outcome};
 
 use super::agents::find;
 use super::{Call, logs};
 use crate::api::USAGE;
 use crate::api::methods::*;
+use crate::daemon::shutdown::Progress;
 use crate::daemon::{Daemon, DaemonError};
 use crate::fault::Fault;
 use crate::journal::Origin;
@@ -32,10 +33,7 @@ pub(super) async fn answer(daemon: &Daemon, call: Call<'_>) -> Result<(), Failur
             let Restart { name } = call.params()?;
             call.respond::<Restart>(restart(daemon, &name).await?)
         }
-        ShutDown::NAME => {
-            daemon.down().notify_one();
-            std::future::pending().await
-        }
+        ShutDown::NAME => shut_down(daemon, call).await,
         DaemonUsage::NAME => call.respond::<DaemonUsage>([monitor::usage(daemon).await]),
         MetricsUrl::NAME => {
             let MetricsUrl { renew } = call.params()?;
@@ -47,6 +45,38 @@ pub(super) async fn answer(daemon: &Daemon, call: Call<'_>) -> Result<(), Failur
         }),
         _ => Err(call.unknown()),
     }
+}
+
+async fn shut_down(daemon: &Daemon, call: Call<'_>) -> Result<(), Failure> {
+    let ShutDown { force } = call.params()?;
+    let refusal = |why: String| {
+        Failure::new("store", format_args!("{why}. `purser down --force` exits and loses it"))
+    };
+    if force {
+        daemon.shutdown().force();
+    } else if let Some(unsaved) = daemon.stalled_writes().await {
+        return Err(refusal(format!("the daemon has not stopped, because {unsaved}")));
+    }
+    let mut progress = daemon.shutdown().request();
+    loop {
+        let now = progress.borrow_and_update().clone();
+        match now {
+            Progress::Stalled(unsaved) if !force && daemon.vault().unsaved().await.is_some() => {
+                return Err(refusal(format!(
+                    "the containers are stopped, but {unsaved}. The daemon exits once it is stored"
+                )));
+            }
+            Progress::Ended(Ok(())) => break call.respond::<ShutDown>([()])?,
+            Progress::Ended(Err(why)) => {
+                break call.scope.respond(outcome::error(&Failure::new("daemon", why)));
+            }
+            Progress::NoOutcome | Progress::Stalled(_) => progress.changed().await.ok(),
+        };
+    }
+    call.scope.flushed().await;
+    drop(progress);
+    // With no finish, the client waits for the link to close at the exit.
+    std::future::pending().await
 }
 
 async fn restart(daemon: &Daemon, name: &str) -> Result<Vec<String>, Failure> {

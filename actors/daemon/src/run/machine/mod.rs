@@ -439,6 +439,7 @@ impl Machine {
             LeaseEvent::Granted(values) => self.granted(values, now),
             LeaseEvent::Refused(refusal) => self.claim_failed(refusal.into(), now),
             LeaseEvent::Recalled => self.recall(),
+            LeaseEvent::Stalled(_) => {}
             LeaseEvent::Waiting(contention) => {
                 self.blocked.get_or_insert_default();
                 self.act(Action::Waiting(contention));

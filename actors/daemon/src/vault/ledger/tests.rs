@@ -1,3 +1,5 @@
+use std::time::{Duration, Instant};
+
 use proptest::prelude::*;
 
 use super::*;
@@ -32,8 +34,11 @@ impl World {
 
     /// Each key is taken under its own name.
     fn claim(&mut self, holder: Holder, mode: Mode, keys: &[&str]) -> Ticket {
-        let wants =
-            keys.iter().map(|key| Want { name: key.to_string(), key: key.parse().unwrap(), mode });
+        let wants = keys.iter().map(|key| SecretRequest {
+            name: key.to_string(),
+            key: key.parse().unwrap(),
+            mode,
+        });
         let ticket = Ticket::next();
         self.ledger.claim(ticket, holder, wants.collect());
         ticket
@@ -57,6 +62,12 @@ impl World {
     }
 
     fn events(&mut self) -> Vec<(Ticket, LeaseEvent)> {
+        let marks = self.ledger.take_marks(Instant::now());
+        self.ledger.marks_written(&marks);
+        self.events_with_no_write()
+    }
+
+    fn events_with_no_write(&mut self) -> Vec<(Ticket, LeaseEvent)> {
         std::iter::from_fn(|| self.ledger.poll_event()).collect()
     }
 
@@ -130,13 +141,94 @@ fn a_changed_value_is_on_disk_before_the_next_holder_gets_it() {
 }
 
 #[test]
-fn an_unchanged_or_blank_value_costs_no_write() {
-    for text in ["one", " \n"] {
-        let mut world = World::with(&[("k", "one")]);
-        let [first, second] = [(); 2].map(|()| world.lock(tool(), &["k"]));
-        world.hand_back(first, "k", text);
-        assert_eq!((world.write_next(), world.granted()), (None, vec![first, second]));
+fn an_unchanged_value_costs_no_write() {
+    let mut world = World::with(&[("k", "one")]);
+    let [first, second] = [(); 2].map(|()| world.lock(tool(), &["k"]));
+    world.hand_back(first, "k", "one");
+    assert_eq!((world.write_next(), world.granted()), (None, vec![first, second]));
+}
+
+#[test]
+fn a_value_that_is_given_up_is_kept_and_flagged_and_enters_the_history_once() {
+    for blank in ["{}", " \n", "token="] {
+        let mut world = World::with(&[("k", "token=t1")]);
+        for written in [Some(Origin::Superseded), None] {
+            let holder = world.lock(tool(), &["k"]);
+            assert_eq!(world.events(), [(holder, LeaseEvent::Granted(values("k", "token=t1")))]);
+            world.hand_back(holder, "k", blank);
+            assert_eq!(world.write_next(), written);
+            assert!(world.ledger.list()[0].slots[0].given_up);
+        }
+        world.set("k", "token=t2");
+        assert!(!world.ledger.list()[0].slots[0].given_up);
     }
+}
+
+#[test]
+fn a_rotation_is_stored_whether_the_program_blanks_its_tokens_before_it_or_after() {
+    for (writes, is_given_up) in [(["token=t2", "token="], true), (["token=", "token=t2"], false)] {
+        let mut world = World::with(&[("k", "token=t1")]);
+        let holder = world.lock(tool(), &["k"]);
+        world.ledger.write_back(holder, values("k", writes[0]));
+        world.hand_back(holder, "k", writes[1]);
+        while world.write_next().is_some() {}
+        assert_eq!(world.value("k"), Secret::from_text("token=t2"));
+        assert_eq!(world.ledger.list()[0].slots[0].given_up, is_given_up);
+    }
+}
+
+#[test]
+fn a_grant_waits_for_its_mark_only_after_a_quiet_time() {
+    let (mut world, now) = (World::with(&[("k", "one")]), Instant::now());
+    let first = world.lock(tool(), &["k"]);
+    assert_eq!(world.events_with_no_write(), []);
+    assert_eq!(world.granted(), [first]);
+    world.ledger.release(first);
+    assert_eq!(world.ledger.take_marks(now), []);
+
+    let second = world.lock(tool(), &["k"]);
+    assert_eq!(world.events_with_no_write(), [(second, LeaseEvent::Granted(values("k", "one")))]);
+    assert_eq!(world.ledger.take_marks(now + Duration::from_secs(60)), []);
+    world.ledger.release(second);
+    assert_eq!(world.ledger.take_marks(now), []);
+    let cleared = world.ledger.take_marks(world.ledger.marks_deadline().unwrap());
+    assert!(!cleared[0].is_out && cleared[0].unheard.is_none());
+
+    let third = world.lock(tool(), &["k"]);
+    world.ledger.marks_written(&cleared);
+    assert_eq!(world.events_with_no_write(), []);
+    assert_eq!(world.granted(), [third]);
+}
+
+#[test]
+fn a_mark_that_the_disk_refuses_stalls_the_grant_until_it_is_written() {
+    let mut world = World::with(&[("k", "one")]);
+    let claim = world.lock(tool(), &["k"]);
+    let marks = world.ledger.take_marks(Instant::now());
+    world.ledger.marks_failed(marks, "the disk".into());
+    let stalled = LeaseEvent::Stalled(Some("the disk".into()));
+    assert_eq!(world.events_with_no_write(), [(claim, stalled)]);
+    let granted = LeaseEvent::Granted(values("k", "one"));
+    assert_eq!(world.events(), [(claim, granted), (claim, LeaseEvent::Stalled(None))]);
+}
+
+#[test]
+fn a_stalled_write_back_is_reported_to_its_holder_and_to_those_who_wait_for_its_key() {
+    let mut world = World::with(&[("j", "j1"), ("k", "k1")]);
+    let [holder, ..] = [["k"], ["j"], ["j"]].map(|keys| world.lock(tool(), &keys));
+    world.hand_back(holder, "k", "k2");
+    let rotation = world.ledger.next_rotation().unwrap();
+    world.ledger.rotation_failed("the disk".into());
+    world.events();
+
+    let waiter = world.lock(tool(), &["k"]);
+    let events = world.events();
+    let stalled = [holder, waiter].map(|it| (it, LeaseEvent::Stalled(Some("the disk".into()))));
+    assert!(stalled.iter().all(|event| events.contains(event)), "{events:?}");
+    assert!(events.iter().all(|it| stalled.contains(it) || it.1 == LeaseEvent::Recalled));
+    world.ledger.rotated(rotation, 9);
+    let events = world.events();
+    assert!([holder, waiter].iter().all(|it| events.contains(&(*it, LeaseEvent::Stalled(None)))));
 }
 
 #[test]
@@ -238,10 +330,10 @@ fn adding_a_value_serves_a_waiter_and_a_copy_of_one_is_refused() {
 }
 
 #[test]
-fn a_value_that_was_out_when_the_last_daemon_died_is_flagged_and_outwaited() {
+fn a_value_that_was_out_when_the_last_daemon_died_is_flagged_and_stays_locked_at_first() {
     let mut world = World::with(&[("k", "v0")]);
     world.lock(agent("a"), &["k"]);
-    let marks = world.ledger.take_marks();
+    let marks = world.ledger.take_marks(Instant::now());
 
     let mut world = World::with(&[("k", "v0")]);
     world.ledger = world.ledger.with_marks(marks);

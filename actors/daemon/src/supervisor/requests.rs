@@ -1,6 +1,6 @@
 //! The services that one agent is to be attached to.
 
-use super::attachments::{Owner, ScopeKey, Terms, ToolId, Wish};
+use super::attachments::{AttachRequest, Owner, ScopeKey, Terms, ToolId};
 use crate::blueprint::Blueprint;
 use crate::config::{Lifetime, ServiceScope};
 use crate::declared::check_declared;
@@ -10,9 +10,9 @@ use crate::tool::Definition;
 
 /// Those that its config lists, then those that its program declared and that the config, as it
 /// is now, allows.
-pub(super) fn of(plan: &Plan, declared: &[Template]) -> Vec<(Wish, Definition)> {
+pub(super) fn of(plan: &Plan, declared: &[Template]) -> Vec<(AttachRequest, Definition)> {
     let listed = plan.tools.iter().filter_map(|(name, tool)| {
-        let wish = Wish {
+        let request = AttachRequest {
             agent: plan.name.clone(),
             key: ScopeKey {
                 tool: ToolId::Listed(name.clone()),
@@ -21,14 +21,14 @@ pub(super) fn of(plan: &Plan, declared: &[Template]) -> Vec<(Wish, Definition)> 
             terms: Terms { bindings: plan.tool_bindings(name), network: None, placement: None },
             takes: tool.container.entry.secrets.keys().cloned().collect(),
         };
-        Some((wish, Definition::Listed(tool.clone().into())))
+        Some((request, Definition::Listed(tool.clone().into())))
     });
     let declared = declared.iter().filter_map(|template| {
         let agent =
             plan.config.container.as_ref().filter(|agent| {
                 check_declared(template, agent, &plan.config.permissions).is_ok()
             })?;
-        let wish = Wish {
+        let request = AttachRequest {
             agent: plan.name.clone(),
             key: ScopeKey {
                 tool: ToolId::Declared(template.id()),
@@ -41,12 +41,15 @@ pub(super) fn of(plan: &Plan, declared: &[Template]) -> Vec<(Wish, Definition)> 
             },
             takes: template.secrets.clone(),
         };
-        Some((wish, Definition::Declared(Blueprint::of_declared(template.clone(), agent).into())))
+        Some((
+            request,
+            Definition::Declared(Blueprint::of_declared(template.clone(), agent).into()),
+        ))
     });
     listed.chain(declared).collect()
 }
 
-/// `None` for what is no service.
+/// `None` for a transient tool.
 fn owner(plan: &Plan, lifetime: Lifetime) -> Option<Owner> {
     let Lifetime::Service(scope) = lifetime else { return None };
     Some(match (scope, &plan.config.template) {

@@ -1,8 +1,8 @@
-//! A note beside the store that names the version stored last.
+//! A small file beside the store that names the version stored last.
 //!
-//! SQLite takes a damaged log for one that ends early, and an emptied file for a new one. The vault
-//! would then hand out spent tokens without a word. The note may lag behind the store, but is never
-//! ahead of a whole one.
+//! SQLite treats a damaged log as one that ends early, and an emptied file as a new one, and the
+//! vault would then hand out spent tokens. So a store that lacks the version named here is refused.
+//! This file is written after each commit, so it can be older than the store but never newer.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -18,13 +18,13 @@ pub(super) const FILE: &str = "purser.db-last";
 /// SQLite's smallest page.
 const SMALLEST_STORE: u64 = 512;
 
-/// What the note said before the store was opened.
-pub(super) struct Testimony {
+/// What the file said before the store was opened.
+pub(super) struct LastWrite {
     path: PathBuf,
     last: Option<(i64, String)>,
 }
 
-impl Testimony {
+impl LastWrite {
     /// Refuses a store that was once opened and is now empty. One that is gone was moved on purpose.
     pub(super) fn read(store: &Path) -> Result<Self, StoreError> {
         let path = store.with_file_name(FILE);
@@ -53,10 +53,13 @@ impl Testimony {
         Err(StoreError::RolledBack { note: self.path.clone(), key, version })
     }
 
-    pub(super) fn into_witness(self) -> Result<Witness, StoreError> {
+    pub(super) fn open_for_writing(self) -> Result<LastWriteFile, StoreError> {
         let file =
             File::options().write(true).create(true).truncate(false).mode(0o600).open(&self.path);
-        Ok(Witness { file: file.map_err(StoreError::io("open", &self.path))?, path: self.path })
+        Ok(LastWriteFile {
+            file: file.map_err(StoreError::io("open", &self.path))?,
+            path: self.path,
+        })
     }
 }
 
@@ -66,19 +69,19 @@ fn parse(note: &str) -> Option<(i64, String)> {
     Some((version.parse().ok()?, key.to_owned()))
 }
 
-pub(super) struct Witness {
+pub(super) struct LastWriteFile {
     file: File,
     path: PathBuf,
 }
 
-impl Witness {
-    /// For a version that is on disk. That stands whether or not this is written.
-    pub(super) fn note(&self, key: &str, version: i64) {
+impl LastWriteFile {
+    /// Call it after the commit. A failure is ignored, since the version is stored either way.
+    pub(super) fn record(&self, key: &str, version: i64) {
         self.file.write_all_at(format!("{version} {key}\n").as_bytes(), 0).ok();
     }
 
-    /// Comes before versions are erased.
-    pub(super) fn forget(&self) -> Result<(), StoreError> {
+    /// Call it before versions are erased, or the store would be refused for lacking them.
+    pub(super) fn clear(&self) -> Result<(), StoreError> {
         let emptied = self.file.set_len(0).and_then(|()| self.file.sync_all());
         emptied.map_err(StoreError::io("write", &self.path))
     }

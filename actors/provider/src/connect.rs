@@ -1,8 +1,8 @@
 //! `containers::tools::list` and `connect`: a tool container's MCP channels, for any connection of
 //! the identity that runs it.
 //!
-//! A connect's channels go to the same begin scope as the run's. So the proxy counts and gates
-//! them alike, and the run's client hears the Active and feeds the secrets.
+//! A connect's channels go to the same begin scope as the run's. So the proxy treats both in the
+//! same way, and it is the run's client that receives the Active and feeds the secrets.
 
 use std::sync::Arc;
 
@@ -57,7 +57,7 @@ impl Connectable {
                 None => break None,
             }
         };
-        // Before the responders are dropped, whose finishes would say "not served".
+        // This comes first, because dropping a responder tells the client "not served".
         scope.finish();
     }
 

@@ -6,11 +6,11 @@ use std::path::Path;
 use cap_std::ambient_authority;
 use cap_std::fs::{Dir, MetadataExt};
 
-/// What lies deeper is not counted.
+/// Files below this depth are not counted.
 const MAX_DEPTH: usize = 256;
 const BLOCK: u64 = 512;
 
-/// Of a file, or of what is in a folder.
+/// The bytes that a file, or a folder's contents, take on disk.
 pub(crate) fn usage(path: &Path) -> u64 {
     match Dir::open_ambient_dir(path, ambient_authority()) {
         Ok(folder) => usage_within(&folder),

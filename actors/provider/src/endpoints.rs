@@ -15,22 +15,22 @@ use purser_wire::{Client, Events, Link, Request, Scope, Server};
 use tokio::sync::watch;
 
 use crate::container::{self, Refusal};
-use crate::images::{Access, ImageError, Images, Shelves, Tag};
+use crate::images::{Access, ImageError, ImageStores, Images, Tag};
 use crate::running::RunningContainers;
 use crate::runtime::Runtime;
-use crate::{Identity, connect, holdings, volumes};
+use crate::{Identity, connect, usage, volumes};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 /// How long a provider that is closing waits for its clients to read their last frames and leave.
-const FAREWELL: Duration = Duration::from_secs(1);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Runs containers for its clients. Clones share everything, and stay on one actix arbiter.
 #[derive(Clone)]
 pub struct Provider {
     state_dir: Rc<PathBuf>,
     pub(crate) runtime: Rc<dyn Runtime>,
-    pub(crate) images: Shelves,
+    pub(crate) images: ImageStores,
     pub(crate) running: RunningContainers,
     /// Has a receiver for each link that is being served.
     links: watch::Sender<()>,
@@ -41,7 +41,7 @@ impl Provider {
     pub fn new(state_dir: &Path, runtime: Rc<dyn Runtime>) -> Result<Self, ImageError> {
         Ok(Self {
             state_dir: Rc::new(state_dir.to_owned()),
-            images: Shelves::open(state_dir, !runtime.pulls_images())?,
+            images: ImageStores::open(state_dir, !runtime.pulls_images())?,
             runtime,
             links: watch::Sender::default(),
             running: RunningContainers::default(),
@@ -71,15 +71,15 @@ impl Provider {
         self.runtime.settled().await;
     }
 
-    /// Stops every container, each once its work is done or has had its time, and lets the clients
-    /// hear of it. With a run's finish they can free its locks at once.
+    /// Stops every container, each when its work ends or times out. Then waits for the clients to
+    /// read each run's finish, so that they can free its locks at once.
     pub async fn close(&self) {
         self.running.close();
         self.drained().await;
-        tokio::time::timeout(FAREWELL, self.links.closed()).await.ok();
+        tokio::time::timeout(CLOSE_TIMEOUT, self.links.closed()).await.ok();
     }
 
-    /// A scope that is dropped here gets its finish.
+    /// Dropping a scope here finishes it.
     fn answer(&self, Request { payload, scope, events }: Request, client: &Identity) {
         let Some((tag, body)) = untag(&payload) else { return };
         match tag {
@@ -104,18 +104,18 @@ impl Provider {
                 }
             },
             IMAGES_RESOLVE | IMAGES_PULL => {
-                let tag = if tag == IMAGES_PULL { Tag::Anew } else { Tag::AsPinned };
+                let tag = if tag == IMAGES_PULL { Tag::Latest } else { Tag::AsPinned };
                 if let Ok(Resolve { source }) = serde_json::from_slice(&body) {
                     actix::spawn(resolve(self.clone(), client.clone(), source, tag, scope, events));
                 }
             }
-            IMAGES_LIST | IMAGES_PRUNE => holdings::images(self, client, tag, &body, scope),
-            MEMORY => holdings::memory(self, client, scope),
+            IMAGES_LIST | IMAGES_PRUNE => usage::images(self, client, tag, &body, scope),
+            MEMORY => usage::memory(self, client, scope),
             IMAGES_EXPORT => {
-                let (shelves, client) = (self.images.clone(), client.clone());
+                let (stores, client) = (self.images.clone(), client.clone());
                 actix::spawn(async move {
                     if let Ok(image) = serde_json::from_slice(&body)
-                        && let Ok(images) = shelves.of(&client).await
+                        && let Ok(images) = stores.of(&client).await
                     {
                         images.export(image, scope, events).await;
                     }
@@ -125,11 +125,11 @@ impl Provider {
             TOOLS_CONNECT => connect::connect(self, client, &body, scope, events),
             VOLUMES_LIST => drop(actix::spawn(volumes::list(self.clone(), client.clone(), scope))),
             VOLUMES_DELETE => volumes::delete(self, client, &body, scope),
-            _ => lacking(tag).into_iter().for_each(|answer| scope.respond(answer)),
+            _ => unsupported(tag).into_iter().for_each(|answer| scope.respond(answer)),
         }
     }
 
-    /// For a package's install, the provider is its own client.
+    /// To install a package, the provider sends run requests to itself.
     async fn get_image(
         &self,
         images: &Images,
@@ -165,8 +165,8 @@ impl Provider {
     }
 }
 
-/// How the protocol says "this provider cannot", on each endpoint that Purser does not serve.
-fn lacking(endpoint: u8) -> Option<Bytes> {
+/// The protocol's "unsupported" answer for each endpoint that Purser does not serve.
+fn unsupported(endpoint: u8) -> Option<Bytes> {
     let byte = match endpoint {
         3..=7 | 13 => 4, // volumes: list, stat, read, write, filetree; delete
         8 => 5,          // volumes::fuse_serve
@@ -202,12 +202,12 @@ async fn resolve(
         Ok(images) => images,
         Err(failure) => return scope.respond(outcome::error(&failure)),
     };
-    if tag == Tag::Anew
+    if tag == Tag::Latest
         && let Some(earlier) = images.pinned(&source).await
     {
         scope.respond(outcome::ok(&json(&Resolving::Earlier(earlier))));
     }
-    // The logins are those of this provider's operator, which a remote client is not.
+    // Registry logins belong to this provider's operator, so a remote client gets none.
     let access = match (client.is_embedded(), client.may_reach_private()) {
         (true, _) => Access::Operator,
         (false, true) => Access::Anonymous,

@@ -1,4 +1,4 @@
-//! The relays of live files: a run's FUSE mounts, and `containers::fuse_serve`. Asks pass unread.
+//! Relays file requests without parsing them, for a run's FUSE mounts and `containers::fuse_serve`.
 
 use bytes::Bytes;
 use futures_util::stream::FuturesUnordered;
@@ -32,7 +32,7 @@ impl Mounts {
         self.0.is_empty()
     }
 
-    /// Makes them one at a time. The asks of each go to the run's client from then on.
+    /// Makes them one at a time. Each mount's requests then go to the run's client.
     pub(crate) async fn make(self, proxy: Client, run: Scope, kind: Kind) -> Result<(), Failure> {
         for (id, mount) in self.0 {
             let (scope, mut events) = proxy.open(tagged_json(tags::proxy::FUSE_MOUNT, &mount));
@@ -65,7 +65,7 @@ fn on_run(request: &Bytes, mount: &str, kind: Kind) -> Option<Bytes> {
     fuse::on_run(Tags::run_provider(kind).tag(Channel::Fuse(tag))?, mount, &ask)
 }
 
-/// Sends the ask at once, which keeps asks in their order. The future carries the answer back.
+/// Sends the ask at once, which keeps asks in their order. The future relays the answer.
 fn relay(ask: Bytes, onward: &Scope, responder: Responder) -> impl Future<Output = ()> + use<> {
     onward.open(ask).one().map(|answer| answer.map_or((), |answer| responder.answer(answer)))
 }

@@ -17,7 +17,7 @@ impl Identity {
         Self { name: None, may_run_host_image: true, may_reach_private: true }
     }
 
-    /// A daemon elsewhere. Nothing of this host is opened at its word.
+    /// A daemon elsewhere. It may not name any path of this host.
     pub fn remote(name: impl AsRef<str>) -> Self {
         Self {
             name: Some(name.as_ref().into()),
@@ -26,12 +26,12 @@ impl Identity {
         }
     }
 
-    /// Says whether its containers may have the `host` image, which shows them this host's `/usr`.
+    /// Sets whether its containers may have the `host` image, which shows them this host's `/usr`.
     pub fn with_host_image(self, is_allowed: bool) -> Self {
         Self { may_run_host_image: is_allowed, ..self }
     }
 
-    /// Says whether its containers' lists may lead to this host and its private networks.
+    /// Sets whether its containers' `network` lists may allow this host and its private networks.
     pub fn with_private_network(self, is_allowed: bool) -> Self {
         Self { may_reach_private: is_allowed, ..self }
     }

@@ -1,4 +1,4 @@
-//! Runs containers and relays their traffic unread.
+//! Runs containers and relays their traffic without parsing it.
 //!
 //! A [`Provider`] answers the endpoints on each link that it is given. A run becomes a Container
 //! actor, which gets its image from the store in [`images`] and its container from a
@@ -10,13 +10,13 @@ mod disk;
 mod egress;
 mod endpoints;
 mod files;
-mod holdings;
 mod identity;
 pub mod images;
 pub mod listener;
 mod netlink;
 mod running;
 pub mod runtime;
+mod usage;
 mod volumes;
 
 /// The provider's state machine, for the simulation that runs it with those of the other parties.

@@ -1,4 +1,4 @@
-//! As much of netlink as it takes to ask for a route and to set a container's network up.
+//! A minimal netlink client, to look up a route and to set up a container's network.
 
 use std::io;
 use std::net::IpAddr;
@@ -20,8 +20,8 @@ impl Netlink {
         Ok(Self(socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol)?))
     }
 
-    /// Returns the start of the answer's body. The kernel does the work within the send, and says
-    /// nothing about a change that succeeds.
+    /// Returns the start of the answer's body. The kernel handles the request during the send, and
+    /// does not answer a change that succeeds.
     pub(crate) fn ask(&self, messages: &[u8]) -> io::Result<Vec<u8>> {
         send(&self.0, messages, SendFlags::empty())?;
         let mut answer = [0; 64];

@@ -13,7 +13,7 @@ use uuid::Uuid;
 use crate::Identity;
 use crate::connect::Connectable;
 
-/// Bytes that are promised to containers.
+/// The sum of the containers' ceilings, in bytes.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Reserved {
     pub(crate) memory: u64,
@@ -25,7 +25,7 @@ struct Entry {
     image: String,
     reserved: Reserved,
     volumes: Vec<VolumeSource>,
-    /// A tool has it once its id is sent.
+    /// Set for a tool once its id is sent.
     connectable: Option<Connectable>,
     /// The connection to its proxy, once it has one.
     proxy: Option<Client>,
@@ -36,7 +36,7 @@ struct Entry {
 pub(crate) struct RunningContainers(watch::Sender<HashMap<String, Entry>>, CancellationToken);
 
 impl RunningContainers {
-    /// Mints an id and enters a container under it.
+    /// Registers a container under a new id.
     pub(crate) fn enter(&self, owner: Identity, request: &RunRequest) -> Place {
         let id = Uuid::new_v4().to_string();
         let RunRequest { memory, disk, template, sandbox, .. } = request;
@@ -79,7 +79,7 @@ impl RunningContainers {
             .any(|entry| entry.owner == *owner && entry.volumes.contains(&volume))
     }
 
-    /// Tells every container, present or to come, that the provider is shutting down.
+    /// Tells every current and future container that the provider is shutting down.
     pub(crate) fn close(&self) {
         self.1.cancel();
     }
@@ -104,7 +104,7 @@ impl RunningContainers {
     }
 }
 
-/// One container's place among them, which it leaves when this is dropped.
+/// One container's registration. Dropping it removes the container from the list.
 pub(crate) struct Place {
     id: String,
     listing: ListedTool,

@@ -30,7 +30,7 @@ pub(crate) fn delete(provider: &Provider, client: &Identity, request: &[u8], sco
             format!("the volume {name} is in use; stop the agent or remove the tool that has it");
         return scope.respond(outcome::error(&Failure::new("in_use", text)));
     }
-    // No run can be accepted between that check and this call, which takes the name away.
+    // No run can be accepted between that check and this call, which frees the name.
     let deleted = provider.runtime.delete_volume(&client.file_name(), &name);
     actix::spawn(async move {
         scope.respond(match deleted.await {

@@ -1,4 +1,4 @@
-//! Reading a file that the program may have replaced with anything.
+//! Reads a file that the program may have replaced with anything.
 
 use std::fs::File;
 use std::io::{self, Read};

@@ -23,7 +23,7 @@ use crate::files::Mounts;
 use crate::running::Place;
 use crate::runtime::{Handle, Started};
 
-/// How long a proxy that has said its last word may take to exit with a status of its own.
+/// How long a proxy may take to exit after its last frame, before it is killed.
 const GRACE: Duration = Duration::from_secs(1);
 
 /// A run whose request was accepted.
@@ -56,7 +56,7 @@ pub(super) struct Container {
     place: Place,
 }
 
-/// What there is once the container exists.
+/// The state that exists only once the container has started.
 struct Proxy {
     connection: Client,
     relay: Relay,
@@ -65,7 +65,7 @@ struct Proxy {
 }
 
 /// An event of the run scope or of the begin scope. `None` is that scope's end.
-enum Heard {
+enum ScopeEvent {
     Client(Option<Event>),
     Proxy(Option<Event>),
 }
@@ -78,7 +78,7 @@ impl Container {
     pub(super) fn launch(plan: Plan, run: Scope, events: Events) {
         let Plan { kind, policy, place, span, start, begin, mounts } = plan;
         Self::create(|ctx| {
-            ctx.add_stream(then_none(events).map(Heard::Client));
+            ctx.add_stream(then_none(events).map(ScopeEvent::Client));
             ctx.spawn(fut::wrap_future(start).map(|started, this: &mut Self, ctx| match started {
                 Ok(started) => this.begin(started, begin, policy, ctx),
                 Err(failure) => this.advance(Input::StartFailed(failure), ctx),
@@ -115,10 +115,11 @@ impl Container {
         }
         let (scope, events) = connection.open(request);
         self.place.set_proxy(connection.clone());
-        ctx.add_stream(then_none(events).map(Heard::Proxy));
+        ctx.add_stream(then_none(events).map(ScopeEvent::Proxy));
         let ended = handle.ended().into_actor(self);
         ctx.spawn(ended.map(move |exit, this, ctx| {
-            // The finish waits for the last frame, and must not wait for whoever holds earlier ones.
+            // The finish waits for the last frame, so a slow reader of earlier frames must not
+            // delay it.
             meter.lift();
             this.advance(Input::Exited(exit), ctx);
         }));
@@ -284,13 +285,13 @@ impl Actor for Container {
     type Context = Context<Self>;
 }
 
-impl StreamHandler<Heard> for Container {
-    fn handle(&mut self, heard: Heard, ctx: &mut Context<Self>) {
+impl StreamHandler<ScopeEvent> for Container {
+    fn handle(&mut self, heard: ScopeEvent, ctx: &mut Context<Self>) {
         match heard {
-            Heard::Client(Some(event)) => self.handle_client(event, ctx),
-            Heard::Client(None) => self.advance(Input::ClientLeft, ctx),
-            Heard::Proxy(Some(event)) => self.handle_proxy(event, ctx),
-            Heard::Proxy(None) => self.advance(Input::ProxyDone, ctx),
+            ScopeEvent::Client(Some(event)) => self.handle_client(event, ctx),
+            ScopeEvent::Client(None) => self.advance(Input::ClientLeft, ctx),
+            ScopeEvent::Proxy(Some(event)) => self.handle_proxy(event, ctx),
+            ScopeEvent::Proxy(None) => self.advance(Input::ProxyDone, ctx),
         }
     }
 

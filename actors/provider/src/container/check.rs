@@ -1,4 +1,4 @@
-//! What is refused before anything is fetched or started.
+//! Checks a request before anything is fetched or started.
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -98,7 +98,7 @@ fn check_mount_points(request: &RunRequest) -> Result<(), Refusal> {
         return Err(Refusal::Root);
     }
 
-    // In order, whatever lies at or below a path comes directly after it.
+    // Once sorted, whatever lies at or below a path comes directly after it.
     paths.sort();
     let served: HashSet<_> = served.iter().collect();
     for (&outer, &inner) in paths.iter().zip(paths.iter().skip(1)) {

@@ -1,5 +1,5 @@
-//! Pairs the two half channels of each database or daemon connection. The client sees only ids of
-//! the provider's own, so a container cannot choose what the client is told.
+//! A database or daemon connection is two channels, one each way; this pairs those halves. The
+//! client sees only ids that the provider made, so a container cannot choose what the client is told.
 
 use std::collections::HashMap;
 
@@ -16,14 +16,14 @@ fn limit(channel: Channel) -> usize {
 #[derive(Default)]
 pub(super) struct Halves {
     last_ids: HashMap<Channel, u32>,
-    /// By the half that was opened towards the client.
+    /// Keyed by the half that was opened towards the client.
     open: HashMap<ChannelId, Connection>,
 }
 
 struct Connection {
     channel: Channel,
     id: u32,
-    /// Until the client has opened its half.
+    /// Set until the client has opened its half.
     proxys_id: Option<u32>,
 }
 

@@ -1,4 +1,4 @@
-//! Carries channels from one scope onto another.
+//! Relays channels from one scope to another.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -6,7 +6,7 @@ use bytes::Bytes;
 use purser_wire::tags::{Channel, Tags};
 use purser_wire::{ChannelId, Incoming, IncomingId, MAX_PAYLOAD, Responder, Scope, Signal};
 
-/// How many bytes of requests may wait for a container's id.
+/// How many bytes of requests are queued until the container's id is sent.
 const MAX_HELD: usize = 4 * MAX_PAYLOAD;
 
 /// One direction: channels that were opened elsewhere, and are opened again on `onward`.
@@ -65,8 +65,8 @@ impl Relay {
     }
 }
 
-/// Makes a retagged copy keep its original alive, so that a metered link still counts it and the
-/// client's back-pressure reaches the container.
+/// Makes a retagged copy keep its original alive, so that the link still counts those bytes and a
+/// slow client slows the container.
 pub(super) fn metered_like(original: &Bytes, copy: Bytes) -> Bytes {
     struct Both {
         copy: Bytes,
@@ -94,7 +94,7 @@ struct Waiting {
 }
 
 impl Held {
-    /// A channel for which there is no room gets a bare finish.
+    /// If the queue is full, the channel is finished with no answer.
     pub(super) fn push(&mut self, channel: Channel, incoming: Incoming) {
         if self.bytes + incoming.request.len() <= MAX_HELD {
             self.bytes += incoming.request.len();

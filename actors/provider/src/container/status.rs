@@ -5,7 +5,7 @@ use purser_wire::payload::run::Status;
 use purser_wire::payload::{json, outcome};
 use purser_wire::{IncomingId, Responder};
 
-/// Tells every watcher every report, also those from before it asked.
+/// Sends every report to every watcher, including reports from before it subscribed.
 #[derive(Default)]
 pub(super) struct StatusChannels {
     reports: Vec<Bytes>,

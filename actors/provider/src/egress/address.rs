@@ -28,7 +28,7 @@ const SPECIAL_V4: [([u8; 4], u32); 15] = [
 const SPECIAL_V6: [([u16; 2], u32); 4] =
     [([0x2001, 0], 23), ([0x2001, 0xdb8], 32), ([0x2002, 0], 16), ([0x3fff, 0], 20)];
 
-/// Whether anyone on the internet would reach the same host by it, and that is not this host.
+/// Whether the address is routable on the internet, and is not this host's.
 pub(super) fn is_public(ip: IpAddr) -> bool {
     is_global(ip) && is_own(unwrapped(ip)).is_ok_and(|is_own| !is_own)
 }

@@ -13,7 +13,7 @@ pub(super) struct Complaints {
 }
 
 impl Complaints {
-    /// What to log, if anything: each line once a period, and only so many of them.
+    /// What to log, if anything. A period gets each line once, and at most [`MAX_LINES`] lines.
     pub(super) fn admit(&mut self, line: String, now: Instant) -> Option<String> {
         if self.period_start.is_none_or(|start| now >= start + PERIOD) {
             *self = Self { period_start: Some(now), made: HashSet::new() };

@@ -1,5 +1,5 @@
-//! The names that a container has looked up. A connection carries only an address, and this is how
-//! the provider knows, without the proxy's word, which name it stands for.
+//! The names that a container has looked up. A connection carries only an address, so the provider
+//! finds its name here, without trusting the proxy.
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv4Addr};
@@ -9,7 +9,8 @@ use purser_wire::payload::egress::Lookup;
 const MAX_NAMES: usize = 1024;
 const MAX_ADDRESSES: usize = 8;
 
-/// Stand-ins are taken from the reserved block that starts here, so none is a real host's.
+/// A stand-in is a made-up address for a name. They come from this reserved block, which no host
+/// uses.
 const FIRST_STAND_IN: Ipv4Addr = Ipv4Addr::new(240, 0, 0, 1);
 
 #[derive(Default)]
@@ -26,7 +27,7 @@ struct Record {
 }
 
 impl Names {
-    /// Returns the address to show the container. It is a real one where that can be, since
+    /// Returns the address to show the container. It is a real one if possible, since
     /// programs that fetch URLs often check it.
     pub(super) fn record(&mut self, lookup: Lookup, mut addresses: Vec<IpAddr>) -> Ipv4Addr {
         addresses.sort_by_key(IpAddr::is_ipv6);
@@ -57,7 +58,7 @@ impl Names {
         records.flat_map(|record| record.addresses.iter().map(|ip| (&*record.lookup.name, *ip)))
     }
 
-    /// What a log calls the latest of those names.
+    /// The latest of those names, as the log shows it.
     pub(super) fn label(&self, shown: IpAddr) -> Option<String> {
         self.records.iter().find(|record| shown == record.shown).map(|it| it.lookup.label())
     }

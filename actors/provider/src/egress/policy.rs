@@ -8,7 +8,7 @@ use purser_wire::payload::sandbox::Network;
 use super::address;
 use crate::Identity;
 
-/// A connection that is wanted.
+/// The destination of a connection.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Target<'a> {
     /// The name that the provider itself resolved to `ip`, in lower case.
@@ -60,8 +60,8 @@ impl Policy {
         self.has_public() || self.hosts.iter().any(|host| covers(&host.pattern, name))
     }
 
-    /// Only an exact name or an address leads to what is not public: under many a domain, anyone
-    /// can make a name for any address.
+    /// A wildcard never allows a private address, because under many domains anyone can create a
+    /// name for any address.
     pub(crate) fn permits(&self, Target { name, ip, port }: Target) -> bool {
         let ip = ip.to_canonical();
         let has_port = |host: &&Host| host.port.zip(port).is_none_or(|(ours, it)| ours == it);

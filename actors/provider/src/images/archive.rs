@@ -19,10 +19,10 @@ use super::readers::{Compression, decompressed, for_each_entry};
 use super::store::Blob;
 use super::unpack::within_root;
 
-/// An image has a few files for each layer. An archive with more than this is something else.
+/// An image has a few files for each layer. An archive with more than this is no image.
 const MAX_FILES: u64 = 10_000;
 
-/// An archive's files, copied out under names of our own. A compressed one can be read no other way.
+/// An archive's files, copied to temporary files, since a compressed archive has no random access.
 #[derive(Default)]
 pub(super) struct Archive {
     files: HashMap<PathBuf, Blob>,

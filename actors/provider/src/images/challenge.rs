@@ -1,4 +1,4 @@
-//! Meeting a registry's demand for authorization.
+//! Answers a registry's `WWW-Authenticate` challenge.
 
 use reqwest::header::WWW_AUTHENTICATE;
 use reqwest::{Client, RequestBuilder, Response, StatusCode, Url};
@@ -71,7 +71,7 @@ mod tests {
     use super::*;
     use crate::images::registry::http_client;
 
-    /// It is never sent.
+    /// Builds the request without sending it.
     fn request(realm: &str, login: &Login) -> Request {
         let client = http_client().tls_certs_only([]).build().unwrap();
         token_request(&client, realm.parse().unwrap(), Some("s"), "a/b", Some(login))

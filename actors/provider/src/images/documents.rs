@@ -1,4 +1,4 @@
-//! Indexes, manifests and configurations: as much of each as it takes to run an image.
+//! The parts of indexes, manifests and configurations that are needed to run an image.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
@@ -111,7 +111,7 @@ pub(super) struct Manifest {
 }
 
 impl Manifest {
-    /// The index's entry for this host. Of several variants, the lowest asks least of the processor.
+    /// The index's entry for this host. Of several variants, the lowest runs on the most processors.
     pub(super) fn entry_for_this_host(&self) -> Result<&Descriptor, ImageError> {
         let images = || self.manifests.iter().filter(|entry| !entry.is_attestation());
         images()

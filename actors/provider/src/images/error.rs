@@ -1,4 +1,4 @@
-//! Why an image cannot be had.
+//! Errors in getting an image.
 
 use std::fmt::Display;
 use std::io;
@@ -8,7 +8,7 @@ use purser_wire::payload::Failure;
 
 use super::DockerError;
 
-/// Why an image cannot be had. Each message names the cause and, where there is one, the remedy.
+/// Why getting an image failed. Each message names the cause and, where there is one, the remedy.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages describe the variants")]
 pub enum ImageError {
@@ -18,8 +18,8 @@ pub enum ImageError {
     Store(PathBuf, io::Error),
     #[error("cannot start a thread to fetch it: {0}")]
     Thread(io::Error),
-    #[error("the request was withdrawn")]
-    Withdrawn,
+    #[error("the request was cancelled")]
+    Cancelled,
     #[error("an image is being fetched; prune again when that is done")]
     Busy,
     #[error(transparent)]
@@ -63,7 +63,7 @@ pub enum ImageError {
     )]
     Unauthorized(String),
     #[error("{0}")]
-    Outside(String),
+    Blocked(String),
     #[error("cannot reach {registry}: {cause}; check the registry's name and the network")]
     Unreachable { registry: String, cause: String },
     #[error("{registry} answered with an error: {answer:?}")]

@@ -32,8 +32,8 @@ struct Exported {
 }
 
 impl Images {
-    /// Answers the scope's channels until its client leaves. Nothing but `image` can be read
-    /// through it, and if that is not held whole, every channel gets a bare finish.
+    /// Answers the scope's channels until its client leaves. Only `image` can be read. If the
+    /// store lacks part of it, every channel is finished with no answer.
     pub(crate) async fn export(self, image: Image, _scope: Scope, mut events: Events) {
         let found = tokio::task::spawn_blocking(move || Exported::find(self.store, &image)).await;
         let exported = found.ok().flatten().map(Arc::new);

@@ -1,4 +1,4 @@
-//! Brings into the store whatever it lacks of one image.
+//! Fetches and unpacks the parts of one image that the store lacks.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -50,7 +50,7 @@ struct Layer {
     folder: PathBuf,
 }
 
-/// The lowest is hashed too. Otherwise an image could pass a chain id off as its diff id.
+/// The lowest layer is hashed too. Otherwise an image could use another's chain id as its diff id.
 pub(super) fn chain_ids(diff_ids: &[Digest]) -> impl Iterator<Item = Digest> {
     diff_ids.iter().scan(Digest::of(""), |chain_id, diff_id| {
         *chain_id = Digest::of(format!("{chain_id} {diff_id}"));
@@ -148,7 +148,7 @@ impl Job {
         Ok(layers.collect())
     }
 
-    /// Layers are fetched side by side, and unpacked from the lowest up.
+    /// Layers are fetched in parallel, and unpacked from the lowest up.
     async fn install_layers(
         &self,
         origin: &Origin<'_>,
@@ -163,7 +163,7 @@ impl Job {
         let (downloads, ready) = (&Semaphore::new(PARALLEL_DOWNLOADS), &watch::Sender::new(0));
         let steps = layers.iter().enumerate().map(|(place, layer)| async move {
             let (was_missing, size) = (!layer.folder.exists(), layer.packed.size);
-            let turn = self.store.turn(&layer.folder.to_string_lossy()).await;
+            let lock = self.store.lock(&layer.folder.to_string_lossy()).await;
             let missing = !layer.folder.exists();
             let download = match origin {
                 Origin::Remote(remote) if missing => {
@@ -181,7 +181,7 @@ impl Job {
             if missing {
                 let (job, layer, below) = (self.clone(), layer.clone(), layers[..place].to_vec());
                 let unpacked = tokio::task::spawn_blocking(move || {
-                    let _turn = turn;
+                    let _lock = lock;
                     job.unpack_layer(&layer, download, &below)
                 });
                 unpacked.await.map_err(|error| ImageError::Thread(error.into()))??;
@@ -194,7 +194,7 @@ impl Job {
         try_join_all(steps).await.map(drop)
     }
 
-    /// Nothing gets a layer's name before its content has proved to be what the name says.
+    /// The folder gets the layer's name only after its digest is verified.
     fn unpack_layer(
         &self,
         layer: &Layer,

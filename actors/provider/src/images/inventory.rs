@@ -1,4 +1,4 @@
-//! What the store holds, and freeing what nobody needs.
+//! Lists the store's images, and removes unused ones.
 
 use std::collections::HashSet;
 use std::io::{self, ErrorKind};
@@ -20,7 +20,7 @@ use super::{ImageError, Images};
 use crate::disk;
 
 /// How long a prune waits for a moment in which no image is being fetched.
-const PATIENCE: Duration = Duration::from_secs(5);
+const PRUNE_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Images {
     /// `running` has the digests of the images that containers have.
@@ -33,7 +33,7 @@ impl Images {
         blocking(move || {
             let row = |pin: Pin| {
                 let digest = pin.digest.to_string();
-                let used_by = claims.iter().filter(|claim| pin.meets(claim));
+                let used_by = claims.iter().filter(|claim| pin.matches(claim));
                 Ok(ListedImage {
                     used_by: used_by.map(|claim| claim.by.clone()).collect(),
                     bytes: parts(&store, pin.digest)?.iter().map(|part| disk::usage(part)).sum(),
@@ -47,19 +47,19 @@ impl Images {
         .await
     }
 
-    /// Removes all that is neither claimed nor running. `running` is asked once no request can get
-    /// an image, so a container is either among those or finds its image gone, and fetches it.
+    /// Removes all that is neither claimed nor running. `running` is called while the store is
+    /// locked, so a starting container either is in that list or fetches its image again.
     pub(crate) async fn prune(
         &self,
         claims: Vec<Claim>,
         running: impl FnOnce() -> Vec<String>,
     ) -> Result<Pruned, ImageError> {
-        // To queue for the lock would hold up every start behind the longest download.
-        let alone = timeout(PATIENCE, async {
+        // Waiting in the lock's queue would block every start until the longest download ends.
+        let alone = timeout(PRUNE_TIMEOUT, async {
             loop {
                 match self.in_use.clone().try_write_owned() {
                     Ok(alone) => return alone,
-                    Err(_) => sleep(PATIENCE / 250).await,
+                    Err(_) => sleep(PRUNE_TIMEOUT / 250).await,
                 }
             }
         });
@@ -72,16 +72,16 @@ impl Images {
             }));
             let mut roots: Vec<Digest> = digests.iter().flat_map(|it| it.parse()).collect();
             let (kept, removed): (Vec<_>, Vec<_>) = store.pins()?.into_iter().partition(|pin| {
-                roots.contains(&pin.digest) || claims.iter().any(|claim| pin.meets(claim))
+                roots.contains(&pin.digest) || claims.iter().any(|claim| pin.matches(claim))
             });
             roots.extend(kept.iter().map(|pin| pin.digest));
             let mut needed: HashSet<_> = kept.iter().map(|it| store.pin_file(&it.source)).collect();
             for root in roots {
                 needed.extend(parts(&store, root)?);
             }
-            let doomed = store.set_aside(|entry| !needed.contains(entry))?;
+            let unused = store.set_aside(|entry| !needed.contains(entry))?;
             drop(alone);
-            let (bytes, path) = (disk::usage(doomed.path()), doomed.keep());
+            let (bytes, path) = (disk::usage(unused.path()), unused.keep());
             remove_tree(&path).map_err(ImageError::storing(&path))?;
             Ok(Pruned { images: removed.into_iter().map(|pin| pin.source).collect(), bytes })
         })
@@ -90,7 +90,7 @@ impl Images {
 }
 
 impl Pin {
-    fn meets(&self, claim: &Claim) -> bool {
+    fn matches(&self, claim: &Claim) -> bool {
         match &claim.image {
             Claimed::Source(source) => self.source == pin_name(source),
             Claimed::Digest(digest) => self.digest.to_string() == *digest,
@@ -98,7 +98,7 @@ impl Pin {
     }
 }
 
-/// A reference has several spellings, and one pin.
+/// The canonical name of a source, so that all spellings of a reference share one pin.
 pub(super) fn pin_name(source: &ImageSource) -> String {
     let name = source.to_string();
     match source {
@@ -129,7 +129,7 @@ fn parts(store: &Store, mut digest: Digest) -> Result<Vec<PathBuf>, ImageError> 
     Ok(parts)
 }
 
-/// A document that is there and cannot be read is an error, or its layers would pass for unused.
+/// An unreadable document is an error, because its layers would otherwise seem unused.
 fn document<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, ImageError> {
     match documents::read(path, "document") {
         Err(ImageError::Source(path, error)) if error.kind() != ErrorKind::NotFound => {

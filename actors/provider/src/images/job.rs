@@ -35,7 +35,7 @@ impl Job {
             move || match tokio::runtime::Builder::new_current_thread().enable_all().build() {
                 Ok(runtime) => {
                     let result = runtime.block_on(job.withdrawn.run_until_cancelled(work(&job)));
-                    done.send(result.unwrap_or(Err(ImageError::Withdrawn))).ok();
+                    done.send(result.unwrap_or(Err(ImageError::Cancelled))).ok();
                 }
                 Err(error) => drop(done.send(Err(ImageError::Thread(error)))),
             };
@@ -46,11 +46,11 @@ impl Job {
         result.await.map_err(|error| ImageError::Thread(io::Error::other(error)))?
     }
 
-    /// Makes reading count as progress, and fail once the request is withdrawn.
+    /// Makes reading count as progress, and fail once the request is cancelled.
     pub(super) fn watched(&self, source: impl Read, passes: u64) -> impl Read {
         Inspected(source, move |read: &[u8]| {
             if self.withdrawn.is_cancelled() {
-                return Err(io::Error::other(ImageError::Withdrawn));
+                return Err(io::Error::other(ImageError::Cancelled));
             }
             self.progress.pass(read.len() as u64 * passes);
             Ok(())
@@ -58,7 +58,7 @@ impl Job {
     }
 }
 
-/// Bytes done and bytes in all. A byte is done after two passes: one fetches it, one unpacks it.
+/// Bytes done, and the total. A byte is done after two passes: one fetches it, one unpacks it.
 #[derive(Default)]
 pub(crate) struct Progress(watch::Sender<Passes>);
 
@@ -87,9 +87,9 @@ impl Progress {
 
 /// One value for each key, for as long as somebody holds it.
 #[derive(Default)]
-pub(super) struct Keyed<T>(Mutex<HashMap<String, Weak<T>>>);
+pub(super) struct WeakMap<T>(Mutex<HashMap<String, Weak<T>>>);
 
-impl<T: Default> Keyed<T> {
+impl<T: Default> WeakMap<T> {
     pub(super) fn get(&self, key: &str) -> Arc<T> {
         let mut values = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         values.retain(|_, value| value.strong_count() > 0);

@@ -17,14 +17,14 @@ pub(super) const MAX_LAYERS: usize = 128;
 pub(super) const MAX_BYTES: u64 = 32 << 30;
 const MAX_ENTRIES: u64 = 2_000_000;
 
-/// What images leave free on their disk, which the vault shares; on a small one, a twentieth.
+/// The space that images leave free for the vault, or a twentieth of the disk if that is less.
 const RESERVE: u64 = 256 << 20;
 
 /// Fails unless `bytes` more fit on the disk of `place`.
 pub(super) fn ensure_room(place: &Path, bytes: u64) -> io::Result<()> {
     let disk = rustix::fs::statvfs(place)?;
     let reserve = RESERVE.min(disk.f_blocks * disk.f_frsize / 20);
-    // A file system that counts no blocks has no size to keep to.
+    // A file system that reports no blocks has no known size.
     if disk.f_blocks == 0 || bytes.saturating_add(reserve) <= disk.f_bavail * disk.f_frsize {
         return Ok(());
     }
@@ -33,7 +33,7 @@ pub(super) fn ensure_room(place: &Path, bytes: u64) -> io::Result<()> {
     Err(io::Error::new(io::ErrorKind::StorageFull, why))
 }
 
-/// What one image may still unpack to.
+/// How many more bytes and entries one image may unpack.
 pub(super) struct Budget {
     bytes: Allowance,
     entries: Allowance,

@@ -1,7 +1,7 @@
-//! Images: from what an operator wrote to a root that a runtime can mount.
+//! Images: turns a config's `image` into a root that a runtime can mount.
 //!
 //! Each request is a [`Job`] on a thread of its own, so that neither TLS, hashing nor the disk
-//! holds up an actor. A job finds a manifest's digest in a registry or a local source, and then
+//! blocks an actor. A job finds a manifest's digest in a registry or a local source, and then
 //! installs what the [`Store`] lacks of it.
 
 mod archive;
@@ -11,16 +11,16 @@ mod docker;
 mod documents;
 mod error;
 mod export;
-mod fence;
+mod host_filter;
 mod install;
 mod inventory;
 mod job;
 mod limits;
 mod package;
+mod per_identity;
 mod readers;
 mod registry;
 mod remote;
-mod shelves;
 mod sources;
 mod store;
 mod supplier;
@@ -36,10 +36,10 @@ use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 use self::digest::Digest;
 pub use self::docker::{DockerError, credential_programs};
 pub use self::error::ImageError;
-use self::job::{Job, Keyed, Progress};
+use self::job::{Job, Progress, WeakMap};
 use self::package::Packages;
+pub(crate) use self::per_identity::ImageStores;
 pub(crate) use self::registry::Access;
-pub(crate) use self::shelves::Shelves;
 pub(crate) use self::sources::Tag;
 use self::store::Store;
 pub(crate) use self::supplier::Supplier;
@@ -50,9 +50,9 @@ use crate::runtime::{ImageProcess, Root, pod_support};
 #[derive(Clone)]
 pub(crate) struct Images {
     store: Arc<Store>,
-    progress: Arc<Keyed<Progress>>,
+    progress: Arc<WeakMap<Progress>>,
     pub(crate) packages: Arc<Packages>,
-    /// Each job shares it, and a prune has it alone.
+    /// Each job holds this lock shared, and a prune holds it exclusively.
     in_use: Arc<RwLock<()>>,
 }
 
@@ -63,7 +63,7 @@ impl Images {
         Ok(Self { store, progress: Arc::default(), packages, in_use: Arc::default() })
     }
 
-    /// How far this source has come, whichever request is doing the work.
+    /// The progress of fetching this source, whichever request is doing the work.
     pub(crate) fn progress(&self, source: &ImageSource) -> Arc<Progress> {
         self.progress.get(&source.to_string())
     }
@@ -103,8 +103,8 @@ impl Images {
         resolved.map_err(|error| error.about(source))
     }
 
-    /// The image of a run request: where `source` says, else in the store, else in a registry that
-    /// the run's network allows, else with the client.
+    /// Finds a run request's image. It tries `source`, the store, a registry that the run's network
+    /// allows, and the client, in that order.
     pub(crate) async fn find(
         &self,
         image: &Image,
@@ -173,7 +173,7 @@ impl Images {
     }
 }
 
-/// The root of an image that is used where it lies.
+/// The root of an image that is used in place, without the store.
 async fn in_place(source: &ImageSource) -> Result<Option<Root>, ImageError> {
     match source {
         ImageSource::Host => Ok(Some(Root::Host)),

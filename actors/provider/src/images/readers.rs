@@ -14,7 +14,7 @@ pub(super) const BUFFER: usize = 128 << 10;
 /// The most that may come between two entries' contents. The `tar` crate keeps it in memory.
 const MAX_HEADERS: u64 = 1 << 20;
 
-/// Shows a function all that is read, and fails when that does.
+/// Passes all that is read to a function, and fails if the function fails.
 pub(super) struct Inspected<R, F>(pub(super) R, pub(super) F);
 
 impl<R: Read, F: FnMut(&[u8]) -> io::Result<()>> Read for Inspected<R, F> {
@@ -25,7 +25,7 @@ impl<R: Read, F: FnMut(&[u8]) -> io::Result<()>> Read for Inspected<R, F> {
     }
 }
 
-/// It is told by the first bytes, since `docker save` records no media types.
+/// Detected from the first bytes, since `docker save` records no media types.
 pub(super) enum Compression {
     None,
     Gzip,

@@ -1,4 +1,4 @@
-//! Pulls from one repository of a registry, none of whose answers is read without a limit.
+//! Pulls from one repository of a registry. Every answer is read with a size limit.
 
 use std::cell::RefCell;
 use std::error::Error;
@@ -18,7 +18,7 @@ use super::challenge::{Challenge, token_request};
 use super::digest::Digest;
 use super::docker::{DockerError, Login};
 use super::documents;
-use super::fence::{Fence, Outside};
+use super::host_filter::{Blocked, HostFilter};
 use super::limits::{MAX_DOCUMENT, READ_TIMEOUT};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -35,30 +35,30 @@ pub(super) fn parse_reference(text: &str) -> Result<Reference, ImageError> {
     text.parse().map_err(|_| ImageError::Reference(text.to_owned()))
 }
 
-/// Which registries may be asked, and who they are told that we are.
+/// Which registries may be asked, and with which login.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Access {
     /// Anonymous, and only at public addresses.
     Public,
     Anonymous,
-    /// Whoever Docker's config says. Only for an image that the operator chose.
+    /// With the login in Docker's config. Only for an image that the operator chose.
     Operator,
 }
 
 pub(super) struct Repository {
     client: Client,
-    fence: Option<Fence>,
+    filter: Option<HostFilter>,
     reference: Reference,
     /// The repository's URL, with no final slash.
     base: String,
     access: Access,
     /// Looked up when the registry first asks.
     login: OnceCell<Result<Option<Login>, DockerError>>,
-    pass: RefCell<Pass>,
+    credential: RefCell<Credential>,
 }
 
-/// What goes with each request.
-enum Pass {
+/// The credential that is sent with each request.
+enum Credential {
     None,
     Password(String, SecretString),
     Token(SecretString),
@@ -66,7 +66,7 @@ enum Pass {
 
 /// A token server may use either name, or both.
 #[derive(Deserialize)]
-struct Grant {
+struct TokenResponse {
     token: Option<String>,
     access_token: Option<String>,
 }
@@ -75,7 +75,7 @@ impl Repository {
     pub(super) fn new(
         reference: &Reference,
         access: Access,
-        fence: Option<Fence>,
+        filter: Option<HostFilter>,
     ) -> Result<Self, ImageError> {
         let client = http_client();
         let registry = reference.resolve_registry();
@@ -83,15 +83,15 @@ impl Repository {
             true => ("http", client.no_proxy()),
             false => ("https", client.https_only(true)),
         };
-        let client = fence.iter().fold(client, |client, fence| fence.around(client));
+        let client = filter.iter().fold(client, |client, filter| filter.around(client));
         Ok(Self {
-            fence,
+            filter,
             client: client.build().map_err(|error| unreachable(reference, &error))?,
             reference: reference.clone(),
             base: format!("{scheme}://{registry}/v2/{}", reference.repository()),
             access,
             login: OnceCell::new(),
-            pass: RefCell::new(Pass::None),
+            credential: RefCell::new(Credential::None),
         })
     }
 
@@ -117,30 +117,32 @@ impl Repository {
         body.chunk().await.map_err(|error| unreachable(&self.reference, &error))
     }
 
-    /// Gets a pass when the registry asks for one, as it does again when a token has expired.
+    /// Authenticates when the registry asks, which it does again when a token has expired.
     async fn get(&self, path: &str, accept: &str) -> Result<Response, ImageError> {
         let request = || {
             let request = self.client.get(format!("{}/{path}", self.base)).header(ACCEPT, accept);
-            match &*self.pass.borrow() {
-                Pass::None => request,
-                Pass::Password(user, it) => request.basic_auth(user, Some(it.expose_secret())),
-                Pass::Token(token) => request.bearer_auth(token.expose_secret()),
+            match &*self.credential.borrow() {
+                Credential::None => request,
+                Credential::Password(user, it) => {
+                    request.basic_auth(user, Some(it.expose_secret()))
+                }
+                Credential::Token(token) => request.bearer_auth(token.expose_secret()),
             }
         };
         let mut response = self.send(request()).await?;
-        // A server that the registry redirects to has no say in where the login goes.
+        // A server that the registry redirects to must not choose where the login is sent.
         let is_own = Url::parse(&self.base).is_ok_and(|it| it.origin() == response.url().origin());
         if let Some(challenge) = Challenge::of(&response).filter(|_| is_own) {
-            self.pass.replace(self.meet(challenge).await?);
+            self.credential.replace(self.authenticate(challenge).await?);
             response = self.send(request()).await?;
         }
         self.successful(response).await
     }
 
-    async fn meet(&self, challenge: Challenge) -> Result<Pass, ImageError> {
+    async fn authenticate(&self, challenge: Challenge) -> Result<Credential, ImageError> {
         match (challenge, self.login().await) {
             (Challenge::Basic, Some(Login::Password { user, password })) => {
-                Ok(Pass::Password(user.clone(), password.clone()))
+                Ok(Credential::Password(user.clone(), password.clone()))
             }
             (Challenge::Basic, _) => Err(self.refused()),
             (Challenge::Bearer { realm, service }, login) => {
@@ -149,14 +151,14 @@ impl Repository {
                 let grant = self.successful(self.send(ask).await?).await?;
                 let grant = self.start_of(grant, MAX_TOKEN_ANSWER).await?;
                 let grant = serde_json::from_slice(&grant).ok();
-                let token = grant.and_then(|it: Grant| it.token.or(it.access_token));
-                let token = token.map(|token| Pass::Token(token.into()));
+                let token = grant.and_then(|it: TokenResponse| it.token.or(it.access_token));
+                let token = token.map(|token| Credential::Token(token.into()));
                 token.ok_or_else(|| self.failed("its token server gave no token".into()))
             }
         }
     }
 
-    /// A login that cannot be read is no reason to go without a public image.
+    /// An unreadable login is not an error yet, since the image may be public.
     async fn login(&self) -> Option<&Login> {
         if self.access != Access::Operator {
             return None;
@@ -178,8 +180,10 @@ impl Repository {
     async fn send(&self, request: RequestBuilder) -> Result<Response, ImageError> {
         let failed = |error: reqwest::Error| unreachable(&self.reference, &error);
         let request = request.build().map_err(failed)?;
-        if let Some(fence) = &self.fence {
-            fence.check(request.url()).map_err(|outside| unreachable(&self.reference, &outside))?;
+        if let Some(filter) = &self.filter {
+            filter
+                .check(request.url())
+                .map_err(|outside| unreachable(&self.reference, &outside))?;
         }
         self.client.execute(request).await.map_err(failed)
     }
@@ -197,7 +201,7 @@ impl Repository {
         }
     }
 
-    /// At most `limit` bytes of a body, which must not take long to come.
+    /// Reads at most `limit` bytes of a body, with a timeout.
     async fn start_of(&self, mut body: Response, limit: u64) -> Result<Vec<u8>, ImageError> {
         let (mut start, limit) = (Vec::new(), limit as usize);
         let read = async {
@@ -218,7 +222,7 @@ impl Repository {
 }
 
 pub(super) fn http_client() -> ClientBuilder {
-    // It fails only if a provider is installed already.
+    // It fails only if rustls has a crypto provider already.
     #[expect(deprecated, reason = "pulls need no post-quantum key exchange")]
     rustls::crypto::ring::default_provider().install_default().ok();
     Client::builder()
@@ -234,8 +238,8 @@ pub(super) fn is_loopback(registry: &str) -> bool {
 
 fn unreachable(reference: &Reference, error: &(dyn Error + 'static)) -> ImageError {
     let cause = innermost(error);
-    if cause.is::<Outside>() {
-        return ImageError::Outside(cause.to_string());
+    if cause.is::<Blocked>() {
+        return ImageError::Blocked(cause.to_string());
     }
     ImageError::Unreachable { registry: reference.registry().to_owned(), cause: cause.to_string() }
 }

@@ -1,4 +1,4 @@
-//! The sources across a network. Whichever it is, what it sends is checked here in the same way.
+//! Downloads from a registry or from the client, and verifies both in the same way.
 
 use bytes::Bytes;
 

@@ -1,4 +1,4 @@
-//! From a source or a run request to the digest that is to be installed.
+//! Finds the digest to install for a source or a run request.
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -12,7 +12,7 @@ use super::archive::Archive;
 use super::digest::Digest;
 use super::docker;
 use super::documents::{self, Manifest};
-use super::fence::Fence;
+use super::host_filter::HostFilter;
 use super::install::{Installed, Origin};
 use super::job::Job;
 use super::registry::{Access, Repository, parse_reference};
@@ -20,16 +20,16 @@ use super::remote::Remote;
 use super::supplier::Supplier;
 use crate::egress::Policy;
 
-/// A tag is read once, so its pin has no stamp that could change.
-pub(super) const FOR_EVER: &str = "";
+/// A tag is looked up only once, so its pin has a constant stamp.
+pub(super) const NO_STAMP: &str = "";
 
 /// Which image a tag stands for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Tag {
     /// The one that it named when it was last looked up.
     AsPinned,
-    /// The one that it names now. The pin moves once that is whole.
-    Anew,
+    /// The one that it names now. The pin is updated once that image is installed.
+    Latest,
 }
 
 impl Job {
@@ -47,12 +47,12 @@ impl Job {
                     registry: reference.registry().to_owned(),
                     name: reference.repository().to_owned(),
                 });
-                let fence = (access == Access::Public).then(Fence::public);
-                self.pull(&reference, tag, access, fence).await?.digest
+                let filter = (access == Access::Public).then(HostFilter::public);
+                self.pull(&reference, tag, access, filter).await?.digest
             }
             ImageSource::Oci { folder, tag } => {
                 let name = source.to_string();
-                let _turn = self.store.turn(&name).await;
+                let _lock = self.store.lock(&name).await;
                 let index: Manifest = documents::read(&folder.join("index.json"), "index.json")?;
                 let digest = index.entry_of_layout(tag.as_deref())?;
                 let digest = self.install(&Origin::Layout(folder), digest).await?.digest;
@@ -66,7 +66,7 @@ impl Job {
                 self.load(source, path, manifest).await?
             }
             ImageSource::DockerDaemon(name) => self.copy_from_engine(source, name, tag).await?,
-            // These are used where they lie, or installed by containers.
+            // These are used in place, or installed by containers.
             ImageSource::Host | ImageSource::Rootfs(_) | ImageSource::Package(_) => {
                 return Err(ImageError::NotInStore);
             }
@@ -89,8 +89,8 @@ impl Job {
             pulled = match parse_reference(&format!("{registry}/{name}@{digest}")) {
                 // An agent's program may have written this reference.
                 Ok(reference) => {
-                    let fence = Fence::of_run(network.clone());
-                    self.pull(&reference, Tag::AsPinned, Access::Anonymous, Some(fence)).await
+                    let filter = HostFilter::of_run(network.clone());
+                    self.pull(&reference, Tag::AsPinned, Access::Anonymous, Some(filter)).await
                 }
                 Err(error) => Err(error),
             };
@@ -106,7 +106,7 @@ impl Job {
         }
     }
 
-    /// Where others can pull the image. They are sent only to a repository that this store has
+    /// Where a cluster's nodes can pull the image. It must be a repository that this store has
     /// pulled from, or that the run's network allows, since a program may have named it.
     pub(super) async fn locate(
         &self,
@@ -116,18 +116,18 @@ impl Job {
         let digest: Digest = image.digest.parse()?;
         let pins = self.store.pins()?;
         let pulled: Vec<_> = pins.iter().flat_map(|pin| parse_reference(&pin.source)).collect();
-        let fence = || Some(Fence::of_run(network.clone()));
+        let filter = || Some(HostFilter::of_run(network.clone()));
         let check = async |image::Reference { registry, name }: &image::Reference| {
             let reference = parse_reference(&format!("{registry}/{name}@{digest}"))?;
             let is_same = |it: &Reference| {
                 it.registry() == reference.registry() && it.repository() == reference.repository()
             };
             if !pulled.iter().any(is_same) {
-                let repository = Repository::new(&reference, Access::Anonymous, fence())?;
+                let repository = Repository::new(&reference, Access::Anonymous, filter())?;
                 Remote::Registry(&repository).manifest(digest).await?;
             }
             let installed =
-                self.pull(&reference, Tag::AsPinned, Access::Anonymous, fence()).await?;
+                self.pull(&reference, Tag::AsPinned, Access::Anonymous, filter()).await?;
             let (registry, name) = (reference.registry(), reference.repository());
             Ok((format!("{registry}/{name}@{}", installed.digest), installed))
         };
@@ -155,16 +155,16 @@ impl Job {
         reference: &Reference,
         tag: Tag,
         access: Access,
-        fence: Option<Fence>,
+        filter: Option<HostFilter>,
     ) -> Result<Installed, ImageError> {
         let name = reference.whole();
-        let (_turn, pinned) = self.take_turn(&name, tag).await;
+        let (_lock, pinned) = self.lock_name(&name, tag).await;
         let named = reference.digest().map(str::parse).transpose()?;
         let known = named.or(pinned);
         let installed = match self.stored(known).await? {
             Some(installed) => installed,
             None => {
-                let repository = Repository::new(reference, access, fence)?;
+                let repository = Repository::new(reference, access, filter)?;
                 let digest = match known {
                     Some(digest) => digest,
                     None => self.store.keep_bytes(&repository.manifest(None).await?)?,
@@ -186,7 +186,7 @@ impl Job {
         tag: Tag,
     ) -> Result<Digest, ImageError> {
         let name = source.to_string();
-        let (_turn, pinned) = self.take_turn(&name, tag).await;
+        let (_lock, pinned) = self.lock_name(&name, tag).await;
         if let Some(installed) = self.stored(pinned).await? {
             return Ok(installed.digest);
         }
@@ -201,19 +201,19 @@ impl Job {
         Ok(digest)
     }
 
-    /// The turn to work on a name, and its pin if that counts. Pulls take turns only with each
-    /// other, so that containers start from the old image while the new one is on its way.
-    async fn take_turn(&self, name: &str, tag: Tag) -> (impl Sized + use<>, Option<Digest>) {
+    /// Locks a name, and returns its pin if `tag` uses pins. An explicit pull takes a separate
+    /// lock, so that containers start from the old image while the new one downloads.
+    async fn lock_name(&self, name: &str, tag: Tag) -> (impl Sized + use<>, Option<Digest>) {
         match tag {
-            Tag::AsPinned => (self.store.turn(name).await, self.store.pinned(name, FOR_EVER)),
-            Tag::Anew => (self.store.turn(&format!("pull {name}")).await, None),
+            Tag::AsPinned => (self.store.lock(name).await, self.store.pinned(name, NO_STAMP)),
+            Tag::Latest => (self.store.lock(&format!("pull {name}")).await, None),
         }
     }
 
     fn pin(&self, name: &str, digest: Digest) -> Result<(), ImageError> {
-        match self.store.pinned(name, FOR_EVER) == Some(digest) {
+        match self.store.pinned(name, NO_STAMP) == Some(digest) {
             true => Ok(()),
-            false => self.store.pin(name, FOR_EVER, digest),
+            false => self.store.pin(name, NO_STAMP, digest),
         }
     }
 
@@ -225,10 +225,10 @@ impl Job {
         manifest: impl FnOnce(&Archive) -> Result<Digest, ImageError>,
     ) -> Result<Digest, ImageError> {
         let name = source.to_string();
-        let _turn = self.store.turn(&name).await;
+        let _lock = self.store.lock(&name).await;
         let file = File::open(path).map_err(ImageError::reading(path))?;
         let state = file.metadata().map_err(ImageError::reading(path))?;
-        // Unlike the time of modification, that of the last change cannot be set back.
+        // Unlike mtime, ctime cannot be set back.
         let stamp =
             format!("{} {} {}.{}", state.ino(), state.len(), state.ctime(), state.ctime_nsec());
         if let Some(installed) = self.stored(self.store.pinned(&name, &stamp)).await? {

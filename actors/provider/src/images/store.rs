@@ -5,7 +5,7 @@
 //! layers/HEX   unpacked layers, by chain id
 //! packages/HEX installed packages, by the digest of their record in `blobs`
 //! pins/HEX     the digest that a tag, a package or an archive was found to have
-//! tmp/         whatever is not whole yet
+//! tmp/         unfinished entries
 //! ```
 //!
 //! An entry is made in `tmp`, verified, synced, and only then renamed to its name.
@@ -23,16 +23,16 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::ImageError;
 use super::digest::Digest;
-use super::job::Keyed;
+use super::job::WeakMap;
 use super::limits::ensure_room;
 use super::readers::BUFFER;
 
 pub(super) struct Store {
-    /// Without them it has only documents, for a runtime that pulls images itself.
+    /// `false` for a runtime that pulls images itself. The store then has only JSON documents.
     pub(super) keeps_layers: bool,
     folder: PathBuf,
-    turns: Keyed<Mutex<()>>,
-    /// Its shared lock keeps another process from sweeping `tmp`.
+    locks: WeakMap<Mutex<()>>,
+    /// Its shared lock keeps another process from emptying `tmp`.
     _in_use: File,
 }
 
@@ -59,14 +59,14 @@ impl Store {
             for part in ["blobs", "layers", "packages", "pins", "tmp"] {
                 make(&folder.join(part))?;
             }
-            Ok(Self { keeps_layers, folder, turns: Keyed::default(), _in_use: in_use })
+            Ok(Self { keeps_layers, folder, locks: WeakMap::default(), _in_use: in_use })
         };
         open().map_err(ImageError::storing(folder))
     }
 
-    /// Waits until no other request works on `what`. The caller then looks whether it is done.
-    pub(super) async fn turn(&self, what: &str) -> OwnedMutexGuard<()> {
-        self.turns.get(what).lock_owned().await
+    /// Waits until no other request works on `what`. That request may have done the work.
+    pub(super) async fn lock(&self, what: &str) -> OwnedMutexGuard<()> {
+        self.locks.get(what).lock_owned().await
     }
 
     pub(super) fn blob(&self, digest: Digest) -> PathBuf {
@@ -130,7 +130,7 @@ impl Store {
         Ok(files.iter().flat_map(|file| serde_json::from_slice(file)).collect())
     }
 
-    /// Takes entries out of the store, each at once, and returns the folder that they are now in.
+    /// Moves entries out of the store, each atomically, and returns the folder that now holds them.
     pub(super) fn set_aside(&self, picks: impl Fn(&Path) -> bool) -> Result<TempDir, ImageError> {
         let aside = self.new_layer()?;
         for part in ["pins", "blobs", "layers", "packages"] {
@@ -168,7 +168,7 @@ impl Store {
     }
 }
 
-/// Removes a folder, also if an install script has taken away its owner's rights to parts of it.
+/// Removes a folder, even if an install script has removed the owner's permissions on parts of it.
 pub(super) fn remove_tree(folder: &Path) -> io::Result<()> {
     fs::remove_dir_all(folder).or_else(|_| {
         let mut folders = vec![folder.to_owned()];
@@ -204,7 +204,7 @@ impl BlobWriter {
             .map_err(ImageError::storing(self.file.path()))
     }
 
-    /// Writes all of `source`, which errors call `name`.
+    /// Writes all of `source`. `name` identifies it in errors.
     pub(super) fn copy(mut self, mut source: impl Read, name: &Path) -> Result<Blob, ImageError> {
         let mut buffer = vec![0; BUFFER];
         loop {

@@ -51,7 +51,7 @@ impl Supplier {
     }
 }
 
-/// Other runs may be waiting for the same layer, so a client that stalls is given up.
+/// Other runs may be waiting for the same layer, so a client that stalls times out.
 async fn next(answers: &mut Replies) -> Result<Option<Bytes>, ImageError> {
     tokio::time::timeout(READ_TIMEOUT, answers.next()).await.map_err(|_| ImageError::Stalled)
 }

@@ -1,4 +1,4 @@
-//! What the Container actor asks of whatever runs containers.
+//! The interface between the Container actor and a container runtime.
 
 pub mod embedded;
 #[cfg(feature = "kubernetes")]
@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 const DEFAULT_CPUS: f64 = 2.0;
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// The proxy's.
+/// The proxy's capabilities.
 const CAPABILITIES: [&str; 9] = [
     "CHOWN",
     "DAC_OVERRIDE",
@@ -105,7 +105,7 @@ impl ContainerSpec {
         self.sandbox.user.as_deref().or(self.process.user.as_deref()).unwrap_or_default()
     }
 
-    /// What its proxy is told, but for that user.
+    /// Its proxy's start settings, without the user, which the runtime looks up in the image.
     fn boot(&self, default_path: &str) -> Boot {
         let ImageProcess { entrypoint, cmd, env, workdir, .. } = self.process.clone();
         let has_mounts = !self.fuse_mounts.is_empty();
@@ -121,9 +121,9 @@ pub enum Root {
     Layers(Vec<PathBuf>),
     /// `REGISTRY/NAME@DIGEST`, for a runtime that pulls images itself.
     Registry(String),
-    /// An operator's folder, as it stands.
+    /// An operator's folder, used in place.
     Folder(PathBuf),
-    /// The host's `/usr` and the little around it that programs need.
+    /// The host's `/usr`, and the few other files that programs need.
     Host,
     /// The same, and an interpreter or a package that the provider chose.
     HostWith(Additions),
@@ -135,7 +135,7 @@ impl Root {
         matches!(self, Self::Host | Self::HostWith(_))
     }
 
-    /// What it has beyond that.
+    /// What it adds to the `host` image.
     pub fn additions(&self) -> Option<&Additions> {
         if let Self::HostWith(additions) = self { Some(additions) } else { None }
     }
@@ -173,7 +173,7 @@ pub struct Started {
     pub pid: Option<u32>,
     /// Ceilings that were not required and are not in force.
     pub unenforced: Vec<Ceiling>,
-    /// Its life.
+    /// Waits for it or kills it.
     pub handle: Box<dyn Handle>,
 }
 
@@ -182,12 +182,12 @@ pub trait Handle {
     /// Resolves when every process is gone and everything is cleaned up. Called once.
     fn ended(&mut self) -> LocalBoxFuture<'static, Exit>;
 
-    /// Resolves if others are about to end it, while it can still finish its work.
+    /// Resolves when something else, such as a pod eviction, is about to end it.
     fn given_notice(&self) -> LocalBoxFuture<'static, ()> {
         Box::pin(pending())
     }
 
-    /// Whether its names and connections lead to its proxy, for the provider to carry.
+    /// Whether its DNS queries and connections go to its proxy, for the provider to relay.
     fn has_egress(&self) -> bool {
         false
     }

@@ -8,7 +8,7 @@ use libc::*;
 use super::nftables::LOOPBACK;
 use crate::netlink::{self, Netlink, attribute, message};
 
-/// Behind any default route that a cluster has given a pod.
+/// A lower priority than any default route that a cluster has given a pod.
 const METRIC: u32 = 1 << 30;
 
 /// Makes every address of this family a local one, so that a connection gets as far as the

@@ -1,4 +1,4 @@
-//! The WebSocket on which a tool's program speaks to the daemon.
+//! The WebSocket on which a tool's program calls the daemon's API.
 
 use std::future::ready;
 use std::rc::Rc;
@@ -40,7 +40,7 @@ impl Door {
         if self.kind == Kind::Agent {
             return refusal(StatusCode::FORBIDDEN, "only a tool has a daemon connection");
         }
-        // A tool may be a browser, and the pages that it shows must not act as its account.
+        // A tool may be a browser, and the pages that it shows must not use the tool's permissions.
         if !request.headers().get_all(ORIGIN).iter().all(names_loopback) {
             return refusal(StatusCode::FORBIDDEN, "web pages of other hosts may not connect");
         }

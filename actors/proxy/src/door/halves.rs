@@ -1,4 +1,5 @@
-//! Opens the first half of a connection, and waits for the provider to open the second.
+//! A connection is two channels, one each way. This opens the first, and waits for the provider to
+//! open the second.
 
 use std::cell::RefCell;
 use std::collections::HashMap;

@@ -1,4 +1,4 @@
-//! The ports on the container's loopback through which a program reaches out.
+//! The proxy's ports on the container's loopback, for a program's tools, daemon API and database.
 
 mod daemon;
 mod halves;
@@ -39,7 +39,7 @@ pub(crate) struct Door {
 }
 
 impl Door {
-    /// Takes the port before the program can.
+    /// Binds the port before the program can.
     pub(crate) async fn open(&self, kind: Kind) -> io::Result<()> {
         if self.is_open.get() {
             return Ok(());

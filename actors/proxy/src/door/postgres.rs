@@ -1,4 +1,4 @@
-//! The port at which a program finds its database. What passes is not read here.
+//! The port at which a program finds its database. The proxy relays the bytes without parsing them.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -18,14 +18,14 @@ pub(crate) const PORT: u16 = 81;
 const VARIABLE: &str = "DATABASE_URL";
 const URL: &str = "postgres://diverge@127.0.0.1:81/diverge?sslmode=disable";
 
-/// Further ones wait to be accepted. The daemon refuses sooner, and says why.
+/// Further connections wait to be accepted. The daemon has a lower limit, with an error message.
 const MAX_CONNECTIONS: usize = 128;
 
 /// Accepting fails while descriptors or memory are short, and would at once fail again.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Tells a stock program where its database is, unless its image or entry has a value of its own.
-/// An empty one removes the variable, for programs that act on its mere presence.
+/// An empty one removes the variable, for programs that only check whether it is set.
 pub(crate) fn advertise(env: &mut BTreeMap<String, String>) {
     if env.entry(VARIABLE.into()).or_insert_with(|| URL.into()).is_empty() {
         env.remove(VARIABLE);
@@ -38,7 +38,7 @@ pub(crate) struct Door {
 }
 
 impl Door {
-    /// Takes the port before the program can.
+    /// Binds the port before the program can.
     pub(crate) async fn open(&self, halves: &Rc<Halves>) -> io::Result<()> {
         if !self.is_open.get() {
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PORT)).await?;

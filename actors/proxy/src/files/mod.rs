@@ -1,6 +1,7 @@
-//! Live files: [`serve`] lends a folder of this container, and [`mount`] shows one that is lent.
+//! Live files. With [`serve`] this container is the *lender* of one of its folders. With [`mount`] it
+//! is the *borrower*, and sees another's folder through FUSE. A [`split`] folder uses both at once.
 //!
-//! Each has threads of its own, from its request on. The proxy's own thread only moves frames.
+//! Each runs on its own threads. The proxy's main thread only relays frames.
 
 mod mount;
 mod serve;
@@ -23,7 +24,7 @@ use self::serve::{Secrets, split};
 use crate::process::Owner;
 
 /// Answers the two endpoints. A request that does not decode, or a serve before a begin has said
-/// where the secrets are, gets a bare finish.
+/// where the secrets are, is finished with no answer.
 pub(crate) struct Files {
     boot: Boot,
     mounter: Option<Arc<Mounter>>,

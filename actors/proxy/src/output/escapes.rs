@@ -8,19 +8,19 @@ pub(super) const WIDEST: usize = r"\u0000".len();
 type Escape = fn(&[u8]) -> Option<(Vec<u8>, usize)>;
 
 /// A text with one kind of escape undone.
-pub(super) struct Reading {
+pub(super) struct Decoded {
     pub(super) bytes: Vec<u8>,
-    /// For each byte and for the end, where it comes from in the text.
+    /// The offset in the original text of each byte, and of the end.
     pub(super) origins: Vec<usize>,
 }
 
-/// One for each kind of escape that `text` may have.
-pub(super) fn readings(text: &[u8]) -> impl Iterator<Item = Reading> {
+/// `text` decoded once for each kind of escape that it may have.
+pub(super) fn decodings(text: &[u8]) -> impl Iterator<Item = Decoded> {
     let kinds = [(b'%', percent as Escape), (b'\\', backslash)].into_iter();
     kinds.filter(|(mark, _)| text.contains(mark)).map(|(_, escape)| read(text, escape))
 }
 
-fn read(text: &[u8], escape: Escape) -> Reading {
+fn read(text: &[u8], escape: Escape) -> Decoded {
     let (mut bytes, mut origins, mut at) = (Vec::new(), Vec::new(), 0);
     while at < text.len() {
         let escaped = escape(&text[at..]);
@@ -33,7 +33,7 @@ fn read(text: &[u8], escape: Escape) -> Reading {
         at += length;
     }
     origins.push(at);
-    Reading { bytes, origins }
+    Decoded { bytes, origins }
 }
 
 fn percent(text: &[u8]) -> Option<(Vec<u8>, usize)> {
@@ -48,7 +48,7 @@ fn backslash(text: &[u8]) -> Option<(Vec<u8>, usize)> {
     match text.strip_prefix(b"\\")? {
         [b'x', digits @ ..] => Some((vec![hex_byte(digits)?], 4)),
         [b'\'', ..] => Some((vec![b'\''], 2)),
-        // Beyond the first plane, a character takes two.
+        // A character above U+FFFF is a surrogate pair of two escapes.
         [b'u', ..] => in_json(WIDEST).or_else(|| in_json(2 * WIDEST)),
         _ => in_json(2),
     }

@@ -1,4 +1,4 @@
-//! What the program prints: always read at once, kept for a while, and scrubbed on its way out.
+//! Reads the program's output as it comes, keeps the last lines, and masks secrets before sending.
 
 mod escapes;
 mod ring;
@@ -29,11 +29,11 @@ use self::scrub::Scrubber;
 const LAST_LINES: u64 = 20;
 
 /// Lines wait this long, since a program may print a new token just before it saves it.
-const SETTLE: Duration = Duration::from_millis(25);
+const LINE_DELAY: Duration = Duration::from_millis(25);
 
 const LAST_FLUSH: Duration = Duration::from_secs(1);
 
-/// A place in the output.
+/// A line number in the output.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Mark(u64);
 
@@ -43,7 +43,7 @@ pub(crate) struct Output {
     ring: RefCell<Ring>,
     scrubber: RefCell<Scrubber>,
     unreported: OnceCell<Box<dyn Fn() -> Values>>,
-    /// Readers get no line from here on.
+    /// Readers get no line from this mark on.
     withheld: Cell<Option<Mark>>,
     taps: RefCell<Vec<Weak<Tap>>>,
     /// Each reader holds a receiver.
@@ -67,7 +67,7 @@ impl Output {
             while tap.pipe.readable().await.is_ok() {
                 match tap.pipe.try_io(|| output.read(&tap)) {
                     Ok(0) => break,
-                    // A flood must not keep the link waiting.
+                    // A program that prints without pause must not starve the link.
                     _ => tokio::task::yield_now().await,
                 }
             }
@@ -85,7 +85,7 @@ impl Output {
         Ok(count)
     }
 
-    /// Reads what is in the pipes now, without following a process that writes on.
+    /// Reads what is in the pipes now, and does not wait for more.
     fn catch_up(&self) {
         for tap in self.taps.borrow().iter().filter_map(Weak::upgrade) {
             let mut left = rustix::io::ioctl_fionread(&tap.pipe).unwrap_or(0);
@@ -154,7 +154,7 @@ impl Output {
                 let more = async {
                     sleep(rest).await;
                     grown.changed().await.ok();
-                    sleep(SETTLE).await;
+                    sleep(LINE_DELAY).await;
                 };
                 output.closing.run_until_cancelled(more).await;
             }
@@ -164,7 +164,7 @@ impl Output {
         });
     }
 
-    /// Sends each reader the rest.
+    /// Sends each reader the remaining lines.
     pub(crate) async fn close(&self) {
         self.catch_up();
         self.closing.cancel();
@@ -193,7 +193,7 @@ impl Output {
         self.grown.send_replace(());
     }
 
-    /// Names where to look, before any text leaves, for values that the program has rotated to.
+    /// Sets a function that is called before any text is sent, to get newly rotated values.
     pub(crate) fn also_hide(&self, unreported: impl Fn() -> Values + 'static) {
         self.unreported.get_or_init(|| Box::new(unreported));
     }
@@ -215,7 +215,7 @@ impl Output {
         self.scrubber().json(value)
     }
 
-    /// JSON that holds no secret keeps its bytes. `None` if it cannot be searched.
+    /// JSON that holds no secret is returned unchanged. `None` if it cannot be searched.
     pub(crate) fn scrub_json(&self, json: Bytes) -> Option<Bytes> {
         let scrubber = self.scrubber();
         if scrubber.is_idle() {

@@ -7,7 +7,7 @@ use purser_wire::payload::output::MAX_LINE;
 const MAX_LINES: usize = 2000;
 const MAX_BYTES: usize = 256 << 10;
 
-/// A line of bounded length, without its end.
+/// A line of bounded length, without its newline.
 #[derive(Default)]
 pub(super) struct Line {
     pub(super) bytes: Vec<u8>,
@@ -22,7 +22,7 @@ impl Line {
     }
 }
 
-/// Lines are numbered from the first that there ever was. The oldest give way to new ones.
+/// Lines are numbered from the start of the output. When it is full, the oldest are dropped.
 #[derive(Default)]
 pub(super) struct Ring {
     lines: VecDeque<Line>,
@@ -31,7 +31,7 @@ pub(super) struct Ring {
 }
 
 impl Ring {
-    /// Takes more of a stream, whose `unfinished` line waits for its end.
+    /// Adds bytes of a stream. `unfinished` keeps its last line until the newline comes.
     pub(super) fn write(&mut self, unfinished: &mut Line, bytes: &[u8]) {
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
             unfinished.extend(piece.strip_suffix(b"\n").unwrap_or(piece));
@@ -41,7 +41,7 @@ impl Ring {
         }
     }
 
-    /// Takes the end of a stream.
+    /// Adds the unfinished line of a stream that has ended.
     pub(super) fn close(&mut self, unfinished: Line) {
         if !unfinished.bytes.is_empty() {
             self.push(unfinished);

@@ -10,7 +10,7 @@ use aho_corasick::nfa::contiguous::NFA;
 use purser_wire::payload::secret::{MASK, Secret};
 use serde_json::Value;
 
-use super::escapes::{self, Reading};
+use super::escapes::{self, Decoded};
 
 /// Masking shorter values or lines, or shorter parts of those, would garble ordinary text.
 const MIN_VALUE: usize = 4;
@@ -29,12 +29,12 @@ const EARLIER_BYTES: usize = 64 << 10;
 pub(super) struct Scrubber {
     /// Each secret's values, the latest first.
     values: HashMap<String, VecDeque<Secret>>,
-    /// Built when there is text to scrub, so that a quiet program rotates for free.
+    /// Built when there is text to scrub, so that a rotation with no output does not rebuild it.
     finder: OnceCell<Result<NFA, BuildError>>,
 }
 
 impl Scrubber {
-    /// Says whether it is time to [`forget`](Self::forget).
+    /// Returns whether it is time to [`forget`](Self::forget).
     pub(super) fn remember(&mut self, name: &str, value: &Secret) -> bool {
         let values = self.values.entry(name.to_owned()).or_default();
         if values.front() == Some(value) {
@@ -59,7 +59,7 @@ impl Scrubber {
         self.finder.take();
     }
 
-    /// `cut` says that the text had more, so that it may end inside a value.
+    /// `cut` means that the text was truncated, so that it may end inside a value.
     pub(super) fn text(&self, text: &[u8], cut: bool) -> String {
         let Some(found) = self.find(text) else { return MASK.to_owned() };
         let end = if cut { text.len().saturating_sub(PIECE * escapes::WIDEST) } else { text.len() };
@@ -86,7 +86,7 @@ impl Scrubber {
         }
     }
 
-    /// What to mask, in order and merged. `None` if that cannot be told.
+    /// What to mask, in order and merged. `None` if the search could not be built.
     pub(super) fn find(&self, text: &[u8]) -> Option<Vec<Range<usize>>> {
         let mut ranges: Vec<Range<usize>> = Vec::new();
         if self.values.is_empty() {
@@ -100,7 +100,7 @@ impl Scrubber {
             Some(found.map(|found| found.range()).collect::<Vec<_>>())
         };
         let mut found = matches(text)?;
-        for Reading { bytes, origins } in escapes::readings(text) {
+        for Decoded { bytes, origins } in escapes::decodings(text) {
             found.extend(matches(&bytes)?.into_iter().map(|it| origins[it.start]..origins[it.end]));
         }
         found.sort_unstable_by_key(|range| range.end);
@@ -120,7 +120,7 @@ impl Scrubber {
             let mut parts = Vec::new();
             add_parts(&text, MIN_VALUE, &mut parts);
             parts.extend(Some(text.trim().to_owned()).filter(|whole| whole.len() >= MIN_VALUE));
-            // A form has `+` for a space, and elsewhere in a URL that is itself.
+            // In form data `+` means a space. Elsewhere in a URL it is a plus sign.
             for spelling in parts.into_iter().flat_map(|part| [part.replace(' ', "+"), part]) {
                 let bytes = spelling.as_bytes();
                 let pieces = bytes.chunks_exact(PIECE).chain(bytes.rchunks(PIECE).next());

@@ -43,7 +43,7 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    /// The `memory_folders` that are left to a runtime that backs each of `secret_files` by itself.
+    /// The `memory_folders` that a runtime still needs if it backs each of `secret_files` by memory.
     pub fn whole_memory_folders(&self) -> impl Iterator<Item = &ContainerPath> {
         let by_file: Vec<_> =
             self.secret_files.iter().filter_map(|it| Some(it.split()?.0)).collect();
@@ -107,7 +107,7 @@ impl Network {
 pub struct Volume {
     /// What is mounted.
     pub source: VolumeSource,
-    /// Where.
+    /// The mount point.
     pub path: ContainerPath,
     /// Whether writes are refused.
     pub read_only: bool,

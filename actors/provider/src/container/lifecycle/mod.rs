@@ -5,7 +5,7 @@
 //!                 └──────── nothing declared ───────────▲
 //! ```
 //!
-//! FUSE mounts are made from Begun on, beside all that, and `Mounting` holds the id back for them.
+//! FUSE mounts are made in parallel, from Begun on. `Mounting` delays the id until they exist.
 //!
 //! An error, or a stop before the id, leads to `Over`, where the main stream takes nothing more.
 //! In every phase the scope finishes only when the container's processes are gone *and* the proxy's
@@ -21,7 +21,7 @@ use purser_wire::tags::Channel;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
-/// A channel that the provider opens for itself, and that is due exactly one answer.
+/// A channel that the provider opens for itself, and that must get exactly one answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Question {
     /// To the client.
@@ -47,7 +47,7 @@ pub enum Input {
     Exited(Exit),
     Stop,
     ClientLeft,
-    /// The provider is shutting down, or the container has been given notice.
+    /// The provider is shutting down, or the runtime is about to end the container.
     Closing,
     DrainOver,
 }
@@ -88,7 +88,7 @@ pub struct Lifecycle {
     phase: Phase,
     begun: bool,
     lacks_mounts: bool,
-    /// The container is on its way out, and is given nothing more.
+    /// The container is ending, so nothing more is sent to it.
     ending: bool,
     /// Frames that the client should get may still come from the proxy.
     draining: bool,
@@ -113,7 +113,7 @@ impl Lifecycle {
         }
     }
 
-    /// Says whether the run has FUSE mounts.
+    /// Sets whether the run has FUSE mounts.
     pub(super) fn mounting(self, lacks_mounts: bool) -> Self {
         Self { lacks_mounts, ..self }
     }
@@ -172,7 +172,7 @@ impl Lifecycle {
         actions
     }
 
-    /// What the protocol does not allow at this point is dropped.
+    /// Drops any item that the protocol does not allow in this phase.
     fn handle_proxy(&mut self, response: BeginResponse) -> Vec<Action> {
         let relayed = match (&mut self.phase, response) {
             (Phase::Over, _) => return vec![],
@@ -217,7 +217,7 @@ impl Lifecycle {
         actions
     }
 
-    /// A container that is ending has a better reason than the mount that it did not make.
+    /// If the container is ending, the client gets the reason for that, and not the mount's error.
     fn handle_mounted(&mut self, made: Result<(), Failure>) -> Vec<Action> {
         self.lacks_mounts = made.is_err();
         match (made, &self.phase) {

@@ -1,4 +1,4 @@
-//! `docker save`, asked of the engine's socket.
+//! Does what `docker save` does, through the engine's socket.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -17,7 +17,7 @@ use crate::images::store::Blob;
 const DEFAULT_HOST: &str = "unix:///var/run/docker.sock";
 
 /// An engine may copy a whole image before it sends the first byte.
-const PATIENCE: Duration = Duration::from_secs(10 * 60);
+const SAVE_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 const MAX_ERROR_TEXT: usize = 300;
 
 #[derive(Deserialize)]
@@ -43,7 +43,7 @@ pub(in crate::images) async fn save(name: &str, job: &Job) -> Result<Blob, Image
     let unreachable =
         |error| DockerError::Unreachable(socket.clone(), innermost(&error).to_string());
     let client = http_client().unix_socket(socket.clone()).tls_certs_only([]);
-    let client: Client = client.read_timeout(PATIENCE).build().map_err(unreachable)?;
+    let client: Client = client.read_timeout(SAVE_TIMEOUT).build().map_err(unreachable)?;
     let request = client.get("http://docker/images/get").query(&[("names", tagged(name))]);
     let mut response = request.send().await.map_err(unreachable)?;
     match response.status() {

@@ -16,10 +16,10 @@ use super::{DockerError, Settings};
 const HUB: &str = "https://index.docker.io/v1/";
 /// The user name with which a credential program marks an identity token.
 const TOKEN_USER: &str = "<token>";
-/// What a credential program prints as it fails for want of an entry.
+/// What a credential program prints when it has no entry for a registry.
 const NO_ENTRY: &str = "credentials not found";
 
-/// It may have to ask the user to unlock a key ring.
+/// A credential program may have to ask the user to unlock a key ring.
 const PROGRAM_TIME: Duration = Duration::from_secs(60);
 const MAX_ANSWER: u64 = 64 << 10;
 
@@ -122,7 +122,7 @@ async fn ask(helper: &str, registry: &str) -> Result<Option<Login>, DockerError>
             .spawn()?;
         let mut answer = Vec::new();
         if let Some((mut input, output)) = child.stdin.take().zip(child.stdout.take()) {
-            // If it has left without reading, its status says more than the broken pipe.
+            // If it has exited without reading, its status says more than the broken pipe.
             input.write_all(host(registry).as_bytes()).await.ok();
             drop(input);
             output.take(MAX_ANSWER).read_to_end(&mut answer).await?;

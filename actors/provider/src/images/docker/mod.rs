@@ -13,7 +13,8 @@ use serde::de::DeserializeOwned;
 pub(super) use self::engine::save;
 pub(super) use self::login::Login;
 
-/// Why Docker's settings are of no use. No message quotes a file or a program, which hold passwords.
+/// Why Docker's settings cannot be used. No message quotes a file or output, which may hold
+/// passwords.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages describe the variants")]
 pub enum DockerError {

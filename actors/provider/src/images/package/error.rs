@@ -23,13 +23,14 @@ pub(super) enum PackageError {
     Fetch(Failure),
     #[error(
         "it could not be fetched ({0}); check its name and version, and your registry settings. \
-         Those hold a credential, so nothing is taken from git or built from a source archive"
+         Because the settings hold a credential, nothing is taken from git or built from a \
+         source archive"
     )]
     GuardedFetch(Failure),
     #[error("it was fetched, but its install failed ({0}); try another version, or use `image`")]
     Build(Failure),
     #[error("its install did not end within {} minutes", .0.as_secs() / 60)]
-    Late(Duration),
+    TimedOut(Duration),
     #[error(transparent)]
     Store(#[from] ImageError),
 }

@@ -17,8 +17,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::error::PackageError;
+use super::host_volume;
 use super::settings::Settings;
-use super::shown;
 use super::toolchain::Toolchain;
 
 const TIME: Duration = Duration::from_secs(20 * 60);
@@ -27,7 +27,7 @@ const DISK: u64 = 4 << 30;
 const PIDS: u64 = 2048;
 const LONGEST_REPORT: usize = 64 << 10;
 
-/// What the build prints. The package could have forged it, so it only ever steers that package.
+/// What the build prints. The package could have forged it, so it affects only that package.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Report {
     pub(super) version: String,
@@ -56,7 +56,7 @@ impl Installer<'_> {
             serde_json::from_str(&report.map_err(PackageError::Build)?)
                 .map_err(|_| PackageError::Build(failure("it left no readable package")))
         };
-        tokio::time::timeout(TIME, steps).await.map_err(|_| PackageError::Late(TIME))?
+        tokio::time::timeout(TIME, steps).await.map_err(|_| PackageError::TimedOut(TIME))?
     }
 
     /// Runs one function of the script, and returns what it printed once its container is gone.
@@ -96,7 +96,7 @@ impl Installer<'_> {
             pids: Some(PIDS),
             network: Network::PublicAnd(settings.hosts.iter().cloned().collect()),
             image: Some(ImageSource::Package(self.wanted.clone())),
-            volumes: settings.paths().filter_map(|path| shown(path)).collect(),
+            volumes: settings.paths().filter_map(|path| host_volume(path)).collect(),
             ..Sandbox::default()
         };
         let shell = ["sh", "-euc", r#"eval "$(cat)""#];

@@ -3,7 +3,7 @@
 //! An install is two containers that share one new folder. The first *fetches*: it has the user's
 //! registry settings and, if those hold a credential, can start none of the package's code. The
 //! second *builds*: the package's scripts run there, with no credential. The folder then enters the
-//! store under the digest of its [`Record`], and the package's name is pinned to that as a tag is.
+//! store under the digest of its [`Record`], and the package's name is pinned to that digest.
 
 mod error;
 mod installer;
@@ -31,8 +31,8 @@ use self::toolchain::Toolchain;
 use self::user::User;
 use super::ImageError;
 use super::digest::Digest;
-use super::job::Keyed;
-use super::sources::{FOR_EVER, Tag};
+use super::job::WeakMap;
+use super::sources::{NO_STAMP, Tag};
 use super::store::{Store, remove_tree};
 use crate::runtime::{Additions, ImageProcess, Root};
 
@@ -40,7 +40,7 @@ use crate::runtime::{Additions, ImageProcess, Root};
 pub(crate) struct Packages {
     store: Arc<Store>,
     /// The root of each install that is under way, by the digest that its containers name.
-    unfinished: Keyed<OnceLock<Root>>,
+    unfinished: WeakMap<OnceLock<Root>>,
     at_home: OnceCell<Vec<Toolchain>>,
 }
 
@@ -57,7 +57,7 @@ struct Record {
 
 impl Packages {
     pub(super) fn new(store: Arc<Store>) -> Self {
-        Self { store, unfinished: Keyed::default(), at_home: OnceCell::new() }
+        Self { store, unfinished: WeakMap::default(), at_home: OnceCell::new() }
     }
 
     /// The image that `package` is pinned to, installed first if there is none. `provider` runs the
@@ -80,12 +80,12 @@ impl Packages {
             return Ok(image);
         }
         installing();
-        let _turn = self.store.turn(&package.to_string()).await;
+        let _lock = self.store.lock(&package.to_string()).await;
         let pinned = pinned().await;
         if let Some(image) = usable(&pinned) {
             return Ok(image);
         }
-        // An interpreter that has gone is no reason for another version.
+        // If the interpreter is gone, the same version is installed again.
         let wanted = pinned.and_then(|(_, record)| package.at(&record.report.version).ok());
         let installed = self.install(package, wanted.as_ref().unwrap_or(package), provider()).await;
         installed.map(image).map_err(|error| error.about(package))
@@ -94,7 +94,7 @@ impl Packages {
     async fn pinned(&self, package: &Package) -> Option<(Digest, Record)> {
         let name = package.to_string();
         let read = move |store: &Store| {
-            let digest = store.pinned(&name, FOR_EVER).ok_or(ImageError::NotInStore)?;
+            let digest = store.pinned(&name, NO_STAMP).ok_or(ImageError::NotInStore)?;
             Ok((digest, Record::read(store, digest)?))
         };
         self.on_disk(read).await.ok()
@@ -127,7 +127,7 @@ impl Packages {
         let report = installer.run(settings).await?;
 
         let record = Record { id, package: package.clone(), toolchain, report };
-        let whole = folder.0.take().ok_or(ImageError::Withdrawn)?;
+        let whole = folder.0.take().ok_or(ImageError::Cancelled)?;
         Ok(self.on_disk(move |store| record.keep(store, whole)).await?)
     }
 
@@ -173,11 +173,11 @@ impl Record {
         text.and_then(|text| serde_json::from_slice(&text).ok()).ok_or(ImageError::NotInStore)
     }
 
-    /// The pin comes last, so that it never names less than a whole install.
+    /// The pin is written last, so that it never names an unfinished install.
     fn keep(&self, store: &Store, folder: TempDir) -> Result<Digest, ImageError> {
         let digest = store.keep_bytes(&json(self))?;
         store.keep_layer(folder, &store.package(digest))?;
-        store.pin(&self.package.to_string(), FOR_EVER, digest)?;
+        store.pin(&self.package.to_string(), NO_STAMP, digest)?;
         Ok(digest)
     }
 
@@ -189,7 +189,7 @@ impl Record {
         })
     }
 
-    /// Its one executable, or the one that has its name. Otherwise a command that says what to do.
+    /// Its one executable, or the one that has its name. Otherwise a command that prints an error.
     fn command(&self) -> Vec<String> {
         let plain = |name: &str| name.to_lowercase().replace(['_', '.'], "-");
         let own_name = plain(self.package.name().rsplit('/').next().unwrap_or_default());
@@ -234,8 +234,8 @@ fn package_volume(folder: &Path, read_only: bool) -> Option<Volume> {
     Some(Volume { source, path: package::FOLDER.parse().ok()?, read_only })
 }
 
-/// Shows a container the host's `path` under the same name.
-fn shown(path: &Path) -> Option<Volume> {
+/// A volume that mounts the host's `path` at the same path.
+fn host_volume(path: &Path) -> Option<Volume> {
     let source = VolumeSource::Host(path.to_owned());
     Some(Volume { source, path: path.to_str()?.parse().ok()?, read_only: true })
 }

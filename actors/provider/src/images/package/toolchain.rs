@@ -1,4 +1,4 @@
-//! Finding the host's Node and Python, and the least of the host that they need.
+//! Finds the host's Node and Python, and the fewest host files that they need.
 
 use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
@@ -9,24 +9,24 @@ use purser_wire::payload::package::Ecosystem;
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 
-use super::shown;
+use super::host_volume;
 use super::user::User;
 use crate::runtime::Additions;
 
 const PROBE_TIME: Duration = Duration::from_secs(20);
 
-/// What an interpreter needs of a folder that was made for it. Its `etc` can hold credentials.
+/// The subfolders to mount from an interpreter's own folder. Not `etc`, which can hold credentials.
 const PARTS: [&str; 5] = ["bin", "include", "lib", "lib64", "ssl"];
 
 struct Language {
     program: &'static str,
     /// Prints the real executable, then its version. The program may be a version manager's shim.
     probe: &'static [&'static str],
-    /// What the official MCP SDK needs.
+    /// The lowest version that the official MCP SDK supports.
     oldest: [u32; 2],
     /// Where version managers keep versions: a variable, its default, and the folder below it.
     managers: &'static [(&'static str, &'static str, &'static str)],
-    /// What it needs of a folder that it shares with other things. `{}` is its version.
+    /// The paths to mount from a shared folder such as `~/.local`. `{}` is the version.
     own_files: &'static [&'static str],
 }
 
@@ -56,10 +56,10 @@ const PYTHON: Language = Language {
 /// One interpreter.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Toolchain {
-    /// Canonical.
+    /// A canonical path.
     pub(super) executable: PathBuf,
     version: [u32; 2],
-    /// What the `host` image lacks of it.
+    /// Its files and folders that the `host` image lacks.
     parts: Vec<PathBuf>,
 }
 
@@ -68,7 +68,7 @@ impl Toolchain {
     pub(super) async fn for_packages(ecosystem: Ecosystem, user: &User) -> Option<Self> {
         let language = if ecosystem == Ecosystem::Npm { &NODE } else { &PYTHON };
         let mut candidates = language.candidates(user);
-        // Those of Nix and Homebrew need libraries from all over, so they are the last resort.
+        // Nix's and Homebrew's interpreters need libraries from many folders, so they come last.
         candidates.sort_by_key(|program| !is_system(program) && !is_at_home(program, user));
         let mut too_old = None;
         for program in candidates {
@@ -116,14 +116,14 @@ impl Toolchain {
 
     pub(super) fn additions(&self) -> Additions {
         Additions {
-            volumes: self.parts.iter().filter_map(|part| shown(part)).collect(),
+            volumes: self.parts.iter().filter_map(|part| host_volume(part)).collect(),
             path: self.executable.parent().map(Path::to_owned).into_iter().collect(),
         }
     }
 }
 
 impl Language {
-    /// Editors start Purser with a bare PATH, so the version managers' folders follow it.
+    /// Editors start Purser with a bare PATH, so the version managers' folders are searched too.
     fn candidates(&self, user: &User) -> Vec<PathBuf> {
         let managers = self.managers.iter().filter_map(|(variable, default, below)| {
             user.path(variable, default)?.join(below).read_dir().ok()

@@ -25,7 +25,7 @@ impl User {
         chosen.or_else(|| Some(self.home.as_ref()?.join(default)))
     }
 
-    /// Each `program` on the PATH. A relative folder there is somebody's repository.
+    /// Each `program` on the PATH. Relative folders are skipped, since they may be untrusted.
     pub(super) fn programs(&self, program: &str) -> impl Iterator<Item = PathBuf> {
         let folders = self.variables.get("PATH").into_iter().flat_map(env::split_paths);
         folders

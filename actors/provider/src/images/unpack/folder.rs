@@ -105,7 +105,7 @@ impl Folder {
         }))
     }
 
-    /// An ordinary user keeps every right to its folders, or it could neither fill nor delete them.
+    /// Without root, folders keep the owner's permissions, so that they can be filled and deleted.
     pub(super) fn set(&self, attributes: Attributes) -> io::Result<()> {
         let mode = attributes.mode | if is_root() { 0 } else { 0o700 };
         apply(&self.own, OsStr::new("."), Attributes { mode, ..attributes }, true)

@@ -59,7 +59,7 @@ pub(super) fn unpack(
     })
 }
 
-/// The layers from the last one that hides all below it. Overlayfs ignores that mark on a root.
+/// The layers from the last one with an opaque root upwards. Overlayfs ignores that mark on a root.
 pub(super) fn visible(mut layers: Vec<PathBuf>) -> Vec<PathBuf> {
     let lowest = layers.iter().rposition(|layer| is_opaque(layer)).unwrap_or(0);
     layers.split_off(lowest)
@@ -126,7 +126,7 @@ impl Tree<'_> {
     }
 
     /// Device nodes and extended attributes are left out: with them a layer could reach the host's
-    /// devices, or speak to overlayfs in its own words.
+    /// devices, or set overlayfs's own attributes.
     fn add(
         &self,
         folder: &mut Folder,

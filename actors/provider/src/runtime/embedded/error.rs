@@ -50,8 +50,8 @@ pub enum Error {
     )]
     HoldsHiddenFile { path: PathBuf, file: PathBuf },
     #[error(
-        "{0:?} holds Purser's own files among too many others to guard them; move the config \
-         elsewhere, or mount a folder that does not hold it"
+        "{0:?} holds Purser's own files, and has too many other entries to protect them; move \
+         the config elsewhere, or mount a folder that does not hold it"
     )]
     TooManyToGuard(PathBuf),
     #[error("nothing can be mounted at {path}, which leads to {found:?}; choose another path")]

@@ -89,7 +89,7 @@ impl Layout {
         renew().doing(format_args!("prepare {:?}", self.scratch()))
     }
 
-    /// Notes for good that a container can write to the host's `folder`.
+    /// Records permanently that a container can write to the host's `folder`.
     pub(super) fn expose(&self, folder: &Path) -> io::Result<()> {
         unless(ErrorKind::AlreadyExists, symlink(folder, self.exposed().join(fingerprint(folder))))
     }
@@ -110,7 +110,7 @@ pub(super) fn private_folder(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
-/// Takes one kind of error for success.
+/// Treats one kind of error as success.
 pub(super) fn unless(
     harmless: ErrorKind,
     result: Result<(), impl Into<io::Error>>,

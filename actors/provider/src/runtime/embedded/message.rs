@@ -1,7 +1,7 @@
 //! What the daemon and a launcher say to each other, as lines of JSON.
 //!
-//! The daemon sends one [`Order`], then an empty line once it has a hold on the container's PID 1.
-//! Its hanging up, by choice or by death, means kill.
+//! The daemon sends one [`LaunchRequest`], then an empty line once it has a pidfd for the
+//! container's PID 1. When the daemon closes the socket or dies, the launcher kills the container.
 
 use std::io;
 use std::path::PathBuf;
@@ -19,7 +19,7 @@ pub(super) const LAUNCHER: &str = "purser-launcher";
 
 /// Everything that a launcher needs to run one container.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Order {
+pub(super) struct LaunchRequest {
     pub(super) spec: ContainerSpec,
     pub(super) layout: Layout,
     pub(super) guarded: Guarded,

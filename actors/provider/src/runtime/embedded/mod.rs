@@ -1,13 +1,13 @@
 //! The runtime that needs nothing installed.
 //!
 //! ```text
-//! daemon ──Order, Report──► launcher ──parent of──► proxy (PID 1)
-//!    └───────────────────── link ─────────────────────┘
+//! daemon ──LaunchRequest, Report──► launcher ──parent of──► proxy (PID 1)
+//!    └───────────────────────── link ─────────────────────────┘
 //! ```
 //!
 //! libcontainer forks, which is sound only with one thread. So each container has a launcher: this
-//! same binary, run again. It builds the container in namespaces of its own, which take every mount
-//! and the disk with them when it exits, and it ends the container when the daemon hangs up.
+//! same binary, run again. It builds the container in its own namespaces, so every mount and the
+//! disk are released when it exits. It kills the container when the daemon closes their socket.
 
 mod cgroup;
 mod error;
@@ -34,7 +34,7 @@ use self::error::Doing;
 pub use self::error::Error;
 pub use self::launcher::run_launcher_if_asked;
 use self::layout::Layout;
-use self::message::{Guarded, Order};
+use self::message::{Guarded, LaunchRequest};
 use super::{ContainerSpec, Runtime, Started};
 
 /// Each container costs the daemon five descriptors, and the usual soft limit is 1,024.
@@ -109,7 +109,7 @@ impl Runtime for Embedded {
 
     fn start(&self, spec: ContainerSpec) -> LocalBoxFuture<'static, Result<Started, Failure>> {
         let unenforced = self.unenforced();
-        let order = Order {
+        let request = LaunchRequest {
             cgroup: self.cgroups.of_run(&spec.run),
             layout: self.layout.clone(),
             guarded: self.guarded.clone(),
@@ -117,11 +117,11 @@ impl Runtime for Embedded {
             spec,
         };
         async move {
-            let required = &order.spec.sandbox.required;
+            let required = &request.spec.sandbox.required;
             if let Some(&ceiling) = unenforced.iter().find(|ceiling| required.contains(ceiling)) {
                 return Err(Error::Unenforceable(ceiling).into());
             }
-            watch::launch(order, unenforced).await
+            watch::launch(request, unenforced).await
         }
         .boxed_local()
     }

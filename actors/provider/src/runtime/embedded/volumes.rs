@@ -1,5 +1,5 @@
-//! Measuring and erasing named volumes. A container chose what is in them: links that lead out,
-//! folders that their owner may not enter, and more depth than a stack has.
+//! Measures and erases named volumes. A container may have left anything in them: links that lead
+//! out, folders that their owner may not enter, and nesting deep enough to overflow a stack.
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
@@ -29,7 +29,7 @@ pub(super) fn list(layout: &Layout, identity: &str) -> io::Result<Vec<(String, u
     Ok(listed)
 }
 
-/// Takes the volume's name away at once, and returns the slow rest of the work.
+/// Frees the volume's name at once. The caller then runs the slow deletion that this returns.
 pub(super) fn detach(
     layout: &Layout,
     identity: &str,

@@ -24,7 +24,7 @@ use tracing::{Instrument, warn, warn_span};
 
 use super::cgroup::Cgroup;
 use super::error::{Doing, Error};
-use super::message::{self, LAUNCHER, Order, Report};
+use super::message::{self, LAUNCHER, LaunchRequest, Report};
 use crate::runtime::{Handle, Started};
 
 /// How much of the end of the proxy's standard error is kept.
@@ -33,15 +33,18 @@ const TAIL: usize = 2048;
 const KILLED: Exit = Exit::Signal(Signal::KILL.as_raw());
 
 /// Starts a launcher and waits until its container runs.
-pub(super) async fn launch(order: Order, unenforced: Vec<Ceiling>) -> Result<Started, Failure> {
-    let line = message::line(&order).doing("describe the container")?;
+pub(super) async fn launch(
+    request: LaunchRequest,
+    unenforced: Vec<Ceiling>,
+) -> Result<Started, Failure> {
+    let line = message::line(&request).doing("describe the container")?;
     let (launcher, control, link) = spawn().doing("start the container's launcher")?;
     let (reports, mut control) = control.into_split();
     let (started, has_started) = oneshot::channel();
     let reports = BufReader::with_capacity(256, reports).lines();
-    let name = order.spec.sandbox.name;
-    let span = warn_span!("launcher", actor = "container", run = order.spec.run, name);
-    let watcher = tokio::spawn(watch(launcher, reports, order.cgroup, started).instrument(span));
+    let name = request.spec.sandbox.name;
+    let span = warn_span!("launcher", actor = "container", run = request.spec.run, name);
+    let watcher = tokio::spawn(watch(launcher, reports, request.cgroup, started).instrument(span));
 
     // A write fails only if the launcher has died, which the watcher reports with the reason.
     let _ = control.write_all(&line).await;
@@ -75,7 +78,7 @@ fn socket_pair() -> io::Result<(UnixStream, OwnedFd)> {
 }
 
 struct Running {
-    /// Dropping it hangs up on the launcher.
+    /// Dropping it makes the launcher kill the container.
     control: Option<OwnedWriteHalf>,
     watcher: Option<JoinHandle<Exit>>,
 }
@@ -95,8 +98,8 @@ impl Handle for Running {
     }
 }
 
-/// Follows a launcher to its end, and finishes its work if it dies. It is a task of its own, so
-/// that this happens whoever is still waiting.
+/// Waits for a launcher to end, and cleans up if it dies. It is a task of its own, so that it runs
+/// even if the caller is gone.
 async fn watch(
     mut launcher: Child,
     mut reports: Lines<BufReader<OwnedReadHalf>>,

@@ -1,7 +1,7 @@
 //! Attributes by name, so that a walk over a tree costs a round trip for each folder, not each file.
 //!
 //! It is kept here and not in the kernel, where it could not be dropped in one step. It never says
-//! that a name is missing, and opening or listing never rests on it. A file's entry answers once, so a
+//! that a name is missing, and opening and listing never use it. A file's entry is used once, so a
 //! program that waits for a file to change or go sees that at once.
 
 use std::collections::HashMap;
@@ -17,13 +17,13 @@ const LIFETIME: Duration = Duration::from_secs(1);
 
 static EPOCH: AtomicU64 = AtomicU64::new(0);
 
-/// Makes all that was read so far count as old. New work calls for it, since whoever sends it may
-/// just have changed a file, and so does each change through a mount.
+/// Invalidates every cache. Call it after each change through a mount, and when new work arrives,
+/// since its sender may just have changed a file.
 pub(crate) fn forget_all() {
     EPOCH.fetch_add(1, Ordering::SeqCst);
 }
 
-/// When something was asked for.
+/// When a request was sent.
 #[derive(Clone, Copy)]
 pub(super) struct Stamp {
     epoch: u64,
@@ -35,11 +35,11 @@ impl Stamp {
         Self { epoch: EPOCH.load(Ordering::SeqCst), at: Instant::now() }
     }
 
-    pub(super) fn holds_at(self, now: Self) -> bool {
-        self.holds_for(LIFETIME, now)
+    pub(super) fn is_fresh(self, now: Self) -> bool {
+        self.is_fresh_for(LIFETIME, now)
     }
 
-    pub(super) fn holds_for(self, lifetime: Duration, now: Self) -> bool {
+    pub(super) fn is_fresh_for(self, lifetime: Duration, now: Self) -> bool {
         self.epoch == now.epoch && now.at.saturating_duration_since(self.at) < lifetime
     }
 }
@@ -58,7 +58,7 @@ pub(super) struct Cache {
 
 impl Cache {
     fn folder(&mut self, id: u64, now: Stamp) -> &mut Folder {
-        if !self.since.is_some_and(|since| since.holds_at(now)) {
+        if !self.since.is_some_and(|since| since.is_fresh(now)) {
             *self = Self { since: Some(now), folders: HashMap::new() };
         }
         self.folders.entry(id).or_default()
@@ -82,7 +82,7 @@ impl Cache {
         asked: Stamp,
         now: Stamp,
     ) {
-        if asked.holds_at(now) {
+        if asked.is_fresh(now) {
             self.folder(folder, now).entries.extend(entries);
         }
     }

@@ -1,4 +1,4 @@
-//! Between the kernel's types and the wire's.
+//! Converts between the kernel's types and the wire's.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -12,8 +12,8 @@ use super::nodes::{Entry, is_folder};
 use crate::process::Owner;
 
 /// How long the kernel trusts a folder's name or a file's attributes: about one system call's worth.
-/// Each walk looks its last name up anew, and that brings fresh attributes.
-pub(super) const MOMENT: Duration = Duration::from_millis(10);
+/// The last name of a path is always looked up again, which fetches fresh attributes.
+pub(super) const KERNEL_TTL: Duration = Duration::from_millis(10);
 
 pub(super) fn show(it: &Attributes, owner: Owner) -> FileAttr {
     FileAttr {
@@ -39,9 +39,9 @@ pub(super) fn entry(folder: INodeNo, name: &OsStr) -> Entry {
     (folder.0, name.as_bytes().to_vec())
 }
 
-/// Not at all for what a walk may reach without looking it up.
-pub(super) fn attributes_last(it: &Attributes) -> Duration {
-    if is_folder(it) || it.id == ROOT_ID { Duration::ZERO } else { MOMENT }
+/// Zero for folders and the root, which the kernel may reach without a lookup.
+pub(super) fn attributes_ttl(it: &Attributes) -> Duration {
+    if is_folder(it) || it.id == ROOT_ID { Duration::ZERO } else { KERNEL_TTL }
 }
 
 pub(super) fn file_type(it: &Attributes) -> FileType {

@@ -1,4 +1,4 @@
-//! Having the runtime make a mount, which takes rights that no process of the container has.
+//! Asks the runtime to make a mount, which needs rights that no process of the container has.
 
 use std::io::IoSliceMut;
 use std::mem::MaybeUninit;

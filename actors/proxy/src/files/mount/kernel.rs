@@ -14,12 +14,12 @@ use bytes::Bytes;
 use fuser::*;
 use purser_wire::payload::fuse::op::{Attributes, Change, Done, Op, ROOT_ID, Target};
 
-use super::convert::{MOMENT, access, attributes_last, entry, file_type, show, when};
+use super::convert::{KERNEL_TTL, access, attributes_ttl, entry, file_type, show, when};
 use super::listings::Listings;
 use super::locks::{self, Locks};
 use super::nodes::Entry;
 use super::remote::{self, Result};
-use super::view::{Found, View, hold};
+use super::view::{Found, View, locked};
 use crate::process;
 
 const LARGEST_WRITE: u32 = 1 << 20;
@@ -28,27 +28,27 @@ pub(super) struct Kernel {
     view: Arc<View>,
     locks: Arc<Locks>,
     owner: process::Owner,
-    own_thread: u32,
+    main_thread: u32,
     listings: Listings,
 }
 
 impl Kernel {
-    pub(super) fn new(view: Arc<View>, owner: process::Owner, own_thread: u32) -> Self {
+    pub(super) fn new(view: Arc<View>, owner: process::Owner, main_thread: u32) -> Self {
         let locks = Locks::new(view.clone());
-        Self { view, locks, owner, own_thread, listings: Listings::default() }
+        Self { view, locks, owner, main_thread, listings: Listings::default() }
     }
 
-    /// The view, for anyone but the thread that would have to carry the answer.
+    /// Refuses the proxy's main thread, which would wait for an answer that it must relay itself.
     fn view_for(&self, request: &Request) -> Result<&View> {
-        if request.pid() == self.own_thread { Err(Errno::EDEADLK) } else { Ok(&self.view) }
+        if request.pid() == self.main_thread { Err(Errno::EDEADLK) } else { Ok(&self.view) }
     }
 
     fn entry(&self, reply: ReplyEntry, found: Result<Found>) {
         match found {
             Ok((it, generation)) => {
-                let name_lasts = MOMENT - attributes_last(&it);
+                let name_ttl = KERNEL_TTL - attributes_ttl(&it);
                 let (shown, generation) = (show(&it, self.owner), Generation(generation));
-                reply.entry_with_ttls(&attributes_last(&it), &name_lasts, &shown, generation);
+                reply.entry_with_ttls(&attributes_ttl(&it), &name_ttl, &shown, generation);
             }
             Err(error) => reply.error(error),
         }
@@ -56,14 +56,14 @@ impl Kernel {
 
     fn attributes(&self, reply: ReplyAttr, attributes: Result<Attributes>) {
         match attributes {
-            Ok(it) => reply.attr(&attributes_last(&it), &show(&it, self.owner)),
+            Ok(it) => reply.attr(&attributes_ttl(&it), &show(&it, self.owner)),
             Err(error) => reply.error(error),
         }
     }
 
     fn remove(&self, entry: Entry, folder: bool) -> Result<()> {
         self.view.change(Op::Remove { path: self.view.path_of(&entry)?, folder })?;
-        hold(&self.view.nodes).removed(&entry);
+        locked(&self.view.nodes).removed(&entry);
         Ok(())
     }
 }
@@ -91,7 +91,7 @@ impl Filesystem for Kernel {
     }
 
     fn forget(&self, _: &Request, id: INodeNo, lookups: u64) {
-        hold(&self.view.nodes).forget(id.0, lookups);
+        locked(&self.view.nodes).forget(id.0, lookups);
     }
 
     fn getattr(&self, request: &Request, id: INodeNo, handle: Option<FileHandle>, reply: ReplyAttr) {
@@ -99,7 +99,7 @@ impl Filesystem for Kernel {
         self.attributes(reply, self.view_for(request).and_then(stat));
     }
 
-    /// A new owner is accepted and means nothing, as on a file system that keeps none.
+    /// `chown` succeeds and changes nothing.
     fn setattr(
         &self, _: &Request, id: INodeNo, mode: Option<u32>, _uid: Option<u32>, _gid: Option<u32>,
         size: Option<u64>, atime: Option<TimeOrNow>, mtime: Option<TimeOrNow>,
@@ -164,13 +164,13 @@ impl Filesystem for Kernel {
         let rename = || {
             let (from, to) = (view.path_of(&old)?, view.path_of(&new)?);
             view.change(Op::Rename { from, to, flags: flags.bits() })?;
-            hold(&view.nodes).renamed(old, new, flags.contains(RenameFlags::RENAME_EXCHANGE));
+            locked(&view.nodes).renamed(old, new, flags.contains(RenameFlags::RENAME_EXCHANGE));
             Ok(())
         };
         acknowledge(reply, rename());
     }
 
-    /// Without the flag that keeps them, the kernel drops the file's cached pages here.
+    /// Without `FOPEN_KEEP_CACHE`, the kernel drops the file's cached pages here.
     fn open(&self, request: &Request, id: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         match self.view_for(request).and_then(|view| view.open(id.0, access(flags.0))) {
             Ok(handle) => reply.opened(FileHandle(handle), FopenFlags::empty()),
@@ -186,7 +186,7 @@ impl Filesystem for Kernel {
         let op = |path| Op::Create { path, access: access(flags), mode, exclusive, truncate };
         match self.view.create(entry(folder, name), op) {
             Ok(((it, generation), handle)) => reply.created_with_ttls(
-                &MOMENT, &Duration::ZERO, &show(&it, self.owner), Generation(generation),
+                &KERNEL_TTL, &Duration::ZERO, &show(&it, self.owner), Generation(generation),
                 FileHandle(handle), FopenFlags::empty(),
             ),
             Err(error) => reply.error(error),
@@ -207,7 +207,7 @@ impl Filesystem for Kernel {
         &self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, data: &[u8],
         how: WriteFlags, flags: OpenFlags, _: Option<LockOwner>, reply: ReplyWrite,
     ) {
-        // The kernel's idea of the end may be behind. A mapped page goes where it is, whatever the flags.
+        // The kernel's file size may be stale, so the lender appends. A mapped page keeps its offset.
         let appends = flags.0 & libc::O_APPEND != 0 && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
         let (handle, offset) = (handle.0, (!appends).then_some(offset));
         match self.view.change(Op::Write { handle, offset, data: Bytes::copy_from_slice(data) }) {
@@ -254,7 +254,7 @@ impl Filesystem for Kernel {
             Ok(listing) => listing,
             Err(error) => return reply.error(error),
         };
-        let above = hold(&self.view.nodes).entry(id.0).map_or(ROOT_ID, |(folder, _)| *folder);
+        let above = locked(&self.view.nodes).entry(id.0).map_or(ROOT_ID, |(folder, _)| *folder);
         let dots = [(&b"."[..], id.0), (b"..", above)].map(|(name, id)| (name, id, FileType::Directory));
         let listed = listing.iter().map(|(name, it)| (&name[..], it.id, file_type(it)));
         for ((name, id, kind), next) in dots.into_iter().chain(listed).zip(1..).skip(offset as usize) {

@@ -1,4 +1,4 @@
-//! Open folders. Each is listed when it is opened, and again when it is read from its start any later.
+//! Open folders. Each is listed when it is opened, and again on any later read from its start.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 use fuser::Errno;
 
 use super::cache::Stamp;
-use super::convert::MOMENT;
+use super::convert::KERNEL_TTL;
 use super::remote::Result;
-use super::view::{Listing, View, hold};
+use super::view::{Listing, View, locked};
 
 #[derive(Default)]
 pub(super) struct Listings {
@@ -20,7 +20,7 @@ pub(super) struct Listings {
 #[derive(Clone)]
 struct OpenFolder {
     listing: Arc<Listing>,
-    /// When it was made, until its start is read.
+    /// When the listing was fetched. `None` once it has been read.
     unread: Option<Stamp>,
 }
 
@@ -29,7 +29,7 @@ impl Listings {
     pub(super) fn open(&self, view: &View, id: u64) -> Result<u64> {
         let (unread, listing) = (Some(Stamp::now()), view.list(id)?.into());
         let handle = self.opened.fetch_add(1, Ordering::Relaxed);
-        hold(&self.open).insert(handle, OpenFolder { listing, unread });
+        locked(&self.open).insert(handle, OpenFolder { listing, unread });
         Ok(handle)
     }
 
@@ -40,17 +40,17 @@ impl Listings {
         handle: u64,
         offset: u64,
     ) -> Result<Arc<Listing>> {
-        let mut open = hold(&self.open).get(&handle).cloned().ok_or(Errno::EBADF)?;
+        let mut open = locked(&self.open).get(&handle).cloned().ok_or(Errno::EBADF)?;
         if offset == 0 {
-            if !open.unread.take().is_some_and(|made| made.holds_for(MOMENT, Stamp::now())) {
+            if !open.unread.take().is_some_and(|made| made.is_fresh_for(KERNEL_TTL, Stamp::now())) {
                 open.listing = view.list(id)?.into();
             }
-            hold(&self.open).insert(handle, open.clone());
+            locked(&self.open).insert(handle, open.clone());
         }
         Ok(open.listing)
     }
 
     pub(super) fn close(&self, handle: u64) {
-        hold(&self.open).remove(&handle);
+        locked(&self.open).remove(&handle);
     }
 }

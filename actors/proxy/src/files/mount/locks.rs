@@ -1,5 +1,5 @@
-//! Locks, which are the lender's to grant. It never waits for one, so a caller that does is given a
-//! thread that keeps asking.
+//! File locks, which the lender grants. The lender never blocks on one, so a blocking request gets
+//! a thread that retries.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -11,7 +11,7 @@ use fuser::{Errno, ReplyEmpty, RequestId};
 use purser_wire::payload::fuse::op::{Handle, Lock, LockKind, Op};
 
 use super::remote::Result;
-use super::view::{View, hold};
+use super::view::{View, locked};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
@@ -32,7 +32,7 @@ impl Locks {
         Arc::new(Self { view, holders: Mutex::default(), waiting: Mutex::default() })
     }
 
-    /// `op` is a lock or a flock on the file `id`. With `waiter`, a conflict is waited out.
+    /// `op` is a lock or a flock on the file `id`. With `waiter`, it retries until the lock is free.
     pub(super) fn take(
         self: &Arc<Self>,
         id: u64,
@@ -45,7 +45,7 @@ impl Locks {
             (result, _) => return super::kernel::acknowledge(reply, result),
         };
         let (wanted, interrupted) = mpsc::channel();
-        hold(&self.waiting).insert(request, wanted);
+        locked(&self.waiting).insert(request, wanted);
         let locks = self.clone();
         let wait = move || {
             let mut pause = FIRST_PAUSE;
@@ -61,7 +61,7 @@ impl Locks {
             locks.interrupt(request);
             super::kernel::acknowledge(reply, result);
         };
-        // The reply that a failed spawn drops is an error.
+        // A failed spawn drops the reply, which sends the kernel an error.
         if thread::Builder::new().name("lock".into()).spawn(wait).is_err() {
             self.interrupt(request);
         }
@@ -72,21 +72,21 @@ impl Locks {
         self.view.remote.call(op.clone())?;
         match *op {
             Op::Lock { lock: Lock { kind: LockKind::Unlocked, .. }, .. } => return Ok(()),
-            Op::Lock { owner, .. } => drop(hold(&self.holders).insert((id, owner))),
+            Op::Lock { owner, .. } => drop(locked(&self.holders).insert((id, owner))),
             _ => {}
         }
-        let open = hold(&self.view.nodes).open_files();
+        let open = locked(&self.view.nodes).open_files();
         open.into_iter().for_each(|id| self.view.refresh(id));
         Ok(())
     }
 
     pub(super) fn interrupt(&self, request: RequestId) {
-        hold(&self.waiting).remove(&request);
+        locked(&self.waiting).remove(&request);
     }
 
     /// Closing any descriptor of a file gives up all of its owner's ranges.
     pub(super) fn closed(&self, id: u64, handle: Handle, owner: u64) {
-        if hold(&self.holders).remove(&(id, owner)) {
+        if locked(&self.holders).remove(&(id, owner)) {
             let lock = Lock { kind: LockKind::Unlocked, start: 0, length: 0 };
             self.view.remote.call(Op::Lock { handle, owner, lock }).ok();
         }

@@ -1,9 +1,9 @@
-//! `fuse::mount`: a path whose contents are asked of the other end of a scope.
+//! `fuse::mount`: a FUSE mount whose operations are sent to the other end of a scope.
 //!
-//! The runtime makes the mount from outside and hands over the device. Its threads wait for their
-//! answers, which the proxy's own thread carries, so that thread must never wait for a mount: it is
-//! refused on them, and it starts programs through [`crate::process::relaunch`]. When the proxy
-//! dies the device closes, which ends every request that is still waiting.
+//! The runtime makes the mount from outside and hands over the device. The mount's threads wait for
+//! answers that the proxy's main thread relays, so that thread must never wait for a mount. Its
+//! requests fail with `EDEADLK`, and it starts programs through [`crate::process::relaunch`]. When
+//! the proxy dies the device closes, which ends every request that is still waiting.
 
 mod cache;
 mod convert;

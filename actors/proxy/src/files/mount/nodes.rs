@@ -25,9 +25,9 @@ struct Node {
     lookups: u64,
     /// The latest last.
     entries: Vec<Entry>,
-    /// What the kernel was last told.
-    told: Attributes,
-    /// The size that the last lookup gave, if it was not asked of the lender.
+    /// The attributes that the kernel got last.
+    reported: Attributes,
+    /// The size that the last lookup gave, if it came from the cache.
     cached_size: Option<u64>,
     generation: u64,
 }
@@ -48,7 +48,7 @@ impl Nodes {
     /// The kernel is about to learn of this entry. Returns the file's generation.
     pub(super) fn found(&mut self, entry: Entry, attributes: Attributes, source: Source) -> u64 {
         let node = self.nodes.entry(attributes.id).or_default();
-        (node.lookups, node.told) = (node.lookups + 1, attributes);
+        (node.lookups, node.reported) = (node.lookups + 1, attributes);
         node.cached_size = (source == Source::Cache).then_some(attributes.size);
         let generation = node.generation;
         self.place(attributes.id, entry);
@@ -58,7 +58,7 @@ impl Nodes {
     fn place(&mut self, id: u64, entry: Entry) {
         let Some(node) = self.nodes.get_mut(&id) else { return };
         node.entries.retain(|other| *other != entry);
-        let kept = if is_folder(&node.told) { 0 } else { MAX_ENTRIES - 1 };
+        let kept = if is_folder(&node.reported) { 0 } else { MAX_ENTRIES - 1 };
         for old in node.entries.drain(..node.entries.len().saturating_sub(kept)) {
             if self.at.get(&old) == Some(&id) {
                 self.at.remove(&old);
@@ -76,8 +76,8 @@ impl Nodes {
 
     pub(super) fn removed(&mut self, entry: &Entry) {
         let node = self.take(entry).and_then(|id| self.nodes.get_mut(&id));
-        // The kernel holds a removed folder for dead, and the next new one may get its id.
-        if let Some(node) = node.filter(|node| is_folder(&node.told)) {
+        // The kernel marks a removed folder's inode as dead, and a new folder may reuse its id.
+        if let Some(node) = node.filter(|node| is_folder(&node.reported)) {
             node.generation += 1;
         }
     }
@@ -123,16 +123,16 @@ impl Nodes {
         Some(names.join(&b'/'))
     }
 
-    pub(super) fn told(&self, id: u64) -> Option<Attributes> {
-        self.nodes.get(&id).map(|node| node.told)
+    pub(super) fn reported(&self, id: u64) -> Option<Attributes> {
+        self.nodes.get(&id).map(|node| node.reported)
     }
 
     pub(super) fn take_cached_size(&mut self, id: u64) -> Option<u64> {
         self.nodes.get_mut(&id)?.cached_size.take()
     }
 
-    pub(super) fn tell(&mut self, id: u64, attributes: Attributes) {
-        self.nodes.entry(id).and_modify(|node| node.told = attributes);
+    pub(super) fn report(&mut self, id: u64, attributes: Attributes) {
+        self.nodes.entry(id).and_modify(|node| node.reported = attributes);
     }
 
     /// Any handle that is open on the file.

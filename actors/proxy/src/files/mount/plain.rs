@@ -1,4 +1,4 @@
-//! The extended asks made of the nine, for a peer that has only those.
+//! Translates ops into the protocol's nine asks, for a peer that takes only those.
 //!
 //! It knows files by their paths. There are no links, and a removed file cannot stay open.
 
@@ -15,7 +15,7 @@ use purser_wire::payload::fuse::{FileKind, Time};
 
 use super::convert::time_of;
 use super::remote::{Channels, Result};
-use super::view::hold;
+use super::view::locked;
 
 pub(super) struct Plain {
     channels: Channels,
@@ -113,13 +113,13 @@ impl Plain {
                     return Err(Errno::ENOTEMPTY);
                 }
                 self.ask(Ask::Remove { path: path.clone() })?;
-                hold(&self.ids).remove(&path);
+                locked(&self.ids).remove(&path);
                 Ok(Done::Nothing)
             }
             Op::Rename { from, to, flags: 0 } => {
                 let (from, to) = (text(from)?, text(to)?);
                 self.ask(Ask::Rename { from: from.clone(), to: to.clone() })?;
-                hold(&self.ids).rename(&from, &to);
+                locked(&self.ids).rename(&from, &to);
                 Ok(Done::Nothing)
             }
             Op::Space => Ok(Done::Space(Space { block_size: 4096, ..Space::default() })),
@@ -140,7 +140,7 @@ impl Plain {
     }
 
     fn open(&self, handle: Handle) -> Result<String> {
-        hold(&self.ids).paths.get(&handle).cloned().ok_or(Errno::ESTALE)
+        locked(&self.ids).paths.get(&handle).cloned().ok_or(Errno::ESTALE)
     }
 
     fn path(&self, target: Target) -> Result<String> {
@@ -155,7 +155,7 @@ impl Plain {
         let Stat { kind, size, mode, atime, mtime, ctime, .. } = stat.ok_or(Errno::EIO)?;
         let kind = if kind == FileKind::File { libc::S_IFREG } else { libc::S_IFDIR };
         let (id, mode, blocks) =
-            (hold(&self.ids).of(path), kind | mode & 0o7777, size.div_ceil(512));
+            (locked(&self.ids).of(path), kind | mode & 0o7777, size.div_ceil(512));
         Ok(Attributes { id, mode, links: 1, size, blocks, atime, mtime, ctime })
     }
 

@@ -20,7 +20,7 @@ enum Chunk {
 
 #[derive(Default)]
 pub(super) struct ReadAhead {
-    /// Where the last read ended, and how much was read on the way there.
+    /// Where the last read ended, and how many bytes were read in sequence before it.
     end: u64,
     streak: u64,
     since: Option<Stamp>,
@@ -40,7 +40,7 @@ impl ReadAhead {
         let follows = offset.abs_diff(self.end) <= CHUNK / 2 && offset != 0;
         (self.end, self.streak) = (offset + length, if follows { self.streak + length } else { 0 });
         let now = Stamp::now();
-        if !follows || !self.since.is_some_and(|since| since.holds_at(now)) {
+        if !follows || !self.since.is_some_and(|since| since.is_fresh(now)) {
             (self.since, self.streak) = (Some(now), 0);
             self.chunks.clear();
         }
@@ -64,7 +64,7 @@ impl ReadAhead {
             self.chunks.insert(index, Chunk::Here(data.clone()));
             let start = index * CHUNK;
             let (from, to) = (offset.saturating_sub(start), (offset + length - start).min(CHUNK));
-            // Where the file ends is always asked anew.
+            // A read at the file's end is never cached, since the file may have grown.
             (to <= data.len() as u64).then(|| data.slice(from as usize..to as usize))
         };
         (first..(offset + length).div_ceil(CHUNK)).map(piece).collect()

@@ -1,4 +1,4 @@
-//! The other end of a mount, for threads that may wait. All that it says is untrusted.
+//! Blocking calls to a mount's lender. All its answers are untrusted.
 
 use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
@@ -16,7 +16,7 @@ use super::plain::Plain;
 pub(super) type Result<T> = std::result::Result<T, Errno>;
 
 /// An ask that takes longer fails, so that a lender that hangs does not hang its borrowers.
-const PATIENCE: Duration = Duration::from_secs(60);
+const ASK_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub(super) struct Channels {
@@ -26,11 +26,11 @@ pub(super) struct Channels {
 
 impl Channels {
     fn wait(&self, replies: Replies) -> std::result::Result<Bytes, Unanswered> {
-        let answer = self.runtime.block_on(async { timeout(PATIENCE, replies.one()).await });
+        let answer = self.runtime.block_on(async { timeout(ASK_TIMEOUT, replies.one()).await });
         answer.unwrap_or(Err(Unanswered::Ended))
     }
 
-    /// The answer to one of the nine.
+    /// Sends one of the protocol's nine asks, and waits for the answer.
     pub(super) fn ask(&self, ask: &Ask) -> Result<Bytes> {
         let request = ask.encode().ok_or(Errno::ENAMETOOLONG)?;
         self.wait(self.scope.open(request)).map_err(|_| Errno::EIO)
@@ -100,7 +100,8 @@ impl Peer {
         outcome.ok_or(Errno::EIO)?.map_err(errno)
     }
 
-    /// A lender that is gone also gives a bare finish, but gives it to the nine as well.
+    /// A lender that takes no ops and one that is gone both finish an op with no answer. A stat
+    /// ask tells them apart.
     fn plain(&self) -> Result<Option<&Plain>> {
         if let Some(known) = self.plain.get() {
             return Ok(known.as_ref());

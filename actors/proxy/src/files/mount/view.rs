@@ -62,7 +62,7 @@ impl View {
     }
 
     pub(super) fn path(&self, id: u64) -> Result<Path> {
-        hold(&self.nodes).path(id).ok_or(Errno::ESTALE)
+        locked(&self.nodes).path(id).ok_or(Errno::ESTALE)
     }
 
     pub(super) fn path_of(&self, (folder, name): &Entry) -> Result<Path> {
@@ -70,7 +70,7 @@ impl View {
         Ok(if path.is_empty() { name.clone() } else { [&path[..], name].join(&b'/') })
     }
 
-    /// An op that changes something.
+    /// Sends an op that changes something, and invalidates the caches.
     pub(super) fn change(&self, op: Op) -> Result<Done> {
         let done = self.remote.call(op).map_err(stale_if_link);
         forget_all();
@@ -85,13 +85,15 @@ impl View {
     fn expect(&self, id: u64, found: Attributes) -> Result<Attributes> {
         let kind = found.mode & libc::S_IFMT;
         match id {
-            // The kernel would give the whole mount up for good.
+            // If the root changed its type, the kernel would disable the mount permanently.
             ROOT_ID if kind != self.root_type => Err(Errno::EIO),
             ROOT_ID => Ok(Attributes { id, ..found }),
             _ if found.id == id => Ok(found),
             // A folder is known by its path alone: overlayfs does not keep its number.
             _ if kind == libc::S_IFDIR
-                && hold(&self.nodes).told(id).is_some_and(|it| it.mode & libc::S_IFMT == kind) =>
+                && locked(&self.nodes)
+                    .reported(id)
+                    .is_some_and(|it| it.mode & libc::S_IFMT == kind) =>
             {
                 Ok(Attributes { id, ..found })
             }
@@ -102,21 +104,22 @@ impl View {
     fn stat_entry(&self, entry: &Entry) -> Result<(Attributes, Source)> {
         let (folder, name) = entry;
         let asked = Stamp::now();
-        let misses = match hold(&self.cache).get(*folder, name, asked) {
+        let misses = match locked(&self.cache).get(*folder, name, asked) {
             Ok(attributes) => return Ok((attributes, Source::Cache)),
             Err(misses) => misses,
         };
-        let blocks = hold(&self.nodes).told(*folder).map_or(1, |told| told.size / 4096);
+        let blocks =
+            locked(&self.nodes).reported(*folder).map_or(1, |reported| reported.size / 4096);
         if misses == MISSES_BEFORE_LISTING + blocks && self.remote.is_extended() {
             self.list(*folder).ok();
-            if let Ok(attributes) = hold(&self.cache).get(*folder, name, Stamp::now()) {
+            if let Ok(attributes) = locked(&self.cache).get(*folder, name, Stamp::now()) {
                 return Ok((attributes, Source::Lender));
             }
         }
         let stat = Op::Stat(Target::Path(self.path_of(entry)?));
         let attributes = self.remote.attributes(stat).map_err(stale_if_link)?;
         if is_folder(&attributes) {
-            hold(&self.cache).put(*folder, [(name.clone(), attributes)], asked, Stamp::now());
+            locked(&self.cache).put(*folder, [(name.clone(), attributes)], asked, Stamp::now());
         }
         Ok((attributes, Source::Lender))
     }
@@ -125,7 +128,7 @@ impl View {
         if attributes.id <= ROOT_ID {
             return Err(Errno::EIO);
         }
-        Ok((attributes, hold(&self.nodes).found(entry, attributes, source)))
+        Ok((attributes, locked(&self.nodes).found(entry, attributes, source)))
     }
 
     pub(super) fn look_up(&self, entry: Entry) -> Result<Found> {
@@ -150,7 +153,7 @@ impl View {
             return Err(Errno::EIO);
         };
         let found = self.found(entry, attributes, Source::Lender)?;
-        hold(&self.nodes).opened(attributes.id, handle);
+        locked(&self.nodes).opened(attributes.id, handle);
         Ok((found, handle))
     }
 
@@ -161,7 +164,7 @@ impl View {
         handle: Option<Handle>,
         op: impl Fn(Target) -> Op,
     ) -> Option<Result<Attributes>> {
-        let any = || hold(&self.nodes).handle(id);
+        let any = || locked(&self.nodes).handle(id);
         match self.remote.attributes(op(Target::Handle(handle.or_else(any)?))) {
             // It was closed meanwhile.
             Err(Errno::EBADF) if handle.is_none() => None,
@@ -171,7 +174,7 @@ impl View {
 
     pub(super) fn stat(&self, id: u64, handle: Option<Handle>) -> Result<Attributes> {
         let by_name = || {
-            let entry = hold(&self.nodes).entry(id).cloned();
+            let entry = locked(&self.nodes).entry(id).cloned();
             let found = match entry {
                 Some(entry) => self.stat_entry(&entry).map(|(it, _)| it).map_err(stale_if_gone),
                 None => self.remote.attributes(Op::Stat(Target::Path(self.path(id)?))),
@@ -179,7 +182,7 @@ impl View {
             self.expect(id, found?)
         };
         let attributes = self.through_handle(id, handle, Op::Stat).unwrap_or_else(by_name)?;
-        hold(&self.nodes).tell(id, attributes);
+        locked(&self.nodes).report(id, attributes);
         Ok(attributes)
     }
 
@@ -195,35 +198,36 @@ impl View {
             self.expect(id, changed.map_err(stale_if_gone)?)
         });
         forget_all();
-        changed.inspect(|attributes| hold(&self.nodes).tell(id, *attributes))
+        changed.inspect(|attributes| locked(&self.nodes).report(id, *attributes))
     }
 
     pub(super) fn open(&self, id: u64, access: Access) -> Result<Handle> {
         let opened = self.about_known(Op::Open { path: self.path(id)?, access });
         let opened = opened.map_err(|error| if error == Errno::EISDIR { stale() } else { error });
         let Done::Opened(handle, found) = opened? else { return Err(Errno::EIO) };
-        // `sendfile` and `splice` go by the size that the walk found, so that must be a fresh one.
-        let is_misled = hold(&self.nodes).take_cached_size(id).is_some_and(|it| it != found.size);
-        let found = if is_misled { Err(stale()) } else { self.expect(id, found) };
+        // `sendfile` and `splice` use the size from the lookup, so a stale one forces a new lookup.
+        let has_stale_size =
+            locked(&self.nodes).take_cached_size(id).is_some_and(|it| it != found.size);
+        let found = if has_stale_size { Err(stale()) } else { self.expect(id, found) };
         let found = found.inspect_err(|_| self.close(id, handle))?;
         let state = |it: Attributes| (it.size, it.mtime, it.ctime);
-        if hold(&self.nodes).told(id).map(state) != Some(state(found)) {
+        if locked(&self.nodes).reported(id).map(state) != Some(state(found)) {
             self.refresh(id);
         }
-        hold(&self.nodes).opened(id, handle);
+        locked(&self.nodes).opened(id, handle);
         Ok(handle)
     }
 
     pub(super) fn close(&self, id: u64, handle: Handle) {
-        hold(&self.nodes).closed(id, handle);
-        hold(&self.read_ahead).remove(&handle);
+        locked(&self.nodes).closed(id, handle);
+        locked(&self.read_ahead).remove(&handle);
         self.remote.call(Op::Close(handle)).ok();
     }
 
     pub(super) fn read(&self, handle: Handle, offset: u64, length: u32) -> Result<Vec<Bytes>> {
         if let Some(peer) = self.remote.extended_peer() {
-            let ahead = hold(&self.read_ahead).entry(handle).or_default().clone();
-            if let Some(pieces) = hold(&ahead).read(peer, handle, offset, length.into()) {
+            let ahead = locked(&self.read_ahead).entry(handle).or_default().clone();
+            if let Some(pieces) = locked(&ahead).read(peer, handle, offset, length.into()) {
                 return Ok(pieces);
             }
         }
@@ -242,7 +246,7 @@ impl View {
             }
             listing.extend(entries);
             if !more {
-                let mut cache = hold(&self.cache);
+                let mut cache = locked(&self.cache);
                 cache.empty(id);
                 cache.put(id, listing.iter().cloned(), asked, Stamp::now());
                 return Ok(listing);
@@ -256,7 +260,7 @@ fn stale() -> Errno {
     Errno::ESTALE
 }
 
-/// What the kernel took for a folder on the way has become a link.
+/// `ELOOP` means that a folder in the path has become a link since the kernel looked it up.
 fn stale_if_link(error: Errno) -> Errno {
     if error == Errno::ELOOP { stale() } else { error }
 }
@@ -265,7 +269,7 @@ fn stale_if_gone(error: Errno) -> Errno {
     if [Errno::ENOENT, Errno::ENOTDIR].contains(&error) { stale() } else { stale_if_link(error) }
 }
 
-/// No state here is left half-changed by a panic that matters more than the mount.
-pub(super) fn hold<T>(state: &Mutex<T>) -> MutexGuard<'_, T> {
+/// Ignores poisoning: this state is only a cache of the lender's files.
+pub(super) fn locked<T>(state: &Mutex<T>) -> MutexGuard<'_, T> {
     state.lock().unwrap_or_else(PoisonError::into_inner)
 }

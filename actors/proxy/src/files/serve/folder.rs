@@ -33,7 +33,7 @@ pub(super) struct Folder {
     memory: Option<OwnedFd>,
     only: Option<String>,
     is_container_root: bool,
-    /// The devices met so far, the root's first. A place here is part of a file's id.
+    /// The devices met so far, the root's first. A device's index is part of a file's id.
     devices: RefCell<Vec<u64>>,
 }
 
@@ -85,8 +85,8 @@ impl Folder {
         if name.contains('/') { Err(Errno::INVAL) } else { self.find(name.as_bytes()) }
     }
 
-    /// Compares folders and not their paths, of which links and volumes give one folder several.
-    /// What cannot be told counts as exposed.
+    /// Compares inodes and not paths, since links and volumes give one folder several paths. An
+    /// error counts as exposed.
     fn exposes(&self, secret: &ContainerPath, secrets: &Secrets) -> bool {
         let Some((parent, name)) = secret.split() else { return false };
         let search = || {
@@ -155,7 +155,7 @@ impl Folder {
         openat(parent, name, flags, mode).map(File::from)
     }
 
-    /// The entries whose names sort after `after`, in order. Each is looked at only when it is taken.
+    /// The entries whose names sort after `after`, in order. Each is read with `stat` lazily.
     pub(super) fn list(
         &self,
         path: &[u8],

@@ -1,7 +1,7 @@
-//! A borrower's locks, held on the real files so that this container's programs meet them.
+//! A borrower's locks, held on the real files so that they also bind this container's programs.
 //!
-//! Each owner gets a file description of its own with locks of that description. They conflict with
-//! each other and with those of processes, as the owners' own would.
+//! Each lock owner gets its own open file description, and takes OFD locks on it. Those conflict
+//! with each other and with processes' locks, as POSIX locks do.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -16,7 +16,7 @@ use rustix::io::{Errno, Result};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::folder::reopen;
-use super::wal::{self, Turn};
+use super::wal::{self, Claim};
 
 const MAX_OWNERS: usize = 4096;
 
@@ -32,7 +32,7 @@ pub(super) struct Locks(HashMap<Key, Held>);
 struct Held {
     taken_through: Handle,
     own: File,
-    turn: Option<Turn>,
+    claim: Option<Claim>,
 }
 
 impl Locks {
@@ -49,13 +49,13 @@ impl Locks {
         if lock.kind == LockKind::Unlocked {
             return self.give_up(key, lock);
         }
-        let turn = stand_in.map(|_| self.turn(key, file)).transpose()?;
+        let claim = stand_in.map(|_| self.claim(key, file)).transpose()?;
         let is_full = self.0.len() >= MAX_OWNERS;
         match self.0.entry(key) {
             Entry::Occupied(place) => {
                 let held = place.into_mut();
                 fcntl(&held.own, libc::F_OFD_SETLK, lock)?;
-                held.turn = turn.or(held.turn.take());
+                held.claim = claim.or(held.claim.take());
             }
             Entry::Vacant(_) if is_full => return Err(Errno::NOLCK),
             Entry::Vacant(place) => {
@@ -63,7 +63,7 @@ impl Locks {
                 let own = reopen(file, OFlags::RDWR)
                     .or_else(|_| reopen(file, fcntl_getfl(file)? & OFlags::RWMODE))?;
                 fcntl(&own, libc::F_OFD_SETLK, lock)?;
-                place.insert(Held { taken_through: handle, own, turn });
+                place.insert(Held { taken_through: handle, own, claim });
             }
         }
         Ok(())
@@ -71,7 +71,7 @@ impl Locks {
 
     fn give_up(&mut self, key: Key, lock: Lock) -> Result<()> {
         let Entry::Occupied(held) = self.0.entry(key) else { return Ok(()) };
-        outwait_mtime(&held.get().own);
+        wait_for_next_tick(&held.get().own);
         match (lock.start, lock.length) {
             (0, 0) => drop(held.remove()),
             _ => drop(fcntl(&held.get().own, libc::F_OFD_SETLK, lock)?),
@@ -79,10 +79,10 @@ impl Locks {
         Ok(())
     }
 
-    /// All of a borrower's owners share one.
-    fn turn(&self, (device, inode, _): Key, file: &File) -> Result<Turn> {
+    /// All of a borrower's lock owners share one claim on a database.
+    fn claim(&self, (device, inode, _): Key, file: &File) -> Result<Claim> {
         let mut others = self.0.iter().filter(|(key, _)| (key.0, key.1) == (device, inode));
-        others.find_map(|(_, held)| held.turn.clone()).map_or_else(|| Turn::take(file), Ok)
+        others.find_map(|(_, held)| held.claim.clone()).map_or_else(|| Claim::take(file), Ok)
     }
 
     pub(super) fn test(&self, file: &File, owner: u64, lock: Lock) -> Result<Option<Lock>> {
@@ -104,7 +104,7 @@ pub(super) fn flock(file: &File, kind: LockKind) -> Result<()> {
         LockKind::Shared => FlockOperation::NonBlockingLockShared,
         LockKind::Exclusive => FlockOperation::NonBlockingLockExclusive,
         LockKind::Unlocked => {
-            outwait_mtime(file);
+            wait_for_next_tick(file);
             FlockOperation::Unlock
         }
     };
@@ -117,7 +117,7 @@ fn key(file: &File, owner: u64) -> Result<Key> {
 
 /// The borrower's kernel drops its cached pages when the file's mtime changes. A write in the same
 /// tick as the last one would not change it, so the next holder is kept out until that tick is over.
-fn outwait_mtime(file: &File) {
+fn wait_for_next_tick(file: &File) {
     let Ok(stat) = fstat(file) else { return };
     for _ in 0..LONGEST_TICK {
         let now = clock_gettime(ClockId::RealtimeCoarse);

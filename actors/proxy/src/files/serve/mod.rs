@@ -1,6 +1,6 @@
 //! `filesystem::fuse_serve`: one folder, lent with the rights of the container's own user.
 //!
-//! A thread of its own does the asks in their order. Open files and locks end with the scope.
+//! One thread performs the asks in order. Open files and locks end with the scope.
 
 mod asks;
 mod folder;
@@ -37,8 +37,9 @@ use self::ops::Lender;
 use self::refusal::Refusal;
 use crate::process::Owner;
 
-/// What lets root work on any file. Without `CAP_FSETID`, a write clears a set-user-id bit.
-const ROOTS_RIGHTS: CapabilitySet =
+/// The capabilities that let root work on any file. Without `CAP_FSETID`, a write clears a
+/// set-user-id bit.
+const ROOT_CAPABILITIES: CapabilitySet =
     CapabilitySet::CHOWN.union(CapabilitySet::DAC_OVERRIDE).union(CapabilitySet::FOWNER);
 
 /// Where the program's secrets are.
@@ -149,6 +150,6 @@ fn act_as_user(boot: &Boot) -> io::Result<()> {
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     }
     let mut sets = capabilities(None)?;
-    sets.effective &= if boot.user.uid == 0 { ROOTS_RIGHTS } else { CapabilitySet::empty() };
+    sets.effective &= if boot.user.uid == 0 { ROOT_CAPABILITIES } else { CapabilitySet::empty() };
     Ok(set_capabilities(None, sets)?)
 }

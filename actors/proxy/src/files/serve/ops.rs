@@ -1,4 +1,4 @@
-//! The extended asks, as system calls.
+//! Performs ops with system calls.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -20,7 +20,7 @@ use super::locks::{self, Locks};
 /// How many files one borrower may have open.
 const MAX_OPEN: usize = 4096;
 
-/// So many of the longest names still fit in one answer.
+/// Entries per page of a listing. This many of the longest names fit in one answer.
 const PAGE: usize = 6000;
 
 pub(super) struct Lender {

@@ -1,4 +1,4 @@
-//! Why a path is not lent.
+//! Why a path cannot be lent.
 
 use std::io;
 use std::path::PathBuf;

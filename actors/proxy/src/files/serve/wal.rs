@@ -26,11 +26,11 @@ const STAND_IN: u64 = 1 << 40;
 
 /// Keeps other containers out of a database until its last clone is dropped.
 #[derive(Clone)]
-pub(super) struct Turn {
+pub(super) struct Claim {
     _locked: Rc<File>,
 }
 
-impl Turn {
+impl Claim {
     pub(super) fn take(index: &File) -> Result<Self> {
         let own = reopen(index, OFlags::RDWR)?;
         fcntl(&own, libc::F_OFD_SETLK, IN_USE)?;

@@ -17,11 +17,11 @@ pub enum Ask {
     Write { path: String, offset: u64, bytes: Bytes },
     /// Answered with [`encode_entries`].
     List { path: String },
-    /// Takes a file or an empty folder.
+    /// Removes a file or an empty folder.
     Remove { path: String },
     /// Replaces a file.
     Rename { from: String, to: String },
-    /// Makes one level.
+    /// Makes one folder, without its parents.
     Mkdir { path: String },
     /// Answered with a [`Stat`].
     Stat { path: String },
@@ -61,9 +61,9 @@ pub struct Stat {
 pub enum Refused {
     /// There is nothing at the path.
     Missing,
-    /// The server takes no changes.
+    /// The folder is read-only.
     ReadOnly,
-    /// Anything else, in words.
+    /// Any other error, as text.
     Failed(String),
 }
 
@@ -108,7 +108,7 @@ impl Ask {
         Some(out.into())
     }
 
-    /// Reads what follows the tag. `None` is due a bare finish.
+    /// Reads what follows the tag. On `None`, finish the channel with no answer.
     pub fn decode(tag: u8, mut body: Bytes) -> Option<Self> {
         Some(match tag {
             0 => Self::Read {
@@ -132,7 +132,7 @@ impl Ask {
         })
     }
 
-    /// This ask of a file mount, as one of the folder that holds the file `name`. `None` if it is
+    /// Rewrites a file mount's ask for the folder that holds the file `name`. `None` if it is
     /// about anything but the file's own contents and attributes.
     pub fn about_file(mut self, name: &str) -> Option<Self> {
         match &mut self {
@@ -150,7 +150,8 @@ impl Ask {
         Some(self)
     }
 
-    /// Whether the answer carries a body, as opposed to an ack. The two number their errors apart.
+    /// Whether the answer carries a body, as opposed to an ack. The two kinds use different error
+    /// codes.
     pub fn is_query(&self) -> bool {
         matches!(self, Self::Read { .. } | Self::List { .. } | Self::Stat { .. })
     }

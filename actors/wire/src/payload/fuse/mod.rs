@@ -1,4 +1,4 @@
-//! Live files: the scopes that serve and mount them, and the asks that ride those scopes.
+//! Live files: the scopes that serve and mount them, and the *asks*, or file requests, sent on them.
 //!
 //! ```text
 //! tool's proxy ──mount──► provider ──run──► daemon ──fuse_serve──► provider ──serve──► agent's proxy
@@ -49,9 +49,9 @@ pub enum FileKind {
 /// The request of a proxy's `fuse::mount`. Its answer is `[0]`, or `[1]` and UTF-8.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mount {
-    /// Where.
+    /// The mount point.
     pub path: ContainerPath,
-    /// What.
+    /// Whether it is a file or a folder.
     pub kind: FileKind,
 }
 
@@ -70,7 +70,7 @@ pub struct Serve {
 pub struct ServeRun {
     /// The run's id.
     pub id: String,
-    /// What its proxy is asked.
+    /// The request for its proxy.
     #[serde(flatten)]
     pub serve: Serve,
 }

@@ -1,4 +1,4 @@
-//! Extension: the asks that real programs need beyond the nine, with errors by number.
+//! Extension: *ops*, which real programs need beyond the protocol's nine asks, with errors by number.
 //!
 //! An [`Op`] and its [`Outcome`] are postcard, so the first byte of an op is its place in the list:
 //! add new ones at the end. The contents of a file follow the postcard value as they are.
@@ -118,7 +118,7 @@ pub struct Lock {
     pub kind: LockKind,
     /// The first byte.
     pub start: u64,
-    /// How many bytes. Zero is all that there will ever be.
+    /// How many bytes. Zero means to the end of the file, however it grows.
     pub length: u64,
 }
 
@@ -184,7 +184,7 @@ impl Op {
         encode(vec![EXTENDED], self, if let Self::Write { data, .. } = self { data } else { &[] })
     }
 
-    /// Reads what follows the tag. `None` is due a bare finish.
+    /// Reads what follows the tag. On `None`, finish the channel with no answer.
     pub fn decode(body: &Bytes) -> Option<Self> {
         let (mut op, rest) = postcard::take_from_bytes(body).ok()?;
         if let Self::Write { data, .. } = &mut op {

@@ -1,5 +1,5 @@
-//! The user's registry settings. They reach the installer as they were written, so they mean what
-//! they always did; here they are only studied for the hosts, files and credentials that they name.
+//! The user's registry settings. The installer gets them unchanged. This module only scans them
+//! for the hosts, files and credentials that they name.
 
 mod npm;
 mod pypi;
@@ -26,12 +26,12 @@ const PROXIES: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"
 const BUNDLES: [&str; 4] =
     ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"];
 
-/// How keys end, in lower case and with `-` for `_`, that hold each kind of value.
+/// The suffixes of the keys that hold each kind of value, in lower case and with `-` for `_`.
 const CREDENTIAL_KEYS: [&str; 6] = ["auth", "token", "password", "key", "keyfile", "client-cert"];
 const PRIVATE_PATH_KEYS: [&str; 3] = ["keyfile", "certfile", "client-cert"];
 const PUBLIC_PATH_KEYS: [&str; 6] = ["cafile", "cert", "cert-file", "bundle", "certs", "links"];
 
-/// Some registries put a token in the URL's path. No ordinary part of one is this long.
+/// Some registries put a token in the URL's path. No ordinary path segment is this long.
 const SHORTEST_TOKEN: usize = 16;
 
 /// It holds credentials, so it cannot be printed.
@@ -39,7 +39,7 @@ const SHORTEST_TOKEN: usize = 16;
 pub(super) struct Settings {
     /// Each name is one that a shell can export.
     pub(super) variables: BTreeMap<String, String>,
-    /// Texts, by their paths in the container.
+    /// Files' contents, by their paths in the container.
     pub(super) files: BTreeMap<String, String>,
     /// The registries and proxies, as `HOST:PORT`.
     pub(super) hosts: BTreeSet<String>,
@@ -98,14 +98,14 @@ impl Settings {
         let is_plain = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
         for (name, value) in &user.variables {
             if is_wanted(name) && is_plain(name) {
-                self.study(name, value);
+                self.scan(name, value);
                 self.variables.insert(name.clone(), value.clone());
             }
         }
     }
 
-    /// Notes what one setting names.
-    fn study(&mut self, key: &str, value: &str) {
+    /// Records the hosts, files and credentials in one setting.
+    fn scan(&mut self, key: &str, value: &str) {
         let key = key.trim().to_lowercase().replace('_', "-");
         let is = |ends: &[&str]| ends.iter().any(|end| key.ends_with(end));
         let value = value.trim().trim_matches(['"', '\'']);
@@ -115,23 +115,23 @@ impl Settings {
         // A path may have spaces, and a list of paths has them too.
         for path in value.split_whitespace().chain([value]).map(Path::new) {
             if is(&PRIVATE_PATH_KEYS) {
-                self.private_paths.extend(showable(path));
+                self.private_paths.extend(mountable(path));
             } else if is(&PUBLIC_PATH_KEYS) {
-                self.public_paths.extend(showable(path));
+                self.public_paths.extend(mountable(path));
             }
         }
         let is_proxy = is(&["proxy"]) && !is(&["no-proxy", "noproxy"]);
         for word in value.split_whitespace() {
             match word.find("://") {
                 // uv can give an index a name, as `NAME=URL`.
-                Some(at) => self.study_url(&word[word[..at].rfind('=').map_or(0, |at| at + 1)..]),
-                None if is_proxy => self.study_url(&format!("http://{word}")),
+                Some(at) => self.scan_url(&word[word[..at].rfind('=').map_or(0, |at| at + 1)..]),
+                None if is_proxy => self.scan_url(&format!("http://{word}")),
                 None => {}
             }
         }
     }
 
-    fn study_url(&mut self, text: &str) {
+    fn scan_url(&mut self, text: &str) {
         // Taken from the text, since a password can keep a URL from parsing.
         let rest = text.split_once("://").map_or(text, |(_, rest)| rest);
         if let Some((login, _)) = rest.rsplit_once('@').filter(|(login, _)| !login.ends_with('/')) {
@@ -140,7 +140,9 @@ impl Settings {
         }
         let Ok(url) = Url::parse(text) else { return };
         if url.scheme() == "file" {
-            return self.public_paths.extend(url.to_file_path().ok().as_deref().and_then(showable));
+            return self
+                .public_paths
+                .extend(url.to_file_path().ok().as_deref().and_then(mountable));
         }
         self.credential(url.query().unwrap_or_default());
         for word in url.path().split(['/', '-', '_', '.']) {
@@ -160,11 +162,11 @@ impl Settings {
 }
 
 /// `path`, if it exists and the `host` image lacks it.
-fn showable(path: &Path) -> Option<PathBuf> {
+fn mountable(path: &Path) -> Option<PathBuf> {
     (path.is_absolute() && path.exists() && !is_system(path)).then(|| path.to_owned())
 }
 
-/// The text of a settings file, if there is one, with `~/` at the start of a value spelt out.
+/// The text of a settings file, if there is one, with `~/` at the start of a value expanded.
 fn text(path: &Path, user: &User) -> Result<Option<String>, PackageError> {
     let mut text = match fs::read_to_string(path) {
         Ok(text) => text.trim_start_matches('\u{feff}').to_owned(),

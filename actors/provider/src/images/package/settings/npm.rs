@@ -10,8 +10,8 @@ const DEFAULT_REGISTRY: &str = "https://registry.npmjs.org";
 /// By itself, npm takes more than a minute to give up on a registry.
 const PROMPT_RETRIES: &str = "fetch-retry-mintimeout=1000\nfetch-retry-maxtimeout=5000\n";
 
-/// The keys about getting packages, beside those of a scope or a registry. Others, such as
-/// `prefix`, are about the host.
+/// The keys that are passed on, besides those of a scope or a registry. Others, such as `prefix`,
+/// apply only to the host.
 const KEYS: [&str; 20] = [
     "_auth",
     "_authToken",
@@ -53,11 +53,11 @@ pub(super) fn read(prefix: &Path, user: &User) -> Result<Settings, PackageError>
     entries.extend(variables.iter().map(|(key, value)| (key.clone(), value.replace('\n', "\\n"))));
 
     let mut settings = Settings::default();
-    settings.study_url(DEFAULT_REGISTRY);
+    settings.scan_url(DEFAULT_REGISTRY);
     let mut merged = PROMPT_RETRIES.to_owned();
     for (key, value) in entries {
         if key.starts_with("//") || key.ends_with(":registry") || KEYS.contains(&&*key) {
-            settings.study(&key, &value);
+            settings.scan(&key, &value);
             merged += &format!("{key}={value}\n");
         }
         // The build may not get the file.

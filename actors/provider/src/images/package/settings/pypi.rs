@@ -1,14 +1,14 @@
 //! The settings of pip or of uv. The two rank indexes differently, and taking one's list for the
-//! other's could let a public package pass for a private one. So each is given only its own.
+//! other's could install a public package for a private one. So each is given only its own.
 
 use std::io;
 use std::path::PathBuf;
 
-use super::{IN_MEMORY, PackageError, Settings, User, lines, showable, text};
+use super::{IN_MEMORY, PackageError, Settings, User, lines, mountable, text};
 
 const DEFAULT_REGISTRIES: [&str; 2] = ["https://pypi.org", "https://files.pythonhosted.org"];
 
-/// How the variables about getting packages go on after `PIP_` or `UV_`.
+/// The variables that are passed on, without their `PIP_` or `UV_` prefix.
 const VARIABLES: [&str; 15] = [
     "CERT",
     "CLIENT_CERT",
@@ -35,7 +35,7 @@ pub(super) fn read(user: &User) -> Result<Settings, PackageError> {
     let program = programs.find(|program| !program.ends_with("shims/uv"));
     let mut settings = match program {
         Some(program) if pip.hosts.is_empty() || !uv.hosts.is_empty() => {
-            uv.public_paths.extend(showable(&program));
+            uv.public_paths.extend(mountable(&program));
             uv.variables.insert("UV".to_owned(), program.display().to_string());
             uv
         }
@@ -43,7 +43,7 @@ pub(super) fn read(user: &User) -> Result<Settings, PackageError> {
         _ => pip,
     };
     take_netrc(&mut settings, user)?;
-    DEFAULT_REGISTRIES.iter().for_each(|registry| settings.study_url(registry));
+    DEFAULT_REGISTRIES.iter().for_each(|registry| settings.scan_url(registry));
     Ok(settings)
 }
 
@@ -68,10 +68,10 @@ fn of_pip(user: &User) -> Result<Settings, PackageError> {
         let Some(text) = text(file, user)? else { continue };
         let mut key = "";
         for line in lines(&text) {
-            // An indented line goes on with the last key.
+            // An indented line continues the previous key.
             let pair = line.split_once(['=', ':']).filter(|_| !line.starts_with([' ', '\t']));
             key = pair.map_or(key, |(key, _)| key);
-            settings.study(key, pair.map_or(line, |(_, value)| value));
+            settings.scan(key, pair.map_or(line, |(_, value)| value));
         }
         // The fetch is `pip wheel`.
         let text = text.replace("[wheel]", "[unused]").replace("[install]", "[wheel]");
@@ -97,7 +97,7 @@ fn of_uv(user: &User) -> Result<Settings, PackageError> {
         let Some(text) = text(&file, user)? else { continue };
         // The parser's own error quotes the line.
         let broken = |_| PackageError::Settings(file, io::Error::other("it is not valid TOML"));
-        study_toml(&mut settings, "", &toml::Value::Table(text.parse().map_err(broken)?));
+        scan_toml(&mut settings, "", &toml::Value::Table(text.parse().map_err(broken)?));
         let folder = format!("{IN_MEMORY}/{variable}");
         settings.files.insert(format!("{folder}/uv/uv.toml"), text);
         settings.variables.insert(variable.to_owned(), folder);
@@ -105,11 +105,11 @@ fn of_uv(user: &User) -> Result<Settings, PackageError> {
     Ok(settings)
 }
 
-fn study_toml(settings: &mut Settings, key: &str, value: &toml::Value) {
+fn scan_toml(settings: &mut Settings, key: &str, value: &toml::Value) {
     match value {
-        toml::Value::String(text) => settings.study(key, text),
-        toml::Value::Array(items) => items.iter().for_each(|it| study_toml(settings, key, it)),
-        toml::Value::Table(table) => table.iter().for_each(|(k, it)| study_toml(settings, k, it)),
+        toml::Value::String(text) => settings.scan(key, text),
+        toml::Value::Array(items) => items.iter().for_each(|it| scan_toml(settings, key, it)),
+        toml::Value::Table(table) => table.iter().for_each(|(k, it)| scan_toml(settings, k, it)),
         _ => {}
     }
 }
@@ -123,7 +123,7 @@ fn take_netrc(settings: &mut Settings, user: &User) -> Result<(), PackageError> 
     for entry in words.split(|word| matches!(*word, "machine" | "default")) {
         let Some((host, pairs)) = entry.split_first() else { continue };
         if settings.hosts.iter().any(|it| it.rsplit_once(':').is_some_and(|(it, _)| it == *host)) {
-            pairs.windows(2).for_each(|pair| settings.study(pair[0], pair[1]));
+            pairs.windows(2).for_each(|pair| settings.scan(pair[0], pair[1]));
             kept += &format!("machine {}\n", entry.join(" "));
         }
     }

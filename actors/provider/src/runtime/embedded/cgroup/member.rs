@@ -1,4 +1,4 @@
-//! A container's cgroup as its launcher holds it.
+//! The launcher's open handle on a container's cgroup.
 
 use std::io::{self, ErrorKind, Write};
 
@@ -14,11 +14,11 @@ use crate::runtime::{ContainerSpec, DEFAULT_CPUS};
 const DEFAULT_PIDS: u64 = 512;
 
 /// The kernel's `PID_MAX_LIMIT`, above which `pids.max` is refused.
-const MOST_PIDS: u64 = 1 << 22;
+const MAX_PIDS: u64 = 1 << 22;
 
 /// The kernel's default period for processor quotas, and its least quota, in microseconds.
 const CPU_PERIOD: f64 = 100_000.0;
-const LEAST_CPU_QUOTA: f64 = 1_000.0;
+const MIN_CPU_QUOTA: f64 = 1_000.0;
 
 /// Held by descriptors, which still work once the launcher has left the host's root. Dropping it
 /// removes the cgroup, which must by then hold no process but the launcher.
@@ -80,7 +80,7 @@ impl<'a> Folder<'a> {
     }
 
     fn join(&self, cgroup: &Dir) -> io::Result<()> {
-        // Moving only the calling thread, which is all of a launcher, spares v1 a wait for a
+        // Moving only the calling thread, the launcher's only one, avoids v1's wait for a
         // machine-wide lock.
         match self.hierarchy.version {
             Version::V1 => set(cgroup, "tasks", 0),
@@ -93,7 +93,7 @@ impl<'a> Folder<'a> {
         // A kernel that does not count swap has no file for it.
         let set_swap = |file, value| unless(ErrorKind::NotFound, set(file, value));
         let cpus = spec.sandbox.cpus.unwrap_or(DEFAULT_CPUS);
-        let quota = (cpus * CPU_PERIOD).max(LEAST_CPU_QUOTA) as u64;
+        let quota = (cpus * CPU_PERIOD).max(MIN_CPU_QUOTA) as u64;
         match (ceiling, self.hierarchy.version) {
             (Ceiling::Memory, Version::V1) => {
                 set("memory.swappiness", 0)?;
@@ -110,7 +110,7 @@ impl<'a> Folder<'a> {
             }
             (Ceiling::Cpus, Version::V2) => set("cpu.max", quota),
             (Ceiling::Pids, _) => {
-                set("pids.max", spec.sandbox.pids.unwrap_or(DEFAULT_PIDS).min(MOST_PIDS))
+                set("pids.max", spec.sandbox.pids.unwrap_or(DEFAULT_PIDS).min(MAX_PIDS))
             }
             (Ceiling::Disk, _) => Ok(()),
         }
@@ -120,7 +120,8 @@ impl<'a> Folder<'a> {
 impl Drop for Folder<'_> {
     fn drop(&mut self) {
         if self.parent.remove_dir(self.name).is_err() {
-            // After a failed start the launcher is still inside. What stays, the next daemon sweeps.
+            // After a failed start the launcher is still inside. The next daemon removes any
+            // leftover.
             let _ = self.join(&self.home).and_then(|()| self.parent.remove_dir(self.name));
         }
     }

@@ -28,7 +28,7 @@ const CONTROLLERS: [(Ceiling, &str); 3] =
     [(Ceiling::Memory, "memory"), (Ceiling::Cpus, "cpu"), (Ceiling::Pids, "pids")];
 
 /// The longest wait for the kernel to act.
-const PATIENCE: Duration = Duration::from_secs(5);
+const KERNEL_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Version {
@@ -140,9 +140,9 @@ fn write(cgroup: &Path, file: &str, text: &str) -> io::Result<()> {
     fs::write(cgroup.join(file), text)
 }
 
-/// Tries until `attempt` succeeds, for at most [`PATIENCE`].
+/// Tries until `attempt` succeeds, for at most [`KERNEL_TIMEOUT`].
 fn eventually(attempt: impl FnMut() -> bool) -> bool {
-    within(PATIENCE, attempt)
+    within(KERNEL_TIMEOUT, attempt)
 }
 
 fn within(patience: Duration, mut attempt: impl FnMut() -> bool) -> bool {

@@ -75,8 +75,8 @@ impl Unified {
         processes(&self.path) == [getpid()]
     }
 
-    /// Whether it was handed to us. That root can write to it says nothing, nor that a user can
-    /// write to the units of their own systemd.
+    /// Whether it was delegated to us. Write access does not show that: root can write to any
+    /// cgroup, and a user to every unit of their own systemd.
     pub(super) fn is_ours(&self) -> bool {
         if !is_writable(&self.path.join("cgroup.subtree_control")) {
             false
@@ -90,7 +90,7 @@ impl Unified {
         }
     }
 
-    /// Makes it able to limit its children.
+    /// Enables the controllers for its children.
     fn adopt(&self) -> io::Result<Parent> {
         let path = &self.path;
         // The machine's root cgroup, the only one without a type, may keep its processes.

@@ -10,12 +10,13 @@ use tracing::debug;
 use super::probe::Unified;
 use super::within;
 
-/// As long as `busctl` waits for an answer. On a busy host systemd takes many seconds, and to give
-/// up is to run with no ceilings.
+/// As long as `busctl` waits for an answer. On a busy host systemd takes many seconds, and after a
+/// timeout containers run with no ceilings.
 const MOVE_TIME: Duration = Duration::from_secs(25);
 
 /// Moves this process into a systemd scope with a delegated cgroup, unless it has such a cgroup or
-/// there is no systemd to ask. It blocks; call it before [`Embedded::new`](super::super::Embedded::new).
+/// there is no systemd to ask. It blocks; call it before
+/// [`Embedded::new`](super::super::Embedded::new).
 pub fn ensure_delegated_cgroup() {
     let Some(current) = Unified::current().filter(|_| is_running()) else { return };
     // A service's own process stays in its unit, where the operator's limits and `systemctl` apply.

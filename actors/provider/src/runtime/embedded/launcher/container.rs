@@ -106,7 +106,7 @@ fn oci_spec(hostname: String, rootless: bool) -> Value {
             mount("bind", stage::PROXY, PROXY, &["bind", "ro", "nosuid", "nodev"]),
         ],
         "linux": {
-            // It leads nowhere: the stage has no cgroups mounted.
+            // This path is unused: the stage has no cgroups mounted.
             "cgroupsPath": "/purser-unmanaged",
             "namespaces": namespaces,
             "maskedPaths": masked,
@@ -141,11 +141,11 @@ impl Executor for Proxy {
     fn exec(&self, _: &Spec) -> Result<(), ExecutorError> {
         let mut proxy = Command::new(PROXY);
         proxy.arg0("purser-proxy").env_clear().env(BOOT_VARIABLE, &self.boot);
-        let error: io::Error = sys::bequeath(self.link, LINK_FD)
-            .and(self.mounter.map_or(Ok(()), |fd| sys::bequeath(fd, MOUNTER_FD)))
+        let error: io::Error = sys::pass_to_exec(self.link, LINK_FD)
+            .and(self.mounter.map_or(Ok(()), |fd| sys::pass_to_exec(fd, MOUNTER_FD)))
             .err()
             .unwrap_or_else(|| proxy.exec());
-        // libcontainer would exit in silence.
+        // libcontainer would exit with no message.
         eprintln!("cannot run the proxy: {error}; the state folder must not be mounted noexec");
         std::process::exit(127)
     }

@@ -11,11 +11,11 @@ use rustix::fs::{
 use super::tree::{Owner, path_of, resolve};
 
 /// Deeper folders are refused, since each level takes stack and descriptors.
-const DEEPEST: usize = 128;
+const MAX_DEPTH: usize = 128;
 
 /// Fills the empty folder `to` with the files, folders and links of `from`, all given to `owner`.
 pub(super) fn copy_folder(from: impl AsFd, to: impl AsFd, owner: Owner) -> io::Result<()> {
-    copy_level(from.as_fd(), to.as_fd(), owner, DEEPEST)?;
+    copy_level(from.as_fd(), to.as_fd(), owner, MAX_DEPTH)?;
     owner.give(&to, "".as_ref())?;
     Ok(chmod(path_of(&to), Mode::from_raw_mode(fstat(from)?.st_mode & 0o1777) | Mode::RWXU)?)
 }

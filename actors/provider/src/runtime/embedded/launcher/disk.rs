@@ -13,29 +13,29 @@ use tempfile::NamedTempFile;
 
 use super::sys;
 use crate::runtime::embedded::error::{Doing, Error};
-use crate::runtime::embedded::message::Order;
+use crate::runtime::embedded::message::LaunchRequest;
 
-/// Where the stage has it.
+/// Its path on the stage.
 pub(super) const DISK: &str = "disk";
 
 const LOOP_CONTROL: &str = "/dev/loop-control";
 const LOOP_ATTEMPTS: usize = 1000;
 const FLAGS: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
-/// The least that holds a container's mount points. To tmpfs, a size of zero means no limit.
-const LEAST_BYTES: u64 = 64 << 10;
-const LEAST_FILES: u64 = 1024;
+/// The minimum that fits a container's mount points. To tmpfs, a size of zero means no limit.
+const MIN_BYTES: u64 = 64 << 10;
+const MIN_FILES: u64 = 1024;
 
 pub(in super::super) fn has_loop_devices() -> bool {
     mkfs().is_some() && open(LOOP_CONTROL).is_ok()
 }
 
-/// Returns a warning if it had to settle for memory.
-pub(super) fn mount(order: &Order) -> Result<Option<String>, Error> {
-    let size = order.spec.disk.max(LEAST_BYTES);
+/// Returns a warning if it had to fall back to a tmpfs.
+pub(super) fn mount(launch: &LaunchRequest) -> Result<Option<String>, Error> {
+    let size = launch.spec.disk.max(MIN_BYTES);
     fs::create_dir(DISK).doing("prepare the container's disk")?;
-    // Loop devices can run out, and ext4 has a least size. Memory enforces the ceiling as well.
-    let warning = match order.loop_devices.then(|| mount_ext4(&order.layout.scratch(), size)) {
+    // Loop devices can run out, and ext4 has a minimum size. A tmpfs enforces the ceiling as well.
+    let warning = match launch.loop_devices.then(|| mount_ext4(&launch.layout.scratch(), size)) {
         Some(Ok(())) => return Ok(None),
         Some(Err(error)) => Some(format!(
             "cannot mount a loop device: {error}; the container's writes count against its memory"
@@ -47,12 +47,12 @@ pub(super) fn mount(order: &Order) -> Result<Option<String>, Error> {
 }
 
 fn mount_tmpfs(size: u64) -> io::Result<()> {
-    let files = (size / 4096).max(LEAST_FILES);
+    let files = (size / 4096).max(MIN_FILES);
     let options = CString::new(format!("size={size},nr_inodes={files}"))?;
     Ok(mount::mount("disk", DISK, "tmpfs", FLAGS, &*options)?)
 }
 
-/// The file has no name and the device clears itself, so both go with the mount.
+/// The file has no name and the device clears itself, so both are freed at the unmount.
 fn mount_ext4(scratch: &Path, size: u64) -> io::Result<()> {
     let file = tempfile::tempfile_in(scratch)?;
     file.set_len(size)?;

@@ -1,7 +1,7 @@
 //! FUSE mounts, made from outside so that the container needs neither the device nor a capability.
 //!
 //! Every mount point is found before the container runs and before any mount exists. So no process
-//! can race the search, and it never leads over a mount whose answers the launcher would wait for.
+//! can race the search, and it never enters a FUSE mount, which could block the launcher.
 //! The launcher keeps no copy of a device: the proxy's death must end the mount's requests.
 
 use std::fs::File;
@@ -43,10 +43,10 @@ pub(super) fn sockets() -> Result<(OwnedFd, OwnedFd), Error> {
 /// The mounts that are yet to be made.
 pub(super) struct Mounter {
     requests: OwnedFd,
-    unmade: Vec<Unmade>,
+    pending: Vec<Pending>,
 }
 
-struct Unmade {
+struct Pending {
     mount: Mount,
     point: OwnedFd,
     /// The path of `point`, with no link in it.
@@ -68,7 +68,7 @@ impl Mounter {
         let tree = inside(init, || Tree::open("/")).doing("enter the container")?;
         let split = |path: &ContainerPath| Mount { path: path.clone(), kind: FileKind::Directory };
         let split = split_folders.iter().map(|path| (split(path), true));
-        let mut unmade = Vec::<Unmade>::new();
+        let mut pending = Vec::<Pending>::new();
         for (mount, is_split) in spec.fuse_mounts.iter().map(|it| (it.clone(), false)).chain(split)
         {
             let folder = mount.path.clone();
@@ -79,8 +79,8 @@ impl Mounter {
             let point = mounts::target(&tree, &mount.path, file_type(&mount), owner)?;
             let place = tree.locate(&point).doing(format_args!("find {}", mount.path))?;
             let overlaps =
-                |it: &&Unmade| it.place.starts_with(&place) || place.starts_with(&it.place);
-            match unmade.iter().find(overlaps).map(|other| other.mount.path.clone()) {
+                |it: &&Pending| it.place.starts_with(&place) || place.starts_with(&it.place);
+            match pending.iter().find(overlaps).map(|other| other.mount.path.clone()) {
                 Some(other) if is_split => return Err(Error::NestedWithSecret { folder, other }),
                 Some(_) => return Err(Error::Covered(mount.path)),
                 None => {}
@@ -88,12 +88,12 @@ impl Mounter {
             // Only the proxy gets this descriptor, so the mode need not keep anyone out.
             let memory = is_split.then(|| tree::tmpfs(spec.memory, 0o777)).transpose();
             let memory = memory.doing(format_args!("make a tmpfs for the secrets in {folder}"))?;
-            unmade.push(Unmade { mount, point, place, device, memory });
+            pending.push(Pending { mount, point, place, device, memory });
         }
-        Ok(Self { requests, unmade })
+        Ok(Self { requests, pending })
     }
 
-    /// Makes each mount when the proxy asks for it. `wait` says `true` once the socket that it is
+    /// Makes each mount when the proxy asks for it. `wait` returns `true` once the socket that it is
     /// given can be read, and `false` if the container is to end instead.
     pub(super) fn serve(
         mut self,
@@ -101,23 +101,24 @@ impl Mounter {
         wait: impl Fn(BorrowedFd) -> io::Result<bool>,
     ) -> io::Result<()> {
         let mut request = vec![0; 64 << 10];
-        while !self.unmade.is_empty() && wait(self.requests.as_fd())? {
+        while !self.pending.is_empty() && wait(self.requests.as_fd())? {
             let received = recv(&self.requests, &mut request[..], RecvFlags::DONTWAIT);
             let wanted =
                 received.ok().and_then(|(n, _)| serde_json::from_slice(&request[..n]).ok());
-            // The proxy is not trusted: it chooses among the run's mounts, or is hung up on.
-            let is_wanted = |unmade: &Unmade| wanted.as_ref() == Some(&unmade.mount);
-            let Some(at) = self.unmade.iter().position(is_wanted) else { break };
-            let unmade = self.unmade.remove(at);
-            let mounted = unmade.make(init).map(|()| init.pid()).map_err(|error| error.to_string());
-            if self.answer(&mounted, &unmade).is_err() {
+            // The proxy is not trusted: any request but one for a pending mount closes the socket.
+            let is_wanted = |pending: &Pending| wanted.as_ref() == Some(&pending.mount);
+            let Some(at) = self.pending.iter().position(is_wanted) else { break };
+            let pending = self.pending.remove(at);
+            let mounted =
+                pending.make(init).map(|()| init.pid()).map_err(|error| error.to_string());
+            if self.answer(&mounted, &pending).is_err() {
                 break;
             }
         }
         Ok(())
     }
 
-    fn answer(&self, mounted: &Mounted, made: &Unmade) -> rustix::io::Result<usize> {
+    fn answer(&self, mounted: &Mounted, made: &Pending) -> rustix::io::Result<usize> {
         let mut descriptors = vec![made.device.as_fd()];
         descriptors.extend(made.memory.as_ref().map(AsFd::as_fd));
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
@@ -130,7 +131,7 @@ impl Mounter {
     }
 }
 
-impl Unmade {
+impl Pending {
     fn make(&self, init: &Init) -> io::Result<()> {
         let context = fsopen("fuse", FsOpenFlags::FSOPEN_CLOEXEC)?;
         let options = [
@@ -144,7 +145,7 @@ impl Unmade {
             fsconfig_set_string(&context, name, value)?;
         }
         fsconfig_set_flag(&context, "allow_other")?;
-        // No walk looks a mount's root up. This has the kernel ask for its size at each open anyway.
+        // The kernel never looks up a mount's root. This makes it fetch the file's size at each open.
         if self.mount.kind == FileKind::File {
             fsconfig_set_flag(&context, "default_permissions")?;
         }
@@ -162,7 +163,7 @@ fn file_type(mount: &Mount) -> FileType {
     }
 }
 
-/// Does `work` among the container's mounts.
+/// Runs `work` in the container's mount namespace.
 fn inside<T>(init: &Init, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     let home = File::open("/proc/self/ns/mnt")?;
     move_into_thread_name_spaces(init.as_fd(), ThreadNameSpaceType::MOUNT)?;

@@ -1,7 +1,7 @@
 //! Keeps Purser's own files from a container whose volume holds them.
 //!
 //! A mount over a single file protects it only until the host replaces that file, as editors do
-//! when they save: the kernel then drops the mount. Folders stay, so the guard rests on them:
+//! when they save: the kernel then drops the mount. Folders stay, so the guard protects folders:
 //!
 //! - A hidden folder is covered with an empty one.
 //! - The folder of a read-only file is *sealed*: it is mounted read-only, and each of its other
@@ -17,15 +17,15 @@ use std::path::{Path, PathBuf};
 use libc::MOUNT_ATTR_RDONLY;
 use rustix::fs::ResolveFlags;
 
-use super::source::{Trail, below};
+use super::source::{Resolution, below};
 use super::{sys, tree};
 use crate::runtime::embedded::error::{Doing, Error};
 use crate::runtime::embedded::message::Guarded;
 
 /// Each entry of a sealed folder costs a mount.
-const MOST_MOUNTS: usize = 2000;
+const MAX_MOUNTS: usize = 2000;
 
-/// What one source needs, as paths relative to it.
+/// What to protect in one volume's source, as paths relative to it.
 #[derive(Debug, Default)]
 pub(super) struct Guard {
     source: PathBuf,
@@ -44,33 +44,45 @@ pub(super) struct Seal {
 impl Guard {
     /// `source` is canonical.
     pub(super) fn of(source: &Path, guarded: &Guarded) -> Result<Self, Error> {
-        let trails = |paths: &[PathBuf]| -> Result<Vec<_>, Error> {
-            paths.iter().map(|path| Trail::of(path).doing(format_args!("find {path:?}"))).collect()
+        let resolutions = |paths: &[PathBuf]| -> Result<Vec<_>, Error> {
+            paths
+                .iter()
+                .map(|path| Resolution::of(path).doing(format_args!("find {path:?}")))
+                .collect()
         };
-        let (hidden, read_only) = (trails(&guarded.hidden)?, trails(&guarded.read_only)?);
-        if let Some(trail) = hidden.iter().find(|trail| below(&trail.end, source).is_some()) {
-            return Err(Error::HiddenSource { path: source.into(), hidden: trail.end.clone() });
+        let (hidden, read_only) = (resolutions(&guarded.hidden)?, resolutions(&guarded.read_only)?);
+        if let Some(resolution) =
+            hidden.iter().find(|resolution| below(&resolution.end, source).is_some())
+        {
+            return Err(Error::HiddenSource {
+                path: source.into(),
+                hidden: resolution.end.clone(),
+            });
         }
 
         // What lies inside a hidden folder needs nothing more.
         let is_covered = |path: &Path| {
-            hidden.iter().any(|trail| path != trail.end && path.starts_with(&trail.end))
+            hidden
+                .iter()
+                .any(|resolution| path != resolution.end && path.starts_with(&resolution.end))
         };
         let inside =
             |path: &PathBuf| below(source, path).filter(|_| !is_covered(path)).map(Path::to_owned);
         let mut guard = Self { source: source.into(), ..Self::default() };
-        for Trail { end, .. } in &hidden {
+        for Resolution { end, .. } in &hidden {
             let Some(relative) = inside(end) else { continue };
             if !end.is_dir() {
                 return Err(Error::HoldsHiddenFile { path: source.into(), file: end.clone() });
             }
             guard.hidden.insert(relative);
         }
-        guard.read_only.extend(read_only.iter().filter_map(|trail| inside(&trail.end)));
+        guard.read_only.extend(read_only.iter().filter_map(|resolution| inside(&resolution.end)));
 
-        let trails = || hidden.iter().chain(&read_only);
-        guard.pinned.extend(trails().flat_map(|trail| &trail.folders).filter_map(inside));
-        let links = trails().flat_map(|trail| &trail.links).filter_map(inside);
+        let resolutions = || hidden.iter().chain(&read_only);
+        guard
+            .pinned
+            .extend(resolutions().flat_map(|resolution| &resolution.folders).filter_map(inside));
+        let links = resolutions().flat_map(|resolution| &resolution.links).filter_map(inside);
         for entry in links.chain(guard.read_only.iter().cloned()) {
             let nearest_folder = entry.ancestors().skip(1).find(|up| guard.pinned.contains(*up));
             guard.sealed.extend(nearest_folder.map(Path::to_owned));
@@ -84,7 +96,7 @@ impl Guard {
         let mut seals = Vec::new();
         if writable {
             let entries = self.entries_to_mount(volume).doing(action)?;
-            if entries.len() > MOST_MOUNTS {
+            if entries.len() > MAX_MOUNTS {
                 return Err(Error::TooManyToGuard(self.source.clone()));
             }
             for entry in &entries {
@@ -139,13 +151,13 @@ impl Guard {
 }
 
 impl Seal {
-    /// Returns what the operator should know of it.
+    /// Makes the folder read-only, and returns a warning for the operator.
     pub(super) fn close(self) -> Result<String, Error> {
         sys::restrict_mount(&self.mount, MOUNT_ATTR_RDONLY, false)
             .doing(format_args!("make {:?} read-only", self.folder))?;
         Ok(format!(
             "{:?} holds Purser's config, so the container can change what is in it but cannot \
-             add, rename or remove its top entries; to lift that, mount a folder below it or keep \
+             add, rename or remove its top entries; to avoid that, mount a folder below it or keep \
              the config elsewhere",
             self.folder
         ))

@@ -80,7 +80,7 @@ fn build(layer: &Path) -> io::Result<()> {
     fs::write(etc.join("passwd"), PASSWD)?;
     fs::write(etc.join("group"), GROUP)?;
 
-    // Through /proc it is the running binary, whatever has since become of its path.
+    // /proc gives the running binary, even if an upgrade has replaced its file.
     let purser = layer.join(OWN_BIN).join("purser");
     linkat(CWD, "/proc/self/exe", CWD, &purser, AtFlags::SYMLINK_FOLLOW)
         .or_else(|_| fs::copy("/proc/self/exe", &purser).map(drop))

@@ -30,7 +30,7 @@ impl Init {
         self.pid.as_raw_nonzero().get().cast_unsigned()
     }
 
-    /// Waits until it ends, or kills it when the daemon hangs up.
+    /// Waits until it ends, or kills it when the daemon closes the control socket.
     pub(super) fn supervise(
         self,
         mut control: &UnixStream,
@@ -46,8 +46,8 @@ impl Init {
             }
             first_ready(&ends)?;
         }
-        // An exiting process loses its memory before its link closes, so one whose death made the
-        // daemon hang up is not taken for one that we killed.
+        // An exiting process has an empty `cmdline` before its link closes. That tells a proxy
+        // that died first from one that we kill now.
         let command = fs::read(format!("/proc/{}/cmdline", self.pid())).unwrap_or_default();
         let ended_by_itself = command.is_empty();
 
@@ -77,7 +77,7 @@ impl AsFd for Init {
     }
 }
 
-/// Waits until one can be read, and returns the place of the first that can.
+/// Waits until one can be read, and returns the index of the first that can.
 fn first_ready(watched: &[BorrowedFd]) -> io::Result<usize> {
     let mut watched = Vec::from_iter(watched.iter().map(|fd| PollFd::new(fd, PollFlags::IN)));
     retry_on_intr(|| poll(&mut watched, None))?;

@@ -35,7 +35,7 @@ use self::init::Init;
 use self::mounts::{Mounts, Remaining};
 use super::cgroup::OpenCgroup;
 use super::error::{Doing, Error};
-use super::message::{self, LAUNCHER, Order, Report};
+use super::message::{self, LAUNCHER, LaunchRequest, Report};
 use crate::runtime::{ContainerSpec, DEFAULT_PATH};
 
 /// If this process was started as a launcher, does that job and exits. It must be the first call
@@ -60,13 +60,13 @@ fn serve() -> io::Result<()> {
 
     let mut line = String::new();
     BufReader::new(&control).read_line(&mut line)?;
-    let order: Order = serde_json::from_str(&line)?;
+    let launch: LaunchRequest = serde_json::from_str(&line)?;
 
     // If the daemon is gone the container must still be ended, so a failed report stops nothing.
     let report = |report| drop(message::line(&report).and_then(|line| (&control).write_all(&line)));
     let run = || {
-        let cgroup = OpenCgroup::create(&order.cgroup)?;
-        let (init, mounter, warnings) = start(&order, &cgroup, link)?;
+        let cgroup = OpenCgroup::create(&launch.cgroup)?;
+        let (init, mounter, warnings) = start(&launch, &cgroup, link)?;
         report(Report::Started { pid: init.pid(), warnings });
         init.supervise(&control, mounter, &cgroup).doing("wait for the container")
     };
@@ -76,23 +76,23 @@ fn serve() -> io::Result<()> {
 
 /// Builds the container and starts its proxy. Also returns warnings for the operator.
 fn start(
-    order: &Order,
+    launch: &LaunchRequest,
     cgroup: &OpenCgroup,
     link: OwnedFd,
 ) -> Result<(Init, Option<Mounter>, Vec<String>), Error> {
-    let spec = &order.spec;
+    let spec = &launch.spec;
     let rootless = !geteuid().is_root();
     stage::reset_process(rootless)?;
     if spec.root.is_host() {
-        host_layer::ensure(&order.layout, &order.guarded.hidden)
+        host_layer::ensure(&launch.layout, &launch.guarded.hidden)
             .doing("prepare the files of the `host` image")?;
     }
     stage::unshare(rootless)?;
-    let mounts = Mounts::open(order)?;
-    let lower = root::Lower::of(order)?;
-    stage::enter(&order.layout)?;
-    let mut warnings = Vec::from_iter(disk::mount(order)?);
-    warnings.extend(network::lead_to_proxy(&spec.sandbox.network));
+    let mounts = Mounts::open(launch)?;
+    let lower = root::Lower::of(launch)?;
+    stage::enter(&launch.layout)?;
+    let mut warnings = Vec::from_iter(disk::mount(launch)?);
+    warnings.extend(network::redirect_to_proxy(&spec.sandbox.network));
     cgroup.enter()?;
 
     let hostname = root::hostname(spec);
@@ -102,11 +102,11 @@ fn start(
     if spec.root.is_host() {
         tree.make_folder(account.home.as_ref(), owner).doing("make the home folder")?;
     }
-    root::mount_system(&tree, order)?;
+    root::mount_system(&tree, launch)?;
     let Remaining { warnings: sealed, split_folders } = mounts.attach(&tree, owner)?;
     warnings.extend(sealed);
     drop(tree);
-    stage::leave_host(&order.layout)?;
+    stage::leave_host(&launch.layout)?;
 
     let mut boot = Boot { split_folders, ..boot(spec, account, rootless) };
     boot.has_mounts |= !boot.split_folders.is_empty();

@@ -23,11 +23,11 @@ use super::sys;
 use super::tree::{self, Owner, Tree};
 use crate::runtime::embedded::error::{Doing, Error};
 use crate::runtime::embedded::layout::{private_folder, unless};
-use crate::runtime::embedded::message::Order;
+use crate::runtime::embedded::message::LaunchRequest;
 
 /// All that is to be mounted into one container, parents first.
 pub(super) struct Mounts<'a> {
-    order: &'a Order,
+    launch: &'a LaunchRequest,
     mounts: Vec<(ContainerPath, Mount)>,
 }
 
@@ -51,18 +51,18 @@ pub(super) struct Remaining {
 type Attached = (ContainerPath, OwnedFd, bool);
 
 impl<'a> Mounts<'a> {
-    /// Checks and opens the host's paths. It comes before the stage is mounted, which a volume
-    /// that holds the state folder would otherwise take along.
-    pub(super) fn open(order: &'a Order) -> Result<Self, Error> {
-        let sandbox = &order.spec.sandbox;
-        let system = if order.spec.root.is_host() { system_volumes() } else { Vec::new() };
+    /// Checks and opens the host's paths. Call it before the stage is mounted, or a volume that
+    /// holds the state folder would include the stage.
+    pub(super) fn open(launch: &'a LaunchRequest) -> Result<Self, Error> {
+        let sandbox = &launch.spec.sandbox;
+        let system = if launch.spec.root.is_host() { system_volumes() } else { Vec::new() };
         let mut mounts = Vec::new();
         for volume in system.iter().chain(&sandbox.volumes) {
-            mounts.push((volume.path.clone(), Mount::open(volume, order)?));
+            mounts.push((volume.path.clone(), Mount::open(volume, launch)?));
         }
-        for volume in order.spec.root.additions().into_iter().flat_map(|added| &added.volumes) {
+        for volume in launch.spec.root.additions().into_iter().flat_map(|added| &added.volumes) {
             if !mounts.iter().any(|(path, _)| *path == volume.path) {
-                mounts.push((volume.path.clone(), Mount::open_added(volume, order)?));
+                mounts.push((volume.path.clone(), Mount::open_added(volume, launch)?));
             }
         }
         mounts.extend(sandbox.whole_memory_folders().map(|path| (path.clone(), Mount::Memory)));
@@ -70,13 +70,13 @@ impl<'a> Mounts<'a> {
         mounts.sort_by(|(one, _), (other, _)| one.cmp(other));
         // Where these lead is known only once all else is in place.
         mounts.extend(sandbox.secret_files.iter().map(|path| (path.clone(), Mount::SecretFile)));
-        Ok(Self { order, mounts })
+        Ok(Self { launch, mounts })
     }
 
     pub(super) fn attach(self, tree: &Tree, owner: Owner) -> Result<Remaining, Error> {
         let (mut seals, mut split_folders) = (Vec::new(), Vec::<ContainerPath>::new());
         let mut attached: Vec<Attached> = Vec::new();
-        let size = self.order.spec.memory;
+        let size = self.launch.spec.memory;
         for (path, mount) in self.mounts {
             let action = format_args!("mount at {path}");
             let mount = match mount {
@@ -91,7 +91,7 @@ impl<'a> Mounts<'a> {
                     let target = target(tree, &path, FileType::Directory, owner)?;
                     // Only the image seeds it, not an outer volume that happens to be there.
                     let is_image = !attached.iter().any(|(outer, ..)| path.starts_with(outer));
-                    let volume = named(self.order, &name, is_image.then_some(&target), owner)
+                    let volume = named(self.launch, &name, is_image.then_some(&target), owner)
                         .doing(format_args!("open the volume `{name}`"))?;
                     attach_volume(&volume, &target, read_only).doing(action)?;
                     volume
@@ -136,18 +136,18 @@ impl<'a> Mounts<'a> {
 }
 
 impl Mount {
-    /// A package lies in the state folder, where no other source may.
-    fn open_added(volume: &Volume, order: &Order) -> Result<Self, Error> {
-        let VolumeSource::Host(path) = &volume.source else { return Self::open(volume, order) };
+    /// Only a package's volume may have its source in the state folder.
+    fn open_added(volume: &Volume, launch: &LaunchRequest) -> Result<Self, Error> {
+        let VolumeSource::Host(path) = &volume.source else { return Self::open(volume, launch) };
         let action = format_args!("mount {path:?}");
-        if !path.canonicalize().doing(action)?.starts_with(order.layout.state()) {
-            return Self::open(volume, order);
+        if !path.canonicalize().doing(action)?.starts_with(launch.layout.state()) {
+            return Self::open(volume, launch);
         }
         let detached = File::open(path).and_then(tree::clone_mount).doing(action)?;
         Ok(Self::Host { detached, guard: Guard::default(), read_only: volume.read_only })
     }
 
-    fn open(volume: &Volume, order: &Order) -> Result<Self, Error> {
+    fn open(volume: &Volume, launch: &LaunchRequest) -> Result<Self, Error> {
         let read_only = volume.read_only;
         match &volume.source {
             VolumeSource::Named(name) => {
@@ -159,9 +159,12 @@ impl Mount {
                 Ok(Self::Named { name: name.clone(), read_only })
             }
             VolumeSource::Host(path) => {
-                let Source { path, file, guard } = Source::open(path, order)?;
+                let Source { path, file, guard } = Source::open(path, launch)?;
                 if !read_only {
-                    order.layout.expose(&path).doing(format_args!("record the volume {path:?}"))?;
+                    launch
+                        .layout
+                        .expose(&path)
+                        .doing(format_args!("record the volume {path:?}"))?;
                 }
                 let detached = tree::clone_mount(file).doing(format_args!("mount {path:?}"))?;
                 Ok(Self::Host { detached, guard, read_only })
@@ -221,13 +224,18 @@ fn attach_volume(volume: &OwnedFd, target: &OwnedFd, read_only: bool) -> io::Res
     tree::attach(volume, target)
 }
 
-/// A detached mount of a named volume. At its first use it appears whole or not at all.
-fn named(order: &Order, name: &str, seed: Option<&OwnedFd>, owner: Owner) -> io::Result<OwnedFd> {
-    let volumes = order.layout.volumes().join(&order.spec.identity);
+/// A detached mount of a named volume. At its first use it is created atomically.
+fn named(
+    launch: &LaunchRequest,
+    name: &str,
+    seed: Option<&OwnedFd>,
+    owner: Owner,
+) -> io::Result<OwnedFd> {
+    let volumes = launch.layout.volumes().join(&launch.spec.identity);
     let path = volumes.join(name);
     if !path.exists() {
         private_folder(&volumes)?;
-        let unfinished = tempfile::tempdir_in(order.layout.unfinished_volumes())?;
+        let unfinished = tempfile::tempdir_in(launch.layout.unfinished_volumes())?;
         let new = unfinished.path().join(name);
         fs::create_dir(&new)?;
         if let Some(seed) = seed {
@@ -237,7 +245,7 @@ fn named(order: &Order, name: &str, seed: Option<&OwnedFd>, owner: Owner) -> io:
         unless(ErrorKind::AlreadyExists, renamed)?;
     }
     let volume = File::open(path)?;
-    // Root can write whoever owns it, so it stays with the other user that shares it.
+    // Root can write to it whoever owns it, so root does not take it from another user.
     if owner != Owner::ROOT && fstat(&volume)?.st_uid != owner.uid.as_raw() {
         owner.give(&volume, "".as_ref())?;
     }
@@ -305,7 +313,7 @@ fn keep_out_of_volumes(
     Ok(Some((path.clone(), file, false)))
 }
 
-/// A detached mount of one empty file. Only what is attached can be cloned, hence the stage.
+/// A detached mount of one empty file. Only attached mounts can be cloned, so it uses the stage.
 fn file_in_memory(number: usize, size: u64, owner: Owner) -> io::Result<OwnedFd> {
     let folder = PathBuf::from(format!("secret-{number}"));
     fs::create_dir(&folder)?;

@@ -1,4 +1,4 @@
-//! Leads a container's outgoing TCP connections to its proxy.
+//! Redirects a container's outgoing TCP connections to its proxy.
 //!
 //! All of this is inside the container's own network namespace, whose only interface is `lo`. It
 //! enforces nothing: without it, a container can reach nothing at all.
@@ -14,7 +14,7 @@ use crate::runtime::nftables::{LOOPBACK, commit, redirect};
 use crate::runtime::route::everything_from;
 
 /// Returns a warning for the operator if the container is left with loopback alone.
-pub(super) fn lead_to_proxy(network: &Network) -> Option<String> {
+pub(super) fn redirect_to_proxy(network: &Network) -> Option<String> {
     if *network == Network::None {
         return None;
     }

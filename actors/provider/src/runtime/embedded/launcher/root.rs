@@ -1,4 +1,5 @@
-//! A container's root: its layers, a scaffold of ours above them, and its disk above that.
+//! A container's root: its layers, a layer of Purser's files (the scaffold) above them, and its
+//! disk above that.
 
 use std::ffi::CString;
 use std::fs::{self, Permissions};
@@ -17,16 +18,16 @@ use super::sys;
 use super::tree::{self, Tree};
 use crate::runtime::embedded::error::{Doing, Error};
 use crate::runtime::embedded::layout::unless;
-use crate::runtime::embedded::message::Order;
+use crate::runtime::embedded::message::LaunchRequest;
 use crate::runtime::{ContainerSpec, Root};
 
-/// Where the stage has it.
+/// Its path on the stage.
 pub(super) const ROOT: &str = "root";
 
 const SCAFFOLD: &str = "scaffold";
 const LONGEST_HOSTNAME: usize = 63;
 
-/// What a container's root starts as.
+/// The read-only layers of a container's root.
 pub(super) enum Lower {
     /// The topmost first.
     Layers(Vec<PathBuf>),
@@ -34,13 +35,13 @@ pub(super) enum Lower {
 }
 
 impl Lower {
-    pub(super) fn of(order: &Order) -> Result<Self, Error> {
-        Ok(match &order.spec.root {
-            Root::Host | Root::HostWith(_) => Self::Layers(vec![order.layout.host_layer()]),
+    pub(super) fn of(launch: &LaunchRequest) -> Result<Self, Error> {
+        Ok(match &launch.spec.root {
+            Root::Host | Root::HostWith(_) => Self::Layers(vec![launch.layout.host_layer()]),
             Root::Registry(image) => return Err(Error::NotPulled(image.clone())),
-            Root::Folder(folder) => Self::Folder(Source::open(folder, order)?),
+            Root::Folder(folder) => Self::Folder(Source::open(folder, launch)?),
             Root::Layers(layers) => {
-                // overlayfs refuses a layer twice, and its upper use covers all of its lower one.
+                // overlayfs refuses a layer twice, and the higher copy hides the lower one anyway.
                 let is_last_use = |&(at, layer): &(usize, _)| !layers[at + 1..].contains(layer);
                 let layers = layers.iter().enumerate().filter(is_last_use).rev();
                 let layers = layers.map(|(_, layer)| {
@@ -90,18 +91,18 @@ fn scaffold(hostname: &str) -> io::Result<()> {
 fn white_out(folder: &Path, hidden: &Path) -> io::Result<()> {
     let parents: Vec<_> = hidden.ancestors().skip(1).collect();
     for parent in parents.into_iter().rev() {
-        // The scaffold's folder stands in for the layer's.
+        // The container sees this folder's mode and owner, so they copy the layer's.
         let (ours, theirs) = (Path::new(SCAFFOLD).join(parent), folder.join(parent).metadata()?);
         unless(ErrorKind::AlreadyExists, fs::create_dir(&ours))?;
         fs::set_permissions(&ours, theirs.permissions())?;
-        // Without root, an owner other than the user has no number here.
+        // Without root, no other owner is mapped into this user namespace.
         unless(ErrorKind::InvalidInput, chown(&ours, Some(theirs.uid()), Some(theirs.gid())))?;
     }
     Ok(mknodat(CWD, Path::new(SCAFFOLD).join(hidden), FileType::CharacterDevice, Mode::empty(), 0)?)
 }
 
 fn overlay(layers: &[PathBuf], rootless: bool) -> io::Result<Tree> {
-    // The options must fit in a page, so each layer goes by a link whose name is its number.
+    // The options must fit in a page, so each layer is named by a short, numbered link.
     let mut options = format!("upperdir={DISK}/upper,workdir={DISK}/work,lowerdir={SCAFFOLD}");
     for (number, layer) in layers.iter().enumerate() {
         symlink(layer, number.to_string())?;
@@ -120,7 +121,7 @@ fn overlay(layers: &[PathBuf], rootless: bool) -> io::Result<Tree> {
 }
 
 /// Mounts `/dev` and `/sys`. libcontainer adds the devices and `/proc`.
-pub(super) fn mount_system(tree: &Tree, order: &Order) -> Result<(), Error> {
+pub(super) fn mount_system(tree: &Tree, launch: &LaunchRequest) -> Result<(), Error> {
     let inert = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     let mount = || -> io::Result<()> {
         let at = |path| Path::new(ROOT).join(path);
@@ -130,7 +131,7 @@ pub(super) fn mount_system(tree: &Tree, order: &Order) -> Result<(), Error> {
         mount::mount("sysfs", at("sys"), "sysfs", inert | MountFlags::RDONLY, None)?;
 
         // Language runtimes size their heaps and thread pools by it.
-        let Some(cgroup) = order.cgroup.unified() else { return Ok(()) };
+        let Some(cgroup) = launch.cgroup.unified() else { return Ok(()) };
         let cgroup = tree::clone_mount(fs::File::open(cgroup)?)?;
         let flags = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOEXEC;
         sys::restrict_mount(&cgroup, flags, true)?;

@@ -12,72 +12,72 @@ use rustix::io::Errno;
 use super::guard::Guard;
 use super::tree;
 use crate::runtime::embedded::error::{Doing, Error};
-use crate::runtime::embedded::message::Order;
+use crate::runtime::embedded::message::LaunchRequest;
 
 /// As many as the kernel follows in one path.
-const MOST_LINKS: usize = 40;
+const MAX_LINKS: usize = 40;
 
 /// A host path that has been checked and opened.
 pub(super) struct Source {
-    /// Canonical.
+    /// A canonical path.
     pub(super) path: PathBuf,
     pub(super) file: OwnedFd,
     pub(super) guard: Guard,
 }
 
 impl Source {
-    pub(super) fn open(given: &Path, order: &Order) -> Result<Self, Error> {
+    pub(super) fn open(given: &Path, launch: &LaunchRequest) -> Result<Self, Error> {
         let action = format_args!("open {given:?}");
-        let Trail { links, end: path, .. } = Trail::of(given).doing(action)?;
-        if let Some(link) = links.into_iter().find(|link| order.layout.was_exposed(link)) {
+        let Resolution { links, end: path, .. } = Resolution::of(given).doing(action)?;
+        if let Some(link) = links.into_iter().find(|link| launch.layout.was_exposed(link)) {
             return Err(Error::UntrustedLink { path: given.to_owned(), link });
         }
         if path == Path::new("/") || path.starts_with("/proc") || path.starts_with("/sys") {
             return Err(Error::KernelSource(given.to_owned()));
         }
-        // The path has no links now. One that is swapped in since fails here.
+        // The path has no links now. If one was swapped in meanwhile, this fails.
         let file = match tree::resolve(CWD, &path, ResolveFlags::NO_SYMLINKS) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 return Err(Error::MissingSource(given.to_owned()));
             }
             file => file.doing(action)?,
         };
-        Ok(Self { guard: Guard::of(&path, &order.guarded)?, path, file })
+        Ok(Self { guard: Guard::of(&path, &launch.guarded)?, path, file })
     }
 }
 
 /// Every entry that decides where a path leads, each by its canonical path.
 #[derive(Debug, Default)]
-pub(super) struct Trail {
+pub(super) struct Resolution {
     pub(super) folders: Vec<PathBuf>,
     pub(super) links: Vec<PathBuf>,
-    /// Where it leads, which need not exist.
+    /// The resolved path, which need not exist.
     pub(super) end: PathBuf,
 }
 
-impl Trail {
+impl Resolution {
     pub(super) fn of(path: &Path) -> io::Result<Self> {
         let backwards = |path: &Path| path.iter().rev().map(OsString::from).collect::<Vec<_>>();
         let mut ahead = backwards(&path::absolute(path)?);
-        let mut trail = Self::default();
+        let mut resolution = Self::default();
         while let Some(name) = ahead.pop() {
             if name == ".." {
-                trail.end.pop();
+                resolution.end.pop();
             } else if name != "." {
-                trail.end.push(name);
-                if let Ok(target) = trail.end.read_link() {
-                    if trail.links.len() == MOST_LINKS {
+                resolution.end.push(name);
+                if let Ok(target) = resolution.end.read_link() {
+                    if resolution.links.len() == MAX_LINKS {
                         return Err(Errno::LOOP.into());
                     }
-                    trail.links.push(trail.end.clone());
-                    trail.end.pop();
+                    resolution.links.push(resolution.end.clone());
+                    resolution.end.pop();
                     ahead.extend(backwards(&target));
-                } else if trail.end.is_dir() {
-                    trail.folders.push(trail.end.clone());
+                } else if resolution.end.is_dir() {
+                    resolution.folders.push(resolution.end.clone());
                 }
             }
         }
-        Ok(trail)
+        Ok(resolution)
     }
 }
 

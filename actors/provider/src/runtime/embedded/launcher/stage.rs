@@ -19,10 +19,10 @@ use super::sys;
 use crate::runtime::embedded::error::{Doing, Error};
 use crate::runtime::embedded::layout::Layout;
 
-/// Where the stage has the proxy's binary.
+/// The path of the proxy's binary on the stage.
 pub(super) const PROXY: &str = "proxy";
 
-/// Sheds what the container would otherwise inherit from the daemon.
+/// Resets what the container would otherwise inherit from the daemon.
 pub(super) fn reset_process(rootless: bool) -> Result<(), Error> {
     umask(Mode::from_raw_mode(0o022));
     if !rootless {

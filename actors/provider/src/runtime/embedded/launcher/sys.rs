@@ -34,16 +34,16 @@ pub(super) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
     Ok(unsafe { unshare_unsafe(namespaces) }?)
 }
 
-/// Takes what a standard stream is open on, and leaves `null` in its place.
+/// Returns a standard stream's descriptor, and points the stream at `null`.
 pub(super) fn take_over(stream: impl AsFd, null: &File) -> io::Result<OwnedFd> {
     let taken = fcntl_dupfd_cloexec(&stream, FIRST_PRIVATE_FD)?;
-    // SAFETY: both are open, and a standard stream has no owner that could be surprised.
+    // SAFETY: both are open, and no Rust value owns a standard stream's descriptor.
     check(unsafe { libc::dup2(null.as_raw_fd(), stream.as_fd().as_raw_fd()) })?;
     Ok(taken)
 }
 
 /// Has the next program inherit `fd` as `number`. Only `exec` or an exit may follow.
-pub(super) fn bequeath(fd: RawFd, number: RawFd) -> io::Result<()> {
+pub(super) fn pass_to_exec(fd: RawFd, number: RawFd) -> io::Result<()> {
     // SAFETY: whatever owned `number` is not used again.
     check(unsafe { libc::dup2(fd, number) }).map(drop)
 }

@@ -17,7 +17,7 @@ use rustix::mount::{
     fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
 };
 
-/// Whom new files are given to.
+/// The user and group that own new files.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Owner {
     pub(super) uid: Uid,
@@ -27,7 +27,7 @@ pub(super) struct Owner {
 impl Owner {
     pub(super) const ROOT: Self = Self { uid: Uid::ROOT, gid: Gid::ROOT };
 
-    /// Gives it the entry `name` of `folder`; an empty name is `folder` itself.
+    /// Makes it the owner of the entry `name` of `folder`; an empty name is `folder` itself.
     pub(super) fn give(self, folder: impl AsFd, name: &OsStr) -> io::Result<()> {
         let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
         Ok(chownat(folder, name, Some(self.uid), Some(self.gid), flags)?)
@@ -85,7 +85,7 @@ impl Tree {
 pub(super) fn resolve(from: impl AsFd, path: &Path, how: ResolveFlags) -> io::Result<OwnedFd> {
     loop {
         match openat2(&from, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), how) {
-            // A rename or a mount anywhere on the host makes the kernel unsure of a `..`.
+            // A rename or a mount anywhere on the host can make the kernel ask to retry a `..`.
             Err(Errno::AGAIN) => {}
             result => return Ok(result?),
         }

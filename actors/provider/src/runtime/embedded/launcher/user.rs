@@ -1,4 +1,4 @@
-//! Whom an image's program runs as.
+//! The user that an image's program runs as.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};

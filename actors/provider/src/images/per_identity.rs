@@ -1,5 +1,5 @@
-//! An image store for each identity. With no layer, pin or progress in common, one identity can
-//! neither run another's image nor tell, even by the time that an answer takes, that it is there.
+//! An image store for each identity. The stores share nothing, so one identity can neither run
+//! another's image nor detect it, even by timing an answer.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -12,13 +12,13 @@ use super::{ImageError, Images};
 use crate::Identity;
 
 #[derive(Clone)]
-pub(crate) struct Shelves {
+pub(crate) struct ImageStores {
     embedded: Images,
     remote_folder: Rc<PathBuf>,
     remote: Rc<Mutex<HashMap<Identity, Images>>>,
 }
 
-impl Shelves {
+impl ImageStores {
     pub(crate) fn open(state_dir: &Path, keeps_layers: bool) -> Result<Self, ImageError> {
         Ok(Self {
             embedded: Images::open(&state_dir.join("images"), keeps_layers)?,

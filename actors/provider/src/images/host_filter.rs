@@ -1,5 +1,5 @@
-//! Holds a pull to a network. A program or a remote client may have chosen the registry, and the
-//! registry chooses its redirects and its token server.
+//! Limits the hosts that a pull may reach. A program or a remote client may have chosen the
+//! registry, and the registry chooses its redirects and its token server.
 
 use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
@@ -11,42 +11,43 @@ use reqwest::{ClientBuilder, Url, redirect};
 use crate::egress::{self, Policy, Target};
 
 #[derive(Clone)]
-pub(super) struct Fence {
+pub(super) struct HostFilter {
     policy: Policy,
-    is_a_runs: bool,
-    /// A resolver is not told the port, so an address must be allowed on all that its name had.
+    is_for_run: bool,
+    /// The ports requested for each name. The resolver gets no port, so it must check them all.
     ports: Arc<Mutex<HashMap<String, HashSet<u16>>>>,
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Outside {
+pub(super) enum Blocked {
     #[error("{host} is outside the network of the agent that wants it; to allow it, set {line}")]
     Run { host: String, line: String },
     #[error("{host} is not public; to allow it, set allow_private_network = true on the provider")]
     Public { host: String },
 }
 
-impl Fence {
+impl HostFilter {
     pub(super) fn of_run(policy: Policy) -> Self {
-        Self { policy, is_a_runs: true, ports: Arc::default() }
+        Self { policy, is_for_run: true, ports: Arc::default() }
     }
 
     pub(super) fn public() -> Self {
-        Self { policy: Policy::public(), is_a_runs: false, ports: Arc::default() }
+        Self { policy: Policy::public(), is_for_run: false, ports: Arc::default() }
     }
 
     /// The URL of each request must also pass [`Self::check`].
     pub(super) fn around(&self, client: ClientBuilder) -> ClientBuilder {
-        let fence = self.clone();
-        let redirects = redirect::Policy::custom(move |attempt| match fence.check(attempt.url()) {
-            Ok(()) => redirect::Policy::default().redirect(attempt),
-            Err(outside) => attempt.error(outside),
-        });
-        // An HTTP proxy would resolve names unseen.
+        let filter = self.clone();
+        let redirects =
+            redirect::Policy::custom(move |attempt| match filter.check(attempt.url()) {
+                Ok(()) => redirect::Policy::default().redirect(attempt),
+                Err(blocked) => attempt.error(blocked),
+            });
+        // An HTTP proxy would resolve names itself, and so bypass the check.
         client.no_proxy().redirect(redirects).dns_resolver(self.clone())
     }
 
-    pub(super) fn check(&self, url: &Url) -> Result<(), Outside> {
+    pub(super) fn check(&self, url: &Url) -> Result<(), Blocked> {
         let host = url.host_str().unwrap_or_default();
         let port = url.port_or_known_default().unwrap_or_default();
         let is_allowed = match host.trim_matches(['[', ']']).parse() {
@@ -56,15 +57,15 @@ impl Fence {
                 self.policy.may_resolve(host)
             }
         };
-        if is_allowed { Ok(()) } else { Err(self.outside(host, port)) }
+        if is_allowed { Ok(()) } else { Err(self.blocked(host, port)) }
     }
 
-    fn judge(&self, name: &str, mut addresses: Vec<IpAddr>) -> Result<Addrs, Outside> {
-        for &port in self.ports().get(name).ok_or_else(|| self.outside(name, 443))? {
+    fn allowed_addresses(&self, name: &str, mut addresses: Vec<IpAddr>) -> Result<Addrs, Blocked> {
+        for &port in self.ports().get(name).ok_or_else(|| self.blocked(name, 443))? {
             let target = |ip| Target { name: Some(name), ip, port: Some(port) };
             addresses.retain(|&ip| self.policy.permits(target(ip)));
             if addresses.is_empty() {
-                return Err(self.outside(name, port));
+                return Err(self.blocked(name, port));
             }
         }
         Ok(Box::new(addresses.into_iter().map(|ip| SocketAddr::new(ip, 0))))
@@ -74,21 +75,21 @@ impl Fence {
         self.ports.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn outside(&self, host: &str, port: u16) -> Outside {
+    fn blocked(&self, host: &str, port: u16) -> Blocked {
         let host = format!("{host}:{port}");
-        match self.is_a_runs {
-            true => Outside::Run { line: self.policy.line_allowing(&host), host },
-            false => Outside::Public { host },
+        match self.is_for_run {
+            true => Blocked::Run { line: self.policy.line_allowing(&host), host },
+            false => Blocked::Public { host },
         }
     }
 }
 
-impl Resolve for Fence {
+impl Resolve for HostFilter {
     fn resolve(&self, name: Name) -> Resolving {
-        let fence = self.clone();
+        let filter = self.clone();
         Box::pin(async move {
             let addresses = egress::resolve(name.as_str()).await?;
-            Ok(fence.judge(name.as_str(), addresses)?)
+            Ok(filter.allowed_addresses(name.as_str(), addresses)?)
         })
     }
 }

@@ -1,4 +1,5 @@
-//! What a client has here: `stored_images::list` and `prune`, and `containers::memory`.
+//! The disk and memory that a client uses: `stored_images::list` and `prune`, and
+//! `containers::memory`.
 
 use purser_wire::Scope;
 use purser_wire::payload::inventory::Claim;

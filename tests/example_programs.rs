@@ -11,7 +11,7 @@ use futures_util::future::{LocalBoxFuture, join_all};
 use futures_util::stream::LocalBoxStream;
 use purser_mcp::Server;
 use purser_mcp::client::Client;
-use purser_mcp::front::{listen, serve_http};
+use purser_mcp::front::{HttpFront, listen};
 use purser_wire::payload::mcp::Answer;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
@@ -55,7 +55,11 @@ impl Tool {
         let tool = Rc::new(Merged(Client::stdio(process.stdout.take().unwrap(), stdin, |_| {})));
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}/mcp", listener.local_addr().unwrap());
-        actix_rt::spawn(listen(listener, move |request| serve_http(request, tool.clone())));
+        let front = Rc::new(HttpFront::default());
+        actix_rt::spawn(listen(listener, move |request| {
+            let (front, tool) = (front.clone(), tool.clone());
+            async move { front.serve(request, &*tool).await }
+        }));
         Self { url, _process: process }
     }
 

@@ -97,6 +97,7 @@ impl Orchestrator {
         let Loaded { path, daemon: config, .. } = loaded;
         let wiring = Wiring {
             provider: dial(provider.clone()),
+            budget: provider.budget().clone(),
             pulls: pulls::observer(),
             reread: reread(path),
         };

@@ -5,6 +5,9 @@
     flood     is answered, and then noise, notifications and stray answers pour out without end
     deep      has a result that nests 100,000 deep
     mirror    answers with the length of its request
+    large     creates `/shared/waiting-N`, and is answered at the next `release`, with 30 MiB; if it
+              has a progress token, 12 MiB of progress come first
+    release   answers those, rotates `/login/token`, and is answered with 30 MiB itself
     tangle    has a schema, and fails with data, that `/shared/tangle` holds
 
 With the argument `greedy`, it lists 50,001 tools.
@@ -16,6 +19,8 @@ import time
 from pathlib import Path
 
 DEEP = "[" * 100_000 + "]" * 100_000
+
+waiting: list[tuple[str, object]] = []
 
 
 def send(members: str) -> None:
@@ -35,12 +40,27 @@ def tools() -> str:
     return f'{{"name":"tangle","inputSchema":{{"type":"object",{marked},"default":{tangle()}}}}}'
 
 
+def answer_large(reply: str, token: object = None) -> None:
+    for step in range(64 if token is not None else 0):
+        progress = {"progressToken": token, "progress": step, "message": "x" * (192 << 10)}
+        send(f'"method":"notifications/progress","params":{json.dumps(progress)}')
+    send(f'{reply}"result":{{"content":[{{"type":"text","text":"{"x" * (30 << 20)}"}}]}}')
+
+
 def call(reply: str, name: str, line: str) -> None:
     content = f'"content":[{{"type":"text","text":"{len(line)}"}}]'
     if name == "tangle":
         send(f'{reply}"error":{{"code":1,"message":"tangled","data":{tangle()}}}')
     elif name == "deep":
         send(f'{reply}"result":{{{content},"structuredContent":{DEEP}}}')
+    elif name == "large":
+        waiting.append((reply, json.loads(line)["params"].get("_meta", {}).get("progressToken")))
+        Path(f"/shared/waiting-{len(waiting)}").touch()
+    elif name == "release":
+        while waiting:
+            answer_large(*waiting.pop())
+        Path("/login/token").write_text("token-1")
+        answer_large(reply)
     elif name != "never":
         send(f'{reply}"result":{{{content}}}')
     while name == "deaf":

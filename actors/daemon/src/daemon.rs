@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use futures_util::future::{LocalBoxFuture, join, join_all};
 use indexmap::IndexMap;
+use purser_wire::Budget;
 use purser_wire::payload::Failure;
 use purser_wire::payload::begin::Description;
 use purser_wire::payload::secret::{LAST_CHECKPOINT_TIME, Secret};
@@ -54,6 +55,8 @@ pub type Reread = Box<dyn Fn() -> LocalBoxFuture<'static, Result<Config, String>
 pub struct Wiring {
     /// Reaches the embedded provider.
     pub provider: Dial,
+    /// The memory for messages in flight, which the embedded provider shares.
+    pub budget: Budget,
     /// Shows the progress of image pulls.
     pub pulls: PullObserver,
     /// Called for each reload.
@@ -135,7 +138,7 @@ impl Daemon {
         let has_remotes = !config.providers.is_empty();
         vault.lock_orphans(if has_remotes { LOST_LINK_GRACE } else { Duration::ZERO });
         let launcher = Rc::new(Launcher {
-            providers: Providers::new(wiring.provider, wiring.pulls, vault.clone()),
+            providers: Providers::new(wiring.provider, wiring.pulls, vault.clone(), wiring.budget),
             vault: vault.clone(),
             databases: Databases::new(&config.database, &config.state_dir, &vault, store.clone()),
         });

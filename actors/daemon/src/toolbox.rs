@@ -1,8 +1,11 @@
 //! The tools that one agent has right now. The Supervisor keeps its services up to date, and the
 //! Agent its transient tools.
 
+use purser_mcp::Quota;
+use purser_wire::Budget;
 use tokio::sync::watch;
 
+use crate::config::AgentName;
 use crate::fault::Fault;
 use crate::load::Load;
 use crate::tally::Tally;
@@ -17,6 +20,7 @@ pub(crate) struct Tools {
     pub(crate) transients: Option<Vec<Slot>>,
     pub(crate) calls: Tally,
     pub(crate) load: Load,
+    pub(crate) quota: Quota,
 }
 
 #[derive(Clone, PartialEq)]
@@ -30,6 +34,14 @@ pub(crate) struct Slot {
 }
 
 impl Tools {
+    pub(crate) fn new(agent: &AgentName, budget: &Budget) -> Self {
+        let quota = Quota {
+            requests: budget.share(format!("agent {agent}'s requests in flight")),
+            answers: budget.share(format!("agent {agent}'s unread answers")),
+        };
+        Self { quota, ..Self::default() }
+    }
+
     pub(crate) fn slots(&self) -> impl Iterator<Item = &Slot> {
         self.services.iter().chain(self.transients.iter().flatten())
     }

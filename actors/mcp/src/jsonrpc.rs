@@ -10,6 +10,9 @@ use crate::raw::Object;
 
 pub(crate) const CANCELLED: &str = "notifications/cancelled";
 
+/// An id is repeated in the answer, and in every progress notification if it is a progress token.
+const MAX_ID: usize = 8 << 10;
+
 /// A request's id.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 #[serde(untagged)]
@@ -21,6 +24,7 @@ pub(crate) enum Id {
 impl Id {
     /// The id in a member of an object.
     pub(crate) fn read(object: &Object, member: &str) -> Option<Self> {
+        object.raw(member).filter(|id| id.get().len() <= MAX_ID)?;
         object.get(member).map(Self::Number).or_else(|| object.get(member).map(Self::Text))
     }
 }
@@ -74,7 +78,7 @@ impl Message {
             return match id {
                 Some(id) => Ok(Self::Request(id, call)),
                 None if object.raw("id").is_none() => Ok(Self::Notification(call)),
-                None => Err(invalid("a request's id is a string or a number")),
+                None => Err(invalid("a request's id is a string or a number, of at most 8 KiB")),
             };
         }
         if object.raw("error").is_some_and(|error| error.get() != "null") {

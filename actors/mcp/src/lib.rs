@@ -21,10 +21,12 @@ mod jsonrpc;
 mod lines;
 mod mirror;
 pub mod notice;
+mod quota;
 pub mod raw;
 pub mod remote;
 mod server;
 pub mod sse;
 
-pub use dialogue::{Abilities, Caller, Dialogue, Level, Question, Turn, Wishes};
+pub use dialogue::{Abilities, Caller, Dialogue, Level, Question, Questions, Turn, Wishes};
+pub use quota::{ChargedAnswer, Quota};
 pub use server::{Request, Server};

@@ -21,9 +21,8 @@ use purser_wire::tags::{Channel, Exchange, Tags};
 use purser_wire::{MAX_MESSAGE, Responder, Scope, Unanswered};
 use uuid::Uuid;
 
-use crate::dialogue::awaited;
 use crate::jsonrpc::{method_not_found, too_large};
-use crate::{Caller, Dialogue, Request, Server, Turn, Wishes, raw};
+use crate::{Caller, ChargedAnswer, Dialogue, Questions, Request, Server, Turn, Wishes, raw};
 
 /// How many bytes of notifications may wait for their reader.
 const WINDOW: u32 = 256 << 10;
@@ -89,9 +88,10 @@ impl Opening {
     pub async fn serve(
         self,
         server: &dyn Server,
+        questions: &Questions,
         clean: impl Fn(Bytes) -> Option<Bytes>,
         mut send: impl AsyncFnMut(Bytes),
-    ) -> Answer {
+    ) -> ChargedAnswer {
         let mut dialogue = Dialogue::start(server, self.exchange, self.params, self.wishes);
         loop {
             match dialogue.next().await {
@@ -103,21 +103,24 @@ impl Opening {
                 Turn::Question(question) => {
                     let requests = clean(question.requests.clone());
                     if let Some(requests) = requests.filter(|it| it.len() <= MAX_MESSAGE) {
-                        let (id, answer) = awaited::expect();
+                        let (id, answer) = questions.register();
                         dialogue.attend(question, answer);
                         send([&[QUESTION][..], id.as_bytes(), &requests].concat().into()).await;
                     }
                 }
-                Turn::Answer(answer) => return within_limit(answer),
+                Turn::Answer(mut charged) => {
+                    charged.answer = within_limit(charged.answer);
+                    return charged;
+                }
             }
         }
     }
 }
 
 /// Takes the body of a [`Channel::Response`]: the question's id, then an answer.
-pub fn respond(body: &[u8]) {
+pub fn respond(questions: &Questions, body: &[u8]) {
     if let Some((id, answer)) = body.split_first_chunk() {
-        awaited::fulfil(Uuid::from_bytes(*id), decode_answer(&Bytes::copy_from_slice(answer)));
+        questions.answer(Uuid::from_bytes(*id), decode_answer(&Bytes::copy_from_slice(answer)));
     }
 }
 
@@ -150,7 +153,7 @@ impl Channels {
             [NOTIFICATION, notification @ ..] => caller.tell(notification),
             [QUESTION, question @ ..] => {
                 if let Some((&id, requests)) = question.split_first_chunk::<16>()
-                    && let Some(answer) = caller.try_ask(payload.slice_ref(requests))
+                    && let Some(answer) = caller.try_ask(requests)
                 {
                     let Self { scope, tags } = self.clone();
                     tokio::task::spawn_local(async move {
@@ -203,30 +206,49 @@ impl Server for Channels {
     }
 }
 
-/// Serves one channel that the peer opened, until it is answered or cancelled. A channel that is
-/// not MCP's, or a request whose parameters are not JSON, gets a bare finish.
-pub async fn answer(
+/// Offers a server to the peer of a scope, which reaches it through [`Channels`].
+#[derive(Clone)]
+pub struct ChannelServer {
     server: Rc<dyn Server>,
-    channel: Channel,
-    body: Bytes,
-    mut responder: Responder,
-) {
-    match channel {
-        Channel::Notifications => announce(server.notifications(), responder).await,
-        Channel::Response => respond(&body),
-        _ => {
-            let Some(opening) = Opening::decode(channel, body) else { return };
-            let cancelled = responder.cancelled();
-            let send = async |payload| {
-                responder.send_paced(payload).await;
-            };
-            let answer = tokio::select! {
-                biased;
-                answer = opening.serve(&*server, Some, send) => answer,
-                () = cancelled => return,
-            };
-            responder.answer(encode_answer(&answer));
+    questions: Questions,
+}
+
+impl ChannelServer {
+    /// Each scope needs its own.
+    pub fn new(server: Rc<dyn Server>) -> Self {
+        Self { server, questions: Questions::default() }
+    }
+
+    /// Serves one channel that the peer opened, until it is answered or cancelled. A channel that
+    /// is not MCP's, or a request whose parameters are not JSON, gets a bare finish.
+    pub async fn answer(self, channel: Channel, body: Bytes, mut responder: Responder) {
+        match channel {
+            Channel::Notifications => announce(self.server.notifications(), responder).await,
+            Channel::Response => respond(&self.questions, &body),
+            _ => {
+                let Some(opening) = Opening::decode(channel, body) else { return };
+                let cancelled = responder.cancelled();
+                let answer = tokio::select! {
+                    biased;
+                    answer = self.serve(opening, &mut responder) => answer,
+                    () = cancelled => return,
+                };
+                responder.answer(answer.encode(|answer| encode_answer(&answer)));
+            }
         }
+    }
+
+    async fn serve(&self, mut opening: Opening, responder: &mut Responder) -> ChargedAnswer {
+        let quota = self.server.quota();
+        // A copy, so that a long call does not keep its link from being read.
+        opening.params = match quota.admit_request(opening.params.len()).await {
+            Ok(charge) => charge.attach(Bytes::copy_from_slice(&opening.params)),
+            Err(error) => return error.into(),
+        };
+        let send = async |payload| {
+            responder.send_paced(quota.answers.count(payload)).await;
+        };
+        opening.serve(&*self.server, &self.questions, Some, send).await
     }
 }
 

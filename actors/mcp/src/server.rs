@@ -6,7 +6,7 @@ use futures_util::stream::LocalBoxStream;
 use purser_wire::payload::mcp::Answer;
 use purser_wire::tags::Exchange;
 
-use crate::Caller;
+use crate::{Caller, Quota};
 
 /// An MCP request with its envelope taken off.
 #[derive(Clone)]
@@ -33,6 +33,11 @@ pub trait Server {
 
     /// From now on, the notifications that belong to no request, each as `{"method","params"?}`.
     fn notifications(&self) -> LocalBoxStream<'static, Bytes>;
+
+    /// The memory that its clients' requests and unread answers may take.
+    fn quota(&self) -> Quota {
+        Quota::default()
+    }
 
     /// A [plain](Request::plain) request.
     fn exchange(&self, exchange: Exchange, params: Bytes) -> LocalBoxFuture<'static, Answer> {

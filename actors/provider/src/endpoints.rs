@@ -11,7 +11,7 @@ use purser_wire::payload::image::{Image, ImageSource, Resolve, Resolving};
 use purser_wire::payload::provider::{Capabilities, Capacity, Info, PROTOCOL_VERSION};
 use purser_wire::payload::{Failure, Kind, json, outcome, untag};
 use purser_wire::tags::provider::*;
-use purser_wire::{Client, Events, Link, Request, Scope, Server};
+use purser_wire::{Budget, Client, Events, Link, Request, Scope, Server};
 use tokio::sync::watch;
 
 use crate::container::{self, Refusal};
@@ -32,6 +32,7 @@ pub struct Provider {
     pub(crate) runtime: Rc<dyn Runtime>,
     pub(crate) images: ImageStores,
     pub(crate) running: RunningContainers,
+    budget: Budget,
     /// Has a receiver for each link that is being served.
     links: watch::Sender<()>,
 }
@@ -43,9 +44,15 @@ impl Provider {
             state_dir: Rc::new(state_dir.to_owned()),
             images: ImageStores::open(state_dir, !runtime.pulls_images())?,
             runtime,
+            budget: Budget::default(),
             links: watch::Sender::default(),
             running: RunningContainers::default(),
         })
+    }
+
+    /// The memory for what its containers have sent. A daemon in the same process shares it.
+    pub fn budget(&self) -> &Budget {
+        &self.budget
     }
 
     /// Serves one connection in the background. Its end stops the containers that it started.

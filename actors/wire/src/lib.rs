@@ -8,6 +8,7 @@
 //!
 //! The actors run on the current actix arbiter. This crate knows no party.
 
+mod budget;
 mod connection;
 mod duplex;
 mod frame;
@@ -17,15 +18,18 @@ pub mod payload;
 pub mod pem;
 mod scope;
 pub mod tags;
+mod unauthenticated;
 
+pub use budget::{Budget, Charge, NoRoom, Share, holding};
 pub use connection::{Client, Request, Server};
 pub use duplex::{Duplex, Inflow, Tap, connection_id};
 pub use frame::{Frame, FrameType, MAX_MESSAGE, MAX_PAYLOAD};
 pub use link::{
-    AuthorizationError, LOST_LINK_SILENCE, Link, MAX_CREDENTIAL, Meter, trim_credential,
-    websocket_config, websocket_fragments,
+    AuthorizationError, LOST_LINK_SILENCE, Link, MAX_CREDENTIAL, trim_credential, websocket_config,
+    websocket_fragments,
 };
 pub use scope::{
     ChannelId, Event, Events, Incoming, IncomingId, MAX_CHANNELS, Replies, Responder, Scope,
     Signal, Unanswered, next_free,
 };
+pub use unauthenticated::{Admission, Unauthenticated};

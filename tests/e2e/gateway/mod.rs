@@ -1,5 +1,6 @@
 //! MCP through the daemon, beyond plain calls.
 
+mod budget;
 mod faults;
 mod features;
 mod official;

@@ -15,15 +15,21 @@ pub(crate) struct Monitor {
 impl Purser {
     /// The whole response to a POST to an agent's endpoint that claims a body of `length` bytes.
     pub(crate) fn post(&self, agent: &str, length: usize, body: &str) -> String {
+        let mut response = String::new();
+        self.start_post(agent, length, body).read_to_string(&mut response).unwrap();
+        response
+    }
+
+    /// Sends that POST, and reads nothing.
+    pub(crate) fn start_post(&self, agent: &str, length: usize, body: &str) -> TcpStream {
         let Access { url, token } = self.access(agent);
         let (host, path) = url.trim_start_matches("http://").split_once('/').unwrap();
         let head =
             format!("Host: {host}\r\nAuthorization: Bearer {token}\r\nContent-Length: {length}");
-        let (mut stream, mut response) = (TcpStream::connect(host).unwrap(), String::new());
+        let mut stream = TcpStream::connect(host).unwrap();
         stream.set_read_timeout(Some(DEADLINE)).unwrap();
         write!(stream, "POST /{path} HTTP/1.0\r\n{head}\r\n\r\n{body}").unwrap();
-        stream.read_to_string(&mut response).unwrap();
-        response
+        stream
     }
 
     #[track_caller]

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
@@ -160,6 +160,12 @@ impl Process {
 
     pub(crate) fn descriptors(self) -> usize {
         fs::read_dir(format!("/proc/{}/fd", self.pid)).unwrap().count()
+    }
+
+    /// Sets both its soft and its hard limit.
+    pub(crate) fn limit_descriptors(self, count: u64) {
+        let limit = Rlimit { current: Some(count), maximum: Some(count) };
+        prlimit(Pid::from_raw(self.pid.cast_signed()), Resource::Nofile, limit).unwrap();
     }
 
     /// `false` if it had ended already.

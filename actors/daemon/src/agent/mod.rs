@@ -23,7 +23,7 @@ use crate::plan::Plan;
 use crate::run::{DRAIN, Run};
 use crate::supervisor::Supervisor;
 use crate::tool::ToolFactory;
-use crate::toolbox::Toolbox;
+use crate::toolbox::{Toolbox, Tools};
 
 /// What an agent's actor publishes, and its handles read.
 pub(crate) struct AgentStatus {
@@ -59,7 +59,8 @@ impl Agent {
         supervisor: Supervisor,
         serve_tools: ServeTools,
     ) -> Self {
-        let (name, toolbox) = (plan.name.clone(), Toolbox::default());
+        let name = plan.name.clone();
+        let toolbox = Toolbox::new(Tools::new(&name, factory.launcher.providers.budget()));
         let life = Lifecycle::new(Instant::now(), settings(&plan));
         let (publisher, status) =
             watch::channel(AgentStatus { life, run: None, plan, fetching: None });

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use hyper::body::Incoming;
 use hyper::header::{AUTHORIZATION, HeaderValue, WWW_AUTHENTICATE};
 use hyper::{Request, Response, StatusCode};
-use purser_mcp::front::{self, Body};
+use purser_mcp::front::{self, Body, HttpFront};
 use tokio::net::TcpListener;
 
 use super::Endpoint;
@@ -13,10 +13,12 @@ use crate::daemon::Daemon;
 use crate::monitor;
 
 pub(crate) async fn serve(listener: TcpListener, daemon: Daemon) {
-    front::listen(listener, move |request| route(request, daemon.clone())).await;
+    let mcp = Rc::new(HttpFront::default());
+    let handle = move |request| route(request, daemon.clone(), mcp.clone());
+    front::listen_with_tokens(listener, handle).await;
 }
 
-async fn route(request: Request<Incoming>, daemon: Daemon) -> Response<Body> {
+async fn route(request: Request<Incoming>, daemon: Daemon, mcp: Rc<HttpFront>) -> Response<Body> {
     let segments: Vec<_> = request.uri().path().trim_matches('/').split('/').collect();
     let (agent, only) = match segments[..] {
         ["agents", agent, "mcp"] => (agent, None),
@@ -24,7 +26,11 @@ async fn route(request: Request<Incoming>, daemon: Daemon) -> Response<Body> {
         ["healthz"] => return monitor::http::health(),
         ["readyz"] => return monitor::http::readiness(&daemon),
         ["metrics"] => {
-            return Box::pin(monitor::http::metrics(&daemon, bearer_token(&request))).await;
+            if !bearer_token(&request).is_some_and(|it| daemon.is_token_of(monitor::SCRAPER, it)) {
+                return monitor::http::unauthorized();
+            }
+            front::mark_authenticated(&request);
+            return Box::pin(monitor::http::metrics(&daemon)).await;
         }
         _ => {
             return front::refusal(
@@ -39,7 +45,9 @@ async fn route(request: Request<Incoming>, daemon: Daemon) -> Response<Body> {
     else {
         return unauthorized();
     };
-    let served = front::serve_http(request, Rc::new(Endpoint::outside(agent, only)));
+    front::mark_authenticated(&request);
+    let endpoint = Endpoint::outside(agent, only);
+    let served = mcp.serve(request, &endpoint);
     let response = revoked.run_until_cancelled(served).await.unwrap_or_else(unauthorized);
     response.map(|body| body.until(revoked.cancelled_owned()))
 }

@@ -12,8 +12,8 @@ use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::LocalBoxStream;
 use futures_util::{FutureExt, StreamExt};
-use purser_mcp::Request;
 use purser_mcp::raw::Object;
+use purser_mcp::{Quota, Request};
 use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
 
@@ -209,5 +209,9 @@ impl purser_mcp::Server for Endpoint {
 
     fn notifications(&self) -> LocalBoxStream<'static, Bytes> {
         notifications::of(&self.toolbox, self.only.clone()).boxed_local()
+    }
+
+    fn quota(&self) -> Quota {
+        self.toolbox.borrow().quota.clone()
     }
 }

@@ -26,12 +26,30 @@ impl Reader {
     }
 
     /// The `wanted` records among those written since the last call, oldest first.
-    pub fn read(&mut self, mut wanted: impl FnMut(&Record) -> bool) -> io::Result<Vec<Record>> {
+    pub fn read(&mut self, wanted: impl FnMut(&Record) -> bool) -> io::Result<Vec<Record>> {
+        self.read_last(usize::MAX, wanted)
+    }
+
+    /// The last `count` of those. It holds about twice as many at most, however long the journal is.
+    pub fn read_last(
+        &mut self,
+        count: usize,
+        mut wanted: impl FnMut(&Record) -> bool,
+    ) -> io::Result<Vec<Record>> {
+        let trim = |records: &mut Vec<Record>| {
+            records.sort_by_key(|record| record.time);
+            records.drain(..records.len().saturating_sub(count));
+        };
         let mut records = Vec::new();
         for cursor in &mut self.cursors {
-            cursor.advance(&mut |record| records.extend(Some(record).filter(&mut wanted)))?;
+            cursor.advance(&mut |record| {
+                records.extend(Some(record).filter(&mut wanted));
+                if records.len() / 2 > count {
+                    trim(&mut records);
+                }
+            })?;
         }
-        records.sort_by_key(|record| record.time);
+        trim(&mut records);
         Ok(records)
     }
 }

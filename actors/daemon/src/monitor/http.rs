@@ -5,7 +5,7 @@ use hyper::header::{CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
 use hyper::{Response, StatusCode};
 use purser_mcp::front::Body;
 
-use super::{SCRAPER, metrics};
+use super::metrics;
 use crate::daemon::{Daemon, Readiness};
 
 const PLAIN: &str = "text/plain; charset=utf-8";
@@ -24,10 +24,12 @@ pub(crate) fn readiness(daemon: &Daemon) -> Response<Body> {
     }
 }
 
-pub(crate) async fn metrics(daemon: &Daemon, token: Option<&str>) -> Response<Body> {
-    if token.is_some_and(|token| daemon.is_token_of(SCRAPER, token)) {
-        return text(StatusCode::OK, EXPOSITION, metrics::render(daemon).await);
-    }
+pub(crate) async fn metrics(daemon: &Daemon) -> Response<Body> {
+    text(StatusCode::OK, EXPOSITION, metrics::render(daemon).await)
+}
+
+/// The response to a request for the metrics that lacks their token.
+pub(crate) fn unauthorized() -> Response<Body> {
     let advice = "send `Authorization: Bearer TOKEN`; `purser url --metrics` prints it\n";
     let mut refusal = text(StatusCode::UNAUTHORIZED, PLAIN, advice);
     refusal.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));

@@ -17,16 +17,15 @@ pub(super) async fn dial(remote: &RemoteProvider, token: &SecretString) -> io::R
     let socket =
         connect(remote).await.map_err(|error| io::Error::other(format!("{error}; {REMEDY}")))?;
     socket.set_nodelay(true)?;
-    let link = if url.is_tls() {
+    if url.is_tls() {
         let ca_file = ca_file.clone();
         let tls = tokio::task::spawn_blocking(move || tls::connector(ca_file.as_deref())).await??;
         let name = ServerName::try_from(url.host().to_owned()).map_err(io::Error::other)?;
         let socket = tls.connect(name, socket).await.map_err(with_remedy)?;
-        Link::dial_remote(&url.to_string(), socket, token).await?
+        Link::dial_remote(&url.to_string(), socket, token).await
     } else {
-        Link::dial_remote(&url.to_string(), socket, token).await?
-    };
-    Ok(link.metered())
+        Link::dial_remote(&url.to_string(), socket, token).await
+    }
 }
 
 async fn connect(RemoteProvider { url, .. }: &RemoteProvider) -> io::Result<TcpStream> {

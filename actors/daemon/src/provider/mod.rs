@@ -15,7 +15,7 @@ use std::time::Duration;
 use futures_util::future::LocalBoxFuture;
 use purser_wire::payload::provider::Info;
 use purser_wire::payload::{Failure, tagged};
-use purser_wire::{Client, Link, tags, trim_credential};
+use purser_wire::{Budget, Client, Link, tags, trim_credential};
 
 pub use self::images::PullObserver;
 pub(crate) use self::images::image_store;
@@ -65,11 +65,22 @@ pub(crate) struct Providers {
     remote: RefCell<Vec<Arc<RemoteProvider>>>,
     observer: PullObserver,
     vault: Vault,
+    budget: Budget,
 }
 
 impl Providers {
-    pub(crate) fn new(embedded: Dial, observer: PullObserver, vault: Vault) -> Self {
-        Self { embedded: embedded.into(), remote: RefCell::default(), observer, vault }
+    pub(crate) fn new(
+        embedded: Dial,
+        observer: PullObserver,
+        vault: Vault,
+        budget: Budget,
+    ) -> Self {
+        Self { embedded: embedded.into(), remote: RefCell::default(), observer, vault, budget }
+    }
+
+    /// The memory for messages in flight, which containers share with their agents' clients.
+    pub(crate) fn budget(&self) -> &Budget {
+        &self.budget
     }
 
     pub(crate) fn configure(&self, remote: &[Arc<RemoteProvider>]) {
@@ -109,7 +120,7 @@ impl Providers {
 
         // A provider that does not know `sandbox` would ignore it, and run the container
         // unconfined. Another may have taken this address since the last link, so each is asked.
-        let client = Client::start(link);
+        let client = Client::start(link.metered(self.budget.share("a remote container's frames")));
         let (_scope, mut events) = client.open(tagged(tags::provider::INFO, &[]));
         let info = events.next_response().await;
         let info =

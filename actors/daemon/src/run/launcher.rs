@@ -74,7 +74,7 @@ impl Launcher {
         };
         let (deploy, timeout) = match launch.role {
             Role::Agent { deploy, tools } => {
-                services.tools = Some(tools);
+                services.tools = Some(purser_mcp::remote::ChannelServer::new(tools));
                 (Some(deploy), Duration::ZERO)
             }
             Role::Tool { timeout, mount_source, daemon_connections } => {

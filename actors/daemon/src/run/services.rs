@@ -15,7 +15,7 @@ use crate::provider::ImageRelay;
 pub(crate) struct Services {
     pub(crate) images: ImageRelay,
     /// Answers an agent's tool calls.
-    pub(crate) tools: Option<Rc<dyn purser_mcp::Server>>,
+    pub(crate) tools: Option<purser_mcp::remote::ChannelServer>,
     /// Answers the file operations on a tool's mounts.
     pub(crate) mounts: Mounts,
     pub(crate) database: Rc<Sessions>,
@@ -53,12 +53,7 @@ impl Services {
                 | Channel::Response,
                 Some(tools),
                 _,
-            ) => drop(actix::spawn(purser_mcp::remote::answer(
-                tools.clone(),
-                channel,
-                body,
-                responder,
-            ))),
+            ) => drop(actix::spawn(tools.clone().answer(channel, body, responder))),
             _ => {}
         }
     }

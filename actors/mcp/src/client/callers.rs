@@ -85,7 +85,10 @@ mod tests {
     use crate::Wishes;
 
     fn open(callers: &mut Callers, client: u64) -> Ticket {
-        callers.open(Some(Caller::new(Wishes { client, ..Wishes::default() }).0), None)
+        callers.open(
+            Some(Caller::new(Wishes { client, ..Wishes::default() }, Default::default()).0),
+            None,
+        )
     }
 
     fn certain(callers: &Callers, now: Instant) -> Option<u64> {

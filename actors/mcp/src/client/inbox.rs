@@ -10,6 +10,7 @@ use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{self, LocalBoxStream};
 use futures_util::{FutureExt, StreamExt};
 use purser_wire::payload::mcp::{Answer, McpError};
+use purser_wire::{Budget, Share};
 use tokio::sync::broadcast::{self, error::RecvError};
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
@@ -23,6 +24,8 @@ use crate::{Caller, notice};
 
 /// How many notifications a subscriber may fall behind.
 const BACKLOG: usize = 128;
+/// A smaller result is not charged, since the limit on calls in flight bounds those.
+const LARGE: usize = 256 << 10;
 /// The key under which an old server's request is asked.
 const KEY: &str = "request";
 
@@ -45,6 +48,8 @@ struct Inner {
     sent: Cell<u64>,
     taken: watch::Sender<u64>,
     subscribed: Notify,
+    /// The large results that have been read from the program, until they are dropped.
+    results: Share,
 }
 
 impl Inbox {
@@ -55,11 +60,28 @@ impl Inbox {
             sent: Cell::new(0),
             taken: watch::Sender::new(0),
             subscribed: Notify::new(),
+            results: Budget::default().share("results"),
         }))
     }
 
     pub(super) fn callers(&self) -> &RefCell<Callers> {
         &self.0.callers
+    }
+
+    /// Waits until there is room for a message. So a program that answers faster than its results
+    /// are sent on is slowed down, and does not fill its container's memory or overflow its link.
+    pub(super) async fn charge(&self, message: Bytes) -> Bytes {
+        if message.len() < LARGE {
+            return message;
+        }
+        self.0.results.wait_for(message.len()).await.attach(message)
+    }
+
+    /// Waits until [`charge`](Self::charge) would not.
+    pub(super) async fn wait_for_room(&self, size: usize) {
+        if size >= LARGE {
+            self.0.results.wait_for(size).await;
+        }
     }
 
     /// A subscriber that falls behind loses the oldest.

@@ -132,7 +132,7 @@ impl Server for Client {
                 answer => answer,
             };
             inner.inbox.drained().await;
-            Ok(answer?)
+            Ok(inner.inbox.charge(answer?).await)
         })
     }
 

@@ -201,7 +201,7 @@ impl Session {
 }
 
 async fn ask(caller: Option<&Caller>, requests: &[u8]) -> Result<Box<RawValue>, McpError> {
-    let nobody = Caller::new(Default::default()).0;
+    let nobody = Caller::new(Default::default(), Default::default()).0;
     Ok(jsonrpc::result(&caller.unwrap_or(&nobody).ask(requests).await?)?.to_raw())
 }
 

@@ -125,6 +125,7 @@ impl Stdio {
                 Line::Whole(text) => match Message::parse(&text) {
                     Ok(Message::Response(Some(id), answer)) => {
                         self.answer(&id, answer.map_err(Failure::Refused));
+                        self.inbox.wait_for_room(text.len()).await;
                     }
                     Ok(Message::Notification(call)) => {
                         self.inbox.notification(&call, Origin::Shared);

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Either};
+use purser_wire::Share;
 use purser_wire::payload::mcp::{Answer, McpError};
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
@@ -36,25 +37,24 @@ pub struct Caller {
     pub wishes: Wishes,
     queue: mpsc::UnboundedSender<Queued>,
     room: Arc<Semaphore>,
+    share: Share,
     asked: Arc<AtomicUsize>,
 }
 
 impl Caller {
-    pub(crate) fn new(wishes: Wishes) -> (Self, mpsc::UnboundedReceiver<Queued>) {
+    pub(crate) fn new(wishes: Wishes, share: Share) -> (Self, mpsc::UnboundedReceiver<Queued>) {
         let (queue, turns) = mpsc::unbounded_channel();
         let room = Arc::new(Semaphore::new(BACKLOG));
-        (Self { wishes, queue, room, asked: Arc::default() }, turns)
+        (Self { wishes, queue, room, share, asked: Arc::default() }, turns)
     }
 
     /// Passes on a notification, if it is of a kind that was wished for.
     pub fn tell(&self, notification: &[u8]) {
         if notification.len() <= notice::MAX_NOTIFICATION
             && self.wants(notification)
-            && let Some(share) = self.reserve(notification)
+            && let Some((notification, permit)) = self.copy(notification)
         {
-            // A copy, because the original may count against its link's meter.
-            let turn = Turn::Notification(Bytes::copy_from_slice(notification));
-            self.queue.send((turn, Some(share))).ok();
+            self.queue.send((Turn::Notification(notification), Some(permit))).ok();
         }
     }
 
@@ -71,18 +71,16 @@ impl Caller {
 
     /// Asks what [`Question::requests`] describes. The answer maps the same keys to the results.
     /// `None` once the request has asked too much.
-    ///
-    /// A question may be large, so it is not copied and goes on counting against its link's meter.
-    pub(crate) fn try_ask(&self, requests: Bytes) -> Option<BoxFuture<'static, Answer>> {
+    pub(crate) fn try_ask(&self, requests: &[u8]) -> Option<BoxFuture<'static, Answer>> {
         if self.asked.fetch_add(1, Ordering::Relaxed) >= MAX_QUESTIONS {
             return None;
         }
-        let asked = self.check(&requests).and_then(|()| {
-            let share = self.reserve(&requests).ok_or_else(|| {
+        let asked = self.check(requests).and_then(|()| {
+            let (requests, permit) = self.copy(requests).ok_or_else(|| {
                 McpError::internal("the client has yet to answer the earlier questions")
             })?;
             let (reply, answer) = oneshot::channel();
-            let question = Question { requests, reply, _share: share };
+            let question = Question { requests, reply, _permit: permit };
             self.queue.send((Turn::Question(question), None)).ok();
             Ok(answer)
         });
@@ -91,7 +89,7 @@ impl Caller {
     }
 
     pub(crate) fn ask(&self, requests: &[u8]) -> impl Future<Output = Answer> + use<> {
-        self.try_ask(Bytes::copy_from_slice(requests)).map_or_else(
+        self.try_ask(requests).map_or_else(
             || {
                 let why = format_args!("one request may ask {MAX_QUESTIONS} questions at most");
                 Either::Left(ready(Err(McpError::internal(why))))
@@ -120,10 +118,14 @@ impl Caller {
         })
     }
 
-    /// The largest message takes half of the backlog, however large it is.
-    fn reserve(&self, message: &[u8]) -> Option<OwnedSemaphorePermit> {
+    /// Copies a message if there is room for it. The original would stall the link that it came on
+    /// for as long as the client does not read.
+    fn copy(&self, message: &[u8]) -> Option<(Bytes, OwnedSemaphorePermit)> {
+        // A question may be larger than the whole backlog.
         let cost = (message.len() + OVERHEAD).min(BACKLOG / 2);
-        self.room.clone().try_acquire_many_owned(cost as u32).ok()
+        let permit = self.room.clone().try_acquire_many_owned(cost as u32).ok()?;
+        let charge = self.share.try_reserve(message.len()).ok()?;
+        Some((charge.attach(Bytes::copy_from_slice(message)), permit))
     }
 }
 
@@ -134,7 +136,8 @@ mod tests {
 
     #[test]
     fn a_caller_hears_only_what_it_wished_for_and_no_more_than_the_backlog() {
-        let (caller, turns) = Caller::new(Wishes { log: Some(Level::Error), ..Wishes::default() });
+        let (caller, turns) =
+            Caller::new(Wishes { log: Some(Level::Error), ..Wishes::default() }, Share::default());
         let log = |level: &str| notice::new(notice::LOG, &Object::default().with("level", level));
         for unwanted in [log("info"), notice::bare(notice::PROGRESS), notice::bare("ping")] {
             caller.tell(&unwanted);
@@ -146,7 +149,7 @@ mod tests {
 
     #[test]
     fn a_question_that_the_client_cannot_answer_fails_at_once() {
-        let (caller, turns) = Caller::new(Wishes::default());
+        let (caller, turns) = Caller::new(Wishes::default(), Share::default());
         let answer = caller.ask(br#"{"a":{"method":"roots/list"}}"#).now_or_never().unwrap();
         assert_eq!(answer.unwrap_err().data, Some(json!({"requiredCapabilities": {"roots": {}}})));
         assert!(turns.is_empty());

@@ -1,7 +1,7 @@
 //! A request during which the server may tell its caller things, and ask it questions.
 
-pub(crate) mod awaited;
 mod caller;
+mod questions;
 mod wishes;
 
 use std::future::poll_fn;
@@ -15,11 +15,13 @@ use futures_util::{FutureExt, StreamExt};
 use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+use tokio::task::JoinSet;
 
 pub use self::caller::Caller;
 use self::caller::Queued;
+pub use self::questions::Questions;
 pub use self::wishes::{Abilities, Level, Wishes};
-use crate::{Request, Server};
+use crate::{ChargedAnswer, Request, Server};
 
 /// What the server does next.
 pub enum Turn {
@@ -28,7 +30,7 @@ pub enum Turn {
     /// It waits for the caller.
     Question(Question),
     /// The last turn.
-    Answer(Answer),
+    Answer(ChargedAnswer),
 }
 
 /// Dropping it tells the server that there will be no answer.
@@ -36,7 +38,7 @@ pub struct Question {
     /// An object whose members are each `{"method","params"?}`, under keys of the server's choice.
     pub requests: Bytes,
     reply: oneshot::Sender<Answer>,
-    _share: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl Question {
@@ -48,7 +50,7 @@ impl Question {
 
 /// The caller's side of a request. Dropping it cancels the request.
 pub struct Dialogue {
-    answer: MaybeDone<LocalBoxFuture<'static, Answer>>,
+    answer: MaybeDone<LocalBoxFuture<'static, ChargedAnswer>>,
     turns: Option<mpsc::UnboundedReceiver<Queued>>,
     attended: Option<FuturesUnordered<LocalBoxFuture<'static, ()>>>,
 }
@@ -61,9 +63,22 @@ impl Dialogue {
         params: Bytes,
         wishes: Option<Wishes>,
     ) -> Self {
-        let (caller, turns) = wishes.map(Caller::new).unzip();
-        let answer = maybe_done(server.request(Request { exchange, params, caller }));
-        Self { answer, turns, attended: None }
+        let quota = server.quota();
+        let (caller, turns) = wishes.map(|it| Caller::new(it, quota.answers.clone())).unzip();
+        // While a client leaves a notification unread, nobody polls its dialogue. The answer would
+        // then stay charged to the tool's link and stall it, so a task takes it from there.
+        let needs_task = caller.is_some() && quota.answers.is_limited();
+        let answer = server.request(Request { exchange, params, caller });
+        let answer = async move { quota.admit_answer(answer.await).await };
+        let answer = if needs_task {
+            let mut task = JoinSet::new();
+            task.spawn_local(answer.map(ChargedAnswer::detach));
+            async move { task.join_next().await.and_then(Result::ok).unwrap_or_else(ended) }
+                .boxed_local()
+        } else {
+            answer.boxed_local()
+        };
+        Self { answer: maybe_done(answer), turns, attended: None }
     }
 
     /// Whatever the server told the caller before it answered comes before the answer.
@@ -102,8 +117,10 @@ impl Dialogue {
                 return Poll::Ready(turn);
             }
         }
-        let answer = Pin::new(&mut self.answer).take_output();
-        let answer = answer.unwrap_or_else(|| Err(McpError::internal("the request is over")));
-        Poll::Ready(Turn::Answer(answer))
+        Poll::Ready(Turn::Answer(Pin::new(&mut self.answer).take_output().unwrap_or_else(ended)))
     }
+}
+
+fn ended() -> ChargedAnswer {
+    McpError::internal("the request has already ended").into()
 }

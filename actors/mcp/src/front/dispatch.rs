@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use super::notifications;
 use super::parked::Subject;
 use super::session::Session;
-use super::turns::{Line, Wording};
+use super::turns::{AwaitingInput, Line, Wording};
 use crate::generation::{self, Generation, LISTEN, OLD_VERSION, VERSIONS, implementation};
 use crate::jsonrpc::{self, Call, Id};
 use crate::raw::Object;
@@ -41,6 +41,7 @@ pub(super) struct Peer<'a> {
     pub(super) session: &'a dyn Fn() -> Rc<Session>,
     /// Fires when the client can send no more.
     pub(super) hung_up: Option<&'a CancellationToken>,
+    pub(super) awaiting: &'a AwaitingInput,
 }
 
 /// A request in the old generation's form, and the generation in which to answer it.
@@ -113,6 +114,7 @@ impl<'a> Request<'a> {
     fn relay(self, server: &dyn Server, exchange: Exchange, peer: &Peer) -> Reply {
         let is_new = self.generation == Generation::New;
         let name = is_new.then(|| headers::name(self.method, &self.params)).flatten();
+        let quota = server.quota();
         let wording = Wording {
             id: self.id.clone(),
             generation: self.generation,
@@ -122,6 +124,8 @@ impl<'a> Request<'a> {
                 .object("_meta")
                 .and_then(|it| Id::read(&it, "progressToken")),
             hung_up: peer.hung_up.cloned(),
+            awaiting: peer.awaiting.clone(),
+            share: quota.answers.clone(),
         };
         if is_new && let Some(state) = self.params.get("requestState") {
             let responses = self.params.object("inputResponses").unwrap_or_default();
@@ -135,12 +139,12 @@ impl<'a> Request<'a> {
         };
         let progress = wording.progress_token.is_some();
         let wishes = Wishes { client: peer.client, progress, ..declared };
-        let params = self.verbatim.cloned().unwrap_or_else(|| self.params.to_bytes());
+        let params =
+            self.verbatim.cloned().unwrap_or_else(|| quota.requests.count(self.params.to_bytes()));
         if wishes.are_none() || exchange.is_listing() {
             let answer = server.exchange(exchange, params);
-            return Reply::One(
-                answer.map(move |answer| wording.answer(answer).into()).boxed_local(),
-            );
+            let line = async move { wording.answer(quota.admit_answer(answer.await).await).into() };
+            return Reply::One(line.boxed_local());
         }
         Reply::Dialogue(wording.lines(Dialogue::start(server, exchange, params, Some(wishes))))
     }

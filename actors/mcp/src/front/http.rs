@@ -2,147 +2,209 @@
 
 use std::future::pending;
 use std::rc::Rc;
+use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use hyper::header::{ALLOW, HeaderMap, HeaderName, HeaderValue, ORIGIN};
 use hyper::http::request::Parts;
 use hyper::{Method, Response, StatusCode};
 use purser_wire::MAX_MESSAGE;
 use purser_wire::payload::mcp::McpError;
+use tokio::time::timeout;
 
 use super::dispatch::{Peer, Reply, Request};
 use super::in_flight::InFlight;
 use super::listen::names_loopback;
+use super::marks::ParamHeaders;
+use super::notifications;
 use super::response::{self, Body, refusal};
-use super::turns::{self, Line};
-use super::{marks, notifications, sessions};
+use super::sessions::{self, Sessions};
+use super::turns::{AwaitingInput, Line};
 use crate::generation::{self, Generation, NEW_VERSION};
 use crate::jsonrpc::{self, Call, Id, Message};
-use crate::{Server, headers};
+use crate::{Quota, Server, headers};
 
 const HEADER_MISMATCH: i64 = -32020;
+/// How long a client may pause in the middle of a body, for which room is reserved meanwhile.
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+/// What is reserved at first for a body of unknown length.
+const FIRST_GUESS: usize = 64 << 10;
 
-thread_local! {
-    static IN_FLIGHT: Rc<InFlight<u64>> = InFlight::new();
+/// Serves MCP on one HTTP listener, and holds what lasts from one request to the next.
+#[derive(Default)]
+pub struct HttpFront {
+    sessions: Sessions,
+    in_flight: Rc<InFlight<u64>>,
+    awaiting: AwaitingInput,
+    param_headers: ParamHeaders,
 }
 
-/// Answers one request that the caller has routed and authorized. Dropping the future or the
-/// response cancels it, as [`listen`](super::listen()) does when the connection closes.
-pub async fn serve_http(
-    request: hyper::Request<Incoming>,
-    server: Rc<dyn Server>,
-) -> Response<Body> {
-    let (head, body) = request.into_parts();
-    if !head.headers.get_all(ORIGIN).iter().all(names_loopback) {
-        return refusal(StatusCode::FORBIDDEN, "web pages of other hosts may not call this server");
-    }
-    if sessions::was_closed(&head) {
-        return refusal(StatusCode::NOT_FOUND, "this session was ended; initialize another");
-    }
-    match head.method {
-        Method::POST => post(&head, body, &*server).await,
-        Method::GET => {
-            let session = sessions::open(sessions::client(&head));
-            response::events(notifications::unsolicited(&*server, session))
-        }
-        Method::DELETE => {
-            sessions::close(&head);
-            response::empty(StatusCode::OK)
-        }
-        _ => {
-            let mut response = refusal(StatusCode::METHOD_NOT_ALLOWED, "send MCP requests by POST");
-            response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, POST, DELETE"));
-            response
-        }
-    }
-}
-
-async fn post(head: &Parts, body: Incoming, server: &dyn Server) -> Response<Body> {
-    let too_large = || refusal(StatusCode::PAYLOAD_TOO_LARGE, &jsonrpc::too_large("the request"));
-    if body.size_hint().lower() > MAX_MESSAGE as u64 {
-        return too_large();
-    }
-    let body = match Limited::new(body, MAX_MESSAGE).collect().await {
-        Ok(body) => body.to_bytes(),
-        Err(error) if error.is::<LengthLimitError>() => return too_large(),
-        Err(error) => return refusal(StatusCode::BAD_REQUEST, &error.to_string()),
-    };
-    match Message::parse(&body) {
-        Ok(Message::Request(id, call)) => answer(head, id, call, server).await,
-        Ok(Message::Notification(call)) => {
-            IN_FLIGHT.with(|in_flight| in_flight.notice(sessions::client(head), &call));
-            response::empty(StatusCode::ACCEPTED)
-        }
-        Ok(Message::Response(id, answer)) => {
-            turns::respond(id, answer);
-            response::empty(StatusCode::ACCEPTED)
-        }
-        Err(error) => response::json(StatusCode::BAD_REQUEST, jsonrpc::encode_error(None, &error)),
-    }
-}
-
-async fn answer(head: &Parts, id: Id, call: Call, server: &dyn Server) -> Response<Body> {
-    let refuse = |status, error| response::json(status, jsonrpc::encode_error(Some(&id), &error));
-    let request = Request::read(&id, &call).map_err(|error| or_mismatch(error, &head.headers));
-    let request = match request.and_then(|it| checked(it, &head.headers)) {
-        Ok(request) => request,
-        Err(error) => return refuse(StatusCode::BAD_REQUEST, error),
-    };
-    let is_new = request.generation == Generation::New;
-    if is_new
-        && request.method == "tools/call"
-        && let Some(header) = marks::mismatch(head, &request.params, server).await
-    {
-        return refuse(StatusCode::BAD_REQUEST, mismatch(header));
-    }
-
-    let (client, session_id) = (sessions::client(head), head.headers.get(headers::SESSION));
-    let peer = Peer {
-        client,
-        abilities: session_id.map(sessions::abilities).unwrap_or_default(),
-        level: sessions::find(client).and_then(|session| session.level.get()),
-        session: &|| sessions::open(client),
-        hung_up: None,
-    };
-    let new_session = request.abilities().map(sessions::new_id);
-    let reply = match request.dispatch(server, &peer) {
-        Ok(reply) => reply,
-        // To an old client, 404 means that its session is lost.
-        Err(error) if is_new => return refuse(StatusCode::NOT_FOUND, error),
-        Err(error) => return refuse(StatusCode::OK, error),
-    };
-    let lines = match reply {
-        Reply::Subscription(lines) => return response::events(lines),
-        Reply::Dialogue(lines) => lines,
-        Reply::One(line) => stream::once(line).map(Line::Answer).boxed_local(),
-    };
-    // Without a session, an id does not tell whose request a cancel means.
-    let mut lines = match session_id {
-        Some(_) => {
-            let cancelled = IN_FLIGHT.with(|in_flight| in_flight.run(client, id, pending::<()>()));
-            lines.take_until(cancelled).boxed_local()
-        }
-        None => lines,
-    };
-    let line = match lines.next().await {
-        Some(Line::Answer(line)) => line,
-        Some(Line::Refusal(line)) => return response::json(StatusCode::BAD_REQUEST, line),
-        // A cancelled request gets no answer, and only a stream can end without one.
-        None => return response::events(stream::empty().boxed_local()),
-        first => {
-            return response::events(
-                stream::iter(first).chain(lines).map(Into::into).boxed_local(),
+impl HttpFront {
+    /// Answers one request that the caller has routed and authorized. Dropping the future or the
+    /// response cancels it, as [`listen`](super::listen()) does when the connection closes.
+    pub async fn serve(
+        &self,
+        request: hyper::Request<Incoming>,
+        server: &dyn Server,
+    ) -> Response<Body> {
+        let (head, body) = request.into_parts();
+        if !head.headers.get_all(ORIGIN).iter().all(names_loopback) {
+            return refusal(
+                StatusCode::FORBIDDEN,
+                "web pages of other hosts may not call this server",
             );
         }
-    };
-    if is_new && call.method == "tools/list" {
-        marks::learn(head, &line);
+        if self.sessions.was_closed(&head) {
+            return refusal(StatusCode::NOT_FOUND, "this session was ended; initialize another");
+        }
+        let client = self.sessions.client(&head);
+        match head.method {
+            Method::POST => self.post(&head, client, body, server).await,
+            Method::GET => {
+                let session = self.sessions.find_or_open(client);
+                response::events(notifications::unsolicited(server, session))
+            }
+            Method::DELETE => {
+                self.sessions.close(client);
+                response::empty(StatusCode::OK)
+            }
+            _ => {
+                let mut response =
+                    refusal(StatusCode::METHOD_NOT_ALLOWED, "send MCP requests by POST");
+                response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, POST, DELETE"));
+                response
+            }
+        }
     }
-    let mut response = response::json(StatusCode::OK, line);
-    response.headers_mut().extend(new_session.map(|id| (headers::SESSION, id)));
-    response
+
+    async fn post(
+        &self,
+        head: &Parts,
+        client: u64,
+        body: Incoming,
+        server: &dyn Server,
+    ) -> Response<Body> {
+        let message = match read_body(body, &server.quota()).await {
+            Ok(body) => Message::parse(&body),
+            Err((status, why)) => return refusal(status, &why),
+        };
+        match message {
+            Ok(Message::Request(id, call)) => {
+                return self.answer(head, client, id, call, server).await;
+            }
+            Ok(Message::Notification(call)) => self.in_flight.notice(client, &call),
+            Ok(Message::Response(id, answer)) => self.awaiting.respond(id, answer),
+            Err(error) => {
+                return response::json(
+                    StatusCode::BAD_REQUEST,
+                    jsonrpc::encode_error(None, &error),
+                );
+            }
+        }
+        response::empty(StatusCode::ACCEPTED)
+    }
+
+    async fn answer(
+        &self,
+        head: &Parts,
+        client: u64,
+        id: Id,
+        call: Call,
+        server: &dyn Server,
+    ) -> Response<Body> {
+        // An error may quote the request, so it counts as one until the client has read it.
+        let refuse = |status, error| {
+            let line = jsonrpc::encode_error(Some(&id), &error);
+            response::json(status, server.quota().requests.count(line))
+        };
+        let request = Request::read(&id, &call).map_err(|error| or_mismatch(error, &head.headers));
+        let request = match request.and_then(|it| checked(it, &head.headers)) {
+            Ok(request) => request,
+            Err(error) => return refuse(StatusCode::BAD_REQUEST, error),
+        };
+        let is_new = request.generation == Generation::New;
+        if is_new
+            && request.method == "tools/call"
+            && let Some(header) = self.param_headers.mismatch(head, &request.params, server).await
+        {
+            return refuse(StatusCode::BAD_REQUEST, mismatch(header));
+        }
+
+        let session_id = head.headers.get(headers::SESSION);
+        let peer = Peer {
+            client,
+            abilities: session_id.map(sessions::abilities).unwrap_or_default(),
+            level: self.sessions.find(client).and_then(|session| session.level.get()),
+            session: &|| self.sessions.find_or_open(client),
+            hung_up: None,
+            awaiting: &self.awaiting,
+        };
+        let new_session = request.abilities().map(sessions::new_id);
+        let mut lines = match request.dispatch(server, &peer) {
+            Ok(Reply::Subscription(lines)) => return response::events(lines),
+            Ok(Reply::Dialogue(lines)) => lines,
+            Ok(Reply::One(line)) => stream::once(line).map(Line::Answer).boxed_local(),
+            // To an old client, 404 means that its session is lost.
+            Err(error) if is_new => return refuse(StatusCode::NOT_FOUND, error),
+            Err(error) => return refuse(StatusCode::OK, error),
+        };
+        drop(call.params);
+        // Without a session, an id does not tell whose request a cancel means.
+        if session_id.is_some() {
+            lines = lines.take_until(self.in_flight.run(client, id, pending::<()>())).boxed_local();
+        }
+        let line = match lines.next().await {
+            Some(Line::Answer(line)) => line,
+            Some(Line::Refusal(line)) => return response::json(StatusCode::BAD_REQUEST, line),
+            // A cancelled request gets no answer, and only a stream can end without one.
+            None => return response::events(stream::empty().boxed_local()),
+            first => {
+                return response::events(
+                    stream::iter(first).chain(lines).map(Into::into).boxed_local(),
+                );
+            }
+        };
+        if is_new && call.method == "tools/list" {
+            self.param_headers.learn(head, &line);
+        }
+        let mut response = response::json(StatusCode::OK, line);
+        response.headers_mut().extend(new_session.map(|id| (headers::SESSION, id)));
+        response
+    }
+}
+
+/// Reserves room for a whole body before reading it, so that bodies which arrive together cannot
+/// each get a part of the room and then wait for the rest.
+async fn read_body(mut body: Incoming, quota: &Quota) -> Result<Bytes, (StatusCode, String)> {
+    let too_large = || (StatusCode::PAYLOAD_TOO_LARGE, jsonrpc::too_large("the request"));
+    let mut reserved = body.size_hint().exact().map_or(FIRST_GUESS, |length| length as usize);
+    if reserved > MAX_MESSAGE {
+        return Err(too_large());
+    }
+    let mut charge = quota.admit_request(reserved).await;
+    let (mut text, mut length) = (Vec::with_capacity(charge.as_ref().map_or(0, |_| reserved)), 0);
+    let stalled =
+        |_| (StatusCode::REQUEST_TIMEOUT, "the rest of the request did not arrive".into());
+    // A refused body is read and dropped, since most clients read no response until they have sent it.
+    while let Some(frame) = timeout(BODY_TIMEOUT, body.frame()).await.map_err(stalled)? {
+        let frame = frame.map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))?;
+        let piece = frame.into_data().unwrap_or_default();
+        length += piece.len();
+        if length > MAX_MESSAGE {
+            return Err(too_large());
+        } else if length > reserved && charge.is_ok() {
+            reserved = MAX_MESSAGE;
+            charge = quota.admit_request(reserved).await;
+        }
+        if charge.is_ok() {
+            text.extend_from_slice(&piece);
+        }
+    }
+    let charge = charge.map_err(|error| (StatusCode::TOO_MANY_REQUESTS, error.message))?;
+    Ok(charge.attach(text.into()))
 }
 
 fn mismatch(header: impl std::fmt::Display) -> McpError {

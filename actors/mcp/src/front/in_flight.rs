@@ -12,13 +12,10 @@ use crate::jsonrpc::{CANCELLED, Call, Id};
 use crate::raw::Object;
 
 /// Requests by client and id. Those that a client sends under one id are cancelled together.
+#[derive(Default)]
 pub(super) struct InFlight<C>(RefCell<HashMap<(C, Id), Rc<CancellationToken>>>);
 
 impl<C: Clone + Eq + Hash> InFlight<C> {
-    pub(super) fn new() -> Rc<Self> {
-        Rc::new(Self(RefCell::default()))
-    }
-
     /// Runs `work`, which can be cancelled from this call on. `None` if it was.
     pub(super) fn run<W: Future>(
         self: &Rc<Self>,
@@ -68,7 +65,7 @@ mod tests {
 
     #[test]
     fn a_request_leaves_nothing_behind_and_takes_no_namesake_with_it() {
-        let all = InFlight::new();
+        let all = Rc::<InFlight<()>>::default();
         let cancel = Call { method: CANCELLED.into(), params: r#"{"requestId":1}"#.into() };
         let namesake = all.run((), 1.into(), pending::<()>());
         assert_eq!(all.run((), 1.into(), ready(7)).now_or_never(), Some(Some(7)));

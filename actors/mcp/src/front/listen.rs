@@ -2,15 +2,18 @@
 
 use std::convert::Infallible;
 use std::net::IpAddr;
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_util::future::select;
 use hyper::body::Incoming;
-use hyper::header::{HOST, HeaderValue};
+use hyper::header::{CONNECTION, HOST, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode, Uri};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use purser_wire::{Admission, Unauthenticated};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
@@ -19,6 +22,10 @@ use super::{Body, refusal};
 /// Also how long a connection may idle between requests. It is longer than common clients keep
 /// one, since a request that crosses the close is lost.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long a new connection has to show a token, where one is needed.
+const TOKEN_TIMEOUT: Duration = Duration::from_secs(10);
+/// Limits a request's headers, and what a connection buffers in each direction.
+const MAX_BUFFER: usize = 128 << 10;
 /// Accepting fails while descriptors or memory are short, and would at once fail again.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -30,19 +37,51 @@ pub async fn listen<F: Future<Output = Response<Body>> + 'static>(
     listener: TcpListener,
     handle: impl Fn(Request<Incoming>) -> F + 'static,
 ) {
+    accept(listener, None, handle).await;
+}
+
+/// As [`listen`], but a connection is short-lived until `handle` calls [`mark_authenticated`], and
+/// only a few may be open in that state.
+pub async fn listen_with_tokens<F: Future<Output = Response<Body>> + 'static>(
+    listener: TcpListener,
+    handle: impl Fn(Request<Incoming>) -> F + 'static,
+) {
+    accept(listener, Some(Unauthenticated::new(TOKEN_TIMEOUT)), handle).await;
+}
+
+/// Records that a request has a valid token, so that its connection may stay open.
+pub fn mark_authenticated(request: &Request<Incoming>) {
+    request.extensions().get().map(Admission::authenticate);
+}
+
+async fn accept<F: Future<Output = Response<Body>> + 'static>(
+    listener: TcpListener,
+    mut unauthenticated: Option<Unauthenticated>,
+    handle: impl Fn(Request<Incoming>) -> F + 'static,
+) {
     let public = listener.local_addr().is_ok_and(|address| !is_loopback(address.ip()));
     let handle = Rc::new(handle);
     let mut connections = JoinSet::new();
     loop {
-        tokio::select! {
-            Some(_) = connections.join_next() => {}
-            accepted = listener.accept() => match accepted {
-                Ok((stream, _)) => drop(connections.spawn_local(serve(stream, public, handle.clone()))),
-                Err(error) => {
-                    tracing::debug!(%error, "cannot accept a connection");
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
-                }
-            },
+        let stream = tokio::select! {
+            Some(_) = connections.join_next() => continue,
+            accepted = listener.accept() => accepted,
+        };
+        match (stream, &mut unauthenticated) {
+            (Ok((stream, _)), None) => {
+                connections.spawn_local(serve(stream, public, None, handle.clone()));
+            }
+            (Ok((stream, _)), Some(unauthenticated)) => {
+                let (admission, expired) = unauthenticated.admit().await;
+                let served = serve(stream, public, Some(admission), handle.clone());
+                connections.spawn_local(async {
+                    select(pin!(served), pin!(expired)).await;
+                });
+            }
+            (Err(error), _) => {
+                tracing::debug!(%error, "cannot accept a connection");
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+            }
         }
     }
 }
@@ -50,23 +89,32 @@ pub async fn listen<F: Future<Output = Response<Body>> + 'static>(
 async fn serve<F: Future<Output = Response<Body>>>(
     stream: TcpStream,
     public: bool,
+    admission: Option<Admission>,
     handle: Rc<impl Fn(Request<Incoming>) -> F>,
 ) {
     stream.set_nodelay(true).ok();
-    let service = service_fn(|request: Request<Incoming>| {
-        let admitted = public || request.headers().get(HOST).is_some_and(names_loopback);
-        let response = admitted.then(|| handle(request));
+    let lacks_token = || admission.as_ref().filter(|it| !it.is_authenticated());
+    let service = service_fn(|mut request: Request<Incoming>| {
+        lacks_token().map(|admission| request.extensions_mut().insert(admission.clone()));
+        let is_allowed = public || request.headers().get(HOST).is_some_and(names_loopback);
+        let response = is_allowed.then(|| handle(request));
         async {
-            Ok::<_, Infallible>(match response {
+            let mut response = match response {
                 Some(response) => response.await,
                 None => {
                     refusal(StatusCode::FORBIDDEN, "call this server as localhost or 127.0.0.1")
                 }
-            })
+            };
+            if lacks_token().is_some() {
+                // Otherwise a health check could send its next request just as the connection expires.
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            Ok::<_, Infallible>(response)
         }
     });
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
+        .max_buf_size(MAX_BUFFER)
         .header_read_timeout(HEADER_TIMEOUT)
         .serve_connection(TokioIo::new(stream), service)
         .with_upgrades();

@@ -13,7 +13,7 @@ mod sessions;
 mod stdio;
 mod turns;
 
-pub use self::http::serve_http;
-pub use self::listen::{listen, names_loopback};
+pub use self::http::HttpFront;
+pub use self::listen::{listen, listen_with_tokens, mark_authenticated, names_loopback};
 pub use self::response::{Body, refusal};
 pub use self::stdio::serve_stdio;

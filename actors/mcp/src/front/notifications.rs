@@ -14,7 +14,7 @@ use super::session::Session;
 use crate::generation::{Generation, LISTS, SUBSCRIPTION_ID, edit_meta};
 use crate::jsonrpc::{self, CANCELLED, Call, Id};
 use crate::raw::Object;
-use crate::{Dialogue, Server, Turn, Wishes, notice};
+use crate::{ChargedAnswer, Dialogue, Server, Turn, Wishes, notice};
 
 /// How many resources one client may subscribe to.
 pub(super) const MAX_SUBSCRIPTIONS: usize = 256;
@@ -47,7 +47,7 @@ pub(super) fn watch(
     let params = Object::default().with("uri", uri).to_bytes();
     let mut dialogue = Dialogue::start(server, Exchange::Watch, params, Some(Wishes::default()));
     async move {
-        if let Turn::Answer(answer) = dialogue.next().await {
+        if let Turn::Answer(ChargedAnswer { answer, .. }) = dialogue.next().await {
             return Err(answer.err().unwrap_or_else(|| McpError::internal("the resource is gone")));
         }
         let updates = stream::unfold(dialogue, async |mut dialogue| {

@@ -4,8 +4,10 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::future::pending;
+use std::rc::Rc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use purser_wire::payload::mcp::McpError;
 use purser_wire::tags::Exchange;
 use tokio::sync::oneshot;
@@ -28,57 +30,52 @@ pub(super) struct Subject {
     pub(super) name: Option<String>,
 }
 
-struct Parked {
+struct Entry {
     subject: Subject,
     question: Question,
     retried: oneshot::Sender<()>,
     task: JoinHandle<Option<Dialogue>>,
 }
 
-thread_local! {
-    static PARKED: RefCell<HashMap<String, Parked>> = RefCell::default();
-}
+/// The waiting requests, by their `requestState`. Clones are the same table.
+#[derive(Clone, Default)]
+pub(super) struct Parked(Rc<RefCell<HashMap<String, Entry>>>);
 
-/// Returns the `requestState`.
-pub(super) fn park(
-    subject: Subject,
-    mut dialogue: Dialogue,
-    question: Question,
-) -> Result<String, McpError> {
-    PARKED.with_borrow_mut(|parked| {
+impl Parked {
+    /// Returns the `requestState`.
+    pub(super) fn park(
+        &self,
+        subject: Subject,
+        mut dialogue: Dialogue,
+        question: Question,
+    ) -> Result<String, McpError> {
+        let mut parked = self.0.borrow_mut();
         if parked.values().filter(|it| it.subject.client == subject.client).count() >= MAX_PARKED {
             let why = format_args!("{MAX_PARKED} requests wait for input; answer those first");
             return Err(McpError::internal(why));
         }
         let (state, (retried, retry)) = (Uuid::new_v4().to_string(), oneshot::channel());
-        let key = state.clone();
+        let (table, key) = (Rc::downgrade(&self.0), state.clone());
         let task = spawn_local(async move {
-            let running = async {
-                dialogue.run_on().await;
-                pending::<()>().await;
-            };
             tokio::select! {
                 _ = timeout(PATIENCE, retry) => {}
-                () = running => {}
+                () = dialogue.run_on().then(|()| pending()) => {}
             }
-            let expired = PARKED.with_borrow_mut(|parked| parked.remove(&key));
+            let expired = table.upgrade()?.borrow_mut().remove(&key);
             expired.is_none().then_some(dialogue)
         });
-        parked.insert(state.clone(), Parked { subject, question, retried, task });
+        parked.insert(state.clone(), Entry { subject, question, retried, task });
         Ok(state)
-    })
-}
+    }
 
-pub(super) async fn take(subject: &Subject, state: &str) -> Result<(Dialogue, Question), McpError> {
-    let unknown = || {
-        let why = "the `requestState` is not that of a waiting request; make the request anew";
-        McpError::new(McpError::INVALID_PARAMS, why)
-    };
-    let parked = PARKED.with_borrow_mut(|parked| {
-        parked.get(state).filter(|parked| parked.subject == *subject)?;
-        parked.remove(state)
-    });
-    let Parked { question, retried, task, .. } = parked.ok_or_else(unknown)?;
-    drop(retried);
-    Ok((task.await.ok().flatten().ok_or_else(unknown)?, question))
+    pub(super) async fn take(
+        &self,
+        subject: &Subject,
+        state: &str,
+    ) -> Option<(Dialogue, Question)> {
+        self.0.borrow().get(state).filter(|entry| entry.subject == *subject)?;
+        let Entry { question, retried, task, .. } = self.0.borrow_mut().remove(state)?;
+        drop(retried);
+        Some((task.await.ok()??, question))
+    }
 }

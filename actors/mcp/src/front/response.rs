@@ -19,6 +19,9 @@ use crate::jsonrpc;
 /// The official clients give up on a stream that is silent for five minutes.
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
 
+/// From this size on, a line is sent without being copied, and so stays charged until it is read.
+const LARGE: usize = 16 << 10;
+
 /// A response's body. The default is empty, and `From<Bytes>` makes any other.
 #[derive(Default)]
 pub struct Body {
@@ -94,14 +97,20 @@ pub(super) fn json(status: StatusCode, message: Bytes) -> Response<Body> {
 /// One event for each line.
 pub(super) fn events(lines: LocalBoxStream<'static, Bytes>) -> Response<Body> {
     let events = stream::unfold(lines, async |mut lines| {
-        let event = match tokio::time::timeout(KEEP_ALIVE, lines.next()).await {
-            Ok(line) => [b"event: message\ndata: ", &line?[..], b"\n"].concat().into(),
-            Err(_) => Bytes::from_static(b":\n\n"),
+        let pieces = match tokio::time::timeout(KEEP_ALIVE, lines.next()).await {
+            Ok(line) => event(line?),
+            Err(_) => vec![Bytes::from_static(b":\n\n")],
         };
-        Some((event, lines))
+        Some((stream::iter(pieces), lines))
     });
-    let mut response = Response::new(Body::streaming(events.boxed_local()));
+    let mut response = Response::new(Body::streaming(events.flatten().boxed_local()));
     response.headers_mut().insert(CONTENT_TYPE, EVENT_STREAM);
     response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
     response
+}
+
+fn event(line: Bytes) -> Vec<Bytes> {
+    let is_large = line.len() >= LARGE;
+    let pieces = ["event: message\ndata: ".into(), line, "\n".into()];
+    if is_large { pieces.into() } else { vec![pieces.concat().into()] }
 }

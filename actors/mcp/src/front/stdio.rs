@@ -17,8 +17,9 @@ use uuid::Uuid;
 
 use super::dispatch::{Peer, Reply, Request};
 use super::in_flight::InFlight;
+use super::notifications;
 use super::session::Session;
-use super::{notifications, turns};
+use super::turns::AwaitingInput;
 use crate::jsonrpc::{self, Call, Id, Message};
 use crate::lines::{Line, lines};
 use crate::raw::Object;
@@ -43,7 +44,8 @@ pub async fn serve_stdio(
         hung_up: CancellationToken::new(),
         server,
         outbox,
-        in_flight: InFlight::new(),
+        in_flight: Rc::default(),
+        awaiting: AwaitingInput::default(),
         answers: FuturesUnordered::new(),
         streams: FuturesUnordered::new(),
         initialized: false,
@@ -73,6 +75,7 @@ struct Client {
     server: Rc<dyn Server>,
     outbox: mpsc::Sender<Bytes>,
     in_flight: Rc<InFlight<()>>,
+    awaiting: AwaitingInput,
     answers: FuturesUnordered<LocalBoxFuture<'static, ()>>,
     /// Unlike answers, these are not waited for at the end.
     streams: FuturesUnordered<LocalBoxFuture<'static, ()>>,
@@ -127,7 +130,7 @@ impl Client {
                 }
             }
             Ok(Message::Notification(call)) => self.in_flight.notice((), &call),
-            Ok(Message::Response(id, answer)) => turns::respond(id, answer),
+            Ok(Message::Response(id, answer)) => self.awaiting.respond(id, answer),
             Err(error) => self.refuse(Id::read(&Object::salvage(&text), "id").as_ref(), &error),
         }
     }
@@ -145,6 +148,7 @@ impl Client {
             level: self.session.level.get(),
             session: &|| self.session.clone(),
             hung_up: Some(&self.hung_up),
+            awaiting: &self.awaiting,
         };
         request.dispatch(&*self.server, &peer)
     }

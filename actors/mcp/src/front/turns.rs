@@ -5,17 +5,17 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 use futures_util::stream::{self, LocalBoxStream};
+use purser_wire::Share;
 use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
 use serde_json::value::RawValue;
 use tokio_util::sync::CancellationToken;
 
-use super::parked::{self, Subject};
-use crate::dialogue::awaited;
+use super::parked::{Parked, Subject};
 use crate::generation::{Generation, INPUT_REQUIRED, MISSING_CAPABILITY};
 use crate::jsonrpc::{self, Call, Id};
 use crate::raw::Object;
-use crate::{Dialogue, Question, Turn, notice};
+use crate::{ChargedAnswer, Dialogue, Question, Questions, Turn, notice};
 
 /// A line of a reply.
 pub(super) enum Line {
@@ -32,6 +32,26 @@ impl From<Line> for Bytes {
     }
 }
 
+/// The requests that wait for input from a front's clients. Clones are the same tables.
+#[derive(Clone, Default)]
+pub(super) struct AwaitingInput {
+    /// Those of old clients, which answer with a response.
+    questions: Questions,
+    /// Those of new clients, which answer with a retry.
+    parked: Parked,
+}
+
+impl AwaitingInput {
+    /// Takes an old client's answer to a question.
+    pub(super) fn respond(&self, id: Option<Id>, answer: Answer) {
+        if let Some(Id::Text(id)) = id
+            && let Ok(id) = id.parse()
+        {
+            self.questions.answer(id, answer);
+        }
+    }
+}
+
 /// How to word the reply to one request.
 pub(super) struct Wording {
     pub(super) id: Id,
@@ -40,24 +60,29 @@ pub(super) struct Wording {
     pub(super) progress_token: Option<Id>,
     /// Fires when the client can answer no more.
     pub(super) hung_up: Option<CancellationToken>,
+    pub(super) awaiting: AwaitingInput,
+    /// Each line is charged to this until the client has read it.
+    pub(super) share: Share,
 }
 
 impl Wording {
-    pub(super) fn answer(&self, answer: Answer) -> Line {
-        use Exchange::{CallTool, Complete, GetPrompt};
-        let line = answer.and_then(|result| {
-            let cacheable = !matches!(self.subject.exchange, CallTool | GetPrompt | Complete);
-            let result = self.generation.shape_result(jsonrpc::result(&result)?, cacheable);
-            Ok(jsonrpc::encode_result(&self.id, &result))
+    pub(super) fn answer(&self, charged: ChargedAnswer) -> Line {
+        let is_refusal = self.generation == Generation::New
+            && charged.answer.as_ref().is_err_and(|error| error.code == MISSING_CAPABILITY);
+        let line = charged.encode(|answer| {
+            answer.and_then(|result| self.result(&result)).unwrap_or_else(|error| {
+                let error = if is_refusal { error } else { self.generation.shape_error(error) };
+                jsonrpc::encode_error(Some(&self.id), &error)
+            })
         });
-        let encode = |error| jsonrpc::encode_error(Some(&self.id), &error);
-        match (line, self.generation) {
-            (Ok(line), _) => Line::Answer(line),
-            (Err(error), Generation::New) if error.code == MISSING_CAPABILITY => {
-                Line::Refusal(encode(error))
-            }
-            (Err(error), generation) => Line::Answer(encode(generation.shape_error(error))),
-        }
+        if is_refusal { Line::Refusal(line) } else { Line::Answer(line) }
+    }
+
+    fn result(&self, result: &[u8]) -> Result<Bytes, McpError> {
+        use Exchange::{CallTool, Complete, GetPrompt};
+        let cacheable = !matches!(self.subject.exchange, CallTool | GetPrompt | Complete);
+        let result = self.generation.shape_result(jsonrpc::result(result)?, cacheable);
+        Ok(jsonrpc::encode_result(&self.id, &result))
     }
 
     pub(super) fn lines(self, dialogue: Dialogue) -> LocalBoxStream<'static, Line> {
@@ -72,7 +97,8 @@ impl Wording {
                     return last(this.send_back(dialogue, question));
                 }
             };
-            Some((asides.into_iter().map(Line::Aside).collect(), Some((this, dialogue))))
+            let lines = asides.into_iter().map(|line| Line::Aside(this.share.count(line)));
+            Some((lines.collect(), Some((this, dialogue))))
         });
         batches.flat_map(stream::iter).boxed_local()
     }
@@ -80,12 +106,16 @@ impl Wording {
     /// The lines of a retry.
     pub(super) fn resume(self, state: String, responses: Bytes) -> LocalBoxStream<'static, Line> {
         let lines = async move {
-            match parked::take(&self.subject, &state).await {
-                Ok((dialogue, question)) => {
+            match self.awaiting.parked.take(&self.subject, &state).await {
+                Some((dialogue, question)) => {
                     question.answer(Ok(responses));
                     self.lines(dialogue)
                 }
-                Err(error) => stream::iter([self.answer(Err(error))]).boxed_local(),
+                None => {
+                    let why = "the `requestState` is not that of a waiting request; make the request anew";
+                    let error = McpError::new(McpError::INVALID_PARAMS, why);
+                    stream::iter([self.answer(error.into())]).boxed_local()
+                }
             }
         };
         stream::once(lines).flatten().boxed_local()
@@ -108,7 +138,7 @@ impl Wording {
         let ask = |(key, request): (String, &RawValue)| {
             let request = Object::parse(request.get().as_bytes()).unwrap_or_default();
             let method: String = request.get("method").unwrap_or_default();
-            let (id, answer) = awaited::expect();
+            let (id, answer) = self.awaiting.questions.register();
             let params = request.object("params").unwrap_or_default();
             let line = jsonrpc::encode_request(&Id::Text(id.to_string()), &method, &params);
             (line, async { Ok::<_, McpError>((key, jsonrpc::result(&answer.await?)?.to_raw())) })
@@ -126,24 +156,15 @@ impl Wording {
 
     fn send_back(&self, dialogue: Dialogue, question: Question) -> Line {
         let requests = Object::parse(&question.requests).unwrap_or_default().to_raw();
-        match parked::park(self.subject.clone(), dialogue, question) {
+        match self.awaiting.parked.park(self.subject.clone(), dialogue, question) {
             Ok(state) => {
                 let result = Object::default()
                     .with("resultType", INPUT_REQUIRED)
                     .with("inputRequests", &requests)
                     .with("requestState", &state);
-                Line::Answer(jsonrpc::encode_result(&self.id, &result))
+                Line::Answer(self.share.count(jsonrpc::encode_result(&self.id, &result)))
             }
-            Err(error) => self.answer(Err(error)),
+            Err(error) => self.answer(error.into()),
         }
-    }
-}
-
-/// Takes an old client's answer to a question.
-pub(super) fn respond(id: Option<Id>, answer: Answer) {
-    if let Some(Id::Text(id)) = id
-        && let Ok(id) = id.parse()
-    {
-        awaited::fulfil(id, answer);
     }
 }

@@ -1,7 +1,9 @@
 //! The HTTP front, against clients that the test plays.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
+use purser_mcp::notice;
 use purser_wire::MAX_MESSAGE;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -136,4 +138,44 @@ async fn a_new_clients_headers_must_match_its_body() {
         let response = response(post(address, "/", headers, &body).await).await;
         assert!(response.starts_with("HTTP/1.1 400") && response.contains(code), "{response}");
     }
+}
+
+/// Lets the clock run for `minutes`, without taking that long.
+async fn skip(minutes: u64) {
+    tokio::time::pause();
+    tokio::time::sleep(Duration::from_secs(60 * minutes)).await;
+    tokio::time::resume();
+}
+
+#[actix_rt::test]
+async fn an_idle_session_loses_its_subscriptions_after_an_hour_even_if_no_other_opens() {
+    let (server, mut strings) = puppet();
+    let (address, _front) = http_front(server).await;
+    let session = session(address).await;
+    let subscribe =
+        r#"{"jsonrpc":"2.0","id":1,"method":"resources/subscribe","params":{"uri":"a"}}"#;
+    let (stream, watch) = (post(address, "/", &[&session], subscribe).await, strings.asked().await);
+    watch.caller.unwrap().tell(&notice::bare(notice::ACKNOWLEDGED));
+    assert_eq!(status(stream).await, 200);
+
+    // The hour starts when the client's stream ends.
+    let get = format!("GET / HTTP/1.1\r\nhost: localhost\r\n{session}\r\n\r\n");
+    let (events, subscriber) = (send(address, &get).await, strings.subscriber().await);
+    skip(90).await;
+    drop(events);
+    subscriber.closed().await;
+    skip(55).await;
+    assert!(!watch.answer.is_closed());
+    skip(10).await;
+    assert!(watch.answer.is_closed());
+}
+
+#[actix_rt::test]
+async fn a_body_of_unknown_length_is_read_whole() {
+    let (server, mut strings) = puppet();
+    let (address, _front) = http_front(server).await;
+    let call = CALL.replace(r#""a""#, &format!(r#""{}""#, "a".repeat(1 << 20)));
+    let head = "POST / HTTP/1.1\r\nhost: localhost\r\ntransfer-encoding: chunked\r\n\r\n";
+    let _stream = send(address, &format!("{head}{:x}\r\n{call}\r\n0\r\n\r\n", call.len())).await;
+    assert_eq!(strings.asked().await.params.len(), (1 << 20) + r#"{"name":""}"#.len());
 }

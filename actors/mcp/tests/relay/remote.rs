@@ -2,7 +2,7 @@
 
 use futures_util::StreamExt;
 use purser_mcp::Server;
-use purser_mcp::remote::{self, Channels};
+use purser_mcp::remote::{ChannelServer, Channels};
 use purser_wire::payload::Kind;
 use purser_wire::payload::mcp::McpError;
 use purser_wire::tags::{Channel, Exchange, Tags};
@@ -17,6 +17,7 @@ fn tags() -> Tags {
 
 fn start() -> (Scope, Strings) {
     let (server, strings) = puppet();
+    let server = ChannelServer::new(server);
     let (near, far) = Link::pair();
     let (scope, events) = purser_wire::Client::start(near).open("begin".into());
     spawn_local(async move {
@@ -25,7 +26,7 @@ fn start() -> (Scope, Strings) {
         while let Some(event) = begin.events.next().await {
             if let Event::Opened(Incoming { request, responder }) = event {
                 let (channel, body) = tags().split(&request).unwrap();
-                spawn_local(remote::answer(server.clone(), channel, body, responder));
+                spawn_local(server.clone().answer(channel, body, responder));
             }
         }
     });

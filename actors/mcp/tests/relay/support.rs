@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{self, LocalBoxStream};
 use futures_util::{FutureExt, StreamExt};
-use purser_mcp::{Request, Server, front};
+use purser_mcp::{Caller, Request, Server, front};
 use purser_wire::payload::mcp::Answer;
 use purser_wire::tags::Exchange;
 use serde_json::Value;
@@ -32,6 +32,7 @@ pub(crate) fn call(server: &impl Server, params: impl Into<Bytes>) -> JoinHandle
 pub(crate) struct Asked {
     pub(crate) exchange: Exchange,
     pub(crate) params: Bytes,
+    pub(crate) caller: Option<Caller>,
     pub(crate) answer: oneshot::Sender<Answer>,
 }
 
@@ -74,12 +75,12 @@ pub(crate) fn puppet() -> (Rc<dyn Server>, Strings) {
 
 impl Server for Puppet {
     fn request(&self, request: Request) -> LocalBoxFuture<'static, Answer> {
-        let Request { exchange, params, .. } = request;
+        let Request { exchange, params, caller } = request;
         if exchange == Exchange::Describe {
             return std::future::ready(Ok("{}".into())).boxed_local();
         }
         let (answer, answered) = oneshot::channel();
-        self.asked.send(Asked { exchange, params, answer }).ok();
+        self.asked.send(Asked { exchange, params, caller, answer }).ok();
         answered.map(Result::unwrap).boxed_local()
     }
 
@@ -98,7 +99,11 @@ pub(crate) async fn loopback() -> (TcpListener, SocketAddr) {
 
 pub(crate) async fn http_front(server: Rc<dyn Server>) -> (SocketAddr, JoinHandle<()>) {
     let (listener, address) = loopback().await;
-    let handle = move |request| front::serve_http(request, server.clone());
+    let front = Rc::new(front::HttpFront::default());
+    let handle = move |request| {
+        let (front, server) = (front.clone(), server.clone());
+        async move { front.serve(request, &*server).await }
+    };
     (address, spawn_local(front::listen(listener, handle)))
 }
 

@@ -10,13 +10,15 @@ use purser_wire::payload::begin::BeginResponse;
 use purser_wire::payload::run::{Exit, Status};
 use purser_wire::payload::{Failure, Kind};
 use purser_wire::tags::{Channel, Tags};
-use purser_wire::{ChannelId, Client, Event, Events, Incoming, Meter, Responder, Scope, Signal};
+use purser_wire::{
+    ChannelId, Client, Event, Events, Incoming, Responder, Scope, Share, Signal, holding,
+};
 use tracing::Span;
 
 use super::closing;
 use super::halves::Halves;
 use super::lifecycle::{Action, Input, Lifecycle, Question};
-use super::relay::{Held, Relay, metered_like};
+use super::relay::{Held, Relay};
 use super::status::StatusChannels;
 use crate::egress::{self, Policy};
 use crate::files::Mounts;
@@ -30,6 +32,7 @@ const GRACE: Duration = Duration::from_secs(1);
 pub(super) struct Plan {
     pub(super) kind: Kind,
     pub(super) policy: Policy,
+    pub(super) share: Share,
     pub(super) place: Place,
     pub(super) span: Span,
     /// Gets the image and starts the container.
@@ -76,11 +79,11 @@ fn then_none(events: Events) -> impl Stream<Item = Option<Event>> {
 
 impl Container {
     pub(super) fn launch(plan: Plan, run: Scope, events: Events) {
-        let Plan { kind, policy, place, span, start, begin, mounts } = plan;
+        let Plan { kind, policy, share, place, span, start, begin, mounts } = plan;
         Self::create(|ctx| {
             ctx.add_stream(then_none(events).map(ScopeEvent::Client));
             ctx.spawn(fut::wrap_future(start).map(|started, this: &mut Self, ctx| match started {
-                Ok(started) => this.begin(started, begin, policy, ctx),
+                Ok(started) => this.begin(started, begin, policy, share, ctx),
                 Err(failure) => this.advance(Input::StartFailed(failure), ctx),
             }));
             let closing = fut::wrap_future(place.closing());
@@ -103,13 +106,19 @@ impl Container {
         });
     }
 
-    fn begin(&mut self, started: Started, request: Bytes, policy: Policy, ctx: &mut Context<Self>) {
+    fn begin(
+        &mut self,
+        started: Started,
+        request: Bytes,
+        policy: Policy,
+        share: Share,
+        ctx: &mut Context<Self>,
+    ) {
         let Started { link, pid, unenforced, mut handle } = started;
         tracing::debug!(parent: &self.span, pid, "started");
         self.status.report(&Status::Started { run: self.place.id().to_owned(), pid, unenforced });
 
-        let meter = Meter::default();
-        let connection = Client::start(link.metered_by(&meter));
+        let connection = Client::start(link.metered(share.clone()));
         if handle.has_egress() {
             ctx.spawn(fut::wrap_future(egress::serve(&connection, policy, self.span.clone())));
         }
@@ -120,7 +129,7 @@ impl Container {
         ctx.spawn(ended.map(move |exit, this, ctx| {
             // The finish waits for the last frame, so a slow reader of earlier frames must not
             // delay it.
-            meter.lift();
+            share.lift();
             this.advance(Input::Exited(exit), ctx);
         }));
         let notice = handle.given_notice().into_actor(self);
@@ -273,7 +282,7 @@ impl Container {
         for action in self.lifecycle.handle(Input::Proxy(response)) {
             match action {
                 Action::Respond(response) => {
-                    self.run.respond(metered_like(payload, response.encode(self.kind)));
+                    self.run.respond(holding(response.encode(self.kind), payload.clone()));
                 }
                 action => self.perform(action, ctx),
             }

@@ -55,6 +55,7 @@ pub(crate) fn run(
     };
     let span = tracing::info_span!("container", actor = "container", agent, tool, run = place.id());
 
+    let share = provider.budget().share("a container's frames");
     let (provider, run, identity) = (provider.clone(), place.id().to_owned(), client.file_name());
     let fuse_mounts = mounts.points();
     // The embedded daemon's images are this provider's own.
@@ -71,5 +72,9 @@ pub(crate) fn run(
     };
     let start = start.instrument(span.clone()).boxed_local();
     let begin = tagged_json(begin_tag, &BeginRequest { arguments, template });
-    Container::launch(Plan { kind, policy, place, span, start, begin, mounts }, scope, events);
+    Container::launch(
+        Plan { kind, policy, share, place, span, start, begin, mounts },
+        scope,
+        events,
+    );
 }

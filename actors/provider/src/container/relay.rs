@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use bytes::Bytes;
 use purser_wire::tags::{Channel, Tags};
-use purser_wire::{ChannelId, Incoming, IncomingId, MAX_PAYLOAD, Responder, Scope, Signal};
+use purser_wire::{
+    ChannelId, Incoming, IncomingId, MAX_PAYLOAD, Responder, Scope, Signal, holding,
+};
 
 /// How many bytes of requests are queued until the container's id is sent.
 const MAX_HELD: usize = 4 * MAX_PAYLOAD;
@@ -35,7 +37,7 @@ impl Relay {
         let request = if self.tags.tag(channel) == request.first().copied() {
             request
         } else {
-            metered_like(&request, self.tags.request(channel, &request[1..]))
+            holding(self.tags.request(channel, &request[1..]), request)
         };
         self.carry(self.onward.open_in_order(request), responder);
     }
@@ -63,21 +65,6 @@ impl Relay {
             self.onward_ids.remove(&responder.id());
         }
     }
-}
-
-/// Makes a retagged copy keep its original alive, so that the link still counts those bytes and a
-/// slow client slows the container.
-pub(super) fn metered_like(original: &Bytes, copy: Bytes) -> Bytes {
-    struct Both {
-        copy: Bytes,
-        _original: Bytes,
-    }
-    impl AsRef<[u8]> for Both {
-        fn as_ref(&self) -> &[u8] {
-            &self.copy
-        }
-    }
-    Bytes::from_owner(Both { copy, _original: original.clone() })
 }
 
 /// The client's channels that the proxy may not see yet, in the order in which they were opened.

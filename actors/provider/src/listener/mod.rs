@@ -4,16 +4,14 @@ mod tls;
 mod tokens;
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
-use purser_wire::{AuthorizationError, Link};
+use purser_wire::{AuthorizationError, Link, Unauthenticated};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::task::JoinHandle;
 use tokio_rustls::TlsAcceptor;
 use tracing::{debug, warn};
 
@@ -23,9 +21,6 @@ use crate::{Identity, Provider};
 
 /// The longest from a connection's start to its token.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(5);
-
-/// Past this many strangers the oldest is dropped, so that idle ones cannot keep a daemon out.
-const MAX_STRANGERS: usize = 512;
 
 /// The pause after a failed accept, which is most often for want of descriptors.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
@@ -115,18 +110,16 @@ impl Listener {
 
     /// Hands each authorized link to `provider`, until this future is dropped.
     pub async fn serve(&self, provider: &Provider) -> std::convert::Infallible {
-        let mut strangers = VecDeque::<JoinHandle<()>>::new();
+        let mut unauthenticated = Unauthenticated::new(HANDSHAKE_TIME);
         loop {
             let Ok((socket, peer)) = self.socket.accept().await else {
                 tokio::time::sleep(ACCEPT_RETRY).await;
                 continue;
             };
-            strangers.retain(|handshake| !handshake.is_finished());
-            if strangers.len() == MAX_STRANGERS {
-                strangers.pop_front().inspect(JoinHandle::abort);
-            }
+            // The handshake ends at the token, which also takes the connection off the list.
+            let (_, expired) = unauthenticated.admit().await;
             let credentials = self.credentials.borrow().clone();
-            strangers.push_back(actix::spawn(greet(socket, peer, credentials, provider.clone())));
+            actix::spawn(greet(socket, peer, expired, credentials, provider.clone()));
         }
     }
 }
@@ -139,20 +132,27 @@ fn check_privacy(address: SocketAddr, credentials: &Credentials) -> Result<(), L
 async fn greet(
     socket: TcpStream,
     peer: SocketAddr,
+    expired: impl Future<Output = ()>,
     credentials: Rc<Credentials>,
     provider: Provider,
 ) {
-    match tokio::time::timeout(HANDSHAKE_TIME, credentials.admit(socket)).await {
-        Ok(Ok((link, identity))) => {
+    let admitted = tokio::select! {
+        biased;
+        admitted = credentials.admit(socket) => admitted,
+        () = expired => {
+            return debug!(actor = "connection", "turned {peer} away: it sent no token in time");
+        }
+    };
+    match admitted {
+        Ok((link, identity)) => {
             debug!(actor = "connection", "{peer} is {identity}");
             // It is not metered: a provider that stopped reading would not notice a lost link.
             provider.serve(link, identity);
         }
-        Ok(Err(why @ AuthorizationError::Unknown)) => {
+        Err(why @ AuthorizationError::Unknown) => {
             warn!(actor = "connection", "turned {peer} away: {why}");
         }
-        // Any open port draws these, and they should not push the rest out of the log.
-        Ok(Err(why)) => debug!(actor = "connection", "turned {peer} away: {why}"),
-        Err(_) => debug!(actor = "connection", "turned {peer} away: it sent no token in time"),
+        // Port scanners cause these, and would push useful lines out of the log.
+        Err(why) => debug!(actor = "connection", "turned {peer} away: {why}"),
     }
 }

@@ -8,7 +8,7 @@ use futures_util::StreamExt;
 use purser_mcp::remote::{self, Opening};
 use purser_wire::payload::mcp::{Answer, McpError, encode_answer};
 use purser_wire::tags::Channel;
-use purser_wire::{IncomingId, MAX_MESSAGE, MAX_PAYLOAD, Responder};
+use purser_wire::{IncomingId, MAX_MESSAGE, MAX_PAYLOAD, Responder, holding};
 use tokio::task::JoinHandle;
 
 use super::{Begin, Then};
@@ -53,10 +53,11 @@ impl Begin {
             actor.send(Then(Box::new(send))).await.ok();
             scope.flushed().await;
         };
+        let questions = self.questions.clone();
         let delivery = async move {
             // A client that saw no Active may then be sure that the call did not run.
             announced.await;
-            opening.serve(&*server, |json| output.scrub_json(json), send).await
+            opening.serve(&*server, &questions, |json| output.scrub_json(json), send).await.answer
         };
         let answered = move |actor: &mut Self, answer, _: &mut _| {
             if !actor.stopping.is_cancelled() {
@@ -69,12 +70,14 @@ impl Begin {
     fn answer(&mut self, id: IncomingId, answer: Answer) {
         let Some(open) = self.exchanges.remove(&id) else { return };
         self.checkpoint();
-        let mut payload = encode_answer(&answer.map_err(|e| self.program.output.scrub_error(e)));
+        let answer = answer.map_err(|e| self.program.output.scrub_error(e));
+        let mut payload = encode_answer(&answer);
         if payload.len() > MAX_PAYLOAD {
             let why = format!("the answer is larger than the limit of {} MiB", MAX_MESSAGE >> 20);
             payload = encode_answer(&Err(McpError::internal(why)));
         }
-        open.responder.answer(payload);
+        // While the result is held, it counts against what is read from the program.
+        open.responder.answer(holding(payload, answer));
         self.machine.answered(id);
     }
 

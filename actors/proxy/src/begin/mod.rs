@@ -13,6 +13,7 @@ use std::rc::Rc;
 use actix::prelude::*;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
+use purser_mcp::Questions;
 use purser_proxy::rules::{Action, Machine, Takes, Work};
 use purser_wire::payload::begin::BeginResponse;
 use purser_wire::payload::secret::Mode;
@@ -45,6 +46,7 @@ pub(crate) struct Begin {
     rotating: usize,
     machine: Machine<IncomingId>,
     exchanges: HashMap<IncomingId, OpenExchange>,
+    questions: Questions,
     messages: HashMap<IncomingId, OpenMessage>,
     feeds: HashMap<IncomingId, OpenFeed>,
     checkpoints: HashMap<IncomingId, Responder>,
@@ -109,6 +111,7 @@ impl Begin {
                 stopping: CancellationToken::new(),
                 machine: Machine::new(work, takes),
                 exchanges: HashMap::new(),
+                questions: Questions::default(),
                 messages: HashMap::new(),
                 feeds: HashMap::new(),
                 checkpoints: HashMap::new(),
@@ -145,7 +148,7 @@ impl Begin {
             Channel::Exchange(_) | Channel::Dialogue => {
                 self.open_exchange(channel, body, responder)
             }
-            Channel::Response => purser_mcp::remote::respond(&body),
+            Channel::Response => purser_mcp::remote::respond(&self.questions, &body),
             Channel::Notifications => self.open_notifications(responder),
             Channel::Enqueue => self.enqueue(&body, responder),
             Channel::Dequeue => self.dequeue(&body, responder, ctx),

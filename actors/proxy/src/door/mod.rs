@@ -48,7 +48,9 @@ impl Door {
         self.is_open.set(true);
         let (tools, barrier) = (self.tools.clone(), self.barrier.clone());
         let daemon = Rc::new(daemon::Door::new(kind, self.halves.clone()));
+        let mcp = Rc::new(front::HttpFront::default());
         actix::spawn(front::listen(listener, move |request| {
+            let mcp = mcp.clone();
             let (tools, daemon, barrier) = (tools.get().cloned(), daemon.clone(), barrier.clone());
             async move {
                 let has_passed = barrier.pass().await;
@@ -56,7 +58,7 @@ impl Door {
                     _ if !has_passed => {
                         (StatusCode::SERVICE_UNAVAILABLE, "the container is ending")
                     }
-                    ("/mcp", Some(Some(tools))) => return front::serve_http(request, tools).await,
+                    ("/mcp", Some(Some(tools))) => return mcp.serve(request, &*tools).await,
                     ("/mcp", Some(None)) => (StatusCode::FORBIDDEN, "a tool cannot call tools"),
                     ("/mcp", None) => (StatusCode::SERVICE_UNAVAILABLE, "answer /register first"),
                     ("/daemon", _) => return daemon.upgrade(request),

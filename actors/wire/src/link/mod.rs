@@ -3,45 +3,25 @@
 mod authorization;
 mod remote;
 mod socket;
+mod throttled;
 mod websocket;
 
 use std::io;
 use std::pin::Pin;
-use std::sync::Arc;
 
-use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use futures_util::{Sink, SinkExt, StreamExt, stream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::mpsc;
 use tokio_util::sync::PollSender;
 
 pub use self::authorization::AuthorizationError;
 pub use self::remote::{LOST_LINK_SILENCE, MAX_CREDENTIAL, trim_credential};
 pub use self::websocket::{websocket_config, websocket_fragments};
-use crate::{Frame, MAX_PAYLOAD};
+use crate::{Frame, Share};
 
 pub(crate) type FrameSink = Pin<Box<dyn Sink<Frame, Error = io::Error> + Send>>;
 
 const FRAMES_IN_MEMORY: usize = 256;
-
-/// How much of what a metered peer sent may be held at once.
-const METER: usize = 2 * MAX_PAYLOAD;
-
-/// Counts what one link has read and is still in memory.
-pub struct Meter(Arc<Semaphore>);
-
-impl Default for Meter {
-    fn default() -> Self {
-        Self(Semaphore::new(METER).into())
-    }
-}
-
-impl Meter {
-    /// Lets the link be read to its end, for when the peer is dead and can add nothing.
-    pub fn lift(&self) {
-        self.0.close();
-    }
-}
 
 /// A two-way carrier of frames. A read error ends it, just as a close does.
 pub struct Link {
@@ -63,37 +43,17 @@ impl Link {
         (end(to_right, from_right), end(to_left, from_left))
     }
 
-    /// Stops reading from an untrusted peer while too much of what it sent is still in memory.
+    /// Charges each payload to `share`, and stops reading while that is full.
     ///
-    /// A payload counts until its last clone or slice is dropped, however far it has been relayed,
-    /// so back-pressure reaches from the final consumer to the sender. Copy what is kept for long.
-    pub fn metered(self) -> Self {
-        self.metered_by(&Meter::default())
-    }
-
-    /// As [`metered`](Self::metered), with a meter that can be lifted.
-    pub fn metered_by(self, meter: &Meter) -> Self {
-        struct Held(
-            Bytes,
-            #[expect(dead_code, reason = "released by its drop")] Option<OwnedSemaphorePermit>,
-        );
-        impl AsRef<[u8]> for Held {
-            fn as_ref(&self) -> &[u8] {
-                &self.0
-            }
-        }
-
-        let meter = meter.0.clone();
-        let incoming = self.incoming.then(move |frame| {
-            let permit = meter.clone().acquire_many_owned(frame.weight().min(METER) as u32);
-            async move {
-                Frame {
-                    payload: Bytes::from_owner(Held(frame.payload, permit.await.ok())),
-                    ..frame
-                }
-            }
+    /// A payload counts until its last clone or slice is dropped, however far it has been relayed.
+    /// So whatever waits for a client must hold a copy, or that client can stall the whole link.
+    pub fn metered(self, share: Share) -> Self {
+        let incoming = stream::unfold((self.incoming, share), async |(mut frames, share)| {
+            let frame = frames.next().await?;
+            let charge = share.wait_for(frame.payload.len()).await;
+            Some((Frame { payload: charge.attach(frame.payload), ..frame }, (frames, share)))
         });
-        Self { incoming: incoming.boxed(), outgoing: self.outgoing }
+        Self { incoming: incoming.fuse().boxed(), outgoing: self.outgoing }
     }
 
     /// Sends one frame, with no actor in between.
@@ -112,13 +72,13 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::*;
-    use crate::FrameType;
+    use crate::{Budget, FrameType, MAX_PAYLOAD};
 
     #[actix_rt::test]
     async fn a_metered_link_reads_on_only_when_earlier_payloads_are_dropped() {
         let (mut peer, link) = Link::pair();
-        let mut link = link.metered();
-        let large = Bytes::from(vec![0; METER / 2 - 1024]);
+        let mut link = link.metered(Budget::default().share("frames"));
+        let large = bytes::Bytes::from(vec![0; MAX_PAYLOAD]);
         for _ in 0..3 {
             peer.send(Frame::new(FrameType::Response, 1, 0, large.clone())).await.unwrap();
         }

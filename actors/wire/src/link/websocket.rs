@@ -1,7 +1,7 @@
 //! Frames as binary WebSocket messages.
 
 use std::future::ready;
-use std::io;
+use std::{io, iter};
 
 use bytes::Bytes;
 use futures_util::{Sink, SinkExt, Stream, StreamExt, stream};
@@ -65,20 +65,32 @@ impl Link {
         writer: impl Sink<Message, Error = Error> + Send + 'static,
         reader: impl Stream<Item = Result<Message, Error>> + Send + 'static,
     ) -> Self {
-        let outgoing = writer
-            .sink_map_err(io::Error::other)
-            .with_flat_map(|frame: Frame| websocket_fragments(frame.encode()));
+        let outgoing = writer.sink_map_err(io::Error::other).with_flat_map(frame_fragments);
         Self { incoming: frames(reader).boxed(), outgoing: Box::pin(outgoing) }
     }
 }
 
 /// What to send for one binary message that is not empty.
 pub fn websocket_fragments<E>(message: Bytes) -> impl Stream<Item = Result<Message, E>> {
-    stream::iter((0..message.len()).step_by(FRAGMENT)).map(move |start| {
-        let end = message.len().min(start + FRAGMENT);
-        let kind = OpCode::Data(if start == 0 { Data::Binary } else { Data::Continue });
-        Ok(Message::Frame(Fragment::message(message.slice(start..end), kind, end == message.len())))
-    })
+    fragments(message.slice(..message.len().min(FRAGMENT)), message)
+}
+
+/// Copies only the start of the payload. The rest is sent as slices, which keep the payload charged
+/// to its share until the peer has read it.
+fn frame_fragments<E>(frame: Frame) -> impl Stream<Item = Result<Message, E>> {
+    let start = frame.payload.slice(..frame.payload.len().min(FRAGMENT));
+    fragments(Frame { payload: start, ..frame }.encode(), frame.payload)
+}
+
+/// `first`, and then what follows the first [`FRAGMENT`] bytes of `whole`.
+fn fragments<E>(first: Bytes, whole: Bytes) -> impl Stream<Item = Result<Message, E>> {
+    let length = whole.len();
+    let first = Fragment::message(first, OpCode::Data(Data::Binary), length <= FRAGMENT);
+    let rest = (FRAGMENT..length).step_by(FRAGMENT).map(move |start| {
+        let end = length.min(start + FRAGMENT);
+        Fragment::message(whole.slice(start..end), OpCode::Data(Data::Continue), end == length)
+    });
+    stream::iter(iter::once(first).chain(rest).map(|fragment| Ok(Message::Frame(fragment))))
 }
 
 pub(super) fn frames(

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use indexmap::IndexMap;
+use purser_mcp::remote::ChannelServer;
 use purser_wire::payload::agent::Message;
 use purser_wire::payload::{Failure, outcome};
 use purser_wire::{Event, Events, Incoming, Scope};
@@ -148,12 +149,12 @@ fn reach(daemon: &Daemon, call: Call, name: &str) -> Result<Agent, Failure> {
 }
 
 async fn serve_mcp(endpoint: Endpoint, mut events: Events) {
-    let endpoint = Rc::new(endpoint);
+    let server = ChannelServer::new(Rc::new(endpoint));
     while let Some(event) = events.next().await {
         if let Event::Opened(Incoming { request, responder }) = event
             && let Some((channel, body)) = mcp_tags().split(&request)
         {
-            actix::spawn(purser_mcp::remote::answer(endpoint.clone(), channel, body, responder));
+            actix::spawn(server.clone().answer(channel, body, responder));
         }
     }
 }

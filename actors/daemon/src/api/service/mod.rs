@@ -11,14 +11,16 @@ mod tools;
 mod vault;
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use purser_wire::payload::{Failure, outcome, tagged_json};
-use purser_wire::{Events, Link, Request, Scope, Server};
+use purser_wire::{Budget, Events, Link, Request, Scope, Server};
 use serde_json::value::RawValue;
 use tokio::net::UnixListener;
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
+use self::logs::LogReads;
 use super::methods::Method;
 use super::{Envelope, USAGE};
 use crate::account::{Account, Authority, MAX_REQUESTS};
@@ -30,6 +32,9 @@ use crate::vault::Vault;
 /// The pause after a failed accept, which is most often for want of descriptors.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
+/// How many large requests the control socket reads at a time. The others wait unread.
+const LARGE_REQUESTS: usize = 4;
+
 #[derive(Clone)]
 pub(crate) struct Service {
     vault: Vault,
@@ -37,16 +42,20 @@ pub(crate) struct Service {
     /// `None` where only the vault and the state are served.
     daemon: Option<Daemon>,
     account: Account,
+    budget: Budget,
+    log_reads: LogReads,
 }
 
 impl Service {
     /// The operator's.
     pub(crate) fn new(vault: Vault, store: Store, daemon: Option<Daemon>) -> Self {
-        Self { vault, store, daemon, account: Account::Operator }
+        let budget = daemon.as_ref().map(|it| it.providers().budget().clone()).unwrap_or_default();
+        let log_reads = LogReads::new(&budget);
+        Self { vault, store, daemon, account: Account::Operator, budget, log_reads }
     }
 
     pub(crate) fn for_account(&self, account: Account) -> Self {
-        Self { account, ..self.clone() }
+        Self { account, log_reads: self.log_reads.with_own_share(&self.budget), ..self.clone() }
     }
 
     /// Serves each tool under its own account, which lasts across the tool's containers.
@@ -63,15 +72,17 @@ impl Service {
     }
 
     pub(crate) async fn listen(self, listener: UnixListener) {
+        let large_requests = Arc::new(Semaphore::new(LARGE_REQUESTS));
         loop {
             let Ok((stream, _)) = listener.accept().await else {
                 tokio::time::sleep(ACCEPT_RETRY).await;
                 continue;
             };
-            let service = self.clone();
+            let (service, large_requests) = (self.clone(), large_requests.clone());
             actix::spawn(async {
-                if let Ok(link) = Link::accept_websocket(stream).await {
-                    service.serve(link).await;
+                if let Ok(link) = Link::accept_throttled(stream, large_requests).await {
+                    let share = service.budget.share("a command's requests");
+                    service.serve(link.metered(share)).await;
                 }
             });
         }
@@ -115,7 +126,14 @@ impl Service {
             )
         };
         let admission = Rc::new(self.account.admit().map_err(busy)?);
-        let call = Call { method, params, scope, authority: &authority, admission: &admission };
+        let call = Call {
+            method,
+            params,
+            scope,
+            authority: &authority,
+            admission: &admission,
+            log_reads: &self.log_reads,
+        };
         match (method.split('.').next().unwrap_or_default(), &self.daemon) {
             ("vault", _) => vault::answer(&self.vault, call).await,
             ("state", _) => state::answer(&self.store, self.daemon.as_ref(), call).await,
@@ -143,6 +161,7 @@ struct Call<'a> {
     authority: &'a Authority,
     /// Work that outlasts the request keeps a clone, and so counts against the account.
     admission: &'a Rc<Option<OwnedSemaphorePermit>>,
+    log_reads: &'a LogReads,
 }
 
 impl Call<'_> {

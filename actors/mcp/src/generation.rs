@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::raw::Object;
-use crate::{Abilities, Wishes, notice};
+use crate::{CallOptions, Capabilities, notice};
 
 pub(crate) const NEW_VERSION: &str = "2026-07-28";
 pub(crate) const OLD_VERSION: &str = "2025-11-25";
@@ -49,7 +49,7 @@ pub(crate) const LISTS: [List; 3] = [
 pub(crate) enum Generation {
     /// Up to 2025-11-25: a handshake, then requests.
     Old,
-    /// From 2026-07-28: every request introduces its client.
+    /// From 2026-07-28: every request describes its client in `_meta`.
     New,
 }
 
@@ -66,8 +66,8 @@ impl Generation {
         }
     }
 
-    /// Puts a result into this generation's form. Whatever a server says, nobody may share or keep
-    /// an answer: it depends on who asks, and a tool can be replaced at any time.
+    /// Puts a result into this generation's form. It is marked as not to be cached, whatever the
+    /// server said: it depends on who asks, and a tool can be replaced at any time.
     pub(crate) fn shape_result<'a>(self, result: Object<'a>, cacheable: bool) -> Object<'a> {
         match self {
             Self::Old => result,
@@ -91,40 +91,43 @@ pub(crate) fn implementation() -> impl Serialize {
     json!({ "name": "purser", "version": env!("CARGO_PKG_VERSION") })
 }
 
-/// Adds what a new server wants to know of its client in every request.
-pub(crate) fn introduce(params: &mut Object, wishes: Wishes) {
+/// Adds the description of the client that a new server needs in every request.
+pub(crate) fn add_client_meta(params: &mut Object, options: CallOptions) {
     edit_meta(params, |meta| {
         meta.set(PROTOCOL_VERSION, NEW_VERSION);
         meta.set(CLIENT_INFO, &implementation());
-        meta.set(CLIENT_CAPABILITIES, &wishes.abilities.to_capabilities());
-        match wishes.log {
+        meta.set(CLIENT_CAPABILITIES, &options.capabilities.to_json());
+        match options.log {
             Some(level) => meta.set(LOG_LEVEL, &level),
             None => meta.remove(LOG_LEVEL),
         }
     });
 }
 
-/// Takes a new client's introduction out of its request. `None` if there is none.
-pub(crate) fn take_introduction(
+/// Removes a new client's description of itself from `_meta`, and returns it. `None` if there is none.
+pub(crate) fn take_client_meta(
     params: &mut Object,
-) -> Result<Option<(Generation, Wishes)>, McpError> {
+) -> Result<Option<(Generation, CallOptions)>, McpError> {
     let Some(meta) = params.object("_meta") else { return Ok(None) };
     let Some(version) = meta.get::<String>(PROTOCOL_VERSION) else { return Ok(None) };
     let generation = Generation::of(&version)?;
-    let abilities = meta.object(CLIENT_CAPABILITIES).as_ref().map(Abilities::of);
-    if generation == Generation::New && abilities.is_none() {
-        return Err(not_introduced());
+    let capabilities = meta.object(CLIENT_CAPABILITIES).as_ref().map(Capabilities::of);
+    if generation == Generation::New && capabilities.is_none() {
+        return Err(missing_client_meta());
     }
-    let (abilities, log) = (abilities.unwrap_or_default(), meta.get(LOG_LEVEL));
+    let (capabilities, log) = (capabilities.unwrap_or_default(), meta.get(LOG_LEVEL));
     edit_meta(params, |meta| {
         for name in [PROTOCOL_VERSION, CLIENT_INFO, CLIENT_CAPABILITIES, LOG_LEVEL] {
             meta.remove(name);
         }
     });
-    Ok(Some((generation, Wishes { abilities, log, stateless: true, ..Wishes::default() })))
+    Ok(Some((
+        generation,
+        CallOptions { capabilities, log, stateless: true, ..CallOptions::default() },
+    )))
 }
 
-pub(crate) fn not_introduced() -> McpError {
+pub(crate) fn missing_client_meta() -> McpError {
     let message = format!(
         "MCP {NEW_VERSION} needs `{PROTOCOL_VERSION}` and `{CLIENT_CAPABILITIES}` in _meta"
     );

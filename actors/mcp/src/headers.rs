@@ -1,4 +1,4 @@
-//! The headers of Streamable HTTP, and how the new generation mirrors a body in them.
+//! The headers of Streamable HTTP, and how text is encoded in them.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::header::{HeaderName, HeaderValue};
@@ -22,13 +22,13 @@ pub(crate) fn name(method: &str, params: &Object) -> Option<String> {
     }
 }
 
-/// Any text as a header's value: as it is where that survives, otherwise wrapped in Base64.
+/// Any text as a header's value: unchanged if it is plain ASCII, and otherwise in Base64.
 pub(crate) fn encode(text: &str) -> HeaderValue {
-    let survives = text.bytes().all(|byte| matches!(byte, b' '..=b'~'))
+    let is_plain = text.bytes().all(|byte| matches!(byte, b' '..=b'~'))
         && text.trim() == text
         && wrapped(text).is_none();
     let value =
-        if survives { text } else { &format!("=?base64?{}?=", BASE64_STANDARD.encode(text)) };
+        if is_plain { text } else { &format!("=?base64?{}?=", BASE64_STANDARD.encode(text)) };
     HeaderValue::from_str(value).expect("printable ASCII is a header value")
 }
 

@@ -137,7 +137,7 @@ pub(crate) fn encode_error(id: Option<&Id>, error: &McpError) -> Bytes {
     envelope(Object::default().with("id", &id).with("error", error), None)
 }
 
-/// The body comes last, so that a reader who gives up on a large one has seen the id.
+/// The body comes last, so that a reader that skips a large message has still seen its id.
 fn envelope(head: Object, body: Option<(&str, &Object)>) -> Bytes {
     const VERSION: &[u8] = br#"{"jsonrpc":"2.0""#;
     let mut line = Vec::with_capacity(32 + head.size() + body.map_or(0, |(_, body)| body.size()));

@@ -9,7 +9,8 @@
 //!                             remote: the MCP channels of a scope
 //! ```
 //!
-//! A [`front`] and a [`client`] each speak both generations of MCP, and translate at the edge.
+//! A [`front`] and a [`client`] each speak both generations of MCP: the old one (up to 2025-11-25,
+//! with `initialize`) and the new one (2026-07-28, stateless). Between them, messages have the old form.
 //! Everything here stays on one thread, and needs a tokio `LocalSet`, which an actix arbiter has.
 
 pub mod client;
@@ -19,14 +20,16 @@ mod generation;
 mod headers;
 mod jsonrpc;
 mod lines;
-mod mirror;
 pub mod notice;
+mod param_headers;
 mod quota;
 pub mod raw;
 pub mod remote;
 mod server;
 pub mod sse;
 
-pub use dialogue::{Abilities, Caller, Dialogue, Level, Question, Questions, Turn, Wishes};
+pub use dialogue::{
+    CallOptions, Caller, Capabilities, Dialogue, Event, Level, Question, Questions,
+};
 pub use quota::{ChargedAnswer, Quota};
 pub use server::{Request, Server};

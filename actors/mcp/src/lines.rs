@@ -7,7 +7,7 @@ use purser_wire::MAX_MESSAGE;
 use tokio::io::AsyncRead;
 use tokio_util::codec::{Decoder, FramedRead};
 
-/// A buffer that grew past this is let go with its line, so that an idle reader stays small.
+/// A buffer that grew past this is freed with its line, so that an idle reader stays small.
 const LARGE: usize = 64 << 10;
 /// How much is kept of a line that is too long.
 const HEAD: usize = 1024;

@@ -13,7 +13,7 @@ pub const TOOLS_CHANGED: &str = "notifications/tools/list_changed";
 pub const RESOURCES_CHANGED: &str = "notifications/resources/list_changed";
 /// The list of prompts has changed.
 pub const PROMPTS_CHANGED: &str = "notifications/prompts/list_changed";
-/// All that a list can announce.
+/// The notifications of all three lists.
 pub const LIST_CHANGES: [&str; 3] = [TOOLS_CHANGED, RESOURCES_CHANGED, PROMPTS_CHANGED];
 /// A subscribed resource has changed.
 pub const UPDATED: &str = "notifications/resources/updated";
@@ -38,8 +38,8 @@ pub fn new(method: &str, params: &Object) -> Bytes {
     notification.to_bytes()
 }
 
-/// What a listener is told in place of notifications that it missed. Only a changed list would
-/// leave it wrong.
+/// Sent to a listener that has missed notifications. It says that every list has changed, so that
+/// the listener fetches them again.
 pub fn missed() -> Vec<Bytes> {
     LIST_CHANGES.map(bare).into()
 }

@@ -49,7 +49,7 @@ impl<'a> Object<'a> {
     }
 
     /// The members before the point where a damaged or cut object stops being JSON.
-    pub(crate) fn salvage(json: &'a [u8]) -> Self {
+    pub(crate) fn parse_prefix(json: &'a [u8]) -> Self {
         let mut object = Self::default();
         object.read(json).ok();
         object

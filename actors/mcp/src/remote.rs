@@ -1,6 +1,7 @@
-//! A [`Server`] on the far side of a scope: the MCP channels, from both ends.
+//! A [`Server`] at the other end of a scope, and both ends of the MCP channels that reach it.
 //!
-//! A plain request of the protocol's four takes its own channel. Any other takes
+//! The protocol has a channel for each of four methods. Any other method, and any request with a
+//! caller, takes
 //! [`Channel::Dialogue`], on which these come before the answer:
 //!
 //! | Payload | Is |
@@ -22,7 +23,7 @@ use purser_wire::{MAX_MESSAGE, Responder, Scope, Unanswered};
 use uuid::Uuid;
 
 use crate::jsonrpc::{method_not_found, too_large};
-use crate::{Caller, ChargedAnswer, Dialogue, Questions, Request, Server, Turn, Wishes, raw};
+use crate::{CallOptions, Caller, ChargedAnswer, Dialogue, Event, Questions, Request, Server, raw};
 
 /// How many bytes of notifications may wait for their reader.
 const WINDOW: u32 = 256 << 10;
@@ -39,19 +40,20 @@ impl Request {
         }
     }
 
-    /// The request that opens that channel. A dialogue's is `[exchange, wishes]`, a newline and
+    /// The request that opens that channel. A dialogue's is `[exchange, options]`, a newline and
     /// the parameters.
     pub fn encode(&self, tags: Tags) -> Bytes {
         match (self.channel(), tags.tag(Channel::Dialogue)) {
             (Channel::Dialogue, Some(tag)) => {
-                let head = json(&(self.exchange, self.caller.as_ref().map(|caller| caller.wishes)));
+                let head =
+                    json(&(self.exchange, self.caller.as_ref().map(|caller| caller.options)));
                 [&[tag][..], &head, b"\n", &self.params].concat().into()
             }
             (channel, _) => tags.request(channel, &self.params),
         }
     }
 
-    /// What to ask instead of a peer that gave this a bare finish, as one without dialogues does.
+    /// The simpler request to send after a bare finish, which is how a peer without dialogues answers.
     pub fn fall_back(self) -> Result<Self, McpError> {
         match self.channel() {
             Channel::Dialogue if self.exchange.has_channel() => Ok(Self { caller: None, ..self }),
@@ -62,25 +64,25 @@ impl Request {
 }
 
 /// A request as it arrives on a channel.
-pub struct Opening {
+pub struct ChannelRequest {
     exchange: Exchange,
     params: Bytes,
-    wishes: Option<Wishes>,
+    options: Option<CallOptions>,
 }
 
-impl Opening {
-    /// `None` is due a bare finish.
+impl ChannelRequest {
+    /// `None` if it is malformed, and should get a bare finish.
     pub fn decode(channel: Channel, body: Bytes) -> Option<Self> {
-        let opening = match channel {
-            Channel::Exchange(exchange) => Self { exchange, params: body, wishes: None },
+        let request = match channel {
+            Channel::Exchange(exchange) => Self { exchange, params: body, options: None },
             Channel::Dialogue => {
                 let end = memchr::memchr(b'\n', &body)?;
-                let (exchange, wishes) = serde_json::from_slice(&body[..end]).ok()?;
-                Self { exchange, params: body.slice(end + 1..), wishes }
+                let (exchange, options) = serde_json::from_slice(&body[..end]).ok()?;
+                Self { exchange, params: body.slice(end + 1..), options }
             }
             _ => return None,
         };
-        raw::is_json(&opening.params).then_some(opening)
+        raw::is_json(&request.params).then_some(request)
     }
 
     /// Makes the request. Each payload that comes before the answer goes to `send`, its JSON having
@@ -92,23 +94,23 @@ impl Opening {
         clean: impl Fn(Bytes) -> Option<Bytes>,
         mut send: impl AsyncFnMut(Bytes),
     ) -> ChargedAnswer {
-        let mut dialogue = Dialogue::start(server, self.exchange, self.params, self.wishes);
+        let mut dialogue = Dialogue::start(server, self.exchange, self.params, self.options);
         loop {
             match dialogue.next().await {
-                Turn::Notification(notification) => {
+                Event::Notification(notification) => {
                     if let Some(notification) = clean(notification) {
                         send(tagged(NOTIFICATION, &notification)).await;
                     }
                 }
-                Turn::Question(question) => {
+                Event::Question(question) => {
                     let requests = clean(question.requests.clone());
                     if let Some(requests) = requests.filter(|it| it.len() <= MAX_MESSAGE) {
                         let (id, answer) = questions.register();
-                        dialogue.attend(question, answer);
+                        dialogue.answer_later(question, answer);
                         send([&[QUESTION][..], id.as_bytes(), &requests].concat().into()).await;
                     }
                 }
-                Turn::Answer(mut charged) => {
+                Event::Answer(mut charged) => {
                     charged.answer = within_limit(charged.answer);
                     return charged;
                 }
@@ -124,7 +126,7 @@ pub fn respond(questions: &Questions, body: &[u8]) {
     }
 }
 
-/// The peer would close the whole link over a frame that is too large.
+/// A frame that is too large would make the peer close the whole link.
 fn within_limit(answer: Answer) -> Answer {
     match answer {
         Ok(result) if result.len() > MAX_MESSAGE => {
@@ -150,7 +152,7 @@ impl Channels {
     /// Hands a payload of a dialogue's channel to its caller. `false` if it is the answer.
     pub fn pass_on(&self, payload: &Bytes, caller: &Caller) -> bool {
         match &payload[..] {
-            [NOTIFICATION, notification @ ..] => caller.tell(notification),
+            [NOTIFICATION, notification @ ..] => caller.notify(notification),
             [QUESTION, question @ ..] => {
                 if let Some((&id, requests)) = question.split_first_chunk::<16>()
                     && let Some(answer) = caller.try_ask(requests)
@@ -170,14 +172,13 @@ impl Channels {
 
 impl Server for Channels {
     fn request(&self, request: Request) -> LocalBoxFuture<'static, Answer> {
-        // The peer would close the whole link over a frame that is too large.
         if request.params.len() > MAX_MESSAGE {
             let error = McpError::new(McpError::INVALID_REQUEST, too_large("the request"));
             return ready(Err(error)).boxed_local();
         }
         let (this, mut replies) = (self.clone(), self.scope.open(request.encode(self.tags)));
         Box::pin(async move {
-            // Most requests hear nothing but their answer, and so spend no frame on credit.
+            // Credit is sent only after the first notification, since most requests get none.
             let mut window = WINDOW;
             while let Some(payload) = replies.next().await {
                 if !request.caller.as_ref().is_some_and(|caller| this.pass_on(&payload, caller)) {
@@ -226,11 +227,11 @@ impl ChannelServer {
             Channel::Notifications => announce(self.server.notifications(), responder).await,
             Channel::Response => respond(&self.questions, &body),
             _ => {
-                let Some(opening) = Opening::decode(channel, body) else { return };
+                let Some(request) = ChannelRequest::decode(channel, body) else { return };
                 let cancelled = responder.cancelled();
                 let answer = tokio::select! {
                     biased;
-                    answer = self.serve(opening, &mut responder) => answer,
+                    answer = self.serve(request, &mut responder) => answer,
                     () = cancelled => return,
                 };
                 responder.answer(answer.encode(|answer| encode_answer(&answer)));
@@ -238,17 +239,17 @@ impl ChannelServer {
         }
     }
 
-    async fn serve(&self, mut opening: Opening, responder: &mut Responder) -> ChargedAnswer {
+    async fn serve(&self, mut request: ChannelRequest, responder: &mut Responder) -> ChargedAnswer {
         let quota = self.server.quota();
         // A copy, so that a long call does not keep its link from being read.
-        opening.params = match quota.admit_request(opening.params.len()).await {
-            Ok(charge) => charge.attach(Bytes::copy_from_slice(&opening.params)),
+        request.params = match quota.admit_request(request.params.len()).await {
+            Ok(charge) => charge.attach(Bytes::copy_from_slice(&request.params)),
             Err(error) => return error.into(),
         };
         let send = async |payload| {
             responder.send_paced(quota.answers.count(payload)).await;
         };
-        opening.serve(&*self.server, &self.questions, Some, send).await
+        request.serve(&*self.server, &self.questions, Some, send).await
     }
 }
 

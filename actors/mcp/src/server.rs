@@ -1,4 +1,4 @@
-//! What stands between a front and a client.
+//! The interface that fronts call and that clients implement.
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
@@ -8,14 +8,14 @@ use purser_wire::tags::Exchange;
 
 use crate::{Caller, Quota};
 
-/// An MCP request with its envelope taken off.
+/// An MCP request without its JSON-RPC envelope.
 #[derive(Clone)]
 pub struct Request {
-    /// What is asked.
+    /// The method.
     pub exchange: Exchange,
     /// JSON, `null` if there are none.
     pub params: Bytes,
-    /// Whom to tell or ask something before the answer. `None` wants only the answer.
+    /// Receives notifications and questions before the answer. `None` if only the answer is wanted.
     pub caller: Option<Caller>,
 }
 
@@ -26,9 +26,9 @@ impl Request {
     }
 }
 
-/// An MCP server with its handshake and envelopes taken off. Types are those of MCP 2025-11-25.
+/// An MCP server without the handshake and the JSON-RPC envelopes. Types are those of MCP 2025-11-25.
 pub trait Server {
-    /// One exchange. Dropping the future cancels it.
+    /// Makes one request. Dropping the future cancels it.
     fn request(&self, request: Request) -> LocalBoxFuture<'static, Answer>;
 
     /// From now on, the notifications that belong to no request, each as `{"method","params"?}`.

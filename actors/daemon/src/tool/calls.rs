@@ -39,7 +39,7 @@ impl Tool {
         let (limit, is_filtered) = {
             let definition = &self.status().assignment.definition;
             if let Some(caller) = &mut request.caller {
-                caller.wishes.shared = definition.is_shared();
+                caller.options.shared = definition.is_shared();
             }
             (definition.timeout(), definition.filter().is_some())
         };

@@ -40,7 +40,7 @@ impl Tool {
         watch.subscribe(inside).await?;
         let mut restarts = self.status().life.restarts();
         Ok(async move {
-            caller.tell(&notice::bare(notice::ACKNOWLEDGED));
+            caller.notify(&notice::bare(notice::ACKNOWLEDGED));
             let perhaps_updated = notice::new(notice::UPDATED, &params(&watch.uri));
             loop {
                 let has_restarted = move |ToolStatus { life, .. }: &ToolStatus| {
@@ -48,15 +48,15 @@ impl Tool {
                 };
                 tokio::select! {
                     notification = notifications.recv() => match notification {
-                        Ok(notification) if watch.covers(&notification) => caller.tell(&notification),
+                        Ok(notification) if watch.covers(&notification) => caller.notify(&notification),
                         Ok(_) => {}
-                        Err(RecvError::Lagged(_)) => caller.tell(&perhaps_updated),
+                        Err(RecvError::Lagged(_)) => caller.notify(&perhaps_updated),
                         Err(closed) => return McpError::internal(closed),
                     },
                     count = watch.tool.wait(has_restarted) => {
                         restarts = count;
                         watch.subscribe(None).await.ok();
-                        caller.tell(&perhaps_updated);
+                        caller.notify(&perhaps_updated);
                     }
                 }
             }

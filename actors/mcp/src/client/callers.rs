@@ -1,26 +1,26 @@
-//! The requests that a program is at work on, and which of them a message of its own is about.
+//! Works out which request in flight a program's notification or question belongs to.
 //!
-//! Progress names its request, and so does whatever comes on a request's own HTTP stream. Of any
-//! other message only this is known: it is about the one request in flight, if there is just one.
+//! Progress names its request, and so does whatever comes on a request's own HTTP stream. Any other
+//! message is attributed only if exactly one request is in flight.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use crate::Caller;
 
-/// For how long a program may still be at work on a request that was cancelled. It never says.
-const DOUBT: Duration = Duration::from_secs(30);
+/// How long a cancelled request is assumed to keep running, since MCP does not confirm a cancel.
+const CANCEL_LINGER: Duration = Duration::from_secs(30);
 /// The same, where a mistake would show one agent's work to another.
-const DOUBT_IF_SHARED: Duration = Duration::from_secs(5 * 60);
+const SHARED_CANCEL_LINGER: Duration = Duration::from_secs(5 * 60);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Ticket(u64);
+pub(super) struct CallId(u64);
 
 #[derive(Default)]
 pub(super) struct Callers {
-    open: BTreeMap<Ticket, Open>,
+    open: BTreeMap<CallId, Open>,
     issued: u64,
-    /// When a request was last cancelled, and whose all the recent ones were, if one client's.
+    /// When a request was last cancelled, and the client, if all recent cancels were by one.
     cancelled: Option<(Instant, Option<u64>)>,
 }
 
@@ -34,22 +34,22 @@ impl Callers {
         &mut self,
         caller: Option<Caller>,
         progress_token: Option<String>,
-    ) -> Ticket {
+    ) -> CallId {
         self.issued += 1;
-        self.open.insert(Ticket(self.issued), Open { caller, progress_token });
-        Ticket(self.issued)
+        self.open.insert(CallId(self.issued), Open { caller, progress_token });
+        CallId(self.issued)
     }
 
-    pub(super) fn answered(&mut self, ticket: Ticket) {
-        self.open.remove(&ticket);
+    pub(super) fn answered(&mut self, id: CallId) {
+        self.open.remove(&id);
     }
 
     /// Does nothing to a request that was answered.
-    pub(super) fn cancelled(&mut self, ticket: Ticket, now: Instant) {
-        let Some(Open { caller, .. }) = self.open.remove(&ticket) else { return };
-        let doubt = caller.as_ref().map_or(DOUBT_IF_SHARED, doubt);
-        let client = caller.map(|caller| caller.wishes.client);
-        let others = self.cancelled.is_some_and(|(at, of)| now < at + doubt && of != client);
+    pub(super) fn cancelled(&mut self, id: CallId, now: Instant) {
+        let Some(Open { caller, .. }) = self.open.remove(&id) else { return };
+        let linger = caller.as_ref().map_or(SHARED_CANCEL_LINGER, linger);
+        let client = caller.map(|caller| caller.options.client);
+        let others = self.cancelled.is_some_and(|(at, of)| now < at + linger && of != client);
         self.cancelled = Some((now, client.filter(|_| !others)));
     }
 
@@ -64,35 +64,33 @@ impl Callers {
         let caller = match (open.next(), open.next()) {
             (None, _) => return Err("no call is in flight"),
             (Some(_), Some(_)) => return Err("several calls are in flight"),
-            (Some(only), None) => only.caller.as_ref().ok_or("the caller takes no questions")?,
+            (Some(only), None) => only.caller.as_ref().ok_or("the caller accepts no requests")?,
         };
         match self.cancelled {
-            Some((at, of)) if now < at + doubt(caller) && of != Some(caller.wishes.client) => {
-                Err("another client's call was cancelled lately, and may still be running")
+            Some((at, of)) if now < at + linger(caller) && of != Some(caller.options.client) => {
+                Err("another client's call was cancelled recently, and may still be running")
             }
             _ => Ok(caller),
         }
     }
 }
 
-fn doubt(caller: &Caller) -> Duration {
-    if caller.wishes.shared { DOUBT_IF_SHARED } else { DOUBT }
+fn linger(caller: &Caller) -> Duration {
+    if caller.options.shared { SHARED_CANCEL_LINGER } else { CANCEL_LINGER }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Wishes;
+    use crate::CallOptions;
 
-    fn open(callers: &mut Callers, client: u64) -> Ticket {
-        callers.open(
-            Some(Caller::new(Wishes { client, ..Wishes::default() }, Default::default()).0),
-            None,
-        )
+    fn open(callers: &mut Callers, client: u64) -> CallId {
+        let options = CallOptions { client, ..CallOptions::default() };
+        callers.open(Some(Caller::new(options, Default::default()).0), None)
     }
 
     fn certain(callers: &Callers, now: Instant) -> Option<u64> {
-        callers.certain(now).ok().map(|caller| caller.wishes.client)
+        callers.certain(now).ok().map(|caller| caller.options.client)
     }
 
     #[test]
@@ -108,15 +106,15 @@ mod tests {
     }
 
     #[test]
-    fn a_cancelled_call_casts_doubt_on_other_clients_for_a_while() {
+    fn after_a_cancel_nothing_is_attributed_to_other_clients_for_a_while() {
         let (mut callers, now) = (Callers::default(), Instant::now());
         let [first, second, _] = [1, 2, 1].map(|client| open(&mut callers, client));
         callers.cancelled(second, now);
         callers.cancelled(first, now);
-        assert_eq!([now, now + DOUBT].map(|now| certain(&callers, now)), [None, Some(1)]);
+        assert_eq!([now, now + CANCEL_LINGER].map(|now| certain(&callers, now)), [None, Some(1)]);
 
         let own = open(&mut callers, 1);
-        callers.cancelled(own, now + DOUBT);
-        assert_eq!(certain(&callers, now + DOUBT), Some(1));
+        callers.cancelled(own, now + CANCEL_LINGER);
+        assert_eq!(certain(&callers, now + CANCEL_LINGER), Some(1));
     }
 }

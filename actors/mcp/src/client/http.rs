@@ -20,26 +20,26 @@ use tokio_util::sync::CancellationToken;
 
 use super::inbox::{Inbox, Origin};
 use super::pool::{Connection, Pool};
-use super::transport::{Failure, LAST_WORDS, Terms};
+use super::transport::{CLOSE_GRACE, Failure, Protocol};
 use crate::generation::Generation;
 use crate::jsonrpc::{self, Id, Message};
-use crate::mirror::Mirror;
+use crate::param_headers::ParamHeaders;
 use crate::raw::Object;
 use crate::{Caller, headers, sse};
 
 const ACCEPTED: HeaderValue = HeaderValue::from_static("application/json, text/event-stream");
 /// How many cancels and replies are posted at once.
-const ERRANDS_AT_ONCE: usize = 16;
-/// A reply is only this long if the program chose such an id.
-const MAX_ERRAND: usize = 4096;
+const BACKGROUND_POSTS: usize = 16;
+/// A longer one is dropped. Only a program that chooses a very long id causes that.
+const MAX_BACKGROUND_POST: usize = 4096;
 
 pub(super) struct Http {
     pool: Pool,
     path: String,
     last_id: Cell<u64>,
-    mirror: RefCell<Mirror>,
+    param_headers: RefCell<ParamHeaders>,
     /// Messages that nobody waits for: cancels, and replies to the program's requests.
-    errands: mpsc::Sender<(Terms, Bytes)>,
+    background: mpsc::Sender<(Protocol, Bytes)>,
     inbox: Inbox,
     closed: CancellationToken,
 }
@@ -51,21 +51,21 @@ impl Http {
         inbox: Inbox,
         closed: CancellationToken,
     ) -> Rc<Self> {
-        let (errands, mut queue) = mpsc::channel(MAX_CHANNELS);
+        let (background, mut queue) = mpsc::channel(MAX_CHANNELS);
         let this = Rc::new(Self {
             pool: Pool::new(address),
             path: path.into(),
             last_id: Cell::new(0),
-            mirror: RefCell::default(),
-            errands,
+            param_headers: RefCell::default(),
+            background,
             inbox,
             closed,
         });
         let http = this.clone();
         spawn_local(async move {
             let queue = stream::poll_fn(|cx| queue.poll_recv(cx));
-            let post = async |(terms, line)| http.notify(&terms, line).await;
-            let posting = queue.for_each_concurrent(ERRANDS_AT_ONCE, post);
+            let post = async |(protocol, line)| http.notify(&protocol, line).await;
+            let posting = queue.for_each_concurrent(BACKGROUND_POSTS, post);
             http.closed.run_until_cancelled(posting).await;
         });
         this
@@ -73,7 +73,7 @@ impl Http {
 
     pub(super) async fn request(
         self: &Rc<Self>,
-        terms: &Terms,
+        protocol: &Protocol,
         method: &str,
         params: &Object<'_>,
         caller: Option<&Caller>,
@@ -81,53 +81,54 @@ impl Http {
         self.last_id.update(|id| id + 1);
         let id = Id::from(self.last_id.get());
         let line = jsonrpc::encode_request(&id, method, params);
-        let mut request = self.build(Method::POST, terms, line)?;
-        let new = terms.generation == Generation::New;
+        let mut request = self.build(Method::POST, protocol, line)?;
+        let new = protocol.generation == Generation::New;
         if new {
-            self.mirror.borrow().add_headers(method, params, request.headers_mut());
+            self.param_headers.borrow().add_headers(method, params, request.headers_mut());
         }
 
         // A new server takes the closing of the connection as the cancel.
-        let mut cancel = CancelOnDrop { http: self, terms, id: (!new).then_some(&id) };
+        let mut cancel = CancelOnDrop { http: self, protocol, id: (!new).then_some(&id) };
         let answer = self.until_closed(async {
             let (response, connection) = self.send(request).await?;
             if method == "initialize"
                 && let Some(session) = response.headers().get(headers::SESSION)
             {
-                terms.session_id.get_or_init(|| session.clone());
+                protocol.session_id.get_or_init(|| session.clone());
             }
-            self.read_answer(terms, &id, caller, response, connection).await
+            self.read_answer(protocol, &id, caller, response, connection).await
         });
         let answer = answer.await;
         if !matches!(answer, Err(Failure::Lost(_))) {
             cancel.id = None;
         }
         if method == "tools/list" {
-            answer.iter().for_each(|page| self.mirror.borrow_mut().learn(page));
+            answer.iter().for_each(|page| self.param_headers.borrow_mut().learn(page));
         }
         answer
     }
 
-    /// Posts a message that has no answer. If that fails, so will the next request, and say why.
-    pub(super) async fn notify(&self, terms: &Terms, line: Bytes) {
+    /// Posts a message that has no answer. If that fails, the next request fails too and reports why.
+    pub(super) async fn notify(&self, protocol: &Protocol, line: Bytes) {
         let posted = self.until_closed(async {
-            let (response, connection) = self.send(self.build(Method::POST, terms, line)?).await?;
+            let (response, connection) =
+                self.send(self.build(Method::POST, protocol, line)?).await?;
             self.read_body(response.into_body(), connection).await
         });
         posted.await.ok();
     }
 
     /// Reads an old server's stream of notifications to its end.
-    pub(super) async fn listen(self: &Rc<Self>, terms: &Terms) -> Result<(), Failure> {
+    pub(super) async fn listen(self: &Rc<Self>, protocol: &Protocol) -> Result<(), Failure> {
         self.until_closed(async {
-            let request = self.build(Method::GET, terms, Bytes::new())?;
+            let request = self.build(Method::GET, protocol, Bytes::new())?;
             let (response, _connection) = self.send(request).await?;
             if !is_event_stream(&response) {
                 return Err(unexpected(response.status()));
             }
             let mut events = sse::Events::new(response.into_body(), MAX_MESSAGE);
             while let Some(event) = events.next().await.map_err(broken)? {
-                self.receive(terms, &event, Origin::Shared);
+                self.receive(protocol, &event, Origin::Shared);
             }
             Ok(())
         })
@@ -140,7 +141,7 @@ impl Http {
     ) -> Result<T, Failure> {
         let closed = async {
             self.closed.cancelled().await;
-            tokio::time::sleep(LAST_WORDS).await;
+            tokio::time::sleep(CLOSE_GRACE).await;
         };
         tokio::select! {
             biased;
@@ -152,7 +153,7 @@ impl Http {
     fn build(
         &self,
         method: Method,
-        terms: &Terms,
+        protocol: &Protocol,
         body: Bytes,
     ) -> Result<Request<Full<Bytes>>, McpError> {
         let mut request = Request::builder()
@@ -161,10 +162,10 @@ impl Http {
             .header(HOST, self.pool.address.to_string())
             .header(ACCEPT, ACCEPTED)
             .header(CONTENT_TYPE, headers::JSON);
-        if let Some(version) = &terms.version {
+        if let Some(version) = &protocol.version {
             request = request.header(headers::VERSION, headers::encode(version));
         }
-        if let Some(session) = terms.session_id.get() {
+        if let Some(session) = protocol.session_id.get() {
             request = request.header(headers::SESSION, session);
         }
         let request = request.body(Full::new(body));
@@ -176,7 +177,7 @@ impl Http {
         mut request: Request<Full<Bytes>>,
     ) -> Result<(Response<Incoming>, Connection), Failure> {
         let in_session = request.headers().contains_key(headers::SESSION);
-        // The stream of notifications would keep a warm connection from the calls for good.
+        // The stream of notifications never ends, so it must not take a pooled connection.
         let reuse = request.method() != Method::GET;
         let unreachable = |error: &dyn Display| {
             Failure::Undelivered(format!(
@@ -205,7 +206,7 @@ impl Http {
 
     async fn read_answer(
         self: &Rc<Self>,
-        terms: &Terms,
+        protocol: &Protocol,
         id: &Id,
         caller: Option<&Caller>,
         response: Response<Incoming>,
@@ -227,13 +228,13 @@ impl Http {
                 Err(error) => return Err(broken(error)),
             };
             if let Some(Message::Response(to, answer)) =
-                self.receive(terms, &event, Origin::Request(caller))
+                self.receive(protocol, &event, Origin::Request(caller))
                 && to.is_none_or(|to| to == *id)
             {
-                // The connection is good for another request once the stream has ended.
+                // The connection can be reused once the stream has ended.
                 let this = self.clone();
                 spawn_local(async move {
-                    if let Ok(Ok(None)) = timeout(LAST_WORDS, events.next()).await {
+                    if let Ok(Ok(None)) = timeout(CLOSE_GRACE, events.next()).await {
                         this.pool.put(connection);
                     }
                 });
@@ -253,17 +254,22 @@ impl Http {
         Ok(body.to_bytes())
     }
 
-    /// Deals with an event, unless it is a response.
-    fn receive(self: &Rc<Self>, terms: &Terms, event: &Bytes, origin: Origin) -> Option<Message> {
+    /// Handles a notification or a request, and returns a response.
+    fn receive(
+        self: &Rc<Self>,
+        protocol: &Protocol,
+        event: &Bytes,
+        origin: Origin,
+    ) -> Option<Message> {
         match Message::parse(event).ok()? {
             Message::Notification(call) => self.inbox.notification(&call, origin),
             Message::Request(id, call) => {
                 let mut line = self.inbox.request(id, &call, origin);
                 if let Some(line) = (&mut line).now_or_never() {
-                    self.post_later(terms, line);
+                    self.post_later(protocol, line);
                 } else {
-                    let (this, terms) = (self.clone(), terms.clone());
-                    spawn_local(async move { this.notify(&terms, line.await).await });
+                    let (this, protocol) = (self.clone(), protocol.clone());
+                    spawn_local(async move { this.notify(&protocol, line.await).await });
                 }
             }
             response => return Some(response),
@@ -271,9 +277,9 @@ impl Http {
         None
     }
 
-    fn post_later(&self, terms: &Terms, line: Bytes) {
-        if line.len() <= MAX_ERRAND {
-            self.errands.try_send((terms.clone(), line)).ok();
+    fn post_later(&self, protocol: &Protocol, line: Bytes) {
+        if line.len() <= MAX_BACKGROUND_POST {
+            self.background.try_send((protocol.clone(), line)).ok();
         }
     }
 }
@@ -299,14 +305,14 @@ fn unexpected(status: StatusCode) -> Failure {
 
 struct CancelOnDrop<'a> {
     http: &'a Http,
-    terms: &'a Terms,
+    protocol: &'a Protocol,
     id: Option<&'a Id>,
 }
 
 impl Drop for CancelOnDrop<'_> {
     fn drop(&mut self) {
         if let Some(id) = self.id {
-            self.http.post_later(self.terms, jsonrpc::encode_cancellation(id));
+            self.http.post_later(self.protocol, jsonrpc::encode_cancellation(id));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What a program says without being asked: notifications, and requests of its own.
+//! Routes a program's notifications and its own requests.
 
 use std::cell::{Cell, RefCell};
 use std::future::ready;
@@ -16,7 +16,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
 use super::callers::Callers;
-use super::transport::LAST_WORDS;
+use super::transport::CLOSE_GRACE;
 use crate::generation::{SUBSCRIPTION_ID, edit_meta};
 use crate::jsonrpc::{self, CANCELLED, Call, Id};
 use crate::raw::Object;
@@ -26,10 +26,10 @@ use crate::{Caller, notice};
 const BACKLOG: usize = 128;
 /// A smaller result is not charged, since the limit on calls in flight bounds those.
 const LARGE: usize = 256 << 10;
-/// The key under which an old server's request is asked.
+/// The key of an old server's request within its [`Question`](crate::Question).
 const KEY: &str = "request";
 
-/// Where a message came.
+/// The stream on which a message arrived.
 #[derive(Clone, Copy)]
 pub(super) enum Origin<'a> {
     /// On a stream that all requests share.
@@ -71,16 +71,9 @@ impl Inbox {
     /// Waits until there is room for a message. So a program that answers faster than its results
     /// are sent on is slowed down, and does not fill its container's memory or overflow its link.
     pub(super) async fn charge(&self, message: Bytes) -> Bytes {
-        if message.len() < LARGE {
-            return message;
-        }
-        self.0.results.wait_for(message.len()).await.attach(message)
-    }
-
-    /// Waits until [`charge`](Self::charge) would not.
-    pub(super) async fn wait_for_room(&self, size: usize) {
-        if size >= LARGE {
-            self.0.results.wait_for(size).await;
+        match message.len() {
+            ..LARGE => message,
+            size => self.0.results.wait_for(size).await.attach(message),
         }
     }
 
@@ -111,7 +104,7 @@ impl Inbox {
         let sent = self.0.sent.get();
         if *self.0.taken.borrow() < sent && self.0.notifications.receiver_count() > 0 {
             let mut taken = self.0.taken.subscribe();
-            timeout(LAST_WORDS, taken.wait_for(|taken| *taken >= sent)).await.ok();
+            timeout(CLOSE_GRACE, taken.wait_for(|taken| *taken >= sent)).await.ok();
         }
     }
 
@@ -140,15 +133,15 @@ impl Inbox {
                 params.get("progressToken").and_then(|token| callers.by_progress_token(token))
             }
             (notice::LOG, Origin::Request(caller)) => caller,
-            // It may as well be about a call that is long over, and so about another agent's.
+            // On a shared tool it could be about an earlier call, made by another agent.
             (notice::LOG, Origin::Shared) => {
-                callers.certain(Instant::now()).ok().filter(|caller| !caller.wishes.shared)
+                callers.certain(Instant::now()).ok().filter(|caller| !caller.options.shared)
             }
             _ => None,
         };
         let notification = notice::new(method, &params);
-        match caller.filter(|caller| method != notice::LOG || caller.wishes.log.is_some()) {
-            Some(caller) => caller.tell(&notification),
+        match caller.filter(|caller| method != notice::LOG || caller.options.log.is_some()) {
+            Some(caller) => caller.notify(&notification),
             None => {
                 self.0.sent.update(|sent| sent + 1);
                 self.0.notifications.send((self.0.sent.get(), notification)).ok();
@@ -184,12 +177,12 @@ impl Inbox {
     ) -> Result<impl Future<Output = Answer> + use<>, McpError> {
         let callers = self.0.callers.borrow();
         let caller = match origin {
-            Origin::Request(caller) => caller.ok_or("the caller takes no questions"),
+            Origin::Request(caller) => caller.ok_or("the caller accepts no requests"),
             Origin::Shared => callers.certain(Instant::now()),
         };
         let caller = caller.and_then(|caller| match &**method {
-            "roots/list" if caller.wishes.shared => {
-                Err("a server keeps the roots that it is given, and agents share this one")
+            "roots/list" if caller.options.shared => {
+                Err("several agents share this server, and it would keep one agent's roots for the others")
             }
             _ => Ok(caller),
         });

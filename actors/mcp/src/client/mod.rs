@@ -1,14 +1,14 @@
-//! The proxy's side towards a program that is an MCP server of either generation.
+//! The MCP client with which the proxy calls a program, in either generation.
 
 mod callers;
 mod handshake;
 mod http;
 mod inbox;
-mod ledger;
 mod pool;
 mod session;
 mod stdio;
 mod transport;
+mod write_queue;
 
 use std::cell::RefCell;
 use std::net::SocketAddr;
@@ -26,8 +26,8 @@ use tokio::net::unix::pipe;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use self::callers::Ticket;
-use self::handshake::Memory;
+use self::callers::CallId;
+use self::handshake::Carryover;
 use self::http::Http;
 use self::inbox::Inbox;
 use self::session::Session;
@@ -45,14 +45,14 @@ use crate::{Request, Server, jsonrpc};
 #[derive(Clone)]
 pub struct Client(Rc<Inner>);
 
-/// Kept apart from the exchanges that wait for it, so that none cuts it short by leaving.
+/// Shared by the exchanges that wait for it, so that cancelling one does not cancel the handshake.
 type Handshake = Shared<LocalBoxFuture<'static, Result<Rc<Session>, Failure>>>;
 
 struct Inner {
     transport: Transport,
     inbox: Inbox,
     handshake: RefCell<Option<Handshake>>,
-    memory: Rc<Memory>,
+    carryover: Rc<Carryover>,
     closed: CancellationToken,
 }
 
@@ -64,14 +64,14 @@ impl Drop for Inner {
 
 impl Client {
     /// Reads the program's standard output from `input` and writes its standard input to `output`.
-    /// `noise` gets the lines that are not protocol.
+    /// `print` gets the lines that are not MCP messages.
     pub fn stdio(
         input: impl AsyncRead + Unpin + 'static,
         output: pipe::Sender,
-        noise: impl Fn(&[u8]) + 'static,
+        print: impl Fn(&[u8]) + 'static,
     ) -> Self {
         Self::new(|inbox, closed| {
-            Transport::Stdio(Stdio::start(input, output, noise, inbox, closed))
+            Transport::Stdio(Stdio::start(input, output, print, inbox, closed))
         })
     }
 
@@ -84,26 +84,26 @@ impl Client {
     fn new(start: impl FnOnce(Inbox, CancellationToken) -> Transport) -> Self {
         let (inbox, closed) = (Inbox::new(), CancellationToken::new());
         let transport = start(inbox.clone(), closed.clone());
-        let (handshake, memory) = Default::default();
-        Self(Rc::new(Inner { transport, inbox, handshake, memory, closed }))
+        let (handshake, carryover) = Default::default();
+        Self(Rc::new(Inner { transport, inbox, handshake, carryover, closed }))
     }
 
     /// Whether the program speaks only the new generation, and ended when it was offered the old.
-    /// That is no crash: start another process, to [succeed](Self::succeed) this one.
+    /// That is not a crash: start another process, and let its client [inherit](Self::inherit) from this.
     pub fn ended_at_old_handshake(&self) -> bool {
-        self.0.memory.ended_at_old_handshake.get()
+        self.0.carryover.ended_at_old_handshake.get()
     }
 
-    /// Takes over what an earlier process of the same program was found to speak, and its
-    /// subscriptions. Call it before the first exchange.
-    pub fn succeed(&self, earlier: &Self) {
-        let (memory, earlier) = (&self.0.memory, &earlier.0.memory);
-        memory.only_new.set(earlier.only_new.get());
-        memory.subscriptions.replace(earlier.subscriptions.take());
+    /// Takes over the generation and the subscriptions of an earlier process of the same
+    /// program. Call it before the first exchange.
+    pub fn inherit(&self, earlier: &Self) {
+        let (carryover, earlier) = (&self.0.carryover, &earlier.0.carryover);
+        carryover.only_new.set(earlier.only_new.get());
+        carryover.subscriptions.replace(earlier.subscriptions.take());
     }
 
     /// Resolves when no handshake is under way.
-    pub async fn greeted(&self) {
+    pub async fn handshake_ended(&self) {
         let handshake = self.0.handshake.borrow().clone();
         if let Some(handshake) = handshake {
             handshake.await.ok();
@@ -156,25 +156,25 @@ impl Inner {
         let work = is_work.then(|| self.begin_work(request, &mut params));
 
         let result = session.exchange(*exchange, params, caller.as_ref()).await;
-        if let Some(Work(inbox, ticket)) = &work {
-            inbox.callers().borrow_mut().answered(*ticket);
+        if let Some(Work(inbox, id)) = &work {
+            inbox.callers().borrow_mut().answered(*id);
         }
         match (&result, uri) {
             (Err(Failure::Expired), _) => self.forget(&handshake),
             (Ok(_), Some(uri)) if *exchange == Exchange::Subscribe => {
-                self.memory.subscriptions.borrow_mut().insert(uri);
+                self.carryover.subscriptions.borrow_mut().insert(uri);
             }
             (_, Some(uri)) if *exchange == Exchange::Unsubscribe => {
-                self.memory.subscriptions.borrow_mut().remove(&uri);
+                self.carryover.subscriptions.borrow_mut().remove(&uri);
             }
             _ => {}
         }
         result
     }
 
-    /// Callers choose their progress tokens alone, so the program is given one that no other has.
+    /// Two callers may choose the same progress token, so the program is given a unique one.
     fn begin_work(&self, Request { caller, .. }: &Request, params: &mut Object) -> Work<'_> {
-        let wants_progress = caller.as_ref().is_some_and(|caller| caller.wishes.progress);
+        let wants_progress = caller.as_ref().is_some_and(|caller| caller.options.progress);
         let token = wants_progress.then(|| Uuid::new_v4().to_string());
         if let Some(token) = &token {
             edit_meta(params, |meta| meta.set("progressToken", token));
@@ -185,19 +185,19 @@ impl Inner {
     fn handshake(&self) -> Handshake {
         let start = || {
             let (transport, inbox) = (self.transport.clone(), self.inbox.clone());
-            handshake::make(transport, inbox, self.memory.clone()).boxed_local().shared()
+            handshake::make(transport, inbox, self.carryover.clone()).boxed_local().shared()
         };
         self.handshake.borrow_mut().get_or_insert_with(start).clone()
     }
 
-    /// Lets the next exchange start afresh, unless another has done so already.
+    /// Makes the next exchange repeat the handshake, unless a newer one has already begun.
     fn forget(&self, handshake: &Handshake) {
         self.handshake.borrow_mut().take_if(|current| current.ptr_eq(handshake));
     }
 }
 
-/// A request that the program is at work on. Dropping it before the answer notes a cancel.
-struct Work<'a>(&'a Inbox, Ticket);
+/// A request that the program is running. Dropping it before the answer records a cancel.
+struct Work<'a>(&'a Inbox, CallId);
 
 impl Drop for Work<'_> {
     fn drop(&mut self) {

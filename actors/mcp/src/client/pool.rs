@@ -12,8 +12,8 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tokio::time::Instant;
 
-/// A request that crosses the server's close of an idle connection is lost and cannot be sent
-/// again, so none is used after the shortest keep-alive among common servers.
+/// A request that is sent just as the server closes an idle connection is lost, and cannot safely be
+/// repeated. So this is below the shortest keep-alive among common servers.
 const MAX_IDLE_TIME: Duration = Duration::from_millis(1900);
 const MAX_IDLE: usize = 64;
 /// The pauses while the program is not yet listening double from the first to the second.

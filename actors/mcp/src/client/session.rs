@@ -1,4 +1,4 @@
-//! A program that has been greeted: what it offers, and how each exchange is put to it.
+//! A program after its handshake: its capabilities, and how each exchange is sent to it.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
@@ -16,56 +16,61 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::handshake;
 use super::inbox::Inbox;
-use super::transport::{Failure, Terms, Transport};
+use super::transport::{Failure, Protocol, Transport};
 use crate::generation::{self, Generation, INPUT_REQUIRED, LISTEN, LISTS, OLD_VERSION};
 use crate::raw::Object;
 use crate::{Caller, Level, jsonrpc};
 
 /// The pause before a notification stream that ended is opened again.
-const REOPEN: Duration = Duration::from_secs(1);
+const REOPEN_PAUSE: Duration = Duration::from_secs(1);
 /// The longest that a request waits for the program to take a log level or a subscription.
-const SETTING: Duration = Duration::from_secs(2);
-/// How often a new server may send one request back.
+const SETTING_TIMEOUT: Duration = Duration::from_secs(2);
+/// How often a new server may answer one request with `input_required`.
 const MAX_ROUNDS: usize = 64;
-/// The pause before a retry that brings nothing new.
-const RETRY: Duration = Duration::from_millis(250);
+/// The pause before a retry for which the server asked no input.
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
-type Twin = Shared<LocalBoxFuture<'static, Option<Rc<Session>>>>;
+type SecondSession = Shared<LocalBoxFuture<'static, Option<Rc<Session>>>>;
 
 pub(super) struct Session {
     transport: Transport,
     inbox: Inbox,
-    terms: Terms,
+    protocol: Protocol,
     /// The answer to [`Exchange::Describe`].
     description: Bytes,
     offers: Vec<String>,
     offers_updates: bool,
-    /// An old server has one level for all callers: the lowest that any has wished for.
+    /// An old server has one level for all callers: the lowest that any has asked for.
     level: Cell<Option<Level>>,
     /// A new server has a stream for each subscribed resource.
     subscriptions: RefCell<HashMap<String, DropGuard>>,
-    /// The same program in the new generation, once that was needed.
-    twin: OnceCell<Twin>,
+    /// A second session with the program, in the new generation. It is opened at first use.
+    second_session: OnceCell<SecondSession>,
     _listening: DropGuard,
 }
 
 impl Session {
-    pub(super) fn new(transport: Transport, inbox: Inbox, terms: Terms, greeting: &Object) -> Self {
-        let capabilities = greeting.object("capabilities").unwrap_or_default();
+    pub(super) fn new(
+        transport: Transport,
+        inbox: Inbox,
+        protocol: Protocol,
+        info: &Object,
+    ) -> Self {
+        let capabilities = info.object("capabilities").unwrap_or_default();
         let offered = capabilities.members().filter(|(_, it)| it.get().starts_with('{'));
         let resources = capabilities.object("resources").unwrap_or_default();
         let description = Object::default()
             .with("capabilities", &capabilities.to_raw())
-            .with("instructions", &greeting.get::<String>("instructions"));
+            .with("instructions", &info.get::<String>("instructions"));
         Self {
-            _listening: listen(transport.clone(), terms.clone(), changes(&capabilities)),
+            _listening: listen(transport.clone(), protocol.clone(), changes(&capabilities)),
             transport,
             inbox,
-            terms,
+            protocol,
             description: description.to_bytes(),
             offers: offered.map(|(name, _)| name).collect(),
             offers_updates: resources.get("subscribe") == Some(true),
-            twin: OnceCell::new(),
+            second_session: OnceCell::new(),
             level: Cell::new(None),
             subscriptions: RefCell::default(),
         }
@@ -77,23 +82,23 @@ impl Session {
         params: Object<'_>,
         caller: Option<&Caller>,
     ) -> Result<Bytes, Failure> {
-        if let Some(answer) = self.own_answer(exchange) {
+        if let Some(answer) = self.local_answer(exchange) {
             return Ok(answer);
         }
-        if self.is_for_twin(exchange, caller)
-            && let Some(twin) = self.twin().await
+        if self.needs_second_session(exchange, caller)
+            && let Some(second_session) = self.second_session().await
         {
-            return Box::pin(twin.exchange(exchange, params, caller)).await;
+            return Box::pin(second_session.exchange(exchange, params, caller)).await;
         }
-        match (self.terms.generation, exchange) {
+        match (self.protocol.generation, exchange) {
             (_, Exchange::Watch) => Err(jsonrpc::method_not_found(exchange.method()).into()),
             (Generation::Old, _) => {
-                if let Some(level) = caller.and_then(|caller| caller.wishes.log)
+                if let Some(level) = caller.and_then(|caller| caller.options.log)
                     && self.level.get().is_none_or(|current| level < current)
                 {
                     Box::pin(self.set_level(level)).await;
                 }
-                self.transport.request(&self.terms, exchange.method(), params, caller).await
+                self.transport.request(&self.protocol, exchange.method(), params, caller).await
             }
             (Generation::New, Exchange::Subscribe) => self.subscribe(&uri(&params)?).await,
             (Generation::New, Exchange::Unsubscribe) => {
@@ -105,31 +110,33 @@ impl Session {
     }
 
     /// A program that speaks both generations often has tools that can ask questions in only one,
-    /// so each caller is served in its own. On stdio the first message has settled the generation,
-    /// and a program that lacks the last old version cannot have a later one.
-    fn is_for_twin(&self, exchange: Exchange, caller: Option<&Caller>) -> bool {
+    /// so each caller is served in its own. That needs HTTP, since on stdio the first message fixes the
+    /// generation, and a program that supports at least the last old version.
+    fn needs_second_session(&self, exchange: Exchange, caller: Option<&Caller>) -> bool {
         matches!(self.transport, Transport::Http(_))
-            && self.terms.version.as_deref() == Some(OLD_VERSION)
+            && self.protocol.version.as_deref() == Some(OLD_VERSION)
             && match exchange {
                 Exchange::Subscribe | Exchange::Unsubscribe => !self.offers_updates,
-                _ => caller.is_some_and(|caller| caller.wishes.stateless),
+                _ => caller.is_some_and(|caller| caller.options.stateless),
             }
     }
 
-    fn twin(&self) -> Twin {
-        let greet = || handshake::twin(self.transport.clone(), self.inbox.clone()).boxed_local();
-        self.twin.get_or_init(|| greet().shared()).clone()
+    fn second_session(&self) -> SecondSession {
+        let negotiate =
+            || handshake::second_session(self.transport.clone(), self.inbox.clone()).boxed_local();
+        self.second_session.get_or_init(|| negotiate().shared()).clone()
     }
 
-    /// A program is not asked for what it does not offer. Completion is older than its capability.
-    fn own_answer(&self, exchange: Exchange) -> Option<Bytes> {
+    /// Answers without asking the program, where it lacks the capability. Version 2024-11-05 has
+    /// completion but no capability for it.
+    fn local_answer(&self, exchange: Exchange) -> Option<Bytes> {
         let (capability, empty) = match exchange {
             Exchange::Describe => return Some(self.description.clone()),
             Exchange::ListTools => ("tools", r#"{"tools":[]}"#),
             Exchange::ListResources => ("resources", r#"{"resources":[]}"#),
             Exchange::ListTemplates => ("resources", r#"{"resourceTemplates":[]}"#),
             Exchange::ListPrompts => ("prompts", r#"{"prompts":[]}"#),
-            Exchange::Complete if self.terms.version.as_deref() != Some("2024-11-05") => {
+            Exchange::Complete if self.protocol.version.as_deref() != Some("2024-11-05") => {
                 ("completions", r#"{"completion":{"values":[]}}"#)
             }
             _ => return None,
@@ -146,8 +153,8 @@ impl Session {
         self.level.set(Some(level));
         if self.offers("logging") {
             let params = Object::default().with("level", &level);
-            let set = self.transport.request(&self.terms, "logging/setLevel", params, None);
-            timeout(SETTING, set).await.ok();
+            let set = self.transport.request(&self.protocol, "logging/setLevel", params, None);
+            timeout(SETTING_TIMEOUT, set).await.ok();
         }
     }
 
@@ -157,14 +164,14 @@ impl Session {
         }
         if !self.subscriptions.borrow().contains_key(uri) {
             let filter = Object::default().with("resourceSubscriptions", &[uri]);
-            let stream = listen(self.transport.clone(), self.terms.clone(), filter);
+            let stream = listen(self.transport.clone(), self.protocol.clone(), filter);
             self.subscriptions.borrow_mut().insert(uri.into(), stream);
-            timeout(SETTING, self.inbox.subscribed()).await.ok();
+            timeout(SETTING_TIMEOUT, self.inbox.subscribed()).await.ok();
         }
         Ok("{}".into())
     }
 
-    /// Retries a request to a new server with what it asks the caller for, until it is complete.
+    /// Sends a request to a new server, and again with the caller's answers while it requires input.
     async fn in_rounds(
         &self,
         exchange: Exchange,
@@ -173,9 +180,9 @@ impl Session {
     ) -> Result<Bytes, Failure> {
         for round in 0..MAX_ROUNDS {
             let sent =
-                self.transport.request(&self.terms, exchange.method(), params.clone(), caller);
+                self.transport.request(&self.protocol, exchange.method(), params.clone(), caller);
             let result = sent.await.map_err(|failure| match failure {
-                // The program has seen the request, so nobody may start it again.
+                // The program has seen the request, so it must not be retried elsewhere.
                 Failure::Undelivered(why) if round > 0 => Failure::Lost(why),
                 failure => failure,
             })?;
@@ -192,7 +199,7 @@ impl Session {
                 Some(requests) => {
                     params.set("inputResponses", &ask(caller, &requests.to_bytes()).await?);
                 }
-                None => sleep(RETRY).await,
+                None => sleep(RETRY_PAUSE).await,
             }
         }
         let why = format_args!("the server still wanted input after {MAX_ROUNDS} rounds");
@@ -201,8 +208,8 @@ impl Session {
 }
 
 async fn ask(caller: Option<&Caller>, requests: &[u8]) -> Result<Box<RawValue>, McpError> {
-    let nobody = Caller::new(Default::default(), Default::default()).0;
-    Ok(jsonrpc::result(&caller.unwrap_or(&nobody).ask(requests).await?)?.to_raw())
+    let incapable = Caller::new(Default::default(), Default::default()).0;
+    Ok(jsonrpc::result(&caller.unwrap_or(&incapable).ask(requests).await?)?.to_raw())
 }
 
 pub(super) fn uri(params: &Object) -> Result<String, McpError> {
@@ -220,19 +227,19 @@ fn changes(capabilities: &Object) -> Object<'static> {
 
 /// Keeps a stream for notifications open, where they need one and the program offers it, until the
 /// guard is dropped.
-fn listen(transport: Transport, terms: Terms, filter: Object<'static>) -> DropGuard {
+fn listen(transport: Transport, protocol: Protocol, filter: Object<'static>) -> DropGuard {
     let listener = async move {
         loop {
-            let ended = match (terms.generation, &transport) {
-                (Generation::Old, Transport::Http(http)) => http.listen(&terms).await,
+            let ended = match (protocol.generation, &transport) {
+                (Generation::Old, Transport::Http(http)) => http.listen(&protocol).await,
                 (Generation::New, _) if !filter.is_empty() => {
                     let params = Object::default().with("notifications", &filter.to_raw());
-                    transport.request(&terms, LISTEN, params, None).await.map(drop)
+                    transport.request(&protocol, LISTEN, params, None).await.map(drop)
                 }
                 _ => return,
             };
             match ended {
-                Ok(()) | Err(Failure::Lost(_)) => sleep(REOPEN).await,
+                Ok(()) | Err(Failure::Lost(_)) => sleep(REOPEN_PAUSE).await,
                 Err(_) => return,
             }
         }

@@ -14,19 +14,19 @@ use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::inbox::{Inbox, Origin};
-use super::ledger::Ledger;
-use super::transport::{Failure, LAST_WORDS};
+use super::transport::{CLOSE_GRACE, Failure};
+use super::write_queue::WriteQueue;
 use crate::jsonrpc::{self, Call, Id, Message};
 use crate::lines::{Line, lines};
 use crate::raw::Object;
 
-/// Lines that were queued together leave in one write, up to this many.
+/// Lines that were queued together are sent in one write, up to this many.
 const BATCH: usize = 64;
 
 type Waiter = oneshot::Sender<Result<Bytes, Failure>>;
 
 pub(super) struct Stdio {
-    ledger: RefCell<Ledger<Waiter>>,
+    queue: RefCell<WriteQueue<Waiter>>,
     last_id: Cell<u64>,
     queued: Notify,
     inbox: Inbox,
@@ -37,14 +37,14 @@ impl Stdio {
     pub(super) fn start(
         stdout: impl AsyncRead + Unpin + 'static,
         stdin: pipe::Sender,
-        noise: impl Fn(&[u8]) + 'static,
+        print: impl Fn(&[u8]) + 'static,
         inbox: Inbox,
         closed: CancellationToken,
     ) -> Rc<Self> {
-        let ledger = RefCell::new(Ledger::new());
+        let queue = RefCell::new(WriteQueue::new());
         let this =
-            Rc::new(Self { ledger, last_id: Cell::new(0), queued: Notify::new(), inbox, closed });
-        tokio::task::spawn_local(this.clone().run(stdout, stdin, noise));
+            Rc::new(Self { queue, last_id: Cell::new(0), queued: Notify::new(), inbox, closed });
+        tokio::task::spawn_local(this.clone().run(stdout, stdin, print));
         this
     }
 
@@ -60,19 +60,19 @@ impl Stdio {
         let id = Id::from(self.last_id.get());
         let (waiter, answer) = oneshot::channel();
         let line = jsonrpc::encode_request(&id, method, params);
-        self.enqueue(|ledger| ledger.request(id.clone(), line, waiter));
+        self.enqueue(|queue| queue.request(id.clone(), line, waiter));
         let _cancel = CancelOnDrop(self, id);
         answer.await.unwrap_or_else(|_| Err(Failure::ended()))
     }
 
     pub(super) fn notify(&self, line: Bytes) {
-        self.enqueue(|ledger| ledger.notify(line));
+        self.enqueue(|queue| queue.notify(line));
     }
 
-    fn enqueue(&self, change: impl FnOnce(&mut Ledger<Waiter>)) {
-        let mut ledger = self.ledger.borrow_mut();
-        change(&mut ledger);
-        if ledger.unwritten().next().is_some() {
+    fn enqueue(&self, change: impl FnOnce(&mut WriteQueue<Waiter>)) {
+        let mut queue = self.queue.borrow_mut();
+        change(&mut queue);
+        if queue.unwritten().next().is_some() {
             self.queued.notify_one();
         }
     }
@@ -81,7 +81,7 @@ impl Stdio {
         self: Rc<Self>,
         stdout: impl AsyncRead + Unpin,
         stdin: pipe::Sender,
-        noise: impl Fn(&[u8]),
+        print: impl Fn(&[u8]),
     ) {
         let writing = async {
             tokio::select! {
@@ -89,61 +89,62 @@ impl Stdio {
                 () = self.closed.cancelled() => {}
                 _ = self.write(&stdin) => self.closed.cancel(),
             }
-            tokio::time::sleep(LAST_WORDS).await;
+            tokio::time::sleep(CLOSE_GRACE).await;
         };
         tokio::select! {
-            () = self.read(stdout, noise) => self.closed.cancel(),
+            () = self.read(stdout, print) => self.closed.cancel(),
             () = writing => {}
         }
-        tokio::time::timeout(LAST_WORDS, stdin.ready(Interest::ERROR)).await.ok();
-        let ledger = self.ledger.replace(Ledger::new());
-        for (waiter, read) in ledger.close(stranded(&stdin).unwrap_or(0)) {
+        tokio::time::timeout(CLOSE_GRACE, stdin.ready(Interest::ERROR)).await.ok();
+        let queue = self.queue.replace(WriteQueue::new());
+        for (waiter, read) in queue.close(never_read(&stdin).unwrap_or(0)) {
             waiter.send(Err(if read { Failure::ended() } else { Failure::undelivered() })).ok();
         }
     }
 
     async fn write(&self, stdin: &pipe::Sender) -> io::Result<()> {
         loop {
-            while self.ledger.borrow().unwritten().next().is_none() {
+            while self.queue.borrow().unwritten().next().is_none() {
                 self.queued.notified().await;
             }
             stdin.writable().await?;
-            let mut ledger = self.ledger.borrow_mut();
-            let batch: Vec<_> = ledger.unwritten().take(BATCH).map(IoSlice::new).collect();
+            let mut queue = self.queue.borrow_mut();
+            let batch: Vec<_> = queue.unwritten().take(BATCH).map(IoSlice::new).collect();
             match stdin.try_write_vectored(&batch) {
-                Ok(bytes) => ledger.wrote(bytes),
+                Ok(bytes) => queue.wrote(bytes),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Err(error) => return Err(error),
             }
         }
     }
 
-    async fn read(self: &Rc<Self>, stdout: impl AsyncRead + Unpin, noise: impl Fn(&[u8])) {
+    async fn read(self: &Rc<Self>, stdout: impl AsyncRead + Unpin, print: impl Fn(&[u8])) {
         let mut lines = lines(stdout);
         while let Some(Ok(line)) = lines.next().await {
             match line {
                 Line::Whole(text) => match Message::parse(&text) {
                     Ok(Message::Response(Some(id), answer)) => {
                         self.answer(&id, answer.map_err(Failure::Refused));
-                        self.inbox.wait_for_room(text.len()).await;
+                        // Reads on only when there is room for another result of this size.
+                        self.inbox.charge(text).await;
                     }
                     Ok(Message::Notification(call)) => {
                         self.inbox.notification(&call, Origin::Shared);
-                        // Its readers get their turn before a burst has filled their queues.
+                        // Lets subscribers run, so that a burst does not overflow their queues.
                         tokio::task::yield_now().await;
                     }
                     Ok(Message::Request(id, call)) => self.reply(id, &call),
-                    Ok(Message::Response(None, _)) => noise(&text),
-                    Err(error) => self.malformed(&text, &error, &noise),
+                    Ok(Message::Response(None, _)) => print(&text),
+                    Err(error) => self.malformed(&text, &error, &print),
                 },
-                Line::TooLong(head) => self.too_long(&head, &noise),
+                Line::TooLong(head) => self.too_long(&head, &print),
             }
         }
     }
 
     fn reply(self: &Rc<Self>, id: Id, call: &Call) {
         let (this, mut line) = (self.clone(), self.inbox.request(id, call, Origin::Shared));
-        let send = move |line| this.enqueue(|ledger| ledger.reply(line));
+        let send = move |line| this.enqueue(|queue| queue.reply(line));
         match (&mut line).now_or_never() {
             Some(line) => send(line),
             None => drop(tokio::task::spawn_local(line.map(send))),
@@ -151,52 +152,52 @@ impl Stdio {
     }
 
     fn answer(&self, id: &Id, answer: Result<Bytes, Failure>) {
-        if let Some(waiter) = self.ledger.borrow_mut().answered(id) {
+        if let Some(waiter) = self.queue.borrow_mut().answered(id) {
             waiter.send(answer).ok();
         }
     }
 
     /// A line that starts as an answer fails its request, which would otherwise wait for ever.
-    fn malformed(&self, text: &[u8], error: &McpError, noise: impl Fn(&[u8])) {
-        let head = Object::salvage(text);
+    fn malformed(&self, text: &[u8], error: &McpError, print: impl Fn(&[u8])) {
+        let head = Object::parse_prefix(text);
         match Id::read(&head, "id") {
             Some(id) if head.raw("jsonrpc").is_some() && head.raw("method").is_none() => {
                 let why = format!("the program's answer is malformed: {error}");
                 self.answer(&id, Err(McpError::internal(why).into()));
             }
-            _ => noise(text),
+            _ => print(text),
         }
     }
 
-    /// Some servers write the id after the result. Then any request that was sent may be the one.
-    fn too_long(&self, head: &[u8], noise: impl Fn(&[u8])) {
+    /// Some servers write the id after the result. Then every request that was sent has to fail.
+    fn too_long(&self, head: &[u8], print: impl Fn(&[u8])) {
         let failure = || Err(McpError::internal(jsonrpc::too_large("the program's answer")).into());
-        let members = Object::salvage(head);
+        let members = Object::parse_prefix(head);
         if !head.trim_ascii_start().starts_with(b"{") || members.raw("method").is_some() {
-            noise(head);
+            print(head);
         } else if let Some(id) = Id::read(&members, "id") {
             self.answer(&id, failure());
         } else {
-            for waiter in self.ledger.borrow_mut().give_up_on_sent() {
+            for waiter in self.queue.borrow_mut().take_sent() {
                 waiter.send(failure()).ok();
             }
         }
     }
 }
 
-/// How many bytes lie in the pipe for good, because no process has its other end any more.
-fn stranded(stdin: &pipe::Sender) -> io::Result<u64> {
+/// How many bytes in the pipe will never be read, because no process has its other end open.
+fn never_read(stdin: &pipe::Sender) -> io::Result<u64> {
     let mut pipe = [PollFd::new(stdin, PollFlags::empty())];
     poll(&mut pipe, Some(&Timespec::default()))?;
     let no_reader = pipe[0].revents().contains(PollFlags::ERR);
     Ok(if no_reader { rustix::io::ioctl_fionread(stdin)? } else { 0 })
 }
 
-/// Does nothing to a request that was answered, which the ledger has forgotten.
+/// Does nothing to a request that was answered, since that is no longer in the queue.
 struct CancelOnDrop<'a>(&'a Stdio, Id);
 
 impl Drop for CancelOnDrop<'_> {
     fn drop(&mut self) {
-        self.0.enqueue(|ledger| ledger.cancel(&self.1));
+        self.0.enqueue(|queue| queue.cancel(&self.1));
     }
 }

@@ -1,4 +1,4 @@
-//! What the two ways to a program have in common.
+//! What the stdio and HTTP transports have in common.
 
 use std::cell::OnceCell;
 use std::rc::Rc;
@@ -16,7 +16,7 @@ use crate::raw::Object;
 
 /// A dying program's pipes and sockets close one after another. This is the longest wait for the
 /// next, and it runs out only if the program is still alive.
-pub(super) const LAST_WORDS: Duration = Duration::from_millis(250);
+pub(super) const CLOSE_GRACE: Duration = Duration::from_millis(250);
 
 /// Why a request has no result.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,7 +27,7 @@ pub(super) enum Failure {
     Undelivered(String),
     /// The program may have read it.
     Lost(String),
-    /// The program has forgotten the session, and so did not act on it.
+    /// The program does not know the session, and so did not act on it.
     Expired,
 }
 
@@ -57,14 +57,16 @@ impl From<Failure> for McpError {
             Failure::Refused(error) => error,
             Failure::Undelivered(why) => Self::new(Self::UNDELIVERED, why),
             Failure::Lost(why) => Self::internal(why),
-            Failure::Expired => Self::internal("the program forgets each session that it opens"),
+            Failure::Expired => Self::internal(
+                "the program answered HTTP 404 to a session that it had just opened; check that it keeps its sessions",
+            ),
         }
     }
 }
 
-/// How to address the program.
+/// What the handshake has settled.
 #[derive(Clone)]
-pub(super) struct Terms {
+pub(super) struct Protocol {
     pub(super) generation: Generation,
     /// Unknown until the handshake is answered.
     pub(super) version: Option<String>,
@@ -82,26 +84,29 @@ impl Transport {
     /// Dropping the future cancels the request.
     pub(super) async fn request(
         &self,
-        terms: &Terms,
+        protocol: &Protocol,
         method: &str,
         mut params: Object<'_>,
         caller: Option<&Caller>,
     ) -> Result<Bytes, Failure> {
-        if terms.generation == Generation::New {
-            generation::introduce(&mut params, caller.map(|it| it.wishes).unwrap_or_default());
+        if protocol.generation == Generation::New {
+            generation::add_client_meta(
+                &mut params,
+                caller.map(|it| it.options).unwrap_or_default(),
+            );
         }
         match self {
             Self::Stdio(stdio) => stdio.request(method, &params).await,
-            // Boxed so that each exchange on stdio does not carry room for it.
-            Self::Http(http) => Box::pin(http.request(terms, method, &params, caller)).await,
+            // Boxed so that each exchange on stdio has a smaller future.
+            Self::Http(http) => Box::pin(http.request(protocol, method, &params, caller)).await,
         }
     }
 
     /// Sends a notification ahead of any later request.
-    pub(super) async fn notify(&self, terms: &Terms, line: Bytes) {
+    pub(super) async fn notify(&self, protocol: &Protocol, line: Bytes) {
         match self {
             Self::Stdio(stdio) => stdio.notify(line),
-            Self::Http(http) => http.notify(terms, line).await,
+            Self::Http(http) => http.notify(protocol, line).await,
         }
     }
 }

@@ -1,18 +1,18 @@
-//! The way back to whoever made a request. Every hop checks here what a server sends along it.
+//! Sends a server's notifications and questions back to whoever made a request. Each hop filters
+//! and limits them here.
 
-use std::future::ready;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Either};
+use futures_util::future::BoxFuture;
 use purser_wire::Share;
 use purser_wire::payload::mcp::{Answer, McpError};
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
-use super::{Abilities, Question, Turn, Wishes};
+use super::{CallOptions, Capabilities, Event, Question};
 use crate::generation::MISSING_CAPABILITY;
 use crate::jsonrpc::method_not_found;
 use crate::notice;
@@ -20,21 +20,21 @@ use crate::raw::Object;
 
 /// How many bytes may wait for a caller. Past that, notifications are dropped and questions fail.
 const BACKLOG: usize = 4 << 20;
-/// What each one costs besides its bytes.
+/// What each message costs besides its bytes.
 const OVERHEAD: usize = 128;
 /// How many questions one request may ask in all.
 const MAX_QUESTIONS: usize = 256;
-/// How many of them at once.
+/// How many requests one question may hold.
 const MAX_BATCH: usize = 32;
 
-/// A turn, and its share of the backlog.
-pub(crate) type Queued = (Turn, Option<OwnedSemaphorePermit>);
+/// An event, and its room in the backlog.
+pub(crate) type Queued = (Event, Option<OwnedSemaphorePermit>);
 
 /// Whoever made a request.
 #[derive(Clone)]
 pub struct Caller {
-    /// What it wants.
-    pub wishes: Wishes,
+    /// What it wants to receive.
+    pub options: CallOptions,
     queue: mpsc::UnboundedSender<Queued>,
     room: Arc<Semaphore>,
     share: Share,
@@ -42,27 +42,30 @@ pub struct Caller {
 }
 
 impl Caller {
-    pub(crate) fn new(wishes: Wishes, share: Share) -> (Self, mpsc::UnboundedReceiver<Queued>) {
-        let (queue, turns) = mpsc::unbounded_channel();
+    pub(crate) fn new(
+        options: CallOptions,
+        share: Share,
+    ) -> (Self, mpsc::UnboundedReceiver<Queued>) {
+        let (queue, events) = mpsc::unbounded_channel();
         let room = Arc::new(Semaphore::new(BACKLOG));
-        (Self { wishes, queue, room, share, asked: Arc::default() }, turns)
+        (Self { options, queue, room, share, asked: Arc::default() }, events)
     }
 
-    /// Passes on a notification, if it is of a kind that was wished for.
-    pub fn tell(&self, notification: &[u8]) {
+    /// Passes on a notification, if the caller wants that kind.
+    pub fn notify(&self, notification: &[u8]) {
         if notification.len() <= notice::MAX_NOTIFICATION
             && self.wants(notification)
             && let Some((notification, permit)) = self.copy(notification)
         {
-            self.queue.send((Turn::Notification(notification), Some(permit))).ok();
+            self.queue.send((Event::Notification(notification), Some(permit))).ok();
         }
     }
 
     fn wants(&self, notification: &[u8]) -> bool {
         let Some(notification) = Object::parse(notification) else { return false };
         match notification.get::<String>("method").as_deref() {
-            Some(notice::PROGRESS) => self.wishes.progress,
-            Some(notice::LOG) => (self.wishes.log.zip(notification.object("params")))
+            Some(notice::PROGRESS) => self.options.progress,
+            Some(notice::LOG) => (self.options.log.zip(notification.object("params")))
                 .is_some_and(|(level, message)| level.admits(&message)),
             Some(notice::UPDATED | notice::ACKNOWLEDGED) => true,
             _ => false,
@@ -70,49 +73,45 @@ impl Caller {
     }
 
     /// Asks what [`Question::requests`] describes. The answer maps the same keys to the results.
-    /// `None` once the request has asked too much.
+    /// `None` once the request has asked [`MAX_QUESTIONS`].
     pub(crate) fn try_ask(&self, requests: &[u8]) -> Option<BoxFuture<'static, Answer>> {
         if self.asked.fetch_add(1, Ordering::Relaxed) >= MAX_QUESTIONS {
             return None;
         }
         let asked = self.check(requests).and_then(|()| {
             let (requests, permit) = self.copy(requests).ok_or_else(|| {
-                McpError::internal("the client has yet to answer the earlier questions")
+                McpError::internal("the client has too many unread messages or open questions")
             })?;
             let (reply, answer) = oneshot::channel();
             let question = Question { requests, reply, _permit: permit };
-            self.queue.send((Turn::Question(question), None)).ok();
+            self.queue.send((Event::Question(question), None)).ok();
             Ok(answer)
         });
-        let unanswered = |_| Err(McpError::internal("the client left without an answer"));
+        let unanswered = |_| Err(McpError::internal("the client disconnected before it answered"));
         Some(async move { asked?.await.unwrap_or_else(unanswered) }.boxed())
     }
 
     pub(crate) fn ask(&self, requests: &[u8]) -> impl Future<Output = Answer> + use<> {
-        self.try_ask(requests).map_or_else(
-            || {
-                let why = format_args!("one request may ask {MAX_QUESTIONS} questions at most");
-                Either::Left(ready(Err(McpError::internal(why))))
-            },
-            Either::Right,
-        )
+        let answer = self.try_ask(requests);
+        let why = || format!("one request may ask {MAX_QUESTIONS} questions at most");
+        async move { answer.ok_or_else(|| McpError::internal(why()))?.await }
     }
 
     fn check(&self, requests: &[u8]) -> Result<(), McpError> {
         let requests = Object::parse(requests).unwrap_or_default();
         if !(1..=MAX_BATCH).contains(&requests.members().count()) {
-            return Err(McpError::internal(format_args!("ask 1 to {MAX_BATCH} things at once")));
+            return Err(McpError::internal(format_args!("send 1 to {MAX_BATCH} requests at once")));
         }
         requests.members().try_for_each(|(_, question)| {
             let question = Object::parse(question.get().as_bytes()).unwrap_or_default();
             let method: String = question.get("method").unwrap_or_default();
-            match self.wishes.abilities.lacks(&question) {
+            match self.options.capabilities.lacks(&question) {
                 None => Err(method_not_found(&method)),
-                Some(Abilities(0)) => Ok(()),
+                Some(Capabilities(0)) => Ok(()),
                 Some(lacking) => Err(McpError {
                     code: MISSING_CAPABILITY,
                     message: format!("the client that made the call does not offer `{method}`"),
-                    data: Some(json!({ "requiredCapabilities": lacking.to_capabilities() })),
+                    data: Some(json!({ "requiredCapabilities": lacking.to_json() })),
                 }),
             }
         })
@@ -135,23 +134,25 @@ mod tests {
     use crate::Level;
 
     #[test]
-    fn a_caller_hears_only_what_it_wished_for_and_no_more_than_the_backlog() {
-        let (caller, turns) =
-            Caller::new(Wishes { log: Some(Level::Error), ..Wishes::default() }, Share::default());
+    fn a_caller_gets_only_the_notifications_that_it_wants_and_no_more_than_the_backlog() {
+        let (caller, events) = Caller::new(
+            CallOptions { log: Some(Level::Error), ..CallOptions::default() },
+            Share::default(),
+        );
         let log = |level: &str| notice::new(notice::LOG, &Object::default().with("level", level));
         for unwanted in [log("info"), notice::bare(notice::PROGRESS), notice::bare("ping")] {
-            caller.tell(&unwanted);
+            caller.notify(&unwanted);
         }
-        assert!(turns.is_empty());
-        (0..BACKLOG / OVERHEAD).for_each(|_| caller.tell(&log("alert")));
-        assert_eq!(turns.len(), BACKLOG / (log("alert").len() + OVERHEAD));
+        assert!(events.is_empty());
+        (0..BACKLOG / OVERHEAD).for_each(|_| caller.notify(&log("alert")));
+        assert_eq!(events.len(), BACKLOG / (log("alert").len() + OVERHEAD));
     }
 
     #[test]
     fn a_question_that_the_client_cannot_answer_fails_at_once() {
-        let (caller, turns) = Caller::new(Wishes::default(), Share::default());
+        let (caller, events) = Caller::new(CallOptions::default(), Share::default());
         let answer = caller.ask(br#"{"a":{"method":"roots/list"}}"#).now_or_never().unwrap();
         assert_eq!(answer.unwrap_err().data, Some(json!({"requiredCapabilities": {"roots": {}}})));
-        assert!(turns.is_empty());
+        assert!(events.is_empty());
     }
 }

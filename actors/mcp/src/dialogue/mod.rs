@@ -1,8 +1,9 @@
-//! A request during which the server may tell its caller things, and ask it questions.
+//! A request during which the server may send its caller notifications and questions. A question
+//! is a request from server to client: sampling, elicitation or `roots/list`.
 
 mod caller;
+mod options;
 mod questions;
-mod wishes;
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -19,21 +20,21 @@ use tokio::task::JoinSet;
 
 pub use self::caller::Caller;
 use self::caller::Queued;
+pub use self::options::{CallOptions, Capabilities, Level};
 pub use self::questions::Questions;
-pub use self::wishes::{Abilities, Level, Wishes};
 use crate::{ChargedAnswer, Request, Server};
 
 /// What the server does next.
-pub enum Turn {
+pub enum Event {
     /// `{"method","params"?}`.
     Notification(Bytes),
-    /// It waits for the caller.
+    /// The server waits for the caller's answer.
     Question(Question),
-    /// The last turn.
+    /// The last event.
     Answer(ChargedAnswer),
 }
 
-/// Dropping it tells the server that there will be no answer.
+/// Requests from the server to the caller. Dropping it gives the server an error.
 pub struct Question {
     /// An object whose members are each `{"method","params"?}`, under keys of the server's choice.
     pub requests: Bytes,
@@ -51,20 +52,20 @@ impl Question {
 /// The caller's side of a request. Dropping it cancels the request.
 pub struct Dialogue {
     answer: MaybeDone<LocalBoxFuture<'static, ChargedAnswer>>,
-    turns: Option<mpsc::UnboundedReceiver<Queued>>,
-    attended: Option<FuturesUnordered<LocalBoxFuture<'static, ()>>>,
+    events: Option<mpsc::UnboundedReceiver<Queued>>,
+    answering: Option<FuturesUnordered<LocalBoxFuture<'static, ()>>>,
 }
 
 impl Dialogue {
-    /// Makes the request. Without wishes, its answer is its only turn.
+    /// Makes the request. Without options, its answer is its only event.
     pub fn start(
         server: &dyn Server,
         exchange: Exchange,
         params: Bytes,
-        wishes: Option<Wishes>,
+        options: Option<CallOptions>,
     ) -> Self {
         let quota = server.quota();
-        let (caller, turns) = wishes.map(|it| Caller::new(it, quota.answers.clone())).unzip();
+        let (caller, events) = options.map(|it| Caller::new(it, quota.answers.clone())).unzip();
         // While a client leaves a notification unread, nobody polls its dialogue. The answer would
         // then stay charged to the tool's link and stall it, so a task takes it from there.
         let needs_task = caller.is_some() && quota.answers.is_limited();
@@ -78,46 +79,46 @@ impl Dialogue {
         } else {
             answer.boxed_local()
         };
-        Self { answer: maybe_done(answer), turns, attended: None }
+        Self { answer: maybe_done(answer), events, answering: None }
     }
 
-    /// Whatever the server told the caller before it answered comes before the answer.
-    pub async fn next(&mut self) -> Turn {
-        poll_fn(|cx| self.poll_turn(cx)).await
+    /// The next event. Notifications that were sent before the answer come before it.
+    pub async fn next(&mut self) -> Event {
+        poll_fn(|cx| self.poll_event(cx)).await
     }
 
-    /// Lets the request go on, and keeps its turns for later.
-    pub(crate) async fn run_on(&mut self) {
+    /// Runs the request to its answer, and keeps its events for later.
+    pub(crate) async fn run_to_answer(&mut self) {
         (&mut self.answer).await;
     }
 
-    /// Answers a question with what `answer` brings, unless the dialogue ends first.
-    pub(crate) fn attend(
+    /// Answers a question with the output of `answer`, unless the dialogue ends first.
+    pub(crate) fn answer_later(
         &mut self,
         question: Question,
         answer: impl Future<Output = Answer> + 'static,
     ) {
         let answered = answer.map(|answer| question.answer(answer));
-        self.attended.get_or_insert_default().push(answered.boxed_local());
+        self.answering.get_or_insert_default().push(answered.boxed_local());
     }
 
-    fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Turn> {
-        if let Some(attended) = &mut self.attended {
-            while let Poll::Ready(Some(())) = attended.poll_next_unpin(cx) {}
+    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Event> {
+        if let Some(answering) = &mut self.answering {
+            while let Poll::Ready(Some(())) = answering.poll_next_unpin(cx) {}
         }
         let is_over = matches!(self.answer, MaybeDone::Gone);
         if !is_over && self.answer.poll_unpin(cx).is_pending() {
-            return match self.turns.as_mut().map(|turns| turns.poll_recv(cx)) {
-                Some(Poll::Ready(Some((turn, _)))) => Poll::Ready(turn),
+            return match self.events.as_mut().map(|events| events.poll_recv(cx)) {
+                Some(Poll::Ready(Some((event, _)))) => Poll::Ready(event),
                 _ => Poll::Pending,
             };
         }
-        while let Some(Ok((turn, _))) = self.turns.as_mut().map(|turns| turns.try_recv()) {
-            if let Turn::Notification(_) = turn {
-                return Poll::Ready(turn);
+        while let Some(Ok((event, _))) = self.events.as_mut().map(|events| events.try_recv()) {
+            if let Event::Notification(_) = event {
+                return Poll::Ready(event);
             }
         }
-        Poll::Ready(Turn::Answer(Pin::new(&mut self.answer).take_output().unwrap_or_else(ended)))
+        Poll::Ready(Event::Answer(Pin::new(&mut self.answer).take_output().unwrap_or_else(ended)))
     }
 }
 

@@ -1,4 +1,4 @@
-//! What a request gets, whichever transport it came on.
+//! Answers a request, on either transport.
 
 use std::future::ready;
 use std::rc::Rc;
@@ -15,15 +15,15 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::notifications;
-use super::parked::Subject;
+use super::parked::RetryKey;
+use super::reply::{AwaitingInput, Line, ReplyEncoder};
 use super::session::Session;
-use super::turns::{AwaitingInput, Line, Wording};
 use crate::generation::{self, Generation, LISTEN, OLD_VERSION, VERSIONS, implementation};
 use crate::jsonrpc::{self, Call, Id};
 use crate::raw::Object;
-use crate::{Abilities, Dialogue, Level, Server, Wishes, headers};
+use crate::{CallOptions, Capabilities, Dialogue, Server, headers};
 
-/// A handshake goes without instructions rather than wait longer for them.
+/// After this long, a handshake is answered without the server's instructions.
 const DESCRIBE_WAIT: Duration = Duration::from_secs(1);
 
 /// The messages that answer a request, each a line. Dropping it cancels the request.
@@ -33,14 +33,13 @@ pub(super) enum Reply {
     Subscription(LocalBoxStream<'static, Bytes>),
 }
 
-/// What a transport knows of a client. A new client says the rest in each request.
+/// What a transport knows of a client. A new client sends its capabilities and log level in each
+/// request instead.
 pub(super) struct Peer<'a> {
-    pub(super) client: u64,
-    pub(super) abilities: Abilities,
-    pub(super) level: Option<Level>,
+    pub(super) options: CallOptions,
     pub(super) session: &'a dyn Fn() -> Rc<Session>,
     /// Fires when the client can send no more.
-    pub(super) hung_up: Option<&'a CancellationToken>,
+    pub(super) input_closed: Option<&'a CancellationToken>,
     pub(super) awaiting: &'a AwaitingInput,
 }
 
@@ -50,7 +49,7 @@ pub(super) struct Request<'a> {
     pub(super) method: &'a str,
     pub(super) params: Object<'a>,
     pub(super) generation: Generation,
-    introduced: Wishes,
+    client_options: CallOptions,
     /// `params` as they came, unless translating changed them.
     verbatim: Option<&'a Bytes>,
 }
@@ -58,16 +57,17 @@ pub(super) struct Request<'a> {
 impl<'a> Request<'a> {
     pub(super) fn read(id: &'a Id, call: &'a Call) -> Result<Self, McpError> {
         let mut params = jsonrpc::params(&call.params)?;
-        let introduction = generation::take_introduction(&mut params)?;
-        let (generation, introduced) = introduction.unwrap_or((Generation::Old, Wishes::default()));
-        let verbatim = introduction.is_none().then_some(&call.params);
-        Ok(Self { id, method: &call.method, params, generation, introduced, verbatim })
+        let client_meta = generation::take_client_meta(&mut params)?;
+        let (generation, client_options) =
+            client_meta.unwrap_or((Generation::Old, CallOptions::default()));
+        let verbatim = client_meta.is_none().then_some(&call.params);
+        Ok(Self { id, method: &call.method, params, generation, client_options, verbatim })
     }
 
-    /// What an `initialize` says that its client can be asked.
-    pub(super) fn abilities(&self) -> Option<Abilities> {
+    /// The client's capabilities, if this is an `initialize`.
+    pub(super) fn capabilities(&self) -> Option<Capabilities> {
         (self.method == "initialize")
-            .then(|| Abilities::of(&self.params.object("capabilities").unwrap_or_default()))
+            .then(|| Capabilities::of(&self.params.object("capabilities").unwrap_or_default()))
     }
 
     pub(super) fn dispatch(self, server: &dyn Server, peer: &Peer) -> Result<Reply, McpError> {
@@ -115,45 +115,40 @@ impl<'a> Request<'a> {
         let is_new = self.generation == Generation::New;
         let name = is_new.then(|| headers::name(self.method, &self.params)).flatten();
         let quota = server.quota();
-        let wording = Wording {
+        let encoder = ReplyEncoder {
             id: self.id.clone(),
             generation: self.generation,
-            subject: Subject { client: peer.client, exchange, name },
+            retry_key: RetryKey { client: peer.options.client, exchange, name },
             progress_token: self
                 .params
                 .object("_meta")
                 .and_then(|it| Id::read(&it, "progressToken")),
-            hung_up: peer.hung_up.cloned(),
+            input_closed: peer.input_closed.cloned(),
             awaiting: peer.awaiting.clone(),
             share: quota.answers.clone(),
         };
         if is_new && let Some(state) = self.params.get("requestState") {
             let responses = self.params.object("inputResponses").unwrap_or_default();
-            return Reply::Dialogue(wording.resume(state, responses.to_bytes()));
+            return Reply::Dialogue(encoder.resume(state, responses.to_bytes()));
         }
-        let declared = match self.generation {
-            Generation::Old => {
-                Wishes { abilities: peer.abilities, log: peer.level, ..Wishes::default() }
-            }
-            Generation::New => self.introduced,
-        };
-        let progress = wording.progress_token.is_some();
-        let wishes = Wishes { client: peer.client, progress, ..declared };
+        let declared = if is_new { self.client_options } else { peer.options };
+        let progress = encoder.progress_token.is_some();
+        let options = CallOptions { client: peer.options.client, progress, ..declared };
         let params =
             self.verbatim.cloned().unwrap_or_else(|| quota.requests.count(self.params.to_bytes()));
-        if wishes.are_none() || exchange.is_listing() {
+        if options.are_default() || exchange.is_listing() {
             let answer = server.exchange(exchange, params);
-            let line = async move { wording.answer(quota.admit_answer(answer.await).await).into() };
+            let line = async move { encoder.answer(quota.admit_answer(answer.await).await).into() };
             return Reply::One(line.boxed_local());
         }
-        Reply::Dialogue(wording.lines(Dialogue::start(server, exchange, params, Some(wishes))))
+        Reply::Dialogue(encoder.lines(Dialogue::start(server, exchange, params, Some(options))))
     }
 }
 
-/// Adds the server's instructions to a greeting.
+/// Adds the server's instructions to the result of a handshake.
 fn describe(
     server: &dyn Server,
-    mut greeting: Object<'static>,
+    mut info: Object<'static>,
 ) -> LocalBoxFuture<'static, Result<Object<'static>, McpError>> {
     let description = timeout(DESCRIBE_WAIT, server.exchange(Exchange::Describe, "null".into()));
     Box::pin(async move {
@@ -161,9 +156,9 @@ fn describe(
             && let Some(description) = Object::parse(&description)
             && let Some(instructions) = description.get::<String>("instructions")
         {
-            greeting.set("instructions", &instructions);
+            info.set("instructions", &instructions);
         }
-        Ok(greeting)
+        Ok(info)
     })
 }
 
@@ -184,7 +179,7 @@ fn discover() -> Object<'static> {
     Generation::New.shape_result(result, true)
 }
 
-/// All of them, since a tool that has any one may be added while the client is connected.
+/// Offers every capability, since a tool that has it may be added while the client is connected.
 fn capabilities() -> Value {
     json!({
         "tools": { "listChanged": true },

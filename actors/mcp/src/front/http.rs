@@ -18,14 +18,14 @@ use tokio::time::timeout;
 use super::dispatch::{Peer, Reply, Request};
 use super::in_flight::InFlight;
 use super::listen::names_loopback;
-use super::marks::ParamHeaders;
 use super::notifications;
+use super::param_headers::ParamHeaderCheck;
+use super::reply::{AwaitingInput, Line};
 use super::response::{self, Body, refusal};
 use super::sessions::{self, Sessions};
-use super::turns::{AwaitingInput, Line};
 use crate::generation::{self, Generation, NEW_VERSION};
 use crate::jsonrpc::{self, Call, Id, Message};
-use crate::{Quota, Server, headers};
+use crate::{CallOptions, Quota, Server, headers};
 
 const HEADER_MISMATCH: i64 = -32020;
 /// How long a client may pause in the middle of a body, for which room is reserved meanwhile.
@@ -39,7 +39,7 @@ pub struct HttpFront {
     sessions: Sessions,
     in_flight: Rc<InFlight<u64>>,
     awaiting: AwaitingInput,
-    param_headers: ParamHeaders,
+    param_headers: ParamHeaderCheck,
 }
 
 impl HttpFront {
@@ -134,15 +134,15 @@ impl HttpFront {
         }
 
         let session_id = head.headers.get(headers::SESSION);
+        let capabilities = session_id.map(sessions::capabilities).unwrap_or_default();
+        let log = self.sessions.find(client).and_then(|session| session.level.get());
         let peer = Peer {
-            client,
-            abilities: session_id.map(sessions::abilities).unwrap_or_default(),
-            level: self.sessions.find(client).and_then(|session| session.level.get()),
+            options: CallOptions { client, capabilities, log, ..CallOptions::default() },
             session: &|| self.sessions.find_or_open(client),
-            hung_up: None,
+            input_closed: None,
             awaiting: &self.awaiting,
         };
-        let new_session = request.abilities().map(sessions::new_id);
+        let new_session = request.capabilities().map(sessions::new_id);
         let mut lines = match request.dispatch(server, &peer) {
             Ok(Reply::Subscription(lines)) => return response::events(lines),
             Ok(Reply::Dialogue(lines)) => lines,
@@ -211,7 +211,7 @@ fn mismatch(header: impl std::fmt::Display) -> McpError {
     McpError::new(HEADER_MISMATCH, format!("header `{header}` must match the body"))
 }
 
-/// A version that the header contradicts is not the one to complain of.
+/// If the header and the body name different versions, reports that instead of an unsupported one.
 fn or_mismatch(error: McpError, headers: &HeaderMap) -> McpError {
     let requested = error.data.as_ref().and_then(|data| data["requested"].as_str());
     match (requested, headers.get(headers::VERSION)) {
@@ -220,7 +220,7 @@ fn or_mismatch(error: McpError, headers: &HeaderMap) -> McpError {
     }
 }
 
-/// Refuses a request whose headers say something else than its body does.
+/// Refuses a request whose headers differ from its body.
 fn checked<'a>(request: Request<'a>, headers: &HeaderMap) -> Result<Request<'a>, McpError> {
     let expect = |name: HeaderName, value: &str| {
         if headers.get_all(&name).iter().map(headers::decode).eq([Some(value.into())]) {
@@ -234,7 +234,7 @@ fn checked<'a>(request: Request<'a>, headers: &HeaderMap) -> Result<Request<'a>,
             if let Some(version) = headers.get(headers::VERSION)
                 && Generation::of(&String::from_utf8_lossy(version.as_bytes()))? == Generation::New
             {
-                return Err(generation::not_introduced());
+                return Err(generation::missing_client_meta());
             }
         }
         Generation::New => {

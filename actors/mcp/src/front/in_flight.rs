@@ -1,4 +1,4 @@
-//! The requests that a `notifications/cancelled` can reach.
+//! The requests that a `notifications/cancelled` can cancel.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -16,7 +16,7 @@ use crate::raw::Object;
 pub(super) struct InFlight<C>(RefCell<HashMap<(C, Id), Rc<CancellationToken>>>);
 
 impl<C: Clone + Eq + Hash> InFlight<C> {
-    /// Runs `work`, which can be cancelled from this call on. `None` if it was.
+    /// Runs `work`, which is cancellable even before its first poll. `None` if it was cancelled.
     pub(super) fn run<W: Future>(
         self: &Rc<Self>,
         client: C,
@@ -50,7 +50,7 @@ struct Entry<C: Eq + Hash> {
 
 impl<C: Eq + Hash> Drop for Entry<C> {
     fn drop(&mut self) {
-        // A cancelled token has left the table already. The table holds one count of any other.
+        // A cancelled token was removed already. A count of 2 is this entry and the table.
         if !self.token.is_cancelled() && Rc::strong_count(&self.token) == 2 {
             self.all.0.borrow_mut().remove(&self.key);
         }
@@ -64,14 +64,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_request_leaves_nothing_behind_and_takes_no_namesake_with_it() {
+    fn a_request_leaves_nothing_behind_and_removes_no_other_with_the_same_id() {
         let all = Rc::<InFlight<()>>::default();
         let cancel = Call { method: CANCELLED.into(), params: r#"{"requestId":1}"#.into() };
-        let namesake = all.run((), 1.into(), pending::<()>());
+        let same_id = all.run((), 1.into(), pending::<()>());
         assert_eq!(all.run((), 1.into(), ready(7)).now_or_never(), Some(Some(7)));
         drop(all.run((), 2.into(), pending::<()>()));
         all.notice((), &cancel);
-        assert_eq!(namesake.now_or_never(), Some(None));
+        assert_eq!(same_id.now_or_never(), Some(None));
         assert!(all.0.borrow().is_empty());
     }
 }

@@ -20,7 +20,7 @@ use tokio::task::JoinSet;
 use super::{Body, refusal};
 
 /// Also how long a connection may idle between requests. It is longer than common clients keep
-/// one, since a request that crosses the close is lost.
+/// one, since a request that is sent just as the server closes is lost.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a new connection has to show a token, where one is needed.
 const TOKEN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -31,8 +31,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Serves HTTP/1.1 with `handle` until it is dropped, which closes its connections.
 ///
-/// On a loopback address it refuses a `Host` that is not one, which is how a web page arrives
-/// after pointing its own name at this machine.
+/// On a loopback address it refuses any other `Host`, which stops DNS rebinding by web pages.
 pub async fn listen<F: Future<Output = Response<Body>> + 'static>(
     listener: TcpListener,
     handle: impl Fn(Request<Incoming>) -> F + 'static,

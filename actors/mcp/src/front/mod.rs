@@ -4,14 +4,14 @@ mod dispatch;
 mod http;
 mod in_flight;
 mod listen;
-mod marks;
 mod notifications;
+mod param_headers;
 mod parked;
+mod reply;
 mod response;
 mod session;
 mod sessions;
 mod stdio;
-mod turns;
 
 pub use self::http::HttpFront;
 pub use self::listen::{listen, listen_with_tokens, mark_authenticated, names_loopback};

@@ -14,12 +14,12 @@ use super::session::Session;
 use crate::generation::{Generation, LISTS, SUBSCRIPTION_ID, edit_meta};
 use crate::jsonrpc::{self, CANCELLED, Call, Id};
 use crate::raw::Object;
-use crate::{ChargedAnswer, Dialogue, Server, Turn, Wishes, notice};
+use crate::{CallOptions, ChargedAnswer, Dialogue, Event, Server, notice};
 
 /// How many resources one client may subscribe to.
 pub(super) const MAX_SUBSCRIPTIONS: usize = 256;
 
-/// What an old client gets outside its requests.
+/// The notifications for an old client that belong to none of its requests.
 pub(super) fn unsolicited(
     server: &dyn Server,
     session: Rc<Session>,
@@ -29,7 +29,7 @@ pub(super) fn unsolicited(
         let Call { method, params } = Call::parse(&notification)?;
         let params = jsonrpc::params(&params).ok()?;
         let is_wanted = match &*method {
-            // Sent to every client, these would be taken for news of another request.
+            // These name a request, and another client may have one with the same id.
             CANCELLED | notice::PROGRESS => false,
             notice::LOG => session.level.get().is_none_or(|level| level.admits(&params)),
             method => method.starts_with("notifications/"),
@@ -45,13 +45,14 @@ pub(super) fn watch(
     uri: &str,
 ) -> impl Future<Output = Result<LocalBoxStream<'static, Bytes>, McpError>> + use<> {
     let params = Object::default().with("uri", uri).to_bytes();
-    let mut dialogue = Dialogue::start(server, Exchange::Watch, params, Some(Wishes::default()));
+    let mut dialogue =
+        Dialogue::start(server, Exchange::Watch, params, Some(CallOptions::default()));
     async move {
-        if let Turn::Answer(ChargedAnswer { answer, .. }) = dialogue.next().await {
+        if let Event::Answer(ChargedAnswer { answer, .. }) = dialogue.next().await {
             return Err(answer.err().unwrap_or_else(|| McpError::internal("the resource is gone")));
         }
         let updates = stream::unfold(dialogue, async |mut dialogue| {
-            let Turn::Notification(notification) = dialogue.next().await else { return None };
+            let Event::Notification(notification) = dialogue.next().await else { return None };
             Some((notification, dialogue))
         });
         let is_update = |it: &Bytes| ready(notice::method(it).as_deref() == Some(notice::UPDATED));

@@ -1,4 +1,4 @@
-//! What an old client has said of itself, and has asked to be told.
+//! An old client's log level and subscriptions.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -39,7 +39,9 @@ impl Session {
             let updates = watch.await?;
             let mut subscriptions = self.subscriptions.borrow_mut();
             if subscriptions.len() == MAX_SUBSCRIPTIONS && !subscriptions.contains_key(&uri) {
-                let why = format_args!("{MAX_SUBSCRIPTIONS} resources are subscribed; drop one");
+                let why = format_args!(
+                    "{MAX_SUBSCRIPTIONS} resources are subscribed, which is the limit; unsubscribe from one"
+                );
                 return Err(McpError::internal(why));
             }
             let (sender, ended) = (self.updates.clone(), CancellationToken::new());

@@ -1,7 +1,7 @@
 //! The sessions of old clients on HTTP.
 //!
 //! Any id is accepted until its client ends it, and the id itself holds the client's capabilities,
-//! so a restart of the server strands nobody. Only a log level and subscriptions are stored under it.
+//! so sessions survive a restart. Only a log level and subscriptions are stored under it.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::{HashMap, VecDeque};
@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
 use super::session::Session;
-use crate::{Abilities, headers};
+use crate::{Capabilities, headers};
 
 /// Clients often leave without ending their session. One with no request and no open stream for
 /// this long is removed.
@@ -26,13 +26,13 @@ const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 const MAX_SESSIONS: usize = 1024;
 const MAX_CLOSED: usize = 128;
 
-pub(super) fn new_id(Abilities(bits): Abilities) -> HeaderValue {
+pub(super) fn new_id(Capabilities(bits): Capabilities) -> HeaderValue {
     headers::encode(&format!("{}.{bits}", Uuid::new_v4()))
 }
 
-pub(super) fn abilities(id: &HeaderValue) -> Abilities {
+pub(super) fn capabilities(id: &HeaderValue) -> Capabilities {
     let bits = id.to_str().ok().and_then(|id| id.rsplit_once('.')?.1.parse().ok());
-    Abilities(bits.unwrap_or(0))
+    Capabilities(bits.unwrap_or(0))
 }
 
 type Table = RefCell<HashMap<u64, Entry>>;

@@ -18,16 +18,16 @@ use uuid::Uuid;
 use super::dispatch::{Peer, Reply, Request};
 use super::in_flight::InFlight;
 use super::notifications;
+use super::reply::AwaitingInput;
 use super::session::Session;
-use super::turns::AwaitingInput;
 use crate::jsonrpc::{self, Call, Id, Message};
 use crate::lines::{Line, lines};
 use crate::raw::Object;
-use crate::{Abilities, Server};
+use crate::{CallOptions, Server};
 
 /// Past this many, requests are refused. Reading goes on, so that a cancel still gets through.
 const MAX_REQUESTS: usize = MAX_CHANNELS;
-/// Past this many, reading waits: the client is not taking its refusals.
+/// Past this many, reading waits: the client is not even reading the errors.
 const MAX_UNSENT: usize = 2 * MAX_REQUESTS;
 
 /// Serves one client. At the end of its input, finishes the requests in flight and returns.
@@ -38,10 +38,9 @@ pub async fn serve_stdio(
 ) -> io::Result<()> {
     let (outbox, queue) = mpsc::channel(64);
     let client = Client {
-        name: Uuid::new_v4().as_u64_pair().1,
-        abilities: Abilities::default(),
+        options: CallOptions { client: Uuid::new_v4().as_u64_pair().1, ..CallOptions::default() },
         session: Session::new(),
-        hung_up: CancellationToken::new(),
+        input_closed: CancellationToken::new(),
         server,
         outbox,
         in_flight: Rc::default(),
@@ -68,10 +67,9 @@ async fn write(
 }
 
 struct Client {
-    name: u64,
-    abilities: Abilities,
+    options: CallOptions,
     session: Rc<Session>,
-    hung_up: CancellationToken,
+    input_closed: CancellationToken,
     server: Rc<dyn Server>,
     outbox: mpsc::Sender<Bytes>,
     in_flight: Rc<InFlight<()>>,
@@ -97,7 +95,7 @@ impl Client {
             }
         }
         self.streams.clear();
-        self.hung_up.cancel();
+        self.input_closed.cancel();
         while self.answers.next().await.is_some() {}
         Ok(())
     }
@@ -131,7 +129,9 @@ impl Client {
             }
             Ok(Message::Notification(call)) => self.in_flight.notice((), &call),
             Ok(Message::Response(id, answer)) => self.awaiting.respond(id, answer),
-            Err(error) => self.refuse(Id::read(&Object::salvage(&text), "id").as_ref(), &error),
+            Err(error) => {
+                self.refuse(Id::read(&Object::parse_prefix(&text), "id").as_ref(), &error)
+            }
         }
     }
 
@@ -141,13 +141,11 @@ impl Client {
             return Err(McpError::internal(message));
         }
         let request = Request::read(id, call)?;
-        self.abilities = request.abilities().unwrap_or(self.abilities);
+        self.options.capabilities = request.capabilities().unwrap_or(self.options.capabilities);
         let peer = Peer {
-            client: self.name,
-            abilities: self.abilities,
-            level: self.session.level.get(),
+            options: CallOptions { log: self.session.level.get(), ..self.options },
             session: &|| self.session.clone(),
-            hung_up: Some(&self.hung_up),
+            input_closed: Some(&self.input_closed),
             awaiting: &self.awaiting,
         };
         request.dispatch(&*self.server, &peer)

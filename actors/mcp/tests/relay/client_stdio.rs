@@ -1,4 +1,4 @@
-//! The client on stdio, against a program that the test plays.
+//! The client on stdio, against a mock program.
 
 use futures_util::{FutureExt, StreamExt};
 use purser_mcp::Server;
@@ -10,40 +10,40 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe::{Receiver, Sender, pipe};
 use tokio::task::JoinHandle;
 
-use crate::support::{Noise, TOOLS_CHANGED, Talker, call, parse};
+use crate::support::{LinePeer, Printed, TOOLS_CHANGED, call, parse};
 
-type Program = Talker<Receiver, Sender>;
+type Program = LinePeer<Receiver, Sender>;
 
-fn start() -> (Client, Program, Noise) {
+fn start() -> (Client, Program, Printed) {
     let ((stdin, input), (output, stdout)) = (pipe().unwrap(), pipe().unwrap());
-    let noise = Noise::default();
-    let heard = noise.clone();
+    let print = Printed::default();
+    let heard = print.clone();
     let hear = move |line: &[u8]| heard.borrow_mut().push(String::from_utf8_lossy(line).into());
-    (Client::stdio(stdout, stdin, hear), Talker::new(input, output), noise)
+    (Client::stdio(stdout, stdin, hear), LinePeer::new(input, output), print)
 }
 
 async fn reply(program: &mut Program, request: &Value, result: Value) {
     program.say(json!({ "jsonrpc": "2.0", "id": request["id"], "result": result })).await;
 }
 
-async fn greet(program: &mut Program, initialize: &Value) {
+async fn negotiate(program: &mut Program, initialize: &Value) {
     assert_eq!(initialize["method"], "initialize");
-    let greeting = json!({ "protocolVersion": "2024-11-05", "capabilities": { "tools": {} } });
-    reply(program, initialize, greeting).await;
+    let info = json!({ "protocolVersion": "2024-11-05", "capabilities": { "tools": {} } });
+    reply(program, initialize, info).await;
     assert_eq!(program.hear().await["method"], "notifications/initialized");
 }
 
 /// A client whose first call the program has read.
-async fn busy() -> (Client, Program, Noise, JoinHandle<Answer>, Value) {
-    let (client, mut program, noise) = start();
+async fn busy() -> (Client, Program, Printed, JoinHandle<Answer>, Value) {
+    let (client, mut program, print) = start();
     let first = call(&client, "{}");
     let initialize = program.hear().await;
-    greet(&mut program, &initialize).await;
+    negotiate(&mut program, &initialize).await;
     let request = program.hear().await;
-    (client, program, noise, first, request)
+    (client, program, print, first, request)
 }
 
-/// A call that lies in the pipe.
+/// A call that is in the pipe, unread.
 async fn unread_call(client: &Client, program: &Program) -> JoinHandle<Answer> {
     let unread = call(client, "{}");
     while rustix::io::ioctl_fionread(program.input.get_ref()).unwrap() == 0 {
@@ -63,14 +63,14 @@ async fn the_handshake_is_made_once_even_if_the_exchange_that_began_it_leaves() 
     let initialize = program.hear().await;
     impatient.abort();
     let _calls = [call(&client, r#"{"name":"a"}"#), call(&client, r#"{"name":"a"}"#)];
-    greet(&mut program, &initialize).await;
+    negotiate(&mut program, &initialize).await;
     let (one, two) = (program.hear().await, program.hear().await);
     assert_eq!([&one["params"]["name"], &two["params"]["name"]], ["a", "a"]);
     assert_ne!(one["id"], two["id"]);
 }
 
 #[actix_rt::test]
-async fn a_refused_handshake_is_reported_in_the_programs_words() {
+async fn a_refused_handshake_is_reported_with_the_programs_error() {
     let (client, mut program, _) = start();
     let refused = call(&client, "{}");
     for message in ["no API key", "unknown method"] {
@@ -102,15 +102,15 @@ async fn a_program_that_knows_no_initialize_is_spoken_to_in_the_new_generation()
 }
 
 #[actix_rt::test]
-async fn noise_is_handed_over_and_the_result_keeps_its_bytes() {
-    let (_client, mut program, noise, first, request) = busy().await;
+async fn other_output_is_passed_on_and_the_result_keeps_its_bytes() {
+    let (_client, mut program, print, first, request) = busy().await;
     let log = json!({ "id": request["id"], "result": "a log line" }).to_string();
     program.say("Listening on stdio\r").await;
     program.say(&log).await;
     let result = r#"{"z": 1.0e2,"a":"\u00e9"}"#;
     program.say(format!(r#"{{"result":{result},"jsonrpc":"2.0","id":{}}}"#, request["id"])).await;
     assert_eq!(first.await.unwrap().unwrap(), result);
-    assert_eq!(*noise.borrow(), ["Listening on stdio", &log]);
+    assert_eq!(*print.borrow(), ["Listening on stdio", &log]);
 }
 
 #[actix_rt::test]
@@ -223,7 +223,7 @@ async fn closing_fails_what_is_pending_but_keeps_an_answer_already_written() {
 }
 
 #[actix_rt::test]
-async fn a_subscriber_that_falls_behind_loses_old_news_but_no_list_change() {
+async fn a_subscriber_that_falls_behind_loses_old_notifications_but_no_list_change() {
     let (client, mut program, _, first, request) = busy().await;
     let notifications = client.notifications();
     program.say(r#"{"jsonrpc":"2.0","method":"notifications/tools/list_changed"}"#).await;

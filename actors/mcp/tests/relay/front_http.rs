@@ -1,4 +1,4 @@
-//! The HTTP front, against clients that the test plays.
+//! The HTTP front, against mock clients.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::support::{http_front, puppet};
+use crate::support::{http_front, mock_server};
 
 const CALL: &str = r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"a"}}"#;
 const CANCEL: &str =
@@ -48,14 +48,14 @@ async fn session(address: SocketAddr) -> String {
 
 #[actix_rt::test]
 async fn a_cancel_reaches_only_the_call_of_its_own_session_on_its_own_path() {
-    let (server, mut strings) = puppet();
+    let (server, mut mock) = mock_server();
     let (address, _front) = http_front(server).await;
     let (ours, theirs) = (session(address).await, session(address).await);
     let mut others = Vec::new();
     for (path, headers) in [("/", &[&*theirs][..]), ("/other", &[&*ours]), ("/", &[])] {
-        others.push((post(address, path, headers, CALL).await, strings.asked().await));
+        others.push((post(address, path, headers, CALL).await, mock.asked().await));
     }
-    let (cancelled, asked) = (post(address, "/", &[&ours], CALL).await, strings.asked().await);
+    let (cancelled, asked) = (post(address, "/", &[&ours], CALL).await, mock.asked().await);
 
     assert_eq!(status(post(address, "/", &[], CANCEL).await).await, 202);
     assert_eq!(status(post(address, "/", &[&ours], CANCEL).await).await, 202);
@@ -69,27 +69,27 @@ async fn a_cancel_reaches_only_the_call_of_its_own_session_on_its_own_path() {
 
 #[actix_rt::test]
 async fn a_closed_connection_cancels_its_call() {
-    let (server, mut strings) = puppet();
+    let (server, mut mock) = mock_server();
     let (address, _front) = http_front(server).await;
-    let (stream, asked) = (post(address, "/", &[], CALL).await, strings.asked().await);
+    let (stream, asked) = (post(address, "/", &[], CALL).await, mock.asked().await);
     drop(stream);
     asked.cancelled().await;
 }
 
 #[actix_rt::test]
 async fn a_session_that_this_process_never_opened_is_served() {
-    let (server, mut strings) = puppet();
+    let (server, mut mock) = mock_server();
     let (address, _front) = http_front(server).await;
     let stream = post(address, "/", &["mcp-session-id: from-before-a-restart"], CALL).await;
-    strings.asked().await.reply("{}");
+    mock.asked().await.reply("{}");
     assert_eq!(status(stream).await, 200);
 }
 
 #[actix_rt::test]
 async fn dropping_the_listener_closes_its_connections() {
-    let (server, mut strings) = puppet();
+    let (server, mut mock) = mock_server();
     let (address, front) = http_front(server).await;
-    let (stream, asked) = (post(address, "/", &[], CALL).await, strings.asked().await);
+    let (stream, asked) = (post(address, "/", &[], CALL).await, mock.asked().await);
     front.abort();
     assert_eq!(response(stream).await, "");
     asked.cancelled().await;
@@ -97,7 +97,7 @@ async fn dropping_the_listener_closes_its_connections() {
 
 #[actix_rt::test]
 async fn a_foreign_origin_or_host_is_forbidden() {
-    let (address, _front) = http_front(puppet().0).await;
+    let (address, _front) = http_front(mock_server().0).await;
     for (origin, expected) in [("http://a.test", 403), ("null", 403), ("http://localhost:1", 200)] {
         let stream = post(address, "/", &[&format!("origin: {origin}")], INITIALIZE).await;
         assert_eq!(status(stream).await, expected, "{origin}");
@@ -109,7 +109,7 @@ async fn a_foreign_origin_or_host_is_forbidden() {
 
 #[actix_rt::test]
 async fn an_oversized_body_is_refused_before_it_is_sent() {
-    let (address, _front) = http_front(puppet().0).await;
+    let (address, _front) = http_front(mock_server().0).await;
     let length = MAX_MESSAGE + 1;
     let head = format!("POST / HTTP/1.1\r\nhost: localhost\r\ncontent-length: {length}\r\n\r\n");
     assert_eq!(status(send(address, &head).await).await, 413);
@@ -117,7 +117,7 @@ async fn an_oversized_body_is_refused_before_it_is_sent() {
 
 #[actix_rt::test]
 async fn a_new_clients_headers_must_match_its_body() {
-    let (address, _front) = http_front(puppet().0).await;
+    let (address, _front) = http_front(mock_server().0).await;
     let call = |version| {
         let meta = json!({
             "io.modelcontextprotocol/protocolVersion": version,
@@ -149,18 +149,18 @@ async fn skip(minutes: u64) {
 
 #[actix_rt::test]
 async fn an_idle_session_loses_its_subscriptions_after_an_hour_even_if_no_other_opens() {
-    let (server, mut strings) = puppet();
+    let (server, mut mock) = mock_server();
     let (address, _front) = http_front(server).await;
     let session = session(address).await;
     let subscribe =
         r#"{"jsonrpc":"2.0","id":1,"method":"resources/subscribe","params":{"uri":"a"}}"#;
-    let (stream, watch) = (post(address, "/", &[&session], subscribe).await, strings.asked().await);
-    watch.caller.unwrap().tell(&notice::bare(notice::ACKNOWLEDGED));
+    let (stream, watch) = (post(address, "/", &[&session], subscribe).await, mock.asked().await);
+    watch.caller.unwrap().notify(&notice::bare(notice::ACKNOWLEDGED));
     assert_eq!(status(stream).await, 200);
 
     // The hour starts when the client's stream ends.
     let get = format!("GET / HTTP/1.1\r\nhost: localhost\r\n{session}\r\n\r\n");
-    let (events, subscriber) = (send(address, &get).await, strings.subscriber().await);
+    let (events, subscriber) = (send(address, &get).await, mock.subscriber().await);
     skip(90).await;
     drop(events);
     subscriber.closed().await;
@@ -172,10 +172,10 @@ async fn an_idle_session_loses_its_subscriptions_after_an_hour_even_if_no_other_
 
 #[actix_rt::test]
 async fn a_body_of_unknown_length_is_read_whole() {
-    let (server, mut strings) = puppet();
+    let (server, mut mock) = mock_server();
     let (address, _front) = http_front(server).await;
     let call = CALL.replace(r#""a""#, &format!(r#""{}""#, "a".repeat(1 << 20)));
     let head = "POST / HTTP/1.1\r\nhost: localhost\r\ntransfer-encoding: chunked\r\n\r\n";
     let _stream = send(address, &format!("{head}{:x}\r\n{call}\r\n0\r\n\r\n", call.len())).await;
-    assert_eq!(strings.asked().await.params.len(), (1 << 20) + r#"{"name":""}"#.len());
+    assert_eq!(mock.asked().await.params.len(), (1 << 20) + r#"{"name":""}"#.len());
 }

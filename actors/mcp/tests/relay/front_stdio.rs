@@ -1,4 +1,4 @@
-//! The stdio front, against a client that the test plays.
+//! The stdio front, against a mock client.
 
 use std::io;
 
@@ -8,16 +8,12 @@ use serde_json::{Value, json};
 use tokio::net::unix::pipe::{Receiver, Sender, pipe};
 use tokio::task::{JoinHandle, spawn_local};
 
-use crate::support::{Strings, Talker, puppet};
+use crate::support::{LinePeer, MockControl, mock_server};
 
-fn start() -> (Talker<Receiver, Sender>, Strings, JoinHandle<io::Result<()>>) {
-    let (server, strings) = puppet();
+fn start() -> (LinePeer<Receiver, Sender>, MockControl, JoinHandle<io::Result<()>>) {
+    let (server, mock) = mock_server();
     let ((requests, input), (output, answers)) = (pipe().unwrap(), pipe().unwrap());
-    (
-        Talker::new(answers, requests),
-        strings,
-        spawn_local(front::serve_stdio(server, input, output)),
-    )
+    (LinePeer::new(answers, requests), mock, spawn_local(front::serve_stdio(server, input, output)))
 }
 
 fn call(id: impl Into<Value>) -> Value {
@@ -35,18 +31,18 @@ async fn a_cancel_drops_its_call_alone_and_the_rest_finish_after_the_input_ends(
     for line in [call(1), call("1"), cancel(1)] {
         client.say(line).await;
     }
-    let Talker { input, output } = client;
+    let LinePeer { input, output } = client;
     drop(output);
     server.asked().await.cancelled().await;
     server.asked().await.reply("{\"z\": [1.0,\n2],\"a\":0}");
     front.await.unwrap().unwrap();
-    let mut client = Talker::new(input, tokio::io::sink());
+    let mut client = LinePeer::new(input, tokio::io::sink());
     assert_eq!(client.line().await, r#"{"jsonrpc":"2.0","id":"1","result":{"z":[1.0, 2],"a":0}}"#);
     assert_eq!(client.line().await, "");
 }
 
 #[actix_rt::test]
-async fn a_new_clients_introduction_is_taken_off_and_its_other_meta_stays() {
+async fn a_new_clients_description_is_removed_and_its_other_meta_stays() {
     let (mut client, mut server, _) = start();
     let meta = r#""io.modelcontextprotocol/protocolVersion":"2026-07-28","z":1.0,"io.modelcontextprotocol/clientCapabilities":{},"a":2"#;
     let head = r#""jsonrpc":"2.0","id":1,"method":"tools/list""#;

@@ -1,4 +1,4 @@
-//! A server on the far side of a real scope.
+//! A server at the other end of a real scope.
 
 use futures_util::StreamExt;
 use purser_mcp::Server;
@@ -9,14 +9,14 @@ use purser_wire::tags::{Channel, Exchange, Tags};
 use purser_wire::{Event, Incoming, Link, Scope, Unanswered};
 use tokio::task::spawn_local;
 
-use crate::support::{Strings, call, puppet};
+use crate::support::{MockControl, call, mock_server};
 
 fn tags() -> Tags {
     Tags::begin_provider(Kind::Tool)
 }
 
-fn start() -> (Scope, Strings) {
-    let (server, strings) = puppet();
+fn start() -> (Scope, MockControl) {
+    let (server, mock) = mock_server();
     let server = ChannelServer::new(server);
     let (near, far) = Link::pair();
     let (scope, events) = purser_wire::Client::start(near).open("begin".into());
@@ -30,7 +30,7 @@ fn start() -> (Scope, Strings) {
             }
         }
     });
-    (scope, strings)
+    (scope, mock)
 }
 
 #[actix_rt::test]

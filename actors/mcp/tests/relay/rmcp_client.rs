@@ -15,7 +15,7 @@ use tokio::net::{TcpStream, UnixListener};
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
-use crate::support::{Strings, TOOLS_CHANGED, http_front, parse, puppet};
+use crate::support::{MockControl, TOOLS_CHANGED, http_front, mock_server, parse};
 
 struct Watcher(mpsc::UnboundedSender<()>);
 
@@ -32,7 +32,7 @@ fn new_generation() -> ClientLifecycleMode {
 async fn tour<E: std::error::Error + Send + Sync + 'static, A>(
     transport: impl IntoTransport<RoleClient, E, A>,
     lifecycle: ClientLifecycleMode,
-    mut server: Strings,
+    mut server: MockControl,
 ) {
     let old = matches!(lifecycle, ClientLifecycleMode::Initialize);
     let (changed, mut changes) = mpsc::unbounded_channel();
@@ -91,16 +91,16 @@ async fn tour<E: std::error::Error + Send + Sync + 'static, A>(
 }
 
 async fn over_stdio(lifecycle: ClientLifecycleMode) {
-    let (server, strings) = puppet();
+    let (server, mock) = mock_server();
     let (near, far) = tokio::io::duplex(4096);
     let (input, output) = tokio::io::split(far);
     spawn_local(front::serve_stdio(server, input, output));
-    tour(near, lifecycle, strings).await;
+    tour(near, lifecycle, mock).await;
 }
 
 /// rmcp's lighter HTTP client dials only Unix sockets, so one is joined to the front's port.
 async fn over_http(lifecycle: ClientLifecycleMode) {
-    let (server, strings) = puppet();
+    let (server, mock) = mock_server();
     let (address, _front) = http_front(server).await;
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("socket");
@@ -115,7 +115,7 @@ async fn over_http(lifecycle: ClientLifecycleMode) {
         path.to_str().unwrap(),
         "http://localhost/mcp",
     );
-    tour(transport, lifecycle, strings).await;
+    tour(transport, lifecycle, mock).await;
 }
 
 #[actix_rt::test]

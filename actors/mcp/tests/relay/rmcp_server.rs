@@ -115,7 +115,7 @@ async fn tour(version: ProtocolVersion, connect: impl AsyncFnOnce(Program) -> Cl
 async fn on_stdio(program: Program) -> Client {
     let ((stdin, input), (output, stdout)) = (pipe().unwrap(), pipe().unwrap());
     tokio::spawn(async { program.serve((input, output)).await.ok()?.waiting().await.ok() });
-    Client::stdio(stdout, stdin, |noise| panic!("{}", noise.escape_ascii()))
+    Client::stdio(stdout, stdin, |print| panic!("{}", print.escape_ascii()))
 }
 
 async fn on_http(program: Program) -> Client {
@@ -152,7 +152,7 @@ async fn a_new_server_that_exits_at_the_old_handshake_is_called_on_stdio_at_its_
         assert_eq!(call(&first, "{}").await.unwrap().unwrap_err().code, McpError::UNDELIVERED);
         assert!(first.ended_at_old_handshake());
         let second = on_stdio(program).await;
-        second.succeed(&first);
+        second.inherit(&first);
         second
     })
     .await;

@@ -1,4 +1,4 @@
-//! Peers that do nothing until a test tells them to.
+//! Mock peers that a test controls step by step.
 
 use std::cell::RefCell;
 use std::net::SocketAddr;
@@ -28,7 +28,7 @@ pub(crate) fn call(server: &impl Server, params: impl Into<Bytes>) -> JoinHandle
     spawn_local(server.exchange(Exchange::CallTool, params.into()))
 }
 
-/// An exchange that reached a [`Puppet`].
+/// An exchange that reached a [`MockServer`].
 pub(crate) struct Asked {
     pub(crate) exchange: Exchange,
     pub(crate) params: Bytes,
@@ -46,18 +46,18 @@ impl Asked {
     }
 }
 
-struct Puppet {
+struct MockServer {
     asked: mpsc::UnboundedSender<Asked>,
     subscribed: mpsc::UnboundedSender<mpsc::UnboundedSender<Bytes>>,
 }
 
-/// The test's end of a [`Puppet`].
-pub(crate) struct Strings {
+/// The test's end of a [`MockServer`].
+pub(crate) struct MockControl {
     asked: mpsc::UnboundedReceiver<Asked>,
     subscribed: mpsc::UnboundedReceiver<mpsc::UnboundedSender<Bytes>>,
 }
 
-impl Strings {
+impl MockControl {
     pub(crate) async fn asked(&mut self) -> Asked {
         self.asked.recv().await.unwrap()
     }
@@ -67,13 +67,13 @@ impl Strings {
     }
 }
 
-pub(crate) fn puppet() -> (Rc<dyn Server>, Strings) {
+pub(crate) fn mock_server() -> (Rc<dyn Server>, MockControl) {
     let (asked, subscribed) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-    let puppet = Puppet { asked: asked.0, subscribed: subscribed.0 };
-    (Rc::new(puppet), Strings { asked: asked.1, subscribed: subscribed.1 })
+    let mock_server = MockServer { asked: asked.0, subscribed: subscribed.0 };
+    (Rc::new(mock_server), MockControl { asked: asked.1, subscribed: subscribed.1 })
 }
 
-impl Server for Puppet {
+impl Server for MockServer {
     fn request(&self, request: Request) -> LocalBoxFuture<'static, Answer> {
         let Request { exchange, params, caller } = request;
         if exchange == Exchange::Describe {
@@ -108,12 +108,12 @@ pub(crate) async fn http_front(server: Rc<dyn Server>) -> (SocketAddr, JoinHandl
 }
 
 /// One end of a conversation in lines.
-pub(crate) struct Talker<R, W> {
+pub(crate) struct LinePeer<R, W> {
     pub(crate) input: BufReader<R>,
     pub(crate) output: W,
 }
 
-impl<R: AsyncRead + Unpin, W: AsyncWrite + Unpin> Talker<R, W> {
+impl<R: AsyncRead + Unpin, W: AsyncWrite + Unpin> LinePeer<R, W> {
     pub(crate) fn new(input: R, output: W) -> Self {
         Self { input: BufReader::new(input), output }
     }
@@ -134,4 +134,4 @@ impl<R: AsyncRead + Unpin, W: AsyncWrite + Unpin> Talker<R, W> {
     }
 }
 
-pub(crate) type Noise = Rc<RefCell<Vec<String>>>;
+pub(crate) type Printed = Rc<RefCell<Vec<String>>>;

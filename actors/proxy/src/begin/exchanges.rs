@@ -5,7 +5,7 @@ use std::future::ready;
 use actix::{AsyncContext, Context};
 use bytes::Bytes;
 use futures_util::StreamExt;
-use purser_mcp::remote::{self, Opening};
+use purser_mcp::remote::{self, ChannelRequest};
 use purser_wire::payload::mcp::{Answer, McpError, encode_answer};
 use purser_wire::tags::Channel;
 use purser_wire::{IncomingId, MAX_MESSAGE, MAX_PAYLOAD, Responder, holding};
@@ -17,15 +17,15 @@ use crate::program::Role;
 pub(super) struct OpenExchange {
     responder: Responder,
     /// Until it is delivered.
-    opening: Option<Opening>,
+    request: Option<ChannelRequest>,
     delivery: Option<JoinHandle<()>>,
 }
 
 impl Begin {
     pub(super) fn open_exchange(&mut self, channel: Channel, body: Bytes, responder: Responder) {
-        if let opening @ Some(_) = Opening::decode(channel, body) {
+        if let request @ Some(_) = ChannelRequest::decode(channel, body) {
             let id = responder.id();
-            self.exchanges.insert(id, OpenExchange { responder, opening, delivery: None });
+            self.exchanges.insert(id, OpenExchange { responder, request, delivery: None });
             self.machine.arrived(id);
         }
     }
@@ -42,7 +42,7 @@ impl Begin {
     pub(super) fn deliver(&mut self, id: IncomingId, ctx: &Context<Self>) {
         let Role::Tool(server) = &self.program.role else { return };
         let Some(open) = self.exchanges.get_mut(&id) else { return };
-        let Some(opening) = open.opening.take() else { return };
+        let Some(request) = open.request.take() else { return };
         let (server, announced) = (server.clone(), self.announced.clone());
         let (output, scope, actor) =
             (self.program.output.clone(), self.scope.clone(), ctx.address());
@@ -57,7 +57,7 @@ impl Begin {
         let delivery = async move {
             // A client that saw no Active may then be sure that the call did not run.
             announced.await;
-            opening.serve(&*server, &questions, |json| output.scrub_json(json), send).await.answer
+            request.serve(&*server, &questions, |json| output.scrub_json(json), send).await.answer
         };
         let answered = move |actor: &mut Self, answer, _: &mut _| {
             if !actor.stopping.is_cancelled() {

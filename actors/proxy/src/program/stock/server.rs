@@ -66,7 +66,7 @@ impl StockServer {
             McpError::internal(error)
         })?;
         if let Some((_, earlier)) = self.latest.send_replace(Some((generation, tool.clone()))) {
-            tool.client.succeed(&earlier.client);
+            tool.client.inherit(&earlier.client);
         }
         actix::spawn(self.supervise(tool.clone()));
         Ok(tool)
@@ -94,7 +94,7 @@ impl StockServer {
         async move {
             let exit = tool.gone().await;
             tool.client.close();
-            tool.client.greeted().await;
+            tool.client.handshake_ended().await;
             if secrets.generation() == generation && !tool.client.ended_at_old_handshake() {
                 life.end(exit.unwrap_or(Exit::KILLED));
                 init.kill_all().await;

@@ -1,4 +1,5 @@
-//! The headers in which a new server wants a request's method, name and some arguments repeated.
+//! The new generation repeats a request's method and name in HTTP headers, and also each argument
+//! that the tool's schema marks with `x-mcp-header`.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -12,14 +13,14 @@ use crate::raw::Object;
 
 /// Each tool's marked arguments, as its last listing gave them.
 #[derive(Default)]
-pub(crate) struct Mirror(HashMap<String, Vec<Argument>>);
+pub(crate) struct ParamHeaders(HashMap<String, Vec<Argument>>);
 
 pub(crate) const PREFIX: &str = "mcp-param-";
 
 /// More tools than this, over all listings, are not remembered.
 const MAX_TOOLS: usize = 10_000;
 
-/// The most marks of one tool that are heeded, and how deep in its arguments they are sought.
+/// Further marks of a tool, and those nested deeper, are ignored.
 const MAX_MARKS: usize = 64;
 const MAX_DEPTH: usize = 8;
 
@@ -28,7 +29,7 @@ struct Argument {
     header: HeaderName,
 }
 
-impl Mirror {
+impl ParamHeaders {
     /// Notes the `x-mcp-header` marks in a page of `tools/list`.
     pub(crate) fn learn(&mut self, page: &[u8]) {
         if self.0.is_empty() && memchr::memmem::find(page, b"x-mcp-header").is_none() {
@@ -66,7 +67,7 @@ impl Mirror {
         }
     }
 
-    /// The first header of a call that does not say what its argument does. `None` if no argument
+    /// The first header of a call that differs from its argument. `None` if no argument
     /// of that tool is known to be marked.
     pub(crate) fn mismatch(&self, call: &Object, sent: &HeaderMap) -> Option<Option<String>> {
         let marked = self.0.get(&call.get::<String>("name")?)?;

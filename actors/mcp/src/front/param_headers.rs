@@ -1,7 +1,7 @@
-//! Holds a new client's `Mcp-Param-*` headers to its call's arguments.
+//! Checks that a new client's `Mcp-Param-*` headers match its call's arguments.
 //!
-//! A client learns which headers to send from the list of tools. So does this, for each path, as
-//! that list passes; a call with a header that no list has explained has one fetched.
+//! The list of tools says which headers to send. It is read whenever a client asks for it, and is
+//! fetched if a call has an unknown header.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -11,17 +11,17 @@ use hyper::http::request::Parts;
 use purser_wire::tags::Exchange;
 
 use crate::Server;
-use crate::mirror::{Mirror, PREFIX};
+use crate::param_headers::{PREFIX, ParamHeaders};
 use crate::raw::Object;
 
-/// More paths than this are checked only by fetching their lists.
+/// At this many paths the cache is cleared.
 const MAX_PATHS: usize = 256;
 
 /// The headers that each path's tools declare.
 #[derive(Default)]
-pub(super) struct ParamHeaders(RefCell<HashMap<String, Mirror>>);
+pub(super) struct ParamHeaderCheck(RefCell<HashMap<String, ParamHeaders>>);
 
-impl ParamHeaders {
+impl ParamHeaderCheck {
     /// Reads the declarations in the line that answers a `tools/list`.
     pub(super) fn learn(&self, head: &Parts, line: &Bytes) {
         if let Some(list) = Object::parse(line).unwrap_or_default().raw("result") {
@@ -30,12 +30,12 @@ impl ParamHeaders {
     }
 
     fn replace(&self, head: &Parts, list: &[u8]) {
-        let (mut mirror, mut mirrors) = (Mirror::default(), self.0.borrow_mut());
-        mirror.learn(list);
-        if mirrors.len() == MAX_PATHS {
-            mirrors.clear();
+        let (mut param_headers, mut by_path) = (ParamHeaders::default(), self.0.borrow_mut());
+        param_headers.learn(list);
+        if by_path.len() == MAX_PATHS {
+            by_path.clear();
         }
-        mirrors.insert(head.uri.path().into(), mirror);
+        by_path.insert(head.uri.path().into(), param_headers);
     }
 
     /// The header of a `tools/call` that is missing or differs from its argument.

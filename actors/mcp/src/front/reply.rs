@@ -1,4 +1,4 @@
-//! A dialogue, as the lines that each generation's clients expect. An old client gets a question
+//! Encodes a dialogue as the lines that a client of each generation expects. An old client gets a question
 //! as requests of the server's own; a new one as a result that asks for a retry.
 
 use bytes::Bytes;
@@ -11,23 +11,24 @@ use purser_wire::tags::Exchange;
 use serde_json::value::RawValue;
 use tokio_util::sync::CancellationToken;
 
-use super::parked::{Parked, Subject};
+use super::parked::{Parked, RetryKey};
 use crate::generation::{Generation, INPUT_REQUIRED, MISSING_CAPABILITY};
 use crate::jsonrpc::{self, Call, Id};
 use crate::raw::Object;
-use crate::{ChargedAnswer, Dialogue, Question, Questions, Turn, notice};
+use crate::{ChargedAnswer, Dialogue, Event, Question, Questions, notice};
 
 /// A line of a reply.
 pub(super) enum Line {
-    Aside(Bytes),
+    /// A notification or a question.
+    Interim(Bytes),
     Answer(Bytes),
-    /// An answer that finds fault with the request itself, which HTTP also says in its status.
+    /// An error in the request itself, which HTTP sends with status 400.
     Refusal(Bytes),
 }
 
 impl From<Line> for Bytes {
     fn from(line: Line) -> Self {
-        let (Line::Aside(line) | Line::Answer(line) | Line::Refusal(line)) = line;
+        let (Line::Interim(line) | Line::Answer(line) | Line::Refusal(line)) = line;
         line
     }
 }
@@ -52,20 +53,20 @@ impl AwaitingInput {
     }
 }
 
-/// How to word the reply to one request.
-pub(super) struct Wording {
+/// Encodes the reply to one request.
+pub(super) struct ReplyEncoder {
     pub(super) id: Id,
     pub(super) generation: Generation,
-    pub(super) subject: Subject,
+    pub(super) retry_key: RetryKey,
     pub(super) progress_token: Option<Id>,
     /// Fires when the client can answer no more.
-    pub(super) hung_up: Option<CancellationToken>,
+    pub(super) input_closed: Option<CancellationToken>,
     pub(super) awaiting: AwaitingInput,
     /// Each line is charged to this until the client has read it.
     pub(super) share: Share,
 }
 
-impl Wording {
+impl ReplyEncoder {
     pub(super) fn answer(&self, charged: ChargedAnswer) -> Line {
         let is_refusal = self.generation == Generation::New
             && charged.answer.as_ref().is_err_and(|error| error.code == MISSING_CAPABILITY);
@@ -80,7 +81,7 @@ impl Wording {
 
     fn result(&self, result: &[u8]) -> Result<Bytes, McpError> {
         use Exchange::{CallTool, Complete, GetPrompt};
-        let cacheable = !matches!(self.subject.exchange, CallTool | GetPrompt | Complete);
+        let cacheable = !matches!(self.retry_key.exchange, CallTool | GetPrompt | Complete);
         let result = self.generation.shape_result(jsonrpc::result(result)?, cacheable);
         Ok(jsonrpc::encode_result(&self.id, &result))
     }
@@ -89,15 +90,15 @@ impl Wording {
         let batches = stream::unfold(Some((self, dialogue)), async |state| {
             let (this, mut dialogue) = state?;
             let last = |line| Some((vec![line], None));
-            let asides = match (dialogue.next().await, this.generation) {
-                (Turn::Answer(answer), _) => return last(this.answer(answer)),
-                (Turn::Notification(it), _) => Vec::from_iter(this.notification(&it)),
-                (Turn::Question(question), Generation::Old) => this.ask(&mut dialogue, question),
-                (Turn::Question(question), Generation::New) => {
-                    return last(this.send_back(dialogue, question));
+            let interim = match (dialogue.next().await, this.generation) {
+                (Event::Answer(answer), _) => return last(this.answer(answer)),
+                (Event::Notification(it), _) => Vec::from_iter(this.notification(&it)),
+                (Event::Question(question), Generation::Old) => this.ask(&mut dialogue, question),
+                (Event::Question(question), Generation::New) => {
+                    return last(this.require_input(dialogue, question));
                 }
             };
-            let lines = asides.into_iter().map(|line| Line::Aside(this.share.count(line)));
+            let lines = interim.into_iter().map(|line| Line::Interim(this.share.count(line)));
             Some((lines.collect(), Some((this, dialogue))))
         });
         batches.flat_map(stream::iter).boxed_local()
@@ -106,13 +107,13 @@ impl Wording {
     /// The lines of a retry.
     pub(super) fn resume(self, state: String, responses: Bytes) -> LocalBoxStream<'static, Line> {
         let lines = async move {
-            match self.awaiting.parked.take(&self.subject, &state).await {
+            match self.awaiting.parked.take(&self.retry_key, &state).await {
                 Some((dialogue, question)) => {
                     question.answer(Ok(responses));
                     self.lines(dialogue)
                 }
                 None => {
-                    let why = "the `requestState` is not that of a waiting request; make the request anew";
+                    let why = "no waiting request has this `requestState`; send the request again without it";
                     let error = McpError::new(McpError::INVALID_PARAMS, why);
                     stream::iter([self.answer(error.into())]).boxed_local()
                 }
@@ -144,19 +145,21 @@ impl Wording {
             (line, async { Ok::<_, McpError>((key, jsonrpc::result(&answer.await?)?.to_raw())) })
         };
         let (lines, answers): (Vec<_>, Vec<_>) = requests.members().map(ask).unzip();
-        let hung_up = self.hung_up.clone().unwrap_or_default();
-        dialogue.attend(question, async move {
-            let results = hung_up.run_until_cancelled(try_join_all(answers)).await;
-            let results = results.ok_or_else(|| McpError::internal("the client has left"))??;
+        let input_closed = self.input_closed.clone().unwrap_or_default();
+        dialogue.answer_later(question, async move {
+            let results = input_closed.run_until_cancelled(try_join_all(answers)).await;
+            let results = results.ok_or_else(|| {
+                McpError::internal("the client disconnected before it answered")
+            })??;
             let all = results.iter().fold(Object::default(), |all, (key, it)| all.with(key, it));
             Ok(all.to_bytes())
         });
         lines
     }
 
-    fn send_back(&self, dialogue: Dialogue, question: Question) -> Line {
+    fn require_input(&self, dialogue: Dialogue, question: Question) -> Line {
         let requests = Object::parse(&question.requests).unwrap_or_default().to_raw();
-        match self.awaiting.parked.park(self.subject.clone(), dialogue, question) {
+        match self.awaiting.parked.park(self.retry_key.clone(), dialogue, question) {
             Ok(state) => {
                 let result = Object::default()
                     .with("resultType", INPUT_REQUIRED)

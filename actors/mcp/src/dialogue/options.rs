@@ -1,17 +1,18 @@
-//! What a caller wants to hear during a request, and what it can be asked.
+//! Which notifications a caller wants during a request, and which questions it can answer.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::raw::Object;
 
-/// It travels with the request.
+/// Sent along with a request, through every hop.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Wishes {
-    /// The same in all of one client's requests, and unguessable.
+pub struct CallOptions {
+    /// Identifies the client across its requests. It cannot be guessed.
     pub client: u64,
     /// The questions that it can answer.
-    pub abilities: Abilities,
+    #[serde(rename = "abilities")]
+    pub capabilities: Capabilities,
     /// The least severe log messages that it wants.
     pub log: Option<Level>,
     /// Whether it wants progress.
@@ -22,8 +23,8 @@ pub struct Wishes {
     pub shared: bool,
 }
 
-impl Wishes {
-    pub(crate) fn are_none(self) -> bool {
+impl CallOptions {
+    pub(crate) fn are_default(self) -> bool {
         self == Self { client: self.client, ..Self::default() }
     }
 }
@@ -52,7 +53,7 @@ impl Level {
 
 /// A client's capabilities, as a set of bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Abilities(pub(crate) u8);
+pub struct Capabilities(pub(crate) u8);
 
 const ROOTS: u8 = 1;
 const SAMPLING: u8 = 2;
@@ -61,7 +62,7 @@ const SAMPLING_CONTEXT: u8 = 8;
 const FORM: u8 = 16;
 const URL: u8 = 32;
 
-/// Each bit, its capability, and its member there.
+/// Each bit, with its member in `capabilities` and the member inside that.
 const BITS: [(u8, &str, Option<&str>); 6] = [
     (ROOTS, "roots", None),
     (SAMPLING, "sampling", None),
@@ -71,15 +72,15 @@ const BITS: [(u8, &str, Option<&str>); 6] = [
     (URL, "elicitation", Some("url")),
 ];
 
-impl Abilities {
-    /// What an old server is told, once, for all the clients to come.
+impl Capabilities {
+    /// What Purser declares to an old server, whose one handshake must cover all later clients.
     pub(crate) const OFFERED: Self = Self(ROOTS | SAMPLING | SAMPLING_TOOLS | FORM | URL);
 
     /// Reads a client's capabilities.
     pub fn of(capabilities: &Object) -> Self {
         let has = |capability, member: Option<&str>| {
             capabilities.object(capability).is_some_and(|it| match member {
-                // Forms were the only mode before modes had names.
+                // An `elicitation` that names no mode means forms.
                 Some("form") => it.object("form").is_some() || it.object("url").is_none(),
                 Some(member) => it.object(member).is_some(),
                 None => true,
@@ -89,7 +90,7 @@ impl Abilities {
         Self(held.map(|(bit, ..)| bit).sum())
     }
 
-    pub(crate) fn to_capabilities(self) -> Value {
+    pub(crate) fn to_json(self) -> Value {
         let mut capabilities = json!({});
         for (_, capability, member) in BITS.iter().filter(|(bit, ..)| self.0 & bit != 0) {
             match member {
@@ -100,7 +101,7 @@ impl Abilities {
         capabilities
     }
 
-    /// What a question needs and these lack. `None` if it is no question at all.
+    /// The capabilities that a question needs and that are missing. `None` for an unknown method.
     pub(crate) fn lacks(self, question: &Object) -> Option<Self> {
         let params = question.object("params").unwrap_or_default();
         let needed = match &*question.get::<String>("method")? {
@@ -119,25 +120,26 @@ impl Abilities {
 mod tests {
     use super::*;
 
-    fn abilities(json: &str) -> Abilities {
-        Abilities::of(&Object::parse(json.as_bytes()).unwrap())
+    fn capabilities(json: &str) -> Capabilities {
+        Capabilities::of(&Object::parse(json.as_bytes()).unwrap())
     }
 
     #[test]
     fn capabilities_survive_as_bits() {
-        let offered = Abilities::OFFERED.to_capabilities();
-        assert_eq!(abilities(&offered.to_string()), Abilities::OFFERED);
-        assert_eq!(abilities(r#"{"experimental":{}}"#), Abilities::default());
+        let offered = Capabilities::OFFERED.to_json();
+        assert_eq!(capabilities(&offered.to_string()), Capabilities::OFFERED);
+        assert_eq!(capabilities(r#"{"experimental":{}}"#), Capabilities::default());
     }
 
     #[test]
     fn elicitation_with_no_mode_means_forms_only() {
         let lacks = |question: &str| {
-            abilities(r#"{"elicitation":{}}"#).lacks(&Object::parse(question.as_bytes()).unwrap())
+            capabilities(r#"{"elicitation":{}}"#)
+                .lacks(&Object::parse(question.as_bytes()).unwrap())
         };
-        assert_eq!(lacks(r#"{"method":"elicitation/create"}"#), Some(Abilities(0)));
+        assert_eq!(lacks(r#"{"method":"elicitation/create"}"#), Some(Capabilities(0)));
         let by_url = r#"{"method":"elicitation/create","params":{"mode":"url"}}"#;
-        assert_eq!(lacks(by_url), Some(Abilities(URL)));
+        assert_eq!(lacks(by_url), Some(Capabilities(URL)));
         assert_eq!(lacks(r#"{"method":"tools/call"}"#), None);
     }
 }

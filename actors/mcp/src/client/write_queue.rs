@@ -7,11 +7,11 @@ use bytes::{Buf, Bytes};
 
 use crate::jsonrpc::{self, Id};
 
-/// A program that asks and asks, but does not read, goes without the replies past this many bytes.
+/// Past this many unwritten bytes, replies to a program's own requests are dropped.
 const MAX_REPLY_BACKLOG: usize = 1 << 20;
 
 /// `W` is whatever waits for a request's answer.
-pub(super) struct Ledger<W> {
+pub(super) struct WriteQueue<W> {
     queue: VecDeque<Queued>,
     requests: HashMap<Id, Request<W>>,
     written: u64,
@@ -31,13 +31,13 @@ enum Kind {
 }
 
 struct Request<W> {
-    /// `None` once the caller has been given up on, while the program may still be at work.
+    /// `None` once the caller has got an error, although the program may still answer.
     waiter: Option<W>,
     /// The offset of its first byte, once that is written.
     start: Option<u64>,
 }
 
-impl<W> Ledger<W> {
+impl<W> WriteQueue<W> {
     pub(super) fn new() -> Self {
         Self { queue: VecDeque::new(), requests: HashMap::new(), written: 0, reply_backlog: 0 }
     }
@@ -70,14 +70,14 @@ impl<W> Ledger<W> {
         }
     }
 
-    /// Who waits for this answer. A program cannot answer what it has not been sent.
+    /// Takes the waiter for an answer. An answer to a request that is not yet written is ignored.
     pub(super) fn answered(&mut self, id: &Id) -> Option<W> {
         self.requests.get(id)?.start?;
         self.requests.remove(id)?.waiter
     }
 
-    /// Everyone whom an answer with no readable id may have been for.
-    pub(super) fn give_up_on_sent(&mut self) -> impl Iterator<Item = W> {
+    /// Takes the waiters of all written requests, for an answer whose id cannot be read.
+    pub(super) fn take_sent(&mut self) -> impl Iterator<Item = W> {
         let sent = self.requests.values_mut().filter(|request| request.start.is_some());
         sent.filter_map(|request| request.waiter.take())
     }
@@ -109,7 +109,7 @@ impl<W> Ledger<W> {
         }
     }
 
-    /// Everyone who still waits, and whether the program read any of their request, given that the
+    /// Each waiter that is left, and whether the program read any of its request, given that the
     /// last `unread` bytes written will never be read.
     pub(super) fn close(self, unread: u64) -> impl Iterator<Item = (W, bool)> {
         let read = self.written.saturating_sub(unread);
@@ -123,51 +123,51 @@ impl<W> Ledger<W> {
 mod tests {
     use super::*;
 
-    fn three_requests() -> Ledger<u64> {
-        let mut ledger = Ledger::new();
+    fn three_requests() -> WriteQueue<u64> {
+        let mut queue = WriteQueue::new();
         for id in 1..=3 {
-            ledger.request(id.into(), format!("line{id}\n").into(), id);
+            queue.request(id.into(), format!("line{id}\n").into(), id);
         }
-        ledger
+        queue
     }
 
     #[test]
     fn a_request_counts_as_read_from_its_first_byte_on() {
         for (unread, second) in [(6, false), (5, true)] {
-            let mut ledger = three_requests();
-            ledger.wrote(8);
-            ledger.wrote(4);
-            let mut fates: Vec<_> = ledger.close(unread).collect();
-            fates.sort();
-            assert_eq!(fates, [(1, true), (2, second), (3, false)]);
+            let mut queue = three_requests();
+            queue.wrote(8);
+            queue.wrote(4);
+            let mut outcomes: Vec<_> = queue.close(unread).collect();
+            outcomes.sort();
+            assert_eq!(outcomes, [(1, true), (2, second), (3, false)]);
         }
     }
 
     #[test]
     fn a_cancel_withdraws_an_unwritten_request_and_follows_a_half_written_one() {
-        let mut ledger = three_requests();
-        ledger.wrote(2);
-        ledger.cancel(&1.into());
-        ledger.cancel(&2.into());
+        let mut queue = three_requests();
+        queue.wrote(2);
+        queue.cancel(&1.into());
+        queue.cancel(&2.into());
         let cancellation = jsonrpc::encode_cancellation(&1.into());
-        assert!(ledger.unwritten().eq([&b"ne1\n"[..], b"line3\n", &cancellation]));
+        assert!(queue.unwritten().eq([&b"ne1\n"[..], b"line3\n", &cancellation]));
     }
 
     #[test]
     fn an_answer_to_a_request_that_was_not_sent_reaches_nobody() {
-        let mut ledger = three_requests();
-        ledger.wrote(6);
-        assert_eq!([2, 1, 1].map(|id| ledger.answered(&id.into())), [None, Some(1), None]);
+        let mut queue = three_requests();
+        queue.wrote(6);
+        assert_eq!([2, 1, 1].map(|id| queue.answered(&id.into())), [None, Some(1), None]);
     }
 
     #[test]
     fn replies_to_a_program_that_does_not_read_are_bounded() {
-        let mut ledger = Ledger::<()>::new();
+        let mut queue = WriteQueue::<()>::new();
         let reply = Bytes::from(vec![b'x'; MAX_REPLY_BACKLOG / 2]);
-        (0..5).for_each(|_| ledger.reply(reply.clone()));
-        assert_eq!(ledger.unwritten().count(), 2);
-        ledger.wrote(MAX_REPLY_BACKLOG);
-        ledger.reply(reply);
-        assert_eq!(ledger.unwritten().count(), 1);
+        (0..5).for_each(|_| queue.reply(reply.clone()));
+        assert_eq!(queue.unwritten().count(), 2);
+        queue.wrote(MAX_REPLY_BACKLOG);
+        queue.reply(reply);
+        assert_eq!(queue.unwritten().count(), 1);
     }
 }

@@ -146,7 +146,10 @@ fn a_question_that_the_caller_cannot_answer_or_that_would_share_its_roots_is_ref
     let refusal = Session::offering(&purser, "a", json!({})).call("q_ask", elicitation("Who?"));
     assert_says(&refusal, &["error", "does not offer `elicitation/create`"]);
     let roots = json!({ "method": "roots/list", "params": {} });
-    assert_says(&Session::open(&purser, "a").call("q_ask", roots), &["agents share this one"]);
+    assert_says(
+        &Session::open(&purser, "a").call("q_ask", roots),
+        &["several agents share this server"],
+    );
 }
 
 #[test]

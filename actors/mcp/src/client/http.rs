@@ -88,7 +88,9 @@ impl Http {
         }
 
         // A new server takes the closing of the connection as the cancel.
-        let mut cancel = CancelOnDrop { http: self, protocol, id: (!new).then_some(&id) };
+        let mut cancel = scopeguard::guard((!new).then_some(&id), |id| {
+            id.inspect(|id| self.post_later(protocol, jsonrpc::encode_cancellation(id)));
+        });
         let answer = self.until_closed(async {
             let (response, connection) = self.send(request).await?;
             if method == "initialize"
@@ -100,7 +102,7 @@ impl Http {
         });
         let answer = answer.await;
         if !matches!(answer, Err(Failure::Lost(_))) {
-            cancel.id = None;
+            *cancel = None;
         }
         if method == "tools/list" {
             answer.iter().for_each(|page| self.param_headers.borrow_mut().learn(page));
@@ -301,18 +303,4 @@ fn too_large() -> Failure {
 fn unexpected(status: StatusCode) -> Failure {
     let why = format!("the program sent HTTP {status} and no MCP answer; check its port and path");
     McpError::internal(why).into()
-}
-
-struct CancelOnDrop<'a> {
-    http: &'a Http,
-    protocol: &'a Protocol,
-    id: Option<&'a Id>,
-}
-
-impl Drop for CancelOnDrop<'_> {
-    fn drop(&mut self) {
-        if let Some(id) = self.id {
-            self.http.post_later(self.protocol, jsonrpc::encode_cancellation(id));
-        }
-    }
 }

@@ -21,6 +21,7 @@ use futures_util::future::{LocalBoxFuture, Shared};
 use futures_util::stream::LocalBoxStream;
 use purser_wire::payload::mcp::Answer;
 use purser_wire::tags::Exchange;
+use scopeguard::guard;
 use tokio::io::AsyncRead;
 use tokio::net::unix::pipe;
 use tokio_util::sync::CancellationToken;
@@ -153,12 +154,13 @@ impl Inner {
         let is_setting = matches!(exchange, Exchange::Subscribe | Exchange::Unsubscribe);
         let uri = is_setting.then(|| session::uri(&params)).transpose()?;
         let is_work = !is_setting && !exchange.is_listing() && *exchange != Exchange::Describe;
-        let work = is_work.then(|| self.begin_work(request, &mut params));
+        let callers = self.inbox.callers();
+        let call = is_work.then(|| self.begin_call(request, &mut params));
+        let _cancel =
+            call.map(|id| guard(id, |id| callers.borrow_mut().cancelled(id, Instant::now())));
 
         let result = session.exchange(*exchange, params, caller.as_ref()).await;
-        if let Some(Work(inbox, id)) = &work {
-            inbox.callers().borrow_mut().answered(*id);
-        }
+        call.inspect(|id| callers.borrow_mut().answered(*id));
         match (&result, uri) {
             (Err(Failure::Expired), _) => self.forget(&handshake),
             (Ok(_), Some(uri)) if *exchange == Exchange::Subscribe => {
@@ -173,13 +175,13 @@ impl Inner {
     }
 
     /// Two callers may choose the same progress token, so the program is given a unique one.
-    fn begin_work(&self, Request { caller, .. }: &Request, params: &mut Object) -> Work<'_> {
+    fn begin_call(&self, Request { caller, .. }: &Request, params: &mut Object) -> CallId {
         let wants_progress = caller.as_ref().is_some_and(|caller| caller.options.progress);
         let token = wants_progress.then(|| Uuid::new_v4().to_string());
         if let Some(token) = &token {
             edit_meta(params, |meta| meta.set("progressToken", token));
         }
-        Work(&self.inbox, self.inbox.callers().borrow_mut().open(caller.clone(), token))
+        self.inbox.callers().borrow_mut().open(caller.clone(), token)
     }
 
     fn handshake(&self) -> Handshake {
@@ -193,14 +195,5 @@ impl Inner {
     /// Makes the next exchange repeat the handshake, unless a newer one has already begun.
     fn forget(&self, handshake: &Handshake) {
         self.handshake.borrow_mut().take_if(|current| current.ptr_eq(handshake));
-    }
-}
-
-/// A request that the program is running. Dropping it before the answer records a cancel.
-struct Work<'a>(&'a Inbox, CallId);
-
-impl Drop for Work<'_> {
-    fn drop(&mut self) {
-        self.0.callers().borrow_mut().cancelled(self.1, Instant::now());
     }
 }

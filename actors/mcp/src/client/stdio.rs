@@ -61,7 +61,8 @@ impl Stdio {
         let (waiter, answer) = oneshot::channel();
         let line = jsonrpc::encode_request(&id, method, params);
         self.enqueue(|queue| queue.request(id.clone(), line, waiter));
-        let _cancel = CancelOnDrop(self, id);
+        // This does nothing to a request that was answered, since that has left the queue.
+        let _cancel = scopeguard::guard(id, |id| self.enqueue(|queue| queue.cancel(&id)));
         answer.await.unwrap_or_else(|_| Err(Failure::ended()))
     }
 
@@ -191,13 +192,4 @@ fn never_read(stdin: &pipe::Sender) -> io::Result<u64> {
     poll(&mut pipe, Some(&Timespec::default()))?;
     let no_reader = pipe[0].revents().contains(PollFlags::ERR);
     Ok(if no_reader { rustix::io::ioctl_fionread(stdin)? } else { 0 })
-}
-
-/// Does nothing to a request that was answered, since that is no longer in the queue.
-struct CancelOnDrop<'a>(&'a Stdio, Id);
-
-impl Drop for CancelOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.enqueue(|queue| queue.cancel(&self.1));
-    }
 }

@@ -18,7 +18,8 @@ impl Questions {
     pub(crate) fn register(&self) -> (Uuid, impl Future<Output = Answer> + use<>) {
         let (id, (reply, answer)) = (Uuid::new_v4(), oneshot::channel());
         self.0.borrow_mut().insert(id, reply);
-        let entry = Entry(self.clone(), id);
+        let entry =
+            scopeguard::guard(self.clone(), move |all| drop(all.0.borrow_mut().remove(&id)));
         let answer = async move {
             let _entry = entry;
             answer.await.map_err(McpError::internal)?
@@ -28,13 +29,5 @@ impl Questions {
 
     pub(crate) fn answer(&self, id: Uuid, answer: Answer) {
         self.0.borrow_mut().remove(&id).map(|reply| reply.send(answer));
-    }
-}
-
-struct Entry(Questions, Uuid);
-
-impl Drop for Entry {
-    fn drop(&mut self) {
-        self.0.0.borrow_mut().remove(&self.1);
     }
 }

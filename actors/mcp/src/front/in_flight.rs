@@ -26,7 +26,12 @@ impl<C: Clone + Eq + Hash> InFlight<C> {
         let key = (client, id);
         let token = self.0.borrow_mut().entry(key.clone()).or_default().clone();
         let work = CancellationToken::clone(&token).run_until_cancelled_owned(work);
-        let entry = Entry { all: self.clone(), key, token };
+        let entry = scopeguard::guard((self.clone(), key, token), |(all, key, token)| {
+            // A cancelled token was removed already. A count of 2 is this entry and the table.
+            if !token.is_cancelled() && Rc::strong_count(&token) == 2 {
+                all.0.borrow_mut().remove(&key);
+            }
+        });
         work.inspect(move |_| drop(entry))
     }
 
@@ -38,21 +43,6 @@ impl<C: Clone + Eq + Hash> InFlight<C> {
             && let Some(token) = self.0.borrow_mut().remove(&(client, id))
         {
             token.cancel();
-        }
-    }
-}
-
-struct Entry<C: Eq + Hash> {
-    all: Rc<InFlight<C>>,
-    key: (C, Id),
-    token: Rc<CancellationToken>,
-}
-
-impl<C: Eq + Hash> Drop for Entry<C> {
-    fn drop(&mut self) {
-        // A cancelled token was removed already. A count of 2 is this entry and the table.
-        if !self.token.is_cancelled() && Rc::strong_count(&self.token) == 2 {
-            self.all.0.borrow_mut().remove(&self.key);
         }
     }
 }

@@ -2,11 +2,11 @@
 
 use std::convert::Infallible;
 use std::net::IpAddr;
-use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures_util::future::select;
+use futures_util::FutureExt;
+use futures_util::future::{OptionFuture, pending, select};
 use hyper::body::Incoming;
 use hyper::header::{CONNECTION, HOST, HeaderValue};
 use hyper::server::conn::http1;
@@ -16,6 +16,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use purser_wire::{Admission, Unauthenticated};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
+use tracing::debug;
 
 use super::{Body, refusal};
 
@@ -62,26 +63,20 @@ async fn accept<F: Future<Output = Response<Body>> + 'static>(
     let handle = Rc::new(handle);
     let mut connections = JoinSet::new();
     loop {
-        let stream = tokio::select! {
+        let accepted = tokio::select! {
             Some(_) = connections.join_next() => continue,
             accepted = listener.accept() => accepted,
         };
-        match (stream, &mut unauthenticated) {
-            (Ok((stream, _)), None) => {
-                connections.spawn_local(serve(stream, public, None, handle.clone()));
-            }
-            (Ok((stream, _)), Some(unauthenticated)) => {
-                let (admission, expired) = unauthenticated.admit().await;
-                let served = serve(stream, public, Some(admission), handle.clone());
-                connections.spawn_local(async {
-                    select(pin!(served), pin!(expired)).await;
-                });
-            }
-            (Err(error), _) => {
-                tracing::debug!(%error, "cannot accept a connection");
-                tokio::time::sleep(ACCEPT_PAUSE).await;
-            }
-        }
+        let accepted = accepted.inspect_err(|error| debug!(%error, "cannot accept a connection"));
+        let Ok((stream, _)) = accepted else {
+            tokio::time::sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        let admitted = OptionFuture::from(unauthenticated.as_mut().map(|all| all.admit())).await;
+        let (admission, expired) = admitted.unzip();
+        let expired = expired.map_or(pending().boxed_local(), FutureExt::boxed_local);
+        let served = serve(stream, public, admission, handle.clone()).boxed_local();
+        connections.spawn_local(select(served, expired).map(drop));
     }
 }
 
@@ -118,7 +113,7 @@ async fn serve<F: Future<Output = Response<Body>>>(
         .serve_connection(TokioIo::new(stream), service)
         .with_upgrades();
     if let Err(error) = connection.await {
-        tracing::debug!(%error, "an HTTP connection ended");
+        debug!(%error, "an HTTP connection ended");
     }
 }
 

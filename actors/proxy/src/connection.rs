@@ -1,4 +1,4 @@
-//! The proxy's one connection: which request becomes its begin, and when it is over.
+//! Serves the proxy's link: routes each new scope, and lets only one of them begin the program.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -12,7 +12,7 @@ use purser_wire::tags::proxy::{AGENTS_BEGIN, EGRESS, FUSE_MOUNT, FUSE_SERVE, TOO
 use purser_wire::{Request, Server};
 
 use crate::begin::Begin;
-use crate::door::Door;
+use crate::loopback::Loopback;
 use crate::egress;
 use crate::files::Files;
 use crate::process::Init;
@@ -21,7 +21,7 @@ use crate::program::{Program, secret_files};
 struct Connection {
     init: Rc<Init>,
     boot: Boot,
-    door: Door,
+    loopback: Loopback,
     files: Files,
     /// A begin is being answered, or was answered with Begun.
     taken: Cell<bool>,
@@ -31,7 +31,7 @@ struct Connection {
 pub(crate) async fn serve(mut server: Server, init: Rc<Init>, boot: Boot) -> u8 {
     let files = Files::new(&boot);
     let connection =
-        Connection { init, boot, files, door: Door::default(), taken: Cell::new(false) };
+        Connection { init, boot, files, loopback: Loopback::default(), taken: Cell::new(false) };
     let mut scopes = FuturesUnordered::new();
     loop {
         tokio::select! {
@@ -49,7 +49,7 @@ pub(crate) async fn serve(mut server: Server, init: Rc<Init>, boot: Boot) -> u8 
 }
 
 impl Connection {
-    /// Returns a status if this was the scope that began.
+    /// Returns the container's exit status if this scope began the program.
     async fn answer(&self, Request { payload, scope, mut events }: Request) -> Option<u8> {
         let (kind, body) = match untag(&payload)? {
             (AGENTS_BEGIN, body) => (Kind::Agent, body),
@@ -63,7 +63,7 @@ impl Connection {
                 return None;
             }
             (EGRESS, _) => {
-                if let Err(error) = egress::serve(scope, events, &self.door) {
+                if let Err(error) = egress::serve(scope, events, &self.loopback) {
                     eprintln!("purser-proxy: the container has no network: {error}");
                 }
                 return None;
@@ -79,13 +79,13 @@ impl Connection {
 
         let secrets = secret_files(&request.arguments);
         let start = async {
-            let Self { init, boot, door, files, .. } = self;
-            let started = Program::start(init.clone(), boot, door, files, kind, request).await;
-            // The scope has now passed on every channel that was opened so far.
+            let Self { init, boot, loopback, files, .. } = self;
+            let started = Program::start(init.clone(), boot, loopback, files, kind, request).await;
+            // After the flush, every channel that was opened so far is in `events`.
             scope.flushed().await;
             started
         };
-        // Dropping a channel is its bare finish.
+        // Channels opened before Begun are dropped, which finishes them with no answer.
         let started = tokio::select! {
             biased;
             _ = events.by_ref().count() => return None,
@@ -97,8 +97,8 @@ impl Connection {
             Ok((program, begun)) => {
                 scope.respond(BeginResponse::Begun(json(&begun)).encode(kind));
                 self.files.begun(secrets);
-                self.door.begun(kind, &scope, &program.output);
-                Begin::run(kind, scope, events, program, &self.door).await
+                self.loopback.begun(kind, &scope, &program.output);
+                Begin::run(kind, scope, events, program, &self.loopback).await
             }
             Err(failure) => {
                 self.init.kill_all().await;

@@ -1,12 +1,12 @@
-//! PID 1 of every container. It answers one begin on the link that it inherits, and stands between
-//! that scope and the image's program.
+//! PID 1 of every container. The proxy serves one begin scope on the link that it inherits, and
+//! relays between that scope and the image's program.
 //!
-//! It has one thread, so it goes on working when the program has used up the container's pids. Only
-//! live files add others.
+//! The proxy has one thread, so it keeps working when the program has reached the container's
+//! process limit. Only FUSE mounts add threads.
 
 mod begin;
 mod connection;
-mod door;
+mod loopback;
 mod egress;
 mod file;
 mod files;
@@ -26,11 +26,11 @@ use purser_wire::{Link, Server};
 
 use crate::process::Init;
 
-/// The proxy itself failed, as opposed to its program.
+/// The exit status when the proxy itself fails.
 const FAILED: u8 = 125;
 
 fn main() {
-    process::relaunch::if_asked();
+    process::relaunch::exec_if_child();
     #[cfg(feature = "kubernetes")]
     if let Ok(task) = env::var(purser_wire::payload::pod::TASK_VARIABLE) {
         return exit_after(pod::run(&task));
@@ -57,7 +57,8 @@ async fn run(link: anyhow::Result<UnixStream>) -> anyhow::Result<u8> {
     Ok(connection::serve(Server::start(link), init, boot).await)
 }
 
-/// Takes the link, and keeps it and all else that was inherited from the program.
+/// Opens the inherited link, and marks every inherited descriptor above standard error
+/// close-on-exec so that the program gets none of them.
 #[expect(unsafe_code)]
 fn inherit_link() -> anyhow::Result<UnixStream> {
     // SAFETY: these only set a flag on descriptors, and fail on those that are not open.

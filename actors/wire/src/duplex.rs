@@ -1,4 +1,5 @@
-//! A two-way connection on two half channels, one opened by each end.
+//! A two-way byte stream made of two channels, its *halves*. Each end opens one channel and reads
+//! the other end's bytes as that channel's answers.
 
 use std::future::ready;
 use std::io;
@@ -13,32 +14,33 @@ use tokio_util::io::ReaderStream;
 
 use crate::{Frame, Link, MAX_PAYLOAD, Replies, Responder};
 
-/// How many bytes may be on their way to a reader that has stalled, beyond one piece.
+/// How many unread bytes the sender may have outstanding. It may exceed this by one piece.
 const WINDOW: usize = 256 << 10;
 
 const READ_SIZE: usize = 32 << 10;
 
-/// The id that ties the halves of a connection together, from what follows a half's tag.
+/// Reads the id that both halves of a connection carry after their tag.
 pub fn connection_id(body: &[u8]) -> Option<u32> {
     body.try_into().ok().map(u32::from_be_bytes)
 }
 
-/// The half that this end opened. It gives the far end credit for what is taken from it.
+/// The half that this end opened and reads. It grants the sender more credit as it is read.
 pub struct Inflow {
     replies: Replies,
-    /// What was put back, or what [`Self::declined`] found in place of a bare finish.
+    /// A piece to return before the next one from `replies`.
     first: Option<Bytes>,
     uncredited: usize,
 }
 
 impl Inflow {
-    /// Opens the window. Until then the far end has no limit, so call it right after the open.
+    /// Grants the first credit. Call this right after opening the channel, because the sender has
+    /// no limit until then.
     pub fn new(replies: Replies) -> Self {
         replies.credit(WINDOW as u32);
         Self { replies, first: None, uncredited: 0 }
     }
 
-    /// Has the unread end of the last piece come again.
+    /// Makes `unread`, the rest of the last piece, the next item of the stream.
     pub fn put_back(&mut self, unread: Bytes) {
         if !unread.is_empty() {
             self.uncredited = self.uncredited.saturating_sub(unread.len());
@@ -46,7 +48,8 @@ impl Inflow {
         }
     }
 
-    /// Resolves if the far end closes without a word, and otherwise never. It consumes nothing.
+    /// Resolves if the far end closes the channel without sending anything. Otherwise it never
+    /// resolves, and the first piece stays available to read.
     pub async fn declined(&mut self) {
         if self.first.is_none() {
             self.first = self.replies.next().await;
@@ -90,9 +93,9 @@ impl Tap for () {}
 
 /// Both halves of a connection. Dropping it closes the connection, after what was sent.
 pub struct Duplex {
-    /// What the far end says.
+    /// The bytes from the far end.
     pub inflow: Inflow,
-    /// What this end says.
+    /// The bytes to the far end.
     pub outflow: Responder,
 }
 
@@ -158,7 +161,7 @@ impl Duplex {
         }
         drop(send);
         drop(outflow);
-        // A peer that is stuck writing would never read what is left for it.
+        // Keep reading and discarding: a peer that is blocked in a write would never read the rest.
         let discard = async {
             source.count().await;
             std::future::pending().await
@@ -172,7 +175,7 @@ impl Duplex {
 }
 
 impl From<Duplex> for Link {
-    /// A link whose frames are the halves' responses, one each.
+    /// Makes a link that sends each frame as one answer on a half.
     fn from(Duplex { inflow, outflow }: Duplex) -> Self {
         let outgoing = sink::unfold(outflow, |mut outflow, frame: Frame| async move {
             let sent =

@@ -1,4 +1,4 @@
-//! The nine-byte header and what follows it.
+//! A frame: a nine-byte header and a payload.
 
 use std::fmt;
 
@@ -16,7 +16,7 @@ pub(crate) const HEADER_LEN: usize = 9;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum FrameType {
-    /// The dialer's credential, first and once.
+    /// The credential of the side that connected. It is the first frame, and is sent once.
     Authorization = 0,
     /// The client opens a scope.
     Request = 1,
@@ -63,7 +63,8 @@ impl Frame {
         Self { frame_type, scope, channel, payload: payload.into() }
     }
 
-    /// Reads a message. One that is short or of an unknown type is no frame, and is to be dropped.
+    /// Returns `None` if the message is shorter than a header or has an unknown type. The caller
+    /// should ignore such a message.
     pub fn decode(mut message: Bytes) -> Option<Self> {
         let frame_type = *FrameType::ALL.get(usize::from(message.try_get_u8().ok()?))?;
         let scope = message.try_get_u32().ok()?;

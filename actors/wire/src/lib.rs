@@ -1,12 +1,13 @@
-//! Frames, scopes and channels, and the payloads that ride them.
+//! Frames, scopes and channels, and the payloads that they carry.
 //!
 //! A [`Link`] carries [`Frame`]s. A [`Client`] opens scopes on it and a [`Server`] answers them.
 //! Either end of a [`Scope`] opens channels, and only the other end answers and finishes them.
 //!
-//! Everything that arrives on a scope is delivered in the order in which it was sent, as one
-//! stream of [`Event`]s. Handles close what they stand for when they are dropped.
+//! Everything that arrives on a scope is delivered in the order in which it was sent, as one stream
+//! of [`Event`]s. Dropping the handle of a scope or a channel closes it.
 //!
-//! The actors run on the current actix arbiter. This crate knows no party.
+//! The actors run on the current actix arbiter. This crate depends on neither the daemon, the
+//! provider nor the proxy.
 
 mod budget;
 mod connection;

@@ -1,4 +1,4 @@
-//! The PEM files that an operator names for TLS.
+//! Reads the PEM files that the config names for TLS.
 
 use std::path::Path;
 use std::{fs, io};
@@ -10,7 +10,7 @@ use rustls_pki_types::{CertificateDer, PrivateKeyDer};
 pub fn certificates(file: &Path) -> io::Result<Vec<CertificateDer<'static>>> {
     let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read(file)?).collect();
     match found {
-        Ok(found) if found.is_empty() => Err(io::Error::other("it holds no certificate")),
+        Ok(found) if found.is_empty() => Err(io::Error::other("the file holds no certificate")),
         found => found.map_err(io::Error::other),
     }
 }
@@ -19,10 +19,10 @@ pub fn certificates(file: &Path) -> io::Result<Vec<CertificateDer<'static>>> {
 pub fn private_key(file: &Path) -> io::Result<PrivateKeyDer<'static>> {
     // The parser's errors may quote the file.
     PrivateKeyDer::from_pem_slice(&read(file)?)
-        .map_err(|_| io::Error::other("it holds no private key"))
+        .map_err(|_| io::Error::other("the file holds no private key"))
 }
 
-/// The parser would take a first line with a byte-order mark for a comment, and skip its section.
+/// Strips a byte-order mark. With one, the parser would not recognise the first `BEGIN` line.
 fn read(file: &Path) -> io::Result<Vec<u8>> {
     let bytes = fs::read(file)?;
     Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())

@@ -1,7 +1,8 @@
-//! Which first byte means what, on each hop.
+//! The tags (first bytes) of the requests that open scopes and channels.
 //!
-//! The protocol numbers channels by their place in a list, and the lists differ by hop, opener and
-//! kind of container. Purser's extensions start at 128 and have the same tag wherever they appear.
+//! The protocol numbers channels by their position in a list. The list depends on the scope, on the
+//! side that opens the channel, and on the kind of container. Purser's extensions start at 128, and
+//! each has the same tag wherever it appears.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -33,14 +34,14 @@ pub mod provider {
     /// Extension: `images::export`. The request is an [`Image`](crate::payload::image::Image), and
     /// the scope answers [`Tags::export`](super::Tags::export) about that image alone.
     pub const IMAGES_EXPORT: u8 = 133;
-    /// Extension: as [`IMAGES_RESOLVE`], but a tag is looked up anew.
+    /// Extension: like [`IMAGES_RESOLVE`], but asks the registry again for the digest of a tag.
     pub const IMAGES_PULL: u8 = 135;
     /// Extension: `stored_images::list`. See [`crate::payload::inventory::ListedImage`].
     pub const IMAGES_LIST: u8 = 136;
     /// Extension: `stored_images::prune`. See [`crate::payload::inventory::Pruned`].
     pub const IMAGES_PRUNE: u8 = 137;
-    /// Extension: `containers::memory`. The answer is `[0]` and an object that has the bytes in use
-    /// under the id of each of the client's runs that can be measured.
+    /// Extension: `containers::memory`. The answer is `[0]` and an object that maps the id of each
+    /// of the client's runs to its bytes in use. Runs that cannot be measured are left out.
     pub const MEMORY: u8 = 138;
 }
 
@@ -49,10 +50,10 @@ pub mod egress {
     /// The proxy opens it with a [`Lookup`](crate::payload::egress::Lookup), and gets the four
     /// bytes of an IPv4 address.
     pub const LOOKUP: u8 = 138;
-    /// The proxy opens it with a [`Dial`](crate::payload::egress::Dial). It gets an empty answer
-    /// once the connection is made, and then what the far end says.
+    /// The proxy opens it with a [`Dial`](crate::payload::egress::Dial). The first answer is empty
+    /// and means that the connection is made. Later answers are the bytes from the remote host.
     pub const DIAL: u8 = 139;
-    /// The provider opens it with a dial's id, and gets what the program says.
+    /// The provider opens it with a dial's id. The answers are the bytes that the program sends.
     pub const UPLOAD: u8 = 140;
 }
 
@@ -98,8 +99,8 @@ pub enum Exchange {
     Subscribe,
     /// `resources/unsubscribe`, for a tool.
     Unsubscribe,
-    /// A subscription to `{"uri"}`, for the daemon, that lasts until it is cancelled. Its caller is
-    /// told an acknowledgement, and then the updates.
+    /// A subscription to `{"uri"}`, sent to the daemon, that lasts until it is cancelled. The
+    /// caller gets an acknowledgement and then the updates.
     Watch,
 }
 
@@ -122,12 +123,12 @@ impl Exchange {
         }
     }
 
-    /// Whether it is one of the protocol's four.
+    /// Whether this is one of the four requests that have a channel of their own.
     pub fn has_channel(self) -> bool {
         matches!(self, Self::ListTools | Self::ListResources | Self::CallTool | Self::ReadResource)
     }
 
-    /// Whether it asks for a list.
+    /// Whether this request asks for a list.
     pub fn is_listing(self) -> bool {
         matches!(
             self,
@@ -135,7 +136,7 @@ impl Exchange {
         )
     }
 
-    /// The exchange that carries a client's request as it is, if one does.
+    /// The exchange for a method whose requests are relayed unchanged. `None` for other methods.
     pub fn of_method(method: &str) -> Option<Self> {
         use self::Exchange::*;
         [
@@ -170,7 +171,7 @@ pub enum Channel {
     Dequeue,
     /// An MCP request.
     Exchange(Exchange),
-    /// The stream of an MCP server's notifications. It is no exchange.
+    /// The stream of an MCP server's notifications. It does not count as activity.
     Notifications,
     /// The feed of the secrets' values.
     Secrets,
@@ -185,23 +186,27 @@ pub enum Channel {
     /// A FUSE ask, by the tag that it has on a mount or serve scope: one of the nine, or the
     /// extension [`fuse::EXTENDED`], which carries an [`Op`](fuse::op::Op).
     Fuse(u8),
-    /// Extension: the program's output, scrubbed, as one `[0]line` of UTF-8 each. Served from Begun
-    /// on, starting with the last lines that came before.
+    /// Extension: the program's output with secrets masked, one `[0]line` of UTF-8 for each answer.
+    /// It is served from Begun on, and starts with the last lines printed before it was opened.
     Output,
     /// Extension: the provider's [`Status`](crate::payload::run::Status) reports, as `[0]J` each.
     /// Served from the request on.
     Status,
-    /// Extension: rotating values outside an Inactive. A proxy opens it with the `V` that changed,
-    /// between Fed and Inactive, and gets a bare finish. A client opens it with nothing, before a
-    /// stop, and gets `[0]V` or `[1]E` once the program has been ended.
+    /// Extension: returns rotating values without an Inactive.
+    ///
+    /// A proxy opens it when a value changes after a feed. The request is the changed `V`, and gets
+    /// a bare finish. A client opens it with an empty request before a stop (a *last checkpoint*),
+    /// and gets `[0]V` or `[1]E` once the proxy has ended the program.
     Checkpoint,
-    /// Extension: an MCP request of any [`Exchange`], gated and counted like one. Notifications and
-    /// questions for its caller may come before its answer.
+    /// Extension: an MCP request of any [`Exchange`]. Like the protocol's four, it waits for the
+    /// feed and counts as activity. The server's notifications and requests to the caller may come
+    /// before its answer.
     Dialogue,
-    /// Extension: the answer to a question of a dialogue. It gets a bare finish.
+    /// Extension: the caller's response to a request that the server made in a [`Self::Dialogue`].
+    /// It gets a bare finish.
     Response,
-    /// Extension: ends an idle tool's program, which the next exchange starts again. It gets `[0]`
-    /// once the program is gone, or a bare finish if it stays.
+    /// Extension: ends an idle tool's program, which the next exchange starts again. The answer is
+    /// `[0]` once the program has exited, or a bare finish if the proxy leaves it running.
     Sleep,
     /// Extension: a proxy opens it with nothing, before the Inactive or the answer to a last
     /// checkpoint, if the program may have been refreshing a token when it was frozen or killed. It
@@ -218,7 +223,7 @@ const LIST_RESOURCES: Channel = Channel::Exchange(Exchange::ListResources);
 const CALL_TOOL: Channel = Channel::Exchange(Exchange::CallTool);
 const READ_RESOURCE: Channel = Channel::Exchange(Exchange::ReadResource);
 
-/// 128 and 129 are the scope layer's own: see [`Signal`](crate::Signal).
+/// Tags 128 and 129 are those of [`Signal`](crate::Signal).
 const FIRST_EXTENSION: u8 = 130;
 
 /// The channels that one side may open on one kind of scope.
@@ -229,13 +234,13 @@ pub struct Tags {
     extensions: &'static [Channel],
 }
 
-/// The extensions that go wherever the protocol's MCP channels do.
+/// The extensions that a side may open wherever it may open the protocol's MCP channels.
 const WITH_MCP: [(u8, Channel); 2] = [(134, Dialogue), (135, Response)];
 
-/// It goes only to a tool, and only from the side that feeds it.
+/// Opened only towards a tool, by the side that feeds it.
 const SLEEP: (u8, Channel) = (141, Sleep);
 
-/// It goes only towards the daemon.
+/// Opened only towards the daemon.
 const UNSETTLED: (u8, Channel) = (142, Unsettled);
 
 #[rustfmt::skip]
@@ -280,7 +285,7 @@ impl Tags {
         Self { protocol, extensions: &[] }
     }
 
-    /// What the client opens on an export: the three channels with which a provider's list on a run starts.
+    /// What the client opens on an export: the first three channels of [`Self::run_provider`].
     pub fn export() -> Self {
         Self { protocol: &[OciManifest, OciBlob, OciHas], extensions: &[] }
     }
@@ -326,7 +331,8 @@ impl Tags {
         self.tag(channel).map(|tag| tagged(tag, body)).unwrap_or_default()
     }
 
-    /// Splits a channel request into its channel and its body. `None` is due a bare finish.
+    /// Splits a channel request into its channel and its body. `None` if the tag is not served
+    /// here.
     pub fn split(self, request: &Bytes) -> Option<(Channel, Bytes)> {
         let tag = *request.first()?;
         let channel = match tag.checked_sub(FIRST_EXTENSION) {

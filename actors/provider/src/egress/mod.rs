@@ -1,8 +1,9 @@
-//! A container's way out. Its proxy asks for names and connections on a scope of their own, and
-//! the provider resolves, judges and dials. Nothing that the proxy says is taken on trust.
+//! A container's access to the network. The proxy sends lookups and connection requests on the
+//! egress scope. The provider checks each against the container's policy, since the proxy is not
+//! trusted, and then resolves or connects.
 
 mod address;
-mod complaints;
+mod warnings;
 mod names;
 mod policy;
 
@@ -26,22 +27,23 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::{Span, warn};
 
-use self::complaints::Complaints;
+use self::warnings::Warnings;
 use self::names::Names;
 pub(crate) use self::policy::{InvalidEntry, Policy, Target};
 
 /// How many connections a container may have open. Chromium opens up to 256, and so does `bun install`.
 const MAX_CONNECTIONS: usize = 1024;
 
-/// Each takes a thread for as long as the host's resolver does.
+/// How many lookups a container may have at once. Each blocks a thread until the host's resolver
+/// answers.
 const MAX_LOOKUPS: usize = 8;
 
 /// No channel of the scope needs a longer request.
 const MAX_REQUEST: usize = 512;
 
-/// How many addresses of one host are tried, and how long each has to itself.
+/// How many addresses of one host are tried, and the delay between starting two attempts.
 const MAX_ATTEMPTS: usize = 8;
-const HEAD_START: Duration = Duration::from_millis(250);
+const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -55,20 +57,21 @@ struct Egress {
     scope: Scope,
     span: Span,
     names: RefCell<Names>,
-    complaints: RefCell<Complaints>,
+    warnings: RefCell<Warnings>,
     lookups: Semaphore,
     connections: Semaphore,
     max_connections: usize,
 }
 
-/// Opens the scope now, and returns what serves it. Dropping that closes every connection.
+/// Opens the scope, and returns the future that serves it. Dropping that future closes every
+/// connection.
 pub(crate) fn serve(
     proxy: &Client,
     policy: Policy,
     span: Span,
 ) -> impl Future<Output = ()> + use<> {
     let (scope, mut events) = proxy.open(tagged(proxy::EGRESS, &[]));
-    // Each takes a descriptor of this process, and other containers need some too.
+    // Each connection takes a descriptor of this process, and other containers need some too.
     let descriptors = getrlimit(Resource::Nofile).current.and_then(|it| usize::try_from(it).ok());
     let max_connections = descriptors.map_or(MAX_CONNECTIONS, |it| MAX_CONNECTIONS.min(it / 3));
     let egress = Rc::new(Egress {
@@ -76,7 +79,7 @@ pub(crate) fn serve(
         scope,
         span,
         names: RefCell::default(),
-        complaints: RefCell::default(),
+        warnings: RefCell::default(),
         lookups: Semaphore::new(MAX_LOOKUPS),
         connections: Semaphore::new(max_connections),
         max_connections,
@@ -118,9 +121,9 @@ impl Egress {
             self.refuse(label, "");
             return None;
         }
-        let _turn = self.lookups.acquire().await;
+        let _permit = self.lookups.acquire().await;
         let found =
-            resolve(name).await.inspect_err(|error| self.complain(format!("{label}: {error}")));
+            resolve(name).await.inspect_err(|error| self.log_warning(format!("{label}: {error}")));
         let mut addresses = found.ok()?;
         let first = *addresses.first()?;
         addresses.retain(|&ip| self.policy.permits(Target { name: Some(name), ip, port: None }));
@@ -132,13 +135,13 @@ impl Egress {
     }
 
     async fn carry(&self, Dial { id, address }: Dial, outflow: Responder) {
-        let (host, permitted) = self.judge(address);
+        let (host, permitted) = self.destinations(address);
         if permitted.is_empty() {
             return self.refuse(&host, "");
         }
-        let Ok(_place) = self.connections.try_acquire() else {
+        let Ok(_permit) = self.connections.try_acquire() else {
             let limit = self.max_connections;
-            return self.complain(format!(
+            return self.log_warning(format!(
                 "refused {host}: the container has {limit} connections open, which is the limit; \
                  the program must close those that it has finished with"
             ));
@@ -149,7 +152,7 @@ impl Egress {
         };
         let mut stream = match connected {
             Ok(stream) => stream,
-            Err(error) => return self.complain(format!("cannot connect to {host}: {error}")),
+            Err(error) => return self.log_warning(format!("cannot connect to {host}: {error}")),
         };
         let inflow = Inflow::new(self.scope.open(tagged(egress::UPLOAD, &id.to_be_bytes())));
         outflow.send(Bytes::new());
@@ -157,8 +160,9 @@ impl Egress {
         Duplex { inflow, outflow }.pump(reader, writer).await;
     }
 
-    /// What the program meant by `address`, as an entry of a list, and where it may be led.
-    fn judge(&self, address: SocketAddr) -> (String, Vec<SocketAddr>) {
+    /// Returns the host behind `address`, as it would be written in a `network` list, and the real
+    /// addresses that the policy allows for it.
+    fn destinations(&self, address: SocketAddr) -> (String, Vec<SocketAddr>) {
         let (shown, port) = (address.ip().to_canonical(), address.port());
         let names = self.names.borrow();
         let loopback = LOOPBACK.into_iter().filter(|_| shown.is_loopback());
@@ -183,11 +187,11 @@ impl Egress {
 
     fn refuse(&self, host: &str, why: &str) {
         let line = self.policy.line_allowing(host);
-        self.complain(format!("refused {host}{why}; to allow it, set {line}"));
+        self.log_warning(format!("refused {host}{why}; to allow it, set {line}"));
     }
 
-    fn complain(&self, line: String) {
-        if let Some(line) = self.complaints.borrow_mut().admit(line, Instant::now()) {
+    fn log_warning(&self, line: String) {
+        if let Some(line) = self.warnings.borrow_mut().admit(line, Instant::now()) {
             warn!(parent: &self.span, "{line}");
         }
     }
@@ -198,19 +202,20 @@ pub(crate) async fn resolve(name: &str) -> io::Result<Vec<IpAddr>> {
     if name == DOCKERS_HOST {
         return Ok(LOOPBACK.into());
     }
-    // Not on the blocking pool, which lookups that stall could fill for everyone.
+    // Use a new thread, because stalled lookups could fill the blocking pool that all containers
+    // share.
     let (name, (reply, found)) = (name.to_owned(), oneshot::channel());
     thread::Builder::new().spawn(move || reply.send((name, 0).to_socket_addrs()).ok())?;
     let addresses = found.await.map_err(io::Error::other)??;
     Ok(addresses.map(|address| address.ip().to_canonical()).collect())
 }
 
-/// The first of `addresses` to answer. There must be one to try.
+/// Connects to whichever of `addresses` answers first. The list must not be empty.
 async fn connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
     let attempts = (0..).zip(addresses).map(|(place, address)| {
         Box::pin(async move {
             if place > 0 {
-                sleep(HEAD_START * place).await;
+                sleep(ATTEMPT_DELAY * place).await;
             }
             TcpStream::connect(address).await
         })

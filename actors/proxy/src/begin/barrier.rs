@@ -1,8 +1,8 @@
-//! Stands between a program with a rotating secret and the outside.
+//! Delays the outgoing traffic of a program with a rotating secret until its new tokens are stored.
 //!
-//! It holds back the program's network traffic, and an agent's tool calls, until the tokens that
-//! the program has saved are in the vault. Otherwise a crash could lose a token that the program
-//! had already acted on. It also reports the network traffic to [`Traffic`].
+//! The barrier holds back the program's network traffic, and an agent's tool calls, until the
+//! tokens that the program has saved are in the vault. Otherwise a crash could lose a token that
+//! the program had already used. The barrier also reports the network traffic to [`Traffic`].
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::io;
@@ -19,7 +19,7 @@ use tokio::sync::oneshot;
 
 use super::{Begin, Then};
 
-/// It lets everything through for a program that has no rotating secret.
+/// For a program with no rotating secret, the barrier delays nothing.
 #[derive(Clone, Default)]
 pub(crate) struct Barrier(Rc<Inner>);
 
@@ -69,7 +69,7 @@ impl Barrier {
         self.pass_if(|_| true).await
     }
 
-    /// The same for a dial or a lookup. `None` if it is refused.
+    /// Like [`pass`](Self::pass), for a new connection or a DNS lookup. `None` if it is refused.
     pub(crate) async fn open(&self) -> Option<Connection> {
         let id = self.0.last_id.get() + 1;
         self.0.last_id.set(id);

@@ -16,7 +16,7 @@ use crate::program::Role;
 
 pub(super) struct OpenExchange {
     responder: Responder,
-    /// Until it is delivered.
+    /// The request, until it is delivered to the program.
     request: Option<ChannelRequest>,
     delivery: Option<JoinHandle<()>>,
 }
@@ -43,7 +43,7 @@ impl Begin {
         let Role::Tool(server) = &self.program.role else { return };
         let Some(open) = self.exchanges.get_mut(&id) else { return };
         let Some(request) = open.request.take() else { return };
-        let (server, announced) = (server.clone(), self.announced.clone());
+        let (server, active_sent) = (server.clone(), self.active_sent.clone());
         let (output, scope, actor) =
             (self.program.output.clone(), self.scope.clone(), ctx.address());
         let send = async move |payload| {
@@ -55,8 +55,9 @@ impl Begin {
         };
         let questions = self.questions.clone();
         let delivery = async move {
-            // A client that saw no Active may then be sure that the call did not run.
-            announced.await;
+            // Send Active first, so that a client that has seen none knows that the call did not
+            // run.
+            active_sent.await;
             request.serve(&*server, &questions, |json| output.scrub_json(json), send).await.answer
         };
         let answered = move |actor: &mut Self, answer, _: &mut _| {

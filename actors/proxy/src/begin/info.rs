@@ -1,4 +1,4 @@
-//! The image's description of itself.
+//! Reads the image's `/DIVERGE.md`, which describes the image and its arguments.
 
 use bytes::Bytes;
 use purser_wire::payload::begin::Description;

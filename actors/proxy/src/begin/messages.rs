@@ -13,8 +13,8 @@ use tokio_util::sync::CancellationToken;
 use super::{Begin, Then};
 use crate::program::{Agent, Chunks, Role};
 
-/// An offer that is still unanswered this long after its loop ended was missed. Waiting on would
-/// keep the rotating secrets from everyone else.
+/// How long after a loop's end the program may still answer an offered message. After that the
+/// message counts as missed, because waiting longer would keep the rotating secrets locked.
 const OFFER_GRACE: Duration = Duration::from_secs(2);
 
 pub(super) struct OpenMessage {
@@ -81,7 +81,7 @@ impl Begin {
         if fate == Fate::Delivered {
             self.loop_over = CancellationToken::new();
             self.machine.loop_started();
-            // Active goes before the fates.
+            // Send Active before the messages are answered.
             self.act(ctx);
         }
         for id in ids {
@@ -134,7 +134,8 @@ impl Begin {
         self.answer_message(id, Fate::Failed(failure));
     }
 
-    /// What the program has been given gets its fate all the same.
+    /// Only a message that still waits is cancelled. One that the program already has is answered
+    /// as usual.
     pub(super) fn cancel_message(&mut self, id: IncomingId) {
         if self.machine.withdraw(id) {
             self.messages.remove(&id);

@@ -1,4 +1,5 @@
-//! The Begin actor: a begin scope from Begun to its finish. [`Machine`] decides, and this acts.
+//! The Begin actor, which serves a begin scope from Begun to its finish. It reports events to
+//! [`Machine`] and performs the actions that the machine returns.
 
 mod barrier;
 mod exchanges;
@@ -29,11 +30,11 @@ pub(crate) use self::barrier::{Barrier, Connection};
 use self::exchanges::OpenExchange;
 use self::messages::OpenMessage;
 use self::secrets::OpenFeed;
-use crate::door::{Door, Halves};
-use crate::process::{DYING, Exit};
+use crate::loopback::{Loopback, Halves};
+use crate::process::{REAP_DELAY, Exit};
 use crate::program::{Agent, Program, Role};
 
-/// The status of a container whose collect failed while its program lived.
+/// The container's exit status when a collect failed while the program was still running.
 const COLLECT_FAILED: u8 = 1;
 
 pub(crate) struct Begin {
@@ -51,20 +52,23 @@ pub(crate) struct Begin {
     feeds: HashMap<IncomingId, OpenFeed>,
     checkpoints: HashMap<IncomingId, Responder>,
     /// Resolves once the latest Active is on the link.
-    announced: Shared<BoxFuture<'static, ()>>,
-    /// Resolves once the client has finished the latest checkpoint, or with `false` if it is gone.
+    active_sent: Shared<BoxFuture<'static, ()>>,
+    /// Resolves once the client has stored the latest checkpoint, or with `false` if the link
+    /// closed.
     stored: Shared<BoxFuture<'static, bool>>,
     /// The task of the latest [`Action::Settle`].
     settling: Option<JoinHandle<()>>,
-    /// Fires when a stop begins to end the program.
+    /// Cancelled when the proxy starts to end the program for a stop.
     stopping: CancellationToken,
-    /// Fires when the latest loop has ended.
+    /// Cancelled when the latest loop has ended.
     loop_over: CancellationToken,
     status: Option<oneshot::Sender<u8>>,
 }
 
-/// What a task of the actor's does with its result. It goes through the mailbox, since actix polls
-/// all of an actor's own futures whenever one of them wakes.
+/// A closure that a spawned task sends to the actor, to be run with the task's result.
+///
+/// The actor uses tasks and messages instead of its own futures, because actix polls all of an
+/// actor's futures whenever one of them wakes.
 struct Then(Box<Step>);
 
 type Step = dyn FnOnce(&mut Begin, &mut Context<Begin>) + Send;
@@ -80,7 +84,7 @@ impl Begin {
         scope: Scope,
         events: Events,
         program: Program,
-        door: &Door,
+        loopback: &Loopback,
     ) -> Option<u8> {
         let work = match &program.role {
             Role::Tool(_) => Work::Exchanges,
@@ -98,14 +102,14 @@ impl Begin {
         Self::create(|ctx| {
             ctx.add_stream(events);
             if rotating > 0 {
-                door.barrier.guard(ctx.address());
+                loopback.barrier.guard(ctx.address());
             }
             Self {
                 kind,
                 scope,
                 program,
-                halves: door.halves.clone(),
-                barrier: door.barrier.clone(),
+                halves: loopback.halves.clone(),
+                barrier: loopback.barrier.clone(),
                 rotating,
                 settling: None,
                 stopping: CancellationToken::new(),
@@ -115,7 +119,7 @@ impl Begin {
                 messages: HashMap::new(),
                 feeds: HashMap::new(),
                 checkpoints: HashMap::new(),
-                announced: async {}.boxed().shared(),
+                active_sent: async {}.boxed().shared(),
                 stored: async { true }.boxed().shared(),
                 loop_over: CancellationToken::new(),
                 status: Some(status),
@@ -141,7 +145,7 @@ impl Begin {
         self.scope.respond(response.encode(self.kind));
     }
 
-    /// A channel that is not served is dropped here, which is its bare finish.
+    /// A channel that is not served is dropped here, which finishes it with no answer.
     fn open(&mut self, Incoming { request, responder }: Incoming, ctx: &Context<Self>) {
         let Some((channel, body)) = Tags::begin_provider(self.kind).split(&request) else { return };
         match channel {
@@ -181,7 +185,7 @@ impl Begin {
             match action {
                 Action::Active => {
                     self.respond(BeginResponse::Active);
-                    self.announced = self.scope.flushed().boxed().shared();
+                    self.active_sent = self.scope.flushed().boxed().shared();
                 }
                 Action::Inactive => self.respond(BeginResponse::Inactive("{}".into())),
                 Action::Settle => self.settle(ctx),
@@ -202,17 +206,17 @@ impl Begin {
     fn finish(&mut self) {
         self.checkpoint();
         let Some(status) = self.status.take() else { return };
-        let Program { life, init, output, .. } = &self.program;
-        let (life, init, output) = (life.clone(), init.clone(), output.clone());
+        let Program { exit_watch, init, output, .. } = &self.program;
+        let (exit_watch, init, output) = (exit_watch.clone(), init.clone(), output.clone());
         let scope = self.scope.clone();
         actix::spawn(async move {
-            let exit = timeout(DYING, life.ended()).await.ok();
+            let exit = timeout(REAP_DELAY, exit_watch.ended()).await.ok();
             init.kill_all().await;
             output.close().await;
             scope.finish();
             scope.flushed().await;
-            // A program that was slow to die has kept its own status through the kill.
-            let exit = exit.or(life.exit().filter(|exit| *exit != Exit::KILLED));
+            // If the program was already exiting when it was killed, report its own status.
+            let exit = exit.or(exit_watch.exit().filter(|exit| *exit != Exit::KILLED));
             status.send(exit.map_or(COLLECT_FAILED, Exit::code)).ok();
         });
     }
@@ -222,8 +226,8 @@ impl Actor for Begin {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        let life = self.program.life.clone();
-        Self::after(ctx, async move { life.ended().await }, |actor, _, _| {
+        let exit_watch = self.program.exit_watch.clone();
+        Self::after(ctx, async move { exit_watch.ended().await }, |actor, _, _| {
             actor.machine.program_ended();
         });
         self.watch_files(ctx);

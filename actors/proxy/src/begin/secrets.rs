@@ -90,7 +90,7 @@ impl Begin {
     /// Cuts the program off from the network, and tells the client if a token may be lost.
     fn close_gate(&mut self, is_settled: bool) {
         self.checkpoint();
-        let has_died = self.program.init.take_killed() || self.program.life.exit().is_some();
+        let has_died = self.program.init.take_killed() || self.program.exit_watch.exit().is_some();
         if !is_settled || (has_died && self.barrier.traffic().has_unsaved_request()) {
             self.scope.open_in_order(Tags::begin_proxy(self.kind).request(Channel::Unsettled, &[]));
         }
@@ -135,7 +135,8 @@ impl Begin {
     }
 
     fn end_program(&mut self, responder: Responder, mut values: Values, ctx: &Context<Self>) {
-        // From here on a failure would be the stop's doing, and the client can explain that better.
+        // From here on the stop is the cause of any failure. The client reports that, so the proxy
+        // does not.
         self.stopping.cancel();
         self.program.output.hide(&values);
         let (init, output) = (self.program.init.clone(), self.program.output.clone());

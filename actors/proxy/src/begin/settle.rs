@@ -14,8 +14,8 @@ use crate::program::Holder;
 /// The pause between two checks grows from the first of these to the second.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(20));
 
-/// Returns with a stock program frozen, or with no process left. `false` if `limit` ran out while
-/// a new token may have been on its way.
+/// Returns once a stock program is frozen or has no process left. The result is `false` if `limit`
+/// ran out while the program may still have been waiting for a new token.
 pub(super) async fn settle(
     barrier: &Barrier,
     init: &Init,

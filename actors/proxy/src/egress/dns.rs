@@ -1,4 +1,4 @@
-//! As much of DNS (RFC 1035) as a stub resolver needs to get an address.
+//! The part of DNS (RFC 1035) that a stub resolver needs to get an IPv4 address.
 
 use std::net::Ipv4Addr;
 
@@ -13,7 +13,7 @@ const TTL_SECONDS: u32 = 30;
 /// A standard query with one question.
 #[derive(Debug)]
 pub(super) struct Query {
-    /// With no final dot. The provider checks that it is a name.
+    /// The name, with no final dot. The provider validates it.
     pub(super) name: Vec<u8>,
     /// The header and the question, which a response repeats.
     start: Vec<u8>,
@@ -41,7 +41,7 @@ impl Query {
         }
         let name_end = message.len() - rest.len() + 1;
         let is_query = flags >> 3 == 0;
-        // A longer label is a compression pointer, which a first name has no use for.
+        // A longer label is a compression pointer, which is not valid in a message's first name.
         let is_plain = labels.iter().all(|it| it.len() <= MAX_LABEL && !it.contains(&b'.'));
         let start = message.get(..name_end + ADDRESS.len())?.to_vec();
         (is_query && is_plain && name_end - HEADER_LEN <= MAX_NAME)

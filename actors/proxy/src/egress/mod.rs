@@ -1,5 +1,5 @@
-//! The program's way out: a resolver, and the port to which its connections are redirected. Both
-//! only pass on what they are asked. The provider decides.
+//! The program's access to the network: a DNS resolver, and the port to which its connections are
+//! redirected. Both forward each request to the provider, which decides whether it is allowed.
 
 mod dns;
 
@@ -23,14 +23,14 @@ use tokio::sync::{Semaphore, oneshot};
 
 use self::dns::{Answer, Query};
 use crate::begin::{Barrier, Connection};
-use crate::door::Door;
+use crate::loopback::Loopback;
 use crate::output::Output;
 
 /// More queries wait in the socket's buffer, and more connections in the listener's backlog.
 const MAX_QUERIES: usize = 256;
 const BACKLOG: u32 = 1024;
 
-/// How long to wait for a descriptor to come free.
+/// The pause after a failed `accept`, which usually means that descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 struct Egress {
@@ -41,20 +41,20 @@ struct Egress {
     dialing: RefCell<HashMap<u32, oneshot::Sender<Responder>>>,
 }
 
-/// Takes the ports before it returns, so before a program that is begun later can.
-pub(crate) fn serve(scope: Scope, events: Events, door: &Door) -> io::Result<()> {
+/// Binds the ports before returning, so that a program that starts later cannot take them.
+pub(crate) fn serve(scope: Scope, events: Events, loopback: &Loopback) -> io::Result<()> {
     let egress = Rc::new(Egress {
         scope,
-        barrier: door.barrier.clone(),
-        output: door.output.clone(),
+        barrier: loopback.barrier.clone(),
+        output: loopback.output.clone(),
         dialing: RefCell::default(),
     });
     let resolver = std::net::UdpSocket::bind((RESOLVER, 53))?;
     resolver.set_nonblocking(true)?;
-    door.barrier.watch(&resolver)?;
+    loopback.barrier.watch(&resolver)?;
     actix::spawn(egress.clone().resolve(UdpSocket::from_std(resolver)?.into()));
-    actix::spawn(egress.clone().accept(listen(Ipv4Addr::LOCALHOST.into(), &door.barrier)?));
-    if let Ok(listener) = listen(Ipv6Addr::LOCALHOST.into(), &door.barrier) {
+    actix::spawn(egress.clone().accept(listen(Ipv4Addr::LOCALHOST.into(), &loopback.barrier)?));
+    if let Ok(listener) = listen(Ipv6Addr::LOCALHOST.into(), &loopback.barrier) {
         actix::spawn(egress.clone().accept(listener));
     }
     actix::spawn(egress.join_halves(events));
@@ -72,19 +72,20 @@ fn listen(ip: IpAddr, barrier: &Barrier) -> io::Result<TcpListener> {
 impl Egress {
     async fn resolve(self: Rc<Self>, socket: Rc<UdpSocket>) {
         let (queries, mut message) = (Arc::new(Semaphore::new(MAX_QUERIES)), [0; 512]);
-        while let Ok(turn) = queries.clone().acquire_owned().await {
-            let Ok((length, asker)) = socket.recv_from(&mut message).await else { continue };
+        while let Ok(permit) = queries.clone().acquire_owned().await {
+            let Ok((length, client)) = socket.recv_from(&mut message).await else { continue };
             let Some(query) = Query::parse(&message[..length]) else { continue };
             let (egress, socket) = (self.clone(), socket.clone());
             actix::spawn(async move {
                 let answer = egress.answer(&query).await;
-                socket.send_to(&query.respond(answer), asker).await.ok();
-                drop(turn);
+                socket.send_to(&query.respond(answer), client).await.ok();
+                drop(permit);
             });
         }
     }
 
-    /// A name gets one IPv4 address, behind which the provider tries all that it has.
+    /// A name resolves to one IPv4 address. When the program connects to that address, the provider
+    /// tries the name's real addresses.
     async fn answer(&self, query: &Query) -> Answer {
         if !query.wants_address() {
             return Answer::NoRecord;
@@ -109,7 +110,8 @@ impl Egress {
 
     async fn carry(self: Rc<Self>, mut stream: TcpStream) {
         let Some((connection, duplex)) = self.dial(&stream).await else {
-            // The program's connect has succeeded already. A reset is the nearest to a refusal.
+            // The program's `connect` has already succeeded, so report the refusal with a TCP
+            // reset.
             stream.set_zero_linger().ok();
             return;
         };

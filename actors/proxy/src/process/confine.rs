@@ -1,4 +1,4 @@
-//! What a new process gives up between `fork` and `exec`.
+//! Drops a new process's privileges between `fork` and `exec`.
 
 use std::ffi::CStr;
 use std::io;
@@ -47,17 +47,17 @@ impl Owner {
 }
 
 enum Identity {
-    /// Root, in a namespace that has no one else.
+    /// The program stays root, because the user namespace maps no other user.
     Unchanged,
     Switched(Owner, Vec<Gid>),
-    /// The only mapped user, under other numbers in a namespace of its own.
+    /// The program is the only mapped user, but a nested user namespace shows it other ids.
     Nested {
         uid_map: String,
         gid_map: String,
     },
 }
 
-/// Prepared ahead, since a forked child should not allocate.
+/// Built before the fork, because a forked child must not allocate.
 pub(super) struct Confinement {
     identity: Identity,
     filters: [BpfProgram; 3],
@@ -80,17 +80,18 @@ impl Confinement {
     }
 
     #[expect(unsafe_code)]
-    pub(super) fn impose_on(self: Arc<Self>, command: &mut Command) {
+    pub(super) fn apply_to(self: Arc<Self>, command: &mut Command) {
         // SAFETY: `enter` only makes system calls, so it needs no lock that another thread held.
         unsafe { command.pre_exec(move || self.enter()) };
     }
 
     fn enter(&self) -> io::Result<()> {
         rustix::process::setsid()?;
-        // When memory runs out the program goes, and the proxy lives to hand its secrets back.
+        // When memory runs out, the kernel should kill the program, so that the proxy can still
+        // return its secrets.
         write(c"/proc/self/oom_score_adj", "1000")?;
         if let Identity::Nested { uid_map, gid_map } = &self.identity {
-            nest(uid_map, gid_map)?;
+            enter_nested_namespace(uid_map, gid_map)?;
         }
         limit_capabilities()?;
         if let Identity::Switched(Owner { uid, gid }, groups) = &self.identity {
@@ -105,12 +106,13 @@ impl Confinement {
     }
 }
 
-/// Mapping the outer root takes CAP_SETFCAP at the time of the `unshare`.
+/// Enters a nested user namespace. Mapping the outer root needs CAP_SETFCAP at the time of the
+/// `unshare`.
 ///
-/// The child holds a copy of the proxy's memory, so it stays undumpable. That leaves its map files
-/// to the outer root, which it still is.
+/// The child holds a copy of the proxy's memory, so it must stay undumpable. The map files of an
+/// undumpable process belong to the outer root. The child is that user, so it can write them.
 #[expect(unsafe_code)]
-fn nest(uid_map: &str, gid_map: &str) -> io::Result<()> {
+fn enter_nested_namespace(uid_map: &str, gid_map: &str) -> io::Result<()> {
     // SAFETY: only unsharing the table of descriptors is unsound, and this does not.
     unsafe { thread::unshare_unsafe(UnshareFlags::NEWUSER) }?;
     write(c"/proc/self/setgroups", "deny")?;
@@ -124,7 +126,7 @@ fn limit_capabilities() -> io::Result<()> {
     let all = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
     for capability in all.filter(|capability| !CAPABILITIES.contains(*capability)) {
         match thread::remove_capability_from_bounding_set(capability) {
-            // Past the last one that this kernel has.
+            // This kernel has no further capabilities.
             Err(Errno::INVAL) => break,
             result => result?,
         }

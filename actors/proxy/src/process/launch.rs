@@ -1,4 +1,4 @@
-//! The program's command line, environment and folder, and the starting of it.
+//! Works out the program's command line, environment and working folder, and starts it.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
@@ -14,7 +14,7 @@ use purser_wire::payload::boot::Boot;
 use tokio::net::unix::pipe::{Receiver, Sender};
 
 use super::confine::Confinement;
-use super::{Exit, Init, Life, Owner, relaunch};
+use super::{Exit, Init, ExitWatch, Owner, relaunch};
 use crate::output::Output;
 
 #[derive(Debug, thiserror::Error)]
@@ -48,7 +48,7 @@ impl LaunchError {
 }
 
 /// A process's standard input and output, for a program that talks on them.
-pub(crate) struct Stream {
+pub(crate) struct Pipes {
     pub(crate) stdin: Sender,
     pub(crate) stdout: Receiver,
 }
@@ -68,7 +68,8 @@ pub(crate) struct Launch {
 }
 
 impl Launch {
-    /// Lays the entry over the image's settings, makes the working folder and finds the command.
+    /// Applies the entry's overrides to the image's settings, creates the working folder and finds
+    /// the command.
     pub(crate) fn prepare(
         init: Rc<Init>,
         output: Rc<Output>,
@@ -108,8 +109,8 @@ impl Launch {
         })
     }
 
-    /// Starts a process that reads nothing, and all of whose output is only logged.
-    pub(crate) fn start(&self, secrets: &[(String, String)]) -> Result<Life, LaunchError> {
+    /// Starts a process with an empty standard input. All of its output is logged.
+    pub(crate) fn start(&self, secrets: &[(String, String)]) -> Result<ExitWatch, LaunchError> {
         let start = || {
             let (empty, _) = self.pipe()?;
             self.spawn(secrets, empty.into(), None)
@@ -121,10 +122,10 @@ impl Launch {
     pub(crate) fn start_piped(
         &self,
         secrets: &[(String, String)],
-    ) -> Result<(Life, Stream), LaunchError> {
+    ) -> Result<(ExitWatch, Pipes), LaunchError> {
         let start = || {
             let ((its_stdin, stdin), (stdout, its_stdout)) = (self.pipe()?, self.pipe()?);
-            let stream = Stream {
+            let stream = Pipes {
                 stdin: Sender::from_owned_fd(stdin.into())?,
                 stdout: Receiver::from_owned_fd(stdout.into())?,
             };
@@ -138,7 +139,7 @@ impl Launch {
         secrets: &[(String, String)],
         stdin: Stdio,
         stdout: Option<io::PipeWriter>,
-    ) -> io::Result<Life> {
+    ) -> io::Result<ExitWatch> {
         let (log, stderr) = self.pipe()?;
         self.output.tap(Receiver::from_owned_fd(log.into())?);
         let stdout = stdout.map_or_else(|| stderr.try_clone(), Ok)?;
@@ -146,7 +147,7 @@ impl Launch {
         command.args(&self.args);
         command.env_clear().envs(&self.env).envs(secrets.iter().cloned());
         command.stdin(stdin).stdout(stdout).stderr(stderr);
-        self.confinement.clone().impose_on(&mut command);
+        self.confinement.clone().apply_to(&mut command);
         Ok(self.init.adopt(&command.spawn()?))
     }
 
@@ -175,7 +176,8 @@ fn command_line(boot: &Boot, entry: Option<&Entry>) -> Vec<String> {
     }
 }
 
-/// A stock program starts only when it has work, so a wrong command must be noticed without it.
+/// Searches `path` for the command. This runs at the begin, so that a wrong command is reported at
+/// once: a stock program does not start until it has work.
 fn find(name: &str, path: &str, workdir: &Path) -> Result<PathBuf, LaunchError> {
     let folders = if name.contains('/') { "" } else { path }.split(':');
     let mut error = LaunchError::NotFound(name.to_owned(), path.to_owned());

@@ -1,4 +1,4 @@
-//! The container's processes, as PID 1 sees them: started, reaped, frozen and killed.
+//! Starts, reaps, freezes and kills the container's processes.
 
 mod confine;
 mod launch;
@@ -20,17 +20,18 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
 pub(crate) use self::confine::Owner;
-pub(crate) use self::launch::{Launch, LaunchError, Stream};
+pub(crate) use self::launch::{Launch, LaunchError, Pipes};
 
-/// How long a process that is stuck in the kernel is waited for. With the signal pending, it runs
-/// no more of its own code anyway.
-const SIGNAL_PATIENCE: Duration = Duration::from_secs(2);
+/// How long to wait for SIGKILL or SIGSTOP to take effect. A process that takes longer is blocked
+/// in the kernel, and with the signal pending it runs no more of its own code.
+const SIGNAL_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// How long processes that are asked to end have to save their work.
-const ENDING_PATIENCE: Duration = Duration::from_secs(2);
+/// How long processes have to save their work and exit after SIGTERM.
+const TERMINATE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A dying program's sockets close a moment before it can be reaped.
-pub(crate) const DYING: Duration = Duration::from_millis(200);
+/// How long to wait for a program's exit after its sockets have closed. They close a moment before
+/// the process can be reaped.
+pub(crate) const REAP_DELAY: Duration = Duration::from_millis(200);
 
 /// How a process ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,11 +70,12 @@ impl fmt::Display for Exit {
     }
 }
 
-/// Something that ends once, and that any number of tasks wait for.
+/// The exit of a process or of the whole program. It is set once, and any number of tasks can wait
+/// for it.
 #[derive(Clone, Default)]
-pub(crate) struct Life(watch::Sender<Option<Exit>>);
+pub(crate) struct ExitWatch(watch::Sender<Option<Exit>>);
 
-impl Life {
+impl ExitWatch {
     pub(crate) fn end(&self, exit: Exit) {
         self.0.send_modify(|ended| *ended = ended.or(Some(exit)));
     }
@@ -96,20 +98,21 @@ impl Life {
 /// Signals and reaps the container's processes. Only PID 1 can create it, so it never reaches the
 /// host's processes.
 pub(crate) struct Init {
-    children: RefCell<HashMap<Pid, Life>>,
+    children: RefCell<HashMap<Pid, ExitWatch>>,
     child_changed: Notify,
     /// A process that the proxy started has ended by a signal.
     was_killed: Cell<bool>,
 }
 
 impl Init {
-    /// Shields this process from the program, and starts to reap.
+    /// Protects this process from the program, and starts reaping children.
     ///
-    /// The kernel gives PID 1 only those of its namespace's signals that it has a handler for. The
-    /// one handler here is for SIGCHLD, of which a false one is harmless.
+    /// A signal from inside the namespace reaches PID 1 only if PID 1 has a handler for it. The
+    /// only handler here is for SIGCHLD, and a spurious SIGCHLD is harmless.
     pub(crate) fn claim() -> anyhow::Result<Rc<Self>> {
-        anyhow::ensure!(process::getpid().is_init(), "it runs only as PID 1 of a container");
-        // Closes this process's memory, environment and descriptors to a program of the same user.
+        anyhow::ensure!(process::getpid().is_init(), "the proxy runs only as PID 1 of a container");
+        // This stops a program of the same user from reading the proxy's memory, environment and
+        // descriptors.
         process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         drop_fault_handlers();
         let mut changes = signal(SignalKind::child())?;
@@ -129,20 +132,20 @@ impl Init {
     }
 
     /// Call before the next `await` after the spawn, or the child may be reaped as an orphan.
-    fn adopt(&self, child: &std::process::Child) -> Life {
+    fn adopt(&self, child: &std::process::Child) -> ExitWatch {
         self.children.borrow_mut().entry(Pid::from_child(child)).or_default().clone()
     }
 
-    /// Reaps the dead, and says whether any process is left.
+    /// Reaps the processes that have exited, and returns whether any is left.
     pub(crate) fn reap(&self) -> bool {
         loop {
             match process::wait(WaitOptions::NOHANG) {
                 Ok(Some((pid, status))) => {
-                    if let Some(life) = self.children.borrow_mut().remove(&pid) {
+                    if let Some(exit_watch) = self.children.borrow_mut().remove(&pid) {
                         let exit = Exit::from(status);
                         // A shell reports its child's signal as a status above 128.
                         self.was_killed.update(|was_killed| was_killed || exit.code() > 128);
-                        life.end(exit);
+                        exit_watch.end(exit);
                     }
                 }
                 Ok(None) => return true,
@@ -179,7 +182,7 @@ impl Init {
                 self.child_changed.notified().await;
             }
         };
-        timeout(ENDING_PATIENCE, ended).await.ok();
+        timeout(TERMINATE_TIMEOUT, ended).await.ok();
         self.kill_all().await;
     }
 
@@ -196,7 +199,7 @@ impl Init {
     }
 
     async fn signal_until(&self, signal: Signal, done: impl Fn() -> bool) {
-        let deadline = Instant::now() + SIGNAL_PATIENCE;
+        let deadline = Instant::now() + SIGNAL_TIMEOUT;
         while self.signal_all(signal) && Instant::now() < deadline {
             // A process needs the processor to act on a signal, and then takes microseconds.
             for _ in 0..3 {
@@ -205,7 +208,7 @@ impl Init {
                     return;
                 }
             }
-            // Only this process's own children announce that they have stopped.
+            // Only direct children send SIGCHLD when they stop, so poll as well.
             timeout(Duration::from_millis(1), self.child_changed.notified()).await.ok();
         }
     }
@@ -216,7 +219,8 @@ impl Init {
     }
 }
 
-/// Rust's runtime handles these two on a small stack, which a burst of false ones can overflow.
+/// Removes Rust's handlers for SIGSEGV and SIGBUS. They run on a small stack, which the program
+/// could overflow by sending many of those signals.
 #[expect(unsafe_code)]
 fn drop_fault_handlers() {
     for fault in [libc::SIGSEGV, libc::SIGBUS] {
@@ -233,7 +237,7 @@ fn any_thread(states: &[u8], skips: fn(Pid) -> bool) -> io::Result<bool> {
         if pid.is_none_or(|pid| pid.is_init() || skips(pid)) {
             continue;
         }
-        // What cannot be read has ended meanwhile.
+        // A process or thread that cannot be read has exited in the meantime.
         for thread in fs::read_dir(process.path().join("task")).into_iter().flatten().flatten() {
             if fs::read(thread.path().join("stat")).is_ok_and(|stat| is_in(states, &stat)) {
                 return Ok(true);
@@ -243,7 +247,8 @@ fn any_thread(states: &[u8], skips: fn(Pid) -> bool) -> io::Result<bool> {
     Ok(false)
 }
 
-/// The kernel reports a child once all its threads have stopped, which saves a look at each.
+/// The kernel reports a child once all its threads have stopped, so they need not be read one by
+/// one.
 fn is_stopped_child(pid: Pid) -> bool {
     let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
     matches!(process::waitid(WaitId::Pid(pid), options), Ok(Some(_)))

@@ -1,8 +1,9 @@
 //! How a program is started in a container that has mounts.
 //!
-//! A spawn waits for the child's `exec`. If the way there led over a mount, as a working folder or
-//! an interpreter may, it would wait for an answer that only the waiting thread can carry. So the
-//! child first becomes this binary again, which is on no mount, and goes on from there.
+//! A spawn blocks until the child calls `exec`. If the working folder or the interpreter is on a
+//! FUSE mount, the child needs the proxy's thread to relay its file requests, and the two deadlock.
+//! So the child first executes the proxy's binary, which is on no mount. That ends the spawn, and
+//! the child then executes the program.
 
 use std::env;
 use std::os::unix::process::CommandExt;
@@ -21,8 +22,8 @@ pub(super) fn command(executable: &Path, name: &str, workdir: &Path) -> Command 
     command
 }
 
-/// If this process is such a child, it becomes the program or exits.
-pub(crate) fn if_asked() {
+/// If this process is such a child, executes the program or exits. Otherwise returns.
+pub(crate) fn exec_if_child() {
     let mut args = env::args_os();
     if args.next().is_none_or(|name| name != NAME) {
         return;

@@ -78,7 +78,7 @@ const ALLOWED_ON_THIS_ARCHITECTURE: &[c_long] = &[
 #[cfg(target_arch = "aarch64")]
 const ALLOWED_ON_THIS_ARCHITECTURE: &[c_long] = &[38, 84, 163, 164];
 
-/// Calls whose users expect to hear "not permitted" in a container.
+/// Calls that fail with EPERM, which is the error that programs expect from them in a container.
 #[rustfmt::skip]
 const FORBIDDEN: &[c_long] = &[
     SYS_acct, SYS_add_key, SYS_adjtimex, SYS_bpf, SYS_chroot, SYS_clock_adjtime, SYS_clock_settime,
@@ -98,7 +98,7 @@ const NAMESPACES: [c_int; 7] = [
 /// The families that the container's network namespace confines.
 const SOCKET_FAMILIES: [c_int; 4] = [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK];
 
-/// Linux, 32-bit Linux, and the question which it is.
+/// `PER_LINUX`, `PER_LINUX32`, and -1, which queries the current value.
 const PERSONALITIES: [c_int; 3] = [0, 8, -1];
 
 /// Three filters, to be applied in this order, since the later one's error wins.

@@ -1,4 +1,4 @@
-//! An agent's loops.
+//! An agent's loops. A *loop* is one stretch of work, from taking messages to the end of the reply.
 
 use std::rc::Rc;
 
@@ -20,7 +20,8 @@ pub(crate) enum Agent {
 }
 
 impl Agent {
-    /// Asks for a loop. What it returns runs the loop, and sends nothing until it is polled.
+    /// Asks the program to start a loop. The returned future relays the loop's output, and sends
+    /// nothing until it is polled.
     pub(crate) async fn start_loop(
         self,
         messages: Vec<Message>,
@@ -38,10 +39,11 @@ impl Agent {
     }
 }
 
-/// Where a loop's output goes. Each send waits for the link, so an agent cannot outrun its reader.
+/// Where a loop's output goes. Each send waits for the link, so an agent cannot write faster than
+/// its reader reads.
 pub(crate) struct Chunks {
     pub(crate) scope: Scope,
-    /// Fires when a stop ends the program. That is not reported as the program's failure.
+    /// Cancelled when a stop ends the program, which is then not reported as a failure.
     pub(crate) stopping: CancellationToken,
 }
 

@@ -1,4 +1,5 @@
-//! The image's program: a native one, or a stock one behind the adapter that plays its part.
+//! The image's program. A native program implements the HTTP contract itself. For a stock program,
+//! the adapter in [`stock`] implements it.
 
 mod agent;
 mod native;
@@ -20,10 +21,10 @@ use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 
 pub(crate) use self::agent::{Agent, Chunks};
-use crate::door::{self, Door, postgres};
+use crate::loopback::{self, Loopback, postgres};
 use crate::files::Files;
 use crate::output::Output;
-use crate::process::{Init, Launch, Life};
+use crate::process::{Init, Launch, ExitWatch};
 
 /// A program that has accepted its arguments.
 pub(crate) struct Program {
@@ -31,8 +32,8 @@ pub(crate) struct Program {
     pub(crate) declaration: Declaration,
     pub(crate) holder: Rc<dyn Holder>,
     pub(crate) role: Role,
-    /// Ends when the program has. Every other process is then killed.
-    pub(crate) life: Life,
+    /// Set when the program has exited. Every other process is then killed.
+    pub(crate) exit_watch: ExitWatch,
     pub(crate) init: Rc<Init>,
     pub(crate) output: Rc<Output>,
 }
@@ -51,7 +52,7 @@ pub(crate) trait Holder {
     /// Takes back every rotating value.
     fn collect(self: Rc<Self>) -> LocalBoxFuture<'static, Result<Values, Failure>>;
 
-    /// Whichever rotating values can be had before a stop.
+    /// Takes back as many rotating values as possible before a stop.
     fn last_values(self: Rc<Self>) -> LocalBoxFuture<'static, Values>;
 
     /// The rotating values that can be read without asking the program.
@@ -76,23 +77,25 @@ pub(crate) trait Holder {
         Values::new()
     }
 
-    /// Resolves when [`rotated`](Self::rotated) may have something new. It may run beside the others.
+    /// Resolves when [`rotated`](Self::rotated) may have a new value. Unlike the other futures,
+    /// this one may run at any time.
     fn written(self: Rc<Self>) -> LocalBoxFuture<'static, ()> {
         Box::pin(std::future::pending())
     }
 
-    /// Whether [`written`](Self::written) is due. It then does not resolve for the same write.
+    /// Whether a file was written since the last call. [`written`](Self::written) then does not
+    /// resolve for that write.
     fn take_written(&self) -> bool {
         false
     }
 }
 
 impl Program {
-    /// The error is the begin's refusal. It may leave processes running.
+    /// On an error, the caller must refuse the begin and kill any processes that are left.
     pub(crate) async fn start(
         init: Rc<Init>,
         boot: &Boot,
-        door: &Door,
+        loopback: &Loopback,
         files: &Files,
         kind: Kind,
         mut request: BeginRequest,
@@ -101,25 +104,26 @@ impl Program {
         let mut launch = Launch::prepare(init, Rc::default(), boot, entry.as_ref())
             .map_err(|error| Failure::new("program", error))?;
         if kind == Kind::Agent {
-            launch.env.insert("PURSER_MCP_URL".into(), door::MCP_URL.into());
+            launch.env.insert("PURSER_MCP_URL".into(), loopback::MCP_URL.into());
         }
-        // A stock tool's own port comes first: many an image serves on 80.
+        // If a stock tool listens on one of the proxy's ports, it gets the port. Many images serve
+        // on 80.
         let own_port = match entry.as_ref().map(|entry| &entry.program) {
             Some(adapter::Program::Http { port, .. }) => Some(*port),
             _ => None,
         };
         let taken =
             |port, error| Failure::new("proxy", format!("cannot listen on port {port}: {error}"));
-        if own_port != Some(door::PORT) {
-            door.open(kind).await.map_err(|error| taken(door::PORT, error))?;
+        if own_port != Some(loopback::PORT) {
+            loopback.open(kind).await.map_err(|error| taken(loopback::PORT, error))?;
         }
         if own_port != Some(postgres::PORT) {
-            door.postgres.open(&door.halves).await.map_err(|error| taken(postgres::PORT, error))?;
+            loopback.postgres.open(&loopback.halves).await.map_err(|error| taken(postgres::PORT, error))?;
             if entry
                 .as_ref()
                 .is_some_and(|entry| !matches!(entry.program, adapter::Program::Native { .. }))
             {
-                postgres::advertise(&mut launch.env);
+                postgres::set_database_url(&mut launch.env);
             }
         }
         match entry {
@@ -130,8 +134,8 @@ impl Program {
                 ..
             }) => {
                 request.arguments = raw(&arguments);
-                let patience = start_timeout_ms.map(Duration::from_millis);
-                native::start(launch, kind, request, patience).await
+                let start_timeout = start_timeout_ms.map(Duration::from_millis);
+                native::start(launch, kind, request, start_timeout).await
             }
             Some(entry) => stock::start(launch, files, kind, entry),
         }

@@ -14,7 +14,7 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use crate::output::{Mark, Output};
-use crate::process::{Exit, Life};
+use crate::process::{Exit, ExitWatch};
 
 /// How long a program that closed its pipes has to exit with a status of its own.
 const GRACE: Duration = Duration::from_millis(500);
@@ -22,12 +22,13 @@ const GRACE: Duration = Duration::from_millis(500);
 #[derive(Clone)]
 pub(super) struct Tool {
     pub(super) client: Client,
-    pub(super) process: Life,
+    pub(super) process: ExitWatch,
     pub(super) output: Rc<Output>,
 }
 
 impl Tool {
-    /// Resolves when the process can serve no more. `None` if it hung up and lives on.
+    /// Resolves when the process exits or closes its pipes. `None` if it closed them and kept
+    /// running.
     pub(super) async fn gone(&self) -> Option<Exit> {
         tokio::select! {
             exit = self.process.ended() => Some(exit),

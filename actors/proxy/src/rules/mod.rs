@@ -12,8 +12,8 @@
 //! Settling waits for a token refresh that the program has started by itself: see [`traffic`]. From
 //! a last checkpoint on, the machine is Stopping, and starts nothing new.
 //!
-//! Feeds, collects and checkpoints take turns, and nothing is delivered during a turn. So an
-//! Inactive hands back exactly the feeds that were answered before it.
+//! Only one feed, collect or checkpoint runs at a time (a *turn*), and no work is delivered during
+//! one. So an Inactive returns the values of exactly the feeds that were answered before it.
 //!
 //! Report what happened through a method, then [`poll`](Machine::poll) until it has no action.
 
@@ -61,7 +61,7 @@ pub enum Action<Id> {
     Inactive,
     /// Wait for the program's own traffic, freeze it, and report [`Machine::settled`].
     Settle,
-    /// Give that wait up, and let the program run.
+    /// Stop waiting for the program to settle, and let it run.
     Resume,
     /// Collect, send Inactive or the error, and report [`Machine::collected`].
     Collect,
@@ -114,7 +114,7 @@ pub struct Machine<Id> {
     work: Work,
     takes: Takes,
     phase: Phase,
-    /// Fed has been answered since the last Inactive.
+    /// A feed has been accepted since the last Inactive.
     fed: bool,
     turn: Option<Turn<Id>>,
     next_turns: VecDeque<Turn<Id>>,
@@ -150,7 +150,8 @@ impl<Id: Copy + Eq + Hash> Machine<Id> {
         self.held.push_back(id);
     }
 
-    /// Takes back what is still held, and says whether it was.
+    /// Removes an exchange or a message that the program has not been given. `false` if there is
+    /// none.
     pub fn withdraw(&mut self, id: Id) -> bool {
         let place = self.held.iter().position(|held| *held == id);
         place.and_then(|place| self.held.remove(place)).is_some()
@@ -161,7 +162,7 @@ impl<Id: Copy + Eq + Hash> Machine<Id> {
         self.given.remove(&id);
     }
 
-    /// The loop did not take the offer, which goes first in the next loop.
+    /// The loop did not take the offered message. That message goes first in the next loop.
     pub fn missed(&mut self, id: Id) {
         self.given.remove(&id);
         self.held.push_front(id);
@@ -196,7 +197,7 @@ impl<Id: Copy + Eq + Hash> Machine<Id> {
         self.turn = None;
     }
 
-    /// `false` if the wait had been given up already.
+    /// Returns `false` if an [`Action::Resume`] has already ended the wait.
     pub fn settled(&mut self) -> bool {
         let is_awaited = self.phase == Phase::Settling;
         if is_awaited {

@@ -64,7 +64,7 @@ impl Piece {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// Ask again soon.
+    /// Check again soon.
     Wait,
     Settled,
     /// The time is up, and a new token may still be on its way.
@@ -91,7 +91,7 @@ enum State {
     Answered(Instant),
     /// The server has closed its side, so no request on it can get a reply.
     Ended,
-    /// Its request outlasted the program's turn with the token. It may send nothing more.
+    /// A request was still unanswered when the token was collected. Nothing more may be sent.
     Cut,
 }
 
@@ -219,7 +219,7 @@ impl Traffic {
         self.gate = Gate::Open;
     }
 
-    /// The program's turn with the token is over.
+    /// The token is about to be collected, so the program may send nothing more.
     pub fn close_gate(&mut self) {
         self.forget_replies();
         for Connection { state, .. } in self.connections.values_mut() {
@@ -235,12 +235,12 @@ impl Traffic {
         self.gate == Gate::Open
     }
 
-    /// Whether a program that is killed now may take a new token with it.
+    /// Whether killing the program now could lose a new token.
     pub fn has_unsaved_request(&self) -> bool {
         self.has_unsaved_request
     }
 
-    /// Judges a program whose work ended at `since`, and which may take `limit` to settle.
+    /// Decides whether the program has settled. Its work ended at `since`, and it may take `limit`.
     pub fn judge(
         &mut self,
         (since, limit): (Instant, Duration),

@@ -2,16 +2,16 @@
 
 use super::boot::User;
 
-/// Whom a program runs as.
+/// The user that a program runs as.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Account {
-    /// Its numbers.
+    /// The user and group ids.
     pub user: User,
-    /// Its home folder.
+    /// The home folder.
     pub home: String,
 }
 
-/// A name that the image lacks.
+/// A user or group name that is not in the image.
 #[derive(Debug, thiserror::Error)]
 #[error("the image has no {kind} {name:?}; set `user` to one that it has, or to a number")]
 pub struct UnknownAccount {
@@ -20,8 +20,8 @@ pub struct UnknownAccount {
 }
 
 impl Account {
-    /// Reads `USER[:GROUP]` as Docker does. A number needs no entry, and a group that is given
-    /// replaces all of the user's own.
+    /// Reads `USER[:GROUP]` as Docker does. A numeric id need not be in the files, and a given
+    /// group replaces all of the user's own groups.
     pub fn resolve(wanted: &str, passwd: &str, group: &str) -> Result<Self, UnknownAccount> {
         let unknown = |kind, name: &str| UnknownAccount { kind, name: name.to_owned() };
         let (user, wanted_group) = wanted.split_once(':').unwrap_or((wanted, ""));
@@ -72,7 +72,8 @@ fn look_up<'a>(table: &'a str, wanted: &str) -> Option<(u32, Option<Entry<'a>>)>
     }
 }
 
-/// To the kernel, the largest number means "leave the id as it is", which here would be root's.
+/// Rejects `u32::MAX`. The kernel reads it as "do not change the id", so the program would stay
+/// root.
 fn id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|&id| id != u32::MAX)
 }

@@ -1,4 +1,8 @@
-//! The reserved member of `arguments`, through which a config entry reaches the proxy.
+//! The config entry that the daemon sends to the proxy, inside a run's `arguments`.
+//!
+//! A *native* program implements Purser's HTTP contract (`/register`, `/secrets` and so on). A
+//! *stock* program is an unmodified MCP server or command, for which the proxy's *adapter*
+//! implements that contract.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +22,7 @@ pub const RESERVED_MEMBER: &str = "purser";
 pub struct Entry {
     /// The entry's name in the config.
     pub name: String,
-    /// What the program speaks.
+    /// How the proxy talks to the program.
     pub program: Program,
     /// Replaces the image's `ENTRYPOINT` and `CMD`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -38,13 +42,13 @@ pub struct Entry {
     /// The tool templates that the adapter declares for a stock agent.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub dependencies: Vec<Value>,
-    /// How long a native program may take to answer `/register`, before the begin is refused with
-    /// its last output. Without it there is no limit.
+    /// How long a native program may take to answer `/register`. After that the begin is refused,
+    /// and the error holds the program's last output. `None` is no limit.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub start_timeout_ms: Option<u64>,
 }
 
-/// What a program speaks.
+/// How the proxy talks to a program.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase", deny_unknown_fields)]
 pub enum Program {
@@ -52,21 +56,21 @@ pub enum Program {
     Stdio,
     /// A stock tool: MCP over Streamable HTTP on the container's loopback.
     Http {
-        /// Where it listens.
+        /// The port that the program listens on.
         port: u16,
         /// The endpoint's path, starting with `/`.
         path: String,
     },
     /// A stock agent: run once for each message, which it reads on standard input.
     Command,
-    /// It answers the program's HTTP contract itself.
+    /// A program that implements the HTTP contract itself.
     Native {
-        /// What `/register` hands it.
+        /// The arguments that the proxy posts to `/register`.
         arguments: Value,
     },
 }
 
-/// How one secret is taken and, for a stock program, where it goes.
+/// Whether a secret rotates and, for a stock program, where the proxy puts its value.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SecretSlot {

@@ -9,7 +9,7 @@ use super::{Failure, tagged, tagged_json, untag};
 /// The request of the enqueue channel.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Message {
-    /// The sender's name for it. It need not be unique.
+    /// The sender's name for the message. It need not be unique.
     pub key: String,
     /// MCP content blocks; at least one.
     pub content: Vec<Value>,
@@ -27,9 +27,9 @@ impl Message {
 pub enum Fate {
     /// The program has the message.
     Delivered,
-    /// It was withdrawn while it waited.
+    /// The message was dequeued before the program got it.
     Dequeued,
-    /// The program refused it.
+    /// The program refused the message.
     Failed(Failure),
 }
 
@@ -54,7 +54,8 @@ impl Fate {
     }
 }
 
-/// The request of the dequeue channel. Its answer is `[0]` some withdrawn, `[1]` none waited, or `[2]E`.
+/// The request of the dequeue channel. The answer is `[0]` if a message was withdrawn, `[1]` if
+/// none was waiting, or `[2]E`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Dequeue {
     /// Every waiting message under this key is withdrawn.
@@ -77,7 +78,7 @@ pub enum Chunk {
         /// The fragment.
         text: String,
     },
-    /// A word about the loop itself.
+    /// A report about the loop itself, such as an error.
     Notification {
         /// Whether the loop failed.
         is_fatal: bool,

@@ -9,7 +9,7 @@ use super::{Kind, tagged, untag};
 /// The request of `agents::begin` and `tools::begin`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct BeginRequest {
-    /// As the image defines them.
+    /// The program's arguments, in whatever form the image defines.
     pub arguments: Box<RawValue>,
     /// The id of the template that the container is made from.
     pub template: String,
@@ -33,11 +33,11 @@ pub enum BeginResponse {
     Begun(Bytes),
     /// `E`: a refusal or a failed collect. The finish follows.
     Error(Bytes),
-    /// An agent's output. A tool has none, and encodes it as nothing.
+    /// An agent's output. For a tool, which has none, this encodes as an empty payload.
     Chunk(Bytes),
-    /// Work is in flight where none was.
+    /// The container was idle and now has work.
     Active,
-    /// `V`: the last work is answered, and these are the rotating values.
+    /// `V`: all work is answered. The body holds the current values of the rotating secrets.
     Inactive(Bytes),
 }
 
@@ -56,7 +56,7 @@ impl BeginResponse {
         }
     }
 
-    /// Reads a payload. `None` for one that this kind of container has no word for.
+    /// Reads a payload. `None` if its tag is not defined for this kind of container.
     pub fn decode(kind: Kind, payload: &Bytes) -> Option<Self> {
         let (tag, body) = untag(payload)?;
         match (tag, kind) {
@@ -70,7 +70,8 @@ impl BeginResponse {
     }
 }
 
-/// The `[0]` answer of the info channel: an image's `/DIVERGE.md`. `[1]` is no file, `[2]E` an error.
+/// The `[0]` answer of the info channel: an image's `/DIVERGE.md`. The answer is `[1]` if the image
+/// has no such file, and `[2]E` on an error.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Description {
     /// The JSON Schema of `arguments`.

@@ -10,21 +10,23 @@ use super::account::Account;
 /// The descriptor on which the proxy inherits its link.
 pub const LINK_FD: RawFd = 3;
 
-/// The descriptor on which a proxy with [`Boot::has_mounts`] has its mounts made.
+/// The socket on which a proxy with [`Boot::has_mounts`] asks the runtime to make FUSE mounts.
 ///
-/// Each packet that it sends is a [`Mount`](super::fuse::Mount) as JSON, and is answered with a
-/// [`Mounted`] as JSON.
+/// Each request is one packet that holds a [`Mount`](super::fuse::Mount) as JSON. Each answer holds
+/// a [`Mounted`] as JSON.
 pub const MOUNTER_FD: RawFd = 4;
 
-/// The id that the proxy's own thread has in the mount's requests, in a packet that carries the
-/// FUSE device, and after it an empty tmpfs for one of [`Boot::split_folders`]. Or why there is no
-/// mount.
+/// The runtime's answer on [`MOUNTER_FD`], or why the mount failed.
+///
+/// The number is the thread id that the proxy's main thread has in the mount's FUSE requests. The
+/// packet also carries the FUSE device's descriptor and, for one of [`Boot::split_folders`], that
+/// of an empty tmpfs.
 pub type Mounted = Result<u32, String>;
 
 /// The environment variable that holds [`Boot`] as JSON.
 pub const BOOT_VARIABLE: &str = "PURSER_BOOT";
 
-/// How the image says that its program is run.
+/// The image's settings for running its program, and what the runtime has set up.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Boot {
@@ -36,7 +38,7 @@ pub struct Boot {
     pub env: Vec<String>,
     /// The image's `WORKDIR`.
     pub workdir: Option<String>,
-    /// Whom the program runs as.
+    /// The user that the program runs as.
     pub user: User,
     /// The container's user namespace maps only root. Another user then needs a nested one.
     pub only_root_is_mapped: bool,
@@ -47,7 +49,7 @@ pub struct Boot {
 }
 
 impl Boot {
-    /// Has the program run as `account`.
+    /// Sets the program's user, and `HOME` unless the image sets it.
     pub fn run_as(self, account: Account) -> Self {
         Self { user: account.user, ..self }.with_default("HOME", &account.home)
     }
@@ -62,7 +64,7 @@ impl Boot {
     }
 }
 
-/// A user of the container, by numbers.
+/// The numeric ids of a user in the container.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct User {

@@ -1,7 +1,8 @@
-//! A stranger's JSON as a [`Value`]. Never use `Value`'s own `Deserialize` for that.
+//! Parses untrusted JSON into a [`Value`], with limits on its depth and size.
 //!
-//! It takes up to a hundred times the memory of the text. It also parses the string under
-//! [`PRIVATE_NAME`] as JSON, counting depth anew, and so can overflow the stack.
+//! Do not use `Value`'s own `Deserialize` for untrusted JSON. A `Value` can take a hundred times
+//! the memory of its text. That impl also parses the string under [`PRIVATE_NAME`] as JSON with a
+//! fresh depth count, so it can overflow the stack.
 
 use std::cell::Cell;
 use std::fmt;
@@ -10,11 +11,12 @@ use serde::de::{DeserializeSeed, Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
-/// `serde_json` takes an object that starts with this name for its own, and will not make a
-/// `RawValue` of one. Sorting or removing members can bring it to the start, so it is refused anywhere.
+/// `serde_json` treats an object whose first member has this name as its own internal marker, and
+/// cannot make a `RawValue` of it. Sorting or removing members can make any member the first, so
+/// the name is refused in every position.
 pub const PRIVATE_NAME: &str = "$serde_json::private::RawValue";
 
-/// Half of what `serde_json` reads, so a value can be read again inside whatever wraps it.
+/// Half of `serde_json`'s depth limit, so that a value can still be parsed inside an envelope.
 const MAX_DEPTH: usize = 64;
 const MAX_VALUES: usize = 10_000;
 
@@ -25,34 +27,34 @@ pub struct Bounded(#[serde(deserialize_with = "deserialize")] pub Value);
 
 /// For `deserialize_with`.
 pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Value, D::Error> {
-    Room { levels: MAX_DEPTH, values: &Cell::new(MAX_VALUES) }.deserialize(from)
+    Allowance { levels: MAX_DEPTH, values: &Cell::new(MAX_VALUES) }.deserialize(from)
 }
 
 #[derive(Clone, Copy)]
-struct Room<'a> {
+struct Allowance<'a> {
     levels: usize,
     values: &'a Cell<usize>,
 }
 
-impl Room<'_> {
+impl Allowance<'_> {
     fn inside<E: Error>(self) -> Result<Self, E> {
-        let too_deep = || E::custom(format_args!("it nests deeper than the limit of {MAX_DEPTH}"));
+        let too_deep = || E::custom(format_args!("the JSON nests deeper than the limit of {MAX_DEPTH}"));
         Ok(Self { levels: self.levels.checked_sub(1).ok_or_else(too_deep)?, ..self })
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Room<'_> {
+impl<'de> DeserializeSeed<'de> for Allowance<'_> {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<Value, D::Error> {
         let too_many =
-            || Error::custom(format_args!("it has more than the limit of {MAX_VALUES} values"));
+            || Error::custom(format_args!("the JSON has more than the limit of {MAX_VALUES} values"));
         self.values.set(self.values.get().checked_sub(1).ok_or_else(too_many)?);
         from.deserialize_any(self)
     }
 }
 
-impl<'de> Visitor<'de> for Room<'_> {
+impl<'de> Visitor<'de> for Allowance<'_> {
     type Value = Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -118,11 +120,11 @@ mod tests {
 
     #[test]
     fn shallow_text_cannot_pass_for_ten_thousand_levels() {
-        let tangle = (0..200).fold("0".to_owned(), |inner, _| {
+        let nested = (0..200).fold("0".to_owned(), |inner, _| {
             let quoted = inner.replace('\\', r"\u005c").replace('"', r"\u0022");
             "[".repeat(50) + &format!(r#"{{"{PRIVATE_NAME}":"{quoted}"}}"#) + &"]".repeat(50)
         });
-        assert!(read(&tangle).unwrap_err().contains("is reserved"));
+        assert!(read(&nested).unwrap_err().contains("is reserved"));
     }
 
     #[test]

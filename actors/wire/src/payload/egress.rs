@@ -1,5 +1,5 @@
-//! The scope on which a proxy asks its provider for names and connections, and the entries of a
-//! [`Network`](super::sandbox::Network)'s list.
+//! The egress scope, on which a proxy asks its provider to look up names and open connections. Also
+//! the entries of a [`Network`](super::sandbox::Network)'s list of hosts.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::Range;
@@ -9,24 +9,25 @@ use serde::{Deserialize, Serialize};
 
 use super::secret::MASK;
 
-/// Where a container's `/etc/resolv.conf` points, and its proxy answers.
+/// The address in a container's `/etc/resolv.conf`. The proxy answers DNS queries there.
 pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
 
-/// The loopback port to which a runtime redirects a container's outgoing TCP connections. It lies
-/// above the ports that the kernel hands out.
+/// The loopback port to which a runtime redirects a container's outgoing TCP connections. It is
+/// above the kernel's default range of ephemeral ports.
 pub const REDIRECT_PORT: u16 = 61001;
 
 /// The request of [`LOOKUP`](crate::tags::egress::LOOKUP).
 #[derive(Serialize, Deserialize)]
 pub struct Lookup {
-    /// With no final dot.
+    /// The host name, with no final dot.
     pub name: String,
-    /// The bytes of it that the proxy would mask in the program's output, from the first to the last.
+    /// The part of `name` that holds secrets' values, from the first such byte to the last.
     pub secret: Option<Range<usize>>,
 }
 
 impl Lookup {
-    /// The name as a log may show it. What is around a secret says where that was being sent.
+    /// The name with its secret part masked, for logs. The rest shows where the secret was being
+    /// sent.
     pub fn label(&self) -> String {
         let Some(Range { start, end }) = self.secret else { return self.name.clone() };
         let (before, after) = (self.name.get(..start), self.name.get(end..));
@@ -37,7 +38,7 @@ impl Lookup {
 /// The request of [`DIAL`](crate::tags::egress::DIAL).
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Dial {
-    /// The proxy's name for the connection.
+    /// The id that the proxy gave the connection.
     pub id: u32,
     /// What the program connected to.
     pub address: SocketAddr,
@@ -65,19 +66,19 @@ pub enum Pattern {
     Localhost,
 }
 
-/// Why a text is not a [`Host`]. It reads as the remedy.
+/// Why a string is not a [`Host`]. Each message says what to write instead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidHost {
-    /// It has none of the forms.
+    /// The string is not a name, a wildcard or an address.
     #[error("write NAME, *.NAME or an IP address, with an optional :PORT and no scheme or path")]
     Form,
-    /// A container's loopback is its own, except for the ports that are named.
+    /// A loopback entry needs a port, because the container keeps its other loopback ports.
     #[error("name the port of the host's loopback, as in \"localhost:5432\"")]
     LoopbackWithoutPort,
 }
 
 impl Host {
-    /// The port of a container's loopback that this entry leads to the provider's.
+    /// The port, if this entry forwards a port of the container's loopback to the provider's.
     pub fn loopback_port(&self) -> Option<u16> {
         self.port.filter(|_| self.pattern.is_loopback())
     }

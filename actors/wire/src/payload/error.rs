@@ -7,10 +7,11 @@ use serde_json::{Value, json};
 
 use super::bounded;
 
-/// The most that is kept of an error.
+/// The size limit of an error, in bytes.
 pub(super) const MAX_ERROR: usize = 1 << 20;
 
-/// Stands for a part of an error that is too large. A cut might leave half of a secret unmasked.
+/// The text that replaces an oversized part of an error. Truncating it instead could split a
+/// secret, and the remaining half would not be masked.
 pub(super) fn too_large(what: &str) -> String {
     format!("{what} is larger than the limit of {} MiB", MAX_ERROR >> 20)
 }
@@ -44,7 +45,7 @@ impl Failure {
         self
     }
 
-    /// Reads `E`. Bytes that are not JSON become a string, so that a peer's words are never lost.
+    /// Reads `E`. A body that is not JSON becomes a string, so that the peer's message is kept.
     pub fn decode(body: &[u8]) -> Self {
         if body.len() > MAX_ERROR {
             return Self::new("protocol", too_large("the error"));

@@ -1,4 +1,4 @@
-//! Naming an image, and the extension that turns what an operator wrote into a digest.
+//! Images, and the extension that resolves a config's image name to a digest.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -13,7 +13,7 @@ use super::package::Package;
 pub struct Image {
     /// The manifest's digest, which is the image's identity.
     pub digest: String,
-    /// Hints at where it can be had.
+    /// Repositories that may have the image.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub references: Vec<Reference>,
 }
@@ -28,7 +28,7 @@ pub struct Reference {
     pub name: String,
 }
 
-/// Where an operator says that an image is. Paths are absolute, and on the provider's host.
+/// An image's location, as the config gives it. Paths are absolute, and on the provider's host.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum ImageSource {
@@ -47,11 +47,11 @@ pub enum ImageSource {
     DockerArchive(PathBuf),
     /// An image of the host's Docker engine, by its name there.
     DockerDaemon(String),
-    /// A folder that is the root file system as it stands.
+    /// A folder that is used directly as the root file system.
     Rootfs(PathBuf),
-    /// The host's `/usr`, read-only, and the little around it that programs need.
+    /// The host's `/usr`, read-only, and the few other files that its programs need.
     Host,
-    /// The same, with this package installed.
+    /// Like `Host`, with this package installed.
     Package(Package),
 }
 
@@ -83,7 +83,8 @@ pub struct Resolve {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Resolving {
-    /// The digest that the source had so far. Only a pull sends it, and first.
+    /// The digest that the source resolved to before. Only a pull sends this, as its first
+    /// response.
     Earlier(String),
     /// Layers are being fetched and unpacked. An image that is already there sends none of these.
     Progress {
@@ -92,7 +93,7 @@ pub enum Resolving {
         /// Bytes in all.
         total: u64,
     },
-    /// A package is being installed, which has no measure.
+    /// A package is being installed. No progress figure is available.
     Installing,
     /// The provider can now run this image.
     Resolved(Image),
@@ -105,5 +106,5 @@ pub struct Wanted {
     pub digest: String,
 }
 
-/// How many bytes of one blob may be on their way, on each hop.
+/// How many unread bytes of one blob a sender may have outstanding, on each link.
 pub const BLOB_WINDOW: u32 = 4 << 20;

@@ -1,4 +1,4 @@
-//! Extensions that show a client what a provider holds for it.
+//! Extensions that list and delete a client's containers, volumes and images on a provider.
 
 use serde::{Deserialize, Serialize};
 
@@ -27,11 +27,11 @@ pub struct Connect {
 /// A response of `named_volumes::list`, after the byte 0. The last may be `[1]E` instead.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ListedVolume {
-    /// Its name.
+    /// The volume's name.
     pub name: String,
     /// The disk space that it takes.
     pub bytes: u64,
-    /// Whether a container has it.
+    /// Whether a container has the volume mounted.
     pub in_use: bool,
 }
 
@@ -39,7 +39,7 @@ pub struct ListedVolume {
 /// `in_use` or another.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeleteVolume {
-    /// Its name.
+    /// The volume's name.
     pub name: String,
 }
 
@@ -48,7 +48,7 @@ pub struct DeleteVolume {
 pub struct Claim {
     /// The agent or the tool that needs it.
     pub by: String,
-    /// Which.
+    /// The image.
     pub image: Claimed,
 }
 
@@ -56,31 +56,31 @@ pub struct Claim {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Claimed {
-    /// Whichever this was last resolved to.
+    /// The image that this source was last resolved to.
     Source(ImageSource),
-    /// Exactly this.
+    /// The image with this digest.
     Digest(String),
 }
 
 /// The answer of `stored_images::list` is `[0]` and an array of these, or `[1]E`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ListedImage {
-    /// Where it came from.
+    /// The image's source, such as `ghcr.io/acme/notes:1`.
     pub name: String,
-    /// What that was resolved to.
+    /// The digest that the source was resolved to.
     pub digest: String,
     /// The disk space that it takes, layers that it shares included.
     pub bytes: u64,
-    /// Whether a container has it.
+    /// Whether a container is using the image.
     pub running: bool,
-    /// Who claims it.
+    /// The agents and tools whose [`Claim`] names the image.
     pub used_by: Vec<String>,
 }
 
 /// The answer of `stored_images::prune` is `[0]` and this, or `[1]E`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pruned {
-    /// The names that are gone.
+    /// The names of the images that were deleted.
     pub images: Vec<String>,
     /// The disk space that was freed.
     pub bytes: u64,

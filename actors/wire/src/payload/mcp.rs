@@ -17,32 +17,32 @@ pub type Answer = Result<Bytes, McpError>;
 /// A JSON-RPC error object.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
-#[serde(from = "Sent")]
+#[serde(from = "UncheckedError")]
 pub struct McpError {
     /// The kind of error.
     pub code: i64,
     /// What went wrong.
     pub message: String,
-    /// Anything more.
+    /// Further details, if the server gave any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub data: Option<Value>,
 }
 
-/// An error as a server wrote it.
+/// An error before its size is checked.
 #[derive(Deserialize)]
-struct Sent {
+struct UncheckedError {
     code: i64,
     message: String,
     data: Option<Box<RawValue>>,
 }
 
-impl From<Sent> for McpError {
-    fn from(Sent { code, mut message, data }: Sent) -> Self {
+impl From<UncheckedError> for McpError {
+    fn from(UncheckedError { code, mut message, data }: UncheckedError) -> Self {
         if message.len() > MAX_ERROR {
             message = too_large("the error's message");
         }
         let read = |data: Box<RawValue>| match data.get() {
-            text if text.len() > MAX_ERROR => Err(too_large("it")),
+            text if text.len() > MAX_ERROR => Err(too_large("the data")),
             text => serde_json::from_str(text).map_err(|error| error.to_string()),
         };
         match data.map(read).transpose() {
@@ -63,8 +63,8 @@ impl McpError {
     pub const INVALID_PARAMS: i64 = -32602;
     /// The server, or something on the way to it, failed.
     pub const INTERNAL: i64 = -32603;
-    /// Extension, from a proxy: the program ended without having read the request, so the next
-    /// container may be given it.
+    /// Extension, from a proxy: the program ended before it read the request, so it is safe to send
+    /// the request to the next container.
     pub const UNDELIVERED: i64 = -31000;
 
     /// An error with no data.

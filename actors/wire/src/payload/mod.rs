@@ -1,4 +1,8 @@
 //! What requests and responses carry after their tag.
+//!
+//! In these docs, `[0]` is a tag byte, `J` is a JSON value, `E` is a [`Failure`] and `V` is a set
+//! of secrets' [`Values`](secret::Values). So `[1]E` is the byte 1 followed by an error. A *bare
+//! finish* ends a channel with no answer, and means that the request was refused or not understood.
 
 pub mod account;
 pub mod adapter;
@@ -34,9 +38,9 @@ pub use self::path::{ContainerPath, InvalidPath};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
-    /// It takes messages and calls tools.
+    /// An agent takes messages and calls tools.
     Agent,
-    /// It serves MCP.
+    /// A tool serves MCP.
     Tool,
 }
 

@@ -11,10 +11,10 @@ use serde::{Deserialize, Serialize};
 #[serde(try_from = "Vec<String>")]
 pub struct ContainerPath(Vec<String>);
 
-/// Why something is no [`ContainerPath`].
+/// Why a path is not a valid [`ContainerPath`].
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidPath {
-    /// It does not start at the root.
+    /// The path does not start with `/`.
     #[error("{0:?} is relative; a path inside a container starts with `/`")]
     Relative(String),
     /// One component is not a plain name.
@@ -65,7 +65,7 @@ impl TryFrom<Vec<String>> for ContainerPath {
 impl FromStr for ContainerPath {
     type Err = InvalidPath;
 
-    /// Reads a path as people write it: doubled and trailing slashes and `.` mean nothing.
+    /// Parses a path, ignoring `.` and doubled or trailing slashes.
     fn from_str(text: &str) -> Result<Self, InvalidPath> {
         let rest = text.strip_prefix('/').ok_or_else(|| InvalidPath::Relative(text.to_owned()))?;
         rest.split('/')
@@ -87,12 +87,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn spare_slashes_and_dots_mean_nothing() {
+    fn extra_slashes_and_dots_are_ignored() {
         assert_eq!("//a/./b/".parse::<ContainerPath>().unwrap().to_string(), "/a/b");
     }
 
     #[test]
-    fn no_component_can_lead_out() {
+    fn a_component_that_is_not_a_plain_name_is_refused() {
         assert_eq!("/a/../b".parse::<ContainerPath>(), Err(InvalidPath::Component("..".into())));
         for json in [r#"["a",""]"#, r#"["."]"#, r#"["a/b"]"#, r#"["a\u0000"]"#] {
             assert!(serde_json::from_str::<ContainerPath>(json).is_err(), "{json}");

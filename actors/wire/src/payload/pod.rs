@@ -20,16 +20,16 @@ pub const CERTIFICATE: &str = "/dev/purser/certificate";
 /// Its private key, as PKCS #8. The proxy removes it before any program runs.
 pub const KEY: &str = "/dev/purser/key";
 
-/// The name that the certificate bears.
+/// The server name in the certificate.
 pub const SERVER_NAME: &str = "proxy";
 
-/// Where the proxy listens. It lies above the ports that the kernel hands out.
+/// The port that the proxy listens on. It is above the kernel's default range of ephemeral ports.
 pub const LINK_PORT: u16 = 61002;
 
 /// How long a proxy waits for its provider before it exits.
 pub const REACH_TIME: Duration = Duration::from_secs(30);
 
-/// The folder of a claim that a container gets. It appears whole or not at all.
+/// The subfolder of a volume claim that is mounted in a container. It is created atomically.
 pub const CLAIM_CONTENT: &str = "data";
 
 /// The environment variable that holds [`Task`] as JSON.
@@ -39,9 +39,10 @@ pub const TASK_VARIABLE: &str = "PURSER_POD_TASK";
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Task {
-    /// Fill the volumes from the image, whose folders they do not cover here, and exit.
+    /// Copy the image's folders into the volumes, and exit. In this container the volumes are
+    /// mounted elsewhere, so they do not hide those folders.
     Seed {
-        /// Who gets the files, as `USER[:GROUP]`.
+        /// The owner of the copied files, as `USER[:GROUP]`.
         user: String,
         /// The claims, which are filled at their first use.
         claims: Vec<Seed>,
@@ -49,18 +50,19 @@ pub enum Task {
         memory: Vec<Seed>,
         /// The empty files to create in memory. Each is mounted at the path of a secret's file.
         placeholders: Vec<PathBuf>,
-        /// The folders of claims that hold such a file. The node would make them as root's.
+        /// The folders in claims that hold a secret's file. Otherwise the node would create them,
+        /// owned by root.
         folders: Vec<PathBuf>,
     },
-    /// Be the proxy.
+    /// Run as the proxy.
     Serve {
-        /// Whom the program runs as, as `USER[:GROUP]`.
+        /// The user that the program runs as, as `USER[:GROUP]`.
         user: String,
-        /// All of its boot but that user.
+        /// The program's settings. The proxy fills in [`Boot::user`] from `user`.
         boot: Boot,
         /// The paths of the secrets' files. A placeholder must be mounted at each.
         secret_files: Vec<PathBuf>,
-        /// The SHA-256 of the token that admits the provider.
+        /// The SHA-256 of the token that the provider must present.
         token_hash: [u8; 32],
     },
 }
@@ -68,7 +70,7 @@ pub enum Task {
 /// One volume to fill.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Seed {
-    /// The folder that it starts as a copy of. It need not exist.
+    /// The image's folder to copy into the volume. It need not exist.
     pub from: Option<PathBuf>,
     /// Where the volume is mounted.
     pub volume: PathBuf,

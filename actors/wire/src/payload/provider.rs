@@ -1,4 +1,4 @@
-//! What a provider says of itself. Both answers come with no tag byte.
+//! The answers of `info` and `capacity`. Neither starts with a tag byte.
 
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,7 @@ pub const DEFAULT_PORT: u16 = 14979;
 pub struct Info {
     /// The protocol's revision.
     pub version: String,
-    /// What the provider can do; constant for its life.
+    /// What the provider can do. This does not change while it runs.
     #[serde(default)]
     pub capabilities: Capabilities,
 }
@@ -29,9 +29,9 @@ pub struct Capabilities {
 /// The answer of `capacity`, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Capacity {
-    /// Room for volumes of the protocol's own kind.
+    /// Free space for the protocol's own volumes.
     pub volumes_disk: u64,
-    /// Room in the protocol's image store.
+    /// Free space in the protocol's image store.
     pub images_disk: u64,
     /// RAM, less what running containers reserved.
     pub container_memory: u64,

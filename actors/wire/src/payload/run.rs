@@ -17,13 +17,13 @@ pub struct RunRequest {
     pub image: Image,
     /// The template's id, passed on unread.
     pub template: String,
-    /// The ceiling on RAM, in bytes.
+    /// The limit on RAM, in bytes.
     pub memory: u64,
-    /// The ceiling on the container's own writes, in bytes.
+    /// The limit on what the container writes outside its volumes, in bytes.
     pub disk: u64,
-    /// Passed on unread.
+    /// The program's arguments, passed on unread.
     pub arguments: Box<RawValue>,
-    /// Volumes of the protocol's own kind, of which Purser keeps none.
+    /// The protocol's own volumes. Purser does not implement them, and refuses a run that has any.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub volume_mounts: Vec<VolumeMount>,
     /// Single files that the client serves.
@@ -37,7 +37,7 @@ pub struct RunRequest {
     pub sandbox: Sandbox,
 }
 
-/// As much of a protocol volume mount as is needed to refuse it by name.
+/// A mount of one of the protocol's own volumes. Only its name is read, for the error message.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct VolumeMount {
     /// The volume.
@@ -47,7 +47,8 @@ pub struct VolumeMount {
 /// A path whose contents the client serves.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FuseMount {
-    /// Where. It is checked after decoding, because a bad component is the run's error.
+    /// The mount point. It is validated after decoding, so that a bad path is reported as an error
+    /// on the run.
     pub container_path: Vec<String>,
     /// The client's name for the mount, quoted in each ask.
     pub id: String,
@@ -87,11 +88,11 @@ pub enum RunResponse {
     Running(Bytes),
     /// `E`: a failure before the id, or a failed collect after it. The finish follows.
     Error(Bytes),
-    /// An agent's output. A tool has none, and encodes it as nothing.
+    /// An agent's output. For a tool, which has none, this encodes as an empty payload.
     Chunk(Bytes),
-    /// Work is in flight where none was.
+    /// The container was idle and now has work.
     Active,
-    /// `V`: the last work is answered, and these are the rotating values.
+    /// `V`: all work is answered. The body holds the current values of the rotating secrets.
     Inactive(Bytes),
 }
 
@@ -110,7 +111,7 @@ impl RunResponse {
         }
     }
 
-    /// Reads a payload. The five refusals of a volume read as errors.
+    /// Reads a payload. Tags 1 to 5, the protocol's five volume errors, become [`Self::Error`].
     pub fn decode(kind: Kind, payload: &Bytes) -> Option<Self> {
         let (tag, body) = untag(payload)?;
         match (tag, kind) {
@@ -134,7 +135,7 @@ pub enum Status {
         run: String,
         /// The id of its PID 1 on the provider's host, where it has one.
         pid: Option<u32>,
-        /// Default ceilings that this host cannot enforce.
+        /// Default limits that this host cannot enforce.
         unenforced: Vec<Ceiling>,
     },
     /// Every process of the container is gone. The scope's finish follows.
@@ -149,11 +150,12 @@ pub enum Exit {
     Status(i32),
     /// The program or the proxy was killed by this signal.
     Signal(i32),
-    /// The kernel killed it at its memory ceiling.
+    /// The kernel killed the container at its memory limit.
     OutOfMemory,
-    /// The cluster took its pod away, to relieve or drain a node, or at its disk ceiling.
+    /// The cluster evicted the pod: its node was drained or short of resources, or the pod exceeded
+    /// its disk limit.
     Evicted,
-    /// Somebody deleted its pod.
+    /// The pod was deleted.
     Deleted,
 }
 

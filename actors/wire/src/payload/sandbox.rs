@@ -15,14 +15,15 @@ use super::image::ImageSource;
 pub struct Sandbox {
     /// The agent's or tool's name, for the provider's log and the container's host name.
     pub name: Option<String>,
-    /// How many cores' worth of time it may use.
+    /// How many cores' worth of CPU time the container may use.
     pub cpus: Option<f64>,
-    /// How many processes and threads it may have.
+    /// How many processes and threads the container may have.
     pub pids: Option<u64>,
-    /// The ceilings that the operator chose. If one cannot be enforced the run is refused; any
-    /// other that cannot is reported in [`Status::Started`](super::run::Status::Started).
+    /// The limits that the config sets explicitly. If one cannot be enforced, the run is refused. A
+    /// default limit that cannot be enforced is reported in
+    /// [`Status::Started`](super::run::Status::Started).
     pub required: Vec<Ceiling>,
-    /// What it may connect to.
+    /// What the container may connect to.
     pub network: Network,
     /// `NAME`, `UID`, or either with `:GROUP`, in place of the image's user.
     pub user: Option<String>,
@@ -32,11 +33,12 @@ pub struct Sandbox {
     /// in memory and saves all other files to the volume. A runtime that cannot mount FUSE refuses.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub split_folders: Vec<ContainerPath>,
-    /// Files that must stay out of every volume, where links too can lead them. A runtime that can
-    /// back one file by memory does so in place of its folder, even one of `memory_folders`.
+    /// Files that must never be stored in a volume, even by way of a symbolic link. A runtime that
+    /// can keep a single file in memory does that for each, and then ignores the file's folder in
+    /// `memory_folders`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub secret_files: Vec<ContainerPath>,
-    /// Where the image is, for `host`, `rootfs:` and packages, which no digest can find.
+    /// The image's source, for `host`, `rootfs:` and packages, which cannot be found by digest.
     pub image: Option<ImageSource>,
     /// Storage that outlives the container.
     pub volumes: Vec<Volume>,
@@ -57,7 +59,7 @@ impl Sandbox {
 pub enum Ceiling {
     /// RAM.
     Memory,
-    /// The container's own writes.
+    /// What the container writes outside its volumes.
     Disk,
     /// Processor time.
     Cpus,
@@ -92,7 +94,7 @@ pub enum Network {
 }
 
 impl Network {
-    /// The entries of its list, each of which should read as a [`Host`](super::egress::Host).
+    /// The listed hosts, each of which should parse as a [`Host`](super::egress::Host).
     pub fn hosts(&self) -> &[String] {
         match self {
             Self::None | Self::Public => &[],
@@ -117,8 +119,8 @@ pub struct Volume {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum VolumeSource {
-    /// A folder that the provider keeps for this identity, made at its first use. The name matches
-    /// `[A-Za-z0-9][A-Za-z0-9_.@-]*`; only names that Purser makes up hold an `@`.
+    /// A folder that the provider keeps for this client, created at its first use. The name matches
+    /// `[A-Za-z0-9][A-Za-z0-9_.@-]*`. Only names that Purser generates contain an `@`.
     Named(String),
     /// A file or folder of the provider's host. Only an embedded provider opens one.
     Host(PathBuf),

@@ -12,23 +12,23 @@ use serde_json::value::RawValue;
 
 use super::Failure;
 
-/// What stands for a value in text that is shown.
+/// The text that replaces a secret's value in logs and errors.
 pub const MASK: &str = "[secret]";
 
-/// The longest that a proxy puts off an Inactive for a program's own network traffic.
+/// The longest that a proxy delays an Inactive to let the program's network requests finish.
 pub const SETTLE_TIME: Duration = Duration::from_secs(15);
 
-/// The longest that it puts off a last checkpoint for that traffic.
+/// The same limit for the last checkpoint before a stop.
 pub const SETTLE_TIME_AT_STOP: Duration = Duration::from_secs(5);
 
-/// How long a last checkpoint is waited for. The program has [`SETTLE_TIME_AT_STOP`], then 2 s to
-/// give its values, and then 2 s to exit.
+/// How long the daemon waits for a last checkpoint. The program has [`SETTLE_TIME_AT_STOP`], then 2
+/// s to return its values, and then 2 s to exit.
 pub const LAST_CHECKPOINT_TIME: Duration = Duration::from_secs(10);
 
 /// Why a collect failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CollectFailure {
-    /// The program has no value to give: it said so, or its file is missing or broken.
+    /// The program's answer lacks the value, or the secret's file is missing or broken.
     NoValue,
     /// The program did not answer, so it may have died with a new value.
     NoAnswer,
@@ -43,7 +43,7 @@ impl CollectFailure {
         }
     }
 
-    /// Reads the error that ends a run. One of an unknown kind says nothing about the values.
+    /// Classifies the error that ended a run. An unknown kind counts as [`Self::NoAnswer`].
     pub fn of(error: &Failure) -> Self {
         if error.kind() == Some(Self::NoValue.name()) { Self::NoValue } else { Self::NoAnswer }
     }
@@ -53,10 +53,11 @@ impl CollectFailure {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
-    /// Read, and never taken back.
+    /// The program only reads the value. Any number of containers may have it at once.
     #[default]
     Fixed,
-    /// Locked to one holder, and handed back at each Inactive.
+    /// The program may replace the value. One container has it at a time, and returns it at each
+    /// Inactive.
     Rotating,
 }
 
@@ -83,7 +84,7 @@ impl Secret {
         Self(serde_json::Value::from(text).to_string().into())
     }
 
-    /// Any JSON value. `None` if `json` is not one; the parser's error might quote it.
+    /// Parses any JSON value. The parser's error is discarded, because it might quote the value.
     pub fn from_json(json: &[u8]) -> Option<Self> {
         serde_json::from_slice(json).ok()
     }
@@ -131,7 +132,7 @@ impl<'de> Deserialize<'de> for Secret {
 /// `V`: secrets' values by name.
 pub type Values = IndexMap<String, Secret>;
 
-/// Reads `V`. There is no error to show, since the parser's might quote a value.
+/// Reads `V`. The parser's error is discarded, because it might quote a value.
 pub fn decode_values(body: &Bytes) -> Option<Values> {
     serde_json::from_slice(body).ok()
 }

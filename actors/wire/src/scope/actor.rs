@@ -1,4 +1,4 @@
-//! The Scope actor: one per open scope. It owns the channel numbers of both openers.
+//! The Scope actor, one for each open scope. It tracks the open channels of both sides.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use actix::prelude::*;
 use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::channel::{Reply, Wishes};
+use super::channel::{Reply, Signals};
 use super::{
     ChannelId, Event, Events, Handle, Incoming, IncomingId, Responder, Scope, Signal, next_free,
 };
@@ -55,7 +55,8 @@ enum Route {
     Nowhere,
 }
 
-/// A scope whose handles already work, and which waits for its number.
+/// A scope that has no number yet. Its handles work already, and their commands wait in the
+/// mailbox.
 pub(crate) struct Unstarted {
     mailbox: actix::dev::channel::AddressReceiver<ScopeActor>,
     connection: Addr<Connection>,
@@ -88,7 +89,7 @@ pub(crate) struct ScopeActor {
     ours: HashMap<u32, Route>,
     our_numbers: HashMap<ChannelId, u32>,
     last_number: u32,
-    theirs: HashMap<u32, (IncomingId, watch::Sender<Wishes>)>,
+    theirs: HashMap<u32, (IncomingId, watch::Sender<Signals>)>,
     channels_accepted: u64,
 }
 
@@ -120,16 +121,16 @@ impl ScopeActor {
             return;
         }
         if let Some((about, signal)) = Signal::decode(&request) {
-            if let Some((id, wishes)) = self.theirs.get(&about) {
-                wishes.send_modify(|wishes| wishes.apply(signal));
+            if let Some((id, signals)) = self.theirs.get(&about) {
+                signals.send_modify(|signals| signals.apply(signal));
                 self.emit(Event::Signal(*id, signal));
             }
         } else if self.theirs.len() < MAX_CHANNELS {
             self.channels_accepted += 1;
             let id = IncomingId(self.channels_accepted);
-            let (sender, wishes) = watch::channel(Wishes::default());
+            let (sender, signals) = watch::channel(Signals::default());
             self.theirs.insert(number, (id, sender));
-            let responder = Responder { actor: ctx.address(), id, number, wishes, paced_bytes: 0 };
+            let responder = Responder { actor: ctx.address(), id, number, signals, paced_bytes: 0 };
             return self.emit(Event::Opened(Incoming { request, responder }));
         }
         self.send(FrameType::ChannelResponseFinish, number, Bytes::new());

@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, watch};
 
 use super::{ChannelId, Command, IncomingId, ScopeActor, Signal};
 
-/// A channel that the peer opened. Dropping it is the bare finish.
+/// A channel that the peer opened. Dropping it finishes the channel with no answer.
 pub struct Incoming {
     /// The channel's tag and what follows it.
     pub request: Bytes,
@@ -18,14 +18,14 @@ pub struct Incoming {
     pub responder: Responder,
 }
 
-/// The sum of the opener's signals so far.
+/// The combined effect of the signals that the channel's opener has sent so far.
 #[derive(Default)]
-pub(super) struct Wishes {
+pub(super) struct Signals {
     cancelled: bool,
     credit: Option<u64>,
 }
 
-impl Wishes {
+impl Signals {
     pub(super) fn apply(&mut self, signal: Signal) {
         match signal {
             Signal::Cancel => self.cancelled = true,
@@ -41,12 +41,12 @@ pub struct Responder {
     pub(super) actor: Addr<ScopeActor>,
     pub(super) id: IncomingId,
     pub(super) number: u32,
-    pub(super) wishes: watch::Receiver<Wishes>,
+    pub(super) signals: watch::Receiver<Signals>,
     pub(super) paced_bytes: u64,
 }
 
 impl Responder {
-    /// The name of this channel in [`Event::Signal`](super::Event::Signal).
+    /// The id that this channel has in [`Event::Signal`](super::Event::Signal).
     pub fn id(&self) -> IncomingId {
         self.id
     }
@@ -76,17 +76,17 @@ impl Responder {
         super::flushed(&self.actor).await;
         let sent = self.paced_bytes;
         let room = self
-            .wishes
-            .wait_for(|wishes| wishes.cancelled || wishes.credit.is_none_or(|total| total > sent));
-        let wanted = room.await.is_ok_and(|wishes| !wishes.cancelled);
-        wanted && self.wishes.has_changed().is_ok()
+            .signals
+            .wait_for(|signals| signals.cancelled || signals.credit.is_none_or(|total| total > sent));
+        let wanted = room.await.is_ok_and(|signals| !signals.cancelled);
+        wanted && self.signals.has_changed().is_ok()
     }
 
     /// Resolves when the opener cancels or the scope ends.
     pub fn cancelled(&self) -> impl Future<Output = ()> + Send + use<> {
-        let mut wishes = self.wishes.clone();
+        let mut signals = self.signals.clone();
         async move {
-            wishes.wait_for(|wishes| wishes.cancelled).await.ok();
+            signals.wait_for(|signals| signals.cancelled).await.ok();
         }
     }
 
@@ -109,7 +109,7 @@ impl Drop for Responder {
 /// Why a channel gave no answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unanswered {
-    /// A bare finish.
+    /// The peer finished the channel without answering.
     #[error("the peer does not serve this request")]
     NotServed,
     /// The scope or the connection ended while the channel was open.

@@ -33,14 +33,14 @@ pub enum Event {
     Response(Bytes),
     /// The peer opened a channel.
     Opened(Incoming),
-    /// The peer said something about a channel that it opened and that is still open.
+    /// The peer sent a signal about one of its open channels.
     Signal(IncomingId, Signal),
     /// An answer on a channel from [`Scope::open_in_order`].
     Reply(ChannelId, Bytes),
     /// The finish of a channel from [`Scope::open_in_order`].
     ReplyFinished(ChannelId),
-    /// The server finished the scope. Only a client gets this, and nothing follows it. A stream
-    /// that ends without it ended with the connection.
+    /// The server finished the scope. Only a client gets this, and nothing follows it. If the
+    /// events end without it, the connection was lost.
     Finished,
 }
 
@@ -112,13 +112,13 @@ impl Scope {
         id
     }
 
-    /// Tells the peer something about a channel that this side opened, if it is still open.
+    /// Sends a signal about a channel that this side opened, if that channel is still open.
     pub fn signal(&self, channel: ChannelId, signal: Signal) {
         self.0.actor.do_send(Command::Signal(channel, signal));
     }
 
-    /// Resolves once all that was sent before this call is written to the link, or never will be.
-    /// A producer that awaits it between items cannot outrun the peer.
+    /// Resolves once everything sent before this call is written to the link, or the link is
+    /// closed. A producer that awaits this between items cannot send faster than the peer reads.
     pub fn flushed(&self) -> impl Future<Output = ()> + Send + use<> {
         flushed(&self.0.actor)
     }
@@ -136,8 +136,8 @@ fn flushed(actor: &Addr<ScopeActor>) -> impl Future<Output = ()> + Send + use<> 
     }
 }
 
-/// The first number after `last` that is not taken. Counting on, rather than reusing the lowest,
-/// keeps a late signal from meeting a new channel under its old number.
+/// Returns the first number after `last` that is not taken. Numbers are not reused at once, so that
+/// a late signal for a closed channel does not reach a new channel with the same number.
 pub fn next_free(last: &mut u32, taken: impl Fn(u32) -> bool) -> u32 {
     loop {
         *last = last.wrapping_add(1);

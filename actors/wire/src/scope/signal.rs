@@ -1,14 +1,14 @@
-//! What an opener can say about its channel after the request: the two extensions of this layer.
+//! Cancel and credit: two extensions with which the opener of a channel controls its answers.
 //!
-//! Each rides a channel request of its own, which gets a bare finish. That is also the answer of a
-//! peer without the extension, so the opener cannot tell, and need not.
+//! A signal is sent as a channel request of its own, which gets a bare finish. A peer without the
+//! extension answers the same way, and ignores the signal.
 
 use bytes::{Buf, BufMut, Bytes};
 
 const CANCEL: u8 = 128;
 const CREDIT: u8 = 129;
 
-/// A word from the opener of a channel to its responder.
+/// A message from the opener of a channel to its responder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Signal {
     /// The answer is no longer wanted. The responder still finishes the channel.

@@ -1,4 +1,4 @@
-//! A native agent's three calls.
+//! The calls to a native agent: `/run`, `/enqueue` and `/dequeue`.
 
 use std::rc::Rc;
 
@@ -57,7 +57,8 @@ impl Agent {
         }
     }
 
-    /// Notifications are an agent's errors, so they are scrubbed. What is no chunk is noise.
+    /// Masks secrets in a notification, which carries the agent's errors. An event that is not a
+    /// JSON object is logged as output.
     fn chunk(&self, event: Bytes) -> Option<Bytes> {
         let Some(chunk) = Object::parse(&event) else {
             self.output.print(&event);
@@ -77,7 +78,7 @@ impl Agent {
         if answer.status().is_client_error() {
             return Some(Fate::Failed(http::refusal(&answer)));
         }
-        match word(answer.body()).filter(|_| answer.status().is_success())?.as_str() {
+        match answer_type(answer.body()).filter(|_| answer.status().is_success())?.as_str() {
             "delivered" => Some(Fate::Delivered),
             "dequeued" => Some(Fate::Dequeued),
             _ => None,
@@ -88,7 +89,7 @@ impl Agent {
     pub(crate) async fn dequeue(&self, dequeue: &Dequeue) -> Result<bool, Failure> {
         match self.port.call("/dequeue", json(dequeue)).await {
             Ok(answer) if !answer.status().is_success() => Err(http::refusal(&answer)),
-            Ok(answer) => Ok(word(answer.body()).is_some_and(|word| word == "dequeued")),
+            Ok(answer) => Ok(answer_type(answer.body()).is_some_and(|name| name == "dequeued")),
             Err(error) => {
                 Err(self.failure(format!("the program did not answer /dequeue: {error}")))
             }
@@ -100,6 +101,6 @@ impl Agent {
     }
 }
 
-fn word(answer: &[u8]) -> Option<String> {
+fn answer_type(answer: &[u8]) -> Option<String> {
     Object::parse(answer)?.get("type")
 }

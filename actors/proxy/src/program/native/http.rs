@@ -27,7 +27,7 @@ impl Port {
         Self { address, kept: Cell::new(None) }
     }
 
-    /// Posts on a connection of its own, and returns at the head of the answer.
+    /// Posts on a new connection, and returns as soon as the response's headers arrive.
     pub(super) async fn post(&self, path: &str, body: Bytes) -> io::Result<Response<Incoming>> {
         self.send(&mut self.connect().await?, path, body).await
     }
@@ -36,9 +36,9 @@ impl Port {
         read(self.post(path, body).await?).await
     }
 
-    /// A call that is made often, and that may be made twice: it keeps its connection, which the
-    /// program may close at any moment.
-    pub(super) async fn call_again(&self, path: &str, body: Bytes) -> io::Result<Response<Bytes>> {
+    /// Like [`call`](Self::call), but reuses a connection. The program may have closed that
+    /// connection, so a call that fails on it is repeated on a new one.
+    pub(super) async fn call_idempotent(&self, path: &str, body: Bytes) -> io::Result<Response<Bytes>> {
         let call = async |mut connection| {
             let answer = read(self.send(&mut connection, path, body.clone()).await?).await?;
             self.kept.set(Some(connection));
@@ -83,7 +83,7 @@ pub(super) async fn read(response: Response<Incoming>) -> io::Result<Response<By
     Ok(Response::from_parts(head, body.to_bytes()))
 }
 
-/// An answer that is not a success, in the program's own words.
+/// Turns an error response into a [`Failure`] that holds the program's message.
 pub(super) fn refusal(answer: &Response<Bytes>) -> Failure {
     serde_json::from_slice(answer.body()).unwrap_or_else(|_| {
         Failure::new("program", String::from_utf8_lossy(answer.body()))

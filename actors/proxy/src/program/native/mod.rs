@@ -1,4 +1,4 @@
-//! A program that answers the HTTP contract itself.
+//! A program that implements the HTTP contract itself.
 
 mod agent;
 mod http;
@@ -26,7 +26,7 @@ use self::secrets::Secrets;
 use super::tool::Tool;
 use super::{Program, Role};
 use crate::output::Mark;
-use crate::process::{DYING, Launch, Life};
+use crate::process::{REAP_DELAY, Launch, ExitWatch};
 
 const DEFAULT_PORT: u16 = 8080;
 
@@ -35,22 +35,22 @@ pub(super) async fn start(
     launch: Launch,
     kind: Kind,
     request: BeginRequest,
-    patience: Option<Duration>,
+    start_timeout: Option<Duration>,
 ) -> Result<(Program, Begun), Failure> {
     let number = launch.env.get("PORT").and_then(|port| port.parse::<NonZeroU16>().ok());
     let number = number.map_or(DEFAULT_PORT, NonZeroU16::get);
-    if number == crate::door::PORT {
+    if number == crate::loopback::PORT {
         return Err(Failure::new("program", "port 80 is the proxy's; set `env.PORT` to another"));
     }
     let port = Rc::new(Port::new((Ipv4Addr::LOCALHOST, number).into()));
     let process = launch.start(&[]).map_err(|error| Failure::new("program", error))?;
     let Launch { init, output, .. } = launch;
 
-    let patience = patience.unwrap_or(Duration::MAX);
-    let answer = timeout(patience, register(&port, &process, json(&request))).await;
+    let start_timeout = start_timeout.unwrap_or(Duration::MAX);
+    let answer = timeout(start_timeout, register(&port, &process, json(&request))).await;
     let answer = answer.unwrap_or_else(|_| {
         Err(format!(
-            "the program did not answer /register on port {number} within {patience:?}; \
+            "the program did not answer /register on port {number} within {start_timeout:?}; \
              check `env.PORT`, or `program` if it is not a native one, or raise `start_timeout`"
         ))
     });
@@ -71,27 +71,27 @@ pub(super) async fn start(
             Role::Agent(super::Agent::Native(Rc::new(Agent::new(port.clone(), output.clone()))))
         }
     };
-    let life = Life::default();
+    let exit_watch = ExitWatch::default();
     let program = Program {
         is_stock: false,
         holder: Rc::new(Secrets::new(port, output.clone(), &declaration)),
         declaration,
         role,
-        life: life.clone(),
+        exit_watch: exit_watch.clone(),
         init: init.clone(),
         output,
     };
     actix::spawn(async move {
         let exit = process.ended().await;
         client.iter().for_each(Client::close);
-        life.end(exit);
+        exit_watch.end(exit);
         init.kill_all().await;
     });
     Ok((program, begun))
 }
 
-/// Waits for the program to listen, for as long as it lives.
-async fn register(port: &Port, process: &Life, body: Bytes) -> Result<Response<Bytes>, String> {
+/// Posts `/register`, and retries until the program listens or exits.
+async fn register(port: &Port, process: &ExitWatch, body: Bytes) -> Result<Response<Bytes>, String> {
     let call = async {
         let mut pause = Duration::from_millis(1);
         loop {
@@ -99,7 +99,7 @@ async fn register(port: &Port, process: &Life, body: Bytes) -> Result<Response<B
                 Ok(answer) => return Ok(answer),
                 Err(error) if error.kind() == ErrorKind::ConnectionRefused => sleep(pause).await,
                 Err(error) => {
-                    sleep(DYING).await;
+                    sleep(REAP_DELAY).await;
                     return Err(format!("the program did not answer /register in HTTP: {error}"));
                 }
             }
@@ -116,7 +116,7 @@ async fn register(port: &Port, process: &Life, body: Bytes) -> Result<Response<B
     }
 }
 
-/// What is declared stays as the program wrote it, and is left out where it is empty.
+/// Keeps the declarations exactly as the program wrote them, and omits empty ones.
 fn read_registration(kind: Kind, answer: &[u8]) -> Result<(Begun, Declaration), &'static str> {
     let answer = Object::parse(answer).ok_or("is not a JSON object")?;
     let member = |name| answer.raw(name).filter(|raw| raw.get() != "null");

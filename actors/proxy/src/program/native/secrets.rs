@@ -1,6 +1,8 @@
-//! The two secrets calls. What a program says in their errors may hold a value, and is not read.
+//! The calls `/secrets` and `/secrets/collect`. The body of an error response is never reported,
+//! because it may hold a value.
 //!
-//! Only a collect tells what the program has rotated to, so its output waits from each feed until then.
+//! The proxy learns a rotated value only at the collect, and cannot mask it before. So the
+//! program's output is held back from each feed until the collect.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -18,19 +20,20 @@ pub(super) struct Secrets {
     port: Rc<Port>,
     output: Rc<Output>,
     rotating: Vec<String>,
-    /// What a failed collect did get. It goes out as a checkpoint, since the error carries no value.
-    rescued: Cell<Values>,
+    /// The values that a failed collect did return. They are sent as a checkpoint, because the
+    /// error cannot carry values.
+    partial: Cell<Values>,
 }
 
 impl Secrets {
     pub(super) fn new(port: Rc<Port>, output: Rc<Output>, declaration: &Declaration) -> Self {
         let rotating = declaration.iter().filter(|(_, mode)| **mode == Mode::Rotating);
         let rotating = rotating.map(|(name, _)| name.clone()).collect();
-        Self { port, output, rotating, rescued: Cell::default() }
+        Self { port, output, rotating, partial: Cell::default() }
     }
 
     async fn call(&self, path: &str, body: Bytes) -> Result<Bytes, String> {
-        match self.port.call_again(path, body).await {
+        match self.port.call_idempotent(path, body).await {
             Ok(answer) if answer.status().is_success() => Ok(answer.into_body()),
             Ok(answer) => Err(format!("the program answered {path} with {}", answer.status())),
             Err(error) => Err(format!("the program did not answer {path}: {error}")),
@@ -72,7 +75,7 @@ impl Holder for Secrets {
             };
             match self.rotating.iter().find(|name| !values.contains_key(*name)) {
                 Some(name) => {
-                    self.rescued.set(values);
+                    self.partial.set(values);
                     Err(secret_failure(name, format!("cannot be collected: {why}"))
                         .with("kind", kind.name()))
                 }
@@ -92,6 +95,6 @@ impl Holder for Secrets {
     }
 
     fn rotated(&self) -> Values {
-        self.rescued.take()
+        self.partial.take()
     }
 }

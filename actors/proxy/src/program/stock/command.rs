@@ -8,7 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe::Receiver;
 
 use super::secrets::Secrets;
-use crate::process::{Exit, Launch, Life, Stream};
+use crate::process::{Exit, Launch, ExitWatch, Pipes};
 use crate::program::Chunks;
 
 const READ_SIZE: usize = 16 << 10;
@@ -17,7 +17,7 @@ const READ_SIZE: usize = 16 << 10;
 pub(in crate::program) struct Prompt(Vec<(String, String)>);
 
 impl Prompt {
-    /// Refuses what a command could only be given by leaving something out.
+    /// Refuses a message with any block that is not text, because a command reads only text.
     pub(in crate::program) fn of(messages: Vec<Message>) -> Result<Self, Failure> {
         let mut blocks = Vec::new();
         for Message { key, content } in messages {
@@ -58,7 +58,7 @@ impl Command {
     async fn execute(&self, input: String, chunks: &Chunks) -> Result<Exit, Failure> {
         let stopping = || Failure::new("program", "the container is stopping");
         let environment = self.secrets.environment().ok_or_else(stopping)?;
-        let (process, Stream { mut stdin, mut stdout }) =
+        let (process, Pipes { mut stdin, mut stdout }) =
             self.launch.start_piped(&environment).map_err(|e| Failure::new("program", e))?;
         let write = async move {
             // A command need not read its message.
@@ -76,8 +76,8 @@ impl Command {
     }
 }
 
-/// Streams what is printed until the process ends, though another may still hold the pipe.
-async fn reply(stdout: &mut Receiver, process: &Life, chunks: &Chunks) -> Exit {
+/// Streams standard output until the process exits, even if a child of it still holds the pipe.
+async fn reply(stdout: &mut Receiver, process: &ExitWatch, chunks: &Chunks) -> Exit {
     let mut unsent = Vec::new();
     let send = async |text: String| {
         if !text.is_empty() {
@@ -99,7 +99,8 @@ async fn reply(stdout: &mut Receiver, process: &Life, chunks: &Chunks) -> Exit {
     exit
 }
 
-/// Leaves behind what may be the start of a character.
+/// Takes the text from `bytes`, and leaves the bytes at the end that may be an incomplete UTF-8
+/// character.
 fn take_text(bytes: &mut Vec<u8>) -> String {
     let unfinished = bytes.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
     let rest = bytes.split_off(bytes.len() - unfinished);

@@ -21,7 +21,7 @@ use crate::files::{Files, SecretName};
 use crate::process::Owner;
 use crate::program::secret_failure;
 
-const UNFINISHED: &str = ".purser-feed";
+const TEMPORARY_NAME: &str = ".purser-feed";
 
 /// Why a file holds no value.
 #[derive(Debug, thiserror::Error)]
@@ -38,13 +38,13 @@ pub(super) enum NoValue {
     Unreadable(#[from] ReadError),
 }
 
-/// What was fed, and so what a new value must be.
+/// The form of the value that was fed. A rotated value must have the same form.
 #[derive(Clone, Copy)]
 enum Form {
     Text,
     /// A string that holds a JSON document.
     JsonText,
-    /// A JSON value that is no string.
+    /// A JSON value other than a string.
     Json,
 }
 
@@ -78,7 +78,7 @@ fn is_json(text: &str) -> bool {
     serde_json::from_str::<IgnoredAny>(document(text)).is_ok()
 }
 
-/// The last contents that were a value, so that an unchanged file is not parsed again.
+/// The file's last valid contents, kept so that an unchanged file is not parsed again.
 struct Known {
     form: Form,
     text: String,
@@ -132,12 +132,13 @@ pub(super) fn open_all(
 
 pub(super) struct SecretFile {
     pub(super) path: ContainerPath,
-    /// Opened before any program runs, so that no link that it makes leads elsewhere.
+    /// Opened before the program runs, so that the program cannot redirect it with a symbolic link.
     folder: File,
     folder_identity: Identity,
     name: String,
-    /// The provider's cover for a file in a volume. No value goes there by name.
-    cover: Option<File>,
+    /// The file in memory that the provider mounted at this path, if the path is in a volume.
+    /// Values are written through this descriptor, never by name, so they cannot reach the volume.
+    placeholder: Option<File>,
     owner: Owner,
     known: RefCell<Option<Known>>,
 }
@@ -151,17 +152,17 @@ impl SecretFile {
 
     fn new(path: &ContainerPath, folder: File, owner: Owner) -> io::Result<Self> {
         let (_, name) = path.split().ok_or(io::ErrorKind::IsADirectory)?;
-        let (cover, folder_identity) = (cover(&folder, name)?, folder_identity(path)?);
+        let (placeholder, folder_identity) = (placeholder(&folder, name)?, folder_identity(path)?);
         let is_in_root = folder.metadata()?.dev() == fs::metadata("/")?.dev();
-        if cover.is_none() && !is_in_root && !is_in_memory(&folder)? {
+        if placeholder.is_none() && !is_in_root && !is_in_memory(&folder)? {
             let why = "it leads into a volume, which would keep the value; choose another `file`";
             return Err(io::Error::other(why));
         }
         let (path, name) = (path.clone(), name.into());
-        Ok(Self { path, folder, folder_identity, name, cover, owner, known: None.into() })
+        Ok(Self { path, folder, folder_identity, name, placeholder, owner, known: None.into() })
     }
 
-    /// Lets the program replace the file, which takes the right to write its folder.
+    /// Watches the file, and makes its folder writable so that the program can replace the file.
     fn allow_rotation(&self, watcher: &Watcher) -> io::Result<()> {
         let everyone_may_write = self.folder.metadata()?.mode() & 0o002 != 0;
         if !everyone_may_write && !self.owner.uid.is_root() {
@@ -176,7 +177,7 @@ impl SecretFile {
     pub(super) fn write(&self, value: &Secret) -> io::Result<()> {
         self.known.take();
         let text = value.expose_text().into_owned();
-        match &self.cover {
+        match &self.placeholder {
             Some(file) => file.set_len(0).and_then(|()| file.write_all_at(text.as_bytes(), 0))?,
             None => self.rename_into_place(&text)?,
         }
@@ -185,12 +186,12 @@ impl SecretFile {
     }
 
     fn rename_into_place(&self, text: &str) -> io::Result<()> {
-        rustix::fs::unlinkat(&self.folder, UNFINISHED, AtFlags::empty()).ok();
+        rustix::fs::unlinkat(&self.folder, TEMPORARY_NAME, AtFlags::empty()).ok();
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file = rustix::fs::openat(&self.folder, UNFINISHED, flags, Mode::RUSR | Mode::WUSR)?;
+        let file = rustix::fs::openat(&self.folder, TEMPORARY_NAME, flags, Mode::RUSR | Mode::WUSR)?;
         self.owner.give(&file)?;
         File::from(file).write_all(text.as_bytes())?;
-        Ok(rustix::fs::renameat(&self.folder, UNFINISHED, &self.folder, &self.name)?)
+        Ok(rustix::fs::renameat(&self.folder, TEMPORARY_NAME, &self.folder, &self.name)?)
     }
 
     pub(super) fn read(&self) -> Result<Secret, NoValue> {
@@ -200,7 +201,8 @@ impl SecretFile {
         if text != known.text {
             (known.value, known.text) = (known.form.read(&text)?, text);
         } else if !self.is_in_place() {
-            // The program may have rotated at the path, where nobody watches.
+            // The program may have saved a new value at the original path, which is no longer
+            // watched.
             return Err(NoValue::Moved);
         }
         Ok(known.value.clone())
@@ -221,8 +223,8 @@ fn folder_identity(file: &ContainerPath) -> io::Result<Identity> {
     Ok((found.stx_dev_major, found.stx_dev_minor, found.stx_ino))
 }
 
-/// The entry `name`, if it is a file in memory that is mounted there.
-fn cover(folder: &File, name: &str) -> io::Result<Option<File>> {
+/// Opens `name` if it is a mount of a file in memory.
+fn placeholder(folder: &File, name: &str) -> io::Result<Option<File>> {
     if !is_mounted(folder, name) {
         return Ok(None);
     }
@@ -256,7 +258,7 @@ impl Watcher {
     }
 }
 
-/// Which file it was does not matter: there are few, and they are in memory.
+/// Discards the events. The caller reads all the files again, since they are few and in memory.
 fn take_events(queue: &OwnedFd) -> io::Result<()> {
     Ok(rustix::io::read(queue, &mut [0; 4096]).map(drop)?)
 }

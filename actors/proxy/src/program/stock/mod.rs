@@ -1,4 +1,4 @@
-//! The adapter, which plays the program for an unmodified MCP server or agent command.
+//! The adapter, which implements the program's contract for an unmodified MCP server or command.
 
 mod command;
 mod files;
@@ -16,19 +16,19 @@ use purser_wire::payload::{Failure, Kind};
 pub(crate) use self::command::Command;
 pub(super) use self::command::Prompt;
 use self::secrets::Secrets;
-use self::server::{Speaks, StockServer};
+use self::server::{Transport, StockServer};
 use super::{Agent, Program, Role, raw};
 use crate::files::Files;
-use crate::process::{Launch, Life};
+use crate::process::{Launch, ExitWatch};
 
-/// Starts no process: that waits for work, when the secrets are in place.
+/// Prepares the program. Its process starts only when work arrives and the secrets are in place.
 pub(super) fn start(
     launch: Launch,
     files: &Files,
     kind: Kind,
     entry: Entry,
 ) -> Result<(Program, Begun), Failure> {
-    let (init, output, life) = (launch.init.clone(), launch.output.clone(), Life::default());
+    let (init, output, exit_watch) = (launch.init.clone(), launch.output.clone(), ExitWatch::default());
     let declaration: Declaration =
         entry.secrets.iter().map(|(name, slot)| (name.clone(), slot.mode)).collect();
     let secrets = Secrets::new(&launch, files, &entry.secrets)?;
@@ -38,18 +38,18 @@ pub(super) fn start(
             Role::Agent(Agent::Stock(Rc::new(Command { launch, secrets: secrets.clone() })))
         }
         (Kind::Tool, adapter::Program::Stdio) => {
-            Role::Tool(StockServer::create(launch, Speaks::Stdio, secrets.clone(), life.clone()))
+            Role::Tool(StockServer::create(launch, Transport::Stdio, secrets.clone(), exit_watch.clone()))
         }
         (Kind::Tool, adapter::Program::Http { port, path }) => {
-            let speaks = Speaks::Http((Ipv4Addr::LOCALHOST, port).into(), path);
-            Role::Tool(StockServer::create(launch, speaks, secrets.clone(), life.clone()))
+            let transport = Transport::Http((Ipv4Addr::LOCALHOST, port).into(), path);
+            Role::Tool(StockServer::create(launch, transport, secrets.clone(), exit_watch.clone()))
         }
-        _ => return Err(Failure::new("program", format!("no {kind} can be such a `program`"))),
+        _ => return Err(Failure::new("program", format!("this `program` is not valid for {kind}s"))),
     };
     let begun = Begun {
         dependencies: (kind == Kind::Agent && !entry.dependencies.is_empty())
             .then(|| raw(&entry.dependencies)),
         secrets: (!declaration.is_empty()).then(|| raw(&declaration)),
     };
-    Ok((Program { is_stock: true, declaration, holder: secrets, role, life, init, output }, begun))
+    Ok((Program { is_stock: true, declaration, holder: secrets, role, exit_watch, init, output }, begun))
 }

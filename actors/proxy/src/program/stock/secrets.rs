@@ -1,7 +1,7 @@
 //! A stock program's secrets, which it finds in its environment and in files.
 //!
-//! Such a program caches its tokens and refreshes them on timers. So it is frozen while another
-//! container may hold them, and its processes are replaced if they have changed meanwhile.
+//! Such a program caches its tokens and refreshes them on timers. So the proxy freezes it while
+//! another container may hold the secrets, and restarts it if the values have changed meanwhile.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -22,11 +22,11 @@ use crate::program::{Holder, secret_failure};
 /// The kernel's limit on one variable, with its name.
 const MAX_VARIABLE: usize = 128 << 10;
 
-/// The moments, in milliseconds, that a program gets to finish if it was frozen halfway through
-/// saving a token. Together they leave most of a last checkpoint's time to spare.
-const SECOND_CHANCES: [u64; 5] = [20, 40, 80, 160, 320];
+/// How long, in milliseconds, a program is thawed for on each retry if it was frozen halfway
+/// through saving a token. The sum is well below the time limit of a last checkpoint.
+const RETRY_DELAYS: [u64; 5] = [20, 40, 80, 160, 320];
 
-struct Slot {
+struct DeclaredSecret {
     name: String,
     mode: Mode,
     env: Option<String>,
@@ -35,13 +35,13 @@ struct Slot {
 
 pub(super) struct Secrets {
     init: Rc<Init>,
-    slots: Vec<Slot>,
+    slots: Vec<DeclaredSecret>,
     watcher: Option<Watcher>,
     /// What the program is last known to hold.
     held: RefCell<Values>,
     /// The feed that has not been collected yet.
-    out: RefCell<Option<Values>>,
-    /// Counts the times that every process was ended, to make way for other values or to sleep.
+    uncollected: RefCell<Option<Values>>,
+    /// Incremented whenever the proxy ends all processes, to feed other values or to sleep.
     generation: Cell<u64>,
     frozen: Cell<bool>,
 }
@@ -53,13 +53,13 @@ impl Secrets {
         slots: &BTreeMap<String, SecretSlot>,
     ) -> Result<Rc<Self>, Failure> {
         let (mut files, watcher) = open_all(slots, files, launch.owner)?;
-        let slots = slots.iter().map(|(name, slot)| Slot::new(name, slot, files.remove(name)));
+        let slots = slots.iter().map(|(name, slot)| DeclaredSecret::new(name, slot, files.remove(name)));
         let secrets = Rc::new(Self {
             init: launch.init.clone(),
             slots: slots.collect::<Result<_, _>>()?,
             watcher,
             held: RefCell::default(),
-            out: RefCell::default(),
+            uncollected: RefCell::default(),
             generation: Cell::new(0),
             frozen: Cell::new(false),
         });
@@ -76,7 +76,7 @@ impl Secrets {
     pub(super) fn environment(&self) -> Option<Vec<(String, String)>> {
         let held = self.held.borrow();
         let variable =
-            |slot: &Slot| Some((slot.env.clone()?, held.get(&slot.name)?.expose_text().into()));
+            |slot: &DeclaredSecret| Some((slot.env.clone()?, held.get(&slot.name)?.expose_text().into()));
         (held.len() == self.slots.len()).then(|| self.slots.iter().filter_map(variable).collect())
     }
 
@@ -91,10 +91,10 @@ impl Secrets {
 
     async fn replace(&self, values: &Values) -> Result<(), Failure> {
         let slots = || self.slots.iter().filter_map(|slot| Some((slot, values.get(&slot.name)?)));
-        slots().try_for_each(|(slot, value)| slot.admits(value))?;
+        slots().try_for_each(|(slot, value)| slot.check_fits(value))?;
         self.generation.update(|generation| generation + 1);
         self.held.take();
-        self.out.take();
+        self.uncollected.take();
         self.init.kill_all().await;
         for (slot, value) in slots() {
             if let Some(file) = &slot.file {
@@ -107,16 +107,17 @@ impl Secrets {
         Ok(())
     }
 
-    /// Freezes the program, at a moment when its files are whole if there is one.
+    /// Freezes the program and reads its files. If one is half written, thaws the program and
+    /// retries.
     async fn freeze_and_read(self: &Rc<Self>) -> Result<Values, Failure> {
-        for moment in SECOND_CHANCES.map(Duration::from_millis) {
+        for delay in RETRY_DELAYS.map(Duration::from_millis) {
             self.clone().freeze().await;
             let values: Result<_, _> = self.rotating().collect();
-            if values.is_ok() || self.out.borrow().is_none() || !self.init.reap() {
+            if values.is_ok() || self.uncollected.borrow().is_none() || !self.init.reap() {
                 return values;
             }
             self.thaw();
-            tokio::time::sleep(moment).await;
+            tokio::time::sleep(delay).await;
         }
         self.clone().freeze().await;
         self.rotating().collect()
@@ -126,12 +127,12 @@ impl Secrets {
 impl Holder for Secrets {
     fn feed(self: Rc<Self>, values: Values) -> LocalBoxFuture<'static, Result<(), Failure>> {
         Box::pin(async move {
-            // A repeat of the feed that is out must not undo what the program has rotated since.
-            let is_repeat = self.out.borrow().as_ref() == Some(&values);
+            // If the uncollected feed is sent again, keep what the program has rotated since.
+            let is_repeat = self.uncollected.borrow().as_ref() == Some(&values);
             if !is_repeat && *self.held.borrow() != values {
                 self.replace(&values).await?;
             }
-            self.out.replace(Some(values));
+            self.uncollected.replace(Some(values));
             Ok(())
         })
     }
@@ -139,7 +140,7 @@ impl Holder for Secrets {
     fn collect(self: Rc<Self>) -> LocalBoxFuture<'static, Result<Values, Failure>> {
         Box::pin(async move {
             let values = self.freeze_and_read().await?;
-            self.out.take();
+            self.uncollected.take();
             Ok(values)
         })
     }
@@ -171,7 +172,8 @@ impl Holder for Secrets {
             self.generation.update(|generation| generation + 1);
             self.init.end_all().await;
             if self.frozen.get() {
-                // It may have changed its files as it exited, so the next feed must write them.
+                // The program may have changed its files as it exited, so the next feed must write
+                // them.
                 self.held.take();
             }
             true
@@ -200,7 +202,7 @@ impl Holder for Secrets {
     }
 }
 
-impl Slot {
+impl DeclaredSecret {
     fn new(name: &str, slot: &SecretSlot, file: Option<SecretFile>) -> Result<Self, Failure> {
         if slot.mode == Mode::Rotating && (slot.env.is_some() || file.is_none()) {
             return Err(secret_failure(name, "rotates, so it needs a `file` and no `env`"));
@@ -208,7 +210,7 @@ impl Slot {
         Ok(Self { name: name.into(), mode: slot.mode, env: slot.env.clone(), file })
     }
 
-    fn admits(&self, value: &Secret) -> Result<(), Failure> {
+    fn check_fits(&self, value: &Secret) -> Result<(), Failure> {
         let text = value.expose_text();
         let fits =
             |env: &String| env.len() + text.len() + 2 <= MAX_VARIABLE && !text.contains('\0');

@@ -1,4 +1,4 @@
-//! A stock MCP server, as one server across the processes that replace each other.
+//! A stock MCP server. Callers see one server, although its process is restarted from time to time.
 
 use std::future::ready;
 use std::net::SocketAddr;
@@ -14,10 +14,10 @@ use purser_wire::payload::mcp::{Answer, McpError};
 use tokio::sync::watch;
 
 use super::secrets::Secrets;
-use crate::process::{Exit, Launch, LaunchError, Life, Stream};
+use crate::process::{Exit, Launch, LaunchError, ExitWatch, Pipes};
 use crate::program::tool::Tool;
 
-pub(super) enum Speaks {
+pub(super) enum Transport {
     Stdio,
     Http(SocketAddr, String),
 }
@@ -25,9 +25,9 @@ pub(super) enum Speaks {
 pub(super) struct StockServer {
     this: Weak<Self>,
     launch: Launch,
-    speaks: Speaks,
+    transport: Transport,
     secrets: Rc<Secrets>,
-    life: Life,
+    exit_watch: ExitWatch,
     /// The latest process, and the generation of the secrets that it was started with.
     latest: watch::Sender<Option<(u64, Tool)>>,
 }
@@ -35,17 +35,17 @@ pub(super) struct StockServer {
 impl StockServer {
     pub(super) fn create(
         launch: Launch,
-        speaks: Speaks,
+        transport: Transport,
         secrets: Rc<Secrets>,
-        life: Life,
+        exit_watch: ExitWatch,
     ) -> Rc<dyn Server> {
         let latest = watch::Sender::new(None);
         Rc::new_cyclic(|this: &Weak<Self>| Self {
             this: this.clone(),
             launch,
-            speaks,
+            transport,
             secrets,
-            life,
+            exit_watch,
             latest,
         })
     }
@@ -58,11 +58,11 @@ impl StockServer {
         {
             return Ok(tool.clone());
         }
-        let environment = self.secrets.environment().filter(|_| self.life.exit().is_none());
+        let environment = self.secrets.environment().filter(|_| self.exit_watch.exit().is_none());
         let stopping = || McpError::new(McpError::UNDELIVERED, "the container is stopping");
         let tool = self.start(&environment.ok_or_else(stopping)?).map_err(|error| {
             self.launch.output.print(error.to_string().as_bytes());
-            self.life.end(LaunchError::EXIT);
+            self.exit_watch.end(LaunchError::EXIT);
             McpError::internal(error)
         })?;
         if let Some((_, earlier)) = self.latest.send_replace(Some((generation, tool.clone()))) {
@@ -74,29 +74,30 @@ impl StockServer {
 
     fn start(&self, environment: &[(String, String)]) -> Result<Tool, LaunchError> {
         let output = self.launch.output.clone();
-        let (process, client) = match &self.speaks {
-            Speaks::Stdio => {
-                let (process, Stream { stdin, stdout }) = self.launch.start_piped(environment)?;
+        let (process, client) = match &self.transport {
+            Transport::Stdio => {
+                let (process, Pipes { stdin, stdout }) = self.launch.start_piped(environment)?;
                 let output = output.clone();
                 (process, Client::stdio(stdout, stdin, move |noise| output.print(noise)))
             }
-            Speaks::Http(address, path) => {
+            Transport::Http(address, path) => {
                 (self.launch.start(environment)?, Client::http(*address, path))
             }
         };
         Ok(Tool { client, process, output })
     }
 
-    /// The end of a process is the program's, unless a feed, a sleep or the handshake caused it.
+    /// Reports the process's exit as the program's, unless a feed, a sleep or the handshake caused
+    /// it.
     fn supervise(&self, tool: Tool) -> impl Future<Output = ()> + use<> {
-        let (init, life) = (self.launch.init.clone(), self.life.clone());
+        let (init, exit_watch) = (self.launch.init.clone(), self.exit_watch.clone());
         let (secrets, generation) = (self.secrets.clone(), self.secrets.generation());
         async move {
             let exit = tool.gone().await;
             tool.client.close();
             tool.client.handshake_ended().await;
             if secrets.generation() == generation && !tool.client.ended_at_old_handshake() {
-                life.end(exit.unwrap_or(Exit::KILLED));
+                exit_watch.end(exit.unwrap_or(Exit::KILLED));
                 init.kill_all().await;
             }
         }
@@ -111,7 +112,8 @@ impl Server for StockServer {
         };
         Box::pin(async move {
             match (tool.request(request.clone()).await, this.upgrade()) {
-                // No exchange gets past a handshake that fails, so none is sent twice.
+                // A request is not sent before the handshake succeeds, so this retry cannot run it
+                // twice.
                 (Err(_), Some(this)) if tool.client.ended_at_old_handshake() => {
                     this.running()?.request(request).await
                 }

@@ -1,4 +1,4 @@
-//! The protocol's nine asks and their answers.
+//! The protocol's nine file requests, called *asks*, and their answers.
 //!
 //! A path is relative to the mount, with `/` between its components. The empty one is the root.
 
@@ -7,11 +7,11 @@ use bytes::{Buf, BufMut, Bytes};
 use super::{FileKind, Time, put_text, take_text, text};
 use crate::payload::{tagged, untag};
 
-/// One of the nine, in the order of their tags.
+/// A file request. The variants are in the order of their tags.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "the fields are named as the protocol names them")]
 pub enum Ask {
-    /// Answered with the bytes, which are fewer at the file's end.
+    /// Answered with the bytes read, which are fewer than `length` at the end of the file.
     Read { path: String, offset: u64, length: u32 },
     /// Creates the file if it is missing.
     Write { path: String, offset: u64, bytes: Bytes },
@@ -19,7 +19,7 @@ pub enum Ask {
     List { path: String },
     /// Removes a file or an empty folder.
     Remove { path: String },
-    /// Replaces a file.
+    /// Replaces a file at `to`, if there is one.
     Rename { from: String, to: String },
     /// Makes one folder, without its parents.
     Mkdir { path: String },
@@ -202,7 +202,7 @@ impl Setattr {
 }
 
 impl Stat {
-    /// Its 57 bytes.
+    /// Encodes the 57 bytes of the answer's body.
     pub fn encode(&self) -> Bytes {
         let mut out = vec![self.kind as u8];
         out.put_u64(self.size);
@@ -247,7 +247,7 @@ fn take_kind(body: &mut Bytes) -> Option<FileKind> {
     [FileKind::File, FileKind::Directory].get(usize::from(body.try_get_u8().ok()?)).copied()
 }
 
-/// The field is unsigned, so a time before the epoch is the epoch.
+/// The field is unsigned, so a time before 1970 is sent as zero.
 fn put_time(out: &mut Vec<u8>, time: Time) {
     out.put_i64(time.secs.max(0));
     out.put_u32(time.nanos);

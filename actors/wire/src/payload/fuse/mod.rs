@@ -4,8 +4,9 @@
 //! tool's proxy ──mount──► provider ──run──► daemon ──fuse_serve──► provider ──serve──► agent's proxy
 //! ```
 //!
-//! On a mount or serve scope a channel's tag is the ask's own. On a run it is
-//! [`Channel::Fuse`](crate::tags::Channel::Fuse) of that tag, and the mount's id comes first.
+//! On a mount or serve scope, a channel's tag is the ask's tag. On a run scope the channel is
+//! [`Channel::Fuse`](crate::tags::Channel::Fuse) of that tag, and its body starts with the mount's
+//! id.
 
 pub mod ask;
 pub mod op;
@@ -35,7 +36,7 @@ pub fn is_ask(tag: u8) -> bool {
     tag < STOP || tag == EXTENDED
 }
 
-/// What is mounted, or what an entry is as far as the nine asks can tell.
+/// The type of a mount or of a folder's entry. The nine asks know only these two.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum FileKind {
@@ -60,7 +61,7 @@ pub struct Mount {
 pub struct Serve {
     /// The folder.
     pub path: ContainerPath,
-    /// Extension: the one file of that folder that will be asked about.
+    /// Extension: restricts the scope to the file of this name in the folder.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub only: Option<String>,
 }
@@ -75,7 +76,7 @@ pub struct ServeRun {
     pub serve: Serve,
 }
 
-/// An ask as a run carries it: `[tag][id_len u16][mount id][ask]`.
+/// Encodes an ask for a run scope: `[tag][id_len u16][mount id][ask]`.
 pub fn on_run(tag: u8, mount: &str, ask: &[u8]) -> Option<Bytes> {
     let mut request = Vec::with_capacity(3 + mount.len() + ask.len());
     request.put_u8(tag);
@@ -84,7 +85,7 @@ pub fn on_run(tag: u8, mount: &str, ask: &[u8]) -> Option<Bytes> {
     Some(request.into())
 }
 
-/// The mount's id and the ask, from what follows the tag on a run.
+/// Splits what follows the tag on a run scope into the mount's id and the ask.
 pub fn off_run(mut body: Bytes) -> Option<(String, Bytes)> {
     Some((take_text(&mut body)?, body))
 }
@@ -104,7 +105,7 @@ fn text(bytes: Bytes) -> Option<String> {
     String::from_utf8(bytes.into()).ok()
 }
 
-/// A moment, from the Unix epoch.
+/// A time, measured from the Unix epoch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Time {
     /// Whole seconds.

@@ -1,14 +1,14 @@
 //! Extension: *ops*, which real programs need beyond the protocol's nine asks, with errors by number.
 //!
-//! An [`Op`] and its [`Outcome`] are postcard, so the first byte of an op is its place in the list:
-//! add new ones at the end. The contents of a file follow the postcard value as they are.
+//! An [`Op`] and its [`Outcome`] are encoded with postcard, so an op's first byte is the index of
+//! its variant: add new variants at the end. File contents follow the postcard value unencoded.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{EXTENDED, Time};
 
-/// As a path of the nine asks, but of any bytes.
+/// A path relative to the mount, as in the nine asks, except that it need not be UTF-8.
 pub type Path = Vec<u8>;
 
 /// An open file. It lasts until it is closed or its serve scope ends.
@@ -64,7 +64,7 @@ pub enum Op {
     Space,
     /// `mask` is that of `access`.
     Access { path: Path, mask: u32 },
-    /// Takes or gives up a range for `owner`. It never waits: a conflict is `EAGAIN`.
+    /// Locks or unlocks a range for `owner`. It never waits: a conflict gives `EAGAIN`.
     Lock { handle: Handle, owner: u64, lock: Lock },
     /// Gives [`Done::Conflict`].
     TestLock { handle: Handle, owner: u64, lock: Lock },
@@ -105,16 +105,16 @@ pub struct Change {
 /// A new time for a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum When {
-    /// By the server's clock.
+    /// The current time, by the server's clock.
     Now,
-    /// This one.
+    /// The given time.
     At(Time),
 }
 
 /// A lock on a range of bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lock {
-    /// How it is held.
+    /// Shared, exclusive or unlocked.
     pub kind: LockKind,
     /// The first byte.
     pub start: u64,
@@ -150,7 +150,8 @@ pub enum Done {
     Conflict(Option<Lock>),
 }
 
-/// What `stat` tells, less the owner: the files of a mount belong to whoever uses it.
+/// The result of `stat`, without the owner: a mount shows every file as owned by its program's
+/// user.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "the fields are those of `stat`")]
 pub struct Attributes {
@@ -166,7 +167,7 @@ pub struct Attributes {
     pub ctime: Time,
 }
 
-/// What `statfs` tells.
+/// The result of `statfs`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "the fields are those of `statfs`")]
 pub struct Space {
@@ -271,7 +272,7 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig::with_cases(1000))]
 
-        /// Small bytes, since only they make lengths and codes that decode.
+        /// The bytes are mostly small, because large ones are rarely valid lengths or codes.
         #[test]
         fn any_bytes_are_refused_or_are_an_ask_that_survives_encoding(
             tag in 0u8..10,

@@ -37,7 +37,8 @@ impl Halves {
         Some(Duplex { inflow, outflow: outflow? })
     }
 
-    /// The provider opened a second half. One whose id is unknown or taken gets a bare finish.
+    /// Pairs a second half with its first. One whose id is unknown or already paired gets a bare
+    /// finish.
     pub(crate) fn join(&self, channel: Channel, id: &[u8], half: Responder) {
         let waiting =
             connection_id(id).and_then(|id| self.waiting.borrow_mut().remove(&(channel, id)));

@@ -7,21 +7,21 @@ const PERIOD: Duration = Duration::from_secs(60);
 const MAX_LINES: usize = 20;
 
 #[derive(Default)]
-pub(super) struct Complaints {
+pub(super) struct Warnings {
     period_start: Option<Instant>,
-    made: HashSet<String>,
+    logged: HashSet<String>,
 }
 
-impl Complaints {
+impl Warnings {
     /// What to log, if anything. A period gets each line once, and at most [`MAX_LINES`] lines.
     pub(super) fn admit(&mut self, line: String, now: Instant) -> Option<String> {
         if self.period_start.is_none_or(|start| now >= start + PERIOD) {
-            *self = Self { period_start: Some(now), made: HashSet::new() };
+            *self = Self { period_start: Some(now), logged: HashSet::new() };
         }
-        if self.made.len() > MAX_LINES || !self.made.insert(line.clone()) {
+        if self.logged.len() > MAX_LINES || !self.logged.insert(line.clone()) {
             return None;
         }
-        Some(match self.made.len() {
+        Some(match self.logged.len() {
             ..=MAX_LINES => line,
             _ => "more connections fail than are logged in a minute".to_owned(),
         })
@@ -34,12 +34,12 @@ mod tests {
 
     #[test]
     fn a_line_is_logged_once_a_period_and_a_flood_ends_in_one_notice() {
-        let (mut complaints, start) = (Complaints::default(), Instant::now());
+        let (mut warnings, start) = (Warnings::default(), Instant::now());
         let lines = (0..1000).map(|number| (number / 2).to_string());
-        let logged: Vec<_> = lines.filter_map(|line| complaints.admit(line, start)).collect();
+        let logged: Vec<_> = lines.filter_map(|line| warnings.admit(line, start)).collect();
         assert_eq!(logged[..2], ["0", "1"]);
         assert_eq!(logged.len(), MAX_LINES + 1);
         assert!(logged[MAX_LINES].starts_with("more connections"));
-        assert!(complaints.admit("0".into(), start + PERIOD).is_some());
+        assert!(warnings.admit("0".into(), start + PERIOD).is_some());
     }
 }

@@ -25,15 +25,15 @@ use super::Halves;
 
 const MAX_CONNECTIONS: usize = 16;
 
-pub(super) struct Door {
+pub(super) struct Endpoint {
     kind: Kind,
     halves: Rc<Halves>,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
-impl Door {
+impl Endpoint {
     pub(super) fn new(kind: Kind, halves: Rc<Halves>) -> Self {
-        Self { kind, halves, places: Arc::new(Semaphore::new(MAX_CONNECTIONS)) }
+        Self { kind, halves, permits: Arc::new(Semaphore::new(MAX_CONNECTIONS)) }
     }
 
     pub(super) fn upgrade(&self, request: Request<Incoming>) -> Response<Body> {
@@ -48,7 +48,7 @@ impl Door {
             Ok(response) => response,
             Err(error) => return refusal(StatusCode::BAD_REQUEST, &error.to_string()),
         };
-        let Ok(place) = self.places.clone().try_acquire_owned() else {
+        let Ok(permit) = self.permits.clone().try_acquire_owned() else {
             let why = format!("a tool may have {MAX_CONNECTIONS} daemon connections; close one");
             return refusal(StatusCode::TOO_MANY_REQUESTS, &why);
         };
@@ -57,7 +57,7 @@ impl Door {
             if let Ok(socket) = hyper::upgrade::on(request).await {
                 serve(socket, &halves).await;
             }
-            drop(place);
+            drop(permit);
         });
         response
     }
@@ -70,14 +70,14 @@ async fn serve(socket: Upgraded, halves: &Halves) {
         WebSocketStream::from_raw_socket(TokioIo::new(socket), Role::Server, Some(config)).await;
     if let Some(duplex) = halves.connect(Channel::Daemon).await {
         let (writer, reader) = (&mut socket).split();
-        let frames = reader.scan((), |(), message| ready(admit(message))).filter_map(ready);
+        let frames = reader.scan((), |(), message| ready(filter_frame(message))).filter_map(ready);
         duplex.relay(frames, writer.with_flat_map(websocket_fragments)).await;
     }
     socket.close(None).await.ok();
 }
 
 /// `None` ends the connection, and `Some(None)` drops the message.
-fn admit(message: Result<Message, Error>) -> Option<Option<Bytes>> {
+fn filter_frame(message: Result<Message, Error>) -> Option<Option<Bytes>> {
     let Message::Binary(message) = message.ok()? else { return Some(None) };
     match Frame::decode(message.clone())?.frame_type {
         FrameType::Authorization => None,

@@ -1,4 +1,4 @@
-//! The port at which a program finds its database. The proxy relays the bytes without parsing them.
+//! The port on which a program connects to its database. The proxy relays the bytes unread.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -18,27 +18,29 @@ pub(crate) const PORT: u16 = 81;
 const VARIABLE: &str = "DATABASE_URL";
 const URL: &str = "postgres://diverge@127.0.0.1:81/diverge?sslmode=disable";
 
-/// Further connections wait to be accepted. The daemon has a lower limit, with an error message.
+/// Further connections wait to be accepted. The daemon has a lower limit, and its error says so.
 const MAX_CONNECTIONS: usize = 128;
 
-/// Accepting fails while descriptors or memory are short, and would at once fail again.
+/// The pause after a failed `accept`. It fails when descriptors or memory run out, and an immediate
+/// retry would fail too.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-/// Tells a stock program where its database is, unless its image or entry has a value of its own.
-/// An empty one removes the variable, for programs that only check whether it is set.
-pub(crate) fn advertise(env: &mut BTreeMap<String, String>) {
+/// Sets `DATABASE_URL` for a stock program, unless its image or entry sets it. An empty value
+/// removes the variable, for programs that change their behaviour whenever it is set.
+pub(crate) fn set_database_url(env: &mut BTreeMap<String, String>) {
     if env.entry(VARIABLE.into()).or_insert_with(|| URL.into()).is_empty() {
         env.remove(VARIABLE);
     }
 }
 
 #[derive(Default)]
-pub(crate) struct Door {
+pub(crate) struct Listener {
     is_open: Cell<bool>,
 }
 
-impl Door {
-    /// Binds the port before the program can.
+impl Listener {
+    /// Starts listening. Call this before the program starts, so that the program cannot take the
+    /// port.
     pub(crate) async fn open(&self, halves: &Rc<Halves>) -> io::Result<()> {
         if !self.is_open.get() {
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PORT)).await?;
@@ -78,7 +80,7 @@ mod tests {
     fn a_value_of_the_programs_own_wins_and_an_empty_one_unsets_the_variable() {
         let seen = |own: Option<&str>| {
             let mut env = own.map(|url| (VARIABLE.into(), url.into())).into_iter().collect();
-            advertise(&mut env);
+            set_database_url(&mut env);
             env.remove(VARIABLE)
         };
         assert_eq!(seen(None).as_deref(), Some(URL));

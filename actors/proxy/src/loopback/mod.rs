@@ -1,4 +1,5 @@
-//! The proxy's ports on the container's loopback, for a program's tools, daemon API and database.
+//! The ports that the proxy serves to the program on the container's loopback: MCP and the daemon's
+//! API on 80, and PostgreSQL on 81.
 
 mod daemon;
 mod halves;
@@ -27,10 +28,10 @@ pub(crate) const PORT: u16 = 80;
 pub(crate) const MCP_URL: &str = "http://127.0.0.1:80/mcp";
 
 #[derive(Default)]
-pub(crate) struct Door {
+pub(crate) struct Loopback {
     is_open: Cell<bool>,
     pub(crate) halves: Rc<Halves>,
-    pub(crate) postgres: postgres::Door,
+    pub(crate) postgres: postgres::Listener,
     pub(crate) barrier: Barrier,
     /// Set at Begun, before any secret is fed.
     pub(crate) output: Rc<OnceCell<Rc<Output>>>,
@@ -38,8 +39,9 @@ pub(crate) struct Door {
     tools: Rc<OnceCell<Option<Rc<dyn Server>>>>,
 }
 
-impl Door {
-    /// Binds the port before the program can.
+impl Loopback {
+    /// Starts listening. Call this before the program starts, so that the program cannot take the
+    /// port.
     pub(crate) async fn open(&self, kind: Kind) -> io::Result<()> {
         if self.is_open.get() {
             return Ok(());
@@ -47,7 +49,7 @@ impl Door {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PORT)).await?;
         self.is_open.set(true);
         let (tools, barrier) = (self.tools.clone(), self.barrier.clone());
-        let daemon = Rc::new(daemon::Door::new(kind, self.halves.clone()));
+        let daemon = Rc::new(daemon::Endpoint::new(kind, self.halves.clone()));
         let mcp = Rc::new(front::HttpFront::default());
         actix::spawn(front::listen(listener, move |request| {
             let mcp = mcp.clone();

@@ -34,7 +34,7 @@ def calls(rounds: int) -> Iterator[Row]:
 
 
 def fsync(path: Path) -> dict[str, float]:
-    """Of one page, rewritten in place, which is the cheapest kind."""
+    """Times an fsync of one page that is rewritten in place, which is the cheapest kind."""
     file = os.open(path, os.O_WRONLY | os.O_CREAT)
 
     def commit() -> None:

@@ -44,7 +44,7 @@ def starts(rounds: int) -> Iterator[Row]:
         transient = f'[tools.new]\n{image}\ntype = "transient"\n[agents.new]\ntools = ["new"]\n'
         with purser(services(image, rounds) + transient, home) as daemon:
             daemon.await_tools(rounds)
-            # Each service dies once, since only a first restart is immediate.
+            # Each service is killed only once, because only its first restart is immediate.
             victims, new = daemon.tools(), daemon.server("new")
 
             def start() -> float:

@@ -93,7 +93,7 @@ def podman() -> Iterator[Podman]:
             yield engine
         finally:
             engine.run("rm", "--all", "--force", "--time=0")
-            # Its clean-up processes outlast `run`, and the store stays mounted on itself.
+            # Podman's clean-up processes outlive `run`, and its store stays mounted.
             wait_until(
                 lambda: subprocess.call(["pgrep", "-f", str(home)], stdout=subprocess.DEVNULL)
             )

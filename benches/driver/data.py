@@ -78,7 +78,7 @@ def mounts(rounds: int) -> Iterator[Row]:
                 return elapsed
 
             def status(shell: Shell, source: Path, mount: Path) -> float:
-                """After a pause in which whatever the mount has cached expires."""
+                """Measures after a pause that lets the mount's cache expire."""
                 (source / "repo/0/0.txt").write_text(os.urandom(8).hex())
                 on_host("sleep 1.1")
                 script = f'test "$({GIT} -C {mount}/repo status --short)" = " M 0/0.txt"'
@@ -130,7 +130,7 @@ def pgbouncer(server: Path) -> Iterator[str]:
 
 
 def database(rounds: int) -> Iterator[Row]:
-    """Both reach one server, on its Unix socket."""
+    """Both contenders connect to the same server, on its Unix socket."""
     found = [
         *Path("/usr/lib/postgresql").glob("*/bin"),
         *ROOT.glob("target/fixtures/*/usr/lib/postgresql/*/bin"),

@@ -76,7 +76,7 @@ def load(
 
 
 def family(pid: int) -> list[int]:
-    """A process and its descendants, less the tool itself, which every contender has."""
+    """A process and its descendants, without the tool itself, which is the same for every contender."""
     members = [pid]
     for member in members:
         for children in Path(f"/proc/{member}/task").glob("*/children"):

@@ -1,4 +1,4 @@
-"""Whether work near a limit costs eight times what an eighth of it does."""
+"""Checks that cost is linear: compares work near each limit with an eighth of that work."""
 
 import subprocess
 from collections.abc import Iterator

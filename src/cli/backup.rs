@@ -1,7 +1,7 @@
 //! `purser backup` and `purser restore`.
 //!
-//! The archive is made and read by the system's `tar`, which keeps owners, hard links and holes,
-//! and follows none of the links that a container may have left in a volume.
+//! The system's `tar` writes and reads the archive. It keeps owners, hard links and sparse files,
+//! and does not follow the symbolic links that a container may have left in a volume.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -17,10 +17,10 @@ use super::daemon::Address;
 use super::output;
 use crate::config::{Search, StatePaths};
 
-/// The folders of the state that a snapshot does not cover and that cannot be made again.
+/// The parts of the state folder that are not in a snapshot and cannot be rebuilt.
 const COPIED: [&str; 2] = ["volumes", "exposed"];
 
-/// How `tar` says that a file changed while it was read.
+/// The exit status of `tar` when a file changed while it was being read.
 const CHANGED: i32 = 1;
 
 #[derive(clap::Args)]
@@ -33,10 +33,10 @@ pub(super) struct Backup {
 pub(super) struct Restore {
     /// An archive that `purser backup` wrote
     file: PathBuf,
-    /// The key file that the vault had then [default: the present one]
+    /// The vault's key file at the time of the backup [default: the current one]
     #[arg(long, value_name = "FILE")]
     key: Option<PathBuf>,
-    /// Go on although secrets have rotated since the backup
+    /// Restore even if secrets have rotated since the backup
     #[arg(long)]
     force: bool,
 }
@@ -55,7 +55,8 @@ pub(super) async fn backup(Backup { file }: Backup, config: Option<&Path>) -> Re
     let staging = staging_folder(state_dir)?;
     let had_databases = state_dir.join(PrivateData::PATH).exists();
     state.all(StateSnapshot { folder: staging.path().to_owned() }).await?;
-    // What the snapshot passed over has no server, and is copied as it lies.
+    // If the snapshot has no databases, their server is not running, so their files can be copied
+    // directly.
     let is_at_rest = had_databases && !staging.path().join(PrivateData::PATH).exists();
     let at_rest = is_at_rest.then(|| PrivateData::hold(state_dir)).transpose()?;
 
@@ -70,16 +71,16 @@ pub(super) async fn backup(Backup { file }: Backup, config: Option<&Path>) -> Re
     match created.status.code() {
         Some(0) => {}
         Some(CHANGED) => output::note(format_args!(
-            "note: a volume was in use; stop the daemon first for a copy of one moment:\n{}",
-            complaints(&created)
+            "note: a volume was in use; for a consistent copy, stop the daemon first:\n{}",
+            error_lines(&created)
         )),
-        _ => bail!("{}:\n{}", cannot_write(), complaints(&created)),
+        _ => bail!("{}:\n{}", cannot_write(), error_lines(&created)),
     }
     archive.as_file().sync_all().with_context(cannot_write)?;
     archive.persist_noclobber(&file).with_context(cannot_write)?;
 
     output::note(format_args!(
-        "note: its secrets open only with the key in {}, which it does not hold; keep a copy of that elsewhere",
+        "note: restoring this backup needs the key in {}, which it does not hold; keep a copy of that file elsewhere",
         vault_key_file.display()
     ));
     output::line(format_args!("wrote {}", file.display()))
@@ -95,17 +96,17 @@ pub(super) fn restore(Restore { file, key, force }: Restore, config: Option<&Pat
     let mut extract = tar("--extract");
     extract.args(["--preserve-permissions", "--file=-", "--directory"]).arg(staging.path());
     let extracted = run(extract.stdin(archive))?;
-    ensure!(extracted.status.success(), "{}:\n{}", refused(), complaints(&extracted));
+    ensure!(extracted.status.success(), "{}:\n{}", refused(), error_lines(&extracted));
 
     let snapshot = match Snapshot::open(staging.path(), key.as_ref().unwrap_or(&vault_key_file)) {
         Err(StoreError::WrongKey { path, problem }) => bail!(
-            "{}: {} {problem}; name the key file that the vault had then with `--key`",
+            "{}: {} {problem}; pass the key file from the time of the backup with `--key`",
             refused(),
             path.display(),
         ),
         opened => opened.with_context(refused)?,
     };
-    // A present store that does not open is the usual reason to restore.
+    // Ignore a current store that cannot be opened, since that is the usual reason to restore.
     let rotated = snapshot.rotated_since(&state_dir, &vault_key_file).unwrap_or_default();
     ensure!(
         force || rotated.is_empty(),
@@ -123,7 +124,8 @@ pub(super) fn restore(Restore { file, key, force }: Restore, config: Option<&Pat
 
 /// Moves the restored parts into the state folder. Returns where the former ones went, if any.
 fn swap(state_dir: &Path, staging: &Path) -> Result<Option<PathBuf>> {
-    // Only ever added to: a folder that a container could once write to stays suspect.
+    // `exposed` lists the host folders that containers could write to. Merge it instead of
+    // replacing it, because those folders must stay untrusted.
     for name in names_in(&staging.join("exposed")).unwrap_or_default() {
         fs::create_dir_all(state_dir.join("exposed"))?;
         fs::rename(staging.join("exposed").join(&name), state_dir.join("exposed").join(name))?;
@@ -142,7 +144,8 @@ fn swap(state_dir: &Path, staging: &Path) -> Result<Option<PathBuf>> {
     Ok(fs::remove_dir(&replaced).is_err().then_some(replaced))
 }
 
-/// Inside the state folder, which no container sees and from which a move is a rename.
+/// Makes a temporary folder in the state folder. No container can see it there, and its files can
+/// be moved into place with a rename.
 fn staging_folder(state_dir: &Path) -> Result<TempDir> {
     TempDir::with_prefix_in("backup-", state_dir)
         .with_context(|| format!("cannot write in {}", state_dir.display()))
@@ -162,6 +165,6 @@ fn run(tar: &mut Command) -> Result<Output> {
     tar.output().context("cannot run `tar`; install GNU tar")
 }
 
-fn complaints(tar: &Output) -> String {
+fn error_lines(tar: &Output) -> String {
     String::from_utf8_lossy(&tar.stderr).lines().take(10).collect::<Vec<_>>().join("\n")
 }

@@ -42,7 +42,7 @@ impl CallResult {
         serde_json::from_slice(result).context("the tool's answer is not the result of a call")
     }
 
-    /// A line for each block. One that has no text is named.
+    /// The text of each content block, or a placeholder for a block that has none.
     fn text(&self) -> String {
         let block = |Bounded(block): &Bounded| match block["text"]
             .as_str()

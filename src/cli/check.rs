@@ -7,10 +7,7 @@ use anyhow::Result;
 use super::{UsageError, output};
 use crate::config::{self, Search};
 
-#[derive(clap::Args)]
-pub(super) struct Args {}
-
-pub(super) fn run(Args {}: Args, config: Option<&Path>) -> Result<()> {
+pub(super) fn run(config: Option<&Path>) -> Result<()> {
     let (loaded, problems) = config::review(&config::locate(config, Search::Everywhere)?)?;
     if !problems.is_empty() {
         problems.iter().for_each(output::error);

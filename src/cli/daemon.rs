@@ -1,4 +1,4 @@
-//! Reaching the daemon of a config.
+//! Connects to the daemon that belongs to a config file.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -9,8 +9,8 @@ use purser_daemon::{State, StoreError};
 
 use crate::config::{self, Loaded, Search, StatePaths};
 
-/// How long to wait while the state folder is locked and nobody listens: a daemon is starting or
-/// stopping, or another command is at work.
+/// How long to wait while the state folder is locked and no daemon answers. That happens while a
+/// daemon starts or stops, or while another command has the folder open.
 const LOCK_WAIT: Duration = Duration::from_secs(30);
 const RETRY_AFTER: Duration = Duration::from_millis(20);
 
@@ -39,7 +39,8 @@ impl Address {
             .with_context(|| format!("cannot reach the daemon through {}", folder.display()))
     }
 
-    /// With no daemon up, opens the state folder in this process, for the vault and the state.
+    /// Connects to the daemon. If none is up, opens the state folder in this process instead, which
+    /// serves only the vault and state methods.
     pub(super) async fn connect_or_open(&self) -> Result<Control> {
         let deadline = Instant::now() + LOCK_WAIT;
         loop {

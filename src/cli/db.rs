@@ -56,15 +56,14 @@ fn table(rows: Vec<DatabaseRow>) -> Result<()> {
     let rows = rows.into_iter().map(|DatabaseRow { scope, database, bytes, connections }| {
         [scope, ByteSize(bytes).to_string(), connections.to_string(), database]
     });
-    let titles = ["SCOPE", "SIZE", "CONNECTIONS", "DATABASE"].map(String::from);
-    output::table([titles].into_iter().chain(rows))
+    output::table(["SCOPE", "SIZE", "CONNECTIONS", "DATABASE"], rows)
 }
 
-/// Becomes psql, so it returns only with an error.
+/// Replaces this process with psql, so it returns only on an error.
 async fn shell(control: &Control, scope: String, arguments: &[OsString]) -> Result<()> {
     let login = control.one(methods::DatabasesLogin { scope }).await?;
     let mut psql = process::Command::new("psql");
-    // Either would take the password to another server.
+    // Either variable could make psql send the password to another server.
     psql.args(arguments).env_remove("PGSERVICE").env_remove("PGHOSTADDR");
     psql.envs(login.iter().map(|(name, value)| (name, value.expose_text().into_owned())));
     // A socket's address holds only 107 bytes, and a state folder's path can be longer.

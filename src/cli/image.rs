@@ -18,7 +18,8 @@ pub(super) enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Get what the config's tags name now. Containers keep their image until they restart
+    /// Pull the current image for each tag in the config. Containers keep their image until they
+    /// restart
     Pull {
         /// A tool, an agent, or an image as the config writes it [default: all]
         names: Vec<String>,
@@ -86,13 +87,13 @@ async fn pull(daemon: &Control, names: Vec<String>) -> Result<()> {
 }
 
 fn table(rows: Vec<ImageRow>) -> Result<()> {
-    let heading = ["IMAGE", "PROVIDER", "DIGEST", "SIZE", "RUNNING", "USED BY"].map(String::from);
+    let heading = ["IMAGE", "PROVIDER", "DIGEST", "SIZE", "RUNNING", "USED BY"];
     let rows = rows.into_iter().map(|ImageRow { provider, image }| {
         let (size, running) = (ByteSize(image.bytes), if image.running { "yes" } else { "no" });
         let users = image.used_by.join(", ");
         [image.name, provider, short(&image.digest), size.to_string(), running.to_owned(), users]
     });
-    output::table([heading].into_iter().chain(rows))
+    output::table(heading, rows)
 }
 
 fn short(digest: &str) -> String {

@@ -11,10 +11,7 @@ use crate::config;
 
 const STARTER: &str = include_str!("../../config/starter.toml");
 
-#[derive(clap::Args)]
-pub(super) struct Args {}
-
-pub(super) fn run(Args {}: Args, config: Option<&Path>) -> Result<()> {
+pub(super) fn run(config: Option<&Path>) -> Result<()> {
     let path = config::chosen(config).unwrap_or_else(|| config::FILE_NAME.into());
     let cannot_write = || format!("cannot write {}", path.display());
     path.parent().map_or(Ok(()), fs::create_dir_all).with_context(cannot_write)?;

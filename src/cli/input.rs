@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 
 use super::UsageError;
 
-/// Reads at most `limit` bytes of UTF-8. `what` names it in errors, which never quote it.
+/// Reads at most `limit` bytes of UTF-8. Errors call the text `what`, and never quote it.
 pub(super) fn text(source: impl Read, limit: usize, what: &str) -> Result<String> {
     let mut bytes = Vec::new();
     source

@@ -1,4 +1,4 @@
-//! `purser reload`, `stop` and `restart`. Each returns when what it asks for is done.
+//! `purser reload`, `stop` and `restart`. Each returns once the daemon has finished the change.
 
 use std::path::Path;
 

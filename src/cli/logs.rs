@@ -13,7 +13,7 @@ use crate::config::{self, Search};
 use crate::logging::{Format, Style};
 
 const POLL: Duration = Duration::from_millis(100);
-/// The actors that every daemon has, whether or not they have said anything yet.
+/// The actors that every daemon has, even if they have not logged anything yet.
 const ACTORS: [&str; 5] = ["call", "daemon", "gateway", "supervisor", "vault"];
 
 #[derive(clap::Args)]
@@ -56,7 +56,7 @@ pub(super) fn run(args: Args, config: Option<&Path>) -> Result<()> {
     }
 }
 
-/// Tells a name that has logged nothing yet from one that never will.
+/// Refuses an unknown name. A known name that has logged nothing yet is accepted.
 fn check_name(name: &str, config: &Path, state_dir: &Path) -> Result<()> {
     let mut known = BTreeSet::from(ACTORS.map(String::from));
     known.extend(config::load_names(config)?);

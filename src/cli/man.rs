@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// Where to write them, such as ~/.local/share/man/man1
+    /// The folder for the man pages, such as ~/.local/share/man/man1
     folder: PathBuf,
 }
 

@@ -1,4 +1,4 @@
-//! `purser mcp`. The client's session is with this process, so it outlasts a restart of the daemon.
+//! `purser mcp`. The client's session is with this process, so it survives a restart of the daemon.
 
 use std::path::Path;
 use std::rc::Rc;
@@ -21,12 +21,13 @@ use tokio::time::{Instant, sleep, timeout};
 use super::daemon::Address;
 use crate::config::Search;
 
-/// How long a request waits for a daemon that has gone to come back.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// How long a request leaves the restart of a dead daemon to a service manager, which takes 2 s.
-const HEAD_START: Duration = Duration::from_secs(4);
+/// How long a request waits for a stopped daemon to come back.
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a request waits for systemd to restart a dead daemon, which takes 2 s, before this
+/// process starts one itself.
+const SERVICE_RESTART_WAIT: Duration = Duration::from_secs(4);
 const RETRY_AFTER: Duration = Duration::from_millis(200);
-/// For how long, and how often, a new daemon is asked for a subscription that the last one had.
+/// For how long, and how often, a subscription is retried after the daemon has restarted.
 const RENEWAL_TIME: Duration = Duration::from_secs(5 * 60);
 const RENEW_AFTER: Duration = Duration::from_secs(2);
 
@@ -40,9 +41,9 @@ pub(super) struct Args {
 type Link = Result<Channels, String>;
 
 pub(super) async fn run(Args { agent }: Args, config: Option<&Path>) -> Result<()> {
-    // Editors start this inside repositories that nobody has read.
+    // Editors run this command in repositories that may be untrusted, so ignore a config there.
     let address = Address::of(config, Search::SkipWorkingFolder)?;
-    super::up::ensure(&address).await?;
+    super::up::ensure_running(&address).await?;
     let starter = Rc::new(Mutex::new(address.clone()));
     let connect =
         async move || -> Result<_> { Ok(address.connect().await?.mcp(agent.clone()).await?) };
@@ -75,20 +76,23 @@ async fn stay_connected(
     }
 }
 
-/// Starts a daemon in place of one that died. One that was stopped is meant to stay so.
+/// Starts a new daemon if the last one crashed. One that was stopped on purpose stays stopped.
 async fn replace_if_dead(starter: &Mutex<Address>) -> Result<(), McpError> {
     let address = starter.lock().await;
     if Control::was_stopped(&address.paths.state_dir) {
         return Ok(());
     }
-    super::up::ensure(&address).await.map_err(|error| McpError::internal(format!("{error:#}")))
+    super::up::ensure_running(&address)
+        .await
+        .map_err(|error| McpError::internal(format!("{error:#}")))
 }
 
 fn is_cut_off(answer: &Answer) -> bool {
     *answer == Err(McpError::internal(Unanswered::Ended))
 }
 
-/// A new daemon refuses a subscription until its tool has started, and no client would hear of that.
+/// Retries a subscription. A new daemon refuses it until the tool has started, and the client would
+/// not be told that its subscription was lost.
 async fn renew(server: &Channels, subscription: &Request) -> Answer {
     let start = Instant::now();
     loop {
@@ -102,7 +106,7 @@ async fn renew(server: &Channels, subscription: &Request) -> Answer {
 
 struct Reconnecting {
     link: watch::Receiver<Link>,
-    /// Requests take turns with it, so that they start one daemon between them.
+    /// Locked while a daemon is being started, so that concurrent requests start only one.
     starter: Rc<Mutex<Address>>,
 }
 
@@ -110,13 +114,16 @@ impl Server for Reconnecting {
     fn request(&self, request: Request) -> LocalBoxFuture<'static, Answer> {
         let (mut link, starter) = (self.link.clone(), self.starter.clone());
         async move {
-            if timeout(HEAD_START, link.wait_for(Result::is_ok)).await.is_err() {
+            if timeout(SERVICE_RESTART_WAIT, link.wait_for(Result::is_ok)).await.is_err() {
                 replace_if_dead(&starter).await?;
-                timeout(PATIENCE - HEAD_START, link.wait_for(Result::is_ok)).await.ok();
+                timeout(RECONNECT_TIMEOUT - SERVICE_RESTART_WAIT, link.wait_for(Result::is_ok))
+                    .await
+                    .ok();
             }
             let server = link.borrow_and_update().clone().map_err(McpError::internal)?;
             let mut answer = server.request(request.clone()).await;
-            // A subscription is made anew with the next daemon. Nothing else is sent twice.
+            // Only a subscription is sent again to the next daemon. Other requests must not run
+            // twice.
             while request.exchange == Exchange::Watch
                 && is_cut_off(&answer)
                 && link.changed().await.is_ok()

@@ -1,4 +1,4 @@
-//! The command line. Each command is a module with its `Args` and its `run`.
+//! The command line. Each command has a module with its arguments and its `run`.
 
 mod backup;
 mod call;
@@ -53,23 +53,23 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Take a tour of the real thing, in a temporary folder
+    /// Run a short demo with real containers, in a temporary folder
     Demo(demo::Args),
     /// Write a starter config
-    Init(init::Args),
+    Init,
     /// Add an MCP client's servers to the config, and their secrets to the vault
     Import(import::Args),
     /// Add Purser to an MCP client's config
     Connect(connect::Args),
-    /// Check the config, and say what would not start
-    Check(check::Args),
-    /// Say what works on this host and in this setup, and how to mend the rest
+    /// Check the config, and report what would keep an agent or a tool from starting
+    Check,
+    /// Check this host and the setup, and say how to fix each problem
     Doctor(doctor::Args),
     /// Run the daemon until SIGINT or SIGTERM
     Up(up::Args),
-    /// Stop the daemon, and wait until it has ended
+    /// Stop the daemon, and wait until it has exited
     Down(up::Down),
-    /// Have the daemon apply the changed config
+    /// Apply the changed config to the running daemon
     Reload,
     /// Show agents and their tools
     Ps(ps::Args),
@@ -77,7 +77,7 @@ enum Command {
     Send(send::Args),
     /// List an agent's tools
     Tools(tools::Args),
-    /// Show what an image says about itself in /DIVERGE.md
+    /// Show the description in an image's /DIVERGE.md
     Describe(describe::Args),
     /// Call one of an agent's tools
     Call(call::Args),
@@ -85,9 +85,9 @@ enum Command {
     Mcp(mcp::Args),
     /// Print the URL and the token of an agent's tools
     Url(url::Args),
-    /// Show what actors logged and containers printed
+    /// Show the daemon's log and the containers' output
     Logs(logs::Args),
-    /// End an agent's run
+    /// Stop an agent's container
     Stop(lifecycle::Stop),
     /// Replace the container of an agent or a tool
     Restart(lifecycle::Restart),
@@ -102,12 +102,12 @@ enum Command {
     Volume(volume::Command),
     /// Write the vault, the volumes and the databases to an archive
     Backup(backup::Backup),
-    /// Put a backup back, while the daemon is down
+    /// Restore a backup, while the daemon is stopped
     Restore(backup::Restore),
     /// List, open and drop the databases of agents and tools
     #[command(subcommand)]
     Db(db::Command),
-    /// Run containers for daemons elsewhere, until SIGINT or SIGTERM
+    /// Run containers for daemons on other machines, until SIGINT or SIGTERM
     Provider,
     /// Show the daemon's providers, and whether it can reach them
     Providers(provider::List),
@@ -131,7 +131,7 @@ enum Command {
     },
 }
 
-/// A request that cannot be met as it was made. It exits with status 2, as a config error does.
+/// A mistake in a command's arguments or input. The exit status is 2, as for a config error.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct UsageError(pub(crate) String);
@@ -150,8 +150,8 @@ pub(crate) fn main() -> ExitCode {
 fn run(Cli { config, command }: Cli) -> Result<()> {
     let config = config.as_deref();
     match command {
-        Command::Init(args) => init::run(args, config),
-        Command::Check(args) => check::run(args, config),
+        Command::Init => init::run(config),
+        Command::Check => check::run(config),
         Command::Logs(args) => logs::run(args, config),
         Command::Man(args) => man::run(args, Cli::command()),
         Command::Example(args) => example::run(args),
@@ -193,14 +193,14 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
 fn with_actors(command: impl Future<Output = Result<()>>) -> Result<()> {
     let system = actix_rt::System::new();
     let result = system.block_on(command);
-    // Dropping it would wait for a read of standard input that may never end.
+    // Dropping the runtime would wait for a read of standard input that may never end.
     std::mem::forget(system);
     result
 }
 
 fn is_usage(error: &anyhow::Error) -> bool {
-    let is_refused_as_such = |failure: &Failure| failure.kind() == Some(api::USAGE);
+    let is_usage_failure = |failure: &Failure| failure.kind() == Some(api::USAGE);
     error.is::<ConfigError>()
         || error.is::<UsageError>()
-        || error.downcast_ref().is_some_and(is_refused_as_such)
+        || error.downcast_ref().is_some_and(is_usage_failure)
 }

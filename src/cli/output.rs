@@ -1,4 +1,4 @@
-//! Printing. `println!` would panic once the reader has gone, as in `purser logs | head`.
+//! Printing. `println!` would panic once the pipe is closed, as in `purser logs | head`.
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::logging::printable;
 
-/// Whoever read standard output has had enough. The command ends quietly.
+/// The reader of standard output has closed the pipe. The command then exits with status 0.
 #[derive(Debug, thiserror::Error)]
 #[error("standard output is closed")]
 pub(crate) struct Closed;
@@ -27,8 +27,8 @@ pub(crate) fn line(text: impl Display) -> Result<()> {
     write(format!("{text}\n").as_bytes())
 }
 
-/// Writes a container's text to standard output: as it is to a pipe, and escaped to a terminal,
-/// which it could otherwise drive.
+/// Writes a container's text to standard output. On a terminal, control characters are escaped so
+/// that the container cannot send the terminal commands.
 pub(crate) fn untrusted(text: &str) -> Result<()> {
     write(if io::stdout().is_terminal() { escaped(text) } else { text.to_owned() }.as_bytes())
 }
@@ -38,8 +38,16 @@ pub(crate) fn json(value: &impl Serialize) -> Result<()> {
     untrusted(&(serde_json::to_string(value)? + "\n"))
 }
 
-/// Writes rows in columns. The cells are escaped.
-pub(crate) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
+/// Writes a row of titles, and the rows in columns below it.
+pub(crate) fn table<const N: usize>(
+    titles: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Result<()> {
+    columns([titles.map(String::from)].into_iter().chain(rows))
+}
+
+/// Writes rows in aligned columns. The cells are escaped.
+pub(crate) fn columns<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
     let rows: Vec<_> =
         rows.into_iter().map(|row| row.map(|cell| printable(&cell).to_string())).collect();
     let width =
@@ -53,7 +61,7 @@ pub(crate) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>)
 
 /// Writes a line to standard error. It may quote a container, so it is escaped.
 pub(crate) fn note(text: impl Display) {
-    // There is nowhere left to report a failure to report.
+    // If standard error cannot be written, there is nowhere to report that.
     let _ = writeln!(io::stderr(), "{}", escaped(text.to_string().trim_end()));
 }
 
@@ -62,7 +70,7 @@ pub(crate) fn error(error: impl Display) {
     note(format_args!("error: {error}"));
 }
 
-/// Leaves line breaks and tabs, and nothing else that a terminal acts on.
+/// Escapes every control character except line breaks and tabs.
 fn escaped(text: &str) -> String {
     text.split('\n').map(printable).collect::<Vec<_>>().join("\n")
 }

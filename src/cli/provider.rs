@@ -40,5 +40,5 @@ pub(super) async fn list(List { json }: List, config: Option<&Path>) -> Result<(
         });
         [name, url.unwrap_or_else(|| "-".into()), room.or(error).unwrap_or_default()]
     });
-    output::table([["PROVIDER", "URL", "STATE"].map(String::from)].into_iter().chain(rows))
+    output::table(["PROVIDER", "URL", "STATE"], rows)
 }

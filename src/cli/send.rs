@@ -25,7 +25,8 @@ pub(super) struct Args {
 pub(super) async fn run(Args { agent, text, json }: Args, config: Option<&Path>) -> Result<()> {
     let daemon = daemon::connect(config).await?;
     let text = text.map_or_else(|| input::text(io::stdin(), MAX_MESSAGE, "the message"), Ok)?;
-    // Escaping can make a text six times longer, and the daemon would close the link over it.
+    // JSON escapes can make a text six times longer, and the daemon closes the link on an oversized
+    // frame.
     let limit = MAX_MESSAGE >> 20;
     ensure!(
         purser_wire::payload::json(&text).len() <= MAX_MESSAGE,
@@ -51,7 +52,8 @@ pub(super) async fn run(Args { agent, text, json }: Args, config: Option<&Path>)
     sent
 }
 
-/// Hands each fragment of the reply to `show`. What the message waits for goes to standard error.
+/// Passes each fragment of the reply to `show`. Notifications, such as what the message is waiting
+/// for, go to standard error.
 pub(super) async fn reply(
     daemon: &Control,
     message: AgentsMessage,

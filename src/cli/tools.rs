@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 
 use super::{daemon, output};
 
-/// How much of a description fits beside a name.
+/// How many characters of a tool's description are shown.
 const SUMMARY: usize = 100;
 
 #[derive(clap::Args)]
@@ -32,7 +32,7 @@ pub(super) async fn run(Args { agent, json }: Args, config: Option<&Path>) -> Re
     if json {
         output::untrusted(&(String::from_utf8_lossy(&answer).replace(['\n', '\r'], " ") + "\n"))?;
     } else {
-        output::table(tools.iter().map(|tool| row(tool)))?;
+        output::columns(tools.iter().map(|tool| row(tool)))?;
     }
     let missing = list.object("_meta").and_then(|meta| meta.get::<Vec<String>>(UNAVAILABLE));
     let missing = missing.unwrap_or_default();

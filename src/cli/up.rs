@@ -18,23 +18,23 @@ use super::output;
 use crate::config::{self, Search};
 use crate::orchestrator::Orchestrator;
 
-/// How long a start in the background may take, its wait for another one included.
+/// How long a start in the background may take, including any wait for a concurrent start.
 const START_WAIT: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_millis(10);
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// Run it in the background, unless it is up already, and return once it answers
+    /// Start the daemon in the background, unless it is up already, and return once it answers
     #[arg(short, long)]
     detach: bool,
-    /// Be the process that `--detach` starts.
+    /// Set by `--detach` on the process that it starts.
     #[arg(long, hide = true)]
     detached: bool,
 }
 
 #[derive(clap::Args)]
 pub(super) struct Down {
-    /// Stop it even if that loses a rotated secret which the disk refuses
+    /// Stop even if a rotated secret cannot be written to disk and would be lost
     #[arg(long)]
     force: bool,
 }
@@ -53,9 +53,9 @@ pub(super) async fn run(Args { detach, detached }: Args, config: Option<&Path>) 
     orchestrator.shut_down().await
 }
 
-/// Has a daemon up. It is started through a process that ends, because editors kill all that
-/// descends from a server of theirs.
-pub(super) async fn ensure(address: &Address) -> Result<()> {
+/// Starts a daemon unless one is up. An intermediate process starts it and exits, because editors
+/// kill all the descendants of their MCP servers.
+pub(super) async fn ensure_running(address: &Address) -> Result<()> {
     if address.try_connect().await?.is_some() {
         return Ok(());
     }
@@ -65,11 +65,11 @@ pub(super) async fn ensure(address: &Address) -> Result<()> {
 
 async fn start_detached(loaded: &config::Loaded) -> Result<()> {
     let address = Address::of_loaded(loaded);
-    // Editors that open together take turns. The state folder's own lock is what keeps out a second
-    // daemon, so a file system that has no such locks costs only time.
-    let turn = File::open(&loaded.path)?;
+    // Lock the config file so that concurrent starts wait for each other. This only saves time: the
+    // state folder's lock is what prevents a second daemon, so a failure to lock is ignored.
+    let lock = File::open(&loaded.path)?;
     while address.try_connect().await?.is_none() {
-        if !matches!(turn.try_lock(), Err(TryLockError::WouldBlock)) {
+        if !matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) {
             break;
         }
         sleep(RETRY_AFTER).await;
@@ -77,7 +77,7 @@ async fn start_detached(loaded: &config::Loaded) -> Result<()> {
     if address.try_connect().await?.is_some() {
         return output::line("the daemon is up already");
     }
-    // Unlike a pipe, a file can be written to after this process has gone.
+    // The daemon can still write to a file after this process has exited, but not to a pipe.
     let mut errors = tempfile::tempfile()?;
     let mut daemon = up(&loaded.path, "--detached")?;
     let mut daemon = daemon.stdout(Stdio::null()).stderr(errors.try_clone()?).spawn()?;
@@ -113,7 +113,8 @@ pub(super) async fn down(Down { force }: Down, config: Option<&Path>) -> Result<
     let Some(daemon) = address.try_connect().await? else {
         return output::line("no daemon is up");
     };
-    // The outcome comes just before the exit, which closes the link. A refusal is followed by a finish.
+    // The daemon sends the outcome and then exits, which closes the link. If it refuses to stop, it
+    // finishes the scope instead.
     let (mut responses, mut outcome) = (daemon.call(ShutDown { force }), None);
     loop {
         match responses.next().await {

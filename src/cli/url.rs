@@ -12,10 +12,10 @@ pub(super) struct Args {
     /// The agent
     #[arg(required_unless_present = "metrics")]
     agent: Option<String>,
-    /// Print those of the Prometheus metrics instead
+    /// Print the URL and the token of the Prometheus metrics instead
     #[arg(long, conflicts_with = "agent")]
     metrics: bool,
-    /// Replace the token, which locks out whoever has the old one
+    /// Replace the token; the old one stops working
     #[arg(long)]
     renew: bool,
     /// Print `{"url","token"}`

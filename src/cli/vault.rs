@@ -17,7 +17,7 @@ use crate::config::Search;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
-    /// Give a key its one value, from standard input, a hidden prompt or a file
+    /// Set a key to a single value, read from standard input, a hidden prompt or a file
     Set {
         #[command(flatten)]
         value: NewValue,
@@ -25,7 +25,7 @@ pub(super) enum Command {
         #[arg(long)]
         slot: Option<u32>,
     },
-    /// Give a key another value, so that one more container can hold it at a time
+    /// Add a value to a key, so that one more container can hold the key at a time
     Add(NewValue),
     /// Print a value
     Get {
@@ -43,7 +43,7 @@ pub(super) enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Empty a key. Its history stays, so `restore` can undo this
+    /// Remove a key's values. Its history stays, so `restore` can undo this
     Rm {
         key: VaultKey,
         /// Only this one of its values
@@ -66,9 +66,10 @@ pub(super) enum Command {
         /// [default: the newest that is not current]
         version: Option<i64>,
     },
-    /// Encrypt the vault anew, under a fresh key
+    /// Re-encrypt the vault with a new key
     Rekey {
-        /// Use the key in this file, made if it is missing, and leave the present file alone
+        /// Use the key in this file, which is created if it is missing, and leave the current key
+        /// file unchanged
         #[arg(long, value_name = "FILE")]
         to: Option<PathBuf>,
     },
@@ -80,10 +81,10 @@ pub(super) struct NewValue {
     /// Take this file's exact contents
     #[arg(long)]
     file: Option<PathBuf>,
-    /// Store it as a JSON value rather than as text, for a native program
+    /// Store the value as JSON rather than as text, for a native program
     #[arg(long)]
     as_json: bool,
-    /// Caught so that the parser's error does not repeat it.
+    /// Catches a value given as an argument, so that clap does not print it in its error.
     #[arg(hide = true)]
     in_arguments: Vec<String>,
 }
@@ -97,7 +98,7 @@ pub(super) async fn run(command: Command, config: Option<&Path>) -> Result<()> {
             let value =
                 address.connect_or_open().await?.one(VaultGet { key, slot, version }).await?;
             let text = value.expose_text();
-            // Into a pipe it goes exactly, so that it can be set again or compared.
+            // A pipe gets the exact value, so that it can be set again or compared.
             output::untrusted(&if io::stdout().is_terminal() {
                 format!("{}\n", text.trim_end())
             } else {
@@ -109,11 +110,8 @@ pub(super) async fn run(command: Command, config: Option<&Path>) -> Result<()> {
             if json { output::json(&keys) } else { print_keys(&keys) }
         }
         Command::Rm { key, slot, purge } => {
-            address
-                .connect_or_open()
-                .await?
-                .one(VaultDelete { key: key.clone(), slot, purge })
-                .await?;
+            let delete = VaultDelete { key: key.clone(), slot, purge };
+            address.connect_or_open().await?.one(delete).await?;
             let history = if purge {
                 "erased".to_owned()
             } else {
@@ -125,14 +123,10 @@ pub(super) async fn run(command: Command, config: Option<&Path>) -> Result<()> {
             let versions = address.connect_or_open().await?.all(VaultHistory { key }).await?;
             if json { output::json(&versions) } else { print_history(&versions) }
         }
-        Command::Restore { key, version } => report(
-            &key,
-            &address
-                .connect_or_open()
-                .await?
-                .one(VaultRestore { key: key.clone(), version })
-                .await?,
-        ),
+        Command::Restore { key, version } => {
+            let restore = VaultRestore { key: key.clone(), version };
+            report(&key, &address.connect_or_open().await?.one(restore).await?)
+        }
         Command::Rekey { to } => rekey(&address, to).await,
     }
 }
@@ -153,14 +147,8 @@ async fn rekey(address: &Address, to: Option<PathBuf>) -> Result<()> {
 async fn insert(address: &Address, new: NewValue, add: bool, slot: Option<u32>) -> Result<()> {
     // Read first, so that a prompt does not hold the folder's lock.
     let value = new.read()?;
-    report(
-        &new.key,
-        &address
-            .connect_or_open()
-            .await?
-            .one(VaultInsert { key: new.key.clone(), value, add, slot })
-            .await?,
-    )?;
+    let insert = VaultInsert { key: new.key.clone(), value, add, slot };
+    report(&new.key, &address.connect_or_open().await?.one(insert).await?)?;
     if let Some(file) = &new.file {
         output::note(format_args!(
             "note: if this login rotates, its first use here spends the copy in {}; log in again there if you need both",
@@ -208,7 +196,7 @@ fn without_final_newline(mut text: String) -> String {
 fn report(key: &VaultKey, Edited { stored, emptied }: &Edited) -> Result<()> {
     if !emptied.is_empty() {
         output::note(format_args!(
-            "note: its other values are now only in `purser vault history {key}`"
+            "note: the key's other values are now only in `purser vault history {key}`"
         ));
     }
     stored.iter().try_for_each(|(slot, version)| {
@@ -230,11 +218,7 @@ fn print_keys(keys: &[KeyListing]) -> Result<()> {
             ]
         })
     });
-    output::table(
-        [["KEY", "SLOT", "VERSION", "HOLDER", "WAITING", ""].map(String::from)]
-            .into_iter()
-            .chain(rows),
-    )
+    output::table(["KEY", "SLOT", "VERSION", "HOLDER", "WAITING", ""], rows)
 }
 
 fn remarks(SlotListing { unheard, given_up, stalled, .. }: &SlotListing) -> String {
@@ -260,9 +244,7 @@ fn print_history(versions: &[Version]) -> Result<()> {
             if *current { "current" } else { "" }.into(),
         ]
     });
-    output::table(
-        [["VERSION", "SLOT", "WRITTEN", "HOW", ""].map(String::from)].into_iter().chain(rows),
-    )
+    output::table(["VERSION", "SLOT", "WRITTEN", "HOW", ""], rows)
 }
 
 #[cfg(test)]

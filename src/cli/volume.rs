@@ -19,7 +19,7 @@ pub(super) enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Delete a named volume that no container has, and all that is in it
+    /// Delete a named volume and its contents, unless a container is using it
     Rm {
         /// The volume
         name: String,
@@ -50,7 +50,5 @@ fn table(rows: Vec<VolumeRow>) -> Result<()> {
         let in_use = if volume.in_use { "yes" } else { "no" };
         [volume.name, provider, ByteSize(volume.bytes).to_string(), in_use.to_owned()]
     });
-    output::table(
-        [["VOLUME", "PROVIDER", "SIZE", "IN USE"].map(String::from)].into_iter().chain(rows),
-    )
+    output::table(["VOLUME", "PROVIDER", "SIZE", "IN USE"], rows)
 }

@@ -22,22 +22,26 @@ const MERGED: &[&str] = &["env", "secrets", "bind"];
 
 type Agents = IndexMap<AgentName, AgentConfig>;
 
-/// A secret that an agent or one of its tools takes.
-pub(super) struct Taken<'a> {
+/// A secret that an agent or one of its tools declares.
+pub(super) struct DeclaredSecret<'a> {
     pub(super) name: &'a str,
     pub(super) mode: Mode,
     /// The agent's or the tool's name.
     pub(super) by: &'a str,
 }
 
-pub(super) fn taken<'a>(
+pub(super) fn declared_secrets<'a>(
     agent: &'a AgentConfig,
     tools: &'a Tools,
-) -> impl Iterator<Item = Taken<'a>> {
+) -> impl Iterator<Item = DeclaredSecret<'a>> {
     let tools = agent.tools.iter().map(|name| &tools[name].container);
     agent.container.iter().chain(tools).flat_map(|container| {
         let by = &container.entry.name;
-        container.entry.secrets.iter().map(move |(name, slot)| Taken { name, mode: slot.mode, by })
+        container.entry.secrets.iter().map(move |(name, slot)| DeclaredSecret {
+            name,
+            mode: slot.mode,
+            by,
+        })
     })
 }
 
@@ -51,7 +55,7 @@ pub(super) fn read(root: &Table, tools: &Tools, location: &Location) -> Checked<
         node.table()?.allow(&[container::KEYS, KEYS, &["template"]])?;
         let (name, keys) = (node.parse(&node.key)?, keys(root, node)?);
         let agent = agent(node, &keys, tools, location)?;
-        super::mounts::check_lender(&keys, &agent, tools)?;
+        super::mounts::check_agent(&keys, &agent, tools)?;
         agents.insert(name, agent);
     }
     check_bound_names(root, &agents, tools)?;
@@ -59,7 +63,7 @@ pub(super) fn read(root: &Table, tools: &Tools, location: &Location) -> Checked<
     Ok(agents)
 }
 
-/// The agent's own keys, laid over its template's.
+/// The template's keys, overridden by the agent's own.
 pub(super) fn keys(root: &Table, agent: &Node) -> Checked<Table> {
     let own = agent.table()?;
     let Some(choice) = own.get("template") else { return Ok(own.clone()) };
@@ -127,10 +131,12 @@ fn undefined<'a>(
     node.problem(format!("unknown {what} {name:?}"), remedy)
 }
 
-/// A binding that nothing takes is a typo. A template's needs a taker in only one of its agents.
+/// Refuses a binding that matches no declared secret, since it is probably a typo. A template's
+/// binding need only match in one of its agents.
 fn check_bound_names(root: &Table, agents: &Agents, tools: &Tools) -> Checked<()> {
     let check = |owner: &Node, users: Vec<&AgentConfig>| {
-        let names = users.iter().flat_map(|agent| taken(agent, tools)).map(|secret| secret.name);
+        let names =
+            users.iter().flat_map(|agent| declared_secrets(agent, tools)).map(|secret| secret.name);
         let mut names: Vec<_> = names.collect();
         names.sort_unstable();
         names.dedup();
@@ -156,12 +162,13 @@ fn check_bound_names(root: &Table, agents: &Agents, tools: &Tools) -> Checked<()
     })
 }
 
-/// A fixed reader would be left with a value that a rotating holder has spent.
+/// Refuses a vault key that is used as both fixed and rotating. The fixed copy would stop working
+/// at the first rotation.
 fn check_modes(root: &Table, agents: &Agents, tools: &Tools) -> Checked<()> {
     let mut first_uses = HashMap::new();
     for (node, agent) in root.table("agents")?.nodes().zip(agents.values()) {
         let table = keys(root, node)?;
-        for Taken { name, mode, by } in taken(agent, tools) {
+        for DeclaredSecret { name, mode, by } in declared_secrets(agent, tools) {
             let Some(binding) = table.table("bind")?.get(name) else { continue };
             let key = &agent.bind[name];
             let (first_mode, first_by, first_path) =

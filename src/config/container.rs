@@ -31,7 +31,7 @@ pub(super) const KEYS: &[&str] = &[
     "start_timeout",
 ];
 
-/// The keys that only one `program` takes.
+/// Each key that is valid for only one `program`, and that program.
 const PROGRAM_KEYS: &[(&str, &str)] =
     &[("arguments", "native"), ("port", "http"), ("path", "http")];
 
@@ -96,12 +96,12 @@ pub(super) fn read(
 fn program(owner: &Node, table: &Table, kind: &Kind) -> Checked<Program> {
     let choices: Vec<_> = kind.programs.iter().map(|name| (*name, *name)).collect();
     let name = table.read("program", |node| node.one_of(&choices))?.unwrap_or(kind.programs[0]);
-    for (key, taker) in PROGRAM_KEYS {
-        if let Some(node) = table.get(key).filter(|_| name != *taker) {
+    for (key, only_for) in PROGRAM_KEYS {
+        if let Some(node) = table.get(key).filter(|_| name != *only_for) {
             let instead =
                 if *key == "arguments" { "use `args` for a command line" } else { "remove it" };
             let cause = format!("a {name:?} program does not take this key");
-            return Err(node.problem(cause, format!("{instead}, or set program = {taker:?}")));
+            return Err(node.problem(cause, format!("{instead}, or set program = {only_for:?}")));
         }
     }
     Ok(match name {

@@ -14,7 +14,9 @@ pub(super) fn read(table: &Table, location: &Location) -> Checked<DatabaseConfig
         table.allow(&[&["url", "password_key", "programs"]])?;
         let Some(url) = table.read("url", |node| url(node, location))? else {
             if let Some(key) = table.get("password_key") {
-                return Err(key.problem("the private server needs none", "remove it, or add `url`"));
+                return Err(
+                    key.problem("the private server needs no password", "remove it, or add `url`")
+                );
             }
             let programs = table.read("programs", |node| location.resolve(node, node.text()?))?;
             return Ok(DatabaseConfig::Private { programs });
@@ -42,7 +44,8 @@ fn url(node: &Node, location: &Location) -> Checked<DatabaseUrl> {
     Ok(url)
 }
 
-/// A container can read the config in a volume that holds it, and the password opens every scope.
+/// Refuses a password in `url` if a container could read the config file through a volume. That
+/// password gives access to every scope's database.
 pub(super) fn refuse_exposed_password(table: &Table, config: &Config, file: &Path) -> Checked<()> {
     let (DatabaseConfig::External { url, .. }, Some(node)) = (&config.database, table.get("url"))
     else {

@@ -28,7 +28,7 @@ pub(super) struct Problem {
     pub(super) at: usize,
     pub(super) cause: String,
     pub(super) remedy: String,
-    /// Values that are not where `env` values go, but might be secrets all the same.
+    /// The spans of further values to hide in the excerpt, because they might be secrets.
     pub(super) hidden: Vec<Range<usize>>,
 }
 

@@ -33,7 +33,8 @@ pub(super) fn read(node: &Node, location: &Location) -> Checked<ImageSource> {
     })
 }
 
-/// Tells a reference from a path or a URL. The provider parses it in full.
+/// Whether `text` looks like a registry reference rather than a path or a URL. The provider parses
+/// it fully.
 fn could_be_reference(text: &str) -> bool {
     text.starts_with(|c: char| c.is_ascii_alphanumeric())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:@".contains(c))

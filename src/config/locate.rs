@@ -1,4 +1,4 @@
-//! Finding the config file, and the paths that start from it.
+//! Finds the config file, and resolves the paths in it.
 
 use std::path::{Path, PathBuf};
 use std::{env, io};
@@ -14,12 +14,12 @@ pub(crate) const FILE_NAME: &str = "purser.toml";
 
 const SYSTEM_FOLDER: &str = "/etc/purser";
 
-/// Where to look for a config file that nobody named.
+/// Where to look for the config file if the user did not name one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Search {
     /// The working folder, then the user's config folder, then the system's.
     Everywhere,
-    /// For a command that editors launch inside repositories that nobody has read.
+    /// For a command that editors run inside repositories that may be untrusted.
     SkipWorkingFolder,
 }
 
@@ -56,7 +56,8 @@ fn user_folder(xdg: Xdg) -> PathBuf {
     xdg.config_dir().join("purser")
 }
 
-/// Where a config file is. Its folder is canonical, so every way to it finds the same state.
+/// Where a config file is. The folder is canonical, so every path to the file gives the same state
+/// folder.
 #[derive(Debug)]
 pub(super) struct Location {
     pub(super) file: PathBuf,

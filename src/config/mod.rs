@@ -1,8 +1,8 @@
 //! Reads the TOML file into the daemon's checked [`Config`].
 //!
-//! The file is first parsed into [`Node`]s, which remember where they were written, so that every
-//! check can point at a line. To add a key, name it in its table's `KEYS`, read it beside them,
-//! and describe it in `schema.json`, which a test holds against this reader.
+//! The file is first parsed into [`Node`]s, which keep their position in the text, so that every
+//! error can show its line. To add a key, list it in its table's `KEYS`, read it in the same file,
+//! and describe it in `schema.json`. A test compares that schema with this reader.
 
 mod agents;
 mod container;
@@ -83,24 +83,24 @@ pub(crate) struct StatePaths {
 
 /// Reads and checks the whole file.
 pub(crate) fn load(path: &Path) -> Result<Loaded, ConfigError> {
-    Source::open(path)?.read(whole)
+    Source::open(path)?.read(read_config)
 }
 
 /// Checks `text` as if it were saved at `path`, whose folder must exist.
 pub(crate) fn load_text(path: &Path, text: &str) -> Result<Loaded, ConfigError> {
-    Source::with_text(path, |_| Ok(text.to_owned()))?.read(whole)
+    Source::with_text(path, |_| Ok(text.to_owned()))?.read(read_config)
 }
 
 /// Reads only where the state is, so that commands work while the rest of the file is being edited.
 pub(crate) fn load_state_paths(path: &Path) -> Result<StatePaths, ConfigError> {
     Source::open(path)?.read(|root, location| {
-        // Passing over a misspelling of these would send a secret to another vault.
+        // Ignoring a misspelling of these keys would store a secret in the wrong vault.
         root.refuse_misspelt(&["state_dir", "vault"])?;
         state_paths(root, location)
     })
 }
 
-/// The names of the agents and tools, whatever is wrong within their tables.
+/// The names of the agents and tools. Their tables are not checked.
 pub(crate) fn load_names(path: &Path) -> Result<Vec<String>, ConfigError> {
     Source::open(path)?.read(|root, _| {
         let entries = root.table("agents")?.nodes().chain(root.table("tools")?.nodes());
@@ -108,17 +108,17 @@ pub(crate) fn load_names(path: &Path) -> Result<Vec<String>, ConfigError> {
     })
 }
 
-/// Loads the file, and also finds what would refuse the start of one agent or tool.
+/// Loads the file, and also returns the problems that would keep an agent or a tool from starting.
 pub(crate) fn review(path: &Path) -> Result<(Loaded, Vec<ConfigError>), ConfigError> {
     let source = Source::open(path)?;
     source.read(|root, location| {
-        let loaded = whole(root, location)?;
+        let loaded = read_config(root, location)?;
         let problems = review::problems(root, &loaded)?;
         Ok((loaded, problems.iter().map(|problem| source.explain(problem)).collect()))
     })
 }
 
-fn whole(root: &Table, location: &Location) -> Checked<Loaded> {
+fn read_config(root: &Table, location: &Location) -> Checked<Loaded> {
     root.allow(&[KEYS])?;
     let StatePaths { state_dir, vault_key_file } = state_paths(root, location)?;
     let supervisor = root.table("supervisor")?;

@@ -73,20 +73,20 @@ fn mount(node: &Node) -> Checked<MountConfig> {
     Ok(MountConfig { agent: path("agent")?, tool: path("tool")?, kind })
 }
 
-/// Checks that the agent can lend what its tools mount. `keys` are those of its table.
-pub(super) fn check_lender(keys: &Table, agent: &AgentConfig, tools: &Tools) -> Checked<()> {
+/// Checks that the agent's tools may mount its paths. `keys` is the agent's table.
+pub(super) fn check_agent(keys: &Table, agent: &AgentConfig, tools: &Tools) -> Checked<()> {
     for (node, name) in tool_nodes(keys)?.iter().zip(&agent.tools) {
-        for MountConfig { agent: lent, .. } in &tools[name].mounts {
+        for MountConfig { agent: source, .. } in &tools[name].mounts {
             let Some(container) = &agent.container else {
                 return Err(node.problem(
-                    format!("{name} mounts its agent's {lent}, and an outside agent has no files to lend"),
+                    format!("{name} mounts its agent's {source}, and an outside agent has no files to mount"),
                     "give the agent an `image`, or list a tool that has `volumes` instead",
                 ));
             };
-            if let Some(secret) = secret_files(container).find(|file| file.starts_with(lent)) {
+            if let Some(secret) = secret_files(container).find(|file| file.starts_with(source)) {
                 return Err(node.problem(
                     format!(
-                        "{name} mounts {lent}, which would show it the agent's secret in {secret}"
+                        "{name} mounts {source}, which would show it the agent's secret in {secret}"
                     ),
                     "keep that file elsewhere, or mount a path that does not hold it",
                 ));

@@ -1,4 +1,4 @@
-//! TOML values that remember where they were written.
+//! TOML values with their positions in the file.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -11,7 +11,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::error::{Checked, Problem};
-use super::nearest::{is_slip, suggest};
+use super::nearest::{is_typo, suggest};
 
 /// A key and its value, or an item of a list.
 #[derive(Clone, Debug)]
@@ -68,7 +68,7 @@ impl Node {
         Problem { at: self.at, cause, remedy: remedy.to_string(), hidden: Vec::new() }
     }
 
-    /// The value is not `form`.
+    /// The problem that the value is not of the form `form`.
     pub(super) fn expected(&self, form: impl Display) -> Problem {
         self.problem("the value has the wrong form", format!("write {form}"))
     }
@@ -104,7 +104,7 @@ impl Node {
         }
     }
 
-    /// Text that `T` accepts, whose own error explains the rule.
+    /// Parses `text`. The message of `T`'s error should read "cause; remedy".
     pub(super) fn parse<T: FromStr<Err: Display>>(&self, text: &str) -> Checked<T> {
         text.parse().map_err(|error: T::Err| {
             let error = error.to_string();
@@ -125,7 +125,7 @@ impl Node {
         })
     }
 
-    /// The items. `example` is a list that would do.
+    /// The items of a list. The error shows `example` as a valid one.
     pub(super) fn list(&self, example: &str) -> Checked<&[Self]> {
         match &self.value {
             Value::List(items) => Ok(items),
@@ -136,7 +136,7 @@ impl Node {
     pub(super) fn table(&self) -> Checked<&Table> {
         match &self.value {
             Value::Table(table) => Ok(table),
-            // What stands where a table of secrets belongs may well be a secret.
+            // A value in place of a table may be a secret, so hide it.
             _ => Err(self.hide_in(self.expected(format!(
                 "a table: `key = value` lines under [{}], or {{ key = value }}",
                 self.path
@@ -159,8 +159,9 @@ impl Node {
 
     fn unknown_key(&self, valid: &[&str]) -> Problem {
         let problem = self.problem("unknown key", suggest(&self.key, valid).unwrap_or_default());
-        // Unless it is plainly another key, it may be a variable that lost its way to `env`.
-        let is_harmless = valid.iter().any(|key| *key != "env" && is_slip(&self.key, key))
+        // Hide the value unless the key is a typo of a valid one. It may be a secret variable that
+        // was meant for `env`.
+        let is_harmless = valid.iter().any(|key| *key != "env" && is_typo(&self.key, key))
             && !matches!(self.value, Value::Table(_));
         if is_harmless { problem } else { self.hide_in(problem) }
     }
@@ -227,11 +228,11 @@ impl Table {
     /// Refuses only the keys that are nearly one of `keys`.
     pub(super) fn refuse_misspelt(&self, keys: &[&str]) -> Checked<()> {
         let is_misspelt =
-            |node: &&Node| keys.iter().any(|key| node.key != *key && is_slip(&node.key, key));
+            |node: &&Node| keys.iter().any(|key| node.key != *key && is_typo(&node.key, key));
         self.nodes().find(is_misspelt).map_or(Ok(()), |node| Err(node.unknown_key(keys)))
     }
 
-    /// These keys laid over those of `base`. The tables named in `merged` keep the keys of both.
+    /// The keys of `base`, overridden by these. The tables named in `merged` keep the keys of both.
     pub(super) fn over(&self, base: &Self, merged: &[&str]) -> Checked<Self> {
         let mut all = base.clone();
         for mut node in self.nodes().cloned() {

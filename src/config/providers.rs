@@ -69,7 +69,7 @@ fn place(entry: &Table, container: &mut ContainerConfig, providers: &Providers) 
     let mut volumes = volumes::nodes(entry)?.iter().zip(&container.volumes);
     if let Some((volume, _)) = volumes.find(|(_, it)| matches!(it.source, VolumeSource::Host(_))) {
         return Err(volume.problem(
-            format!("provider {name} opens no host path"),
+            format!("provider {name} cannot mount a host path"),
             "use a named volume, as in \"data:/data\", which the provider keeps",
         ));
     }

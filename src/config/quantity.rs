@@ -1,4 +1,4 @@
-//! Sizes, times and counts, as people write them.
+//! Parses sizes, times and counts, such as `512MiB` and `1h30m`.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use super::error::Checked;
 use super::node::Node;
 
-/// Keeps every deadline within what a clock can hold.
+/// A longer time could overflow when it is added to an `Instant`.
 const LONGEST_TIME: Duration = Duration::from_secs(10 * 366 * 24 * 60 * 60);
 /// The kernel's own limit on process ids.
 const MOST_PIDS: u64 = 1 << 22;
@@ -31,7 +31,7 @@ pub(super) fn size(node: &Node, least: ByteSize) -> Checked<u64> {
 
 /// A length of time, which may be zero.
 pub(super) fn time(node: &Node) -> Checked<Duration> {
-    // To humantime a capital M is a month, which nobody means here.
+    // humantime reads a capital M as months, but here it should mean minutes.
     let text = node.scalar()?.trim().to_lowercase();
     if text.parse::<f64>().is_ok_and(|number| number.is_finite() && number > 0.0) {
         let remedy = format!(
@@ -43,7 +43,7 @@ pub(super) fn time(node: &Node) -> Checked<Duration> {
     time.ok_or_else(|| node.expected("a time of up to ten years, as in \"90s\" or \"1h30m\""))
 }
 
-/// A length of time after which something is ended.
+/// A length of time that must not be zero.
 pub(super) fn time_limit(node: &Node) -> Checked<Duration> {
     match time(node)? {
         Duration::ZERO => Err(node.problem(
@@ -59,7 +59,7 @@ pub(super) fn cpus(node: &Node) -> Checked<f64> {
     cpus.ok_or_else(|| node.expected("a number of cores from 0.01 to 4096, as in 2 or 0.5"))
 }
 
-/// Threads count, and so does the proxy, so a program needs more than one.
+/// The minimum is 4 because the limit also counts threads and the proxy.
 pub(super) fn pids(node: &Node) -> Checked<u64> {
     let pids = node.scalar()?.trim().parse().ok().filter(|pids| (4..=MOST_PIDS).contains(pids));
     pids.ok_or_else(|| {

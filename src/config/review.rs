@@ -8,7 +8,7 @@ use purser_provider::runtime::pod_support::{Needs, Unsupported};
 use purser_wire::payload::image::ImageSource;
 use purser_wire::payload::sandbox::VolumeSource;
 
-use super::agents::{self, Taken};
+use super::agents::{self, DeclaredSecret};
 use super::error::{Checked, Problem};
 use super::node::{Node, Table};
 use super::{Loaded, RuntimeConfig, volumes};
@@ -32,7 +32,7 @@ pub(super) fn problems(root: &Table, loaded: &Loaded) -> Checked<Vec<Problem>> {
         }
         problems.extend(unbound(node, agent, config));
         for (item, tool) in agents::tool_nodes(&table)?.iter().zip(&agent.tools) {
-            problems.extend(disagreement(item, &node.key, agent, &config.tools[tool], config));
+            problems.extend(binding_conflict(item, &node.key, agent, &config.tools[tool], config));
         }
     }
     problems.sort_by(|a, b| (a.at, &a.cause).cmp(&(b.at, &b.cause)));
@@ -90,9 +90,9 @@ fn unsupported_in_a_pod(entry: &Table, container: &ContainerConfig) -> Checked<V
 }
 
 fn unbound(node: &Node, agent: &AgentConfig, config: &Config) -> Vec<Problem> {
-    let unbound =
-        agents::taken(agent, &config.tools).filter(|it| !agent.bind.contains_key(it.name));
-    let problems = unbound.map(|Taken { name, by, .. }| {
+    let unbound = agents::declared_secrets(agent, &config.tools)
+        .filter(|it| !agent.bind.contains_key(it.name));
+    let problems = unbound.map(|DeclaredSecret { name, by, .. }| {
         node.problem(
             format!("{by} takes the secret {name}, which this agent does not bind"),
             format!(
@@ -104,7 +104,7 @@ fn unbound(node: &Node, agent: &AgentConfig, config: &Config) -> Vec<Problem> {
 }
 
 /// Compares `agent`'s bindings for `tool` with those of the earlier agents that share its container.
-fn disagreement(
+fn binding_conflict(
     node: &Node,
     name: &str,
     agent: &AgentConfig,

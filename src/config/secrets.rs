@@ -27,7 +27,7 @@ pub(super) fn read(
             check_file(node, file, slot.mode, mounts)?;
         }
         if let Some((other, _)) = slots.iter().find(|(_, other)| collide(&slot, other)) {
-            let cause = format!("it goes to the same place as the secret {other}");
+            let cause = format!("this secret goes to the same place as the secret {other}");
             return Err(node.problem(cause, "give each secret its own variable or file"));
         }
         let env = entry.table("env")?;
@@ -40,7 +40,7 @@ pub(super) fn read(
     Ok(slots)
 }
 
-/// The keys of one secret. `example` is a table that would do.
+/// The keys of one secret. The error shows `example` as a valid table.
 pub(super) fn table<'a>(node: &'a Node, example: &str) -> Checked<&'a Table> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
     if node.key.is_empty() || !node.key.chars().all(is_plain) {

@@ -56,7 +56,7 @@ pub(super) fn read(node: &Node, location: &Location) -> Checked<Option<ProviderC
     let listen = table.read("listen", super::listen)?;
     let listen = listen.unwrap_or((Ipv4Addr::LOCALHOST, DEFAULT_PORT).into());
     let tokens = table.table("tokens")?.read_all(|identity| {
-        // What stands here may be the token itself, by mistake.
+        // Hide the value in errors, since the user may have written the token instead of its file.
         let file = identity.text().and_then(|file| location.resolve(identity, file));
         let name = identity.parse::<purser_daemon::config::ProviderName>(&identity.key);
         name.and(file).map_err(|problem| identity.hide_in(problem))

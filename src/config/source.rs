@@ -91,8 +91,8 @@ impl Source {
         private.flatten().flat_map(Node::value_spans)
     }
 
-    /// A broken file does not say which values are private, so once an entry has mentioned such a key,
-    /// no more of a line is shown than its key.
+    /// Without a parse, it is unknown which values are private. So once an entry has mentioned a
+    /// private key, the excerpt shows only the key of the faulty line.
     fn syntax_problem(&self, error: &toml::de::Error) -> Problem {
         let at = error.span().map_or(0, |span| span.start);
         let line = self.line_around(at);
@@ -124,7 +124,7 @@ fn read_text(path: &Path) -> io::Result<String> {
     let mut file = File::open(path)?.take(LARGEST_FILE + 1);
     let text = io::read_to_string(&mut file)?;
     if file.limit() == 0 {
-        return Err(io::Error::other("it is larger than 4 MiB"));
+        return Err(io::Error::other("the file is larger than 4 MiB"));
     }
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }

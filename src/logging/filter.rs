@@ -1,4 +1,4 @@
-//! Which events and spans count.
+//! Decides which events and spans are logged.
 
 use purser_daemon::journal::OUTPUT;
 use tracing::{Level, Metadata};
@@ -7,7 +7,7 @@ use tracing_subscriber::filter::{ParseError, Targets};
 pub(super) struct Filter(Targets);
 
 impl Filter {
-    /// `level` holds for whatever `rust_log` says nothing about.
+    /// `level` applies to every target that `rust_log` does not name.
     pub(super) fn new(level: Level, rust_log: &str) -> Result<Self, ParseError> {
         let directives = rust_log.split(',').map(str::trim).filter(|it| !it.is_empty());
         // Of two directives for the same target, the later wins.
@@ -22,7 +22,8 @@ impl Filter {
             // Below warn, libraries print payloads, and payloads hold secrets.
             return metadata.is_event() && *level <= Level::WARN && is_asked_for;
         }
-        // A warning needs the names that the spans around it hold.
+        // Spans stay enabled at any level, because a warning takes its agent's and tool's names
+        // from them.
         is_asked_for || target == OUTPUT || (metadata.is_span() && *level <= Level::INFO)
     }
 

@@ -1,4 +1,5 @@
-//! A record as one line, in which no text can start another line or drive a terminal.
+//! Formats a record as one line. Text is escaped, so it cannot start a new line or control a
+//! terminal.
 
 use std::borrow::Cow;
 use std::env;
@@ -14,7 +15,7 @@ pub(crate) enum Format {
     Json,
 }
 
-/// A format, fitted to where it is written.
+/// A format, and whether the output stream takes colour.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Style {
     pub(super) format: Format,
@@ -78,7 +79,8 @@ impl Style {
 
 fn json(record: &Record) -> String {
     let line = serde_json::to_string(record).expect("a record's keys are strings");
-    // JSON itself escapes only the controls below the space. The rest can only be within strings.
+    // `serde_json` escapes only the control characters below U+0020. The other dangerous characters
+    // can occur only inside strings, where `\u` escapes are valid.
     escape(&line, |c| format!("\\u{:04x}", u32::from(c))).into()
 }
 

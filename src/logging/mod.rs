@@ -62,7 +62,7 @@ pub(crate) fn start(config: &LogConfig, state_dir: &Path, console: bool) -> Resu
             state_dir.display()
         )
     })?;
-    // Each has a thread of its own, so that a stalled terminal does not hold up the journal.
+    // Each output has its own thread, so that a stalled terminal does not delay the journal.
     let outlets = Outlets {
         journal: Queue::spawn("journal", move |records| {
             writer.write(records.iter().map(Arc::as_ref))
@@ -86,7 +86,7 @@ fn console_queue(format: Format) -> io::Result<Queue> {
 fn log_panics(outlets: Outlets) {
     let print = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
-        // Made by hand, since the panic may have come from within `tracing`.
+        // Build the record directly, because the panic may have come from inside `tracing`.
         let mut record = Record::new(journal::Level::Error, "daemon", panic.to_string());
         let backtrace = Backtrace::capture();
         if backtrace.status() == BacktraceStatus::Captured {
@@ -99,7 +99,7 @@ fn log_panics(outlets: Outlets) {
         }
         // A core file would hold the vault's key and values.
         set_dumpable_behavior(DumpableBehavior::NotDumpable).ok();
-        // A panic in one actor must not leave a half-alive daemon, in any build.
+        // Abort in debug builds too, so that the daemon never runs on with a dead actor.
         process::abort();
     }));
 }

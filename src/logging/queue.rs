@@ -8,8 +8,8 @@ use purser_daemon::journal::{Level, Origin, Record};
 
 /// Roughly the most memory that waiting records take. Output and calls may fill only half.
 const CAPACITY: usize = 8 << 20;
-/// The rest after a write, in which lines gather without anyone having to wake the writer.
-const GATHER: Duration = Duration::from_millis(5);
+/// The pause after each write. Lines that arrive during it are written together, with no wake-up.
+const BATCH_PAUSE: Duration = Duration::from_millis(5);
 /// How long an exit waits for a writer that is stuck.
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 
@@ -78,7 +78,7 @@ impl Queue {
                 records.push(notice.into());
             }
             lost = if write(&records).is_ok() { 0 } else { lost + count };
-            thread::sleep(GATHER);
+            thread::sleep(BATCH_PAUSE);
         }
     }
 

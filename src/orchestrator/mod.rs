@@ -28,7 +28,7 @@ use crate::logging;
 
 pub(crate) const PROXY: &[u8] = include_bytes!(env!("PURSER_PROXY"));
 
-/// How long to wait for a `purser vault` command that has the state folder to itself.
+/// How long to wait for a `purser vault` command that has the state folder locked.
 const LOCK_WAIT: Duration = Duration::from_secs(2);
 
 /// How long an exit waits for the last containers to be cleaned up.
@@ -90,7 +90,8 @@ impl Orchestrator {
     /// Logs go to the journal and, with `console`, to standard error.
     pub(crate) async fn start(loaded: Loaded, console: bool) -> Result<Self> {
         let signals = Signals::new()?;
-        // The lock comes first: all that follows assumes that the folder is ours.
+        // Lock the state folder first, because every later step assumes that no other process uses
+        // it.
         let state = open_state(&loaded.daemon).await?;
         let logging = logging::start(&loaded.log, &loaded.daemon.state_dir, console)?;
         let provider = start_provider(&loaded).await?;
@@ -135,7 +136,7 @@ impl Orchestrator {
             never = force => never,
         };
         let cleaned = tokio::time::timeout(CLEANUP_WAIT, self.provider.drained()).await;
-        let outcome = stopped.and(cleaned.context("a container would not end"));
+        let outcome = stopped.and(cleaned.context("a container did not stop in time"));
         match &outcome {
             Ok(()) => info!(actor = "daemon", "stopped"),
             // Nobody reads the standard error of a daemon in the background.
@@ -196,7 +197,8 @@ fn dial(provider: Provider) -> purser_daemon::Dial {
 
 fn reread(path: PathBuf) -> purser_daemon::Reread {
     fn read(path: &Path) -> Result<Config, String> {
-        // An editor that saves in place leaves it so for a moment, and it would detach everything.
+        // An editor that saves in place leaves the file empty for a moment. Loading that would
+        // remove every agent and tool.
         if fs::metadata(path).is_ok_and(|file| file.len() == 0) {
             return Err(format!("{} is empty; save it again, then reload", path.display()));
         }

@@ -1,4 +1,5 @@
-//! What systemd tells a service and expects of it. Outside a service, none of this does anything.
+//! systemd's credentials, notifications and watchdog. Outside a service, these functions do
+//! nothing.
 
 use std::env;
 use std::path::PathBuf;
@@ -12,14 +13,15 @@ pub(crate) fn vault_key() -> Option<PathBuf> {
     Some(folder.join("purser-vault-key")).filter(|key| key.exists())
 }
 
-/// From then on it also pings the watchdog from the actors' thread, so systemd notices if they hang.
+/// Reports that the process is ready, and starts pinging the watchdog. The pings come from the
+/// actors' thread, so systemd notices if that thread hangs.
 pub(super) fn report_ready() {
     notify(NotifyState::Ready);
-    let Some(patience) = sd_notify::watchdog_enabled() else { return };
+    let Some(timeout) = sd_notify::watchdog_enabled() else { return };
     actix::spawn(async move {
         loop {
             notify(NotifyState::Watchdog);
-            tokio::time::sleep(patience / 3).await;
+            tokio::time::sleep(timeout / 3).await;
         }
     });
 }

@@ -1,4 +1,4 @@
-//! A provider alone, for daemons elsewhere.
+//! Runs only a provider, for daemons on other machines.
 
 use std::path::Path;
 use std::time::Duration;
@@ -40,7 +40,7 @@ pub(crate) async fn provide(loaded: &Loaded, config: &ProviderConfig) -> Result<
     drop(listener);
     tokio::time::timeout(CLOSE_WAIT, provider.close())
         .await
-        .context("a container would not end")?;
+        .context("a container did not stop in time")?;
     info!(actor = "provider", "stopped");
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Finding out whether containers work here, by running one.
+//! Checks whether containers work on this host, by running one.
 
 use std::path::Path;
 use std::rc::Rc;
@@ -21,10 +21,10 @@ use serde_json::json;
 
 use super::{CLEANUP_WAIT, PROXY};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Has the example tool list its tools in a container, whose state is kept in the empty `folder`.
-/// Returns the ceilings that cannot be enforced.
+/// Runs the example tool in a container and lists its tools. The state goes in `folder`, which must
+/// be empty. Returns the limits that this host cannot enforce.
 pub(crate) async fn try_container(folder: &Path) -> Result<Vec<Ceiling>> {
     ensure_delegated_cgroup();
     let settings =
@@ -34,7 +34,7 @@ pub(crate) async fn try_container(folder: &Path) -> Result<Vec<Ceiling>> {
     let provider = Provider::new(folder, Rc::new(runtime))?;
     let (near, far) = Link::pair();
     provider.serve(far, Identity::embedded());
-    let listed = tokio::time::timeout(PATIENCE, list_tools(Client::start(near))).await;
+    let listed = tokio::time::timeout(TIMEOUT, list_tools(Client::start(near))).await;
     tokio::time::timeout(CLEANUP_WAIT, provider.close()).await.ok();
     listed.context("the container did not answer")?.map(|()| unenforced)
 }

@@ -27,7 +27,7 @@ def receive(wanted: bytes) -> bytes:
 
 
 if action == "sleep":
-    # The query does not wait for the greeting, and must not be lost for that.
+    # The query is sent without waiting for the server's greeting, and must still be answered.
     send(b"", struct.pack("!HH", 3, 0) + b"user\0anyone\0\0")
     send(b"Q", b"select pg_sleep(600)\0")
     file.write_bytes(receive(b"K"))

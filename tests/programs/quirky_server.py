@@ -1,4 +1,4 @@
-"""A stock MCP server on stdio that talks back, lists in pages, and has awkward names.
+"""A stock MCP server on stdio that makes requests of its client, lists in pages, and has awkward names.
 
 Its resources are `$SCHEME://a` and the template `$SCHEME://files/{name}`.
 """

@@ -40,7 +40,7 @@ def refusal(config: dict[str, Any]) -> str:
 
 
 def choices(place: Place) -> set[str]:
-    """What `check` offers when there is nonsense at `place`."""
+    """The choices that `check` suggests for an invalid value at `place`."""
     config = parent = copy.deepcopy(SAMPLE)
     for step in place[:-1]:
         parent = parent[step]
@@ -60,7 +60,7 @@ def resolve(schema: Schema, value: Any) -> Schema:
 
 
 def walk(written: Schema, value: Any, place: Place) -> Iterator[tuple[Place, set[str]]]:
-    """Each key and value that can be spoilt, and the choices that the schema offers."""
+    """Each key and value that can be made invalid, and the choices that the schema offers."""
     schema = resolve(written, value)
     if isinstance(value, dict):
         keys = schema.get("properties", {})

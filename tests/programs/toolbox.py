@@ -50,7 +50,7 @@ class Call:
         return text
 
     def instance(self) -> str:
-        """Names this process, unlike any other in any container."""
+        """Answers with an id that is unique to this process."""
         return INSTANCE
 
     def sh(self, command: str) -> str:
@@ -67,7 +67,7 @@ class Call:
         return self._secrets[name] if name in self._secrets else os.environ[name]
 
     def rotate(self, name: str, value: Any = None, issuer: int | None = None) -> Any:
-        """Replaces a secret, by default counting its last number on. Answers with the old one,
+        """Replaces a secret, by default with its last number incremented. Answers with the old one,
         after spending it at the issuer's port if there is one."""
         with ROTATION:
             old = self.secret(name)
@@ -130,7 +130,7 @@ class Toolbox:
         self._calls: dict[Any, Call] = {}
 
     def handle(self, message: Json, send: Send) -> None:
-        """Sends what is due for one JSON-RPC message. It may block, and run on many threads."""
+        """Sends the response to one JSON-RPC message. It may block, and run on many threads."""
         params = message.get("params") or {}
         if message.get("method") == "notifications/cancelled":
             if call := self._calls.get(params["requestId"]):

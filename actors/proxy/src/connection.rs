@@ -12,9 +12,9 @@ use purser_wire::tags::proxy::{AGENTS_BEGIN, EGRESS, FUSE_MOUNT, FUSE_SERVE, TOO
 use purser_wire::{Request, Server};
 
 use crate::begin::Begin;
-use crate::loopback::Loopback;
 use crate::egress;
 use crate::files::Files;
+use crate::loopback::Loopback;
 use crate::process::Init;
 use crate::program::{Program, secret_files};
 

@@ -6,10 +6,10 @@
 
 mod begin;
 mod connection;
-mod loopback;
 mod egress;
 mod file;
 mod files;
+mod loopback;
 mod output;
 #[cfg(feature = "kubernetes")]
 mod pod;

@@ -1,4 +1,4 @@
-//! `purser demo`: the real orchestrator on a built-in config, driven through its control socket.
+//! `purser demo`: runs the daemon on a built-in config, and drives it through its control socket.
 
 mod tour;
 
@@ -34,7 +34,7 @@ pub(super) async fn run(Args { stay }: Args) -> Result<()> {
 
     let mut orchestrator = Orchestrator::start(config::load(&config)?, false).await?;
     let mut toured = tokio::select! {
-        toured = async { Tour { daemon: address.connect().await?, config: &config }.take().await } => toured,
+        toured = async { Tour { daemon: address.connect().await?, config: &config }.run().await } => toured,
         () = orchestrator.until_signalled() => Err(anyhow!("the demo was interrupted")),
     };
     if stay && toured.is_ok() {
@@ -47,7 +47,7 @@ pub(super) async fn run(Args { stay }: Args) -> Result<()> {
     }
     orchestrator.shut_down().await?;
 
-    output::line("\nWhat the actors logged meanwhile:\n")?;
+    output::line("\nThe daemon's log:\n")?;
     let style = Style::new(Format::Text, &io::stdout());
     Reader::new(&address.paths.state_dir)
         .read(|_| true)?
@@ -55,6 +55,6 @@ pub(super) async fn run(Args { stay }: Args) -> Result<()> {
         .try_for_each(|record| output::line(style.line(record)))?;
     toured?;
     output::line(
-        "\nAll of it happened, and no container is left. `purser init` writes a config of your own.",
+        "\nEvery step succeeded, and no container is left. `purser init` writes a config of your own.",
     )
 }

@@ -1,4 +1,4 @@
-//! The demo's steps. Each checks that what it tells of has happened.
+//! The demo's steps. Each checks that what it describes has really happened.
 
 use std::fs;
 use std::path::Path;
@@ -15,8 +15,8 @@ use super::CONFIG;
 use crate::cli::ps::Listing;
 use crate::cli::{output, send};
 
-/// Generous, for an emulated machine.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// How long a step may take. It is long enough for an emulated machine.
+const STEP_TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(10);
 
 pub(super) struct Tour<'a> {
@@ -25,7 +25,7 @@ pub(super) struct Tour<'a> {
 }
 
 impl Tour<'_> {
-    pub(super) async fn take(self) -> Result<()> {
+    pub(super) async fn run(self) -> Result<()> {
         output::line(format_args!(
             "Purser is up on {}: one agent and two MCP tools.",
             self.config.display()
@@ -44,7 +44,7 @@ impl Tour<'_> {
         output::line("\n1. An agent in one container calls a tool in another.\n")?;
         self.send(r#"calc_add {"a": 2, "b": 3}"#, "5").await?;
         output::line("$ purser ps")?;
-        Listing::ask(&self.daemon).await?.print()
+        Listing::fetch(&self.daemon).await?.print()
     }
 
     async fn rotate(&self, key: VaultKey) -> Result<()> {
@@ -85,7 +85,7 @@ impl Tour<'_> {
         fs::write(self.config, without_bank)?;
         output::line("$ purser reload && purser ps")?;
         self.daemon.all(Reload {}).await?;
-        Listing::ask(&self.daemon).await?.print()?;
+        Listing::fetch(&self.daemon).await?.print()?;
         let took = self.until("the detached service did not retire", |bank| bank.is_none()).await?;
         output::line(format_args!("(retired after {took:.1?})"))
     }
@@ -104,7 +104,7 @@ impl Tour<'_> {
     }
 
     async fn bank(&self) -> Result<Option<ToolRow>> {
-        Ok(Listing::ask(&self.daemon).await?.tools.into_iter().find(|tool| tool.name == "bank"))
+        Ok(Listing::fetch(&self.daemon).await?.tools.into_iter().find(|tool| tool.name == "bank"))
     }
 
     async fn until(
@@ -114,7 +114,7 @@ impl Tour<'_> {
     ) -> Result<Duration> {
         let start = Instant::now();
         while !holds(self.bank().await?) {
-            if start.elapsed() > PATIENCE {
+            if start.elapsed() > STEP_TIMEOUT {
                 bail!("{otherwise}");
             }
             tokio::time::sleep(POLL).await;

@@ -1,4 +1,4 @@
-//! What the cluster gives Purser, with `runtime = "kubernetes"`.
+//! Checks the cluster, for `runtime = "kubernetes"`.
 
 use purser_provider::runtime::kubernetes::{Error, Preflight, Settings};
 
@@ -8,7 +8,7 @@ pub(super) async fn check(report: &mut Report, settings: &Settings) {
     let preflight = match Preflight::connect().await {
         Ok(preflight) => preflight,
         Err(error) => {
-            let remedy = "check KUBECONFIG, or in a pod its account and its way to the API server";
+            let remedy = "check KUBECONFIG, or in a pod, check its service account and that it can reach the API server";
             return fail(report, "cluster", &error, remedy);
         }
     };
@@ -21,7 +21,7 @@ pub(super) async fn check(report: &mut Report, settings: &Settings) {
     report.add("rights", Verdict::Ok, rights);
 
     match preflight.check_admission(settings).await {
-        Ok(()) => report.add("pods", Verdict::Ok, "the namespace admits one, in a dry run"),
+        Ok(()) => report.add("pods", Verdict::Ok, "the namespace admits a pod, in a dry run"),
         Err(error) => {
             let remedy = "give Purser a namespace like that of deploy/kubernetes/namespace.yaml";
             fail(report, "pods", &error, remedy);
@@ -29,7 +29,7 @@ pub(super) async fn check(report: &mut Report, settings: &Settings) {
     }
 }
 
-/// Only the API server's answers come without a remedy of their own.
+/// Adds `remedy` to the API server's errors. The other errors include their own.
 fn fail(report: &mut Report, check: &'static str, error: &Error, remedy: &str) {
     match error {
         Error::Api { .. } => report.add(check, Verdict::Fail, format_args!("{error}; {remedy}")),

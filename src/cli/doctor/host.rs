@@ -1,4 +1,4 @@
-//! What this machine gives Purser.
+//! Checks this machine: disk space, containers, limits and registry logins.
 
 use std::env;
 use std::path::Path;
@@ -13,12 +13,12 @@ use super::{Report, Verdict};
 use crate::config::{Loaded, RuntimeConfig};
 use crate::orchestrator::try_container;
 
-/// Less free space than this holds few images.
+/// With less free space than this, the check gives a warning.
 const LITTLE_SPACE: u64 = 1 << 30;
 
 pub(super) async fn check(report: &mut Report, loaded: Option<&Loaded>) {
     let config = loaded.map(|loaded| &loaded.daemon);
-    // The trial's files lie on the disk that the daemon's will.
+    // Put the test container's files on the same disk as the state folder.
     let state_dir = config.map_or_else(env::temp_dir, |config| config.state_dir.clone());
     let nearest = state_dir.ancestors().find(|folder| folder.exists()).unwrap_or(&state_dir);
     match tempfile::Builder::new().prefix(".purser-doctor-").tempdir_in(nearest) {

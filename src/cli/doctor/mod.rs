@@ -1,4 +1,4 @@
-//! `purser doctor`: what works on this host and in this setup, and how to mend the rest.
+//! `purser doctor`: checks the host and the setup, and says how to fix each problem.
 
 #[cfg(feature = "kubernetes")]
 mod cluster;
@@ -24,7 +24,7 @@ pub(super) struct Args {
 #[serde(rename_all = "lowercase")]
 enum Verdict {
     Ok,
-    /// Purser runs, without something.
+    /// Purser can run, but something is missing or limited.
     Warn,
     /// Purser, or something in the config, cannot run.
     Fail,

@@ -1,4 +1,4 @@
-//! The config, its secrets, and its daemon.
+//! Checks the config, its secrets and its daemon.
 
 use std::collections::BTreeSet;
 use std::net::TcpListener;
@@ -34,18 +34,14 @@ pub(super) async fn check(report: &mut Report, loaded: &Loaded) {
     }
 }
 
-fn address(loaded: &Loaded) -> Result<Address> {
-    Address::of(Some(&loaded.path), Search::Everywhere)
-}
-
 async fn secrets(report: &mut Report, loaded: &Loaded) -> Result<()> {
     let config = &loaded.daemon;
     let bound = config.agents.values().flat_map(|agent| agent.bind.values());
     let mut empty: BTreeSet<_> =
         bound.chain(config.providers.iter().map(|it| &it.token_key)).collect();
-    // To open a vault that is not there would make one.
+    // Opening a vault that does not exist would create one.
     if config.state_dir.exists() {
-        let keys = address(loaded)?.connect_or_open().await?.all(VaultList {}).await?;
+        let keys = Address::of_loaded(loaded).connect_or_open().await?.all(VaultList {}).await?;
         empty.retain(|key| !keys.iter().any(|it| it.key == **key && !it.slots.is_empty()));
     }
     if empty.is_empty() {
@@ -60,7 +56,7 @@ async fn secrets(report: &mut Report, loaded: &Loaded) -> Result<()> {
 
 async fn daemon(report: &mut Report, loaded: &Loaded) -> Result<()> {
     let listen = loaded.daemon.listen;
-    if let Some(daemon) = address(loaded)?.try_connect().await? {
+    if let Some(daemon) = Address::of_loaded(loaded).try_connect().await? {
         return running(report, &daemon).await;
     }
     match TcpListener::bind(listen) {
@@ -78,7 +74,7 @@ async fn daemon(report: &mut Report, loaded: &Loaded) -> Result<()> {
 }
 
 async fn running(report: &mut Report, daemon: &Control) -> Result<()> {
-    let tools = Listing::ask(daemon).await?.tools;
+    let tools = Listing::fetch(daemon).await?.tools;
     report.add("daemon", Verdict::Ok, "it is up, and answers");
     for tool in tools.iter().filter(|tool| tool.state != State::Stopped) {
         if let Some(why) = &tool.error {

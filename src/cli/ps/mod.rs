@@ -16,7 +16,7 @@ pub(super) struct Args {
     /// Print one JSON object, with one tool row for each container
     #[arg(long)]
     json: bool,
-    /// Keep showing it, with calls, memory and who holds which vault key
+    /// Refresh every second, and also show calls, memory and who holds each vault key
     #[arg(short, long)]
     watch: bool,
 }
@@ -32,34 +32,38 @@ pub(super) async fn run(Args { json, watch }: Args, config: Option<&Path>) -> Re
     if watch {
         return watch::run(&daemon, json).await;
     }
-    let listing = Listing::ask(&daemon).await?;
+    let listing = Listing::fetch(&daemon).await?;
     if json { output::json(&listing) } else { listing.print() }
 }
 
 impl Listing {
-    pub(super) async fn ask(daemon: &Control) -> Result<Self> {
+    pub(super) async fn fetch(daemon: &Control) -> Result<Self> {
         let (agents, tools) =
             tokio::try_join!(daemon.all(AgentsList {}), daemon.all(ToolsList {}))?;
         Ok(Self { agents, tools })
     }
 
     pub(super) fn print(&self) -> Result<()> {
-        let heading = ["NAME", "KIND", "STATE", "RESTARTS", "RUN", "PID", ""].map(String::from);
-        output::table([heading].into_iter().chain(self.tree().into_iter().map(|(_, row)| row)))
+        let heading = ["NAME", "KIND", "STATE", "RESTARTS", "RUN", "PID", ""];
+        output::table(heading, self.tree().into_iter().map(|(_, row)| row))
     }
 
     /// A shared service appears under each of its agents, with the same run.
-    fn tree(&self) -> Vec<(Place<'_>, Row)> {
+    fn tree(&self) -> Vec<(Subject<'_>, Row)> {
         let mut rows = Vec::new();
         for agent in &self.agents {
-            let place = Place { agent: Some(&agent.name), tool: None, run: agent.run.as_deref() };
-            rows.push((place, agent_row(agent)));
+            let subject =
+                Subject { agent: Some(&agent.name), tool: None, run: agent.run.as_deref() };
+            rows.push((subject, agent_row(agent)));
             let tools = self.tools.iter().filter(|tool| tool.attached.contains(&agent.name));
-            rows.extend(branches(place.agent, tools));
+            rows.extend(tool_rows(subject.agent, tools));
         }
-        let detached = branches(None, self.tools.iter().filter(|tool| tool.attached.is_empty()));
+        let detached = tool_rows(None, self.tools.iter().filter(|tool| tool.attached.is_empty()));
         if !detached.is_empty() {
-            rows.push((Place::default(), ["(detached)", "", "", "", "", "", ""].map(String::from)));
+            rows.push((
+                Subject::default(),
+                ["(detached)", "", "", "", "", "", ""].map(String::from),
+            ));
         }
         rows.extend(detached);
         rows
@@ -68,9 +72,9 @@ impl Listing {
 
 type Row = [String; 7];
 
-/// What a row is about.
+/// The agent, the tool and the run that a row describes.
 #[derive(Clone, Copy, Default)]
-struct Place<'a> {
+struct Subject<'a> {
     agent: Option<&'a str>,
     tool: Option<&'a str>,
     run: Option<&'a str>,
@@ -90,16 +94,16 @@ fn agent_row(AgentRow { name, state, run, pid, outside, waiting, error }: &Agent
     ]
 }
 
-fn branches<'a>(
+fn tool_rows<'a>(
     agent: Option<&'a str>,
     tools: impl Iterator<Item = &'a ToolRow>,
-) -> Vec<(Place<'a>, Row)> {
+) -> Vec<(Subject<'a>, Row)> {
     let (mut tools, mut rows) = (tools.peekable(), Vec::new());
     while let Some(ToolRow {
         name, kind, scope, state, restarts, run, pid, waiting, error, ..
     }) = tools.next()
     {
-        let place = Place { agent, tool: Some(name), run: run.as_deref() };
+        let subject = Subject { agent, tool: Some(name), run: run.as_deref() };
         let name = format!("{} {name}", if tools.peek().is_some() { "├─" } else { "└─" });
         let kind = scope.map_or(kind.clone(), |scope| format!("{kind}, {scope}"));
         let row = [
@@ -111,7 +115,7 @@ fn branches<'a>(
             number(*pid),
             remark(waiting, error),
         ];
-        rows.push((place, row));
+        rows.push((subject, row));
     }
     rows
 }

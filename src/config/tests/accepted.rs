@@ -188,6 +188,6 @@ fn what_refuses_only_one_start_loads_and_is_reported() {
     for (problem, expected) in problems.iter().zip(expected) {
         assert!(problem.contains(expected), "{problem}");
     }
-    // An agent without a template is its own, so nothing is shared.
+    // Agents without a template do not share a template's service.
     assert_eq!(Saved::new(&text("template")).problems().len(), 3);
 }

@@ -10,7 +10,7 @@ use super::*;
 
 /// The head of a valid tool, three lines long, to which a test adds keys.
 const TOOL: &str = "[tools.t]\nimage = 'host'\ncommand = ['x']\n";
-/// The same for an agent.
+/// The head of a valid agent, to which a test adds keys.
 const AGENT: &str = "[agents.a]\nimage = 'host'\ncommand = ['x']\n";
 
 /// A config on disk.

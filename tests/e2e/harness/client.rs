@@ -8,7 +8,7 @@ use super::{BINARY, Purser, Running, fixture, wait_for};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/sdk_client.py");
 
-/// Which MCP the client speaks.
+/// Which version of MCP the client uses.
 #[derive(Clone, Copy)]
 pub(crate) enum Generation {
     /// With `initialize`.
@@ -28,7 +28,7 @@ impl Client {
         Self::start(generation, &["http", url, token])
     }
 
-    /// Through `purser mcp`.
+    /// Starts a client that connects through `purser mcp`.
     pub(crate) fn stdio(generation: Generation, purser: &Purser, agent: &str) -> Self {
         let config = purser.path("purser.toml");
         Self::start(generation, &["stdio", BINARY, "-c", config.to_str().unwrap(), "mcp", agent])

@@ -98,7 +98,8 @@ impl Namespace {
         })
     }
 
-    /// With no pod for an owner, those of a killed daemon stay as objects until it returns.
+    /// Waits until no pod is running. The pod objects of a killed daemon have no owner, so they
+    /// stay until the daemon is started again.
     #[track_caller]
     pub(super) fn wait_until_nothing_runs(&self) {
         let has_ended =

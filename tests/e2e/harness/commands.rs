@@ -133,7 +133,8 @@ impl Purser {
         })
     }
 
-    /// A write-back follows the answer of the call that caused it.
+    /// Waits for the key to have this value. A rotation is stored after the call that caused it is
+    /// answered.
     #[track_caller]
     pub(crate) fn wait_for_value(&self, key: &str, value: &str) {
         wait_for(&format!("{key} to be {value}"), || (self.vault_get(key) == value).then_some(()));

@@ -1,4 +1,4 @@
-//! Two network namespaces and a cable between them, which lead nowhere else.
+//! Two network namespaces, joined by a veth pair and connected to nothing else.
 //!
 //! The test's thread, and all that it starts, is the host at 11.0.0.1. At the other end,
 //! `tests/programs/internet.py` has the public 11.0.0.2 and 2003::2, and the private 10.0.0.2.
@@ -50,7 +50,7 @@ impl Internet {
         Self(servers)
     }
 
-    /// The questions that its name server has had.
+    /// The DNS queries that the name server has received.
     pub(crate) fn questions(&self) -> String {
         self.0.stdout()
     }

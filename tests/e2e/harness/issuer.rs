@@ -1,4 +1,4 @@
-//! A server on loopback that accepts each token once, and remembers those that come again.
+//! A server on loopback that accepts each token once, and records any that is used again.
 
 use std::collections::HashSet;
 use std::io::{BufRead, BufReader, Write};
@@ -18,7 +18,7 @@ struct Book {
 }
 
 impl Issuer {
-    /// It serves until the test process ends.
+    /// Starts the server, which runs until the test process ends.
     pub(crate) fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let issuer = Self { port: listener.local_addr().unwrap().port(), book: Arc::default() };
@@ -32,7 +32,7 @@ impl Issuer {
         issuer
     }
 
-    /// The line that lets an entry reach it.
+    /// The `network` line that lets an agent or a tool reach this server.
     pub(crate) fn network(&self) -> String {
         format!("network = ['localhost:{}']", self.port)
     }

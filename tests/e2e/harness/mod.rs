@@ -1,7 +1,7 @@
 //! A [`Purser`] is a temporary folder with a config, the commands that run in it, and its daemon.
 //!
-//! Every wait has a deadline. A test that fails prints the journal, and one that passes has also
-//! shown that its daemon stops cleanly and leaves nothing behind.
+//! Every wait has a deadline. A test that fails prints the journal. Every test also checks that its
+//! daemon stops cleanly and leaves nothing behind.
 
 mod client;
 pub(crate) mod cluster;
@@ -47,7 +47,7 @@ const GUEST_DEADLINE: Duration = Duration::from_secs(15 * 60);
 
 const BINARY: &str = env!("CARGO_BIN_EXE_purser");
 
-/// Polls until `attempt` gives something.
+/// Polls until `attempt` returns `Some`.
 #[track_caller]
 pub(crate) fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
@@ -99,14 +99,14 @@ impl Purser {
         self.namespace.as_ref().expect("this test runs under tests/kubernetes/run")
     }
 
-    /// With no daemon yet. See [`config`] for the shorthands.
+    /// A folder with this config and no daemon yet. See [`config`] for the shorthands.
     pub(crate) fn new(config: &str) -> Self {
         let purser = Self::empty();
         purser.configure(config);
         purser
     }
 
-    /// With these vault keys set, and the daemon up.
+    /// A folder with this config, these vault keys and a running daemon.
     #[track_caller]
     pub(crate) fn start(config: &str, vault: &[(&str, &str)]) -> Self {
         let mut purser = Self::new(config);
@@ -192,7 +192,7 @@ impl Purser {
         }
     }
 
-    /// For a daemon that has been signalled already.
+    /// Waits for the exit of a daemon that has already been signalled.
     #[track_caller]
     pub(crate) fn wait_for_exit(mut self) {
         self.daemon.take().expect("the daemon is up").ok();
@@ -204,7 +204,7 @@ impl Purser {
         self.down_while(signal, |_| ())
     }
 
-    /// The same, with something to do between the signal and the exit.
+    /// Like [`down`](Self::down), but runs `meanwhile` between the signal and the exit.
     #[track_caller]
     pub(crate) fn down_while(
         &mut self,
@@ -225,7 +225,7 @@ impl Purser {
     }
 }
 
-/// Its drop stops a daemon that was started in the background.
+/// When dropped, stops a daemon that was started in the background.
 pub(crate) struct Detached<'a>(pub(crate) &'a Purser);
 
 impl Drop for Detached<'_> {

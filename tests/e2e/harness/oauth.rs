@@ -8,7 +8,7 @@ use super::{Purser, Running, wait_for};
 
 const ISSUER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/oauth_issuer.mjs");
 
-/// How long it takes to answer, in milliseconds.
+/// How long the issuer takes to answer, in milliseconds.
 const DELAY: &str = "300";
 
 pub(crate) struct OAuthIssuer {
@@ -22,8 +22,9 @@ impl OAuthIssuer {
         Self::listen("http", DELAY, &[])
     }
 
-    /// With a certificate that it makes in `purser`'s `shared/` folder. It answers after longer
-    /// than a program gets to save, so taking TLS's own messages for the answer loses the login.
+    /// Starts an issuer with TLS, and writes its certificate to `purser`'s `shared/` folder. The
+    /// issuer's delay is longer than the time that a program gets to save a token. So the login is
+    /// lost if the proxy mistakes TLS session tickets for the reply.
     pub(crate) fn with_tls(purser: &Purser) -> Self {
         let files = ["shared/issuer.pem", "issuer.key"].map(|name| purser.path(name));
         let [certificate, key] = files.each_ref().map(|file| file.to_str().unwrap());

@@ -29,7 +29,7 @@ impl Purser {
     }
 }
 
-/// Whether the variable could send an installer elsewhere, or to another interpreter.
+/// Whether the variable could change an installer's registry or interpreter.
 pub(super) fn steers_installs(variable: &str) -> bool {
     let name = variable.to_uppercase();
     ["NPM_CONFIG_", "PIP_", "UV_", "NVM_", "PYENV_"].iter().any(|start| name.starts_with(start))

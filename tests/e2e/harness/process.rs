@@ -11,7 +11,7 @@ use tempfile::NamedTempFile;
 
 use super::{assert_says, wait_for, wait_until};
 
-/// A command whose output can be read at any time. A drop kills it.
+/// A running command whose output can be read at any time. Dropping it kills the command.
 #[must_use]
 pub(crate) struct Running {
     line: String,
@@ -62,14 +62,14 @@ impl Running {
         self.child.try_wait().unwrap().is_none()
     }
 
-    /// Ends its input, and waits for it to exit.
+    /// Closes the command's input, and waits for it to exit.
     #[track_caller]
     pub(crate) fn wait(&mut self) -> ExitStatus {
         self.child.stdin = None;
         wait_for(&self.line, || self.child.try_wait().unwrap())
     }
 
-    /// Its standard output, less the final newline, once it has succeeded.
+    /// Waits for the command to succeed, and returns its standard output without the final newline.
     #[track_caller]
     pub(crate) fn ok(mut self) -> String {
         self.exits_with(0);
@@ -82,7 +82,8 @@ impl Running {
         serde_json::from_str(&self.ok()).unwrap()
     }
 
-    /// Its standard error, which must hold one error with all of `parts`.
+    /// Waits for the command to fail with one error that contains all of `parts`, and returns its
+    /// standard error.
     #[track_caller]
     pub(crate) fn fails(mut self, status: i32, parts: &[&str]) -> String {
         self.exits_with(status);
@@ -106,15 +107,16 @@ impl Drop for Running {
     }
 }
 
-/// Another process writes it. A file that this one has had open for writing cannot be run while a
-/// child that another test forked meanwhile has yet to exec.
+/// Writes an executable script, using a child process. If this process opened the file for writing,
+/// a concurrent test's fork could inherit the descriptor, and running the script would fail with
+/// ETXTBSY.
 pub(crate) fn install_script(path: &Path, script: &str) {
     let mut install = Command::new("sh");
     install.args(["-ec", r#"mkdir -p "${0%/*}"; cat >"$0"; chmod 755 "$0""#]).arg(path);
     Running::spawn(install).input(&format!("#!/bin/sh\n{script}\n")).ok();
 }
 
-/// A process, which its start time tells from a later one with the same id.
+/// A process. Its start time distinguishes it from a later process with the same id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Process {
     pid: u32,
@@ -144,7 +146,7 @@ impl Process {
         entries.filter_map(|entry| Self::of(entry.file_name().to_str()?.parse().ok()?))
     }
 
-    /// One of its files in `/proc`, which reads as empty once it is gone.
+    /// Reads one of the process's files in `/proc`. The result is empty once the process is gone.
     pub(crate) fn file(self, name: &str) -> String {
         let bytes = fs::read(format!("/proc/{}/{name}", self.pid)).unwrap_or_default();
         String::from_utf8_lossy(&bytes).into()
@@ -178,7 +180,7 @@ impl Process {
         self.is_alive() && kill_process(pid, signal).is_ok()
     }
 
-    /// Children before grandchildren.
+    /// The process's descendants, with children before grandchildren.
     pub(crate) fn descendants(self) -> Vec<Self> {
         let all: Vec<_> = Self::all().filter_map(|it| Some((stat(it.pid)?.parent, it))).collect();
         let (mut family, mut next) = (vec![self], 0);

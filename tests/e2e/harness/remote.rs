@@ -15,8 +15,8 @@ pub(crate) fn token(identity: &str) -> String {
     format!("the-token-of-{identity}-is-long-enough")
 }
 
-/// The keys of a stock toolbox whose image the daemon holds, since it can have no host volume.
-/// A pod's image must be in a registry.
+/// The keys of a toolbox that can run on a remote provider, and so has no host volume. The daemon
+/// holds its image, except on a cluster, where the image must be in a registry.
 pub(crate) fn portable_tool() -> String {
     let image = match cluster::is_in_use() {
         true => format!("{}/box", cluster::registry()),
@@ -66,7 +66,8 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
-    /// Two that a veth pair joins, at 192.0.2.1 and 192.0.2.2, and that reach nothing else.
+    /// Two namespaces at 192.0.2.1 and 192.0.2.2, joined by a veth pair and connected to nothing
+    /// else.
     pub(crate) fn pair() -> (Self, Self) {
         let (near, far) = (Self::new(), Self::new());
         near.ip(&format!("link add cable type veth peer name cable netns {}", far.holder.id()));
@@ -90,7 +91,8 @@ impl Machine {
         Self { holder }
     }
 
-    /// Whatever `work` starts is in this namespace. Only a thread of its own enters it.
+    /// Runs `work` on a new thread in this namespace. Processes that it starts inherit the
+    /// namespace.
     pub(crate) fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let path = format!("/proc/{}/ns/net", self.holder.id());
         assert_ne!(

@@ -23,7 +23,8 @@ impl Traces {
         Self { mark, processes: Vec::new(), cgroups: BTreeSet::new() }
     }
 
-    /// Remembers all that runs below `daemon` now, since its orphans cannot be told later.
+    /// Records the current descendants of `daemon`, because they cannot be identified once they are
+    /// orphans.
     pub(super) fn note(&mut self, daemon: Process) {
         let own = daemon.file("cgroup");
         for process in daemon.descendants() {

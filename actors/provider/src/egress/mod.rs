@@ -3,9 +3,9 @@
 //! trusted, and then resolves or connects.
 
 mod address;
-mod warnings;
 mod names;
 mod policy;
+mod warnings;
 
 use std::cell::RefCell;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
@@ -27,9 +27,9 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::{Span, warn};
 
-use self::warnings::Warnings;
 use self::names::Names;
 pub(crate) use self::policy::{InvalidEntry, Policy, Target};
+use self::warnings::Warnings;
 
 /// How many connections a container may have open. Chromium opens up to 256, and so does `bun install`.
 const MAX_CONNECTIONS: usize = 1024;

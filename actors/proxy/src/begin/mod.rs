@@ -30,8 +30,8 @@ pub(crate) use self::barrier::{Barrier, Connection};
 use self::exchanges::OpenExchange;
 use self::messages::OpenMessage;
 use self::secrets::OpenFeed;
-use crate::loopback::{Loopback, Halves};
-use crate::process::{REAP_DELAY, Exit};
+use crate::loopback::{Halves, Loopback};
+use crate::process::{Exit, REAP_DELAY};
 use crate::program::{Agent, Program, Role};
 
 /// The container's exit status when a collect failed while the program was still running.

@@ -14,7 +14,7 @@ use purser_wire::payload::boot::Boot;
 use tokio::net::unix::pipe::{Receiver, Sender};
 
 use super::confine::Confinement;
-use super::{Exit, Init, ExitWatch, Owner, relaunch};
+use super::{Exit, ExitWatch, Init, Owner, relaunch};
 use crate::output::Output;
 
 #[derive(Debug, thiserror::Error)]

@@ -21,10 +21,10 @@ use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 
 pub(crate) use self::agent::{Agent, Chunks};
-use crate::loopback::{self, Loopback, postgres};
 use crate::files::Files;
+use crate::loopback::{self, Loopback, postgres};
 use crate::output::Output;
-use crate::process::{Init, Launch, ExitWatch};
+use crate::process::{ExitWatch, Init, Launch};
 
 /// A program that has accepted its arguments.
 pub(crate) struct Program {
@@ -118,7 +118,11 @@ impl Program {
             loopback.open(kind).await.map_err(|error| taken(loopback::PORT, error))?;
         }
         if own_port != Some(postgres::PORT) {
-            loopback.postgres.open(&loopback.halves).await.map_err(|error| taken(postgres::PORT, error))?;
+            loopback
+                .postgres
+                .open(&loopback.halves)
+                .await
+                .map_err(|error| taken(postgres::PORT, error))?;
             if entry
                 .as_ref()
                 .is_some_and(|entry| !matches!(entry.program, adapter::Program::Native { .. }))

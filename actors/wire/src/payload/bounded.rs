@@ -38,7 +38,8 @@ struct Allowance<'a> {
 
 impl Allowance<'_> {
     fn inside<E: Error>(self) -> Result<Self, E> {
-        let too_deep = || E::custom(format_args!("the JSON nests deeper than the limit of {MAX_DEPTH}"));
+        let too_deep =
+            || E::custom(format_args!("the JSON nests deeper than the limit of {MAX_DEPTH}"));
         Ok(Self { levels: self.levels.checked_sub(1).ok_or_else(too_deep)?, ..self })
     }
 }
@@ -47,8 +48,9 @@ impl<'de> DeserializeSeed<'de> for Allowance<'_> {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<Value, D::Error> {
-        let too_many =
-            || Error::custom(format_args!("the JSON has more than the limit of {MAX_VALUES} values"));
+        let too_many = || {
+            Error::custom(format_args!("the JSON has more than the limit of {MAX_VALUES} values"))
+        };
         self.values.set(self.values.get().checked_sub(1).ok_or_else(too_many)?);
         from.deserialize_any(self)
     }

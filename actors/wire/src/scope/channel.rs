@@ -75,9 +75,9 @@ impl Responder {
         self.send(payload);
         super::flushed(&self.actor).await;
         let sent = self.paced_bytes;
-        let room = self
-            .signals
-            .wait_for(|signals| signals.cancelled || signals.credit.is_none_or(|total| total > sent));
+        let room = self.signals.wait_for(|signals| {
+            signals.cancelled || signals.credit.is_none_or(|total| total > sent)
+        });
         let wanted = room.await.is_ok_and(|signals| !signals.cancelled);
         wanted && self.signals.has_changed().is_ok()
     }

@@ -1,4 +1,4 @@
-//! An MCP server on stdio that does next to nothing, so that what is timed is the path to it.
+//! A minimal MCP server on stdio, so that a benchmark measures the relay and not the tool.
 
 use std::io::{self, BufRead, Write};
 use std::process::{Command, Stdio};

@@ -29,7 +29,7 @@ struct Job {
     /// Every answer must hold this, and have at least `length` bytes.
     expect: String,
     length: usize,
-    /// A tenth as many are made first and not counted.
+    /// How many calls to time. A tenth as many are made first, as a warm-up.
     calls: usize,
     in_flight: usize,
 }

@@ -38,7 +38,11 @@ impl Port {
 
     /// Like [`call`](Self::call), but reuses a connection. The program may have closed that
     /// connection, so a call that fails on it is repeated on a new one.
-    pub(super) async fn call_idempotent(&self, path: &str, body: Bytes) -> io::Result<Response<Bytes>> {
+    pub(super) async fn call_idempotent(
+        &self,
+        path: &str,
+        body: Bytes,
+    ) -> io::Result<Response<Bytes>> {
         let call = async |mut connection| {
             let answer = read(self.send(&mut connection, path, body.clone()).await?).await?;
             self.kept.set(Some(connection));

@@ -26,7 +26,7 @@ use self::secrets::Secrets;
 use super::tool::Tool;
 use super::{Program, Role};
 use crate::output::Mark;
-use crate::process::{REAP_DELAY, Launch, ExitWatch};
+use crate::process::{ExitWatch, Launch, REAP_DELAY};
 
 const DEFAULT_PORT: u16 = 8080;
 
@@ -91,7 +91,11 @@ pub(super) async fn start(
 }
 
 /// Posts `/register`, and retries until the program listens or exits.
-async fn register(port: &Port, process: &ExitWatch, body: Bytes) -> Result<Response<Bytes>, String> {
+async fn register(
+    port: &Port,
+    process: &ExitWatch,
+    body: Bytes,
+) -> Result<Response<Bytes>, String> {
     let call = async {
         let mut pause = Duration::from_millis(1);
         loop {

@@ -8,7 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe::Receiver;
 
 use super::secrets::Secrets;
-use crate::process::{Exit, Launch, ExitWatch, Pipes};
+use crate::process::{Exit, ExitWatch, Launch, Pipes};
 use crate::program::Chunks;
 
 const READ_SIZE: usize = 16 << 10;

@@ -188,7 +188,8 @@ impl SecretFile {
     fn rename_into_place(&self, text: &str) -> io::Result<()> {
         rustix::fs::unlinkat(&self.folder, TEMPORARY_NAME, AtFlags::empty()).ok();
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file = rustix::fs::openat(&self.folder, TEMPORARY_NAME, flags, Mode::RUSR | Mode::WUSR)?;
+        let file =
+            rustix::fs::openat(&self.folder, TEMPORARY_NAME, flags, Mode::RUSR | Mode::WUSR)?;
         self.owner.give(&file)?;
         File::from(file).write_all(text.as_bytes())?;
         Ok(rustix::fs::renameat(&self.folder, TEMPORARY_NAME, &self.folder, &self.name)?)

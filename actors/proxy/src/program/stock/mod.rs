@@ -16,10 +16,10 @@ use purser_wire::payload::{Failure, Kind};
 pub(crate) use self::command::Command;
 pub(super) use self::command::Prompt;
 use self::secrets::Secrets;
-use self::server::{Transport, StockServer};
+use self::server::{StockServer, Transport};
 use super::{Agent, Program, Role, raw};
 use crate::files::Files;
-use crate::process::{Launch, ExitWatch};
+use crate::process::{ExitWatch, Launch};
 
 /// Prepares the program. Its process starts only when work arrives and the secrets are in place.
 pub(super) fn start(
@@ -28,7 +28,8 @@ pub(super) fn start(
     kind: Kind,
     entry: Entry,
 ) -> Result<(Program, Begun), Failure> {
-    let (init, output, exit_watch) = (launch.init.clone(), launch.output.clone(), ExitWatch::default());
+    let (init, output, exit_watch) =
+        (launch.init.clone(), launch.output.clone(), ExitWatch::default());
     let declaration: Declaration =
         entry.secrets.iter().map(|(name, slot)| (name.clone(), slot.mode)).collect();
     let secrets = Secrets::new(&launch, files, &entry.secrets)?;
@@ -37,19 +38,30 @@ pub(super) fn start(
         (Kind::Agent, adapter::Program::Command) => {
             Role::Agent(Agent::Stock(Rc::new(Command { launch, secrets: secrets.clone() })))
         }
-        (Kind::Tool, adapter::Program::Stdio) => {
-            Role::Tool(StockServer::create(launch, Transport::Stdio, secrets.clone(), exit_watch.clone()))
-        }
+        (Kind::Tool, adapter::Program::Stdio) => Role::Tool(StockServer::create(
+            launch,
+            Transport::Stdio,
+            secrets.clone(),
+            exit_watch.clone(),
+        )),
         (Kind::Tool, adapter::Program::Http { port, path }) => {
             let transport = Transport::Http((Ipv4Addr::LOCALHOST, port).into(), path);
             Role::Tool(StockServer::create(launch, transport, secrets.clone(), exit_watch.clone()))
         }
-        _ => return Err(Failure::new("program", format!("this `program` is not valid for {kind}s"))),
+        _ => {
+            return Err(Failure::new(
+                "program",
+                format!("this `program` is not valid for {kind}s"),
+            ));
+        }
     };
     let begun = Begun {
         dependencies: (kind == Kind::Agent && !entry.dependencies.is_empty())
             .then(|| raw(&entry.dependencies)),
         secrets: (!declaration.is_empty()).then(|| raw(&declaration)),
     };
-    Ok((Program { is_stock: true, declaration, holder: secrets, role, exit_watch, init, output }, begun))
+    Ok((
+        Program { is_stock: true, declaration, holder: secrets, role, exit_watch, init, output },
+        begun,
+    ))
 }

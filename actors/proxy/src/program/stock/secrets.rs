@@ -53,7 +53,8 @@ impl Secrets {
         slots: &BTreeMap<String, SecretSlot>,
     ) -> Result<Rc<Self>, Failure> {
         let (mut files, watcher) = open_all(slots, files, launch.owner)?;
-        let slots = slots.iter().map(|(name, slot)| DeclaredSecret::new(name, slot, files.remove(name)));
+        let slots =
+            slots.iter().map(|(name, slot)| DeclaredSecret::new(name, slot, files.remove(name)));
         let secrets = Rc::new(Self {
             init: launch.init.clone(),
             slots: slots.collect::<Result<_, _>>()?,
@@ -75,8 +76,9 @@ impl Secrets {
     /// The variables for a new process. `None` after a feed that failed halfway.
     pub(super) fn environment(&self) -> Option<Vec<(String, String)>> {
         let held = self.held.borrow();
-        let variable =
-            |slot: &DeclaredSecret| Some((slot.env.clone()?, held.get(&slot.name)?.expose_text().into()));
+        let variable = |slot: &DeclaredSecret| {
+            Some((slot.env.clone()?, held.get(&slot.name)?.expose_text().into()))
+        };
         (held.len() == self.slots.len()).then(|| self.slots.iter().filter_map(variable).collect())
     }
 

@@ -14,7 +14,7 @@ use purser_wire::payload::mcp::{Answer, McpError};
 use tokio::sync::watch;
 
 use super::secrets::Secrets;
-use crate::process::{Exit, Launch, LaunchError, ExitWatch, Pipes};
+use crate::process::{Exit, ExitWatch, Launch, LaunchError, Pipes};
 use crate::program::tool::Tool;
 
 pub(super) enum Transport {

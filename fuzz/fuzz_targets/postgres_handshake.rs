@@ -1,7 +1,7 @@
 //! Whatever a program sends first, the server is asked for one user and one database: the scope's.
 #![no_main]
 
-#[path = "../../actors/daemon/src/database/handshake.rs"]
+#[path = "../../actors/daemon/src/resources/database/handshake.rs"]
 #[expect(dead_code, reason = "only its parser is fuzzed")]
 mod handshake;
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use purser_daemon::api::Control;
-use purser_daemon::{State, StoreError};
+use purser_daemon::{StateFolder, StoreError};
 
 use crate::config::{self, Loaded, Search, StatePaths};
 
@@ -47,11 +47,11 @@ impl Address {
             if let Some(daemon) = self.try_connect().await? {
                 return Ok(daemon);
             }
-            match State::open(&self.paths.state_dir, &self.paths.vault_key_file) {
+            match StateFolder::open(&self.paths.state_dir, &self.paths.vault_key_file) {
                 Err(StoreError::InUse(_)) if Instant::now() < deadline => {
                     tokio::time::sleep(RETRY_AFTER).await
                 }
-                opened => return Ok(opened?.into_control()),
+                opened => return Ok(Control::without_daemon(opened?)),
             }
         }
     }

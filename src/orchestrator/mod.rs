@@ -13,7 +13,7 @@ use std::{fs, future, io};
 use anyhow::{Context, Result};
 use futures_util::FutureExt;
 use purser_daemon::config::Config;
-use purser_daemon::{Daemon, State, StoreError, Wiring};
+use purser_daemon::{Daemon, StateFolder, StoreError, Wiring};
 use purser_provider::runtime::Runtime;
 use purser_provider::runtime::embedded::{Embedded, Settings, ensure_delegated_cgroup};
 use purser_provider::{Identity, Provider};
@@ -113,13 +113,13 @@ impl Orchestrator {
     /// Reloads at each SIGHUP, and returns at SIGINT, SIGTERM or `purser down`.
     pub(crate) async fn until_signalled(&mut self) {
         let reload = || {
-            let daemon = self.daemon.clone();
+            let fleet = self.daemon.fleet().clone();
             // The daemon logs the outcome.
-            actix::spawn(async move { daemon.reload().await.ok() });
+            actix::spawn(async move { fleet.reload().await.ok() });
         };
         let signal = tokio::select! {
             signal = self.signals.until_stop(reload) => signal,
-            () = self.daemon.shutdown().requested() => "`purser down`",
+            () = self.daemon.fleet().shutdown().requested() => "`purser down`",
         };
         info!(actor = "daemon", "shutting down on {signal}");
     }
@@ -128,11 +128,11 @@ impl Orchestrator {
     pub(crate) async fn shut_down(mut self) -> Result<()> {
         let force = async {
             self.signals.until_second_stop().await;
-            self.daemon.shutdown().force();
+            self.daemon.fleet().shutdown().force();
             future::pending().await
         };
         let stopped = tokio::select! {
-            stopped = self.daemon.shut_down() => stopped.map_err(anyhow::Error::from),
+            stopped = self.daemon.fleet().shut_down() => stopped.map_err(anyhow::Error::from),
             never = force => never,
         };
         let cleaned = tokio::time::timeout(CLEANUP_WAIT, self.provider.drained()).await;
@@ -174,11 +174,11 @@ fn embedded(Loaded { path, daemon: config, provider, .. }: &Loaded) -> Result<Em
     })?)
 }
 
-async fn open_state(config: &Config) -> Result<State, StoreError> {
+async fn open_state(config: &Config) -> Result<StateFolder, StoreError> {
     let deadline = Instant::now() + LOCK_WAIT;
     let key_file = service_manager::vault_key().unwrap_or_else(|| config.vault_key_file.clone());
     loop {
-        match State::open(&config.state_dir, &key_file) {
+        match StateFolder::open(&config.state_dir, &key_file) {
             Err(StoreError::InUse(_)) if Instant::now() < deadline => {
                 tokio::time::sleep(LOCK_WAIT / 100).await
             }

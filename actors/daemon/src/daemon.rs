@@ -1,55 +1,19 @@
-//! The daemon as a whole: its start, its config, and its end.
+//! Starts the fleet, and opens the doors to it.
 
-pub(crate) mod shutdown;
-
-use std::cell::{Cell, RefCell};
-use std::io;
-use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::sync::Arc;
-use std::time::Duration;
 
-use futures_util::future::{LocalBoxFuture, join, join_all};
-use indexmap::IndexMap;
 use purser_wire::Budget;
-use purser_wire::payload::Failure;
-use purser_wire::payload::begin::Description;
-use purser_wire::payload::secret::{LAST_CHECKPOINT_TIME, Secret};
-use secrecy::ExposeSecret;
 use tokio::net::TcpListener;
-use tokio::sync::{Mutex, mpsc};
-use tokio_util::sync::CancellationToken;
-use tracing::{Span, error, info, warn};
+use tokio::sync::mpsc;
+use tracing::info;
 
-use self::shutdown::Shutdown;
-use crate::agent::Agent;
-use crate::api::methods::Access;
-use crate::api::{ControlSocket, Service};
-use crate::config::{AgentName, Config, ContainerConfig, Lifetime, ToolConfig, VaultKey};
-use crate::database::Databases;
-use crate::fault::StopReason;
-use crate::gateway::Endpoint;
-use crate::plan::Plan;
-use crate::provider::{Dial, Providers, PullObserver};
-use crate::run::DRAIN;
-use crate::run::launcher::Launcher;
-use crate::run::machine::LOST_LINK_GRACE;
-use crate::state::State;
-use crate::store::Store;
-use crate::supervisor::Supervisor;
-use crate::tool::{Definition, ToolFactory};
-use crate::vault::{Tokens, Unsaved, Vault};
-
-/// How long a write-back may take before a shutdown reports that the disk refuses it.
-const LAST_WRITES: Duration = Duration::from_secs(5);
-
-/// How long an exit waits for one kind of container: the drain, the last checkpoint and the kill.
-const STOP_STAGE: Duration =
-    DRAIN.saturating_add(LAST_CHECKPOINT_TIME).saturating_add(Duration::from_secs(1));
-
-/// Reads the config file again. The error is ready to be shown.
-pub type Reread = Box<dyn Fn() -> LocalBoxFuture<'static, Result<Config, String>>>;
+use crate::base::config::Config;
+use crate::doors::api::{ControlSocket, Service};
+use crate::doors::gateway::Endpoint;
+use crate::doors::http;
+use crate::fleet::state_folder::StateFolder;
+use crate::fleet::{DaemonError, Fleet, Reread, Setup};
+use crate::resources::provider::{Dial, Providers, PullObserver};
 
 /// What the daemon needs from the program around it.
 pub struct Wiring {
@@ -63,330 +27,51 @@ pub struct Wiring {
     pub reread: Reread,
 }
 
-/// Why the daemon cannot start, take a new config, or end cleanly.
-#[derive(Debug, thiserror::Error)]
-pub enum DaemonError {
-    /// The HTTP address is taken or not ours.
-    #[error("cannot listen on {0}: {1}; set another `listen` in the config")]
-    Listen(SocketAddr, io::Error),
-    /// The control socket cannot be made.
-    #[error("cannot create the control socket in the state folder: {0}")]
-    ControlSocket(io::Error),
-    /// The changed file does not load.
-    #[error("{0}")]
-    Config(String),
-    /// The changed file differs in something that is fixed at the start.
-    #[error(
-        "`{0}` cannot change while the daemon runs, so nothing was reloaded; undo that change or restart `purser up`"
-    )]
-    NeedsRestart(&'static str),
-    /// A reload came too late.
-    #[error("the daemon is shutting down")]
-    ShuttingDown,
-    /// The exit was forced while the disk refused a write-back.
-    #[error(
-        "the daemon was forced to exit, and the rotation of `{}` is lost because the state folder's disk refused it; log in again, and store the login with `purser vault set`",
-        .0.join("`, `")
-    )]
-    Unsaved(Vec<VaultKey>),
-}
-
-/// Whether clients should be sent here. It only ever moves forward.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Readiness {
-    /// Some service has neither started nor failed to.
-    Starting,
-    Ready,
-    Stopping,
-}
-
-/// A running daemon. It lives on the actix arbiter that started it.
-#[derive(Clone)]
-pub struct Daemon(Rc<Inner>);
-
-struct Inner {
-    launcher: Rc<Launcher>,
-    store: Store,
-    factory: ToolFactory,
-    supervisor: Supervisor,
-    agents: RefCell<IndexMap<AgentName, Agent>>,
-    tokens: Tokens,
-    /// Locked for a whole reload, and `None` from the shutdown on.
-    config: Mutex<Option<Config>>,
-    reread: Reread,
-    state_dir: PathBuf,
-    address: SocketAddr,
+/// A running daemon.
+pub struct Daemon {
+    fleet: Fleet,
     control: ControlSocket,
-    shutdown: Shutdown,
-    readiness: Cell<Readiness>,
 }
 
 impl Daemon {
     /// Starts listening, and starts every attached service.
-    pub async fn start(config: Config, state: State, wiring: Wiring) -> Result<Self, DaemonError> {
+    pub async fn start(
+        config: Config,
+        state: StateFolder,
+        wiring: Wiring,
+    ) -> Result<Self, DaemonError> {
         let cannot_listen = |error| DaemonError::Listen(config.listen, error);
         let listener = TcpListener::bind(config.listen).await.map_err(cannot_listen)?;
         let address = listener.local_addr().map_err(cannot_listen)?;
         let (control, commands) =
             ControlSocket::bind(&config.state_dir).map_err(DaemonError::ControlSocket)?;
-
-        let State { store, vault, declared, tokens } = state;
-        if let Err(cause) = store.run(|tables| tables.keep_reserve()).await {
-            warn!(actor = "daemon", "if the disk fills up, rotations will have to wait: {cause}");
-        }
-        // The embedded provider's containers die with their daemon. Others may take a while to notice.
-        let has_remotes = !config.providers.is_empty();
-        vault.lock_orphans(if has_remotes { LOST_LINK_GRACE } else { Duration::ZERO });
-        let launcher = Rc::new(Launcher {
-            providers: Providers::new(wiring.provider, wiring.pulls, vault.clone(), wiring.budget),
-            vault: vault.clone(),
-            databases: Databases::new(&config.database, &config.state_dir, &vault, store.clone()),
-        });
-        let (api_clients, tools) = mpsc::unbounded_channel();
-        let factory = ToolFactory { launcher: launcher.clone(), api_clients };
-        let daemon = Self(Rc::new(Inner {
-            supervisor: Supervisor::start(factory.clone(), store.clone(), declared),
-            launcher,
-            store: store.clone(),
-            factory,
-            agents: RefCell::default(),
-            tokens: Tokens::new(store.clone(), tokens),
-            config: Mutex::new(Some(config.clone())),
-            reread: wiring.reread,
-            state_dir: config.state_dir.clone(),
-            address,
-            control,
-            shutdown: Shutdown::default(),
-            readiness: Cell::new(Readiness::Starting),
-        }));
-        let api = Service::new(vault, store, Some(daemon.clone()));
-        actix::spawn(api.clone().serve_tools(tools));
         info!(actor = "daemon", "listening on http://{address}");
-        daemon.apply(&config).await;
-        actix::spawn(daemon.clone().become_ready());
-        actix::spawn(crate::gateway::http::serve(listener, daemon.clone()));
-        actix::spawn(api.listen(commands));
-        Ok(daemon)
-    }
 
-    /// Reads the config again and applies it. On an error the old one stays in force.
-    pub async fn reload(&self) -> Result<(), DaemonError> {
-        let reload = async {
-            let mut current = self.0.config.lock().await;
-            let old = current.as_mut().ok_or(DaemonError::ShuttingDown)?;
-            let new = (self.0.reread)().await.map_err(DaemonError::Config)?;
-            let fixed = [
-                ("state_dir", old.state_dir == new.state_dir),
-                ("listen", old.listen == new.listen),
-                ("[database]", old.database == new.database),
-                ("[vault] key_file", old.vault_key_file == new.vault_key_file),
-            ];
-            if let Some((key, _)) = fixed.into_iter().find(|(_, is_same)| !is_same) {
-                return Err(DaemonError::NeedsRestart(key));
-            }
-            self.apply(&new).await;
-            *old = new;
-            Ok(())
+        let (vault, store) = (state.vault.clone(), state.store.clone());
+        let (api_clients, tools) = mpsc::unbounded_channel();
+        let setup = Setup {
+            providers: Providers::new(wiring.provider, wiring.pulls, vault.clone(), wiring.budget),
+            reread: wiring.reread,
+            address,
+            api_clients,
+            mcp_server: |agent, toolbox| Rc::new(Endpoint::inside(agent, toolbox)),
         };
-        let reloaded = reload.await.inspect(|()| info!(actor = "daemon", "reloaded the config"));
-        reloaded
-            .inspect_err(|error| error!(actor = "daemon", "the config was not reloaded: {error}"))
+        let fleet = Fleet::start(config, state, setup).await;
+        let api = Service::new(vault, store, Some(fleet.clone()));
+        actix::spawn(api.clone().serve_tools(tools));
+        actix::spawn(api.listen(commands));
+        actix::spawn(http::serve(listener, fleet.clone()));
+        Ok(Self { fleet, control })
     }
 
-    /// The requests to exit.
-    pub fn shutdown(&self) -> &Shutdown {
-        &self.0.shutdown
-    }
-
-    /// The write-backs that the disk has refused, and still refuses after a few more tries.
-    pub(crate) async fn stalled_writes(&self) -> Option<Unsaved> {
-        self.vault().unsaved().await?.disk?;
-        self.flush_vault().await
-    }
-
-    /// Returns what is still not on disk after [`LAST_WRITES`].
-    async fn flush_vault(&self) -> Option<Unsaved> {
-        tokio::time::timeout(LAST_WRITES, self.vault().flush()).await.err()?;
-        self.vault().unsaved().await
-    }
-
-    /// Lets work in flight finish, takes the rotating values back, and stops every container.
-    /// Agents go first, since they may be in the middle of calling their tools.
-    ///
-    /// It does not return while a rotation is not on disk, unless the exit is [forced](Shutdown::force).
-    pub async fn shut_down(&self) -> Result<(), DaemonError> {
-        self.0.readiness.set(Readiness::Stopping);
-        let agents = join_all(self.agents().iter().map(|it| it.stop(StopReason::Shutdown, DRAIN)));
-        let reloads = async { self.0.config.lock().await.take() };
-        // An agent's stop includes that of its transient tools.
-        let agents = tokio::time::timeout(2 * STOP_STAGE, join(agents, reloads)).await;
-        let services = tokio::time::timeout(STOP_STAGE, self.0.supervisor.shut_down()).await;
-        if agents.is_err() || services.is_err() {
-            warn!(actor = "daemon", "a container has not stopped in time; it ends with its link");
-        }
-        let unsaved = self.flush_vault().await;
-        self.databases().shut_down().await;
-        if let Some(unsaved) = unsaved {
-            self.save_unless_forced(unsaved).await?;
-        }
-        // Nothing is lost if it fails: the next start reads the log.
-        self.0.store.run(|tables| tables.merge_and_truncate_log()).await.ok();
-        Ok(())
-    }
-
-    async fn save_unless_forced(&self, unsaved: Unsaved) -> Result<(), DaemonError> {
-        error!(
-            actor = "daemon",
-            "{unsaved}. The daemon exits once it is stored; `purser down --force` or a second SIGINT or SIGTERM loses it"
-        );
-        self.0.shutdown.report_stalled(unsaved);
-        tokio::select! {
-            () = self.vault().flush() => {}
-            () = self.0.shutdown.forced() => {}
-        }
-        self.vault().unsaved().await.map_or(Ok(()), |lost| Err(DaemonError::Unsaved(lost.keys)))
+    /// Its agents and tools.
+    pub fn fleet(&self) -> &Fleet {
+        &self.fleet
     }
 
     /// The last step before the process exits. It tells each `purser down` how the shutdown went.
     pub async fn report_exit(&self, outcome: Result<(), String>) {
-        self.0.shutdown.report_ended(outcome).await;
-        self.0.control.remove();
-    }
-
-    async fn apply(&self, config: &Config) {
-        self.providers().configure(&config.providers);
-        let owners = config.agents.keys().map(|name| &**name).chain([crate::monitor::SCRAPER]);
-        let revoked = self.0.tokens.set_owners(owners.map(str::to_owned).collect());
-        let mut left = self.0.agents.take();
-        let mut settling = Vec::new();
-        for plan in Plan::all(config).map(Arc::new) {
-            let agent = left.swap_remove(&plan.name).inspect(|agent| agent.replan(plan.clone()));
-            let agent = agent.unwrap_or_else(|| {
-                let (factory, supervisor) = (self.0.factory.clone(), self.0.supervisor.clone());
-                Agent::new(plan.clone(), factory, supervisor, |name, toolbox| {
-                    Rc::new(Endpoint::inside(name, toolbox))
-                })
-            });
-            settling.push((plan, agent.toolbox.clone()));
-            self.0.agents.borrow_mut().insert(agent.name.clone(), agent);
-        }
-        let stops = join_all(left.values().map(|agent| agent.stop(StopReason::Removed, DRAIN)));
-        self.0.supervisor.apply(settling, config.service_idle).await;
-        join(stops, revoked).await;
-    }
-
-    async fn become_ready(self) {
-        join_all(self.0.supervisor.services().await.iter().map(|tool| tool.first_start())).await;
-        if self.readiness() == Readiness::Starting {
-            self.0.readiness.set(Readiness::Ready);
-        }
-    }
-
-    pub(crate) fn readiness(&self) -> Readiness {
-        self.0.readiness.get()
-    }
-
-    pub(crate) fn vault(&self) -> &Vault {
-        &self.0.launcher.vault
-    }
-
-    pub(crate) fn state_dir(&self) -> &Path {
-        &self.0.state_dir
-    }
-
-    /// The `/DIVERGE.md` of the image behind a tool's or an agent's name.
-    pub(crate) async fn describe(&self, name: &str) -> Option<Result<Description, Failure>> {
-        let configured = self.0.config.lock().await.as_ref().and_then(|config| {
-            let agent = || config.agents.get(name)?.container.as_ref();
-            config.tools.get(name).map(|tool| &tool.container).or_else(agent).cloned()
-        });
-        let definition = match configured {
-            Some(container) => Definition::Listed(Arc::new(ToolConfig {
-                mounts: Vec::new(),
-                container,
-                lifetime: Lifetime::Transient,
-                timeout: Duration::ZERO,
-                sleep_after: None,
-                filter: Default::default(),
-                permissions: Vec::new(),
-            })),
-            None => {
-                self.tools()
-                    .await
-                    .iter()
-                    .find(|tool| tool.has_template(name))?
-                    .assignment()
-                    .definition
-            }
-        };
-        Some(match definition.blueprint(&self.0.launcher, &Span::none(), drop).await {
-            Ok(blueprint) => self.0.launcher.describe(blueprint).await,
-            Err(why) => Err(Failure::new("image", why)),
-        })
-    }
-
-    /// The config's tools, and its agents that have an image, by name. `None` from the shutdown on.
-    pub(crate) async fn containers(&self) -> Option<Vec<(String, ContainerConfig)>> {
-        let config = self.0.config.lock().await;
-        let Config { tools, agents, .. } = config.as_ref()?;
-        let tools = tools.iter().map(|(name, tool)| (name.to_string(), tool.container.clone()));
-        let agents =
-            agents.iter().filter_map(|(name, it)| Some((name.to_string(), it.container.clone()?)));
-        Some(tools.chain(agents).collect())
-    }
-
-    pub(crate) fn databases(&self) -> &Databases {
-        &self.0.launcher.databases
-    }
-
-    pub(crate) fn providers(&self) -> &Providers {
-        &self.0.launcher.providers
-    }
-
-    pub(crate) fn agents(&self) -> Vec<Agent> {
-        self.0.agents.borrow().values().cloned().collect()
-    }
-
-    pub(crate) fn agent(&self, name: &str) -> Option<Agent> {
-        self.0.agents.borrow().get(name).cloned()
-    }
-
-    /// Every tool that has or awaits a container: the services, then each agent's transient tools.
-    pub(crate) async fn tools(&self) -> Vec<crate::tool::Tool> {
-        let mut tools = self.0.supervisor.services().await;
-        self.agents()
-            .iter()
-            .for_each(|agent| tools.extend(agent.toolbox.borrow().transient_tools().cloned()));
-        tools
-    }
-
-    /// If this is the agent's token, the agent, and a signal that fires when the token stops being valid.
-    pub(crate) fn authenticate(
-        &self,
-        agent: &str,
-        token: &str,
-    ) -> Option<(Agent, CancellationToken)> {
-        self.agent(agent).zip(self.0.tokens.check(agent, token))
-    }
-
-    pub(crate) fn is_token_of(&self, owner: &str, token: &str) -> bool {
-        self.0.tokens.check(owner, token).is_some()
-    }
-
-    /// The URL of `path`, and the owner's token, which is made on first use.
-    pub(crate) async fn access(
-        &self,
-        owner: &str,
-        path: &str,
-        renew: bool,
-    ) -> Result<Access, Failure> {
-        let token = self.0.tokens.issue(owner, renew).await;
-        let token = token.map_err(|error| Failure::new("store", error))?;
-        let mut address = self.0.address;
-        if address.ip().is_unspecified() {
-            address.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
-        }
-        let token = Secret::from_text(token.expose_secret());
-        Ok(Access { url: format!("http://{address}/{path}"), token })
+        self.fleet.shutdown().report_ended(outcome).await;
+        self.control.remove();
     }
 }

@@ -1,48 +1,30 @@
-//! Decides what runs, and with which secrets.
+//! The daemon decides what runs, and with which secrets. It has five layers:
 //!
 //! ```text
-//!   api, gateway ──► Agent ──► Run ──► provider
-//!        │             │        ▲ │
-//!        │        Supervisor    │ └──► Vault ──► store
-//!        │             │        │
-//!        └─────────► Tool ──────┘
+//!   doors      the API, the MCP gateway, metrics and health
+//!   fleet      agents, service tools and the supervisor: what should run, and when
+//!   run        one container's life, and the launcher that starts it
+//!   resources  the vault, databases and providers
+//!   base       the config, the store and the journal
 //! ```
 //!
-//! Every actor runs on one thread. Each is a shell around a state machine that is tested without it.
+//! A layer imports only from those below it, and no two modules of a layer import each other.
+//! `tests/layers.rs` checks both. [`Daemon`] puts the layers together.
 
-mod account;
-mod agent;
-pub mod api;
-mod bindings;
-mod blueprint;
-pub mod config;
+mod base;
 mod daemon;
-mod database;
-mod deadline;
-mod declared;
-mod fault;
-mod gateway;
-pub mod journal;
-mod lifecycle;
-mod load;
-mod monitor;
-mod mounts;
-mod plan;
-mod provider;
+mod doors;
+mod fleet;
+mod resources;
 pub mod rules;
 mod run;
-mod state;
-mod store;
-mod supervisor;
-mod tally;
-mod template;
-mod tool;
-mod toolbox;
-mod vault;
 
-pub use daemon::shutdown::Shutdown;
-pub use daemon::{Daemon, DaemonError, Reread, Wiring};
-pub use database::PrivateData;
-pub use provider::{Dial, PullObserver};
-pub use state::State;
-pub use store::{FolderLock, Snapshot, StoreError};
+pub use base::store::{FolderLock, Snapshot, StoreError};
+pub use base::{config, journal};
+pub use daemon::{Daemon, Wiring};
+pub use doors::api;
+pub use fleet::shutdown::Shutdown;
+pub use fleet::state_folder::StateFolder;
+pub use fleet::{DaemonError, Fleet, Reread};
+pub use resources::database::PrivateData;
+pub use resources::provider::{Dial, PullObserver};

@@ -15,16 +15,30 @@ use tokio::sync::{oneshot, watch};
 use tracing::{Span, debug, info, warn};
 
 use super::jobs::{Jobs, Work};
-use super::machine::{Action, Event, JobId, Machine, Outcome};
+use super::machine::{Action, Event, JobId, Machine, Outcome, Settings};
 use super::output::Output;
-use super::registration::Registration;
+use super::registration::{Deploy, Registration};
+use super::scope::RunScope;
 use super::secrets::Secrets;
 use super::services::Services;
-use super::{RunScope, RunSpec, RunStatus};
-use crate::bindings::Bindings;
-use crate::deadline::Deadline;
-use crate::fault::Fault;
-use crate::vault::{LeaseEvent, Notice, Vault};
+use super::status::RunStatus;
+use crate::base::deadline::Deadline;
+use crate::resources::bindings::Bindings;
+use crate::resources::blueprint::Blueprint;
+use crate::resources::vault::{Holder, LeaseEvent, Notice, Vault};
+use crate::run::fault::Fault;
+
+pub(super) struct RunSpec {
+    pub(super) blueprint: Blueprint,
+    pub(super) settings: Settings,
+    pub(super) holder: Holder,
+    pub(super) bindings: Bindings,
+    /// An agent has it. It is called once, whether or not the program registers.
+    pub(super) deploy: Option<Deploy>,
+    pub(super) services: Services,
+    /// The span of the actor that owns the run.
+    pub(super) owner: Span,
+}
 
 pub(super) enum Command {
     Submit(JobId, Work, oneshot::Sender<Outcome>),

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 
-use actix::Addr;
 use bytes::Bytes;
 use purser_mcp::Request;
 use purser_mcp::remote::Channels;
@@ -12,10 +11,9 @@ use purser_wire::tags::{Channel, Exchange, Tags};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::RunScope;
-use super::actor::{Command, RunActor};
-use super::machine::{Event, Job, JobId, JobKind, Outcome};
-use crate::config::AgentName;
+use super::machine::{Job, JobId, JobKind, Outcome};
+use super::scope::RunScope;
+use crate::base::config::AgentName;
 
 pub(crate) enum Work {
     Exchange {
@@ -109,29 +107,6 @@ impl Jobs {
     pub(super) fn finish(&mut self, id: JobId, outcome: Outcome) {
         if let Some((_, reply)) = self.unfinished.remove(&id) {
             reply.send(outcome).ok();
-        }
-    }
-}
-
-/// Work that has been submitted. Dropping it before its outcome gives the work up.
-pub(crate) struct Pending {
-    pub(super) run: Addr<RunActor>,
-    pub(super) id: JobId,
-    pub(super) outcome: oneshot::Receiver<Outcome>,
-}
-
-impl Pending {
-    /// When this returns a result, the rotation behind it is on disk.
-    pub(crate) async fn outcome(mut self) -> Outcome {
-        // The actor answers every job that it has taken. So it was gone before this one arrived.
-        (&mut self.outcome).await.unwrap_or(Outcome::Undelivered)
-    }
-}
-
-impl Drop for Pending {
-    fn drop(&mut self) {
-        if !self.outcome.is_terminated() {
-            self.run.do_send(Command::Report(Event::Abandoned(self.id)));
         }
     }
 }

@@ -11,15 +11,19 @@ use purser_wire::tags::{Channel, Tags};
 use tokio::sync::mpsc;
 use tracing::Span;
 
-use super::{Deploy, Run, RunSpec, Services, Settings};
-use crate::bindings::Bindings;
-use crate::blueprint::Blueprint;
-use crate::config::ToolConfig;
-use crate::database::{DatabaseScope, Databases, Sessions};
-use crate::fault::Fault;
-use crate::mounts::{MountSource, Mounts};
-use crate::provider::Providers;
-use crate::vault::{Holder, Vault};
+use super::actor::RunSpec;
+use super::handle::Run;
+use super::machine::Settings;
+use super::registration::Deploy;
+use super::services::Services;
+use crate::base::config::ToolConfig;
+use crate::resources::bindings::Bindings;
+use crate::resources::blueprint::Blueprint;
+use crate::resources::database::{DatabaseScope, Databases, Sessions};
+use crate::resources::provider::Providers;
+use crate::resources::vault::{Holder, Vault};
+use crate::run::fault::Fault;
+use crate::run::mounts::{MountSource, Mounts};
 
 pub(crate) struct Launcher {
     pub(crate) providers: Providers,

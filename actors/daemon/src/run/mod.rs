@@ -1,209 +1,22 @@
-//! The daemon's side of one run, of an agent or a tool: its registration, its feeds and its work.
+//! One container's life, as the daemon sees it: registration, feeds, work and the stop.
+//!
+//! The [`launcher`] starts a run and returns its handle, a [`Run`]. The rules are in [`machine`], and
+//! the actor carries them out.
 
 mod actor;
+pub(crate) mod fault;
+mod handle;
 mod jobs;
 pub(crate) mod launcher;
 pub mod machine;
+pub(crate) mod mounts;
 mod output;
 mod registration;
+mod scope;
 mod secrets;
 mod services;
+mod status;
 
-use std::collections::VecDeque;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
-
-use actix::Addr;
-use futures_util::{Stream, stream};
-use purser_wire::payload::Kind;
-use purser_wire::payload::secret::Declaration;
-use purser_wire::tags::{Channel, Tags};
-use purser_wire::{Client, Replies, Scope};
-use tokio::sync::{oneshot, watch};
-use tracing::{Span, error_span, field};
-
-use self::actor::{Command, RunActor};
-pub(crate) use self::jobs::{Fragment, Pending, Work};
-pub(crate) use self::machine::{DRAIN, Outcome, Settings};
-use self::machine::{Event, JobId};
-pub(crate) use self::registration::Deploy;
-pub(crate) use self::services::Services;
-use crate::bindings::Bindings;
-use crate::blueprint::Blueprint;
-use crate::fault::{Cause, Fault, StopReason};
-use crate::vault::{Holder, Vault};
-
-pub(crate) struct RunSpec {
-    pub(crate) blueprint: Blueprint,
-    pub(crate) settings: Settings,
-    pub(crate) holder: Holder,
-    pub(crate) bindings: Bindings,
-    /// An agent has it. It is called once, whether or not the program registers.
-    pub(crate) deploy: Option<Deploy>,
-    pub(crate) services: Services,
-    /// The span of the actor that owns the run.
-    pub(crate) owner: Span,
-}
-
-/// A run's scope, with the tags of the channels that the daemon opens on it.
-#[derive(Clone)]
-struct RunScope {
-    scope: Scope,
-    kind: Kind,
-    tags: Tags,
-}
-
-impl RunScope {
-    fn provider_tags(&self) -> Tags {
-        Tags::run_provider(self.kind)
-    }
-}
-
-impl std::ops::Deref for RunScope {
-    type Target = Scope;
-
-    fn deref(&self) -> &Scope {
-        &self.scope
-    }
-}
-
-/// What can be seen of a run from outside.
-#[derive(Default)]
-pub(crate) struct RunStatus {
-    pub(crate) id: Option<String>,
-    pub(crate) pid: Option<u32>,
-    /// It has its id and takes work.
-    pub(crate) is_open: bool,
-    /// The key that it is queued for, and who holds that, or the disk that it waits for.
-    pub(crate) waiting: Option<String>,
-    pub(crate) declared: Declaration,
-    /// Its program has been ended until the next work.
-    pub(crate) is_asleep: bool,
-    /// How often work has started the program again.
-    pub(crate) wakes: u64,
-    /// Why it ended, once every process of it is gone.
-    pub(crate) ending: Option<Fault>,
-    /// The program's last lines. Watchers are not notified of changes.
-    pub(crate) output: VecDeque<String>,
-    /// It has work. Watchers are notified only for an agent, whose idle time depends on it.
-    pub(crate) is_busy: bool,
-}
-
-/// The handle of one run. When the last clone goes, so does the container.
-#[derive(Clone)]
-pub(crate) struct Run(Arc<Handle>);
-
-struct Handle {
-    actor: Addr<RunActor>,
-    scope: RunScope,
-    status: watch::Receiver<RunStatus>,
-    span: Span,
-    jobs_submitted: AtomicU64,
-}
-
-impl Drop for Handle {
-    fn drop(&mut self) {
-        let stop = Event::Stop { why: StopReason::Removed.into(), drain: Some(Duration::ZERO) };
-        self.actor.do_send(Command::Report(stop));
-    }
-}
-
-impl Run {
-    fn start(provider: &Client, vault: Vault, spec: RunSpec) -> Self {
-        let (scope, events) = provider.open(spec.blueprint.request());
-        let (publisher, status) = watch::channel(RunStatus::default());
-        let span = error_span!(parent: &spec.owner, "run", run = field::Empty);
-        let kind = spec.settings.kind;
-        let scope = RunScope { scope, kind, tags: Tags::run_client(kind) };
-        let actor = RunActor::start(spec, vault, (scope.clone(), events), publisher, span.clone());
-        Self(Arc::new(Handle { actor, scope, status, span, jobs_submitted: AtomicU64::new(0) }))
-    }
-
-    /// Queues work. Dropping what this returns gives it up.
-    pub(crate) fn submit(&self, work: Work) -> Pending {
-        let id = JobId(self.0.jobs_submitted.fetch_add(1, Ordering::Relaxed));
-        let (reply, outcome) = oneshot::channel();
-        self.0.actor.do_send(Command::Submit(id, work, reply));
-        Pending { run: self.0.actor.clone(), id, outcome }
-    }
-
-    /// Opens a channel that delivers no work to the program, and so needs no feed.
-    pub(crate) fn open(&self, channel: Channel) -> Replies {
-        self.0.scope.open(self.0.scope.tags.request(channel, &[]))
-    }
-
-    /// Checks that the program still answers, and ends the run if it does not.
-    pub(crate) fn probe(&self) {
-        self.report(Event::Probe);
-    }
-
-    /// Lets a tool's program sleep when it has been unused for this long, or keeps it from that.
-    pub(crate) fn allow_sleep(&self, after: Option<Duration>) {
-        self.report(Event::AllowSleep(after));
-    }
-
-    /// Yields when the program has been woken, until the run ends.
-    pub(crate) fn wakes(&self) -> impl Stream<Item = ()> + use<> {
-        stream::unfold((self.watch(), 0), async |(mut status, seen)| {
-            let wakes = status.wait_for(|status| status.wakes > seen).await.ok()?.wakes;
-            Some(((), (status, wakes)))
-        })
-    }
-
-    /// New bindings reach the container at its next activity.
-    pub(crate) fn rebind(&self, bindings: Bindings) {
-        self.0.actor.do_send(Command::Rebind(bindings));
-    }
-
-    /// Lets work finish for at most `drain`, takes the rotating values back, and stops the container.
-    pub(crate) fn stop(&self, why: impl Into<Fault>, drain: Option<Duration>) {
-        self.report(Event::Stop { why: why.into(), drain });
-    }
-
-    fn report(&self, event: Event) {
-        self.0.actor.do_send(Command::Report(event));
-    }
-
-    pub(crate) fn status(&self) -> watch::Ref<'_, RunStatus> {
-        self.0.status.borrow()
-    }
-
-    pub(crate) fn watch(&self) -> watch::Receiver<RunStatus> {
-        self.0.status.clone()
-    }
-
-    /// Waits for the id, or for the reason why there is none.
-    pub(crate) fn opened(&self) -> impl Future<Output = Result<(), Fault>> + use<> {
-        let ending = self.ending_unless(|status| status.is_open);
-        async { ending.await.map_or(Ok(()), Err) }
-    }
-
-    pub(crate) fn ended(&self) -> impl Future<Output = Fault> + use<> {
-        let ending = self.ending_unless(|_| false);
-        async { ending.await.unwrap_or_else(|| Cause::LinkLost.into()) }
-    }
-
-    fn ending_unless(
-        &self,
-        reached: fn(&RunStatus) -> bool,
-    ) -> impl Future<Output = Option<Fault>> + use<> {
-        let mut status = self.watch();
-        async move {
-            let status =
-                status.wait_for(|status| reached(status) || status.ending.is_some()).await.ok()?;
-            status.ending.clone().filter(|_| !reached(&status))
-        }
-    }
-
-    /// The owner's span, with the run's id.
-    pub(crate) fn span(&self) -> &Span {
-        &self.0.span
-    }
-}
-
-impl PartialEq for Run {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-}
+pub(crate) use self::handle::Run;
+pub(crate) use self::jobs::{Fragment, Work};
+pub(crate) use self::machine::{DRAIN, Outcome};

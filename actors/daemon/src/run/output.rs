@@ -7,9 +7,9 @@ use purser_wire::payload::output::{MAX_LINE, time_for};
 use tokio::sync::watch;
 use tracing::{Span, info};
 
-use super::RunStatus;
-use crate::fault::LAST_LINES;
-use crate::journal;
+use super::status::RunStatus;
+use crate::base::journal;
+use crate::run::fault::LAST_LINES;
 
 /// How much output may come at once, as it does after a stall on the way.
 const BURST: Duration = Duration::from_secs(4);

@@ -7,7 +7,7 @@ use purser_wire::payload::secret::{Declaration, Values};
 use purser_wire::payload::{Failure, json, outcome, run};
 use serde_json::value::RawValue;
 
-use crate::fault::{Cause, Fault};
+use crate::run::fault::{Cause, Fault};
 
 /// The most that a program may declare, its tools and its secrets together.
 const MAX_REGISTRATION: usize = 1 << 20;

@@ -4,8 +4,8 @@ use actix::Recipient;
 use purser_wire::payload::secret::{Declaration, Values};
 use tokio::sync::oneshot;
 
-use crate::bindings::{BindingError, Bindings};
-use crate::vault::{Holder, Lease, Notice, Ticket, Vault};
+use crate::resources::bindings::{BindingError, Bindings};
+use crate::resources::vault::{Holder, Lease, Notice, Ticket, Vault};
 
 pub(super) struct Secrets {
     vault: Vault,

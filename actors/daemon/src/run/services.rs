@@ -7,10 +7,10 @@ use purser_wire::tags::Channel;
 use purser_wire::{Duplex, Inflow, Link, Responder, connection_id};
 use tracing::Span;
 
-use super::RunScope;
-use crate::database::Sessions;
-use crate::mounts::Mounts;
-use crate::provider::ImageRelay;
+use super::scope::RunScope;
+use crate::resources::database::Sessions;
+use crate::resources::provider::ImageRelay;
+use crate::run::mounts::Mounts;
 
 pub(crate) struct Services {
     pub(crate) images: ImageRelay,

@@ -7,9 +7,9 @@ use purser_wire::payload::run::Exit;
 use purser_wire::payload::secret::{Declaration, Values};
 use purser_wire::payload::{Failure, Kind};
 
-use crate::config::AgentName;
-use crate::fault::Fault;
-use crate::vault::{Contention, LeaseEvent};
+use crate::base::config::AgentName;
+use crate::resources::vault::{Contention, LeaseEvent};
+use crate::run::fault::Fault;
 
 /// What is fixed for the life of a run.
 #[derive(Clone, Copy, Debug)]

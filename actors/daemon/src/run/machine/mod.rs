@@ -53,9 +53,9 @@ use purser_wire::payload::{Kind, outcome};
 
 pub use self::events::{Action, Event, Job, JobId, JobKind, Outcome, Settings, WriteId};
 use self::sleep::Sleep;
-use crate::config::AgentName;
-use crate::fault::{Cause, Fault, StopReason};
-use crate::vault::LeaseEvent;
+use crate::base::config::AgentName;
+use crate::resources::vault::LeaseEvent;
+use crate::run::fault::{Cause, Fault, StopReason};
 
 /// How long work in flight may go on once a container is to be replaced or the daemon to exit.
 pub const DRAIN: Duration = Duration::from_secs(5);

@@ -1,0 +1,191 @@
+//! What the operator asked for, already checked. The TOML form belongs to the command line.
+
+mod database;
+mod filter;
+mod names;
+mod permissions;
+mod provider;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use indexmap::IndexMap;
+use purser_wire::payload::ContainerPath;
+use purser_wire::payload::adapter::Entry;
+use purser_wire::payload::fuse::FileKind;
+use purser_wire::payload::image::ImageSource;
+use purser_wire::payload::sandbox::{Ceiling, Network, Volume};
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::database::SslMode;
+pub use self::database::{DatabaseConfig, DatabaseUrl, InvalidDatabaseUrl};
+pub use self::filter::NameFilter;
+pub(crate) use self::filter::fits;
+pub use self::names::{AgentName, InvalidName, ProviderName, ToolName, VaultKey};
+pub use self::provider::{InvalidUrl, Placement, ProviderUrl, RemoteProvider};
+
+pub(crate) use self::permissions::Target;
+pub use self::permissions::{Grant, GrantError};
+
+/// One daemon's whole configuration. Every path in it is absolute.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    /// Holds the store, the control socket, images, volumes and logs.
+    pub state_dir: PathBuf,
+    /// Holds the key that encrypts the vault.
+    pub vault_key_file: PathBuf,
+    /// Where the MCP endpoints listen.
+    pub listen: SocketAddr,
+    /// How long a service with no agent attached is kept.
+    pub service_idle: Duration,
+    /// How long an unused agent's run is kept; `None` is until it is stopped.
+    pub agent_idle: Option<Duration>,
+    /// Where the database scopes are kept.
+    pub database: DatabaseConfig,
+    /// The remote providers.
+    pub providers: Vec<Arc<RemoteProvider>>,
+    /// The tools that agents may list.
+    pub tools: IndexMap<ToolName, ToolConfig>,
+    /// The agents.
+    pub agents: IndexMap<AgentName, AgentConfig>,
+}
+
+/// A `[tools.NAME]` table.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ToolConfig {
+    /// Its container.
+    pub container: ContainerConfig,
+    /// Who shares it, and how long it lives.
+    pub lifetime: Lifetime,
+    /// What its agent lends it. Only a transient tool has any.
+    pub mounts: Vec<MountConfig>,
+    /// The longest that one call may take, waiting included.
+    pub timeout: Duration,
+    /// How long its program may go unused before it is ended until the next call.
+    pub sleep_after: Option<Duration>,
+    /// Which of its tools agents get.
+    pub filter: NameFilter,
+    /// What its account may do.
+    pub permissions: Vec<Grant>,
+}
+
+impl ToolConfig {
+    /// The `timeout` of a tool that sets none.
+    pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+}
+
+/// A path of the agent's container, and where a tool sees it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MountConfig {
+    /// In the agent's container. Never the root.
+    pub agent: ContainerPath,
+    /// In the tool's container. Never the root.
+    pub tool: ContainerPath,
+    /// A folder or one file.
+    pub kind: FileKind,
+}
+
+/// An `[agents.NAME]` table, with its template's keys filled in.
+#[derive(Clone, Debug, PartialEq)]
+pub struct AgentConfig {
+    /// `None` for an outside agent.
+    pub container: Option<ContainerConfig>,
+    /// The `[templates.NAME]` table that it names. An agent without one is its own template.
+    pub template: Option<String>,
+    /// Its tools, each once and each a key of [`Config::tools`].
+    pub tools: Vec<ToolName>,
+    /// The vault key behind each secret name, for the agent and its tools.
+    pub bind: BTreeMap<String, VaultKey>,
+    /// What the tools that its program declares may be granted, beyond `self`.
+    pub permissions: Vec<Grant>,
+}
+
+/// The keys that agents and tools share.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ContainerConfig {
+    /// Where the image is.
+    pub image: ImageSource,
+    /// Where it runs.
+    pub placement: Placement,
+    /// The program and its secrets. The daemon fills in an agent's dependencies and default folder.
+    pub entry: Entry,
+    /// Replaces the image's user.
+    pub user: Option<String>,
+    /// As written. The daemon adds an agent's `/workspace`.
+    pub volumes: Vec<Volume>,
+    /// What it may connect to.
+    pub network: Network,
+    /// The ceilings that the operator chose.
+    pub ceilings: Ceilings,
+    /// The longest that the program may take to come up, not counting its image or a wait for a key.
+    pub start_timeout: Duration,
+}
+
+impl ContainerConfig {
+    /// The `start_timeout` of an entry that sets none.
+    pub const DEFAULT_START_TIMEOUT: Duration = Duration::from_secs(30);
+}
+
+/// `None` takes the default, which a host that cannot enforce it may run without.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ceilings {
+    /// RAM, in bytes.
+    pub memory: Option<u64>,
+    /// The container's own writes, in bytes.
+    pub disk: Option<u64>,
+    /// Cores' worth of time.
+    pub cpus: Option<f64>,
+    /// Processes and threads.
+    pub pids: Option<u64>,
+}
+
+impl Ceilings {
+    /// Those that are set, and so must be enforced.
+    pub fn required(&self) -> Vec<Ceiling> {
+        let Self { memory, disk, cpus, pids } = self;
+        let is_set = [memory.is_some(), disk.is_some(), cpus.is_some(), pids.is_some()];
+        let all = [Ceiling::Memory, Ceiling::Disk, Ceiling::Cpus, Ceiling::Pids];
+        all.into_iter()
+            .zip(is_set)
+            .filter_map(|(ceiling, is_set)| is_set.then_some(ceiling))
+            .collect()
+    }
+}
+
+/// The two kinds of dependency.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lifetime {
+    /// Deployed for one run of one agent, and stopped with it.
+    Transient,
+    /// Kept for as long as any agent is attached.
+    Service(ServiceScope),
+}
+
+/// Which agents share one container of a service.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ServiceScope {
+    /// None do.
+    #[default]
+    #[serde(alias = "per_agent_instance")]
+    Instance,
+    /// Those of one template.
+    #[serde(alias = "per_agent_template")]
+    Template,
+    /// All do.
+    Global,
+}
+
+impl fmt::Display for ServiceScope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Instance => "instance",
+            Self::Template => "template",
+            Self::Global => "global",
+        })
+    }
+}

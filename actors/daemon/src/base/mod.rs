@@ -1,0 +1,7 @@
+//! The config, the store and the journal. Nothing here knows of an actor.
+
+pub mod config;
+pub(crate) mod deadline;
+pub mod journal;
+pub(crate) mod store;
+pub(crate) mod template;

@@ -1,0 +1,55 @@
+//! What the next daemon must know about the values that are out, should this one die.
+
+use rusqlite::params;
+
+use super::{StoreError, Tables};
+use crate::base::config::VaultKey;
+
+/// What the disk says about who has one of a key's values.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mark {
+    /// The key.
+    pub key: VaultKey,
+    /// Which of its values.
+    pub slot: u32,
+    /// A holder that has not handed it back.
+    pub unheard: Option<String>,
+    /// Whether it is locked.
+    pub is_out: bool,
+}
+
+impl Tables {
+    pub(crate) fn marks(&self) -> Result<Vec<Mark>, StoreError> {
+        let mut query = self.sql.prepare("SELECT key, slot, unheard, is_out FROM marks")?;
+        let rows = query.query_map([], |row| <(String, _, _, _)>::try_from(row))?;
+        rows.map(|row| {
+            let (key, slot, unheard, is_out) = row?;
+            let key = key.parse().map_err(|_| StoreError::Tampered(format!("{key:?}")))?;
+            Ok(Mark { key, slot, unheard, is_out })
+        })
+        .collect()
+    }
+
+    /// A grant can wait for this, so it gets no fsync. The marks survive the death of the process,
+    /// and a power cut only if a value was written after them.
+    pub(crate) fn write_marks(&mut self, marks: &[Mark]) -> Result<(), StoreError> {
+        self.sql.execute_batch("PRAGMA synchronous = NORMAL")?;
+        let written = self.replace_marks(marks);
+        self.sql.execute_batch("PRAGMA synchronous = FULL")?;
+        Ok(written?)
+    }
+
+    fn replace_marks(&mut self, marks: &[Mark]) -> rusqlite::Result<()> {
+        let change = self.sql.transaction()?;
+        for Mark { key, slot, unheard, is_out } in marks {
+            if unheard.is_some() || *is_out {
+                let replace = "REPLACE INTO marks VALUES (?, ?, ?, ?)";
+                change.prepare_cached(replace)?.execute(params![&**key, slot, unheard, is_out])?;
+            } else {
+                let delete = "DELETE FROM marks WHERE key = ? AND slot = ?";
+                change.prepare_cached(delete)?.execute(params![&**key, slot])?;
+            }
+        }
+        change.commit()
+    }
+}

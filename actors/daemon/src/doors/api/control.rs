@@ -1,0 +1,127 @@
+//! The client's side of the API.
+
+use std::io;
+use std::marker::PhantomData;
+use std::path::Path;
+
+use futures_util::StreamExt;
+use purser_mcp::remote::Channels;
+use purser_wire::payload::{Failure, outcome, tagged_json};
+use purser_wire::{Client, Event, Events, Link, Scope};
+use serde::de::DeserializeOwned;
+
+use super::methods::{AgentsMcp, Method};
+use super::service::Service;
+use super::{ControlSocket, Envelope, mcp_tags};
+use crate::fleet::state_folder::StateFolder;
+
+/// A connection to a daemon.
+#[derive(Clone)]
+pub struct Control(Client);
+
+impl Control {
+    /// Serves the methods of the vault and the state in this process, for when no daemon is up.
+    pub fn without_daemon(state: StateFolder) -> Self {
+        let (near, far) = Link::pair();
+        actix::spawn(Service::new(state.vault, state.store, None).serve(far));
+        Self::new(near)
+    }
+
+    pub(crate) fn new(link: Link) -> Self {
+        Self(Client::start(link))
+    }
+
+    /// Connects to the daemon of a state folder. `None` if none is up.
+    pub async fn connect(state_dir: &Path) -> io::Result<Option<Self>> {
+        match ControlSocket::connect(state_dir).await {
+            Ok(stream) => {
+                Ok(Some(Self::new(Link::dial_websocket("ws://localhost/", stream).await?)))
+            }
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
+                ) =>
+            {
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Whether a state folder's last daemon was stopped. One that dies leaves its socket.
+    pub fn was_stopped(state_dir: &Path) -> bool {
+        !ControlSocket::exists(state_dir)
+    }
+
+    /// Calls a method whose responses are read as they come.
+    pub fn call<M: Method>(&self, params: M) -> Responses<M::Response> {
+        let (scope, events) = self
+            .0
+            .open(tagged_json(0, &Envelope { method: M::NAME.to_owned(), params: Some(params) }));
+        Responses { scope, events, response: PhantomData }
+    }
+
+    /// Calls a method and reads all its responses.
+    pub async fn all<M: Method>(&self, params: M) -> Result<Vec<M::Response>, Failure> {
+        let (all, ending) = self.call(params).gather().await;
+        ending.map(|()| all)
+    }
+
+    /// Calls a method that has one response.
+    pub async fn one<M: Method>(&self, params: M) -> Result<M::Response, Failure> {
+        self.all(params).await?.pop().ok_or_else(mismatch)
+    }
+
+    /// An agent's merged tools, and responses that end when the daemon does.
+    pub async fn mcp(&self, agent: String) -> Result<(Channels, Responses<()>), Failure> {
+        let mut responses = self.call(AgentsMcp { agent });
+        responses.next().await?.ok_or_else(mismatch)?;
+        Ok((Channels::new(responses.scope.clone(), mcp_tags()), responses))
+    }
+}
+
+/// The responses to one request.
+pub struct Responses<T> {
+    scope: Scope,
+    events: Events,
+    response: PhantomData<T>,
+}
+
+impl<T: DeserializeOwned> Responses<T> {
+    /// All the responses, and the error that may have followed them.
+    pub async fn gather(mut self) -> (Vec<T>, Result<(), Failure>) {
+        let mut all = Vec::new();
+        loop {
+            match self.next().await {
+                Ok(Some(response)) => all.push(response),
+                ending => return (all, ending.map(drop)),
+            }
+        }
+    }
+
+    /// The next response, or `None` at the finish.
+    pub async fn next(&mut self) -> Result<Option<T>, Failure> {
+        loop {
+            match self.events.next().await {
+                Some(Event::Response(payload)) => {
+                    return serde_json::from_slice(&outcome::decode(&payload)?)
+                        .map(Some)
+                        .map_err(|_| mismatch());
+                }
+                Some(Event::Finished) => return Ok(None),
+                Some(_) => {}
+                None => {
+                    return Err(Failure::new("closed", "the daemon ended before it had answered"));
+                }
+            }
+        }
+    }
+}
+
+fn mismatch() -> Failure {
+    Failure::new(
+        "protocol",
+        "the daemon's answer makes no sense here; if it is of another release, restart it",
+    )
+}

@@ -1,0 +1,318 @@
+//! Each method as the type of its parameters.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use purser_wire::payload::begin::Description;
+use purser_wire::payload::secret::Secret;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::{
+    AccountRow, AgentRow, DatabaseRow, Edited, ImageRow, KeyListing, ProviderRow, PrunedRow, Pull,
+    TemplateRow, ToolRow, Usage, Version, VolumeRow,
+};
+use crate::base::config::VaultKey;
+use crate::base::journal::Record;
+
+/// The parameters of one method.
+pub trait Method: Serialize + DeserializeOwned {
+    /// `KIND.ACTION`.
+    const NAME: &'static str;
+    /// What each of its responses holds.
+    type Response: Serialize + DeserializeOwned;
+}
+
+macro_rules! methods {
+    ($(
+        $(#[$doc:meta])*
+        $name:literal: $type:ident { $($(#[$field_doc:meta])* $field:ident: $field_type:ty),* $(,)? } -> $response:ty;
+    )*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, Serialize, Deserialize)]
+        #[serde(deny_unknown_fields)]
+        pub struct $type {
+            $($(#[$field_doc])* pub $field: $field_type,)*
+        }
+
+        impl Method for $type {
+            const NAME: &'static str = $name;
+            type Response = $response;
+        }
+    )*};
+}
+
+methods! {
+    /// One response for each agent.
+    "agents.list": AgentsList {} -> AgentRow;
+
+    /// Sends a message, starting the agent if need be. The responses are the chunks of its loop.
+    /// A tool gets none, and its finish as soon as the message is queued.
+    "agents.message": AgentsMessage {
+        /// The agent.
+        agent: String,
+        /// The message.
+        text: String,
+    } -> Box<RawValue>;
+
+    /// One response: the agent.
+    "agents.get": AgentsGet {
+        /// The agent.
+        agent: String,
+    } -> AgentRow;
+
+    /// One response for each of the last lines that the agent's actor logged or its program printed.
+    "agents.logs": AgentsLogs {
+        /// The agent.
+        agent: String,
+        /// How many, at most.
+        lines: Option<usize>,
+    } -> Record;
+
+    /// One response for each agent template.
+    "agents_templates.list": TemplatesList {} -> TemplateRow;
+
+    /// One response: the template.
+    "agents_templates.get": TemplatesGet {
+        /// Its name.
+        template: String,
+    } -> TemplateRow;
+
+    /// One response for each tool's account.
+    "accounts.list": AccountsList {} -> AccountRow;
+
+    /// One response for each account of the tool.
+    "accounts.get": AccountsGet {
+        /// Its name or its template's id.
+        tool: String,
+    } -> AccountRow;
+
+    /// One response for each of the last lines that actors logged.
+    "events.list": EventsList {
+        /// How many, at most.
+        lines: Option<usize>,
+    } -> Record;
+
+    /// One response for each container of the tool.
+    "dependency_tools.get": ToolsGet {
+        /// Its name or its template's id.
+        tool: String,
+    } -> ToolRow;
+
+    /// Removes the tool's containers, which are then started anew. No response.
+    "dependency_tools.delete": ToolsDelete {
+        /// Its name or its template's id.
+        tool: String,
+    } -> ();
+
+    /// One response: the `/DIVERGE.md` of an image.
+    "daemon.describe": Describe {
+        /// A tool or an agent.
+        name: String,
+    } -> Description;
+
+    /// Ends an agent's run. The agent itself is the config's, and stays. No response.
+    "agents.delete": AgentsStop {
+        /// The agent.
+        agent: String,
+    } -> ();
+
+    /// One response: where and how to reach an agent's merged endpoint.
+    "agents.url": AgentsUrl {
+        /// The agent.
+        agent: String,
+        /// Replace the token, which locks out whoever has the old one.
+        #[serde(default)]
+        renew: bool,
+    } -> Access;
+
+    /// One response, after which the scope stays open and serves the agent's merged tools on the
+    /// five MCP channels.
+    "agents.mcp": AgentsMcp {
+        /// The agent.
+        agent: String,
+    } -> ();
+
+    /// One response for each tool's container.
+    "dependency_tools.list": ToolsList {} -> ToolRow;
+
+    /// Replaces the containers of that name. One response, naming it, for each that is up again.
+    "daemon.restart": Restart {
+        /// An agent, a tool, or `AGENT/TOOL` for one agent's container of a tool.
+        name: String,
+    } -> String;
+
+    /// One response: the counts of calls, and the containers' memory.
+    "daemon.usage": DaemonUsage {} -> Usage;
+
+    /// One response: where and how to reach the metrics.
+    "daemon.metrics_url": MetricsUrl {
+        /// Replace the token, which locks out whoever has the old one.
+        #[serde(default)]
+        renew: bool,
+    } -> Access;
+
+    /// Reads the config file again and applies it. No response.
+    "daemon.reload": Reload {} -> ();
+
+    /// Writes consistent copies of the store and, if this daemon runs a private database server, of
+    /// its data. No response.
+    "state.snapshot": StateSnapshot {
+        /// An empty folder for it.
+        folder: PathBuf,
+    } -> ();
+
+    /// Seals the store under a fresh key. One response: where the old key is kept.
+    "state.renew_key": StateRenewKey {
+        /// The present key's file, which gets the fresh one.
+        key_file: PathBuf,
+    } -> PathBuf;
+
+    /// Seals the store under the key in another file. No response.
+    "state.reseal": StateReseal {
+        /// It is made if it is missing.
+        key_file: PathBuf,
+    } -> ();
+
+    /// Shuts the daemon down as SIGTERM does. One response just before the exit, which closes the
+    /// link. It fails while a rotation is not on disk.
+    "daemon.shut_down": ShutDown {
+        /// Exit even if that loses a rotation.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        force: bool,
+    } -> ();
+
+    /// Dials every provider. One response for each, the embedded one first.
+    "providers_outgoing.list": ProvidersList {} -> ProviderRow;
+
+    /// Dials one provider. One response.
+    "providers_outgoing.get": ProvidersGet {
+        /// Its name.
+        provider: String,
+    } -> ProviderRow;
+
+    /// One response: the named volume.
+    "volumes.get": VolumesGet {
+        /// The volume.
+        name: String,
+        /// The provider that keeps it; by default the embedded one.
+        provider: Option<String>,
+    } -> VolumeRow;
+
+    /// One response: the bytes of disk that the named volume takes.
+    "volumes.stat": VolumesStat {
+        /// The volume.
+        name: String,
+        /// The provider that keeps it; by default the embedded one.
+        provider: Option<String>,
+    } -> u64;
+
+    /// One response for each named volume.
+    "volumes.list": VolumesList {
+        /// Ask only this provider.
+        provider: Option<String>,
+    } -> VolumeRow;
+
+    /// Deletes a named volume that no container has. No response.
+    "volumes.delete": VolumesDelete {
+        /// The volume.
+        name: String,
+        /// The provider that keeps it; by default the embedded one.
+        provider: Option<String>,
+    } -> ();
+
+    /// One response for each image that a provider holds.
+    "images.list": ImagesList {} -> ImageRow;
+
+    /// Looks the config's tags up anew, one after another.
+    "images.pull": ImagesPull {
+        /// Tools, agents, or images as the config writes them. With none, all.
+        #[serde(default)]
+        names: Vec<String>,
+    } -> Pull;
+
+    /// Deletes the images that nothing needs. One response for each provider.
+    "images.prune": ImagesPrune {} -> PrunedRow;
+
+    /// One response for each scope that has a database.
+    "postgres.list": DatabasesList {} -> DatabaseRow;
+
+    /// One response: the scope's database.
+    "postgres.get": DatabasesGet {
+        /// The scope.
+        scope: String,
+    } -> DatabaseRow;
+
+    /// One response: the variables with which libpq logs in as the scope's role.
+    "postgres.login": DatabasesLogin {
+        /// The scope.
+        scope: String,
+    } -> BTreeMap<String, Secret>;
+
+    /// Erases the scope's database and role. No response.
+    "postgres.delete": DatabasesDelete {
+        /// The scope.
+        scope: String,
+    } -> ();
+
+    /// Stores a value. One response.
+    "vault.insert": VaultInsert {
+        /// The key.
+        key: VaultKey,
+        /// Any JSON.
+        value: Secret,
+        /// Keep the key's other values, and give this one a new slot.
+        #[serde(default)]
+        add: bool,
+        /// Keep the key's other values, and replace this slot's.
+        slot: Option<u32>,
+    } -> Edited;
+
+    /// One response: a value.
+    "vault.get": VaultGet {
+        /// The key.
+        key: VaultKey,
+        /// Which value, if it has several.
+        slot: Option<u32>,
+        /// A version from the history instead.
+        version: Option<i64>,
+    } -> Secret;
+
+    /// One response for each key, with no values.
+    "vault.list": VaultList {} -> KeyListing;
+
+    /// Empties a key. One response.
+    "vault.delete": VaultDelete {
+        /// The key.
+        key: VaultKey,
+        /// Only this slot.
+        slot: Option<u32>,
+        /// Erase the history too.
+        #[serde(default)]
+        purge: bool,
+    } -> Edited;
+
+    /// One response for each version that is kept, the newest first, with no values.
+    "vault.history": VaultHistory {
+        /// The key.
+        key: VaultKey,
+    } -> Version;
+
+    /// Makes an earlier version current. One response.
+    "vault.restore": VaultRestore {
+        /// The key.
+        key: VaultKey,
+        /// Which; by default the newest that is not current.
+        version: Option<i64>,
+    } -> Edited;
+}
+
+/// The response of [`AgentsUrl`] and [`MetricsUrl`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Access {
+    /// The endpoint.
+    pub url: String,
+    /// Its bearer token.
+    pub token: Secret,
+}

@@ -1,0 +1,37 @@
+//! The daemon's own API, on the frames of the wire.
+//!
+//! A scope's request is `[0]{"method","params"}`. Its responses are `[0]JSON`, zero or more, and
+//! perhaps a last `[1]E`.
+
+mod account;
+mod control;
+pub mod methods;
+mod service;
+mod socket;
+
+use purser_wire::payload::Kind;
+use purser_wire::tags::Tags;
+use serde::{Deserialize, Serialize};
+
+pub use self::control::{Control, Responses};
+pub(crate) use self::service::Service;
+pub(crate) use self::socket::ControlSocket;
+pub use crate::base::store::{Origin, Version};
+pub use crate::doors::gateway::UNAVAILABLE;
+pub use crate::doors::rows::*;
+pub use crate::resources::database::DatabaseRow;
+pub use crate::resources::vault::{Edited, KeyListing, MAX_VALUE, SlotListing};
+
+/// The `kind` of an error that is the config's or the request's fault.
+pub const USAGE: &str = "usage";
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<Params> {
+    method: String,
+    params: Option<Params>,
+}
+
+/// The scope of `agents.mcp` has the MCP channels under the tags that an agent's proxy gives them.
+fn mcp_tags() -> Tags {
+    Tags::begin_proxy(Kind::Agent)
+}

@@ -1,0 +1,168 @@
+//! `agents.*` and `agents_templates.*`.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use indexmap::IndexMap;
+use purser_mcp::remote::ChannelServer;
+use purser_wire::payload::agent::Message;
+use purser_wire::payload::{Failure, outcome};
+use purser_wire::{Event, Events, Incoming, Scope};
+use tracing::warn;
+
+use super::{Call, left, logs};
+use crate::base::journal::Record;
+use crate::doors::api::methods::*;
+use crate::doors::api::{AgentRow, TemplateRow, USAGE, mcp_tags};
+use crate::doors::gateway::Endpoint;
+use crate::fleet::Fleet;
+use crate::fleet::agent::{Agent, MessageError};
+use crate::run::fault::StopReason;
+
+/// The daemon keeps a tool's message until the agent takes it.
+const MAX_QUEUED_TEXT: usize = 1 << 20;
+
+pub(super) async fn answer(fleet: &Fleet, call: Call<'_>, events: Events) -> Result<(), Failure> {
+    match call.method {
+        AgentsList::NAME => call.respond::<AgentsList>(
+            fleet.agents().iter().filter(|agent| reaches(call, agent)).map(AgentRow::from),
+        ),
+        AgentsGet::NAME => {
+            let AgentsGet { agent } = call.params()?;
+            call.respond::<AgentsGet>([AgentRow::from(&reach(fleet, call, &agent)?)])
+        }
+        AgentsLogs::NAME => {
+            let AgentsLogs { agent, lines } = call.params()?;
+            reach(fleet, call, &agent)?;
+            // Its tools' output is left out.
+            let is_its_own = move |record: &Record| {
+                record.tool.is_none() && record.agent.as_ref() == Some(&agent)
+            };
+            logs::send_last(fleet, call, lines, is_its_own).await
+        }
+        TemplatesList::NAME => call.respond::<TemplatesList>(
+            templates(fleet).filter(|row| call.require(&row.name).is_ok()),
+        ),
+        TemplatesGet::NAME => {
+            let TemplatesGet { template } = call.params()?;
+            call.require(&template)?;
+            call.respond::<TemplatesGet>([templates(fleet)
+                .find(|row| row.name == template)
+                .ok_or_else(Failure::missing)?])
+        }
+        AgentsMessage::NAME if !call.authority.is_operator() => {
+            let AgentsMessage { agent, text } = call.params()?;
+            queue_message(reach(fleet, call, &agent)?, &text, call)
+        }
+        AgentsMessage::NAME => {
+            let AgentsMessage { agent, text } = call.params()?;
+            let agent = find(fleet, &agent)?;
+            tokio::select! {
+                sent = message(&agent, &text, call.scope) => sent,
+                () = left(events) => Ok(()),
+            }
+        }
+        AgentsMcp::NAME => {
+            let AgentsMcp { agent } = call.params()?;
+            let endpoint = Endpoint::outside(find(fleet, &agent)?, None);
+            call.respond::<AgentsMcp>([()])?;
+            serve_mcp(endpoint, events).await;
+            Ok(())
+        }
+        AgentsStop::NAME => {
+            let AgentsStop { agent } = call.params()?;
+            let agent = reach(fleet, call, &agent)?;
+            call.audit(&agent.name);
+            agent.stop(StopReason::Asked, Duration::ZERO).await;
+            Ok(())
+        }
+        AgentsUrl::NAME => {
+            let AgentsUrl { agent, renew } = call.params()?;
+            let (agent, path) = (find(fleet, &agent)?, format!("agents/{agent}/mcp"));
+            call.respond::<AgentsUrl>([super::access(fleet, &agent.name, &path, renew).await?])
+        }
+        _ => Err(call.unknown()),
+    }
+}
+
+async fn message(agent: &Agent, text: &str, scope: &Scope) -> Result<(), Failure> {
+    let show = async |chunk: Bytes| {
+        scope.respond(outcome::ok(&chunk));
+        scope.flushed().await;
+    };
+    let sent = agent.message(new_message(text), show).await;
+    sent.map_err(|error| message_failure(agent, error))
+}
+
+fn message_failure(agent: &Agent, error: MessageError) -> Failure {
+    let kind = if matches!(error, MessageError::Outside) { USAGE } else { "agent" };
+    Failure::new(kind, format_args!("agent {} {error}", agent.name))
+}
+
+/// A tool may be answering a call of this very agent, so it must not wait for the loop.
+fn queue_message(agent: Agent, text: &str, call: Call) -> Result<(), Failure> {
+    if agent.plan().is_outside() {
+        return Err(message_failure(&agent, MessageError::Outside));
+    }
+    if text.len() > MAX_QUEUED_TEXT {
+        return Err(Failure::new(
+            USAGE,
+            format_args!("a tool's message may have {} MiB at most", MAX_QUEUED_TEXT >> 20),
+        ));
+    }
+    call.audit(&agent.name);
+    let (message, admission) = (new_message(text), call.admission.clone());
+    actix::spawn(async move {
+        if let Err(error) = agent.message(message, async |_| ()).await {
+            warn!(actor = "agent", agent = %agent.name, "with a tool's message, it {error}");
+        }
+        drop(admission);
+    });
+    Ok(())
+}
+
+fn new_message(text: &str) -> Message {
+    Message::text(uuid::Uuid::new_v4().to_string(), text)
+}
+
+fn templates(fleet: &Fleet) -> impl Iterator<Item = TemplateRow> {
+    let mut templates = IndexMap::<_, Vec<_>>::new();
+    for agent in fleet.agents() {
+        let name = agent.plan().config.template.clone().unwrap_or_else(|| agent.name.to_string());
+        templates.entry(name).or_default().push(agent.name);
+    }
+    templates.into_iter().map(|(name, agents)| TemplateRow { name, agents })
+}
+
+fn reaches(call: Call, agent: &Agent) -> bool {
+    call.authority.reaches_agent(&agent.name, agent.plan().config.template.as_deref())
+}
+
+/// A tool cannot tell an agent that is out of its reach from one that does not exist.
+fn reach(fleet: &Fleet, call: Call, name: &str) -> Result<Agent, Failure> {
+    if call.authority.is_operator() {
+        return find(fleet, name);
+    }
+    fleet.agent(name).filter(|agent| reaches(call, agent)).ok_or_else(Failure::denied)
+}
+
+async fn serve_mcp(endpoint: Endpoint, mut events: Events) {
+    let server = ChannelServer::new(Rc::new(endpoint));
+    while let Some(event) = events.next().await {
+        if let Event::Opened(Incoming { request, responder }) = event
+            && let Some((channel, body)) = mcp_tags().split(&request)
+        {
+            actix::spawn(server.clone().answer(channel, body, responder));
+        }
+    }
+}
+
+pub(super) fn find(fleet: &Fleet, name: &str) -> Result<Agent, Failure> {
+    fleet.agent(name).ok_or_else(|| {
+        let known: Vec<_> = fleet.agents().into_iter().map(|agent| agent.name).collect();
+        let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
+        Failure::new(USAGE, format_args!("there is no agent {name:?}; the running config has {known}. After adding one, run `purser reload`"))
+    })
+}

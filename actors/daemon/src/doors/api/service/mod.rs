@@ -1,0 +1,223 @@
+//! The daemon's side of the API.
+
+mod agents;
+mod daemon;
+mod images;
+mod logs;
+mod postgres;
+mod providers;
+mod state;
+mod tools;
+mod vault;
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use purser_wire::payload::secret::Secret;
+use purser_wire::payload::{Failure, outcome, tagged_json};
+use purser_wire::{Budget, Events, Link, Request, Scope, Server};
+use secrecy::ExposeSecret;
+use serde_json::value::RawValue;
+use tokio::net::UnixListener;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+
+use self::logs::LogReads;
+use super::methods::{Access, Method};
+use super::{Envelope, USAGE};
+use crate::base::store::Store;
+use crate::doors::api::account::{Account, Authority, MAX_REQUESTS};
+use crate::fleet::Fleet;
+use crate::fleet::tool::ApiClient;
+use crate::resources::vault::Vault;
+
+/// The pause after a failed accept, which is most often for want of descriptors.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// How many large requests the control socket reads at a time. The others wait unread.
+const LARGE_REQUESTS: usize = 4;
+
+#[derive(Clone)]
+pub(crate) struct Service {
+    vault: Vault,
+    store: Store,
+    /// `None` where only the vault and the state are served.
+    fleet: Option<Fleet>,
+    account: Account,
+    budget: Budget,
+    log_reads: LogReads,
+}
+
+impl Service {
+    /// The operator's.
+    pub(crate) fn new(vault: Vault, store: Store, fleet: Option<Fleet>) -> Self {
+        let budget = fleet.as_ref().map(|it| it.providers().budget().clone()).unwrap_or_default();
+        let log_reads = LogReads::new(&budget);
+        Self { vault, store, fleet, account: Account::Operator, budget, log_reads }
+    }
+
+    pub(crate) fn for_account(&self, account: Account) -> Self {
+        Self { account, log_reads: self.log_reads.with_own_share(&self.budget), ..self.clone() }
+    }
+
+    /// Serves each tool under its own account, which lasts across the tool's containers.
+    pub(crate) async fn serve_tools(self, mut tools: mpsc::UnboundedReceiver<ApiClient>) {
+        while let Some(ApiClient { status, mut connections }) = tools.recv().await {
+            let account = Account::of_tool(move || status.borrow().assignment.clone());
+            let service = self.for_account(account);
+            actix::spawn(async move {
+                while let Some(link) = connections.recv().await {
+                    actix::spawn(service.clone().serve(link));
+                }
+            });
+        }
+    }
+
+    pub(crate) async fn listen(self, listener: UnixListener) {
+        let large_requests = Arc::new(Semaphore::new(LARGE_REQUESTS));
+        loop {
+            let Ok((stream, _)) = listener.accept().await else {
+                tokio::time::sleep(ACCEPT_RETRY).await;
+                continue;
+            };
+            let (service, large_requests) = (self.clone(), large_requests.clone());
+            actix::spawn(async {
+                if let Ok(link) = Link::accept_throttled(stream, large_requests).await {
+                    let share = service.budget.share("a command's requests");
+                    service.serve(link.metered(share)).await;
+                }
+            });
+        }
+    }
+
+    pub(crate) async fn serve(self, link: Link) {
+        let mut server = match self.account {
+            Account::Operator => Server::start(link),
+            Account::Tool(_) => Server::start_paced(link),
+        };
+        while let Some(request) = server.next().await {
+            actix::spawn(self.clone().request(request));
+        }
+    }
+
+    async fn request(self, Request { payload, scope, events }: Request) {
+        let [0, body @ ..] = &payload[..] else { return };
+        let Ok(Envelope::<&RawValue> { method, params }) = serde_json::from_slice(body) else {
+            return;
+        };
+        if let Err(failure) =
+            self.answer(&method, params.map_or("{}", RawValue::get), &scope, events).await
+        {
+            scope.respond(outcome::error(&failure));
+        }
+    }
+
+    /// A method that no grant can name is the operator's alone. The others check each target.
+    async fn answer(
+        &self,
+        method: &str,
+        params: &str,
+        scope: &Scope,
+        events: Events,
+    ) -> Result<(), Failure> {
+        let authority = self.account.authority(method).ok_or_else(Failure::denied)?;
+        let busy = |_| {
+            Failure::new(
+                "busy",
+                format_args!("{MAX_REQUESTS} requests and messages are under way; let some end"),
+            )
+        };
+        let admission = Rc::new(self.account.admit().map_err(busy)?);
+        let call = Call {
+            method,
+            params,
+            scope,
+            authority: &authority,
+            admission: &admission,
+            log_reads: &self.log_reads,
+        };
+        match (method.split('.').next().unwrap_or_default(), &self.fleet) {
+            ("vault", _) => vault::answer(&self.vault, call).await,
+            ("state", _) => state::answer(&self.store, self.fleet.as_ref(), call).await,
+            (_, None) => Err(call.unknown()),
+            ("agents" | "agents_templates", Some(fleet)) => {
+                agents::answer(fleet, call, events).await
+            }
+            ("dependency_tools" | "accounts", Some(fleet)) => tools::answer(fleet, call).await,
+            ("providers_outgoing" | "volumes", Some(fleet)) => {
+                providers::answer(fleet.providers(), call).await
+            }
+            ("images", Some(fleet)) => images::answer(fleet, call).await,
+            ("postgres", Some(fleet)) => postgres::answer(fleet.databases(), call).await,
+            (_, Some(fleet)) => daemon::answer(fleet, call).await,
+        }
+    }
+}
+
+/// One request.
+#[derive(Clone, Copy)]
+struct Call<'a> {
+    method: &'a str,
+    params: &'a str,
+    scope: &'a Scope,
+    authority: &'a Authority,
+    /// Work that outlasts the request keeps a clone, and so counts against the account.
+    admission: &'a Rc<Option<OwnedSemaphorePermit>>,
+    log_reads: &'a LogReads,
+}
+
+impl Call<'_> {
+    fn params<M: Method>(self) -> Result<M, Failure> {
+        serde_json::from_str(self.params)
+            .map_err(|error| Failure::new(USAGE, format_args!("{}: {error}", M::NAME)))
+    }
+
+    fn respond<M: Method>(
+        self,
+        responses: impl IntoIterator<Item = M::Response>,
+    ) -> Result<(), Failure> {
+        responses.into_iter().for_each(|response| self.scope.respond(tagged_json(0, &response)));
+        Ok(())
+    }
+
+    /// For a target whose one tag is its name. It does not show whether there is such a thing.
+    fn require(self, name: &str) -> Result<(), Failure> {
+        self.authority.reaches_named(name).then_some(()).ok_or_else(Failure::denied)
+    }
+
+    /// Logs what a tool changes. The operator knows already.
+    fn audit(self, target: &str) {
+        if let Authority::Tool { name, agents, .. } = self.authority {
+            tracing::info!(
+                actor = "account",
+                tool = name,
+                agent = agents.join(","),
+                "{} on {target}",
+                self.method
+            );
+        }
+    }
+
+    fn unknown(self) -> Failure {
+        Failure::new(USAGE, format_args!("there is no method {:?}", self.method))
+    }
+}
+
+/// The URL of `path`, and the owner's token, which is made on first use.
+async fn access(fleet: &Fleet, owner: &str, path: &str, renew: bool) -> Result<Access, Failure> {
+    let token = fleet.tokens().issue(owner, renew).await;
+    let token = token.map_err(|error| Failure::new("store", error))?;
+    let mut address = fleet.address();
+    if address.ip().is_unspecified() {
+        address.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
+    }
+    Ok(Access {
+        url: format!("http://{address}/{path}"),
+        token: Secret::from_text(token.expose_secret()),
+    })
+}
+
+/// Resolves when the client has left.
+async fn left(events: Events) {
+    futures_util::StreamExt::count(events).await;
+}

@@ -1,0 +1,41 @@
+//! `state.*`, which no grant names. They are served with no daemon up, too.
+
+use purser_wire::payload::Failure;
+
+use super::Call;
+use crate::base::store::{Store, StoreError};
+use crate::doors::api::methods::*;
+use crate::fleet::Fleet;
+
+pub(super) async fn answer(
+    store: &Store,
+    fleet: Option<&Fleet>,
+    call: Call<'_>,
+) -> Result<(), Failure> {
+    match call.method {
+        StateSnapshot::NAME => {
+            let StateSnapshot { folder } = call.params()?;
+            // First, so that the store's copy has the scope of every database in this one.
+            if let Some(fleet) = fleet {
+                fleet.databases().snapshot(&folder).await?;
+            }
+            Ok(store.run(move |tables| tables.snapshot(&folder)).await?)
+        }
+        StateRenewKey::NAME => {
+            let StateRenewKey { key_file } = call.params()?;
+            let old = store.run(move |tables| tables.renew_key(&key_file)).await?;
+            call.respond::<StateRenewKey>([old])
+        }
+        StateReseal::NAME => {
+            let StateReseal { key_file } = call.params()?;
+            Ok(store.run(move |tables| tables.reseal_under(&key_file)).await?)
+        }
+        _ => Err(call.unknown()),
+    }
+}
+
+impl From<StoreError> for Failure {
+    fn from(error: StoreError) -> Self {
+        Self::new("store", error)
+    }
+}

@@ -1,0 +1,68 @@
+//! `vault.*`.
+
+use purser_wire::payload::Failure;
+
+use super::Call;
+use crate::base::config::Target;
+use crate::base::config::VaultKey;
+use crate::doors::api::methods::*;
+use crate::resources::vault::{Edit, EditError, Vault};
+
+pub(super) async fn answer(vault: &Vault, call: Call<'_>) -> Result<(), Failure> {
+    match call.method {
+        VaultInsert::NAME => {
+            let VaultInsert { key, value, add, slot } = call.params()?;
+            let edit = match call.require(&key) {
+                Ok(())
+                    if !call.authority.reaches(Target::Nothing) && is_empty(vault, &key).await =>
+                {
+                    return Err(Failure::denied());
+                }
+                Ok(()) if add => Edit::Add(value),
+                Ok(()) => Edit::Set { slot, secret: value },
+                Err(_) if call.authority.reaches(Target::Nothing) => Edit::Create(value),
+                Err(denied) => return Err(denied),
+            };
+            call.audit(&key);
+            call.respond::<VaultInsert>([vault.edit(key, edit).await?])
+        }
+        VaultGet::NAME => {
+            let VaultGet { key, slot, version } = call.params()?;
+            call.require(&key)?;
+            call.audit(&key);
+            call.respond::<VaultGet>([vault.get(key, slot, version).await?])
+        }
+        VaultList::NAME => call.respond::<VaultList>(
+            vault.list().await.into_iter().filter(|row| call.require(&row.key).is_ok()),
+        ),
+        VaultDelete::NAME => {
+            let VaultDelete { key, slot, purge } = call.params()?;
+            call.require(&key)?;
+            // Whatever a tool removes, the operator can restore.
+            if purge && !call.authority.is_operator() {
+                return Err(Failure::denied());
+            }
+            call.audit(&key);
+            call.respond::<VaultDelete>([vault.edit(key, Edit::Remove { slot, purge }).await?])
+        }
+        VaultHistory::NAME => {
+            let VaultHistory { key } = call.params()?;
+            call.respond::<VaultHistory>(vault.history(key).await?)
+        }
+        VaultRestore::NAME => {
+            let VaultRestore { key, version } = call.params()?;
+            call.respond::<VaultRestore>([vault.restore(key, version).await?])
+        }
+        _ => Err(call.unknown()),
+    }
+}
+
+async fn is_empty(vault: &Vault, key: &VaultKey) -> bool {
+    vault.list().await.iter().all(|row| row.key != *key)
+}
+
+impl From<EditError> for Failure {
+    fn from(error: EditError) -> Self {
+        if let EditError::Exists(_) = error { Self::denied() } else { Self::new("vault", error) }
+    }
+}

@@ -1,0 +1,99 @@
+//! The merged lists. A tool that is slow or broken is left out, and never holds up the others for long.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use purser_mcp::raw::Object;
+use purser_wire::payload::mcp::{Answer, McpError};
+use purser_wire::tags::Exchange;
+use serde_json::json;
+
+use super::{Endpoint, attached, names};
+use crate::fleet::agent::InUse;
+use crate::fleet::tool::listing::{self, Listing};
+use crate::fleet::tool::{Freshness, Tool};
+use crate::fleet::toolbox::Slot;
+
+/// The member of a merged list's `_meta` that says, as an array of strings, what is missing and why.
+pub const UNAVAILABLE: &str = "purser/unavailable";
+
+/// The longest that an agent's start may hold up the list of its services.
+const START_WAIT: Duration = Duration::from_secs(10);
+
+pub(super) struct Gathered {
+    pub(super) lists: Vec<(Tool, Listing)>,
+    missing: Vec<McpError>,
+    pub(super) in_use: Option<InUse>,
+}
+
+impl Endpoint {
+    pub(super) async fn list_one(&self, tool: &str, exchange: Exchange) -> Answer {
+        let (tool, _in_use) = self.find(tool).await?;
+        let listing = tool.list(exchange, Freshness::Latest, self.inside_caller()).await?;
+        let items: Vec<_> = listing.iter().map(|item| &item.json).collect();
+        Ok(Object::default().with(listing::members(exchange).0, &items).to_bytes())
+    }
+
+    pub(super) async fn list_all(&self, exchange: Exchange) -> Bytes {
+        let Gathered { lists, missing, .. } = self.gather(exchange, Freshness::Latest).await;
+        let mut seen = HashSet::new();
+        let items =
+            lists.iter().flat_map(|(tool, listing)| listing.iter().map(move |item| (tool, item)));
+        let items = items.filter_map(|(tool, item)| match exchange {
+            Exchange::ListTools | Exchange::ListPrompts => {
+                let name = names::merge(tool.name(), &item.name);
+                let renamed =
+                    Object::parse(item.json.get().as_bytes())?.with("name", &name).to_raw();
+                seen.insert(name).then_some(renamed)
+            }
+            _ => seen.insert(item.name.clone()).then(|| item.json.clone()),
+        });
+        let mut result =
+            Object::default().with(listing::members(exchange).0, &items.collect::<Vec<_>>());
+        if !missing.is_empty() {
+            let reasons: Vec<_> = missing.iter().map(|error| &error.message).collect();
+            result.set("_meta", &json!({ UNAVAILABLE: reasons }));
+        }
+        result.to_bytes()
+    }
+
+    /// The instructions of the tools that have started. A handshake waits for none.
+    pub(super) fn describe(&self) -> Bytes {
+        let tools = self.toolbox.borrow();
+        let own = |slot: &Slot| slot.tool.as_ref().ok()?.instructions();
+        let headed = |slot: &Slot| {
+            let (name, text) = (&slot.name, own(slot)?);
+            Some(format!(
+                "# {name}\n\nIts tools' and prompts' names start with `{name}_`.\n\n{text}"
+            ))
+        };
+        let instructions = match &self.only {
+            Some(only) => tools.find(only).and_then(own).map(|text| text.to_string()),
+            None => tools.slots().filter_map(headed).reduce(|all, next| all + "\n\n" + &next),
+        };
+        Object::default().with("instructions", &instructions).to_bytes()
+    }
+
+    pub(super) async fn gather(&self, exchange: Exchange, freshness: Freshness) -> Gathered {
+        let lent = tokio::time::timeout(START_WAIT, self.start_tools()).await;
+        let (in_use, mut missing) =
+            match lent.unwrap_or_else(|_| Err(McpError::internal("the agent is still starting"))) {
+                Ok(in_use) => (in_use, Vec::new()),
+                Err(error) => (None, vec![error]),
+            };
+        let tools: Vec<_> = self.toolbox.borrow().slots().map(attached).collect();
+        let lists = join_all(tools.into_iter().map(async |tool| {
+            let tool = tool?;
+            let listing = tool.list(exchange, freshness, self.inside_caller()).await;
+            listing.map(|listing| (tool, listing))
+        }));
+        let lists = lists
+            .await
+            .into_iter()
+            .filter_map(|list| list.map_err(|error| missing.push(error)).ok())
+            .collect();
+        Gathered { lists, missing, in_use }
+    }
+}

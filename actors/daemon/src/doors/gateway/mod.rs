@@ -1,0 +1,216 @@
+//! An agent's tools as one MCP server, for its own program and for clients outside.
+
+mod lists;
+mod names;
+mod notifications;
+mod resources;
+
+use std::fmt::Display;
+
+use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::LocalBoxStream;
+use futures_util::{FutureExt, StreamExt};
+use purser_mcp::raw::Object;
+use purser_mcp::{Quota, Request};
+use purser_wire::payload::mcp::{Answer, McpError};
+use purser_wire::tags::Exchange;
+
+pub use self::lists::UNAVAILABLE;
+use crate::base::config::{AgentName, ToolConfig};
+use crate::doors::monitor::Call;
+use crate::fleet::agent::{Agent, InUse};
+use crate::fleet::tool::{Freshness, Tool};
+use crate::fleet::toolbox::{Slot, Toolbox};
+
+/// A name or a URI is matched against every list, and is quoted in errors.
+const MAX_NAME: usize = 8 << 10;
+
+#[derive(Clone)]
+enum Caller {
+    /// The agent's own program.
+    Inside(AgentName),
+    /// A client elsewhere, for whom the agent may have to be started.
+    Outside(Agent),
+}
+
+#[derive(Clone)]
+pub(crate) struct Endpoint {
+    caller: Caller,
+    toolbox: Toolbox,
+    /// Serve only this tool, under its own names.
+    only: Option<String>,
+}
+
+impl Endpoint {
+    pub(crate) fn inside(agent: AgentName, toolbox: Toolbox) -> Self {
+        Self { caller: Caller::Inside(agent), toolbox, only: None }
+    }
+
+    pub(crate) fn outside(agent: Agent, only: Option<String>) -> Self {
+        Self { toolbox: agent.toolbox.clone(), caller: Caller::Outside(agent), only }
+    }
+
+    fn inside_caller(&self) -> Option<&AgentName> {
+        if let Caller::Inside(agent) = &self.caller { Some(agent) } else { None }
+    }
+
+    /// Brings in the tools that exist only while the agent has a run.
+    async fn start_tools(&self) -> Result<Option<InUse>, McpError> {
+        let Caller::Outside(agent) = &self.caller else { return Ok(None) };
+        if !agent.plan().has_per_run_tools() {
+            return Ok(None);
+        }
+        let error = |why: &dyn Display| {
+            McpError::internal(format_args!("agent {} did not start: {why}", agent.name))
+        };
+        let started = tokio::time::timeout(ToolConfig::DEFAULT_TIMEOUT, agent.start_tools()).await;
+        started.map_err(|elapsed| error(&elapsed))?.map(Some).map_err(|why| error(&why))
+    }
+
+    async fn find(&self, name: &str) -> Result<(Tool, Option<InUse>), McpError> {
+        let is_service = self.toolbox.borrow().services.iter().any(|slot| slot.name == name);
+        let in_use = if is_service { None } else { self.start_tools().await? };
+        let tools = self.toolbox.borrow();
+        let slot = tools.find(name).ok_or_else(|| {
+            let known: Vec<_> = tools.slots().map(|slot| slot.name.as_str()).collect();
+            let known = if known.is_empty() { "no tools".to_owned() } else { known.join(", ") };
+            invalid(format_args!("there is no tool {name:?}; this agent has {known}"))
+        })?;
+        Ok((attached(slot)?, in_use))
+    }
+
+    /// The tool behind the `name` in `params`, and `params` with the name that it knows. `list` is
+    /// that of its tools or of its prompts.
+    async fn resolve<'a>(
+        &self,
+        params: Object<'a>,
+        list: Exchange,
+    ) -> Result<(Tool, Option<InUse>, Object<'a>), McpError> {
+        let kind = if list == Exchange::ListTools { "tool" } else { "prompt" };
+        let merged: String = params
+            .get("name")
+            .ok_or_else(|| invalid(format_args!("the request needs the `name` of a {kind}")))?;
+        check_length("name", &merged)?;
+        let (tool, mut name) = names::split(&merged).ok_or_else(|| {
+            invalid(format_args!("there is no {kind} {merged:?}; names have the form TOOL_name"))
+        })?;
+        let (tool, in_use) = self.find(tool).await?;
+        let listing;
+        if names::may_be_changed(name) {
+            listing = tool.list(list, Freshness::Announced, self.inside_caller()).await?;
+            let listed = format!("{}_{name}", tool.name());
+            let mut originals = listing.iter().map(|item| item.name.as_str());
+            name = originals
+                .find(|original| names::merge(tool.name(), original) == listed)
+                .unwrap_or(name);
+        }
+        Ok((tool, in_use, params.with("name", name)))
+    }
+
+    async fn call(&self, request: Request) -> Answer {
+        let agent = match &self.caller {
+            Caller::Inside(name) => name,
+            Caller::Outside(agent) => &agent.name,
+        };
+        let mut call = Call::begin(agent.clone(), self.toolbox.borrow().calls.clone());
+        let answer = self.deliver(request, &mut call).await;
+        call.end(&answer);
+        answer
+    }
+
+    async fn deliver(&self, request: Request, call: &mut Call) -> Answer {
+        let asked = Object::parse(&request.params).unwrap_or_default();
+        call.set_name(&asked);
+        let _place = self.toolbox.borrow().load.request()?;
+        let ((tool, _in_use), params) = match &self.only {
+            Some(only) => (self.find(only).await?, request.params.clone()),
+            None => {
+                let (tool, in_use, renamed) = self.resolve(asked, Exchange::ListTools).await?;
+                call.set_name(&renamed);
+                ((tool, in_use), renamed.to_bytes())
+            }
+        };
+        call.set_tool(&tool);
+        tool.request(Request { params, ..request }, self.inside_caller()).await
+    }
+
+    async fn get_prompt(&self, request: Request) -> Answer {
+        let params = Object::parse(&request.params).unwrap_or_default();
+        let (tool, _in_use, params) = self.resolve(params, Exchange::ListPrompts).await?;
+        let params = params.to_bytes();
+        tool.request(Request { params, ..request }, self.inside_caller()).await
+    }
+
+    async fn complete(&self, request: Request) -> Answer {
+        let params = Object::parse(&request.params).unwrap_or_default();
+        let reference = params.object("ref").unwrap_or_default();
+        let (tool, _in_use, reference) = match reference.get::<String>("uri") {
+            Some(uri) => self.owner(&uri).await.map(|(tool, in_use)| (tool, in_use, reference))?,
+            None => self.resolve(reference, Exchange::ListPrompts).await?,
+        };
+        let params = params.clone().with("ref", &reference.to_raw()).to_bytes();
+        tool.request(Request { params, ..request }, self.inside_caller()).await
+    }
+
+    async fn answer(self, request: Request) -> Answer {
+        use Exchange::*;
+        let _place = match request.exchange {
+            // It takes its place once it is counted, so that a refusal is logged.
+            CallTool => None,
+            Watch => Some(self.toolbox.borrow().load.subscription()?),
+            _ => Some(self.toolbox.borrow().load.request()?),
+        };
+        match (request.exchange, &self.only) {
+            (Describe, _) => Ok(self.describe()),
+            (ReadResource, _) => Box::pin(self.read(request)).await,
+            (Watch, _) => Box::pin(self.watch(request)).await,
+            (Subscribe | Unsubscribe, _) => Err(invalid("only the daemon subscribes to a tool")),
+            (list @ (ListTools | ListResources | ListTemplates | ListPrompts), only) => {
+                let turn = self.toolbox.borrow().load.turn_to_list();
+                let _turn = turn.await;
+                match only {
+                    Some(only) => Box::pin(self.list_one(only, list)).await,
+                    None => Ok(Box::pin(self.list_all(list)).await),
+                }
+            }
+            (CallTool, _) => self.call(request).await,
+            (GetPrompt, None) => Box::pin(self.get_prompt(request)).await,
+            (Complete, None) => Box::pin(self.complete(request)).await,
+            (GetPrompt | Complete, Some(only)) => {
+                let (tool, _in_use) = self.find(only).await?;
+                tool.request(request, self.inside_caller()).await
+            }
+        }
+    }
+}
+
+fn attached(slot: &Slot) -> Result<Tool, McpError> {
+    slot.tool.clone().map_err(|why| {
+        McpError::internal(format_args!("tool {} is not attached: {why}", slot.name))
+    })
+}
+
+fn check_length(what: &str, name: &str) -> Result<(), McpError> {
+    let limit = MAX_NAME >> 10;
+    let too_long = || invalid(format_args!("the {what} is longer than the limit of {limit} KiB"));
+    (name.len() <= MAX_NAME).then_some(()).ok_or_else(too_long)
+}
+
+fn invalid(why: impl Display) -> McpError {
+    McpError::new(McpError::INVALID_PARAMS, why)
+}
+
+impl purser_mcp::Server for Endpoint {
+    fn request(&self, request: Request) -> LocalBoxFuture<'static, Answer> {
+        self.clone().answer(request).boxed_local()
+    }
+
+    fn notifications(&self) -> LocalBoxStream<'static, Bytes> {
+        notifications::of(&self.toolbox, self.only.clone()).boxed_local()
+    }
+
+    fn quota(&self) -> Quota {
+        self.toolbox.borrow().quota.clone()
+    }
+}

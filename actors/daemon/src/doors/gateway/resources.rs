@@ -1,0 +1,122 @@
+//! Resources keep their URIs, which results and prompts refer to. So the lists say whose each is.
+
+use std::cmp::Reverse;
+
+use purser_mcp::Request;
+use purser_mcp::raw::Object;
+use purser_wire::payload::mcp::{Answer, McpError};
+use purser_wire::tags::Exchange;
+
+use super::{Endpoint, check_length, invalid};
+use crate::base::config::fits;
+use crate::fleet::agent::InUse;
+use crate::fleet::tool::listing::Listing;
+use crate::fleet::tool::{Freshness, Tool};
+
+/// MCP's code for an unknown resource.
+const RESOURCE_NOT_FOUND: i64 = -32002;
+
+impl Endpoint {
+    pub(super) async fn read(&self, request: Request) -> Answer {
+        let (tool, _in_use) = self.owner(&uri(&request)?).await?;
+        tool.request(request, self.inside_caller()).await
+    }
+
+    /// Ends only with an error, as when the agent no longer has the tool.
+    pub(super) async fn watch(&self, request: Request) -> Answer {
+        let uri = uri(&request)?;
+        let caller = request.caller.ok_or_else(|| invalid("a subscription needs a listener"))?;
+        let (tool, in_use) = self.owner(&uri).await?;
+        let updates = tool.watch(uri, caller, self.inside_caller()).await?;
+        drop(in_use);
+        let mut toolbox = self.toolbox.subscribe();
+        let gone = toolbox.wait_for(|tools| tools.slots().all(|it| it.tool.as_ref() != Ok(&tool)));
+        tokio::select! {
+            biased;
+            _ = gone => Err(McpError::internal(format_args!("tool {} is gone", tool.name()))),
+            error = updates => Err(error),
+        }
+    }
+
+    /// Asking each tool in turn would show the URI to tools that it is not meant for.
+    pub(super) async fn owner(&self, uri: &str) -> Result<(Tool, Option<InUse>), McpError> {
+        check_length("URI", uri)?;
+        if let Some(only) = &self.only {
+            return self.find(only).await;
+        }
+        for freshness in [Freshness::Announced, Freshness::Latest] {
+            let (resources, templates) = tokio::join!(
+                self.gather(Exchange::ListResources, freshness),
+                self.gather(Exchange::ListTemplates, freshness),
+            );
+            if let Some(tool) = choose(uri, &resources.lists, &templates.lists) {
+                return Ok((tool.clone(), resources.in_use));
+            }
+        }
+        Err(McpError {
+            code: RESOURCE_NOT_FOUND,
+            message: format!("no tool lists the resource {uri:?}, or a template for it"),
+            data: Some(serde_json::json!({ "uri": uri })),
+        })
+    }
+}
+
+fn uri(request: &Request) -> Result<String, McpError> {
+    let uri = Object::parse(&request.params).and_then(|params| params.get("uri"));
+    uri.ok_or_else(|| invalid("the request needs the `uri` of a resource"))
+}
+
+/// The first that lists the URI; else the one whose template says most of it; else the only one that
+/// lists its scheme, or is there at all.
+fn choose<'a, T: PartialEq>(
+    uri: &str,
+    resources: &'a [(T, Listing)],
+    templates: &'a [(T, Listing)],
+) -> Option<&'a T> {
+    let names = |lists: &'a [(T, Listing)]| {
+        lists.iter().flat_map(|(tool, list)| list.iter().map(move |item| (tool, &*item.name)))
+    };
+    let all = || names(resources).chain(names(templates));
+    let listed = all().find(|(_, name)| *name == uri);
+    let by_template = || {
+        let matching = names(templates).filter(|(_, template)| fits(literals(template), uri));
+        matching
+            .min_by_key(|(_, template)| Reverse(literals(template).map(str::len).sum::<usize>()))
+    };
+    let by_scheme = || {
+        let mut same = all().filter(|(_, name)| name.split(':').next() == uri.split(':').next());
+        same.next().filter(|(first, _)| same.all(|(tool, _)| tool == *first))
+    };
+    let alone = if let [(tool, _)] = resources { Some(tool) } else { None };
+    listed.or_else(by_template).or_else(by_scheme).map(|(tool, _)| tool).or(alone)
+}
+
+/// The text around a URI template's expressions.
+fn literals(template: &str) -> impl DoubleEndedIterator<Item = &str> {
+    template.split('}').map(|part| part.split_once('{').map_or(part, |(literal, _)| literal))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::value::RawValue;
+
+    use super::*;
+    use crate::fleet::tool::listing::Item;
+
+    fn lists(tools: [&[&str]; 2]) -> Vec<(usize, Listing)> {
+        let item = |name: &&str| Item { name: (*name).into(), json: RawValue::NULL.to_owned() };
+        tools.iter().map(|names| names.iter().map(item).collect()).enumerate().collect()
+    }
+
+    #[test]
+    fn a_uri_goes_to_its_lister_then_to_the_closest_template_then_by_scheme() {
+        let resources = lists([&["db://users/me", "file:///a"], &["note:1", "file:///b"]]);
+        let templates = lists([&["db://{+path}"], &["db://users/{id}{?fields}"]]);
+        let owner = |uri| choose(uri, &resources, &templates).copied();
+        assert_eq!(owner("db://users/me"), Some(0));
+        assert_eq!(owner("db://users/7?fields=a"), Some(1));
+        assert_eq!(owner("db://orders/7"), Some(0));
+        assert_eq!(owner("note:2"), Some(1));
+        assert_eq!([owner("file:///c"), owner("other:x")], [None, None]);
+    }
+}

@@ -1,0 +1,7 @@
+//! How the outside reaches the daemon. These modules translate requests, and decide nothing.
+
+pub mod api;
+pub(crate) mod gateway;
+pub(crate) mod http;
+mod monitor;
+mod rows;

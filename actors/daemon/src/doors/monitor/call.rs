@@ -1,0 +1,88 @@
+//! One tool call, which is counted and logged once, however it ends.
+
+use std::time::Instant;
+
+use memchr::memmem;
+use purser_mcp::raw::Object;
+use purser_wire::payload::mcp::Answer;
+use tracing::info;
+
+use crate::base::config::AgentName;
+use crate::base::journal::CALL;
+use crate::fleet::tally::{CallOutcome, Tally};
+use crate::fleet::tool::Tool;
+
+/// The caller chooses the name. MCP advises no longer one.
+const LONGEST_NAME: usize = 128;
+
+/// It has ended when it is dropped: as cancelled, unless [`end`](Self::end) says otherwise.
+pub(crate) struct Call {
+    agent: AgentName,
+    tally: Tally,
+    began: Instant,
+    tool: Option<Tool>,
+    name: String,
+    outcome: CallOutcome,
+    code: Option<i64>,
+}
+
+impl Call {
+    pub(crate) fn begin(agent: AgentName, tally: Tally) -> Self {
+        let (began, outcome) = (Instant::now(), CallOutcome::Cancelled);
+        Self { agent, tally, began, tool: None, name: String::new(), outcome, code: None }
+    }
+
+    pub(crate) fn set_name(&mut self, params: &Object) {
+        self.name = params.get("name").unwrap_or_default();
+        self.name.truncate(self.name.floor_char_boundary(LONGEST_NAME));
+    }
+
+    pub(crate) fn set_tool(&mut self, tool: &Tool) {
+        self.tool = Some(tool.clone());
+    }
+
+    pub(crate) fn end(mut self, answer: &Answer) {
+        (self.outcome, self.code) = match answer {
+            Ok(result) if is_error(result) => (CallOutcome::ToolError, None),
+            Ok(_) => (CallOutcome::Ok, None),
+            Err(error) => (CallOutcome::Error, Some(error.code)),
+        };
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        let (took, tool) = (self.began.elapsed(), self.tool.as_ref().map_or("", Tool::name));
+        self.tally.add(tool, self.outcome, took);
+        info!(
+            target: CALL,
+            parent: None,
+            actor = "call",
+            agent = &*self.agent,
+            tool,
+            name = self.name.as_str(),
+            outcome = self.outcome.name(),
+            code = self.code,
+            ms = took.as_micros() as f64 / 1e3,
+            "called"
+        );
+    }
+}
+
+/// The search spares most results the parse. Unlike a member's name, `true` has one spelling.
+fn is_error(result: &[u8]) -> bool {
+    memmem::find(result, b"true").is_some()
+        && Object::parse(result).and_then(|result| result.get("isError")) == Some(true)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_results_own_member_makes_it_an_error() {
+        assert!(is_error(br#"{"content":[], "isError" : true}"#));
+        assert!(!is_error(br#"{"structuredContent":{"isError":true},"isError":false}"#));
+        assert!(!is_error(br#"{"content":[{"text":"\"isError\":true"}]}"#));
+    }
+}

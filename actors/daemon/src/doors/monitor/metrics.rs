@@ -1,0 +1,127 @@
+//! The daemon's state in Prometheus's text format.
+
+use std::fmt::Display;
+
+use crate::doors::rows::{AgentRow, State, ToolRow};
+use crate::fleet::Fleet;
+use crate::fleet::agent::Agent;
+use crate::fleet::tally::{BUCKETS, CallOutcome};
+use crate::resources::vault::KeyListing;
+
+pub(super) async fn render(fleet: &Fleet) -> String {
+    let mut page = Page::default();
+    page.family("build_info", "gauge", "The release that runs.");
+    page.sample("", &[("version", env!("CARGO_PKG_VERSION"))], 1);
+    calls(&mut page, &fleet.agents());
+    containers(&mut page, fleet).await;
+    vault(&mut page, &fleet.vault().list().await);
+    page.text
+}
+
+fn calls(page: &mut Page, agents: &[Agent]) {
+    let tallies: Vec<_> =
+        agents.iter().map(|it| (&*it.name, it.toolbox.borrow().calls.by_tool())).collect();
+    let series = tallies.iter().flat_map(|(agent, tools)| {
+        tools.iter().map(|(tool, counts)| (("agent", *agent), ("tool", tool.as_str()), counts))
+    });
+
+    page.family("calls_total", "counter", "Tool calls that have ended.");
+    for (agent, tool, counts) in series.clone() {
+        for outcome in CallOutcome::ALL {
+            page.sample("", &[agent, tool, ("outcome", outcome.name())], counts.of(outcome));
+        }
+    }
+    page.family("call_duration_seconds", "histogram", "How long they took, waiting included.");
+    for (agent, tool, counts) in series {
+        for (bound, count) in BUCKETS.iter().zip(counts.within) {
+            page.sample("_bucket", &[agent, tool, ("le", &bound.to_string())], count);
+        }
+        page.sample("_bucket", &[agent, tool, ("le", "+Inf")], counts.total());
+        page.sample("_sum", &[agent, tool], counts.seconds);
+        page.sample("_count", &[agent, tool], counts.total());
+    }
+}
+
+async fn containers(page: &mut Page, fleet: &Fleet) {
+    let memory = super::memory(fleet).await;
+    let mut agents: Vec<_> = fleet.agents().iter().map(AgentRow::from).collect();
+    agents.retain(|agent| !agent.outside);
+    // Nothing would tell two containers of one tool apart once they wait to retire.
+    let tools = fleet.tools().await;
+    let tools = tools.iter().map(ToolRow::from).filter(|tool| !tool.attached.is_empty());
+    let tools: Vec<(String, ToolRow)> = tools.map(|it| (it.attached.join(","), it)).collect();
+
+    let of_agents = agents.iter().map(|it| (("agent", &*it.name), ("tool", ""), it.state, &it.run));
+    let of_tools = tools
+        .iter()
+        .map(|(agents, it)| (("agent", &**agents), ("tool", &*it.name), it.state, &it.run));
+    let all = of_agents.chain(of_tools);
+
+    page.family("state", "gauge", "1 for the state that an agent or a tool is in, else 0.");
+    for (agent, tool, present, _) in all.clone() {
+        for state in State::ALL {
+            let labels = [agent, tool, ("state", &state.to_string())];
+            page.sample("", &labels, u8::from(state == present));
+        }
+    }
+    page.family(
+        "memory_bytes",
+        "gauge",
+        "A container's memory, less the cache that is not in use.",
+    );
+    for (agent, tool, _, run) in all {
+        if let Some(bytes) = run.as_ref().and_then(|run| memory.get(run)) {
+            page.sample("", &[agent, tool], bytes);
+        }
+    }
+    page.family("restarts_total", "counter", "Containers of a tool that were replaced.");
+    for (agents, tool) in &tools {
+        page.sample("", &[("agent", agents), ("tool", &tool.name)], tool.restarts);
+    }
+}
+
+fn vault(page: &mut Page, keys: &[KeyListing]) {
+    let mut gauge = |name, help, count: fn(&KeyListing) -> usize| {
+        page.family(name, "gauge", help);
+        keys.iter().for_each(|key| page.sample("", &[("key", &key.key)], count(key)));
+    };
+    gauge("vault_values", "The values of a vault key.", |key| key.slots.len());
+    gauge("vault_locked", "Those that a container has locked.", |key| {
+        key.slots.iter().filter(|slot| slot.holder.is_some()).count()
+    });
+    gauge("vault_waiting", "Containers that wait for one.", |key| key.waiting.len());
+}
+
+#[derive(Default)]
+struct Page {
+    text: String,
+    family: &'static str,
+}
+
+impl Page {
+    fn family(&mut self, name: &'static str, kind: &str, help: &str) {
+        self.family = name;
+        self.text += &format!("# HELP purser_{name} {help}\n# TYPE purser_{name} {kind}\n");
+    }
+
+    fn sample(&mut self, suffix: &str, labels: &[(&str, &str)], value: impl Display) {
+        let labels = labels.iter().map(|(name, text)| {
+            let text = text.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
+            format!("{name}=\"{text}\"")
+        });
+        let labels = labels.collect::<Vec<_>>().join(",");
+        self.text += &format!("purser_{}{suffix}{{{labels}}} {value}\n", self.family);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_cannot_end_its_quotes_or_its_line() {
+        let mut page = Page { family: "x", ..Page::default() };
+        page.sample("", &[("key", "a\\\"} 1\nb")], 2);
+        assert_eq!(page.text, concat!(r#"purser_x{key="a\\\"} 1\nb"} 2"#, "\n"));
+    }
+}

@@ -1,0 +1,218 @@
+//! Agents and tools, as listings show them.
+
+use std::collections::BTreeMap;
+
+use purser_wire::payload::inventory::{ListedImage, ListedVolume, Pruned};
+use purser_wire::payload::provider::Capacity;
+use serde::{Deserialize, Serialize};
+
+use crate::base::config::{AgentName, Grant, Lifetime, ServiceScope};
+use crate::fleet::agent::Agent;
+pub use crate::fleet::lifecycle::State;
+use crate::fleet::tool::Tool;
+use crate::run::Run;
+use crate::run::fault::Fault;
+
+/// One agent.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AgentRow {
+    /// Its name in the config.
+    pub name: AgentName,
+    /// The state of its run.
+    pub state: State,
+    /// The run's id.
+    pub run: Option<String>,
+    /// The host's id of its container's PID 1.
+    pub pid: Option<u32>,
+    /// It has no image, and stands for an MCP client elsewhere.
+    pub outside: bool,
+    /// The image or the vault key that it waits for.
+    pub waiting: Option<String>,
+    /// Why its last run ended, if nobody asked for that.
+    pub error: Option<String>,
+}
+
+impl From<&Agent> for AgentRow {
+    fn from(agent: &Agent) -> Self {
+        let (waiting, outside) = (agent.waiting(), agent.plan().is_outside());
+        let status = agent.status();
+        let run = status.run.as_ref().map(Run::status);
+        Self {
+            name: agent.name.clone(),
+            state: status.life.state(),
+            run: run.as_ref().and_then(|run| run.id.clone()),
+            pid: run.as_ref().and_then(|run| run.pid),
+            outside,
+            waiting,
+            error: status.life.fault().and_then(Fault::as_error),
+        }
+    }
+}
+
+/// One tool's container.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ToolRow {
+    /// Its name in the config, or the first digits of its template's id.
+    pub name: String,
+    /// `service` or `transient`.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// A service's scope.
+    pub scope: Option<ServiceScope>,
+    /// Its template's id, once its image is known.
+    pub template: Option<String>,
+    /// The state of its run.
+    pub state: State,
+    /// The agents that it runs for.
+    pub attached: Vec<AgentName>,
+    /// How many of its containers have been, or are about to be, replaced.
+    pub restarts: u32,
+    /// The run's id.
+    pub run: Option<String>,
+    /// The host's id of its container's PID 1.
+    pub pid: Option<u32>,
+    /// The image or the vault key that it waits for.
+    pub waiting: Option<String>,
+    /// Why its last container ended, while it is down.
+    pub error: Option<String>,
+}
+
+impl From<&Tool> for ToolRow {
+    fn from(tool: &Tool) -> Self {
+        let status = tool.status();
+        let (state, waiting) = (status.state(), status.waiting());
+        let run = status.run.as_ref().map(Run::status);
+        let (kind, scope) = match status.assignment.definition.lifetime() {
+            Lifetime::Transient => ("transient", None),
+            Lifetime::Service(scope) => ("service", Some(scope)),
+        };
+        Self {
+            name: tool.name().to_owned(),
+            kind: kind.to_owned(),
+            scope,
+            template: status.template.as_ref().map(ToString::to_string),
+            state,
+            attached: status.assignment.agents.clone(),
+            restarts: status.life.restarts(),
+            run: run.as_ref().and_then(|run| run.id.clone()),
+            pid: run.as_ref().and_then(|run| run.pid),
+            waiting,
+            error: status.life.fault().and_then(Fault::as_error),
+        }
+    }
+}
+
+/// What agents and tools have used.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    /// One for each tool that an agent has called.
+    pub calls: Vec<CallsRow>,
+    /// Bytes, by the id of the run.
+    pub memory: BTreeMap<String, u64>,
+}
+
+/// One agent's calls to one tool, since the daemon's start.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CallsRow {
+    /// The caller.
+    pub agent: AgentName,
+    /// Empty for the calls whose name led to no tool.
+    pub tool: String,
+    /// How many have ended.
+    pub calls: u64,
+    /// How many of those did not end well.
+    pub failed: u64,
+}
+
+/// An agent template. An agent that names none is its own.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TemplateRow {
+    /// Its name in the config.
+    pub name: String,
+    /// The agents that are made from it.
+    pub agents: Vec<AgentName>,
+}
+
+/// The account of one tool's container.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AccountRow {
+    /// The tool's name.
+    pub name: String,
+    /// What it may do.
+    pub permissions: Vec<Grant>,
+    /// The agents that `self` reaches.
+    pub agents: Vec<AgentName>,
+}
+
+/// One provider.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProviderRow {
+    /// Its name in the config, or `embedded`.
+    pub name: String,
+    /// Where a remote one listens.
+    pub url: Option<String>,
+    /// It has just answered, and so took the token.
+    pub reachable: bool,
+    /// What it said that it has room for.
+    pub capacity: Option<Capacity>,
+    /// Why it is not reachable.
+    pub error: Option<String>,
+}
+
+/// One named volume.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VolumeRow {
+    /// The provider that keeps it.
+    pub provider: String,
+    /// What that provider says of it.
+    #[serde(flatten)]
+    pub volume: ListedVolume,
+}
+
+/// One image.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ImageRow {
+    /// The provider that holds it.
+    pub provider: String,
+    /// What that provider says of it.
+    #[serde(flatten)]
+    pub image: ListedImage,
+}
+
+/// What one provider has deleted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PrunedRow {
+    /// The provider.
+    pub provider: String,
+    /// What it says.
+    #[serde(flatten)]
+    pub pruned: Pruned,
+}
+
+/// News of a pull. Each image ends with `Done` or `Failed`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Pull {
+    /// An image is on its way.
+    Progress {
+        /// Its name.
+        image: String,
+        /// Bytes so far.
+        done: u64,
+        /// Bytes in all.
+        total: u64,
+    },
+    /// Containers that start from now on get this.
+    Done {
+        /// Its name.
+        image: String,
+        /// The digest that the name had.
+        earlier: Option<String>,
+        /// The digest that it has.
+        digest: String,
+        /// The tools and agents that have it.
+        used_by: Vec<String>,
+    },
+    /// Why an image stays as it was.
+    Failed(String),
+}

@@ -1,0 +1,138 @@
+//! One agent: its run, which starts when it is needed, and its transient tools.
+
+mod actor;
+mod deploy;
+pub(crate) mod lifecycle;
+mod messages;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::Addr;
+use futures_util::FutureExt;
+use tokio::sync::{oneshot, watch};
+
+use self::actor::{AgentActor, Event};
+use self::deploy::{Deployer, ServeTools};
+use self::lifecycle::{Lifecycle, Settings};
+pub(crate) use self::messages::MessageError;
+use crate::base::config::AgentName;
+use crate::fleet::lifecycle::State;
+use crate::fleet::plan::Plan;
+use crate::fleet::supervisor::Supervisor;
+use crate::fleet::tool::ToolFactory;
+use crate::fleet::toolbox::{Toolbox, Tools};
+use crate::run::fault::{Fault, StopReason};
+use crate::run::{DRAIN, Run};
+
+/// What an agent's actor publishes, and its handles read.
+pub(crate) struct AgentStatus {
+    pub(crate) life: Lifecycle,
+    pub(crate) run: Option<Run>,
+    plan: Arc<Plan>,
+    /// The image that a launch is waiting for.
+    fetching: Option<String>,
+}
+
+/// The handle of one agent.
+#[derive(Clone)]
+pub(crate) struct Agent {
+    pub(crate) name: AgentName,
+    pub(crate) toolbox: Toolbox,
+    actor: Addr<AgentActor>,
+    status: watch::Receiver<AgentStatus>,
+}
+
+/// While this exists, the agent is not idle.
+pub(crate) struct InUse(Addr<AgentActor>);
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        self.0.do_send(Event::UseEnded);
+    }
+}
+
+impl Agent {
+    pub(crate) fn new(
+        plan: Arc<Plan>,
+        factory: ToolFactory,
+        supervisor: Supervisor,
+        serve_tools: ServeTools,
+    ) -> Self {
+        let name = plan.name.clone();
+        let toolbox = Toolbox::new(Tools::new(&name, factory.launcher.providers.budget()));
+        let life = Lifecycle::new(Instant::now(), settings(&plan));
+        let (publisher, status) =
+            watch::channel(AgentStatus { life, run: None, plan, fetching: None });
+        let deployer = Deployer { factory, supervisor, serve_tools, toolbox: toolbox.clone() };
+        Self { name, toolbox, actor: AgentActor::start(deployer, publisher), status }
+    }
+
+    pub(crate) fn status(&self) -> watch::Ref<'_, AgentStatus> {
+        self.status.borrow()
+    }
+
+    pub(crate) fn plan(&self) -> Arc<Plan> {
+        self.status().plan.clone()
+    }
+
+    /// The image or the vault key that it is waiting for, or that a tool of its start is.
+    pub(crate) fn waiting(&self) -> Option<String> {
+        let AgentStatus { life, run, fetching, .. } = &*self.status();
+        let own = run.as_ref().map_or(fetching.clone(), |run| run.status().waiting.clone());
+        if own.is_some() || life.state() != State::Starting {
+            return own;
+        }
+        self.toolbox.borrow().slots().flat_map(|slot| &slot.tool).find_map(|tool| {
+            Some(format!("tool {}, which waits for {}", tool.name(), tool.status().waiting()?))
+        })
+    }
+
+    /// A run that no longer matches the plan ends when its work is done.
+    pub(crate) fn replan(&self, plan: Arc<Plan>) {
+        self.actor.do_send(Event::Reload(plan));
+    }
+
+    /// Ends the run, if there is one. The future ends when it and its transient tools are gone.
+    /// After a stop for [`StopReason::Removed`] or [`StopReason::Shutdown`] none starts again.
+    pub(crate) fn stop(
+        &self,
+        reason: StopReason,
+        drain: Duration,
+    ) -> impl Future<Output = ()> + use<> {
+        let (done, stopped) = oneshot::channel();
+        self.actor.do_send(Event::Stop { reason, drain, done });
+        stopped.map(drop)
+    }
+
+    /// Replaces the run, and waits until the new one has its id.
+    pub(crate) async fn restart(&self) -> Result<(), Fault> {
+        self.stop(StopReason::Restart, DRAIN).await;
+        let (run, _in_use) = self.start().await?;
+        if let Some(run) = run { run.opened().await.map_err(Fault::at_start) } else { Ok(()) }
+    }
+
+    /// Starts a run unless there is one, and waits until its tools are in the toolbox.
+    pub(crate) async fn start_tools(&self) -> Result<InUse, Fault> {
+        let (run, in_use) = self.start().await?;
+        let Some(run) = run else { return Ok(in_use) };
+        let mut toolbox = self.toolbox.subscribe();
+        tokio::select! {
+            biased;
+            fault = run.ended() => Err(fault.at_start()),
+            _ = toolbox.wait_for(|tools| tools.transients.is_some()) => Ok(in_use),
+        }
+    }
+
+    /// Starts a run unless there is one. An outside agent has no container, and so no `Run`.
+    async fn start(&self) -> Result<(Option<Run>, InUse), Fault> {
+        let (reply, started) = oneshot::channel();
+        self.actor.do_send(Event::Use(reply));
+        let in_use = InUse(self.actor.clone());
+        Ok((started.await.map_err(|_| StopReason::Removed)??, in_use))
+    }
+}
+
+fn settings(plan: &Plan) -> Settings {
+    Settings { is_outside: plan.is_outside(), idle: plan.idle }
+}

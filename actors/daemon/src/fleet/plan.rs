@@ -1,0 +1,92 @@
+//! All that the config says about one agent.
+
+use indexmap::IndexMap;
+use purser_wire::payload::adapter::Program;
+
+use crate::base::config::{AgentConfig, AgentName, Config, Lifetime, ToolConfig, ToolName};
+use crate::fleet::lifecycle::Change;
+use crate::resources::bindings::Bindings;
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Plan {
+    pub(crate) name: AgentName,
+    pub(crate) config: AgentConfig,
+    pub(crate) tools: IndexMap<ToolName, ToolConfig>,
+    pub(crate) idle: Option<std::time::Duration>,
+}
+
+impl Plan {
+    pub(crate) fn all(config: &Config) -> impl Iterator<Item = Self> {
+        config.agents.iter().map(|(name, agent)| {
+            let tools = agent
+                .tools
+                .iter()
+                .filter_map(|tool| Some((tool.clone(), config.tools.get(tool)?.clone())));
+            Self {
+                name: name.clone(),
+                config: agent.clone(),
+                tools: tools.collect(),
+                idle: config.agent_idle,
+            }
+        })
+    }
+
+    /// The secrets that the agent may take. The tools that its program declares get the same.
+    pub(crate) fn own_bindings(&self) -> Bindings {
+        let secrets =
+            self.config.container.as_ref().map(|container| container.entry.secrets.clone());
+        Bindings::new(
+            format!("agents.{}", self.name),
+            &secrets.unwrap_or_default(),
+            &self.name,
+            &self.config.bind,
+        )
+    }
+
+    /// The secrets that the tool of this name may take when it runs for this agent.
+    pub(crate) fn tool_bindings(&self, name: &str) -> Bindings {
+        match self.tools.get(name) {
+            Some(tool) => Bindings::new(
+                format!("tools.{name}"),
+                &tool.container.entry.secrets,
+                &self.name,
+                &self.config.bind,
+            ),
+            None => self.own_bindings(),
+        }
+    }
+
+    pub(crate) fn transients(&self) -> impl Iterator<Item = (&ToolName, &ToolConfig)> {
+        self.tools.iter().filter(|(_, tool)| tool.lifetime == Lifetime::Transient)
+    }
+
+    /// Whether it has no image, and stands for an MCP client elsewhere.
+    pub(crate) fn is_outside(&self) -> bool {
+        self.config.container.is_none()
+    }
+
+    pub(crate) fn is_native(&self) -> bool {
+        self.config
+            .container
+            .as_ref()
+            .is_some_and(|container| matches!(container.entry.program, Program::Native { .. }))
+    }
+
+    /// Whether some of its tools may exist, or be known, only while it has a run.
+    pub(crate) fn has_per_run_tools(&self) -> bool {
+        self.is_native() || self.transients().next().is_some()
+    }
+
+    pub(crate) fn change_from(&self, old: &Self) -> Change {
+        if self.config.container != old.config.container
+            || self.config.permissions != old.config.permissions
+            || self.transients().ne(old.transients())
+        {
+            Change::Container
+        } else if self.config.bind != old.config.bind {
+            Change::Bindings
+        } else {
+            Change::Other
+        }
+    }
+}

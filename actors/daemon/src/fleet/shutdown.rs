@@ -1,0 +1,60 @@
+//! What `purser down`, the daemon and the program around it tell each other about an exit.
+
+use std::time::Duration;
+
+use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
+
+use crate::resources::vault::Unsaved;
+
+/// How long an exit waits until each `purser down` has been sent the outcome.
+const REPORT_WAIT: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Default)]
+pub(crate) enum Progress {
+    #[default]
+    NoOutcome,
+    /// The containers are stopped, and the daemon stays until the disk takes these.
+    Stalled(Unsaved),
+    /// The process is about to exit.
+    Ended(Result<(), String>),
+}
+
+/// The requests to exit, and the answers to them.
+#[derive(Default)]
+pub struct Shutdown {
+    requested: Notify,
+    forced: CancellationToken,
+    progress: watch::Sender<Progress>,
+}
+
+impl Shutdown {
+    /// Resolves when the operator has asked for a shutdown, which the daemon's owner carries out.
+    pub async fn requested(&self) {
+        self.requested.notified().await;
+    }
+
+    /// Lets the daemon exit even if that loses a rotation.
+    pub fn force(&self) {
+        self.forced.cancel();
+    }
+
+    /// The exit waits a moment for the receiver to be dropped.
+    pub(crate) fn request(&self) -> watch::Receiver<Progress> {
+        self.requested.notify_one();
+        self.progress.subscribe()
+    }
+
+    pub(crate) async fn forced(&self) {
+        self.forced.cancelled().await;
+    }
+
+    pub(crate) fn report_stalled(&self, unsaved: Unsaved) {
+        self.progress.send_replace(Progress::Stalled(unsaved));
+    }
+
+    pub(crate) async fn report_ended(&self, outcome: Result<(), String>) {
+        self.progress.send_replace(Progress::Ended(outcome));
+        tokio::time::timeout(REPORT_WAIT, self.progress.closed()).await.ok();
+    }
+}

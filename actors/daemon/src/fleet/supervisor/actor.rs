@@ -1,0 +1,286 @@
+//! The Supervisor actor: it carries out what [`Attachments`] and [`Declarations`] decide.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::prelude::*;
+use futures_util::future::join_all;
+use humantime::format_duration;
+use indexmap::IndexMap;
+use tokio::sync::oneshot;
+use tracing::{Span, error, error_span, info, warn};
+
+use super::attachments::{AttachRequest, Attachments, Conflict, Owner, ScopeKey};
+use super::declarations::Declarations;
+use super::requests;
+use crate::base::config::AgentName;
+use crate::base::deadline::Deadline;
+use crate::base::store::{RETRY_AFTER, Store};
+use crate::base::template::Template;
+use crate::fleet::plan::Plan;
+use crate::fleet::tool::{Assignment, Definition, Tool, ToolFactory};
+use crate::fleet::toolbox::{Slot, Toolbox};
+use crate::resources::database::DatabaseScope;
+use crate::run::DRAIN;
+use crate::run::fault::{Cause, Fault, StopReason};
+
+type Declared = oneshot::Sender<Result<(), Fault>>;
+
+pub(super) enum Command {
+    Apply { agents: Vec<(Arc<Plan>, Toolbox)>, idle: Duration, done: oneshot::Sender<()> },
+    Declare { agent: AgentName, services: Vec<Template>, done: Declared },
+    Services(oneshot::Sender<Vec<Tool>>),
+    ShutDown(oneshot::Sender<()>),
+}
+
+impl Message for Command {
+    type Result = ();
+}
+
+struct Service {
+    tool: Tool,
+    /// What the tool was last told.
+    assignment: Assignment,
+}
+
+pub(super) struct SupervisorActor {
+    factory: ToolFactory,
+    store: Store,
+    attachments: Attachments,
+    agents: IndexMap<AgentName, (Arc<Plan>, Toolbox)>,
+    declarations: Declarations,
+    /// Set from a failed write of the declarations until one succeeds.
+    retry: Option<SpawnHandle>,
+    services: BTreeMap<ScopeKey, Service>,
+    deadline: Deadline,
+    span: Span,
+}
+
+impl SupervisorActor {
+    pub(super) fn start(
+        factory: ToolFactory,
+        store: Store,
+        declared: BTreeMap<AgentName, Vec<Template>>,
+    ) -> Addr<Self> {
+        Actor::start(Self {
+            factory,
+            store,
+            attachments: Attachments::default(),
+            agents: IndexMap::new(),
+            declarations: Declarations::new(declared),
+            retry: None,
+            services: BTreeMap::new(),
+            deadline: Deadline::default(),
+            span: error_span!(parent: None, "actor", actor = "supervisor"),
+        })
+    }
+
+    fn apply(&mut self, agents: Vec<(Arc<Plan>, Toolbox)>, ctx: &mut Context<Self>) {
+        self.agents = agents.into_iter().map(|agent| (agent.0.name.clone(), agent)).collect();
+        let is_native = |name: &_| self.agents.get(name).is_some_and(|(plan, _)| plan.is_native());
+        self.declarations.retain(is_native);
+        self.save_declarations(None, ctx);
+        let (requests, definitions): (Vec<_>, Vec<_>) = self
+            .agents
+            .values()
+            .flat_map(|(plan, _)| self.requests(plan, self.declarations.of(&plan.name)))
+            .unzip();
+        let results = self.attachments.settle(|_| true, &requests, Instant::now());
+        self.carry_out(None, requests.into_iter().zip(definitions).zip(results), ctx);
+    }
+
+    fn declare(
+        &mut self,
+        agent: &AgentName,
+        services: &[Template],
+        ctx: &mut Context<Self>,
+    ) -> Result<(), Fault> {
+        let (plan, _) = self.agents.get(agent).ok_or(StopReason::Removed)?;
+        let (requests, definitions): (Vec<_>, Vec<_>) =
+            self.requests(plan, services).into_iter().unzip();
+        let retiring = self.attachments.declare(agent, &requests, Instant::now()).map_err(
+            |(index, conflict)| Fault::from(conflict).of_dependency(&definitions[index].name()),
+        )?;
+        let attached = requests.into_iter().zip(definitions).map(|request| (request, Ok(())));
+        self.carry_out(Some(agent), attached, ctx);
+        retiring.into_iter().for_each(|key| self.stop_retiring(key, ctx));
+        self.declarations.set(agent.clone(), services.to_vec());
+        Ok(())
+    }
+
+    /// Writes what the store lacks, and retries until it has it. `done` hears of the first attempt.
+    fn save_declarations(&mut self, done: Option<Declared>, ctx: &mut Context<Self>) {
+        let rows = self.declarations.unsaved();
+        if rows.is_empty() {
+            return;
+        }
+        let written = self.store.run(move |tables| (tables.declare_services(&rows), rows));
+        ctx.spawn(written.into_actor(self).map(|(written, rows), supervisor, ctx| {
+            supervisor.declarations.handle_written(rows, written.is_ok());
+            let was_retrying = supervisor.retry.take().map(|timer| ctx.cancel_future(timer));
+            if let Err(cause) = &written {
+                if was_retrying.is_none() {
+                    warn!(parent: &supervisor.span, "the attachments are not stored yet; retrying: {cause}");
+                }
+                let retry = |it: &mut Self, ctx: &mut _| it.save_declarations(None, ctx);
+                supervisor.retry = Some(ctx.run_later(RETRY_AFTER, retry));
+            }
+            if let Some(done) = done {
+                done.send(written.map_err(|cause| Cause::Store(cause.to_string()).into())).ok();
+            }
+        }));
+    }
+
+    fn requests(&self, plan: &Plan, declared: &[Template]) -> Vec<(AttachRequest, Definition)> {
+        let mut requests = requests::of(plan, declared);
+        // A template need not name all the secrets that its program turns out to take.
+        for (request, _) in &mut requests {
+            request.takes.extend(
+                self.services
+                    .get(&request.key)
+                    .into_iter()
+                    .flat_map(|service| service.tool.declared_secrets()),
+            );
+        }
+        requests
+    }
+
+    /// Updates the tools and the toolboxes after one agent's attachments, or all, were settled.
+    fn carry_out(
+        &mut self,
+        only: Option<&AgentName>,
+        settled: impl Iterator<Item = ((AttachRequest, Definition), Result<(), Conflict>)>,
+        ctx: &mut Context<Self>,
+    ) {
+        let mut slots: BTreeMap<AgentName, Vec<Slot>> = BTreeMap::new();
+        for ((AttachRequest { agent, key, .. }, definition), result) in settled {
+            let (name, is_shared) = (definition.name(), !matches!(key.owner, Owner::Agent(_)));
+            let tool = result
+                .map_err(Fault::from)
+                .and_then(|()| self.assign(key, definition).ok_or(StopReason::Removed.into()));
+            if let Err(why) = &tool {
+                error!(parent: &self.span, %agent, tool = name, "not attached: {why}");
+            }
+            slots.entry(agent).or_default().push(Slot { name, tool, is_shared });
+        }
+        let left = self
+            .services
+            .iter()
+            .filter(|(key, service)| service.assignment.agents != self.attachments.attached(key));
+        let left: Vec<_> = left
+            .map(|(key, service)| (key.clone(), service.assignment.definition.clone()))
+            .collect();
+        for (key, definition) in left {
+            self.assign(key, definition);
+        }
+        for (agent, (_, toolbox)) in
+            self.agents.iter().filter(|(agent, _)| only.is_none_or(|only| only == *agent))
+        {
+            let services = slots.remove(agent).unwrap_or_default();
+            toolbox.send_if_modified(|tools| {
+                std::mem::replace(&mut tools.services, services) != tools.services
+            });
+        }
+        self.retire(ctx);
+    }
+
+    /// Starts the service, or tells it what has changed.
+    fn assign(&mut self, key: ScopeKey, definition: Definition) -> Option<Tool> {
+        let (agents, name) = (self.attachments.attached(&key), definition.name());
+        let before = self.services.get(&key).map(|service| &service.assignment);
+        let bindings =
+            self.attachments.bindings(&key).or_else(|| Some(before?.bindings.clone()))?;
+        let before = before.map_or(&[][..], |assignment| &assignment.agents);
+        for agent in agents.iter().filter(|agent| !before.contains(agent)) {
+            info!(parent: &self.span, %agent, tool = name, "attached");
+        }
+        for agent in before.iter().filter(|agent| !agents.contains(agent)) {
+            let retires = format!(
+                "; it retires in {} unless an agent attaches",
+                format_duration(self.attachments.idle)
+            );
+            info!(parent: &self.span, %agent, tool = name, "detached{}", if agents.is_empty() { &retires } else { "" });
+        }
+        let unique_name = definition.unique_name();
+        let database = match &key.owner {
+            Owner::Agent(agent) => DatabaseScope::of_agents_tool(agent, &unique_name),
+            Owner::Template(template) => DatabaseScope::of_templates_tool(template, &unique_name),
+            Owner::Everyone => DatabaseScope::of_global_tool(&unique_name),
+        };
+        let assignment = Assignment { definition, bindings, database, agents, mount_source: None };
+        let service = self.services.entry(key).or_insert_with(|| Service {
+            tool: self.factory.start(assignment.clone()),
+            assignment: assignment.clone(),
+        });
+        if service.assignment != assignment {
+            service.tool.assign(assignment.clone());
+            service.assignment = assignment;
+        }
+        Some(service.tool.clone())
+    }
+
+    fn retire(&mut self, ctx: &mut Context<Self>) {
+        for key in self.attachments.retire(Instant::now()) {
+            self.stop_retiring(key, ctx);
+        }
+        self.deadline.set(self.attachments.deadline(), ctx, Self::retire);
+    }
+
+    fn stop_retiring(&mut self, key: ScopeKey, ctx: &mut Context<Self>) {
+        let Some(Service { tool, .. }) = self.services.get(&key) else { return };
+        ctx.spawn(tool.stop(StopReason::Idle, DRAIN).into_actor(self).map(
+            move |(), supervisor, _| {
+                if let Entry::Occupied(service) = supervisor.services.entry(key)
+                    && service.get().tool.is_stopped()
+                    && supervisor.attachments.forget(service.key())
+                {
+                    let retired = service.remove();
+                    info!(parent: &supervisor.span, tool = retired.tool.name(), "retired");
+                }
+            },
+        ));
+    }
+}
+
+impl Actor for SupervisorActor {
+    type Context = Context<Self>;
+}
+
+impl Handler<Command> for SupervisorActor {
+    type Result = ();
+
+    fn handle(&mut self, command: Command, ctx: &mut Context<Self>) {
+        match command {
+            Command::Apply { agents, idle, done } => {
+                self.attachments.idle = idle;
+                self.apply(agents, ctx);
+                done.send(()).ok();
+            }
+            Command::Declare { agent, services, done } => {
+                let settled = self.declare(&agent, &services, ctx);
+                if settled.is_err() || self.declarations.is_saved(&agent) {
+                    done.send(settled).ok();
+                } else {
+                    self.save_declarations(Some(done), ctx);
+                }
+            }
+            Command::Services(reply) => drop(
+                reply.send(self.services.values().map(|service| service.tool.clone()).collect()),
+            ),
+            Command::ShutDown(done) => {
+                self.agents.clear();
+                let stops = join_all(
+                    self.services
+                        .values()
+                        .map(|service| service.tool.stop(StopReason::Shutdown, DRAIN)),
+                );
+                actix::spawn(async {
+                    stops.await;
+                    done.send(())
+                });
+            }
+        }
+    }
+}

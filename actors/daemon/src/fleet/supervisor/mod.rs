@@ -1,0 +1,74 @@
+//! The Supervisor: it settles attachments, keeps a ServiceTool for each scope key, and retires it.
+
+mod actor;
+pub(crate) mod attachments;
+mod declarations;
+mod requests;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use actix::Addr;
+use tokio::sync::oneshot;
+
+use self::actor::{Command, SupervisorActor};
+use self::attachments::Conflict;
+use crate::base::config::AgentName;
+use crate::base::store::Store;
+use crate::base::template::Template;
+use crate::fleet::plan::Plan;
+use crate::fleet::tool::{Tool, ToolFactory};
+use crate::fleet::toolbox::Toolbox;
+use crate::run::fault::{Cause, Fault, StopReason};
+
+impl From<Conflict> for Fault {
+    fn from(conflict: Conflict) -> Self {
+        Cause::NotAllowed(conflict.to_string()).into()
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Supervisor(Addr<SupervisorActor>);
+
+impl Supervisor {
+    /// `declared` is what each agent's program declared at its last start.
+    pub(crate) fn start(
+        factory: ToolFactory,
+        store: Store,
+        declared: BTreeMap<AgentName, Vec<Template>>,
+    ) -> Self {
+        Self(SupervisorActor::start(factory, store, declared))
+    }
+
+    /// Settles every agent's attachments as one step. An agent that is not among these is detached.
+    pub(crate) async fn apply(&self, agents: Vec<(Arc<Plan>, Toolbox)>, idle: Duration) {
+        self.ask(|done| Command::Apply { agents, idle, done }).await;
+    }
+
+    /// Settles one agent's attachments at its start, and stores them. A refusal changes nothing.
+    pub(crate) async fn declare(
+        &self,
+        agent: AgentName,
+        services: Vec<Template>,
+    ) -> Result<(), Fault> {
+        let declared = self.ask(|done| Command::Declare { agent, services, done }).await;
+        declared.unwrap_or_else(|| Err(StopReason::Shutdown.into()))
+    }
+
+    /// Every service that has not retired.
+    pub(crate) async fn services(&self) -> Vec<Tool> {
+        self.ask(Command::Services).await.unwrap_or_default()
+    }
+
+    /// Stops every service and detaches nothing.
+    pub(crate) async fn shut_down(&self) {
+        self.ask(Command::ShutDown).await;
+    }
+
+    async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        self.0.do_send(command(reply));
+        answer.await.ok()
+    }
+}

@@ -1,0 +1,208 @@
+//! Sending a tool a request. The caller reads the tool's status and goes straight to its run, so a
+//! call does not pass through the tool's actor.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use humantime::format_duration;
+use purser_mcp::Request;
+use purser_mcp::raw::Object;
+use purser_wire::payload::mcp::{Answer, McpError, decode_answer};
+use purser_wire::payload::secret::Mode;
+use purser_wire::tags::Exchange;
+use tokio::time::{timeout, timeout_at};
+
+use super::Tool;
+use super::actor::Event;
+use super::catalog::Cached;
+use super::lifecycle::{LIST_WAIT, Route, Waiter};
+use super::listing::{self, Listing};
+use crate::base::config::AgentName;
+use crate::fleet::lifecycle::State;
+use crate::run::fault::{Quoted, StopReason};
+use crate::run::{Outcome, Run, Work};
+
+/// How new a list must be.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Freshness {
+    /// It reflects every change that the tool has announced.
+    Announced,
+    /// A tool that announces no changes of its resources is asked again, unless that would lock a
+    /// rotating secret.
+    Latest,
+}
+
+impl Tool {
+    /// `caller` is set if an agent's own program asks, and not an outside client.
+    pub(crate) async fn request(&self, mut request: Request, caller: Option<&AgentName>) -> Answer {
+        let (limit, is_filtered) = {
+            let definition = &self.status().assignment.definition;
+            if let Some(caller) = &mut request.caller {
+                caller.options.shared = definition.is_shared();
+            }
+            (definition.timeout(), definition.filter().is_some())
+        };
+        let answer = async {
+            if is_filtered && request.exchange == Exchange::CallTool {
+                Box::pin(self.admit(&request.params, caller)).await?;
+            }
+            self.deliver(request, caller).await
+        };
+        timeout(limit, answer).await.unwrap_or_else(|_| Err(self.timed_out(limit)))
+    }
+
+    /// Lets a call through only if it has one `name`, of a tool that is listed and allowed. A server
+    /// might accept another spelling of a denied name, or read a second `name` member.
+    async fn admit(&self, call: &Bytes, caller: Option<&AgentName>) -> Result<(), McpError> {
+        let call = Object::parse(call).unwrap_or_default();
+        let name: String = call.get("name").unwrap_or_default();
+        let refusal = |why: &str| {
+            let message = format_args!("tool {} does not offer {name:?}: {why}", self.name());
+            Err(McpError::new(McpError::INVALID_PARAMS, message))
+        };
+        if call.members().filter(|(member, _)| member.eq_ignore_ascii_case("name")).count() != 1 {
+            return refusal("a call has exactly one `name`");
+        }
+        if self.status().assignment.definition.filter().is_some_and(|it| !it.admits(&name)) {
+            return refusal("its `allow` or `deny` list in the config excludes it");
+        }
+        let waiter = self.status().life.waiter();
+        self.wait(|status| (!status.life.call_awaits_list(&waiter)).then_some(())).await;
+        let listing =
+            self.list_unfiltered(Exchange::ListTools, Freshness::Announced, caller).await?;
+        if listing.iter().any(|item| item.name == name) {
+            Ok(())
+        } else {
+            refusal("it is not listed")
+        }
+    }
+
+    pub(crate) fn instructions(&self) -> Option<Arc<str>> {
+        self.status().catalog.offer().instructions.clone()
+    }
+
+    /// One of its lists, from the cache if that is fresh enough or the tool cannot answer.
+    pub(crate) async fn list(
+        &self,
+        exchange: Exchange,
+        freshness: Freshness,
+        caller: Option<&AgentName>,
+    ) -> Result<Listing, McpError> {
+        let listing = Box::pin(self.list_unfiltered(exchange, freshness, caller)).await?;
+        Ok(match self.status().assignment.definition.filter() {
+            Some(filter) if exchange == Exchange::ListTools => {
+                listing.iter().filter(|item| filter.admits(&item.name)).cloned().collect()
+            }
+            _ => listing,
+        })
+    }
+
+    async fn list_unfiltered(
+        &self,
+        exchange: Exchange,
+        freshness: Freshness,
+        caller: Option<&AgentName>,
+    ) -> Result<Listing, McpError> {
+        let deadline = self.status().life.list_deadline();
+        if let Some(deadline) = deadline {
+            let settled = self.wait(|status| status.life.list_deadline().is_none().then_some(()));
+            timeout_at(deadline.into(), settled).await.ok();
+        }
+        let Cached { listing: cached, is_fresh, changes } = self.status().catalog.get(exchange);
+        let state = self.status().state();
+        if state == State::Sleeping {
+            return cached.ok_or_else(|| self.error("is asleep, and had not given this list"));
+        }
+        let may_have_changed = freshness == Freshness::Latest
+            && exchange == Exchange::ListResources
+            && self.status().catalog.offer().has_silent_resources
+            && !self.has_rotating_secret();
+        if state != State::Running || (is_fresh && !may_have_changed) {
+            return cached.ok_or_else(|| self.unavailable());
+        }
+        let ask = async |params| self.deliver(Request::plain(exchange, params), caller).await;
+        let fetch = async {
+            let _turn = self.0.fetches.acquire().await;
+            listing::fetch(exchange, ask).await
+        };
+        let fetched = timeout(LIST_WAIT, fetch)
+            .await
+            .unwrap_or_else(|_| Err(self.error("did not answer in time")));
+        if let Ok(listing) = &fetched {
+            self.0.actor.do_send(Event::Fetched { exchange, listing: listing.clone(), changes });
+        }
+        fetched.or_else(|error| cached.ok_or(error))
+    }
+
+    fn has_rotating_secret(&self) -> bool {
+        let rotates = |run: &Run| run.status().declared.values().any(|it| *it == Mode::Rotating);
+        self.status().run.as_ref().is_some_and(rotates)
+    }
+
+    async fn deliver(&self, mut request: Request, caller: Option<&AgentName>) -> Answer {
+        let mut call = self.status().life.waiter();
+        loop {
+            let run = self.next_run(&mut call).await.ok_or_else(|| self.unavailable())?;
+            let work = Work::Exchange { request: request.clone(), caller: caller.cloned() };
+            match run.submit(work).outcome().await {
+                outcome if call.should_retry(&outcome) => {}
+                // An empty answer means that the proxy does not support dialogues.
+                Outcome::Answered(answer) if answer.is_empty() => request = request.fall_back()?,
+                Outcome::Answered(answer) => return decode_answer(&answer),
+                Outcome::Refused(why) => {
+                    return Err(self.error(format_args!("cannot be called: {why}")));
+                }
+                Outcome::Lost | Outcome::Undelivered => {
+                    let why = run.ended().await;
+                    return Err(self
+                        .error(format_args!("ended during the call, which may have run: {why}")));
+                }
+            }
+        }
+    }
+
+    async fn next_run(&self, call: &mut Waiter) -> Option<Run> {
+        self.wait(|status| match status.life.route(call) {
+            Route::Wait => None,
+            Route::Send => Some(status.run.clone()),
+            Route::Fail => Some(None),
+        })
+        .await
+    }
+
+    fn timed_out(&self, limit: Duration) -> McpError {
+        let (limit, status) = (format_duration(limit), self.status());
+        if let Some(waiting) = status.waiting() {
+            return self
+                .error(format_args!("did not answer within {limit}: it is waiting for {waiting}"));
+        }
+        let Some(run) = &status.run else {
+            let why = status.life.fault().cloned().unwrap_or_else(|| StopReason::Removed.into());
+            return self.error(format_args!("did not come back within {limit}: {why}"));
+        };
+        let advice = if status.life.is_running() {
+            run.probe();
+            "the call was cancelled; if it needs longer, raise the tool's `timeout`"
+        } else {
+            "it has not finished starting; check that it speaks what its `program` says, or raise its `timeout`"
+        };
+        let output = Vec::from(run.status().output.clone());
+        self.error(format_args!("did not answer within {limit}: {advice}{}", Quoted(&output)))
+    }
+
+    fn unavailable(&self) -> McpError {
+        let status = self.status();
+        match (status.life.fault(), status.waiting()) {
+            (Some(why), _) => self.error(format_args!("is not running: {why}")),
+            (None, Some(waiting)) => {
+                self.error(format_args!("is still starting: it is waiting for {waiting}"))
+            }
+            (None, None) => self.error("is still starting"),
+        }
+    }
+
+    fn error(&self, what: impl std::fmt::Display) -> McpError {
+        McpError::internal(format_args!("tool {} {what}", self.name()))
+    }
+}

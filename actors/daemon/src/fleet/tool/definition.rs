@@ -1,0 +1,137 @@
+//! What a tool is, and how and for whom it is to run.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tracing::Span;
+
+use crate::base::config::{AgentName, Grant, Lifetime, NameFilter, ServiceScope, ToolConfig};
+use crate::base::template::TemplateId;
+use crate::fleet::lifecycle::Change;
+use crate::resources::bindings::Bindings;
+use crate::resources::blueprint::Blueprint;
+use crate::resources::database::DatabaseScope;
+use crate::resources::vault::Holder;
+use crate::run::fault::Fault;
+use crate::run::launcher::Launcher;
+use crate::run::mounts::MountSource;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Definition {
+    /// Listed in the config. Its image is looked up at each start.
+    Listed(Arc<ToolConfig>),
+    /// Declared by an agent's program.
+    Declared(Arc<Blueprint>),
+}
+
+impl Definition {
+    pub(crate) fn name(&self) -> String {
+        match self {
+            Self::Listed(tool) => tool.container.entry.name.clone(),
+            Self::Declared(blueprint) => blueprint.template.id().short().to_owned(),
+        }
+    }
+
+    /// The name under which its data is kept. A listed tool uses its name, so that a new image keeps
+    /// the data. A declared one uses its whole id, since a program could craft a template whose
+    /// first digits match another's.
+    pub(crate) fn unique_name(&self) -> String {
+        self.template_id().map_or_else(|| self.name(), |id| id.to_string())
+    }
+
+    /// `None` for a listed tool, whose template depends on its image's digest.
+    pub(super) fn template_id(&self) -> Option<TemplateId> {
+        if let Self::Declared(blueprint) = self { Some(blueprint.template.id()) } else { None }
+    }
+
+    pub(crate) fn lifetime(&self) -> Lifetime {
+        match self {
+            Self::Listed(tool) => tool.lifetime,
+            Self::Declared(blueprint) => {
+                blueprint.template.lifetime().unwrap_or(Lifetime::Transient)
+            }
+        }
+    }
+
+    pub(crate) fn permissions(&self) -> &[Grant] {
+        match self {
+            Self::Listed(tool) => &tool.permissions,
+            Self::Declared(blueprint) => &blueprint.template.permissions,
+        }
+    }
+
+    /// Fetches the image if need be. `show` is told what is being waited for.
+    pub(crate) async fn blueprint(
+        &self,
+        launcher: &Launcher,
+        span: &Span,
+        show: impl Fn(String),
+    ) -> Result<Blueprint, Fault> {
+        match self {
+            Self::Listed(tool) => launcher.tool_blueprint(tool, span, show).await,
+            Self::Declared(blueprint) => Ok(Blueprint::clone(blueprint)),
+        }
+    }
+
+    pub(super) fn timeout(&self) -> Duration {
+        if let Self::Listed(tool) = self { tool.timeout } else { ToolConfig::DEFAULT_TIMEOUT }
+    }
+
+    pub(super) fn sleep_after(&self) -> Option<Duration> {
+        if let Self::Listed(tool) = self { tool.sleep_after } else { None }
+    }
+
+    /// `None` if agents get all of its tools.
+    pub(super) fn filter(&self) -> Option<&NameFilter> {
+        if let Self::Listed(tool) = self {
+            Some(&tool.filter).filter(|it| !it.is_open())
+        } else {
+            None
+        }
+    }
+
+    /// Whether other agents may use the same container.
+    pub(super) fn is_shared(&self) -> bool {
+        matches!(self.lifetime(), Lifetime::Service(ServiceScope::Template | ServiceScope::Global))
+    }
+
+    fn has_same_container_as(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Listed(one), Self::Listed(other)) => one.container == other.container,
+            _ => self == other,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Assignment {
+    pub(crate) definition: Definition,
+    pub(crate) bindings: Bindings,
+    pub(crate) database: DatabaseScope,
+    /// The agents that it runs for.
+    pub(crate) agents: Vec<AgentName>,
+    /// Set for a transient tool of an agent that has a container.
+    pub(crate) mount_source: Option<MountSource>,
+}
+
+impl Assignment {
+    pub(super) fn change_from(&self, old: &Self) -> Change {
+        if !self.definition.has_same_container_as(&old.definition) {
+            Change::Container
+        } else if self.bindings != old.bindings {
+            Change::Bindings
+        } else {
+            Change::Other
+        }
+    }
+
+    pub(super) fn holder(&self) -> Holder {
+        let name = self.definition.name();
+        Holder::Tool(match (self.definition.lifetime(), self.agents.first()) {
+            (Lifetime::Transient | Lifetime::Service(ServiceScope::Instance), Some(agent)) => {
+                format!("{name} of agent {agent}")
+            }
+            _ => name,
+        })
+    }
+}

@@ -1,0 +1,121 @@
+use super::*;
+use crate::run::fault::Cause;
+
+fn actions(tool: &mut Lifecycle, now: Instant) -> Vec<Action> {
+    std::iter::from_fn(|| tool.poll(now)).collect()
+}
+
+fn launching() -> (Lifecycle, Instant) {
+    let now = Instant::now();
+    let mut tool = Lifecycle::new(now);
+    tool.handle_assigned(now, Change::Other, Some(STABLE_AFTER));
+    assert_eq!(actions(&mut tool, now), [Action::Launch]);
+    (tool, now)
+}
+
+fn running() -> (Lifecycle, Instant) {
+    let (mut tool, now) = launching();
+    tool.handle_launched();
+    assert!(tool.handle_listed(now));
+    assert_eq!(actions(&mut tool, now), [Action::AllowSleep(Some(STABLE_AFTER))]);
+    (tool, now)
+}
+
+/// Ends the run at `now`, and returns how long it is until the next is launched.
+fn crash(tool: &mut Lifecycle, now: Instant, jitter: f64) -> Duration {
+    tool.handle_ended(now, Cause::LinkLost.into(), jitter);
+    let launch_at = tool.deadline().unwrap_or(now);
+    if launch_at > now {
+        assert!(!actions(tool, launch_at - Duration::from_nanos(1)).contains(&Action::Launch));
+    }
+    assert_eq!(actions(tool, launch_at).last(), Some(&Action::Launch));
+    launch_at - now
+}
+
+#[test]
+fn the_first_restart_is_immediate_and_later_ones_back_off_up_to_a_cap_for_ever() {
+    let (mut tool, now) = launching();
+    let delays: Vec<_> = (0..100).map(|_| crash(&mut tool, now, 0.0).as_millis()).collect();
+    assert_eq!(delays[..10], [0, 250, 500, 1000, 2000, 4000, 8000, 16_000, 30_000, 30_000]);
+    assert_eq!(delays[99], 30_000);
+    assert_eq!(crash(&mut tool, now, 1.0).as_millis(), 22_500);
+}
+
+#[test]
+fn a_stable_period_resets_the_back_off_and_a_short_one_does_not() {
+    let (mut tool, now) = launching();
+    crash(&mut tool, now, 0.0);
+    tool.handle_listed(now);
+    assert_eq!(crash(&mut tool, now + STABLE_AFTER / 2, 0.0), FIRST_BACKOFF);
+    tool.handle_listed(now);
+    assert_eq!(crash(&mut tool, now + STABLE_AFTER, 0.0), Duration::ZERO);
+}
+
+#[test]
+fn a_start_that_began_before_the_bindings_changed_gets_them_and_its_failure_does_not_count() {
+    let (mut tool, now) = launching();
+    crash(&mut tool, now, 0.0);
+    tool.handle_assigned(now, Change::Bindings, None);
+    tool.handle_launched();
+    assert_eq!(actions(&mut tool, now), [Action::Rebind]);
+    assert_eq!((crash(&mut tool, now, 0.0), tool.fault()), (Duration::ZERO, None));
+}
+
+#[test]
+fn a_tool_that_is_assigned_while_it_stops_starts_only_after_the_old_container_is_gone() {
+    let (mut tool, now) = running();
+    tool.handle_stop(StopReason::Idle, DRAIN);
+    tool.handle_assigned(now, Change::Other, None);
+    assert!(!actions(&mut tool, now).contains(&Action::Launch));
+    tool.handle_ended(now, StopReason::Idle.into(), 0.0);
+    assert_eq!(actions(&mut tool, now)[1..], [Action::ConfirmStop, Action::Launch]);
+}
+
+#[test]
+fn a_stopped_tool_stays_stopped_and_its_calls_fail() {
+    let (mut tool, now) = running();
+    tool.handle_restart(now, StopReason::Restart);
+    tool.handle_stop(StopReason::Idle, DRAIN);
+    tool.handle_ended(now, StopReason::Idle.into(), 0.0);
+    tool.handle_secrets_changed(now);
+    tool.handle_restart(now, StopReason::Restart);
+    assert!(!actions(&mut tool, now).contains(&Action::Launch));
+    assert_eq!((tool.state(false), tool.route(&mut tool.waiter())), (State::Stopped, Route::Fail));
+}
+
+#[test]
+fn a_call_waits_through_a_failed_start_only_if_the_tool_has_worked() {
+    for ((mut tool, now), route) in [(launching(), Route::Fail), (running(), Route::Wait)] {
+        let mut call = tool.waiter();
+        crash(&mut tool, now, 0.0);
+        crash(&mut tool, now, 0.0);
+        assert_eq!(tool.route(&mut call), route);
+    }
+}
+
+#[test]
+fn only_an_undelivered_call_goes_to_the_next_container_and_not_for_ever() {
+    let (mut tool, now) = running();
+    let mut call = tool.waiter();
+    assert!(!call.should_retry(&Outcome::Lost));
+    for sends in 1..=MAX_SENDS {
+        assert_eq!(tool.route(&mut call), Route::Send);
+        assert!(call.should_retry(&Outcome::Undelivered));
+        assert_eq!(tool.route(&mut call) == Route::Wait, sends < MAX_SENDS);
+        crash(&mut tool, now, 0.0);
+        tool.handle_launched();
+    }
+    assert_eq!(tool.route(&mut call), Route::Fail);
+}
+
+#[test]
+fn a_tool_stays_awake_until_its_last_subscriber_leaves() {
+    let (mut tool, now) = running();
+    tool.handle_subscribed("r".into());
+    tool.handle_subscribed("r".into());
+    tool.handle_unsubscribed("r".into());
+    assert_eq!(actions(&mut tool, now).last(), Some(&Action::AllowSleep(None)));
+    tool.handle_unsubscribed("r".into());
+    let expected = [Action::AllowSleep(Some(STABLE_AFTER)), Action::Unsubscribe("r".into())];
+    assert_eq!(actions(&mut tool, now), expected);
+}

@@ -1,0 +1,212 @@
+//! One tool, across the containers that run it one after another. A service and a transient tool
+//! differ only in who assigns and stops them: the Supervisor, or the agent.
+
+mod actor;
+mod calls;
+mod catalog;
+mod definition;
+mod deploy;
+pub(crate) mod lifecycle;
+pub(crate) mod listing;
+mod subscriptions;
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::Addr;
+use bytes::Bytes;
+use futures_util::FutureExt;
+use purser_wire::Link;
+use tokio::sync::{Semaphore, broadcast, mpsc, oneshot, watch};
+
+use self::actor::{Event, ServiceTool};
+pub(crate) use self::calls::Freshness;
+use self::catalog::Catalog;
+pub(crate) use self::definition::{Assignment, Definition};
+use self::lifecycle::{Lifecycle, Waiter};
+use crate::base::template::TemplateId;
+use crate::fleet::lifecycle::State;
+use crate::run::Run;
+use crate::run::fault::{Fault, StopReason};
+use crate::run::launcher::Launcher;
+
+/// How many of a tool's notifications a slow listener may fall behind.
+const NOTIFICATIONS_KEPT: usize = 128;
+
+/// How many of a tool's lists are fetched at once. Each holds all its pages in memory.
+const FETCHES_AT_ONCE: usize = 4;
+
+/// What a tool's actor publishes, and its handles read.
+pub(crate) struct ToolStatus {
+    pub(crate) assignment: Assignment,
+    pub(crate) life: Lifecycle,
+    pub(crate) run: Option<Run>,
+    /// Known once its image is.
+    pub(crate) template: Option<TemplateId>,
+    /// The image that a launch is waiting for.
+    fetching: Option<String>,
+    catalog: Catalog,
+}
+
+impl ToolStatus {
+    pub(crate) fn state(&self) -> State {
+        self.life.state(self.run.as_ref().is_some_and(|run| run.status().is_asleep))
+    }
+
+    /// The image or the vault key that it is waiting for.
+    pub(crate) fn waiting(&self) -> Option<String> {
+        self.run.as_ref().map_or(self.fetching.clone(), |run| run.status().waiting.clone())
+    }
+}
+
+/// One tool as a client of the daemon's API.
+pub(crate) struct ApiClient {
+    /// Its assignment says what it may do.
+    pub(crate) status: watch::Receiver<ToolStatus>,
+    /// The connections that its containers make.
+    pub(crate) connections: mpsc::UnboundedReceiver<Link>,
+}
+
+/// Starts tools.
+#[derive(Clone)]
+pub(crate) struct ToolFactory {
+    pub(crate) launcher: Rc<Launcher>,
+    /// The API serves each tool that is sent here.
+    pub(crate) api_clients: mpsc::UnboundedSender<ApiClient>,
+}
+
+impl ToolFactory {
+    pub(crate) fn start(&self, assignment: Assignment) -> Tool {
+        let name = assignment.definition.name();
+        let (publisher, status) = watch::channel(ToolStatus {
+            template: assignment.definition.template_id(),
+            assignment,
+            life: Lifecycle::new(Instant::now()),
+            run: None,
+            fetching: None,
+            catalog: Catalog::default(),
+        });
+        let (connect, connections) = mpsc::unbounded_channel();
+        self.api_clients.send(ApiClient { status: status.clone(), connections }).ok();
+        let notifications = broadcast::Sender::new(NOTIFICATIONS_KEPT);
+        let actor =
+            ServiceTool::start(self.launcher.clone(), publisher, notifications.clone(), connect);
+        let fetches = Semaphore::new(FETCHES_AT_ONCE);
+        Tool(Arc::new(Handle { name, actor, status, notifications, fetches }))
+    }
+}
+
+/// The handle of one tool. Dropping the last clone stops its container.
+#[derive(Clone)]
+pub(crate) struct Tool(Arc<Handle>);
+
+struct Handle {
+    name: String,
+    actor: Addr<ServiceTool>,
+    status: watch::Receiver<ToolStatus>,
+    notifications: broadcast::Sender<Bytes>,
+    fetches: Semaphore,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.actor.do_send(Event::Dropped);
+    }
+}
+
+impl PartialEq for Tool {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Tool {
+    pub(crate) fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub(crate) fn status(&self) -> watch::Ref<'_, ToolStatus> {
+        self.0.status.borrow()
+    }
+
+    pub(crate) fn assignment(&self) -> Assignment {
+        self.status().assignment.clone()
+    }
+
+    pub(crate) fn is_named(&self, name: &str) -> bool {
+        self.name() == name || self.has_template(name)
+    }
+
+    pub(crate) fn has_template(&self, name: &str) -> bool {
+        self.status().template.as_ref().is_some_and(|id| id.is_named_by(name))
+    }
+
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.status().life.is_stopped()
+    }
+
+    /// The names of the secrets that its running program declared.
+    pub(crate) fn declared_secrets(&self) -> Vec<String> {
+        let names = |run: &Run| run.status().declared.keys().cloned().collect();
+        self.status().run.as_ref().map(names).unwrap_or_default()
+    }
+
+    /// Its notifications, as `{"method","params"?}`. They include list changes caused by a restart.
+    pub(crate) fn notifications(&self) -> broadcast::Receiver<Bytes> {
+        self.0.notifications.subscribe()
+    }
+
+    /// Keeps it running. If the container must change, it is replaced once its calls have finished.
+    pub(crate) fn assign(&self, assignment: Assignment) {
+        self.0.actor.do_send(Event::Assign(assignment));
+    }
+
+    /// Stops it until the next [`assign`](Self::assign). The future ends when the container is gone.
+    pub(crate) fn stop(
+        &self,
+        reason: StopReason,
+        drain: Duration,
+    ) -> impl Future<Output = ()> + use<> {
+        self.ask(|done| Event::Stop { reason, drain, done }).map(drop)
+    }
+
+    /// Replaces the container, and waits until the new one has listed its tools.
+    pub(crate) async fn restart(&self) -> Result<(), Fault> {
+        self.started(self.ask(Event::Restart).await.unwrap_or_default()).await
+    }
+
+    /// Skips a back-off, and waits until it has listed its tools or the next start has failed.
+    pub(crate) async fn deployed(&self) -> Result<(), Fault> {
+        self.started(self.ask(Event::Needed).await.unwrap_or_default()).await
+    }
+
+    /// Waits until it has listed its tools, has failed to start, or has been stopped.
+    pub(crate) async fn first_start(&self) {
+        self.started(Waiter::default()).await.ok();
+    }
+
+    async fn started(&self, waiter: Waiter) -> Result<(), Fault> {
+        self.wait(|status| status.life.start_result(&waiter)).await
+    }
+
+    fn ask<T>(&self, event: impl FnOnce(oneshot::Sender<T>) -> Event) -> oneshot::Receiver<T> {
+        let (reply, answer) = oneshot::channel();
+        self.0.actor.do_send(event(reply));
+        answer
+    }
+
+    /// Waits until `check` returns something.
+    async fn wait<T>(&self, mut check: impl FnMut(&ToolStatus) -> Option<T>) -> T {
+        let mut status = self.0.status.clone();
+        loop {
+            if let Some(found) = check(&status.borrow_and_update()) {
+                return found;
+            }
+            if status.changed().await.is_err() {
+                // The actor outlives its handles, unless the whole process is exiting.
+                return std::future::pending().await;
+            }
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! The tools that one agent has right now. The Supervisor keeps its services up to date, and the
+//! Agent its transient tools.
+
+use purser_mcp::Quota;
+use purser_wire::Budget;
+use tokio::sync::watch;
+
+use crate::base::config::AgentName;
+use crate::fleet::load::Load;
+use crate::fleet::tally::Tally;
+use crate::fleet::tool::Tool;
+use crate::run::fault::Fault;
+
+pub(crate) type Toolbox = watch::Sender<Tools>;
+
+#[derive(Clone, Default)]
+pub(crate) struct Tools {
+    pub(crate) services: Vec<Slot>,
+    /// `None` while the agent has no run, or before the run's dependencies are known.
+    pub(crate) transients: Option<Vec<Slot>>,
+    pub(crate) calls: Tally,
+    pub(crate) load: Load,
+    pub(crate) quota: Quota,
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct Slot {
+    /// Its name in the config, or the first digits of its template's id.
+    pub(crate) name: String,
+    /// The fault is why this agent may not be attached to it.
+    pub(crate) tool: Result<Tool, Fault>,
+    /// Other agents may use the same container.
+    pub(crate) is_shared: bool,
+}
+
+impl Tools {
+    pub(crate) fn new(agent: &AgentName, budget: &Budget) -> Self {
+        let quota = Quota {
+            requests: budget.share(format!("agent {agent}'s requests in flight")),
+            answers: budget.share(format!("agent {agent}'s unread answers")),
+        };
+        Self { quota, ..Self::default() }
+    }
+
+    pub(crate) fn slots(&self) -> impl Iterator<Item = &Slot> {
+        self.services.iter().chain(self.transients.iter().flatten())
+    }
+
+    pub(crate) fn transient_tools(&self) -> impl Iterator<Item = &Tool> {
+        self.transients.iter().flatten().flat_map(|slot| &slot.tool)
+    }
+
+    /// By its name, or else by its template's id.
+    pub(crate) fn find(&self, name: &str) -> Option<&Slot> {
+        let by_id = || {
+            self.slots().find(|slot| slot.tool.as_ref().is_ok_and(|tool| tool.has_template(name)))
+        };
+        self.slots().find(|slot| slot.name == name).or_else(by_id)
+    }
+}

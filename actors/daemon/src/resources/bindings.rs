@@ -1,0 +1,114 @@
+//! Which secrets a container may take, and from which vault keys. It may take none by default.
+
+use std::collections::BTreeMap;
+
+use purser_wire::payload::adapter::SecretSlot;
+use purser_wire::payload::secret::{Declaration, Mode};
+
+use crate::base::config::{AgentName, VaultKey};
+use crate::resources::vault::SecretRequest;
+
+/// One entry's `secrets` table, with one agent's bindings.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Bindings {
+    /// The config table whose `secrets` these are, such as `tools.github`.
+    table: String,
+    /// Whose `bind` this is.
+    agent: AgentName,
+    secrets: BTreeMap<String, (Mode, Option<VaultKey>)>,
+}
+
+/// A declared secret that the config does not give.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum BindingError {
+    #[error(
+        "the program asks for a {mode} secret {name:?}, which [{table}] does not allow; to allow it, add `secrets.{name:?} = {{ mode = \"{mode}\" }}` there"
+    )]
+    NotListed { name: String, mode: Mode, table: String },
+    #[error(
+        "secret {name} is not bound; add `bind.{name} = \"KEY\"` to [agents.{agent}], store the value with `purser vault set KEY`, and run `purser reload`"
+    )]
+    Unbound { name: String, agent: AgentName },
+}
+
+impl Bindings {
+    /// A name that `bind` lacks is listed, and unbound.
+    pub fn new(
+        table: String,
+        secrets: &BTreeMap<String, SecretSlot>,
+        agent: &AgentName,
+        bind: &BTreeMap<String, VaultKey>,
+    ) -> Self {
+        let secrets =
+            secrets.iter().map(|(name, slot)| (name.clone(), (slot.mode, bind.get(name).cloned())));
+        Self { table, agent: agent.clone(), secrets: secrets.collect() }
+    }
+
+    /// The keys behind what a program declared, in declared order.
+    pub(crate) fn resolve(
+        &self,
+        declaration: &Declaration,
+    ) -> Result<Vec<SecretRequest>, BindingError> {
+        let want = |(name, &mode): (&String, &Mode)| {
+            let name = name.clone();
+            match self.secrets.get(&name).filter(|(listed, _)| *listed == mode) {
+                Some((_, Some(key))) => Ok(SecretRequest { name, key: key.clone(), mode }),
+                Some((_, None)) => Err(BindingError::Unbound { name, agent: self.agent.clone() }),
+                None => Err(BindingError::NotListed { name, mode, table: self.table.clone() }),
+            }
+        };
+        declaration.iter().map(want).collect()
+    }
+
+    pub(crate) fn agrees_on(&self, other: &Self, name: &str) -> bool {
+        self.secrets.get(name) == other.secrets.get(name)
+    }
+
+    /// Drops every secret that `other` does not list and bind in the same way.
+    pub(crate) fn narrow_to(&mut self, other: &Self) {
+        self.secrets.retain(|name, binding| other.secrets.get(name) == Some(binding));
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    /// `TOKEN` is listed as fixed, and bound to `key` if there is one.
+    pub(crate) fn bindings(key: Option<&str>) -> Bindings {
+        let secrets = BTreeMap::from([(
+            "TOKEN".into(),
+            SecretSlot { mode: Mode::Fixed, env: None, file: None },
+        )]);
+        let bind = ["TOKEN", "OTHER"]
+            .into_iter()
+            .filter_map(|name| Some((name.into(), key?.parse().unwrap())));
+        Bindings::new("tools.t".into(), &secrets, &"a".parse().unwrap(), &bind.collect())
+    }
+
+    fn resolve(
+        key: Option<&str>,
+        name: &str,
+        mode: Mode,
+    ) -> Result<Vec<SecretRequest>, BindingError> {
+        bindings(key).resolve(&Declaration::from([(name.to_owned(), mode)]))
+    }
+
+    #[test]
+    fn a_program_gets_only_the_names_and_modes_that_its_own_table_lists() {
+        assert_eq!(&*resolve(Some("k"), "TOKEN", Mode::Fixed).unwrap()[0].key, "k");
+        assert!(matches!(
+            resolve(Some("k"), "TOKEN", Mode::Rotating),
+            Err(BindingError::NotListed { .. })
+        ));
+        assert!(matches!(
+            resolve(Some("k"), "OTHER", Mode::Fixed),
+            Err(BindingError::NotListed { .. })
+        ));
+    }
+
+    #[test]
+    fn nothing_is_bound_by_default() {
+        assert!(matches!(resolve(None, "TOKEN", Mode::Fixed), Err(BindingError::Unbound { .. })));
+    }
+}

@@ -1,0 +1,211 @@
+//! From a config entry or a declared template to a run request.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use bytes::Bytes;
+use purser_wire::payload::adapter::{Entry, Program, RESERVED_MEMBER, SecretSlot};
+use purser_wire::payload::fuse::FileKind;
+use purser_wire::payload::image::{Image, ImageSource};
+use purser_wire::payload::run::RunRequest;
+use purser_wire::payload::sandbox::{Network, Sandbox, Volume, VolumeSource};
+use purser_wire::payload::secret::Mode;
+use purser_wire::payload::{ContainerPath, Kind, tagged_json};
+use purser_wire::tags;
+use serde_json::json;
+
+use crate::base::config::{AgentName, Ceilings, ContainerConfig, Lifetime, Placement, ToolConfig};
+use crate::base::template::{Template, TemplateType};
+
+const GIB: u64 = 1 << 30;
+
+/// Every ceiling of one container.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Limits {
+    pub(crate) memory: u64,
+    pub(crate) disk: u64,
+    cpus: f64,
+    pids: u64,
+}
+
+impl Limits {
+    const TOOL: Self = Self { memory: GIB, disk: GIB, cpus: 2.0, pids: 512 };
+    const AGENT: Self = Self { memory: 4 * GIB, disk: 4 * GIB, cpus: 4.0, pids: 2048 };
+    /// Enough for a language runtime's threads.
+    const FEWEST_PIDS: u64 = 64;
+
+    pub(crate) fn of(kind: Kind, chosen: &Ceilings) -> Self {
+        let default = if kind == Kind::Agent { Self::AGENT } else { Self::TOOL };
+        Self {
+            memory: chosen.memory.unwrap_or(default.memory),
+            disk: chosen.disk.unwrap_or(default.disk),
+            cpus: chosen.cpus.unwrap_or(default.cpus),
+            pids: chosen.pids.unwrap_or(default.pids),
+        }
+    }
+
+    /// The share of the processes that goes with this much of the memory. The tools that an agent
+    /// declares divide its memory, and so cannot multiply its processes either.
+    fn pids_for(self, memory: u64) -> u64 {
+        (memory / (self.memory / self.pids.max(1)).max(1)).max(Self::FEWEST_PIDS)
+    }
+}
+
+/// Everything that decides what a container is. Two equal blueprints make the same container.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Blueprint {
+    pub(crate) kind: Kind,
+    /// The program does not speak the protocol itself, so the proxy's adapter runs it.
+    pub(crate) is_stock: bool,
+    pub(crate) placement: Placement,
+    pub(crate) template: Template,
+    pub(crate) sandbox: Sandbox,
+    pub(crate) start_timeout: Duration,
+}
+
+impl Blueprint {
+    pub(crate) fn of_tool(tool: &ToolConfig, image: Image) -> Self {
+        let mut blueprint =
+            Self::of_entry(Kind::Tool, &tool.container, tool.container.entry.clone(), image);
+        blueprint.template.permissions.clone_from(&tool.permissions);
+        tool.mounts.iter().for_each(|mount| blueprint.template.add_mount(mount.clone()));
+        if let Lifetime::Service(scope) = tool.lifetime {
+            (blueprint.template.kind, blueprint.template.scope) =
+                (TemplateType::Service, Some(scope));
+        }
+        blueprint
+    }
+
+    pub(crate) fn of_agent(
+        name: &AgentName,
+        agent: &ContainerConfig,
+        image: Image,
+        tools: &[Template],
+    ) -> Self {
+        let workspace = ContainerPath::try_from(vec!["workspace".to_owned()]).unwrap_or_default();
+        let mut entry = agent.entry.clone();
+        entry.workdir.get_or_insert_with(|| workspace.clone());
+        entry.dependencies = tools.iter().map(|template| json!(template)).collect();
+        let mut agent = agent.clone();
+        if !agent.volumes.iter().any(|volume| volume.path == workspace) {
+            let source = VolumeSource::Named(format!("workspace@{name}"));
+            agent.volumes.push(Volume { source, path: workspace, read_only: false });
+        }
+        Self::of_entry(Kind::Agent, &agent, entry, image)
+    }
+
+    /// A tool that `agent`'s program declared. It is placed and confined as its agent is, and gets no volume.
+    pub(crate) fn of_declared(template: Template, agent: &ContainerConfig) -> Self {
+        let Limits { cpus, pids, .. } = Limits::of(Kind::Tool, &agent.ceilings);
+        let pids = pids.min(Limits::of(Kind::Agent, &agent.ceilings).pids_for(template.memory));
+        let sandbox = Sandbox {
+            name: Some(template.id().short().to_owned()),
+            cpus: Some(cpus),
+            pids: Some(pids),
+            required: agent.ceilings.required(),
+            network: agent.network.clone(),
+            ..Sandbox::default()
+        };
+        Self {
+            kind: Kind::Tool,
+            is_stock: false,
+            placement: agent.placement.clone(),
+            template,
+            sandbox,
+            start_timeout: agent.start_timeout,
+        }
+    }
+
+    fn of_entry(kind: Kind, config: &ContainerConfig, mut entry: Entry, image: Image) -> Self {
+        let limits = Limits::of(kind, &config.ceilings);
+        let sandbox = Sandbox {
+            name: Some(entry.name.clone()),
+            cpus: Some(limits.cpus),
+            pids: Some(limits.pids),
+            required: config.ceilings.required(),
+            network: config.network.clone(),
+            user: config.user.clone(),
+            image: matches!(
+                config.image,
+                ImageSource::Host | ImageSource::Rootfs(_) | ImageSource::Package(_)
+            )
+            .then(|| config.image.clone()),
+            volumes: config.volumes.clone(),
+            ..secret_mounts(&entry, &config.volumes)
+        };
+        entry.start_timeout_ms = config.start_timeout.as_millis().try_into().ok();
+        let template = Template {
+            secrets: entry.secrets.keys().cloned().collect(),
+            ..Template::new(image, limits.memory, limits.disk, json!({ RESERVED_MEMBER: entry }))
+        };
+        Self {
+            kind,
+            is_stock: !matches!(entry.program, Program::Native { .. }),
+            placement: config.placement.clone(),
+            template,
+            sandbox,
+            start_timeout: config.start_timeout,
+        }
+    }
+
+    /// The same image as a tool that is given nothing. A stock tool starts at its first exchange,
+    /// so with none its command only has to exist.
+    pub(crate) fn without_program(self) -> Self {
+        let entry =
+            json!({ "name": "describe", "program": "stdio", "command": ["/proc/self/exe"] });
+        let Template { image, memory, disk, .. } = self.template;
+        let template = Template::new(image, memory, disk, json!({ RESERVED_MEMBER: entry }));
+        let sandbox =
+            Sandbox { network: Network::None, image: self.sandbox.image, ..Sandbox::default() };
+        Self { kind: Kind::Tool, template, sandbox, ..self }
+    }
+
+    /// The request that opens the run's scope.
+    pub(crate) fn request(&self) -> Bytes {
+        let Template { image, memory, disk, arguments, .. } = &self.template;
+        let request = RunRequest {
+            image: image.clone(),
+            template: self.template.id().to_string(),
+            memory: *memory,
+            disk: *disk,
+            arguments: serde_json::value::to_raw_value(arguments).unwrap_or_default(),
+            volume_mounts: Vec::new(),
+            fuse_file_mounts: self.template.run_mounts(FileKind::File),
+            fuse_directory_mounts: self.template.run_mounts(FileKind::Directory),
+            sandbox: self.sandbox.clone(),
+        };
+        let tag = if self.kind == Kind::Agent {
+            tags::provider::AGENTS_RUN
+        } else {
+            tags::provider::TOOLS_RUN
+        };
+        tagged_json(tag, &request)
+    }
+}
+
+/// The members of a sandbox that keep secrets out of volumes, which outlive the container. A
+/// rotating secret needs its whole folder, because programs save it by renaming a file over it.
+fn secret_mounts(entry: &Entry, volumes: &[Volume]) -> Sandbox {
+    let volume_of = |folder: &ContainerPath| {
+        let around = volumes.iter().filter(|volume| folder.starts_with(&volume.path));
+        around.max_by_key(|volume| &volume.path)
+    };
+    let slots = entry.secrets.values().filter_map(|SecretSlot { file, mode, .. }| {
+        let file = file.as_ref()?;
+        Some((file, file.split()?.0, *mode))
+    });
+    let rotating = slots.clone().filter(|(.., mode)| *mode == Mode::Rotating);
+    let rotating: BTreeSet<_> = rotating.map(|(_, folder, _)| folder).collect();
+    let is_saved = |folder: &ContainerPath| volume_of(folder).is_some_and(|it| !it.read_only);
+    let (split, mut memory): (BTreeSet<_>, _) = rotating.iter().cloned().partition(is_saved);
+    let mut secret_files = Vec::new();
+    for (file, folder, _) in slots.filter(|(_, folder, _)| !rotating.contains(folder)) {
+        let volume = volume_of(&folder);
+        memory.extend(volume.map(|_| folder));
+        if volume.is_none_or(|volume| !volume.read_only) {
+            secret_files.push(file.clone());
+        }
+    }
+    let (memory_folders, split_folders) = (Vec::from_iter(memory), Vec::from_iter(split));
+    Sandbox { memory_folders, split_folders, secret_files, ..Sandbox::default() }
+}

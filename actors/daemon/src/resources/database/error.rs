@@ -1,0 +1,116 @@
+//! Why a database cannot be had, and how much of that a container is told.
+
+use std::io;
+use std::path::PathBuf;
+
+use bytes::Bytes;
+use purser_wire::payload::Failure;
+
+use super::handshake;
+use super::private::OLDEST_VERSION;
+use crate::base::store::StoreError;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum DatabaseError {
+    #[error(transparent)]
+    Start(#[from] StartError),
+    #[error(
+        "cannot reach the database server: {0}; see `purser logs`, and `[database] url` if you have set it"
+    )]
+    Unreachable(#[from] io::Error),
+    #[error("cannot log in to the database server: {0}")]
+    Login(String),
+    #[error("the database server says: {}", .0.field(b'M'))]
+    Refused(Refusal),
+    #[error("cannot copy the databases: {0}; correct that, or back up while the daemon is down")]
+    Copy(String),
+    #[error(
+        "there is no database scope {0:?}; one is made at its first connection, and `purser db ls` lists them"
+    )]
+    Missing(String),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+/// Why the private server is not running.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum StartError {
+    #[error(
+        "Purser found no PostgreSQL server, version {OLDEST_VERSION} or later; on its machine, install the package `postgresql` (`postgresql-server` on Fedora), or set `programs` or `url` under `[database]`"
+    )]
+    NotInstalled,
+    #[error(
+        "the databases in {} need PostgreSQL {version}; install that version, or name its folder in `[database] programs`",
+        data.display()
+    )]
+    OtherVersion { data: PathBuf, version: u32 },
+    #[error("cannot start the private database server: {0}")]
+    Failed(String),
+    #[error("the daemon is shutting down")]
+    ShuttingDown,
+}
+
+impl From<io::Error> for StartError {
+    fn from(error: io::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+/// The body of a server's ErrorResponse.
+#[derive(Debug)]
+pub(crate) struct Refusal(pub(super) Bytes);
+
+impl Refusal {
+    fn field(&self, tag: u8) -> String {
+        let text = self.0.split(|&byte| byte == 0).find_map(|field| field.strip_prefix(&[tag]));
+        String::from_utf8_lossy(text.unwrap_or_default()).into()
+    }
+
+    /// Whether its SQLSTATE is this one, or of this class.
+    fn is(&self, code: &str) -> bool {
+        self.field(b'C').starts_with(code)
+    }
+}
+
+const CONNECTION_FAILURE: &str = "08006";
+const INVALID_AUTHORIZATION: &str = "28";
+const NO_SUCH_DATABASE: &str = "3D000";
+const CANNOT_CONNECT_NOW: &str = "57P03";
+
+impl DatabaseError {
+    /// Whether a server that is on its way up would fail like this.
+    pub(super) fn is_too_early(&self) -> bool {
+        use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound};
+        match self {
+            Self::Refused(refusal) => refusal.is(CANNOT_CONNECT_NOW),
+            Self::Unreachable(error) => {
+                matches!(error.kind(), NotFound | ConnectionRefused | ConnectionReset | BrokenPipe)
+            }
+            _ => false,
+        }
+    }
+
+    /// Whether a scope's login would fail like this after a change to its role or its database.
+    pub(super) fn is_stale_login(&self) -> bool {
+        match self {
+            Self::Refused(why) => why.is(INVALID_AUTHORIZATION) || why.is(NO_SUCH_DATABASE),
+            other => matches!(other, Self::Login(_)),
+        }
+    }
+
+    /// The packet for a container. The operator's paths, hosts and users are not its business.
+    pub(super) fn for_container(&self) -> Bytes {
+        let message = match self {
+            Self::Start(StartError::NotInstalled | StartError::ShuttingDown) => self.to_string(),
+            _ => "Purser cannot provide the database; `purser logs` says why".to_owned(),
+        };
+        handshake::fatal(CONNECTION_FAILURE, &message)
+    }
+}
+
+impl From<DatabaseError> for Failure {
+    fn from(error: DatabaseError) -> Self {
+        let is_missing = matches!(error, DatabaseError::Missing(_));
+        Self::new(if is_missing { "missing" } else { "database" }, error)
+    }
+}

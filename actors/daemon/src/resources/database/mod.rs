@@ -1,0 +1,254 @@
+//! Database scopes: one Postgres database and one role for each, made at its first connection.
+//!
+//! The role and the database share a random name, which the store keeps. The role's password is
+//! made anew by each daemon, and is kept only in its memory.
+
+mod backend;
+mod error;
+mod handshake;
+mod private;
+mod scope;
+mod server;
+mod session;
+mod tcp;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Duration;
+
+use postgres_protocol::escape::{escape_identifier, escape_literal};
+use postgres_protocol::password::scram_sha_256;
+use purser_wire::payload::secret::Secret;
+use secrecy::{ExposeSecret, SecretString};
+use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
+use tracing::info;
+
+use self::backend::{Backend, Login};
+use self::error::{DatabaseError, Refusal};
+use self::handshake::Startup;
+pub use self::private::PrivateData;
+pub(crate) use self::scope::DatabaseScope;
+use self::server::{Server, within};
+pub(crate) use self::session::Sessions;
+use crate::base::config::DatabaseConfig;
+use crate::base::store::{Store, random};
+use crate::resources::vault::Vault;
+
+/// One database scope.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DatabaseRow {
+    /// Whose it is.
+    pub scope: String,
+    /// The name of its database and its role on the server.
+    pub database: String,
+    /// Its size on the server's disk.
+    pub bytes: u64,
+    /// How many sessions it has.
+    pub connections: u64,
+}
+
+/// How many sessions one scope may have. The server counts them, so a query that outlives its
+/// connection counts too.
+const SESSIONS_PER_SCOPE: u32 = 100;
+
+/// The longest that making or dropping a scope may take.
+const CHANGE_TIME: Duration = Duration::from_secs(2 * 60);
+
+pub(crate) struct Databases {
+    server: Server,
+    store: Store,
+    /// By the name of the scope.
+    slots: RefCell<HashMap<String, Rc<Slot>>>,
+}
+
+/// Locked while its scope is made or dropped. An open transaction of that scope can stall either,
+/// so no other scope may wait for it.
+type Slot = Mutex<Option<Rc<Role>>>;
+
+/// A role that was ready to log in, and its database.
+struct Role {
+    name: String,
+    password: SecretString,
+}
+
+impl Databases {
+    pub(crate) fn new(
+        config: &DatabaseConfig,
+        state_dir: &Path,
+        vault: &Vault,
+        store: Store,
+    ) -> Rc<Self> {
+        let server = Server::new(config, state_dir, vault);
+        Rc::new(Self { server, store, slots: RefCell::default() })
+    }
+
+    /// Logs in for a container. The inner error is about its own session, as for a bad setting or
+    /// one connection too many.
+    async fn open(
+        &self,
+        scope: &DatabaseScope,
+        startup: &Startup,
+    ) -> Result<Result<Backend, Refusal>, DatabaseError> {
+        let log_in = async |Role { name, password }: &Role| {
+            let login = Login { user: name, database: name, password: Some(password), startup };
+            self.server.log_in(&login).await
+        };
+        let role = self.role(scope.as_str(), |_| true).await?;
+        let mut outcome = log_in(&role).await;
+        // A role may change its own password, and an administrator may drop anything.
+        if outcome.as_ref().is_err_and(DatabaseError::is_stale_login) {
+            let mended = self.role(scope.as_str(), |known| !Rc::ptr_eq(known, &role)).await?;
+            outcome = log_in(&mended).await;
+        }
+        match outcome {
+            Err(error) if error.is_stale_login() => Err(error),
+            Err(DatabaseError::Refused(refusal)) => Ok(Err(refusal)),
+            outcome => outcome.map(Ok),
+        }
+    }
+
+    fn slot(&self, scope: &str) -> Rc<Slot> {
+        self.slots.borrow_mut().entry(scope.to_owned()).or_default().clone()
+    }
+
+    /// The scope's role, which is prepared unless there is one that `is_good`.
+    async fn role(
+        &self,
+        scope: &str,
+        is_good: impl Fn(&Rc<Role>) -> bool,
+    ) -> Result<Rc<Role>, DatabaseError> {
+        let slot = self.slot(scope);
+        let mut known = slot.lock().await;
+        let password = match &*known {
+            Some(role) if is_good(role) => return Ok(role.clone()),
+            // The same again, since another login may be on its way with it.
+            Some(role) => role.password.clone(),
+            None => hex::encode(random::<32>()).into(),
+        };
+        let administrator = self.server.administrator().await?;
+        let role = within(CHANGE_TIME, self.prepare(administrator, scope, password)).await?;
+        Ok(known.insert(Rc::new(role)).clone())
+    }
+
+    /// Makes whatever the scope lacks, so it also finishes what a crash left half done.
+    async fn prepare(
+        &self,
+        mut admin: Backend,
+        scope: &str,
+        password: SecretString,
+    ) -> Result<Role, DatabaseError> {
+        let key = scope.to_owned();
+        let name = self.store.run(move |tables| tables.name_database(&key)).await?;
+        // The server's log may show the statement, so it gets only the verifier.
+        let secret = password.clone();
+        let derive = move || escape_literal(&scram_sha_256(secret.expose_secret().as_bytes()));
+        let verifier = tokio::task::spawn_blocking(derive).await.map_err(std::io::Error::from)?;
+
+        let (it, text) = (escape_identifier(&name), escape_literal(&name));
+        if admin.query(&format!("SELECT FROM pg_roles WHERE rolname = {text}")).await?.is_empty() {
+            // An administrator who is no superuser can give a database only to a role of theirs.
+            admin.query(&format!("CREATE ROLE {it}; GRANT {it} TO CURRENT_USER")).await?;
+        }
+        if admin.query(&format!("SELECT FROM pg_database WHERE datname = {text}")).await?.is_empty()
+        {
+            // template1 may hold anything, such as an extension that reaches other databases.
+            let options = "TEMPLATE template0 ALLOW_CONNECTIONS false";
+            admin.query(&format!("CREATE DATABASE {it} OWNER {it} {options}")).await?;
+            info!(actor = "database", "made the database of {scope}");
+        }
+        let open = format!(
+            "REVOKE ALL ON DATABASE {it} FROM PUBLIC;
+             ALTER DATABASE {it} ALLOW_CONNECTIONS true CONNECTION LIMIT -1;
+             ALTER ROLE {it} LOGIN CONNECTION LIMIT {SESSIONS_PER_SCOPE} PASSWORD {verifier}"
+        );
+        admin.query(&open).await?;
+        Ok(Role { name, password })
+    }
+
+    /// The scopes that have a database on the server. With none ever made, no server is started.
+    pub(crate) async fn list(&self) -> Result<Vec<DatabaseRow>, DatabaseError> {
+        let names = self.store.run(|tables| tables.database_names()).await?;
+        if names.is_empty() {
+            return Ok(Vec::new());
+        }
+        let listed: Vec<_> = names.iter().map(|(_, name)| escape_literal(name)).collect();
+        let sql = format!(
+            "SELECT datname, pg_database_size(oid), pg_stat_get_db_numbackends(oid)
+             FROM pg_database WHERE datname IN ({})",
+            listed.join(", ")
+        );
+        let found = within(CHANGE_TIME, self.server.administrator().await?.query(&sql)).await?;
+        let row = |(scope, database): (String, String)| {
+            let found = found.iter().find(|row| row.first() == Some(&database))?;
+            let number = |column: usize| found.get(column)?.parse().ok();
+            Some(DatabaseRow { bytes: number(1)?, connections: number(2)?, scope, database })
+        };
+        Ok(names.into_iter().filter_map(row).collect())
+    }
+
+    pub(crate) async fn get(&self, scope: &str) -> Result<DatabaseRow, DatabaseError> {
+        let row = self.list().await?.into_iter().find(|row| row.scope == scope);
+        row.ok_or_else(|| DatabaseError::Missing(scope.to_owned()))
+    }
+
+    /// The variables with which libpq logs in as the scope's role. The administrator's would run
+    /// the tool's functions and triggers with their own rights.
+    pub(crate) async fn login(
+        &self,
+        scope: &str,
+    ) -> Result<BTreeMap<String, Secret>, DatabaseError> {
+        self.get(scope).await?;
+        let Role { name, password } = &*self.role(scope, |_| false).await?;
+        let own =
+            [("PGUSER", &**name), ("PGDATABASE", name), ("PGPASSWORD", password.expose_secret())];
+        let server = self.server.variables();
+        let all = server.iter().map(|(name, value)| (*name, &**value)).chain(own);
+        Ok(all.map(|(name, value)| (name.to_owned(), Secret::from_text(value))).collect())
+    }
+
+    /// Ends the scope's sessions, and erases its database and its role.
+    pub(crate) async fn delete(&self, scope: &str) -> Result<(), DatabaseError> {
+        let name = self.get(scope).await?.database;
+        let slot = self.slot(scope);
+        let mut known = slot.lock().await;
+        *known = None;
+        let (it, text) = (escape_identifier(&name), escape_literal(&name));
+        let mut admin = self.server.administrator().await?;
+        let erase = async {
+            // FORCE ends them only once it has a lock that one of them may hold.
+            let sessions = format!("pg_stat_activity WHERE usename = {text}");
+            admin.query(&format!("SELECT pg_terminate_backend(pid) FROM {sessions}")).await?;
+            // Its owner may have made it a template, which cannot be dropped.
+            let sql = format!("SELECT FROM pg_database WHERE datname = {text} AND datistemplate");
+            if !admin.query(&sql).await?.is_empty() {
+                admin.query(&format!("ALTER DATABASE {it} IS_TEMPLATE false")).await?;
+            }
+            admin.query(&format!("DROP DATABASE {it} WITH (FORCE)")).await?;
+            admin.query(&format!("DROP ROLE {it}")).await
+        };
+        within(CHANGE_TIME, erase).await?;
+        info!(actor = "database", "dropped the database of {scope}");
+        Ok(())
+    }
+
+    /// Writes the private server's data, as of one moment, to [`PrivateData::PATH`] in `folder`.
+    pub(crate) async fn snapshot(&self, folder: &Path) -> Result<(), DatabaseError> {
+        match &self.server {
+            Server::Private(private) if private.has_data() => {
+                // This starts the server, and waits out its recovery.
+                self.server.administrator().await?;
+                private.copy_to(&folder.join(PrivateData::PATH)).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) async fn shut_down(&self) {
+        if let Server::Private(private) = &self.server {
+            private.shut_down().await;
+        }
+    }
+}

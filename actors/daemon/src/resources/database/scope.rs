@@ -1,0 +1,40 @@
+//! Whose database it is.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::base::config::AgentName;
+
+/// The name of one database scope, as the operator types it. No name of an agent, a template or a
+/// tool has a `/` or a `:`, so two scopes never share one.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct DatabaseScope(Arc<str>);
+
+impl DatabaseScope {
+    pub(crate) fn of_agent(agent: &AgentName) -> Self {
+        Self((**agent).into())
+    }
+
+    /// Of a tool that runs for this agent alone, whether transient or a service.
+    pub(crate) fn of_agents_tool(agent: &AgentName, tool: &str) -> Self {
+        Self(format!("{agent}/{tool}").into())
+    }
+
+    pub(crate) fn of_templates_tool(template: &str, tool: &str) -> Self {
+        Self(format!("template:{template}/{tool}").into())
+    }
+
+    pub(crate) fn of_global_tool(tool: &str) -> Self {
+        Self(format!("global:{tool}").into())
+    }
+
+    pub(super) fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for DatabaseScope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}

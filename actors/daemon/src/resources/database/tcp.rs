@@ -1,0 +1,42 @@
+//! A connection to an administrator's server, with as much TLS as its URL asks for.
+
+use std::io;
+
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use super::backend::{Socket, not_postgres};
+use super::handshake;
+use crate::base::config::{DatabaseUrl, SslMode};
+use crate::resources::provider::tls;
+
+pub(super) async fn connect(url: &DatabaseUrl) -> io::Result<Box<dyn Socket>> {
+    let mut socket = TcpStream::connect((&*url.host, url.port)).await?;
+    socket.set_nodelay(true)?;
+    if url.ssl_mode == SslMode::Disable {
+        return Ok(Box::new(socket));
+    }
+    socket.write_all(&handshake::ssl_request()).await?;
+    // Exactly one byte, so that nothing sent in the clear can pass for a part of the session.
+    match socket.read_u8().await? {
+        b'S' => {}
+        b'N' if url.ssl_mode == SslMode::Prefer => return Ok(Box::new(socket)),
+        b'N' => return Err(io::Error::other("it offers no TLS, which `sslmode` asks for")),
+        _ => return Err(not_postgres()),
+    }
+    let name = ServerName::try_from(url.host.clone()).map_err(io::Error::other)?;
+    let url = url.clone();
+    let connector = tokio::task::spawn_blocking(move || connector(&url)).await??;
+    Ok(Box::new(connector.connect(name, socket).await?))
+}
+
+/// It reads files.
+fn connector(url: &DatabaseUrl) -> io::Result<TlsConnector> {
+    let roots = url.root_certificates.as_deref();
+    match url.ssl_mode {
+        SslMode::VerifyFull => tls::connector(roots),
+        _ => tls::connector_for_any_name(roots),
+    }
+}

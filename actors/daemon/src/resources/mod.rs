@@ -1,0 +1,7 @@
+//! What a run is given: secrets, a database, and a provider to run its container.
+
+pub(crate) mod bindings;
+pub(crate) mod blueprint;
+pub(crate) mod database;
+pub(crate) mod provider;
+pub(crate) mod vault;

@@ -1,0 +1,71 @@
+//! Answering a provider's oci channels from the embedded provider's store.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use purser_wire::payload::image::BLOB_WINDOW;
+use purser_wire::payload::tagged_json;
+use purser_wire::tags::{self, Channel, Tags};
+use purser_wire::{Client, Event, Events, Incoming, Responder};
+use tokio::sync::Semaphore;
+
+use super::{Dial, Providers};
+use crate::resources::blueprint::Blueprint;
+
+/// How many of one run's channels are answered at once. Each may hold a window in memory.
+const AT_ONCE: usize = 4;
+
+/// Offers one run's provider that run's image, and no other.
+#[derive(Clone)]
+pub(crate) struct ImageRelay {
+    embedded: Rc<Dial>,
+    export: Bytes,
+    turns: Rc<Semaphore>,
+}
+
+impl Providers {
+    pub(crate) fn image_relay(&self, blueprint: &Blueprint) -> ImageRelay {
+        ImageRelay {
+            embedded: self.embedded.clone(),
+            export: tagged_json(tags::provider::IMAGES_EXPORT, &blueprint.template.image),
+            turns: Semaphore::new(AT_ONCE).into(),
+        }
+    }
+}
+
+impl ImageRelay {
+    /// Answers in the background. A channel that is none of the three gets a bare finish.
+    pub(crate) fn answer(&self, channel: Channel, body: &[u8], mut responder: Responder) {
+        let (relay, request) = (self.clone(), Tags::export().request(channel, body));
+        actix::spawn(async move {
+            let _turn = relay.turns.acquire().await;
+            let Ok(link) = (relay.embedded)().await else { return };
+            let (scope, _events) = Client::start(link).open(relay.export.clone());
+            let mut pieces = scope.open(request);
+            pieces.credit(BLOB_WINDOW);
+            while let Some(piece) = pieces.next().await {
+                let size = piece.len() as u32;
+                if !responder.send_paced(piece).await {
+                    return;
+                }
+                pieces.credit(size);
+            }
+        });
+    }
+
+    /// For a run that needs nothing of its client but the image: the next item of its main stream.
+    pub(crate) async fn next_response(&self, tags: Tags, events: &mut Events) -> Option<Bytes> {
+        loop {
+            match events.next().await? {
+                Event::Response(payload) => return Some(payload),
+                Event::Opened(Incoming { request, responder }) => {
+                    if let Some((channel, body)) = tags.split(&request) {
+                        self.answer(channel, &body, responder);
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+}

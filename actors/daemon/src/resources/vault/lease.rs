@@ -1,0 +1,90 @@
+//! A container's claim on its secrets, from the request to the hand-back.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use actix::{Addr, Message};
+use purser_wire::payload::secret::Values;
+use tokio::sync::oneshot;
+
+use super::actor::{Command, VaultActor};
+use super::{Contention, Refusal};
+use crate::base::config::AgentName;
+
+/// Names one claim. Later claims have greater tickets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ticket(pub u64);
+
+impl Ticket {
+    pub(super) fn next() -> Self {
+        static ISSUED: AtomicU64 = AtomicU64::new(0);
+        Self(ISSUED.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+/// What the vault tells a claimant.
+#[derive(Debug, PartialEq)]
+pub enum LeaseEvent {
+    /// One value for every name, in the order asked.
+    Granted(Values),
+    Refused(Refusal),
+    /// The claim is queued; sent again when the reason changes.
+    Waiting(Contention),
+    /// The agents that wait for this claimant hold what it waits for. The claim stays queued.
+    Cycle(Contention),
+    /// Someone waits for a value, or the operator changed one, so the holder should hand back soon.
+    Recalled,
+    /// The disk refuses a write that the claim waits for, or with `None` no longer does. The text
+    /// reads on from "waiting for". It is repeated at each retry, and also comes after the lease is
+    /// dropped, since an answer may still wait for the lease's write-back.
+    Stalled(Option<String>),
+}
+
+/// A [`LeaseEvent`] on its way. The ticket tells a late one from those of the next claim.
+pub(crate) struct Notice(pub(crate) Ticket, pub(crate) LeaseEvent);
+
+impl Message for Notice {
+    type Result = ();
+}
+
+/// Dropping it withdraws the claim, or frees its locks once its write-backs are on disk. So it must
+/// be kept until the values have come back or the container is known to be dead.
+pub(crate) struct Lease {
+    vault: Addr<VaultActor>,
+    ticket: Ticket,
+}
+
+impl Lease {
+    pub(super) fn new(vault: Addr<VaultActor>, ticket: Ticket) -> Self {
+        Self { vault, ticket }
+    }
+
+    pub(crate) fn ticket(&self) -> Ticket {
+        self.ticket
+    }
+
+    /// Says which agents cannot go on until this claim is granted.
+    pub(crate) fn blocks(&self, agents: Vec<AgentName>) {
+        self.vault.do_send(Command::Blocks(self.ticket, agents));
+    }
+
+    /// Stores those of `values` that are locked to this lease and have changed.
+    pub(crate) fn write_back(&self, values: Values) {
+        self.vault.do_send(Command::WriteBack(self.ticket, values));
+    }
+
+    /// Says that the container has ended without handing its values back.
+    pub(crate) fn report_unheard(&self) {
+        self.vault.do_send(Command::Unheard(self.ticket));
+    }
+
+    /// Answers once this lease's write-backs so far are on disk.
+    pub(crate) fn when_saved(&self, saved: oneshot::Sender<()>) {
+        self.vault.do_send(Command::WhenSaved(self.ticket, saved));
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.vault.do_send(Command::Release(self.ticket));
+    }
+}

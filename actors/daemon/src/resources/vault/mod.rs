@@ -1,0 +1,254 @@
+//! The vault: values, locks, and the queue of waiters.
+//!
+//! [`locks`] decides who holds what, [`ledger`] adds the values and what must reach the disk first,
+//! and the actor gives them a store and a mailbox.
+
+#![allow(missing_docs, reason = "public for the simulation alone")]
+
+mod actor;
+mod edit;
+mod lease;
+pub(crate) mod ledger;
+mod locks;
+mod tokens;
+
+use std::fmt;
+use std::time::Duration;
+
+use actix::{Addr, Recipient};
+use purser_wire::payload::secret::{Mode, Secret};
+use serde::{Deserialize, Serialize};
+use tokio::sync::{oneshot, watch};
+
+use self::actor::{Command, VaultActor};
+pub(crate) use self::edit::EditError;
+pub use self::edit::{Edit, Edited, MAX_VALUE};
+pub(crate) use self::lease::{Lease, Notice};
+pub use self::lease::{LeaseEvent, Ticket};
+use self::ledger::Ledger;
+pub(crate) use self::tokens::Tokens;
+use crate::base::config::{AgentName, VaultKey};
+use crate::base::store::{Store, StoredValue, Version};
+
+/// One secret that a container takes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SecretRequest {
+    pub name: String,
+    pub key: VaultKey,
+    pub mode: Mode,
+}
+
+/// The container that makes a claim.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Holder {
+    Agent(AgentName),
+    /// A tool's container, by the name that messages use, such as `notes of agent editor`.
+    Tool(String),
+    /// Whatever held a value when the last daemon died.
+    Orphan,
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Agent(name) => write!(f, "agent {name}"),
+            Self::Tool(name) => write!(f, "tool {name}"),
+            Self::Orphan => f.write_str("a container of the last daemon"),
+        }
+    }
+}
+
+/// A key with no value free.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Contention {
+    pub key: VaultKey,
+    /// Empty if the key is kept for an earlier waiter.
+    pub holders: Vec<Holder>,
+}
+
+impl Contention {
+    /// Those of the `blocked` agents whose calls must fail to break a cycle over this key: the ones
+    /// that hold it, or all of them if none does.
+    pub fn culprits(&self, mut blocked: Vec<AgentName>) -> Vec<AgentName> {
+        let is_holder = |agent: &AgentName| self.holders.contains(&Holder::Agent(agent.clone()));
+        if blocked.iter().any(is_holder) {
+            blocked.retain(is_holder);
+        }
+        blocked
+    }
+}
+
+impl fmt::Display for Contention {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let holders: Vec<_> = self.holders.iter().map(Holder::to_string).collect();
+        match holders.is_empty() {
+            true => write!(f, "vault key `{}`, kept for an earlier waiter", self.key),
+            false => write!(f, "vault key `{}`, held by {}", self.key, holders.join(" and ")),
+        }
+    }
+}
+
+/// Why a claim cannot be granted until the operator changes the vault.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error(
+        "secret {name} is bound to vault key `{key}`, which is empty; store it with `purser vault set {key}`"
+    )]
+    Empty { name: String, key: VaultKey },
+    #[error(
+        "{wanted} rotating secrets are bound to vault key `{key}`, which has fewer values; add one with `purser vault add {key}`"
+    )]
+    TooFew { key: VaultKey, wanted: usize },
+}
+
+/// One key of a listing. It shows no value.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KeyListing {
+    /// The key.
+    pub key: VaultKey,
+    /// The values that it holds.
+    pub slots: Vec<SlotListing>,
+    /// Who waits for one of them, first in line first.
+    pub waiting: Vec<String>,
+}
+
+/// One value of a listing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SlotListing {
+    /// Which of the key's values this is.
+    pub slot: u32,
+    /// Its current version.
+    pub version: i64,
+    /// Who has it locked.
+    pub holder: Option<String>,
+    /// A holder that died without handing it back, and so may have spent it.
+    pub unheard: Option<String>,
+    /// A program took the tokens out of its copy, as it does when a refresh is refused.
+    #[serde(default)]
+    pub given_up: bool,
+    /// The disk that its holder waits for, with that disk's error.
+    pub stalled: Option<String>,
+}
+
+/// Write-backs that are not on disk yet.
+#[derive(Clone, Debug)]
+pub(crate) struct Unsaved {
+    pub(crate) keys: Vec<VaultKey>,
+    /// The disk and its error, if a write has failed.
+    pub(crate) disk: Option<String>,
+}
+
+impl fmt::Display for Unsaved {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (keys, disk) = (self.keys.join("`, `"), self.disk.as_deref());
+        let disk = disk.unwrap_or("the disk of the state folder, which is slow to answer");
+        write!(f, "the rotation of `{keys}` is waiting for {disk}")
+    }
+}
+
+/// The handle of the Vault actor.
+#[derive(Clone)]
+pub(crate) struct Vault {
+    actor: Addr<VaultActor>,
+    store: Store,
+    edits: watch::Receiver<()>,
+}
+
+impl Vault {
+    /// `ledger` has what the store holds.
+    pub(crate) fn start(ledger: Ledger, store: Store) -> Self {
+        let (edited, edits) = watch::channel(());
+        Self { actor: VaultActor::start(ledger, store.clone(), edited), store, edits }
+    }
+
+    /// Asks for all of `requests` at once. The answers come as [`Notice`]s.
+    pub(crate) fn claim(
+        &self,
+        holder: Holder,
+        requests: Vec<SecretRequest>,
+        notices: Recipient<Notice>,
+    ) -> Lease {
+        let ticket = Ticket::next();
+        self.actor.do_send(Command::Claim { ticket, holder, requests, notices });
+        Lease::new(self.actor.clone(), ticket)
+    }
+
+    /// Keeps the values that were out when the last daemon died locked for `grace`. Call it once,
+    /// before any claim.
+    pub(crate) fn lock_orphans(&self, grace: Duration) {
+        self.actor.do_send(Command::LockOrphans(grace));
+    }
+
+    /// Changes a key, and returns once the change is on disk.
+    pub(crate) async fn edit(&self, key: VaultKey, edit: Edit) -> Result<Edited, EditError> {
+        self.ask(|reply| Command::Edit { key, edit, reply }).await
+    }
+
+    /// Brings back `version`, or else the newest one that is not current.
+    pub(crate) async fn restore(
+        &self,
+        key: VaultKey,
+        version: Option<i64>,
+    ) -> Result<Edited, EditError> {
+        let history = self.history(key.clone()).await?;
+        let newest = history.iter().find(|row| !row.current).map(|row| row.version);
+        let version = version.or(newest).ok_or_else(|| EditError::NothingEarlier(key.clone()))?;
+        let stored = self.version(key.clone(), version).await?;
+        self.edit(key, Edit::Restore { slot: stored.slot, secret: stored.secret }).await
+    }
+
+    /// A current value, or an earlier `version`.
+    pub(crate) async fn get(
+        &self,
+        key: VaultKey,
+        slot: Option<u32>,
+        version: Option<i64>,
+    ) -> Result<Secret, EditError> {
+        match version {
+            Some(version) => Ok(self.version(key, version).await?.secret),
+            None => self.ask(|reply| Command::Get { key, slot, reply }).await,
+        }
+    }
+
+    pub(crate) async fn history(&self, key: VaultKey) -> Result<Vec<Version>, EditError> {
+        let asked = key.clone();
+        let history = self.store.run(move |tables| tables.history(&asked)).await?;
+        if history.is_empty() { Err(EditError::Empty(key)) } else { Ok(history) }
+    }
+
+    pub(crate) async fn list(&self) -> Vec<KeyListing> {
+        self.ask(Command::List).await
+    }
+
+    /// Clears the marks of the values that have come back, and resolves when every write-back so far
+    /// is on disk.
+    pub(crate) async fn flush(&self) {
+        self.ask(Command::Flush).await
+    }
+
+    pub(crate) async fn unsaved(&self) -> Option<Unsaved> {
+        self.ask(Command::Unsaved).await
+    }
+
+    /// Changes whenever the operator changes a key.
+    pub(crate) fn edits(&self) -> watch::Receiver<()> {
+        let mut edits = self.edits.clone();
+        edits.mark_unchanged();
+        edits
+    }
+
+    async fn version(&self, key: VaultKey, version: i64) -> Result<StoredValue, EditError> {
+        let asked = key.clone();
+        let stored = self.store.run(move |tables| tables.secret_version(&asked, version)).await?;
+        stored.ok_or(EditError::NoVersion { key, version })
+    }
+
+    async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> T {
+        let (reply, answer) = oneshot::channel();
+        self.actor.do_send(command(reply));
+        answer.await.expect("the vault lives while it has a handle, and answers every question")
+    }
+}
+
+#[cfg(test)]
+mod tests;

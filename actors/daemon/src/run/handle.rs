@@ -1,0 +1,162 @@
+//! How an owner talks to its run.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use actix::Addr;
+use futures_util::{Stream, stream};
+use purser_wire::tags::{Channel, Tags};
+use purser_wire::{Client, Replies};
+use tokio::sync::{oneshot, watch};
+use tracing::{Span, error_span, field};
+
+use super::actor::{Command, RunActor, RunSpec};
+use super::jobs::Work;
+use super::machine::{Event, JobId, Outcome};
+use super::scope::RunScope;
+use super::status::RunStatus;
+use crate::resources::bindings::Bindings;
+use crate::resources::vault::Vault;
+use crate::run::fault::{Cause, Fault, StopReason};
+
+/// The handle of one run. When the last clone goes, so does the container.
+#[derive(Clone)]
+pub(crate) struct Run(Arc<Handle>);
+
+struct Handle {
+    actor: Addr<RunActor>,
+    scope: RunScope,
+    status: watch::Receiver<RunStatus>,
+    span: Span,
+    jobs_submitted: AtomicU64,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let stop = Event::Stop { why: StopReason::Removed.into(), drain: Some(Duration::ZERO) };
+        self.actor.do_send(Command::Report(stop));
+    }
+}
+
+impl Run {
+    pub(super) fn start(provider: &Client, vault: Vault, spec: RunSpec) -> Self {
+        let (scope, events) = provider.open(spec.blueprint.request());
+        let (publisher, status) = watch::channel(RunStatus::default());
+        let span = error_span!(parent: &spec.owner, "run", run = field::Empty);
+        let kind = spec.settings.kind;
+        let scope = RunScope { scope, kind, tags: Tags::run_client(kind) };
+        let actor = RunActor::start(spec, vault, (scope.clone(), events), publisher, span.clone());
+        Self(Arc::new(Handle { actor, scope, status, span, jobs_submitted: AtomicU64::new(0) }))
+    }
+
+    /// Queues work. Dropping what this returns gives it up.
+    pub(crate) fn submit(&self, work: Work) -> Pending {
+        let id = JobId(self.0.jobs_submitted.fetch_add(1, Ordering::Relaxed));
+        let (reply, outcome) = oneshot::channel();
+        self.0.actor.do_send(Command::Submit(id, work, reply));
+        Pending { run: self.0.actor.clone(), id, outcome }
+    }
+
+    /// Opens a channel that delivers no work to the program, and so needs no feed.
+    pub(crate) fn open(&self, channel: Channel) -> Replies {
+        self.0.scope.open(self.0.scope.tags.request(channel, &[]))
+    }
+
+    /// Checks that the program still answers, and ends the run if it does not.
+    pub(crate) fn probe(&self) {
+        self.report(Event::Probe);
+    }
+
+    /// Lets a tool's program sleep when it has been unused for this long, or keeps it from that.
+    pub(crate) fn allow_sleep(&self, after: Option<Duration>) {
+        self.report(Event::AllowSleep(after));
+    }
+
+    /// Yields when the program has been woken, until the run ends.
+    pub(crate) fn wakes(&self) -> impl Stream<Item = ()> + use<> {
+        stream::unfold((self.watch(), 0), async |(mut status, seen)| {
+            let wakes = status.wait_for(|status| status.wakes > seen).await.ok()?.wakes;
+            Some(((), (status, wakes)))
+        })
+    }
+
+    /// New bindings reach the container at its next activity.
+    pub(crate) fn rebind(&self, bindings: Bindings) {
+        self.0.actor.do_send(Command::Rebind(bindings));
+    }
+
+    /// Lets work finish for at most `drain`, takes the rotating values back, and stops the container.
+    pub(crate) fn stop(&self, why: impl Into<Fault>, drain: Option<Duration>) {
+        self.report(Event::Stop { why: why.into(), drain });
+    }
+
+    fn report(&self, event: Event) {
+        self.0.actor.do_send(Command::Report(event));
+    }
+
+    pub(crate) fn status(&self) -> watch::Ref<'_, RunStatus> {
+        self.0.status.borrow()
+    }
+
+    pub(crate) fn watch(&self) -> watch::Receiver<RunStatus> {
+        self.0.status.clone()
+    }
+
+    /// Waits for the id, or for the reason why there is none.
+    pub(crate) fn opened(&self) -> impl Future<Output = Result<(), Fault>> + use<> {
+        let ending = self.ending_unless(|status| status.is_open);
+        async { ending.await.map_or(Ok(()), Err) }
+    }
+
+    pub(crate) fn ended(&self) -> impl Future<Output = Fault> + use<> {
+        let ending = self.ending_unless(|_| false);
+        async { ending.await.unwrap_or_else(|| Cause::LinkLost.into()) }
+    }
+
+    fn ending_unless(
+        &self,
+        reached: fn(&RunStatus) -> bool,
+    ) -> impl Future<Output = Option<Fault>> + use<> {
+        let mut status = self.watch();
+        async move {
+            let status =
+                status.wait_for(|status| reached(status) || status.ending.is_some()).await.ok()?;
+            status.ending.clone().filter(|_| !reached(&status))
+        }
+    }
+
+    /// The owner's span, with the run's id.
+    pub(crate) fn span(&self) -> &Span {
+        &self.0.span
+    }
+}
+
+impl PartialEq for Run {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+/// Work that has been submitted. Dropping it before its outcome gives the work up.
+pub(crate) struct Pending {
+    run: Addr<RunActor>,
+    id: JobId,
+    outcome: oneshot::Receiver<Outcome>,
+}
+
+impl Pending {
+    /// When this returns a result, the rotation behind it is on disk.
+    pub(crate) async fn outcome(mut self) -> Outcome {
+        // The actor answers every job that it has taken. So it was gone before this one arrived.
+        (&mut self.outcome).await.unwrap_or(Outcome::Undelivered)
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        if !self.outcome.is_terminated() {
+            self.run.do_send(Command::Report(Event::Abandoned(self.id)));
+        }
+    }
+}

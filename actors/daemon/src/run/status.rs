@@ -1,0 +1,29 @@
+//! What a run shows to its owner.
+
+use std::collections::VecDeque;
+
+use purser_wire::payload::secret::Declaration;
+
+use crate::run::fault::Fault;
+
+/// What can be seen of a run from outside.
+#[derive(Default)]
+pub(crate) struct RunStatus {
+    pub(crate) id: Option<String>,
+    pub(crate) pid: Option<u32>,
+    /// It has its id and takes work.
+    pub(crate) is_open: bool,
+    /// The key that it is queued for, and who holds that, or the disk that it waits for.
+    pub(crate) waiting: Option<String>,
+    pub(crate) declared: Declaration,
+    /// Its program has been ended until the next work.
+    pub(crate) is_asleep: bool,
+    /// How often work has started the program again.
+    pub(crate) wakes: u64,
+    /// Why it ended, once every process of it is gone.
+    pub(crate) ending: Option<Fault>,
+    /// The program's last lines. Watchers are not notified of changes.
+    pub(crate) output: VecDeque<String>,
+    /// It has work. Watchers are notified only for an agent, whose idle time depends on it.
+    pub(crate) is_busy: bool,
+}

@@ -1,18 +1,32 @@
 //! The daemon's state machines, for the simulation that runs them with those of the other parties.
 
-pub use crate::base::store::{Mark, Origin, SecretWrite, StoredValue};
-pub use crate::fleet::agent::lifecycle::{
-    Action as AgentAction, Lifecycle as AgentLifecycle, Redelivery, Settings as AgentSettings,
-};
 pub use crate::fleet::lifecycle::{Change, End, State};
-pub use crate::fleet::supervisor::attachments::{
-    AttachRequest, Attachments, Owner, ScopeKey, Terms, ToolId,
-};
-pub use crate::fleet::tool::lifecycle::{
-    Action as ToolAction, Lifecycle as ToolLifecycle, Route, Waiter,
-};
 pub use crate::resources::bindings::Bindings;
-pub use crate::resources::vault::ledger::{Ledger, Rotation};
-pub use crate::resources::vault::{Contention, Edit, Holder, LeaseEvent, SecretRequest, Ticket};
+pub use crate::resources::vault::{Contention, Holder, SecretRequest};
 pub use crate::run::fault::{Fault, StopReason};
 pub use crate::run::machine as run;
+
+/// When an agent's run starts and stops.
+pub mod agent {
+    pub use crate::fleet::agent::lifecycle::{Action, Lifecycle, Redelivery, Settings};
+}
+
+/// Which services are attached, and when one retires.
+pub mod supervisor {
+    pub use crate::fleet::supervisor::attachments::{
+        AttachRequest, Attachments, Owner, ScopeKey, Terms, ToolId,
+    };
+}
+
+/// When a tool's container starts and stops.
+pub mod tool {
+    pub use crate::fleet::tool::lifecycle::{Action, Lifecycle, Route, Waiter};
+}
+
+/// Who gets which value, and what is written when.
+pub mod vault {
+    pub use crate::base::store::{Mark, Origin, SecretWrite, StoredValue};
+    pub use crate::resources::vault::ledger::{Ledger, Rotation};
+    pub use crate::resources::vault::machine::{Action, Machine};
+    pub use crate::resources::vault::{Edit, LeaseEvent, Ticket};
+}

@@ -1,7 +1,7 @@
 //! The vault: values, locks, and the queue of waiters.
 //!
 //! [`locks`] decides who holds what, [`ledger`] adds the values and what must reach the disk first,
-//! and the actor gives them a store and a mailbox.
+//! [`machine`] schedules the writes, and the actor gives them a store and a mailbox.
 
 #![allow(missing_docs, reason = "public for the simulation alone")]
 
@@ -10,6 +10,7 @@ mod edit;
 mod lease;
 pub(crate) mod ledger;
 mod locks;
+pub(crate) mod machine;
 mod tokens;
 
 use std::fmt;

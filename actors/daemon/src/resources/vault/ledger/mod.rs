@@ -89,6 +89,7 @@ struct QueuedWrite {
 }
 
 /// A write-back on its way to the disk.
+#[derive(Debug)]
 pub struct Rotation {
     pub ticket: Ticket,
     pub holder: Holder,

@@ -21,7 +21,7 @@ mod volumes;
 
 /// The provider's state machine, for the simulation that runs it with those of the other parties.
 pub mod rules {
-    pub use crate::container::lifecycle::{Action, Input, Lifecycle, Question};
+    pub use crate::container::lifecycle::{Action, DRAIN, GRACE, Input, Lifecycle, Question};
 }
 
 pub use self::endpoints::Provider;

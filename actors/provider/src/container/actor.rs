@@ -1,7 +1,5 @@
 //! The Container actor: the I/O around a [`Lifecycle`], and the relay between client and proxy.
 
-use std::time::Duration;
-
 use actix::prelude::*;
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
@@ -17,16 +15,13 @@ use tracing::Span;
 
 use super::closing;
 use super::halves::Halves;
-use super::lifecycle::{Action, Input, Lifecycle, Question};
+use super::lifecycle::{Action, DRAIN, GRACE, Input, Lifecycle, Question};
 use super::relay::{Held, Relay};
 use super::status::StatusChannels;
 use crate::egress::{self, Policy};
 use crate::files::Mounts;
 use crate::running::Place;
 use crate::runtime::{Handle, Started};
-
-/// How long a proxy may take to exit after its last frame, before it is killed.
-const GRACE: Duration = Duration::from_secs(1);
 
 /// A run whose request was accepted.
 pub(super) struct Plan {
@@ -159,7 +154,7 @@ impl Container {
             }
             (Action::Publish, Some(proxy)) => self.place.publish(proxy.relay.scope()),
             (Action::Drain, _) => {
-                ctx.run_later(closing::DRAIN, |this, ctx| this.advance(Input::DrainOver, ctx));
+                ctx.run_later(DRAIN, |this, ctx| this.advance(Input::DrainOver, ctx));
             }
             (Action::LastCheckpoint, Some(proxy)) => {
                 let done =

@@ -1,15 +1,10 @@
 //! The end of a container whose provider shuts down.
 
-use std::time::Duration;
-
 use purser_wire::Scope;
 use purser_wire::payload::secret::LAST_CHECKPOINT_TIME;
 use purser_wire::payload::{Kind, outcome};
 use purser_wire::tags::{Channel, Tags};
 use tokio::time::timeout;
-
-/// How long its work may go on.
-pub(super) const DRAIN: Duration = Duration::from_secs(5);
 
 /// Asks the proxy to end the program, and passes the program's last values on to the client.
 pub(super) async fn last_checkpoint(kind: Kind, begin: Scope, run: Scope) {

@@ -32,7 +32,7 @@ use self::messages::OpenMessage;
 use self::secrets::OpenFeed;
 use crate::loopback::{Halves, Loopback};
 use crate::process::{Exit, REAP_DELAY};
-use crate::program::{Agent, Program, Role};
+use crate::program::Program;
 
 /// The container's exit status when a collect failed while the program was still running.
 const COLLECT_FAILED: u8 = 1;
@@ -86,18 +86,9 @@ impl Begin {
         program: Program,
         loopback: &Loopback,
     ) -> Option<u8> {
-        let work = match &program.role {
-            Role::Tool(_) => Work::Exchanges,
-            Role::Agent(Agent::Stock(_)) => Work::SingleMessages,
-            Role::Agent(Agent::Native(_)) => Work::Messages,
-        };
+        let work = Work::of(kind, program.is_stock);
+        let takes = Takes::of(&program.declaration, program.is_stock);
         let rotating = program.declaration.values().filter(|it| **it == Mode::Rotating).count();
-        let takes = match rotating {
-            0 if program.declaration.is_empty() => Takes::NoSecrets,
-            0 => Takes::OnlyFixed,
-            _ if program.is_stock => Takes::RotatingFiles,
-            _ => Takes::Rotating,
-        };
         let (status, finished) = oneshot::channel();
         Self::create(|ctx| {
             ctx.add_stream(events);

@@ -91,7 +91,7 @@ impl Begin {
     fn close_gate(&mut self, is_settled: bool) {
         self.checkpoint();
         let has_died = self.program.init.take_killed() || self.program.exit_watch.exit().is_some();
-        if !is_settled || (has_died && self.barrier.traffic().has_unsaved_request()) {
+        if self.barrier.traffic().may_lose_token(is_settled, has_died) {
             self.scope.open_in_order(Tags::begin_proxy(self.kind).request(Channel::Unsettled, &[]));
         }
         self.barrier.traffic().close_gate();
@@ -164,9 +164,7 @@ impl Begin {
         if values.is_empty() {
             return;
         }
-        if self.rotating == 1 {
-            self.barrier.traffic().handle_saved();
-        }
+        self.barrier.traffic().handle_saved(self.rotating);
         self.program.output.hide(&values);
         let request = Tags::begin_proxy(self.kind).request(Channel::Checkpoint, &json(&values));
         let finished = self.scope.open(request).one();

@@ -26,6 +26,9 @@ pub mod traffic;
 use std::collections::{HashSet, VecDeque};
 use std::hash::Hash;
 
+use purser_wire::payload::Kind;
+use purser_wire::payload::secret::{Declaration, Mode};
+
 /// How work reaches the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Work {
@@ -35,6 +38,16 @@ pub enum Work {
     SingleMessages,
     /// A native agent: a loop takes all that wait, and is offered those that come later.
     Messages,
+}
+
+impl Work {
+    pub fn of(kind: Kind, is_stock: bool) -> Self {
+        match kind {
+            Kind::Tool => Self::Exchanges,
+            Kind::Agent if is_stock => Self::SingleMessages,
+            Kind::Agent => Self::Messages,
+        }
+    }
 }
 
 /// What the program declared.
@@ -49,6 +62,15 @@ pub enum Takes {
 }
 
 impl Takes {
+    pub fn of(declaration: &Declaration, is_stock: bool) -> Self {
+        match declaration.values().any(|mode| *mode == Mode::Rotating) {
+            true if is_stock => Self::RotatingFiles,
+            true => Self::Rotating,
+            false if declaration.is_empty() => Self::NoSecrets,
+            false => Self::OnlyFixed,
+        }
+    }
+
     fn rotates(self) -> bool {
         matches!(self, Self::Rotating | Self::RotatingFiles)
     }

@@ -208,10 +208,13 @@ impl Traffic {
         self.connections.remove(&id);
     }
 
-    /// The program has saved a new value of its only rotating secret. No reply so far needs time.
-    pub fn handle_saved(&mut self) {
-        self.forget_replies();
-        self.has_unsaved_request = self.any(|state| state == State::Unanswered);
+    /// The program has saved a new value of one of its `rotating` secrets. If that is its only one,
+    /// no reply so far needs time.
+    pub fn handle_saved(&mut self, rotating: usize) {
+        if rotating == 1 {
+            self.forget_replies();
+            self.has_unsaved_request = self.any(|state| state == State::Unanswered);
+        }
     }
 
     /// The program has the token, and work to do.
@@ -235,9 +238,9 @@ impl Traffic {
         self.gate == Gate::Open
     }
 
-    /// Whether killing the program now could lose a new token.
-    pub fn has_unsaved_request(&self) -> bool {
-        self.has_unsaved_request
+    /// Whether closing the gate now may lose a new token, so that the values must be flagged.
+    pub fn may_lose_token(&self, is_settled: bool, has_died: bool) -> bool {
+        !is_settled || (has_died && self.has_unsaved_request)
     }
 
     /// Decides whether the program has settled. Its work ended at `since`, and it may take `limit`.
@@ -294,7 +297,7 @@ mod tests {
             let mut program = Self(Traffic::default(), Instant::now());
             assert!(program.0.handle_opened(1));
             program.receives(Data(0), 0);
-            program.0.handle_saved();
+            program.0.handle_saved(1);
             program
         }
 
@@ -338,11 +341,11 @@ mod tests {
     fn a_save_ends_the_wait_for_a_reply_that_has_come_but_not_for_one_that_has_not() {
         let mut program = Program::new();
         program.sends(Data(100));
-        program.0.handle_saved();
-        assert!(program.verdicts([1]) == [Wait] && program.0.has_unsaved_request());
+        program.0.handle_saved(1);
+        assert!(program.verdicts([1]) == [Wait] && program.0.may_lose_token(true, true));
         program.receives(Data(100), 300);
-        program.0.handle_saved();
-        assert!(program.verdicts([301]) == [Settled] && !program.0.has_unsaved_request());
+        program.0.handle_saved(1);
+        assert!(program.verdicts([301]) == [Settled] && !program.0.may_lose_token(true, true));
     }
 
     #[test]

@@ -13,6 +13,8 @@
 
 #![allow(missing_docs, reason = "public for the simulation alone")]
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use purser_wire::payload::begin::{BeginResponse, Begun};
 use purser_wire::payload::run::{Exit, Registration, RunResponse, Running};
@@ -20,6 +22,12 @@ use purser_wire::payload::{Failure, Kind, json, untag};
 use purser_wire::tags::Channel;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
+
+/// How long a proxy may take to exit after its last frame, before it is killed.
+pub const GRACE: Duration = Duration::from_secs(1);
+
+/// How long work may go on once the provider is shutting down.
+pub const DRAIN: Duration = Duration::from_secs(5);
 
 /// A channel that the provider opens for itself, and that must get exactly one answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

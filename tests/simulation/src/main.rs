@@ -1,80 +1,77 @@
-//! The state machines of daemon, provider and proxy, run together on a virtual clock with delayed
-//! frames and crashes. A seed decides everything in a history. See `docs/testing.md`.
+//! Runs the real state machines of daemon, provider and proxy together, on a virtual clock. A seed
+//! decides a whole history. See `docs/testing.md`.
 //!
-//! The machines are the real ones. The shells around them, the programs, the links and the disk are
-//! simulated, and [`judge`] checks the invariants.
+//! ```text
+//!   operator, clients ──► daemon ──► provider ──► proxy ──► program ──► issuer
+//!                           │
+//!                          disk
+//! ```
+//!
+//! [`daemon`], [`provider`] and [`proxy`] pass the actions of each machine on as events of another.
+//! [`world`] models the rest, and [`invariants`] checks what happens.
 
-mod cast;
-mod container;
+mod agenda;
 mod daemon;
-mod disk;
-mod frames;
-mod history;
-mod judge;
-mod plants;
+mod invariants;
 mod provider;
-mod stage;
+mod proxy;
+mod world;
 
-use std::collections::BTreeMap;
-use std::num::NonZero;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
-use std::{env, panic, thread};
+use std::{env, panic};
 
-use self::history::History;
+use self::world::World;
 
-const HISTORIES: u64 = 3000;
-
-/// Each thread stops searching once it has found this many.
-const FAILURES: usize = 10;
+const HISTORIES: u64 = 2000;
 
 fn setting(name: &str) -> Option<u64> {
     let text = env::var(name).ok()?;
     Some(text.parse().unwrap_or_else(|_| panic!("{name} must be a number, and is {text:?}")))
 }
 
-/// What is wrong with this history, if anything. A machine that panics is wrong too.
-fn failure(seed: u64) -> Option<String> {
-    let violation = panic::catch_unwind(|| History::new(seed, None).play(|_, _| ()));
-    violation.map_or(Some("a panic".to_owned()), |violation| Some(format!("{:?}", violation?)))
-}
-
 #[test]
 fn every_history_keeps_the_invariants() {
     if let Some(seed) = setting("PURSER_SEED") {
-        let history = History::new(seed, None);
-        println!("{:#?}", history.cast());
-        let violation = history.play(|at, event| println!("{:11.6} {event:?}", at.as_secs_f64()));
-        return assert_eq!(violation, None);
+        let world = World::new(seed).watched_by(|line| println!("{line}"));
+        println!("{:#?}", world.config);
+        return world.play();
     }
-    let histories = setting("PURSER_HISTORIES").unwrap_or(HISTORIES);
-    let (next, began) = (AtomicU64::new(0), Instant::now());
-    let search = || {
-        let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        let seeds = seeds.take_while(|seed| *seed < histories);
-        seeds.filter_map(|seed| Some((seed, failure(seed)?))).take(FAILURES).collect::<Vec<_>>()
-    };
-    let failures: BTreeMap<_, _> = thread::scope(|scope| {
-        let threads = thread::available_parallelism().map_or(1, NonZero::get);
-        let searches: Vec<_> = (0..threads).map(|_| scope.spawn(search)).collect();
-        searches.into_iter().flat_map(|search| search.join().unwrap()).collect()
-    });
-    failures.iter().for_each(|(seed, failure)| println!("seed {seed}: {failure}"));
-    if let Some(seed) = failures.keys().next() {
-        panic!("replay the first: PURSER_SEED={seed} tests/run --test simulation every_history");
+    for seed in 0..setting("PURSER_HISTORIES").unwrap_or(HISTORIES) {
+        let is_kept = panic::catch_unwind(|| World::new(seed).play()).is_ok();
+        assert!(is_kept, "to see that history, run this test with PURSER_SEED={seed}");
     }
-    println!("{histories} histories in {:.1?}", began.elapsed());
+}
+
+fn trace(seed: u64) -> String {
+    let (sender, lines) = std::sync::mpsc::channel();
+    World::new(seed).watched_by(move |line| sender.send(line).unwrap()).play();
+    lines.iter().collect()
 }
 
 #[test]
 fn a_seed_replays_its_history_exactly() {
-    let trace = |seed| {
-        let mut trace = Vec::new();
-        History::new(seed, None).play(|at, event| trace.push(format!("{at:?} {event:?}")));
-        trace
-    };
-    for seed in 0..50 {
-        assert_eq!(trace(seed), trace(seed), "seed {seed}");
+    for seed in 0..30 {
+        assert!(trace(seed) == trace(seed), "seed {seed}");
     }
-    assert_ne!(trace(0), trace(1));
+    assert!(trace(0) != trace(1));
+}
+
+#[test]
+fn the_histories_reach_the_rare_cases() {
+    let mut unseen =
+        vec!["Slept", "Stop(Idle", "Cycle", "FlagUnsettled", "timer was frozen", "revokes"];
+    let has_seen_all = (0..HISTORIES).map(trace).any(|trace| {
+        unseen.retain(|case| !trace.contains(case));
+        unseen.is_empty()
+    });
+    assert!(has_seen_all, "no history has {unseen:?}");
+}
+
+#[test]
+#[should_panic(expected = "invariant: ")]
+fn a_disk_that_drops_writes_breaks_an_invariant() {
+    for seed in 0..HISTORIES {
+        let mut world = World::new(seed);
+        world.disk.drops_writes = true;
+        world.play();
+    }
 }

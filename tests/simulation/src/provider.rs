@@ -1,179 +1,136 @@
-//! One run in the provider: its [`Lifecycle`], and the relay around that.
-
-use std::time::Duration;
+//! Connects the provider's `Lifecycle` of one run to the daemon, the proxy and the container.
 
 use bytes::Bytes;
-use purser_provider::rules::{Action, Input, Lifecycle, Question};
+use purser_daemon::rules::run::Event;
+use purser_provider::rules::{Action, DRAIN, GRACE, Input, Lifecycle, Question};
 use purser_wire::payload::begin::BeginResponse;
 use purser_wire::payload::run::{Exit, RunResponse};
-use purser_wire::payload::{Failure, outcome};
-use purser_wire::tags::{Channel, Exchange};
+use purser_wire::payload::secret::{LAST_CHECKPOINT_TIME, Values, decode_values};
+use purser_wire::payload::{Failure, json, outcome};
+use purser_wire::tags::Channel;
 
-use crate::cast::Role;
-use crate::container::{self, DYING};
-use crate::frames::{Asker, Down, RunId, Up, decode, encode};
-use crate::plants::Plant;
-use crate::stage::{self, Stage};
+use crate::agenda::{Place, Step};
+use crate::daemon::RunId;
+use crate::world::{Role, SECOND, World};
 
-const GRACE: Duration = Duration::from_secs(1);
-const DRAIN: Duration = Duration::from_secs(5);
-const CHECKPOINT_TIME: Duration = Duration::from_secs(2);
-
-#[derive(Debug)]
-pub(crate) enum Event {
-    Started,
-    GraceOver,
-    Exited,
-    Closing,
-    Drained,
-    CheckpointOverdue,
-}
-
-pub(crate) struct Relay {
-    run: RunId,
-    role: Role,
+pub(crate) struct Container {
     lifecycle: Lifecycle,
-    held: Vec<Down>,
-    /// The next Fed answers the provider's own feed.
-    is_feeding: bool,
-    pub(crate) is_finished: bool,
+    is_alive: bool,
 }
 
-impl Relay {
-    pub(crate) fn open(stage: &mut Stage, run: RunId, role: Role) -> Self {
-        stage.soon(stage::Event::Provider(run, Event::Started));
-        let lifecycle = Lifecycle::new(role.kind(), run.to_string());
-        Self { run, role, lifecycle, held: Vec::new(), is_feeding: false, is_finished: false }
+impl Container {
+    pub(crate) fn new(role: Role) -> Self {
+        Self { lifecycle: Lifecycle::new(role.kind(), String::new()), is_alive: false }
+    }
+}
+
+/// The runtime.
+impl World {
+    pub(crate) fn live_containers(&self) -> impl Iterator<Item = RunId> {
+        (0..self.containers.len()).filter(|run| self.containers[*run].is_alive)
     }
 
-    pub(crate) fn handle(&mut self, stage: &mut Stage, event: Event) {
-        let input = match event {
-            Event::Started if stage.mishap(24) => Input::StartFailed(Failure::missing()),
-            Event::Started => {
-                let spawn = container::Event::Spawn(self.role);
-                stage.after(Duration::ZERO, stage::Event::Container(self.run, spawn));
-                Input::Started
+    pub(crate) fn start_container(&mut self, run: RunId) {
+        self.send(Place::Provider(run), move |w| {
+            if w.fails(24) {
+                return w.provider(run, Input::StartFailed(Failure::missing()));
             }
-            Event::GraceOver => Input::GraceOver,
-            Event::Exited => Input::Exited(Exit::Signal(9)),
-            Event::Closing => Input::Closing,
-            Event::Drained => {
-                stage.after(CHECKPOINT_TIME, self.event(Event::CheckpointOverdue));
-                return self.tell_proxy(stage, Down::Checkpoint(Asker::Provider));
-            }
-            Event::CheckpointOverdue => Input::Stop,
-        };
-        self.advance(stage, input);
+            w.check_start(run);
+            w.containers[run].is_alive = true;
+            w.send_to_daemon(run, Event::ContainerStarted);
+            w.provider(run, Input::Started);
+            let declaration = w.config.entry(w.runs[run].role).declaration();
+            let begun = BeginResponse::Begun(json(&serde_json::json!({ "secrets": declaration })));
+            w.send(Place::Proxy(run), move |w| w.announce(run, begun));
+        });
     }
 
-    pub(crate) fn hear_daemon(&mut self, stage: &mut Stage, frame: Down) {
-        match frame {
-            Down::Registered(tokens) => {
-                let refusal = || outcome::error(&Failure::denied());
-                let answer = tokens.map_or_else(refusal, |tokens| outcome::ok(&encode(&tokens)));
-                self.answer(stage, Question::Registration, answer);
-            }
-            Down::Stop => self.advance(stage, Input::Stop),
-            Down::Closed => self.advance(stage, Input::ClientLeft),
-            Down::Cancel(job) => {
-                let is_it = |held: &mut Down| matches!(held, Down::Job(id, _) if *id == job);
-                if self.held.extract_if(.., is_it).count() == 0 {
-                    self.tell_proxy(stage, frame);
-                } else {
-                    self.tell_daemon(stage, Up::Answer(job, crate::frames::Answer::Failed));
-                }
-            }
-            Down::ToolAnswered => self.tell_proxy(stage, frame),
-            _ if self.admits(&frame) => self.tell_proxy(stage, frame),
-            _ => self.held.push(frame),
+    pub(crate) fn kill_container(&mut self, run: RunId) {
+        let longest = self.pick(&[SECOND / 50, SECOND]);
+        self.within(Place::Proxy(run), longest, move |w| w.exit(run));
+    }
+
+    pub(crate) fn exit(&mut self, run: RunId) {
+        if std::mem::take(&mut self.containers[run].is_alive) {
+            self.log(Place::Proxy(run), "the container is gone");
+            self.agenda.kill(&[Place::Proxy(run), Place::Settling(run), Place::Program(run)]);
+            self.observed.fed.remove(&run);
+            self.send(Place::Provider(run), move |w| w.provider(run, Input::ProxyDone));
+            let lag = self.lag();
+            self.input_after(run, lag, Input::Exited(Exit::Signal(9)));
         }
     }
+}
 
-    pub(crate) fn hear_proxy(&mut self, stage: &mut Stage, frame: Up) {
-        let response = match frame {
-            Up::Begun if stage.cast.entry(self.role).wants.is_empty() => {
-                BeginResponse::Begun("{}".into())
-            }
-            Up::Begun => BeginResponse::Begun(r#"{"secrets":{"0":"rotating"}}"#.into()),
-            Up::Active => BeginResponse::Active,
-            Up::Inactive(tokens) => BeginResponse::Inactive(encode(&tokens)),
-            Up::Error => BeginResponse::Error("{}".into()),
-            Up::Closed => return self.advance(stage, Input::ProxyDone),
-            Up::Fed if std::mem::take(&mut self.is_feeding) => {
-                return self.answer(stage, Question::Feed, outcome::ok(&[]));
-            }
-            Up::LastValues(Asker::Provider, tokens) => {
-                self.tell_daemon(stage, Up::Rotated(tokens));
-                return self.advance(stage, Input::Stop);
-            }
-            _ => return self.tell_daemon(stage, frame),
-        };
-        self.advance(stage, Input::Proxy(response));
+/// The relay.
+impl World {
+    pub(crate) fn send_to_daemon(&mut self, run: RunId, event: Event) {
+        self.send(Place::Uplink(run), move |w| {
+            w.check_frame(run, &event);
+            w.run(run, event);
+        });
     }
 
-    fn admits(&self, frame: &Down) -> bool {
-        self.lifecycle.admits(match frame {
-            Down::Checkpoint(_) => Channel::Checkpoint,
-            Down::Feed(_) => Channel::Secrets,
-            _ => Channel::Exchange(Exchange::CallTool),
-        })
+    /// Carries a frame from the daemon, which the proxy handles with `step`.
+    pub(crate) fn send_to_proxy(&mut self, run: RunId, channel: Channel, step: impl Step) {
+        let is_admitted = move |w: &Self| w.containers[run].lifecycle.admits(channel);
+        self.send(Place::Downlink(run), move |w| {
+            w.when(Place::Provider(run), is_admitted, move |w| w.send(Place::Proxy(run), step));
+        });
     }
 
-    fn answer(&mut self, stage: &mut Stage, question: Question, answer: Bytes) {
-        self.advance(stage, Input::Answer(question, answer));
-        self.advance(stage, Input::AnswerFinished(question));
+    pub(crate) fn answer_provider(&mut self, run: RunId, question: Question, answer: Bytes) {
+        self.provider(run, Input::Answer(question, answer));
+        self.provider(run, Input::AnswerFinished(question));
     }
 
-    fn advance(&mut self, stage: &mut Stage, input: Input) {
-        for action in self.lifecycle.handle(input) {
+    fn input_after(&mut self, run: RunId, delay: std::time::Duration, input: Input) {
+        self.after(Place::Provider(run), delay, move |w| w.provider(run, input));
+    }
+
+    pub(crate) fn provider(&mut self, run: RunId, input: Input) {
+        for action in self.containers[run].lifecycle.handle(input) {
             match action {
-                Action::Respond(response) => self.respond(stage, response),
-                Action::Ask(Question::Registration, _) => self.tell_daemon(stage, Up::Registration),
-                Action::Ask(Question::Feed, values) => {
-                    self.is_feeding = true;
-                    self.tell_proxy(stage, Down::Feed(decode(&values)));
+                Action::Respond(response) => self.send_to_daemon(run, event_of(response)),
+                Action::Ask(Question::Registration, _) => {
+                    let declaration = self.config.entry(self.runs[run].role).declaration();
+                    self.send_to_daemon(run, Event::Registered(declaration));
                 }
-                Action::Release => {
-                    for frame in std::mem::take(&mut self.held) {
-                        self.hear_daemon(stage, frame);
-                    }
+                Action::Ask(Question::Feed, values) => self.send(Place::Proxy(run), move |w| {
+                    w.open_feed(run, decode_values(&values).unwrap(), |w, run, _| {
+                        w.answer_provider(run, Question::Feed, outcome::ok(&[]));
+                    });
+                }),
+                Action::StartGrace => self.input_after(run, GRACE, Input::GraceOver),
+                Action::Drain => self.input_after(run, DRAIN, Input::DrainOver),
+                Action::LastCheckpoint => {
+                    self.input_after(run, LAST_CHECKPOINT_TIME, Input::Stop);
+                    self.send(Place::Proxy(run), move |w| w.open_last_checkpoint(run, pass_on));
                 }
-                Action::StartGrace => stage.after(GRACE, self.event(Event::GraceOver)),
-                Action::Drain => stage.after(DRAIN, self.event(Event::Drained)),
-                Action::Kill => {
-                    stage.within(DYING, stage::Event::Container(self.run, container::Event::Exit));
+                Action::Kill => self.kill_container(run),
+                Action::Finish(exit) => {
+                    self.agenda.kill(&[Place::Provider(run), Place::Downlink(run)]);
+                    self.send_to_daemon(run, Event::Ended { is_finished: true, exit });
                 }
-                Action::Finish(_) => {
-                    self.is_finished = true;
-                    self.tell_daemon(stage, Up::Finish);
-                }
-                Action::Mount => unreachable!("no simulated run has mounts"),
-                Action::Publish => {}
+                // A held frame waits for `admits` by itself. No run has mounts or is connected to.
+                Action::Release | Action::Mount | Action::Publish => {}
             }
         }
     }
+}
 
-    fn respond(&self, stage: &mut Stage, response: RunResponse) {
-        let frame = match response {
-            RunResponse::Running(_) => Up::Running,
-            RunResponse::Error(_) => Up::Error,
-            RunResponse::Active if stage.has(Plant::ProviderDropsActive) => return,
-            RunResponse::Active => Up::Active,
-            RunResponse::Inactive(values) => Up::Inactive(decode(&values)),
-            RunResponse::Chunk(_) => unreachable!("no simulated program sends one"),
-        };
-        self.tell_daemon(stage, frame);
-    }
+/// Gives the daemon the values of the provider's own last checkpoint.
+fn pass_on(world: &mut World, run: RunId, values: Values) {
+    world.send_to_daemon(run, Event::Checkpoint(json(&values)));
+    world.provider(run, Input::Stop);
+}
 
-    fn tell_daemon(&self, stage: &mut Stage, frame: Up) {
-        stage.send(stage::Event::ToDaemon(self.run, frame));
-    }
-
-    fn tell_proxy(&self, stage: &mut Stage, frame: Down) {
-        stage.send(stage::Event::ToProxy(self.run, frame));
-    }
-
-    fn event(&self, event: Event) -> stage::Event {
-        stage::Event::Provider(self.run, event)
+fn event_of(response: RunResponse) -> Event {
+    match response {
+        RunResponse::Running(_) => Event::Running,
+        RunResponse::Error(error) => Event::Failed(Failure::decode(&error)),
+        RunResponse::Active => Event::Active,
+        RunResponse::Inactive(values) => Event::Inactive(values),
+        RunResponse::Chunk(_) => unreachable!("no program sends chunks"),
     }
 }

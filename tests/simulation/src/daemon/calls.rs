@@ -1,116 +1,171 @@
-//! Calls and messages, from the asking to the one answer. None has a timeout to hide a hang.
+//! Takes a call to its tool, or a message to its agent, and brings the outcome back.
 
-use purser_daemon::rules::{JobId, ToolPhase};
+use purser_daemon::config::AgentName;
+use purser_daemon::rules::Fault;
+use purser_daemon::rules::agent::Redelivery;
+use purser_daemon::rules::run::{Event, Job, JobId, JobKind, Outcome};
+use purser_daemon::rules::tool::{Route, Waiter};
+use purser_wire::payload::agent::Fate;
+use purser_wire::payload::outcome;
 
-use super::Daemon;
-use super::run::Work;
-use crate::cast::Role;
-use crate::frames::{Answer, CallId, Down, RunId};
-use crate::plants::Plant;
-use crate::stage::{Event, Stage};
+use super::{RunId, ToolId};
+use crate::agenda::Place;
+use crate::world::{Role, Token, World};
 
-const MAX_RUNS_TRIED: usize = 4;
+pub(crate) type CallId = usize;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Caller {
-    Outside,
-    /// It calls again and again for as long as anyone else waits for an answer.
-    Hog,
-    Agent(usize, RunId),
+/// A call to a tool, or a message.
+#[derive(Default)]
+pub(crate) struct Call {
+    /// The tokens that the program saved while it worked on it.
+    pub(crate) rotated: Vec<Token>,
+    /// The run that it was last submitted to.
+    pub(crate) run: Option<RunId>,
+    /// The agent's answer to its use.
+    pub(super) agent_run: Option<Result<Option<RunId>, Fault>>,
+    used_agent: Option<usize>,
+    /// Whether it has succeeded, once it is over.
+    pub(crate) result: Option<bool>,
 }
 
-pub(super) struct Call {
-    target: Role,
-    pub(super) caller: Caller,
-    submitted: Option<(RunId, JobId)>,
-    tried: Vec<RunId>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Outcome {
-    Answered(Answer),
-    Lost,
-    Refused,
-}
-
-/// What became of one job.
-#[derive(Debug)]
-pub(crate) struct Report {
-    pub(super) role: Role,
-    pub(super) run: RunId,
-    pub(super) work: Work,
-    pub(super) outcome: Outcome,
-}
-
-impl Daemon {
-    pub(crate) fn call(&mut self, stage: &mut Stage, target: Role, caller: Caller) {
-        let id = stage.next_id();
-        stage.judge.called(id);
-        self.calls.insert(id, Call { target, caller, submitted: None, tried: Vec::new() });
+impl World {
+    pub(crate) fn open_calls(&self) -> impl Iterator<Item = CallId> {
+        (0..self.calls.len()).filter(|call| self.calls[*call].result.is_none())
     }
 
-    /// Some caller runs out of patience.
-    pub(crate) fn time_out(&mut self, stage: &mut Stage) {
-        if let Some(&id) = stage.rng.choice(self.calls.keys()) {
-            self.give_up(stage, id);
-        }
+    fn open_call(&mut self, to: Role) -> CallId {
+        self.log(Place::Call(self.calls.len()), to);
+        self.calls.push(Call::default());
+        self.calls.len() - 1
     }
 
-    pub(super) fn give_up(&mut self, stage: &mut Stage, id: CallId) {
-        if let Some((run, job)) = self.calls[&id].submitted
-            && let Some(run) = self.runs.get_mut(&run)
-        {
-            run.abandon(stage, job);
-        }
-        self.answer(stage, id);
+    fn close_call(&mut self, call: CallId, has_succeeded: bool) {
+        self.log(Place::Call(call), if has_succeeded { "succeeds" } else { "fails" });
+        self.calls[call].result = Some(has_succeeded);
+        self.check_answer(call);
+        self.agenda.kill(&[Place::Call(call)]);
+        self.end_use(call);
     }
 
-    /// Hands every call that has no run to the one that is there for it now, if any.
-    pub(crate) fn place_calls(&mut self, stage: &mut Stage) {
-        let unplaced = self.calls.iter().filter(|(_, call)| call.submitted.is_none());
-        for (id, target) in unplaced.map(|(id, call)| (*id, call.target)).collect::<Vec<_>>() {
-            let run = match (target, self.tools.get(&target)) {
-                (Role::Agent(_), _) => {
-                    self.run_of(target).or_else(|| Some(self.start_run(stage, target)))
-                }
-                (_, Some(tool)) if tool.restarts.phase() != ToolPhase::Stopped => tool.run,
-                _ => {
-                    self.answer(stage, id);
-                    continue;
-                }
-            };
-            let call = self.calls.get_mut(&id).expect("only its own turn answers a call");
-            let Some(run) = run.filter(|run| !call.tried.contains(run)) else { continue };
-            let agent = if let Caller::Agent(agent, _) = call.caller { Some(agent) } else { None };
-            let job =
-                self.runs.get_mut(&run).and_then(|run| run.submit(stage, Work::Call(id, agent)));
-            call.submitted = job.map(|job| (run, job));
-            call.tried.push(run);
-        }
-    }
-
-    pub(super) fn call_ended(&mut self, stage: &mut Stage, id: CallId, outcome: Outcome) {
-        let Some(call) = self.calls.get_mut(&id) else { return };
-        let never_ran = outcome == Outcome::Answered(Answer::Undelivered)
-            || (outcome == Outcome::Lost && stage.has(Plant::LostCallIsReplayed));
-        if never_ran && call.tried.len() < MAX_RUNS_TRIED {
-            call.submitted = None;
-            return;
-        }
-        let (target, caller) = (call.target, call.caller);
-        self.answer(stage, id);
-        if let Outcome::Answered(Answer::Done(rotated)) = outcome {
-            rotated.into_iter().for_each(|token| stage.judge.acknowledged(token, &stage.disk));
-            if caller == Caller::Hog && self.calls.values().any(|call| call.caller != Caller::Hog) {
-                self.call(stage, target, caller);
+    pub(crate) fn time_out(&mut self, call: CallId) {
+        if let Some(run) = self.calls[call].run {
+            self.tell_run(run, Event::Abandoned(JobId(call as u64)));
+            if let Role::Tool(..) = self.runs[run].role {
+                self.tell_run(run, Event::Probe);
             }
         }
+        self.close_call(call, false);
     }
 
-    fn answer(&mut self, stage: &mut Stage, id: CallId) {
-        stage.judge.answered(id);
-        if let Some(Call { caller: Caller::Agent(_, run), .. }) = self.calls.remove(&id) {
-            stage.send(Event::FromDaemon(run, Down::ToolAnswered));
+    /// A transient tool exists only during a run of its agent, so the call starts one.
+    pub(crate) fn call_from_outside(&mut self, (agent, tool): (usize, Role)) -> CallId {
+        let call = self.open_call(tool);
+        if !self.config.is_transient(tool) {
+            self.call_tool(call, tool, None);
+            return call;
+        }
+        self.use_agent(call, agent, move |w, run| {
+            let is_ready = move |w: &Self| {
+                let is_starting = run.is_some_and(|run| w.runs[run].ending.is_none());
+                !is_starting || w.daemon.agents[agent].transients.is_some()
+            };
+            w.when(Place::Call(call), is_ready, move |w| w.call_tool(call, tool, None));
+        });
+        call
+    }
+
+    pub(crate) fn call_from_agent(&mut self, agent: usize, tool: Role) -> CallId {
+        let call = self.open_call(tool);
+        self.call_tool(call, tool, Some(self.config.agents[agent].name.clone()));
+        call
+    }
+
+    fn call_tool(&mut self, call: CallId, tool: Role, caller: Option<AgentName>) {
+        let Some(tool) = self.find_tool(tool) else { return self.close_call(call, false) };
+        let waiter = self.daemon.tools[tool].life.waiter();
+        self.route(call, tool, waiter, Job { kind: JobKind::Call, caller });
+    }
+
+    fn route(&mut self, call: CallId, tool: ToolId, waiter: Waiter, job: Job) {
+        let routed = move |w: &Self| {
+            let mut waiter = waiter.clone();
+            match w.daemon.tools[tool].life.route(&mut waiter) {
+                Route::Wait => None,
+                Route::Send => Some((w.daemon.tools[tool].run, waiter)),
+                Route::Fail => Some((None, waiter)),
+            }
+        };
+        self.when_some(Place::Call(call), routed, move |w, (run, mut waiter)| {
+            let Some(run) = run else { return w.close_call(call, false) };
+            w.submit_call(call, run, job.clone(), move |w, outcome| match outcome {
+                _ if waiter.should_retry(&outcome) => w.route(call, tool, waiter, job),
+                Outcome::Answered(answer) => w.close_call(call, outcome::decode(&answer).is_ok()),
+                _ => w.close_call(call, false),
+            });
+        });
+    }
+
+    pub(crate) fn message(&mut self, agent: usize) -> CallId {
+        let call = self.open_call(Role::Agent(agent));
+        self.deliver(call, agent, 1);
+        call
+    }
+
+    fn deliver(&mut self, call: CallId, agent: usize, runs_tried: usize) {
+        self.use_agent(call, agent, move |w, run| {
+            let (run, job) = (run.unwrap(), Job { kind: JobKind::Message, caller: None });
+            w.submit_call(call, run, job, move |w, outcome| match outcome {
+                Outcome::Answered(it) => w.close_call(call, it == Fate::Delivered.encode()),
+                Outcome::Refused(_) | Outcome::Lost => w.close_call(call, false),
+                Outcome::Undelivered => {
+                    let ending = move |w: &Self| w.runs[run].ending.clone();
+                    w.when_some(Place::Call(call), ending, move |w, why| {
+                        match Redelivery::after(&why, w.runs[run].is_open, runs_tried) {
+                            Redelivery::Retry => w.deliver(call, agent, runs_tried + 1),
+                            Redelivery::NotStarted | Redelivery::GiveUp => {
+                                w.close_call(call, false)
+                            }
+                        }
+                    });
+                }
+            });
+        });
+    }
+
+    fn submit_call(
+        &mut self,
+        call: CallId,
+        run: RunId,
+        job: Job,
+        then: impl FnOnce(&mut World, Outcome) + 'static,
+    ) {
+        self.calls[call].run = Some(run);
+        self.submit(Place::Call(call), (run, JobId(call as u64), job), then);
+    }
+
+    /// Asks the agent for its run, and keeps it in use. An outside agent's run has no id.
+    fn use_agent(
+        &mut self,
+        call: CallId,
+        agent: usize,
+        then: impl FnOnce(&mut World, Option<RunId>) + 'static,
+    ) {
+        self.end_use(call);
+        (self.calls[call].used_agent, self.calls[call].agent_run) = (Some(agent), None);
+        self.tell_agent(agent, move |it, _| {
+            it.awaiting_run.push(call);
+            it.life.handle_use();
+        });
+        let answer = move |w: &Self| w.calls[call].agent_run.clone();
+        self.when_some(Place::Call(call), answer, move |w, answer| match answer {
+            Ok(run) => then(w, run),
+            Err(_) => w.close_call(call, false),
+        });
+    }
+
+    fn end_use(&mut self, call: CallId) {
+        if let Some(agent) = self.calls[call].used_agent.take() {
+            self.tell_agent(agent, |it, now| it.life.handle_use_ended(now));
         }
     }
 }

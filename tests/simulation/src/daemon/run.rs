@@ -1,350 +1,171 @@
-//! One run in the daemon: its [`Activity`], between a link and the vault.
+//! Connects a run's machine to its owner, the vault and the provider.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
 
-use purser_daemon::config::AgentName;
-use purser_daemon::rules::{
-    Activity, Contention, JobId, Parting, RunAction, Save, Temperament, Ticket,
-};
+use purser_daemon::rules::run::{Action, Event, Job, JobId, Machine, Outcome, Settings};
+use purser_daemon::rules::vault::{Machine as Vault, Ticket};
+use purser_daemon::rules::{Fault, SecretRequest};
+use purser_provider::rules::{Input, Question};
+use purser_wire::payload::{Failure, json, outcome};
+use purser_wire::tags::{Channel, Exchange};
 
-use super::calls::{Outcome, Report};
-use super::vault::{self, Command};
-use super::{Event as DaemonEvent, tell};
-use crate::cast::{Role, agent_name};
-use crate::frames::{Answer, Asker, CallId, Down, RunId, Tokens, Up};
-use crate::plants::Plant;
-use crate::stage::{self, Stage};
+use crate::agenda::Place;
+use crate::provider::Container;
+use crate::proxy::Proxy;
+use crate::world::{Program, Role, SECOND, World};
 
-const HAND_BACK_WITHIN: Duration = Duration::from_secs(60);
-const ROTATION_GRACE: Duration = Duration::from_secs(5);
+pub(crate) type RunId = usize;
 
-#[derive(Debug)]
-pub(crate) enum Event {
-    Notice(Ticket, Notice),
-    DependenciesDeployed,
-    Cancel(JobId),
-    Deadline,
+/// The provider treats every kind of work alike.
+const WORK: Channel = Channel::Exchange(Exchange::CallTool);
+
+pub(crate) struct Run {
+    pub(crate) role: Role,
+    pub(super) machine: Machine,
+    pub(super) is_open: bool,
+    pub(super) ending: Option<Fault>,
+    pub(super) ticket: Option<Ticket>,
+    secrets: Vec<SecretRequest>,
+    outcomes: BTreeMap<JobId, Outcome>,
 }
 
-/// A `LeaseEvent`, with values that a trace can show.
-#[derive(Debug)]
-pub(crate) enum Notice {
-    Granted(Tokens),
-    Refused,
-    Waiting,
-    Cycle(Contention),
-    Recalled,
-}
+impl World {
+    /// Connects to the provider and opens a run, unless `Place::Launch` is cancelled first.
+    pub(super) fn launch(
+        &mut self,
+        role: Role,
+        then: impl FnOnce(&mut World, Result<RunId, Fault>) + 'static,
+    ) {
+        let (secrets, lag) = (self.config.entry(role).secrets.clone(), self.lag());
+        self.after(Place::Launch(role), lag, move |w| {
+            if w.now < w.provider_back_at {
+                return then(w, Err(Fault::reported(Failure::new("provider", "it is down"))));
+            }
+            let (kind, is_stock, limit) = (role.kind(), w.config.entry(role).is_stock, 30 * SECOND);
+            let settings = Settings { kind, is_stock, start_timeout: limit, timeout: limit };
+            let (run, machine) = (w.runs.len(), Machine::new(settings, w.now));
+            let (is_open, ending, ticket, outcomes) = Default::default();
+            w.runs.push(Run { role, machine, is_open, ending, ticket, secrets, outcomes });
+            w.containers.push(Container::new(role));
+            w.proxies.push(Proxy::new(&w.config, role));
+            w.programs.push(Program::default());
+            w.log(Place::Run(run), role);
+            w.send(Place::Downlink(run), move |w| w.start_container(run));
+            then(w, Ok(run));
+        });
+    }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Work {
-    FirstListing,
-    Nudge,
-    /// With the agent whose own program asks.
-    Call(CallId, Option<usize>),
-}
+    pub(super) fn tell_run(&mut self, run: RunId, event: Event) {
+        self.send(Place::Run(run), move |w| w.run(run, event));
+    }
 
-struct Job {
-    work: Work,
-    is_awaited: bool,
-}
+    pub(super) fn rebind(&mut self, run: RunId) {
+        let secrets = self.config.entry(self.runs[run].role).secrets.clone();
+        self.send(Place::Run(run), move |w| {
+            if std::mem::replace(&mut w.runs[run].secrets, secrets) != w.runs[run].secrets {
+                w.run(run, Event::Rebound);
+            }
+        });
+    }
 
-pub(super) struct Run {
-    id: RunId,
-    pub(super) role: Role,
-    pub(super) has_ended: bool,
-    activity: Activity,
-    jobs: BTreeMap<JobId, Job>,
-    in_loop: Vec<Job>,
-    is_registering: bool,
-    lease: Option<Ticket>,
-    is_waiting: bool,
-    blocked: Vec<AgentName>,
-    awaiting_inactive: Vec<Report>,
-    timer: Option<Instant>,
-}
+    /// Submits the job, and takes `then` at `place` with its outcome.
+    pub(super) fn submit(
+        &mut self,
+        place: Place,
+        (run, id, job): (RunId, JobId, Job),
+        then: impl FnOnce(&mut World, Outcome) + 'static,
+    ) {
+        self.tell_run(run, Event::Submitted(id, job));
+        let outcome = move |w: &Self| {
+            // The actor stops when its machine is over, and a job then counts as undelivered.
+            let Run { outcomes, machine, .. } = &w.runs[run];
+            outcomes.get(&id).cloned().or(machine.is_over().then_some(Outcome::Undelivered))
+        };
+        self.when_some(place, outcome, then);
+    }
 
-impl Run {
-    pub(super) fn start(stage: &mut Stage, id: RunId, role: Role) -> Self {
-        stage.send(stage::Event::FromDaemon(id, Down::Open(role)));
-        let one_at_a_time = matches!(role, Role::Agent(_)) && stage.cast.entry(role).is_stock;
-        let hand_back_within = HAND_BACK_WITHIN;
-        Self {
-            id,
-            role,
-            has_ended: false,
-            activity: Activity::new(Temperament {
-                kind: role.kind(),
-                one_at_a_time,
-                hand_back_within,
-            }),
-            jobs: BTreeMap::new(),
-            in_loop: Vec::new(),
-            is_registering: false,
-            lease: None,
-            is_waiting: false,
-            blocked: Vec::new(),
-            awaiting_inactive: Vec::new(),
-            timer: None,
+    pub(crate) fn run(&mut self, run: RunId, event: Event) {
+        self.runs[run].machine.handle(event, self.now);
+        self.advance_run(run);
+    }
+
+    fn advance_run(&mut self, run: RunId) {
+        while let Some(action) = self.runs[run].machine.poll(self.now) {
+            self.log(Place::Run(run), &action);
+            self.check_run_action(run, &action);
+            self.perform(run, action);
+        }
+        if let Role::Agent(agent) = self.runs[run].role {
+            self.tell_agent(agent, |_, _| ());
+        }
+        let deadline = self.runs[run].machine.deadline();
+        self.agenda.set_deadline(Place::Run(run), deadline, move |w| w.advance_run(run));
+    }
+
+    fn tell_lease(&mut self, run: RunId, event: impl FnOnce(&mut Vault, Ticket) + 'static) {
+        if let Some(ticket) = self.runs[run].ticket {
+            self.tell_vault(move |vault| event(vault, ticket));
         }
     }
 
-    /// `None` if the run takes no more work.
-    pub(super) fn submit(&mut self, stage: &mut Stage, work: Work) -> Option<JobId> {
-        let id = Some(JobId(stage.next_id() as u64)).filter(|id| self.activity.submit(*id))?;
-        self.jobs.insert(id, Job { work, is_awaited: work != Work::Nudge });
-        self.advance(stage);
-        Some(id)
-    }
+    fn perform(&mut self, run: RunId, action: Action) {
+        let this = &mut self.runs[run];
+        match action {
+            Action::Deploy => match this.role {
+                Role::Agent(agent) => self.deploy(agent, run),
+                Role::Tool(..) => this.machine.handle(Event::Deployed, self.now),
+            },
+            Action::Opened => this.is_open = true,
+            Action::Finish(job, outcome) => drop(this.outcomes.entry(job).or_insert(outcome)),
+            Action::Ended(fault) => this.ending = Some(fault),
+            Action::Waiting(_) | Action::Slept | Action::Woke => {}
 
-    pub(super) fn abandon(&mut self, stage: &mut Stage, id: JobId) {
-        let Some(job) = self.jobs.get_mut(&id) else { return };
-        job.is_awaited = false;
-        if self.activity.was_sent(id) && self.activity.holds_locks() {
-            stage.after(ROTATION_GRACE, self.event(Event::Cancel(id)));
-        } else {
-            self.cancel(stage, id);
-        }
-        self.advance(stage);
-    }
-
-    pub(super) fn stop(&mut self, stage: &mut Stage, drain: Option<Duration>) {
-        self.activity.handle_stop(stage.now(), drain.map(|drain| stage.now() + drain));
-        self.advance(stage);
-    }
-
-    pub(super) fn hear(&mut self, stage: &mut Stage, frame: Up) {
-        match frame {
-            Up::Registration if self.activity.is_closing() => {
-                self.say(stage, Down::Registered(None))
+            Action::Claim => {
+                let (holder, secrets) = (self.config.holder(this.role), this.secrets.clone());
+                this.ticket = Some(Ticket(self.daemon.claimants.len() as u64));
+                self.daemon.claimants.push(run);
+                self.tell_lease(run, |vault, ticket| vault.ledger.claim(ticket, holder, secrets));
             }
-            Up::Registration => stage.soon(self.event(Event::DependenciesDeployed)),
-            Up::Running => {
-                self.activity.handle_fed();
-                self.activity.handle_open();
+            Action::ReportBlocked(agents) => {
+                self.tell_lease(run, |vault, ticket| vault.ledger.blocks(ticket, agents));
             }
-            Up::Fed => self.activity.handle_fed(),
-            Up::Active => self.activity.handle_active(),
-            Up::Inactive(tokens) => {
-                self.write_back(stage, tokens);
-                for job in std::mem::take(&mut self.in_loop) {
-                    self.report(stage, job, Outcome::Answered(Answer::Taken));
-                }
-                if self.activity.handle_inactive() {
-                    self.release(stage);
-                }
-            }
-            Up::Rotated(tokens) => self.write_back(stage, tokens),
-            Up::LastValues(_, tokens) => {
-                if tokens.len() == stage.cast.entry(self.role).rotating() {
-                    self.activity.handle_last_values();
-                }
-                self.write_back(stage, tokens);
-                self.activity.handle_checkpointed(stage.now());
-            }
-            Up::Answer(id, mut answer) => {
-                self.activity.handle_done(id);
-                let is_alone = !self.jobs.keys().any(|other| self.activity.was_sent(*other));
-                if let Answer::Done(rotated) = &mut answer {
-                    // Only the last answer of an activity vouches for a native program's rotation.
-                    rotated.take_if(|_| !is_alone && !stage.cast.entry(self.role).is_stock);
-                }
-                match self.jobs.remove(&id) {
-                    Some(job) if answer == Answer::Taken => self.in_loop.push(job),
-                    Some(job) => self.report(stage, job, Outcome::Answered(answer)),
-                    None => {}
-                }
-            }
-            Up::Finish => return self.end(stage, true),
-            Up::Closed => return self.end(stage, false),
-            Up::Error if stage.cast.entry(self.role).is_stock => self.activity.handle_spoiled(),
-            Up::Begun | Up::Error | Up::ToolCall(_) => {}
-        }
-        self.advance(stage);
-    }
-
-    pub(super) fn handle(&mut self, stage: &mut Stage, event: Event) {
-        match event {
-            Event::Notice(ticket, notice) if self.lease == Some(ticket) => self.heed(stage, notice),
-            Event::DependenciesDeployed => {
-                self.is_registering = true;
-                self.activity.handle_declared(stage.cast.entry(self.role).rotating() > 0);
-            }
-            Event::Cancel(id) => self.cancel(stage, id),
-            Event::Notice(..) | Event::Deadline => {}
-        }
-        self.advance(stage);
-    }
-
-    fn heed(&mut self, stage: &mut Stage, notice: Notice) {
-        match notice {
-            Notice::Granted(_) if !self.activity.handle_granted() => self.release(stage),
-            Notice::Granted(tokens) => {
-                self.is_waiting = false;
-                match std::mem::take(&mut self.is_registering) {
-                    true => self.say(stage, Down::Registered(Some(tokens))),
-                    false => self.say(stage, Down::Feed(tokens)),
-                }
-            }
-            Notice::Refused => {
-                self.release(stage);
-                self.activity.handle_refused();
-                if std::mem::take(&mut self.is_registering) {
-                    self.say(stage, Down::Registered(None));
-                    self.stop(stage, Some(Duration::ZERO));
-                } else {
-                    self.refuse(stage, |_| true);
-                }
-            }
-            Notice::Waiting => self.is_waiting = true,
-            Notice::Cycle(contention) => {
-                let culprits = contention.culprits(std::mem::take(&mut self.blocked));
-                self.refuse(stage, |work| {
-                    caller(work).is_some_and(|name| culprits.contains(&name))
+            Action::Store(write, values) => {
+                let ticket = this.ticket.expect("a run stores only what it has claimed");
+                self.send(Place::Vault, move |w| {
+                    w.daemon.vault.ledger.write_back(ticket, values);
+                    w.daemon.vault.await_save(Some(ticket));
+                    w.daemon.writes.push((ticket, write));
+                    w.advance_vault();
                 });
             }
-            Notice::Recalled => self.activity.handle_recalled(),
-        }
-    }
-
-    fn advance(&mut self, stage: &mut Stage) {
-        while let Some(action) = self.activity.poll(stage.now()) {
-            match action {
-                RunAction::Claim => {
-                    self.release(stage);
-                    let ticket = *self.lease.insert(Ticket(stage.next_id() as u64));
-                    stage.send(vault::event(Command::Claim(ticket, self.id, self.role)));
-                }
-                RunAction::Withdraw => self.release(stage),
-                RunAction::Send(id) => {
-                    let call = if let Work::Call(call, _) = self.jobs[&id].work {
-                        Some(call)
-                    } else {
-                        None
-                    };
-                    self.say(stage, Down::Job(id, call));
-                }
-                RunAction::Nudge => drop(self.submit(stage, Work::Nudge)),
-                RunAction::Evict => {}
-                RunAction::Checkpoint => self.say(stage, Down::Checkpoint(Asker::Daemon)),
-                RunAction::Stop => self.say(stage, Down::Stop),
+            Action::FlagUnreturned | Action::FlagUnsettled => {
+                self.tell_lease(run, |vault, ticket| vault.ledger.report_unheard(ticket));
             }
-        }
-        if let Some(ticket) = self.lease.filter(|_| self.is_waiting) {
-            let awaited = self.jobs.values().filter(|job| job.is_awaited);
-            let mut blocked: Vec<_> = awaited.filter_map(|job| caller(job.work)).collect();
-            blocked.sort();
-            blocked.dedup();
-            if blocked != self.blocked {
-                self.blocked = blocked.clone();
-                stage.send(vault::event(Command::Blocks(ticket, blocked)));
+            Action::Release => {
+                self.tell_lease(run, |vault, ticket| vault.ledger.release(ticket));
+                self.runs[run].ticket = None;
             }
-        }
-        let deadline = DaemonEvent::Run(self.id, Event::Deadline);
-        stage.wake(&mut self.timer, self.activity.deadline(), deadline);
-    }
 
-    fn end(&mut self, stage: &mut Stage, is_finished: bool) {
-        if stage.has(Plant::EndForgetsJobs) {
-            self.jobs.clear();
-        }
-        for (id, job) in std::mem::take(&mut self.jobs) {
-            let outcome = match self.activity.may_have_run(id, is_finished) {
-                true => Outcome::Lost,
-                false => Outcome::Answered(Answer::Undelivered),
-            };
-            self.report(stage, job, outcome);
-        }
-        for job in std::mem::take(&mut self.in_loop) {
-            self.report(stage, job, Outcome::Lost);
-        }
-        let Parting { is_unheard, voids_results, grace } = self.activity.parting(is_finished);
-        if voids_results && !stage.has(Plant::ResultOutlivesItsRotation) {
-            for mut report in self.awaiting_inactive.drain(..) {
-                if let Outcome::Answered(Answer::Done(_)) = report.outcome {
-                    report.outcome = Outcome::Lost;
-                }
-                tell(stage, DaemonEvent::Report(report));
-            }
-        }
-        if let Some(ticket) = self.lease.filter(|_| is_unheard) {
-            stage.send(vault::event(Command::Unheard(ticket)));
-        }
-        if grace.is_zero() || stage.has(Plant::NoGraceForALostLink) {
-            self.release(stage);
-        } else if let Some(ticket) = self.part_with_lease(stage) {
-            stage.after(grace, vault::event(Command::Release(ticket)));
-        }
-        self.has_ended = true;
-        tell(stage, DaemonEvent::Ended(self.role, self.id));
-    }
-
-    fn write_back(&self, stage: &mut Stage, tokens: Tokens) {
-        if let Some(ticket) = self.lease.filter(|_| self.activity.takes_write_backs()) {
-            stage.send(vault::event(Command::WriteBack(ticket, tokens)));
+            Action::AnswerRegistration(values) => self.send(Place::Downlink(run), move |w| {
+                let refusal = |_| outcome::error(&Failure::denied());
+                let answer = values.map_or_else(refusal, |values| outcome::ok(&json(&values)));
+                w.answer_provider(run, Question::Registration, answer);
+            }),
+            Action::Stop => self.send(Place::Downlink(run), move |w| w.provider(run, Input::Stop)),
+            Action::Feed(values) => self.send_to_proxy(run, Channel::Secrets, move |w| {
+                w.open_feed(run, values, |w, run, _| w.send_to_daemon(run, Event::Fed));
+            }),
+            Action::LastCheckpoint => self.send_to_proxy(run, Channel::Checkpoint, move |w| {
+                w.open_last_checkpoint(run, |w, run, values| {
+                    w.send_to_daemon(run, Event::LastCheckpoint(Some(json(&values))));
+                });
+            }),
+            Action::Send(job) => self.send_to_proxy(run, WORK, move |w| w.open_job(run, job)),
+            Action::Cancel(job) => self.send_to_proxy(run, WORK, move |w| w.cancel_job(run, job)),
+            Action::Sleep => self.send_to_proxy(run, Channel::Sleep, move |w| w.sleep(run)),
+            Action::ConfirmCheckpoint => self.send(Place::Downlink(run), move |w| {
+                w.send(Place::Proxy(run), move |w| w.confirm_checkpoint(run));
+            }),
         }
     }
-
-    fn release(&mut self, stage: &mut Stage) {
-        if let Some(ticket) = self.part_with_lease(stage) {
-            stage.send(vault::event(Command::Release(ticket)));
-        }
-    }
-
-    fn part_with_lease(&mut self, stage: &mut Stage) -> Option<Ticket> {
-        let ticket = self.lease.take()?;
-        for report in self.awaiting_inactive.drain(..) {
-            stage.send(vault::event(Command::WhenSaved(ticket, report)));
-        }
-        (self.is_waiting, self.blocked) = (false, Vec::new());
-        Some(ticket)
-    }
-
-    fn report(&mut self, stage: &mut Stage, job: Job, outcome: Outcome) {
-        let report = Report { role: self.role, run: self.id, work: job.work, outcome };
-        let save = self.activity.save_before_answer();
-        match self.lease.zip(save).filter(|_| !stage.has(Plant::AnswerOutrunsTheDisk)) {
-            _ if !job.is_awaited => {}
-            None => tell(stage, DaemonEvent::Report(report)),
-            Some((_, Save::ThroughInactive)) => self.awaiting_inactive.push(report),
-            Some((ticket, Save::SoFar)) => {
-                stage.send(vault::event(Command::WhenSaved(ticket, report)))
-            }
-        }
-    }
-
-    fn refuse(&mut self, stage: &mut Stage, selects: impl Fn(Work) -> bool) {
-        let refused = self.jobs.iter_mut().filter(|(_, job)| selects(job.work));
-        let refused: Vec<_> = refused
-            .map(|(id, job)| {
-                (*id, Job { work: job.work, is_awaited: std::mem::take(&mut job.is_awaited) })
-            })
-            .collect();
-        for (id, job) in refused {
-            self.report(stage, job, Outcome::Refused);
-            self.cancel(stage, id);
-        }
-    }
-
-    fn cancel(&mut self, stage: &mut Stage, id: JobId) {
-        if self.activity.was_sent(id) {
-            self.say(stage, Down::Cancel(id));
-        } else {
-            self.jobs.remove(&id);
-            self.activity.handle_done(id);
-        }
-    }
-
-    fn say(&self, stage: &mut Stage, frame: Down) {
-        stage.send(stage::Event::FromDaemon(self.id, frame));
-    }
-
-    fn event(&self, event: Event) -> stage::Event {
-        stage::Event::Daemon(DaemonEvent::Run(self.id, event))
-    }
-}
-
-fn caller(work: Work) -> Option<AgentName> {
-    if let Work::Call(_, agent) = work { agent.map(agent_name) } else { None }
 }

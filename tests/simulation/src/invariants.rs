@@ -1,0 +1,230 @@
+//! What must hold in every history. The checks see frames, programs, the issuer and the disk, and
+//! of the machines only what `purser ps` and `purser vault ls` show.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use purser_daemon::rules::run::{Action, Event, JobId};
+use purser_daemon::rules::{State, StopReason};
+use purser_wire::payload::Kind;
+use purser_wire::payload::begin::BeginResponse;
+use purser_wire::payload::secret::{Values, decode_values};
+
+use crate::agenda::Place;
+use crate::daemon::{Call, CallId, LISTING, RunId};
+use crate::world::{Role, Stage, Token, World};
+
+macro_rules! require {
+    ($holds:expr, $($evidence:tt)+) => {
+        assert!($holds, "invariant: {}", format_args!($($evidence)+))
+    };
+}
+
+#[derive(Default)]
+pub(crate) struct Observed {
+    /// The runs whose link is lost.
+    pub(crate) cut_off: BTreeSet<RunId>,
+    /// The runs between a feed and the next Inactive.
+    pub(crate) fed: BTreeSet<RunId>,
+    /// The tokens that have reached this daemon, and may not be on disk yet.
+    pub(crate) unstored: Vec<Token>,
+    /// When each run's program last finished a call or a loop.
+    pub(crate) last_work: BTreeMap<RunId, Instant>,
+    /// The proxies and the runs that are between an Active and an Inactive.
+    active: BTreeSet<Place>,
+    /// The logins that the vault has handed out spent, with a flag.
+    flagged: BTreeSet<usize>,
+    has_run: BTreeSet<JobId>,
+    /// The calls that each run has sent to its container, and not finished.
+    in_flight: BTreeSet<(RunId, JobId)>,
+    overlapping: BTreeSet<JobId>,
+}
+
+/// Logins.
+impl World {
+    pub(crate) fn check_feed(&mut self, run: RunId) {
+        let logins = |run| tokens(&self.rotating_values(run)).map(|it| it.login).collect();
+        let own: BTreeSet<_> = logins(run);
+        for &other in self.observed.fed.iter().filter(|other| **other != run) {
+            require!(own.is_disjoint(&logins(other)), "runs {run} and {other} hold one login");
+        }
+        self.observed.fed.insert(run);
+    }
+
+    pub(crate) fn check_grant(&mut self, values: &Values) {
+        tokens(values).for_each(|token| self.check_token(token));
+    }
+
+    /// The vault hands this token out, or would.
+    fn check_token(&mut self, token: Token) {
+        if !self.issuer.is_spent(token) {
+            return;
+        }
+        require!(self.config.has_faults, "{token:?} is spent, though nothing went wrong");
+        let is_later = |it: &&Token| it.login == token.login && it.generation > token.generation;
+        let later = self.observed.unstored.iter().find(is_later);
+        require!(later.is_none(), "the vault has {token:?}, though {later:?} came back");
+
+        let listing = self.daemon.vault.ledger.list();
+        let flags = listing.iter().flat_map(|it| it.slots.iter().map(move |slot| (&it.key, slot)));
+        let mut flags = flags.filter(|(_, slot)| slot.unheard.is_some());
+        let is_flagged =
+            flags.any(|(key, it)| self.disk.current().any(|value| value == (key, it.slot, token)));
+        let is_replaced = self.disk.current().all(|(.., value)| value != token);
+        require!(is_flagged || is_replaced, "{token:?} is spent, and is not flagged");
+        self.observed.flagged.insert(token.login);
+    }
+
+    /// The token reaches the issuer.
+    pub(crate) fn check_refresh(&self, run: RunId, token: Token) {
+        let is_flagged = self.observed.flagged.contains(&token.login);
+        require!(is_flagged || !self.issuer.is_spent(token), "{token:?} is reused, with no flag");
+        require!(self.observed.fed.contains(&run), "run {run} spends {token:?} out of its turn");
+        let is_stock = self.config.entry(self.runs[run].role).is_stock;
+        require!(!is_stock || self.disk.has(token), "{token:?} is spent before it is on disk");
+    }
+}
+
+/// Frames.
+impl World {
+    pub(crate) fn check_announcement(&mut self, run: RunId, response: &BeginResponse) {
+        match response {
+            BeginResponse::Active => self.check_activity(Place::Proxy(run), true),
+            BeginResponse::Inactive(_) => {
+                self.check_activity(Place::Proxy(run), false);
+                self.observed.fed.remove(&run);
+            }
+            _ => {}
+        }
+    }
+
+    /// The frame reaches the daemon.
+    pub(crate) fn check_frame(&mut self, run: RunId, frame: &Event) {
+        if let Event::Active | Event::Inactive(_) = frame {
+            self.check_activity(Place::Run(run), matches!(frame, Event::Active));
+        }
+        if let Event::Inactive(it) | Event::Checkpoint(it) | Event::LastCheckpoint(Some(it)) = frame
+        {
+            self.observed.unstored.extend(tokens(&decode_values(it).unwrap()));
+        }
+    }
+
+    fn check_activity(&mut self, place: Place, is_active: bool) {
+        let active = &mut self.observed.active;
+        let is_change = if is_active { active.insert(place) } else { active.remove(&place) };
+        require!(is_change, "Active and Inactive do not alternate at {place:?}");
+    }
+}
+
+/// Calls.
+impl World {
+    pub(crate) fn check_delivery(&mut self, run: RunId, job: JobId) {
+        let secrets = &self.config.entry(self.runs[run].role).secrets;
+        let is_fed = secrets.is_empty() || self.observed.fed.contains(&run);
+        require!(is_fed, "run {run} gets {job:?} before its secrets");
+        require!(job >= LISTING || self.observed.has_run.insert(job), "{job:?} runs twice");
+        for secret in secrets.iter().filter(|_| self.stage == Stage::LastCalls) {
+            let token = Token::of(&self.programs[run].values[&secret.name]);
+            let mut bound = self.disk.current().filter(|(key, ..)| **key == secret.key);
+            require!(bound.any(|(.., it)| it.login == token.login), "run {run} has an old login");
+        }
+    }
+
+    pub(crate) fn note_answer(&mut self, run: RunId, job: JobId) {
+        self.observed.last_work.extend((job < LISTING).then_some((run, self.now)));
+    }
+
+    pub(crate) fn check_run_action(&mut self, run: RunId, action: &Action) {
+        let Observed { in_flight, overlapping, .. } = &mut self.observed;
+        match *action {
+            Action::Send(job) if job < LISTING => {
+                let others = in_flight.iter().filter(|(other, _)| *other == run);
+                overlapping.extend(others.flat_map(|(_, other)| [job, *other]));
+                in_flight.insert((run, job));
+            }
+            Action::Finish(job, _) => drop(in_flight.remove(&(run, job))),
+            Action::Sleep => self.check_unused(run),
+            _ => {}
+        }
+    }
+
+    pub(crate) fn check_last_call(&self, call: CallId) {
+        require!(self.calls[call].result == Some(true), "call {call} fails for no reason");
+    }
+
+    /// The caller is shown the outcome.
+    pub(crate) fn check_answer(&self, call: CallId) {
+        let Call { run: Some(run), result: Some(true), .. } = self.calls[call] else { return };
+        let role = self.runs[run].role;
+        let is_native_tool = role.kind() == Kind::Tool && !self.config.entry(role).is_stock;
+        if !(is_native_tool && self.observed.overlapping.contains(&JobId(call as u64))) {
+            let unstored = self.calls[call].rotated.iter().find(|it| !self.disk.has(**it));
+            require!(unstored.is_none(), "call {call} is answered before {unstored:?} is on disk");
+        }
+    }
+}
+
+/// Containers.
+impl World {
+    pub(crate) fn check_start(&self, run: RunId) {
+        let is_reachable = |run: &RunId| !self.observed.cut_off.contains(run);
+        let role = self.runs[run].role;
+        let mut others = self.live_containers().filter(is_reachable);
+        let is_alone = !is_reachable(&run) || others.all(|other| self.runs[other].role != role);
+        require!(is_alone, "run {run} is a second container of {role:?}");
+    }
+
+    pub(crate) fn check_stop(&self, run: RunId, reason: StopReason) {
+        if reason == StopReason::Idle {
+            self.check_unused(run);
+        }
+    }
+
+    /// The run is put to sleep, or stopped as idle.
+    fn check_unused(&self, run: RunId) {
+        let idle = self.config.entry(self.runs[run].role).idle;
+        let unused = self.observed.last_work.get(&run).map(|last| self.now - *last);
+        let is_due = idle.is_some_and(|idle| unused.is_none_or(|unused| unused >= idle));
+        let has_work = self.observed.active.contains(&Place::Run(run));
+        require!(is_due && !has_work, "run {run} counts as unused too early");
+    }
+
+    pub(crate) fn check_rest(&mut self, is_at_rest: bool) {
+        let open: Vec<_> = self.open_calls().collect();
+        require!(open.is_empty(), "calls {open:?} get no answer");
+        require!(is_at_rest, "the machines never come to rest");
+        let waiting = self.daemon.vault.ledger.list().into_iter().find(|it| !it.waiting.is_empty());
+        require!(waiting.is_none(), "claims still wait: {waiting:?}");
+        let unstored = self.observed.unstored.iter().find(|token| !self.disk.has(**token));
+        require!(unstored.is_none(), "{unstored:?} came back, and is not on disk");
+        let current: Vec<_> = self.disk.current().map(|(.., token)| token).collect();
+        current.into_iter().for_each(|token| self.check_token(token));
+
+        let mut expected: BTreeSet<_> = self.config.attachments().iter().map(|it| it.1).collect();
+        for (agent, config) in self.config.agents.iter().enumerate() {
+            let state = self.daemon.agents[agent].life.state();
+            if state != State::Stopped {
+                let may_run = state == State::Running && config.entry.idle.is_none();
+                require!(may_run, "agent {agent} is still {state}");
+                expected.extend(self.config.tools_of(agent));
+                expected.extend((!config.is_outside).then_some(Role::Agent(agent)));
+            }
+        }
+        let alive: BTreeSet<_> = self.live_containers().map(|run| self.runs[run].role).collect();
+        require!(alive == expected, "{alive:?} have containers, and {expected:?} should");
+        for run in self.live_containers().filter(|run| self.runs[*run].role.kind() == Kind::Tool) {
+            let role = self.runs[run].role;
+            let tool = self.find_tool(role).map(|tool| &self.daemon.tools[tool]);
+            require!(tool.is_some_and(|it| it.life.is_running()), "{role:?} is not running");
+            let should_sleep = self.config.entry(role).idle.is_some();
+            require!(
+                self.programs[run].is_running() != should_sleep,
+                "{role:?} does not sleep as set"
+            );
+        }
+    }
+}
+
+fn tokens(values: &Values) -> impl Iterator<Item = Token> + use<> {
+    values.values().map(Token::of).collect::<Vec<_>>().into_iter()
+}

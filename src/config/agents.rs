@@ -37,9 +37,9 @@ pub(super) fn declared_secrets<'a>(
     let tools = agent.tools.iter().map(|name| &tools[name].container);
     agent.container.iter().chain(tools).flat_map(|container| {
         let by = &container.entry.name;
-        container.entry.secrets.iter().map(move |(name, slot)| DeclaredSecret {
+        container.entry.secrets.iter().map(move |(name, spec)| DeclaredSecret {
             name,
-            mode: slot.mode,
+            mode: spec.mode,
             by,
         })
     })

@@ -97,5 +97,5 @@ pub(super) fn check_agent(keys: &Table, agent: &AgentConfig, tools: &Tools) -> C
 }
 
 fn secret_files(container: &ContainerConfig) -> impl Iterator<Item = &ContainerPath> {
-    container.entry.secrets.values().filter_map(|slot| slot.file.as_ref())
+    container.entry.secrets.values().filter_map(|spec| spec.file.as_ref())
 }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use purser_daemon::config::ContainerConfig;
-use purser_wire::payload::adapter::{Program, SecretSlot};
+use purser_wire::payload::adapter::{Program, SecretSpec};
 use purser_wire::payload::egress::Host;
 use purser_wire::payload::sandbox::Network;
 use purser_wire::payload::secret::Mode;
@@ -72,7 +72,7 @@ pub(super) fn read(
     }
     for name in remote.secrets.keys() {
         let env = Some(bridge::secret_variable(name));
-        entry.secrets.insert(name.clone(), SecretSlot { mode: Mode::Fixed, env, file: None });
+        entry.secrets.insert(name.clone(), SecretSpec { mode: Mode::Fixed, env, file: None });
     }
     entry.env.insert(bridge::VARIABLE.into(), serde_json::json!(remote).to_string());
     let authorities = table.read("ca_file", |file| certificates(file, location))?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use purser_wire::payload::ContainerPath;
-use purser_wire::payload::adapter::{Program, SecretSlot};
+use purser_wire::payload::adapter::{Program, SecretSpec};
 use purser_wire::payload::secret::Mode;
 
 use super::container::variable_name;
@@ -18,26 +18,26 @@ pub(super) fn read(
     entry: &Table,
     program: &Program,
     mounts: &[(ContainerPath, bool)],
-) -> Checked<BTreeMap<String, SecretSlot>> {
-    let mut slots = BTreeMap::<String, SecretSlot>::new();
+) -> Checked<BTreeMap<String, SecretSpec>> {
+    let mut specs = BTreeMap::<String, SecretSpec>::new();
     for node in entry.table("secrets")?.nodes() {
-        let slot = slot(node)?;
-        check_fit(node, &slot, program)?;
-        if let Some(file) = &slot.file {
-            check_file(node, file, slot.mode, mounts)?;
+        let spec = spec(node)?;
+        check_fit(node, &spec, program)?;
+        if let Some(file) = &spec.file {
+            check_file(node, file, spec.mode, mounts)?;
         }
-        if let Some((other, _)) = slots.iter().find(|(_, other)| collide(&slot, other)) {
+        if let Some((other, _)) = specs.iter().find(|(_, other)| collide(&spec, other)) {
             let cause = format!("this secret goes to the same place as the secret {other}");
             return Err(node.problem(cause, "give each secret its own variable or file"));
         }
         let env = entry.table("env")?;
-        if let Some(variable) = slot.env.as_ref().and_then(|name| env.get(name)) {
+        if let Some(variable) = spec.env.as_ref().and_then(|name| env.get(name)) {
             let cause = format!("the secret {} goes to this variable too", node.key);
             return Err(variable.problem(cause, "remove it from `env`"));
         }
-        slots.insert(node.key.clone(), slot);
+        specs.insert(node.key.clone(), spec);
     }
-    Ok(slots)
+    Ok(specs)
 }
 
 /// The keys of one secret. The error shows `example` as a valid table.
@@ -55,19 +55,19 @@ pub(super) fn table<'a>(node: &'a Node, example: &str) -> Checked<&'a Table> {
     })
 }
 
-fn slot(node: &Node) -> Checked<SecretSlot> {
+fn spec(node: &Node) -> Checked<SecretSpec> {
     let table = table(node, "{ env = \"TOKEN\" }")?;
     table.allow(&[KEYS])?;
-    Ok(SecretSlot {
+    Ok(SecretSpec {
         mode: table.read("mode", |mode| mode.one_of(MODES))?.unwrap_or_default(),
         env: table.read("env", |env| variable_name(env, env.text()?))?,
         file: table.read("file", |file| file.parse(file.text()?))?,
     })
 }
 
-fn check_fit(node: &Node, slot: &SecretSlot, program: &Program) -> Checked<()> {
+fn check_fit(node: &Node, spec: &SecretSpec, program: &Program) -> Checked<()> {
     let is_native = matches!(program, Program::Native { .. });
-    let (cause, remedy) = match (is_native, slot.mode, &slot.env, &slot.file) {
+    let (cause, remedy) = match (is_native, spec.mode, &spec.env, &spec.file) {
         (true, _, None, None) => return Ok(()),
         (true, ..) => {
             ("a native program is handed its secrets directly", "remove `env` and `file`")
@@ -112,7 +112,7 @@ fn check_file(
     Ok(())
 }
 
-fn collide(a: &SecretSlot, b: &SecretSlot) -> bool {
+fn collide(a: &SecretSpec, b: &SecretSpec) -> bool {
     let files = a.file.as_ref().zip(b.file.as_ref());
     (a.env.is_some() && a.env == b.env)
         || files.is_some_and(|(a, b)| a.starts_with(b) || b.starts_with(a))

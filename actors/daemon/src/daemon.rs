@@ -1,4 +1,4 @@
-//! Starts the fleet, and opens the doors to it.
+//! Starts the fleet, and serves its API and HTTP endpoints.
 
 use std::rc::Rc;
 
@@ -15,7 +15,7 @@ use crate::fleet::state_folder::StateFolder;
 use crate::fleet::{DaemonError, Fleet, Reread, Setup};
 use crate::resources::provider::{Dial, Providers, PullObserver};
 
-/// What the daemon needs from the program around it.
+/// What the daemon needs from the command that runs it.
 pub struct Wiring {
     /// Reaches the embedded provider.
     pub provider: Dial,

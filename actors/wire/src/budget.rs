@@ -64,7 +64,8 @@ struct Usage {
     contents: String,
     used: AtomicUsize,
     reserve_used: AtomicUsize,
-    /// A message waited for room in vain. Until a large one is freed, the next ones do not wait.
+    /// A message timed out waiting for room. Until a large one is freed, later ones fail without
+    /// waiting.
     is_stalled: AtomicBool,
     is_lifted: AtomicBool,
 }
@@ -75,7 +76,7 @@ pub enum NoRoom {
     /// The share itself holds too much.
     #[error("{0} have reached their limit of memory, which is at most {max} MiB", max = SHARE >> 20)]
     Share(String),
-    /// All shares together do.
+    /// All shares together hold too much.
     #[error("the daemon's messages in flight have reached their limit of {} MiB", TOTAL >> 20)]
     Budget,
 }

@@ -37,7 +37,7 @@ impl Client {
 
     /// Closes the connection now, which ends every scope on it without a finish.
     pub fn close(&self) {
-        self.0.cut.cancel();
+        self.0.closed.cancel();
     }
 }
 
@@ -49,7 +49,7 @@ pub struct Server {
     handle: Handle,
 }
 
-/// A scope that the client opened. Dropping it is the bare finish.
+/// A scope that the client opened. Dropping it finishes the scope with no response.
 pub struct Request {
     /// The endpoint's tag and what follows it.
     pub payload: Bytes,
@@ -65,8 +65,8 @@ impl Server {
         Self::reading(link, Reading::Eager)
     }
 
-    /// As [`start`](Self::start), but it reads on only once its answers so far are written. So a
-    /// client that asks and never reads piles nothing up.
+    /// Like [`start`](Self::start), but reads the next frame only when the answers so far are
+    /// written. So a client that sends requests and never reads cannot fill the server's memory.
     pub fn start_paced(link: Link) -> Self {
         Self::reading(link, Reading::Paced)
     }
@@ -81,16 +81,11 @@ impl Server {
         self.requests.recv().await
     }
 
-    /// Resolves once the finish of every scope that has ended is written, or never will be.
+    /// Resolves once the finish of every ended scope is written to the link, or the link is closed.
     pub async fn flushed(&self) {
         let (done, written) = oneshot::channel();
         self.handle.connection.do_send(Command::Flush(done));
         written.await.ok();
-    }
-
-    /// Closes the connection now, which ends every scope on it without a finish.
-    pub fn close(&self) {
-        self.handle.cut.cancel();
     }
 }
 
@@ -101,7 +96,7 @@ enum Reading {
 
 struct Handle {
     connection: Addr<Connection>,
-    cut: CancellationToken,
+    closed: CancellationToken,
 }
 
 impl Drop for Handle {
@@ -127,7 +122,7 @@ impl Message for Command {
 
 pub(crate) struct Connection {
     outbox: Outbox,
-    cut: CancellationToken,
+    closed: CancellationToken,
     /// Where new scopes go. Only a server has it.
     requests: Option<mpsc::UnboundedSender<Request>>,
     /// `None` is a scope that its client dropped; the number stays taken until the finish.
@@ -142,24 +137,24 @@ impl Connection {
         requests: Option<mpsc::UnboundedSender<Request>>,
         reading: Reading,
     ) -> Handle {
-        let cut = CancellationToken::new();
+        let closed = CancellationToken::new();
         let connection = Self::create(|ctx| {
-            let outbox = Outbox::start(link.outgoing, cut.clone());
+            let outbox = Outbox::start(link.outgoing, closed.clone());
             let incoming = match reading {
                 Reading::Eager => link.incoming,
                 Reading::Paced => outbox.clone().pace(link.incoming),
             };
-            ctx.add_stream(incoming.take_until(cut.clone().cancelled_owned()));
+            ctx.add_stream(incoming.take_until(closed.clone().cancelled_owned()));
             Self {
                 outbox,
-                cut: cut.clone(),
+                closed: closed.clone(),
                 requests,
                 scopes: HashMap::new(),
                 last_number: 0,
                 released: false,
             }
         });
-        Handle { connection, cut }
+        Handle { connection, closed }
     }
 
     fn open(&mut self, request: Bytes, actor: scope::Unstarted) {
@@ -212,7 +207,8 @@ impl Handler<Command> for Connection {
         match command {
             Command::Open { request, actor } => return self.open(request, *actor),
             Command::ScopeEnded(number) if self.requests.is_some() => {
-                // The finish and the freeing of the number are one step, since a client may reuse it at once.
+                // Free the number before sending the finish, because the client may reuse it at
+                // once.
                 self.scopes.remove(&number);
                 self.send_finish(number);
             }
@@ -228,7 +224,7 @@ impl StreamHandler<Frame> for Connection {
     fn handle(&mut self, frame: Frame, ctx: &mut Context<Self>) {
         let is_server = self.requests.is_some();
         match frame.frame_type {
-            FrameType::Authorization => self.cut.cancel(),
+            FrameType::Authorization => self.closed.cancel(),
             FrameType::Request => self.accept(frame, ctx),
             FrameType::Response | FrameType::ResponseFinish if is_server => {}
             FrameType::ResponseFinish => {
@@ -246,7 +242,7 @@ impl StreamHandler<Frame> for Connection {
     }
 
     fn finished(&mut self, ctx: &mut Context<Self>) {
-        self.cut.cancel();
+        self.closed.cancel();
         ctx.stop();
     }
 }

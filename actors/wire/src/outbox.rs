@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use crate::Frame;
 use crate::link::FrameSink;
 
-/// A peer that lets more than this pile up unread is cut off.
+/// The connection is closed if the peer leaves more than this many bytes unread.
 const MAX_BACKLOG: usize = 512 << 20;
 
 enum Item {
@@ -19,25 +19,27 @@ enum Item {
     Flush(oneshot::Sender<()>),
 }
 
-/// Takes frames without waiting. When the last clone goes, the rest is written and the link closed.
+/// Queues frames without waiting. When the last clone is dropped, the queued frames are written and
+/// the link is closed.
 #[derive(Clone)]
 pub(crate) struct Outbox {
     items: mpsc::UnboundedSender<Item>,
     backlog: Arc<AtomicUsize>,
-    cut: CancellationToken,
+    closed: CancellationToken,
 }
 
 impl Outbox {
-    /// Starts the writer. It ends at once when `cut` fires, which an overflow also does.
-    pub(crate) fn start(sink: FrameSink, cut: CancellationToken) -> Self {
+    /// Starts the writer. It stops at once when `closed` is cancelled, which also happens if the
+    /// backlog overflows.
+    pub(crate) fn start(sink: FrameSink, closed: CancellationToken) -> Self {
         let (items, queue) = mpsc::unbounded_channel();
         let backlog = Arc::<AtomicUsize>::default();
-        actix::spawn(cut.clone().run_until_cancelled_owned(write(queue, sink, backlog.clone())));
-        Self { items, backlog, cut }
+        actix::spawn(closed.clone().run_until_cancelled_owned(write(queue, sink, backlog.clone())));
+        Self { items, backlog, closed }
     }
 
-    /// After a failed write this discards the frame. The reader goes on, since the peer's last
-    /// frames may still be on their way, and its end is what closes the connection.
+    /// After a failed write, frames are discarded. The connection stays open until the reader
+    /// reaches its end, because the peer's last frames may not have been read yet.
     pub(crate) fn push(&self, frame: Frame) {
         let weight = frame.weight();
         if self.items.send(Item::Frame(frame)).is_ok()
@@ -48,11 +50,12 @@ impl Outbox {
                 "closing: the peer has left {} MiB unread",
                 MAX_BACKLOG >> 20
             );
-            self.cut.cancel();
+            self.closed.cancel();
         }
     }
 
-    /// Holds each frame back until everything pushed before it came has been written.
+    /// Delays each incoming frame until everything that was pushed before it arrived has been
+    /// written.
     pub(crate) fn pace(self, incoming: BoxStream<'static, Frame>) -> BoxStream<'static, Frame> {
         let in_turn = move |frame| {
             let (done, written) = oneshot::channel();

@@ -1,4 +1,5 @@
-//! One timer for an actor whose deadlines are derived from its state, so that no stale one can fire.
+//! An actor's single timer. The actor recomputes the deadline from its state after each event, so a
+//! stale timer never fires.
 
 use std::time::Instant;
 

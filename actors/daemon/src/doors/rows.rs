@@ -24,11 +24,11 @@ pub struct AgentRow {
     pub run: Option<String>,
     /// The host's id of its container's PID 1.
     pub pid: Option<u32>,
-    /// It has no image, and stands for an MCP client elsewhere.
+    /// The agent has no image: it is an MCP client outside Purser.
     pub outside: bool,
     /// The image or the vault key that it waits for.
     pub waiting: Option<String>,
-    /// Why its last run ended, if nobody asked for that.
+    /// Why its last run ended, unless it was stopped on purpose.
     pub error: Option<String>,
 }
 
@@ -116,15 +116,15 @@ pub struct Usage {
 pub struct CallsRow {
     /// The caller.
     pub agent: AgentName,
-    /// Empty for the calls whose name led to no tool.
+    /// The tool's name. It is empty for calls that named no known tool.
     pub tool: String,
-    /// How many have ended.
+    /// How many calls have ended.
     pub calls: u64,
-    /// How many of those did not end well.
+    /// How many of those failed or were cancelled.
     pub failed: u64,
 }
 
-/// An agent template. An agent that names none is its own.
+/// An agent template. An agent without a template is listed as a template with its own name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TemplateRow {
     /// Its name in the config.
@@ -140,7 +140,7 @@ pub struct AccountRow {
     pub name: String,
     /// What it may do.
     pub permissions: Vec<Grant>,
-    /// The agents that `self` reaches.
+    /// The agents that `within = "self"` stands for.
     pub agents: Vec<AgentName>,
 }
 
@@ -151,9 +151,9 @@ pub struct ProviderRow {
     pub name: String,
     /// Where a remote one listens.
     pub url: Option<String>,
-    /// It has just answered, and so took the token.
+    /// The provider accepted the token and answered this request.
     pub reachable: bool,
-    /// What it said that it has room for.
+    /// The provider's free memory and disk.
     pub capacity: Option<Capacity>,
     /// Why it is not reachable.
     pub error: Option<String>,
@@ -164,7 +164,7 @@ pub struct ProviderRow {
 pub struct VolumeRow {
     /// The provider that keeps it.
     pub provider: String,
-    /// What that provider says of it.
+    /// The provider's description of the volume.
     #[serde(flatten)]
     pub volume: ListedVolume,
 }
@@ -174,7 +174,7 @@ pub struct VolumeRow {
 pub struct ImageRow {
     /// The provider that holds it.
     pub provider: String,
-    /// What that provider says of it.
+    /// The provider's description of the image.
     #[serde(flatten)]
     pub image: ListedImage,
 }
@@ -184,16 +184,16 @@ pub struct ImageRow {
 pub struct PrunedRow {
     /// The provider.
     pub provider: String,
-    /// What it says.
+    /// The images that it deleted, and the space that this freed.
     #[serde(flatten)]
     pub pruned: Pruned,
 }
 
-/// News of a pull. Each image ends with `Done` or `Failed`.
+/// A progress report of a pull. Each image ends with `Done` or `Failed`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Pull {
-    /// An image is on its way.
+    /// An image is being downloaded.
     Progress {
         /// Its name.
         image: String,
@@ -202,17 +202,17 @@ pub enum Pull {
         /// Bytes in all.
         total: u64,
     },
-    /// Containers that start from now on get this.
+    /// The pull succeeded. Containers that start from now on use the new image.
     Done {
         /// Its name.
         image: String,
-        /// The digest that the name had.
+        /// The image's digest before the pull.
         earlier: Option<String>,
-        /// The digest that it has.
+        /// The image's digest now.
         digest: String,
-        /// The tools and agents that have it.
+        /// The tools and agents that use the image.
         used_by: Vec<String>,
     },
-    /// Why an image stays as it was.
+    /// Why the pull failed. The old image stays in use.
     Failed(String),
 }

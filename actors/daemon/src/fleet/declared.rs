@@ -27,8 +27,8 @@ pub(crate) enum DeclarationError {
         "the program's tools ask for {wanted} of {ceiling} in all, above the agent's own {allowed}; to allow it, raise the agent's `{ceiling}`"
     )]
     TooMuch { ceiling: &'static str, wanted: ByteSize, allowed: ByteSize },
-    #[error("the program declares tool {}, which {flaw}", template.short())]
-    Flawed { template: TemplateId, flaw: Flaw },
+    #[error("the program declares tool {}, which {reason}", template.short())]
+    Invalid { template: TemplateId, reason: InvalidTemplate },
 }
 
 impl From<DeclarationError> for Fault {
@@ -38,7 +38,7 @@ impl From<DeclarationError> for Fault {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Flaw {
+pub(crate) enum InvalidTemplate {
     #[error("it also declares earlier; declare each template once")]
     Repeated,
     #[error(
@@ -80,12 +80,12 @@ pub(crate) fn admit(
     for entry in entries {
         let template: Template = serde_json::from_str(entry.get()).map_err(malformed)?;
         let id = template.id();
-        let flawed = |flaw| DeclarationError::Flawed { template: id.clone(), flaw };
+        let invalid = |reason| DeclarationError::Invalid { template: id.clone(), reason };
         if !seen.insert(id.clone()) {
-            return Err(flawed(Flaw::Repeated));
+            return Err(invalid(InvalidTemplate::Repeated));
         }
         if !listed.contains(&id) {
-            check_declared(&template, agent, allowed).map_err(flawed)?;
+            check_declared(&template, agent, allowed).map_err(invalid)?;
             admitted.push(template);
         }
     }
@@ -109,12 +109,16 @@ pub(crate) fn check_declared(
     template: &Template,
     agent: &ContainerConfig,
     allowed: &[Grant],
-) -> Result<(), Flaw> {
-    let require = |holds: bool, flaw| if holds { Ok(()) } else { Err(flaw) };
+) -> Result<(), InvalidTemplate> {
+    let require = |holds: bool, reason| if holds { Ok(()) } else { Err(reason) };
     let within = |ceiling, wanted, allowed| {
         require(
             wanted <= allowed,
-            Flaw::Ceiling { ceiling, wanted: ByteSize(wanted), allowed: ByteSize(allowed) },
+            InvalidTemplate::Ceiling {
+                ceiling,
+                wanted: ByteSize(wanted),
+                allowed: ByteSize(allowed),
+            },
         )
     };
     let ungranted = template.permissions.iter().find(|grant| !grant.is_allowed_by(allowed));
@@ -122,16 +126,18 @@ pub(crate) fn check_declared(
     let limits = Limits::of(Kind::Agent, &agent.ceilings);
     let has_mounts = template.mounts().next().is_some();
 
-    require(template.arguments.get(RESERVED_MEMBER).is_none(), Flaw::Reserved)?;
+    require(template.arguments.get(RESERVED_MEMBER).is_none(), InvalidTemplate::Reserved)?;
     require(
-        template.lifetime().ok_or(Flaw::Scope)? == Lifetime::Transient || !has_mounts,
-        Flaw::ServiceMount,
+        template.lifetime().ok_or(InvalidTemplate::Scope)? == Lifetime::Transient || !has_mounts,
+        InvalidTemplate::ServiceMount,
     )?;
     let is_root = |it: &TemplateMount| it.agent_path.is_root() || it.tool_path.is_root();
-    require(template.mounts().count() <= MAX_MOUNTS, Flaw::Mounts)?;
-    require(!template.mounts().any(|(_, mount)| is_root(mount)), Flaw::Mounts)?;
-    require(names.len() == template.secrets.len(), Flaw::SecretNames)?;
+    require(template.mounts().count() <= MAX_MOUNTS, InvalidTemplate::Mounts)?;
+    require(!template.mounts().any(|(_, mount)| is_root(mount)), InvalidTemplate::Mounts)?;
+    require(names.len() == template.secrets.len(), InvalidTemplate::SecretNames)?;
     within("memory", template.memory, limits.memory)?;
     within("disk", template.disk, limits.disk)?;
-    ungranted.map_or(Ok(()), |grant| Err(Flaw::Permission(serde_json::json!(grant).to_string())))
+    ungranted.map_or(Ok(()), |grant| {
+        Err(InvalidTemplate::Permission(serde_json::json!(grant).to_string()))
+    })
 }

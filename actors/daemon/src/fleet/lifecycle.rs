@@ -17,7 +17,7 @@ pub enum State {
     Running,
     /// A tool's container is up, and its program starts again at the next call.
     Sleeping,
-    /// It ended, and waits to start again.
+    /// Its container ended, and will be restarted after a delay.
     Backoff,
     /// It has no container.
     Stopped,

@@ -1,19 +1,19 @@
-//! How much one agent may ask at once, its own program and its clients together.
+//! Limits on one agent's requests. Its own program and its outside clients count together.
 
 use std::sync::Arc;
 
 use purser_wire::payload::mcp::McpError;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// Together well below a scope's channels, so that a program hears this refusal and not the bare
-/// finish, and its checkpoints still get through.
+/// Together these stay well below a scope's limit on channels. So a program gets a clear error
+/// instead of a bare finish, and its checkpoints can still open channels.
 const MAX_REQUESTS: usize = 1024;
 const MAX_SUBSCRIPTIONS: usize = 1024;
 
-/// Each is a copy of every tool's list.
+/// How many merged lists are built at once. Each copies every tool's list.
 const LISTS_AT_ONCE: usize = 8;
 
-/// Clones count together.
+/// Clones share their limits.
 #[derive(Clone)]
 pub(crate) struct Load {
     requests: Arc<Semaphore>,

@@ -75,7 +75,7 @@ pub(crate) struct Setup {
 /// Why the daemon cannot start, take a new config, or end cleanly.
 #[derive(Debug, thiserror::Error)]
 pub enum DaemonError {
-    /// The HTTP address is taken or not ours.
+    /// The HTTP address is in use, or is not an address of this machine.
     #[error("cannot listen on {0}: {1}; set another `listen` in the config")]
     Listen(SocketAddr, io::Error),
     /// The control socket cannot be made.
@@ -89,7 +89,7 @@ pub enum DaemonError {
         "`{0}` cannot change while the daemon runs, so nothing was reloaded; undo that change or restart `purser up`"
     )]
     NeedsRestart(&'static str),
-    /// A reload came too late.
+    /// A reload was requested during the shutdown.
     #[error("the daemon is shutting down")]
     ShuttingDown,
     /// The exit was forced while the disk refused a write-back.
@@ -100,7 +100,7 @@ pub enum DaemonError {
     Unsaved(Vec<VaultKey>),
 }
 
-/// Whether clients should be sent here. It only ever moves forward.
+/// What `/readyz` reports. It never returns to an earlier variant.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Readiness {
     /// Some service has neither started nor failed to.
@@ -137,7 +137,8 @@ impl Fleet {
         if let Err(cause) = store.run(|tables| tables.keep_reserve()).await {
             warn!(actor = "daemon", "if the disk fills up, rotations will have to wait: {cause}");
         }
-        // The embedded provider's containers die with their daemon. Remote ones may still be running.
+        // The embedded provider's containers die with their daemon. A remote provider needs time to
+        // notice the lost link and stop its containers.
         let has_remotes = !config.providers.is_empty();
         vault.lock_orphans(if has_remotes { LOST_LINK_GRACE } else { Duration::ZERO });
         let databases = Databases::new(&config.database, &config.state_dir, &vault, store.clone());
@@ -222,7 +223,7 @@ impl Fleet {
         if let Some(unsaved) = unsaved {
             self.save_unless_forced(unsaved).await?;
         }
-        // Nothing is lost if it fails: the next start reads the log.
+        // If this fails, nothing is lost, because the next start reads the write-ahead log.
         self.0.store.run(|tables| tables.merge_and_truncate_log()).await.ok();
         Ok(())
     }

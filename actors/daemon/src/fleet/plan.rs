@@ -60,7 +60,7 @@ impl Plan {
         self.tools.iter().filter(|(_, tool)| tool.lifetime == Lifetime::Transient)
     }
 
-    /// Whether it has no image, and stands for an MCP client elsewhere.
+    /// Whether the agent has no image, and so is an MCP client outside Purser.
     pub(crate) fn is_outside(&self) -> bool {
         self.config.container.is_none()
     }

@@ -14,7 +14,7 @@ const REPORT_WAIT: Duration = Duration::from_secs(2);
 pub(crate) enum Progress {
     #[default]
     NoOutcome,
-    /// The containers are stopped, and the daemon stays until the disk takes these.
+    /// The containers are stopped, and the daemon keeps running until these are written to disk.
     Stalled(Unsaved),
     /// The process is about to exit.
     Ended(Result<(), String>),
@@ -39,7 +39,7 @@ impl Shutdown {
         self.forced.cancel();
     }
 
-    /// The exit waits a moment for the receiver to be dropped.
+    /// Requests a shutdown. The exit waits up to [`REPORT_WAIT`] for the receiver to be dropped.
     pub(crate) fn request(&self) -> watch::Receiver<Progress> {
         self.requested.notify_one();
         self.progress.subscribe()

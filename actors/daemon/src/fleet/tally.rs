@@ -1,4 +1,4 @@
-//! How one agent's calls have gone, since the daemon's start.
+//! Counts and durations of one agent's calls since the daemon started.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -60,7 +60,7 @@ impl Counts {
     }
 }
 
-/// Clones count together. Calls that reached no tool are under the empty name.
+/// Clones share their counts. Calls that reached no tool are counted under the empty name.
 #[derive(Clone, Default)]
 pub(crate) struct Tally(Arc<Mutex<BTreeMap<String, Counts>>>);
 

@@ -15,16 +15,17 @@ pub(crate) type Toolbox = watch::Sender<Tools>;
 
 #[derive(Clone, Default)]
 pub(crate) struct Tools {
-    pub(crate) services: Vec<Slot>,
+    pub(crate) services: Vec<ToolEntry>,
     /// `None` while the agent has no run, or before the run's dependencies are known.
-    pub(crate) transients: Option<Vec<Slot>>,
+    pub(crate) transients: Option<Vec<ToolEntry>>,
     pub(crate) calls: Tally,
     pub(crate) load: Load,
     pub(crate) quota: Quota,
 }
 
+/// One of an agent's tools.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Slot {
+pub(crate) struct ToolEntry {
     /// Its name in the config, or the first digits of its template's id.
     pub(crate) name: String,
     /// The fault is why this agent may not be attached to it.
@@ -42,19 +43,20 @@ impl Tools {
         Self { quota, ..Self::default() }
     }
 
-    pub(crate) fn slots(&self) -> impl Iterator<Item = &Slot> {
+    pub(crate) fn entries(&self) -> impl Iterator<Item = &ToolEntry> {
         self.services.iter().chain(self.transients.iter().flatten())
     }
 
     pub(crate) fn transient_tools(&self) -> impl Iterator<Item = &Tool> {
-        self.transients.iter().flatten().flat_map(|slot| &slot.tool)
+        self.transients.iter().flatten().flat_map(|entry| &entry.tool)
     }
 
     /// By its name, or else by its template's id.
-    pub(crate) fn find(&self, name: &str) -> Option<&Slot> {
+    pub(crate) fn find(&self, name: &str) -> Option<&ToolEntry> {
         let by_id = || {
-            self.slots().find(|slot| slot.tool.as_ref().is_ok_and(|tool| tool.has_template(name)))
+            self.entries()
+                .find(|entry| entry.tool.as_ref().is_ok_and(|tool| tool.has_template(name)))
         };
-        self.slots().find(|slot| slot.name == name).or_else(by_id)
+        self.entries().find(|entry| entry.name == name).or_else(by_id)
     }
 }

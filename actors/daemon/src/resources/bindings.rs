@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use purser_wire::payload::adapter::SecretSlot;
+use purser_wire::payload::adapter::SecretSpec;
 use purser_wire::payload::secret::{Declaration, Mode};
 
 use crate::base::config::{AgentName, VaultKey};
@@ -13,7 +13,7 @@ use crate::resources::vault::SecretRequest;
 pub struct Bindings {
     /// The config table whose `secrets` these are, such as `tools.github`.
     table: String,
-    /// Whose `bind` this is.
+    /// The agent whose `bind` table gave the keys.
     agent: AgentName,
     secrets: BTreeMap<String, (Mode, Option<VaultKey>)>,
 }
@@ -32,19 +32,19 @@ pub(crate) enum BindingError {
 }
 
 impl Bindings {
-    /// A name that `bind` lacks is listed, and unbound.
+    /// A secret that is missing from `bind` is kept, with no key.
     pub fn new(
         table: String,
-        secrets: &BTreeMap<String, SecretSlot>,
+        secrets: &BTreeMap<String, SecretSpec>,
         agent: &AgentName,
         bind: &BTreeMap<String, VaultKey>,
     ) -> Self {
         let secrets =
-            secrets.iter().map(|(name, slot)| (name.clone(), (slot.mode, bind.get(name).cloned())));
+            secrets.iter().map(|(name, spec)| (name.clone(), (spec.mode, bind.get(name).cloned())));
         Self { table, agent: agent.clone(), secrets: secrets.collect() }
     }
 
-    /// The keys behind what a program declared, in declared order.
+    /// The vault key for each secret that a program declared, in declared order.
     pub(crate) fn resolve(
         &self,
         declaration: &Declaration,
@@ -78,7 +78,7 @@ pub(crate) mod tests {
     pub(crate) fn bindings(key: Option<&str>) -> Bindings {
         let secrets = BTreeMap::from([(
             "TOKEN".into(),
-            SecretSlot { mode: Mode::Fixed, env: None, file: None },
+            SecretSpec { mode: Mode::Fixed, env: None, file: None },
         )]);
         let bind = ["TOKEN", "OTHER"]
             .into_iter()

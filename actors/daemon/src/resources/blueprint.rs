@@ -1,10 +1,10 @@
-//! From a config entry or a declared template to a run request.
+//! Turns a config entry or a declared template into a run request.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytes::Bytes;
-use purser_wire::payload::adapter::{Entry, Program, RESERVED_MEMBER, SecretSlot};
+use purser_wire::payload::adapter::{Entry, Program, RESERVED_MEMBER, SecretSpec};
 use purser_wire::payload::fuse::FileKind;
 use purser_wire::payload::image::{Image, ImageSource};
 use purser_wire::payload::run::RunRequest;
@@ -19,7 +19,7 @@ use crate::base::template::{Template, TemplateType};
 
 const GIB: u64 = 1 << 30;
 
-/// Every ceiling of one container.
+/// One container's limits, with the defaults filled in.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Limits {
     pub(crate) memory: u64,
@@ -44,8 +44,8 @@ impl Limits {
         }
     }
 
-    /// The share of the processes that goes with this much of the memory. The tools that an agent
-    /// declares divide its memory, and so cannot multiply its processes either.
+    /// The process limit for a declared tool, in proportion to its share of the agent's memory. So
+    /// an agent cannot get many times its own limit by declaring many tools.
     fn pids_for(self, memory: u64) -> u64 {
         (memory / (self.memory / self.pids.max(1)).max(1)).max(Self::FEWEST_PIDS)
     }
@@ -148,8 +148,9 @@ impl Blueprint {
         }
     }
 
-    /// The same image as a tool that is given nothing. A stock tool starts at its first exchange,
-    /// so with none its command only has to exist.
+    /// A blueprint that starts the proxy in this image, with no program, network, volumes or
+    /// secrets. A stock tool's command runs only at its first exchange, so any command that exists
+    /// will do.
     pub(crate) fn without_program(self) -> Self {
         let entry =
             json!({ "name": "describe", "program": "stdio", "command": ["/proc/self/exe"] });
@@ -190,16 +191,16 @@ fn secret_mounts(entry: &Entry, volumes: &[Volume]) -> Sandbox {
         let around = volumes.iter().filter(|volume| folder.starts_with(&volume.path));
         around.max_by_key(|volume| &volume.path)
     };
-    let slots = entry.secrets.values().filter_map(|SecretSlot { file, mode, .. }| {
+    let specs = entry.secrets.values().filter_map(|SecretSpec { file, mode, .. }| {
         let file = file.as_ref()?;
         Some((file, file.split()?.0, *mode))
     });
-    let rotating = slots.clone().filter(|(.., mode)| *mode == Mode::Rotating);
+    let rotating = specs.clone().filter(|(.., mode)| *mode == Mode::Rotating);
     let rotating: BTreeSet<_> = rotating.map(|(_, folder, _)| folder).collect();
     let is_saved = |folder: &ContainerPath| volume_of(folder).is_some_and(|it| !it.read_only);
     let (split, mut memory): (BTreeSet<_>, _) = rotating.iter().cloned().partition(is_saved);
     let mut secret_files = Vec::new();
-    for (file, folder, _) in slots.filter(|(_, folder, _)| !rotating.contains(folder)) {
+    for (file, folder, _) in specs.filter(|(_, folder, _)| !rotating.contains(folder)) {
         let volume = volume_of(&folder);
         memory.extend(volume.map(|_| folder));
         if volume.is_none_or(|volume| !volume.read_only) {

@@ -1,5 +1,5 @@
 //! The Run actor. It turns frames and requests into events for the [`Machine`], and carries out the
-//! machine's actions. Frames are untrusted: a false one can end this run, and nothing else.
+//! machine's actions. Frames are untrusted, but an invalid one can affect only this run.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
@@ -33,7 +33,7 @@ pub(super) struct RunSpec {
     pub(super) settings: Settings,
     pub(super) holder: Holder,
     pub(super) bindings: Bindings,
-    /// An agent has it. It is called once, whether or not the program registers.
+    /// Set for an agent. It is called once, whether or not the program registers.
     pub(super) deploy: Option<Deploy>,
     pub(super) services: Services,
     /// The span of the actor that owns the run.
@@ -167,10 +167,10 @@ impl RunActor {
                     actor.do_send(Command::Report(Event::Stored(write)));
                 });
             }
-            Action::FlagUnreturned => self.secrets.with_lease(|it| it.report_unheard()),
+            Action::FlagUnreturned => self.secrets.with_lease(|it| it.report_unreturned()),
             Action::FlagUnsettled => {
                 warn!(parent: &self.span, "it was frozen or killed while it waited for a server, which may have been refreshing its login; if the login stops working, log in again and store it with `purser vault set`");
-                self.secrets.with_lease(|it| it.report_unheard());
+                self.secrets.with_lease(|it| it.report_unreturned());
             }
             Action::Release => {
                 self.secrets.release();
@@ -279,7 +279,8 @@ impl RunActor {
         let declared = read.and_then(|(id, declared)| {
             self.name_run(id);
             self.status.send_modify(|status| status.declared = declared.clone());
-            // Checking the names first spares the dependencies a start that is bound to fail.
+            // Check the bindings first, so that no tools are started for a run that is certain to
+            // fail.
             self.secrets.check(&declared)?;
             Ok(declared)
         });

@@ -1,4 +1,4 @@
-//! Why a container did not start, or why it ended, in words for the operator.
+//! Why a container did not start or why it ended, as messages for the operator.
 
 use std::fmt;
 use std::time::Duration;
@@ -29,7 +29,7 @@ pub enum StopReason {
     Removed,
     #[error("it was unused for its idle time")]
     Idle,
-    #[error("it was idle with secrets that were wanted back")]
+    #[error("it was idle, and held secrets that were changed or needed elsewhere")]
     Recalled,
     #[error("its agent's run ended")]
     RunEnded,
@@ -53,7 +53,7 @@ pub(crate) enum Cause {
     #[error("the program {0} before it was ready{remedy}", remedy = exit_remedy(*.0, "; check its command, arguments and environment"))]
     ExitedAtStart(Exit),
     #[error("the program did not answer within {}; check that it speaks what its `program` says, or raise its `start_timeout`", format_duration(*.0))]
-    Silent(Duration),
+    StartTimeout(Duration),
     #[error("the program stopped answering")]
     Unresponsive,
     #[error("the container did not hand its rotating secrets back")]

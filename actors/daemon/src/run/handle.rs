@@ -20,7 +20,7 @@ use crate::resources::bindings::Bindings;
 use crate::resources::vault::Vault;
 use crate::run::fault::{Cause, Fault, StopReason};
 
-/// The handle of one run. When the last clone goes, so does the container.
+/// The handle of one run. Dropping the last clone stops the container.
 #[derive(Clone)]
 pub(crate) struct Run(Arc<Handle>);
 
@@ -50,7 +50,7 @@ impl Run {
         Self(Arc::new(Handle { actor, scope, status, span, jobs_submitted: AtomicU64::new(0) }))
     }
 
-    /// Queues work. Dropping what this returns gives it up.
+    /// Queues work. Dropping the result cancels it.
     pub(crate) fn submit(&self, work: Work) -> Pending {
         let id = JobId(self.0.jobs_submitted.fetch_add(1, Ordering::Relaxed));
         let (reply, outcome) = oneshot::channel();
@@ -148,7 +148,7 @@ pub(crate) struct Pending {
 impl Pending {
     /// When this returns a result, the rotation behind it is on disk.
     pub(crate) async fn outcome(mut self) -> Outcome {
-        // The actor answers every job that it has taken. So it was gone before this one arrived.
+        // The actor answers every job that it takes, so an error means that it had already stopped.
         (&mut self.outcome).await.unwrap_or(Outcome::Undelivered)
     }
 }

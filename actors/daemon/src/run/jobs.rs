@@ -28,10 +28,11 @@ pub(crate) enum Work {
     },
 }
 
-/// A chunk of a loop. It counts against its link's meter, so a slow reader slows the agent down.
+/// A chunk of a reply. It counts against its link's meter, so a slow reader slows the agent down.
 pub(crate) struct Fragment {
     pub(crate) chunk: Bytes,
-    /// Once this fires, drop the chunk: the run's last values are behind it on the link.
+    /// Once this is cancelled, drop the chunk. Holding it could keep the run's last checkpoint from
+    /// being read from the link.
     pub(crate) stopping: CancellationToken,
 }
 
@@ -62,7 +63,8 @@ impl Jobs {
         match self.unfinished.get_mut(&id).map(|(work, _)| work) {
             Some(Work::Exchange { request, .. }) => {
                 let encoded = request.encode(tags);
-                // The job may outlast its caller, and only the caller's link accounts for these.
+                // Free the parameters. They count against the caller's link, and the job may
+                // outlive the caller.
                 request.params = Bytes::new();
                 encoded
             }

@@ -48,7 +48,7 @@ pub(crate) enum Role {
         tools: Rc<dyn purser_mcp::Server>,
     },
     Tool {
-        /// Of one call.
+        /// The time limit of one call.
         timeout: Duration,
         mount_source: Option<MountSource>,
         /// Gets each connection that its program makes to the daemon's API.

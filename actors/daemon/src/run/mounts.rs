@@ -31,7 +31,7 @@ pub(crate) struct MountSource {
     pub(crate) run: String,
 }
 
-/// In the order of the template's mounts. Dropping it closes their link, which ends them.
+/// A run's mounts, in the template's order. Dropping this closes their link, which ends them.
 #[derive(Default)]
 pub(crate) struct Mounts {
     mounts: Vec<Rc<Mount>>,
@@ -46,7 +46,8 @@ struct Mount {
 }
 
 impl Mounts {
-    /// They get a link of their own, so that a slow tool does not delay the agent's other traffic.
+    /// Opens the mounts on a link of their own, so that a slow tool does not delay the agent's
+    /// traffic.
     pub(crate) async fn open(
         providers: &Providers,
         source: Option<MountSource>,
@@ -114,7 +115,8 @@ impl Mount {
         let request =
             ServeRun { id: source.run.clone(), serve: Serve { path, only: only.clone() } };
         let (scope, mut events) = provider.open(tagged_json(tags::provider::FUSE_SERVE, &request));
-        let answer = events.next_response().await.ok_or("the agent's provider lends no files")?;
+        let answer =
+            events.next_response().await.ok_or("the agent's provider does not serve mounts")?;
         match outcome::decode(&answer) {
             Ok(_) => Ok(Self { scope, only, in_flight: Semaphore::new(IN_FLIGHT) }),
             Err(failure) if failure == Failure::missing() => {

@@ -11,7 +11,7 @@ use super::status::RunStatus;
 use crate::base::journal;
 use crate::run::fault::LAST_LINES;
 
-/// How much output may come at once, as it does after a stall on the way.
+/// How many seconds' worth of output may arrive at once, as happens after the link has stalled.
 const BURST: Duration = Duration::from_secs(4);
 
 pub(super) struct Output {
@@ -27,7 +27,8 @@ impl Output {
 
     /// How many lines were dropped before this one. `None` drops it too.
     fn admit(&mut self, line: &str, now: Instant) -> Option<u64> {
-        // Once behind, it catches up first, so that a flood gets one notice for each burst.
+        // After a drop, keep dropping until the whole burst is allowed again. Then a flood logs one
+        // notice for each burst instead of one for each line.
         if self.caught_up > now + if self.dropped > 0 { Duration::ZERO } else { BURST } {
             self.dropped += 1;
             return None;

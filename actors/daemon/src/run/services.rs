@@ -24,7 +24,7 @@ pub(crate) struct Services {
 }
 
 impl Services {
-    /// A channel that is not served is dropped, which is its bare finish.
+    /// A channel that is not served is dropped, which finishes it with no answer.
     pub(super) fn answer(
         &self,
         channel: Channel,

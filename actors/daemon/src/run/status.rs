@@ -6,14 +6,14 @@ use purser_wire::payload::secret::Declaration;
 
 use crate::run::fault::Fault;
 
-/// What can be seen of a run from outside.
+/// The status that a run's actor publishes.
 #[derive(Default)]
 pub(crate) struct RunStatus {
     pub(crate) id: Option<String>,
     pub(crate) pid: Option<u32>,
-    /// It has its id and takes work.
+    /// The run has its id and takes work.
     pub(crate) is_open: bool,
-    /// The key that it is queued for, and who holds that, or the disk that it waits for.
+    /// What the run is waiting for: a vault key and its holders, or a disk that refuses writes.
     pub(crate) waiting: Option<String>,
     pub(crate) declared: Declaration,
     /// Its program has been ended until the next work.
@@ -24,6 +24,6 @@ pub(crate) struct RunStatus {
     pub(crate) ending: Option<Fault>,
     /// The program's last lines. Watchers are not notified of changes.
     pub(crate) output: VecDeque<String>,
-    /// It has work. Watchers are notified only for an agent, whose idle time depends on it.
+    /// The run has work. Watchers are notified only for an agent, whose idle time depends on this.
     pub(crate) is_busy: bool,
 }

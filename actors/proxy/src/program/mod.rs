@@ -148,8 +148,8 @@ impl Program {
 
 /// Where the adapter puts secrets, for a begin with these arguments.
 pub(crate) fn secret_files(arguments: &RawValue) -> Vec<ContainerPath> {
-    let slots = read_entry(arguments).into_iter().flatten().flat_map(|entry| entry.secrets);
-    slots.filter_map(|(_, slot)| slot.file).collect()
+    let specs = read_entry(arguments).into_iter().flatten().flat_map(|entry| entry.secrets);
+    specs.filter_map(|(_, spec)| spec.file).collect()
 }
 
 fn read_entry(arguments: &RawValue) -> Result<Option<Entry>, Failure> {

@@ -1,4 +1,5 @@
-//! The dialer's first frame. Nothing answers it: acceptance is service, and rejection is a close.
+//! The authorization frame, which the connecting side sends first. There is no reply: the other
+//! side either serves the link or closes it.
 
 use std::io;
 
@@ -10,10 +11,10 @@ use crate::{Frame, FrameType};
 
 const DIRECT: u8 = 0;
 
-/// Why a dialer was turned away.
+/// Why a connection was rejected.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum AuthorizationError {
-    /// The handshake failed, or was a browser's.
+    /// The WebSocket handshake failed, or came from a browser.
     #[error("the handshake failed: {0}")]
     Handshake(String),
     /// The link ended before its first frame.
@@ -22,7 +23,7 @@ pub enum AuthorizationError {
     /// The first frame was of another type or mode, or its credential was not UTF-8.
     #[error("the peer's first frame is not a direct authorization")]
     Malformed,
-    /// The credential names no identity.
+    /// The credential matches no identity.
     #[error("the peer's credential is not known")]
     Unknown,
 }

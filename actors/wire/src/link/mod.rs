@@ -1,4 +1,4 @@
-//! The three carriers of frames: memory, an inherited socket, and WebSocket.
+//! Links, which carry frames in memory, on an inherited socket or over WebSocket.
 
 mod authorization;
 mod remote;
@@ -46,7 +46,8 @@ impl Link {
     /// Charges each payload to `share`, and stops reading while that is full.
     ///
     /// A payload counts until its last clone or slice is dropped, however far it has been relayed.
-    /// So whatever waits for a client must hold a copy, or that client can stall the whole link.
+    /// So back-pressure reaches from the final consumer to the sender. Copy a payload that is to be
+    /// kept for long.
     pub fn metered(self, share: Share) -> Self {
         let incoming = stream::unfold((self.incoming, share), async |(mut frames, share)| {
             let frame = frames.next().await?;

@@ -1,4 +1,4 @@
-//! Frames on a byte stream, each behind its length as a big-endian `u32`.
+//! Frames on a byte stream, each prefixed with its length as a big-endian `u32`.
 
 use std::future::ready;
 use std::io;
@@ -16,7 +16,7 @@ use super::Link;
 use crate::frame::HEADER_LEN;
 use crate::{Frame, MAX_PAYLOAD};
 
-/// From this size on, a copy costs more than a write of its own.
+/// A payload of at least this size is written directly, because copying it would cost more.
 const LARGE: usize = 16 << 10;
 
 impl Link {
@@ -37,8 +37,8 @@ impl Link {
     }
 }
 
-/// Each message gets memory of its own. A slice of a shared buffer would keep all of that alive,
-/// while a meter counted only the slice.
+/// Each message gets its own allocation. A slice of a shared buffer would keep the whole buffer
+/// alive, while a [`Meter`](super::Meter) counted only the slice.
 async fn read_message(reader: &mut (impl AsyncRead + Unpin)) -> Option<Bytes> {
     let length = reader.read_u32().await.ok()? as usize;
     let mut message = (length <= HEADER_LEN + MAX_PAYLOAD).then(|| Vec::with_capacity(length))?;
@@ -49,7 +49,7 @@ async fn read_message(reader: &mut (impl AsyncRead + Unpin)) -> Option<Bytes> {
     Some(message.into())
 }
 
-/// Gathers small frames for one write, and writes a large payload from where it lies.
+/// Buffers small frames for one write, and writes a large payload without copying it.
 struct Writer {
     socket: OwnedWriteHalf,
     gathered: BytesMut,
@@ -81,7 +81,7 @@ impl Sink<Frame> for Writer {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }
         }
-        // Though empty, it would keep its memory, and that memory's place on a meter.
+        // Even when it is empty, the old `Bytes` keeps its allocation, which a meter still counts.
         *large = Bytes::new();
         Poll::Ready(Ok(()))
     }

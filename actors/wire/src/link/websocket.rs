@@ -16,8 +16,8 @@ use super::Link;
 use crate::frame::HEADER_LEN;
 use crate::{Frame, MAX_PAYLOAD};
 
-/// A larger message is sent in parts. After each partial write, tungstenite moves all that is left
-/// of what it was given, which takes quadratic time.
+/// A larger message is sent in fragments. After each partial write, tungstenite moves the unwritten
+/// rest of its buffer, which takes quadratic time for one large fragment.
 const FRAGMENT: usize = 1 << 20;
 
 /// WebSocket settings that admit the largest frame.
@@ -70,7 +70,7 @@ impl Link {
     }
 }
 
-/// What to send for one binary message that is not empty.
+/// Splits a binary message, which must not be empty, into fragments.
 pub fn websocket_fragments<E>(message: Bytes) -> impl Stream<Item = Result<Message, E>> {
     fragments(message.slice(..message.len().min(FRAGMENT)), message)
 }

@@ -38,7 +38,7 @@ pub struct Entry {
     pub workdir: Option<ContainerPath>,
     /// The secrets that the entry may take. The adapter declares them all for a stock program.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub secrets: BTreeMap<String, SecretSlot>,
+    pub secrets: BTreeMap<String, SecretSpec>,
     /// The tool templates that the adapter declares for a stock agent.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub dependencies: Vec<Value>,
@@ -73,7 +73,7 @@ pub enum Program {
 /// Whether a secret rotates and, for a stock program, where the proxy puts its value.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct SecretSlot {
+pub struct SecretSpec {
     /// Fixed or rotating.
     pub mode: Mode,
     /// The environment variable that gets the value. Never for a rotating one.

@@ -1,4 +1,4 @@
-//! A package from npm or PyPI, which stands in for an image.
+//! A package from npm or PyPI, which is used in place of an image.
 
 use std::fmt;
 use std::str::FromStr;
@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 /// Where a container finds its package.
 pub const FOLDER: &str = "/opt/package";
 
-/// The variable that lists, with spaces between them, the variables whose `${NAME}` is replaced in
-/// a package's arguments. The program's own interpreter does that, so no process list shows a value.
+/// The variable that lists, separated by spaces, the variables whose `${NAME}` is replaced in a
+/// package's arguments. The program's interpreter replaces them, so no value appears in a process
+/// list.
 pub const ARGUMENT_SECRETS: &str = "PURSER_ARGUMENT_SECRETS";
 
 /// The Node option that makes it honour [`ARGUMENT_SECRETS`]. Python needs none.
@@ -24,18 +25,18 @@ pub enum Ecosystem {
     Pypi,
 }
 
-/// `npm:NAME[@VERSION]` or `pypi:NAME[==VERSION]`. An installer can take it only for a name in its
-/// registry, never for an option, a path or a URL.
+/// `npm:NAME[@VERSION]` or `pypi:NAME[==VERSION]`. It is validated so that an installer cannot
+/// mistake it for an option, a path or a URL.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Package {
     ecosystem: Ecosystem,
-    /// With its scope, or its extras.
+    /// The name, including an npm scope or PyPI extras.
     name: String,
     version: Option<String>,
 }
 
-/// Text that is no [`Package`].
+/// A string that is not a valid [`Package`].
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "this is not the name of a package in a registry; write \"npm:NAME\", \"npm:NAME@VERSION\", \
@@ -111,7 +112,7 @@ fn is_word(word: &str) -> bool {
         && !is_archive(word)
 }
 
-/// An installer takes such a name for a file.
+/// Whether an installer would treat this name as a file.
 fn is_archive(word: &str) -> bool {
     [".tgz", ".tar", ".tar.gz", ".whl", ".zip"]
         .iter()

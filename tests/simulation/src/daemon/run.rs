@@ -139,7 +139,7 @@ impl World {
                 });
             }
             Action::FlagUnreturned | Action::FlagUnsettled => {
-                self.tell_lease(run, |vault, ticket| vault.ledger.report_unheard(ticket));
+                self.tell_lease(run, |vault, ticket| vault.ledger.report_unreturned(ticket));
             }
             Action::Release => {
                 self.tell_lease(run, |vault, ticket| vault.ledger.release(ticket));

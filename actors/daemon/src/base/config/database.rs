@@ -65,23 +65,23 @@ impl SslMode {
     }
 }
 
-/// It quotes nothing of the URL, which may hold a password.
+/// Why a database URL is invalid. No message quotes the URL, which may hold a password.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidDatabaseUrl {
-    /// It is no URL of one Postgres server and user.
+    /// The text is not a Postgres URL with one host and a user.
     #[error(
         "this is no Postgres URL with a user and one host; write postgres://USER@HOST:5432/DATABASE, with any of `@/?#%` in a part percent-encoded"
     )]
     Form,
-    /// Passing over a parameter could drop a protection that it asks for.
+    /// An unknown parameter. Ignoring it could drop a protection that the user asked for.
     #[error(
-        "it has a parameter that Purser lacks; keep only host, port, user, password, dbname, sslmode and sslrootcert"
+        "the URL has a parameter that Purser lacks; keep only host, port, user, password, dbname, sslmode and sslrootcert"
     )]
     Parameter,
     /// An unknown `sslmode`.
     #[error("unknown `sslmode`; use disable, prefer, require, verify-ca or verify-full")]
     SslMode,
-    /// Anybody can get a certificate from one of the system's issuers.
+    /// `verify-ca` without `sslrootcert`. That would accept any certificate from a public issuer.
     #[error("`verify-ca` needs an issuer; add sslrootcert=FILE, or use verify-full")]
     NoIssuer,
 }

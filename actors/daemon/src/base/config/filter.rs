@@ -5,7 +5,7 @@
 pub struct NameFilter {
     /// `None` allows all.
     pub allow: Option<Vec<String>>,
-    /// It overrules `allow`.
+    /// A name that matches is denied, even if `allow` matches it too.
     pub deny: Vec<String>,
 }
 
@@ -26,7 +26,7 @@ impl NameFilter {
     }
 }
 
-/// Whether a text is these literals, with anything between them.
+/// Whether `text` consists of these literals in order, with any text between them.
 pub(crate) fn fits<'a>(mut literals: impl DoubleEndedIterator<Item = &'a str>, text: &str) -> bool {
     let Some(rest) = text.strip_prefix(literals.next().unwrap_or_default()) else { return false };
     let Some(last) = literals.next_back() else { return rest.is_empty() };

@@ -1,4 +1,4 @@
-//! What the operator asked for, already checked. The TOML form belongs to the command line.
+//! The daemon's config, already validated. The command line's crate reads it from TOML.
 
 mod database;
 mod filter;
@@ -61,7 +61,7 @@ pub struct ToolConfig {
     pub container: ContainerConfig,
     /// Who shares it, and how long it lives.
     pub lifetime: Lifetime,
-    /// What its agent lends it. Only a transient tool has any.
+    /// The paths of its agent that it mounts. Only a transient tool has any.
     pub mounts: Vec<MountConfig>,
     /// The longest that one call may take, waiting included.
     pub timeout: Duration,
@@ -119,7 +119,7 @@ pub struct ContainerConfig {
     pub volumes: Vec<Volume>,
     /// What it may connect to.
     pub network: Network,
-    /// The ceilings that the operator chose.
+    /// The limits that the config sets explicitly.
     pub ceilings: Ceilings,
     /// The longest that the program may take to come up, not counting its image or a wait for a key.
     pub start_timeout: Duration,
@@ -130,12 +130,13 @@ impl ContainerConfig {
     pub const DEFAULT_START_TIMEOUT: Duration = Duration::from_secs(30);
 }
 
-/// `None` takes the default, which a host that cannot enforce it may run without.
+/// A container's limits. `None` means the default, which is skipped on a host that cannot enforce
+/// it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ceilings {
     /// RAM, in bytes.
     pub memory: Option<u64>,
-    /// The container's own writes, in bytes.
+    /// What the container writes outside its volumes, in bytes.
     pub disk: Option<u64>,
     /// Cores' worth of time.
     pub cpus: Option<f64>,
@@ -144,7 +145,7 @@ pub struct Ceilings {
 }
 
 impl Ceilings {
-    /// Those that are set, and so must be enforced.
+    /// The limits that are set explicitly, and so must be enforced.
     pub fn required(&self) -> Vec<Ceiling> {
         let Self { memory, disk, cpus, pids } = self;
         let is_set = [memory.is_some(), disk.is_some(), cpus.is_some(), pids.is_some()];
@@ -169,14 +170,14 @@ pub enum Lifetime {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ServiceScope {
-    /// None do.
+    /// Each agent has its own container.
     #[default]
     #[serde(alias = "per_agent_instance")]
     Instance,
-    /// Those of one template.
+    /// The agents of one template share a container.
     #[serde(alias = "per_agent_template")]
     Template,
-    /// All do.
+    /// All agents share one container.
     Global,
 }
 

@@ -1,4 +1,4 @@
-//! Names that are checked once, and are then safe in paths, URLs, log lines and shell advice.
+//! Names that are validated once, and are then safe in paths, URLs, logs and suggested commands.
 
 use std::borrow::Borrow;
 use std::fmt;
@@ -65,7 +65,7 @@ macro_rules! name {
 }
 
 name!(
-    /// A tool's name. It has no `_`, so the first one in a merged name ends it.
+    /// A tool's name. It has no `_`, so a merged name `TOOL_name` can be split at the first one.
     ToolName,
     "tool name",
     "1 to 24 lower-case letters, digits and `-`",

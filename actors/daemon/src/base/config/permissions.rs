@@ -6,7 +6,7 @@ use purser_wire::payload::bounded::Bounded;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// Each kind that Purser has, and the actions over existing ones that it serves.
+/// Each kind of object, and the actions that can be granted on existing objects of that kind.
 const SERVED: &[(&str, &[&str])] = &[
     ("agents", &["get", "list", "message", "logs", "delete"]),
     ("agents_templates", &["get", "list"]),
@@ -21,13 +21,13 @@ const SERVED: &[(&str, &[&str])] = &[
 const SERVED_BARE: &[(&str, &[&str])] =
     &[("vault", &["insert"]), ("events", &["list"]), ("postgres", &["get", "list"])];
 
-/// Why something is no grant that Purser serves.
+/// Why a grant is invalid.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum GrantError {
-    /// It has neither of the two shapes.
+    /// The value is neither a bare array of actions nor `actions` with `within`.
     #[error("a grant is one kind with either an array of actions, or `actions` and `within`")]
     Shape,
-    /// Purser has no such thing, or does not let a tool do that to it.
+    /// The kind is unknown, or the action cannot be granted on it.
     #[error("Purser serves no grant of {action:?} over {kind:?} in this shape")]
     Unserved {
         /// The kind.
@@ -35,7 +35,7 @@ pub enum GrantError {
         /// The action.
         action: String,
     },
-    /// `self` names agents.
+    /// `self` was used with a kind other than `agents`.
     #[error("`within` may be \"self\" only over `agents`")]
     OwnOutsideAgents,
 }
@@ -68,7 +68,8 @@ fn actions(
     table.iter().find(|(served, _)| *served == kind).map(|(_, actions)| *actions)
 }
 
-/// One grant, checked to be served. It serializes just as it was written, since it is hashed.
+/// One valid grant. It serializes exactly as it was written, because it is part of a template's
+/// hash.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Bounded", into = "Value")]
 pub struct Grant {
@@ -106,12 +107,12 @@ struct TagTests {
 /// The thing that an action is about.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Target<'a> {
-    /// Something new, or nothing in particular.
+    /// The action creates an object, or is not about one object.
     Nothing,
     Existing {
-        /// Its name, and its template's if it has one.
+        /// The object's name, and its template's name if it has one.
         tags: &'a [&'a str],
-        /// It is an agent that the word `self` reaches.
+        /// The object is an agent that `self` stands for.
         is_own: bool,
     },
 }
@@ -120,7 +121,7 @@ impl TryFrom<Value> for Grant {
     type Error = GrantError;
 
     fn try_from(written: Value) -> Result<Self, GrantError> {
-        // Serde would read an empty array as empty tag tests, which everything passes.
+        // Serde would read `"within": []` as empty tag tests, which match everything.
         if written
             .as_object()
             .is_some_and(|kinds| kinds.values().any(|shape| shape["within"].is_array()))
@@ -161,7 +162,7 @@ impl From<Grant> for Value {
 }
 
 impl Grant {
-    /// Whether it grants this action over anything at all.
+    /// Whether this grant includes the action, for any target.
     pub(crate) fn names(&self, kind: &str, action: &str) -> bool {
         self.kind == kind && self.actions.iter().any(|granted| granted == action)
     }
@@ -181,8 +182,8 @@ impl Grant {
         }
     }
 
-    /// Whether a program may declare this: it reaches only `self`, or the operator's `allowed` has
-    /// each of its actions with the same reach or with `any`.
+    /// Whether a program may declare this grant. It may if the grant is within `self`, or if
+    /// `allowed` grants each of its actions with the same `within` or with `any`.
     pub(crate) fn is_allowed_by(&self, allowed: &[Self]) -> bool {
         let is_as_wide = |other: &Self| {
             other.within == self.within

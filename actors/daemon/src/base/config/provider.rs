@@ -11,8 +11,8 @@ use purser_wire::payload::provider::DEFAULT_PORT;
 
 use super::{ProviderName, VaultKey};
 
-/// Where a container runs. A remote provider is held whole, so that a change to its table is a
-/// change to every container on it.
+/// Where a container runs. This holds a remote provider's whole config, so that changing that
+/// config restarts every container on the provider.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Placement {
     /// On the daemon's own provider.
@@ -23,7 +23,7 @@ pub enum Placement {
 }
 
 impl Placement {
-    /// What the embedded provider is called in listings and commands. No remote one may be.
+    /// The embedded provider's name in listings and commands. No remote provider may have it.
     pub const EMBEDDED: &str = "embedded";
 
     /// The provider's name.
@@ -55,18 +55,18 @@ pub struct ProviderUrl {
     port: u16,
 }
 
-/// Why a text is no [`ProviderUrl`]. None of these repeats it, since it may hold a token.
+/// Why a string is not a [`ProviderUrl`]. No message quotes it, since it may hold a token.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidUrl {
-    /// It has another scheme, no host, or a bad port.
+    /// The URL has another scheme, no host, or a bad port.
     #[error("this is not a provider's URL; write \"wss://HOST:{DEFAULT_PORT}\"")]
     Malformed,
-    /// It has a user, a password or a query.
+    /// The URL has a user, a password or a query.
     #[error(
         "a provider's URL takes no user or query; keep the token in the vault, under `token_key`"
     )]
     Credential,
-    /// It is `ws://` to another machine.
+    /// The URL is `ws://` to another machine.
     #[error("ws:// would send the token and every secret in plain text; use wss:// off loopback")]
     PlainText,
 }

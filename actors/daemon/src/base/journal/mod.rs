@@ -1,9 +1,9 @@
 //! The log on disk: JSON lines under `logs/` in the state folder.
 //!
-//! Actors' lines, calls and containers' output are three streams, each with its own bound, so none
-//! evicts a line of another. A stream is a row of numbered segments. Each keeps its number, which lets
-//! a reader follow the writer without any word from it. The first holds what is left of all the
-//! evicted ones.
+//! Actors' lines, calls and containers' output are three streams. Each has its own size limit, so
+//! one cannot evict the lines of another. A stream is a series of numbered files, its *segments*. A
+//! segment is never renamed, so a reader can follow the writer without being notified. The first
+//! segment holds the lines that were kept from evicted ones.
 
 mod reader;
 mod record;

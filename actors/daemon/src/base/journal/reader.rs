@@ -7,7 +7,7 @@ use std::path::Path;
 use super::stream::{Stream, unless_missing};
 use super::{Origin, Record};
 
-/// A place in the journal. It blocks.
+/// Reads the journal, and remembers its position. Its methods block.
 #[derive(Debug)]
 pub struct Reader {
     cursors: [Cursor; Origin::ALL.len()],
@@ -30,7 +30,8 @@ impl Reader {
         self.read_last(usize::MAX, wanted)
     }
 
-    /// The last `count` of those. It holds about twice as many at most, however long the journal is.
+    /// Like [`read`](Self::read), but returns only the last `count` records. It holds at most about
+    /// twice that many in memory, however long the journal is.
     pub fn read_last(
         &mut self,
         count: usize,
@@ -65,10 +66,11 @@ struct Cursor {
 
 impl Cursor {
     fn advance(&mut self, found: &mut impl FnMut(Record)) -> io::Result<()> {
-        // Listed first: a segment is complete once a later one exists.
+        // List the segments before reading, because a segment is complete only once a later one
+        // exists.
         let mut later = self.stream.segments()?;
         later.retain(|segment| *segment > self.segment);
-        // Opened together, so that an eviction while one is read takes nothing from the next.
+        // Open them all now, so that a segment that is evicted during the read can still be read.
         let files = later.iter().map(|&it| unless_missing(File::open(self.stream.path(it))));
         let files = files.collect::<io::Result<Vec<_>>>()?;
         self.drain(found)?;

@@ -12,7 +12,7 @@ pub struct Record {
     /// When it happened.
     #[serde(with = "rfc3339")]
     pub time: SystemTime,
-    /// How much it matters.
+    /// The severity.
     pub level: Level,
     /// The kind of actor that reports it.
     pub actor: String,
@@ -25,7 +25,7 @@ pub struct Record {
     /// The id of the run that it concerns.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub run: Option<String>,
-    /// Whose words the message is.
+    /// Who wrote the message.
     pub origin: Origin,
     /// What happened.
     pub message: String,
@@ -57,7 +57,7 @@ impl Record {
     }
 }
 
-/// How much a line matters.
+/// A line's severity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Level {
@@ -85,15 +85,15 @@ impl From<tracing::Level> for Level {
     }
 }
 
-/// Whose words a message is.
+/// Who wrote a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Origin {
-    /// Purser's.
+    /// One of Purser's actors.
     Actor,
-    /// Purser's, about one tool call. A caller decides how many there are.
+    /// Purser, about one tool call. Callers control how many of these there are.
     Call,
-    /// A container's, and so not to be trusted.
+    /// A container. The text is untrusted.
     Output,
 }
 

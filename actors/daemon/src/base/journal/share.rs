@@ -1,5 +1,5 @@
-//! Which old lines are kept: each subject's latest, in equal shares, so that a chatty container
-//! pushes out only its own.
+//! Chooses which old lines to keep. Each actor, agent and tool gets an equal share of the space for
+//! its latest lines, so a container that prints a lot evicts only its own.
 
 use std::collections::HashMap;
 
@@ -17,7 +17,7 @@ struct Subject {
 pub(super) fn thin(lines: &[u8], mut room: usize) -> Vec<u8> {
     let lines: Vec<_> = lines.split_inclusive(|&byte| byte == b'\n').collect();
     let mut totals = HashMap::<Subject, usize>::new();
-    // Each line's place, after how many bytes its subject has from there on.
+    // Rank each line by the size of its subject's lines from that line to the end.
     let ranked = lines.iter().enumerate().rev().filter_map(|(place, line)| {
         let total = totals.entry(serde_json::from_slice(line).ok()?).or_default();
         *total += line.len();

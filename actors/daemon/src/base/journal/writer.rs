@@ -21,7 +21,7 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Carries on the journal in `state_dir`, making the folders if need be.
+    /// Opens the journal in `state_dir` for appending, and creates its folders if necessary.
     pub fn open(state_dir: &Path) -> io::Result<Self> {
         Self::with_segments_of(SEGMENT_BYTES, state_dir)
     }
@@ -105,7 +105,8 @@ impl Appender {
         }
     }
 
-    /// Segments go before their lines reappear in the first, so that no reader gets a line twice.
+    /// Deletes the segments before adding their lines to the first, so that no reader sees a line
+    /// twice.
     fn evict(&self, segments: &[u64], first: u64) -> io::Result<()> {
         let read = |path: &Path| unless_missing(fs::read(path)).map(Option::unwrap_or_default);
         let first = self.stream.path(first);

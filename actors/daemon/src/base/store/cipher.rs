@@ -41,7 +41,8 @@ impl Cipher {
         Ok(Self(XChaCha20Poly1305::new((&*key).into())))
     }
 
-    /// `place` is authenticated with the text, so that a sealed value opens only where it was put.
+    /// Encrypts `text`. `place` is authenticated with it, so a value that is copied to another row
+    /// does not decrypt.
     pub(super) fn seal(&self, place: &str, text: &str) -> Vec<u8> {
         let nonce = random::<NONCE_LEN>();
         let payload = Payload { msg: text.as_bytes(), aad: place.as_bytes() };
@@ -70,7 +71,8 @@ pub(crate) fn random<const N: usize>() -> [u8; N] {
     bytes
 }
 
-/// The key must be on disk, whole, before anything that it seals.
+/// Writes a file atomically and syncs it. A key must be on disk before anything is encrypted with
+/// it.
 fn write_durably(path: &Path, text: &str) -> io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder)?;

@@ -1,7 +1,7 @@
 //! The name of each scope's database and role.
 //!
-//! It is random, so that scopes learn nothing from each other's and daemons can share a server. It
-//! is never forgotten, since a server that the config named earlier may still have the data.
+//! The name is random, so that it tells other scopes nothing and daemons can share a server. It is
+//! never deleted, because a server that the config named earlier may still have the data.
 
 use super::cipher::random;
 use super::{StoreError, Tables};

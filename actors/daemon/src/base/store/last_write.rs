@@ -18,14 +18,15 @@ pub(super) const FILE: &str = "purser.db-last";
 /// SQLite's smallest page.
 const SMALLEST_STORE: u64 = 512;
 
-/// What the file said before the store was opened.
+/// The file's contents from before the store was opened.
 pub(super) struct LastWrite {
     path: PathBuf,
     last: Option<(i64, String)>,
 }
 
 impl LastWrite {
-    /// Refuses a store that was once opened and is now empty. One that is gone was moved on purpose.
+    /// Reads the file, and refuses a store that has been truncated. A missing store is accepted,
+    /// since the user must have moved it away on purpose.
     pub(super) fn read(store: &Path) -> Result<Self, StoreError> {
         let path = store.with_file_name(FILE);
         let note = match fs::read(&path) {
@@ -63,7 +64,7 @@ impl LastWrite {
     }
 }
 
-/// Only the first line counts, so that one write replaces it.
+/// Only the first line counts, so the file can be updated with one write and no truncation.
 fn parse(note: &str) -> Option<(i64, String)> {
     let (version, key) = note.split_once('\n')?.0.split_once(' ')?;
     Some((version.parse().ok()?, key.to_owned()))

@@ -1,20 +1,20 @@
-//! What the next daemon must know about the values that are out, should this one die.
+//! Records which values are held by containers, so that the next daemon knows after a crash.
 
 use rusqlite::params;
 
 use super::{StoreError, Tables};
 use crate::base::config::VaultKey;
 
-/// What the disk says about who has one of a key's values.
+/// The stored record of who holds one of a key's values.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mark {
     /// The key.
     pub key: VaultKey,
     /// Which of its values.
     pub slot: u32,
-    /// A holder that has not handed it back.
+    /// The holder that has the value, or that ended without returning it.
     pub unheard: Option<String>,
-    /// Whether it is locked.
+    /// Whether the value is locked.
     pub is_out: bool,
 }
 
@@ -30,8 +30,8 @@ impl Tables {
         .collect()
     }
 
-    /// A grant can wait for this, so it gets no fsync. The marks survive the death of the process,
-    /// and a power cut only if a value was written after them.
+    /// Writes without an fsync, because a grant may be waiting. The marks survive a crash of the
+    /// process. They survive a power cut only if a value was written after them.
     pub(crate) fn write_marks(&mut self, marks: &[Mark]) -> Result<(), StoreError> {
         self.sql.execute_batch("PRAGMA synchronous = NORMAL")?;
         let written = self.replace_marks(marks);

@@ -1,4 +1,4 @@
-//! The one SQLite file, and the thread that waits for the disk so that no actor has to.
+//! The SQLite database, and the thread that does its I/O so that no actor blocks.
 
 mod attachments;
 mod cipher;
@@ -40,7 +40,7 @@ pub(crate) const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// Why the state cannot be opened, read or written.
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
-    /// Another process has the folder.
+    /// Another process has locked the folder.
     #[error("another purser is using the state folder {}; stop it with `purser down`, or set another `state_dir`", .0.display())]
     InUse(PathBuf),
     /// A file or folder cannot be used.
@@ -48,9 +48,9 @@ pub enum StoreError {
     Io {
         /// What was tried.
         action: &'static str,
-        /// On what.
+        /// The file or folder.
         path: PathBuf,
-        /// The system's answer.
+        /// The operating system's error.
         error: io::Error,
     },
     /// A later release wrote the file.
@@ -71,17 +71,17 @@ pub enum StoreError {
         /// What is wrong with it.
         why: String,
     },
-    /// The file opens, and lacks what was stored last.
+    /// The store opens, but lacks the version that was written last.
     #[error("the store has lost version {version} of `{key}`: {LOG} is damaged or gone, or {FILE} is an older copy, so rotating values may be spent; put back what is missing, use `purser restore`, or delete {} to go on with what is left", note.display())]
     RolledBack {
-        /// The file that says so.
+        /// The file that names that version.
         note: PathBuf,
         /// The key that was written last.
         key: String,
         /// Its version.
         version: i64,
     },
-    /// The vault has a key, and this is not it.
+    /// The key file is not the one that the vault was encrypted with.
     #[error("{} {problem}; put back the key file that this vault was made with, or name it in `[vault] key_file`, and in the `LoadCredential=` of a service that has one", path.display())]
     WrongKey {
         /// The key file.
@@ -156,7 +156,7 @@ impl Store {
         Self { jobs, folder }
     }
 
-    /// Names the disk and its error, in words that read on from "waiting for".
+    /// Describes the disk and its error, as text to follow the words "waiting for".
     pub(crate) fn describe_stall(&self, error: &StoreError) -> String {
         let cause = match error {
             StoreError::Sqlite(cause) => cause.to_string(),

@@ -27,15 +27,15 @@ type Reseal = fn(&Transaction, &Resealing) -> Result<(), StoreError>;
 const TABLES: &[Reseal] = &[schema::reseal, secrets::reseal, tokens::reseal];
 
 impl Tables {
-    /// Seals everything under a fresh key, which takes the key file's place. Returns where the old
-    /// key is now.
+    /// Re-encrypts everything with a new key, which replaces the one in `key_file`. Returns the
+    /// file that now has the old key.
     pub(crate) fn renew_key(&mut self, key_file: &Path) -> Result<PathBuf, StoreError> {
         schema::checked_cipher(&self.sql, key_file)?;
         self.reseal_under(&pending(key_file))?;
         put_in_place(key_file)
     }
 
-    /// Seals everything under the key in `key_file`, which is made if it is missing.
+    /// Re-encrypts everything with the key in `key_file`, which is created if it is missing.
     pub(crate) fn reseal_under(&mut self, key_file: &Path) -> Result<(), StoreError> {
         let new = Cipher::read_or_create(key_file)?;
         let change = self.sql.transaction()?;
@@ -52,7 +52,7 @@ pub(super) fn pending(key_file: &Path) -> PathBuf {
     key_file.with_added_extension("next")
 }
 
-/// Makes the pending key the key. Returns where the old one is now.
+/// Moves the pending key to `key_file`. Returns the file that now has the old key.
 pub(super) fn put_in_place(key_file: &Path) -> Result<PathBuf, StoreError> {
     let old = (1..)
         .map(|count| key_file.with_added_extension(format!("old-{count}")))

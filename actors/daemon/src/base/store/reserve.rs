@@ -73,12 +73,12 @@ impl Tables {
         }
     }
 
-    /// The same, and frees the log's space. For when no container runs.
+    /// Merges the log and frees its space. Call it only when no container is running.
     pub(crate) fn merge_and_truncate_log(&self) -> Result<(), StoreError> {
         self.wal_checkpoint("TRUNCATE").map(drop)
     }
 
-    /// The same, and leaves in the log no copy of a value that was deleted or encrypted anew.
+    /// Merges the log, and erases from it every copy of a value that was deleted or re-encrypted.
     pub(super) fn merge_and_erase_log(&self) -> Result<(), StoreError> {
         self.merge_log()?;
         let Some(Reserve { log, .. }) = &self.reserve else { return Ok(()) };

@@ -112,7 +112,7 @@ pub(super) fn checked_cipher(sql: &Connection, key_file: &Path) -> Result<Cipher
     if fits(&cipher) {
         return Ok(cipher);
     }
-    // A change of key that was cut off after its commit.
+    // A change of key may have been interrupted after its commit. If so, complete it.
     let next = Cipher::read(&rekey::pending(key_file))?.filter(fits);
     let next = next.ok_or_else(|| wrong("holds another key"))?;
     rekey::put_in_place(key_file)?;

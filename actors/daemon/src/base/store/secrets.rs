@@ -18,7 +18,7 @@ use crate::base::config::VaultKey;
 /// How many versions of each slot are kept. The current one is kept however old it is.
 const VERSIONS_KEPT: u32 = 10;
 
-/// How a version came to be.
+/// Who wrote a version, and why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Origin {
@@ -28,8 +28,8 @@ pub enum Origin {
     Restored,
     /// A container handed it back.
     Rotated,
-    /// A container handed it back, and it never was current: the operator had changed the key, or
-    /// the program had taken its tokens out of it.
+    /// A container returned it, but it was stored only in the history: the operator had changed the
+    /// key, or the program had removed its tokens from the value.
     Superseded,
 }
 
@@ -63,9 +63,9 @@ pub struct Version {
     pub version: i64,
     /// Which of the key's values it is a version of.
     pub slot: u32,
-    /// Whether it is that value now.
+    /// Whether this is the slot's current version.
     pub current: bool,
-    /// How it came to be.
+    /// Who wrote the version, and why.
     pub origin: Origin,
     /// When, in seconds since 1970.
     pub written_at: i64,

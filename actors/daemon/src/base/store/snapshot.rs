@@ -34,8 +34,8 @@ impl Snapshot {
         Ok(Self(tables))
     }
 
-    /// The keys whose present value in the store of `state_dir` is one that a container rotated to
-    /// and that this copy has never held. The caller has that folder's lock.
+    /// The keys that have rotated in `state_dir` to a value that this copy does not have. The
+    /// caller must hold that folder's lock.
     pub fn rotated_since(
         &self,
         state_dir: &Path,
@@ -60,7 +60,8 @@ impl Snapshot {
         Ok(keys)
     }
 
-    /// Seals it under the key in `key_file`, which is made if it is missing, and closes it.
+    /// Re-encrypts the copy with the key in `key_file`, which is created if it is missing, and
+    /// closes it.
     pub fn seal_under(mut self, key_file: &Path) -> Result<(), StoreError> {
         self.0.reseal_under(key_file)
     }

@@ -1,4 +1,4 @@
-//! Each agent's bearer token. It is stored, so that a client outlives a restart of the daemon.
+//! Each agent's bearer token. It is stored, so that clients keep working after the daemon restarts.
 
 use std::collections::HashMap;
 

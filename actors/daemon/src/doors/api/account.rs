@@ -1,4 +1,4 @@
-//! Who is asking the API, and what they may do. Whatever is not granted is denied.
+//! Who is calling the API, and what they may do. Whatever is not granted is denied.
 
 use std::rc::Rc;
 
@@ -12,13 +12,13 @@ pub(crate) const MAX_REQUESTS: usize = 64;
 
 #[derive(Clone)]
 pub(crate) enum Account {
-    /// Whoever can open the control socket. It holds every grant.
+    /// Whoever can open the control socket. The operator may call every method.
     Operator,
     Tool(Rc<ToolAccount>),
 }
 
 pub(crate) struct ToolAccount {
-    /// Asked at each request, so that a detach or a reload takes effect on open connections too.
+    /// Called for each request, so that a detach or a reload also affects open connections.
     assignment: Box<dyn Fn() -> Assignment>,
     requests: std::sync::Arc<Semaphore>,
 }
@@ -31,7 +31,7 @@ impl Account {
         }))
     }
 
-    /// What it may do with one method, as things stand. `None` if nothing at all.
+    /// The account's current grants for one method. `None` if it has none.
     pub(crate) fn authority(&self, method: &str) -> Option<Authority> {
         let Self::Tool(tool) = self else { return Some(Authority::Operator) };
         let (kind, action) = method.split_once('.')?;
@@ -50,7 +50,7 @@ impl Account {
         })
     }
 
-    /// Room for one more request. The error is that a tool has too many under way.
+    /// Takes a permit for one more request. Fails if a tool has too many under way.
     pub(crate) fn admit(
         &self,
     ) -> Result<Option<OwnedSemaphorePermit>, tokio::sync::TryAcquireError> {
@@ -65,7 +65,7 @@ pub(crate) enum Authority {
     Tool {
         name: String,
         grants: Vec<Grant>,
-        /// Those that `self` reaches.
+        /// The agents that `within = "self"` stands for.
         agents: Vec<AgentName>,
     },
 }
@@ -78,7 +78,7 @@ impl Authority {
         }
     }
 
-    /// For a thing whose one tag is its name.
+    /// Whether the grants cover a target whose only tag is its name.
     pub(crate) fn reaches_named(&self, name: &str) -> bool {
         self.reaches(Target::Existing { tags: &[name], is_own: false })
     }

@@ -49,7 +49,8 @@ impl Control {
         }
     }
 
-    /// Whether a state folder's last daemon was stopped. One that dies leaves its socket.
+    /// Whether the folder's last daemon shut down normally. A daemon that crashes leaves its socket
+    /// behind.
     pub fn was_stopped(state_dir: &Path) -> bool {
         !ControlSocket::exists(state_dir)
     }
@@ -73,7 +74,8 @@ impl Control {
         self.all(params).await?.pop().ok_or_else(mismatch)
     }
 
-    /// An agent's merged tools, and responses that end when the daemon does.
+    /// Returns an MCP server with the agent's tools, and a response stream that ends when the
+    /// daemon exits.
     pub async fn mcp(&self, agent: String) -> Result<(Channels, Responses<()>), Failure> {
         let mut responses = self.call(AgentsMcp { agent });
         responses.next().await?.ok_or_else(mismatch)?;
@@ -122,6 +124,6 @@ impl<T: DeserializeOwned> Responses<T> {
 fn mismatch() -> Failure {
     Failure::new(
         "protocol",
-        "the daemon's answer makes no sense here; if it is of another release, restart it",
+        "cannot read the daemon's answer; if the daemon is from another release, restart it",
     )
 }

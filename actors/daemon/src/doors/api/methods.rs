@@ -1,4 +1,4 @@
-//! Each method as the type of its parameters.
+//! The API's methods. Each is a struct of its parameters.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -47,8 +47,9 @@ methods! {
     /// One response for each agent.
     "agents.list": AgentsList {} -> AgentRow;
 
-    /// Sends a message, starting the agent if need be. The responses are the chunks of its loop.
-    /// A tool gets none, and its finish as soon as the message is queued.
+    /// Sends a message, starting the agent if necessary. The responses are the chunks of the reply.
+    /// If the caller is a tool, there are none, and the scope finishes as soon as the message is
+    /// queued.
     "agents.message": AgentsMessage {
         /// The agent.
         agent: String,
@@ -75,7 +76,7 @@ methods! {
 
     /// One response: the template.
     "agents_templates.get": TemplatesGet {
-        /// Its name.
+        /// The template's name.
         template: String,
     } -> TemplateRow;
 
@@ -84,7 +85,7 @@ methods! {
 
     /// One response for each account of the tool.
     "accounts.get": AccountsGet {
-        /// Its name or its template's id.
+        /// The tool's name or its template's id.
         tool: String,
     } -> AccountRow;
 
@@ -96,13 +97,13 @@ methods! {
 
     /// One response for each container of the tool.
     "dependency_tools.get": ToolsGet {
-        /// Its name or its template's id.
+        /// The tool's name or its template's id.
         tool: String,
     } -> ToolRow;
 
-    /// Removes the tool's containers, which are then started anew. No response.
+    /// Replaces the tool's containers with new ones. No response.
     "dependency_tools.delete": ToolsDelete {
-        /// Its name or its template's id.
+        /// The tool's name or its template's id.
         tool: String,
     } -> ();
 
@@ -112,7 +113,7 @@ methods! {
         name: String,
     } -> Description;
 
-    /// Ends an agent's run. The agent itself is the config's, and stays. No response.
+    /// Ends an agent's run. The agent stays, because it is defined in the config. No response.
     "agents.delete": AgentsStop {
         /// The agent.
         agent: String,
@@ -122,7 +123,7 @@ methods! {
     "agents.url": AgentsUrl {
         /// The agent.
         agent: String,
-        /// Replace the token, which locks out whoever has the old one.
+        /// Replace the token. The old one stops working.
         #[serde(default)]
         renew: bool,
     } -> Access;
@@ -137,7 +138,8 @@ methods! {
     /// One response for each tool's container.
     "dependency_tools.list": ToolsList {} -> ToolRow;
 
-    /// Replaces the containers of that name. One response, naming it, for each that is up again.
+    /// Replaces the containers of that name. One response for each that is running again, with its
+    /// name.
     "daemon.restart": Restart {
         /// An agent, a tool, or `AGENT/TOOL` for one agent's container of a tool.
         name: String,
@@ -148,7 +150,7 @@ methods! {
 
     /// One response: where and how to reach the metrics.
     "daemon.metrics_url": MetricsUrl {
-        /// Replace the token, which locks out whoever has the old one.
+        /// Replace the token. The old one stops working.
         #[serde(default)]
         renew: bool,
     } -> Access;
@@ -159,24 +161,24 @@ methods! {
     /// Writes consistent copies of the store and, if this daemon runs a private database server, of
     /// its data. No response.
     "state.snapshot": StateSnapshot {
-        /// An empty folder for it.
+        /// An empty folder for the copies.
         folder: PathBuf,
     } -> ();
 
-    /// Seals the store under a fresh key. One response: where the old key is kept.
+    /// Re-encrypts the store with a new key. One response: the file that now has the old key.
     "state.renew_key": StateRenewKey {
-        /// The present key's file, which gets the fresh one.
+        /// The current key file. The new key is written to it.
         key_file: PathBuf,
     } -> PathBuf;
 
-    /// Seals the store under the key in another file. No response.
+    /// Re-encrypts the store with the key in another file. No response.
     "state.reseal": StateReseal {
-        /// It is made if it is missing.
+        /// The key file, which is created if it is missing.
         key_file: PathBuf,
     } -> ();
 
-    /// Shuts the daemon down as SIGTERM does. One response just before the exit, which closes the
-    /// link. It fails while a rotation is not on disk.
+    /// Shuts the daemon down as SIGTERM does. One response, sent just before the exit closes the
+    /// link. The call fails while a rotation is not on disk.
     "daemon.shut_down": ShutDown {
         /// Exit even if that loses a rotation.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -188,7 +190,7 @@ methods! {
 
     /// Dials one provider. One response.
     "providers_outgoing.get": ProvidersGet {
-        /// Its name.
+        /// The provider's name.
         provider: String,
     } -> ProviderRow;
 
@@ -225,7 +227,7 @@ methods! {
     /// One response for each image that a provider holds.
     "images.list": ImagesList {} -> ImageRow;
 
-    /// Looks the config's tags up anew, one after another.
+    /// Pulls the current image for each tag in the config, one after another.
     "images.pull": ImagesPull {
         /// Tools, agents, or images as the config writes them. With none, all.
         #[serde(default)]
@@ -303,7 +305,7 @@ methods! {
     "vault.restore": VaultRestore {
         /// The key.
         key: VaultKey,
-        /// Which; by default the newest that is not current.
+        /// The version; by default the newest that is not current.
         version: Option<i64>,
     } -> Edited;
 }

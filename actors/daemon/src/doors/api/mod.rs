@@ -1,4 +1,4 @@
-//! The daemon's own API, on the frames of the wire.
+//! The daemon's API, which uses the same frames and scopes as the provider protocol.
 //!
 //! A scope's request is `[0]{"method","params"}`. Its responses are `[0]JSON`, zero or more, and
 //! perhaps a last `[1]E`.
@@ -22,7 +22,7 @@ pub use crate::doors::rows::*;
 pub use crate::resources::database::DatabaseRow;
 pub use crate::resources::vault::{Edited, KeyListing, MAX_VALUE, SlotListing};
 
-/// The `kind` of an error that is the config's or the request's fault.
+/// The `kind` of an error that is caused by a mistake in the config or the request.
 pub const USAGE: &str = "usage";
 
 #[derive(Serialize, Deserialize)]

@@ -13,10 +13,10 @@ const NAME: &str = "control.sock";
 pub(crate) struct ControlSocket(PathBuf);
 
 impl ControlSocket {
-    /// The caller holds the state folder's lock, so a socket that is already there is a dead one.
+    /// The caller holds the state folder's lock, so any socket that is already there is stale.
     pub(crate) fn bind(state_dir: &Path) -> io::Result<(Self, UnixListener)> {
         let folder = File::open(state_dir)?;
-        // It gets its name only once it has its mode.
+        // Bind under a temporary name, so that no client can connect before the mode is set.
         let unready = short_path(&folder, "control.new");
         fs::remove_file(&unready).ok();
         let listener = UnixListener::bind(&unready)?;

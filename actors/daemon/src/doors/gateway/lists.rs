@@ -1,4 +1,5 @@
-//! The merged lists. A tool that is slow or broken is left out, and never holds up the others for long.
+//! The merged lists. A tool that is slow or broken is left out, so it delays the others only
+//! briefly.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use super::{Endpoint, attached, names};
 use crate::fleet::agent::InUse;
 use crate::fleet::tool::listing::{self, Listing};
 use crate::fleet::tool::{Freshness, Tool};
-use crate::fleet::toolbox::Slot;
+use crate::fleet::toolbox::ToolEntry;
 
 /// The member of a merged list's `_meta` that says, as an array of strings, what is missing and why.
 pub const UNAVAILABLE: &str = "purser/unavailable";
@@ -59,31 +60,32 @@ impl Endpoint {
         result.to_bytes()
     }
 
-    /// The instructions of the tools that have started. A handshake waits for none.
+    /// The instructions of the tools that have started. The handshake does not wait for the others.
     pub(super) fn describe(&self) -> Bytes {
         let tools = self.toolbox.borrow();
-        let own = |slot: &Slot| slot.tool.as_ref().ok()?.instructions();
-        let headed = |slot: &Slot| {
-            let (name, text) = (&slot.name, own(slot)?);
+        let own = |entry: &ToolEntry| entry.tool.as_ref().ok()?.instructions();
+        let headed = |entry: &ToolEntry| {
+            let (name, text) = (&entry.name, own(entry)?);
             Some(format!(
                 "# {name}\n\nIts tools' and prompts' names start with `{name}_`.\n\n{text}"
             ))
         };
         let instructions = match &self.only {
             Some(only) => tools.find(only).and_then(own).map(|text| text.to_string()),
-            None => tools.slots().filter_map(headed).reduce(|all, next| all + "\n\n" + &next),
+            None => tools.entries().filter_map(headed).reduce(|all, next| all + "\n\n" + &next),
         };
         Object::default().with("instructions", &instructions).to_bytes()
     }
 
     pub(super) async fn gather(&self, exchange: Exchange, freshness: Freshness) -> Gathered {
-        let lent = tokio::time::timeout(START_WAIT, self.start_tools()).await;
-        let (in_use, mut missing) =
-            match lent.unwrap_or_else(|_| Err(McpError::internal("the agent is still starting"))) {
-                Ok(in_use) => (in_use, Vec::new()),
-                Err(error) => (None, vec![error]),
-            };
-        let tools: Vec<_> = self.toolbox.borrow().slots().map(attached).collect();
+        let started = tokio::time::timeout(START_WAIT, self.start_tools()).await;
+        let (in_use, mut missing) = match started
+            .unwrap_or_else(|_| Err(McpError::internal("the agent is still starting")))
+        {
+            Ok(in_use) => (in_use, Vec::new()),
+            Err(error) => (None, vec![error]),
+        };
+        let tools: Vec<_> = self.toolbox.borrow().entries().map(attached).collect();
         let lists = join_all(tools.into_iter().map(async |tool| {
             let tool = tool?;
             let listing = tool.list(exchange, freshness, self.inside_caller()).await;

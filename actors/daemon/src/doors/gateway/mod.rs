@@ -21,16 +21,16 @@ use crate::base::config::{AgentName, ToolConfig};
 use crate::doors::monitor::Call;
 use crate::fleet::agent::{Agent, InUse};
 use crate::fleet::tool::{Freshness, Tool};
-use crate::fleet::toolbox::{Slot, Toolbox};
+use crate::fleet::toolbox::{ToolEntry, Toolbox};
 
-/// A name or a URI is matched against every list, and is quoted in errors.
+/// The length limit of a name or a URI, which is matched against every list and quoted in errors.
 const MAX_NAME: usize = 8 << 10;
 
 #[derive(Clone)]
 enum Caller {
     /// The agent's own program.
     Inside(AgentName),
-    /// A client elsewhere, for whom the agent may have to be started.
+    /// An MCP client outside Purser. Its requests may have to start the agent.
     Outside(Agent),
 }
 
@@ -55,7 +55,7 @@ impl Endpoint {
         if let Caller::Inside(agent) = &self.caller { Some(agent) } else { None }
     }
 
-    /// Brings in the tools that exist only while the agent has a run.
+    /// Starts the agent, if it has tools that exist only while it has a run.
     async fn start_tools(&self) -> Result<Option<InUse>, McpError> {
         let Caller::Outside(agent) = &self.caller else { return Ok(None) };
         if !agent.plan().has_per_run_tools() {
@@ -69,19 +69,19 @@ impl Endpoint {
     }
 
     async fn find(&self, name: &str) -> Result<(Tool, Option<InUse>), McpError> {
-        let is_service = self.toolbox.borrow().services.iter().any(|slot| slot.name == name);
+        let is_service = self.toolbox.borrow().services.iter().any(|entry| entry.name == name);
         let in_use = if is_service { None } else { self.start_tools().await? };
         let tools = self.toolbox.borrow();
-        let slot = tools.find(name).ok_or_else(|| {
-            let known: Vec<_> = tools.slots().map(|slot| slot.name.as_str()).collect();
+        let entry = tools.find(name).ok_or_else(|| {
+            let known: Vec<_> = tools.entries().map(|entry| entry.name.as_str()).collect();
             let known = if known.is_empty() { "no tools".to_owned() } else { known.join(", ") };
             invalid(format_args!("there is no tool {name:?}; this agent has {known}"))
         })?;
-        Ok((attached(slot)?, in_use))
+        Ok((attached(entry)?, in_use))
     }
 
-    /// The tool behind the `name` in `params`, and `params` with the name that it knows. `list` is
-    /// that of its tools or of its prompts.
+    /// Finds the tool for the merged `name` in `params`, and rewrites `params` with the tool's own
+    /// name for it. `list` says whether that is the name of a tool or of a prompt.
     async fn resolve<'a>(
         &self,
         params: Object<'a>,
@@ -122,7 +122,7 @@ impl Endpoint {
     async fn deliver(&self, request: Request, call: &mut Call) -> Answer {
         let asked = Object::parse(&request.params).unwrap_or_default();
         call.set_name(&asked);
-        let _place = self.toolbox.borrow().load.request()?;
+        let _permit = self.toolbox.borrow().load.request()?;
         let ((tool, _in_use), params) = match &self.only {
             Some(only) => (self.find(only).await?, request.params.clone()),
             None => {
@@ -155,8 +155,8 @@ impl Endpoint {
 
     async fn answer(self, request: Request) -> Answer {
         use Exchange::*;
-        let _place = match request.exchange {
-            // It takes its place once it is counted, so that a refusal is logged.
+        let _permit = match request.exchange {
+            // A call takes its permit later, in `deliver`, so that a refusal is logged and counted.
             CallTool => None,
             Watch => Some(self.toolbox.borrow().load.subscription()?),
             _ => Some(self.toolbox.borrow().load.request()?),
@@ -185,9 +185,9 @@ impl Endpoint {
     }
 }
 
-fn attached(slot: &Slot) -> Result<Tool, McpError> {
-    slot.tool.clone().map_err(|why| {
-        McpError::internal(format_args!("tool {} is not attached: {why}", slot.name))
+fn attached(entry: &ToolEntry) -> Result<Tool, McpError> {
+    entry.tool.clone().map_err(|why| {
+        McpError::internal(format_args!("tool {} is not attached: {why}", entry.name))
     })
 }
 

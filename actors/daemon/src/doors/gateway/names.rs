@@ -1,5 +1,5 @@
-//! Merged tool names: `TOOL_name`. One that clients would reject is made to fit in a way that depends
-//! on nothing but the two names, so it never changes when a server is added or restarted.
+//! Merged tool names: `TOOL_name`. A name that clients would reject is shortened and gets a hash.
+//! The result depends only on the two names, so adding or restarting a server never changes it.
 
 use sha2::{Digest, Sha256};
 

@@ -1,4 +1,4 @@
-//! What an endpoint's listeners are told.
+//! The notifications that an endpoint sends to its clients.
 
 use std::future::ready;
 use std::task::Poll;
@@ -9,14 +9,14 @@ use futures_util::{Stream, StreamExt};
 use purser_mcp::notice;
 use tokio::sync::broadcast::error::RecvError;
 
-use crate::fleet::toolbox::{Slot, Toolbox, Tools};
+use crate::fleet::toolbox::{ToolEntry, Toolbox, Tools};
 
-/// The notifications of the tools in the box, whichever those are at the time.
+/// The notifications of the agent's tools. The stream follows tools as they are added and removed.
 pub(super) fn of(toolbox: &Toolbox, only: Option<String>) -> impl Stream<Item = Bytes> + use<> {
     let listen = move |tools: &Tools| -> SelectAll<_> {
         match &only {
-            Some(only) => tools.find(only).into_iter().filter_map(of_slot).collect(),
-            None => tools.slots().filter_map(of_slot).collect(),
+            Some(only) => tools.find(only).into_iter().filter_map(of_entry).collect(),
+            None => tools.entries().filter_map(of_entry).collect(),
         }
     };
     let mut toolbox = toolbox.subscribe();
@@ -39,9 +39,9 @@ pub(super) fn of(toolbox: &Toolbox, only: Option<String>) -> impl Stream<Item = 
     batches.flat_map(stream::iter)
 }
 
-fn of_slot(slot: &Slot) -> Option<BoxStream<'static, Bytes>> {
-    let is_shared = slot.is_shared;
-    let all = stream::unfold(slot.tool.as_ref().ok()?.notifications(), |mut tool| async {
+fn of_entry(entry: &ToolEntry) -> Option<BoxStream<'static, Bytes>> {
+    let is_shared = entry.is_shared;
+    let all = stream::unfold(entry.tool.as_ref().ok()?.notifications(), |mut tool| async {
         match tool.recv().await {
             Ok(notification) => Some((vec![notification], tool)),
             Err(RecvError::Lagged(_)) => Some((notice::missed(), tool)),
@@ -52,8 +52,9 @@ fn of_slot(slot: &Slot) -> Option<BoxStream<'static, Bytes>> {
     Some(all.filter(move |notification| ready(is_for_listeners(notification, is_shared))).boxed())
 }
 
-/// What a shared tool says may be about another agent's call. Progress belongs to one caller, and
-/// an update to those who subscribed.
+/// Whether a notification goes to every listener. Progress goes only to the caller, and a resource
+/// update only to its subscribers. A shared tool's other notifications are dropped, except for list
+/// changes, because they may be about another agent's call.
 fn is_for_listeners(notification: &[u8], is_shared: bool) -> bool {
     match notice::method(notification).as_deref() {
         Some(method) if notice::LIST_CHANGES.contains(&method) => true,

@@ -1,4 +1,5 @@
-//! Resources keep their URIs, which results and prompts refer to. So the lists say whose each is.
+//! Routes requests for resources. URIs cannot be prefixed as names are, because results and prompts
+//! refer to them. So the tools' lists decide which tool owns a URI.
 
 use std::cmp::Reverse;
 
@@ -30,7 +31,8 @@ impl Endpoint {
         let updates = tool.watch(uri, caller, self.inside_caller()).await?;
         drop(in_use);
         let mut toolbox = self.toolbox.subscribe();
-        let gone = toolbox.wait_for(|tools| tools.slots().all(|it| it.tool.as_ref() != Ok(&tool)));
+        let gone =
+            toolbox.wait_for(|tools| tools.entries().all(|it| it.tool.as_ref() != Ok(&tool)));
         tokio::select! {
             biased;
             _ = gone => Err(McpError::internal(format_args!("tool {} is gone", tool.name()))),
@@ -38,7 +40,8 @@ impl Endpoint {
         }
     }
 
-    /// Asking each tool in turn would show the URI to tools that it is not meant for.
+    /// Finds the tool that owns a URI from the lists. Trying each tool would reveal the URI to the
+    /// others.
     pub(super) async fn owner(&self, uri: &str) -> Result<(Tool, Option<InUse>), McpError> {
         check_length("URI", uri)?;
         if let Some(only) = &self.only {
@@ -66,8 +69,9 @@ fn uri(request: &Request) -> Result<String, McpError> {
     uri.ok_or_else(|| invalid("the request needs the `uri` of a resource"))
 }
 
-/// The first that lists the URI; else the one whose template says most of it; else the only one that
-/// lists its scheme, or is there at all.
+/// Picks the first tool that lists the URI. Otherwise it picks the one whose matching template has
+/// the most literal text, then the only one that lists the URI's scheme, then the agent's only
+/// tool.
 fn choose<'a, T: PartialEq>(
     uri: &str,
     resources: &'a [(T, Listing)],

@@ -12,10 +12,10 @@ use crate::base::journal::CALL;
 use crate::fleet::tally::{CallOutcome, Tally};
 use crate::fleet::tool::Tool;
 
-/// The caller chooses the name. MCP advises no longer one.
+/// Longer names are truncated in the log, since the caller controls them. MCP advises this limit.
 const LONGEST_NAME: usize = 128;
 
-/// It has ended when it is dropped: as cancelled, unless [`end`](Self::end) says otherwise.
+/// Dropping this records the call, as cancelled unless [`end`](Self::end) was called.
 pub(crate) struct Call {
     agent: AgentName,
     tally: Tally,
@@ -69,7 +69,8 @@ impl Drop for Call {
     }
 }
 
-/// The search spares most results the parse. Unlike a member's name, `true` has one spelling.
+/// Searches for `true` first, so that most results need not be parsed. Searching for `isError`
+/// would be wrong, because a member's name can be written with escapes.
 fn is_error(result: &[u8]) -> bool {
     memmem::find(result, b"true").is_some()
         && Object::parse(result).and_then(|result| result.get("isError")) == Some(true)

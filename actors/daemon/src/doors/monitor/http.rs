@@ -1,4 +1,5 @@
-//! `/healthz` and `/readyz`, which tell anybody one word, and `/metrics`, which needs its token.
+//! `/healthz` and `/readyz`, which need no token and answer with one word, and `/metrics`, which
+//! needs its token.
 
 use bytes::Bytes;
 use hyper::header::{CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
@@ -11,7 +12,7 @@ use crate::fleet::{Fleet, Readiness};
 const PLAIN: &str = "text/plain; charset=utf-8";
 const EXPOSITION: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-/// All actors share the thread that answers this, so an answer shows that none is stuck on it.
+/// All actors run on the thread that answers this, so an answer shows that none is blocking it.
 pub(crate) fn health() -> Response<Body> {
     text(StatusCode::OK, PLAIN, "ok\n")
 }

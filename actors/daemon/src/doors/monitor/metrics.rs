@@ -10,7 +10,7 @@ use crate::resources::vault::KeyListing;
 
 pub(super) async fn render(fleet: &Fleet) -> String {
     let mut page = Page::default();
-    page.family("build_info", "gauge", "The release that runs.");
+    page.family("build_info", "gauge", "The version of the running daemon.");
     page.sample("", &[("version", env!("CARGO_PKG_VERSION"))], 1);
     calls(&mut page, &fleet.agents());
     containers(&mut page, fleet).await;
@@ -31,7 +31,11 @@ fn calls(page: &mut Page, agents: &[Agent]) {
             page.sample("", &[agent, tool, ("outcome", outcome.name())], counts.of(outcome));
         }
     }
-    page.family("call_duration_seconds", "histogram", "How long they took, waiting included.");
+    page.family(
+        "call_duration_seconds",
+        "histogram",
+        "How long tool calls took, waiting included.",
+    );
     for (agent, tool, counts) in series {
         for (bound, count) in BUCKETS.iter().zip(counts.within) {
             page.sample("_bucket", &[agent, tool, ("le", &bound.to_string())], count);
@@ -46,7 +50,7 @@ async fn containers(page: &mut Page, fleet: &Fleet) {
     let memory = super::memory(fleet).await;
     let mut agents: Vec<_> = fleet.agents().iter().map(AgentRow::from).collect();
     agents.retain(|agent| !agent.outside);
-    // Nothing would tell two containers of one tool apart once they wait to retire.
+    // Skip detached services, because two containers of one tool would have identical labels.
     let tools = fleet.tools().await;
     let tools = tools.iter().map(ToolRow::from).filter(|tool| !tool.attached.is_empty());
     let tools: Vec<(String, ToolRow)> = tools.map(|it| (it.attached.join(","), it)).collect();
@@ -86,10 +90,10 @@ fn vault(page: &mut Page, keys: &[KeyListing]) {
         keys.iter().for_each(|key| page.sample("", &[("key", &key.key)], count(key)));
     };
     gauge("vault_values", "The values of a vault key.", |key| key.slots.len());
-    gauge("vault_locked", "Those that a container has locked.", |key| {
+    gauge("vault_locked", "The values of a vault key that are locked.", |key| {
         key.slots.iter().filter(|slot| slot.holder.is_some()).count()
     });
-    gauge("vault_waiting", "Containers that wait for one.", |key| key.waiting.len());
+    gauge("vault_waiting", "Containers that wait for a vault key.", |key| key.waiting.len());
 }
 
 #[derive(Default)]

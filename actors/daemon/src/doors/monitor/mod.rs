@@ -1,4 +1,4 @@
-//! What the daemon shows of itself: its calls, metrics, and health.
+//! Monitoring: the log of calls, metrics and health checks.
 
 mod call;
 pub(crate) mod http;

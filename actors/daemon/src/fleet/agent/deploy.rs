@@ -14,7 +14,7 @@ use crate::fleet::declared::admit;
 use crate::fleet::plan::Plan;
 use crate::fleet::supervisor::Supervisor;
 use crate::fleet::tool::{Assignment, Definition, ToolFactory};
-use crate::fleet::toolbox::{Slot, Toolbox};
+use crate::fleet::toolbox::{ToolEntry, Toolbox};
 use crate::resources::blueprint::Blueprint;
 use crate::resources::database::DatabaseScope;
 use crate::resources::vault::Holder;
@@ -87,8 +87,8 @@ impl Deployer {
         let source = MountSource { placement: agent.placement.clone(), run };
         self.start_transients(&plan, Some(source), transients.into_iter().map(define).collect());
 
-        let slots: Vec<_> = self.toolbox.borrow().slots().cloned().collect();
-        let deployed = slots.into_iter().map(|Slot { name, tool, .. }| async move {
+        let entries: Vec<_> = self.toolbox.borrow().entries().cloned().collect();
+        let deployed = entries.into_iter().map(|ToolEntry { name, tool, .. }| async move {
             async { tool?.deployed().await }.await.map_err(|fault| fault.of_dependency(&name))
         });
         try_join_all(deployed).await.map(drop)
@@ -102,7 +102,7 @@ impl Deployer {
         declared: Vec<Definition>,
     ) {
         let listed = plan.transients().map(|(_, tool)| Definition::Listed(tool.clone().into()));
-        let slots = listed.chain(declared).map(|definition| {
+        let entries = listed.chain(declared).map(|definition| {
             let name = definition.name();
             let tool = self.factory.start(Assignment {
                 database: DatabaseScope::of_agents_tool(&plan.name, &definition.unique_name()),
@@ -111,10 +111,10 @@ impl Deployer {
                 agents: vec![plan.name.clone()],
                 mount_source: mount_source.clone(),
             });
-            Slot { name, tool: Ok(tool), is_shared: false }
+            ToolEntry { name, tool: Ok(tool), is_shared: false }
         });
-        let slots = slots.collect();
-        self.toolbox.send_modify(|tools| tools.transients = Some(slots));
+        let entries = entries.collect();
+        self.toolbox.send_modify(|tools| tools.transients = Some(entries));
     }
 
     pub(super) fn rebind_transients(&self, plan: &Plan) {

@@ -18,7 +18,8 @@ use crate::run::{Fragment, Outcome, Run, Work};
 /// How often a waiting message checks what it is waiting for.
 const WAIT_REPORTS: Duration = Duration::from_millis(250);
 
-/// A stock agent takes one message at a time, and an earlier one goes on after its sender has left.
+/// What a message waits for when a stock agent is still handling an earlier one. That continues
+/// even if its sender has disconnected.
 const EARLIER: &str = "an earlier message to finish; to end that, use `purser stop`";
 
 #[derive(Debug, thiserror::Error)]
@@ -36,11 +37,11 @@ pub(crate) enum MessageError {
 }
 
 impl Agent {
-    /// Waits without limit, and passes on the loop's chunks. While the message waits, a
-    /// notification chunk says what for. Dropping the future withdraws a message that still waits;
-    /// one that the program has taken runs to its end.
+    /// Sends a message, and passes the chunks of the reply to `show`. There is no time limit. While
+    /// the message waits, a notification chunk says what it is waiting for. Dropping the future
+    /// withdraws a message that still waits, but not one that the program has taken.
     ///
-    /// `show` must pass its chunk on before it waits, since a stop cuts that wait short.
+    /// `show` must pass its chunk on before it awaits anything, because a stop cancels that wait.
     pub(crate) async fn message(
         &self,
         message: Message,
@@ -108,7 +109,7 @@ impl Agent {
                         Some(Fate::Delivered) => return Ok(()),
                         Some(Fate::Failed(failure)) => failure,
                         Some(Fate::Dequeued) | None => {
-                            Failure::new("agent", "it did not take the message")
+                            Failure::new("agent", "the program did not take the message")
                         }
                     };
                     return Err(MessageError::Failed(Fault::reported(failure)));

@@ -76,14 +76,15 @@ impl Agent {
         self.status().plan.clone()
     }
 
-    /// The image or the vault key that it is waiting for, or that a tool of its start is.
+    /// The image or the vault key that the agent is waiting for. During a start, this includes its
+    /// tools.
     pub(crate) fn waiting(&self) -> Option<String> {
         let AgentStatus { life, run, fetching, .. } = &*self.status();
         let own = run.as_ref().map_or(fetching.clone(), |run| run.status().waiting.clone());
         if own.is_some() || life.state() != State::Starting {
             return own;
         }
-        self.toolbox.borrow().slots().flat_map(|slot| &slot.tool).find_map(|tool| {
+        self.toolbox.borrow().entries().flat_map(|entry| &entry.tool).find_map(|tool| {
             Some(format!("tool {}, which waits for {}", tool.name(), tool.status().waiting()?))
         })
     }

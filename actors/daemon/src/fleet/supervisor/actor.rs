@@ -21,7 +21,7 @@ use crate::base::store::{RETRY_AFTER, Store};
 use crate::base::template::Template;
 use crate::fleet::plan::Plan;
 use crate::fleet::tool::{Assignment, Definition, Tool, ToolFactory};
-use crate::fleet::toolbox::{Slot, Toolbox};
+use crate::fleet::toolbox::{ToolEntry, Toolbox};
 use crate::resources::database::DatabaseScope;
 use crate::run::DRAIN;
 use crate::run::fault::{Cause, Fault, StopReason};
@@ -110,7 +110,8 @@ impl SupervisorActor {
         Ok(())
     }
 
-    /// Writes what the store lacks, and retries until it has it. `done` hears of the first attempt.
+    /// Writes the unsaved declarations, and retries until that succeeds. `done` gets the first
+    /// attempt's result.
     fn save_declarations(&mut self, done: Option<Declared>, ctx: &mut Context<Self>) {
         let rows = self.declarations.unsaved();
         if rows.is_empty() {
@@ -154,7 +155,7 @@ impl SupervisorActor {
         settled: impl Iterator<Item = ((AttachRequest, Definition), Result<(), Conflict>)>,
         ctx: &mut Context<Self>,
     ) {
-        let mut slots: BTreeMap<AgentName, Vec<Slot>> = BTreeMap::new();
+        let mut entries: BTreeMap<AgentName, Vec<ToolEntry>> = BTreeMap::new();
         for ((AttachRequest { agent, key, .. }, definition), result) in settled {
             let (name, is_shared) = (definition.name(), !matches!(key.owner, Owner::Agent(_)));
             let tool = result
@@ -163,7 +164,7 @@ impl SupervisorActor {
             if let Err(why) = &tool {
                 error!(parent: &self.span, %agent, tool = name, "not attached: {why}");
             }
-            slots.entry(agent).or_default().push(Slot { name, tool, is_shared });
+            entries.entry(agent).or_default().push(ToolEntry { name, tool, is_shared });
         }
         let left = self
             .services
@@ -178,7 +179,7 @@ impl SupervisorActor {
         for (agent, (_, toolbox)) in
             self.agents.iter().filter(|(agent, _)| only.is_none_or(|only| only == *agent))
         {
-            let services = slots.remove(agent).unwrap_or_default();
+            let services = entries.remove(agent).unwrap_or_default();
             toolbox.send_if_modified(|tools| {
                 std::mem::replace(&mut tools.services, services) != tools.services
             });

@@ -53,7 +53,7 @@ pub struct AttachRequest {
     pub takes: Vec<String>,
 }
 
-/// A shared service never mixes credentials or networks.
+/// Two agents would share a service but need different secrets, networks or providers.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "agents {attached} and {refused} would share it but differ in {difference}; make them agree, or give the tool `scope = \"instance\"`"
@@ -68,7 +68,8 @@ pub struct Conflict {
 struct Service {
     attached: BTreeMap<AgentName, Terms>,
     detached_at: Option<Instant>,
-    /// It stays until its container is gone, so that there are never two.
+    /// The service is being stopped. It stays listed until its container is gone, so that a second
+    /// one is never started beside it.
     is_retiring: bool,
 }
 
@@ -110,8 +111,8 @@ impl Attachments {
     /// Settles one agent's attachments at its start: all of them, or none if one conflicts. The error
     /// has that request's index. Returns the services that must retire at once.
     ///
-    /// Only the services that a program dropped last get their idle time. Otherwise one that
-    /// declares others at every start could run any number of containers.
+    /// Only the services that the program dropped most recently get their idle time. Otherwise a
+    /// program that declared new services at every start could run any number of containers.
     pub(super) fn declare(
         &mut self,
         agent: &AgentName,

@@ -8,8 +8,8 @@ use crate::fleet::plan::Plan;
 use crate::fleet::tool::Definition;
 use crate::resources::blueprint::Blueprint;
 
-/// Those that its config lists, then those that its program declared and that the config, as it
-/// is now, allows.
+/// The services that the agent's config lists, followed by those that its program declared and that
+/// the current config allows.
 pub(super) fn of(plan: &Plan, declared: &[Template]) -> Vec<(AttachRequest, Definition)> {
     let listed = plan.tools.iter().filter_map(|(name, tool)| {
         let request = AttachRequest {

@@ -72,7 +72,8 @@ impl Handler<Event> for ServiceTool {
     type Result = ();
 
     fn handle(&mut self, event: Event, ctx: &mut Context<Self>) {
-        // Every subscription waits on the status, so frequent events that none waits for wake none.
+        // Every subscription watches the status, so do not wake the watchers for frequent events
+        // that none needs.
         let wakes_waiters =
             !matches!(event, Event::Subscribed(..) | Event::Unsubscribed(_) | Event::Notified(_));
         self.status.clone().send_if_modified(|status| {

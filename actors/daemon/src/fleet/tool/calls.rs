@@ -23,10 +23,10 @@ use crate::fleet::lifecycle::State;
 use crate::run::fault::{Quoted, StopReason};
 use crate::run::{Outcome, Run, Work};
 
-/// How new a list must be.
+/// How up to date a list must be.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Freshness {
-    /// It reflects every change that the tool has announced.
+    /// The list reflects every change that the tool has announced.
     Announced,
     /// A tool that announces no changes of its resources is asked again, unless that would lock a
     /// rotating secret.

@@ -23,7 +23,7 @@ pub(super) struct Offer {
     /// In the order of [`LISTS`]. The first is always there.
     pub(super) lists: [Option<Listing>; 4],
     pub(super) instructions: Option<Arc<str>>,
-    /// It has resources, and does not say when their list changes.
+    /// The tool has resources, but sends no notification when their list changes.
     pub(super) has_silent_resources: bool,
 }
 

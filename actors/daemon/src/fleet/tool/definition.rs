@@ -1,4 +1,4 @@
-//! What a tool is, and how and for whom it is to run.
+//! A tool's definition, and its assignment: the agents and the bindings that it runs with.
 
 use std::sync::Arc;
 use std::time::Duration;

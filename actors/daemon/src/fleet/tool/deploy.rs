@@ -72,7 +72,7 @@ async fn await_tools(
                 break Cause::NotListed(error);
             }
             Err(_) if run.status().waiting.is_some() => {}
-            Err(_) => break Cause::Silent(limit),
+            Err(_) => break Cause::StartTimeout(limit),
         }
     };
     run.stop(why, Some(Duration::ZERO));
@@ -93,6 +93,6 @@ fn ask(run: &Run, exchange: Exchange, params: Bytes) -> impl Future<Output = Ans
     pending.outcome().map(|outcome| match outcome {
         Outcome::Answered(answer) => decode_answer(&answer),
         Outcome::Refused(why) => Err(McpError::internal(why)),
-        Outcome::Undelivered | Outcome::Lost => Err(McpError::internal("it ended")),
+        Outcome::Undelivered | Outcome::Lost => Err(McpError::internal("the container ended")),
     })
 }

@@ -62,7 +62,7 @@ impl ToolStatus {
 
 /// One tool as a client of the daemon's API.
 pub(crate) struct ApiClient {
-    /// Its assignment says what it may do.
+    /// The tool's status, whose assignment holds its grants.
     pub(crate) status: watch::Receiver<ToolStatus>,
     /// The connections that its containers make.
     pub(crate) connections: mpsc::UnboundedReceiver<Link>,
@@ -157,7 +157,8 @@ impl Tool {
         self.0.notifications.subscribe()
     }
 
-    /// Keeps it running. If the container must change, it is replaced once its calls have finished.
+    /// Keeps the tool running. If its container must change, it is replaced once its calls have
+    /// finished.
     pub(crate) fn assign(&self, assignment: Assignment) {
         self.0.actor.do_send(Event::Assign(assignment));
     }

@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use super::error::{DatabaseError, Refusal};
 use super::handshake::{BackendKey, Startup, packet};
 
-/// The most that is read of one message, or of all that a server says to a new session.
+/// The size limit of one message from the server, and of its whole greeting.
 const MAX_READ: usize = 256 << 10;
 
 pub(super) trait Socket: AsyncRead + AsyncWrite + Unpin {}
@@ -29,7 +29,7 @@ pub(super) struct Login<'a> {
 pub(super) struct Backend {
     pub(super) socket: Box<dyn Socket>,
     pub(super) key: Option<BackendKey>,
-    /// All that the server said after AuthenticationOk.
+    /// The server's messages after AuthenticationOk, up to and including ReadyForQuery.
     pub(super) greeting: BytesMut,
 }
 
@@ -55,7 +55,7 @@ impl Backend {
 
     async fn authenticate(&mut self, login: &Login<'_>) -> Result<(), DatabaseError> {
         let password = || {
-            let why = "it wants a password; set `password_key` under `[database]`";
+            let why = "the server wants a password; set `password_key` under `[database]`";
             let password = login.password.map(|password| password.expose_secret().as_bytes());
             password.ok_or_else(|| DatabaseError::Login(why.into()))
         };
@@ -72,7 +72,8 @@ impl Backend {
                     continue;
                 }
                 _ => {
-                    let why = "it wants a method that Purser lacks; allow scram-sha-256";
+                    let why =
+                        "the server wants a login method that Purser lacks; allow scram-sha-256";
                     return Err(DatabaseError::Login(why.into()));
                 }
             };
@@ -103,7 +104,7 @@ impl Backend {
         }
     }
 
-    /// Runs `sql`, and gives the rows as text. After an error the session is of no more use.
+    /// Runs `sql`, and returns the rows as text. After an error the session cannot be used again.
     pub(super) async fn query(&mut self, sql: &str) -> Result<Vec<Vec<String>>, DatabaseError> {
         self.send(&packet(b"Q", &[sql.as_bytes(), b"\0"].concat())).await?;
         let mut rows = Vec::new();
@@ -146,5 +147,5 @@ fn columns(mut row: &[u8]) -> Option<Vec<String>> {
 }
 
 pub(super) fn not_postgres() -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, "it does not answer as PostgreSQL does")
+    io::Error::new(io::ErrorKind::InvalidData, "the server does not answer as PostgreSQL does")
 }

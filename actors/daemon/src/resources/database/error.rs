@@ -1,4 +1,4 @@
-//! Why a database cannot be had, and how much of that a container is told.
+//! Database errors, and the part of each that a container may see.
 
 use std::io;
 use std::path::PathBuf;
@@ -78,7 +78,7 @@ const NO_SUCH_DATABASE: &str = "3D000";
 const CANNOT_CONNECT_NOW: &str = "57P03";
 
 impl DatabaseError {
-    /// Whether a server that is on its way up would fail like this.
+    /// Whether this error is expected from a server that is still starting.
     pub(super) fn is_too_early(&self) -> bool {
         use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound};
         match self {
@@ -90,7 +90,7 @@ impl DatabaseError {
         }
     }
 
-    /// Whether a scope's login would fail like this after a change to its role or its database.
+    /// Whether this error suggests that the scope's role or database was changed or dropped.
     pub(super) fn is_stale_login(&self) -> bool {
         match self {
             Self::Refused(why) => why.is(INVALID_AUTHORIZATION) || why.is(NO_SUCH_DATABASE),
@@ -98,7 +98,7 @@ impl DatabaseError {
         }
     }
 
-    /// The packet for a container. The operator's paths, hosts and users are not its business.
+    /// The error packet for a container. It omits the operator's paths, hosts and user names.
     pub(super) fn for_container(&self) -> Bytes {
         let message = match self {
             Self::Start(StartError::NotInstalled | StartError::ShuttingDown) => self.to_string(),

@@ -1,4 +1,5 @@
-//! The first packets of a Postgres connection, which are all that is read of a container's. No I/O.
+//! Parses and builds the first packets of a Postgres connection. They are the only packets from a
+//! container that the daemon reads. There is no I/O here.
 
 use bytes::{BufMut, Bytes};
 
@@ -33,7 +34,7 @@ pub(super) enum Opening {
 pub(super) struct Startup {
     /// Names and values with no NUL, in the client's encoding. None is [`WITHHELD`].
     settings: Vec<(Vec<u8>, Vec<u8>)>,
-    /// The protocol extensions that it asks for. None is granted.
+    /// The protocol extensions that the client asks for. None is granted.
     extensions: Vec<Vec<u8>>,
     minor_version: u32,
 }
@@ -96,7 +97,7 @@ impl Startup {
         packet(&[], &body)
     }
 
-    /// What tells a client that asked for more than version 3.0 that it gets just that.
+    /// The NegotiateProtocolVersion packet, if the client asked for more than plain version 3.0.
     pub(super) fn negotiation(&self) -> Option<Bytes> {
         (self.minor_version > 0 || !self.extensions.is_empty()).then(|| {
             let mut body = VERSION_3_0.to_be_bytes().to_vec();
@@ -121,7 +122,7 @@ pub(super) fn fatal(code: &str, message: &str) -> Bytes {
     packet(b"E", format!("SFATAL\0VFATAL\0C{code}\0M{message}\0\0").as_bytes())
 }
 
-/// Every packet but an opening has a tag.
+/// Builds a packet. `tag` is empty for a connection's first packet, which has none.
 pub(super) fn packet(tag: &[u8], body: &[u8]) -> Bytes {
     [tag, &(body.len() as u32 + 4).to_be_bytes(), body].concat().into()
 }

@@ -1,7 +1,7 @@
 //! Database scopes: one Postgres database and one role for each, made at its first connection.
 //!
-//! The role and the database share a random name, which the store keeps. The role's password is
-//! made anew by each daemon, and is kept only in its memory.
+//! The role and the database share a random name, which the store keeps. Each daemon generates a
+//! new password for the role, and keeps it only in memory.
 
 mod backend;
 mod error;
@@ -40,7 +40,7 @@ use crate::resources::vault::Vault;
 /// One database scope.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DatabaseRow {
-    /// Whose it is.
+    /// The scope's name, which says which agent or tool owns the database.
     pub scope: String,
     /// The name of its database and its role on the server.
     pub database: String,
@@ -50,8 +50,8 @@ pub struct DatabaseRow {
     pub connections: u64,
 }
 
-/// How many sessions one scope may have. The server counts them, so a query that outlives its
-/// connection counts too.
+/// How many sessions one scope may have. The server enforces this, so a query that continues after
+/// its client has disconnected counts too.
 const SESSIONS_PER_SCOPE: u32 = 100;
 
 /// The longest that making or dropping a scope may take.
@@ -61,14 +61,14 @@ pub(crate) struct Databases {
     server: Server,
     store: Store,
     /// By the name of the scope.
-    slots: RefCell<HashMap<String, Rc<Slot>>>,
+    roles: RefCell<HashMap<String, Rc<RoleLock>>>,
 }
 
-/// Locked while its scope is made or dropped. An open transaction of that scope can stall either,
-/// so no other scope may wait for it.
-type Slot = Mutex<Option<Rc<Role>>>;
+/// A scope's role, locked while the scope is created or dropped. Each scope has its own lock,
+/// because one of its open transactions can block either operation.
+type RoleLock = Mutex<Option<Rc<Role>>>;
 
-/// A role that was ready to log in, and its database.
+/// A role that has been set up. Its database has the same name.
 struct Role {
     name: String,
     password: SecretString,
@@ -82,11 +82,11 @@ impl Databases {
         store: Store,
     ) -> Rc<Self> {
         let server = Server::new(config, state_dir, vault);
-        Rc::new(Self { server, store, slots: RefCell::default() })
+        Rc::new(Self { server, store, roles: RefCell::default() })
     }
 
-    /// Logs in for a container. The inner error is about its own session, as for a bad setting or
-    /// one connection too many.
+    /// Logs in for a container. The inner error is the server's refusal of this one session, such
+    /// as for a bad setting or too many connections.
     async fn open(
         &self,
         scope: &DatabaseScope,
@@ -100,8 +100,8 @@ impl Databases {
         let mut outcome = log_in(&role).await;
         // A role may change its own password, and an administrator may drop anything.
         if outcome.as_ref().is_err_and(DatabaseError::is_stale_login) {
-            let mended = self.role(scope.as_str(), |known| !Rc::ptr_eq(known, &role)).await?;
-            outcome = log_in(&mended).await;
+            let repaired = self.role(scope.as_str(), |known| !Rc::ptr_eq(known, &role)).await?;
+            outcome = log_in(&repaired).await;
         }
         match outcome {
             Err(error) if error.is_stale_login() => Err(error),
@@ -110,21 +110,21 @@ impl Databases {
         }
     }
 
-    fn slot(&self, scope: &str) -> Rc<Slot> {
-        self.slots.borrow_mut().entry(scope.to_owned()).or_default().clone()
+    fn role_lock(&self, scope: &str) -> Rc<RoleLock> {
+        self.roles.borrow_mut().entry(scope.to_owned()).or_default().clone()
     }
 
-    /// The scope's role, which is prepared unless there is one that `is_good`.
+    /// Returns the scope's cached role if it `is_good`, and otherwise sets the role up again.
     async fn role(
         &self,
         scope: &str,
         is_good: impl Fn(&Rc<Role>) -> bool,
     ) -> Result<Rc<Role>, DatabaseError> {
-        let slot = self.slot(scope);
-        let mut known = slot.lock().await;
+        let role_lock = self.role_lock(scope);
+        let mut known = role_lock.lock().await;
         let password = match &*known {
             Some(role) if is_good(role) => return Ok(role.clone()),
-            // The same again, since another login may be on its way with it.
+            // Keep the password, because a concurrent login may be using it.
             Some(role) => role.password.clone(),
             None => hex::encode(random::<32>()).into(),
         };
@@ -133,7 +133,8 @@ impl Databases {
         Ok(known.insert(Rc::new(role)).clone())
     }
 
-    /// Makes whatever the scope lacks, so it also finishes what a crash left half done.
+    /// Creates the role and the database if they are missing, so it also completes an interrupted
+    /// setup.
     async fn prepare(
         &self,
         mut admin: Backend,
@@ -142,14 +143,15 @@ impl Databases {
     ) -> Result<Role, DatabaseError> {
         let key = scope.to_owned();
         let name = self.store.run(move |tables| tables.name_database(&key)).await?;
-        // The server's log may show the statement, so it gets only the verifier.
+        // The server may log the statement, so send the SCRAM verifier instead of the password.
         let secret = password.clone();
         let derive = move || escape_literal(&scram_sha_256(secret.expose_secret().as_bytes()));
         let verifier = tokio::task::spawn_blocking(derive).await.map_err(std::io::Error::from)?;
 
         let (it, text) = (escape_identifier(&name), escape_literal(&name));
         if admin.query(&format!("SELECT FROM pg_roles WHERE rolname = {text}")).await?.is_empty() {
-            // An administrator who is no superuser can give a database only to a role of theirs.
+            // An administrator who is not a superuser must be a member of a role to give it a
+            // database.
             admin.query(&format!("CREATE ROLE {it}; GRANT {it} TO CURRENT_USER")).await?;
         }
         if admin.query(&format!("SELECT FROM pg_database WHERE datname = {text}")).await?.is_empty()
@@ -194,8 +196,8 @@ impl Databases {
         row.ok_or_else(|| DatabaseError::Missing(scope.to_owned()))
     }
 
-    /// The variables with which libpq logs in as the scope's role. The administrator's would run
-    /// the tool's functions and triggers with their own rights.
+    /// The variables with which libpq logs in as the scope's role. Logging in as the administrator
+    /// would run the tool's functions and triggers with the administrator's rights.
     pub(crate) async fn login(
         &self,
         scope: &str,
@@ -212,16 +214,16 @@ impl Databases {
     /// Ends the scope's sessions, and erases its database and its role.
     pub(crate) async fn delete(&self, scope: &str) -> Result<(), DatabaseError> {
         let name = self.get(scope).await?.database;
-        let slot = self.slot(scope);
-        let mut known = slot.lock().await;
+        let role_lock = self.role_lock(scope);
+        let mut known = role_lock.lock().await;
         *known = None;
         let (it, text) = (escape_identifier(&name), escape_literal(&name));
         let mut admin = self.server.administrator().await?;
         let erase = async {
-            // FORCE ends them only once it has a lock that one of them may hold.
+            // End the sessions first. FORCE would wait for a lock that one of them may hold.
             let sessions = format!("pg_stat_activity WHERE usename = {text}");
             admin.query(&format!("SELECT pg_terminate_backend(pid) FROM {sessions}")).await?;
-            // Its owner may have made it a template, which cannot be dropped.
+            // The owner may have marked the database as a template, which cannot be dropped.
             let sql = format!("SELECT FROM pg_database WHERE datname = {text} AND datistemplate");
             if !admin.query(&sql).await?.is_empty() {
                 admin.query(&format!("ALTER DATABASE {it} IS_TEMPLATE false")).await?;
@@ -234,7 +236,7 @@ impl Databases {
         Ok(())
     }
 
-    /// Writes the private server's data, as of one moment, to [`PrivateData::PATH`] in `folder`.
+    /// Writes a consistent copy of the private server's data to [`PrivateData::PATH`] in `folder`.
     pub(crate) async fn snapshot(&self, folder: &Path) -> Result<(), DatabaseError> {
         match &self.server {
             Server::Private(private) if private.has_data() => {

@@ -1,12 +1,12 @@
-//! Whose database it is.
+//! Database scopes' names, which say which agent or tool owns a database.
 
 use std::fmt;
 use std::sync::Arc;
 
 use crate::base::config::AgentName;
 
-/// The name of one database scope, as the operator types it. No name of an agent, a template or a
-/// tool has a `/` or a `:`, so two scopes never share one.
+/// The name of one database scope, as the operator types it. The names of agents, templates and
+/// tools contain no `/` or `:`, so two scopes never have the same name.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct DatabaseScope(Arc<str>);
 
@@ -15,7 +15,7 @@ impl DatabaseScope {
         Self((**agent).into())
     }
 
-    /// Of a tool that runs for this agent alone, whether transient or a service.
+    /// The scope of a tool that runs for this agent alone, whether it is transient or a service.
     pub(crate) fn of_agents_tool(agent: &AgentName, tool: &str) -> Self {
         Self(format!("{agent}/{tool}").into())
     }

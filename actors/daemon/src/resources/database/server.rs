@@ -92,7 +92,7 @@ impl Server {
         })
     }
 
-    /// The variables that lead libpq to the server.
+    /// The variables that tell libpq where the server is.
     pub(super) fn variables(&self) -> Vec<(&'static str, String)> {
         match self {
             Self::Private(private) => vec![

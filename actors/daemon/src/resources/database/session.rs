@@ -16,14 +16,14 @@ use super::{DatabaseScope, Databases};
 
 const PROTOCOL_VIOLATION: &str = "08P01";
 
-/// How long a connection may take to say what it wants, as at a server.
+/// How long a client may take to send its first packet. PostgreSQL has the same default.
 const OPENING_TIME: Duration = Duration::from_secs(60);
 
-/// One container's way to its database.
+/// Serves one container's connections to its database.
 pub(crate) struct Sessions {
     databases: Rc<Databases>,
     scope: DatabaseScope,
-    /// Of its open sessions, which are all that it may cancel.
+    /// The keys of the container's open sessions. It may cancel only these.
     keys: RefCell<HashSet<BackendKey>>,
 }
 
@@ -86,7 +86,8 @@ impl Sessions {
     }
 }
 
-/// `None` if the client left, or has been told that it makes no sense.
+/// Reads the client's first packet. `None` if the client disconnected, or the packet was invalid
+/// and an error was sent.
 async fn opening(client: &mut Duplex, input: &mut BytesMut) -> Option<Opening> {
     loop {
         match handshake::parse(input) {

@@ -19,11 +19,11 @@ pub(super) async fn connect(url: &DatabaseUrl) -> io::Result<Box<dyn Socket>> {
         return Ok(Box::new(socket));
     }
     socket.write_all(&handshake::ssl_request()).await?;
-    // Exactly one byte, so that nothing sent in the clear can pass for a part of the session.
+    // Read exactly one byte, so that no unencrypted data can be taken for part of the TLS session.
     match socket.read_u8().await? {
         b'S' => {}
         b'N' if url.ssl_mode == SslMode::Prefer => return Ok(Box::new(socket)),
-        b'N' => return Err(io::Error::other("it offers no TLS, which `sslmode` asks for")),
+        b'N' => return Err(io::Error::other("the server offers no TLS, which `sslmode` asks for")),
         _ => return Err(not_postgres()),
     }
     let name = ServerName::try_from(url.host.clone()).map_err(io::Error::other)?;
@@ -32,7 +32,7 @@ pub(super) async fn connect(url: &DatabaseUrl) -> io::Result<Box<dyn Socket>> {
     Ok(Box::new(connector.connect(name, socket).await?))
 }
 
-/// It reads files.
+/// Blocks, because it reads the certificate files.
 fn connector(url: &DatabaseUrl) -> io::Result<TlsConnector> {
     let roots = url.root_certificates.as_deref();
     match url.ssl_mode {

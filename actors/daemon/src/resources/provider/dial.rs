@@ -29,7 +29,7 @@ pub(super) async fn dial(remote: &RemoteProvider, token: &SecretString) -> io::R
 }
 
 async fn connect(RemoteProvider { url, .. }: &RemoteProvider) -> io::Result<TcpStream> {
-    // Even `localhost` is whatever the resolver says that it is.
+    // The resolver could map `localhost` to any address, so without TLS keep only loopback ones.
     let addresses: Vec<_> = lookup_host((url.host(), url.port()))
         .await?
         .filter(|address| url.is_tls() || address.ip().is_loopback())

@@ -1,4 +1,4 @@
-//! Having a provider get an image.
+//! Asks a provider to resolve or pull an image.
 
 use std::rc::Rc;
 
@@ -11,7 +11,7 @@ use tracing::{Span, info};
 use super::{ProviderError, Providers};
 use crate::base::config::{ContainerConfig, Placement};
 
-/// Is told how many bytes of an image have come, of how many, and then `None` when the pull is over.
+/// Called with the bytes downloaded and the total during a pull, and with `None` at its end.
 pub type PullObserver = Rc<dyn Fn(&ImageSource, Option<(u64, u64)>)>;
 
 /// The provider that resolves an entry's image. The config's files and the Docker engine are on
@@ -22,7 +22,8 @@ pub(crate) fn image_store(entry: &ContainerConfig) -> &Placement {
 }
 
 impl Providers {
-    /// Finds the digest of an entry's image. While that takes time, `waiting` hears what is waited for.
+    /// Finds the digest of an entry's image. During a download or an install, `waiting` is called
+    /// with a description of it.
     pub(crate) async fn resolve(
         &self,
         entry: &ContainerConfig,
@@ -56,7 +57,8 @@ impl Providers {
         self.get_image(IMAGES_RESOLVE, entry, report).await
     }
 
-    /// Looks an entry's tag up anew. Returns the digest that it had, and the image that it has now.
+    /// Asks the registry again for an entry's tag. Returns the previous digest and the current
+    /// image.
     pub(crate) async fn pull(
         &self,
         entry: &ContainerConfig,
@@ -92,6 +94,6 @@ impl Providers {
                 Err(_) => {}
             }
         }
-        Err(ProviderError::left(place))
+        Err(ProviderError::no_answer(place))
     }
 }

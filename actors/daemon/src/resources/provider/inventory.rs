@@ -1,4 +1,4 @@
-//! Asking providers what they hold and have room for.
+//! Asks providers for their volumes, images, memory use and capacity.
 
 use std::collections::BTreeMap;
 
@@ -14,14 +14,14 @@ use serde::de::DeserializeOwned;
 use super::{ProviderError, Providers};
 use crate::base::config::Placement;
 
-/// A provider that answers one request more often than this is not believed.
+/// More responses than this to one request are an error.
 const MAX_RESPONSES: usize = 1 << 16;
 
 impl Providers {
     pub(crate) async fn capacity(&self, place: &Placement) -> Result<Capacity, ProviderError> {
         let decode = |response: &[u8]| serde_json::from_slice(response).ok();
         let mut answers = self.ask(place, tagged(CAPACITY, &[]), |it| Ok(decode(&it))).await?;
-        answers.pop().ok_or_else(|| ProviderError::left(place))
+        answers.pop().ok_or_else(|| ProviderError::no_answer(place))
     }
 
     pub(crate) async fn volumes(
@@ -39,7 +39,7 @@ impl Providers {
     ) -> Result<(), ProviderError> {
         let request = tagged_json(VOLUMES_DELETE, &DeleteVolume { name });
         let mut answers = self.ask(place, request, |it| body(&it).map(|_| Some(()))).await?;
-        answers.pop().ok_or_else(|| ProviderError::left(place))
+        answers.pop().ok_or_else(|| ProviderError::no_answer(place))
     }
 
     pub(crate) async fn images(
@@ -72,7 +72,7 @@ impl Providers {
         request: Bytes,
     ) -> Result<T, ProviderError> {
         let decode = |response| Ok(serde_json::from_slice(&body(&response)?).ok());
-        self.ask(place, request, decode).await?.pop().ok_or_else(|| ProviderError::left(place))
+        self.ask(place, request, decode).await?.pop().ok_or_else(|| ProviderError::no_answer(place))
     }
 
     /// Every response that decodes. A list that a lost link cut short is an error.
@@ -90,7 +90,7 @@ impl Providers {
                 Some(Event::Response(it)) if answers.len() < MAX_RESPONSES => {
                     answers.extend(decode(it)?)
                 }
-                _ => return Err(ProviderError::left(place)),
+                _ => return Err(ProviderError::no_answer(place)),
             }
         }
     }

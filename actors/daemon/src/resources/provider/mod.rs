@@ -1,4 +1,4 @@
-//! The daemon's view of its providers: things that hand out links.
+//! The daemon's providers, and the opening of links to them.
 
 mod dial;
 mod images;
@@ -23,7 +23,7 @@ pub(crate) use self::relay::ImageRelay;
 use crate::base::config::{Placement, ProviderName, RemoteProvider, VaultKey};
 use crate::resources::vault::Vault;
 
-/// The longest from looking a provider's name up to its answer to `info`.
+/// The time limit for connecting to a provider, from the DNS lookup to its answer to `info`.
 const DIAL_TIME: Duration = Duration::from_secs(10);
 
 /// Opens a new link to the embedded provider.
@@ -40,7 +40,7 @@ pub(crate) enum ProviderError {
     #[error(
         "provider {0} turned the token away; store the one from its `tokens` with `purser vault set {1}`"
     )]
-    TurnedAway(ProviderName, VaultKey),
+    TokenRejected(ProviderName, VaultKey),
     #[error(
         "provider {0} does not enforce Purser's sandbox, so nothing is run there; use `purser provider`"
     )]
@@ -50,13 +50,17 @@ pub(crate) enum ProviderError {
 }
 
 impl ProviderError {
-    /// What is wrong at the far end may be mended there, of which the daemon would not hear.
+    /// Whether a retry is useless until the operator acts. The other errors can be fixed on the
+    /// provider's machine without the daemon being told, so they are retried.
     pub(crate) fn needs_operator(&self) -> bool {
         matches!(self, Self::NoToken(..) | Self::Refused(_))
     }
 
-    fn left(place: &Placement) -> Self {
-        Self::Unreachable(place.name().to_owned(), "it left without an answer".to_owned())
+    fn no_answer(place: &Placement) -> Self {
+        Self::Unreachable(
+            place.name().to_owned(),
+            "it closed the link without an answer".to_owned(),
+        )
     }
 }
 
@@ -93,7 +97,7 @@ impl Providers {
         [Placement::Embedded].into_iter().chain(remote).collect()
     }
 
-    /// A connection of its own for one run, so that back-pressure on it reaches no other.
+    /// Opens a new connection. Each run has its own, so that back-pressure on one delays no other.
     pub(crate) async fn connect(&self, place: &Placement) -> Result<Client, ProviderError> {
         let unreachable = |why| ProviderError::Unreachable(place.name().to_owned(), why);
         match place {
@@ -118,13 +122,13 @@ impl Providers {
             ProviderError::Unreachable(name.to_string(), format!("{url}: {error}"))
         })?;
 
-        // A provider that does not know `sandbox` would ignore it, and run the container
-        // unconfined. Another may have taken this address since the last link, so each is asked.
+        // A provider that does not know `sandbox` would ignore it and run the container unconfined.
+        // Check on every link, because another provider may have taken over this address.
         let client = Client::start(link.metered(self.budget.share("a remote container's frames")));
         let (_scope, mut events) = client.open(tagged(tags::provider::INFO, &[]));
         let info = events.next_response().await;
         let info =
-            info.ok_or_else(|| ProviderError::TurnedAway(name.clone(), token_key.clone()))?;
+            info.ok_or_else(|| ProviderError::TokenRejected(name.clone(), token_key.clone()))?;
         let enforces = serde_json::from_slice(&info).is_ok_and(|it: Info| it.capabilities.sandbox);
         enforces.then_some(client).ok_or_else(|| ProviderError::NoSandbox(name.clone()))
     }

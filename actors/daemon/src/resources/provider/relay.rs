@@ -1,4 +1,4 @@
-//! Answering a provider's oci channels from the embedded provider's store.
+//! Serves a run's image to its provider, from the embedded provider's store.
 
 use std::rc::Rc;
 
@@ -13,7 +13,7 @@ use tokio::sync::Semaphore;
 use super::{Dial, Providers};
 use crate::resources::blueprint::Blueprint;
 
-/// How many of one run's channels are answered at once. Each may hold a window in memory.
+/// How many of one run's image requests are served at once. Each may buffer [`BLOB_WINDOW`] bytes.
 const AT_ONCE: usize = 4;
 
 /// Offers one run's provider that run's image, and no other.
@@ -54,7 +54,7 @@ impl ImageRelay {
         });
     }
 
-    /// For a run that needs nothing of its client but the image: the next item of its main stream.
+    /// Returns the next item of a run's main stream, and meanwhile serves only its image requests.
     pub(crate) async fn next_response(&self, tags: Tags, events: &mut Events) -> Option<Bytes> {
         loop {
             match events.next().await? {

@@ -1,4 +1,4 @@
-//! Which certificate of a remote provider or a database server is trusted.
+//! Verifies the TLS certificate of a remote provider or a database server.
 
 use std::io;
 use std::path::Path;
@@ -16,7 +16,7 @@ use rustls::{
 };
 use tokio_rustls::TlsConnector;
 
-/// Trusts the certificates in `ca_file`, or else the system's. It reads files.
+/// Trusts the certificates in `ca_file`, or else the system's. It blocks to read them.
 pub(crate) fn connector(ca_file: Option<&Path>) -> io::Result<TlsConnector> {
     let trust = match ca_file {
         Some(file) => Trust::in_file(file)?,
@@ -28,7 +28,8 @@ pub(crate) fn connector(ca_file: Option<&Path>) -> io::Result<TlsConnector> {
     trust.connector()
 }
 
-/// What libpq checks short of `verify-full`: the issuer if there is a `ca_file`, and never the name.
+/// Checks what libpq checks below `verify-full`: the issuer if there is a `ca_file`, never the
+/// name.
 pub(crate) fn connector_for_any_name(ca_file: Option<&Path>) -> io::Result<TlsConnector> {
     let trust = ca_file.map_or_else(|| Ok(Trust::new(Vec::new(), None)), Trust::in_file)?;
     Trust { checks_name: false, ..trust }.connector()
@@ -44,10 +45,10 @@ fn crypto() -> Arc<CryptoProvider> {
 
 #[derive(Debug)]
 struct Trust {
-    /// Each is trusted itself under any name, since a provider that makes its own cannot know what
-    /// it will be called.
+    /// A server that presents one of these is trusted under any host name. A provider that
+    /// generates its own certificate does not know by which name it will be reached.
     listed: Vec<CertificateDer<'static>>,
-    /// Judges any other certificate. Without it, all pass.
+    /// Verifies any other certificate. With `None`, every certificate is accepted.
     chains: Option<Arc<dyn ServerCertVerifier>>,
     checks_name: bool,
     algorithms: WebPkiSupportedAlgorithms,

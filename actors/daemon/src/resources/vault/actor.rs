@@ -31,7 +31,7 @@ pub(super) enum Command {
     WhenSaved(Ticket, oneshot::Sender<()>),
     Flush(oneshot::Sender<()>),
     Unsaved(oneshot::Sender<Option<Unsaved>>),
-    Unheard(Ticket),
+    Unreturned(Ticket),
     Release(Ticket),
     LockOrphans(Duration),
     Edit {
@@ -201,7 +201,7 @@ impl Handler<Command> for VaultActor {
             Command::WhenSaved(ticket, saved) => self.await_save(Some(ticket), saved),
             Command::Flush(saved) => self.await_save(None, saved),
             Command::Unsaved(reply) => drop(reply.send(ledger.unsaved())),
-            Command::Unheard(ticket) => ledger.report_unheard(ticket),
+            Command::Unreturned(ticket) => ledger.report_unreturned(ticket),
             Command::LockOrphans(grace) => self.machine.lock_orphans(Instant::now() + grace),
             Command::Release(ticket) => ledger.release(ticket),
             Command::Edit { key, edit, reply } => {

@@ -1,4 +1,4 @@
-//! What the operator does to a key.
+//! The operator's edits of a key.
 
 use purser_wire::payload::secret::Secret;
 use serde::{Deserialize, Serialize};

@@ -1,4 +1,4 @@
-//! A container's claim on its secrets, from the request to the hand-back.
+//! A container's claim on its secrets, from the request until the values are returned.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -29,25 +29,27 @@ pub enum LeaseEvent {
     Refused(Refusal),
     /// The claim is queued; sent again when the reason changes.
     Waiting(Contention),
-    /// The agents that wait for this claimant hold what it waits for. The claim stays queued.
+    /// A deadlock: the agents that wait for this claimant hold the key that it needs. The claim
+    /// stays queued.
     Cycle(Contention),
     /// Someone waits for a value, or the operator changed one, so the holder should hand back soon.
     Recalled,
-    /// The disk refuses a write that the claim waits for, or with `None` no longer does. The text
-    /// reads on from "waiting for". It is repeated at each retry, and also comes after the lease is
-    /// dropped, since an answer may still wait for the lease's write-back.
+    /// The disk refuses a write that the claim waits for. `None` means that the write has
+    /// succeeded. The text follows the words "waiting for". The event is repeated at each retry,
+    /// and is also sent after the lease is dropped, because an answer may still wait for the
+    /// write-back.
     Stalled(Option<String>),
 }
 
-/// A [`LeaseEvent`] on its way. The ticket tells a late one from those of the next claim.
+/// A [`LeaseEvent`] as a message. The ticket lets a run ignore late events of an earlier claim.
 pub(crate) struct Notice(pub(crate) Ticket, pub(crate) LeaseEvent);
 
 impl Message for Notice {
     type Result = ();
 }
 
-/// Dropping it withdraws the claim, or frees its locks once its write-backs are on disk. So it must
-/// be kept until the values have come back or the container is known to be dead.
+/// A claim. Dropping it withdraws the claim, or frees its locks once its write-backs are on disk.
+/// So keep it until the values have been returned or the container is known to be dead.
 pub(crate) struct Lease {
     vault: Addr<VaultActor>,
     ticket: Ticket,
@@ -73,8 +75,8 @@ impl Lease {
     }
 
     /// Says that the container has ended without handing its values back.
-    pub(crate) fn report_unheard(&self) {
-        self.vault.do_send(Command::Unheard(self.ticket));
+    pub(crate) fn report_unreturned(&self) {
+        self.vault.do_send(Command::Unreturned(self.ticket));
     }
 
     /// Answers once this lease's write-backs so far are on disk.

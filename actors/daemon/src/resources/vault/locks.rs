@@ -1,8 +1,9 @@
 //! Who holds which rotating value, and who is next.
 //!
-//! A claim gets all its keys at once or none, in the order of asking. The exception is a tool's claim
-//! that a holder is waiting for: it goes first, because behind others it could wait for ever. If other
-//! claims wait for that holder too, it may also take values that are reserved for earlier claims.
+//! A claim gets all its keys at once or none, and claims are served in the order in which they were
+//! made. The exception is a tool's claim that a holder is waiting for: it goes first, because
+//! otherwise it could wait forever. If other claims wait for that holder too, it may also take
+//! values that are reserved for earlier claims.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 

@@ -70,14 +70,15 @@ impl Machine {
         }
     }
 
-    /// Locks what was out when the last daemon died.
+    /// Locks the values that were held when the last daemon died.
     pub fn lock_orphans(&mut self, until: Instant) {
         self.ledger.lock_orphans();
         self.orphans_locked_until = Some(until);
     }
 
-    /// Asks to hear when this claim's write-backs are on disk. `None` is for the daemon's exit: it
-    /// waits for those of every claim, and clears the marks of the values that have come back.
+    /// Asks to be told when this claim's write-backs are on disk. `None` is for the daemon's exit:
+    /// it waits for every claim's write-backs, and clears the marks of the values that have been
+    /// returned.
     pub fn await_save(&mut self, ticket: Option<Ticket>) {
         self.awaited.insert(ticket);
     }
@@ -94,7 +95,7 @@ impl Machine {
         }
     }
 
-    /// An error names the disk, for those who wait.
+    /// The error describes the disk, and is passed on to the claims that are waiting.
     pub fn handle_rotation_written(
         &mut self,
         rotation: Rotation,
@@ -113,7 +114,7 @@ impl Machine {
         }
     }
 
-    /// An error names the disk, for those who wait.
+    /// The error describes the disk, and is passed on to the claims that are waiting.
     pub fn handle_marks_written(
         &mut self,
         marks: Vec<Mark>,
@@ -172,7 +173,7 @@ impl Machine {
     }
 
     fn poll_saved(&mut self) -> Option<Action> {
-        // A mark that cannot be cleared loses nothing, so it does not hold up an exit.
+        // An exit does not wait for marks that cannot be cleared, since no value is lost.
         let are_marks_done = self.marks == Marks::Idle || self.ledger.are_marks_stalled();
         let is_saved =
             |it: &Option<Ticket>| self.ledger.is_saved(*it) && (it.is_some() || are_marks_done);

@@ -109,7 +109,7 @@ pub struct KeyListing {
     pub key: VaultKey,
     /// The values that it holds.
     pub slots: Vec<SlotListing>,
-    /// Who waits for one of them, first in line first.
+    /// The containers that wait for one of them, in queue order.
     pub waiting: Vec<String>,
 }
 
@@ -231,7 +231,7 @@ impl Vault {
         self.ask(Command::Unsaved).await
     }
 
-    /// Changes whenever the operator changes a key.
+    /// A receiver that is notified whenever the operator changes a key.
     pub(crate) fn edits(&self) -> watch::Receiver<()> {
         let mut edits = self.edits.clone();
         edits.mark_unchanged();

@@ -25,7 +25,7 @@ impl Token {
 /// An owner is an agent, or the scraper of the metrics.
 pub(crate) struct Tokens {
     store: Store,
-    /// Those who may have a token, each with the one that it has.
+    /// Everyone who may have a token, and their token if one has been issued.
     by_owner: RefCell<HashMap<String, Option<Token>>>,
 }
 

@@ -132,7 +132,8 @@ pub enum Action {
     // For the vault.
     /// Ask for the declared secrets.
     Claim,
-    /// Say which agents cannot go on until the claim is granted, so that it can find deadlocks.
+    /// Tell the vault which agents are blocked until the claim is granted, so that it can find
+    /// deadlocks.
     ReportBlocked(Vec<AgentName>),
     /// Write these values back, and report [`Event::Stored`] when they are on disk.
     Store(WriteId, Values),

@@ -91,7 +91,8 @@ enum Phase {
     Ended(Option<Instant>),
 }
 
-/// What a start is waiting for. The container has a deadline, and the daemon's own steps have none.
+/// What a start is waiting for. The container's steps have a deadline, and the daemon's own have
+/// none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Step {
     Container,
@@ -111,7 +112,8 @@ enum Secrets {
     Out(Turn),
 }
 
-/// One turn with the values, from the vault's grant until they are handed back.
+/// The time for which the container holds the values, from the vault's grant until they are handed
+/// back.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct Turn {
     /// The proxy has answered Fed.
@@ -289,7 +291,7 @@ impl Machine {
     fn advance(&mut self, now: Instant) {
         match self.phase {
             Phase::Starting(Step::Registration(at) | Step::Id(at)) if at <= now => {
-                self.fail(Cause::Silent(self.settings.start_timeout), now);
+                self.fail(Cause::StartTimeout(self.settings.start_timeout), now);
                 self.advance(now);
             }
             Phase::Starting(_) => self.claim_if(true),
@@ -378,7 +380,7 @@ impl Machine {
     }
 }
 
-/// The secrets' way from the vault to the container and back.
+/// Claiming, feeding and writing back the secrets.
 impl Machine {
     fn rotating(&self) -> impl Iterator<Item = &String> {
         self.declared.iter().filter(|(_, mode)| **mode == Mode::Rotating).map(|(name, _)| name)
@@ -462,7 +464,7 @@ impl Machine {
                 Action::AnswerRegistration(Ok(values))
             }
             Phase::Open | Phase::Draining(_) => Action::Feed(values),
-            // After the last checkpoint they could not come back.
+            // Values that are fed after the last checkpoint could not be returned.
             _ => return self.release(),
         };
         (self.secrets, self.blocked) = (Secrets::Out(Turn { is_first, ..Turn::default() }), None);
@@ -499,9 +501,8 @@ impl Machine {
     fn get_values_back(&mut self, now: Instant) -> bool {
         let is_tool = self.settings.kind == Kind::Tool;
         let owes_inactive = is_tool && self.awaits_inactive() && self.sent.is_empty();
-        let patience = self.settings.timeout + SETTLE_TIME;
-        self.timers.inactive =
-            owes_inactive.then(|| self.timers.inactive.unwrap_or(now + patience));
+        let limit = self.settings.timeout + SETTLE_TIME;
+        self.timers.inactive = owes_inactive.then(|| self.timers.inactive.unwrap_or(now + limit));
 
         let Secrets::Out(turn) = self.secrets else { return false };
         let is_idle = turn.is_fed && !self.is_active && self.sent.is_empty();
@@ -518,7 +519,7 @@ impl Machine {
     }
 }
 
-/// The work's way to the container.
+/// Sending work to the container.
 impl Machine {
     fn submit(&mut self, id: JobId, job: Job) {
         if !matches!(self.phase, Phase::Starting(_) | Phase::Open) {
@@ -609,7 +610,7 @@ impl Machine {
     }
 }
 
-/// The answers' way back. Every outcome of work that was sent passes through [`Self::once_stored`].
+/// Returning answers. Every outcome of work that was sent passes through [`Self::once_stored`].
 impl Machine {
     fn awaits_inactive(&self) -> bool {
         self.is_active && self.takes_write_backs()
@@ -645,7 +646,8 @@ impl Machine {
         }
     }
 
-    /// Another call joins the activity, and may put the Inactive off for any length of time.
+    /// Releases the answers that waited only for listings, because a new call may delay the
+    /// Inactive indefinitely.
     fn stop_waiting_for_listings(&mut self) {
         let shown: Vec<_> = self.collecting.extract_if(.., |it| it.is_behind_listings).collect();
         for Collecting { job, answer, .. } in shown {
@@ -718,7 +720,8 @@ impl Machine {
         };
     }
 
-    /// A listing is no reason to wait: it may never be answered, and can be asked for again.
+    /// Whether the work is done. Listings are not waited for: one may never be answered, and it can
+    /// be repeated.
     fn is_drained(&self) -> bool {
         let mut jobs = self.queued.iter().map(|(_, job)| job).chain(self.sent.values());
         let owes_inactive = self.is_active && self.sent.is_empty();
@@ -763,7 +766,7 @@ impl Machine {
         (self.phase, self.is_active) = (Phase::Ended(Some(now + grace)), false);
         self.timers = Timers::default();
 
-        // "Out of memory" says more than whatever the program failed to do because of it.
+        // Running out of memory is a more useful cause than any error that followed from it.
         let explains = |it: &Fault| exit != Some(Exit::OutOfMemory) || it.stop_reason().is_some();
         let fault = self.fault.take().filter(explains);
         self.act(Action::Ended(

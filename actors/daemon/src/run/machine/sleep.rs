@@ -27,7 +27,7 @@ impl Sleep {
         Self { after: None, phase: Phase::Awake { used: now } }
     }
 
-    /// The time starts anew if this is a change. A program that sleeps is left asleep.
+    /// Restarts the idle time if `after` has changed. A program that is asleep stays asleep.
     pub(super) fn handle_allowed(&mut self, now: Instant, after: Option<Duration>) {
         if std::mem::replace(&mut self.after, after) != after {
             self.handle_used(now);

@@ -127,7 +127,7 @@ fn a_container_that_never_registers_is_stopped_after_its_start_timeout() {
     let mut world = World::starting(Kind::Tool, true);
     world.after([Event::ContainerStarted]);
     assert_eq!(world.after_waiting(MINUTE + START_SLACK), [Stop]);
-    assert_eq!(world.after([FINISHED]), [Ended(Cause::Silent(MINUTE).into())]);
+    assert_eq!(world.after([FINISHED]), [Ended(Cause::StartTimeout(MINUTE).into())]);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use purser_wire::payload::adapter::SecretSlot;
+use purser_wire::payload::adapter::SecretSpec;
 use purser_wire::payload::secret::{self, Secret};
 use purser_wire::payload::{ContainerPath, Failure};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags, inotify};
@@ -87,22 +87,22 @@ struct Known {
 
 /// The file of each secret that has one, by the secret's name, and a watcher if any of them rotates.
 pub(super) fn open_all(
-    slots: &BTreeMap<String, SecretSlot>,
+    specs: &BTreeMap<String, SecretSpec>,
     files: &Files,
     owner: Owner,
 ) -> Result<(BTreeMap<String, SecretFile>, Option<Watcher>), Failure> {
     let failure = |name: &str, path: &ContainerPath, error: &dyn Display| {
         secret_failure(name, format!("cannot use {path}: {error}"))
     };
-    let slots = slots.iter().filter_map(|(name, slot)| {
-        Some((name, slot.file.as_ref()?, slot.mode == secret::Mode::Rotating))
+    let specs = specs.iter().filter_map(|(name, spec)| {
+        Some((name, spec.file.as_ref()?, spec.mode == secret::Mode::Rotating))
     });
     let is_in = |path: &ContainerPath, folder: &ContainerPath| {
         path.split().is_some_and(|it| it.0 == *folder)
     };
     let mut opened = BTreeMap::new();
     // These come first, since one may lie below a split folder.
-    for (name, path, _) in slots.clone() {
+    for (name, path, _) in specs.clone() {
         if !files.split_folders().iter().any(|folder| is_in(path, folder)) {
             let file =
                 SecretFile::open(path, owner).map_err(|error| failure(name, path, &error))?;
@@ -110,7 +110,7 @@ pub(super) fn open_all(
         }
     }
     for folder in files.split_folders() {
-        let inside = slots.clone().filter(|(_, path, _)| is_in(path, folder));
+        let inside = specs.clone().filter(|(_, path, _)| is_in(path, folder));
         let names = inside.clone().filter_map(|(_, path, rotates)| {
             Some(SecretName { name: path.split()?.1.into(), rotates })
         });
@@ -122,7 +122,7 @@ pub(super) fn open_all(
         }
     }
     let mut watcher = None;
-    for (name, path, _) in slots.filter(|(.., rotates)| *rotates) {
+    for (name, path, _) in specs.filter(|(.., rotates)| *rotates) {
         let made = watcher.take().map_or_else(Watcher::new, Ok);
         let watched = made.and_then(|made| opened[name].allow_rotation(watcher.insert(made)));
         watched.map_err(|error| failure(name, path, &error))?;

@@ -31,7 +31,7 @@ pub(super) fn start(
     let (init, output, exit_watch) =
         (launch.init.clone(), launch.output.clone(), ExitWatch::default());
     let declaration: Declaration =
-        entry.secrets.iter().map(|(name, slot)| (name.clone(), slot.mode)).collect();
+        entry.secrets.iter().map(|(name, spec)| (name.clone(), spec.mode)).collect();
     let secrets = Secrets::new(&launch, files, &entry.secrets)?;
 
     let role = match (kind, entry.program) {

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
 use purser_wire::payload::Failure;
-use purser_wire::payload::adapter::SecretSlot;
+use purser_wire::payload::adapter::SecretSpec;
 use purser_wire::payload::secret::{Mode, Secret, Values};
 
 use super::files::{SecretFile, Watcher, open_all};
@@ -35,7 +35,7 @@ struct DeclaredSecret {
 
 pub(super) struct Secrets {
     init: Rc<Init>,
-    slots: Vec<DeclaredSecret>,
+    specs: Vec<DeclaredSecret>,
     watcher: Option<Watcher>,
     /// What the program is last known to hold.
     held: RefCell<Values>,
@@ -50,14 +50,14 @@ impl Secrets {
     pub(super) fn new(
         launch: &Launch,
         files: &Files,
-        slots: &BTreeMap<String, SecretSlot>,
+        specs: &BTreeMap<String, SecretSpec>,
     ) -> Result<Rc<Self>, Failure> {
-        let (mut files, watcher) = open_all(slots, files, launch.owner)?;
-        let slots =
-            slots.iter().map(|(name, slot)| DeclaredSecret::new(name, slot, files.remove(name)));
+        let (mut files, watcher) = open_all(specs, files, launch.owner)?;
+        let specs =
+            specs.iter().map(|(name, spec)| DeclaredSecret::new(name, spec, files.remove(name)));
         let secrets = Rc::new(Self {
             init: launch.init.clone(),
-            slots: slots.collect::<Result<_, _>>()?,
+            specs: specs.collect::<Result<_, _>>()?,
             watcher,
             held: RefCell::default(),
             uncollected: RefCell::default(),
@@ -76,15 +76,15 @@ impl Secrets {
     /// The variables for a new process. `None` after a feed that failed halfway.
     pub(super) fn environment(&self) -> Option<Vec<(String, String)>> {
         let held = self.held.borrow();
-        let variable = |slot: &DeclaredSecret| {
-            Some((slot.env.clone()?, held.get(&slot.name)?.expose_text().into()))
+        let variable = |spec: &DeclaredSecret| {
+            Some((spec.env.clone()?, held.get(&spec.name)?.expose_text().into()))
         };
-        (held.len() == self.slots.len()).then(|| self.slots.iter().filter_map(variable).collect())
+        (held.len() == self.specs.len()).then(|| self.specs.iter().filter_map(variable).collect())
     }
 
     fn rotating(&self) -> impl Iterator<Item = Result<(String, Secret), Failure>> {
-        let slots = self.slots.iter().filter(|slot| slot.mode == Mode::Rotating);
-        slots.filter_map(|slot| Some((&slot.name, slot.file.as_ref()?))).map(|(name, file)| {
+        let specs = self.specs.iter().filter(|spec| spec.mode == Mode::Rotating);
+        specs.filter_map(|spec| Some((&spec.name, spec.file.as_ref()?))).map(|(name, file)| {
             let failure =
                 |why| secret_failure(name, format!("cannot be collected: {} {why}", file.path));
             Ok((name.clone(), file.read().map_err(failure)?))
@@ -92,16 +92,16 @@ impl Secrets {
     }
 
     async fn replace(&self, values: &Values) -> Result<(), Failure> {
-        let slots = || self.slots.iter().filter_map(|slot| Some((slot, values.get(&slot.name)?)));
-        slots().try_for_each(|(slot, value)| slot.check_fits(value))?;
+        let specs = || self.specs.iter().filter_map(|spec| Some((spec, values.get(&spec.name)?)));
+        specs().try_for_each(|(spec, value)| spec.check_fits(value))?;
         self.generation.update(|generation| generation + 1);
         self.held.take();
         self.uncollected.take();
         self.init.kill_all().await;
-        for (slot, value) in slots() {
-            if let Some(file) = &slot.file {
+        for (spec, value) in specs() {
+            if let Some(file) = &spec.file {
                 file.write(value).map_err(|error| {
-                    secret_failure(&slot.name, format!("cannot be put in {}: {error}", file.path))
+                    secret_failure(&spec.name, format!("cannot be put in {}: {error}", file.path))
                 })?;
             }
         }
@@ -205,11 +205,11 @@ impl Holder for Secrets {
 }
 
 impl DeclaredSecret {
-    fn new(name: &str, slot: &SecretSlot, file: Option<SecretFile>) -> Result<Self, Failure> {
-        if slot.mode == Mode::Rotating && (slot.env.is_some() || file.is_none()) {
+    fn new(name: &str, spec: &SecretSpec, file: Option<SecretFile>) -> Result<Self, Failure> {
+        if spec.mode == Mode::Rotating && (spec.env.is_some() || file.is_none()) {
             return Err(secret_failure(name, "rotates, so it needs a `file` and no `env`"));
         }
-        Ok(Self { name: name.into(), mode: slot.mode, env: slot.env.clone(), file })
+        Ok(Self { name: name.into(), mode: spec.mode, env: spec.env.clone(), file })
     }
 
     fn check_fits(&self, value: &Secret) -> Result<(), Failure> {

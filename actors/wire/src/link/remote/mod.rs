@@ -1,8 +1,9 @@
-//! A WebSocket link to another machine, which may be a stranger or may vanish without a word.
+//! A WebSocket link to another machine, which may be untrusted or may disappear without closing it.
 //!
-//! Each side pings whether or not it is reading, and gives the link up when it has waited
-//! [`LOST_LINK_SILENCE`] for a single byte. So a slow message is no loss, and neither is a peer
-//! that has stopped reading. A side that has stopped reading notices a loss when it reads again.
+//! Each side sends pings even while it is not reading, and closes the link when a read has waited
+//! [`LOST_LINK_SILENCE`] without getting a byte. So neither a slow message nor a peer that has
+//! stopped reading counts as a lost link. A side that has stopped reading notices a loss when it
+//! reads again.
 
 mod pings;
 mod watched;
@@ -26,13 +27,14 @@ use super::Link;
 use super::authorization::{AuthorizationError, identity_of};
 use super::websocket::{frames, websocket_config};
 
-/// How long a remote peer may say nothing, not even a ping, before its link counts as lost.
+/// How long a remote peer may send nothing, not even a ping, before its link counts as lost.
 pub const LOST_LINK_SILENCE: Duration = Duration::from_secs(6);
 
-/// The longest credential that is read from a stranger.
+/// The longest credential that is read from an unauthenticated peer.
 pub const MAX_CREDENTIAL: usize = 4096;
 
-/// A credential without what an editor leaves around it in a file.
+/// Strips the whitespace and byte-order mark that an editor may leave around a credential in a
+/// file.
 pub fn trim_credential(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
 }
@@ -49,8 +51,9 @@ impl Link {
         Self::pinging(handshake.await.map_err(io::Error::other)?.0).authorize(credential).await
     }
 
-    /// Answers the opening handshake on a connection that the caller accepted, and asks `identify`
-    /// whose credential follows. Until then it holds only a few pages. The caller limits the time.
+    /// Answers the opening handshake on an accepted connection, and passes the peer's credential to
+    /// `identify`. Until then the buffers are limited to a few KiB. The caller must apply a
+    /// timeout.
     pub async fn accept_remote<S, Identity>(
         stream: S,
         identify: impl FnOnce(&SecretString) -> Option<Identity>,
@@ -68,8 +71,8 @@ impl Link {
         let mut socket =
             handshake.await.map_err(|why| AuthorizationError::Handshake(why.to_string()))?;
 
-        // A socket's limits cannot be raised, so a new one takes over, and this one must not have
-        // read past the credential.
+        // A WebSocket's limits cannot be raised, so a second one takes over the stream. Read byte
+        // by byte, so that this one buffers nothing beyond the credential.
         socket.get_mut().reads_bytewise = true;
         let first = frames(&mut socket).next().await;
         let identity = identity_of(first, identify)?;
@@ -89,7 +92,8 @@ impl Link {
     }
 }
 
-/// Any web page can make a browser dial an address behind a firewall. Only browsers send `Origin`.
+/// Rejects browsers, because any web page can make one connect to an address behind a firewall.
+/// Only browsers send `Origin`.
 struct NoBrowsers;
 
 impl Callback for NoBrowsers {

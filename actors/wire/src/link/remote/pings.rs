@@ -16,8 +16,8 @@ pub(super) struct Pinging<W>(Arc<Mutex<Shared<W>>>);
 
 struct Shared<W> {
     writer: W,
-    /// The owner is between a send and its flush. Its bytes do what a ping would, and a ping would
-    /// take the place of its waker.
+    /// The owner has started a send and not finished its flush. No ping is sent then: the owner's
+    /// bytes already keep the link alive, and a ping would replace the owner's waker.
     is_in_use: bool,
 }
 
@@ -31,7 +31,8 @@ impl<W: Sink<Message> + Unpin + Send + 'static> Pinging<W> {
                 let Some(sink) = alive.upgrade().map(Self) else { return };
                 let mut shared = sink.lock();
                 if !shared.is_in_use {
-                    // If it cannot be written now, the peer has earlier bytes still to read.
+                    // Skip a ping that cannot be written now, since the peer still has earlier
+                    // bytes to read.
                     shared.writer.send(Message::Ping(Bytes::new())).now_or_never();
                 }
             }

@@ -1,4 +1,4 @@
-//! A byte stream whose reads fail after a silence.
+//! A byte stream whose read fails if no byte arrives for [`LOST_LINK_SILENCE`].
 
 use std::io;
 use std::pin::Pin;

@@ -12,7 +12,7 @@ use purser_wire::payload::{Failure, outcome};
 use purser_wire::{Event, Events, Incoming, Scope};
 use tracing::warn;
 
-use super::{Call, left, logs};
+use super::{Call, disconnected, logs};
 use crate::base::journal::Record;
 use crate::doors::api::methods::*;
 use crate::doors::api::{AgentRow, TemplateRow, USAGE, mcp_tags};
@@ -21,7 +21,7 @@ use crate::fleet::Fleet;
 use crate::fleet::agent::{Agent, MessageError};
 use crate::run::fault::StopReason;
 
-/// The daemon keeps a tool's message until the agent takes it.
+/// The size limit of a tool's message, which the daemon keeps in memory until the agent takes it.
 const MAX_QUEUED_TEXT: usize = 1 << 20;
 
 pub(super) async fn answer(fleet: &Fleet, call: Call<'_>, events: Events) -> Result<(), Failure> {
@@ -36,7 +36,7 @@ pub(super) async fn answer(fleet: &Fleet, call: Call<'_>, events: Events) -> Res
         AgentsLogs::NAME => {
             let AgentsLogs { agent, lines } = call.params()?;
             reach(fleet, call, &agent)?;
-            // Its tools' output is left out.
+            // Leave out the output of the agent's tools.
             let is_its_own = move |record: &Record| {
                 record.tool.is_none() && record.agent.as_ref() == Some(&agent)
             };
@@ -61,7 +61,7 @@ pub(super) async fn answer(fleet: &Fleet, call: Call<'_>, events: Events) -> Res
             let agent = find(fleet, &agent)?;
             tokio::select! {
                 sent = message(&agent, &text, call.scope) => sent,
-                () = left(events) => Ok(()),
+                () = disconnected(events) => Ok(()),
             }
         }
         AgentsMcp::NAME => {
@@ -101,7 +101,8 @@ fn message_failure(agent: &Agent, error: MessageError) -> Failure {
     Failure::new(kind, format_args!("agent {} {error}", agent.name))
 }
 
-/// A tool may be answering a call of this very agent, so it must not wait for the loop.
+/// Queues a tool's message without waiting for the reply. The tool may be handling a call from this
+/// same agent, and waiting would then deadlock.
 fn queue_message(agent: Agent, text: &str, call: Call) -> Result<(), Failure> {
     if agent.plan().is_outside() {
         return Err(message_failure(&agent, MessageError::Outside));
@@ -116,7 +117,7 @@ fn queue_message(agent: Agent, text: &str, call: Call) -> Result<(), Failure> {
     let (message, admission) = (new_message(text), call.admission.clone());
     actix::spawn(async move {
         if let Err(error) = agent.message(message, async |_| ()).await {
-            warn!(actor = "agent", agent = %agent.name, "with a tool's message, it {error}");
+            warn!(actor = "agent", agent = %agent.name, "on a tool's message, the agent {error}");
         }
         drop(admission);
     });
@@ -140,7 +141,8 @@ fn reaches(call: Call, agent: &Agent) -> bool {
     call.authority.reaches_agent(&agent.name, agent.plan().config.template.as_deref())
 }
 
-/// A tool cannot tell an agent that is out of its reach from one that does not exist.
+/// Finds an agent that the caller has a grant for. A tool gets the same error whether the agent is
+/// missing or not granted.
 fn reach(fleet: &Fleet, call: Call, name: &str) -> Result<Agent, Failure> {
     if call.authority.is_operator() {
         return find(fleet, name);

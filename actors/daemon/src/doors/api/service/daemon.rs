@@ -1,4 +1,4 @@
-//! `daemon.*`, which no grant names, and `events.list`.
+//! `daemon.*`, which only the operator may call, and `events.list`.
 
 use futures_util::future::join_all;
 use purser_wire::payload::{Failure, outcome};
@@ -96,7 +96,7 @@ async fn restart(fleet: &Fleet, name: &str) -> Result<Vec<String>, Failure> {
             .borrow()
             .find(tool)
             .into_iter()
-            .flat_map(|slot| slot.tool.clone())
+            .flat_map(|entry| entry.tool.clone())
             .collect(),
         None => fleet.tools().await.into_iter().filter(|tool| tool.is_named(name)).collect(),
     };

@@ -1,4 +1,4 @@
-//! `images.*`, which no grant names.
+//! `images.*`, which only the operator may call.
 
 use futures_util::future::join_all;
 use indexmap::IndexMap;
@@ -19,7 +19,7 @@ pub(super) async fn answer(fleet: &Fleet, call: Call<'_>) -> Result<(), Failure>
     let entries = fleet.containers().await;
     let entries = entries.ok_or_else(|| Failure::new("daemon", "the daemon is shutting down"))?;
     let (providers, places) = (fleet.providers(), fleet.providers().all());
-    // A provider that cannot be asked is the error that follows the others' answers.
+    // If one provider fails, the others' answers are still sent, and then the error.
     let each = places.iter().map(async |place| {
         let (claims, provider) = (claims(fleet, &entries, place).await, place.name().to_owned());
         if call.method == ImagesPrune::NAME {
@@ -37,7 +37,7 @@ pub(super) async fn answer(fleet: &Fleet, call: Call<'_>) -> Result<(), Failure>
     }
 }
 
-/// What the config and the tools that agents have declared need of one provider.
+/// The images that one provider must keep, for the config and for the tools that agents declared.
 async fn claims(
     fleet: &Fleet,
     entries: &[(String, ContainerConfig)],

@@ -1,4 +1,4 @@
-//! The end of the journal, as responses.
+//! Sends the last lines of the journal as responses.
 
 use std::io;
 use std::rc::Rc;
@@ -17,7 +17,7 @@ const MAX_LINES: usize = 1000;
 /// Limits the time and the memory that one account's requests for logs take.
 #[derive(Clone)]
 pub(super) struct LogReads {
-    /// Each read goes through the whole journal, so all accounts together make one at a time.
+    /// Each read scans the whole journal, so only one runs at a time.
     turn: Rc<Mutex<()>>,
     unsent: Share,
 }

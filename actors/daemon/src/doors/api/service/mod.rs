@@ -31,7 +31,7 @@ use crate::fleet::Fleet;
 use crate::fleet::tool::ApiClient;
 use crate::resources::vault::Vault;
 
-/// The pause after a failed accept, which is most often for want of descriptors.
+/// The pause after a failed `accept`, which usually means that descriptors have run out.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// How many large requests the control socket reads at a time. The others wait unread.
@@ -49,7 +49,7 @@ pub(crate) struct Service {
 }
 
 impl Service {
-    /// The operator's.
+    /// A service with the operator's account.
     pub(crate) fn new(vault: Vault, store: Store, fleet: Option<Fleet>) -> Self {
         let budget = fleet.as_ref().map(|it| it.providers().budget().clone()).unwrap_or_default();
         let log_reads = LogReads::new(&budget);
@@ -112,7 +112,8 @@ impl Service {
         }
     }
 
-    /// A method that no grant can name is the operator's alone. The others check each target.
+    /// Only the operator may call a method that cannot be granted. The other methods check each
+    /// target against the caller's grants.
     async fn answer(
         &self,
         method: &str,
@@ -180,12 +181,13 @@ impl Call<'_> {
         Ok(())
     }
 
-    /// For a target whose one tag is its name. It does not show whether there is such a thing.
+    /// Fails unless the grants cover the target with this name. The error does not reveal whether
+    /// it exists.
     fn require(self, name: &str) -> Result<(), Failure> {
         self.authority.reaches_named(name).then_some(()).ok_or_else(Failure::denied)
     }
 
-    /// Logs what a tool changes. The operator knows already.
+    /// Logs the request if the caller is a tool.
     fn audit(self, target: &str) {
         if let Authority::Tool { name, agents, .. } = self.authority {
             tracing::info!(
@@ -217,7 +219,7 @@ async fn access(fleet: &Fleet, owner: &str, path: &str, renew: bool) -> Result<A
     })
 }
 
-/// Resolves when the client has left.
-async fn left(events: Events) {
+/// Resolves when the client has disconnected.
+async fn disconnected(events: Events) {
     futures_util::StreamExt::count(events).await;
 }

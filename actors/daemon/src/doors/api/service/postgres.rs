@@ -1,4 +1,4 @@
-//! `postgres.*`. Its grants are bare, so they reach every scope.
+//! `postgres.*`. Its grants have no `within`, so they cover every database scope.
 
 use purser_wire::payload::Failure;
 

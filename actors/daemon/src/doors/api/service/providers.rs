@@ -90,7 +90,7 @@ fn no_volume(place: &Placement, name: &str) -> Failure {
     Failure::new("missing", text)
 }
 
-/// A provider that cannot be asked is the error that follows the others' volumes.
+/// If one provider fails, the others' volumes are still sent, and then the error.
 async fn list_volumes(
     providers: &Providers,
     places: &[Placement],

@@ -1,4 +1,4 @@
-//! `state.*`, which no grant names. They are served with no daemon up, too.
+//! `state.*`, which only the operator may call. These methods also work when no daemon is up.
 
 use purser_wire::payload::Failure;
 
@@ -15,7 +15,8 @@ pub(super) async fn answer(
     match call.method {
         StateSnapshot::NAME => {
             let StateSnapshot { folder } = call.params()?;
-            // First, so that the store's copy has the scope of every database in this one.
+            // Copy the databases first, so that the copy of the store names every database in the
+            // backup.
             if let Some(fleet) = fleet {
                 fleet.databases().snapshot(&folder).await?;
             }

@@ -38,7 +38,7 @@ pub(super) async fn answer(vault: &Vault, call: Call<'_>) -> Result<(), Failure>
         VaultDelete::NAME => {
             let VaultDelete { key, slot, purge } = call.params()?;
             call.require(&key)?;
-            // Whatever a tool removes, the operator can restore.
+            // A tool may not purge, so the operator can always restore what a tool removes.
             if purge && !call.authority.is_operator() {
                 return Err(Failure::denied());
             }

@@ -25,7 +25,7 @@ use std::time::{Duration, Instant};
 use crate::fleet::lifecycle::{Change, End, State};
 use crate::run::fault::{Fault, StopReason};
 
-/// How many runs may end under one message without any of them having seen it.
+/// How many runs one message is sent to, if each ends before it has seen the message.
 const MAX_RUNS_TRIED: usize = 8;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -41,9 +41,9 @@ enum Phase {
 /// What the machine needs from the agent's config.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
-    /// It has no image.
+    /// The agent has no image.
     pub is_outside: bool,
-    /// Its run stops once it has been unused for this long.
+    /// The run stops once it has been unused for this long.
     pub idle: Option<Duration>,
 }
 
@@ -149,13 +149,13 @@ impl Lifecycle {
         (self.phase, self.idle_since) = (Phase::Up, now);
     }
 
-    /// The run has its id, and takes work. Returns `false` if that is no news.
+    /// The run has its id, and takes work. Returns `false` if the agent was not starting.
     pub fn handle_opened(&mut self, now: Instant) -> bool {
-        let is_news = self.state == State::Starting;
-        if is_news {
+        let was_starting = self.state == State::Starting;
+        if was_starting {
             (self.state, self.idle_since) = (State::Running, now);
         }
-        is_news
+        was_starting
     }
 
     /// Whether the run has work. Repeats are harmless.
@@ -268,11 +268,11 @@ impl Lifecycle {
 /// What becomes of a message when its run ends without having seen it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Redelivery {
-    /// It goes to the next run.
+    /// The message goes to the next run.
     Retry,
-    /// It fails, because the run did not start.
+    /// The message fails, because the run did not start.
     NotStarted,
-    /// It fails, because the agent was told to stop, or too many runs have ended.
+    /// The message fails, because the agent was told to stop or too many runs have ended.
     GiveUp,
 }
 

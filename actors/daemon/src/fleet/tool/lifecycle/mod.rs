@@ -89,8 +89,8 @@ pub enum Route {
     Fail,
 }
 
-/// What the machine needs to know about one call, or about one wait for a start. The default one
-/// is as old as the tool.
+/// What the machine needs to know about one call, or one wait for a start. The default counts as
+/// having waited since the tool was created.
 #[derive(Clone, Debug, Default)]
 pub struct Waiter {
     /// The tool's count of failed starts when the wait began.
@@ -131,7 +131,7 @@ pub struct Lifecycle {
     failures: u32,
     /// Why the last run ended, until the next has listed its tools.
     fault: Option<Fault>,
-    /// It has listed its tools since its container's config last changed.
+    /// The tool has listed its tools since its container's config last changed.
     has_listed: bool,
     /// The next start will probably fail too: none has succeeded, or the operator must act.
     is_broken: bool,
@@ -350,7 +350,7 @@ impl Lifecycle {
     }
 }
 
-/// Questions. A caller asks them of the published machine, and so sends its actor no message.
+/// Queries. Callers run these on the published machine, without a message to the actor.
 impl Lifecycle {
     /// The state to show, given whether the run's program is asleep.
     pub fn state(&self, is_asleep: bool) -> State {

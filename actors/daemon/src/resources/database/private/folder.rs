@@ -1,8 +1,8 @@
 //! The private server's folder, and the user that it runs as.
 //!
-//! Under root that user cannot enter the state folder. So the server inherits its own folder as a
-//! descriptor, and knows it by that descriptor's path in `/proc`. The descriptor is also locked, so
-//! the lock is free exactly when every process of the last server is gone.
+//! If the daemon is root, that user cannot enter the state folder. So the server inherits a
+//! descriptor of its own folder, and uses that descriptor's path in `/proc`. The descriptor also
+//! holds a lock, which is released only when every process of the server has exited.
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io;
@@ -25,20 +25,21 @@ pub(super) const NEW_DATA: &str = "data.new";
 pub(super) const SOCKET: &str = "socket";
 pub(super) const ACCESS_RULES: &str = "pg_hba.conf";
 
-/// How long what is left of the last server may take to die.
-const SWEEP_TIME: Duration = Duration::from_secs(10);
-const SWEEP_POLL: Duration = Duration::from_millis(20);
+/// How long to wait for the previous server's remaining processes to die.
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
+const KILL_POLL: Duration = Duration::from_millis(20);
 
-/// The private server's data at rest. No server can start on it until this is dropped.
+/// A lock on the private server's data. No server can start until it is dropped.
 pub struct PrivateData(#[expect(dead_code, reason = "released by its drop")] File);
 
 impl PrivateData {
-    /// All that belongs to the server, in the state folder.
+    /// The server's folder, inside the state folder.
     pub const FOLDER: &str = "postgres";
-    /// The part of that which cannot be made again.
+    /// The data folder, which is the only part that cannot be recreated.
     pub const PATH: &str = "postgres/data";
 
-    /// Ends what is left of the last server, so no daemon may be running one. It blocks.
+    /// Kills any remaining server processes and takes the lock. It blocks, and must not be called
+    /// while a daemon is running.
     pub fn hold(state_dir: &Path) -> io::Result<Self> {
         let folder = File::open(state_dir.join(Self::FOLDER))?;
         lock(&folder, &state_dir.join(Self::PATH))?;
@@ -48,15 +49,15 @@ impl PrivateData {
 
 pub(super) struct Folder {
     pub(super) path: PathBuf,
-    /// Of the PostgreSQL that made the data. `None` if there is none yet.
+    /// The major version of the PostgreSQL that created the data. `None` if there is no data yet.
     pub(super) version: Option<u32>,
     locked: File,
-    /// The user and group that root hands the server to.
+    /// The user and group that the server runs as, if the daemon is root.
     owner: Option<(u32, u32)>,
 }
 
 impl Folder {
-    /// Makes the folder ready for a start, whatever became of the last server. It blocks.
+    /// Prepares the folder for a start, even if the last server crashed. It blocks.
     pub(super) fn claim(path: PathBuf) -> io::Result<Self> {
         let named = |error| io::Error::other(format!("{}: {error}", path.display()));
         Self::prepare(&path).map_err(named)
@@ -76,8 +77,9 @@ impl Folder {
         fs::set_permissions(path.join(ACCESS_RULES), Permissions::from_mode(0o644))?;
 
         let version = if data.try_exists()? {
-            owner.map_or(Ok(()), |owner| hand_over(&data, owner))?;
-            // After a reboot the id in these files may be another process's, and they would hold.
+            owner.map_or(Ok(()), |owner| chown_all(&data, owner))?;
+            // Remove stale lock files. After a reboot their pid may belong to another process, and
+            // PostgreSQL would then refuse to start.
             if servers_in(&data).is_empty() {
                 fs::remove_file(data.join("postmaster.pid")).ok();
                 fs::remove_file(path.join(SOCKET).join(format!(".s.PGSQL.{PORT}.lock"))).ok();
@@ -93,7 +95,7 @@ impl Folder {
         Ok(Self { path: path.to_owned(), version, locked, owner })
     }
 
-    /// It blocks.
+    /// Renames the folder that `initdb` has filled to [`DATA`]. It blocks.
     pub(super) fn adopt_new_data(&self) -> io::Result<()> {
         fs::rename(self.path.join(NEW_DATA), self.path.join(DATA))?;
         self.locked.sync_all()
@@ -104,12 +106,13 @@ impl Folder {
         format!("/proc/self/fd/{}/{name}", self.locked.as_raw_fd())
     }
 
-    /// Runs `program` unprivileged, and for no longer than the thread that spawns it. It must be
-    /// spawned before `self` is dropped.
+    /// A command that runs `program` unprivileged, and that ends with the thread that spawns it. It
+    /// must be spawned before `self` is dropped.
     #[expect(unsafe_code)]
     pub(super) fn command(&self, program: &Path) -> Command {
         let mut command = Command::new(program);
-        // In a group of its own, Ctrl-C leaves it up while the containers finish their work.
+        // Its own process group keeps Ctrl-C from ending the server while containers finish their
+        // work.
         command.env_clear().env("TZ", "UTC").current_dir("/").process_group(0);
         if let Some((user, group)) = self.owner {
             command.uid(user).gid(group);
@@ -122,7 +125,7 @@ impl Folder {
             process::set_parent_process_death_signal(Some(Signal::QUIT))?;
             if process::getppid() == Some(daemon) { Ok(()) } else { Err(Errno::SRCH.into()) }
         };
-        // SAFETY: it only makes system calls, which is sound between fork and exec.
+        // SAFETY: the closure only makes system calls, which is sound between fork and exec.
         unsafe { command.pre_exec(before_exec) };
         command
     }
@@ -134,9 +137,10 @@ fn make_folder(path: &Path, mode: u32, owner: Option<(u32, u32)>) -> io::Result<
     owner.map_or(Ok(()), |(user, group)| chown(path, Some(user), Some(group)))
 }
 
-/// A busy backend does not notice that its server was killed, and would keep the next from starting.
+/// Locks the folder, and kills leftover server processes that hold the lock. A busy backend does
+/// not notice that its server was killed, and would keep the next one from starting.
 fn lock(folder: &File, data: &Path) -> io::Result<()> {
-    let deadline = Instant::now() + SWEEP_TIME;
+    let deadline = Instant::now() + KILL_TIMEOUT;
     loop {
         match folder.try_lock() {
             Err(TryLockError::WouldBlock) if Instant::now() < deadline => {}
@@ -148,11 +152,11 @@ fn lock(folder: &File, data: &Path) -> io::Result<()> {
         for leftover in servers_in(data) {
             process::kill_process(leftover, Signal::KILL).ok();
         }
-        std::thread::sleep(SWEEP_POLL);
+        std::thread::sleep(KILL_POLL);
     }
 }
 
-/// Every process of a server works in its data folder.
+/// Finds the server's processes by their working folder, which is the data folder.
 fn servers_in(data: &Path) -> Vec<Pid> {
     let identity = |path: &Path| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
     let Some(data) = identity(data) else { return Vec::new() };
@@ -165,19 +169,20 @@ fn servers_in(data: &Path) -> Vec<Pid> {
     all.filter(is_server).filter_map(pid).collect()
 }
 
-/// A user of the machine's, since `initdb` needs a name.
+/// The user to run the server as. It must exist in the user database, because `initdb` needs its
+/// name.
 fn unprivileged() -> io::Result<(u32, u32)> {
     let user = ["postgres", "nobody"].into_iter().find_map(|name| User::from_name(name).ok()?);
     let user = user.ok_or_else(|| io::Error::other("there is no user `postgres`; add one"))?;
     Ok((user.uid.as_raw(), user.gid.as_raw()))
 }
 
-/// Restored data may be another user's. A folder comes after its entries, so that what is cut
-/// off here is taken up at the next start.
-fn hand_over(path: &Path, owner @ (user, group): (u32, u32)) -> io::Result<()> {
+/// Changes the owner recursively, because restored data may belong to another user. A folder is
+/// changed after its entries, so the next start completes an interrupted run.
+fn chown_all(path: &Path, owner @ (user, group): (u32, u32)) -> io::Result<()> {
     let found = path.symlink_metadata()?;
     if found.is_dir() && found.uid() != user {
-        fs::read_dir(path)?.try_for_each(|entry| hand_over(&entry?.path(), owner))?;
+        fs::read_dir(path)?.try_for_each(|entry| chown_all(&entry?.path(), owner))?;
     }
     lchown(path, Some(user), Some(group))
 }

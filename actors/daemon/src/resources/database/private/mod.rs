@@ -25,7 +25,7 @@ use super::server::socket_path;
 
 pub(super) const ADMINISTRATOR: &str = "purser";
 
-/// It only names the socket.
+/// The port is only part of the socket's name. The server does not listen on TCP.
 pub(super) const PORT: u16 = 5432;
 
 /// The least time from one start to the next.
@@ -37,7 +37,7 @@ const STOP_TIME: Duration = Duration::from_secs(10);
 const SETTINGS: &[&str] = &[
     "listen_addresses=",
     "max_connections=500",
-    // So that a query ends with the container that asked.
+    // End a query when the container that sent it has gone.
     "client_connection_check_interval=2s",
     // Errors and statements would quote the scopes' data.
     "log_min_messages=log",
@@ -48,11 +48,11 @@ const SETTINGS: &[&str] = &[
 enum Phase {
     Unused,
     Starting,
-    /// It has a process, which may not be listening yet.
+    /// The server's process exists, but may not be listening yet.
     Up {
         programs: PathBuf,
     },
-    /// Until the pause is over, after which a use tries again.
+    /// The start failed. After [`START_PAUSE`], the next connection tries again.
     Failed(StartError),
     Stopped,
 }
@@ -81,7 +81,7 @@ impl Private {
             let span = error_span!(parent: None, "actor", actor = "database");
             actix::spawn(self.clone().supervise().instrument(span));
         }
-        match self.reach(|phase| !matches!(phase, Phase::Starting)).await {
+        match self.wait_for_phase(|phase| !matches!(phase, Phase::Starting)).await {
             Phase::Failed(error) => return Err(error.into()),
             Phase::Stopped => return Err(StartError::ShuttingDown.into()),
             _ => {}
@@ -110,11 +110,11 @@ impl Private {
 
     pub(super) async fn shut_down(&self) {
         self.is_ending.send_replace(true);
-        self.reach(|phase| !matches!(phase, Phase::Starting | Phase::Up { .. })).await;
+        self.wait_for_phase(|phase| !matches!(phase, Phase::Starting | Phase::Up { .. })).await;
         self.phase.send_replace(Phase::Stopped);
     }
 
-    async fn reach(&self, is_reached: impl Fn(&Phase) -> bool) -> Phase {
+    async fn wait_for_phase(&self, is_reached: impl Fn(&Phase) -> bool) -> Phase {
         let mut phases = self.phase.subscribe();
         phases.wait_for(is_reached).await.map_or(Phase::Stopped, |phase| phase.clone())
     }
@@ -141,7 +141,8 @@ impl Private {
         self.phase.send_replace(if is_ending { Phase::Stopped } else { Phase::Unused });
     }
 
-    /// One life of the server. `Ok` if somebody else ended it.
+    /// Starts the server and waits for it to end. `Ok` if it was stopped from outside and should
+    /// restart.
     async fn run(&self) -> Result<(), StartError> {
         let (mut server, programs) = tokio::select! {
             biased;

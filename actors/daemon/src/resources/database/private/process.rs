@@ -1,4 +1,4 @@
-//! One of PostgreSQL's programs as the daemon's child.
+//! Runs one of PostgreSQL's programs as a child of the daemon.
 
 use std::io;
 use std::process::{ExitStatus, Stdio};
@@ -11,10 +11,11 @@ use tokio::process::{Child, ChildStderr, Command};
 /// How much of the end of its standard error is kept, to say why it failed.
 const TAIL: usize = 1 << 10;
 
-/// How long its last words are waited for. Its children may keep the pipe open.
-const LAST_WORDS: Duration = Duration::from_millis(100);
+/// How long to keep reading standard error after the exit. The program's children may hold the pipe
+/// open.
+const STDERR_WAIT: Duration = Duration::from_millis(100);
 
-/// A drop has it quit.
+/// A child process. Dropping it sends SIGQUIT.
 pub(super) struct Process {
     child: Child,
     stderr: ChildStderr,
@@ -43,11 +44,11 @@ impl Process {
             status = self.child.wait() => status,
             () = keep_tail(&mut self.stderr, &mut self.tail) => self.child.wait().await,
         };
-        tokio::time::timeout(LAST_WORDS, keep_tail(&mut self.stderr, &mut self.tail)).await.ok();
+        tokio::time::timeout(STDERR_WAIT, keep_tail(&mut self.stderr, &mut self.tail)).await.ok();
         status
     }
 
-    /// Does nothing once it has been waited for, when its id may be another's.
+    /// Does nothing once the child has been reaped, because its pid may have been reused.
     pub(super) fn signal(&self, signal: Signal) {
         if let Some(pid) = self.child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
             kill_process(pid, signal).ok();

@@ -10,7 +10,8 @@ use crate::resources::database::error::StartError;
 
 pub(in crate::resources::database) const OLDEST_VERSION: u32 = 14;
 
-/// Where packages put each version, off the PATH: a folder, and how the names in it start.
+/// Where distributions install each version outside the PATH: a folder, and the prefix of its
+/// subfolders.
 const VERSIONED: [(&str, &str); 2] = [("/usr/lib/postgresql", ""), ("/usr", "pgsql-")];
 
 /// The folder of the version that made the data, or with no data yet that of the newest.

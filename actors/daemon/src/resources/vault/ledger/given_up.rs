@@ -1,19 +1,19 @@
-//! Telling a login that a program has given up from one that it has rotated.
+//! Distinguishes a login that a program has *given up*, by removing its tokens, from a rotated one.
 //!
-//! A program whose refresh is refused often empties its tokens and keeps the rest of its file. To
-//! take a rotation for that would lose a login, so a value counts as given up only if it has nothing
-//! in it that could be a new token.
+//! A program whose refresh is refused often empties its tokens and keeps the rest of its file.
+//! Mistaking a rotation for that would lose a login. So a value counts as given up only if nothing
+//! in it could be a new token.
 
 use std::collections::HashSet;
 
 use purser_wire::payload::secret::Secret;
 use serde_json::Value;
 
-/// A name that contains one of these is that of a token.
+/// A field whose name contains one of these holds a token.
 const TOKEN_NAMES: &[&str] =
     &["token", "access", "secret", "key", "pass", "cookie", "session", "jwt", "bearer", "cred"];
 
-/// A name that ends with one of these words describes a login, and is no part of it.
+/// A field whose name ends with one of these words is metadata, and not a token.
 const METADATA_WORDS: &str = "account at code date description email endpoint error exp expires \
     expiry expiration id in interval issuer message method mode name plan reason region scope \
     scopes state status tier time timestamp ttl type uri url user username uuid version";
@@ -140,7 +140,7 @@ impl Fields {
         let pair = line.split_once(['=', ':']).map(|(name, value)| (unquoted(name), value));
         match pair {
             _ if line.starts_with(['#', ';']) => self.add_value(Role::Metadata, line),
-            // A second `=` is the padding of base64, whose text is no name.
+            // A line that ends in `==` is padded base64, and not a name and a value.
             Some((name, value)) if is_name(name) && value != "=" => {
                 self.add_value(Role::of(name, Role::Unnamed), unquoted(value));
                 self.names.insert(name.to_owned());

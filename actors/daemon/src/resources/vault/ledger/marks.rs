@@ -1,8 +1,8 @@
 //! Which values may be spent, because their holder died without handing them back.
 //!
-//! The daemon may be the one to die. So a value is marked on disk as out, with its holder's name,
-//! before it is granted, and the next daemon flags every value that it finds so marked. The mark
-//! stays for a moment after the hand-back, so that a series of calls waits for the disk only once.
+//! The daemon itself may crash. So before a value is granted, a *mark* on disk records that it is
+//! held, and by whom. The next daemon flags every value that is still marked. A mark is kept
+//! briefly after the value is returned, so that a series of calls waits for the disk only once.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -19,12 +19,13 @@ const MARK_KEPT: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub(super) struct Marks {
     /// The values that may be spent, each with the holder that died.
-    pub(super) unheard: BTreeMap<KeySlot, String>,
-    /// What was out when the last daemon died.
+    pub(super) unreturned: BTreeMap<KeySlot, String>,
+    /// The values that were held when the last daemon died.
     orphaned: Vec<KeySlot>,
     /// The values that the disk is known to have as out, each with the holder that it names.
     out_on_disk: BTreeMap<KeySlot, String>,
-    /// Those of them that have come back, with the time to clear the mark once that is set.
+    /// The marked values that have been returned, each with the time to clear its mark once that is
+    /// set.
     returned: BTreeMap<KeySlot, Option<Instant>>,
     /// The marks that may have to be written.
     changed: BTreeSet<KeySlot>,
@@ -38,15 +39,15 @@ impl Marks {
 
     /// Only a new value clears the flag: a holder that hands one back unchanged may not have tried it.
     pub(super) fn handle_replaced(&mut self, at: KeySlot) {
-        self.unheard.remove(&at);
+        self.unreturned.remove(&at);
         self.returned.remove(&at);
         self.changed.insert(at);
     }
 
     pub(super) fn handle_unlocked(&mut self, claim: &Claim) {
         for value in claim.locked() {
-            if claim.is_unheard && !value.is_superseded {
-                self.unheard.insert(value.at.clone(), claim.holder.to_string());
+            if claim.is_unreturned && !value.is_superseded {
+                self.unreturned.insert(value.at.clone(), claim.holder.to_string());
             } else if !value.is_superseded && self.out_on_disk.contains_key(&value.at) {
                 self.returned.insert(value.at.clone(), None);
                 continue;
@@ -66,15 +67,16 @@ impl Ledger {
     /// `marks` are those that the disk has.
     pub fn with_marks(mut self, marks: Vec<Mark>) -> Self {
         for Mark { key, slot, unheard, is_out } in marks {
-            self.marks.unheard.extend(unheard.map(|holder| ((key.clone(), slot), holder)));
+            self.marks.unreturned.extend(unheard.map(|holder| ((key.clone(), slot), holder)));
             self.marks.orphaned.extend(is_out.then_some((key, slot)));
         }
         self
     }
 
-    /// The claim's container has ended with its values. They are flagged when its locks are freed.
-    pub fn report_unheard(&mut self, ticket: Ticket) {
-        self.claims.entry(ticket).and_modify(|claim| claim.is_unheard = true);
+    /// The claim's container ended without returning its values. They are flagged when its locks
+    /// are freed.
+    pub fn report_unreturned(&mut self, ticket: Ticket) {
+        self.claims.entry(ticket).and_modify(|claim| claim.is_unreturned = true);
     }
 
     /// Locks what the last daemon's containers held, since one on another host may still be alive.
@@ -132,7 +134,7 @@ impl Ledger {
         self.report_stalls();
     }
 
-    /// The marks will be taken again. `disk` says what is wrong, for those who wait.
+    /// The write failed, so `take_marks` will return these again. `disk` describes the error.
     pub fn marks_failed(&mut self, marks: Vec<Mark>, disk: String) {
         self.marks.changed.extend(marks.into_iter().map(|mark| (mark.key, mark.slot)));
         self.stalls.of_marks = Some(disk);
@@ -145,7 +147,7 @@ impl Ledger {
         let claim =
             claim.filter(|it| it.locked().any(|value| value.at == at && !value.is_superseded));
         let holder = claim.map(|claim| claim.holder.to_string());
-        let unheard = holder.or_else(|| self.marks.unheard.get(&at).cloned());
+        let unheard = holder.or_else(|| self.marks.unreturned.get(&at).cloned());
         Mark { key: at.0, slot: at.1, unheard, is_out: ticket.is_some() }
     }
 }

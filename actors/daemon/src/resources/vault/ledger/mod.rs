@@ -52,9 +52,9 @@ impl FilledSlots for CurrentValues {
 struct LockedValue {
     name: String,
     at: KeySlot,
-    /// What the container last said that it has.
+    /// The value that the container last reported.
     reported: Secret,
-    /// The same, not counting values that it gave up.
+    /// The last reported value that was not given up.
     accepted: Secret,
     /// The operator has changed the slot since, so write-backs go only to the history.
     is_superseded: bool,
@@ -67,7 +67,7 @@ struct Claim {
     locked: Option<Vec<LockedValue>>,
     is_released: bool,
     /// Its container ended without handing the values back.
-    is_unheard: bool,
+    is_unreturned: bool,
 }
 
 impl Claim {
@@ -153,7 +153,7 @@ impl Ledger {
             requests,
             locked: None,
             is_released: false,
-            is_unheard: false,
+            is_unreturned: false,
         };
         self.claims.insert(ticket, claim);
         if keys.is_empty() {
@@ -188,7 +188,8 @@ impl Ledger {
             }
             // A value that is given up must not take the place of a rotation.
             self.queued.retain(|old| old.at != value.at || (is_given_up && !old.is_given_up));
-            // Nor may a program that gives up at every call push the older versions out.
+            // Do not store the same given-up value again, or it would push older versions out of
+            // the history.
             let is_repeat = self.given_up.get(&value.at) == Some(&secret)
                 && self.current.value(&value.at.0, value.at.1).map(|it| &it.secret)
                     == Some(&value.accepted);
@@ -291,7 +292,7 @@ impl Ledger {
             slot,
             version,
             holder: self.locks.holder(key, slot).map(Holder::to_string),
-            unheard: self.marks.unheard.get(&(key.clone(), slot)).cloned(),
+            unheard: self.marks.unreturned.get(&(key.clone(), slot)).cloned(),
             given_up: self.given_up.contains_key(&(key.clone(), slot)),
             stalled: self.stall_of_value(key, slot).cloned(),
         };

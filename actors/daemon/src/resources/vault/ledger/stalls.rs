@@ -1,4 +1,4 @@
-//! Who waits because the disk refuses the vault's writes.
+//! Tracks which claims are waiting because the disk refuses the vault's writes.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,7 @@ use super::{Ledger, rotating};
 use crate::base::config::VaultKey;
 use crate::resources::vault::{LeaseEvent, Ticket, Unsaved};
 
-/// Each text names the disk and its error, and reads on from "waiting for".
+/// Each text describes the disk and its error, and follows the words "waiting for".
 #[derive(Default)]
 pub(super) struct Stalls {
     pub(super) of_rotation: Option<String>,
@@ -57,7 +57,8 @@ impl Ledger {
         of_rotation.or(self.stalls.of_marks.as_ref().filter(|_| self.marks.delay(claim)))
     }
 
-    /// Ends come before stalls, because one run can have a released claim and a new one.
+    /// Reports the stalls that have ended before the current ones, because one run can have both a
+    /// released claim and a new one.
     pub(super) fn report_stalls(&mut self) {
         let Stalls { of_rotation, of_marks, told } = &self.stalls;
         if of_rotation.is_none() && of_marks.is_none() && told.is_empty() {

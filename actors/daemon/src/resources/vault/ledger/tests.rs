@@ -349,7 +349,7 @@ fn a_value_that_was_out_when_the_last_daemon_died_is_flagged_and_stays_locked_at
 fn a_checkpoint_that_is_stored_after_its_holder_died_does_not_clear_the_flag() {
     let mut world = World::with(&[("k", "v0")]);
     let holder = world.lock(agent("a"), &["k"]);
-    world.ledger.report_unheard(holder);
+    world.ledger.report_unreturned(holder);
     world.hand_back(holder, "k", "v1");
     world.write_next();
     assert!(world.ledger.list()[0].slots[0].unheard.is_some());

@@ -30,7 +30,7 @@ pub(crate) struct Remote {
     pub(crate) transport: Transport,
     pub(crate) headers: BTreeMap<String, String>,
     /// By the secrets' names.
-    pub(crate) secrets: BTreeMap<String, SecretHeader>,
+    pub(crate) secrets: BTreeMap<String, SecretPlace>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -42,9 +42,16 @@ pub(crate) enum Transport {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct SecretHeader {
-    pub(crate) header: String,
-    pub(crate) prefix: String,
+#[serde(untagged)]
+pub(crate) enum SecretPlace {
+    Header {
+        header: String,
+        prefix: String,
+    },
+    /// The value replaces `pattern`, which is in the URL's path or query.
+    Url {
+        pattern: String,
+    },
 }
 
 /// The environment variable in which the bridge finds a secret.

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Certificate, Client, Method, Response, StatusCode, Url, redirect};
 
-use super::{AUTHORITY, Remote, secret_variable};
+use super::{AUTHORITY, Remote, SecretPlace, secret_variable};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -21,7 +21,7 @@ impl Upstream {
     pub(super) fn new(remote: &Remote) -> Result<Self> {
         #[expect(deprecated, reason = "it is the provider that the rest of Purser uses")]
         rustls::crypto::ring::default_provider().install_default().ok();
-        let url: Url = remote.url.parse()?;
+        let url = url(remote)?;
         let origin = url.origin();
         // The other redirects would turn a POST into a GET.
         let redirects = redirect::Policy::custom(move |attempt| {
@@ -86,19 +86,32 @@ impl fmt::Display for Upstream {
     }
 }
 
+fn url(remote: &Remote) -> Result<Url> {
+    let mut url = remote.url.clone();
+    for (name, secret) in &remote.secrets {
+        let SecretPlace::Url { pattern } = secret else { continue };
+        let value = env::var(secret_variable(name)).ok();
+        let value =
+            value.with_context(|| format!("secret {name} is not text; set its key again"))?;
+        url = url.replace(pattern, &value.trim().replace('#', "%23").replace('&', "%26"));
+    }
+    Ok(url.parse()?)
+}
+
 fn headers(remote: &Remote) -> Result<HeaderMap> {
     let mut headers = HeaderMap::new();
     for (name, value) in &remote.headers {
         headers.insert(HeaderName::try_from(name)?, value.try_into()?);
     }
     for (name, secret) in &remote.secrets {
+        let SecretPlace::Header { header, prefix } = secret else { continue };
         let value = env::var(secret_variable(name)).ok();
-        let value = value.map(|value| format!("{}{}", secret.prefix, value.trim()));
+        let value = value.map(|value| format!("{prefix}{}", value.trim()));
         let mut value = value.and_then(|it| HeaderValue::try_from(it).ok()).with_context(|| {
             format!("secret {name} cannot go in a header; set its key to one line of text")
         })?;
         value.set_sensitive(true);
-        headers.insert(HeaderName::try_from(&secret.header)?, value);
+        headers.insert(HeaderName::try_from(header)?, value);
     }
     Ok(headers)
 }

@@ -13,6 +13,8 @@ use super::{image, network, package, quantity, secrets, volumes};
 pub(super) const KEYS: &[&str] = &[
     "image",
     "package",
+    "with",
+    "python",
     "provider",
     "program",
     "command",

@@ -1,20 +1,38 @@
-//! The `package` key.
+//! The keys `package`, `with` and `python`.
 
 use purser_wire::payload::adapter::Entry;
 use purser_wire::payload::image::ImageSource;
-use purser_wire::payload::package::{ARGUMENT_SECRETS, Ecosystem, NODE_OPTION};
+use purser_wire::payload::package::{
+    ARGUMENT_SECRETS, Ecosystem, InvalidPackage, NODE_OPTION, Package,
+};
 
-use super::error::Checked;
-use super::node::Table;
+use super::error::{Checked, Problem};
+use super::node::{Node, Table};
 
 pub(super) fn read(entry: &Table) -> Checked<Option<ImageSource>> {
-    entry.read("package", |node| {
-        if entry.get("image").is_some() {
-            return Err(node.problem("a package takes the place of `image`", "remove one of them"));
-        }
-        // A URL that stands here can hold a token.
-        node.parse(node.text()?.trim()).map(ImageSource::Package).map_err(|it| node.hide_in(it))
-    })
+    let Some(node) = entry.get("package") else {
+        let stray = entry.get("with").or(entry.get("python"));
+        let problem = |node: &Node| node.problem("only a package takes it", "add `package`");
+        return stray.map_or(Ok(None), |node| Err(problem(node)));
+    };
+    if entry.get("image").is_some() {
+        return Err(node.problem("a package takes the place of `image`", "remove one of them"));
+    }
+    let mut package: Package = node.text()?.trim().parse().map_err(|it| refused(node, &it))?;
+    for node in entry.list("with", "[\"NAME\"]")? {
+        package = package.with(node.text()?).map_err(|it| refused(node, &it))?;
+    }
+    if let Some(node) = entry.get("python") {
+        package = package.on_python(node.text()?).map_err(|it| refused(node, &it))?;
+    }
+    Ok(Some(ImageSource::Package(package)))
+}
+
+/// The value is hidden, since it may be a URL with a token in it.
+fn refused(node: &Node, error: &InvalidPackage) -> Problem {
+    let message = error.to_string();
+    let (cause, remedy) = message.split_once("; ").unwrap_or((&message, "correct it"));
+    node.hide_in(node.problem(cause, remedy))
 }
 
 /// Has a package's interpreter replace each `${VARIABLE}` in its arguments that a secret goes to.

@@ -18,7 +18,7 @@ use super::error::Checked;
 use super::locate::Location;
 use super::node::{Node, Table};
 use super::secrets;
-use crate::bridge::{self, Remote, SecretHeader, Transport};
+use crate::bridge::{self, Remote, SecretPlace, Transport};
 
 pub(super) const KEYS: &[&str] = &["url", "transport", "headers", "ca_file"];
 
@@ -53,12 +53,12 @@ pub(super) fn read(
         return Err(node.problem("a remote server does not take this key", "remove it, or `url`"));
     }
     let remote = Remote {
-        url: url.into(),
+        url: url.to_owned(),
         transport: table
             .read("transport", |node| node.one_of(TRANSPORTS))?
             .unwrap_or(Transport::Streamable),
         headers: table.table("headers")?.read_all(header_value)?,
-        secrets: table.table("secrets")?.read_all(secret)?,
+        secrets: table.table("secrets")?.read_all(|node| secret(node, url))?,
     };
     check_header_names(table)?;
 
@@ -82,7 +82,7 @@ pub(super) fn read(
     Ok(Some(container))
 }
 
-/// They travel with the entry, since the bridge may run where no file of this machine can be mounted.
+/// They are passed in variables, since the bridge may run where this machine's files cannot be mounted.
 fn certificates(node: &Node, location: &Location) -> Checked<Vec<CertificateDer<'static>>> {
     let path = location.resolve(node, node.text()?)?;
     let remedy = "name a PEM file of certificates; a relative path starts at the config's folder";
@@ -90,8 +90,8 @@ fn certificates(node: &Node, location: &Location) -> Checked<Vec<CertificateDer<
         .map_err(|why| node.problem(format!("{}: {why}", path.display()), remedy))
 }
 
-/// Also returns the entry of a network that allows it.
-fn url(node: &Node) -> Checked<(Url, String)> {
+/// The URL as it is written, with any `${NAME}`, and the `network` entry that allows it.
+fn url(node: &Node) -> Checked<(&str, String)> {
     let invalid = || node.expected("a URL that starts with https:// or http://");
     let url = Url::parse(node.text()?).map_err(|_| invalid())?;
     if !url.username().is_empty() || url.password().is_some() {
@@ -101,7 +101,7 @@ fn url(node: &Node) -> Checked<(Url, String)> {
     let name = url.host_str().unwrap_or_default().trim_end_matches('.');
     let host = format!("{name}:{}", url.port_or_known_default().unwrap_or_default());
     let is_valid = ["http", "https"].contains(&url.scheme()) && host.parse::<Host>().is_ok();
-    if is_valid { Ok((url, host)) } else { Err(invalid()) }
+    if is_valid { Ok((node.text()?, host)) } else { Err(invalid()) }
 }
 
 fn header_value(node: &Node) -> Checked<String> {
@@ -110,11 +110,22 @@ fn header_value(node: &Node) -> Checked<String> {
     Ok(value.into())
 }
 
-fn secret(node: &Node) -> Checked<SecretHeader> {
+fn secret(node: &Node, url: &str) -> Checked<SecretPlace> {
     let table = secrets::table(node, "{ header = \"Authorization\", prefix = \"Bearer \" }")?;
-    table.allow(&[&["header", "prefix"]])?;
+    table.allow(&[&["header", "prefix", "url"]])?;
+    if let Some(node) = table.get("url") {
+        if let Some(other) = table.get("header").or(table.get("prefix")) {
+            return Err(other.problem("this secret goes into the URL", "remove this key, or `url`"));
+        }
+        let pattern = format!("${{{}}}", node.text()?);
+        if !url.contains(&pattern) {
+            let remedy = "give the NAME of a ${NAME} in its path or query";
+            return Err(node.hide_in(node.problem("the URL has no place for it", remedy)));
+        }
+        return Ok(SecretPlace::Url { pattern });
+    }
     let nowhere = || node.problem("the secret goes nowhere", "add header = \"NAME\"");
-    Ok(SecretHeader {
+    Ok(SecretPlace::Header {
         header: table.read("header", Node::text)?.ok_or_else(nowhere)?.into(),
         prefix: table.read("prefix", header_value)?.unwrap_or_default(),
     })

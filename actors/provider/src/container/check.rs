@@ -38,7 +38,7 @@ pub(crate) enum Refusal {
     #[error("a remote provider does not mount its host's path {0:?}; use a named volume")]
     HostPath(PathBuf),
     #[error("a remote provider does not open `{0}` on its host; use an image from a registry")]
-    LocalImage(ImageSource),
+    LocalImage(Box<ImageSource>),
     #[error(
         "a remote provider does not show containers its own /usr; use another image, or set `allow_host_image = true` in its [provider] table"
     )]
@@ -63,7 +63,7 @@ impl Refusal {
             ImageSource::Host if !client.may_run_host_image() => Err(Self::HostImage),
             ImageSource::Host | ImageSource::Registry(_) => Ok(()),
             _ if client.may_name_host_paths() => Ok(()),
-            _ => Err(Self::LocalImage(source.clone())),
+            _ => Err(Self::LocalImage(Box::new(source.clone()))),
         }
     }
 

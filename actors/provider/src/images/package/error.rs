@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use purser_wire::payload::Failure;
-use purser_wire::payload::package::{Ecosystem, Package};
+use purser_wire::payload::package::{Ecosystem, Package, Python};
 
 use crate::images::ImageError;
 
@@ -13,6 +13,13 @@ use crate::images::ImageError;
 pub(super) enum PackageError {
     #[error("{}, or use `image` instead", missing(*.0))]
     NoToolchain(Ecosystem),
+    #[error("no Python {0} was found; install one with uv or pyenv, or change `python`")]
+    NoSuchPython(Python),
+    #[error(
+        "building it from git would show its code the credential in your registry settings; \
+         use a release from the registry, or an `image`"
+    )]
+    GuardedGit,
     #[error("uv's settings name a registry, but `uv` is not on the daemon's PATH; put it there")]
     NoUv,
     #[error("cannot read the registry settings in {0:?}: {1}")]
@@ -23,7 +30,7 @@ pub(super) enum PackageError {
     Fetch(Failure),
     #[error(
         "it could not be fetched ({0}); check its name and version, and your registry settings. \
-         Because the settings hold a credential, nothing is taken from git or built from a \
+         Because the settings hold a credential, no dependency is taken from git or built from a \
          source archive"
     )]
     GuardedFetch(Failure),
@@ -43,6 +50,15 @@ fn missing(ecosystem: Ecosystem) -> &'static str {
 }
 
 impl PackageError {
+    /// Whether pip or uv refused a package for its `requires-python`.
+    pub(super) fn wants_other_python(&self) -> bool {
+        let (Self::Fetch(step) | Self::GuardedFetch(step)) = self else { return false };
+        // uv wraps its lines.
+        let words: Vec<_> = step.output().flat_map(str::split_whitespace).collect();
+        let output = words.join(" ").to_lowercase();
+        ["a different python", "the current python version"].iter().any(|it| output.contains(it))
+    }
+
     /// The failure, with the installer's last output.
     pub(super) fn about(&self, package: &Package) -> Failure {
         let failure = Failure::new("image", format!("cannot install {package}: {self}"));
@@ -52,5 +68,24 @@ impl PackageError {
             }
             _ => failure,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_refused_python_version_has_another_python_tried() {
+        let wants_other = |output: &[&str]| {
+            PackageError::Fetch(Failure::new("image", "").with("output", output.to_vec()))
+                .wants_other_python()
+        };
+        assert!(wants_other(&["ERROR: Package 'a' requires a different Python: 3.11.2 not in"]));
+        assert!(wants_other(&[
+            "Because the current Python",
+            "  version (3.11.2) does not satisfy"
+        ]));
+        assert!(!wants_other(&["ERROR: No matching distribution found for a"]));
     }
 }

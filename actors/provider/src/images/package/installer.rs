@@ -1,5 +1,5 @@
-//! The two containers of an install. Each is an ordinary run of a stock agent, a shell, whose one
-//! message is its script. So no setting is in a command line, and none is on a disk.
+//! The two containers of an install. Each is a run of a stock agent whose program is a shell and
+//! whose one message is the script. That keeps the settings out of command lines and off the disk.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use purser_wire::Client;
 use purser_wire::payload::adapter::RESERVED_MEMBER;
 use purser_wire::payload::agent::{Chunk, Message};
 use purser_wire::payload::image::{Image, ImageSource};
-use purser_wire::payload::package::{self, Ecosystem, Package};
+use purser_wire::payload::package::{self, Ecosystem, Package, Source};
 use purser_wire::payload::run::RunResponse;
 use purser_wire::payload::sandbox::{Network, Sandbox};
 use purser_wire::payload::{Failure, Kind, json, tagged_json};
@@ -30,6 +30,9 @@ const LONGEST_REPORT: usize = 64 << 10;
 /// What the build prints. The package could have forged it, so it affects only that package.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Report {
+    /// Absent from the records of Purser 0.1.0.
+    pub(super) name: Option<String>,
+    /// For a repository, the commit.
     pub(super) version: String,
     pub(super) executables: Vec<String>,
 }
@@ -113,7 +116,14 @@ impl Installer<'_> {
             Ecosystem::Npm => include_str!("npm.sh"),
             Ecosystem::Pypi => include_str!("pypi.sh"),
         };
+        let (repository, folder) = match self.wanted.source() {
+            Source::Git { url, folder } => (url.as_str(), folder.as_deref().unwrap_or(".")),
+            Source::Registry(_) => ("", ""),
+        };
         let inputs = [
+            ("repository", repository),
+            ("folder", folder),
+            ("reference", self.wanted.version().unwrap_or("HEAD")),
             ("name", self.wanted.name()),
             ("requirement", &self.wanted.requirement()),
             ("interpreter", &self.toolchain.executable.to_string_lossy()),
@@ -126,7 +136,9 @@ impl Installer<'_> {
             format!("mkdir -p \"$(dirname {path})\"\nprintf %s {} >{path}\n", quoted(text))
         });
         let prelude: String = inputs.into_iter().chain(variables).chain(files).collect();
-        format!("{prelude}{functions}\ncd {}\n{function}\n", package::FOLDER)
+        let others: Vec<_> = self.wanted.others().iter().map(|it| quoted(it)).collect();
+        let (git, others) = (include_str!("git.sh"), others.join(" "));
+        format!("{prelude}{git}{functions}\ncd {}\n{function} {others}\n", package::FOLDER)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Packages from npm and PyPI, installed once onto the `host` image.
+//! npm and Python packages, installed once onto the `host` image.
 //!
 //! An install is two containers that share one new folder. The first *fetches*: it has the user's
 //! registry settings and, if those hold a credential, can start none of the package's code. The
@@ -100,7 +100,8 @@ impl Packages {
         self.on_disk(read).await.ok()
     }
 
-    /// Installs `wanted`, and pins `package` to it.
+    /// Installs `wanted`, and pins `package` to it. If it requires another version of Python than
+    /// the usual one, the machine's other versions are tried.
     async fn install(
         &self,
         package: &Package,
@@ -108,12 +109,31 @@ impl Packages {
         provider: Client,
     ) -> Result<Digest, PackageError> {
         let user = User::current();
-        let ecosystem = package.ecosystem();
-        let toolchain = Toolchain::for_packages(ecosystem, &user).await;
-        let toolchain = toolchain.ok_or(PackageError::NoToolchain(ecosystem))?;
+        let usual = Toolchain::for_package(package, &user).await?;
+        let version = usual.version;
+        let error = match self.install_on(usual, package, wanted, provider.clone()).await {
+            Err(error) if error.wants_other_python() => error,
+            outcome => return outcome,
+        };
+        for other in Toolchain::other_pythons(package, version, &user).await {
+            match self.install_on(other, package, wanted, provider.clone()).await {
+                Err(error) if error.wants_other_python() => {}
+                outcome => return outcome,
+            }
+        }
+        Err(error)
+    }
+
+    async fn install_on(
+        &self,
+        toolchain: Toolchain,
+        package: &Package,
+        wanted: &Package,
+        provider: Client,
+    ) -> Result<Digest, PackageError> {
         let settings = {
-            let toolchain = toolchain.clone();
-            blocking(move || settings::read(ecosystem, &toolchain, &user)).await??
+            let (package, toolchain) = (package.clone(), toolchain.clone());
+            blocking(move || settings::read(&package, &toolchain, &User::current())).await??
         };
 
         let mut folder = Unfinished(Some(self.on_disk(Store::new_layer).await?));
@@ -192,7 +212,8 @@ impl Record {
     /// Its one executable, or the one that has its name. Otherwise a command that prints an error.
     fn command(&self) -> Vec<String> {
         let plain = |name: &str| name.to_lowercase().replace(['_', '.'], "-");
-        let own_name = plain(self.package.name().rsplit('/').next().unwrap_or_default());
+        let name = self.report.name.as_deref().unwrap_or(self.package.name());
+        let own_name = plain(name.rsplit('/').next().unwrap_or_default());
         let chosen = match self.report.executables.as_slice() {
             [only] => Some(only),
             several => several.iter().find(|name| plain(name) == own_name),

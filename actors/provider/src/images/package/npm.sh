@@ -1,6 +1,7 @@
 # shellcheck shell=sh disable=SC2154
 # The two steps of an install from npm. Each runs in the package's folder, and is given $name,
 # $requirement, $interpreter and $guarded, which is set when the settings hold a credential.
+# Its arguments are the other packages to install.
 
 npm() {
     set -- --no-audit --no-fund --no-update-notifier --logs-max=0 --cache=/tmp/npm "$@"
@@ -19,13 +20,30 @@ END
         export NODE_OPTIONS="--require /tmp/guard.cjs"
     fi
     echo '{"private": true}' >package.json
-    npm install --ignore-scripts -- "$requirement" >&2
+    if [ "$repository" ]; then
+        clone
+        # The repository's own settings could send a credential elsewhere.
+        rm -f source/.npmrc
+        # Its `prepare` script, which the build runs, needs its development dependencies.
+        (cd source && npm install --ignore-scripts --include=dev --no-save) >&2
+        rm -f source/node_modules/.package-lock.json
+    else
+        set -- "$requirement" "$@"
+    fi
+    if [ $# -gt 0 ]; then npm install --ignore-scripts -- "$@" >&2; fi
     # Their URLs can hold credentials.
     rm -f package-lock.json node_modules/.package-lock.json
 }
 
 build() {
+    if [ "$repository" ]; then
+        name=$("$interpreter" -p 'require("./source/package.json").name')
+        mkdir -p "$(dirname "node_modules/$name")"
+        # npm runs the `prepare` script of a linked package, and then links its executables.
+        ln -sr source "node_modules/$name"
+    fi
     npm rebuild --foreground-scripts >&2
+    rm -rf source/.git
     cat >arguments.cjs <<'END'
 const names = process.env.PURSER_ARGUMENT_SECRETS?.split(" ") ?? [];
 delete process.env.PURSER_ARGUMENT_SECRETS;
@@ -33,12 +51,13 @@ const value = (whole, name) => (names.includes(name) ? process.env[name] : whole
 process.argv = process.argv.map((word) => word.replace(/\$\{([^}]+)\}/g, value));
 END
     chmod -R u+rwX,go=u-w .
-    "$interpreter" - "$name" <<'END'
-const name = process.argv[2];
+    "$interpreter" - "$name" "${repository:+$(cat commit)}" <<'END'
+const [name, commit] = process.argv.slice(2);
 const { version, bin = {} } = require(`${process.cwd()}/node_modules/${name}/package.json`);
 const files = typeof bin === "string" ? { [name]: bin } : bin;
 const names = Object.keys(files).map((name) => name.split("/").pop());
 const areAliases = new Set(Object.values(files)).size === 1;
-console.log(JSON.stringify({ version, executables: areAliases ? names.slice(0, 1) : names }));
+const executables = areAliases ? names.slice(0, 1) : names;
+console.log(JSON.stringify({ name, version: commit || version, executables }));
 END
 }

@@ -1,7 +1,7 @@
 # shellcheck shell=sh disable=SC2154
 # The two steps of an install from PyPI. Each runs in the package's folder, and is given $name,
 # $requirement, $interpreter and $guarded, which is set when the settings hold a credential.
-# $UV is the path of uv, if that is to be used and not pip.
+# Its arguments are the other packages to install. $UV is the path of uv, if uv is to be used.
 
 export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_NO_CACHE_DIR=1 PIP_NO_INPUT=1 PIP_PROGRESS_BAR=off
 export UV_CACHE_DIR=/tmp/uv UV_LINK_MODE=copy UV_PYTHON_DOWNLOADS=never
@@ -21,20 +21,37 @@ END
 }
 
 fetch() {
+    if [ "$repository" ]; then
+        clone
+        requirement=$(realpath "source/$folder")
+    fi
     if [ "${UV-}" ]; then
         "$UV" venv --quiet --python "$interpreter" --allow-existing .
-        "$UV" pip install --python bin/python ${guarded:+--no-build} "$requirement"
+        "$UV" pip install --python bin/python ${guarded:+--no-build} "$requirement" "$@"
+        if [ "$repository" ]; then
+            own=$(grep -lF "\"file://$requirement\"" lib/*/site-packages/*/direct_url.json)
+            basename "${own%/*}" >distribution
+        fi
         # They name where each file came from.
         rm -f lib/*/site-packages/*.dist-info/direct_url.json
         return
     fi
     "$interpreter" -m venv .
-    # Only downloads: a wheel that is installed runs its code in each Python that starts.
-    set -- wheel --wheel-dir wheels --prefer-binary "$requirement"
+    if [ "$repository" ]; then
+        bin/python -m pip wheel --no-deps --wheel-dir wheels "$requirement"
+        requirement=$(echo wheels/*.whl)
+        basename "$requirement" >distribution
+    fi
+    # This only downloads, since an installed wheel can run code in each Python that starts.
+    set -- wheel --wheel-dir wheels --prefer-binary "$requirement" "$@"
     if [ "$guarded" ]; then guarded_pip "$@"; else bin/python -m pip "$@"; fi
 } >&2
 
 build() {
+    if [ "$repository" ]; then
+        name=$(cut -d- -f1 distribution)
+        rm -rf source distribution
+    fi
     if [ -d wheels ]; then
         PIP_CONFIG_FILE=/dev/null bin/python -m pip install --quiet --no-index --no-deps \
             --no-compile wheels/*.whl >&2
@@ -54,12 +71,13 @@ END
     # The folder is read-only from here on. Packages often hold files that do not compile.
     bin/python -m compileall -qq -j 2 "$PWD/lib" >&2 || true
     chmod -R u+rwX,go=u-w .
-    PYTHONPATH=$site "$interpreter" -S - "$name" <<'END'
+    PYTHONPATH=$site "$interpreter" -S - "$name" "${repository:+$(cat commit)}" <<'END'
 import importlib.metadata, json, os, sys
 
 package = importlib.metadata.distribution(sys.argv[1])
 record = package.read_text("RECORD").splitlines()
 programs = [os.path.basename(row.split(",")[0]) for row in record if row.startswith("../../../bin/")]
-print(json.dumps({"version": package.version, "executables": [p for p in programs if not p.endswith(".pyc")]}))
+programs = [program for program in programs if not program.endswith(".pyc")]
+print(json.dumps({"name": sys.argv[1], "version": sys.argv[2] or package.version, "executables": programs}))
 END
 }

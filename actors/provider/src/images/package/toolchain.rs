@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use purser_wire::payload::package::Ecosystem;
+use purser_wire::payload::package::{Ecosystem, Package};
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 
+use super::error::PackageError;
 use super::host_volume;
 use super::user::User;
 use crate::runtime::Additions;
@@ -58,14 +59,22 @@ const PYTHON: Language = Language {
 pub(super) struct Toolchain {
     /// A canonical path.
     pub(super) executable: PathBuf,
-    version: [u32; 2],
+    pub(super) version: [u32; 2],
     /// Its files and folders that the `host` image lacks.
     parts: Vec<PathBuf>,
 }
 
 impl Toolchain {
-    /// The first interpreter that is new enough, or else the first of all.
-    pub(super) async fn for_packages(ecosystem: Ecosystem, user: &User) -> Option<Self> {
+    /// The first interpreter of a version that the package asks for. If it asks for none, the first
+    /// that is new enough, or else the first of all.
+    pub(super) async fn for_package(package: &Package, user: &User) -> Result<Self, PackageError> {
+        if let Some(versions) = package.python() {
+            let mut allowed = Self::pythons(package, user).await;
+            allowed.sort_by_key(|found| found.version < PYTHON.oldest);
+            let missing = || PackageError::NoSuchPython(versions.clone());
+            return allowed.into_iter().next().ok_or_else(missing);
+        }
+        let ecosystem = package.ecosystem();
         let language = if ecosystem == Ecosystem::Npm { &NODE } else { &PYTHON };
         let mut candidates = language.candidates(user);
         // Nix's and Homebrew's interpreters need libraries from many folders, so they come last.
@@ -73,11 +82,40 @@ impl Toolchain {
         let mut too_old = None;
         for program in candidates {
             match Self::probe(language, &program, user).await {
-                Some(found) if found.version >= language.oldest => return Some(found),
+                Some(found) if found.version >= language.oldest => return Ok(found),
                 found => too_old = too_old.or(found),
             }
         }
-        too_old
+        too_old.ok_or(PackageError::NoToolchain(ecosystem))
+    }
+
+    /// What to try when the package refuses the version `tried`: newer ones first, nearest first.
+    pub(super) async fn other_pythons(
+        package: &Package,
+        tried: [u32; 2],
+        user: &User,
+    ) -> Vec<Self> {
+        let mut others = Self::pythons(package, user).await;
+        others.retain(|other| other.version != tried && other.version >= PYTHON.oldest);
+        others.sort_by_key(|other| (other.version < tried, other.version[1].abs_diff(tried[1])));
+        others
+    }
+
+    /// One Python of each version that the package allows, the usual one first.
+    async fn pythons(package: &Package, user: &User) -> Vec<Self> {
+        // Distributions install further versions under names such as `python3.12`.
+        let names: Vec<_> = (8..30).rev().map(|minor| format!("python3.{minor}")).collect();
+        let mut programs = PYTHON.candidates(user);
+        programs.extend(names.iter().flat_map(|name| user.programs(name)));
+        let mut found = Vec::<Self>::new();
+        for program in programs {
+            let python = Self::probe(&PYTHON, &program, user).await.filter(|python| {
+                package.python().is_none_or(|versions| versions.allows(python.version))
+                    && found.iter().all(|other| other.version != python.version)
+            });
+            found.extend(python);
+        }
+        found
     }
 
     /// The user's usual Node and Python, if they are installed under the home folder.

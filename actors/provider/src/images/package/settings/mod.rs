@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use purser_wire::payload::Failure;
-use purser_wire::payload::package::Ecosystem;
+use purser_wire::payload::package::{Ecosystem, Package, Source};
 use purser_wire::payload::secret::MASK;
 use url::Url;
 
@@ -41,7 +41,7 @@ pub(super) struct Settings {
     pub(super) variables: BTreeMap<String, String>,
     /// Files' contents, by their paths in the container.
     pub(super) files: BTreeMap<String, String>,
-    /// The registries and proxies, as `HOST:PORT`.
+    /// The registries, the proxies and the package's git server, as `HOST:PORT`.
     pub(super) hosts: BTreeSet<String>,
     public_paths: BTreeSet<PathBuf>,
     private_paths: BTreeSet<PathBuf>,
@@ -50,17 +50,24 @@ pub(super) struct Settings {
 
 /// It blocks.
 pub(super) fn read(
-    ecosystem: Ecosystem,
+    package: &Package,
     toolchain: &Toolchain,
     user: &User,
 ) -> Result<Settings, PackageError> {
-    let mut settings = match ecosystem {
+    let mut settings = match package.ecosystem() {
         Ecosystem::Npm => npm::read(toolchain.prefix(), user)?,
         Ecosystem::Pypi => pypi::read(user)?,
     };
     settings.take_variables(user, |name| {
         PROXIES.contains(&&*name.to_uppercase()) || BUNDLES.contains(&name)
     });
+    if let Source::Git { url, .. } = package.source() {
+        // Python learns a repository's dependencies by running its build code.
+        if package.ecosystem() == Ecosystem::Pypi && settings.has_credentials() {
+            return Err(PackageError::GuardedGit);
+        }
+        settings.hosts.extend(Url::parse(url).ok().as_ref().and_then(address));
+    }
     Ok(settings)
 }
 
@@ -150,8 +157,7 @@ impl Settings {
                 self.credential(word);
             }
         }
-        let address = url.host_str().zip(url.port_or_known_default());
-        self.hosts.extend(address.map(|(host, port)| format!("{host}:{port}")));
+        self.hosts.extend(address(&url));
     }
 
     fn credential(&mut self, value: &str) {
@@ -159,6 +165,10 @@ impl Settings {
             self.credentials.insert(value.to_owned());
         }
     }
+}
+
+fn address(url: &Url) -> Option<String> {
+    Some(format!("{}:{}", url.host_str()?, url.port_or_known_default()?))
 }
 
 /// `path`, if it exists and the `host` image lacks it.

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use etcetera::BaseStrategy;
 use etcetera::base_strategy::Xdg;
 use jsonc_parser::ParseOptions;
-use jsonc_parser::cst::{CstInputValue, CstRootNode};
+use jsonc_parser::cst::{CstInputValue, CstNode, CstObject, CstRootNode};
 use jsonc_parser::errors::ParseError;
 use serde_json::{Value, json};
 use toml_edit::{DocumentMut, InlineTable, Item, Table};
@@ -21,11 +21,44 @@ pub(crate) enum Client {
     ClaudeDesktop,
     Codex,
     Cursor,
+    #[value(alias = "gemini-cli")]
+    Gemini,
+    Opencode,
     #[value(alias = "vs-code", alias = "code")]
     Vscode,
+    Windsurf,
+    Zed,
 }
 
-/// Why a client's file is not understood. It quotes nothing, since the file holds secrets.
+/// The files in which clients list a project's servers, from the project's folder.
+pub(crate) const PROJECT_FILES: [&str; 11] = [
+    ".mcp.json",
+    ".codex/config.toml",
+    ".cursor/mcp.json",
+    ".gemini/settings.json",
+    ".opencode/opencode.json",
+    ".opencode/opencode.jsonc",
+    "opencode.json",
+    "opencode.jsonc",
+    ".roo/mcp.json",
+    ".vscode/mcp.json",
+    ".zed/settings.json",
+];
+
+/// The project that `file` belongs to, if it is at one of the usual places in a project.
+pub(crate) fn project_of(file: &Path) -> Option<&Path> {
+    let folder = file.parent()?;
+    let is_settings =
+        |place: &str| place.split_once('/').is_some_and(|(it, _)| folder.ends_with(it));
+    if PROJECT_FILES.into_iter().any(is_settings) {
+        return folder.parent();
+    }
+    // opencode's user-wide file has the same name as a project's.
+    let is_users = Client::Opencode.file().is_ok_and(|users| users.parent() == Some(folder));
+    (PROJECT_FILES.iter().any(|place| file.ends_with(place)) && !is_users).then_some(folder)
+}
+
+/// Why a client's file cannot be read. It quotes nothing, since the file holds secrets.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Malformed {
     #[error("line {line} is not valid {format} ({cause}); {remedy}")]
@@ -71,12 +104,14 @@ pub(crate) struct Launch {
 /// A client's file with a server added.
 pub(crate) struct Connected {
     pub(crate) text: String,
-    /// The servers that Purser has taken over, whether or not they were removed.
+    /// The client's own servers that are now tools, whether or not they were removed.
     pub(crate) doubles: Vec<String>,
 }
 
 /// What to do to a client's list of servers.
 pub(crate) struct Change<'a> {
+    /// The project in Claude Code's file whose list this is. `None` is the user-wide list.
+    pub(crate) project: Option<&'a Path>,
     pub(crate) name: &'a str,
     pub(crate) launch: Launch,
     pub(crate) is_double: &'a dyn Fn(&str) -> bool,
@@ -94,19 +129,44 @@ impl Client {
             Self::ClaudeDesktop => xdg.config_dir().join("Claude/claude_desktop_config.json"),
             Self::Codex => chosen("CODEX_HOME").unwrap_or(home.join(".codex")).join("config.toml"),
             Self::Cursor => home.join(".cursor/mcp.json"),
+            Self::Gemini => chosen("GEMINI_CLI_HOME").unwrap_or(home).join(".gemini/settings.json"),
+            Self::Opencode => {
+                let file = xdg.config_dir().join("opencode/opencode.json");
+                Some(file.with_extension("jsonc")).filter(|it| it.exists()).unwrap_or(file)
+            }
             Self::Vscode => xdg.config_dir().join("Code/User/mcp.json"),
+            Self::Windsurf => home.join(".codeium/windsurf/mcp_config.json"),
+            Self::Zed => xdg.config_dir().join("zed/settings.json"),
         })
     }
 
-    /// Whatever else the file and an earlier entry of that name hold is kept.
+    /// Everything else in the file is kept, including the other keys of an entry of that name.
     pub(crate) fn connect(self, text: &str, change: &Change) -> Result<Connected, Malformed> {
-        match self {
-            Self::Codex => connect_toml(text, change),
-            Self::Vscode => connect_json(text, "servers", true, change),
-            Self::ClaudeCode | Self::Cursor => connect_json(text, "mcpServers", true, change),
-            Self::ClaudeDesktop => connect_json(text, "mcpServers", false, change),
-        }
+        let Launch { command, args, .. } = &change.launch;
+        let plain = vec![("command", json!(command)), ("args", json!(args))];
+        let typed = [vec![("type", json!("stdio"))], plain.clone()].concat();
+        let (list, keys, env) = match self {
+            Self::Codex => return connect_toml(text, change),
+            Self::ClaudeCode | Self::Cursor => ("mcpServers", typed, "env"),
+            Self::ClaudeDesktop | Self::Gemini | Self::Windsurf => ("mcpServers", plain, "env"),
+            Self::Opencode => {
+                let line: Vec<_> = [command].into_iter().chain(args).collect();
+                ("mcp", vec![("type", json!("local")), ("command", json!(line))], "environment")
+            }
+            Self::Vscode => ("servers", typed, "env"),
+            Self::Zed => ("context_servers", plain, "env"),
+        };
+        connect_json(text, &JsonEntry { list, keys, env }, change)
     }
+}
+
+/// An entry in one client's format.
+struct JsonEntry {
+    /// The key of the list of servers.
+    list: &'static str,
+    keys: Vec<(&'static str, Value)>,
+    /// The key of the entry's variables.
+    env: &'static str,
 }
 
 impl Change<'_> {
@@ -116,51 +176,50 @@ impl Change<'_> {
     }
 }
 
-fn connect_json(
-    text: &str,
-    key: &str,
-    is_typed: bool,
-    change: &Change,
-) -> Result<Connected, Malformed> {
+fn connect_json(text: &str, new: &JsonEntry, change: &Change) -> Result<Connected, Malformed> {
     let shape = |what: &str| Malformed::Shape(what.to_owned());
     let root = CstRootNode::parse(text, &ParseOptions::default())
         .map_err(|error| Malformed::json(text, &error))?;
-    let top = root.object_value_or_create().ok_or_else(|| shape("the file"))?;
-    let servers = top.object_value_or_create(key).ok_or_else(|| shape(key))?;
+    let mut part = root.object_value_or_create().ok_or_else(|| shape("the file"))?;
+    if let Some(project) = change.project.map(Path::to_string_lossy) {
+        let own = part.object_value("projects").and_then(|all| all.object_value(&project));
+        part = own.ok_or_else(|| shape(&project))?;
+    }
+    let servers = part.object_value_or_create(new.list).ok_or_else(|| shape(new.list))?;
     let entry = servers.object_value_or_create(change.name).ok_or_else(|| shape(change.name))?;
-    let Launch { command, args, env } = &change.launch;
-    let set = |object: &jsonc_parser::cst::CstObject, key: &str, value: Value| {
-        let input = match value.as_array() {
-            Some(_) => CstInputValue::Array(args.iter().map(|it| it.as_str().into()).collect()),
-            None => value.as_str().unwrap_or_default().into(),
-        };
-        let Some(old) = object.get(key) else { return drop(object.append(key, input)) };
-        let written = old.value().map(|value| value.to_string()).unwrap_or_default();
-        if parse(Path::new(""), &written).ok() != Some(value) {
-            old.set_value(input);
+    new.keys.iter().for_each(|(key, value)| set_json(&entry, key, value));
+    for (name, value) in &change.launch.env {
+        set_json(&entry.object_value_or_set(new.env), name, &json!(value));
+    }
+    // If Gemini CLI has this list, it starts no server that is missing from it.
+    if let Some(allowed) = part.object_value("mcp").and_then(|it| it.array_value("allowed")) {
+        let names: Vec<_> = allowed.elements().iter().map(json_value).collect();
+        if !names.is_empty() && !names.contains(&Some(json!(change.name))) {
+            allowed.append(change.name.into());
         }
-    };
-    if is_typed {
-        set(&entry, "type", json!("stdio"));
     }
-    set(&entry, "command", json!(command));
-    set(&entry, "args", json!(args));
-    for (name, value) in env {
-        set(&entry.object_value_or_set("env"), name, json!(value));
-    }
-    // Claude Code keeps each project's servers apart.
-    let projects = top.object_value("projects").map(|it| it.properties()).unwrap_or_default();
-    let of_projects = projects.iter().filter_map(|it| it.object_value()?.object_value(key));
-    let all: Vec<_> =
-        [servers].into_iter().chain(of_projects).flat_map(|it| it.properties()).collect();
-    let doubles = change.doubles(all.iter().filter_map(|it| it.decoded_name()));
+    let doubles = change.doubles(servers.properties().iter().filter_map(|it| it.decoded_name()));
     if change.remove_doubles {
-        let is_double = |name: String| doubles.contains(&name);
-        all.into_iter()
-            .filter(|it| it.decoded_name().is_some_and(is_double))
-            .for_each(|it| it.remove());
+        doubles.iter().filter_map(|name| servers.get(name)).for_each(|it| it.remove());
     }
     Ok(Connected { text: root.to_string(), doubles })
+}
+
+/// Sets a text or a list of texts. An equal value keeps its layout and its comments.
+fn set_json(object: &CstObject, key: &str, value: &Value) {
+    let text = |value: &Value| CstInputValue::from(value.as_str().unwrap_or_default());
+    let input = match value.as_array() {
+        Some(items) => CstInputValue::Array(items.iter().map(text).collect()),
+        None => text(value),
+    };
+    let Some(old) = object.get(key) else { return drop(object.append(key, input)) };
+    if old.value().as_ref().and_then(json_value).as_ref() != Some(value) {
+        old.set_value(input);
+    }
+}
+
+fn json_value(node: &CstNode) -> Option<Value> {
+    parse(Path::new(""), &node.to_string()).ok()
 }
 
 fn connect_toml(text: &str, change: &Change) -> Result<Connected, Malformed> {

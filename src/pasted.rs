@@ -1,6 +1,6 @@
-//! What pasting from a web page or a chat does to a file, which a parser's error does not name.
+//! Mistakes that come from pasting out of a web page or a chat. Parsers do not explain them.
 
-/// The remedy for a line that does not parse, if it shows such a trace.
+/// The remedy for a line that does not parse, if it has such a mistake.
 pub(crate) fn remedy(line: &str) -> Option<&'static str> {
     if line.trim_start().starts_with("```") {
         Some("remove the lines of ``` that came with it from a README")

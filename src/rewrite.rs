@@ -1,4 +1,4 @@
-//! Changing a file that somebody else wrote, and leaving it as they saved it.
+//! Changes a user's file, and keeps its byte-order mark, line ends, mode and owner.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -80,7 +80,7 @@ impl TextFile {
         fs::create_dir_all(folder)?;
         let mut draft = NamedTempFile::new_in(folder)?;
         if let Ok(old) = self.path.metadata() {
-            // Only root can give a file away, and only root needs to.
+            // Only root can change the owner. Other users edit their own files, so a failure is harmless.
             fchown(&draft, Some(old.uid()), Some(old.gid())).ok();
         }
         draft.write_all(text.as_bytes())?;

@@ -1,34 +1,39 @@
 //! `purser import`.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
+use indexmap::IndexSet;
 use purser_daemon::api::Control;
 use purser_daemon::api::methods::{Reload, VaultGet, VaultInsert, VaultList};
 use purser_daemon::config::{AgentName, VaultKey};
 use purser_wire::payload::secret::Secret;
+use serde_json::Value;
 
 use super::daemon::Address;
 use super::{UsageError, output};
 use crate::clients::{self, Client};
 use crate::config::{self, Search};
-use crate::import::{self, Host, Merge, Outcome, Server};
+use crate::import::{self, Host, Merge, Outcome, Server, Unfit};
 use crate::logging::printable;
 use crate::rewrite::TextFile;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// A client's file, or claude-code, claude-desktop, codex, cursor or vscode for its usual one
-    file: PathBuf,
+    /// A client's file, or claude-code, claude-desktop, codex, cursor, gemini, opencode, vscode,
+    /// windsurf or zed for its usual one. With none, show what each would add, and change nothing
+    file: Option<PathBuf>,
     /// The agent that gets the tools
     #[arg(long, default_value = "editor")]
     agent: AgentName,
 }
 
 pub(super) async fn run(Args { file, agent }: Args, config: Option<&Path>) -> Result<()> {
+    let Some(file) = file else { return preview(&agent, config) };
     let client = Client::from_str(&file.to_string_lossy(), true).ok().filter(|_| !file.is_file());
     let source = client.map_or(Ok(file), Client::file)?;
     let mut servers = read(&source)?;
@@ -41,20 +46,11 @@ pub(super) async fn run(Args { file, agent }: Args, config: Option<&Path>) -> Re
     let address = Address::of_loaded(&config::load_text(&path, &file.text())?);
     let control = address.connect_or_open().await?;
 
-    let mut merge = Merge::new(&path, &file.text(), &agent, contents(&control).await?)?;
-    let (mut report, mut carried) = (String::new(), 0);
-    for Server { name, tool } in &mut servers {
-        let outcome = match tool.as_mut().map(|tool| (merge.add(tool), tool)) {
-            Ok((Ok(outcome), tool)) => Ok((outcome, tool)),
-            Ok((Err(reason), _)) => Err(reason.to_string()),
-            Err(reason) => Err(reason.to_string()),
-        };
-        carried += usize::from(outcome.is_ok());
-        report += &describe(name, outcome);
-    }
+    let mut merge = Merge::new(&path, &file.text(), contents(&control).await?)?;
+    let Added { report, carried, agents } = add(&mut merge, &agent, &mut servers, Vault::Read)?;
     let text = merge.text();
     config::load_text(&path, &text).context("nothing was imported, since the result is invalid")?;
-    // The vault first, so that no config names a key whose value was lost on the way.
+    // The vault is written first, so that the config never names a key whose value was not stored.
     for (key, value) in merge.deposits.iter().cloned() {
         control.one(VaultInsert { key, value, add: false, slot: None }).await?;
     }
@@ -72,29 +68,150 @@ pub(super) async fn run(Args { file, agent }: Args, config: Option<&Path>) -> Re
     }
     if !merge.deposits.is_empty() {
         output::note(format_args!(
-            "note: {} still holds its secrets. A login that rotates can be used in only one place: its first use here spends that copy",
+            "note: {} still holds its secrets. A login that rotates works in only one place: once it is used here, that copy stops working",
             source.display()
         ));
     }
     let flag = if config.is_some() { ", with the same `-c`" } else { "" };
+    let client = client.map_or("CLIENT".to_owned(), name_of);
     output::line(format_args!(
-        "\n{carried} of {} servers are tools of {agent} in {}.\nNext: `purser connect CLIENT {agent}`{flag}.",
+        "\n{carried} of {} servers are tools of {} in {}.\n\
+         Of this machine, each reaches only its `volumes` and the ports in its `network`.\n\
+         Next: `purser connect {client} {agent}`{flag}.",
         servers.len(),
+        Vec::from_iter(agents).join(", "),
         path.display()
     ))
 }
 
-fn read(path: &Path) -> Result<Vec<Server>> {
-    let (file, shown) = (TextFile::open(path)?, path.display());
-    let refused = |cause: &dyn std::fmt::Display| UsageError(format!("{shown}: {cause}"));
-    if !file.exists() {
-        bail!(refused(&"there is no such file; name your client's list of MCP servers"));
+/// Shows what importing each client's and each project's file would do, one after the other.
+fn preview(agent: &AgentName, config: Option<&Path>) -> Result<()> {
+    let (path, text) = match config::locate(config, Search::Everywhere) {
+        Ok(path) => (path.clone(), TextFile::open(&path)?.text()),
+        Err(_) => (config::FILE_NAME.into(), String::new()),
+    };
+    let mut merge = Merge::new(&path, &text, BTreeMap::new())?;
+    let mut report = String::new();
+    for (file, client) in client_files() {
+        let (agent, arguments) = match (client, clients::project_of(&file)) {
+            (None, Some(project)) => {
+                let own = import::project_agent(agent, project)?;
+                let file = file.to_string_lossy();
+                let arguments = format!("{} --agent {own}", shlex::try_quote(&file)?);
+                (own, arguments)
+            }
+            _ => (agent.clone(), client.map(name_of).unwrap_or_default()),
+        };
+        let servers = parse(&file).and_then(|content| {
+            match import::servers(&content, &Host::around(&file)) {
+                Err(Unfit::Empty) => Ok(Vec::new()),
+                servers => Ok(servers?),
+            }
+        });
+        report += &match servers {
+            Ok(servers) if servers.is_empty() => continue,
+            Ok(mut servers) => {
+                let Added { report, .. } = add(&mut merge, &agent, &mut servers, Vault::Unread)?;
+                let file = file.to_string_lossy();
+                let (file, arguments) = (printable(&file), printable(&arguments));
+                format!("{file}\n{report}To do this: purser import {arguments}\n\n")
+            }
+            Err(error) => format!("{}\n\n", printable(&format!("{error:#}"))),
+        };
     }
-    let content = clients::parse(path, &file.text()).map_err(|error| refused(&error))?;
-    Ok(import::servers(&content, &Host::around(path)).map_err(|error| refused(&error))?)
+    if report.is_empty() {
+        bail!("no client or project here lists an MCP server; name a file: `purser import FILE`");
+    }
+    output::untrusted(&format!("{report}Nothing was changed.\n"))
 }
 
-/// A value of each key.
+/// Each client's own file, and then those of the project here and of Claude Code's projects.
+fn client_files() -> Vec<(PathBuf, Option<Client>)> {
+    let own = Client::value_variants().iter().filter_map(|it| Some((it.file().ok()?, Some(*it))));
+    let claude = Client::ClaudeCode.file().and_then(|file| parse(&file)).unwrap_or_default();
+    let known = claude["projects"].as_object().into_iter().flat_map(|it| it.keys()).map(Path::new);
+    let (here, home) =
+        (env::current_dir().unwrap_or_default(), env::home_dir().unwrap_or_default());
+    let projects = here.ancestors().chain(known).filter(|folder| !home.starts_with(folder));
+    let projects: IndexSet<_> = projects.collect();
+    let of_projects =
+        projects.iter().flat_map(|it| clients::PROJECT_FILES.map(|file| it.join(file)));
+    let of_projects = of_projects.filter(|file| clients::project_of(file).is_some());
+    own.chain(of_projects.map(|file| (file, None))).filter(|(file, _)| file.is_file()).collect()
+}
+
+fn name_of(client: Client) -> String {
+    client.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+/// Whether a [`Merge`] knows the vault's values. A preview does not open the vault.
+#[derive(PartialEq)]
+enum Vault {
+    Read,
+    Unread,
+}
+
+struct Added {
+    report: String,
+    carried: usize,
+    /// The agents that have the carried servers.
+    agents: IndexSet<String>,
+}
+
+/// Gives each server to `agent`, or to the agent of its project.
+fn add(
+    merge: &mut Merge,
+    agent: &AgentName,
+    servers: &mut [Server],
+    vault: Vault,
+) -> Result<Added> {
+    let mut added = Added { report: String::new(), carried: 0, agents: IndexSet::new() };
+    for group in servers.chunk_by_mut(|a, b| a.project == b.project) {
+        let mut owner = agent.clone();
+        if let Some(project) = &group[0].project {
+            owner = import::project_agent(agent, project)?;
+            added.report += &format!("For {}:\n", printable(&project.to_string_lossy()));
+        }
+        for Server { name, tool, .. } in group {
+            let outcome = tool.as_mut().map_err(|reason| reason.to_string()).and_then(|tool| {
+                let outcome = merge.add(&owner, tool).map_err(|reason| reason.to_string())?;
+                if outcome == Outcome::AlreadyThere && vault == Vault::Unread {
+                    tool.notes.clear();
+                }
+                Ok((outcome, tool))
+            });
+            if outcome.is_ok() {
+                added.carried += 1;
+                added.agents.insert(owner.to_string());
+            }
+            added.report += &describe(name, outcome);
+        }
+    }
+    if added.carried > 0 {
+        // `connect` needs this agent even if every server belongs to a project.
+        merge.agent_table(agent);
+    }
+    Ok(added)
+}
+
+fn read(path: &Path) -> Result<Vec<Server>> {
+    let servers = import::servers(&parse(path)?, &Host::around(path));
+    Ok(servers.map_err(|error| refused(path, error))?)
+}
+
+fn parse(path: &Path) -> Result<Value> {
+    let file = TextFile::open(path)?;
+    if !file.exists() {
+        bail!(refused(path, "there is no such file; name your client's list of MCP servers"));
+    }
+    Ok(clients::parse(path, &file.text()).map_err(|error| refused(path, error))?)
+}
+
+fn refused(path: &Path, cause: impl Display) -> UsageError {
+    UsageError(format!("{}: {cause}", path.display()))
+}
+
+/// The first value of each key in the vault.
 async fn contents(vault: &Control) -> Result<BTreeMap<VaultKey, Option<Secret>>> {
     let mut contents = BTreeMap::new();
     for listing in vault.all(VaultList {}).await? {

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use toml_edit::Value;
 
+use super::command::{option, variables_in};
 use super::draft::{Base, Draft};
-use super::entry::{Variables, option, variables_in};
-use super::host::Text;
+use super::host::{Text, Variables};
 use super::secrecy::is_secret_name;
-use super::{Skip, skip};
+use super::{Skip, is_in, skip};
 
 /// The long options that take no value.
 const SWITCHES: &str = "--detach --disable-content-trust --init --interactive --no-healthcheck \
@@ -23,17 +23,18 @@ pub(super) fn read(draft: &mut Draft, words: &[Text], outer: &Variables) -> Resu
     let Some((_, mut words)) = words.split_first().filter(|(verb, _)| verb.value == "run") else {
         return skip("only `docker run` can be carried over; name the image in a tool of your own");
     };
+    draft.ports.has_host_loopback = false;
     let (mut from_files, mut variables, mut keys) = (Variables::new(), Variables::new(), vec![]);
-    let is_in = |list: &str, name: &str| list.split(' ').any(|it| it == name);
     let is_cluster = |name: &str| name[1..].chars().all(|c| "itdqP".contains(c));
     while let Some((name, value)) = option(&mut words, |it| is_in(SWITCHES, it) || is_cluster(it)) {
         match name {
             "-e" | "--env" => variables.extend(variable(draft, &value, outer)?),
-            "--env-file" => from_files.extend(variables_in(&value, draft.host, false)?),
+            "--env-file" => from_files.extend(variables_in(&value, &draft.host, false)?),
             "-v" | "--volume" => volume(draft, value.known()?)?,
             "--mount" => mount(draft, value.known()?)?,
             "--entrypoint" => keys.push(("command", Value::from_iter([value.known()?]))),
             "--network" | "--net" if value.value == "none" => keys.push(("network", "none".into())),
+            "--network" | "--net" if value.value == "host" => draft.ports.has_host_loopback = true,
             "-w" | "--workdir" => keys.push(("workdir", value.known()?.into())),
             "-u" | "--user" => keys.push(("user", value.known()?.into())),
             "-m" | "--memory" => keys.push(("memory", value.known()?.into())),
@@ -48,7 +49,7 @@ pub(super) fn read(draft: &mut Draft, words: &[Text], outer: &Variables) -> Resu
     if !image.contains('/') {
         draft.note(format!("{image} is pulled from Docker Hub; if you built it, change `image`"));
     }
-    // To the config, `host` is this machine.
+    // In the config, the plain name `host` means this machine's own programs.
     draft.set("image", if image == "host" { "host:latest" } else { image });
     keys.into_iter().for_each(|(key, value)| draft.set(key, value));
     from_files.extend(variables);
@@ -82,7 +83,7 @@ fn volume(draft: &mut Draft, text: &str) -> Result<(), Skip> {
         [source, inside, options] if inside.starts_with('/') => {
             attach(draft, source, inside, options.split(',').any(|it| it == "ro"))
         }
-        _ => skip(format!("its volume {text} is not one of this machine; correct it")),
+        _ => skip(format!("its volume {text} is not valid on this machine; correct it")),
     }
 }
 
@@ -93,7 +94,7 @@ fn mount(draft: &mut Draft, text: &str) -> Result<(), Skip> {
     let read_only = field(&["readonly", "ro"]).is_some_and(|it| !matches!(it, "false" | "0"));
     match field(&["source", "src"]).zip(field(&["target", "destination", "dst"])) {
         Some((source, inside)) => attach(draft, source, inside, read_only),
-        // Scratch space, as the whole container is.
+        // A temporary folder needs no volume, since the container's files are writable.
         None => Ok(()),
     }
 }
@@ -102,7 +103,7 @@ fn attach(draft: &mut Draft, source: &str, inside: &str, read_only: bool) -> Res
     if let Some(path) = draft.host.path(source) {
         draft.mount(&path, inside, read_only);
     } else if source.starts_with(|c: char| c.is_ascii_alphanumeric()) {
-        draft.note(format!("its volume {source} starts empty; Docker's keeps its files"));
+        draft.note(format!("its volume {source} starts empty; the files stay in Docker's volume"));
         draft.volume(source, inside, read_only);
     } else {
         return skip(format!("it mounts {source}; import from the project's folder"));

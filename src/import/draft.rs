@@ -1,4 +1,4 @@
-//! A tool that is being put together.
+//! A tool that is being built from a server's entry.
 
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
@@ -6,15 +6,17 @@ use std::path::{Path, PathBuf};
 use purser_wire::payload::secret::Secret;
 use toml_edit::{InlineTable, Table, Value};
 
-use super::host::{Host, Text};
+use super::host::{Host, Text, Variables};
+use super::ports::Ports;
 use super::secrecy::{is_secret, is_secret_name};
-use super::{Credential, Skip, Tool, skip, unique, words};
+use super::{Credential, Skip, Tool, is_in, skip, unique, words};
 
-/// A container has its own, and the host's would open a way out of it.
+/// A container has its own. Mounting the host's would let a program escape.
 const SYSTEM_FOLDERS: [&str; 6] = ["/dev", "/proc", "/run", "/sys", "/var/run", "/opt/package"];
 /// They describe the host, and would mislead a program in a container.
 const HOST_VARIABLES: [&str; 6] = ["PATH", "HOME", "NODE_PATH", "NVM_DIR", "SHELL", "TMPDIR"];
-const LOOPBACK: [&str; 3] = ["localhost", "127.0.0.1", "host.docker.internal"];
+const PROJECT_FILES: [&str; 2] = ["package.json", "pyproject.toml"];
+const SCRIPTS: &str = "js mjs cjs ts mts tsx py";
 
 /// What a tool runs on, which decides what becomes of its arguments and variables.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,26 +29,46 @@ pub(super) enum Base {
     Image,
 }
 
-pub(super) struct Draft<'a> {
-    pub(super) host: &'a Host,
-    /// An argument that is mounted already, and that the tool must not be able to change.
-    pub(super) script: Option<PathBuf>,
+pub(super) struct Draft {
+    pub(super) host: Host,
+    pub(super) ports: Ports,
+    /// Whether the server needs its working folder, which is then mounted.
+    pub(super) needs_folder: bool,
+    /// The argument that is the server's own code, which it must not be able to change.
+    script: Option<PathBuf>,
     tool: Tool,
-    volumes: Vec<(String, String)>,
+    volumes: Vec<Volume>,
+    denied: Vec<String>,
     tables: [(&'static str, Table); 3],
 }
 
-impl<'a> Draft<'a> {
-    pub(super) fn new(name: String, host: &'a Host) -> Self {
-        let tool = Tool { name, table: Table::new(), secrets: Vec::new(), notes: Vec::new() };
-        let tables = ["env", "headers", "secrets"].map(|key| (key, Table::new()));
-        Self { host, script: None, tool, volumes: Vec::new(), tables }
+struct Volume {
+    source: String,
+    inside: String,
+    read_only: bool,
+}
+
+impl Draft {
+    pub(super) fn new(name: String, host: Host) -> Self {
+        Self {
+            host,
+            ports: Ports::new(),
+            needs_folder: false,
+            script: None,
+            tool: Tool { name, table: Table::new(), secrets: Vec::new(), notes: Vec::new() },
+            volumes: Vec::new(),
+            denied: Vec::new(),
+            tables: ["env", "headers", "secrets"].map(|key| (key, Table::new())),
+        }
     }
 
     pub(super) fn finish(mut self) -> Tool {
-        if !self.volumes.is_empty() {
-            self.set("volumes", Value::from_iter(self.volumes.iter().map(|(_, volume)| volume)));
-        }
+        let volumes = self.volumes.iter().map(|Volume { source, inside, read_only }| {
+            format!("{source}:{inside}{}", if *read_only { ":ro" } else { "" })
+        });
+        self.set_list("volumes", volumes.collect());
+        self.set_list("deny", self.denied.clone());
+        self.set_network();
         for (key, mut table) in self.tables.into_iter().filter(|(_, table)| !table.is_empty()) {
             table.set_dotted(true);
             self.tool.table.insert(key, table.into());
@@ -56,6 +78,17 @@ impl<'a> Draft<'a> {
 
     pub(super) fn set(&mut self, key: &str, value: impl Into<Value>) {
         self.tool.table.insert(key, toml_edit::value(value));
+    }
+
+    /// Sets `key` unless the list is empty.
+    pub(super) fn set_list(&mut self, key: &str, items: Vec<String>) {
+        if !items.is_empty() {
+            self.set(key, Value::from_iter(items));
+        }
+    }
+
+    pub(super) fn deny(&mut self, tool: String) {
+        self.denied.push(tool);
     }
 
     /// Sets `table.key`.
@@ -81,20 +114,114 @@ impl<'a> Draft<'a> {
         while self.tool.secrets.iter().any(|secret| secret.name == name) {
             name.push('_');
         }
-        let value = match &text.gap {
+        let value = match text.gap.as_ref().or(text.blank.as_ref()) {
             None => Ok(Secret::from_text(&text.value)),
-            Some(gap) if *gap == text.value => Err(gap.clone()),
+            Some(gap) if *gap == text.value || text.value.is_empty() => Err(gap.clone()),
             Some(gap) => Err(format!("the whole text that has {gap} in it")),
         };
         self.set_in("secrets", &name, goes_to);
         self.tool.secrets.push(Credential { name, place, value });
     }
 
+    /// Adds a secret that the config refers to as `${NAME}`, and returns that text. `key` is the key
+    /// of the secret's table that holds NAME, and NAME starts with `kind`.
+    pub(super) fn secret_reference(
+        &mut self,
+        key: &str,
+        kind: &str,
+        label: &str,
+        text: &Text,
+    ) -> String {
+        let name = [kind].into_iter().chain(words(label)).collect::<Vec<_>>().join("_");
+        let is_taken = |name: &str| self.tool.secrets.iter().any(|secret| secret.place == name);
+        let name = unique(&name.to_uppercase(), '_', is_taken);
+        self.secret(&name, InlineTable::from_iter([(key, &name)]), text);
+        format!("${{{name}}}")
+    }
+
+    /// Makes `folder` the server's working folder.
+    pub(super) fn change_folder(&mut self, folder: &Text) -> Result<(), Skip> {
+        let name = folder.known()?;
+        let Some(folder) = self.host.resolve(name).filter(|folder| folder.is_dir()) else {
+            return skip(format!("its working folder {name} was not found; give its full path"));
+        };
+        self.host = self.host.in_folder(&folder);
+        self.needs_folder = true;
+        Ok(())
+    }
+
+    /// Sets the variables, the arguments and the working folder of a package or a host program.
+    pub(super) fn launch(
+        &mut self,
+        base: Base,
+        arguments: &[Text],
+        variables: &Variables,
+    ) -> Result<(), Skip> {
+        let mut arguments = arguments.to_vec();
+        self.find_script(&mut arguments)?;
+        variables.iter().for_each(|(name, text)| self.variable(base, name, text));
+        self.arguments(base, &arguments)?;
+        match self.host.folder.clone() {
+            Some(folder) if self.needs_folder => {
+                self.mirror(&folder, true);
+                self.set("workdir", folder.display().to_string());
+            }
+            Some(folder) if self.host.is_of_project && !self.has_mounted(&folder) => {
+                let folder = folder.display();
+                self.note(format!(
+                    "it cannot see {folder}; if it must, set `volumes` and `workdir`"
+                ));
+            }
+            None if self.needs_folder => {
+                self.note("its working folder holds your home folder, so it is not mounted")
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Mounts the project of the first argument that is a script, and makes its path absolute.
+    fn find_script(&mut self, arguments: &mut [Text]) -> Result<(), Skip> {
+        let mut follows_option = false;
+        for argument in arguments {
+            let word = argument.value.as_str();
+            let is_script = word.rsplit_once('.').is_some_and(|(_, end)| is_in(SCRIPTS, end))
+                && !word.starts_with('-')
+                && !word.contains("://");
+            match self.host.resolve(word).filter(|path| path.is_file()) {
+                Some(path) if is_script => {
+                    self.needs_folder |= !word.starts_with(['/', '~']);
+                    self.mount_code(&path);
+                    argument.value = path.display().to_string();
+                    self.script = Some(path);
+                    break;
+                }
+                // The value in `--framework next.js` is not a script.
+                None if is_script && (!follows_option || word.contains(['/', '\\'])) => {
+                    return skip("its script was not found; give its full path");
+                }
+                _ => follows_option = word.starts_with("--"),
+            }
+        }
+        Ok(())
+    }
+
+    /// Mounts, read-only, the project that has `file`'s dependencies, or else the file alone.
+    pub(super) fn mount_code(&mut self, file: &Path) {
+        let is_project = |folder: &&Path| PROJECT_FILES.iter().any(|it| folder.join(it).exists());
+        let project = self.host.upwards(file).find(is_project);
+        // In a workspace, the dependencies are installed further up.
+        let installed = |project| {
+            self.host.upwards(project).find(|it| is_project(it) && it.join("node_modules").is_dir())
+        };
+        let folder = project.and_then(installed).or(project).unwrap_or(file);
+        self.mirror(folder, true);
+    }
+
     pub(super) fn variable(&mut self, base: Base, name: &str, text: &Text) {
         if base != Base::Image && HOST_VARIABLES.contains(&name) {
             return self.note(format!("its {name} is left out, since the container has its own"));
         }
-        self.notice_loopback(text);
         match self.setting(base, name, text) {
             Some(value) => self.set_in("env", name, value),
             None => self.secret(name, InlineTable::from_iter([("env", name)]), text),
@@ -105,7 +232,6 @@ impl<'a> Draft<'a> {
     pub(super) fn arguments(&mut self, base: Base, arguments: &[Text]) -> Result<(), Skip> {
         let (mut carried, mut option) = (Vec::new(), "");
         for argument in arguments {
-            self.notice_loopback(argument);
             let is_name =
                 |name: &str| name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
             let is_option = argument.value.starts_with('-');
@@ -118,7 +244,9 @@ impl<'a> Draft<'a> {
             };
             let (value, is_setting) = match self.setting(base, name, &text) {
                 Some(value) => (value, true),
-                None if base == Base::Package => (self.secret_argument(name, &text), false),
+                None if base == Base::Package => {
+                    (self.secret_reference("env", "ARG", name, &text), false)
+                }
                 None => {
                     return skip(format!(
                         "its argument {} looks like a secret, which every process list would show; \
@@ -130,23 +258,18 @@ impl<'a> Draft<'a> {
             option = if is_option && is_setting && start.is_empty() { &argument.value } else { "" };
             carried.push(start + &value);
         }
-        if !carried.is_empty() {
-            self.set("args", Value::from_iter(carried));
-        }
+        self.set_list("args", carried);
         Ok(())
     }
 
-    fn secret_argument(&mut self, option: &str, text: &Text) -> String {
-        let name = ["ARG"].into_iter().chain(words(option)).collect::<Vec<_>>().join("_");
-        let is_taken = |name: &str| self.tool.secrets.iter().any(|secret| secret.place == name);
-        let name = unique(&name.to_uppercase(), '_', is_taken);
-        self.secret(&name, InlineTable::from_iter([("env", &name)]), text);
-        format!("${{{name}}}")
-    }
-
-    /// The value as the config may hold it, unless it is a secret. A path of the host is mounted.
+    /// The value for the config, or `None` for a secret. A path of the host is mounted.
     fn setting(&mut self, base: Base, name: &str, text: &Text) -> Option<String> {
-        let path = self.host.path(&text.value).filter(|_| base != Base::Image);
+        self.ports.study(name, &text.value);
+        // A word such as `data/notes.db` is a path only if that exists.
+        let relative = self.host.resolve(&text.value).filter(|path| {
+            text.value.contains(['/', '.']) && text.secrets.is_empty() && path.exists()
+        });
+        let path = self.host.path(&text.value).or(relative).filter(|_| base != Base::Image);
         if let Some(path) = path.as_ref().filter(|path| path.exists()) {
             if self.script.as_ref() != Some(path) {
                 self.mirror(path, is_secret_name(name) && path.is_file());
@@ -165,11 +288,16 @@ impl<'a> Draft<'a> {
         Some(text.value.clone())
     }
 
-    /// Mounts a path of the host under the same name.
+    /// Mounts a path of the host at the same path, unless the container has it already.
     pub(super) fn mirror(&mut self, path: &Path, read_only: bool) {
-        if !["/usr", "/bin", "/lib"].iter().any(|folder| path.starts_with(folder)) {
+        let is_there = is_in_host_image(path) || read_only && self.has_mounted(path);
+        if !is_there {
             self.mount(path, &path.display().to_string(), read_only || path.starts_with("/etc"));
         }
+    }
+
+    fn has_mounted(&self, path: &Path) -> bool {
+        self.volumes.iter().any(|it| it.source == it.inside && path.starts_with(&it.inside))
     }
 
     pub(super) fn mount(&mut self, path: &Path, inside: &str, read_only: bool) {
@@ -183,11 +311,13 @@ impl<'a> Draft<'a> {
             return self
                 .note(format!("{shown} is not mounted, since it leads out of the container"));
         }
+        let readable = format!("it can read {shown}");
+        self.tool.notes.retain(|note| *note != readable);
         self.note(match (real.exists(), read_only) {
             (false, _) => format!("{shown} does not exist; create it, or the tool will not start"),
-            (true, true) => format!("it can read {shown}"),
+            (true, true) => readable,
             (true, false) if real.is_file() => format!(
-                "it can read and change {shown}, but not replace it or keep a file beside it, as a \
+                "it can read and change {shown}, but not replace it or keep a file beside it, such as a \
                  database's journal; for that, put its folder in `volumes`"
             ),
             (true, false) => format!("it can read and change {shown}"),
@@ -196,9 +326,13 @@ impl<'a> Draft<'a> {
     }
 
     pub(super) fn volume(&mut self, source: &str, inside: &str, read_only: bool) {
-        if !self.volumes.iter().any(|(other, _)| other == inside) {
-            let mode = if read_only { ":ro" } else { "" };
-            self.volumes.push((inside.to_owned(), format!("{source}:{inside}{mode}")));
+        match self.volumes.iter_mut().find(|volume| volume.inside == inside) {
+            Some(volume) => volume.read_only &= read_only,
+            None => self.volumes.push(Volume {
+                source: source.into(),
+                inside: inside.into(),
+                read_only,
+            }),
         }
     }
 
@@ -210,9 +344,21 @@ impl<'a> Draft<'a> {
         self.note(format!("it saves {file} in the volume {volume}, which starts empty"));
     }
 
-    fn notice_loopback(&mut self, text: &Text) {
-        if let Some(host) = LOOPBACK.iter().find(|host| text.value.contains(**host)) {
-            self.note(format!("it names {host}; list what it may reach there in `network`"));
+    fn set_network(&mut self) {
+        if self.tool.table.contains_key("network") {
+            return;
+        }
+        let (addresses, hosts) = self.ports.finish();
+        for host in hosts {
+            self.note(format!("it names {host} but no port; add {host}:PORT to `network`"));
+        }
+        addresses.iter().for_each(|address| self.note(format!("it can connect to {address}")));
+        if !addresses.is_empty() {
+            self.set_list("network", ["public".to_owned()].into_iter().chain(addresses).collect());
         }
     }
+}
+
+pub(super) fn is_in_host_image(path: &Path) -> bool {
+    ["/usr", "/bin", "/lib"].iter().any(|folder| path.starts_with(folder))
 }

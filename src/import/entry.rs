@@ -1,24 +1,20 @@
-//! One server's entry, in any client's spelling.
+//! One server's entry, in any client's format.
 
-use std::collections::BTreeMap;
-use std::fs;
-
+use purser_daemon::config::NameFilter;
 use serde_json::Value;
 
 use super::draft::Draft;
-use super::host::{Host, Text};
-use super::{Skip, Tool, docker, local, package, remote, skip};
+use super::host::{Host, Variables};
+use super::{Skip, Tool, command, remote, skip};
 
 /// Keys that change nothing about the server.
 const LABELS: [&str; 6] = ["description", "gallery", "name", "source", "version", "enabled"];
-
-pub(super) type Variables = BTreeMap<String, Text>;
 
 /// The keys that have not been read yet.
 pub(super) struct Entry(serde_json::Map<String, Value>);
 
 impl Entry {
-    /// The first of `keys` that is there.
+    /// Removes the first of `keys` that is present, and returns its value.
     pub(super) fn take(&mut self, keys: &[&str]) -> Option<Value> {
         keys.iter().find_map(|key| self.0.remove(*key).filter(|value| !value.is_null()))
     }
@@ -54,32 +50,28 @@ fn scalar(key: &str, value: &Value) -> Result<String, Skip> {
     }
 }
 
-pub(super) fn read(name: String, entry: &Value, host: &Host) -> Result<Tool, Skip> {
-    if entry["disabled"] == true || entry["enabled"] == false {
-        return skip("it is switched off");
-    }
+pub(super) fn read(
+    name: String,
+    entry: &Value,
+    filter: NameFilter,
+    host: &Host,
+) -> Result<Tool, Skip> {
     let Some(keys) = entry.as_object() else { return skip("it is not a server's entry") };
     let mut entry = Entry(keys.clone());
-    // Zed nests `path`, `args` and `env` in the command.
-    if let Some(Value::Object(nested)) = keys.get("command") {
-        entry.0.remove("command");
-        entry.0.extend(nested.clone());
+    // Zed nests `path`, `args` and `env` in `command`. Others nest `type` and `url` in `transport`.
+    for key in ["command", "transport"] {
+        if let Some(Value::Object(nested)) = keys.get(key) {
+            entry.0.remove(key);
+            entry.0.extend(nested.clone());
+        }
     }
-    let folder = entry.text(&["cwd"])?.map(|cwd| host.expand(&cwd)).transpose()?;
-    let folder = folder.and_then(|folder| host.path(&folder.value));
-    let host = &folder.as_ref().map_or_else(|| host.clone(), |folder| host.in_project(folder));
-
-    let mut draft = Draft::new(name, host);
+    let mut draft = Draft::new(name, host.clone());
     let kind = entry.text(&["type", "transport", "transportType"])?.unwrap_or_default();
-    match entry.text(&["url", "serverUrl", "httpUrl", "uri"])? {
+    match entry.text(&["httpUrl", "url", "serverUrl", "uri"])? {
         Some(url) => remote::read(&mut draft, &host.expand(&url)?, &kind, &mut entry)?,
-        None => program(&mut draft, &mut entry)?,
+        None => program(&mut draft, &mut entry, host)?,
     }
-    if let Some(folder) = folder {
-        let folder = folder.display();
-        draft.note(format!("it ran in {folder}; if it needs that, set `volumes` and `workdir`"));
-    }
-    limits(&mut draft, &mut entry)?;
+    limits(&mut draft, &mut entry, filter)?;
     entry.0.retain(|key, value| !LABELS.contains(&key.as_str()) && says_something(value));
     entry.0.keys().for_each(|key| draft.note(format!("its `{key}` is left out")));
     Ok(draft.finish())
@@ -93,57 +85,45 @@ fn says_something(value: &Value) -> bool {
     }
 }
 
-fn program(draft: &mut Draft, entry: &mut Entry) -> Result<(), Skip> {
-    let host = draft.host;
+fn program(draft: &mut Draft, entry: &mut Entry, host: &Host) -> Result<(), Skip> {
+    if let Some(folder) = entry.text(&["cwd"])? {
+        draft.change_folder(&host.expand(&folder)?)?;
+    }
     let mut variables = match entry.text(&["envFile"])? {
-        Some(file) => variables_in(&host.expand(&file)?, host, true)?,
+        Some(file) => command::variables_in(&host.expand(&file)?, host, true)?,
         None => Variables::new(),
     };
-    for name in entry.list(&["env_vars"])?.unwrap_or_default() {
+    for name in inherited(entry)? {
         variables.insert(name.clone(), host.expand(&format!("${{{name}}}"))?);
     }
     variables.extend(entry.table(&["env", "environment"], host)?);
+    command::read(draft, &command_line(entry, host)?, variables, host)
+}
 
-    let words = command_line(entry)?.into_iter().map(|word| host.expand(&word));
-    let words = words.collect::<Result<Vec<_>, _>>()?;
-    let mut words = words.as_slice();
-    loop {
-        let [program, arguments @ ..] = words else {
-            return skip("it has neither a command nor a URL");
-        };
-        let name = program.known()?.rsplit(['/', '\\']).next().unwrap_or_default();
-        let name = name.trim_end_matches(".exe").trim_end_matches(".cmd");
-        words = match (name, program.split_once('='), arguments) {
-            (_, Some((name, value)), _) => {
-                variables.insert(name.to_owned(), value);
-                arguments
-            }
-            ("env", ..) => arguments,
-            ("cmd", _, [switch, rest @ ..]) if switch.value.eq_ignore_ascii_case("/c") => rest,
-            ("purser", ..) if arguments.iter().any(|word| word.value == "mcp") => {
-                return skip("it is Purser itself");
-            }
-            ("docker" | "podman" | "nerdctl", ..) => {
-                return docker::read(draft, arguments, &variables);
-            }
-            _ => {
-                return match package::runner(name, arguments) {
-                    Some((ecosystem, rest)) => package::read(draft, ecosystem, rest, &variables),
-                    None => local::read(draft, &program.value, arguments, &variables),
-                };
-            }
-        };
+/// The variables that Codex passes on. Each is a name, or a table with a `name` and a `source`.
+fn inherited(entry: &mut Entry) -> Result<Vec<String>, Skip> {
+    let name = |item: &Value| match item["source"].as_str() {
+        None | Some("local") => scalar("env_vars", item.get("name").unwrap_or(item)),
+        Some(_) => skip("it takes a variable from another machine; set that in its `env`"),
+    };
+    match entry.take(&["env_vars"]) {
+        None => Ok(Vec::new()),
+        Some(Value::Array(items)) => items.iter().map(name).collect(),
+        Some(_) => skip("its `env_vars` is not a list; correct it"),
     }
 }
 
-fn command_line(entry: &mut Entry) -> Result<Vec<String>, Skip> {
+fn command_line(entry: &mut Entry, host: &Host) -> Result<Vec<String>, Skip> {
     let arguments = entry.list(&["args"])?.unwrap_or_default();
+    let exists = |line: &str| {
+        host.expand(line).ok().and_then(|it| host.resolve(&it.value)).is_some_and(|it| it.exists())
+    };
     let command = if entry.0.get("command").is_some_and(Value::is_array) {
         entry.list(&["command"])?.unwrap_or_default()
     } else {
         match entry.text(&["command", "path"])? {
             // Some clients take a whole command line here.
-            Some(line) if !line.contains('\\') && !fs::exists(&line).unwrap_or(false) => {
+            Some(line) if !line.contains('\\') && !exists(&line) => {
                 shlex::split(&line).ok_or(Skip("its command has an open quote; close it".into()))?
             }
             program => program.into_iter().collect(),
@@ -152,60 +132,17 @@ fn command_line(entry: &mut Entry) -> Result<Vec<String>, Skip> {
     Ok(if command.is_empty() { command } else { [command, arguments].concat() })
 }
 
-/// The `NAME=value` lines of a file. To Docker, quotes are part of a value.
-pub(super) fn variables_in(file: &Text, host: &Host, unquote: bool) -> Result<Variables, Skip> {
-    let name = file.known()?;
-    let path = host.path(name).or_else(|| host.path(&format!("./{name}")));
-    let text = fs::read_to_string(path.unwrap_or_default())
-        .map_err(|error| Skip(format!("its variables in {name} cannot be read: {error}")))?;
-    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim_start);
-    let pairs = lines.filter(|line| !line.starts_with('#')).filter_map(|it| it.split_once('='));
-    let pairs = pairs.map(|(name, value)| {
-        let value = if unquote { unquoted(value.trim()) } else { value };
-        (name.trim_start_matches("export ").trim().to_owned(), value.into())
-    });
-    Ok(pairs.collect())
-}
-
-fn unquoted(value: &str) -> &str {
-    let inside = |quote| Some(value.strip_prefix(quote)?.split_once(quote)?.0);
-    let bare = || value.split(" #").next().unwrap_or_default().trim_end();
-    inside('"').or_else(|| inside('\'')).unwrap_or_else(bare)
-}
-
-fn limits(draft: &mut Draft, entry: &mut Entry) -> Result<(), Skip> {
+fn limits(draft: &mut Draft, entry: &mut Entry, filter: NameFilter) -> Result<(), Skip> {
     for (key, theirs) in [("start_timeout", "startup_timeout_sec"), ("timeout", "tool_timeout_sec")]
     {
         if let Some(seconds) = entry.text(&[theirs])? {
             draft.set(key, format!("{}s", seconds.trim_end_matches(".0")));
         }
     }
-    if let Some(names) = entry.list(&["enabled_tools", "includeTools"])? {
+    if let Some(names) = entry.list(&["enabled_tools", "includeTools"])?.or(filter.allow) {
         draft.set("allow", toml_edit::Value::from_iter(names));
     }
     let denied = entry.list(&["disabled_tools", "excludeTools", "disabledTools"])?;
-    if let Some(names) = denied.filter(|names| !names.is_empty()) {
-        draft.set("deny", toml_edit::Value::from_iter(names));
-    }
+    denied.into_iter().flatten().chain(filter.deny).for_each(|name| draft.deny(name));
     Ok(())
-}
-
-/// Takes the next option off `words`, with its value unless `is_switch`. `None` at the first word
-/// that is no option.
-pub(super) fn option<'a>(
-    words: &mut &'a [Text],
-    is_switch: impl Fn(&str) -> bool,
-) -> Option<(&'a str, Text)> {
-    let word = words.first().filter(|word| word.value.starts_with('-'))?;
-    words.split_off_first();
-    match word.value.as_str() {
-        "--" => None,
-        name if is_switch(name) => Some((name, Text::default())),
-        // As in `-eNAME=value`.
-        name if name.len() > 2 && name.as_bytes()[1].is_ascii_alphabetic() => {
-            let value = name[2..].trim_start_matches('=').to_owned();
-            Some((&name[..2], Text { value, ..word.clone() }))
-        }
-        name => word.split_once('=').or_else(|| Some((name, words.split_off_first()?.clone()))),
-    }
 }

@@ -1,32 +1,40 @@
-//! What a client would have put in place of `${…}`.
+//! The variables and folders with which a client fills in the values of its file.
 
 use std::collections::BTreeMap;
-use std::env;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
-use super::{Skip, secrecy, skip};
+use super::secrecy::is_secret_name;
+use super::{Skip, skip};
+use crate::clients;
 
-/// The folders in which clients keep a project's settings.
-const SETTINGS_FOLDERS: [&str; 6] = [".vscode", ".cursor", ".codex", ".gemini", ".zed", ".roo"];
+pub(super) type Variables = BTreeMap<String, Text>;
 
-/// The surroundings of a client's file.
+/// The environment in which a client reads its file.
 #[derive(Clone, Default)]
 pub(crate) struct Host {
-    pub(super) variables: BTreeMap<String, String>,
+    pub(super) variables: Variables,
     pub(super) home: Option<PathBuf>,
-    /// The folder that the client has open.
-    pub(super) project: Option<PathBuf>,
+    /// The client's file.
+    pub(super) file: PathBuf,
+    /// The server's working folder, which is usually the project that the client has open. It is
+    /// never the home folder, or a folder above that.
+    pub(super) folder: Option<PathBuf>,
+    /// Whether the server is listed for one project only.
+    pub(super) is_of_project: bool,
 }
 
-/// A value of a client's file, filled in.
+/// A value of a client's file, with its variables filled in.
 #[derive(Clone, Default)]
 pub(super) struct Text {
-    /// What could not be filled in is still there as it was written.
+    /// A variable with no value stays in it as `${NAME}`.
     pub(super) value: String,
-    /// The first such part.
+    /// The first such variable.
     pub(super) gap: Option<String>,
-    /// Whether a part came from a variable that is named like a secret.
-    pub(super) has_secret: bool,
+    /// The first variable that had no value and an empty default.
+    pub(super) blank: Option<String>,
+    /// The parts that came from a file, or from a variable that is named like a secret.
+    pub(super) secrets: Vec<String>,
 }
 
 impl From<&str> for Text {
@@ -42,36 +50,60 @@ impl Text {
         Some((name, Self { value: rest.to_owned(), ..self.clone() }))
     }
 
-    /// For a place that can hold no secret.
+    /// A piece of a URL, with only the gap and the secrets that are in that piece.
+    pub(super) fn piece(&self, piece: &str) -> Self {
+        let gap = piece.find("${").and_then(|start| piece[start..].split_inclusive('}').next());
+        let secrets = self.secrets.iter().flat_map(|it| it.split(['/', '?', '&', '=', '@']));
+        Self {
+            value: piece.to_owned(),
+            gap: gap.map(String::from),
+            blank: self.blank.clone().filter(|_| piece.is_empty()),
+            secrets: Vec::from_iter(
+                secrets.filter(|it| !it.is_empty() && piece.contains(it)).map(String::from),
+            ),
+        }
+    }
+
+    /// The value, for a place in the config that cannot refer to the vault.
     pub(super) fn known(&self) -> Result<&str, Skip> {
         match &self.gap {
             Some(gap) => skip(format!("it needs {gap}; write the value there, and import again")),
-            None if self.has_secret => skip("a secret stands where it cannot be kept in the vault"),
-            None => Ok(&self.value),
+            None if self.secrets.is_empty() => Ok(&self.value),
+            None => skip("it has a secret in a place that cannot be filled from the vault"),
         }
+    }
+
+    fn push(&mut self, other: Self) {
+        self.value += &other.value;
+        self.gap = self.gap.take().or(other.gap);
+        self.blank = self.blank.take().or(other.blank);
+        self.secrets.extend(other.secrets);
     }
 }
 
 impl Host {
-    /// A project's file stands for that project, and any other for the working folder.
+    /// The servers of a project's file run in that project, and others in the working folder.
     pub(crate) fn around(file: &Path) -> Self {
         let variables = env::vars_os()
-            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-        let host = Self { variables: variables.collect(), home: env::home_dir(), project: None };
-        let file = std::path::absolute(file).unwrap_or_default();
-        let own = match file.parent() {
-            Some(folder) if SETTINGS_FOLDERS.iter().any(|it| folder.ends_with(it)) => {
-                folder.parent()
-            }
-            folder => folder.filter(|_| file.ends_with(".mcp.json")),
+            .filter_map(|(name, value)| Some((name.into_string().ok()?, value.to_str()?.into())));
+        let host = Self {
+            variables: variables.collect(),
+            home: env::home_dir(),
+            file: std::path::absolute(file).unwrap_or_default(),
+            ..Self::default()
         };
-        let mut folders = own.map(PathBuf::from).into_iter().chain(env::current_dir());
-        let project = folders.find(|folder| !host.holds_home(folder));
-        Self { project, ..host }
+        match clients::project_of(&host.file).filter(|folder| !host.holds_home(folder)) {
+            Some(project) => host.of_project(project),
+            None => host.in_folder(&env::current_dir().unwrap_or_else(|_| "/".into())),
+        }
     }
 
-    pub(super) fn in_project(&self, folder: &Path) -> Self {
-        Self { project: Some(folder.to_owned()).filter(|it| !self.holds_home(it)), ..self.clone() }
+    pub(super) fn of_project(&self, project: &Path) -> Self {
+        Self { is_of_project: true, ..self.in_folder(project) }
+    }
+
+    pub(super) fn in_folder(&self, folder: &Path) -> Self {
+        Self { folder: Some(folder.to_owned()).filter(|it| !self.holds_home(it)), ..self.clone() }
     }
 
     pub(super) fn holds_home(&self, folder: &Path) -> bool {
@@ -79,13 +111,27 @@ impl Host {
         real(self.home.as_deref().unwrap_or(Path::new("/"))).starts_with(real(folder))
     }
 
-    /// The absolute form of `text`, if it is written as a path.
+    /// `path` and the folders above it, up to but without the home folder.
+    pub(super) fn upwards<'a>(&self, path: &'a Path) -> impl Iterator<Item = &'a Path> {
+        path.ancestors().take_while(|folder| !self.holds_home(folder))
+    }
+
+    /// The nearest folder that has `file`, from the working folder upwards.
+    pub(super) fn folder_with(&self, file: &str) -> Option<PathBuf> {
+        self.upwards(self.folder.as_ref()?).find(|it| it.join(file).exists()).map(PathBuf::from)
+    }
+
+    pub(super) fn variable(&self, name: &str) -> Option<&str> {
+        self.variables.get(name).map(|text| text.value.as_str()).filter(|value| !value.is_empty())
+    }
+
+    /// The absolute form of `text`, if it starts with `/`, `~`, `.` or `..`.
     pub(super) fn path(&self, text: &str) -> Option<PathBuf> {
         let path = Path::new(text);
         let absolute = match path.iter().next()?.to_str()? {
             "/" => path.to_owned(),
             "~" => self.home.as_ref()?.join(path.strip_prefix("~").ok()?),
-            "." | ".." => self.project.as_ref()?.join(path),
+            "." | ".." => self.folder.as_ref()?.join(path),
             _ => return None,
         };
         let has_parent = absolute.iter().any(|part| part == "..");
@@ -93,45 +139,78 @@ impl Host {
         Some(resolved.unwrap_or_else(|| absolute.components().collect()))
     }
 
-    /// Fills in `${NAME}`, `${env:NAME}`, `${NAME:-default}`, `{env:NAME}`, and `$NAME` by itself.
+    /// The absolute form of `text`, which is known to be a path.
+    pub(super) fn resolve(&self, text: &str) -> Option<PathBuf> {
+        self.path(text).or_else(|| self.path(&format!("./{text}")))
+    }
+
+    /// Fills in `${NAME}`, `${env:NAME}`, `${NAME:-default}`, `{env:NAME}`, `$NAME` and `{file:PATH}`.
     pub(super) fn expand(&self, written: &str) -> Result<Text, Skip> {
-        let is_name = |name: &&str| {
-            name.starts_with(|c: char| c.is_ascii_uppercase())
-                && name.chars().all(|c| matches!(c, 'A'..='Z' | '0'..='9' | '_'))
-        };
-        let written = match written.strip_prefix('$').filter(is_name) {
-            Some(name) => format!("${{{name}}}"),
-            None => written.replace("${env:", "{env:").replace("{env:", "${"),
-        };
-        let (mut text, mut rest) = (Text::default(), written.as_str());
-        while let Some((before, after)) = rest.split_once("${")
-            && let Some((inside, after)) = after.split_once('}')
-        {
-            let (name, default) =
-                inside.split_once(":-").map_or((inside, None), |(name, it)| (name, Some(it)));
-            let value = self.lookup(name)?.or(default.map(String::from));
-            text.has_secret |= name != "PWD" && secrecy::is_secret_name(name);
-            text.value += before;
-            text.value += &value.unwrap_or_else(|| {
-                text.gap.get_or_insert(format!("${{{name}}}"));
-                format!("${{{name}}}")
-            });
+        let (mut text, mut rest) = (Text::default(), written);
+        while let Some(first) = rest.chars().next() {
+            let braced = |start| rest.strip_prefix(start)?.split_once('}');
+            let variable = ["${env:", "{env:", "${"].into_iter().find_map(braced);
+            let (piece, after) = if let Some((path, after)) = braced("{file:") {
+                (self.file_text(path)?, after)
+            } else if let Some((name, after)) = variable.or_else(|| self.bare(&text.value, rest)) {
+                (self.substitute(name)?, after)
+            } else {
+                let (literal, after) = rest.split_at(first.len_utf8());
+                (literal.into(), after)
+            };
+            text.push(piece);
             rest = after;
         }
-        text.value += rest;
         Ok(text)
     }
 
-    fn lookup(&self, name: &str) -> Result<Option<String>, Skip> {
-        let shown = |path: &PathBuf| path.display().to_string();
+    /// Splits a `$NAME` off `rest`. Within a word it counts only if it is set, since a password may
+    /// have a dollar sign.
+    fn bare<'a>(&self, before: &str, rest: &'a str) -> Option<(&'a str, &'a str)> {
+        let rest = rest.strip_prefix('$')?;
+        let end = rest.find(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+        let (name, after) = rest.split_at(end.unwrap_or(rest.len()));
+        let is_name = name.starts_with(|c: char| c.is_ascii_uppercase())
+            && !name.contains(|c: char| c.is_ascii_lowercase());
+        let starts_word = before.is_empty() || before.ends_with([' ', '=', ':', '/']);
+        (is_name && (starts_word || self.variable(name).is_some())).then_some((name, after))
+    }
+
+    /// The value of `NAME` or `NAME:-default`.
+    fn substitute(&self, inside: &str) -> Result<Text, Skip> {
+        let (name, default) = inside.split_once(":-").map_or((inside, None), |(a, b)| (a, Some(b)));
+        let written = format!("${{{name}}}");
+        let mut text = match (self.lookup(name)?, default) {
+            (Some(text), _) => text,
+            (None, Some("")) => Text { blank: Some(written), ..Text::default() },
+            (None, Some(default)) => default.into(),
+            (None, None) => Text { gap: Some(written.clone()), value: written, ..Text::default() },
+        };
+        if name != "PWD" && is_secret_name(name) {
+            text.secrets.push(text.value.clone());
+        }
+        Ok(text)
+    }
+
+    fn lookup(&self, name: &str) -> Result<Option<Text>, Skip> {
+        let shown = |path: &PathBuf| Text::from(&*path.to_string_lossy());
         Ok(match name {
             "workspaceFolder" | "workspaceRoot" | "PWD" | "CLAUDE_PROJECT_DIR" => {
                 let reason = format!("it needs ${{{name}}}; import from the project's folder");
-                Some(self.project.as_ref().map(shown).ok_or(Skip(reason))?)
+                Some(self.folder.as_ref().map(shown).ok_or(Skip(reason))?)
             }
             "userHome" | "HOME" => self.home.as_ref().map(shown),
-            "pathSeparator" | "/" => Some("/".to_owned()),
-            _ => self.variables.get(name).filter(|value| !value.is_empty()).cloned(),
+            "pathSeparator" | "/" => Some("/".into()),
+            _ => self.variables.get(name).filter(|text| !text.value.is_empty()).cloned(),
         })
+    }
+
+    /// A relative path starts at the folder of the client's file.
+    fn file_text(&self, name: &str) -> Result<Text, Skip> {
+        let in_home = self.path(name).filter(|_| name.starts_with('~'));
+        let text = fs::read_to_string(in_home.unwrap_or_else(|| self.file.with_file_name(name)))
+            .map_err(|error| Skip(format!("its file {name} cannot be read: {error}")))?;
+        let value = text.trim_start_matches('\u{feff}').trim();
+        Ok(Text { secrets: vec![value.to_owned()], ..value.into() })
     }
 }

@@ -1,4 +1,4 @@
-//! Adds tools to a config's text. What the config and the vault hold already is never replaced.
+//! Adds tools to a config's text. Nothing that is already in the config or the vault is replaced.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -15,15 +15,19 @@ use crate::config::{self, ConfigError};
 /// A config that is being added to.
 pub(crate) struct Merge<'a> {
     path: &'a Path,
-    agent: &'a AgentName,
     document: DocumentMut,
-    /// The agent's tools and bindings, its template's included.
-    listed: Vec<String>,
-    bound: BTreeMap<String, VaultKey>,
+    agents: BTreeMap<AgentName, Agent>,
     /// Each key that has a value, or that an agent binds.
     vault: BTreeMap<VaultKey, Option<Secret>>,
-    /// What the vault is to be given.
+    /// The values to store in the vault.
     pub(crate) deposits: Vec<(VaultKey, Secret)>,
+}
+
+/// An agent's tools and bindings, including those of its template.
+#[derive(Default)]
+struct Agent {
+    listed: Vec<String>,
+    bound: BTreeMap<String, VaultKey>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -36,31 +40,26 @@ impl<'a> Merge<'a> {
     pub(crate) fn new(
         path: &'a Path,
         text: &str,
-        agent: &'a AgentName,
         mut vault: BTreeMap<VaultKey, Option<Secret>>,
     ) -> Result<Self> {
         let agents = config::load_text(path, text)?.daemon.agents;
         for key in agents.values().flat_map(|agent| agent.bind.values()) {
             vault.entry(key.clone()).or_default();
         }
-        let own = agents.get(agent);
-        Ok(Self {
-            path,
-            agent,
-            document: text.parse()?,
-            listed: own.iter().flat_map(|it| &it.tools).map(ToString::to_string).collect(),
-            bound: own.map(|it| it.bind.clone().into_iter().collect()).unwrap_or_default(),
-            vault,
-            deposits: Vec::new(),
-        })
+        let agents = agents.into_iter().map(|(name, agent)| {
+            let listed = agent.tools.iter().map(ToString::to_string).collect();
+            (name, Agent { listed, bound: agent.bind.into_iter().collect() })
+        });
+        let (document, agents) = (text.parse()?, agents.collect());
+        Ok(Self { path, document, agents, vault, deposits: Vec::new() })
     }
 
     pub(crate) fn text(&self) -> String {
         self.document.to_string()
     }
 
-    /// What is left to do about its secrets is added to the tool's notes.
-    pub(crate) fn add(&mut self, tool: &mut Tool) -> Result<Outcome, Skip> {
+    /// Gives `agent` the tool. The tool's notes then say what became of its secrets.
+    pub(crate) fn add(&mut self, agent: &AgentName, tool: &mut Tool) -> Result<Outcome, Skip> {
         let alone = document_of(&tool.name, tool.table.clone().into());
         if let Err(ConfigError::Invalid { cause, .. }) = config::load_text(self.path, &alone) {
             return skip(format!("the config would not take it: {cause}"));
@@ -73,13 +72,14 @@ impl<'a> Merge<'a> {
                 return skip(format!("the config has another tool {name}, which stays as it is"));
             }
         };
-        let is_listed = self.listed.contains(&tool.name);
-        let is_bound = |secret: &&Credential| self.bound.contains_key(&secret.name);
+        let Agent { listed, bound } = self.agent(agent);
+        let is_listed = listed.contains(&tool.name);
+        let is_bound = |secret: &&Credential| bound.contains_key(&secret.name);
         if let Some(secret) = tool.secrets.iter().find(is_bound).filter(|_| is_new) {
-            // The new tool would be handed another's secret.
+            // The new tool would get another tool's secret.
             return skip(format!("the agent binds {} already; rename the server", secret.name));
         }
-        let keys = tool.secrets.iter().map(|secret| self.key_for(&tool.name, secret));
+        let keys = tool.secrets.iter().map(|secret| self.key_for(agent, &tool.name, secret));
         let keys = keys.collect::<Result<Vec<_>, _>>()?;
 
         if is_new {
@@ -88,17 +88,22 @@ impl<'a> Merge<'a> {
             tool.notes.clear();
         }
         if !is_listed {
-            self.list(&tool.name);
+            self.list(agent, &tool.name);
         }
         for (secret, key) in tool.secrets.iter().zip(keys) {
-            tool.notes.extend(self.bind(secret, key));
+            tool.notes.extend(self.bind(agent, secret, key));
         }
         Ok(if is_new || !is_listed { Outcome::Added } else { Outcome::AlreadyThere })
     }
 
-    /// The key that is bound already, or else one that holds no other value and serves nobody else.
-    fn key_for(&self, tool: &str, secret: &Credential) -> Result<VaultKey, Skip> {
-        if let Some(key) = self.bound.get(&secret.name) {
+    /// The key that is bound already, or else one that is unused or has this same value.
+    fn key_for(
+        &self,
+        agent: &AgentName,
+        tool: &str,
+        secret: &Credential,
+    ) -> Result<VaultKey, Skip> {
+        if let Some(key) = self.agents.get(agent).and_then(|it| it.bound.get(&secret.name)) {
             return Ok(key.clone());
         }
         let usual = format!("{tool}/{}", secret.place);
@@ -111,9 +116,9 @@ impl<'a> Merge<'a> {
         key.ok_or_else(|| Skip("a secret's name is too long for the vault; shorten it".into()))
     }
 
-    fn bind(&mut self, secret: &Credential, key: VaultKey) -> Option<String> {
-        if self.bound.insert(secret.name.clone(), key.clone()).is_none() {
-            let agent = self.agent_table();
+    fn bind(&mut self, agent: &AgentName, secret: &Credential, key: VaultKey) -> Option<String> {
+        if self.agent(agent).bound.insert(secret.name.clone(), key.clone()).is_none() {
+            let agent = self.agent_table(agent);
             if agent.get("bind").is_none() && agent.is_table() {
                 let mut dotted = Table::new();
                 dotted.set_dotted(true);
@@ -137,16 +142,22 @@ impl<'a> Merge<'a> {
         }
     }
 
-    fn list(&mut self, tool: &str) {
-        let inherited = Array::from_iter(&self.listed);
-        if let Some(list) = self.agent_table()["tools"].or_insert(inherited.into()).as_array_mut() {
+    fn list(&mut self, agent: &AgentName, tool: &str) {
+        let inherited = Array::from_iter(&self.agent(agent).listed);
+        if let Some(list) =
+            self.agent_table(agent)["tools"].or_insert(inherited.into()).as_array_mut()
+        {
             list.push(tool);
         }
-        self.listed.push(tool.to_owned());
+        self.agent(agent).listed.push(tool.to_owned());
     }
 
-    fn agent_table(&mut self) -> &mut Item {
-        let name: &str = self.agent;
+    fn agent(&mut self, name: &AgentName) -> &mut Agent {
+        self.agents.entry(name.clone()).or_default()
+    }
+
+    /// The agent's table, which is added if the config has none.
+    pub(crate) fn agent_table(&mut self, name: &str) -> &mut Item {
         let agents = self.section("agents");
         if agents.get(name).is_none() {
             insert(agents, name, Table::new());

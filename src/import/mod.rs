@@ -1,43 +1,40 @@
 //! Turns an MCP client's list of servers into tools of the config.
 //!
-//! Nothing here writes. A server is carried over whole or, with a reason, not at all; what a tool
-//! will do differently is in its notes. No reason and no note quotes a value that may be a secret.
+//! Nothing here writes to disk. A server is either carried over or skipped with a reason, and a
+//! tool's notes say what it will do differently. No reason or note quotes a possible secret.
 
+mod command;
 mod docker;
 mod draft;
 mod entry;
 mod host;
+mod listing;
 mod local;
 mod merge;
 mod package;
+mod ports;
 mod remote;
 mod secrecy;
+mod switches;
 #[cfg(test)]
 mod tests;
+mod uv;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use purser_daemon::config::AgentName;
 use purser_wire::payload::secret::Secret;
-use serde_json::{Map, Value};
+use serde_json::Value;
+use sha2::{Digest, Sha256};
 
 pub(crate) use self::host::Host;
+pub(crate) use self::listing::{Listed, list};
 pub(crate) use self::merge::{Merge, Outcome};
 
 const LONGEST_NAME: usize = 24;
 const MOST_SERVERS: usize = 1000;
 
-/// Where clients keep their servers.
-const LISTS: [&str; 7] = [
-    "/mcpServers",
-    "/servers",
-    "/context_servers",
-    "/mcp_servers",
-    "/mcp.servers",
-    "/mcp/servers",
-    "/mcp",
-];
-
-/// Why nothing is read of a file.
+/// Why a file cannot be imported at all.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Unfit {
     #[error(
@@ -51,6 +48,8 @@ pub(crate) enum Unfit {
 /// One entry of a client's file.
 pub(crate) struct Server {
     pub(crate) name: String,
+    /// The one project that the file lists it for.
+    pub(crate) project: Option<PathBuf>,
     pub(crate) tool: Result<Tool, Skip>,
 }
 
@@ -63,7 +62,7 @@ fn skip<T>(reason: impl Into<String>) -> Result<T, Skip> {
     Err(Skip(reason.into()))
 }
 
-/// A `[tools.NAME]` table, and what goes with it.
+/// A `[tools.NAME]` table, with its secrets and the notes for the user.
 pub(crate) struct Tool {
     pub(crate) name: String,
     table: toml_edit::Table,
@@ -76,48 +75,45 @@ struct Credential {
     name: String,
     /// The variable or header that it was found in.
     place: String,
-    /// Or the `${…}` that the client would have filled in.
+    /// The error describes a value that the user still has to supply.
     value: Result<Secret, String>,
 }
 
 /// The servers of a client's file. Each list is in the order of its names.
 pub(crate) fn servers(file: &Value, host: &Host) -> Result<Vec<Server>, Unfit> {
-    // Claude Code keeps each project's servers apart.
-    let projects = file["projects"].as_object().into_iter().flatten();
-    let projects = projects.map(|(folder, part)| (part, host.in_project(Path::new(folder))));
-    let (mut servers, mut seen) = (Vec::<Server>::new(), Vec::new());
-    for (part, host) in [(file, host.clone())].into_iter().chain(projects) {
-        for (name, entry) in lists(part).flatten() {
-            // One entry can mean another folder in each project.
-            let meaning = entry::read(tool_name(name), entry, &host).ok();
-            let this = (name, entry, meaning.map(|tool| tool.table.to_string()));
-            if seen.contains(&this) {
-                continue;
-            }
-            if seen.len() == MOST_SERVERS {
-                return Err(Unfit::TooMany);
-            }
-            seen.push(this);
-            let is_taken = |name: &str| {
-                servers.iter().any(|it| it.tool.as_ref().is_ok_and(|tool| tool.name == name))
-            };
-            let tool = entry::read(unique(&tool_name(name), '-', is_taken), entry, &host);
-            servers.push(Server { name: name.clone(), tool });
-        }
+    let listed = list(file)?;
+    if listed.is_empty() {
+        return Err(Unfit::Empty);
     }
-    if servers.is_empty() { Err(Unfit::Empty) } else { Ok(servers) }
+    let read = |server: &Listed| {
+        let host = server.project.map_or_else(|| host.clone(), |it| host.of_project(it));
+        let filter = switches::filter(file, server, &host)?;
+        let mut tool = entry::read(server.tool.clone(), server.entry, filter, &host)?;
+        let is_general = |other: &Listed| other.project.is_none() && other.name == server.name;
+        if server.project.is_some() && listed.iter().any(is_general) {
+            tool.notes.push("the project also gets the user-wide server of this name".into());
+        }
+        Ok(tool)
+    };
+    let servers = listed.iter().map(|server| Server {
+        name: server.name.to_owned(),
+        project: server.project.map(PathBuf::from),
+        tool: read(server),
+    });
+    Ok(servers.collect())
 }
 
-fn lists(file: &Value) -> impl Iterator<Item = &Map<String, Value>> {
-    // To VS Code `mcp` holds the list, and to others it is the list.
-    let is_list = |place: &&&str| **place != "/mcp" || file.pointer("/mcp/servers").is_none();
-    LISTS.iter().filter(is_list).filter_map(|place| file.pointer(place)?.as_object())
+/// The agent for the servers of one project. The hash tells folders of the same name apart.
+pub(crate) fn project_agent(agent: &str, project: &Path) -> anyhow::Result<AgentName> {
+    let hash = hex::encode(&Sha256::digest(project.as_os_str().as_encoded_bytes())[..3]);
+    let folder = tool_name(&project.file_name().unwrap_or_default().to_string_lossy());
+    Ok(format!("{agent}-{folder}-{hash}").parse()?)
 }
 
-/// The nearest name that a tool may have.
+/// The valid tool name that is closest to a server's name.
 pub(crate) fn tool_name(server: &str) -> String {
     let slug = |text: &str| words(text).collect::<Vec<_>>().join("-").to_lowercase();
-    // The end of `io.github.acme/notes` says the most.
+    // Of a long name such as `io.github.acme/notes`, only the last part is kept.
     let own_part = server.rsplit('/').next().filter(|_| server.len() > LONGEST_NAME);
     let mut name = slug(own_part.unwrap_or(server));
     name.truncate(LONGEST_NAME);
@@ -128,7 +124,12 @@ fn words(text: &str) -> impl DoubleEndedIterator<Item = &str> {
     text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty())
 }
 
-/// `name`, or else with a number after it, and then no longer than a tool's name may be.
+/// Whether `word` is one of the space-separated words in `list`.
+fn is_in(list: &str, word: &str) -> bool {
+    list.split(' ').any(|it| it == word)
+}
+
+/// `name` if it is free. Otherwise `name` and a number, shortened to fit a tool's name.
 fn unique(name: &str, separator: char, is_taken: impl Fn(&str) -> bool) -> String {
     let mut candidate = name.to_owned();
     for number in 2.. {

@@ -1,14 +1,17 @@
 //! Servers at a URL, named directly or through `mcp-remote`.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use percent_encoding::percent_decode_str;
 use toml_edit::InlineTable;
 
 use super::draft::Draft;
-use super::entry::{Entry, Variables};
-use super::host::Text;
-use super::secrecy::is_secret;
-use super::{Skip, skip};
+use super::entry::Entry;
+use super::host::{Text, Variables};
+use super::secrecy::{is_secret, is_secret_in_url};
+use super::{Skip, is_in, skip};
 
-const SCHEMES: [&str; 3] = ["bearer", "basic", "token"];
+const SCHEMES: &str = "bearer basic token";
+const PROXIES: &str = "HTTPS_PROXY https_proxy HTTP_PROXY http_proxy";
 
 pub(super) fn read(
     draft: &mut Draft,
@@ -16,7 +19,7 @@ pub(super) fn read(
     kind: &str,
     entry: &mut Entry,
 ) -> Result<(), Skip> {
-    let host = draft.host;
+    let host = &draft.host;
     let mut headers = entry.table(&["headers", "http_headers"], host)?;
     for (name, variable) in entry.table(&["env_http_headers"], host)? {
         headers.insert(name, host.expand(&format!("${{{}}}", variable.value))?);
@@ -24,7 +27,7 @@ pub(super) fn read(
     if let Some(variable) = entry.text(&["bearer_token_env_var"])? {
         headers.insert("Authorization".into(), host.expand(&format!("Bearer ${{{variable}}}"))?);
     }
-    carry(draft, url, kind, &headers)
+    carry(draft, url, kind, headers)
 }
 
 /// `arguments` are those of `mcp-remote`, which fills `variables` into its headers.
@@ -34,24 +37,63 @@ pub(super) fn read_bridge(
     variables: &Variables,
 ) -> Result<(), Skip> {
     let (mut url, mut kind, mut headers) = (None, "", Variables::new());
+    let (mut unused, mut uses_proxy) =
+        (variables.clone(), variables.contains_key("NODE_USE_ENV_PROXY"));
     while let Some(word) = arguments.split_off_first() {
-        match (word.value.as_str(), arguments.first()) {
-            ("--header", Some(header)) => {
-                let header = header.split_once(':').map(|(name, it)| (name.trim().to_owned(), it));
-                headers.extend(header.map(|(name, text)| (name, filled(text, variables))));
+        match word.value.as_str() {
+            "--header" => {
+                let header = arguments.split_off_first().and_then(|it| it.split_once(':'));
+                let Some((name, text)) = header else { return skip("its --header has no colon") };
+                unused.retain(|name, _| !text.value.contains(&format!("${{{name}}}")));
+                headers.insert(name.trim().to_owned(), filled(text, variables));
             }
-            ("--transport", Some(choice)) if choice.value.starts_with("sse") => kind = "sse",
-            ("--transport", _) => kind = "http",
-            ("--allow-http", _) => {}
-            (option, _) if option.starts_with("--") => {
+            "--transport" => {
+                let is_sse =
+                    arguments.split_off_first().is_some_and(|it| it.value.starts_with("sse"));
+                kind = if is_sse { "sse" } else { "http" };
+            }
+            "--ignore-tool" => {
+                let Some(name) = arguments.split_off_first() else { continue };
+                draft.deny(name.known()?.to_owned());
+            }
+            "--enable-proxy" => uses_proxy = true,
+            "--allow-http" | "--debug" | "--silent" => {}
+            option if option.starts_with("--") => {
                 let name = option.split('=').next().unwrap_or_default();
                 draft.note(format!("its option {name} is left out"));
             }
             _ => url = url.or(Some(word)),
         }
     }
+    let is_set = |name: &&str| variables.contains_key(*name) || draft.host.variable(name).is_some();
+    if let Some(name) = PROXIES.split(' ').find(is_set).filter(|_| uses_proxy) {
+        return skip(format!(
+            "it connects through the proxy in {name}, which a `url` tool cannot do"
+        ));
+    }
     let Some(url) = url else { return skip("its mcp-remote has no URL") };
-    carry(draft, url, kind, &headers)
+    carry(draft, url, kind, headers)?;
+    unused.iter().try_for_each(|(name, text)| bridge_variable(draft, name, text))
+}
+
+/// A variable of `mcp-remote` that goes into no header.
+fn bridge_variable(draft: &mut Draft, name: &str, text: &Text) -> Result<(), Skip> {
+    match name {
+        "NODE_EXTRA_CA_CERTS" => {
+            let Some(file) = draft.host.resolve(text.known()?).filter(|file| file.is_file()) else {
+                return skip(format!("the file in its {name} was not found; give its full path"));
+            };
+            draft.set("ca_file", file.display().to_string());
+            draft.note(format!("it trusts only the authorities in {}", file.display()));
+        }
+        "NODE_TLS_REJECT_UNAUTHORIZED" if text.value == "0" => {
+            return skip(
+                "it checks no certificate; name its authority in NODE_EXTRA_CA_CERTS instead",
+            );
+        }
+        _ => draft.note(format!("its {name} is left out")),
+    }
+    Ok(())
 }
 
 fn filled(mut text: Text, variables: &Variables) -> Text {
@@ -59,33 +101,75 @@ fn filled(mut text: Text, variables: &Variables) -> Text {
         let placeholder = format!("${{{name}}}");
         if text.value.contains(&placeholder) {
             text.value = text.value.replace(&placeholder, &value.value);
-            text.gap = value.gap.clone();
+            (text.gap, text.blank) = (value.gap.clone(), value.blank.clone());
+            text.secrets.extend(value.secrets.clone());
         }
     }
     text
 }
 
-fn carry(draft: &mut Draft, url: &Text, kind: &str, headers: &Variables) -> Result<(), Skip> {
-    if is_secret("", &url.known()?.into()) {
-        return skip(
-            "its URL seems to hold a secret; pass that in a header, or add the tool by hand",
-        );
+/// Sets `url`. A secret in its path or query becomes a `${NAME}`, and a login becomes a header.
+/// Returns whether there was such a secret.
+fn set_url(draft: &mut Draft, url: &Text, headers: &mut Variables) -> Result<bool, Skip> {
+    let whole = url.value.trim().split('#').next().unwrap_or_default();
+    let Some((scheme, rest)) = whole.split_once("://") else {
+        url.known()?;
+        return skip("its URL does not start with https:// or http://; correct it");
+    };
+    let (authority, rest) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
+    let (login, host) = authority.rsplit_once('@').unwrap_or(("", authority));
+    if let Some(gap) = url.piece(login).gap {
+        return skip(format!("it needs {gap}; set that, and import again"));
+    } else if !login.is_empty() {
+        let mut pair: Vec<_> = percent_decode_str(login).collect();
+        pair.extend((!login.contains(':')).then_some(b':'));
+        let header = format!("Basic {}", BASE64_STANDARD.encode(pair));
+        headers.entry("Authorization".into()).or_insert(header.as_str().into());
     }
-    draft.set("url", url.value.trim());
+    let origin = format!("{scheme}://{}", url.piece(host).known()?);
+
+    let mut has_secret = false;
+    let mut keep = |name: &str, label: &str, value: &str| {
+        let piece = url.piece(value);
+        if !is_secret_in_url(name, &piece) {
+            return value.to_owned();
+        }
+        has_secret = true;
+        draft.secret_reference("url", "URL", label, &piece)
+    };
+    let (path, query) = rest.split_once('?').map_or((rest, None), |(path, it)| (path, Some(it)));
+    let previous = [""].into_iter().chain(path.split('/'));
+    let path: Vec<_> = previous.zip(path.split('/')).map(|(name, it)| keep(name, "", it)).collect();
+    let mut written = origin + &path.join("/");
+    for (place, parameter) in query.into_iter().flat_map(|query| query.split('&')).enumerate() {
+        written.push(if place == 0 { '?' } else { '&' });
+        // A key with no name may end in base64's `=`.
+        let pair =
+            parameter.split_once('=').filter(|(name, _)| !is_secret_in_url("", &(*name).into()));
+        written += &match pair {
+            Some((name, value)) => format!("{name}={}", keep(name, name, value)),
+            None => keep("", "", parameter),
+        };
+    }
+    draft.set("url", written);
+    Ok(has_secret)
+}
+
+fn carry(draft: &mut Draft, url: &Text, kind: &str, mut headers: Variables) -> Result<(), Skip> {
+    let mut has_login = set_url(draft, url, &mut headers)?;
     let path = url.value.split('?').next().unwrap_or_default().trim_end_matches('/');
     if kind.eq_ignore_ascii_case("sse") || (kind.is_empty() && path.ends_with("/sse")) {
         draft.set("transport", "sse");
     }
-    let mut has_login = false;
-    for (name, text) in headers {
-        let text = Text { value: text.value.trim().to_owned(), ..text.clone() };
+    for (name, text) in &headers {
+        let text = Text { value: text.value.trim_start().to_owned(), ..text.clone() };
         if !is_secret(name, &text) {
-            draft.set_in("headers", name, text.value);
+            draft.set_in("headers", name, text.value.trim());
             continue;
         }
         has_login = true;
         let mut goes_to = InlineTable::from_iter([("header", name)]);
-        match text.split_once(' ').filter(|(it, _)| SCHEMES.contains(&&*it.to_lowercase())) {
+        match text.split_once(' ').filter(|(it, _)| is_in(SCHEMES, &it.to_lowercase())) {
             Some((scheme, token)) => {
                 goes_to.insert("prefix", format!("{scheme} ").into());
                 draft.secret(name, goes_to, &token);

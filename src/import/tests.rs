@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use serde_json::json;
+use serde_json::{Map, json};
 use tempfile::TempDir;
 
 use super::*;
@@ -21,10 +21,37 @@ impl Home {
         home
     }
 
-    fn servers(&self, file: &Value) -> Vec<Server> {
-        let variables = [("MY_TOKEN".to_owned(), "plain".to_owned())].into();
+    fn write(&self, name: &str, text: &str) {
+        let path = self.0.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+
+    fn host(&self) -> Host {
         let (home, project) = (self.0.path().to_owned(), self.0.path().join("project"));
-        servers(file, &Host { variables, home: Some(home), project: Some(project) }).unwrap()
+        Host {
+            variables: [("MY_TOKEN".to_owned(), "plain".into())].into(),
+            file: home.join("client/settings.json"),
+            home: Some(home),
+            folder: Some(project),
+            is_of_project: false,
+        }
+    }
+
+    fn servers(&self, file: &Value) -> Vec<Server> {
+        servers(file, &self.host()).unwrap()
+    }
+
+    /// Each server that is not skipped, with its table on one line.
+    fn carried(&self, file: &Value) -> Vec<String> {
+        let tools = self.servers(file).into_iter().filter_map(|server| server.tool.ok());
+        tools.map(|it| format!("{} {}", it.name, it.table.into_inline_table())).collect()
+    }
+
+    #[track_caller]
+    fn expect_parts(&self, entry: Value, parts: &[&str]) {
+        let read = self.read(entry);
+        assert!(parts.iter().all(|part| read.contains(part)), "{read}");
     }
 
     /// The tool's table, its secrets and its notes, a line each; or why it is skipped.
@@ -53,9 +80,9 @@ impl Home {
         let (path, agent) = (self.0.path().join("purser.toml"), "editor".parse().unwrap());
         let held = |(key, it): &(&str, &str)| (key.parse().unwrap(), Some(Secret::from_text(it)));
         let vault: BTreeMap<_, _> = vault.iter().map(held).collect();
-        let mut merge = Merge::new(&path, config, &agent, vault).unwrap();
+        let mut merge = Merge::new(&path, config, vault).unwrap();
         for server in self.servers(&json!({ "mcpServers": { "t": entry } })) {
-            merge.add(&mut server.tool.unwrap()).ok();
+            merge.add(&agent, &mut server.tool.unwrap()).ok();
         }
         crate::config::load_text(&path, &merge.text()).unwrap();
         let deposits = merge.deposits.iter().map(|(key, it)| format!("{key}={}", it.expose_text()));
@@ -80,11 +107,14 @@ fn every_clients_spelling_of_one_server_reads_the_same() {
         json!({ "inputs": [], "servers": { "t": entry } }),
         json!({ "mcp": { "inputs": [], "servers": { "t": entry } } }),
         json!({ "mcp_servers": { "t": entry } }),
-        json!({ "mcpServers": { "t": entry }, "projects": { "/a": { "mcpServers": { "t": entry } } } }),
+        json!({ "t": entry, "$schema": "a" }),
+        json!({ "mcp": { "excluded": ["other"] }, "mcpServers": { "t": entry } }),
+        json!({ "mcpServers": { "t": { "transport": entry } } }),
+        json!({ "mcpServers": { "t": run("bash -lc 'export A=1 && exec npx -y notes 2>/dev/null'") } }),
         json!({ "context_servers": { "t": nested } }),
         json!({ "mcp": { "t": listed } }),
         json!({ "mcpServers": { "T": { "command": "env A=1 /opt/node/bin/npx --yes notes@latest" } } }),
-        json!({ "mcpServers": { "t": run("cmd /c A=1 pnpm dlx notes") } }),
+        json!({ "mcpServers": { "t": run("CMD.EXE /c A=1 pnpm dlx notes") } }),
     ] {
         let [Server { tool: Ok(tool), .. }] = &home.servers(&file)[..] else { panic!("{file}") };
         assert_eq!(tool.table.to_string(), "package = \"npm:notes\"\nenv.A = \"1\"\n", "{file}");
@@ -170,7 +200,7 @@ fn docker_run_becomes_an_image_with_only_the_variables_that_it_passes_on() {
             "T_TOKEN needs ${input:token}",
             "- its UNSET has no value here, and is left out",
             "- it can read /H/project",
-            "- its volume cache starts empty; Docker's keeps its files",
+            "- its volume cache starts empty; the files stay in Docker's volume",
             "- /run/a.sock is not mounted, since it leads out of the container",
             "- its option --cap-add is left out",
             "- its `autoApprove` is left out",
@@ -218,13 +248,25 @@ fn what_cannot_be_carried_over_says_why_and_quotes_no_secret() {
     let home = Home::new();
     for (entry, why) in [
         (run("docker run acme/db postgres://me:hunter2@db"), "process list"),
+        (run("docker run a/b sh -c 'serve $HOME/hunter2'"), "argument 3"),
         (run("docker exec -i db serve"), "only `docker run`"),
-        (run("uvx --from git+https://hunter2@a.test/b b"), "no plain name"),
+        (run("uvx --from git+https://hunter2@a.test/b b"), "with no login"),
         (run("uvx --index-url=https://hunter2@a.test b"), "--index-url"),
         (run("NPM_CONFIG_REGISTRY=https://hunter2@a.test npx b"), "registry settings"),
-        (run("bash -c 'TOKEN=hunter2 serve'"), "through bash"),
+        (run("bash start.sh hunter2"), "through bash"),
+        (run("bash -c 'echo hunter2 | npx b'"), "shell script"),
+        (run("bash -c 'TOKEN=$(cat hunter2) npx b'"), "shell script"),
+        (run("sh -c '. ./hunter2 && npx b'"), "shell script"),
+        (run("npx git+ssh://hunter2@a.test/b"), "with no login"),
+        (run("uvx --with 'c @ https://hunter2@a.test/c.whl' b"), "with no login"),
+        (run("npx tsx /nowhere/hunter2.ts"), "script was not found"),
+        (run("npx --no hunter2"), "node_modules"),
+        (
+            run("HTTPS_PROXY=http://hunter2@a.test npx mcp-remote https://b.test --enable-proxy"),
+            "proxy",
+        ),
         (run("/usr/bin/purser mcp editor"), "Purser itself"),
-        (json!({ "url": "https://a.test/mcp?key=hunter2" }), "URL"),
+        (json!({ "url": "https://${MY_TOKEN}.a.test/hunter2" }), "secret in a place"),
         (json!({ "command": "npx", "args": "hunter2" }), "not a list"),
         (json!({ "command": "", "args": ["hunter2"] }), "neither a command nor a URL"),
         (json!({ "command": "npx b", "disabled": true }), "switched off"),
@@ -291,4 +333,230 @@ fn a_server_that_saves_beside_its_code_gets_a_volume_unless_it_has_a_file_alread
     entry["env"] = json!({ "MEMORY_FILE_PATH": "~/key.json" });
     let read = home.read(entry);
     assert!(read.contains("/H/key.json:/H/key.json") && read.contains("not replace it"), "{read}");
+}
+
+#[test]
+fn a_secret_with_an_empty_default_is_asked_for_and_a_setting_stays_empty() {
+    let home = Home::new();
+    home.expect(
+        run("API_KEY=${UNSET:-} PLACE=${UNSET:-} npx notes"),
+        &[
+            r#"package = "npm:notes""#,
+            r#"env.PLACE = """#,
+            r#"secrets.T_API_KEY = { env = "API_KEY" }"#,
+            "T_API_KEY needs ${UNSET}",
+        ],
+    );
+    let headers = json!({ "Authorization": "Bearer ${UNSET:-}" });
+    home.expect_parts(
+        json!({ "url": "https://a.test", "headers": headers }),
+        &[r#"prefix = "Bearer ""#, "T_AUTHORIZATION needs ${UNSET}"],
+    );
+}
+
+#[test]
+fn variables_with_no_braces_and_files_are_filled_in() {
+    let home = Home::new();
+    home.write("client/token", "from-a-file\n");
+    let mut entry = run("npx notes $HOME/project/build");
+    entry["env"] = json!({ "A": "{file:./token}", "B": "id:$MY_TOKEN", "PASSWORD": "pa$SWORD" });
+    entry["env_vars"] = json!(["MY_TOKEN", { "name": "OTHER", "source": "local" }]);
+    home.expect_parts(
+        entry,
+        &[
+            r#"volumes = ["/H/project/build:/H/project/build"]"#,
+            "T_A is from-a-file\n",
+            "T_B is id:plain\n",
+            "T_PASSWORD is pa$SWORD\n",
+            "T_MY_TOKEN is plain\n",
+            "T_OTHER needs ${OTHER}\n",
+        ],
+    );
+}
+
+#[test]
+fn a_server_that_is_switched_off_outside_its_entry_is_skipped() {
+    let (home, both) = (Home::new(), json!({ "no": run("npx a"), "yes": run("npx b") }));
+    let only_yes = [r#"yes { package = "npm:b" }"#];
+    for file in [
+        json!({ "projects": { "/a": { "mcpServers": both, "disabledMcpServers": ["no"] } } }),
+        json!({ "mcpServers": both, "projects": { "/a": { "disabledMcpServers": ["no"] } } }),
+        json!({ "mcpServers": both, "mcp": { "excluded": ["no"] } }),
+        json!({ "mcpServers": both, "mcp": { "allowed": ["yes"] } }),
+        json!({ "mcp": both, "tools": { "no*": false } }),
+        json!({ "mcp": both, "tools": { "*": false, "yes_*": true } }),
+        json!({ "mcp": both, "permission": { "no_*": "deny", "yes_*": "ask" } }),
+    ] {
+        assert_eq!(home.carried(&file), only_yes, "{file}");
+    }
+    let tools = json!({ "no_*": false, "no_read": true, "yes_drop": false });
+    assert_eq!(
+        home.carried(&json!({ "mcp": both, "tools": tools })),
+        [
+            r#"no { package = "npm:a", allow = ["read"] }"#,
+            r#"yes { package = "npm:b", deny = ["drop"] }"#,
+        ]
+    );
+
+    let file = json!({ "mcpServers": both });
+    home.write("project/.claude/settings.local.json", r#"{ "disabledMcpjsonServers": ["no"] }"#);
+    let host = Host { file: home.0.path().join("project/.mcp.json"), ..home.host() };
+    let carried: Vec<_> = servers(&file, &host).unwrap().iter().map(|it| it.tool.is_ok()).collect();
+    assert_eq!(carried, [false, true]);
+    home.write("client/mcp-server-enablement.json", r#"{ "no": { "enabled": false } }"#);
+    assert_eq!(home.carried(&file), only_yes);
+}
+
+#[test]
+fn npx_runs_the_projects_own_program_before_any_from_the_registry() {
+    let home = Home::new();
+    home.write("project/package.json", r#"{ "devDependencies": { "absent": "file:../absent" } }"#);
+    home.write("project/node_modules/.bin/serve", "");
+    let manifest = r#"{ "version": "1.0.0", "bin": { "serve": "a.js" } }"#;
+    home.write("project/node_modules/@acme/notes/package.json", manifest);
+    for line in ["npx serve", "npx -y @acme/notes@1.0.0", "pnpm exec serve"] {
+        home.expect_parts(
+            run(line),
+            &[
+                r#"command = ["/H/project/node_modules/.bin/serve"]"#,
+                r#"workdir = "/H/project""#,
+                r#"volumes = ["/H/project:/H/project:ro"]"#,
+            ],
+        );
+    }
+    for line in ["npx @acme/notes@2.0.0", "npx @acme/notes@latest", "pnpm dlx @acme/notes"] {
+        home.expect_parts(run(line), &[r#"package = "npm:@acme/notes"#]);
+    }
+    home.expect_parts(run("npx absent"), &["skipped", "not installed"]);
+}
+
+#[test]
+fn a_script_that_a_package_runs_gets_its_project() {
+    Home::new().expect(
+        run("npx tsx build/index.js --framework next.js"),
+        &[
+            r#"package = "npm:tsx""#,
+            r#"args = ["/H/project/build/index.js", "--framework", "next.js"]"#,
+            r#"workdir = "/H/project""#,
+            r#"volumes = ["/H/project:/H/project:ro"]"#,
+            "- it can read /H/project",
+        ],
+    );
+}
+
+#[test]
+fn repositories_further_packages_and_a_python_version_are_carried_over() {
+    let home = Home::new();
+    let on_github = r#"package = "npm:git+https://github.com/acme/notes#v1""#;
+    home.expect(run("npx -y github:acme/notes#v1"), &[on_github]);
+    home.expect(run("npx acme/notes#v1"), &[on_github]);
+    home.expect(
+        run("uvx --from 'notes @ git+https://a.test/b@main' serve"),
+        &[r#"package = "pypi:git+https://a.test/b@main""#, r#"command = ["serve"]"#],
+    );
+    home.expect(
+        run("uvx -p cpython@3.12 --with 'a[x,y]>=1,<2,b' notes>=3"),
+        &[
+            r#"package = "pypi:notes""#,
+            r#"with = ["notes>=3", "a[x,y]>=1,<2", "b"]"#,
+            r#"python = "3.12""#,
+        ],
+    );
+}
+
+#[test]
+fn uv_run_with_no_venv_installs_what_the_script_the_project_or_the_options_list() {
+    let home = Home::new();
+    let manifest = "[project]\nrequires-python = '>=3.11'\ndependencies = ['a>=1', 'b']\n";
+    home.write("py/pyproject.toml", manifest);
+    home.write("py/main.py", "");
+    home.write("py/alone.py", "# /// script\r\n# dependencies = [\r\n#   'c',\r\n# ]\r\n# ///\r\n");
+    home.expect_parts(run("uv --directory ~/py run --frozen main.py"), &[
+        "package = \"pypi:a\"\nwith = [\"a>=1\", \"b\"]\npython = \">=3.11\"\ncommand = [\"python\"]\n\
+         args = [\"/H/py/main.py\"]\nworkdir = \"/H/py\"\nvolumes = [\"/H/py:/H/py:ro\"]\n",
+    ]);
+    home.expect_parts(run("uv run ~/py/alone.py"), &["package = \"pypi:c\"\ncommand"]);
+    home.expect(
+        run("uv run --with notes --python 3.10 serve"),
+        &[r#"package = "pypi:notes""#, r#"python = "3.10""#, r#"command = ["serve"]"#],
+    );
+    home.write("py/pyproject.toml", &format!("{manifest}[build-system]"));
+    home.expect_parts(run("uv run --directory ~/py serve"), &["skipped", "uv sync"]);
+}
+
+#[test]
+fn a_venv_gets_the_python_that_it_was_made_from() {
+    let (home, python) = (Home::new(), ".pyenv/versions/3.12.1");
+    for file in [&format!("{python}/bin/python3"), &format!("{python}/lib/a"), "py/pyproject.toml"]
+    {
+        home.write(file, "");
+    }
+    home.write("py/.venv/pyvenv.cfg", "");
+    home.write("py/.venv/bin/serve", "");
+    let (real, link) = (format!("{python}/bin/python3"), "py/.venv/bin/python");
+    std::os::unix::fs::symlink(home.0.path().join(real), home.0.path().join(link)).unwrap();
+    let volumes = format!(
+        r#"["/H/py:/H/py:ro", "/H/{python}/bin:/H/{python}/bin:ro", "/H/{python}/lib:/H/{python}/lib:ro"]"#
+    );
+    for line in ["uv run --project ~/py serve", "~/py/.venv/bin/serve"] {
+        home.expect_parts(run(line), &[r#"command = ["/H/py/.venv/bin/serve"]"#, &volumes]);
+    }
+}
+
+#[test]
+fn a_key_in_a_url_goes_to_the_vault_and_a_harmless_path_or_query_stays() {
+    let home = Home::new();
+    for url in [
+        "https://a.test/mcp?project_ref=abcdefghijklmnopqrst&read_only=true",
+        "https://a2024b.test/v1beta1/context7/auth/mcp/",
+    ] {
+        assert!(home.read(json!({ "url": url })).starts_with(&format!("url = \"{url}\"\n-")));
+    }
+    for (url, written, secret) in [
+        ("a.test/mcp?apiKey=cat&a=b", "a.test/mcp?apiKey=${URL_APIKEY}&a=b", "is cat"),
+        ("a.test/s/Zk81xQ0pLm==/mcp", "a.test/s/${URL}/mcp", "is Zk81xQ0pLm=="),
+        ("a.test/qk3vnwzx7tbp/mcp", "a.test/${URL}/mcp", "is qk3vnwzx7tbp"),
+        ("a.test/?k=qKvNwzXtbPrs", "a.test/?k=${URL_K}", "is qKvNwzXtbPrs"),
+        ("a.test/token/cat/mcp", "a.test/token/${URL}/mcp", "is cat"),
+        ("a.test?Zk81xQ0pLm==", "a.test?${URL}", "is Zk81xQ0pLm=="),
+        ("a.test/${MY_TOKEN}/mcp", "a.test/${URL}/mcp", "is plain"),
+        ("a.test/?k=${input:key}", "a.test/?k=${URL_K}", "needs ${input:key}"),
+        ("me:c%40t@a.test/mcp", "a.test/mcp", "T_AUTHORIZATION is bWU6Y0B0"),
+    ] {
+        let entry = json!({ "url": format!("https://{url}") });
+        home.expect_parts(entry.clone(), &[&format!("url = \"https://{written}\"\n"), secret]);
+        assert!(home.merge("", &[], &entry).0.contains("bind.T_"), "{url}");
+    }
+}
+
+#[test]
+fn the_authorities_of_mcp_remote_are_kept_and_its_other_variables_are_reported() {
+    let line = "NODE_EXTRA_CA_CERTS=../key.json DEBUG=1 npx mcp-remote --header A:b https://a.test";
+    Home::new().expect_parts(
+        run(line),
+        &["url = \"https://a.test\"\nca_file = \"/H/key.json\"\n", "its DEBUG is left out"],
+    );
+}
+
+#[test]
+fn a_port_of_this_machine_that_an_entry_names_is_opened_to_its_tool() {
+    let home = Home::new();
+    for (line, address) in [
+        ("npx db postgresql://me:pw@localhost/a", Some("localhost:5432")),
+        ("URL=http://127.0.0.1:5678/a npx db", Some("localhost:5678")),
+        ("PGHOST=10.0.0.7 PGPORT=5433 npx db", Some("10.0.0.7:5433")),
+        ("docker run a/b redis://host.docker.internal", Some("host.docker.internal:6379")),
+        ("docker run --network host a/b localhost:81", Some("localhost:81")),
+        ("docker run a/b localhost:81", None),
+        ("REDIRECT_URI=http://localhost:3000 npx db --host 127.0.0.1 --port 80", None),
+        ("npx db https://localhost.a.test:81", None),
+    ] {
+        let read = home.read(run(line));
+        let network = read.lines().find_map(|line| line.strip_prefix("network = "));
+        assert_eq!(
+            network,
+            address.map(|it| format!(r#"["public", "{it}"]"#)).as_deref(),
+            "{line}"
+        );
+    }
 }

@@ -8,10 +8,13 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Detached, Purser, Registry, Running, Signal, as_windows_saves, assert_says, fixture, wait_until,
+    Detached, Purser, Registry, Running, Signal, as_windows_saves, assert_says, fixture,
+    install_script, wait_for, wait_until,
 };
 
 const TOOLBOX: &str = "[tools.box]\n$TOOL\n[agents.editor]\ntools = ['box']";
+
+const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
 
 const CLIENT_FILE: &str = r#"{
   // Copied from three READMEs.
@@ -43,6 +46,14 @@ fn session(command: Command) -> Running {
         json!({ "jsonrpc": "2.0", "id": 2, "method": "tools/list" }),
     ];
     Running::spawn(command).input(&messages.map(|message| format!("{message}\n")).concat())
+}
+
+/// Makes `folder` a project whose `server.py` has the toolbox's tools.
+fn python_project(purser: &Purser, folder: &str) {
+    purser.write(&format!("{folder}/pyproject.toml"), "[project]");
+    for (from, to) in [("stdio_server.py", "server.py"), ("toolbox.py", "toolbox.py")] {
+        fs::copy(Path::new(PROGRAMS).join(from), purser.path(folder).join(to)).unwrap();
+    }
 }
 
 #[test]
@@ -101,10 +112,7 @@ fn a_config_as_people_save_it_runs_as_a_clean_one_and_an_import_reaches_its_daem
     purser.configure(&config("memory = '512m'\ndisk = '512 MB'\ntimeout = '1h30m'"));
     purser.write("purser.toml", &as_windows_saves(&purser.read("purser.toml")));
 
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/stdio_server.py");
-    fs::copy(script, purser.path("shared/server.py")).unwrap();
-    fs::copy(script.replace("stdio_server", "toolbox"), purser.path("shared/toolbox.py")).unwrap();
-    purser.write("shared/pyproject.toml", "");
+    python_project(&purser, "shared");
     let entry = json!({ "command": "python", "args": ["~/shared/server.py"] });
     purser.write("mcp.json", &json!({ "servers": { "mine": entry } }).to_string());
     purser.run(&["import", "mcp.json"]).ok();
@@ -140,7 +148,7 @@ fn a_broken_client_file_is_refused_by_its_line_and_left_alone() {
 fn connect_only_adds_to_each_clients_file_and_keeps_the_old_one() {
     let json = |key| {
         format!(
-            "{{\n\t// Mine\n\t\"n\": 1.10,\n\t\"{key}\": {{\n\t\t\"box\": {{}}, // Old\n\t}},\n}}\n"
+            "{{\n\t// Mine\n\t\"n\": 1.10,\n\t\"{key}\": {{\n\t\t\"box\": {{ \"command\": \"a\" }}, // Old\n\t}},\n}}\n"
         )
     };
     let toml = "# Mine\nmodel = 'a' # Old\n\n[mcp_servers.box]\ncommand = 'a'\n".to_owned();
@@ -150,7 +158,11 @@ fn connect_only_adds_to_each_clients_file_and_keeps_the_old_one() {
         ("claude-desktop", ".config/Claude/claude_desktop_config.json", json("mcpServers")),
         ("codex", ".codex/config.toml", toml),
         ("cursor", ".cursor/mcp.json", json("mcpServers")),
+        ("gemini", ".gemini/settings.json", json("mcpServers")),
+        ("opencode", ".config/opencode/opencode.json", json("mcp")),
         ("vscode", ".config/Code/User/mcp.json", json("servers")),
+        ("windsurf", ".codeium/windsurf/mcp_config.json", json("mcpServers")),
+        ("zed", ".config/zed/settings.json", json("context_servers")),
     ] {
         purser.run(&["connect", client, "editor"]).ok();
         let (old, real) = (as_windows_saves(&old), purser.path(&format!("shared/{client}")));
@@ -165,6 +177,8 @@ fn connect_only_adds_to_each_clients_file_and_keeps_the_old_one() {
         let mut lines = new.split_inclusive('\n');
         assert!(old.split_inclusive('\n').all(|old| lines.any(|new| new == old)), "{new}");
         assert_says(&new, &["\"mcp\", \"editor\"]"]);
+        let again = purser.run(&["import", client]).fails(1, &["no server"]);
+        assert_says(&again, &[file]);
         assert_eq!(real.metadata().unwrap().permissions().mode() & 0o777, 0o640);
 
         purser.run(&["connect", client, "editor", "--replace"]).ok();
@@ -175,25 +189,138 @@ fn connect_only_adds_to_each_clients_file_and_keeps_the_old_one() {
 }
 
 #[test]
-fn the_servers_of_claude_codes_projects_are_each_carried_over_and_then_replaced() {
-    let purser = Purser::new("");
-    let project = json!({ "mcpServers": {
-        "files": { "command": "npx", "args": ["files", "."] },
-        "same": { "command": "npx", "args": ["same"] },
-        "old": { "command": "bash" },
-    }});
-    let folders = ["shared/a", "shared/b"].map(|it| purser.path(it).display().to_string());
-    folders.iter().for_each(|folder| fs::create_dir(folder).unwrap());
-    let file = json!({ "projects": { &folders[0]: project, &folders[1]: project } });
-    purser.write(".claude.json", &file.to_string());
+fn connect_writes_opencodes_own_format_and_joins_geminis_allowed_servers() {
+    let purser = Purser::new(TOOLBOX);
+    let connected = |client, old: Value| -> Value {
+        purser.write(client, &old.to_string());
+        purser.run(&["connect", client, "editor", "--file", client]).ok();
+        serde_json::from_str(&purser.read(client)).unwrap()
+    };
+    let entry = &connected("opencode", json!({}))["mcp"]["purser"];
+    assert_eq!((&entry["type"], &entry["command"][3]), (&json!("local"), &json!("mcp")));
+    assert!(entry.get("args").is_none() && entry.get("env").is_none(), "{entry}");
+    let file = connected("gemini", json!({ "mcp": { "allowed": ["a"] } }));
+    assert_eq!(file["mcp"]["allowed"], json!(["a", "purser"]));
+}
 
-    assert_says(&purser.run(&["import", "claude-code"]).ok(), &["files as files-2", "3 of 4"]);
-    assert_says(&purser.read("purser.toml"), &[&folders[0], &folders[1]]);
+#[test]
+fn each_of_claude_codes_projects_is_connected_to_its_own_servers_only() {
+    let mut purser = Purser::new("");
+    let _registry = purser.package_registry();
+    let folders = ["shared/a/app", "shared/b/app"].map(|it| purser.path(it).display().to_string());
+    let project = |token: &str| {
+        let db = json!({ "command": "npx", "args": ["notes"], "env": { "TOKEN": token } });
+        json!({ "mcpServers": { "db": db, "old": { "command": "bash" } } })
+    };
+    let projects = json!({ &folders[0]: project(&folders[0]), &folders[1]: project(&folders[1]) });
+    purser.write(".claude.json", &json!({ "projects": projects }).to_string());
+
+    assert_says(&purser.run(&["import", "claude-code"]).ok(), &["db as db-app\n", "2 of 4"]);
     let report = purser.run(&["connect", "claude-code", "editor", "--replace"]).ok();
-    assert_says(&report, &["Removed its own files, same."]);
+    assert_says(&report, &["Removed its own db."]);
+    purser.up();
+    assert!(!purser.run(&["tools", "editor"]).ok().contains("db"));
     let file: Value = serde_json::from_str(&purser.read(".claude.json")).unwrap();
-    for folder in &folders {
-        assert_eq!(file["projects"][folder]["mcpServers"], json!({ "old": { "command": "bash" } }));
+    for (folder, tool) in folders.iter().zip(["db-app", "db-app-2"]) {
+        let servers = file["projects"][folder]["mcpServers"].as_object().unwrap();
+        assert_eq!(Vec::from_iter(servers.keys()), ["old", "purser-project"]);
+        let agent = servers["purser-project"]["args"][3].as_str().unwrap();
+        purser.running(tool);
+        let script = format!("test $TOKEN = {folder} && printf own");
+        assert_eq!(purser.sh(agent, tool, &script).ok(), "own");
+        assert_eq!(purser.run(&["tools", agent]).ok().matches("_sh").count(), 1);
+    }
+}
+
+#[test]
+fn servers_that_live_in_a_project_start_there() {
+    let mut purser = Purser::new("");
+    let _registry = purser.package_registry();
+    python_project(&purser, "app");
+    // This is pyenv's Python on a machine that has pyenv.
+    let mut venv = Command::new("python3");
+    venv.args(["-m", "venv", "--without-pip"]).arg(purser.path("app/.venv"));
+    Running::spawn(venv).ok();
+    let server = purser.read("app/server.py");
+    let metadata = "# /// script\n# dependencies = ['extra']\n# ///\nimport extra";
+    purser.write("app/alone.py", &format!("{metadata}\n{server}"));
+    fs::create_dir_all(purser.path("app/node_modules/.bin")).unwrap();
+    install_script(&purser.path("app/node_modules/.bin/own"), "exec python3 server.py");
+    let lines = [
+        ("in-venv", "uv run server.py"),
+        ("inline", "uv run alone.py"),
+        ("own", "npx own"),
+        ("runner", "npx notes server.py"),
+        ("shell", "bash -c 'cd ~/app && exec .venv/bin/python server.py'"),
+    ];
+    let entries = lines.map(|(name, line)| (name, json!({ "command": line })));
+    purser.write("app/.mcp.json", &json!({ "mcpServers": Value::from_iter(entries) }).to_string());
+
+    assert_says(&purser.run(&["import", "app/.mcp.json"]).ok(), &["5 of 5"]);
+    purser.up();
+    for (tool, _) in lines {
+        purser.running(tool);
+        let script = "cat pyproject.toml; touch new 2>/dev/null || echo ' is read-only'";
+        assert_eq!(purser.sh("editor", tool, script).ok().trim(), "[project] is read-only");
+    }
+}
+
+#[test]
+fn a_key_in_a_url_reaches_its_server_from_the_vault_and_a_named_port_is_open() {
+    let (mut purser, path) = (Purser::new(""), "/s/Zk81xQ0pLm/mcp?team=a&api_key=swordfish");
+    let script = format!(
+        "from http_server import *
+setattr(Handler, 'post' + '{path}'.replace('/', '_'), Handler.post_mcp)
+server = ThreadingHTTPServer(('127.0.0.1', 0), Handler)
+print(server.server_port, flush=True)
+server.serve_forever()"
+    );
+    let mut python = Command::new("/usr/bin/python3");
+    python.args(["-Bc", &script]).current_dir(PROGRAMS);
+    let server = Running::spawn(python);
+    let port = wait_for("its port", || Some(server.stdout().strip_suffix('\n')?.to_owned()));
+    let origin = format!("http://127.0.0.1:{port}");
+    python_project(&purser, "app");
+    let file = json!({
+        "far": { "url": format!("{origin}{path}") },
+        "near": { "command": "python3 ~/app/server.py", "env": { "API": origin } },
+    });
+    purser.write("mcp.json", &file.to_string());
+
+    let report = purser.run(&["import", "mcp.json"]).ok();
+    purser.up();
+    let processes = purser.running("far").process().descendants();
+    assert_eq!(purser.call("editor", "far_echo", json!({ "text": "hi" })).ok(), "hi");
+    let lines: String = processes.iter().map(|process| process.file("cmdline")).collect();
+    let seen = format!("{report}{lines}{}{:?}", purser.read("purser.toml"), purser.journal());
+    assert!(!seen.contains("swordfish") && !seen.contains("Zk81"), "{seen}");
+    purser.running("near");
+    assert_eq!(purser.sh("editor", "near", "curl -so /tmp/a -w '%{http_code}' $API").ok(), "405");
+}
+
+#[test]
+fn a_bare_import_shows_every_clients_and_projects_servers_and_writes_nothing() {
+    let purser = Purser::empty();
+    purser.run(&["import"]).fails(1, &["purser import FILE"]);
+    let list = |name: &str| json!({ name: { "command": "npx a", "env": { "KEY": "swordfish" } } });
+    let projects = json!({ purser.path("far").to_str().unwrap(): {} });
+    for (file, content) in [
+        (".claude.json", json!({ "projects": projects })),
+        (".config/zed/settings.json", json!({ "context_servers": list("of-zed") })),
+        ("far/.mcp.json", json!({ "mcpServers": list("of-far") })),
+        ("here/opencode.json", json!({ "mcp": list("of-here") })),
+    ] {
+        purser.write(file, &content.to_string());
+    }
+    purser.write(".cursor/mcp.json", "{");
+    let mut import = purser.command(&["import"]);
+    import.current_dir(purser.path("here"));
+    let report = Running::spawn(import).ok();
+    assert_says(&report, &["of-zed", "import zed\n", "of-far", "--agent editor-far-", "of-here"]);
+    assert_says(&report, &[".cursor/mcp.json: line 1", "Nothing was changed"]);
+    assert!(!report.contains("swordfish"));
+    for made in [".config/purser", ".local", "here/.purser", "here/purser.toml"] {
+        assert!(!purser.path(made).exists(), "{made}");
     }
 }
 
@@ -251,7 +378,7 @@ fn a_request_replaces_a_daemon_that_died_but_not_one_that_was_stopped() {
 
     purser.run(&["down"]).ok();
     editor.write(&call(6, "echo back"));
-    // Nothing tells that a start was not made, and the refusal takes 30 s.
+    // No event shows that the daemon was not started, and the call fails only after 30 s.
     std::thread::sleep(std::time::Duration::from_secs(5));
     assert_eq!(purser.run(&["down"]).ok(), "no daemon is up");
 }

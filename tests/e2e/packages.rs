@@ -1,10 +1,15 @@
 //! `package`, and interpreters under the home folder.
 
 use std::fs;
+use std::process::Command;
+
+use serde_json::json;
 
 use crate::harness::{
-    Detached, Purser, REGISTRY_TOKEN, Running, Signal, assert_says, install_script,
+    Detached, Purser, REGISTRY_TOKEN, Running, Signal, assert_says, install_script, wait_for,
 };
+
+const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
 
 fn config(package: &str) -> String {
     format!(
@@ -78,7 +83,7 @@ fn a_node_under_the_home_folder_is_mounted_read_only_and_by_itself() {
     let purser = Purser::new("[tools.box]\n$TOOL\n[agents.editor]\ntools = ['box']");
     let own = purser.path(".nvm/versions/node/v22.0.0");
     fs::create_dir_all(own.join("etc")).unwrap();
-    // Purser asks of it only where it is, and its version.
+    // Purser only asks it for its path and its version.
     let node = own.join("bin/node");
     install_script(&node, &format!("echo {}; echo 22.0.0", node.display()));
     for secret in [own.join("etc/npmrc"), purser.path(".nvm/other"), purser.path(".npmrc")] {
@@ -94,4 +99,80 @@ fn a_node_under_the_home_folder_is_mounted_read_only_and_by_itself() {
         format!("which node; find {} -type f; test -w {node:?} || echo ro", home.display());
     let seen = purser.sh("editor", "box", &script).ok();
     assert_eq!(seen.trim(), format!("{0}\n{0}\nro", node.display()));
+}
+
+/// Commits what `script` writes, tags it `v1`, empties the branch, and serves the repository.
+fn repository(purser: &Purser, script: &str) -> (Running, String) {
+    let script = format!(
+        "git init -q work; cd work; {script}
+        commit() {{ git add -A; git -c user.name=a -c user.email=a@a.test commit -qm a; }}
+        commit; git tag v1; git rm -qr .; commit
+        git update-server-info; exec /usr/bin/python3 -u -m http.server -b 127.0.0.1 -d .git 0"
+    );
+    let mut shell = Command::new("sh");
+    shell.args(["-euc", &script, PROGRAMS]).current_dir(purser.path(""));
+    shell.env("GIT_CONFIG_GLOBAL", "/dev/null");
+    let mut server = Running::spawn(shell);
+    let url = wait_for("the git server", || {
+        assert!(server.is_running(), "{}", server.stderr());
+        Some(server.stdout().split_once('(')?.1.split_once(')')?.0.to_owned())
+    });
+    // The server's root is the repository, and a package's URL needs a path.
+    std::os::unix::fs::symlink(".", purser.path("work/.git/repository")).unwrap();
+    (server, format!("git+{url}repository"))
+}
+
+fn import_and_start(purser: &mut Purser, command: &[&str]) {
+    purser.write("mcp.json", &json!({ "notes": { "command": command } }).to_string());
+    purser.run(&["import", "mcp.json"]).ok();
+    purser.up();
+}
+
+#[test]
+fn an_npm_package_from_git_is_prepared_with_its_dependencies_and_sees_no_credential() {
+    let mut purser = Purser::new("");
+    let _registry = purser.package_registry();
+    let prepare = "cp node_modules/notes/server.js built.js; (env; cat /dev/shm/*) >seen; true";
+    let manifest = json!({
+        "name": "@acme/own", "version": "1.0.0", "bin": { "own": "built.js" },
+        "scripts": { "prepare": prepare }, "devDependencies": { "notes": "1" },
+    });
+    let (_git, url) = repository(&purser, &format!("echo '{manifest}' >package.json"));
+    import_and_start(&mut purser, &["npx", "-y", &format!("{url}#v1")]);
+    purser.running("notes");
+    let script =
+        format!("cat /opt/package/source/seen; grep -r {REGISTRY_TOKEN} /opt/package; true");
+    let seen = purser.sh("editor", "notes", &script).ok();
+    assert_says(&seen, &["npm_lifecycle_event=prepare"]);
+    assert!(!seen.contains(REGISTRY_TOKEN), "{seen}");
+}
+
+#[test]
+fn a_python_package_is_built_from_a_folder_of_a_repository_unless_a_credential_is_at_risk() {
+    let mut purser = Purser::new("");
+    let script = r#"mkdir server; cd server; cp "$0"/package_registry.py "$0"/stdio_server.py "$0"/toolbox.py .
+        printf '[build-system]\nrequires = []\nbuild-backend = "package_registry"\nbackend-path = ["."]' >pyproject.toml
+        cd .."#;
+    let (_git, url) = repository(&purser, script);
+    import_and_start(&mut purser, &["uvx", &format!("{url}@v1#subdirectory=server"), "hello"]);
+    purser.running("notes");
+    assert_eq!(purser.sh("editor", "notes", "printf $ARGUMENTS").ok(), "hello");
+
+    let _registry = purser.package_registry();
+    purser.run(&["image", "pull"]).fails(1, &["from git would show its code the credential"]);
+}
+
+#[test]
+fn a_python_package_gets_its_further_packages_and_the_python_that_it_asks_for() {
+    let mut purser = Purser::new("[tools.future]\npackage = 'pypi:notes'\npython = '3.99'");
+    let _registry = purser.package_registry();
+    let print_version = "import sys; print('%d.%d' % sys.version_info[:2])";
+    let mut system = Command::new("/usr/bin/python3");
+    system.args(["-c", print_version]);
+    let version = Running::spawn(system).ok();
+    import_and_start(&mut purser, &["uvx", "--with", "extra>=1", "--python", &version, "notes"]);
+    purser.running("notes");
+    let script = format!("python -c \"import extra; {print_version}\"");
+    assert_eq!(purser.sh("editor", "notes", &script).ok().trim(), version);
+    purser.run(&["image", "pull", "future"]).fails(1, &["no Python 3.99 was found"]);
 }

@@ -1,6 +1,6 @@
 """An npm and a PyPI registry on loopback, each with the package `notes`, behind the token TOKEN.
 
-It prints its address, and logs each request.
+PyPI also has `extra`, an empty module. It prints its address, and logs each request.
 """
 
 import base64
@@ -55,14 +55,17 @@ def tarball() -> bytes:
     return packed.getvalue()
 
 
-def wheel() -> bytes:
-    packed, info = io.BytesIO(), f"notes-{VERSION}.dist-info"
-    files = {name: (HERE / name).read_text() for name in ["stdio_server.py", "toolbox.py"]} | {
-        "notes.py": PYTHON_SERVER,
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: notes\nVersion: {VERSION}\n",
+def wheel(name: str) -> bytes:
+    packed, info = io.BytesIO(), f"{name}-{VERSION}.dist-info"
+    files = {
+        f"{name}.py": "",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {VERSION}\n",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        f"{info}/entry_points.txt": "[console_scripts]\nnotes = notes:main\n",
     }
+    if name == "notes":
+        files |= {it: (HERE / it).read_text() for it in ["stdio_server.py", "toolbox.py"]}
+        files["notes.py"] = PYTHON_SERVER
+        files[f"{info}/entry_points.txt"] = "[console_scripts]\nnotes = notes:main\n"
     files[f"{info}/RECORD"] = "".join(f"{name},,\n" for name in [*files, f"{info}/RECORD"])
     with zipfile.ZipFile(packed, "w") as archive:
         for name, text in files.items():
@@ -70,21 +73,29 @@ def wheel() -> bytes:
     return packed.getvalue()
 
 
+def build_wheel(folder: str, *_: object, **__: object) -> str:
+    """Lets a repository with a copy of this file use it as its build backend."""
+    name = f"notes-{VERSION}-py3-none-any.whl"
+    Path(folder, name).write_bytes(wheel("notes"))
+    return name
+
+
 class Registry(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         basic = base64.b64encode(f"me:{TOKEN}".encode()).decode()
         if self.headers["Authorization"] not in [f"Bearer {TOKEN}", f"Basic {basic}"]:
             return self.send_error(401)
-        wheel_name = f"notes-{VERSION}-py3-none-any.whl"
         dist = {"tarball": f"http://{self.headers['Host']}/npm/notes/-/notes-{VERSION}.tgz"}
         release = manifest() | {"dist": dist, "bin": {"notes": "server.js"}}
         listing = {"name": "notes", "dist-tags": {"latest": VERSION}, "versions": {VERSION: release}}
         pages = {
             "/npm/notes": ("application/json", json.dumps(listing).encode()),
             f"/npm/notes/-/notes-{VERSION}.tgz": ("application/gzip", tarball()),
-            "/pypi/notes/": ("text/html", f'<a href="{wheel_name}">{wheel_name}</a>'.encode()),
-            f"/pypi/notes/{wheel_name}": ("application/zip", wheel()),
         }
+        for name in ["notes", "extra"]:
+            file = f"{name}-{VERSION}-py3-none-any.whl"
+            pages[f"/pypi/{name}/"] = ("text/html", f'<a href="{file}">{file}</a>'.encode())
+            pages[f"/pypi/{name}/{file}"] = ("application/zip", wheel(name))
         if self.path not in pages:
             return self.send_error(404)
         kind, body = pages[self.path]

@@ -124,7 +124,9 @@ impl Purser {
     }
 
     pub(crate) fn write(&self, name: &str, text: &str) {
-        fs::write(self.path(name), text).unwrap();
+        let path = self.path(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
     }
 
     #[track_caller]
@@ -154,6 +156,7 @@ impl Purser {
             "XDG_STATE_HOME",
             "CODEX_HOME",
             "CLAUDE_CONFIG_DIR",
+            "GEMINI_CLI_HOME",
         ] {
             command.env_remove(variable);
         }

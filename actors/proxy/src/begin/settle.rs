@@ -31,6 +31,8 @@ pub(super) async fn settle(
             let again = barrier.traffic().judge((since, limit), Instant::now(), || false);
             let has_asked = barrier.traffic().takes_requests() && barrier.has_unread();
             if again != Verdict::Wait && !has_asked {
+                // Bytes that the proxy has just read may still be on their way to the gate.
+                barrier.traffic().refuse_new_requests();
                 return again == Verdict::Settled;
             }
             holder.thaw();

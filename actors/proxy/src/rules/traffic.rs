@@ -40,6 +40,8 @@ pub type ConnectionId = u64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Piece {
     Handshake,
+    /// A client's handshake that offers HTTP/2.
+    Http2Handshake,
     /// TLS records that are too short to hold a token.
     Control,
     /// Anything else, with its length.
@@ -49,7 +51,9 @@ pub enum Piece {
 impl Piece {
     pub fn of(bytes: &[u8]) -> Self {
         if let [22, 3, ..] = bytes {
-            return Self::Handshake;
+            // The list of protocols in a client's first message is not encrypted.
+            let offers_http2 = bytes.windows(3).any(|it| it == b"\x02h2");
+            return if offers_http2 { Self::Http2Handshake } else { Self::Handshake };
         }
         let mut rest = bytes;
         while let [20..=23, 3, _, 0, length, after @ ..] = rest
@@ -125,6 +129,8 @@ impl Tickets {
 struct Connection {
     state: State,
     tickets: Tickets,
+    /// For HTTP/2, which has several requests open at once: pieces sent, less replies received.
+    open_requests: Option<isize>,
 }
 
 /// The network traffic of a program that holds a rotating secret.
@@ -149,7 +155,8 @@ impl Traffic {
 
     /// `false` if the piece must not be sent.
     pub fn handle_sent(&mut self, id: ConnectionId, piece: Piece) -> bool {
-        let Some(Connection { state, tickets }) = self.connections.get_mut(&id) else {
+        let Some(Connection { state, tickets, open_requests }) = self.connections.get_mut(&id)
+        else {
             return false;
         };
         let is_new_request = piece != Piece::Control && *state != State::Unanswered;
@@ -162,9 +169,15 @@ impl Traffic {
             return false;
         }
         *tickets = match (piece, *tickets) {
-            (Piece::Handshake, _) => Tickets::AfterHandshake,
+            (Piece::Handshake | Piece::Http2Handshake, _) => Tickets::AfterHandshake,
             (_, Tickets::AfterHandshake) => Tickets::Next,
             (_, unchanged) => unchanged,
+        };
+        *open_requests = match piece {
+            // The next two pieces end the handshake and begin HTTP/2.
+            Piece::Http2Handshake => Some(-2),
+            Piece::Data(_) => open_requests.map(|count| count + 1),
+            _ => *open_requests,
         };
         if piece != Piece::Control && *state != State::Ended {
             (*state, self.has_unsaved_request) = (State::Unanswered, true);
@@ -174,16 +187,23 @@ impl Traffic {
 
     /// The dial has succeeded, or the server has sent this piece.
     pub fn handle_received(&mut self, id: ConnectionId, piece: Piece, now: Instant) {
-        let Some(Connection { state, tickets }) = self.connections.get_mut(&id) else { return };
+        let Some(Connection { state, tickets, open_requests }) = self.connections.get_mut(&id)
+        else {
+            return;
+        };
         let is_reply = match piece {
-            Piece::Handshake | Piece::Control => false,
+            Piece::Handshake | Piece::Http2Handshake | Piece::Control => false,
             Piece::Data(length) => !tickets.include(length, now),
         };
+        *open_requests =
+            open_requests.map(|count| if is_reply { (count - 1).max(0) } else { count });
+        let is_last = open_requests.is_none_or(|count| count <= 0);
         match *state {
-            State::Unanswered | State::MaybeAnswered(_) if is_reply => {
+            State::Unanswered | State::MaybeAnswered(_) if is_reply && is_last => {
                 (*state, self.replied) = (State::Answered(now), Some((now, now)));
             }
             State::Unanswered => *state = State::MaybeAnswered(now),
+            State::MaybeAnswered(_) if is_reply => self.replied = Some((now, now)),
             // A stream that goes on for longer is not a token.
             State::Answered(began) if is_reply && now < began + REPLY_TIME => {
                 self.replied = Some((self.replied.map_or(began, |(latest, _)| latest), now));
@@ -238,6 +258,12 @@ impl Traffic {
         self.gate == Gate::Open
     }
 
+    pub fn refuse_new_requests(&mut self) {
+        if self.gate == Gate::Open {
+            self.gate = Gate::NoNewRequests;
+        }
+    }
+
     /// Whether closing the gate now may lose a new token, so that the values must be flagged.
     pub fn may_lose_token(&self, is_settled: bool, has_died: bool) -> bool {
         !is_settled || (has_died && self.has_unsaved_request)
@@ -250,8 +276,8 @@ impl Traffic {
         now: Instant,
         is_running: impl FnOnce() -> bool,
     ) -> Verdict {
-        if self.gate == Gate::Open && now >= since + limit / 3 {
-            self.gate = Gate::NoNewRequests;
+        if now >= since + limit / 3 {
+            self.refuse_new_requests();
         }
         let awaits_reply = self.any(|state| match state {
             State::Unanswered => true,
@@ -273,9 +299,9 @@ impl Traffic {
 
     fn forget_replies(&mut self) {
         self.replied = None;
-        for Connection { state, .. } in self.connections.values_mut() {
+        for Connection { state, open_requests, .. } in self.connections.values_mut() {
             if matches!(state, State::MaybeAnswered(_) | State::Answered(_)) {
-                *state = State::Idle;
+                (*state, *open_requests) = (State::Idle, open_requests.and(Some(0)));
             }
         }
     }
@@ -317,8 +343,8 @@ mod tests {
             millis.map(|millis| self.0.judge((self.1, LIMIT), self.at(millis), || false))
         }
 
-        fn requests_over_tls(&mut self) {
-            self.sends(Handshake);
+        fn requests_over_tls(&mut self, hello: Piece) {
+            self.sends(hello);
             self.receives(Handshake, 0);
             self.receives(Data(3000), 0);
             self.sends(Data(300));
@@ -351,7 +377,7 @@ mod tests {
     #[test]
     fn session_tickets_are_not_taken_for_the_reply() {
         let mut program = Program::new();
-        program.requests_over_tls();
+        program.requests_over_tls(Handshake);
         assert_eq!(program.verdicts([2000]), [Wait]);
         program.receives(Data(400), 2000);
         assert_eq!(program.verdicts([2499, 2500]), [Wait, Settled]);
@@ -360,8 +386,20 @@ mod tests {
     #[test]
     fn a_reply_that_came_with_the_tickets_is_not_flagged() {
         let mut program = Program::new();
-        program.requests_over_tls();
+        program.requests_over_tls(Handshake);
         assert_eq!(program.verdicts([5009, 5010]), [Wait, Settled]);
+    }
+
+    #[test]
+    fn one_reply_does_not_answer_two_http2_requests() {
+        assert_eq!(Piece::of(b"\x16\x03\x01..\x02h2\x08http/1.1"), Http2Handshake);
+        let mut program = Program::new();
+        program.requests_over_tls(Http2Handshake);
+        [Data(80), Data(200), Data(200)].into_iter().for_each(|piece| program.sends(piece));
+        program.receives(Data(400), 100);
+        assert_eq!(program.verdicts([2000]), [Wait]);
+        program.receives(Data(400), 2000);
+        assert_eq!(program.verdicts([2499, 2500]), [Wait, Settled]);
     }
 
     #[test]

@@ -51,7 +51,7 @@ pub(super) fn start(
         _ => {
             return Err(Failure::new(
                 "program",
-                format!("this `program` is not valid for {kind}s"),
+                format!("no {kind} can be this kind of `program`"),
             ));
         }
     };

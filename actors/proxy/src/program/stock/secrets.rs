@@ -97,7 +97,12 @@ impl Secrets {
         self.generation.update(|generation| generation + 1);
         self.held.take();
         self.uncollected.take();
-        self.init.kill_all().await;
+        // A frozen program has finished its work, and the caller is waiting for the new one.
+        if self.frozen.get() {
+            self.init.kill_all().await;
+        } else {
+            self.init.end_all().await;
+        }
         for (spec, value) in specs() {
             if let Some(file) = &spec.file {
                 file.write(value).map_err(|error| {

@@ -52,10 +52,7 @@ fn static_build(folder: &Path) -> Result<(Command, PathBuf), VarError> {
         cargo.args(["--features", "kubernetes"]);
     }
     if profile == "release" {
-        cargo
-            .arg("--release")
-            .env("CARGO_PROFILE_RELEASE_LTO", "fat")
-            .env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "1");
+        cargo.arg("--release").env("CARGO_PROFILE_RELEASE_LTO", "fat");
     } else {
         cargo.env("CARGO_PROFILE_DEV_DEBUG", "false").env("CARGO_PROFILE_DEV_STRIP", "true");
     }

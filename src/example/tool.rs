@@ -1,68 +1,88 @@
-//! An ordinary MCP server, with a login that rotates each time that it is used.
+//! A small MCP server, with a login that rotates each time that it is used.
 
+use std::future::ready;
 use std::io::Write;
-use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::path::Path;
+use std::rc::Rc;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
-use rmcp::handler::server::wrapper::Parameters;
-use rmcp::model::{Implementation, ServerCapabilities, ServerConfig};
-use rmcp::{ServerHandler, ServiceExt, schemars, tool, tool_handler, tool_router};
-use serde::Deserialize;
+use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::{self, LocalBoxStream};
+use purser_mcp::{Request, Server, front};
+use purser_wire::payload;
+use purser_wire::payload::mcp::{Answer, McpError};
+use purser_wire::tags::Exchange;
+use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
 pub(super) async fn serve() -> Result<()> {
-    let example = Example { token_file: Mutex::new(env::var_os("TOKEN_FILE").map(PathBuf::from)) };
-    example.serve(rmcp::transport::stdio()).await?.waiting().await?;
-    Ok(())
+    Ok(front::serve_stdio(Rc::new(Example), tokio::io::stdin(), tokio::io::stdout()).await?)
 }
 
-struct Example {
-    /// Locked for the whole of a rotation, since a token may be spent only once.
-    token_file: Mutex<Option<PathBuf>>,
-}
+struct Example;
 
-#[derive(Deserialize, schemars::JsonSchema)]
-struct Echo {
-    text: String,
-}
-
-#[derive(Deserialize, schemars::JsonSchema)]
-struct Add {
-    a: f64,
-    b: f64,
-}
-
-#[tool_router]
-impl Example {
-    #[tool(description = "Returns the text that it is given")]
-    fn echo(&self, Parameters(Echo { text }): Parameters<Echo>) -> String {
-        text
+impl Server for Example {
+    /// Answers before it returns, so two calls never spend the same token.
+    fn request(&self, request: Request) -> LocalBoxFuture<'static, Answer> {
+        let result = match request.exchange {
+            Exchange::ListTools => Ok(tools()),
+            Exchange::CallTool => {
+                call(&serde_json::from_slice(&request.params).unwrap_or_default())
+            }
+            Exchange::ListResources => Ok(json!({ "resources": [] })),
+            Exchange::ListTemplates => Ok(json!({ "resourceTemplates": [] })),
+            Exchange::ListPrompts => Ok(json!({ "prompts": [] })),
+            _ => Err(McpError::new(McpError::METHOD_NOT_FOUND, "the example has only tools")),
+        };
+        Box::pin(ready(result.map(|result| payload::json(&result))))
     }
 
-    #[tool(description = "Adds two numbers")]
-    fn add(&self, Parameters(Add { a, b }): Parameters<Add>) -> String {
-        (a + b).to_string()
-    }
-
-    #[tool(description = "Spends the single-use token, and saves the one that replaces it")]
-    fn spend(&self) -> Result<String, String> {
-        let file = self.token_file.lock().unwrap_or_else(PoisonError::into_inner);
-        let file =
-            file.as_ref().ok_or("TOKEN_FILE is not set; set it to a rotating secret's file")?;
-        let (spent, issued) =
-            rotate(file).map_err(|error| format!("{}: {error:#}", file.display()))?;
-        Ok(format!("spent {spent}, issued {issued}"))
+    fn notifications(&self) -> LocalBoxStream<'static, Bytes> {
+        Box::pin(stream::pending())
     }
 }
 
-#[tool_handler]
-impl ServerHandler for Example {
-    fn get_info(&self) -> ServerConfig {
-        ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
-            .with_server_info(Implementation::new("purser-example", env!("CARGO_PKG_VERSION")))
-    }
+fn tools() -> Value {
+    let tool = |name: &str, description: &str, properties: Value, required: &[&str]| {
+        let schema = json!({ "type": "object", "properties": properties, "required": required });
+        json!({ "name": name, "description": description, "inputSchema": schema })
+    };
+    let (number, string) = (json!({ "type": "number" }), json!({ "type": "string" }));
+    let spend = "Spends the single-use token, and saves the one that replaces it";
+    json!({ "tools": [
+        tool("add", "Adds two numbers", json!({ "a": number, "b": number }), &["a", "b"]),
+        tool("echo", "Returns the text that it is given", json!({ "text": string }), &["text"]),
+        tool("spend", spend, json!({}), &[]),
+    ] })
+}
+
+fn call(params: &Value) -> Result<Value, McpError> {
+    let (name, arguments) = (&params["name"], &params["arguments"]);
+    let outcome = match name.as_str() {
+        Some("add") => (arguments["a"].as_f64().zip(arguments["b"].as_f64()))
+            .map(|(a, b)| (a + b).to_string())
+            .context("`a` and `b` must be numbers"),
+        Some("echo") => {
+            arguments["text"].as_str().map(String::from).context("`text` must be a string")
+        }
+        Some("spend") => spend(),
+        _ => {
+            let message = format!("there is no tool {name}; call `add`, `echo` or `spend`");
+            return Err(McpError::new(McpError::INVALID_PARAMS, message));
+        }
+    };
+    let is_error = outcome.is_err();
+    let text = outcome.unwrap_or_else(|error| format!("{error:#}"));
+    Ok(json!({ "content": [{ "type": "text", "text": text }], "isError": is_error }))
+}
+
+fn spend() -> Result<String> {
+    let file = env::var_os("TOKEN_FILE")
+        .context("TOKEN_FILE is not set; set it to a rotating secret's file")?;
+    let (spent, issued) = rotate(file.as_ref()).with_context(|| file.display().to_string())?;
+    Ok(format!("spent {spent}, issued {issued}"))
 }
 
 /// Replaces the token `STEM-N` with `STEM-N+1`, and returns both numbers.

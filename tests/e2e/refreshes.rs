@@ -2,7 +2,9 @@
 
 use serde_json::json;
 
-use crate::harness::{OAuthIssuer, Purser, Signal, assert_says, wait_until};
+use crate::harness::{Issuer, OAuthIssuer, Purser, Signal, assert_says, wait_until};
+
+const ROTATING: &str = "secrets.LOGIN = { mode = 'rotating', file = '/login/token' }";
 
 fn start(purser: &mut Purser, issuer: &OAuthIssuer, tool: &str) {
     purser.configure(&format!(
@@ -57,8 +59,20 @@ fn a_program_that_refreshes_without_pause_still_hands_its_login_over() {
 }
 
 #[test]
+fn what_an_agents_command_sends_just_before_it_exits_arrives() {
+    let server = Issuer::start();
+    let config =
+        format!("[agents.coder]\n$AGENT\n{ROTATING}\nbind.LOGIN = 'login'\n{}", server.network());
+    let purser = Purser::start(&config, &[("login", "token")]);
+    for count in 1..=10 {
+        let send = format!("exec bash -c 'echo {count} >/dev/tcp/127.0.0.1/{}'", server.port);
+        purser.send("coder", &send).ok();
+        wait_until("the line to arrive", || server.spent() == count);
+    }
+}
+
+#[test]
 fn every_stop_sends_sigterm_first_and_keeps_what_a_holder_saves_then() {
-    const ROTATING: &str = "secrets.LOGIN = { mode = 'rotating', file = '/login/token' }";
     let config = format!(
         "[tools.plain]\n$TOOL\n[tools.frozen]\n$TOOL\n{ROTATING}
         [agents.a]\ntools = ['plain', 'frozen']\nbind.LOGIN = 'other'

@@ -85,6 +85,9 @@ pub trait Tap {
         ready(true)
     }
 
+    /// This end has nothing more to send.
+    fn sent_all(&self) {}
+
     /// The far end has sent this piece, or with `None` has closed its side.
     fn received(&self, _piece: Option<&Bytes>) {}
 }
@@ -161,6 +164,7 @@ impl Duplex {
         }
         drop(send);
         drop(outflow);
+        tap.sent_all();
         // Keep reading and discarding: a peer that is blocked in a write would never read the rest.
         let discard = async {
             source.count().await;

@@ -28,6 +28,8 @@ struct Inner {
     begin: OnceCell<Addr<Begin>>,
     traffic: RefCell<Traffic>,
     last_id: Cell<ConnectionId>,
+    /// Each connection holds a clone until all that the program wrote to it has been sent.
+    uploads: Rc<()>,
     /// An epoll set of the sockets on which the program's traffic reaches the proxy.
     sockets: OnceCell<OwnedFd>,
 }
@@ -64,6 +66,10 @@ impl Barrier {
         })
     }
 
+    pub(super) fn is_uploading(&self) -> bool {
+        Rc::strong_count(&self.0.uploads) > 1 || self.has_unread()
+    }
+
     /// Waits until every token that the program has saved is stored. `false` if the link is gone.
     pub(crate) async fn pass(&self) -> bool {
         self.pass_if(|_| true).await
@@ -73,7 +79,8 @@ impl Barrier {
     pub(crate) async fn open(&self) -> Option<Connection> {
         let id = self.0.last_id.get() + 1;
         self.0.last_id.set(id);
-        let connection = Connection { barrier: self.clone(), id };
+        let connection =
+            Connection { barrier: self.clone(), id, upload: Some(self.0.uploads.clone()).into() };
         self.pass_if(move |traffic| traffic.handle_opened(id)).await.then_some(connection)
     }
 
@@ -103,6 +110,7 @@ impl Barrier {
 pub(crate) struct Connection {
     barrier: Barrier,
     id: ConnectionId,
+    upload: Cell<Option<Rc<()>>>,
 }
 
 impl Connection {
@@ -115,6 +123,10 @@ impl Tap for Connection {
     fn may_send(&self, bytes: Bytes) -> impl Future<Output = bool> {
         let (id, piece) = (self.id, Piece::of(&bytes));
         self.barrier.pass_if(move |traffic| traffic.handle_sent(id, piece))
+    }
+
+    fn sent_all(&self) {
+        self.upload.take();
     }
 
     fn received(&self, bytes: Option<&Bytes>) {

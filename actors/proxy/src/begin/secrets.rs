@@ -50,14 +50,16 @@ impl Begin {
         self.program.output.hide(&values);
         Self::after(ctx, self.program.holder.clone().feed(values), |actor, fed, _| {
             actor.machine.fed(fed.is_ok());
+            // Writes are not reported during a feed. A program behind a closed gate was frozen.
+            if actor.barrier.traffic().takes_requests() {
+                actor.checkpoint();
+            }
             if fed.is_ok() {
-                actor.program.init.take_killed();
+                actor.program.init.forget_kills();
                 actor.resume();
             }
             responder
                 .answer(fed.map_or_else(|error| outcome::error(&error), |()| outcome::ok(&[])));
-            // Writes are not reported during a feed.
-            actor.checkpoint();
         });
     }
 
@@ -89,8 +91,10 @@ impl Begin {
 
     /// Cuts the program off from the network, and tells the client if a token may be lost.
     fn close_gate(&mut self, is_settled: bool) {
-        self.checkpoint();
-        let has_died = self.program.init.take_killed() || self.program.exit_watch.exit().is_some();
+        let has_died = self.program.init.was_killed() || self.program.exit_watch.exit().is_some();
+        if has_died {
+            self.checkpoint();
+        }
         if self.barrier.traffic().may_lose_token(is_settled, has_died) {
             self.scope.open_in_order(Tags::begin_proxy(self.kind).request(Channel::Unsettled, &[]));
         }

@@ -23,6 +23,7 @@ pub(super) async fn settle(
     limit: Duration,
 ) -> bool {
     let since = Instant::now();
+    let pause = || tokio::time::sleep((since.elapsed() / 4).clamp(PAUSES.0, PAUSES.1));
     while init.reap() {
         let verdict = barrier.traffic().judge((since, limit), Instant::now(), || init.is_running());
         if verdict != Verdict::Wait {
@@ -37,7 +38,12 @@ pub(super) async fn settle(
             }
             holder.thaw();
         }
-        tokio::time::sleep((since.elapsed() / 4).clamp(PAUSES.0, PAUSES.1)).await;
+        pause().await;
+    }
+    // A program may exit as soon as it has written to a socket. Those bytes must still be sent,
+    // unless it was killed and would otherwise have waited for the answer.
+    while !init.was_killed() && barrier.is_uploading() && since.elapsed() < limit / 3 {
+        pause().await;
     }
     true
 }

@@ -155,10 +155,13 @@ impl Init {
         }
     }
 
-    /// Whether a process that the proxy started has ended by a signal since the last call.
-    pub(crate) fn take_killed(&self) -> bool {
-        self.reap();
-        self.was_killed.take()
+    /// Whether a process that the proxy started has ended by a signal since `forget_kills`.
+    pub(crate) fn was_killed(&self) -> bool {
+        self.was_killed.get()
+    }
+
+    pub(crate) fn forget_kills(&self) {
+        self.was_killed.set(false);
     }
 
     /// Whether any thread is running, or waits for the processor or the disk.

@@ -122,7 +122,8 @@ impl Connection {
 impl Tap for Connection {
     fn may_send(&self, bytes: Bytes) -> impl Future<Output = bool> {
         let (id, piece) = (self.id, Piece::of(&bytes));
-        self.barrier.pass_if(move |traffic| traffic.handle_sent(id, piece))
+        let passed = self.barrier.pass_if(move |traffic| traffic.handle_sent(id, piece));
+        async move { passed.await && !self.barrier.traffic().is_cut_off(id) }
     }
 
     fn sent_all(&self) {

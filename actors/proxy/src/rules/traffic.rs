@@ -264,6 +264,13 @@ impl Traffic {
         }
     }
 
+    /// Whether a piece that was accepted, and has since waited for the disk, must now be dropped.
+    /// The program's turn can end during that wait, and another container may then hold the token.
+    pub fn is_cut_off(&self, id: ConnectionId) -> bool {
+        let is_cut = self.connections.get(&id).is_some_and(|it| it.state == State::Cut);
+        is_cut || self.gate == Gate::Closed
+    }
+
     /// Whether closing the gate now may lose a new token, so that the values must be flagged.
     pub fn may_lose_token(&self, is_settled: bool, has_died: bool) -> bool {
         !is_settled || (has_died && self.has_unsaved_request)
@@ -456,6 +463,18 @@ mod tests {
         let times = [999, 1000].map(|millis| program.at(millis));
         let verdicts = times.map(|now| program.0.judge((program.1, LIMIT), now, || true));
         assert_eq!(verdicts, [Wait, Settled]);
+    }
+
+    #[test]
+    fn a_request_that_waits_for_the_disk_is_dropped_if_the_turn_ends_meanwhile() {
+        let mut program = Program::new();
+        program.sends(Data(100));
+        assert_eq!(program.verdicts([15_000]), [Unsettled]);
+        assert!(!program.0.is_cut_off(1));
+        program.0.close_gate();
+        assert!(program.0.is_cut_off(1));
+        program.0.open_gate();
+        assert!(program.0.is_cut_off(1));
     }
 
     #[test]

@@ -8,7 +8,7 @@ use crate::world::{Role, World};
 
 /// Where a step happens. The steps of a place are dropped when it dies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Place {
+pub enum Place {
     Operator,
     /// The daemon's link to the provider for one run.
     Downlink(RunId),
@@ -30,15 +30,20 @@ pub(crate) enum Place {
     Call(CallId),
 }
 
-pub(crate) trait Step: FnOnce(&mut World) + 'static {}
+/// Something that happens at one instant.
+pub trait Step: FnOnce(&mut World) + 'static {}
 impl<F: FnOnce(&mut World) + 'static> Step for F {}
+
+/// A step that needs the result of an earlier one.
+pub trait Then<T>: FnOnce(&mut World, T) + 'static {}
+impl<T, F: FnOnce(&mut World, T) + 'static> Then<T> for F {}
 
 /// When a step is due, and a serial number that orders the steps of one instant.
 type Due = (Instant, u64);
 type Condition = Box<dyn Fn(&World) -> bool>;
 
 #[derive(Default)]
-pub(crate) struct Agenda {
+pub struct Agenda {
     timed: BTreeMap<Due, (Place, Box<dyn Step>)>,
     waiting: Vec<(Place, Condition, Box<dyn Step>)>,
     serial: u64,
@@ -58,7 +63,7 @@ impl Agenda {
     }
 
     /// Replaces the deadline of the machine at `place`.
-    pub(crate) fn set_deadline(&mut self, place: Place, at: Option<Instant>, step: impl Step) {
+    pub fn set_deadline(&mut self, place: Place, at: Option<Instant>, step: impl Step) {
         self.deadlines.remove(&place).map(|due| self.timed.remove(&due));
         if let Some(at) = at {
             let due = self.add(place, at, step);
@@ -66,13 +71,13 @@ impl Agenda {
         }
     }
 
-    pub(crate) fn cancel(&mut self, chooses: impl Fn(Place) -> bool) {
+    pub fn cancel(&mut self, chooses: impl Fn(Place) -> bool) {
         self.timed.retain(|_, (place, _)| !chooses(*place));
         self.waiting.retain(|(place, ..)| !chooses(*place));
     }
 
     /// Drops the steps of these places, now and from now on. `false` if they were dead already.
-    pub(crate) fn kill(&mut self, places: &[Place]) -> bool {
+    pub fn kill(&mut self, places: &[Place]) -> bool {
         let was_alive = places.iter().any(|place| !self.dead.contains(place));
         self.dead.extend(places);
         self.cancel(|place| places.contains(&place));
@@ -81,17 +86,17 @@ impl Agenda {
 }
 
 impl World {
-    pub(crate) fn after(&mut self, place: Place, delay: Duration, step: impl Step) {
+    pub fn after(&mut self, place: Place, delay: Duration, step: impl Step) {
         self.agenda.add(place, self.now + delay, step);
     }
 
-    pub(crate) fn within(&mut self, place: Place, longest: Duration, step: impl Step) {
+    pub fn within(&mut self, place: Place, longest: Duration, step: impl Step) {
         let delay = self.up_to(longest);
         self.after(place, delay, step);
     }
 
     /// Takes the step after a lag, and after those that were sent to that place before it.
-    pub(crate) fn send(&mut self, place: Place, step: impl Step) {
+    pub fn send(&mut self, place: Place, step: impl Step) {
         let is_mailbox = place > Place::Disk;
         let at = self.now + if is_mailbox { self.lag() / 100 } else { self.lag() };
         let arrival = self.agenda.arrivals.entry(place).or_insert(at);
@@ -101,7 +106,7 @@ impl World {
     }
 
     /// Takes the step as soon as the condition holds, and never inside the present step.
-    pub(crate) fn when(
+    pub fn when(
         &mut self,
         place: Place,
         condition: impl Fn(&World) -> bool + 'static,
@@ -113,25 +118,21 @@ impl World {
     }
 
     /// The same, for a condition that yields what the step needs.
-    pub(crate) fn when_some<T>(
+    pub fn when_some<T>(
         &mut self,
         place: Place,
         find: impl Fn(&World) -> Option<T> + Clone + 'static,
-        step: impl FnOnce(&mut World, T) + 'static,
+        step: impl Then<T>,
     ) {
-        let again = find.clone();
-        self.when(
-            place,
-            move |w| find(w).is_some(),
-            move |w| {
-                let found = again(w).unwrap();
-                step(w, found);
-            },
-        );
+        let (again, is_found) = (find.clone(), move |w: &World| find(w).is_some());
+        self.when(place, is_found, move |w| {
+            let found = again(w).unwrap();
+            step(w, found);
+        });
     }
 
     /// Takes every step that is due by `end`. Returns whether none is left for later.
-    pub(crate) fn run_until(&mut self, end: Instant) -> bool {
+    pub fn run_until(&mut self, end: Instant) -> bool {
         loop {
             if let Some(index) = self.agenda.waiting.iter().position(|(_, holds, _)| holds(self)) {
                 self.agenda.waiting.remove(index).2(self);

@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use purser_daemon::rules::run::{Action, Event, JobId};
-use purser_daemon::rules::{State, StopReason};
-use purser_wire::payload::Kind;
+use purser_daemon::rules::{End, State, StopReason, agent, tool};
 use purser_wire::payload::begin::BeginResponse;
 use purser_wire::payload::secret::{Values, decode_values};
+use purser_wire::payload::{Kind, outcome};
 
 use crate::agenda::Place;
-use crate::daemon::{Call, CallId, LISTING, RunId};
-use crate::world::{Role, Stage, Token, World};
+use crate::daemon::{Agent, Call, CallId, LISTING, RunId};
+use crate::world::{Role, SECOND, Stage, Token, World};
 
 macro_rules! require {
     ($holds:expr, $($evidence:tt)+) => {
@@ -21,15 +21,19 @@ macro_rules! require {
 }
 
 #[derive(Default)]
-pub(crate) struct Observed {
+pub struct Observed {
     /// The runs whose link is lost.
-    pub(crate) cut_off: BTreeSet<RunId>,
+    pub cut_off: BTreeSet<RunId>,
     /// The runs between a feed and the next Inactive.
-    pub(crate) fed: BTreeSet<RunId>,
+    pub fed: BTreeSet<RunId>,
     /// The tokens that have reached this daemon, and may not be on disk yet.
-    pub(crate) unstored: Vec<Token>,
+    pub unstored: Vec<Token>,
     /// When each run's program last finished a call or a loop.
-    pub(crate) last_work: BTreeMap<RunId, Instant>,
+    pub last_work: BTreeMap<RunId, Instant>,
+    /// When a client last subscribed to each run, for 3 s.
+    pub subscribed: BTreeMap<RunId, Instant>,
+    /// How many runs had been launched when the provider was last told to shut down.
+    pub runs_at_last_shutdown: usize,
     /// The proxies and the runs that are between an Active and an Inactive.
     active: BTreeSet<Place>,
     /// The logins that the vault has handed out spent, with a flag.
@@ -42,7 +46,7 @@ pub(crate) struct Observed {
 
 /// Logins.
 impl World {
-    pub(crate) fn check_feed(&mut self, run: RunId) {
+    pub fn check_feed(&mut self, run: RunId) {
         let logins = |run| tokens(&self.rotating_values(run)).map(|it| it.login).collect();
         let own: BTreeSet<_> = logins(run);
         for &other in self.observed.fed.iter().filter(|other| **other != run) {
@@ -51,7 +55,7 @@ impl World {
         self.observed.fed.insert(run);
     }
 
-    pub(crate) fn check_grant(&mut self, values: &Values) {
+    pub fn check_grant(&mut self, values: &Values) {
         tokens(values).for_each(|token| self.check_token(token));
     }
 
@@ -75,19 +79,46 @@ impl World {
         self.observed.flagged.insert(token.login);
     }
 
+    /// The daemon has just started, or is at rest.
+    pub fn check_vault(&mut self) {
+        let listing = self.daemon.vault.ledger.list();
+        require!(
+            listing.iter().all(|key| key.waiting.is_empty()),
+            "claims still wait: {listing:?}"
+        );
+        let listed = listing.iter().flat_map(|it| it.slots.iter().map(|at| (&it.key, at.slot)));
+        require!(
+            listed.eq(self.disk.current().map(|it| (it.0, it.1))),
+            "the disk has other values"
+        );
+        let is_held = listing.iter().flat_map(|key| &key.slots).any(|it| it.holder.is_some());
+        let may_be_out = is_held || !self.daemon.is_up;
+        require!(may_be_out || !self.disk.has_value_out(), "a value stays marked as out");
+        let unstored = self.observed.unstored.iter().find(|token| !self.disk.has(**token));
+        require!(unstored.is_none(), "{unstored:?} came back, and is not on disk");
+        require!(!self.disk.has_repeats(), "a token is stored twice, and pushes an older one out");
+        let current: Vec<_> = self.disk.current().map(|(.., token)| token).collect();
+        current.into_iter().for_each(|token| self.check_token(token));
+    }
+
+    /// The proxy has let a request of the program through, or refused it.
+    pub fn check_request(&self, run: RunId, is_sent: bool) {
+        require!(is_sent || self.stage != Stage::LastCalls, "run {run} is cut off in its work");
+    }
+
     /// The token reaches the issuer.
-    pub(crate) fn check_refresh(&self, run: RunId, token: Token) {
+    pub fn check_refresh(&self, run: RunId, token: Token) {
         let is_flagged = self.observed.flagged.contains(&token.login);
         require!(is_flagged || !self.issuer.is_spent(token), "{token:?} is reused, with no flag");
         require!(self.observed.fed.contains(&run), "run {run} spends {token:?} out of its turn");
-        let is_stock = self.config.entry(self.runs[run].role).is_stock;
+        let is_stock = self.entry(run).is_stock;
         require!(!is_stock || self.disk.has(token), "{token:?} is spent before it is on disk");
     }
 }
 
 /// Frames.
 impl World {
-    pub(crate) fn check_announcement(&mut self, run: RunId, response: &BeginResponse) {
+    pub fn check_announcement(&mut self, run: RunId, response: &BeginResponse) {
         match response {
             BeginResponse::Active => self.check_activity(Place::Proxy(run), true),
             BeginResponse::Inactive(_) => {
@@ -99,7 +130,9 @@ impl World {
     }
 
     /// The frame reaches the daemon.
-    pub(crate) fn check_frame(&mut self, run: RunId, frame: &Event) {
+    pub fn check_frame(&mut self, run: RunId, frame: &Event) {
+        let is_answer = matches!(frame, Event::Answered(_, it) if outcome::decode(it).is_ok());
+        require!(!(is_answer && self.runs[run].is_asleep), "run {run} works, and shows as asleep");
         if let Event::Active | Event::Inactive(_) = frame {
             self.check_activity(Place::Run(run), matches!(frame, Event::Active));
         }
@@ -118,11 +151,11 @@ impl World {
 
 /// Calls.
 impl World {
-    pub(crate) fn check_delivery(&mut self, run: RunId, job: JobId) {
-        let secrets = &self.config.entry(self.runs[run].role).secrets;
+    pub fn check_delivery(&mut self, run: RunId, job: JobId) {
+        require!(job >= LISTING || self.observed.has_run.insert(job), "{job:?} runs twice");
+        let secrets = &self.entry(run).secrets;
         let is_fed = secrets.is_empty() || self.observed.fed.contains(&run);
         require!(is_fed, "run {run} gets {job:?} before its secrets");
-        require!(job >= LISTING || self.observed.has_run.insert(job), "{job:?} runs twice");
         for secret in secrets.iter().filter(|_| self.stage == Stage::LastCalls) {
             let token = Token::of(&self.programs[run].values[&secret.name]);
             let mut bound = self.disk.current().filter(|(key, ..)| **key == secret.key);
@@ -130,11 +163,11 @@ impl World {
         }
     }
 
-    pub(crate) fn note_answer(&mut self, run: RunId, job: JobId) {
+    pub fn note_answer(&mut self, run: RunId, job: JobId) {
         self.observed.last_work.extend((job < LISTING).then_some((run, self.now)));
     }
 
-    pub(crate) fn check_run_action(&mut self, run: RunId, action: &Action) {
+    pub fn check_run_action(&mut self, run: RunId, action: &Action) {
         let Observed { in_flight, overlapping, .. } = &mut self.observed;
         match *action {
             Action::Send(job) if job < LISTING => {
@@ -148,12 +181,16 @@ impl World {
         }
     }
 
-    pub(crate) fn check_last_call(&self, call: CallId) {
+    pub fn check_answered(&self, call: CallId) {
+        require!(self.calls[call].result.is_some(), "call {call} gets no answer");
+    }
+
+    pub fn check_last_call(&self, call: CallId) {
         require!(self.calls[call].result == Some(true), "call {call} fails for no reason");
     }
 
     /// The caller is shown the outcome.
-    pub(crate) fn check_answer(&self, call: CallId) {
+    pub fn check_answer(&self, call: CallId) {
         let Call { run: Some(run), result: Some(true), .. } = self.calls[call] else { return };
         let role = self.runs[run].role;
         let is_native_tool = role.kind() == Kind::Tool && !self.config.entry(role).is_stock;
@@ -166,7 +203,7 @@ impl World {
 
 /// Containers.
 impl World {
-    pub(crate) fn check_start(&self, run: RunId) {
+    pub fn check_start(&self, run: RunId) {
         let is_reachable = |run: &RunId| !self.observed.cut_off.contains(run);
         let role = self.runs[run].role;
         let mut others = self.live_containers().filter(is_reachable);
@@ -174,32 +211,53 @@ impl World {
         require!(is_alone, "run {run} is a second container of {role:?}");
     }
 
-    pub(crate) fn check_stop(&self, run: RunId, reason: StopReason) {
-        if reason == StopReason::Idle {
-            self.check_unused(run);
+    /// A tool or an agent reports how its run has ended.
+    pub fn check_end(&self, run: Option<RunId>, end: End) {
+        let may_crash = self.config.has_faults || run < Some(self.observed.runs_at_last_shutdown);
+        require!(end != End::Crashed || may_crash, "run {run:?} ends, though nothing went wrong");
+    }
+
+    pub fn check_tool(&self, life: &tool::Lifecycle) {
+        require!(
+            life.state(false) != State::Backoff || life.fault().is_some(),
+            "a back-off has no cause"
+        );
+    }
+
+    pub fn check_agent_action(&self, agent: usize, action: &agent::Action) {
+        let Agent { run, last_use, .. } = self.daemon.agents[agent];
+        match (action, run) {
+            (agent::Action::Stop(StopReason::Idle, _), Some(run)) => self.check_unused(run),
+            (agent::Action::Ended(_, why), None) if *why == StopReason::Idle.into() => {}
+            (agent::Action::Ended(end, _), _) => return self.check_end(run, *end),
+            _ => return,
         }
+        let idle = self.config.agents[agent].entry.idle;
+        require!(idle.is_some_and(|it| self.now >= last_use + it), "agent {agent} idles too early");
     }
 
     /// The run is put to sleep, or stopped as idle.
     fn check_unused(&self, run: RunId) {
-        let idle = self.config.entry(self.runs[run].role).idle;
+        let idle = self.entry(run).idle;
         let unused = self.observed.last_work.get(&run).map(|last| self.now - *last);
         let is_due = idle.is_some_and(|idle| unused.is_none_or(|unused| unused >= idle));
         let has_work = self.observed.active.contains(&Place::Run(run));
-        require!(is_due && !has_work, "run {run} counts as unused too early");
+        // The news of a subscription takes a moment to reach the run.
+        let since = self.observed.subscribed.get(&run).map(|at| self.now - *at);
+        let is_subscribed = since.is_some_and(|it| (SECOND / 10..3 * SECOND).contains(&it));
+        require!(is_due && !has_work && !is_subscribed, "run {run} counts as unused too early");
     }
 
-    pub(crate) fn check_rest(&mut self, is_at_rest: bool) {
-        let open: Vec<_> = self.open_calls().collect();
-        require!(open.is_empty(), "calls {open:?} get no answer");
+    pub fn check_rest(&mut self, is_at_rest: bool) {
+        (0..self.calls.len()).for_each(|call| self.check_answered(call));
         require!(is_at_rest, "the machines never come to rest");
-        let waiting = self.daemon.vault.ledger.list().into_iter().find(|it| !it.waiting.is_empty());
-        require!(waiting.is_none(), "claims still wait: {waiting:?}");
-        let unstored = self.observed.unstored.iter().find(|token| !self.disk.has(**token));
-        require!(unstored.is_none(), "{unstored:?} came back, and is not on disk");
-        let current: Vec<_> = self.disk.current().map(|(.., token)| token).collect();
-        current.into_iter().for_each(|token| self.check_token(token));
-
+        self.check_vault();
+        if self.stage == Stage::Shutdown {
+            return require!(
+                self.live_containers().count() == 0,
+                "a container outlasts a shutdown"
+            );
+        }
         let mut expected: BTreeSet<_> = self.config.attachments().iter().map(|it| it.1).collect();
         for (agent, config) in self.config.agents.iter().enumerate() {
             let state = self.daemon.agents[agent].life.state();
@@ -216,10 +274,10 @@ impl World {
             let role = self.runs[run].role;
             let tool = self.find_tool(role).map(|tool| &self.daemon.tools[tool]);
             require!(tool.is_some_and(|it| it.life.is_running()), "{role:?} is not running");
-            let should_sleep = self.config.entry(role).idle.is_some();
+            let sleeps = [self.runs[run].is_asleep, !self.programs[run].is_running()];
             require!(
-                self.programs[run].is_running() != should_sleep,
-                "{role:?} does not sleep as set"
+                sleeps == [self.config.entry(role).idle.is_some(); 2],
+                "{role:?} sleeps wrongly"
             );
         }
     }

@@ -10,6 +10,8 @@
 //! [`daemon`], [`provider`] and [`proxy`] pass the actions of each machine on as events of another.
 //! [`world`] models the rest, and [`invariants`] checks what happens.
 
+#![allow(unreachable_pub, reason = "a test exports nothing")]
+
 mod agenda;
 mod daemon;
 mod invariants;

@@ -13,24 +13,24 @@ use crate::agenda::{Place, Step};
 use crate::daemon::RunId;
 use crate::world::{Role, SECOND, World};
 
-pub(crate) struct Container {
+pub struct Container {
     lifecycle: Lifecycle,
     is_alive: bool,
 }
 
 impl Container {
-    pub(crate) fn new(role: Role) -> Self {
+    pub fn new(role: Role) -> Self {
         Self { lifecycle: Lifecycle::new(role.kind(), String::new()), is_alive: false }
     }
 }
 
 /// The runtime.
 impl World {
-    pub(crate) fn live_containers(&self) -> impl Iterator<Item = RunId> {
+    pub fn live_containers(&self) -> impl Iterator<Item = RunId> {
         (0..self.containers.len()).filter(|run| self.containers[*run].is_alive)
     }
 
-    pub(crate) fn start_container(&mut self, run: RunId) {
+    pub fn start_container(&mut self, run: RunId) {
         self.send(Place::Provider(run), move |w| {
             if w.fails(24) {
                 return w.provider(run, Input::StartFailed(Failure::missing()));
@@ -39,18 +39,21 @@ impl World {
             w.containers[run].is_alive = true;
             w.send_to_daemon(run, Event::ContainerStarted);
             w.provider(run, Input::Started);
-            let declaration = w.config.entry(w.runs[run].role).declaration();
-            let begun = BeginResponse::Begun(json(&serde_json::json!({ "secrets": declaration })));
-            w.send(Place::Proxy(run), move |w| w.announce(run, begun));
+            // A native agent registers even with no secrets, to declare its tools.
+            let entry = w.entry(run);
+            let tools = (!entry.is_stock).then_some(["tool"]);
+            let begun =
+                serde_json::json!({ "secrets": entry.declaration(), "dependencies": tools });
+            w.send(Place::Proxy(run), move |w| w.announce(run, BeginResponse::Begun(json(&begun))));
         });
     }
 
-    pub(crate) fn kill_container(&mut self, run: RunId) {
+    pub fn kill_container(&mut self, run: RunId) {
         let longest = self.pick(&[SECOND / 50, SECOND]);
         self.within(Place::Proxy(run), longest, move |w| w.exit(run));
     }
 
-    pub(crate) fn exit(&mut self, run: RunId) {
+    pub fn exit(&mut self, run: RunId) {
         if std::mem::take(&mut self.containers[run].is_alive) {
             self.log(Place::Proxy(run), "the container is gone");
             self.agenda.kill(&[Place::Proxy(run), Place::Settling(run), Place::Program(run)]);
@@ -64,7 +67,7 @@ impl World {
 
 /// The relay.
 impl World {
-    pub(crate) fn send_to_daemon(&mut self, run: RunId, event: Event) {
+    pub fn send_to_daemon(&mut self, run: RunId, event: Event) {
         self.send(Place::Uplink(run), move |w| {
             w.check_frame(run, &event);
             w.run(run, event);
@@ -72,14 +75,14 @@ impl World {
     }
 
     /// Carries a frame from the daemon, which the proxy handles with `step`.
-    pub(crate) fn send_to_proxy(&mut self, run: RunId, channel: Channel, step: impl Step) {
+    pub fn send_to_proxy(&mut self, run: RunId, channel: Channel, step: impl Step) {
         let is_admitted = move |w: &Self| w.containers[run].lifecycle.admits(channel);
         self.send(Place::Downlink(run), move |w| {
             w.when(Place::Provider(run), is_admitted, move |w| w.send(Place::Proxy(run), step));
         });
     }
 
-    pub(crate) fn answer_provider(&mut self, run: RunId, question: Question, answer: Bytes) {
+    pub fn answer_provider(&mut self, run: RunId, question: Question, answer: Bytes) {
         self.provider(run, Input::Answer(question, answer));
         self.provider(run, Input::AnswerFinished(question));
     }
@@ -88,12 +91,12 @@ impl World {
         self.after(Place::Provider(run), delay, move |w| w.provider(run, input));
     }
 
-    pub(crate) fn provider(&mut self, run: RunId, input: Input) {
+    pub fn provider(&mut self, run: RunId, input: Input) {
         for action in self.containers[run].lifecycle.handle(input) {
             match action {
                 Action::Respond(response) => self.send_to_daemon(run, event_of(response)),
                 Action::Ask(Question::Registration, _) => {
-                    let declaration = self.config.entry(self.runs[run].role).declaration();
+                    let declaration = self.entry(run).declaration();
                     self.send_to_daemon(run, Event::Registered(declaration));
                 }
                 Action::Ask(Question::Feed, values) => self.send(Place::Proxy(run), move |w| {

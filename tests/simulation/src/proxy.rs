@@ -13,7 +13,7 @@ use purser_wire::payload::mcp::{McpError, encode_answer};
 use purser_wire::payload::secret::{CollectFailure, SETTLE_TIME, SETTLE_TIME_AT_STOP, Values};
 use purser_wire::payload::{Failure, Kind, json};
 
-use crate::agenda::Place;
+use crate::agenda::{Place, Then};
 use crate::daemon::RunId;
 use crate::world::{Config, Role, SECOND, World};
 
@@ -21,11 +21,11 @@ use crate::world::{Config, Role, SECOND, World};
 const TURN: JobId = JobId(0);
 
 /// The provider's step when a feed or a last checkpoint is answered.
-pub(crate) type Reply = fn(&mut World, RunId, Values);
+pub type Reply = fn(&mut World, RunId, Values);
 
-pub(crate) struct Proxy {
-    pub(crate) machine: Machine<JobId>,
-    pub(crate) traffic: Traffic,
+pub struct Proxy {
+    pub machine: Machine<JobId>,
+    pub traffic: Traffic,
     turns: VecDeque<(Values, Reply)>,
     open_jobs: BTreeSet<JobId>,
     /// What a stock program's files held when they were last written or read.
@@ -34,7 +34,7 @@ pub(crate) struct Proxy {
 }
 
 impl Proxy {
-    pub(crate) fn new(config: &Config, role: Role) -> Self {
+    pub fn new(config: &Config, role: Role) -> Self {
         let entry = config.entry(role);
         let takes = Takes::of(&entry.declaration(), entry.is_stock);
         Self {
@@ -50,34 +50,34 @@ impl Proxy {
 
 /// From the provider.
 impl World {
-    pub(crate) fn open_feed(&mut self, run: RunId, values: Values, reply: Reply) {
+    pub fn open_feed(&mut self, run: RunId, values: Values, reply: Reply) {
         self.proxies[run].turns.push_back((values, reply));
         self.proxy(run, |proxy| proxy.feed_arrived(TURN));
     }
 
-    pub(crate) fn open_last_checkpoint(&mut self, run: RunId, reply: Reply) {
+    pub fn open_last_checkpoint(&mut self, run: RunId, reply: Reply) {
         self.proxies[run].turns.push_back((Values::new(), reply));
         self.proxy(run, |proxy| proxy.checkpoint_arrived(TURN));
     }
 
-    pub(crate) fn open_job(&mut self, run: RunId, job: JobId) {
+    pub fn open_job(&mut self, run: RunId, job: JobId) {
         self.proxies[run].open_jobs.insert(job);
         self.proxy(run, |proxy| proxy.arrived(job));
     }
 
     /// A program cannot be made to drop a message that it has been given.
-    pub(crate) fn cancel_job(&mut self, run: RunId, job: JobId) {
+    pub fn cancel_job(&mut self, run: RunId, job: JobId) {
         if self.proxies[run].machine.withdraw(job) || self.runs[run].role.kind() == Kind::Tool {
             self.answer(run, job, Bytes::new());
         }
     }
 
-    pub(crate) fn confirm_checkpoint(&mut self, run: RunId) {
+    pub fn confirm_checkpoint(&mut self, run: RunId) {
         let unconfirmed = &mut self.proxies[run].unconfirmed_checkpoints;
         *unconfirmed = unconfirmed.saturating_sub(1);
     }
 
-    pub(crate) fn sleep(&mut self, run: RunId) {
+    pub fn sleep(&mut self, run: RunId) {
         if !self.proxies[run].machine.begin_sleep() {
             return self.relay(run, Event::Slept(false));
         }
@@ -91,7 +91,7 @@ impl World {
 
 /// The machine's actions.
 impl World {
-    pub(crate) fn proxy(&mut self, run: RunId, event: impl FnOnce(&mut Machine<JobId>)) {
+    pub fn proxy(&mut self, run: RunId, event: impl FnOnce(&mut Machine<JobId>)) {
         event(&mut self.proxies[run].machine);
         self.advance_proxy(run);
     }
@@ -129,7 +129,7 @@ impl World {
         }
     }
 
-    pub(crate) fn announce(&mut self, run: RunId, response: BeginResponse) {
+    pub fn announce(&mut self, run: RunId, response: BeginResponse) {
         self.check_announcement(run, &response);
         self.send(Place::Provider(run), move |w| w.provider(run, Input::Proxy(response)));
     }
@@ -139,7 +139,7 @@ impl World {
         self.send(Place::Provider(run), move |w| w.send_to_daemon(run, event));
     }
 
-    pub(crate) fn answer(&mut self, run: RunId, job: JobId, answer: Bytes) {
+    pub fn answer(&mut self, run: RunId, job: JobId, answer: Bytes) {
         self.forget(run, job);
         if self.proxies[run].open_jobs.remove(&job) {
             self.checkpoint(run);
@@ -176,7 +176,7 @@ impl World {
             if verdict == Verdict::Wait {
                 return w.settle(run, wait, then);
             }
-            w.programs[run].is_frozen = w.config.entry(w.runs[run].role).is_stock;
+            w.programs[run].is_frozen = w.entry(run).is_stock;
             then(w, run, verdict == Verdict::Settled);
         });
     }
@@ -191,7 +191,7 @@ impl World {
 
     /// A stock program's files outlast it. A native program must answer.
     fn read_values(&mut self, run: RunId) -> Option<Values> {
-        let is_stock = self.config.entry(self.runs[run].role).is_stock;
+        let is_stock = self.entry(run).is_stock;
         let is_readable = is_stock || !(self.programs[run].is_dead || self.fails(64));
         is_readable.then(|| self.rotating_values(run))
     }
@@ -231,13 +231,13 @@ impl World {
     }
 
     fn read_files(&self, run: RunId) -> Values {
-        let is_stock = self.config.entry(self.runs[run].role).is_stock;
+        let is_stock = self.entry(run).is_stock;
         let is_read = is_stock && self.proxies[run].machine.holds_rotating_values();
         if is_read { self.rotating_values(run) } else { Values::new() }
     }
 
     /// Reports what a stock program has saved.
-    pub(crate) fn checkpoint(&mut self, run: RunId) {
+    pub fn checkpoint(&mut self, run: RunId) {
         let (files, proxy) = (self.read_files(run), &mut self.proxies[run]);
         if !files.is_empty() && files != proxy.files {
             proxy.traffic.handle_saved(files.len());
@@ -253,13 +253,7 @@ impl World {
 impl World {
     /// Carries a request over TLS, once all that the program has saved is stored. `then` is told
     /// whether the request was let through.
-    pub(crate) fn request(
-        &mut self,
-        run: RunId,
-        id: ConnectionId,
-        is_new: bool,
-        then: impl FnOnce(&mut World, bool) + 'static,
-    ) {
+    pub fn request(&mut self, run: RunId, id: ConnectionId, is_new: bool, then: impl Then<bool>) {
         const REQUEST: Piece = Piece::Data(500);
         self.checkpoint(run);
         let traffic = &mut self.proxies[run].traffic;
@@ -269,7 +263,7 @@ impl World {
         let is_stored = move |w: &Self| w.proxies[run].unconfirmed_checkpoints == 0;
         self.when(Place::Program(run), is_stored, move |w| {
             let traffic = &mut w.proxies[run].traffic;
-            let mut is_sent = true;
+            let mut is_sent = !traffic.is_cut_off(id);
             if is_new {
                 // The dial's success, the handshake, and the tickets that follow it.
                 traffic.handle_received(id, Piece::Data(0), w.now);
@@ -284,7 +278,7 @@ impl World {
         });
     }
 
-    pub(crate) fn respond(&mut self, run: RunId, id: ConnectionId, has_reply: bool, closes: bool) {
+    pub fn respond(&mut self, run: RunId, id: ConnectionId, has_reply: bool, closes: bool) {
         let traffic = &mut self.proxies[run].traffic;
         if has_reply {
             traffic.handle_received(id, Piece::Data(900), self.now);

@@ -10,18 +10,19 @@ use super::{CallId, RunId, ToolId};
 use crate::agenda::Place;
 use crate::world::{Config, Role, World};
 
-pub(crate) struct Agent {
-    pub(crate) life: Lifecycle,
-    pub(super) run: Option<RunId>,
+pub struct Agent {
+    pub life: Lifecycle,
+    pub run: Option<RunId>,
+    pub last_use: Instant,
     /// `None` until its run has started them.
-    pub(super) transients: Option<Vec<ToolId>>,
-    pub(super) awaiting_run: Vec<CallId>,
+    pub transients: Option<Vec<ToolId>>,
+    pub awaiting_run: Vec<CallId>,
 }
 
 impl Agent {
-    pub(super) fn new(config: &Config, agent: usize, now: Instant) -> Self {
+    pub fn new(config: &Config, agent: usize, now: Instant) -> Self {
         let life = Lifecycle::new(now, settings(config, agent));
-        Self { life, run: None, transients: None, awaiting_run: Vec::new() }
+        Self { life, run: None, last_use: now, transients: None, awaiting_run: Vec::new() }
     }
 }
 
@@ -30,20 +31,16 @@ fn settings(config: &Config, agent: usize) -> Settings {
 }
 
 impl World {
-    pub(crate) fn stop_agent(&mut self, agent: usize, reason: StopReason, drain: Duration) {
+    pub fn stop_agent(&mut self, agent: usize, reason: StopReason, drain: Duration) {
         self.tell_agent(agent, move |it, _| it.life.handle_stop(reason, drain));
     }
 
-    pub(super) fn reload_agent(&mut self, agent: usize, change: Change) {
+    pub fn reload_agent(&mut self, agent: usize, change: Change) {
         let settings = settings(&self.config, agent);
         self.tell_agent(agent, move |it, _| it.life.handle_reload(change, settings));
     }
 
-    pub(super) fn tell_agent(
-        &mut self,
-        agent: usize,
-        event: impl FnOnce(&mut Agent, Instant) + 'static,
-    ) {
+    pub fn tell_agent(&mut self, agent: usize, event: impl FnOnce(&mut Agent, Instant) + 'static) {
         self.send(Place::Agent(agent), move |w| w.agent(agent, event));
     }
 
@@ -63,6 +60,7 @@ impl World {
         let role = Role::Agent(agent);
         while let Some(action) = self.daemon.agents[agent].life.poll(self.now) {
             self.log(Place::Agent(agent), &action);
+            self.check_agent_action(agent, &action);
             let this = &mut self.daemon.agents[agent];
             match (action, this.run) {
                 (Action::Launch, _) => self.launch(role, move |w, launched| {
@@ -86,7 +84,6 @@ impl World {
                     run.into_iter().for_each(|run| self.rebind(run));
                 }
                 (Action::Stop(reason, drain), Some(run)) => {
-                    self.check_stop(run, reason);
                     self.tell_run(run, Event::Stop { why: reason.into(), drain });
                 }
                 (Action::Ended(..), _) => self.agenda.cancel(|place| place == Place::Launch(role)),
@@ -109,20 +106,17 @@ impl World {
         let tools = self.daemon.agents[agent].transients.clone().unwrap_or_default();
         let stop = |tool| self.stop_tool(tool, StopReason::RunEnded);
         let stops: Vec<_> = tools.into_iter().map(stop).collect();
-        self.when(
-            Place::Agent(agent),
-            move |w| stops.iter().all(|is_done| is_done(w)),
-            move |w| {
-                w.tell_agent(agent, |it, _| {
-                    it.life.handle_tools_stopped();
-                    (it.run, it.transients) = (None, None);
-                });
-            },
-        );
+        let are_done = move |w: &Self| stops.iter().all(|is_done| is_done(w));
+        self.when(Place::Agent(agent), are_done, move |w| {
+            w.tell_agent(agent, |it, _| {
+                it.life.handle_tools_stopped();
+                (it.run, it.transients) = (None, None);
+            });
+        });
     }
 
     /// Tells the run when all its tools have started, or one has failed to.
-    pub(super) fn deploy(&mut self, agent: usize, run: RunId) {
+    pub fn deploy(&mut self, agent: usize, run: RunId) {
         self.start_transients(agent);
         let roles = self.config.tools_of(agent).into_iter();
         let mut waits = Vec::new();

@@ -9,27 +9,27 @@ use purser_wire::payload::agent::Fate;
 use purser_wire::payload::outcome;
 
 use super::{RunId, ToolId};
-use crate::agenda::Place;
+use crate::agenda::{Place, Then};
 use crate::world::{Role, Token, World};
 
-pub(crate) type CallId = usize;
+pub type CallId = usize;
 
 /// A call to a tool, or a message.
 #[derive(Default)]
-pub(crate) struct Call {
+pub struct Call {
     /// The tokens that the program saved while it worked on it.
-    pub(crate) rotated: Vec<Token>,
+    pub rotated: Vec<Token>,
     /// The run that it was last submitted to.
-    pub(crate) run: Option<RunId>,
+    pub run: Option<RunId>,
     /// The agent's answer to its use.
-    pub(super) agent_run: Option<Result<Option<RunId>, Fault>>,
+    pub agent_run: Option<Result<Option<RunId>, Fault>>,
     used_agent: Option<usize>,
     /// Whether it has succeeded, once it is over.
-    pub(crate) result: Option<bool>,
+    pub result: Option<bool>,
 }
 
 impl World {
-    pub(crate) fn open_calls(&self) -> impl Iterator<Item = CallId> {
+    pub fn open_calls(&self) -> impl Iterator<Item = CallId> {
         (0..self.calls.len()).filter(|call| self.calls[*call].result.is_none())
     }
 
@@ -47,7 +47,7 @@ impl World {
         self.end_use(call);
     }
 
-    pub(crate) fn time_out(&mut self, call: CallId) {
+    pub fn time_out(&mut self, call: CallId) {
         if let Some(run) = self.calls[call].run {
             self.tell_run(run, Event::Abandoned(JobId(call as u64)));
             if let Role::Tool(..) = self.runs[run].role {
@@ -58,7 +58,7 @@ impl World {
     }
 
     /// A transient tool exists only during a run of its agent, so the call starts one.
-    pub(crate) fn call_from_outside(&mut self, (agent, tool): (usize, Role)) -> CallId {
+    pub fn call_from_outside(&mut self, (agent, tool): (usize, Role)) -> CallId {
         let call = self.open_call(tool);
         if !self.config.is_transient(tool) {
             self.call_tool(call, tool, None);
@@ -74,7 +74,7 @@ impl World {
         call
     }
 
-    pub(crate) fn call_from_agent(&mut self, agent: usize, tool: Role) -> CallId {
+    pub fn call_from_agent(&mut self, agent: usize, tool: Role) -> CallId {
         let call = self.open_call(tool);
         self.call_tool(call, tool, Some(self.config.agents[agent].name.clone()));
         call
@@ -105,7 +105,7 @@ impl World {
         });
     }
 
-    pub(crate) fn message(&mut self, agent: usize) -> CallId {
+    pub fn message(&mut self, agent: usize) -> CallId {
         let call = self.open_call(Role::Agent(agent));
         self.deliver(call, agent, 1);
         call
@@ -132,24 +132,13 @@ impl World {
         });
     }
 
-    fn submit_call(
-        &mut self,
-        call: CallId,
-        run: RunId,
-        job: Job,
-        then: impl FnOnce(&mut World, Outcome) + 'static,
-    ) {
+    fn submit_call(&mut self, call: CallId, run: RunId, job: Job, then: impl Then<Outcome>) {
         self.calls[call].run = Some(run);
         self.submit(Place::Call(call), (run, JobId(call as u64), job), then);
     }
 
     /// Asks the agent for its run, and keeps it in use. An outside agent's run has no id.
-    fn use_agent(
-        &mut self,
-        call: CallId,
-        agent: usize,
-        then: impl FnOnce(&mut World, Option<RunId>) + 'static,
-    ) {
+    fn use_agent(&mut self, call: CallId, agent: usize, then: impl Then<Option<RunId>>) {
         self.end_use(call);
         (self.calls[call].used_agent, self.calls[call].agent_run) = (Some(agent), None);
         self.tell_agent(agent, move |it, _| {
@@ -165,7 +154,10 @@ impl World {
 
     fn end_use(&mut self, call: CallId) {
         if let Some(agent) = self.calls[call].used_agent.take() {
-            self.tell_agent(agent, |it, now| it.life.handle_use_ended(now));
+            self.tell_agent(agent, |it, now| {
+                it.last_use = now;
+                it.life.handle_use_ended(now);
+            });
         }
     }
 }

@@ -10,23 +10,24 @@ mod vault;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use purser_daemon::rules::Change;
 use purser_daemon::rules::run::{LOST_LINK_GRACE, WriteId};
 use purser_daemon::rules::supervisor::{Attachments, ScopeKey};
 use purser_daemon::rules::vault::{Machine as Vault, Ticket};
 
-use self::agent::Agent;
-pub(crate) use self::calls::{Call, CallId};
-pub(crate) use self::run::{Run, RunId};
+pub use self::agent::Agent;
+pub use self::calls::{Call, CallId};
+pub use self::run::{Run, RunId};
 use self::tool::Tool;
-pub(crate) use self::tool::{LISTING, ToolId};
+pub use self::tool::{LISTING, ToolId};
 use crate::world::{Config, Disk, World};
 
 /// What dies with the daemon's process.
-pub(crate) struct Daemon {
-    pub(crate) is_up: bool,
-    pub(crate) vault: Vault,
-    pub(crate) agents: Vec<Agent>,
-    pub(crate) tools: Vec<Tool>,
+pub struct Daemon {
+    pub is_up: bool,
+    pub vault: Vault,
+    pub agents: Vec<Agent>,
+    pub tools: Vec<Tool>,
     attachments: Attachments,
     services: BTreeMap<ScopeKey, ToolId>,
     /// The run behind each ticket.
@@ -36,7 +37,7 @@ pub(crate) struct Daemon {
 }
 
 impl Daemon {
-    pub(crate) fn new(config: &Config, disk: &Disk, now: Instant) -> Self {
+    pub fn new(config: &Config, disk: &Disk, now: Instant) -> Self {
         let mut attachments = Attachments::default();
         attachments.idle = config.service_idle;
         Self {
@@ -53,11 +54,12 @@ impl Daemon {
 }
 
 impl World {
-    pub(crate) fn start_daemon(&mut self) {
+    pub fn start_daemon(&mut self) {
+        self.check_vault();
         self.daemon.is_up = true;
         let grace = if self.config.is_remote { LOST_LINK_GRACE } else { Duration::ZERO };
         let until = self.now + grace;
         self.tell_vault(move |vault| vault.lock_orphans(until));
-        self.attach_services(|_| purser_daemon::rules::Change::Other);
+        self.attach_services(|_| Change::Other);
     }
 }

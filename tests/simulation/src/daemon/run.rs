@@ -9,33 +9,30 @@ use purser_provider::rules::{Input, Question};
 use purser_wire::payload::{Failure, json, outcome};
 use purser_wire::tags::{Channel, Exchange};
 
-use crate::agenda::Place;
+use crate::agenda::{Place, Then};
 use crate::provider::Container;
 use crate::proxy::Proxy;
 use crate::world::{Program, Role, SECOND, World};
 
-pub(crate) type RunId = usize;
+pub type RunId = usize;
 
 /// The provider treats every kind of work alike.
 const WORK: Channel = Channel::Exchange(Exchange::CallTool);
 
-pub(crate) struct Run {
-    pub(crate) role: Role,
-    pub(super) machine: Machine,
-    pub(super) is_open: bool,
-    pub(super) ending: Option<Fault>,
-    pub(super) ticket: Option<Ticket>,
+pub struct Run {
+    pub role: Role,
+    pub machine: Machine,
+    pub is_open: bool,
+    pub is_asleep: bool,
+    pub ending: Option<Fault>,
+    pub ticket: Option<Ticket>,
     secrets: Vec<SecretRequest>,
     outcomes: BTreeMap<JobId, Outcome>,
 }
 
 impl World {
     /// Connects to the provider and opens a run, unless `Place::Launch` is cancelled first.
-    pub(super) fn launch(
-        &mut self,
-        role: Role,
-        then: impl FnOnce(&mut World, Result<RunId, Fault>) + 'static,
-    ) {
+    pub fn launch(&mut self, role: Role, then: impl Then<Result<RunId, Fault>>) {
         let (secrets, lag) = (self.config.entry(role).secrets.clone(), self.lag());
         self.after(Place::Launch(role), lag, move |w| {
             if w.now < w.provider_back_at {
@@ -44,8 +41,17 @@ impl World {
             let (kind, is_stock, limit) = (role.kind(), w.config.entry(role).is_stock, 30 * SECOND);
             let settings = Settings { kind, is_stock, start_timeout: limit, timeout: limit };
             let (run, machine) = (w.runs.len(), Machine::new(settings, w.now));
-            let (is_open, ending, ticket, outcomes) = Default::default();
-            w.runs.push(Run { role, machine, is_open, ending, ticket, secrets, outcomes });
+            let (is_open, is_asleep, ending, ticket, outcomes) = Default::default();
+            w.runs.push(Run {
+                role,
+                machine,
+                is_open,
+                is_asleep,
+                ending,
+                ticket,
+                secrets,
+                outcomes,
+            });
             w.containers.push(Container::new(role));
             w.proxies.push(Proxy::new(&w.config, role));
             w.programs.push(Program::default());
@@ -55,12 +61,12 @@ impl World {
         });
     }
 
-    pub(super) fn tell_run(&mut self, run: RunId, event: Event) {
+    pub fn tell_run(&mut self, run: RunId, event: Event) {
         self.send(Place::Run(run), move |w| w.run(run, event));
     }
 
-    pub(super) fn rebind(&mut self, run: RunId) {
-        let secrets = self.config.entry(self.runs[run].role).secrets.clone();
+    pub fn rebind(&mut self, run: RunId) {
+        let secrets = self.entry(run).secrets.clone();
         self.send(Place::Run(run), move |w| {
             if std::mem::replace(&mut w.runs[run].secrets, secrets) != w.runs[run].secrets {
                 w.run(run, Event::Rebound);
@@ -69,11 +75,11 @@ impl World {
     }
 
     /// Submits the job, and takes `then` at `place` with its outcome.
-    pub(super) fn submit(
+    pub fn submit(
         &mut self,
         place: Place,
         (run, id, job): (RunId, JobId, Job),
-        then: impl FnOnce(&mut World, Outcome) + 'static,
+        then: impl Then<Outcome>,
     ) {
         self.tell_run(run, Event::Submitted(id, job));
         let outcome = move |w: &Self| {
@@ -84,7 +90,7 @@ impl World {
         self.when_some(place, outcome, then);
     }
 
-    pub(crate) fn run(&mut self, run: RunId, event: Event) {
+    pub fn run(&mut self, run: RunId, event: Event) {
         self.runs[run].machine.handle(event, self.now);
         self.advance_run(run);
     }
@@ -118,7 +124,8 @@ impl World {
             Action::Opened => this.is_open = true,
             Action::Finish(job, outcome) => drop(this.outcomes.entry(job).or_insert(outcome)),
             Action::Ended(fault) => this.ending = Some(fault),
-            Action::Waiting(_) | Action::Slept | Action::Woke => {}
+            Action::Slept | Action::Woke => this.is_asleep = action == Action::Slept,
+            Action::Waiting(_) => {}
 
             Action::Claim => {
                 let (holder, secrets) = (self.config.holder(this.role), this.secrets.clone());

@@ -11,7 +11,7 @@ use crate::world::{Role, World};
 
 impl World {
     /// The config's entry for `edited` has changed in this way.
-    pub(crate) fn reload(&mut self, edited: Role, change: Change) {
+    pub fn reload(&mut self, edited: Role, change: Change) {
         let is_edited = move |role| match (role, edited) {
             (Role::Tool(tool, _), Role::Tool(edited, _)) => tool == edited,
             _ => role == edited,
@@ -26,7 +26,7 @@ impl World {
         self.attach_services(|role| if is_edited(role) { change } else { Change::Other });
     }
 
-    pub(super) fn attach_services(&mut self, change: impl Fn(Role) -> Change) {
+    pub fn attach_services(&mut self, change: impl Fn(Role) -> Change) {
         let attachments = self.config.attachments();
         let request = |&(agent, service): &(usize, Role)| {
             let agent = self.config.agents[agent].name.clone();
@@ -73,7 +73,7 @@ impl World {
         ScopeKey { tool, owner: owner.unwrap_or(Owner::Everyone) }
     }
 
-    pub(crate) fn find_tool(&self, role: Role) -> Option<ToolId> {
+    pub fn find_tool(&self, role: Role) -> Option<ToolId> {
         let transients =
             self.daemon.agents.iter().flat_map(|agent| agent.transients.iter().flatten());
         let mut tools = transients.chain(self.daemon.services.values()).copied();

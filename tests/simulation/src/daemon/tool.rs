@@ -11,22 +11,22 @@ use super::RunId;
 use crate::agenda::Place;
 use crate::world::{Role, World};
 
-pub(crate) type ToolId = usize;
+pub type ToolId = usize;
 
 /// A run's first listing. Each job with a lower id is the call of that number.
-pub(crate) const LISTING: JobId = JobId(JobId::PROBE.0 - 1);
+pub const LISTING: JobId = JobId(JobId::PROBE.0 - 1);
 
-pub(crate) struct Tool {
-    pub(crate) role: Role,
-    pub(crate) life: Lifecycle,
-    pub(super) run: Option<RunId>,
+pub struct Tool {
+    pub role: Role,
+    pub life: Lifecycle,
+    pub run: Option<RunId>,
     stops_asked: usize,
     stops_taken: usize,
     stops_confirmed: usize,
 }
 
 impl World {
-    pub(super) fn start_tool(&mut self, role: Role) -> ToolId {
+    pub fn start_tool(&mut self, role: Role) -> ToolId {
         let (tool, mut life) = (self.daemon.tools.len(), Lifecycle::new(self.now));
         life.handle_assigned(self.now, Change::Other, self.config.entry(role).idle);
         let (run, stops_asked, stops_taken, stops_confirmed) = Default::default();
@@ -35,19 +35,13 @@ impl World {
         tool
     }
 
-    pub(super) fn assign(&mut self, tool: ToolId, change: Change) {
+    pub fn assign(&mut self, tool: ToolId, change: Change) {
         let sleep_after = self.config.entry(self.daemon.tools[tool].role).idle;
         self.tell_tool(tool, move |life, now| life.handle_assigned(now, change, sleep_after));
     }
 
-    pub(crate) fn restart_tool(&mut self, role: Role) {
-        if let Some(tool) = self.find_tool(role) {
-            self.tell_tool(tool, |life, now| life.handle_restart(now, StopReason::Restart));
-        }
-    }
-
     /// Returns a condition that holds once the tool has confirmed the stop.
-    pub(super) fn stop_tool(
+    pub fn stop_tool(
         &mut self,
         tool: ToolId,
         reason: StopReason,
@@ -63,7 +57,7 @@ impl World {
         move |w| w.daemon.tools[tool].stops_confirmed >= stop
     }
 
-    pub(super) fn tell_tool(
+    pub fn tell_tool(
         &mut self,
         tool: ToolId,
         event: impl FnOnce(&mut Lifecycle, Instant) + 'static,
@@ -74,15 +68,16 @@ impl World {
         });
     }
 
-    pub(super) fn advance_tool(&mut self, tool: ToolId) {
+    pub fn advance_tool(&mut self, tool: ToolId) {
         while let Some(action) = self.daemon.tools[tool].life.poll(self.now) {
             self.log(Place::Tool(tool), &action);
             let this = &mut self.daemon.tools[tool];
             let role = this.role;
             match (action, this.run) {
                 (Action::Launch, _) => self.launch(role, move |w, run| w.tool_launched(tool, run)),
-                (Action::Ended(..), _) => {
+                (Action::Ended(end, ..), run) => {
                     this.run = None;
+                    self.check_end(run, end);
                     self.agenda.cancel(|place| place == Place::Launch(role));
                 }
                 (Action::ConfirmStop, _) => this.stops_confirmed = this.stops_taken,
@@ -96,6 +91,7 @@ impl World {
                 (Action::Unsubscribe(_), _) | (_, None) => {}
             }
         }
+        self.check_tool(&self.daemon.tools[tool].life);
         let deadline = self.daemon.tools[tool].life.deadline();
         self.agenda.set_deadline(Place::Tool(tool), deadline, move |w| w.advance_tool(tool));
     }
@@ -121,13 +117,10 @@ impl World {
             if matches!(listing, Outcome::Answered(answer) if outcome::decode(&answer).is_ok()) {
                 w.tell_tool(tool, |life, now| _ = life.handle_listed(now));
             }
-            w.when_some(
-                place,
-                move |w| w.runs[run].ending.clone(),
-                move |w, fault| {
-                    w.tell_tool(tool, move |life, now| life.handle_ended(now, fault, jitter));
-                },
-            );
+            let ending = move |w: &Self| w.runs[run].ending.clone();
+            w.when_some(place, ending, move |w, fault| {
+                w.tell_tool(tool, move |life, now| life.handle_ended(now, fault, jitter));
+            });
         });
     }
 }

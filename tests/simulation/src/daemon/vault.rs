@@ -4,17 +4,17 @@ use purser_daemon::rules::run::Event;
 use purser_daemon::rules::vault::{Action, LeaseEvent, Machine, Ticket};
 
 use crate::agenda::Place;
-use crate::world::{Disk, World};
+use crate::world::{Disk, SECOND, World};
 
 impl World {
-    pub(crate) fn tell_vault(&mut self, event: impl FnOnce(&mut Machine) + 'static) {
+    pub fn tell_vault(&mut self, event: impl FnOnce(&mut Machine) + 'static) {
         self.send(Place::Vault, |w| {
             event(&mut w.daemon.vault);
             w.advance_vault();
         });
     }
 
-    pub(super) fn advance_vault(&mut self) {
+    pub fn advance_vault(&mut self) {
         while let Some(action) = self.daemon.vault.poll(self.now) {
             self.log(Place::Vault, &action);
             match action {
@@ -71,9 +71,12 @@ impl World {
         report: fn(&mut World, T, Result<R, String>),
     ) {
         self.send(Place::Disk, move |w| {
-            let is_refused = w.now < w.disk.full_until || w.fails(16);
-            let result =
-                if is_refused { Err("a disk".into()) } else { Ok(write(&mut w.disk, &what)) };
+            if w.now >= w.disk.full_until && w.fails(12) {
+                let longest = w.pick(&[SECOND, SECOND, 30 * SECOND]);
+                w.disk.full_until = w.now + w.up_to(longest);
+            }
+            let is_full = w.now < w.disk.full_until;
+            let result = if is_full { Err("a disk".into()) } else { Ok(write(&mut w.disk, &what)) };
             w.send(Place::Vault, move |w| {
                 report(w, what, result);
                 w.advance_vault();

@@ -11,20 +11,20 @@ use purser_wire::payload::secret::{Declaration, Mode};
 
 /// What has one container at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Role {
+pub enum Role {
     Agent(usize),
     /// A tool, and its agent unless all share it.
     Tool(usize, Option<usize>),
 }
 
 impl Role {
-    pub(crate) fn kind(self) -> Kind {
+    pub fn kind(self) -> Kind {
         if let Self::Agent(_) = self { Kind::Agent } else { Kind::Tool }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Lifetime {
+pub enum Lifetime {
     Transient,
     Instance,
     Global,
@@ -32,38 +32,38 @@ pub(super) enum Lifetime {
 
 /// What agents and tools have in common.
 #[derive(Debug)]
-pub(crate) struct Entry {
-    pub(crate) is_stock: bool,
-    pub(crate) secrets: Vec<SecretRequest>,
+pub struct Entry {
+    pub is_stock: bool,
+    pub secrets: Vec<SecretRequest>,
     /// A stock program may refresh on a timer, besides in its calls.
-    pub(crate) has_timer: bool,
+    pub has_timer: bool,
     /// `agent_idle`, or `sleep_after`.
-    pub(crate) idle: Option<Duration>,
+    pub idle: Option<Duration>,
 }
 
 #[derive(Debug)]
-pub(crate) struct AgentConfig {
-    pub(crate) name: AgentName,
-    pub(crate) entry: Entry,
-    pub(crate) is_outside: bool,
-    pub(crate) tools: BTreeSet<usize>,
+pub struct AgentConfig {
+    pub name: AgentName,
+    pub entry: Entry,
+    pub is_outside: bool,
+    pub tools: BTreeSet<usize>,
 }
 
 #[derive(Debug)]
-pub(crate) struct Config {
+pub struct Config {
     /// Each key, with how many values it has at first. The last one is for fixed secrets.
-    pub(crate) keys: Vec<(VaultKey, u32)>,
-    pub(crate) agents: Vec<AgentConfig>,
-    pub(super) tools: Vec<(Entry, Lifetime)>,
-    pub(crate) service_idle: Duration,
+    pub keys: Vec<(VaultKey, u32)>,
+    pub agents: Vec<AgentConfig>,
+    pub tools: Vec<(Entry, Lifetime)>,
+    pub service_idle: Duration,
     /// The provider is on another host.
-    pub(crate) is_remote: bool,
+    pub is_remote: bool,
     /// Without faults nothing is killed, nothing fails, and the issuer keeps to the documented limits.
-    pub(crate) has_faults: bool,
+    pub has_faults: bool,
 }
 
 impl Config {
-    pub(super) fn draw(rng: &mut Rng) -> Self {
+    pub fn draw(rng: &mut Rng) -> Self {
         let key = |key| (format!("key{key}").parse().unwrap(), 1 + rng.u32(..3) / 2);
         let mut keys: Vec<_> = (0..4).map(key).collect();
         keys.truncate(rng.usize(2..=4));
@@ -88,7 +88,7 @@ impl Config {
         }
     }
 
-    pub(crate) fn entry(&self, role: Role) -> &Entry {
+    pub fn entry(&self, role: Role) -> &Entry {
         match role {
             Role::Agent(agent) => &self.agents[agent].entry,
             Role::Tool(tool, _) => &self.tools[tool].0,
@@ -96,7 +96,7 @@ impl Config {
     }
 
     /// Binds each of its rotating secrets to the next key.
-    pub(super) fn rebind(&mut self, role: Role) {
+    pub fn rebind(&mut self, role: Role) {
         let entry = match role {
             Role::Agent(agent) => &mut self.agents[agent].entry,
             Role::Tool(tool, _) => &mut self.tools[tool].0,
@@ -109,27 +109,27 @@ impl Config {
         }
     }
 
-    pub(crate) fn holder(&self, role: Role) -> Holder {
+    pub fn holder(&self, role: Role) -> Holder {
         match role {
             Role::Agent(agent) => Holder::Agent(self.agents[agent].name.clone()),
             Role::Tool(..) => Holder::Tool(format!("{role:?}")),
         }
     }
 
-    pub(crate) fn is_transient(&self, role: Role) -> bool {
+    pub fn is_transient(&self, role: Role) -> bool {
         matches!(role, Role::Tool(tool, _) if self.tools[tool].1 == Lifetime::Transient)
     }
 
-    pub(super) fn tool(&self, tool: usize, agent: usize) -> Role {
+    pub fn tool(&self, tool: usize, agent: usize) -> Role {
         Role::Tool(tool, (self.tools[tool].1 != Lifetime::Global).then_some(agent))
     }
 
-    pub(crate) fn tools_of(&self, agent: usize) -> Vec<Role> {
+    pub fn tools_of(&self, agent: usize) -> Vec<Role> {
         self.agents[agent].tools.iter().map(|tool| self.tool(*tool, agent)).collect()
     }
 
     /// Each agent, with each service that it lists.
-    pub(crate) fn attachments(&self) -> Vec<(usize, Role)> {
+    pub fn attachments(&self) -> Vec<(usize, Role)> {
         let of_agent = |agent| self.tools_of(agent).into_iter().map(move |tool| (agent, tool));
         let all = (0..self.agents.len()).flat_map(of_agent);
         all.filter(|(_, tool)| !self.is_transient(*tool)).collect()
@@ -158,7 +158,7 @@ impl Entry {
         }
     }
 
-    pub(crate) fn declaration(&self) -> Declaration {
+    pub fn declaration(&self) -> Declaration {
         self.secrets.iter().map(|secret| (secret.name.clone(), secret.mode)).collect()
     }
 }

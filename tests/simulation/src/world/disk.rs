@@ -8,18 +8,18 @@ use purser_daemon::rules::vault::{Ledger, Mark, Origin, SecretWrite, StoredValue
 
 use super::{Config, Issuer, Token};
 
-pub(crate) struct Disk {
+pub struct Disk {
     /// It refuses every write until then.
-    pub(crate) full_until: Instant,
+    pub full_until: Instant,
     /// It reports success for rotations that it has not written.
-    pub(crate) drops_writes: bool,
+    pub drops_writes: bool,
     current: BTreeMap<(VaultKey, u32), StoredValue>,
     marks: BTreeMap<(VaultKey, u32), Mark>,
     history: Vec<Token>,
 }
 
 impl Disk {
-    pub(super) fn stocked(config: &Config, issuer: &mut Issuer, now: Instant) -> Self {
+    pub fn stocked(config: &Config, issuer: &mut Issuer, now: Instant) -> Self {
         let (current, marks, history) = Default::default();
         let mut disk = Self { full_until: now, drops_writes: false, current, marks, history };
         for (key, values) in &config.keys {
@@ -32,7 +32,7 @@ impl Disk {
     }
 
     /// Returns the new version.
-    pub(crate) fn write(&mut self, SecretWrite { key, vacate, insert, .. }: &SecretWrite) -> i64 {
+    pub fn write(&mut self, SecretWrite { key, vacate, insert, .. }: &SecretWrite) -> i64 {
         let version = self.history.len() as i64;
         self.current.retain(|(other, slot), _| other != key || !vacate.contains(slot));
         let is_kept = |origin| !self.drops_writes || origin != Origin::Rotated;
@@ -45,22 +45,30 @@ impl Disk {
         version
     }
 
-    pub(crate) fn write_marks(&mut self, marks: &[Mark]) {
+    pub fn write_marks(&mut self, marks: &[Mark]) {
         self.marks.extend(marks.iter().map(|mark| ((mark.key.clone(), mark.slot), mark.clone())));
     }
 
-    pub(crate) fn read(&self) -> Ledger {
+    pub fn read(&self) -> Ledger {
         let values = self.current.iter().map(|((key, _), value)| (key.clone(), value.clone()));
         Ledger::new(values.collect()).with_marks(self.marks.values().cloned().collect())
     }
 
     /// Each current value, with its key and slot.
-    pub(crate) fn current(&self) -> impl Iterator<Item = (&VaultKey, u32, Token)> {
+    pub fn current(&self) -> impl Iterator<Item = (&VaultKey, u32, Token)> {
         self.current.iter().map(|((key, slot), value)| (key, *slot, Token::of(&value.secret)))
     }
 
+    pub fn has_value_out(&self) -> bool {
+        self.marks.values().any(|mark| mark.is_out)
+    }
+
+    pub fn has_repeats(&self) -> bool {
+        (0..self.history.len()).any(|at| self.history[..at].contains(&self.history[at]))
+    }
+
     /// Whether it has this token or a later one of its login, current or in the history.
-    pub(crate) fn has(&self, token: Token) -> bool {
+    pub fn has(&self, token: Token) -> bool {
         self.history.iter().any(|it| it.login == token.login && it.generation >= token.generation)
     }
 }

@@ -6,12 +6,12 @@ use purser_daemon::rules::run::Event;
 use purser_provider::rules::Input;
 use purser_wire::LOST_LINK_SILENCE;
 
-use super::{SECOND, World};
+use super::World;
 use crate::agenda::Place;
 use crate::daemon::{Daemon, RunId};
 
 /// The longest that a daemon or a provider stays away.
-pub(super) const DOWNTIME: Duration = Duration::from_secs(3);
+pub const DOWNTIME: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -20,12 +20,11 @@ enum Fault {
     CutLink(RunId),
     KillProvider,
     KillDaemon,
-    FillDisk,
 }
 
 impl World {
     /// Called after each step, since the steps are densest where the races are.
-    pub(crate) fn maybe_fault(&mut self) {
+    pub fn maybe_fault(&mut self) {
         use Fault::*;
         if self.faults_left == 0 || !self.fails(96) {
             return;
@@ -34,7 +33,7 @@ impl World {
         let Some(run) = self.rng.choice(alive) else { return };
         let of_run = [KillProgram(run), KillContainer(run), CutLink(run)];
         let of_run = self.pick(&of_run);
-        let fault = self.pick(&[of_run, of_run, of_run, KillProvider, KillDaemon, FillDisk]);
+        let fault = self.pick(&[of_run, of_run, of_run, KillProvider, KillDaemon]);
         self.faults_left -= 1;
         self.log(Place::Operator, fault);
         match fault {
@@ -45,7 +44,6 @@ impl World {
             KillProvider if self.config.is_remote => self.kill_provider(),
             // The embedded provider is in the daemon's process.
             KillProvider | KillDaemon => self.kill_daemon(),
-            FillDisk => self.disk.full_until = self.now + self.up_to(30 * SECOND),
         }
     }
 

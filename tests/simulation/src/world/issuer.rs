@@ -3,24 +3,24 @@
 use purser_wire::payload::secret::Secret;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Token {
-    pub(crate) login: usize,
-    pub(crate) generation: usize,
+pub struct Token {
+    pub login: usize,
+    pub generation: usize,
 }
 
 impl Token {
-    pub(crate) fn secret(self) -> Secret {
+    pub fn secret(self) -> Secret {
         Secret::from_text(&format!("{}-{}", self.login, self.generation))
     }
 
-    pub(crate) fn of(secret: &Secret) -> Self {
+    pub fn of(secret: &Secret) -> Self {
         let (login, generation) = secret.expose_json().trim_matches('"').split_once('-').unwrap();
         Self { login: login.parse().unwrap(), generation: generation.parse().unwrap() }
     }
 }
 
 #[derive(Default)]
-pub(crate) struct Issuer {
+pub struct Issuer {
     logins: Vec<Login>,
 }
 
@@ -31,17 +31,17 @@ struct Login {
 }
 
 impl Issuer {
-    pub(super) fn log_in(&mut self) -> Secret {
+    pub fn log_in(&mut self) -> Secret {
         self.logins.push(Login::default());
         Token { login: self.logins.len() - 1, generation: 0 }.secret()
     }
 
-    pub(crate) fn is_spent(&self, token: Token) -> bool {
+    pub fn is_spent(&self, token: Token) -> bool {
         token.generation < self.logins[token.login].newest
     }
 
     /// The token is spent from now on, however long the answer takes.
-    pub(super) fn refresh(&mut self, token: Token) -> Option<Token> {
+    pub fn refresh(&mut self, token: Token) -> Option<Token> {
         let is_reused = self.is_spent(token);
         let login = &mut self.logins[token.login];
         login.is_revoked |= is_reused;

@@ -12,38 +12,38 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-pub(crate) use self::config::{Config, Role};
-pub(crate) use self::disk::Disk;
-pub(crate) use self::issuer::{Issuer, Token};
-pub(crate) use self::program::Program;
+pub use self::config::{Config, Entry, Role};
+pub use self::disk::Disk;
+pub use self::issuer::{Issuer, Token};
+pub use self::program::Program;
 use crate::agenda::{Agenda, Place};
-use crate::daemon::{Call, CallId, Daemon, Run};
+use crate::daemon::{Call, CallId, Daemon, Run, RunId};
 use crate::invariants::Observed;
 use crate::provider::Container;
 use crate::proxy::Proxy;
 
-pub(crate) const SECOND: Duration = Duration::from_secs(1);
+pub const SECOND: Duration = Duration::from_secs(1);
 
 /// Far more than the longest back-off, grace and idle time together.
 const TIME_TO_REST: Duration = Duration::from_secs(600);
 
-pub(crate) struct World {
-    pub(crate) rng: Rng,
-    pub(crate) now: Instant,
-    pub(crate) agenda: Agenda,
-    pub(crate) config: Config,
-    pub(crate) stage: Stage,
-    pub(crate) disk: Disk,
-    pub(crate) issuer: Issuer,
-    pub(crate) daemon: Daemon,
-    pub(crate) calls: Vec<Call>,
+pub struct World {
+    pub rng: Rng,
+    pub now: Instant,
+    pub agenda: Agenda,
+    pub config: Config,
+    pub stage: Stage,
+    pub disk: Disk,
+    pub issuer: Issuer,
+    pub daemon: Daemon,
+    pub calls: Vec<Call>,
     // Each of these has one entry for every run, also after its end.
-    pub(crate) runs: Vec<Run>,
-    pub(crate) containers: Vec<Container>,
-    pub(crate) proxies: Vec<Proxy>,
-    pub(crate) programs: Vec<Program>,
-    pub(crate) observed: Observed,
-    pub(crate) provider_back_at: Instant,
+    pub runs: Vec<Run>,
+    pub containers: Vec<Container>,
+    pub proxies: Vec<Proxy>,
+    pub programs: Vec<Program>,
+    pub observed: Observed,
+    pub provider_back_at: Instant,
     faults_left: u8,
     /// The call that competes with a crowd.
     late_call: Option<CallId>,
@@ -52,17 +52,19 @@ pub(crate) struct World {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Stage {
+pub enum Stage {
     /// Clients and the operator act at random, and faults happen.
     Busy,
     /// Nothing more goes wrong, and no call has a timeout that could hide a hang.
     Recovery,
     /// All has come to rest once, so a call must succeed.
     LastCalls,
+    /// The daemon stops everything, with work in flight.
+    Shutdown,
 }
 
 impl World {
-    pub(crate) fn new(seed: u64) -> Self {
+    pub fn new(seed: u64) -> Self {
         // The machines use only differences between instants, so any start will do.
         let (mut rng, mut issuer, now) = (Rng::with_seed(seed), Issuer::default(), Instant::now());
         let config = Config::draw(&mut rng);
@@ -90,12 +92,12 @@ impl World {
         }
     }
 
-    pub(crate) fn watched_by(self, watcher: impl Fn(String) + 'static) -> Self {
+    pub fn watched_by(self, watcher: impl Fn(String) + 'static) -> Self {
         Self { watcher: Some(Box::new(watcher)), ..self }
     }
 
     /// Panics if an invariant is broken.
-    pub(crate) fn play(mut self) {
+    pub fn play(mut self) {
         self.start_daemon();
         let length = SECOND * self.pick(&[2, 6, 20, 40]);
         for _ in 0..self.rng.u8(2..20) {
@@ -105,10 +107,11 @@ impl World {
         }
         self.run_until(self.now + length);
 
-        (self.stage, self.disk.full_until) = (Stage::Recovery, self.now);
-        self.after(Place::Operator, 5 * SECOND, Self::refill_vault);
+        self.stage = Stage::Recovery;
+        let recovered = self.disk.full_until.saturating_duration_since(self.now) + 5 * SECOND;
+        self.after(Place::Operator, recovered, Self::refill_vault);
         if self.one_in(8) {
-            self.after(Place::Operator, 6 * SECOND, Self::crowd_a_tool);
+            self.after(Place::Operator, recovered + SECOND, Self::crowd_a_tool);
         }
         self.come_to_rest();
 
@@ -118,6 +121,11 @@ impl World {
             self.come_to_rest();
             call.into_iter().for_each(|call| self.check_last_call(call));
         }
+
+        self.stage = Stage::Shutdown;
+        _ = (self.call_any_tool(), self.message_any_agent());
+        self.within(Place::Operator, 2 * SECOND, Self::shut_down);
+        self.come_to_rest();
     }
 
     fn come_to_rest(&mut self) {
@@ -125,31 +133,35 @@ impl World {
         self.check_rest(is_at_rest);
     }
 
-    pub(crate) fn log(&self, place: Place, what: impl fmt::Debug) {
+    pub fn log(&self, place: Place, what: impl fmt::Debug) {
         if let Some(watcher) = &self.watcher {
             watcher(format!("{:10.6} {place:?}: {what:?}", (self.now - self.began).as_secs_f64()));
         }
     }
 
-    pub(crate) fn one_in(&mut self, odds: u32) -> bool {
+    pub fn entry(&self, run: RunId) -> &Entry {
+        self.config.entry(self.runs[run].role)
+    }
+
+    pub fn one_in(&mut self, odds: u32) -> bool {
         self.rng.u32(..odds) == 0
     }
 
     /// Whether something fails now.
-    pub(crate) fn fails(&mut self, odds: u32) -> bool {
+    pub fn fails(&mut self, odds: u32) -> bool {
         self.config.has_faults && self.stage == Stage::Busy && self.one_in(odds)
     }
 
-    pub(crate) fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.rng.usize(..choices.len())]
     }
 
-    pub(crate) fn up_to(&mut self, longest: Duration) -> Duration {
+    pub fn up_to(&mut self, longest: Duration) -> Duration {
         longest.mul_f64(self.rng.f64())
     }
 
     /// How long a message or a small job takes.
-    pub(crate) fn lag(&mut self) -> Duration {
+    pub fn lag(&mut self) -> Duration {
         let usual = if self.one_in(8) { 200 } else { 3 };
         let longest = if self.fails(64) { 3000 } else { usual };
         self.up_to(Duration::from_millis(longest))

@@ -17,6 +17,7 @@ enum Act {
     Call,
     Message,
     TimeOut,
+    Subscribe(Role),
     Stop(usize),
     Restart(Role),
     EditContainer(Role),
@@ -28,14 +29,15 @@ enum Act {
 }
 
 impl World {
-    pub(super) fn act_at_random(&mut self) {
+    pub fn act_at_random(&mut self) {
         use Act::*;
         let agent = self.rng.usize(..self.config.agents.len());
         let tool = self.rng.usize(..self.config.tools.len());
         let role = self.pick(&[Role::Agent(agent), self.config.tool(tool, agent)]);
         let edit = self.pick(&[EditContainer(role), EditBindings(role), EditTools(agent, tool)]);
         let stop = self.pick(&[Stop(agent), Restart(role), Restart(role), ShutDownProvider]);
-        let act = self.pick(&[Call, Call, Call, Message, Message, TimeOut, stop, edit, EditVault]);
+        let other = self.pick(&[TimeOut, TimeOut, Subscribe(role)]);
+        let act = self.pick(&[Call, Call, Call, Message, Message, other, stop, edit, EditVault]);
         self.log(Place::Operator, act);
         match act {
             Call => _ = self.call_any_tool(),
@@ -43,7 +45,18 @@ impl World {
             TimeOut => self.time_out_any_call(),
             Stop(agent) => self.stop_agent(agent, StopReason::Asked, Duration::ZERO),
             Restart(Role::Agent(agent)) => self.stop_agent(agent, StopReason::Restart, DRAIN),
-            Restart(tool) => self.restart_tool(tool),
+            Restart(tool) => {
+                let Some(tool) = self.find_tool(tool) else { return };
+                self.tell_tool(tool, |life, now| life.handle_restart(now, StopReason::Restart));
+            }
+            Subscribe(tool) => {
+                let Some(tool) = self.find_tool(tool) else { return };
+                self.observed.subscribed.extend(self.daemon.tools[tool].run.zip(Some(self.now)));
+                self.tell_tool(tool, |life, _| life.handle_subscribed(String::new()));
+                self.after(Place::Tool(tool), 3 * SECOND, move |w| {
+                    w.tell_tool(tool, |life, _| life.handle_unsubscribed(String::new()));
+                });
+            }
             EditContainer(role) => self.reload(role, Change::Container),
             EditBindings(role) => {
                 self.config.rebind(role);
@@ -58,6 +71,7 @@ impl World {
             }
             EditVault => self.edit_any_key(),
             ShutDownProvider => {
+                self.observed.runs_at_last_shutdown = self.runs.len();
                 self.provider_back_at = self.now + self.up_to(DOWNTIME / 2);
                 for run in 0..self.runs.len() {
                     self.send(Place::Provider(run), move |w| w.provider(run, Input::Closing));
@@ -71,11 +85,11 @@ impl World {
         Some((agent, self.rng.choice(self.config.tools_of(agent))?))
     }
 
-    pub(super) fn call_any_tool(&mut self) -> Option<CallId> {
+    pub fn call_any_tool(&mut self) -> Option<CallId> {
         self.any_tool().map(|tool| self.call_from_outside(tool))
     }
 
-    pub(super) fn message_any_agent(&mut self) -> Option<CallId> {
+    pub fn message_any_agent(&mut self) -> Option<CallId> {
         let agent = self.rng.usize(..self.config.agents.len());
         (!self.config.agents[agent].is_outside).then(|| self.message(agent))
     }
@@ -99,30 +113,42 @@ impl World {
     }
 
     /// Gives every empty key a value.
-    pub(super) fn refill_vault(&mut self) {
+    pub fn refill_vault(&mut self) {
         for (key, _) in self.config.keys.clone() {
             let edit = Edit::Create(self.issuer.log_in());
             self.tell_vault(move |vault| vault.handle_edit(key, edit));
         }
     }
 
-    /// Three clients call one tool without pause, until a later call has had its turn.
-    pub(super) fn crowd_a_tool(&mut self) {
+    /// Eight clients call one tool without pause, until a later call has had its turn.
+    pub fn crowd_a_tool(&mut self) {
         let Some(tool) = self.any_tool() else { return };
-        (0..3).for_each(|_| self.keep_calling(tool));
-        self.within(Place::Operator, 2 * SECOND, |w| w.late_call = w.call_any_tool().or(Some(0)));
+        (0..8).for_each(|_| self.keep_calling(tool));
+        self.within(Place::Operator, SECOND, |w| {
+            let late = w.call_any_tool().unwrap_or(0);
+            w.late_call = Some(late);
+            w.after(Place::Operator, 120 * SECOND, move |w| w.check_answered(late));
+        });
     }
 
     fn keep_calling(&mut self, tool: (usize, Role)) {
         let call = self.call_from_outside(tool);
-        self.when(
-            Place::Operator,
-            move |w| w.calls[call].result == Some(true),
-            move |w| {
-                if w.late_call.is_none_or(|late| w.calls[late].result.is_none()) {
-                    w.keep_calling(tool);
-                }
-            },
-        );
+        let has_succeeded = move |w: &Self| w.calls[call].result == Some(true);
+        self.when(Place::Operator, has_succeeded, move |w| {
+            if w.late_call.is_none_or(|late| w.calls[late].result.is_none()) {
+                w.keep_calling(tool);
+            }
+        });
+    }
+
+    /// `purser down`, and a message that comes too late.
+    pub fn shut_down(&mut self) {
+        for agent in 0..self.config.agents.len() {
+            self.stop_agent(agent, StopReason::Shutdown, DRAIN);
+        }
+        for (_, service) in self.config.attachments() {
+            _ = self.find_tool(service).map(|tool| self.stop_tool(tool, StopReason::Shutdown));
+        }
+        self.within(Place::Operator, SECOND, |w| _ = w.message_any_agent());
     }
 }

@@ -10,7 +10,7 @@ use purser_wire::payload::secret::{Mode, Values};
 use purser_wire::payload::{Failure, Kind, outcome};
 
 use super::{Role, SECOND, Stage, Token, World};
-use crate::agenda::{Place, Step};
+use crate::agenda::{Place, Step, Then};
 use crate::daemon::{LISTING, RunId};
 
 /// An issuer within the documented limits answers in this time, and a program then saves in that.
@@ -18,12 +18,12 @@ const ANSWER_TIME: Duration = Duration::from_millis(2500);
 const SAVE_TIME: Duration = Duration::from_millis(450);
 
 #[derive(Default)]
-pub(crate) struct Program {
+pub struct Program {
     /// What its files hold, or a native program's memory.
-    pub(crate) values: Values,
-    pub(crate) is_frozen: bool,
+    pub values: Values,
+    pub is_frozen: bool,
     /// It was killed by a fault, and will not start again.
-    pub(crate) is_dead: bool,
+    pub is_dead: bool,
     /// `None` until its first work, and while it sleeps.
     process: Option<Process>,
     /// The work that it has been given and has not answered.
@@ -42,11 +42,11 @@ struct Process {
 }
 
 impl Program {
-    pub(crate) fn is_running(&self) -> bool {
+    pub fn is_running(&self) -> bool {
         self.process.is_some()
     }
 
-    pub(crate) fn is_refreshing(&self) -> bool {
+    pub fn is_refreshing(&self) -> bool {
         self.process.as_ref().is_some_and(|process| process.is_refreshing)
     }
 }
@@ -72,7 +72,7 @@ impl World {
     }
 
     fn set_refresh_timer(&mut self, run: RunId) {
-        if self.config.entry(self.runs[run].role).has_timer && self.stage == Stage::Busy {
+        if self.entry(run).has_timer && self.stage == Stage::Busy {
             self.within(Place::Program(run), 4 * SECOND, move |w| {
                 if w.programs[run].is_frozen {
                     w.log(Place::Program(run), "its timer was frozen");
@@ -84,7 +84,7 @@ impl World {
         }
     }
 
-    pub(crate) fn end_process(&mut self, run: RunId) {
+    pub fn end_process(&mut self, run: RunId) {
         self.agenda.cancel(|place| place == Place::Program(run));
         if let Some(id) = self.programs[run].process.take().and_then(|it| it.connection) {
             self.proxies[run].traffic.handle_closed(id, self.now);
@@ -92,7 +92,7 @@ impl World {
     }
 
     /// SIGTERM, which thaws it, and SIGKILL within 2 s.
-    pub(crate) fn terminate(&mut self, run: RunId, then: impl Step) {
+    pub fn terminate(&mut self, run: RunId, then: impl Step) {
         let program = &mut self.programs[run];
         program.is_frozen = false;
         program.process.iter_mut().for_each(|process| process.is_exiting = true);
@@ -103,7 +103,7 @@ impl World {
         });
     }
 
-    pub(super) fn kill_program(&mut self, run: RunId) {
+    pub fn kill_program(&mut self, run: RunId) {
         self.end_process(run);
         self.programs[run].is_dead = true;
         self.agenda.kill(&[Place::Program(run)]);
@@ -128,15 +128,15 @@ impl World {
     }
 
     /// A stock program has read its files already, so it is restarted to get other values.
-    pub(crate) fn give_values(&mut self, run: RunId, values: Values) {
-        if self.config.entry(self.runs[run].role).is_stock && self.programs[run].values != values {
+    pub fn give_values(&mut self, run: RunId, values: Values) {
+        if self.entry(run).is_stock && self.programs[run].values != values {
             self.end_process(run);
         }
         self.programs[run].values = values;
     }
 
-    pub(crate) fn rotating_values(&self, run: RunId) -> Values {
-        let secrets = &self.config.entry(self.runs[run].role).secrets;
+    pub fn rotating_values(&self, run: RunId) -> Values {
+        let secrets = &self.entry(run).secrets;
         let rotating = secrets.iter().filter(|secret| secret.mode == Mode::Rotating);
         let values = &self.programs[run].values;
         rotating.filter_map(|it| Some((it.name.clone(), values.get(&it.name)?.clone()))).collect()
@@ -161,11 +161,11 @@ impl World {
         self.programs[run].jobs.extend(jobs);
     }
 
-    pub(crate) fn forget(&mut self, run: RunId, job: JobId) {
+    pub fn forget(&mut self, run: RunId, job: JobId) {
         self.programs[run].jobs.remove(&job);
     }
 
-    pub(crate) fn serve(&mut self, run: RunId, job: JobId) {
+    pub fn serve(&mut self, run: RunId, job: JobId) {
         self.accept(run, &[job]);
         self.check_delivery(run, job);
         let answer = move |w: &mut Self| w.answer(run, job, outcome::ok(b"{}"));
@@ -181,7 +181,7 @@ impl World {
         });
     }
 
-    pub(crate) fn start_loop(&mut self, run: RunId, jobs: Vec<JobId>) {
+    pub fn start_loop(&mut self, run: RunId, jobs: Vec<JobId>) {
         self.accept(run, &jobs);
         self.step(run, SECOND / 10, move |w| {
             if w.fails(16) {
@@ -194,7 +194,7 @@ impl World {
         });
     }
 
-    pub(crate) fn offer(&mut self, run: RunId, job: JobId) {
+    pub fn offer(&mut self, run: RunId, job: JobId) {
         self.accept(run, &[job]);
         self.step(run, SECOND / 10, move |w| {
             if w.proxies[run].machine.loop_runs() && w.rng.bool() {
@@ -241,7 +241,7 @@ impl World {
 /// Its logins.
 impl World {
     /// Trades one of its tokens for the next. `then` gets that one, once it is saved.
-    fn refresh(&mut self, run: RunId, then: impl FnOnce(&mut World, Option<Token>) + 'static) {
+    fn refresh(&mut self, run: RunId, then: impl Then<Option<Token>>) {
         let chosen = self.rng.choice(self.rotating_values(run));
         let Some((name, secret)) = chosen.filter(|_| !self.programs[run].is_refreshing()) else {
             return then(self, None);
@@ -257,6 +257,9 @@ impl World {
         let (kept, dialed) = (self.process(run).connection, self.rng.u64(..));
         self.process(run).connection = kept.or(Some(dialed));
         self.request(run, kept.unwrap_or(dialed), kept.is_none(), move |w, is_sent| {
+            if kept.is_none() && !w.process(run).is_exiting {
+                w.check_request(run, is_sent);
+            }
             let next = is_sent.then(|| w.ask_issuer(run, token)).flatten();
             // On a new connection the proxy takes TLS tickets for an answer, as the docs warn.
             let is_slow = kept.is_some() && w.fails(4);

@@ -11,6 +11,7 @@
 //! [`world`] models the rest, and [`invariants`] checks what happens.
 
 #![allow(unreachable_pub, reason = "a test exports nothing")]
+#![allow(clippy::unwrap_used, reason = "a panic fails the history")]
 
 mod agenda;
 mod daemon;

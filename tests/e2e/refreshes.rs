@@ -33,6 +33,26 @@ fn a_refresh_over_tls_is_waited_for_though_the_server_sends_tickets_and_settings
 }
 
 #[test]
+fn an_answer_whose_body_comes_long_after_its_head_is_saved() {
+    for has_tls in [false, true] {
+        let mut purser = Purser::empty();
+        let issuer = if has_tls { OAuthIssuer::with_tls(&purser) } else { OAuthIssuer::start() };
+        let tool = format!("{}\nenv.TOKEN_PATH = '/slow-body'", issuer.client("400"));
+        start(&mut purser, &issuer, &tool);
+        wait_until("the timer to fire", || {
+            purser.call("a", "oauth_ping", json!({})).ok();
+            issuer.requests() > 0
+        });
+        // Under TLS the head looks like a whole answer, so the program is woken for the body.
+        if !has_tls {
+            purser.free_value("login");
+            assert!(issuer.accepts_stored(&purser));
+        }
+        purser.logged("rotated by");
+    }
+}
+
+#[test]
 fn a_silent_stream_does_not_keep_the_value_and_a_request_with_no_answer_is_flagged() {
     let (mut purser, issuer) = (Purser::empty(), OAuthIssuer::start());
     start(&mut purser, &issuer, &issuer.client(""));

@@ -9,15 +9,15 @@ import { createInterface } from "node:readline";
 import { json } from "node:stream/consumers";
 
 const FILE = "/login/auth.json";
-const { ISSUER, HTTP2 } = process.env;
+const { ISSUER, HTTP2, TOKEN_PATH = "/token" } = process.env;
 const mode = process.argv[2];
 let login = JSON.parse(readFileSync(FILE));
 let refreshing, session;
 
 async function post(body) {
-  if (!HTTP2) return (await fetch(`${ISSUER}/token`, { method: "POST", body })).json();
+  if (!HTTP2) return (await fetch(`${ISSUER}${TOKEN_PATH}`, { method: "POST", body })).json();
   session ??= (await import("node:http2")).connect(ISSUER);
-  const request = session.request({ ":method": "POST", ":path": "/token" }).end(body.toString());
+  const request = session.request({ ":method": "POST", ":path": TOKEN_PATH }).end(body.toString());
   await once(request, "response");
   return json(request);
 }

@@ -5,6 +5,7 @@
 //
 // A token is LOGIN.COUNT, and a new login starts at 0. It prints its port, and then `issued TOKEN`
 // or `reused TOKEN` for each request. /never gets no answer, and /stream an endless silent one.
+// Under /slow-body, the body of an answer comes long after its head.
 import { readFileSync } from "node:fs";
 import http from "node:http";
 import http2 from "node:http2";
@@ -27,6 +28,10 @@ async function answer(request, response) {
     ? { access_token: `access-for-${next}`, token_type: "Bearer", expires_in: 1, refresh_token: next }
     : { error: "invalid_grant" };
   const headers = { "content-type": "application/json" };
+  if (request.url.startsWith("/slow-body")) {
+    setTimeout(() => response.writeHead(200, headers).flushHeaders(), 200);
+    return setTimeout(() => response.end(JSON.stringify(body)), 2000);
+  }
   setTimeout(() => response.writeHead(isCurrent ? 200 : 400, headers).end(JSON.stringify(body)), delay);
 }
 

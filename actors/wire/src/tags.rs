@@ -211,6 +211,8 @@ pub enum Channel {
     /// Extension: a proxy opens it with nothing, before the Inactive or the answer to a last
     /// checkpoint, if the program may have been refreshing a token when it was frozen or killed. It
     /// gets a bare finish.
+    ///
+    /// Between activities it says that more of a reply has come for the frozen program.
     Unsettled,
     /// A tag that the protocol assigns and Purser does not serve.
     Unserved,

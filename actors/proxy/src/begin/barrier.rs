@@ -132,9 +132,11 @@ impl Tap for Connection {
 
     fn received(&self, bytes: Option<&Bytes>) {
         let (mut traffic, now) = (self.barrier.traffic(), Instant::now());
-        match bytes {
-            Some(bytes) => traffic.handle_received(self.id, Piece::of(bytes), now),
-            None => traffic.handle_ended(self.id, now),
+        let Some(bytes) = bytes else { return traffic.handle_ended(self.id, now) };
+        if traffic.handle_received(self.id, Piece::of(bytes), now)
+            && let Some(begin) = self.barrier.0.begin.get()
+        {
+            begin.do_send(Then(Box::new(|begin, _| begin.report_unsettled())));
         }
     }
 }

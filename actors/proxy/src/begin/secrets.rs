@@ -96,9 +96,13 @@ impl Begin {
             self.checkpoint();
         }
         if self.barrier.traffic().may_lose_token(is_settled, has_died) {
-            self.scope.open_in_order(Tags::begin_proxy(self.kind).request(Channel::Unsettled, &[]));
+            self.report_unsettled();
         }
         self.barrier.traffic().close_gate();
+    }
+
+    pub(super) fn report_unsettled(&self) {
+        self.scope.open_in_order(Tags::begin_proxy(self.kind).request(Channel::Unsettled, &[]));
     }
 
     pub(super) fn collect(&mut self, ctx: &Context<Self>) {

@@ -17,6 +17,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use purser_wire::payload::secret::SETTLE_TIME;
+
 /// How long a program has to save a token after the last byte of a reply.
 pub const SAVE_TIME: Duration = Duration::from_millis(500);
 
@@ -44,6 +46,8 @@ pub enum Piece {
     Http2Handshake,
     /// TLS records that are too short to hold a token.
     Control,
+    /// The head of an HTTP response, without the body that it announces.
+    Head,
     /// Anything else, with its length.
     Data(usize),
 }
@@ -55,6 +59,9 @@ impl Piece {
             let offers_http2 = bytes.windows(3).any(|it| it == b"\x02h2");
             return if offers_http2 { Self::Http2Handshake } else { Self::Handshake };
         }
+        if bytes.starts_with(b"HTTP/1.") && announces_missing_body(bytes) {
+            return Self::Head;
+        }
         let mut rest = bytes;
         while let [20..=23, 3, _, 0, length, after @ ..] = rest
             && usize::from(*length) <= CONTROL_SIZE
@@ -64,6 +71,14 @@ impl Piece {
         }
         if rest.is_empty() { Self::Control } else { Self::Data(bytes.len()) }
     }
+}
+
+fn announces_missing_body(response: &[u8]) -> bool {
+    let end = response.windows(4).position(|it| it == b"\r\n\r\n").unwrap_or(response.len());
+    let (head, body) = (response[..end].to_ascii_lowercase(), response.get(end + 4..));
+    let is_empty = matches!(head.get(9..12), Some(b"204" | b"304"))
+        || head.split(|byte| *byte == b'\n').any(|it| it.trim_ascii() == b"content-length: 0");
+    !is_empty && body.is_none_or(<[u8]>::is_empty)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,6 +146,8 @@ struct Connection {
     tickets: Tickets,
     /// For HTTP/2, which has several requests open at once: pieces sent, less replies received.
     open_requests: Option<isize>,
+    /// When the server began to answer the latest request, unless a token has been saved since.
+    reply_began: Option<Instant>,
 }
 
 /// The network traffic of a program that holds a rotating secret.
@@ -155,7 +172,7 @@ impl Traffic {
 
     /// `false` if the piece must not be sent.
     pub fn handle_sent(&mut self, id: ConnectionId, piece: Piece) -> bool {
-        let Some(Connection { state, tickets, open_requests }) = self.connections.get_mut(&id)
+        let Some(Connection { state, tickets, open_requests, .. }) = self.connections.get_mut(&id)
         else {
             return false;
         };
@@ -185,14 +202,16 @@ impl Traffic {
         true
     }
 
-    /// The dial has succeeded, or the server has sent this piece.
-    pub fn handle_received(&mut self, id: ConnectionId, piece: Piece, now: Instant) {
-        let Some(Connection { state, tickets, open_requests }) = self.connections.get_mut(&id)
-        else {
-            return;
-        };
+    /// The dial has succeeded, or the server has sent this piece. `true` if the program is frozen,
+    /// and the piece shows that it had not had all of its reply.
+    pub fn handle_received(&mut self, id: ConnectionId, piece: Piece, now: Instant) -> bool {
+        let Some(connection) = self.connections.get_mut(&id) else { return false };
+        let Connection { state, tickets, open_requests, reply_began } = connection;
+        if *state == State::Unanswered {
+            *reply_began = Some(now);
+        }
         let is_reply = match piece {
-            Piece::Handshake | Piece::Http2Handshake | Piece::Control => false,
+            Piece::Handshake | Piece::Http2Handshake | Piece::Control | Piece::Head => false,
             Piece::Data(length) => !tickets.include(length, now),
         };
         *open_requests =
@@ -210,6 +229,8 @@ impl Traffic {
             }
             _ => {}
         }
+        let is_late = is_reply && self.gate == Gate::Closed;
+        is_late && reply_began.take().is_some_and(|began| now < began + SETTLE_TIME)
     }
 
     /// The server has closed its side, which completes whatever it has sent.
@@ -232,6 +253,7 @@ impl Traffic {
     /// no reply so far needs time.
     pub fn handle_saved(&mut self, rotating: usize) {
         if rotating == 1 {
+            self.connections.values_mut().for_each(|connection| connection.reply_began = None);
             self.forget_replies();
             self.has_unsaved_request = self.any(|state| state == State::Unanswered);
         }
@@ -407,6 +429,31 @@ mod tests {
         assert_eq!(program.verdicts([2000]), [Wait]);
         program.receives(Data(400), 2000);
         assert_eq!(program.verdicts([2499, 2500]), [Wait, Settled]);
+    }
+
+    #[test]
+    fn the_head_of_a_response_is_not_taken_for_all_of_it() {
+        let piece = |response: &str| Piece::of(response.replace('\n', "\r\n").as_bytes());
+        assert_eq!(piece("HTTP/1.1 200 OK\nContent-Length: 2\n\n"), Head);
+        assert_eq!(piece("HTTP/1.0 200 OK\n"), Head);
+        assert_eq!(piece("HTTP/1.1 200 OK\n\n{}"), Data(21));
+        assert_eq!(piece("HTTP/1.1 200 OK\nContent-Length: 0\n\n"), Data(38));
+        assert_eq!(piece("HTTP/1.1 204 OK\n\n"), Data(19));
+
+        let mut program = Program::new();
+        program.sends(Data(100));
+        program.receives(Head, 10);
+        assert_eq!(program.verdicts([3000]), [Wait]);
+    }
+
+    #[test]
+    fn more_of_a_reply_for_a_frozen_program_is_reported_once() {
+        let mut program = Program::new();
+        program.sends(Data(100));
+        program.receives(Data(200), 10);
+        program.0.close_gate();
+        let times = [2000, 2001].map(|millis| program.at(millis));
+        assert_eq!(times.map(|now| program.0.handle_received(1, Data(200), now)), [true, false]);
     }
 
     #[test]

@@ -224,6 +224,8 @@ impl Machine {
                 self.once_stored(Action::ConfirmCheckpoint);
             }
             Event::Unsettled if self.takes_write_backs() => self.act(Action::FlagUnsettled),
+            // A reply has come for the frozen program. A probe gives it a turn in which to save that.
+            Event::Unsettled if self.settings.kind == Kind::Tool => self.probe(),
             Event::Unsettled => {}
             Event::LastCheckpoint(values) => self.last_checkpoint(values.as_ref(), now),
             Event::Slept(has_slept) if self.sleep.handle_answer(now, has_slept) => {

@@ -230,6 +230,12 @@ fn a_tool_that_never_sends_its_inactive_is_stopped() {
 }
 
 #[test]
+fn an_unsettled_program_is_flagged_during_its_turn_and_given_another_after_it() {
+    assert_eq!(World::busy(true).after([Event::Unsettled]), [FlagUnsettled]);
+    assert_eq!(World::idle().after([Event::Unsettled, granted()]), [Claim, feed(), Send(PROBE)]);
+}
+
+#[test]
 fn an_idle_agent_keeps_its_first_values_until_another_waits() {
     let mut world = World::registered(Kind::Agent, true);
     assert_eq!(world.after([Event::Running]), [Opened]);

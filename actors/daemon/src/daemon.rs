@@ -21,13 +21,10 @@ pub struct Wiring {
     pub provider: Dial,
     /// The memory for messages in flight, which the embedded provider shares.
     pub budget: Budget,
-    /// Shows the progress of image pulls.
     pub pulls: PullObserver,
-    /// Called for each reload.
     pub reread: Reread,
 }
 
-/// A running daemon.
 pub struct Daemon {
     fleet: Fleet,
     control: ControlSocket,
@@ -64,7 +61,6 @@ impl Daemon {
         Ok(Self { fleet, control })
     }
 
-    /// Its agents and tools.
     pub fn fleet(&self) -> &Fleet {
         &self.fleet
     }

@@ -38,7 +38,6 @@ pub struct Provider {
 }
 
 impl Provider {
-    /// A provider that keeps its images under `state_dir`.
     pub fn new(state_dir: &Path, runtime: Rc<dyn Runtime>) -> Result<Self, ImageError> {
         Ok(Self {
             state_dir: Rc::new(state_dir.to_owned()),

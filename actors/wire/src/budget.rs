@@ -70,13 +70,10 @@ struct Usage {
     is_lifted: AtomicBool,
 }
 
-/// A share has no room for a message.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NoRoom {
-    /// The share itself holds too much.
     #[error("{0} have reached their limit of memory, which is at most {max} MiB", max = SHARE >> 20)]
     Share(String),
-    /// All shares together hold too much.
     #[error("the daemon's messages in flight have reached their limit of {} MiB", TOTAL >> 20)]
     Budget,
 }

@@ -12,7 +12,6 @@ pub const MAX_PAYLOAD: usize = MAX_MESSAGE + (64 << 10);
 
 pub(crate) const HEADER_LEN: usize = 9;
 
-/// What a frame does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum FrameType {
@@ -44,10 +43,8 @@ impl FrameType {
     ];
 }
 
-/// One message on a link.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Frame {
-    /// What the frame does.
     pub frame_type: FrameType,
     /// The client's number for the scope.
     pub scope: u32,
@@ -58,7 +55,6 @@ pub struct Frame {
 }
 
 impl Frame {
-    /// A frame with these fields.
     pub fn new(frame_type: FrameType, scope: u32, channel: u32, payload: impl Into<Bytes>) -> Self {
         Self { frame_type, scope, channel, payload: payload.into() }
     }
@@ -72,7 +68,6 @@ impl Frame {
         Some(Self { frame_type, scope, channel, payload: message })
     }
 
-    /// The frame as one message.
     pub fn encode(&self) -> Bytes {
         let mut message = Vec::with_capacity(self.encoded_len());
         self.encode_into(&mut message);

@@ -77,27 +77,18 @@ pub mod proxy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Exchange {
-    /// `tools/list`.
     ListTools,
-    /// `resources/list`.
     ListResources,
-    /// `tools/call`.
     CallTool,
-    /// `resources/read`.
     ReadResource,
-    /// `resources/templates/list`.
     ListTemplates,
-    /// `prompts/list`.
     ListPrompts,
-    /// `prompts/get`.
     GetPrompt,
-    /// `completion/complete`.
     Complete,
     /// The server's `{"capabilities"?,"instructions"?}`.
     Describe,
     /// `resources/subscribe`, for a tool. The updates come among its notifications.
     Subscribe,
-    /// `resources/unsubscribe`, for a tool.
     Unsubscribe,
     /// A subscription to `{"uri"}`, sent to the daemon, that lasts until it is cancelled. The
     /// caller gets an acknowledgement and then the updates.
@@ -105,7 +96,6 @@ pub enum Exchange {
 }
 
 impl Exchange {
-    /// The JSON-RPC method.
     pub fn method(self) -> &'static str {
         match self {
             Self::ListTools => "tools/list",
@@ -128,7 +118,6 @@ impl Exchange {
         matches!(self, Self::ListTools | Self::ListResources | Self::CallTool | Self::ReadResource)
     }
 
-    /// Whether this request asks for a list.
     pub fn is_listing(self) -> bool {
         matches!(
             self,
@@ -154,7 +143,6 @@ impl Exchange {
     }
 }
 
-/// What a channel is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Channel {
     /// Ends the run. The scope's finish answers it.
@@ -165,7 +153,6 @@ pub enum Channel {
     Info,
     /// One half of a daemon connection.
     Daemon,
-    /// A message for an agent.
     Enqueue,
     /// Withdraws messages that still wait.
     Dequeue,
@@ -175,13 +162,10 @@ pub enum Channel {
     Notifications,
     /// The feed of the secrets' values.
     Secrets,
-    /// Asks the client for an image's manifest.
     OciManifest,
-    /// Asks the client for a blob.
     OciBlob,
     /// Asks the client whether it holds an image.
     OciHas,
-    /// Asks the client to register the container.
     Registration,
     /// A FUSE ask, by the tag that it has on a mount or serve scope: one of the nine, or the
     /// extension [`fuse::EXTENDED`], which carries an [`Op`](fuse::op::Op).

@@ -77,7 +77,6 @@ impl Admission {
         self.0.send_replace(State::Authenticated);
     }
 
-    /// Whether it has.
     pub fn is_authenticated(&self) -> bool {
         *self.0.borrow() == State::Authenticated
     }

@@ -13,14 +13,10 @@ use crate::fleet::tool::Tool;
 use crate::run::Run;
 use crate::run::fault::Fault;
 
-/// One agent.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AgentRow {
-    /// Its name in the config.
     pub name: AgentName,
-    /// The state of its run.
     pub state: State,
-    /// The run's id.
     pub run: Option<String>,
     /// The host's id of its container's PID 1.
     pub pid: Option<u32>,
@@ -49,7 +45,6 @@ impl From<&Agent> for AgentRow {
     }
 }
 
-/// One tool's container.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ToolRow {
     /// Its name in the config, or the first digits of its template's id.
@@ -61,13 +56,11 @@ pub struct ToolRow {
     pub scope: Option<ServiceScope>,
     /// Its template's id, once its image is known.
     pub template: Option<String>,
-    /// The state of its run.
     pub state: State,
     /// The agents that it runs for.
     pub attached: Vec<AgentName>,
     /// How many of its containers have been, or are about to be, replaced.
     pub restarts: u32,
-    /// The run's id.
     pub run: Option<String>,
     /// The host's id of its container's PID 1.
     pub pid: Option<u32>,
@@ -118,7 +111,6 @@ pub struct CallsRow {
     pub agent: AgentName,
     /// The tool's name. It is empty for calls that named no known tool.
     pub tool: String,
-    /// How many calls have ended.
     pub calls: u64,
     /// How many of those failed or were cancelled.
     pub failed: u64,
@@ -127,29 +119,22 @@ pub struct CallsRow {
 /// An agent template. An agent without a template is listed as a template with its own name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TemplateRow {
-    /// Its name in the config.
     pub name: String,
-    /// The agents that are made from it.
     pub agents: Vec<AgentName>,
 }
 
-/// The account of one tool's container.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AccountRow {
-    /// The tool's name.
     pub name: String,
-    /// What it may do.
     pub permissions: Vec<Grant>,
     /// The agents that `within = "self"` stands for.
     pub agents: Vec<AgentName>,
 }
 
-/// One provider.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProviderRow {
     /// Its name in the config, or `embedded`.
     pub name: String,
-    /// Where a remote one listens.
     pub url: Option<String>,
     /// The provider accepted the token and answered this request.
     pub reachable: bool,
@@ -159,30 +144,22 @@ pub struct ProviderRow {
     pub error: Option<String>,
 }
 
-/// One named volume.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VolumeRow {
-    /// The provider that keeps it.
     pub provider: String,
-    /// The provider's description of the volume.
     #[serde(flatten)]
     pub volume: ListedVolume,
 }
 
-/// One image.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ImageRow {
-    /// The provider that holds it.
     pub provider: String,
-    /// The provider's description of the image.
     #[serde(flatten)]
     pub image: ListedImage,
 }
 
-/// What one provider has deleted.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PrunedRow {
-    /// The provider.
     pub provider: String,
     /// The images that it deleted, and the space that this freed.
     #[serde(flatten)]
@@ -193,9 +170,7 @@ pub struct PrunedRow {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Pull {
-    /// An image is being downloaded.
     Progress {
-        /// Its name.
         image: String,
         /// Bytes so far.
         done: u64,
@@ -204,11 +179,8 @@ pub enum Pull {
     },
     /// The pull succeeded. Containers that start from now on use the new image.
     Done {
-        /// Its name.
         image: String,
-        /// The image's digest before the pull.
         earlier: Option<String>,
-        /// The image's digest now.
         digest: String,
         /// The tools and agents that use the image.
         used_by: Vec<String>,

@@ -11,7 +11,6 @@ use crate::run::fault::Fault;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
-    /// Its container is starting.
     Starting,
     /// An agent has its run's id; a tool has listed its tools.
     Running,
@@ -41,7 +40,6 @@ pub enum Change {
     Container,
     /// Its secrets are bound to other vault keys.
     Bindings,
-    /// Neither of those.
     Other,
 }
 
@@ -52,7 +50,6 @@ pub enum End {
     Stopped,
     /// It ended by itself after it had started.
     Crashed,
-    /// It did not start.
     FailedStart,
     /// It did not start, for the same reason as the one before.
     FailedStartAgain,

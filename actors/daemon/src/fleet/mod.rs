@@ -78,21 +78,17 @@ pub enum DaemonError {
     /// The HTTP address is in use, or is not an address of this machine.
     #[error("cannot listen on {0}: {1}; set another `listen` in the config")]
     Listen(SocketAddr, io::Error),
-    /// The control socket cannot be made.
     #[error("cannot create the control socket in the state folder: {0}")]
     ControlSocket(io::Error),
     /// The changed file does not load.
     #[error("{0}")]
     Config(String),
-    /// The changed file differs in something that is fixed at the start.
     #[error(
         "`{0}` cannot change while the daemon runs, so nothing was reloaded; undo that change or restart `purser up`"
     )]
     NeedsRestart(&'static str),
-    /// A reload was requested during the shutdown.
     #[error("the daemon is shutting down")]
     ShuttingDown,
-    /// The exit was forced while the disk refused a write-back.
     #[error(
         "the daemon was forced to exit, and the rotation of `{}` is lost because the state folder's disk refused it; log in again, and store the login with `purser vault set`",
         .0.join("`, `")
@@ -187,7 +183,6 @@ impl Fleet {
             .inspect_err(|error| error!(actor = "daemon", "the config was not reloaded: {error}"))
     }
 
-    /// The requests to exit.
     pub fn shutdown(&self) -> &Shutdown {
         &self.0.shutdown
     }

@@ -20,7 +20,6 @@ pub(crate) enum Progress {
     Ended(Result<(), String>),
 }
 
-/// The requests to exit, and the answers to them.
 #[derive(Default)]
 pub struct Shutdown {
     requested: Notify,

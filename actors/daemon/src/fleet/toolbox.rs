@@ -23,7 +23,6 @@ pub(crate) struct Tools {
     pub(crate) quota: Quota,
 }
 
-/// One of an agent's tools.
 #[derive(Clone, PartialEq)]
 pub(crate) struct ToolEntry {
     /// Its name in the config, or the first digits of its template's id.

@@ -161,7 +161,6 @@ impl Blueprint {
         Self { kind: Kind::Tool, template, sandbox, ..self }
     }
 
-    /// The request that opens the run's scope.
     pub(crate) fn request(&self) -> Bytes {
         let Template { image, memory, disk, arguments, .. } = &self.template;
         let request = RunRequest {

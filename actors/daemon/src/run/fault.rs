@@ -16,7 +16,6 @@ use crate::resources::vault::{Contention, Refusal};
 pub(crate) const LAST_LINES: usize = 12;
 
 /// Why the daemon ended a healthy run.
-#[allow(missing_docs, reason = "each variant's message says it")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum StopReason {
     #[error("it was told to stop")]

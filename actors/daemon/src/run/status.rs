@@ -6,7 +6,6 @@ use purser_wire::payload::secret::Declaration;
 
 use crate::run::fault::Fault;
 
-/// The status that a run's actor publishes.
 #[derive(Default)]
 pub(crate) struct RunStatus {
     pub(crate) id: Option<String>,

@@ -32,7 +32,6 @@ impl CallOptions {
 /// The severity of a log message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-#[expect(missing_docs, reason = "they are syslog's")]
 pub enum Level {
     Debug,
     Info,

@@ -71,7 +71,6 @@ mod tests {
     use super::*;
     use crate::images::registry::http_client;
 
-    /// Builds the request without sending it.
     fn request(realm: &str, login: &Login) -> Request {
         let client = http_client().tls_certs_only([]).build().unwrap();
         token_request(&client, realm.parse().unwrap(), Some("s"), "a/b", Some(login))

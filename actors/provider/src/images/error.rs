@@ -10,7 +10,6 @@ use super::DockerError;
 
 /// Why getting an image failed. Each message names the cause and, where there is one, the remedy.
 #[derive(Debug, thiserror::Error)]
-#[expect(missing_docs, reason = "the messages describe the variants")]
 pub enum ImageError {
     #[error("cannot read {0:?}: {1}; check the path in `image`")]
     Source(PathBuf, io::Error),

@@ -33,7 +33,6 @@ pub(super) enum Origin<'a> {
     Archive(&'a Archive),
 }
 
-/// An image that is ready to run.
 pub(super) struct Installed {
     /// The digest of the manifest for this host.
     pub(super) digest: Digest,

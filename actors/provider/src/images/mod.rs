@@ -46,7 +46,6 @@ pub(crate) use self::supplier::Supplier;
 use crate::egress::Policy;
 use crate::runtime::{ImageProcess, Root, pod_support};
 
-/// One identity's images.
 #[derive(Clone)]
 pub(crate) struct Images {
     store: Arc<Store>,

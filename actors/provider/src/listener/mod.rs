@@ -27,7 +27,6 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// Why a provider cannot take connections. Each message names the remedy.
 #[derive(Debug, thiserror::Error)]
-#[expect(missing_docs, reason = "the messages describe the variants")]
 pub enum ListenError {
     #[error("cannot listen on {0}: {1}; set another `listen` under [provider]")]
     Bind(SocketAddr, io::Error),

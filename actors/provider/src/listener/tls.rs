@@ -17,7 +17,6 @@ use super::ListenError;
 pub struct Certificate {
     /// The provider's own certificate, then any that lead to its issuer.
     pub cert_file: PathBuf,
-    /// The private key.
     pub key_file: PathBuf,
 }
 

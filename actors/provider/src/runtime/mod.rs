@@ -85,7 +85,6 @@ pub struct ContainerSpec {
     pub run: String,
     /// Whose named volumes it gets; safe as a file name.
     pub identity: String,
-    /// Its root file system.
     pub root: Root,
     /// How the image says that its program is run.
     pub process: ImageProcess,
@@ -130,12 +129,10 @@ pub enum Root {
 }
 
 impl Root {
-    /// Whether it is built on the host's `/usr`.
     pub fn is_host(&self) -> bool {
         matches!(self, Self::Host | Self::HostWith(_))
     }
 
-    /// What it adds to the `host` image.
     pub fn additions(&self) -> Option<&Additions> {
         if let Self::HostWith(additions) = self { Some(additions) } else { None }
     }
@@ -165,15 +162,12 @@ pub struct ImageProcess {
     pub user: Option<String>,
 }
 
-/// A container that runs.
 pub struct Started {
-    /// The link to its proxy.
     pub link: Link,
     /// The host's id of its PID 1, where it has one.
     pub pid: Option<u32>,
     /// Ceilings that were not required and are not in force.
     pub unenforced: Vec<Ceiling>,
-    /// Waits for it or kills it.
     pub handle: Box<dyn Handle>,
 }
 

@@ -13,9 +13,7 @@ use purser_wire::payload::sandbox::{Ceiling, Volume, VolumeSource};
 pub struct Needs<'a> {
     /// Where its image is, or `None` if the image is known only by its digest.
     pub image: Option<&'a ImageSource>,
-    /// Its volumes.
     pub volumes: &'a [Volume],
-    /// The ceilings that must be enforced.
     pub required: &'a [Ceiling],
     /// Whether it mounts files of an agent.
     pub has_live_mounts: bool,
@@ -26,16 +24,13 @@ pub struct Needs<'a> {
 pub enum Unsupported {
     /// An image that no node can pull, such as a folder or a package.
     LocalImage,
-    /// A volume that is a path of the host.
     HostPath {
         /// Its position in [`Needs::volumes`].
         index: usize,
-        /// The path.
         path: PathBuf,
     },
     /// A required `pids` ceiling.
     Pids,
-    /// A mount of an agent's files.
     LiveMount,
 }
 

@@ -43,7 +43,6 @@ pub(crate) struct Begin {
     program: Program,
     halves: Rc<Halves>,
     barrier: Barrier,
-    /// How many of the secrets rotate.
     rotating: usize,
     machine: Machine<IncomingId>,
     exchanges: HashMap<IncomingId, OpenExchange>,

@@ -33,7 +33,6 @@ const TERMINATE_TIMEOUT: Duration = Duration::from_secs(2);
 /// the process can be reaped.
 pub(crate) const REAP_DELAY: Duration = Duration::from_millis(200);
 
-/// How a process ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Exit {
     Status(u8),

@@ -17,8 +17,6 @@
 //!
 //! Report what happened through a method, then [`poll`](Machine::poll) until it has no action.
 
-#![allow(missing_docs, reason = "public for the simulation alone")]
-
 #[cfg(test)]
 mod tests;
 pub mod traffic;

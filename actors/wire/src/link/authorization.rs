@@ -11,19 +11,16 @@ use crate::{Frame, FrameType};
 
 const DIRECT: u8 = 0;
 
-/// Why a connection was rejected.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum AuthorizationError {
     /// The WebSocket handshake failed, or came from a browser.
     #[error("the handshake failed: {0}")]
     Handshake(String),
-    /// The link ended before its first frame.
     #[error("the peer left before it sent a credential")]
     Closed,
     /// The first frame was of another type or mode, or its credential was not UTF-8.
     #[error("the peer's first frame is not a direct authorization")]
     Malformed,
-    /// The credential matches no identity.
     #[error("the peer's credential is not known")]
     Unknown,
 }

@@ -2,12 +2,9 @@
 
 use super::boot::User;
 
-/// The user that a program runs as.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Account {
-    /// The user and group ids.
     pub user: User,
-    /// The home folder.
     pub home: String,
 }
 

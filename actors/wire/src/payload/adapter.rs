@@ -20,9 +20,7 @@ pub const RESERVED_MEMBER: &str = "purser";
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Entry {
-    /// The entry's name in the config.
     pub name: String,
-    /// How the proxy talks to the program.
     pub program: Program,
     /// Replaces the image's `ENTRYPOINT` and `CMD`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -48,7 +46,6 @@ pub struct Entry {
     pub start_timeout_ms: Option<u64>,
 }
 
-/// How the proxy talks to a program.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase", deny_unknown_fields)]
 pub enum Program {
@@ -56,7 +53,6 @@ pub enum Program {
     Stdio,
     /// A stock tool: MCP over Streamable HTTP on the container's loopback.
     Http {
-        /// The port that the program listens on.
         port: u16,
         /// The endpoint's path, starting with `/`.
         path: String,
@@ -74,7 +70,6 @@ pub enum Program {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SecretSpec {
-    /// Fixed or rotating.
     pub mode: Mode,
     /// The environment variable that gets the value. Never for a rotating one.
     #[serde(default, skip_serializing_if = "Option::is_none")]

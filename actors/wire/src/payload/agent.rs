@@ -16,7 +16,6 @@ pub struct Message {
 }
 
 impl Message {
-    /// A message of one text block.
     pub fn text(key: String, text: &str) -> Self {
         Self { key, content: vec![serde_json::json!({ "type": "text", "text": text })] }
     }
@@ -34,7 +33,6 @@ pub enum Fate {
 }
 
 impl Fate {
-    /// The channel's one answer.
     pub fn encode(&self) -> Bytes {
         match self {
             Self::Delivered => tagged(0, &[]),
@@ -43,7 +41,6 @@ impl Fate {
         }
     }
 
-    /// Reads the channel's answer.
     pub fn decode(answer: &Bytes) -> Option<Self> {
         match untag(answer)? {
             (0, _) => Some(Self::Delivered),
@@ -67,12 +64,7 @@ pub struct Dequeue {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Chunk {
     /// A text block of a message that the loop took.
-    UserTextContent {
-        /// The message's key.
-        key: String,
-        /// The block's text.
-        text: String,
-    },
+    UserTextContent { key: String, text: String },
     /// A fragment of the reply, to be appended.
     AssistantTextContent {
         /// The fragment.

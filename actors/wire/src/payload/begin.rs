@@ -6,7 +6,6 @@ use serde_json::value::RawValue;
 
 use super::{Kind, tagged, untag};
 
-/// The request of `agents::begin` and `tools::begin`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct BeginRequest {
     /// The program's arguments, in whatever form the image defines.

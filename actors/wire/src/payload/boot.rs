@@ -38,7 +38,6 @@ pub struct Boot {
     pub env: Vec<String>,
     /// The image's `WORKDIR`.
     pub workdir: Option<String>,
-    /// The user that the program runs as.
     pub user: User,
     /// The container's user namespace maps only root. Another user then needs a nested one.
     pub only_root_is_mapped: bool,
@@ -64,13 +63,10 @@ impl Boot {
     }
 }
 
-/// The numeric ids of a user in the container.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct User {
-    /// The user id.
     pub uid: u32,
-    /// The primary group.
     pub gid: u32,
     /// The supplementary groups.
     pub groups: Vec<u32>,

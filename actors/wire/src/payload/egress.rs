@@ -38,16 +38,13 @@ impl Lookup {
 /// The request of [`DIAL`](crate::tags::egress::DIAL).
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Dial {
-    /// The id that the proxy gave the connection.
     pub id: u32,
     /// What the program connected to.
     pub address: SocketAddr,
 }
 
-/// An entry of a network's list.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Host {
-    /// Which hosts.
     pub pattern: Pattern,
     /// `None` is every port.
     pub port: Option<u16>,
@@ -56,7 +53,6 @@ pub struct Host {
 /// What comes before a [`Host`]'s port. Names are in lower case.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Pattern {
-    /// This name.
     Name(String),
     /// Every name that ends in this, which starts with a dot.
     Suffix(String),
@@ -69,7 +65,6 @@ pub enum Pattern {
 /// Why a string is not a [`Host`]. Each message says what to write instead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidHost {
-    /// The string is not a name, a wildcard or an address.
     #[error("write NAME, *.NAME or an IP address, with an optional :PORT and no scheme or path")]
     Form,
     /// A loopback entry needs a port, because the container keeps its other loopback ports.

@@ -7,7 +7,6 @@ use serde_json::{Value, json};
 
 use super::bounded;
 
-/// The size limit of an error, in bytes.
 pub(super) const MAX_ERROR: usize = 1 << 20;
 
 /// The text that replaces an oversized part of an error. Truncating it instead could split a
@@ -53,7 +52,6 @@ impl Failure {
         serde_json::from_slice(body).unwrap_or_else(|_| Self(String::from_utf8_lossy(body).into()))
     }
 
-    /// The `kind` member.
     pub fn kind(&self) -> Option<&str> {
         self.0["kind"].as_str()
     }

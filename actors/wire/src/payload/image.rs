@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 
 use super::package::Package;
 
-/// An image in a run request or a template.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Image {
@@ -18,7 +17,6 @@ pub struct Image {
     pub references: Vec<Reference>,
 }
 
-/// A repository in a registry.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Reference {
@@ -36,12 +34,10 @@ pub enum ImageSource {
     Registry(String),
     /// An OCI layout folder.
     Oci {
-        /// The folder.
         folder: PathBuf,
         /// Which of its images; needed only if it holds several.
         tag: Option<String>,
     },
-    /// An OCI layout in a tar file.
     OciArchive(PathBuf),
     /// What `docker save` writes.
     DockerArchive(PathBuf),
@@ -75,7 +71,6 @@ impl fmt::Display for ImageSource {
 /// `Resolved`, or `[1]E`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resolve {
-    /// The image to get.
     pub source: ImageSource,
 }
 

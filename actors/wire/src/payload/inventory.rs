@@ -7,7 +7,6 @@ use super::image::ImageSource;
 /// A response of `containers::tools::list`, after the byte 0. There is one for each tool container.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ListedTool {
-    /// The run's id.
     pub id: String,
     /// The run request's `template`.
     pub template: String,
@@ -20,18 +19,15 @@ pub struct ListedTool {
 /// [`Tags::connect`](crate::tags::Tags::connect), or `[1]{"kind":"missing"}` and the finish.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Connect {
-    /// The run's id.
     pub id: String,
 }
 
 /// A response of `named_volumes::list`, after the byte 0. The last may be `[1]E` instead.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ListedVolume {
-    /// The volume's name.
     pub name: String,
     /// The disk space that it takes.
     pub bytes: u64,
-    /// Whether a container has the volume mounted.
     pub in_use: bool,
 }
 
@@ -39,7 +35,6 @@ pub struct ListedVolume {
 /// `in_use` or another.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeleteVolume {
-    /// The volume's name.
     pub name: String,
 }
 
@@ -48,17 +43,13 @@ pub struct DeleteVolume {
 pub struct Claim {
     /// The agent or the tool that needs it.
     pub by: String,
-    /// The image.
     pub image: Claimed,
 }
 
-/// How a [`Claim`] names its image.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Claimed {
-    /// The image that this source was last resolved to.
     Source(ImageSource),
-    /// The image with this digest.
     Digest(String),
 }
 
@@ -71,7 +62,6 @@ pub struct ListedImage {
     pub digest: String,
     /// The disk space that it takes, layers that it shares included.
     pub bytes: u64,
-    /// Whether a container is using the image.
     pub running: bool,
     /// The agents and tools whose [`Claim`] names the image.
     pub used_by: Vec<String>,
@@ -80,7 +70,6 @@ pub struct ListedImage {
 /// The answer of `stored_images::prune` is `[0]` and this, or `[1]E`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pruned {
-    /// The names of the images that were deleted.
     pub images: Vec<String>,
     /// The disk space that was freed.
     pub bytes: u64,

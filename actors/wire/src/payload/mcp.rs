@@ -19,16 +19,13 @@ pub type Answer = Result<Bytes, McpError>;
 #[error("{message}")]
 #[serde(from = "UncheckedError")]
 pub struct McpError {
-    /// The kind of error.
     pub code: i64,
-    /// What went wrong.
     pub message: String,
     /// Further details, if the server gave any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub data: Option<Value>,
 }
 
-/// An error before its size is checked.
 #[derive(Deserialize)]
 struct UncheckedError {
     code: i64,
@@ -67,12 +64,10 @@ impl McpError {
     /// the request to the next container.
     pub const UNDELIVERED: i64 = -31000;
 
-    /// An error with no data.
     pub fn new(code: i64, message: impl fmt::Display) -> Self {
         Self { code, message: message.to_string(), data: None }
     }
 
-    /// An [`INTERNAL`](Self::INTERNAL) error.
     pub fn internal(message: impl fmt::Display) -> Self {
         Self::new(Self::INTERNAL, message)
     }

@@ -38,7 +38,6 @@ pub use self::path::{ContainerPath, InvalidPath};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
-    /// An agent takes messages and calls tools.
     Agent,
     /// A tool serves MCP.
     Tool,
@@ -63,7 +62,6 @@ pub fn untag(payload: &Bytes) -> Option<(u8, Bytes)> {
     payload.first().map(|tag| (*tag, payload.slice(1..)))
 }
 
-/// A payload type as compact JSON.
 pub fn json(value: &impl Serialize) -> Bytes {
     // Serializing to memory fails only for maps whose keys are not strings, and no payload has one.
     serde_json::to_vec(value).expect("payload types serialize").into()

@@ -20,12 +20,9 @@ pub const NODE_OPTION: &str = "--require /opt/package/arguments.cjs";
 const OPTION: &str = " --";
 const SUBDIRECTORY: &str = "#subdirectory=";
 
-/// Where packages come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Ecosystem {
-    /// Node's.
     Npm,
-    /// Python's.
     Pypi,
 }
 
@@ -42,12 +39,10 @@ pub struct Package {
     python: Option<Python>,
 }
 
-/// Where a package's files come from.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Source {
     /// The registry's package of this name, which includes its scope or its extras.
     Registry(String),
-    /// A git repository.
     Git {
         /// An HTTP or HTTPS URL with no login.
         url: String,
@@ -80,12 +75,10 @@ pub enum InvalidPackage {
 }
 
 impl Package {
-    /// Which installer it needs.
     pub fn ecosystem(&self) -> Ecosystem {
         self.ecosystem
     }
 
-    /// Where its files come from.
     pub fn source(&self) -> &Source {
         &self.source
     }
@@ -111,12 +104,10 @@ impl Package {
         &self.with
     }
 
-    /// The versions of Python that are asked for.
     pub fn python(&self) -> Option<&Python> {
         self.python.as_ref()
     }
 
-    /// The same package at this version.
     pub fn at(&self, version: &str) -> Result<Self, InvalidPackage> {
         Self { version: Some(version.to_owned()), ..self.clone() }.to_string().try_into()
     }

@@ -11,24 +11,19 @@ use serde::{Deserialize, Serialize};
 #[serde(try_from = "Vec<String>")]
 pub struct ContainerPath(Vec<String>);
 
-/// Why a path is not a valid [`ContainerPath`].
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidPath {
-    /// The path does not start with `/`.
     #[error("{0:?} is relative; a path inside a container starts with `/`")]
     Relative(String),
-    /// One component is not a plain name.
     #[error("{0:?} cannot be part of a path inside a container; use plain names only")]
     Component(String),
 }
 
 impl ContainerPath {
-    /// The components, from the root.
     pub fn components(&self) -> &[String] {
         &self.0
     }
 
-    /// Whether this is `/`.
     pub fn is_root(&self) -> bool {
         self.0.is_empty()
     }

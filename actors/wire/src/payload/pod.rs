@@ -67,7 +67,6 @@ pub enum Task {
     },
 }
 
-/// One volume to fill.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Seed {
     /// The image's folder to copy into the volume. It need not exist.

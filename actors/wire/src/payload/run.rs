@@ -13,7 +13,6 @@ use super::{ContainerPath, Kind, tagged, untag};
 /// The request of `containers::agents::run` and `containers::tools::run`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RunRequest {
-    /// What to run.
     pub image: Image,
     /// The template's id, passed on unread.
     pub template: String,
@@ -40,7 +39,6 @@ pub struct RunRequest {
 /// A mount of one of the protocol's own volumes. Only its name is read, for the error message.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct VolumeMount {
-    /// The volume.
     pub volume_name: String,
 }
 
@@ -61,17 +59,14 @@ impl FuseMount {
     }
 }
 
-/// The body of [`RunResponse::Running`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Running {
-    /// The run's id.
     pub id: String,
 }
 
 /// The request of the registration channel. Its answer is `[0]V` or `[1]E`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Registration {
-    /// The run's id.
     pub id: String,
     /// An agent's tool templates, as the proxy sent them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -146,7 +141,6 @@ pub enum Status {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Exit {
-    /// The program exited with this status.
     Status(i32),
     /// The program or the proxy was killed by this signal.
     Signal(i32),
@@ -155,7 +149,6 @@ pub enum Exit {
     /// The cluster evicted the pod: its node was drained or short of resources, or the pod exceeded
     /// its disk limit.
     Evicted,
-    /// The pod was deleted.
     Deleted,
 }
 

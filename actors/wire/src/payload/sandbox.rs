@@ -23,7 +23,6 @@ pub struct Sandbox {
     /// default limit that cannot be enforced is reported in
     /// [`Status::Started`](super::run::Status::Started).
     pub required: Vec<Ceiling>,
-    /// What the container may connect to.
     pub network: Network,
     /// `NAME`, `UID`, or either with `:GROUP`, in place of the image's user.
     pub user: Option<String>,
@@ -53,17 +52,13 @@ impl Sandbox {
     }
 }
 
-/// A limit on a container.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Ceiling {
-    /// RAM.
     Memory,
     /// What the container writes outside its volumes.
     Disk,
-    /// Processor time.
     Cpus,
-    /// Processes and threads.
     Pids,
 }
 
@@ -103,19 +98,14 @@ impl Network {
     }
 }
 
-/// Storage mounted into a container.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Volume {
-    /// What is mounted.
     pub source: VolumeSource,
-    /// The mount point.
     pub path: ContainerPath,
-    /// Whether writes are refused.
     pub read_only: bool,
 }
 
-/// What a [`Volume`] mounts.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum VolumeSource {

@@ -25,7 +25,6 @@ pub const SETTLE_TIME_AT_STOP: Duration = Duration::from_secs(5);
 /// s to return its values, and then 2 s to exit.
 pub const LAST_CHECKPOINT_TIME: Duration = Duration::from_secs(10);
 
-/// Why a collect failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CollectFailure {
     /// The program's answer lacks the value, or the secret's file is missing or broken.
@@ -49,7 +48,6 @@ impl CollectFailure {
     }
 }
 
-/// How a program takes a secret.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
@@ -79,7 +77,6 @@ pub type Declaration = IndexMap<String, Mode>;
 pub struct Secret(SecretString);
 
 impl Secret {
-    /// The JSON string that holds `text`.
     pub fn from_text(text: &str) -> Self {
         Self(serde_json::Value::from(text).to_string().into())
     }

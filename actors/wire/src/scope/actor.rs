@@ -27,7 +27,6 @@ pub(crate) enum Side {
 #[expect(private_interfaces, reason = "only this module's handles open channels")]
 pub(crate) enum Command {
     Received(Frame),
-    /// The connection ended.
     Closed,
     Respond(Bytes),
     Open {

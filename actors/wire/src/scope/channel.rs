@@ -14,7 +14,6 @@ use super::{ChannelId, Command, IncomingId, ScopeActor, Signal};
 pub struct Incoming {
     /// The channel's tag and what follows it.
     pub request: Bytes,
-    /// Where to answer.
     pub responder: Responder,
 }
 
@@ -106,7 +105,6 @@ impl Drop for Responder {
     }
 }
 
-/// Why a channel gave no answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unanswered {
     /// The peer finished the channel without answering.

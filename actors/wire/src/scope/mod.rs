@@ -27,11 +27,9 @@ pub struct ChannelId(u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct IncomingId(u64);
 
-/// Something that arrived on a scope.
 pub enum Event {
     /// An item of the main stream. Only a client gets these.
     Response(Bytes),
-    /// The peer opened a channel.
     Opened(Incoming),
     /// The peer sent a signal about one of its open channels.
     Signal(IncomingId, Signal),

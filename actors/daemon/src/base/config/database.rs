@@ -21,7 +21,6 @@ pub enum DatabaseConfig {
     External {
         /// The server, and a user who may create roles and databases.
         url: DatabaseUrl,
-        /// The vault key of that user's password.
         password_key: Option<VaultKey>,
     },
 }
@@ -68,7 +67,6 @@ impl SslMode {
 /// Why a database URL is invalid. No message quotes the URL, which may hold a password.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidDatabaseUrl {
-    /// The text is not a Postgres URL with one host and a user.
     #[error(
         "this is no Postgres URL with a user and one host; write postgres://USER@HOST:5432/DATABASE, with any of `@/?#%` in a part percent-encoded"
     )]
@@ -78,7 +76,6 @@ pub enum InvalidDatabaseUrl {
         "the URL has a parameter that Purser lacks; keep only host, port, user, password, dbname, sslmode and sslrootcert"
     )]
     Parameter,
-    /// An unknown `sslmode`.
     #[error("unknown `sslmode`; use disable, prefer, require, verify-ca or verify-full")]
     SslMode,
     /// `verify-ca` without `sslrootcert`. That would accept any certificate from a public issuer.

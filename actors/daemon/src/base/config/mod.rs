@@ -36,7 +36,6 @@ pub use self::permissions::{Grant, GrantError};
 pub struct Config {
     /// Holds the store, the control socket, images, volumes and logs.
     pub state_dir: PathBuf,
-    /// Holds the key that encrypts the vault.
     pub vault_key_file: PathBuf,
     /// Where the MCP endpoints listen.
     pub listen: SocketAddr,
@@ -44,20 +43,15 @@ pub struct Config {
     pub service_idle: Duration,
     /// How long an unused agent's run is kept; `None` is until it is stopped.
     pub agent_idle: Option<Duration>,
-    /// Where the database scopes are kept.
     pub database: DatabaseConfig,
-    /// The remote providers.
     pub providers: Vec<Arc<RemoteProvider>>,
-    /// The tools that agents may list.
     pub tools: IndexMap<ToolName, ToolConfig>,
-    /// The agents.
     pub agents: IndexMap<AgentName, AgentConfig>,
 }
 
 /// A `[tools.NAME]` table.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ToolConfig {
-    /// Its container.
     pub container: ContainerConfig,
     /// Who shares it, and how long it lives.
     pub lifetime: Lifetime,
@@ -69,12 +63,10 @@ pub struct ToolConfig {
     pub sleep_after: Option<Duration>,
     /// Which of its tools agents get.
     pub filter: NameFilter,
-    /// What its account may do.
     pub permissions: Vec<Grant>,
 }
 
 impl ToolConfig {
-    /// The `timeout` of a tool that sets none.
     pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 }
 
@@ -85,7 +77,6 @@ pub struct MountConfig {
     pub agent: ContainerPath,
     /// In the tool's container. Never the root.
     pub tool: ContainerPath,
-    /// A folder or one file.
     pub kind: FileKind,
 }
 
@@ -107,9 +98,7 @@ pub struct AgentConfig {
 /// The keys that agents and tools share.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ContainerConfig {
-    /// Where the image is.
     pub image: ImageSource,
-    /// Where it runs.
     pub placement: Placement,
     /// The program and its secrets. The daemon fills in an agent's dependencies and default folder.
     pub entry: Entry,
@@ -117,7 +106,6 @@ pub struct ContainerConfig {
     pub user: Option<String>,
     /// As written. The daemon adds an agent's `/workspace`.
     pub volumes: Vec<Volume>,
-    /// What it may connect to.
     pub network: Network,
     /// The limits that the config sets explicitly.
     pub ceilings: Ceilings,
@@ -126,7 +114,6 @@ pub struct ContainerConfig {
 }
 
 impl ContainerConfig {
-    /// The `start_timeout` of an entry that sets none.
     pub const DEFAULT_START_TIMEOUT: Duration = Duration::from_secs(30);
 }
 

@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-/// A name that breaks its rule.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{name:?} is not a valid {what}; use {rule}")]
 pub struct InvalidName {

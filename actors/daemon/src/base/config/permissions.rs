@@ -21,21 +21,12 @@ const SERVED: &[(&str, &[&str])] = &[
 const SERVED_BARE: &[(&str, &[&str])] =
     &[("vault", &["insert"]), ("events", &["list"]), ("postgres", &["get", "list"])];
 
-/// Why a grant is invalid.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum GrantError {
-    /// The value is neither a bare array of actions nor `actions` with `within`.
     #[error("a grant is one kind with either an array of actions, or `actions` and `within`")]
     Shape,
-    /// The kind is unknown, or the action cannot be granted on it.
     #[error("Purser serves no grant of {action:?} over {kind:?} in this shape")]
-    Unserved {
-        /// The kind.
-        kind: String,
-        /// The action.
-        action: String,
-    },
-    /// `self` was used with a kind other than `agents`.
+    Unserved { kind: String, action: String },
     #[error("`within` may be \"self\" only over `agents`")]
     OwnOutsideAgents,
 }
@@ -104,7 +95,6 @@ struct TagTests {
     any_tags: BTreeSet<String>,
 }
 
-/// The thing that an action is about.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Target<'a> {
     /// The action creates an object, or is not about one object.

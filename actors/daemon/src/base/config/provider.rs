@@ -15,7 +15,6 @@ use super::{ProviderName, VaultKey};
 /// config restarts every container on the provider.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Placement {
-    /// On the daemon's own provider.
     #[default]
     Embedded,
     /// On a provider that the daemon dials.
@@ -26,7 +25,6 @@ impl Placement {
     /// The embedded provider's name in listings and commands. No remote provider may have it.
     pub const EMBEDDED: &str = "embedded";
 
-    /// The provider's name.
     pub fn name(&self) -> &str {
         match self {
             Self::Embedded => Self::EMBEDDED,
@@ -38,9 +36,7 @@ impl Placement {
 /// A `[providers.NAME]` table.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RemoteProvider {
-    /// The table's name.
     pub name: ProviderName,
-    /// Where it listens.
     pub url: ProviderUrl,
     /// Holds the token that the daemon presents.
     pub token_key: VaultKey,
@@ -61,12 +57,10 @@ pub enum InvalidUrl {
     /// The URL has another scheme, no host, or a bad port.
     #[error("this is not a provider's URL; write \"wss://HOST:{DEFAULT_PORT}\"")]
     Malformed,
-    /// The URL has a user, a password or a query.
     #[error(
         "a provider's URL takes no user or query; keep the token in the vault, under `token_key`"
     )]
     Credential,
-    /// The URL is `ws://` to another machine.
     #[error("ws:// would send the token and every secret in plain text; use wss:// off loopback")]
     PlainText,
 }

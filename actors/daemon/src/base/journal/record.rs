@@ -9,25 +9,19 @@ use serde_json::Value;
 /// An event, with the fields of the spans around it. Its text is raw: escape it for a terminal.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
-    /// When it happened.
     #[serde(with = "rfc3339")]
     pub time: SystemTime,
-    /// The severity.
     pub level: Level,
     /// The kind of actor that reports it.
     pub actor: String,
     /// The agent that it concerns, or several joined by commas.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub agent: Option<String>,
-    /// The tool that it concerns.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tool: Option<String>,
-    /// The id of the run that it concerns.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub run: Option<String>,
-    /// Who wrote the message.
     pub origin: Origin,
-    /// What happened.
     pub message: String,
     /// The other fields, none of which has the name of a member above.
     #[serde(flatten)]
@@ -57,19 +51,14 @@ impl Record {
     }
 }
 
-/// A line's severity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Level {
-    /// Something failed.
     Error,
     /// Something may need attention.
     Warn,
-    /// A change of state.
     Info,
-    /// Detail for finding a fault.
     Debug,
-    /// Every step.
     Trace,
 }
 
@@ -85,7 +74,6 @@ impl From<tracing::Level> for Level {
     }
 }
 
-/// Who wrote a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Origin {

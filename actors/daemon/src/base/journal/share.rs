@@ -5,7 +5,6 @@ use std::collections::HashMap;
 
 use serde::Deserialize;
 
-/// Whom a line is about.
 #[derive(PartialEq, Eq, Hash, Deserialize)]
 struct Subject {
     actor: String,

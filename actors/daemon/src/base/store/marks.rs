@@ -8,9 +8,7 @@ use crate::base::config::VaultKey;
 /// The stored record of who holds one of a key's values.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mark {
-    /// The key.
     pub key: VaultKey,
-    /// Which of its values.
     pub slot: u32,
     /// The holder that has the value, or that ended without returning it.
     pub unheard: Option<String>,

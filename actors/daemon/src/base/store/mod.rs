@@ -40,38 +40,14 @@ pub(crate) const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// Why the state cannot be opened, read or written.
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
-    /// Another process has locked the folder.
     #[error("another purser is using the state folder {}; stop it with `purser down`, or set another `state_dir`", .0.display())]
     InUse(PathBuf),
-    /// A file or folder cannot be used.
     #[error("cannot {action} {}: {error}", path.display())]
-    Io {
-        /// What was tried.
-        action: &'static str,
-        /// The file or folder.
-        path: PathBuf,
-        /// The operating system's error.
-        error: io::Error,
-    },
-    /// A later release wrote the file.
+    Io { action: &'static str, path: PathBuf, error: io::Error },
     #[error("{} has format {found}, and this purser reads up to {known}; upgrade purser", path.display())]
-    Newer {
-        /// The file.
-        path: PathBuf,
-        /// Its format version.
-        found: usize,
-        /// The latest that this release knows.
-        known: usize,
-    },
-    /// The file is damaged, or is another program's.
+    Newer { path: PathBuf, found: usize, known: usize },
     #[error("{} is damaged or is not Purser's ({why}); put back a copy with `purser restore`, or move it away to start empty", path.display())]
-    Damaged {
-        /// The file.
-        path: PathBuf,
-        /// What is wrong with it.
-        why: String,
-    },
-    /// The store opens, but lacks the version that was written last.
+    Damaged { path: PathBuf, why: String },
     #[error("the store has lost version {version} of `{key}`: {LOG} is damaged or gone, or {FILE} is an older copy, so rotating values may be spent; put back what is missing, use `purser restore`, or delete {} to go on with what is left", note.display())]
     RolledBack {
         /// The file that names that version.
@@ -81,18 +57,10 @@ pub enum StoreError {
         /// Its version.
         version: i64,
     },
-    /// The key file is not the one that the vault was encrypted with.
     #[error("{} {problem}; put back the key file that this vault was made with, or name it in `[vault] key_file`, and in the `LoadCredential=` of a service that has one", path.display())]
-    WrongKey {
-        /// The key file.
-        path: PathBuf,
-        /// What is wrong with it.
-        problem: &'static str,
-    },
-    /// A stored value fails its authentication.
+    WrongKey { path: PathBuf, problem: &'static str },
     #[error("the stored value of {0} is damaged; put back a copy with `purser restore`")]
     Tampered(String),
-    /// SQLite failed.
     #[error("the store failed: {0}; check the state folder's disk")]
     Sqlite(#[from] rusqlite::Error),
 }

@@ -1,8 +1,6 @@
 //! The vault's table. A key has numbered slots, one for each value that it holds; each write to any
 //! of them is the key's next version.
 
-#![allow(missing_docs, reason = "public for the simulation alone")]
-
 use std::fmt;
 
 use purser_wire::payload::secret::Secret;
@@ -59,11 +57,9 @@ impl FromSql for Origin {
 /// One row of a key's history, without its value.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Version {
-    /// Its number among the key's versions.
     pub version: i64,
     /// Which of the key's values it is a version of.
     pub slot: u32,
-    /// Whether this is the slot's current version.
     pub current: bool,
     /// Who wrote the version, and why.
     pub origin: Origin,
@@ -71,7 +67,6 @@ pub struct Version {
     pub written_at: i64,
 }
 
-/// A version with its value.
 #[derive(Clone, Debug)]
 pub struct StoredValue {
     pub slot: u32,

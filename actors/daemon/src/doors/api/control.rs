@@ -15,7 +15,6 @@ use super::service::Service;
 use super::{ControlSocket, Envelope, mcp_tags};
 use crate::fleet::state_folder::StateFolder;
 
-/// A connection to a daemon.
 #[derive(Clone)]
 pub struct Control(Client);
 
@@ -69,7 +68,6 @@ impl Control {
         ending.map(|()| all)
     }
 
-    /// Calls a method that has one response.
     pub async fn one<M: Method>(&self, params: M) -> Result<M::Response, Failure> {
         self.all(params).await?.pop().ok_or_else(mismatch)
     }
@@ -83,7 +81,6 @@ impl Control {
     }
 }
 
-/// The responses to one request.
 pub struct Responses<T> {
     scope: Scope,
     events: Events,

@@ -16,11 +16,9 @@ use super::{
 use crate::base::config::VaultKey;
 use crate::base::journal::Record;
 
-/// The parameters of one method.
 pub trait Method: Serialize + DeserializeOwned {
     /// `KIND.ACTION`.
     const NAME: &'static str;
-    /// What each of its responses holds.
     type Response: Serialize + DeserializeOwned;
 }
 
@@ -44,46 +42,34 @@ macro_rules! methods {
 }
 
 methods! {
-    /// One response for each agent.
     "agents.list": AgentsList {} -> AgentRow;
 
     /// Sends a message, starting the agent if necessary. The responses are the chunks of the reply.
     /// If the caller is a tool, there are none, and the scope finishes as soon as the message is
     /// queued.
     "agents.message": AgentsMessage {
-        /// The agent.
         agent: String,
-        /// The message.
         text: String,
     } -> Box<RawValue>;
 
-    /// One response: the agent.
     "agents.get": AgentsGet {
-        /// The agent.
         agent: String,
     } -> AgentRow;
 
     /// One response for each of the last lines that the agent's actor logged or its program printed.
     "agents.logs": AgentsLogs {
-        /// The agent.
         agent: String,
-        /// How many, at most.
         lines: Option<usize>,
     } -> Record;
 
-    /// One response for each agent template.
     "agents_templates.list": TemplatesList {} -> TemplateRow;
 
-    /// One response: the template.
     "agents_templates.get": TemplatesGet {
-        /// The template's name.
         template: String,
     } -> TemplateRow;
 
-    /// One response for each tool's account.
     "accounts.list": AccountsList {} -> AccountRow;
 
-    /// One response for each account of the tool.
     "accounts.get": AccountsGet {
         /// The tool's name or its template's id.
         tool: String,
@@ -91,11 +77,9 @@ methods! {
 
     /// One response for each of the last lines that actors logged.
     "events.list": EventsList {
-        /// How many, at most.
         lines: Option<usize>,
     } -> Record;
 
-    /// One response for each container of the tool.
     "dependency_tools.get": ToolsGet {
         /// The tool's name or its template's id.
         tool: String,
@@ -115,13 +99,11 @@ methods! {
 
     /// Ends an agent's run. The agent stays, because it is defined in the config. No response.
     "agents.delete": AgentsStop {
-        /// The agent.
         agent: String,
     } -> ();
 
     /// One response: where and how to reach an agent's merged endpoint.
     "agents.url": AgentsUrl {
-        /// The agent.
         agent: String,
         /// Replace the token. The old one stops working.
         #[serde(default)]
@@ -131,11 +113,9 @@ methods! {
     /// One response, after which the scope stays open and serves the agent's merged tools on the
     /// five MCP channels.
     "agents.mcp": AgentsMcp {
-        /// The agent.
         agent: String,
     } -> ();
 
-    /// One response for each tool's container.
     "dependency_tools.list": ToolsList {} -> ToolRow;
 
     /// Replaces the containers of that name. One response for each that is running again, with its
@@ -148,7 +128,6 @@ methods! {
     /// One response: the counts of calls, and the containers' memory.
     "daemon.usage": DaemonUsage {} -> Usage;
 
-    /// One response: where and how to reach the metrics.
     "daemon.metrics_url": MetricsUrl {
         /// Replace the token. The old one stops working.
         #[serde(default)]
@@ -190,13 +169,10 @@ methods! {
 
     /// Dials one provider. One response.
     "providers_outgoing.get": ProvidersGet {
-        /// The provider's name.
         provider: String,
     } -> ProviderRow;
 
-    /// One response: the named volume.
     "volumes.get": VolumesGet {
-        /// The volume.
         name: String,
         /// The provider that keeps it; by default the embedded one.
         provider: Option<String>,
@@ -204,13 +180,11 @@ methods! {
 
     /// One response: the bytes of disk that the named volume takes.
     "volumes.stat": VolumesStat {
-        /// The volume.
         name: String,
         /// The provider that keeps it; by default the embedded one.
         provider: Option<String>,
     } -> u64;
 
-    /// One response for each named volume.
     "volumes.list": VolumesList {
         /// Ask only this provider.
         provider: Option<String>,
@@ -218,13 +192,11 @@ methods! {
 
     /// Deletes a named volume that no container has. No response.
     "volumes.delete": VolumesDelete {
-        /// The volume.
         name: String,
         /// The provider that keeps it; by default the embedded one.
         provider: Option<String>,
     } -> ();
 
-    /// One response for each image that a provider holds.
     "images.list": ImagesList {} -> ImageRow;
 
     /// Pulls the current image for each tag in the config, one after another.
@@ -237,30 +209,24 @@ methods! {
     /// Deletes the images that nothing needs. One response for each provider.
     "images.prune": ImagesPrune {} -> PrunedRow;
 
-    /// One response for each scope that has a database.
     "postgres.list": DatabasesList {} -> DatabaseRow;
 
-    /// One response: the scope's database.
     "postgres.get": DatabasesGet {
-        /// The scope.
         scope: String,
     } -> DatabaseRow;
 
     /// One response: the variables with which libpq logs in as the scope's role.
     "postgres.login": DatabasesLogin {
-        /// The scope.
         scope: String,
     } -> BTreeMap<String, Secret>;
 
     /// Erases the scope's database and role. No response.
     "postgres.delete": DatabasesDelete {
-        /// The scope.
         scope: String,
     } -> ();
 
     /// Stores a value. One response.
     "vault.insert": VaultInsert {
-        /// The key.
         key: VaultKey,
         /// Any JSON.
         value: Secret,
@@ -273,7 +239,6 @@ methods! {
 
     /// One response: a value.
     "vault.get": VaultGet {
-        /// The key.
         key: VaultKey,
         /// Which value, if it has several.
         slot: Option<u32>,
@@ -286,7 +251,6 @@ methods! {
 
     /// Empties a key. One response.
     "vault.delete": VaultDelete {
-        /// The key.
         key: VaultKey,
         /// Only this slot.
         slot: Option<u32>,
@@ -297,24 +261,19 @@ methods! {
 
     /// One response for each version that is kept, the newest first, with no values.
     "vault.history": VaultHistory {
-        /// The key.
         key: VaultKey,
     } -> Version;
 
     /// Makes an earlier version current. One response.
     "vault.restore": VaultRestore {
-        /// The key.
         key: VaultKey,
         /// The version; by default the newest that is not current.
         version: Option<i64>,
     } -> Edited;
 }
 
-/// The response of [`AgentsUrl`] and [`MetricsUrl`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Access {
-    /// The endpoint.
     pub url: String,
-    /// Its bearer token.
     pub token: Secret,
 }

@@ -34,7 +34,6 @@ pub(crate) struct AgentStatus {
     fetching: Option<String>,
 }
 
-/// The handle of one agent.
 #[derive(Clone)]
 pub(crate) struct Agent {
     pub(crate) name: AgentName,

@@ -1,7 +1,5 @@
 //! Which agents are attached to which services, and when a service with none retires.
 
-#![allow(missing_docs, reason = "public for the simulation alone")]
-
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 

@@ -108,7 +108,6 @@ pub(crate) struct Assignment {
     pub(crate) definition: Definition,
     pub(crate) bindings: Bindings,
     pub(crate) database: DatabaseScope,
-    /// The agents that it runs for.
     pub(crate) agents: Vec<AgentName>,
     /// Set for a transient tool of an agent that has a container.
     pub(crate) mount_source: Option<MountSource>,

@@ -68,7 +68,6 @@ pub(crate) struct ApiClient {
     pub(crate) connections: mpsc::UnboundedReceiver<Link>,
 }
 
-/// Starts tools.
 #[derive(Clone)]
 pub(crate) struct ToolFactory {
     pub(crate) launcher: Rc<Launcher>,
@@ -197,7 +196,6 @@ impl Tool {
         answer
     }
 
-    /// Waits until `check` returns something.
     async fn wait<T>(&self, mut check: impl FnMut(&ToolStatus) -> Option<T>) -> T {
         let mut status = self.0.status.clone();
         loop {

@@ -37,7 +37,6 @@ use crate::base::config::DatabaseConfig;
 use crate::base::store::{Store, random};
 use crate::resources::vault::Vault;
 
-/// One database scope.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DatabaseRow {
     /// The scope's name, which says which agent or tool owns the database.

@@ -30,12 +30,10 @@ pub enum Edit {
     },
 }
 
-/// What an edit did.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Edited {
     /// The slot that got a value, and that value's version.
     pub stored: Option<(u32, i64)>,
-    /// The slots that were emptied.
     pub emptied: Vec<u32>,
 }
 

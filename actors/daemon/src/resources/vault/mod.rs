@@ -3,8 +3,6 @@
 //! [`locks`] decides who holds what, [`ledger`] adds the values and what must reach the disk first,
 //! [`machine`] schedules the writes, and the actor gives them a store and a mailbox.
 
-#![allow(missing_docs, reason = "public for the simulation alone")]
-
 mod actor;
 mod edit;
 mod lease;
@@ -31,7 +29,6 @@ pub(crate) use self::tokens::Tokens;
 use crate::base::config::{AgentName, VaultKey};
 use crate::base::store::{Store, StoredValue, Version};
 
-/// One secret that a container takes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SecretRequest {
     pub name: String,
@@ -102,12 +99,9 @@ pub enum Refusal {
     TooFew { key: VaultKey, wanted: usize },
 }
 
-/// One key of a listing. It shows no value.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeyListing {
-    /// The key.
     pub key: VaultKey,
-    /// The values that it holds.
     pub slots: Vec<SlotListing>,
     /// The containers that wait for one of them, in queue order.
     pub waiting: Vec<String>,
@@ -116,9 +110,7 @@ pub struct KeyListing {
 /// One value of a listing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SlotListing {
-    /// Which of the key's values this is.
     pub slot: u32,
-    /// Its current version.
     pub version: i64,
     /// Who has it locked.
     pub holder: Option<String>,
@@ -147,7 +139,6 @@ impl fmt::Display for Unsaved {
     }
 }
 
-/// The handle of the Vault actor.
 #[derive(Clone)]
 pub(crate) struct Vault {
     actor: Addr<VaultActor>,

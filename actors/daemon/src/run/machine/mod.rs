@@ -31,8 +31,6 @@
 //! Give it the container's events in the order of their frames. After each event, and at the
 //! [`deadline`](Machine::deadline), [`poll`](Machine::poll) until there is no action.
 
-#![allow(missing_docs, reason = "public for the simulation alone")]
-
 mod events;
 mod sleep;
 #[cfg(test)]

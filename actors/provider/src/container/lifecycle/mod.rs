@@ -11,8 +11,6 @@
 //! In every phase the scope finishes only when the container's processes are gone *and* the proxy's
 //! last frame has been read. Clients free locks on that finish, and retry calls that saw no Active.
 
-#![allow(missing_docs, reason = "public for the simulation alone")]
-
 use std::time::Duration;
 
 use bytes::Bytes;

@@ -16,7 +16,6 @@ pub(super) use self::login::Login;
 /// Why Docker's settings cannot be used. No message quotes a file or output, which may hold
 /// passwords.
 #[derive(Debug, thiserror::Error)]
-#[expect(missing_docs, reason = "the messages describe the variants")]
 pub enum DockerError {
     #[error("cannot read {0:?}: {1}")]
     Unreadable(PathBuf, io::Error),

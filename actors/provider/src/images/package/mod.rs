@@ -44,7 +44,6 @@ pub(crate) struct Packages {
     at_home: OnceCell<Vec<Toolchain>>,
 }
 
-/// One install.
 #[derive(Serialize, Deserialize)]
 struct Record {
     /// Two installs of one version can differ in their dependencies.

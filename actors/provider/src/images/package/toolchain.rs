@@ -54,7 +54,6 @@ const PYTHON: Language = Language {
     own_files: &["include/python{}", "lib/libpython{}.so.1.0", "lib/python{}"],
 };
 
-/// One interpreter.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Toolchain {
     /// A canonical path.

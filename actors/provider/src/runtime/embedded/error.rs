@@ -9,7 +9,6 @@ use purser_wire::payload::{ContainerPath, Failure};
 
 /// Why the embedded runtime, or one of its containers, did not start.
 #[derive(Debug, thiserror::Error)]
-#[expect(missing_docs, reason = "each variant's message describes it")]
 pub enum Error {
     #[error("cannot {action}: {cause}")]
     Io { action: String, cause: io::Error },

@@ -40,7 +40,6 @@ use super::{ContainerSpec, Runtime, Started};
 /// Each container costs the daemon five descriptors, and the usual soft limit is 1,024.
 const OPEN_FILES: u64 = 1 << 19;
 
-/// What the embedded runtime is started with.
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// Where it keeps its files and the named volumes. No container sees it.
@@ -53,7 +52,6 @@ pub struct Settings {
     pub read_only: Vec<PathBuf>,
 }
 
-/// Runs containers on this host.
 #[derive(Debug)]
 pub struct Embedded {
     layout: Layout,

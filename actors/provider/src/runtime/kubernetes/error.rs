@@ -9,7 +9,6 @@ use crate::runtime::pod_support::Unsupported;
 
 /// Why the Kubernetes runtime, or one of its pods, did not start.
 #[derive(Debug, thiserror::Error)]
-#[expect(missing_docs, reason = "each variant's message describes it")]
 pub enum Error {
     #[error("cannot find a cluster: {0}; run Purser in a pod, or set KUBECONFIG")]
     NoCluster(String),

@@ -42,7 +42,6 @@ use super::{ContainerSpec, Runtime, Started};
 pub struct Settings {
     /// `None` if the provider runs in a pod, from which it then reads its name and image.
     pub out_of_cluster: Option<OutOfCluster>,
-    /// The settings of new PersistentVolumeClaims.
     pub storage: Storage,
 }
 

@@ -31,7 +31,6 @@ impl Preflight {
         Ok(Self { client, version })
     }
 
-    /// The namespace in which Purser creates pods.
     pub fn namespace(&self) -> &str {
         self.client.default_namespace()
     }

@@ -17,7 +17,6 @@ const PULL_FAILURES: [&str; 5] = [
 ];
 const KILLED: i32 = 128 + libc::SIGKILL;
 
-/// The last known state of a pod.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct PodState {
     pub(super) stage: Stage,

@@ -23,7 +23,6 @@ use crate::program::secret_failure;
 
 const TEMPORARY_NAME: &str = ".purser-feed";
 
-/// Why a file holds no value.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum NoValue {
     #[error("was never fed")]

@@ -9,31 +9,52 @@ use crate::payload::{tagged, untag};
 
 /// A file request. The variants are in the order of their tags.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[expect(missing_docs, reason = "the fields are named as the protocol names them")]
 pub enum Ask {
     /// Answered with the bytes read, which are fewer than `length` at the end of the file.
-    Read { path: String, offset: u64, length: u32 },
+    Read {
+        path: String,
+        offset: u64,
+        length: u32,
+    },
     /// Creates the file if it is missing.
-    Write { path: String, offset: u64, bytes: Bytes },
+    Write {
+        path: String,
+        offset: u64,
+        bytes: Bytes,
+    },
     /// Answered with [`encode_entries`].
-    List { path: String },
+    List {
+        path: String,
+    },
     /// Removes a file or an empty folder.
-    Remove { path: String },
+    Remove {
+        path: String,
+    },
     /// Replaces a file at `to`, if there is one.
-    Rename { from: String, to: String },
+    Rename {
+        from: String,
+        to: String,
+    },
     /// Makes one folder, without its parents.
-    Mkdir { path: String },
+    Mkdir {
+        path: String,
+    },
     /// Answered with a [`Stat`].
-    Stat { path: String },
-    /// Sets a file's size.
-    Truncate { path: String, size: u64 },
+    Stat {
+        path: String,
+    },
+    Truncate {
+        path: String,
+        size: u64,
+    },
     /// Changes the attributes that are given.
-    Setattr { path: String, set: Setattr },
+    Setattr {
+        path: String,
+        set: Setattr,
+    },
 }
 
-/// What a setattr changes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[expect(missing_docs, reason = "the fields are those of `stat`")]
 pub struct Setattr {
     pub mode: Option<u32>,
     pub uid: Option<u32>,
@@ -44,7 +65,6 @@ pub struct Setattr {
 
 /// The body of the answer to a stat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[expect(missing_docs, reason = "the fields are those of `stat`")]
 pub struct Stat {
     pub kind: FileKind,
     pub size: u64,
@@ -56,12 +76,9 @@ pub struct Stat {
     pub ctime: Time,
 }
 
-/// Why an ask was not done.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Refused {
-    /// There is nothing at the path.
     Missing,
-    /// The folder is read-only.
     ReadOnly,
     /// Any other error, as text.
     Failed(String),
@@ -168,7 +185,6 @@ impl Ask {
         }
     }
 
-    /// Reads the answer to this ask.
     pub fn decode_answer(&self, answer: &Bytes) -> Result<Bytes, Refused> {
         match (untag(answer).unwrap_or((u8::MAX, Bytes::new())), self.is_query()) {
             ((0, body), _) => Ok(body),
@@ -211,7 +227,6 @@ impl Stat {
         out.into()
     }
 
-    /// Reads the body of an answer.
     pub fn decode(mut body: Bytes) -> Option<Self> {
         Some(Self {
             kind: take_kind(&mut body)?,
@@ -237,7 +252,6 @@ pub fn encode_entries(entries: &[(FileKind, String)]) -> Option<Bytes> {
     Some(out.into())
 }
 
-/// Reads the body of the answer to a list.
 pub fn decode_entries(mut body: Bytes) -> Option<Vec<(FileKind, String)>> {
     let count = body.try_get_u32().ok()?;
     (0..count).map(|_| Some((take_kind(&mut body)?, take_text(&mut body)?))).collect()

@@ -40,9 +40,7 @@ pub fn is_ask(tag: u8) -> bool {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum FileKind {
-    /// A regular file.
     File,
-    /// A folder.
     #[default]
     Directory,
 }
@@ -50,16 +48,13 @@ pub enum FileKind {
 /// The request of a proxy's `fuse::mount`. Its answer is `[0]`, or `[1]` and UTF-8.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mount {
-    /// The mount point.
     pub path: ContainerPath,
-    /// Whether it is a file or a folder.
     pub kind: FileKind,
 }
 
 /// The request of a proxy's `filesystem::fuse_serve`. Its answer is `[0]` or `[1]E`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Serve {
-    /// The folder.
     pub path: ContainerPath,
     /// Extension: restricts the scope to the file of this name in the folder.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -69,9 +64,7 @@ pub struct Serve {
 /// The request of `containers::fuse_serve`. Its answer is `[0]` or `[1]E`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ServeRun {
-    /// The run's id.
     pub id: String,
-    /// The request for its proxy.
     #[serde(flatten)]
     pub serve: Serve,
 }

@@ -22,7 +22,6 @@ pub type Outcome = Result<Done, i32>;
 
 /// An extended ask. No op follows a symbolic link.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[expect(missing_docs, reason = "the fields are the arguments of the system call")]
 pub enum Op {
     /// Gives [`Done::Attributes`].
     Stat(Target),
@@ -74,27 +73,21 @@ pub enum Op {
     Allocate { handle: Handle, offset: u64, length: u64, mode: u32 },
 }
 
-/// Which file an op is about.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Target {
-    /// Whatever is at this path.
     Path(Path),
     /// An open file, even if it was renamed or removed.
     Handle(Handle),
 }
 
-/// What a file is opened for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[expect(missing_docs, reason = "named as in `open`")]
 pub enum Access {
     Read,
     Write,
     ReadWrite,
 }
 
-/// The attributes to change.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[expect(missing_docs, reason = "the fields are those of `stat`")]
 pub struct Change {
     pub size: Option<u64>,
     pub mode: Option<u32>,
@@ -107,33 +100,26 @@ pub struct Change {
 pub enum When {
     /// The current time, by the server's clock.
     Now,
-    /// The given time.
     At(Time),
 }
 
 /// A lock on a range of bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lock {
-    /// Shared, exclusive or unlocked.
     pub kind: LockKind,
-    /// The first byte.
     pub start: u64,
     /// How many bytes. Zero means to the end of the file, however it grows.
     pub length: u64,
 }
 
-/// How a lock is held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[expect(missing_docs, reason = "named as in `flock`")]
 pub enum LockKind {
     Shared,
     Exclusive,
     Unlocked,
 }
 
-/// The result of an op.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[expect(missing_docs, reason = "each op says which it gives")]
 pub enum Done {
     Nothing,
     Attributes(Attributes),
@@ -153,7 +139,6 @@ pub enum Done {
 /// The result of `stat`, without the owner: a mount shows every file as owned by its program's
 /// user.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[expect(missing_docs, reason = "the fields are those of `stat`")]
 pub struct Attributes {
     /// The same for all names of one file, and for no two files at once.
     pub id: u64,
@@ -169,7 +154,6 @@ pub struct Attributes {
 
 /// The result of `statfs`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[expect(missing_docs, reason = "the fields are those of `statfs`")]
 pub struct Space {
     pub block_size: u32,
     pub blocks: u64,
@@ -227,7 +211,6 @@ pub fn encode_outcome(outcome: &Outcome) -> Bytes {
     encode(Vec::new(), outcome, if let Ok(Done::Data { data }) = outcome { data } else { &[] })
 }
 
-/// Reads the answer to an op.
 pub fn decode_outcome(answer: &Bytes) -> Option<Outcome> {
     let (mut outcome, rest) = postcard::take_from_bytes(answer).ok()?;
     if let Ok(Done::Data { data }) = &mut outcome {

@@ -155,7 +155,6 @@ impl Service {
     }
 }
 
-/// One request.
 #[derive(Clone, Copy)]
 struct Call<'a> {
     method: &'a str,

@@ -33,7 +33,6 @@ const KILL_POLL: Duration = Duration::from_millis(20);
 pub struct PrivateData(#[expect(dead_code, reason = "released by its drop")] File);
 
 impl PrivateData {
-    /// The server's folder, inside the state folder.
     pub const FOLDER: &str = "postgres";
     /// The data folder, which is the only part that cannot be recreated.
     pub const PATH: &str = "postgres/data";

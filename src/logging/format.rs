@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::env;
 use std::io::IsTerminal;
 
-use purser_daemon::journal::{Level, Origin, Record};
+use purser_daemon::journal::{Author, Level, Record};
 use serde_json::Value;
 
 /// The `format` of the `[log]` table.
@@ -57,7 +57,7 @@ impl Style {
             printable(&record.actor),
             printable(subject),
             printable(record.run.as_deref().unwrap_or("-")),
-            if record.origin == Origin::Output { "| " } else { "" },
+            if record.author == Author::Output { "| " } else { "" },
             printable(&record.message),
         );
         let is_word = |text: &str| !text.is_empty() && !text.contains([' ', '\t', '"', '=']);

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use purser_daemon::journal::{CALL, OUTPUT, Origin, Record};
+use purser_daemon::journal::{Author, CALL, OUTPUT, Record};
 use serde_json::Value;
 use tracing::field::{Field, Visit};
 use tracing::{Event, Metadata, Subscriber, span};
@@ -92,7 +92,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for RecordLayer {
         }
         event.record(&mut fields);
         let record = fields.into_record(event.metadata());
-        let to_console = record.origin != Origin::Output || self.shows_output;
+        let to_console = record.author != Author::Output || self.shows_output;
         self.outlets.send(record, to_console);
     }
 }
@@ -106,9 +106,9 @@ impl Fields {
         let target = metadata.target();
         let mut record = Record::new((*metadata.level()).into(), "daemon", "");
         if target == OUTPUT {
-            record.origin = Origin::Output;
+            record.author = Author::Output;
         } else if target == CALL {
-            record.origin = Origin::Call;
+            record.author = Author::Call;
         } else if !is_ours(target) {
             record.fields.insert("library".into(), target.into());
         }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{io, mem, thread};
 
-use purser_daemon::journal::{Level, Origin, Record};
+use purser_daemon::journal::{Author, Level, Record};
 
 /// Roughly the most memory that waiting records take. Output and calls may fill only half.
 const CAPACITY: usize = 8 << 20;
@@ -45,7 +45,7 @@ impl Queue {
 
     /// Never waits for the writer: a record that does not fit is counted and dropped.
     pub(super) fn push(&self, record: Arc<Record>) {
-        let limit = if record.origin == Origin::Actor { CAPACITY } else { CAPACITY / 2 };
+        let limit = if record.author == Author::Actor { CAPACITY } else { CAPACITY / 2 };
         let weight = weight(&record);
         let mut state = self.lock();
         if state.bytes + weight > limit {

@@ -3,7 +3,7 @@ use std::process::Command;
 use std::sync::mpsc;
 use std::time::SystemTime;
 
-use purser_daemon::journal::{OUTPUT, Origin, Reader};
+use purser_daemon::journal::{Author, OUTPUT, Reader};
 use tracing::{debug, info, info_span, trace, warn};
 
 use super::*;
@@ -79,7 +79,7 @@ fn rust_log_overrides_the_level_only_for_what_it_names() {
 fn output_is_always_kept_and_is_shown_only_at_debug() {
     for (level, shown) in [(Level::ERROR, 0), (Level::INFO, 0), (Level::DEBUG, 1)] {
         let [journal, console] = capture(level, "", || info!(target: OUTPUT, "hello"));
-        assert_eq!((journal[0].origin, console.len()), (Origin::Output, shown));
+        assert_eq!((journal[0].author, console.len()), (Author::Output, shown));
     }
 }
 
@@ -117,7 +117,7 @@ fn a_stalled_writer_holds_nobody_up_and_drops_output_before_actors_lines() {
     };
     let queue = Queue::spawn("test", write).unwrap();
     let state = Record::new(journal::Level::Info, "agent", "state");
-    let output = Arc::new(Record { origin: Origin::Output, ..state.clone() });
+    let output = Arc::new(Record { author: Author::Output, ..state.clone() });
     (0..FLOOD).for_each(|_| queue.push(Arc::clone(&output)));
     queue.push(state.clone().into());
     drop(resume);

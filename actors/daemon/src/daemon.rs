@@ -51,7 +51,7 @@ impl Daemon {
             reread: wiring.reread,
             address,
             api_clients,
-            mcp_server: |agent, toolbox| Rc::new(Endpoint::inside(agent, toolbox)),
+            serve_tools: |agent, toolbox| Rc::new(Endpoint::inside(agent, toolbox)),
         };
         let fleet = Fleet::start(config, state, setup).await;
         let api = Service::new(vault, store, Some(fleet.clone()));

@@ -216,8 +216,8 @@ async fn dropping_the_replies_cancels_the_channel() {
     let (scope, _events) = Client::start(near).open("run".into());
     let replies = scope.open("call".into());
     let mut request = Server::start(far).next().await.unwrap();
-    let mut cancelled =
-        Box::pin(opened(&mut request.events).await.responder.answer_with(std::future::pending()));
+    let responder = opened(&mut request.events).await.responder;
+    let mut cancelled = Box::pin(responder.cancelled());
     assert!((&mut cancelled).now_or_never().is_none());
     drop(replies);
     cancelled.await;
@@ -244,12 +244,17 @@ async fn a_paced_stream_waits_for_credit_once_it_has_had_any() {
 }
 
 async fn admit(first: Frame) -> Result<String, AuthorizationError> {
-    let (mut dialer, link) = websocket_pair().await;
-    send(&mut dialer, [first]).await;
+    let (near, far) = UnixStream::pair().unwrap();
+    let dial = async {
+        let mut dialer = Link::dial_websocket("ws://localhost/", near).await.unwrap();
+        send(&mut dialer, [first]).await;
+        dialer
+    };
     let identify = |credential: &SecretString| {
         Some(credential.expose_secret().to_owned()).filter(|c| c != "stranger")
     };
-    let admitted = link.admit(identify).await.map(|(_, identity)| identity);
+    let (mut dialer, admitted) = tokio::join!(dial, Link::accept_remote(far, identify));
+    let admitted = admitted.map(|(_link, identity)| identity);
     assert_eq!(dialer.receive().await, None, "nothing answers an authorization");
     admitted
 }

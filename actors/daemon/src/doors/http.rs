@@ -10,7 +10,7 @@ use tokio::net::TcpListener;
 
 use crate::doors::gateway::Endpoint;
 use crate::doors::monitor;
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, METRICS_OWNER};
 
 pub(crate) async fn serve(listener: TcpListener, fleet: Fleet) {
     let mcp = Rc::new(HttpFront::default());
@@ -26,8 +26,9 @@ async fn route(request: Request<Incoming>, fleet: Fleet, mcp: Rc<HttpFront>) -> 
         ["healthz"] => return monitor::http::health(),
         ["readyz"] => return monitor::http::readiness(&fleet),
         ["metrics"] => {
-            if !bearer_token(&request)
-                .is_some_and(|it| fleet.is_token_of(crate::fleet::METRICS_OWNER, it))
+            if bearer_token(&request)
+                .and_then(|it| fleet.tokens().check(METRICS_OWNER, it))
+                .is_none()
             {
                 return monitor::http::unauthorized();
             }

@@ -2,6 +2,7 @@
 
 pub(crate) mod agent;
 mod declared;
+mod error;
 pub(crate) mod lifecycle;
 pub(crate) mod load;
 pub(crate) mod plan;
@@ -13,7 +14,6 @@ pub(crate) mod tool;
 pub(crate) mod toolbox;
 
 use std::cell::{Cell, RefCell};
-use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -29,25 +29,23 @@ use tokio::sync::{Mutex, mpsc};
 use tokio_util::sync::CancellationToken;
 use tracing::{Span, error, info, warn};
 
-use self::agent::Agent;
+use self::agent::{Agent, ServeTools};
+pub use self::error::DaemonError;
 use self::plan::Plan;
 use self::shutdown::Shutdown;
 use self::state_folder::StateFolder;
 use self::supervisor::Supervisor;
-use self::tool::{ApiClient, Definition, ToolFactory};
-use self::toolbox::Toolbox;
-use crate::base::config::{AgentName, Config, ContainerConfig, Lifetime, ToolConfig, VaultKey};
+use self::tool::{ApiClient, Tool, ToolFactory};
+use crate::base::config::{AgentName, Config, ContainerConfig};
 use crate::base::store::Store;
+use crate::resources::blueprint::Blueprint;
 use crate::resources::database::Databases;
 use crate::resources::provider::Providers;
-use crate::resources::vault::{Tokens, Unsaved, Vault};
+use crate::resources::vault::{Tokens, Vault};
 use crate::run::DRAIN;
-use crate::run::fault::StopReason;
+use crate::run::fault::{Fault, StopReason};
 use crate::run::launcher::Launcher;
 use crate::run::machine::LOST_LINK_GRACE;
-
-/// How long a write-back may take before a shutdown reports that the disk refuses it.
-const LAST_WRITES: Duration = Duration::from_secs(5);
 
 /// How long an exit waits for one kind of container: the drain, the last checkpoint and the kill.
 const STOP_STAGE: Duration =
@@ -59,9 +57,6 @@ pub type Reread = Box<dyn Fn() -> LocalBoxFuture<'static, Result<Config, String>
 /// The name under which the token of `/metrics` is stored. No agent can have it.
 pub(crate) const METRICS_OWNER: &str = "@metrics";
 
-/// Makes the MCP server that answers the tool calls of an agent's own program.
-type McpServer = fn(AgentName, Toolbox) -> Rc<dyn purser_mcp::Server>;
-
 /// What the fleet needs from the layer above it.
 pub(crate) struct Setup {
     pub(crate) providers: Providers,
@@ -69,31 +64,7 @@ pub(crate) struct Setup {
     pub(crate) address: SocketAddr,
     /// Gets each tool that may connect to the daemon's API.
     pub(crate) api_clients: mpsc::UnboundedSender<ApiClient>,
-    pub(crate) mcp_server: McpServer,
-}
-
-/// Why the daemon cannot start, take a new config, or end cleanly.
-#[derive(Debug, thiserror::Error)]
-pub enum DaemonError {
-    /// The HTTP address is in use, or is not an address of this machine.
-    #[error("cannot listen on {0}: {1}; set another `listen` in the config")]
-    Listen(SocketAddr, io::Error),
-    #[error("cannot create the control socket in the state folder: {0}")]
-    ControlSocket(io::Error),
-    /// The changed file does not load.
-    #[error("{0}")]
-    Config(String),
-    #[error(
-        "`{0}` cannot change while the daemon runs, so nothing was reloaded; undo that change or restart `purser up`"
-    )]
-    NeedsRestart(&'static str),
-    #[error("the daemon is shutting down")]
-    ShuttingDown,
-    #[error(
-        "the daemon was forced to exit, and the rotation of `{}` is lost because the state folder's disk refused it; log in again, and store the login with `purser vault set`",
-        .0.join("`, `")
-    )]
-    Unsaved(Vec<VaultKey>),
+    pub(crate) serve_tools: ServeTools,
 }
 
 /// What `/readyz` reports. It never returns to an earlier variant.
@@ -112,7 +83,7 @@ pub struct Fleet(Rc<Inner>);
 struct Inner {
     store: Store,
     factory: ToolFactory,
-    mcp_server: McpServer,
+    serve_tools: ServeTools,
     supervisor: Supervisor,
     agents: RefCell<IndexMap<AgentName, Agent>>,
     tokens: Tokens,
@@ -128,7 +99,7 @@ struct Inner {
 impl Fleet {
     /// Starts every attached service.
     pub(crate) async fn start(config: Config, state: StateFolder, setup: Setup) -> Self {
-        let Setup { providers, reread, address, api_clients, mcp_server } = setup;
+        let Setup { providers, reread, address, api_clients, serve_tools } = setup;
         let StateFolder { store, vault, declared, tokens } = state;
         if let Err(cause) = store.run(|tables| tables.keep_reserve()).await {
             warn!(actor = "daemon", "if the disk fills up, rotations will have to wait: {cause}");
@@ -143,7 +114,7 @@ impl Fleet {
         let fleet = Self(Rc::new(Inner {
             supervisor: Supervisor::start(factory.clone(), store.clone(), declared),
             factory,
-            mcp_server,
+            serve_tools,
             agents: RefCell::default(),
             tokens: Tokens::new(store.clone(), tokens),
             store,
@@ -187,18 +158,6 @@ impl Fleet {
         &self.0.shutdown
     }
 
-    /// The write-backs that the disk has refused, and still refuses after a few more tries.
-    pub(crate) async fn stalled_writes(&self) -> Option<Unsaved> {
-        self.vault().unsaved().await?.disk?;
-        self.flush_vault().await
-    }
-
-    /// Returns what is still not on disk after [`LAST_WRITES`].
-    async fn flush_vault(&self) -> Option<Unsaved> {
-        tokio::time::timeout(LAST_WRITES, self.vault().flush()).await.err()?;
-        self.vault().unsaved().await
-    }
-
     /// Lets work in flight finish, takes the rotating values back, and stops every container.
     /// Agents go first, since they may be in the middle of calling their tools.
     ///
@@ -213,27 +172,14 @@ impl Fleet {
         if agents.is_err() || services.is_err() {
             warn!(actor = "daemon", "a container has not stopped in time; it ends with its link");
         }
-        let unsaved = self.flush_vault().await;
+        let unsaved = self.vault().try_flush().await;
         self.databases().shut_down().await;
         if let Some(unsaved) = unsaved {
-            self.save_unless_forced(unsaved).await?;
+            self.0.shutdown.save_unless_forced(self.vault(), unsaved).await?;
         }
         // If this fails, nothing is lost, because the next start reads the write-ahead log.
         self.0.store.run(|tables| tables.merge_and_truncate_log()).await.ok();
         Ok(())
-    }
-
-    async fn save_unless_forced(&self, unsaved: Unsaved) -> Result<(), DaemonError> {
-        error!(
-            actor = "daemon",
-            "{unsaved}. The daemon exits once it is stored; `purser down --force` or a second SIGINT or SIGTERM loses it"
-        );
-        self.0.shutdown.report_stalled(unsaved);
-        tokio::select! {
-            () = self.vault().flush() => {}
-            () = self.0.shutdown.forced() => {}
-        }
-        self.vault().unsaved().await.map_or(Ok(()), |lost| Err(DaemonError::Unsaved(lost.keys)))
     }
 
     async fn apply(&self, config: &Config) {
@@ -246,7 +192,7 @@ impl Fleet {
             let agent = left.swap_remove(&plan.name).inspect(|agent| agent.replan(plan.clone()));
             let agent = agent.unwrap_or_else(|| {
                 let (factory, supervisor) = (self.0.factory.clone(), self.0.supervisor.clone());
-                Agent::new(plan.clone(), factory, supervisor, self.0.mcp_server)
+                Agent::new(plan.clone(), factory, supervisor, self.0.serve_tools)
             });
             settling.push((plan, agent.toolbox.clone()));
             self.0.agents.borrow_mut().insert(agent.name.clone(), agent);
@@ -281,27 +227,19 @@ impl Fleet {
             let agent = || config.agents.get(name)?.container.as_ref();
             config.tools.get(name).map(|tool| &tool.container).or_else(agent).cloned()
         });
-        let definition = match configured {
-            Some(container) => Definition::Listed(Arc::new(ToolConfig {
-                mounts: Vec::new(),
-                container,
-                lifetime: Lifetime::Transient,
-                timeout: Duration::ZERO,
-                sleep_after: None,
-                filter: Default::default(),
-                permissions: Vec::new(),
-            })),
+        let (launcher, span) = (&self.0.factory.launcher, Span::none());
+        let blueprint = match configured {
+            Some(container) => {
+                let image = self.providers().resolve(&container, &span, drop).await;
+                image.map(|image| Blueprint::of_container(&container, image)).map_err(Fault::from)
+            }
             None => {
-                self.tools()
-                    .await
-                    .iter()
-                    .find(|tool| tool.has_template(name))?
-                    .assignment()
-                    .definition
+                let tool = self.tools().await.into_iter().find(|tool| tool.has_template(name))?;
+                tool.assignment().definition.blueprint(launcher, &span, drop).await
             }
         };
-        Some(match definition.blueprint(&self.0.factory.launcher, &Span::none(), drop).await {
-            Ok(blueprint) => self.0.factory.launcher.describe(blueprint).await,
+        Some(match blueprint {
+            Ok(blueprint) => launcher.describe(blueprint).await,
             Err(why) => Err(Failure::new("image", why)),
         })
     }
@@ -333,7 +271,7 @@ impl Fleet {
     }
 
     /// Every tool that has or awaits a container: the services, then each agent's transient tools.
-    pub(crate) async fn tools(&self) -> Vec<crate::fleet::tool::Tool> {
+    pub(crate) async fn tools(&self) -> Vec<Tool> {
         let mut tools = self.0.supervisor.services().await;
         self.agents()
             .iter()
@@ -348,10 +286,6 @@ impl Fleet {
         token: &str,
     ) -> Option<(Agent, CancellationToken)> {
         self.agent(agent).zip(self.0.tokens.check(agent, token))
-    }
-
-    pub(crate) fn is_token_of(&self, owner: &str, token: &str) -> bool {
-        self.0.tokens.check(owner, token).is_some()
     }
 
     pub(crate) fn tokens(&self) -> &Tokens {

@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
+use tracing::error;
 
-use crate::resources::vault::Unsaved;
+use super::error::DaemonError;
+use crate::resources::vault::{Unsaved, Vault};
 
 /// How long an exit waits until each `purser down` has been sent the outcome.
 const REPORT_WAIT: Duration = Duration::from_secs(2);
@@ -44,12 +46,18 @@ impl Shutdown {
         self.progress.subscribe()
     }
 
-    pub(crate) async fn forced(&self) {
-        self.forced.cancelled().await;
-    }
-
-    pub(crate) fn report_stalled(&self, unsaved: Unsaved) {
+    pub(super) async fn save_unless_forced(
+        &self,
+        vault: &Vault,
+        unsaved: Unsaved,
+    ) -> Result<(), DaemonError> {
+        error!(
+            actor = "daemon",
+            "{unsaved}. The daemon exits once it is stored; `purser down --force` or a second SIGINT or SIGTERM loses it"
+        );
         self.progress.send_replace(Progress::Stalled(unsaved));
+        self.forced.run_until_cancelled(vault.flush()).await;
+        vault.unsaved().await.map_or(Ok(()), |lost| Err(DaemonError::Unsaved(lost.keys)))
     }
 
     pub(crate) async fn report_ended(&self, outcome: Result<(), String>) {

@@ -64,9 +64,13 @@ pub(crate) struct Blueprint {
 }
 
 impl Blueprint {
+    /// A transient tool with no permissions and no mounts.
+    pub(crate) fn of_container(container: &ContainerConfig, image: Image) -> Self {
+        Self::of_entry(Kind::Tool, container, container.entry.clone(), image)
+    }
+
     pub(crate) fn of_tool(tool: &ToolConfig, image: Image) -> Self {
-        let mut blueprint =
-            Self::of_entry(Kind::Tool, &tool.container, tool.container.entry.clone(), image);
+        let mut blueprint = Self::of_container(&tool.container, image);
         blueprint.template.permissions.clone_from(&tool.permissions);
         tool.mounts.iter().for_each(|mount| blueprint.template.add_mount(mount.clone()));
         if let Lifetime::Service(scope) = tool.lifetime {

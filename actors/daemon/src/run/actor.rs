@@ -6,39 +6,24 @@ use std::time::Instant;
 
 use actix::prelude::*;
 use bytes::Bytes;
-use purser_wire::payload::Kind;
 use purser_wire::payload::run::{Exit, RunResponse, Running, Status};
-use purser_wire::payload::{Failure, json, outcome};
-use purser_wire::tags::Channel;
-use purser_wire::{ChannelId, Events, Incoming, Responder, Signal};
+use purser_wire::payload::{Failure, Kind, json, outcome};
+use purser_wire::tags::{Channel, Tags};
+use purser_wire::{ChannelId, Incoming, Responder, Scope, Signal};
 use tokio::sync::{oneshot, watch};
-use tracing::{Span, debug, info, warn};
+use tracing::{Span, debug, error_span, field, info, warn};
 
 use super::jobs::{Jobs, Work};
 use super::machine::{Action, Event, JobId, Machine, Outcome, Settings};
 use super::output::Output;
 use super::registration::{Deploy, Registration};
-use super::scope::RunScope;
 use super::secrets::Secrets;
 use super::services::Services;
 use super::status::RunStatus;
 use crate::base::deadline::Deadline;
 use crate::resources::bindings::Bindings;
-use crate::resources::blueprint::Blueprint;
-use crate::resources::vault::{Holder, LeaseEvent, Notice, Vault};
+use crate::resources::vault::{LeaseEvent, Notice};
 use crate::run::fault::Fault;
-
-pub(super) struct RunSpec {
-    pub(super) blueprint: Blueprint,
-    pub(super) settings: Settings,
-    pub(super) holder: Holder,
-    pub(super) bindings: Bindings,
-    /// Set for an agent. It is called once, whether or not the program registers.
-    pub(super) deploy: Option<Deploy>,
-    pub(super) services: Services,
-    /// The span of the actor that owns the run.
-    pub(super) owner: Span,
-}
 
 pub(super) enum Command {
     Submit(JobId, Work, oneshot::Sender<Outcome>),
@@ -64,7 +49,10 @@ enum Purpose {
 
 pub(super) struct RunActor {
     machine: Machine,
-    scope: RunScope,
+    kind: Kind,
+    pub(super) scope: Scope,
+    /// The tags of the channels that the daemon opens on `scope`.
+    pub(super) tags: Tags,
     channels: HashMap<ChannelId, Purpose>,
     jobs: Jobs,
     registration: Registration,
@@ -74,44 +62,44 @@ pub(super) struct RunActor {
     services: Services,
     output: Output,
     exit: Option<Exit>,
-    status: watch::Sender<RunStatus>,
-    span: Span,
+    pub(super) status: watch::Sender<RunStatus>,
+    pub(super) span: Span,
     deadline: Deadline,
 }
 
 impl RunActor {
-    pub(super) fn start(
-        spec: RunSpec,
-        vault: Vault,
-        (scope, events): (RunScope, Events),
-        status: watch::Sender<RunStatus>,
-        span: Span,
-    ) -> Addr<Self> {
-        Self::create(|ctx| {
-            ctx.add_stream(events);
-            let mut run = Self {
-                machine: Machine::new(spec.settings, Instant::now()),
-                scope,
-                channels: HashMap::new(),
-                jobs: Jobs::default(),
-                registration: Registration::new(spec.deploy),
-                secrets: Secrets::new(vault, spec.holder, spec.bindings),
-                checkpoints: VecDeque::new(),
-                services: spec.services,
-                output: Output::new(Instant::now()),
-                exit: None,
-                status,
-                span,
-                deadline: Deadline::default(),
-            };
-            run.open(Channel::Status, &[], Purpose::Status);
-            run.open(Channel::Output, &[], Purpose::Output);
-            run
-        })
+    pub(super) fn new(
+        settings: Settings,
+        scope: Scope,
+        deploy: Option<Deploy>,
+        secrets: Secrets,
+        services: Services,
+        owner: &Span,
+    ) -> Self {
+        let mut run = Self {
+            kind: settings.kind,
+            tags: Tags::run_client(settings.kind),
+            machine: Machine::new(settings, Instant::now()),
+            scope,
+            channels: HashMap::new(),
+            jobs: Jobs::default(),
+            registration: Registration::new(deploy),
+            secrets,
+            checkpoints: VecDeque::new(),
+            services,
+            output: Output::new(Instant::now()),
+            exit: None,
+            status: watch::Sender::default(),
+            span: error_span!(parent: owner, "run", run = field::Empty),
+            deadline: Deadline::default(),
+        };
+        run.open(Channel::Status, &[], Purpose::Status);
+        run.open(Channel::Output, &[], Purpose::Output);
+        run
     }
 
     fn open(&mut self, channel: Channel, body: &[u8], purpose: Purpose) {
-        let channel = self.scope.open_in_order(self.scope.tags.request(channel, body));
+        let channel = self.scope.open_in_order(self.tags.request(channel, body));
         self.channels.insert(channel, purpose);
     }
 
@@ -126,7 +114,7 @@ impl RunActor {
         }
         self.status.send_if_modified(|status| {
             let was_busy = std::mem::replace(&mut status.is_busy, self.machine.is_busy());
-            was_busy != status.is_busy && self.scope.kind == Kind::Agent
+            was_busy != status.is_busy && self.kind == Kind::Agent
         });
         self.deadline.set(self.machine.deadline(), ctx, Self::advance);
         if self.machine.is_over() {
@@ -186,7 +174,7 @@ impl RunActor {
                 self.open(Channel::Secrets, &json(&values), Purpose::Feed);
             }
             Action::Send(id) => {
-                let channel = self.scope.open_in_order(self.jobs.take_request(id, self.scope.tags));
+                let channel = self.scope.open_in_order(self.jobs.take_request(id, self.tags));
                 self.channels.insert(channel, Purpose::Job(id));
             }
             Action::Cancel(id) => {
@@ -237,7 +225,7 @@ impl RunActor {
     }
 
     fn response(&mut self, payload: &Bytes) {
-        match RunResponse::decode(self.scope.kind, payload) {
+        match RunResponse::decode(self.kind, payload) {
             Some(RunResponse::Running(body)) => {
                 if let Ok(Running { id }) = serde_json::from_slice(&body) {
                     self.name_run(id);
@@ -260,7 +248,7 @@ impl RunActor {
     }
 
     fn opened(&mut self, Incoming { request, responder }: Incoming) {
-        match self.scope.provider_tags().split(&request) {
+        match Tags::run_provider(self.kind).split(&request) {
             Some((Channel::Registration, body)) => self.register(&body, responder),
             Some((Channel::Checkpoint, values)) => {
                 self.checkpoints.push_back(responder);
@@ -268,7 +256,7 @@ impl RunActor {
             }
             Some((Channel::Unsettled, _)) => self.report(Event::Unsettled),
             Some((channel, body)) => {
-                self.services.answer(channel, body, responder, &self.scope, &self.span);
+                self.services.answer(channel, body, responder, &self.scope, self.tags, &self.span);
             }
             None => {}
         }
@@ -296,7 +284,11 @@ impl RunActor {
                 return self.output.log(line, &self.status, &self.span);
             }
             (Purpose::Status, Some(report)) => return self.container_status(report),
-            (Purpose::Job(id), Some(item)) if self.jobs.pass_on(id, item, &self.scope) => return,
+            (Purpose::Job(id), Some(item))
+                if self.jobs.pass_on(id, item, &self.scope, self.tags) =>
+            {
+                return;
+            }
             (Purpose::Job(id), _) => {
                 let answer = payload.unwrap_or_default();
                 self.jobs.note_answer(id, &answer);

@@ -4,20 +4,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use actix::Addr;
+use actix::{Actor, Addr, AsyncContext};
 use futures_util::{Stream, stream};
 use purser_wire::tags::{Channel, Tags};
-use purser_wire::{Client, Replies};
+use purser_wire::{Events, Replies, Scope};
 use tokio::sync::{oneshot, watch};
-use tracing::{Span, error_span, field};
+use tracing::Span;
 
-use super::actor::{Command, RunActor, RunSpec};
+use super::actor::{Command, RunActor};
 use super::jobs::Work;
 use super::machine::{Event, JobId, Outcome};
-use super::scope::RunScope;
 use super::status::RunStatus;
 use crate::resources::bindings::Bindings;
-use crate::resources::vault::Vault;
 use crate::run::fault::{Cause, Fault, StopReason};
 
 /// The handle of one run. Dropping the last clone stops the container.
@@ -26,7 +24,8 @@ pub(crate) struct Run(Arc<Handle>);
 
 struct Handle {
     actor: Addr<RunActor>,
-    scope: RunScope,
+    scope: Scope,
+    tags: Tags,
     status: watch::Receiver<RunStatus>,
     span: Span,
     jobs_submitted: AtomicU64,
@@ -40,14 +39,18 @@ impl Drop for Handle {
 }
 
 impl Run {
-    pub(super) fn start(provider: &Client, vault: Vault, spec: RunSpec) -> Self {
-        let (scope, events) = provider.open(spec.blueprint.request());
-        let (publisher, status) = watch::channel(RunStatus::default());
-        let span = error_span!(parent: &spec.owner, "run", run = field::Empty);
-        let kind = spec.settings.kind;
-        let scope = RunScope { scope, kind, tags: Tags::run_client(kind) };
-        let actor = RunActor::start(spec, vault, (scope.clone(), events), publisher, span.clone());
-        Self(Arc::new(Handle { actor, scope, status, span, jobs_submitted: AtomicU64::new(0) }))
+    pub(super) fn start(actor: RunActor, events: Events) -> Self {
+        Self(Arc::new(Handle {
+            scope: actor.scope.clone(),
+            tags: actor.tags,
+            status: actor.status.subscribe(),
+            span: actor.span.clone(),
+            jobs_submitted: AtomicU64::new(0),
+            actor: RunActor::create(|ctx| {
+                ctx.add_stream(events);
+                actor
+            }),
+        }))
     }
 
     /// Queues work. Dropping the result cancels it.
@@ -60,7 +63,7 @@ impl Run {
 
     /// Opens a channel that delivers no work to the program, and so needs no feed.
     pub(crate) fn open(&self, channel: Channel) -> Replies {
-        self.0.scope.open(self.0.scope.tags.request(channel, &[]))
+        self.0.scope.open(self.0.tags.request(channel, &[]))
     }
 
     /// Checks that the program still answers, and ends the run if it does not.

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use bytes::Bytes;
 use purser_mcp::Request;
 use purser_mcp::remote::Channels;
+use purser_wire::Scope;
 use purser_wire::payload::agent::{Fate, Message};
 use purser_wire::payload::json;
 use purser_wire::tags::{Channel, Exchange, Tags};
@@ -12,7 +13,6 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::machine::{Job, JobId, JobKind, Outcome};
-use super::scope::RunScope;
 use crate::base::config::AgentName;
 
 pub(crate) enum Work {
@@ -75,11 +75,11 @@ impl Jobs {
 
     /// Gives the caller a notification or a question that comes before the answer. `false` if `item`
     /// is the answer.
-    pub(super) fn pass_on(&self, id: JobId, item: &Bytes, scope: &RunScope) -> bool {
+    pub(super) fn pass_on(&self, id: JobId, item: &Bytes, scope: &Scope, tags: Tags) -> bool {
         let Some((Work::Exchange { request, .. }, _)) = self.unfinished.get(&id) else {
             return false;
         };
-        let channels = || Channels::new(scope.scope.clone(), scope.tags);
+        let channels = || Channels::new(scope.clone(), tags);
         request.caller.as_ref().is_some_and(|caller| channels().pass_on(item, caller))
     }
 

@@ -11,10 +11,11 @@ use purser_wire::tags::{Channel, Tags};
 use tokio::sync::mpsc;
 use tracing::Span;
 
-use super::actor::RunSpec;
+use super::actor::RunActor;
 use super::handle::Run;
 use super::machine::Settings;
 use super::registration::Deploy;
+use super::secrets::Secrets;
 use super::services::Services;
 use crate::base::config::ToolConfig;
 use crate::resources::bindings::Bindings;
@@ -83,16 +84,16 @@ impl Launcher {
             }
             Role::Tool { timeout, mount_source, daemon_connections } => {
                 services.mounts = Mounts::open(&self.providers, mount_source, &blueprint).await?;
-                services.daemon_connections =
-                    Some(Rc::new(move |link| drop(daemon_connections.send(link))));
+                services.daemon_connections = Some(daemon_connections);
                 (None, timeout)
             }
         };
         let Blueprint { kind, is_stock, start_timeout, .. } = blueprint;
         let settings = Settings { kind, is_stock, start_timeout, timeout };
-        let Launch { holder, bindings, span: owner, .. } = launch;
-        let spec = RunSpec { blueprint, settings, holder, bindings, deploy, services, owner };
-        Ok(Run::start(&provider, self.vault.clone(), spec))
+        let secrets = Secrets::new(self.vault.clone(), launch.holder, launch.bindings);
+        let (scope, events) = provider.open(blueprint.request());
+        let actor = RunActor::new(settings, scope, deploy, secrets, services, &launch.span);
+        Ok(Run::start(actor, events))
     }
 
     /// Reads an image's `/DIVERGE.md`. That file says which arguments the program needs, so it is

@@ -12,7 +12,6 @@ pub mod machine;
 pub(crate) mod mounts;
 mod output;
 mod registration;
-mod scope;
 mod secrets;
 mod services;
 mod status;

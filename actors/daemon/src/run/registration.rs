@@ -12,7 +12,8 @@ use crate::run::fault::{Cause, Fault};
 /// The most that a program may declare, its tools and its secrets together.
 const MAX_REGISTRATION: usize = 1 << 20;
 
-/// Deploys the dependencies that an agent's program declared, for the run with this id.
+/// Deploys the dependencies that an agent's program declared, for the run with this id. It is called
+/// once, whether or not the program registers.
 pub(crate) type Deploy = Box<dyn FnOnce(String, Option<Box<RawValue>>) -> Deployed>;
 type Deployed = LocalBoxFuture<'static, Result<(), Fault>>;
 

@@ -40,7 +40,7 @@ impl Secrets {
     }
 
     pub(super) fn is_current(&self, ticket: Ticket) -> bool {
-        self.lease.as_ref().is_some_and(|lease| lease.ticket() == ticket)
+        self.lease.as_ref().is_some_and(|lease| lease.ticket == ticket)
     }
 
     pub(super) fn with_lease(&self, tell: impl FnOnce(&Lease)) {

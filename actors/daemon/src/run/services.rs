@@ -3,11 +3,11 @@
 use std::rc::Rc;
 
 use bytes::Bytes;
-use purser_wire::tags::Channel;
-use purser_wire::{Duplex, Inflow, Link, Responder, connection_id};
+use purser_wire::tags::{Channel, Tags};
+use purser_wire::{Duplex, Inflow, Link, Responder, Scope, connection_id};
+use tokio::sync::mpsc;
 use tracing::Span;
 
-use super::scope::RunScope;
 use crate::resources::database::Sessions;
 use crate::resources::provider::ImageRelay;
 use crate::run::mounts::Mounts;
@@ -20,7 +20,7 @@ pub(crate) struct Services {
     pub(crate) mounts: Mounts,
     pub(crate) database: Rc<Sessions>,
     /// Gets the server's end of each connection to the daemon's API. `None` declines them.
-    pub(crate) daemon_connections: Option<Rc<dyn Fn(Link)>>,
+    pub(crate) daemon_connections: Option<mpsc::UnboundedSender<Link>>,
 }
 
 impl Services {
@@ -30,12 +30,13 @@ impl Services {
         channel: Channel,
         body: Bytes,
         responder: Responder,
-        scope: &RunScope,
+        scope: &Scope,
+        tags: Tags,
         span: &Span,
     ) {
         // A connection is two channels. The provider has opened one, and this opens the other.
         let accept = |outflow| {
-            let inflow = Inflow::new(scope.open(scope.tags.request(channel, &body)));
+            let inflow = Inflow::new(scope.open(tags.request(channel, &body)));
             Duplex { inflow, outflow }
         };
         match (channel, &self.tools, &self.daemon_connections) {
@@ -45,7 +46,7 @@ impl Services {
             (Channel::Fuse(tag), ..) => self.mounts.ask(tag, body, responder),
             (Channel::Postgres | Channel::Daemon, ..) if connection_id(&body).is_none() => {}
             (Channel::Postgres, ..) => self.database.accept(accept(responder), span),
-            (Channel::Daemon, _, Some(serve)) => serve(accept(responder).into()),
+            (Channel::Daemon, _, Some(api)) => drop(api.send(accept(responder).into())),
             (
                 Channel::Exchange(_)
                 | Channel::Notifications

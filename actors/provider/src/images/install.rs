@@ -25,7 +25,7 @@ const PARALLEL_DOWNLOADS: usize = 3;
 pub(super) const MAX_NESTED_INDEXES: usize = 4;
 
 /// Where blobs come from that the store lacks.
-pub(super) enum Origin<'a> {
+pub(super) enum BlobSource<'a> {
     /// Nowhere.
     Store,
     Remote(Remote<'a>),
@@ -61,16 +61,16 @@ impl Job {
     /// `digest` names a manifest or an index.
     pub(super) async fn install(
         &self,
-        origin: &Origin<'_>,
+        source: &BlobSource<'_>,
         digest: Digest,
     ) -> Result<Installed, ImageError> {
-        let (digest, config, packed) = self.manifest_for_this_host(origin, digest).await?;
+        let (digest, config, packed) = self.manifest_for_this_host(source, digest).await?;
         documents::check_size(config.size)?;
-        match origin {
-            Origin::Remote(remote) if !self.store.blob(config.digest).exists() => {
+        match source {
+            BlobSource::Remote(remote) if !self.store.blob(config.digest).exists() => {
                 self.store.keep_blob(&remote.blob(&config, self).await?)?;
             }
-            _ => self.keep_local(origin, config.digest, config.size)?,
+            _ => self.keep_local(source, config.digest, config.size)?,
         }
         let configuration: Configuration =
             documents::read(&self.store.blob(config.digest), "configuration")?;
@@ -79,23 +79,23 @@ impl Job {
             return Ok(Installed { digest, layers: Vec::new(), process });
         }
         let layers = self.plan(packed, &configuration.rootfs.diff_ids)?;
-        self.install_layers(origin, &layers).await?;
+        self.install_layers(source, &layers).await?;
         let folders = layers.into_iter().map(|layer| layer.folder).collect();
         Ok(Installed { digest, layers: unpack::visible(folders), process })
     }
 
     async fn manifest_for_this_host(
         &self,
-        origin: &Origin<'_>,
+        source: &BlobSource<'_>,
         mut digest: Digest,
     ) -> Result<(Digest, Descriptor, Vec<Descriptor>), ImageError> {
         for _ in 0..=MAX_NESTED_INDEXES {
             let path = self.store.blob(digest);
-            match origin {
-                Origin::Remote(remote) if !path.exists() => {
+            match source {
+                BlobSource::Remote(remote) if !path.exists() => {
                     self.store.keep_bytes(&remote.manifest(digest).await?)?;
                 }
-                _ => self.keep_local(origin, digest, MAX_DOCUMENT)?,
+                _ => self.keep_local(source, digest, MAX_DOCUMENT)?,
             }
             match documents::read(&path, "manifest")? {
                 Manifest { config: Some(config), layers, .. } => {
@@ -109,11 +109,16 @@ impl Job {
 
     /// Makes sure that the store has a blob, without the network. A local image's blobs are all
     /// kept, since no registry could give them to another provider.
-    fn keep_local(&self, origin: &Origin, digest: Digest, max_size: u64) -> Result<(), ImageError> {
-        match origin {
+    fn keep_local(
+        &self,
+        source: &BlobSource,
+        digest: Digest,
+        max_size: u64,
+    ) -> Result<(), ImageError> {
+        match source {
             _ if self.store.blob(digest).exists() => Ok(()),
-            Origin::Archive(archive) => self.store.keep_blob(archive.blob(digest)?),
-            Origin::Layout(folder) => {
+            BlobSource::Archive(archive) => self.store.keep_blob(archive.blob(digest)?),
+            BlobSource::Layout(folder) => {
                 let path = folder.join("blobs/sha256").join(digest.hex());
                 let file = File::open(&path).map_err(ImageError::reading(&path))?;
                 let blob =
@@ -121,7 +126,7 @@ impl Job {
                 digest.verify(blob.digest)?;
                 self.store.keep_blob(&blob)
             }
-            Origin::Store | Origin::Remote(_) => Err(ImageError::NotInStore),
+            BlobSource::Store | BlobSource::Remote(_) => Err(ImageError::NotInStore),
         }
     }
 
@@ -150,13 +155,13 @@ impl Job {
     /// Layers are fetched in parallel, and unpacked from the lowest up.
     async fn install_layers(
         &self,
-        origin: &Origin<'_>,
+        source: &BlobSource<'_>,
         layers: &[Layer],
     ) -> Result<(), ImageError> {
         let missing = || layers.iter().filter(|layer| !layer.folder.exists());
-        match origin {
-            Origin::Store if missing().next().is_some() => return Err(ImageError::NotInStore),
-            Origin::Store => return Ok(()),
+        match source {
+            BlobSource::Store if missing().next().is_some() => return Err(ImageError::NotInStore),
+            BlobSource::Store => return Ok(()),
             _ => self.progress.expect(missing().map(|layer| layer.packed.size).sum()),
         }
         let (downloads, ready) = (&Semaphore::new(PARALLEL_DOWNLOADS), &watch::Sender::new(0));
@@ -164,14 +169,14 @@ impl Job {
             let (was_missing, size) = (!layer.folder.exists(), layer.packed.size);
             let lock = self.store.lock(&layer.folder.to_string_lossy()).await;
             let missing = !layer.folder.exists();
-            let download = match origin {
-                Origin::Remote(remote) if missing => {
+            let download = match source {
+                BlobSource::Remote(remote) if missing => {
                     let _permit = downloads.acquire().await;
                     Some(remote.blob(&layer.packed, self).await?)
                 }
-                Origin::Remote(_) => None,
+                BlobSource::Remote(_) => None,
                 _ => {
-                    self.keep_local(origin, layer.packed.digest, size)?;
+                    self.keep_local(source, layer.packed.digest, size)?;
                     self.progress.pass(size * u64::from(missing));
                     None
                 }

@@ -13,7 +13,7 @@ use super::digest::Digest;
 use super::docker;
 use super::documents::{self, Manifest};
 use super::host_filter::HostFilter;
-use super::install::{Installed, Origin};
+use super::install::{BlobSource, Installed};
 use super::job::Job;
 use super::registry::{Access, Repository, parse_reference};
 use super::remote::Remote;
@@ -55,7 +55,7 @@ impl Job {
                 let _lock = self.store.lock(&name).await;
                 let index: Manifest = documents::read(&folder.join("index.json"), "index.json")?;
                 let digest = index.entry_of_layout(tag.as_deref())?;
-                let digest = self.install(&Origin::Layout(folder), digest).await?.digest;
+                let digest = self.install(&BlobSource::Layout(folder), digest).await?.digest;
                 self.pin(&name, digest)?;
                 digest
             }
@@ -100,7 +100,7 @@ impl Job {
         }
         match client {
             Some(client) if pulled.is_err() && client.has(image).await? => {
-                self.install(&Origin::Remote(Remote::Client(client)), digest).await
+                self.install(&BlobSource::Remote(Remote::Client(client)), digest).await
             }
             _ => pulled,
         }
@@ -144,7 +144,7 @@ impl Job {
     /// The image, if the store has all of it.
     async fn stored(&self, digest: Option<Digest>) -> Result<Option<Installed>, ImageError> {
         let Some(digest) = digest else { return Ok(None) };
-        match self.install(&Origin::Store, digest).await {
+        match self.install(&BlobSource::Store, digest).await {
             Err(ImageError::NotInStore) => Ok(None),
             installed => installed.map(Some),
         }
@@ -169,7 +169,7 @@ impl Job {
                     Some(digest) => digest,
                     None => self.store.keep_bytes(&repository.manifest(None).await?)?,
                 };
-                self.install(&Origin::Remote(Remote::Registry(&repository)), digest).await?
+                self.install(&BlobSource::Remote(Remote::Registry(&repository)), digest).await?
             }
         };
         // A pull may have moved the pin meanwhile, and must not be undone.
@@ -196,7 +196,7 @@ impl Job {
         drop(saved);
         let archive = Archive::read(file, Path::new(&name), self)?;
         let manifest = self.store.keep_bytes(&archive.docker_manifest()?)?;
-        let digest = self.install(&Origin::Archive(&archive), manifest).await?.digest;
+        let digest = self.install(&BlobSource::Archive(&archive), manifest).await?.digest;
         self.pin(&name, digest)?;
         Ok(digest)
     }
@@ -236,7 +236,7 @@ impl Job {
         }
         self.progress.expect(state.len());
         let archive = Archive::read(file, path, self)?;
-        let installed = self.install(&Origin::Archive(&archive), manifest(&archive)?).await?;
+        let installed = self.install(&BlobSource::Archive(&archive), manifest(&archive)?).await?;
         self.store.pin(&name, &stamp, installed.digest)?;
         Ok(installed.digest)
     }

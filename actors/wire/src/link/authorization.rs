@@ -32,17 +32,9 @@ impl Link {
         self.send(Frame::new(FrameType::Authorization, 0, 0, payload)).await?;
         Ok(self)
     }
-
-    /// Reads the dialer's credential and asks `identify` whose it is. An error closes the link.
-    pub async fn admit<Identity>(
-        mut self,
-        identify: impl FnOnce(&SecretString) -> Option<Identity>,
-    ) -> Result<(Self, Identity), AuthorizationError> {
-        let identity = identity_of(self.receive().await, identify)?;
-        Ok((self, identity))
-    }
 }
 
+/// Reads the dialer's credential from its first frame, and asks `identify` whose it is.
 pub(super) fn identity_of<Identity>(
     first: Option<Frame>,
     identify: impl FnOnce(&SecretString) -> Option<Identity>,

@@ -88,15 +88,6 @@ impl Responder {
             signals.wait_for(|signals| signals.cancelled).await.ok();
         }
     }
-
-    /// Sends the one answer that `work` produces. If the opener cancels first, drops `work` instead.
-    pub async fn answer_with(self, work: impl Future<Output = Bytes>) {
-        tokio::select! {
-            biased;
-            payload = work => self.answer(payload),
-            () = self.cancelled() => {}
-        }
-    }
 }
 
 impl Drop for Responder {

@@ -5,24 +5,24 @@ use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
 use super::stream::{Stream, unless_missing};
-use super::{Origin, Record};
+use super::{Author, Record};
 
 /// Reads the journal, and remembers its position. Its methods block.
 #[derive(Debug)]
 pub struct Reader {
-    cursors: [Cursor; Origin::ALL.len()],
+    cursors: [Cursor; Author::ALL.len()],
 }
 
 impl Reader {
     /// Starts at the oldest line that is kept. The journal need not exist yet.
     pub fn new(state_dir: &Path) -> Self {
-        let cursor = |origin| Cursor {
-            stream: Stream::new(state_dir, origin),
+        let cursor = |author| Cursor {
+            stream: Stream::new(state_dir, author),
             segment: 0,
             file: None,
             line: Vec::new(),
         };
-        Self { cursors: Origin::ALL.map(cursor) }
+        Self { cursors: Author::ALL.map(cursor) }
     }
 
     /// The `wanted` records among those written since the last call, oldest first.

@@ -21,7 +21,8 @@ pub struct Record {
     pub tool: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub run: Option<String>,
-    pub origin: Origin,
+    #[serde(rename = "origin")]
+    pub author: Author,
     pub message: String,
     /// The other fields, none of which has the name of a member above.
     #[serde(flatten)]
@@ -38,7 +39,7 @@ impl Record {
             agent: None,
             tool: None,
             run: None,
-            origin: Origin::Actor,
+            author: Author::Actor,
             message: message.into(),
             fields: IndexMap::new(),
         }
@@ -76,7 +77,7 @@ impl From<tracing::Level> for Level {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Origin {
+pub enum Author {
     /// One of Purser's actors.
     Actor,
     /// Purser, about one tool call. Callers control how many of these there are.
@@ -85,7 +86,7 @@ pub enum Origin {
     Output,
 }
 
-impl Origin {
+impl Author {
     pub(super) const ALL: [Self; 3] = [Self::Actor, Self::Call, Self::Output];
 }
 

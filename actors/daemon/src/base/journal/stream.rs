@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::Origin;
+use super::Author;
 
-/// The files `logs/NAME-NUMBER.jsonl` that hold the lines of one [`Origin`].
+/// The files `logs/NAME-NUMBER.jsonl` that hold the lines of one [`Author`].
 #[derive(Debug)]
 pub(super) struct Stream {
     pub(super) folder: PathBuf,
@@ -13,11 +13,11 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    pub(super) fn new(state_dir: &Path, origin: Origin) -> Self {
-        let prefix = match origin {
-            Origin::Actor => "actors-",
-            Origin::Call => "calls-",
-            Origin::Output => "output-",
+    pub(super) fn new(state_dir: &Path, author: Author) -> Self {
+        let prefix = match author {
+            Author::Actor => "actors-",
+            Author::Call => "calls-",
+            Author::Output => "output-",
         };
         Self { folder: state_dir.join("logs"), prefix }
     }

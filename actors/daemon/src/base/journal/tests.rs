@@ -9,13 +9,13 @@ use super::*;
 
 const SEGMENT: u64 = 1000;
 
-fn line(origin: Origin, number: u64) -> Record {
+fn line(author: Author, number: u64) -> Record {
     let time = SystemTime::UNIX_EPOCH + Duration::from_micros(number);
-    Record { time, origin, ..Record::new(Level::Info, "agent", number.to_string()) }
+    Record { time, author, ..Record::new(Level::Info, "agent", number.to_string()) }
 }
 
-fn write(writer: &mut Writer, origin: Origin, numbers: impl IntoIterator<Item = u64>) {
-    let records: Vec<_> = numbers.into_iter().map(|number| line(origin, number)).collect();
+fn write(writer: &mut Writer, author: Author, numbers: impl IntoIterator<Item = u64>) {
+    let records: Vec<_> = numbers.into_iter().map(|number| line(author, number)).collect();
     writer.write(records.iter()).unwrap();
 }
 
@@ -26,7 +26,7 @@ fn read(reader: &mut Reader) -> Vec<u64> {
 #[test]
 fn all_streams_read_back_whole_and_in_order_of_time() {
     let state = tempfile::tempdir().unwrap();
-    let mut records = [line(Origin::Output, 1), line(Origin::Actor, 2), line(Origin::Call, 3)];
+    let mut records = [line(Author::Output, 1), line(Author::Actor, 2), line(Author::Call, 3)];
     records[1].agent = Some("a,b".into());
     records[1].fields.insert("reason".into(), "two\nlines".into());
     Writer::open(state.path()).unwrap().write(records.iter()).unwrap();
@@ -37,9 +37,9 @@ fn all_streams_read_back_whole_and_in_order_of_time() {
 fn a_chatty_container_stays_within_its_bound_and_evicts_no_other_line() {
     let state = tempfile::tempdir().unwrap();
     let mut writer = Writer::with_segments_of(SEGMENT, state.path()).unwrap();
-    write(&mut writer, Origin::Actor, [0]);
-    write(&mut writer, Origin::Call, [1]);
-    write(&mut writer, Origin::Output, 2..=1000);
+    write(&mut writer, Author::Actor, [0]);
+    write(&mut writer, Author::Call, [1]);
+    write(&mut writer, Author::Output, 2..=1000);
 
     let kept = read(&mut Reader::new(state.path()));
     assert_eq!(kept, [0, 1].into_iter().chain(kept[2]..=1000).collect::<Vec<_>>());
@@ -57,7 +57,7 @@ fn a_chatty_container_evicts_only_its_own_output() {
     let state = tempfile::tempdir().unwrap();
     let mut writer = Writer::with_segments_of(SEGMENT, state.path()).unwrap();
     let of =
-        |tool: &str, number| Record { tool: Some(tool.into()), ..line(Origin::Output, number) };
+        |tool: &str, number| Record { tool: Some(tool.into()), ..line(Author::Output, number) };
     let mut records = vec![of("quiet", 0), of("other", 1), of("quiet", 2)];
     records.extend((3..=1000).map(|number| of("chatty", number)));
     writer.write(records.iter()).unwrap();
@@ -74,7 +74,7 @@ fn a_follower_gets_each_line_once_across_rotations_and_restarts() {
     let mut seen = read(&mut reader);
     for start in (0..300).step_by(20) {
         let mut writer = Writer::with_segments_of(SEGMENT, state.path()).unwrap();
-        write(&mut writer, Origin::Actor, start..start + 20);
+        write(&mut writer, Author::Actor, start..start + 20);
         seen.extend(read(&mut reader));
     }
     assert_eq!(seen, (0..300).collect::<Vec<_>>());
@@ -85,15 +85,15 @@ fn half_a_line_is_awaited_and_spoils_no_other_if_it_is_never_finished() {
     let state = tempfile::tempdir().unwrap();
     let mut writer = Writer::open(state.path()).unwrap();
     let mut reader = Reader::new(state.path());
-    let path = Stream::new(state.path(), Origin::Actor).path(1);
+    let path = Stream::new(state.path(), Author::Actor).path(1);
     let mut file = File::options().append(true).open(path).unwrap();
-    let text = serde_json::to_string(&line(Origin::Actor, 1)).unwrap();
+    let text = serde_json::to_string(&line(Author::Actor, 1)).unwrap();
     let (start, end) = text.split_at(20);
 
     write!(file, "{start}").unwrap();
     assert!(read(&mut reader).is_empty());
     write!(file, "{end}\n{start}").unwrap();
-    write(&mut writer, Origin::Actor, [2]);
+    write(&mut writer, Author::Actor, [2]);
     assert_eq!(read(&mut reader), [1, 2]);
 }
 
@@ -102,6 +102,6 @@ fn the_journal_carries_on_after_its_folder_is_deleted() {
     let state = tempfile::tempdir().unwrap();
     let mut writer = Writer::open(state.path()).unwrap();
     fs::remove_dir_all(state.path().join("logs")).unwrap();
-    write(&mut writer, Origin::Actor, [1]);
+    write(&mut writer, Author::Actor, [1]);
     assert_eq!(read(&mut Reader::new(state.path())), [1]);
 }

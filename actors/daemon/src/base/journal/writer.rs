@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use super::stream::{Stream, unless_missing};
-use super::{Origin, Record, share};
+use super::{Author, Record, share};
 
 const SEGMENT_BYTES: u64 = 4 << 20;
 pub(super) const SEGMENTS_KEPT: usize = 4;
@@ -27,11 +27,11 @@ impl Writer {
     }
 
     pub(super) fn with_segments_of(bytes: u64, state_dir: &Path) -> io::Result<Self> {
-        let open = |origin| Appender::open(Stream::new(state_dir, origin), bytes);
+        let open = |author| Appender::open(Stream::new(state_dir, author), bytes);
         Ok(Self {
-            actors: open(Origin::Actor)?,
-            calls: open(Origin::Call)?,
-            output: open(Origin::Output)?,
+            actors: open(Author::Actor)?,
+            calls: open(Author::Call)?,
+            output: open(Author::Output)?,
         })
     }
 
@@ -40,10 +40,10 @@ impl Writer {
         &mut self,
         records: impl Iterator<Item = &'a Record> + Clone,
     ) -> io::Result<()> {
-        let from = |origin| records.clone().filter(move |record| record.origin == origin);
-        let actors = self.actors.append(from(Origin::Actor));
-        let calls = self.calls.append(from(Origin::Call));
-        actors.and(calls).and(self.output.append(from(Origin::Output)))
+        let from = |author| records.clone().filter(move |record| record.author == author);
+        let actors = self.actors.append(from(Author::Actor));
+        let calls = self.calls.append(from(Author::Call));
+        actors.and(calls).and(self.output.append(from(Author::Output)))
     }
 }
 

@@ -13,7 +13,8 @@ use futures_util::FutureExt;
 use tokio::sync::{oneshot, watch};
 
 use self::actor::{AgentActor, Event};
-use self::deploy::{Deployer, ServeTools};
+use self::deploy::Deployer;
+pub(crate) use self::deploy::ServeTools;
 use self::lifecycle::{Lifecycle, Settings};
 pub(crate) use self::messages::MessageError;
 use crate::base::config::AgentName;

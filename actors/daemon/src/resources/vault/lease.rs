@@ -51,19 +51,11 @@ impl Message for Notice {
 /// A claim. Dropping it withdraws the claim, or frees its locks once its write-backs are on disk.
 /// So keep it until the values have been returned or the container is known to be dead.
 pub(crate) struct Lease {
-    vault: Addr<VaultActor>,
-    ticket: Ticket,
+    pub(super) vault: Addr<VaultActor>,
+    pub(crate) ticket: Ticket,
 }
 
 impl Lease {
-    pub(super) fn new(vault: Addr<VaultActor>, ticket: Ticket) -> Self {
-        Self { vault, ticket }
-    }
-
-    pub(crate) fn ticket(&self) -> Ticket {
-        self.ticket
-    }
-
     /// Says which agents cannot go on until this claim is granted.
     pub(crate) fn blocks(&self, agents: Vec<AgentName>) {
         self.vault.do_send(Command::Blocks(self.ticket, agents));

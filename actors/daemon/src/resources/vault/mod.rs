@@ -29,6 +29,9 @@ pub(crate) use self::tokens::Tokens;
 use crate::base::config::{AgentName, VaultKey};
 use crate::base::store::{Store, StoredValue, Version};
 
+/// How long a write-back may take before a shutdown reports that the disk refuses it.
+const FLUSH_WAIT: Duration = Duration::from_secs(5);
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SecretRequest {
     pub name: String,
@@ -162,7 +165,7 @@ impl Vault {
     ) -> Lease {
         let ticket = Ticket::next();
         self.actor.do_send(Command::Claim { ticket, holder, requests, notices });
-        Lease::new(self.actor.clone(), ticket)
+        Lease { vault: self.actor.clone(), ticket }
     }
 
     /// Keeps the values that were out when the last daemon died locked for `grace`. Call it once,
@@ -220,6 +223,18 @@ impl Vault {
 
     pub(crate) async fn unsaved(&self) -> Option<Unsaved> {
         self.ask(Command::Unsaved).await
+    }
+
+    /// Flushes, and returns what is still not on disk after [`FLUSH_WAIT`].
+    pub(crate) async fn try_flush(&self) -> Option<Unsaved> {
+        tokio::time::timeout(FLUSH_WAIT, self.flush()).await.err()?;
+        self.unsaved().await
+    }
+
+    /// The write-backs that the disk has refused, and still refuses after a few more tries.
+    pub(crate) async fn stalled_writes(&self) -> Option<Unsaved> {
+        self.unsaved().await?.disk?;
+        self.try_flush().await
     }
 
     /// A receiver that is notified whenever the operator changes a key.

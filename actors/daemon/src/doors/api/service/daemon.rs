@@ -5,19 +5,19 @@ use purser_wire::payload::{Failure, outcome};
 
 use super::agents::find;
 use super::{Call, logs};
-use crate::base::journal::Origin;
+use crate::base::journal::Author;
 use crate::doors::api::USAGE;
 use crate::doors::api::methods::*;
 use crate::doors::monitor;
 use crate::fleet::shutdown::Progress;
-use crate::fleet::{DaemonError, Fleet};
+use crate::fleet::{DaemonError, Fleet, METRICS_OWNER};
 use crate::run::fault::Fault;
 
 pub(super) async fn answer(fleet: &Fleet, call: Call<'_>) -> Result<(), Failure> {
     match call.method {
         EventsList::NAME => {
             let EventsList { lines } = call.params()?;
-            logs::send_last(fleet, call, lines, |record| record.origin == Origin::Actor).await
+            logs::send_last(fleet, call, lines, |record| record.author == Author::Actor).await
         }
         Describe::NAME => {
             let Describe { name } = call.params()?;
@@ -37,13 +37,8 @@ pub(super) async fn answer(fleet: &Fleet, call: Call<'_>) -> Result<(), Failure>
         DaemonUsage::NAME => call.respond::<DaemonUsage>([monitor::usage(fleet).await]),
         MetricsUrl::NAME => {
             let MetricsUrl { renew } = call.params()?;
-            call.respond::<MetricsUrl>([super::access(
-                fleet,
-                crate::fleet::METRICS_OWNER,
-                "metrics",
-                renew,
-            )
-            .await?])
+            let access = super::access(fleet, METRICS_OWNER, "metrics", renew).await?;
+            call.respond::<MetricsUrl>([access])
         }
         Reload::NAME => fleet.reload().await.map_err(|error| {
             let is_usage = matches!(error, DaemonError::Config(_) | DaemonError::NeedsRestart(_));
@@ -60,7 +55,7 @@ async fn shut_down(fleet: &Fleet, call: Call<'_>) -> Result<(), Failure> {
     };
     if force {
         fleet.shutdown().force();
-    } else if let Some(unsaved) = fleet.stalled_writes().await {
+    } else if let Some(unsaved) = fleet.vault().stalled_writes().await {
         return Err(refusal(format!("the daemon has not stopped, because {unsaved}")));
     }
     let mut progress = fleet.shutdown().request();

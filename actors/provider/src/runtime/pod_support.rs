@@ -15,7 +15,6 @@ pub struct Needs<'a> {
     pub image: Option<&'a ImageSource>,
     pub volumes: &'a [Volume],
     pub required: &'a [Ceiling],
-    /// Whether it mounts files of an agent.
     pub has_live_mounts: bool,
 }
 
@@ -29,7 +28,6 @@ pub enum Unsupported {
         index: usize,
         path: PathBuf,
     },
-    /// A required `pids` ceiling.
     Pids,
     LiveMount,
 }

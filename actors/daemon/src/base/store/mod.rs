@@ -50,11 +50,9 @@ pub enum StoreError {
     Damaged { path: PathBuf, why: String },
     #[error("the store has lost version {version} of `{key}`: {LOG} is damaged or gone, or {FILE} is an older copy, so rotating values may be spent; put back what is missing, use `purser restore`, or delete {} to go on with what is left", note.display())]
     RolledBack {
-        /// The file that names that version.
+        /// The file that names the key and the version that were written last.
         note: PathBuf,
-        /// The key that was written last.
         key: String,
-        /// Its version.
         version: i64,
     },
     #[error("{} {problem}; put back the key file that this vault was made with, or name it in `[vault] key_file`, and in the `LoadCredential=` of a service that has one", path.display())]

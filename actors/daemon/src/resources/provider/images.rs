@@ -30,19 +30,12 @@ impl Providers {
         actor: &Span,
         waiting: impl Fn(String),
     ) -> Result<Image, ProviderError> {
-        struct Observed<'a>(&'a PullObserver, &'a ImageSource);
-        impl Drop for Observed<'_> {
-            fn drop(&mut self) {
-                self.0(self.1, None);
-            }
-        }
-
         let (source, mut observed) = (&entry.image, None);
         let report = |step| match step {
             Resolving::Progress { done, total } => {
                 observed.get_or_insert_with(|| {
                     info!(parent: actor, "fetching image {source}, {}", ByteSize(total));
-                    Observed(&self.observer, source)
+                    scopeguard::guard((), move |()| (self.observer)(source, None))
                 });
                 (self.observer)(source, Some((done, total)));
                 let percent = done.saturating_mul(100).checked_div(total).unwrap_or(0);

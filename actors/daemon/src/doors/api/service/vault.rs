@@ -3,8 +3,7 @@
 use purser_wire::payload::Failure;
 
 use super::Call;
-use crate::base::config::Target;
-use crate::base::config::VaultKey;
+use crate::base::config::{Target, VaultKey};
 use crate::doors::api::methods::*;
 use crate::resources::vault::{Edit, EditError, Vault};
 

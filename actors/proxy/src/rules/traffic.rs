@@ -215,7 +215,7 @@ impl Traffic {
             Piece::Data(length) => !tickets.include(length, now),
         };
         *open_requests =
-            open_requests.map(|count| if is_reply { (count - 1).max(0) } else { count });
+            open_requests.map(|count| if is_reply && count > 0 { count - 1 } else { count });
         let is_last = open_requests.is_none_or(|count| count <= 0);
         match *state {
             State::Unanswered | State::MaybeAnswered(_) if is_reply && is_last => {

@@ -5,13 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use purser_daemon::rules::run::{Action, Event, JobId};
-use purser_daemon::rules::{End, State, StopReason, agent, tool};
+use purser_daemon::rules::tool::Route;
+use purser_daemon::rules::{End, State, StopReason, agent};
 use purser_wire::payload::begin::BeginResponse;
 use purser_wire::payload::secret::{Values, decode_values};
 use purser_wire::payload::{Kind, outcome};
 
 use crate::agenda::Place;
-use crate::daemon::{Agent, Call, CallId, LISTING, RunId};
+use crate::daemon::{Agent, Call, CallId, LISTING, RunId, Tool};
 use crate::world::{Role, SECOND, Stage, Token, World};
 
 macro_rules! require {
@@ -217,7 +218,9 @@ impl World {
         require!(end != End::Crashed || may_crash, "run {run:?} ends, though nothing went wrong");
     }
 
-    pub fn check_tool(&self, life: &tool::Lifecycle) {
+    pub fn check_tool(&self, Tool { life, run, .. }: &Tool) {
+        let is_sent = life.route(&mut life.waiter()) == Route::Send;
+        require!(!is_sent || run.is_some(), "a call would be sent to a run that is gone");
         require!(
             life.state(false) != State::Backoff || life.fault().is_some(),
             "a back-off has no cause"

@@ -18,8 +18,7 @@ use purser_daemon::rules::vault::{Machine as Vault, Ticket};
 pub use self::agent::Agent;
 pub use self::calls::{Call, CallId};
 pub use self::run::{Run, RunId};
-use self::tool::Tool;
-pub use self::tool::{LISTING, ToolId};
+pub use self::tool::{LISTING, Tool, ToolId};
 use crate::world::{Config, Disk, World};
 
 /// What dies with the daemon's process.

@@ -91,7 +91,7 @@ impl World {
                 (Action::Unsubscribe(_), _) | (_, None) => {}
             }
         }
-        self.check_tool(&self.daemon.tools[tool].life);
+        self.check_tool(&self.daemon.tools[tool]);
         let deadline = self.daemon.tools[tool].life.deadline();
         self.agenda.set_deadline(Place::Tool(tool), deadline, move |w| w.advance_tool(tool));
     }

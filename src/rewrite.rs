@@ -42,20 +42,46 @@ impl TextFile {
 
     /// Copies it to a file beside it that only its owner can read. No earlier copy is replaced.
     pub(crate) fn back_up(&self) -> Result<PathBuf> {
-        let copy = || {
-            let mut draft = self.draft(self.original())?;
-            let mut path = self.path.with_added_extension("before-purser");
-            for number in 2.. {
-                match draft.persist_noclobber(&path) {
-                    Ok(_) => break,
-                    Err(it) if it.error.kind() == io::ErrorKind::AlreadyExists => draft = it.file,
-                    Err(it) => return Err(it.error),
-                }
-                path = self.path.with_added_extension(format!("before-purser-{number}"));
-            }
+        let copy = || -> Result<_> {
+            let last = self.backup_numbers()?.first().copied().unwrap_or(0);
+            let path = self.backup_path(u64::from(last) + 1);
+            self.draft(self.original())?.persist_noclobber(&path)?;
+            // The copy's name must be on disk before the file is replaced.
+            File::open(self.folder())?.sync_all()?;
             Ok(path)
         };
         copy().with_context(|| format!("cannot back up {}", self.path.display()))
+    }
+
+    /// Its copies, newest first.
+    pub(crate) fn backups(&self) -> Result<Vec<PathBuf>> {
+        let numbers = if self.exists() { self.backup_numbers() } else { Ok(Vec::new()) };
+        let numbers =
+            numbers.with_context(|| format!("cannot list {}", self.folder().display()))?;
+        Ok(numbers.into_iter().map(|number| self.backup_path(number.into())).collect())
+    }
+
+    fn backup_numbers(&self) -> io::Result<Vec<u32>> {
+        let mut numbers = Vec::new();
+        for file in fs::read_dir(self.folder())? {
+            let path = file?.path();
+            let number = path.to_string_lossy().rsplit('-').next().and_then(|it| it.parse().ok());
+            let number: u32 = number.unwrap_or(1);
+            if path == self.backup_path(number.into()) {
+                numbers.push(number);
+            }
+        }
+        numbers.sort_by(|a, b| b.cmp(a));
+        Ok(numbers)
+    }
+
+    fn backup_path(&self, number: u64) -> PathBuf {
+        let end = if number == 1 { String::new() } else { format!("-{number}") };
+        self.path.with_added_extension(format!("before-purser{end}"))
+    }
+
+    fn folder(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
     }
 
     /// Replaces it in one step, with the mark, the line ends, the mode and the owner that it had.
@@ -76,7 +102,7 @@ impl TextFile {
     }
 
     fn draft(&self, text: &str) -> io::Result<NamedTempFile> {
-        let folder = self.path.parent().unwrap_or(&self.path);
+        let folder = self.folder();
         fs::create_dir_all(folder)?;
         let mut draft = NamedTempFile::new_in(folder)?;
         if let Ok(old) = self.path.metadata() {

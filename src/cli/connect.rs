@@ -1,18 +1,22 @@
 //! `purser connect`.
 
-use std::env;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures_util::future::join_all;
+use purser_daemon::api::Control;
+use purser_daemon::api::methods::Reload;
+use purser_daemon::config::AgentConfig;
+use serde_json::Value;
 
-use super::{UsageError, output};
-use crate::clients::{self, Change, Client, Launch, Malformed};
-use crate::config::{self, Search};
-use crate::import::{self, Listed};
+use super::client_file::ClientFile;
+use super::daemon::Address;
+use super::report::{self, Row, Status};
+use super::{UsageError, output, trial};
+use crate::clients::{self, Client, Served};
+use crate::config::{self, Loaded, Search};
+use crate::import::{self, Host, Imported, Listed};
 use crate::rewrite::TextFile;
-
-/// Some clients start servers with few variables. Purser needs these to find its state and systemd.
-const VARIABLES: [&str; 3] = ["XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_RUNTIME_DIR"];
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -22,94 +26,227 @@ pub(super) struct Args {
     /// Change this file, such as a project's, and not the user's
     #[arg(long)]
     file: Option<PathBuf>,
-    /// What the client calls the server
+    /// What the client calls the merged entry
     #[arg(long, default_value = "purser")]
     name: String,
-    /// Remove the client's own servers that are now the agent's tools
+    /// Add no merged entry. Try each imported server's tool, and make the server's own entry run it
     #[arg(long)]
     replace: bool,
+    /// Print what became of each server as JSON
+    #[arg(long)]
+    json: bool,
 }
 
-pub(super) fn run(args: Args, config: Option<&Path>) -> Result<()> {
-    let Args { client, agent, file, name, replace } = args;
+pub(super) async fn run(args: Args, config: Option<&Path>) -> Result<()> {
+    let Args { client, agent, file, name, replace, json } = args;
     let loaded = config::load(&config::locate(config, Search::Everywhere)?)?;
-    let agents = &loaded.daemon.agents;
-    if !agents.contains_key(agent.as_str()) {
+    if !loaded.daemon.agents.contains_key(agent.as_str()) {
         bail!(unknown(&agent, &loaded));
     }
+    let agents = Agents { loaded: &loaded, main: &agent };
     let path = file.map_or_else(|| client.file(), Ok)?;
-    let (file, shown) = (TextFile::open(&path)?, path.display());
-    let malformed = |error: Malformed| UsageError(format!("{shown}: {error}"));
-    let (mut text, mut doubles) = (file.text(), Vec::new());
-    // Codex's file is TOML whatever its name is.
-    let format = Path::new(if client == Client::Codex { ".toml" } else { "" });
-    let content = clients::parse(format, &text).map_err(malformed)?;
+    let mut file = ClientFile::open(client, &path)?;
+    let content = file.document.content.clone();
     let servers = import::list(&content)?;
-
-    // Each of Claude Code's projects that `import` gave an agent gets an entry of its own.
-    let mut lists = vec![(None, name.clone(), agent.clone())];
-    for project in content["projects"].as_object().into_iter().flat_map(|it| it.keys()) {
-        if let Ok(own) = import::project_agent(&agent, Path::new(project)) {
-            lists.push((Some(Path::new(project)), format!("{name}-project"), own.to_string()));
-        }
-    }
-    for (project, name, agent) in lists {
-        let Some(tools) = agents.get(agent.as_str()).map(|agent| &agent.tools) else { continue };
-        let is_tool = |server: &&Listed| tools.iter().any(|tool| **tool == server.tool);
-        let carried: Vec<_> = servers.iter().filter(is_tool).collect();
-        let change = Change {
-            project,
-            name: &name,
-            launch: launch(&loaded.path, &agent)?,
-            is_double: &|name| carried.iter().any(|it| it.project == project && it.name == name),
-            remove_doubles: replace,
-        };
-        let connected = client.connect(&text, &change).map_err(malformed)?;
-        text = connected.text;
-        doubles.extend(connected.doubles);
-    }
-    doubles.sort();
-    doubles.dedup();
-
-    if text == file.text() {
-        output::line(format_args!("{shown} is already connected to {agent}."))?;
+    let rows = if replace {
+        let trials = try_tools(&agents, &content, &servers, &path).await?;
+        // A trial can take minutes, and a client that is open writes its file often.
+        file = ClientFile::open(client, &path)?;
+        replace_entries(&mut file, &agents, &servers, trials)?
     } else {
-        let backup = file.exists().then(|| file.back_up()).transpose()?;
-        file.save(&text)?;
-        output::line(format_args!("Connected {shown} to {agent}. Restart the client."))?;
-        if let Some(backup) = backup {
-            output::line(format_args!("The old file, with any secrets, is {}.", backup.display()))?;
-        }
+        add_merged_entries(&mut file, &agents, &servers, &name)?
+    };
+
+    let is_connected = rows.iter().any(|row| row.status != Status::Kept);
+    if let Some((key, limit)) = client.file_limit()
+        && is_connected
+        && file.document.get(&[key]).is_none()
+    {
+        file.set(&[key], Some(&limit))?;
     }
-    match (doubles.join(", ").as_str(), replace) {
-        ("", _) => {}
-        (names, true) => output::untrusted(&format!("Removed its own {names}.\n"))?,
-        (names, false) => output::note(format_args!(
-            "note: the client still runs its own {names}, outside any container; `--replace` removes them"
-        )),
-    }
+    let shown = path.display();
+    let summary = match file.save()? {
+        Some(backup) => format!(
+            "Connected {shown} to {agent}. Restart the client.{backup}\n\
+             `purser disconnect` undoes this, and needs any `.before-purser` copies."
+        ),
+        None if is_connected => format!("{shown} is already connected to {agent}."),
+        None => format!("{shown} was not changed."),
+    };
+    report::print(&rows, &summary, json)?;
+    ensure!(
+        is_connected,
+        "no entry was replaced; without `--replace`, the client gets one entry with all the agent's tools"
+    );
     Ok(())
 }
 
-fn unknown(agent: &str, loaded: &config::Loaded) -> UsageError {
+/// The agent that the user named, and those that `import` made for Claude Code's projects.
+struct Agents<'a> {
+    loaded: &'a Loaded,
+    main: &'a str,
+}
+
+impl Agents<'_> {
+    /// The agent for the servers of `project`, or for the user-wide ones.
+    fn of(&self, project: Option<&Path>) -> Option<(&str, &AgentConfig)> {
+        let own = project.map(|it| import::project_agent(self.main, it)).transpose().ok()?;
+        let (name, agent) =
+            self.loaded.daemon.agents.get_key_value(own.as_deref().unwrap_or(self.main))?;
+        Some((name, agent))
+    }
+
+    /// What `server` serves, if it runs `purser mcp` with this config and its project's agent.
+    fn served_by(&self, server: &Listed) -> Option<Served> {
+        let served = Served::by(server.entry)?;
+        let is_ours = served.config.as_deref().map(Path::new) == Some(&self.loaded.path)
+            && served.agent == self.of(server.project)?.0;
+        is_ours.then_some(served)
+    }
+}
+
+fn add_merged_entries(
+    file: &mut ClientFile,
+    agents: &Agents,
+    servers: &[Listed],
+    name: &str,
+) -> Result<Vec<Row>> {
+    let list = file.client.list_key();
+    let projects = file.document.content["projects"].as_object().into_iter().flatten();
+    let projects: Vec<_> = projects.map(|(folder, _)| folder.clone()).collect();
+    let in_project = format!("{name}-project");
+    let of_projects = projects.iter().map(|folder| {
+        (Some(Path::new(folder)), &*in_project, vec!["projects", folder, list, &in_project])
+    });
+    let mut rows = Vec::new();
+    for (project, name, place) in [(None, name, vec![list, name])].into_iter().chain(of_projects) {
+        let Some((agent, config)) = agents.of(project) else { continue };
+        let served = Served::new(&agents.loaded.path, agent, None)?;
+        let is_present = file.document.get(&place).and_then(Served::by).as_ref() == Some(&served);
+        file.connect(&place, &served)?;
+        rows.push(Row::new(
+            name,
+            project,
+            if is_present { Status::Present } else { Status::Added },
+        ));
+        let doubles = servers.iter().filter(|server| {
+            (server.project == project && server.place != place)
+                && config.tools.iter().any(|tool| **tool == server.tool)
+                && Served::by(server.entry).is_none()
+        });
+        rows.extend(doubles.map(|server| {
+            Row::new(server.name, project, Status::Kept)
+                .because("it also runs outside any container; `--replace` changes that")
+        }));
+    }
+    file.allow(name);
+    Ok(rows)
+}
+
+/// An entry's tool, if one was imported from it, and what the entry is to run or why it stays.
+struct Trial {
+    tool: Option<String>,
+    result: Result<Served>,
+}
+
+/// Tries each server's tool. This starts the daemon, unless every entry runs Purser already.
+async fn try_tools(
+    agents: &Agents<'_>,
+    content: &Value,
+    servers: &[Listed<'_>],
+    path: &Path,
+) -> Result<Vec<Trial>> {
+    let mut prepared = None;
+    if servers.iter().any(|server| Served::by(server.entry).is_none()) {
+        output::note("Trying each tool. One that must be downloaded first can take minutes.");
+        prepared = Some(prepare(agents.loaded).await?);
+    }
+    let host = Host::around(path);
+    let try_one = async |server: &Listed<'_>, tool: &mut Option<String>| {
+        let (Some((daemon, imported)), None) = (&prepared, Served::by(server.entry)) else {
+            let served = agents.served_by(server).context("it runs another agent or config")?;
+            tool.clone_from(&served.tool);
+            return Ok(served);
+        };
+        let (agent, config) =
+            agents.of(server.project).context("its project has no agent; run `purser import`")?;
+        let tool = tool.insert(imported.tool_of(content, server, &host, config)?);
+        // Such a server may list its tools to anyone, and refuse only the calls.
+        if let Some(key) = clients::login_key(server.entry) {
+            bail!("the client logs in to it with `{key}`, which is not carried over");
+        }
+        trial::run(daemon, agent, tool).await?;
+        Served::new(&agents.loaded.path, agent, Some(tool))
+    };
+    let trials = servers.iter().map(async |server| {
+        let mut tool = None;
+        let result = try_one(server, &mut tool).await;
+        Trial { tool, result }
+    });
+    Ok(join_all(trials).await)
+}
+
+/// A daemon that runs the config as it is now, and what has been imported.
+async fn prepare(loaded: &Loaded) -> Result<(Control, Imported)> {
+    let address = Address::of_loaded(loaded);
+    super::up::ensure_running(&address).await?;
+    let daemon = address.connect().await?;
+    daemon.all(Reload {}).await.context("the daemon did not take the present config")?;
+    let config = TextFile::open(&loaded.path)?.text().parse()?;
+    let vault = super::import::contents(&daemon).await?;
+    Ok((daemon, Imported { config, vault }))
+}
+
+fn replace_entries(
+    file: &mut ClientFile,
+    agents: &Agents,
+    servers: &[Listed],
+    trials: Vec<Trial>,
+) -> Result<Vec<Row>> {
+    let (mut rows, mut merged, mut listed, mut connected) = (vec![], vec![], vec![], vec![]);
+    for (server, Trial { tool, mut result }) in servers.iter().zip(trials) {
+        let row = |status| Row::new(server.name, server.project, status);
+        if file.document.get(&server.place) != Some(server.entry) {
+            result = Err(anyhow!("it changed meanwhile; run this again"));
+        }
+        listed.extend(tool.map(|tool| (server.project, tool)));
+        match result {
+            Err(why) => rows.push(row(Status::Kept).because(format_args!("{why:#}"))),
+            Ok(served) if served.tool.is_none() => merged.push((server, served)),
+            Ok(served) => {
+                file.connect(&server.place, &served)?;
+                connected.push(server.project);
+                let is_new = Served::by(server.entry).is_none();
+                rows.push(row(if is_new { Status::Replaced } else { Status::Present }));
+            }
+        }
+    }
+    // A merged entry offers each tool again, under a name that the client's rules do not match.
+    for (server, served) in merged {
+        let tools = agents.of(server.project).into_iter().flat_map(|(_, agent)| &agent.tools);
+        let mut unlisted: Vec<_> = tools.map(ToString::to_string).collect();
+        unlisted.retain(|tool| !listed.contains(&(server.project, tool.clone())));
+        let present = Row::new(server.name, server.project, Status::Present);
+        rows.push(if !connected.contains(&server.project) {
+            present
+        } else if unlisted.is_empty() {
+            file.disconnect(server, &served, &file.backups()?)?
+        } else {
+            present.because(format_args!(
+                "only this merged entry serves {}. It also serves the other tools, under names \
+                 that your rules do not match; remove it if you can",
+                unlisted.join(", ")
+            ))
+        });
+    }
+    Ok(rows)
+}
+
+fn unknown(agent: &str, loaded: &Loaded) -> UsageError {
     let names: Vec<_> = loaded.daemon.agents.keys().map(|name| &**name).collect();
     let remedy = match names.as_slice() {
         [] => "add one with `purser import FILE`".to_owned(),
         names => format!("it has {}", names.join(", ")),
     };
     UsageError(format!("{} has no agent {agent:?}; {remedy}", loaded.path.display()))
-}
-
-/// The paths are absolute, since a desktop program has neither the shell's PATH nor its folder.
-fn launch(config: &Path, agent: &str) -> Result<Launch> {
-    let text = |path: &Path| {
-        let text = path.to_str().map(String::from);
-        text.with_context(|| format!("{} is not UTF-8; move it", path.display()))
-    };
-    let set = VARIABLES.iter().filter_map(|name| Some((name.to_string(), env::var(name).ok()?)));
-    Ok(Launch {
-        command: text(&env::current_exe()?)?,
-        args: vec!["-c".into(), text(config)?, "mcp".into(), agent.into()],
-        env: set.collect(),
-    })
 }

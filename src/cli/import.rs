@@ -15,8 +15,9 @@ use purser_wire::payload::secret::Secret;
 use serde_json::Value;
 
 use super::daemon::Address;
+use super::report::{Row, Status};
 use super::{UsageError, output};
-use crate::clients::{self, Client};
+use crate::clients::{self, Client, Served};
 use crate::config::{self, Search};
 use crate::import::{self, Host, Merge, Outcome, Server, Unfit};
 use crate::logging::printable;
@@ -30,10 +31,13 @@ pub(super) struct Args {
     /// The agent that gets the tools
     #[arg(long, default_value = "editor")]
     agent: AgentName,
+    /// Print what became of each server as JSON
+    #[arg(long)]
+    json: bool,
 }
 
-pub(super) async fn run(Args { file, agent }: Args, config: Option<&Path>) -> Result<()> {
-    let Some(file) = file else { return preview(&agent, config) };
+pub(super) async fn run(Args { file, agent, json }: Args, config: Option<&Path>) -> Result<()> {
+    let Some(file) = file else { return preview(&agent, config, json) };
     let client = Client::from_str(&file.to_string_lossy(), true).ok().filter(|_| !file.is_file());
     let source = client.map_or(Ok(file), Client::file)?;
     let mut servers = read(&source)?;
@@ -47,7 +51,8 @@ pub(super) async fn run(Args { file, agent }: Args, config: Option<&Path>) -> Re
     let control = address.connect_or_open().await?;
 
     let mut merge = Merge::new(&path, &file.text(), contents(&control).await?)?;
-    let Added { report, carried, agents } = add(&mut merge, &agent, &mut servers, Vault::Read)?;
+    let Added { report, rows, carried, agents } =
+        add(&mut merge, &agent, &mut servers, Vault::Read)?;
     let text = merge.text();
     config::load_text(&path, &text).context("nothing was imported, since the result is invalid")?;
     // The vault is written first, so that the config never names a key whose value was not stored.
@@ -62,7 +67,7 @@ pub(super) async fn run(Args { file, agent }: Args, config: Option<&Path>) -> Re
         daemon.all(Reload {}).await.context("the config is written, but was not reloaded")?;
     }
 
-    output::untrusted(&report)?;
+    if json { output::json(&rows) } else { output::untrusted(&report) }?;
     if carried == 0 {
         bail!("no server of {} was carried over", source.display());
     }
@@ -72,12 +77,15 @@ pub(super) async fn run(Args { file, agent }: Args, config: Option<&Path>) -> Re
             source.display()
         ));
     }
+    if json {
+        return Ok(());
+    }
     let flag = if config.is_some() { ", with the same `-c`" } else { "" };
     let client = client.map_or("CLIENT".to_owned(), name_of);
     output::line(format_args!(
         "\n{carried} of {} servers are tools of {} in {}.\n\
          Of this machine, each reaches only its `volumes` and the ports in its `network`.\n\
-         Next: `purser connect {client} {agent}`{flag}.",
+         Next: `purser connect {client} {agent} --replace`{flag}.",
         servers.len(),
         Vec::from_iter(agents).join(", "),
         path.display()
@@ -85,13 +93,13 @@ pub(super) async fn run(Args { file, agent }: Args, config: Option<&Path>) -> Re
 }
 
 /// Shows what importing each client's and each project's file would do, one after the other.
-fn preview(agent: &AgentName, config: Option<&Path>) -> Result<()> {
+fn preview(agent: &AgentName, config: Option<&Path>, json: bool) -> Result<()> {
     let (path, text) = match config::locate(config, Search::Everywhere) {
         Ok(path) => (path.clone(), TextFile::open(&path)?.text()),
         Err(_) => (config::FILE_NAME.into(), String::new()),
     };
     let mut merge = Merge::new(&path, &text, BTreeMap::new())?;
-    let mut report = String::new();
+    let (mut report, mut all_rows) = (String::new(), Vec::new());
     for (file, client) in client_files() {
         let (agent, arguments) = match (client, clients::project_of(&file)) {
             (None, Some(project)) => {
@@ -111,18 +119,27 @@ fn preview(agent: &AgentName, config: Option<&Path>) -> Result<()> {
         report += &match servers {
             Ok(servers) if servers.is_empty() => continue,
             Ok(mut servers) => {
-                let Added { report, .. } = add(&mut merge, &agent, &mut servers, Vault::Unread)?;
+                let Added { report, rows, .. } =
+                    add(&mut merge, &agent, &mut servers, Vault::Unread)?;
                 let file = file.to_string_lossy();
+                all_rows.extend(rows.into_iter().map(|row| row.in_file(&file)));
                 let (file, arguments) = (printable(&file), printable(&arguments));
                 format!("{file}\n{report}To do this: purser import {arguments}\n\n")
+            }
+            Err(error) if json => {
+                output::note(format_args!("warning: {error:#}"));
+                continue;
             }
             Err(error) => format!("{}\n\n", printable(&format!("{error:#}"))),
         };
     }
+    if json {
+        output::json(&all_rows)?;
+    }
     if report.is_empty() {
         bail!("no client or project here lists an MCP server; name a file: `purser import FILE`");
     }
-    output::untrusted(&format!("{report}Nothing was changed.\n"))
+    if json { Ok(()) } else { output::untrusted(&format!("{report}Nothing was changed.\n")) }
 }
 
 /// Each client's own file, and then those of the project here and of Claude Code's projects.
@@ -151,8 +168,10 @@ enum Vault {
     Unread,
 }
 
+#[derive(Default)]
 struct Added {
     report: String,
+    rows: Vec<Row>,
     carried: usize,
     /// The agents that have the carried servers.
     agents: IndexSet<String>,
@@ -165,14 +184,24 @@ fn add(
     servers: &mut [Server],
     vault: Vault,
 ) -> Result<Added> {
-    let mut added = Added { report: String::new(), carried: 0, agents: IndexSet::new() };
+    let (mut added, mut needs_agent) = (Added::default(), false);
     for group in servers.chunk_by_mut(|a, b| a.project == b.project) {
         let mut owner = agent.clone();
         if let Some(project) = &group[0].project {
             owner = import::project_agent(agent, project)?;
             added.report += &format!("For {}:\n", printable(&project.to_string_lossy()));
         }
-        for Server { name, tool, .. } in group {
+        for Server { name, tool, project, served } in group {
+            let row = |status| Row::new(name, project.as_deref(), status);
+            if let Some(Served { agent, tool: Some(tool), .. }) = served
+                && merge.has(agent, tool)
+            {
+                added.carried += 1;
+                added.agents.insert(agent.clone());
+                added.report += &format!("present  {}\n", printable(name));
+                added.rows.push(row(Status::Present));
+                continue;
+            }
             let outcome = tool.as_mut().map_err(|reason| reason.to_string()).and_then(|tool| {
                 let outcome = merge.add(&owner, tool).map_err(|reason| reason.to_string())?;
                 if outcome == Outcome::AlreadyThere && vault == Vault::Unread {
@@ -183,11 +212,23 @@ fn add(
             if outcome.is_ok() {
                 added.carried += 1;
                 added.agents.insert(owner.to_string());
+                needs_agent = true;
             }
+            added.rows.push(match &outcome {
+                Err(reason) => row(Status::Skipped).because(reason),
+                Ok((outcome, tool)) => {
+                    let row = row(if *outcome == Outcome::Added {
+                        Status::Added
+                    } else {
+                        Status::Present
+                    });
+                    if tool.notes.is_empty() { row } else { row.because(tool.notes.join(". ")) }
+                }
+            });
             added.report += &describe(name, outcome);
         }
     }
-    if added.carried > 0 {
+    if needs_agent {
         // `connect` needs this agent even if every server belongs to a project.
         merge.agent_table(agent);
     }
@@ -212,7 +253,7 @@ fn refused(path: &Path, cause: impl Display) -> UsageError {
 }
 
 /// The first value of each key in the vault.
-async fn contents(vault: &Control) -> Result<BTreeMap<VaultKey, Option<Secret>>> {
+pub(super) async fn contents(vault: &Control) -> Result<BTreeMap<VaultKey, Option<Secret>>> {
     let mut contents = BTreeMap::new();
     for listing in vault.all(VaultList {}).await? {
         let Some(first) = listing.slots.first() else { continue };

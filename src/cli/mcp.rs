@@ -26,6 +26,8 @@ const RECONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a request waits for systemd to restart a dead daemon, which takes 2 s, before this
 /// process starts one itself.
 const SERVICE_RESTART_WAIT: Duration = Duration::from_secs(4);
+/// How long the handshake waits for a single tool to start. Claude Code waits 25 s for a server.
+const START_WAIT: Duration = Duration::from_secs(20);
 const RETRY_AFTER: Duration = Duration::from_millis(200);
 /// For how long, and how often, a subscription is retried after the daemon has restarted.
 const RENEWAL_TIME: Duration = Duration::from_secs(5 * 60);
@@ -35,18 +37,26 @@ const RENEW_AFTER: Duration = Duration::from_secs(2);
 pub(super) struct Args {
     /// The agent whose tools are served
     agent: String,
+    /// Serve only this tool, under its own names and instructions
+    #[arg(long)]
+    tool: Option<String>,
 }
 
 /// The daemon's server, or why there is none.
 type Link = Result<Channels, String>;
 
-pub(super) async fn run(Args { agent }: Args, config: Option<&Path>) -> Result<()> {
+pub(super) async fn run(Args { agent, tool }: Args, config: Option<&Path>) -> Result<()> {
     // Editors run this command in repositories that may be untrusted, so ignore a config there.
     let address = Address::of(config, Search::SkipWorkingFolder)?;
     super::up::ensure_running(&address).await?;
+    if let Some(tool) = &tool {
+        // A client reads the instructions only once, and a tool has none until it has started.
+        super::trial::await_start(&address.connect().await?, &agent, tool, START_WAIT).await?;
+    }
     let starter = Rc::new(Mutex::new(address.clone()));
-    let connect =
-        async move || -> Result<_> { Ok(address.connect().await?.mcp(agent.clone()).await?) };
+    let connect = async move || -> Result<_> {
+        Ok(address.connect().await?.mcp_of(agent.clone(), tool.clone()).await?)
+    };
     let (server, open) = connect().await?;
     let (link, current) = watch::channel(Ok(server));
     actix::spawn(stay_connected(connect, open, link));

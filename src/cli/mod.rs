@@ -3,12 +3,14 @@
 mod backup;
 mod call;
 mod check;
+mod client_file;
 mod completions;
 mod connect;
 mod daemon;
 mod db;
 mod demo;
 mod describe;
+mod disconnect;
 mod doctor;
 mod image;
 mod import;
@@ -21,9 +23,11 @@ mod mcp;
 pub(crate) mod output;
 mod provider;
 mod ps;
+mod report;
 mod schema;
 mod send;
 mod tools;
+mod trial;
 mod up;
 mod url;
 mod vault;
@@ -61,6 +65,8 @@ enum Command {
     Import(import::Args),
     /// Add Purser to an MCP client's config
     Connect(connect::Args),
+    /// Put an MCP client's entries back as they were before `connect`
+    Disconnect(disconnect::Args),
     /// Check the config, and report what would keep an agent or a tool from starting
     Check,
     /// Check this host and the setup, and say how to fix each problem
@@ -164,7 +170,8 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         )?),
         Command::Demo(args) => with_actors(demo::run(args)),
         Command::Import(args) => with_actors(import::run(args, config)),
-        Command::Connect(args) => connect::run(args, config),
+        Command::Connect(args) => with_actors(connect::run(args, config)),
+        Command::Disconnect(args) => disconnect::run(args),
         Command::Completions(args) => completions::run(args),
         Command::Schema => schema::run(),
         Command::Up(args) => with_actors(up::run(args, config)),

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::{MOST_SERVERS, Unfit, tool_name, unique};
+use super::{LONGEST_NAME, MOST_SERVERS, Unfit, tool_name, unique};
 
 /// Where clients keep their servers.
 const LISTS: [&str; 6] =
@@ -19,35 +19,63 @@ pub(crate) struct Listed<'a> {
     pub(crate) project: Option<&'a Path>,
     /// The name of its tool, which no other entry of the file has.
     pub(crate) tool: String,
-    pub(super) entry: &'a Value,
+    /// The keys that lead to it from the top of the file.
+    pub(crate) place: Vec<&'a str>,
+    pub(crate) entry: &'a Value,
+}
+
+impl Listed<'_> {
+    /// Whether an import may have given it this tool name. That depends on the entries that the
+    /// file had at the time.
+    pub(super) fn may_have_been(&self, tool: &str) -> bool {
+        let number = tool.rsplit_once('-').filter(|(_, end)| end.parse::<u16>().is_ok());
+        [None, self.project].into_iter().any(|project| {
+            let wanted = wanted_name(self.name, project);
+            let is_cut = |start| tool.len() == LONGEST_NAME && wanted.starts_with(start);
+            tool == wanted || number.is_some_and(|(start, _)| start == wanted || is_cut(start))
+        })
+    }
+}
+
+/// The tool name of a server, with its project's name in it if that is given.
+fn wanted_name(server: &str, project: Option<&Path>) -> String {
+    match project.and_then(Path::file_name) {
+        Some(folder) => tool_name(&format!("{server}-{}", folder.display())),
+        None => tool_name(server),
+    }
 }
 
 /// The user-wide entries, and then those that Claude Code keeps for each project.
 pub(crate) fn list(file: &Value) -> Result<Vec<Listed<'_>>, Unfit> {
     let projects = file["projects"].as_object().into_iter().flatten();
-    let parts = projects.map(|(folder, part)| (Some(Path::new(folder)), part));
+    let parts = projects.map(|(folder, part)| (Some(folder.as_str()), part));
     let mut found = Vec::new();
-    for (project, part) in [(None, file)].into_iter().chain(parts) {
-        found.extend(entries(part).into_iter().map(|(name, entry)| (project, name, entry)));
+    for (folder, part) in [(None, file)].into_iter().chain(parts) {
+        for (list, name, entry) in entries(part) {
+            let start = folder.into_iter().flat_map(|folder| ["projects", folder]);
+            let place: Vec<_> = start.chain(list.split('/').skip(1)).chain([name]).collect();
+            found.push((folder.map(Path::new), name, entry, place));
+        }
     }
     if found.len() > MOST_SERVERS {
         return Err(Unfit::TooMany);
     }
     let mut listed = Vec::<Listed>::new();
-    for &(project, name, entry) in &found {
+    for &(project, name, entry, ref place) in &found {
         let is_shared = found.iter().any(|other| other.1 == name && other.0 != project);
-        let wanted = match project.and_then(Path::file_name).filter(|_| is_shared) {
-            Some(folder) => tool_name(&format!("{name}-{}", folder.display())),
-            None => tool_name(name),
-        };
+        let wanted = wanted_name(name, project.filter(|_| is_shared));
         let tool = unique(&wanted, '-', |name| listed.iter().any(|it| it.tool == name));
-        listed.push(Listed { name, project, tool, entry });
+        listed.push(Listed { name, project, tool, place: place.clone(), entry });
     }
     Ok(listed)
 }
 
-fn entries(part: &Value) -> Vec<(&String, &Value)> {
-    let table = |place: &str| part.pointer(place).and_then(Value::as_object);
+/// Each entry, after the pointer to its list and its name.
+fn entries(part: &Value) -> Vec<(&'static str, &str, &Value)> {
+    let table = |list: &'static str| {
+        let members = part.pointer(list)?.as_object()?.iter();
+        Some(members.map(move |(name, entry)| (list, name.as_str(), entry)))
+    };
     let lists: Vec<_> = LISTS.into_iter().filter_map(table).collect();
     if !lists.is_empty() {
         return lists.into_iter().flatten().collect();
@@ -55,6 +83,6 @@ fn entries(part: &Value) -> Vec<(&String, &Value)> {
     // `mcp` is opencode's list, but holds settings in the files of Gemini CLI and VS Code. Some
     // READMEs show entries with no list around them.
     let is_entry = |entry: &Value| ENTRY_KEYS.iter().any(|key| entry.get(key).is_some());
-    let candidates = table("/mcp").or(part.as_object()).into_iter().flatten();
-    candidates.filter(|(_, entry)| is_entry(entry)).collect()
+    let candidates = table("/mcp").or(table("")).into_iter().flatten();
+    candidates.filter(|(_, _, entry)| is_entry(entry)).collect()
 }

@@ -58,6 +58,11 @@ impl<'a> Merge<'a> {
         self.document.to_string()
     }
 
+    /// Whether an agent of this name lists the tool.
+    pub(crate) fn has(&self, agent: &str, tool: &str) -> bool {
+        self.agents.get(agent).is_some_and(|agent| agent.listed.iter().any(|it| it == tool))
+    }
+
     /// Gives `agent` the tool. The tool's notes then say what became of its secrets.
     pub(crate) fn add(&mut self, agent: &AgentName, tool: &mut Tool) -> Result<Outcome, Skip> {
         let alone = document_of(&tool.name, tool.table.clone().into());
@@ -177,12 +182,12 @@ fn insert(section: &mut Item, name: &str, table: Table) {
 }
 
 /// A config that has only this tool.
-fn document_of(name: &str, tool: Item) -> String {
+pub(super) fn document_of(name: &str, tool: Item) -> String {
     let mut document = DocumentMut::new();
     document.entry("tools").or_insert_with(headless_table)[name] = tool;
     document.to_string()
 }
 
-fn meaning(text: &str) -> Option<toml::Table> {
+pub(super) fn meaning(text: &str) -> Option<toml::Table> {
     text.parse().ok()
 }

@@ -11,6 +11,7 @@ mod host;
 mod listing;
 mod local;
 mod merge;
+mod origin;
 mod package;
 mod ports;
 mod remote;
@@ -30,6 +31,8 @@ use sha2::{Digest, Sha256};
 pub(crate) use self::host::Host;
 pub(crate) use self::listing::{Listed, list};
 pub(crate) use self::merge::{Merge, Outcome};
+pub(crate) use self::origin::Imported;
+use crate::clients::Served;
 
 const LONGEST_NAME: usize = 24;
 const MOST_SERVERS: usize = 1000;
@@ -51,6 +54,8 @@ pub(crate) struct Server {
     /// The one project that the file lists it for.
     pub(crate) project: Option<PathBuf>,
     pub(crate) tool: Result<Tool, Skip>,
+    /// What it serves, if it runs Purser.
+    pub(crate) served: Option<Served>,
 }
 
 /// Why a server is not carried over, and what to do instead.
@@ -85,22 +90,31 @@ pub(crate) fn servers(file: &Value, host: &Host) -> Result<Vec<Server>, Unfit> {
     if listed.is_empty() {
         return Err(Unfit::Empty);
     }
-    let read = |server: &Listed| {
-        let host = server.project.map_or_else(|| host.clone(), |it| host.of_project(it));
-        let filter = switches::filter(file, server, &host)?;
-        let mut tool = entry::read(server.tool.clone(), server.entry, filter, &host)?;
+    let tool = |server: &Listed| {
+        let mut tool = read(file, server, &server.tool, host)?;
         let is_general = |other: &Listed| other.project.is_none() && other.name == server.name;
         if server.project.is_some() && listed.iter().any(is_general) {
-            tool.notes.push("the project also gets the user-wide server of this name".into());
+            tool.notes.push(
+                "with merged entries, the project also gets the user-wide server of this name"
+                    .into(),
+            );
         }
         Ok(tool)
     };
     let servers = listed.iter().map(|server| Server {
         name: server.name.to_owned(),
         project: server.project.map(PathBuf::from),
-        tool: read(server),
+        tool: tool(server),
+        served: Served::by(server.entry),
     });
     Ok(servers.collect())
+}
+
+/// The tool that an entry of `file` becomes under this name.
+fn read(file: &Value, server: &Listed, name: &str, host: &Host) -> Result<Tool, Skip> {
+    let host = server.project.map_or_else(|| host.clone(), |it| host.of_project(it));
+    let filter = switches::filter(file, server, &host)?;
+    entry::read(name.to_owned(), server.entry, filter, &host)
 }
 
 /// The agent for the servers of one project. The hash tells folders of the same name apart.

@@ -1,4 +1,4 @@
-//! `import`, `connect`, a daemon that `purser mcp` starts, completions and the schema.
+//! `import`, `connect`, `disconnect`, a daemon that `purser mcp` starts, completions and the schema.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -181,8 +181,8 @@ fn connect_only_adds_to_each_clients_file_and_keeps_the_old_one() {
         assert_says(&again, &[file]);
         assert_eq!(real.metadata().unwrap().permissions().mode() & 0o777, 0o640);
 
-        purser.run(&["connect", client, "editor", "--replace"]).ok();
-        assert!(!purser.read(file).contains("box"));
+        purser.run(&["disconnect", client]).ok();
+        assert_eq!(purser.read(file), old);
         assert_eq!(purser.read(&format!("shared/{client}.before-purser")), old);
         assert_eq!(purser.read(&format!("shared/{client}.before-purser-2")), new);
     }
@@ -216,20 +216,131 @@ fn each_of_claude_codes_projects_is_connected_to_its_own_servers_only() {
     purser.write(".claude.json", &json!({ "projects": projects }).to_string());
 
     assert_says(&purser.run(&["import", "claude-code"]).ok(), &["db as db-app\n", "2 of 4"]);
-    let report = purser.run(&["connect", "claude-code", "editor", "--replace"]).ok();
-    assert_says(&report, &["Removed its own db."]);
     purser.up();
+    // A project that sorts first would now get the name `db-app`.
+    let other = purser.path("shared/0/app").display().to_string();
+    let mut projects = projects;
+    projects[&other] = project(&other);
+    purser.write(".claude.json", &json!({ "projects": projects }).to_string());
+    purser.run(&["connect", "claude-code", "editor"]).ok();
+    assert_eq!(purser.read(".claude.json").matches("purser-project").count(), 2);
+    purser.run(&["connect", "claude-code", "editor", "--replace"]).ok();
     assert!(!purser.run(&["tools", "editor"]).ok().contains("db"));
     let file: Value = serde_json::from_str(&purser.read(".claude.json")).unwrap();
+    assert_eq!(file["projects"][&other], projects[&other]);
     for (folder, tool) in folders.iter().zip(["db-app", "db-app-2"]) {
         let servers = file["projects"][folder]["mcpServers"].as_object().unwrap();
-        assert_eq!(Vec::from_iter(servers.keys()), ["old", "purser-project"]);
-        let agent = servers["purser-project"]["args"][3].as_str().unwrap();
+        assert_eq!(Vec::from_iter(servers.keys()), ["db", "old"]);
+        assert_eq!(servers["db"]["args"][5], tool);
+        let agent = servers["db"]["args"][3].as_str().unwrap();
         purser.running(tool);
         let script = format!("test $TOKEN = {folder} && printf own");
         assert_eq!(purser.sh(agent, tool, &script).ok(), "own");
         assert_eq!(purser.run(&["tools", agent]).ok().matches("_sh").count(), 1);
     }
+}
+
+/// Each server's status, and the reasons, in the report of a command that succeeds.
+fn statuses(purser: &Purser, line: &str) -> (Value, String) {
+    let rows = purser.run(&Vec::from_iter(line.split(' ').chain(["--json"]))).json();
+    let rows = rows.as_array().unwrap();
+    let statuses = rows.iter().map(|it| (it["server"].as_str().unwrap(), it["status"].clone()));
+    (statuses.collect(), rows.iter().filter_map(|it| it["reason"].as_str()).collect())
+}
+
+#[test]
+fn replace_changes_only_entries_whose_own_tool_answers_and_disconnect_undoes_it() {
+    let purser = Purser::new("");
+    let _daemon = Detached(&purser);
+    python_project(&purser, "app");
+    purser.write("app/broken.py", "raise SystemExit('log in first')");
+    let file = ".codex/config.toml";
+    let imported = "model = 'a'
+
+# Mine
+[mcp_servers.My_Box]
+command = 'python3' # Old
+args = ['~/app/server.py']
+startup_timeout_sec = 60
+disabled_tools = ['sh']
+
+[mcp_servers.My_Box.env]
+# From the dashboard
+TOKEN = 'swordfish'
+
+[mcp_servers.broken]
+command = 'python3 ~/app/broken.py'
+
+[mcp_servers.other]
+command = 'python3 ~/app/server.py'
+env = { TOKEN = 'first' }
+";
+    purser.write(file, imported);
+    let each = |a, b| json!({ "My_Box": a, "broken": b, "other": b });
+    assert_eq!(statuses(&purser, "import codex").0, each("added", "added"));
+    let (config, old) = (purser.read("purser.toml"), imported.replace("first", "second"));
+    purser.write(file, &old);
+
+    let (rows, reasons) = statuses(&purser, "connect codex editor --replace");
+    assert_eq!(rows, each("replaced", "kept"));
+    assert_says(&reasons, &["log in first", "the value of TOKEN"]);
+    let new = purser.read(file);
+    assert!(
+        !new.contains("swordfish") && new.ends_with(&old[old.find("\n[mcp_servers.b").unwrap()..])
+    );
+    assert_says(&new, &["disabled_tools = ['sh']", "startup_timeout_sec = 120", "grace_ms"]);
+    let backup = purser.path(&format!("{file}.before-purser"));
+    assert_eq!(backup.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+
+    let entry = &toml::from_str::<Value>(&new).unwrap()["mcp_servers"]["My_Box"];
+    let arguments =
+        Vec::from_iter(entry["args"].as_array().unwrap().iter().flat_map(Value::as_str));
+    let editor = session(purser.command(&arguments));
+    wait_until("a list", || editor.stdout().contains("\"tools\":["));
+    assert!(editor.stdout().contains("\"echo\"") && !editor.stdout().contains("_echo"));
+    purser.run(&["-c", "purser.toml", "mcp", "editor", "--tool", "nothing"]).fails(2, &["no tool"]);
+
+    assert_eq!(statuses(&purser, "connect codex editor --replace").0, each("present", "kept"));
+    assert_eq!(statuses(&purser, "import codex").0, each("present", "present"));
+    assert_eq!((purser.read("purser.toml"), purser.read(file)), (config, new.clone()));
+
+    assert_eq!(statuses(&purser, "disconnect codex").0, json!({ "My_Box": "restored" }));
+    assert_eq!(statuses(&purser, "disconnect codex").0, json!({}));
+    assert_eq!(purser.read(file), old);
+
+    let edit = |text: &str| text.replace("['sh']", "[\"echo\"]").replace("# Mine", "# Still mine");
+    purser.write(file, &edit(&new));
+    purser.run(&["disconnect", "codex"]).ok();
+    assert_eq!(purser.read(file), edit(&old));
+}
+
+#[test]
+fn disconnect_takes_the_newest_original_and_keeps_later_edits() {
+    let purser = Purser::empty();
+    let file = |name: &str, entry: &str| format!("{{ \"mcpServers\": {{ \"{name}\": {entry} }} }}");
+    let line = r#""command": "/bin/purser", "args": ["mcp", "editor", "--tool", "a"]"#;
+    let original = r#"{ /* Mine */ "command": "new", "env": { "Z": "1", "KEY": "swordfish" } }"#;
+    let disconnect = |present: String| {
+        purser.write("mcp.json", &present);
+        purser.run(&["disconnect", "cursor", "--file", "mcp.json"])
+    };
+    let connected = file("a", &format!("{{ {line} }}"));
+    disconnect(connected.clone()).fails(1, &["still run Purser"]);
+    assert_eq!(purser.read("mcp.json"), connected);
+
+    purser.write("mcp.json.before-purser-9", &file("a", r#"{ "command": "old" }"#));
+    purser.write("mcp.json.before-purser-10", &file("a", original));
+    for name in ["a", "renamed"] {
+        disconnect(file(name, &format!("{{ {line} }}"))).ok();
+        assert_eq!(purser.read("mcp.json"), file(name, original));
+    }
+    let edited = format!(r#"{{ {line}, /* Later */ "disabled": true, "env": {{ "B": "2" }} }}"#);
+    disconnect(file("a", &edited)).ok();
+    let text = purser.read("mcp.json");
+    let found: Value = jsonc_parser::parse_to_serde_value(&text, &Default::default()).unwrap();
+    let env = json!({ "B": "2", "KEY": "swordfish", "Z": "1" });
+    assert_eq!(found["mcpServers"]["a"], json!({ "command": "new", "disabled": true, "env": env }));
+    assert_says(&text, &["/* Later */"]);
 }
 
 #[test]

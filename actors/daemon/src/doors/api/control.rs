@@ -75,7 +75,16 @@ impl Control {
     /// Returns an MCP server with the agent's tools, and a response stream that ends when the
     /// daemon exits.
     pub async fn mcp(&self, agent: String) -> Result<(Channels, Responses<()>), Failure> {
-        let mut responses = self.call(AgentsMcp { agent });
+        self.mcp_of(agent, None).await
+    }
+
+    /// As [`Self::mcp`]. If `tool` is given, the server has only that one, under its own names.
+    pub async fn mcp_of(
+        &self,
+        agent: String,
+        tool: Option<String>,
+    ) -> Result<(Channels, Responses<()>), Failure> {
+        let mut responses = self.call(AgentsMcp { agent, tool });
         responses.next().await?.ok_or_else(mismatch)?;
         Ok((Channels::new(responses.scope.clone(), mcp_tags()), responses))
     }

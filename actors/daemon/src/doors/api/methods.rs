@@ -114,6 +114,9 @@ methods! {
     /// five MCP channels.
     "agents.mcp": AgentsMcp {
         agent: String,
+        /// Serve only this tool, under its own names.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        tool: Option<String>,
     } -> ();
 
     "dependency_tools.list": ToolsList {} -> ToolRow;

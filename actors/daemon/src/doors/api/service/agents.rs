@@ -65,8 +65,10 @@ pub(super) async fn answer(fleet: &Fleet, call: Call<'_>, events: Events) -> Res
             }
         }
         AgentsMcp::NAME => {
-            let AgentsMcp { agent } = call.params()?;
-            let endpoint = Endpoint::outside(find(fleet, &agent)?, None);
+            let AgentsMcp { agent, tool } = call.params()?;
+            let agent = find(fleet, &agent)?;
+            tool.iter().try_for_each(|tool| check_tool(&agent, tool))?;
+            let endpoint = Endpoint::outside(agent, tool);
             call.respond::<AgentsMcp>([()])?;
             serve_mcp(endpoint, events).await;
             Ok(())
@@ -148,6 +150,22 @@ fn reach(fleet: &Fleet, call: Call, name: &str) -> Result<Agent, Failure> {
         return find(fleet, name);
     }
     fleet.agent(name).filter(|agent| reaches(call, agent)).ok_or_else(Failure::denied)
+}
+
+/// Refuses a tool that the agent cannot have. One with a container may declare more when it runs.
+fn check_tool(agent: &Agent, tool: &str) -> Result<(), Failure> {
+    let plan = agent.plan();
+    let is_listed = plan.config.tools.iter().any(|name| &**name == tool);
+    if is_listed || !plan.is_outside() || agent.toolbox.borrow().find(tool).is_some() {
+        return Ok(());
+    }
+    let name = &agent.name;
+    Err(Failure::new(
+        USAGE,
+        format_args!(
+            "agent {name} has no tool {tool:?}; add it to the agent's `tools`, and run `purser reload`"
+        ),
+    ))
 }
 
 async fn serve_mcp(endpoint: Endpoint, mut events: Events) {

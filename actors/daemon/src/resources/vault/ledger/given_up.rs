@@ -6,32 +6,28 @@
 
 use std::collections::HashSet;
 
+use purser_wire::payload::fields::{Field, Fields, Role, looks_random};
 use purser_wire::payload::secret::Secret;
-use serde_json::Value;
-
-/// A field whose name contains one of these holds a token.
-const TOKEN_NAMES: &[&str] =
-    &["token", "access", "secret", "key", "pass", "cookie", "session", "jwt", "bearer", "cred"];
-
-/// A field whose name ends with one of these words is metadata, and not a token.
-const METADATA_WORDS: &str = "account at code date description email endpoint error exp expires \
-    expiry expiration id in interval issuer message method mode name plan reason region scope \
-    scopes state status tier time timestamp ttl type uri url user username uuid version";
-
-/// These look like tokens, but a program that has only them cannot log in.
-const METADATA_NAMES: [&str; 2] = ["id token", "client secret"];
-
-const BLANKS: [&str; 7] = ["", "null", "none", "nil", "~", "{}", "[]"];
 
 /// Whether `new` is `old` with its tokens taken out.
 pub(super) fn is_given_up(old: &Secret, new: &Secret) -> bool {
-    let (old, new) = (Fields::of(old), Fields::of(new));
+    let (old, new) = (Fields::of(&old.expose_text()), Fields::of(&new.expose_text()));
     let mut new_names = new.names.difference(&old.names);
     if new.values.is_empty() && new_names.clone().next().is_none() {
         return !old.values.is_empty();
     }
-    let (had, has) = (old.texts(), new.texts());
-    let could_be_new_token = |field: &Field| !had.contains(&*field.text) && field.could_be_token();
+    let (had, has, has_failed) = (texts(&old), texts(&new), reports_failure(&old, &new));
+    // A failure comes with links, request ids and other text, so there only a field's name counts.
+    let is_place_of_token = |field: &Field| {
+        field.role.is_token()
+            || field.role == Role::Unnamed
+            || old.values.iter().any(|was| was.path == field.path && was.is_token())
+    };
+    let could_be_new_token = |field: &Field| {
+        !had.contains(&*field.text)
+            && could_be_token(field)
+            && (!has_failed || is_place_of_token(field))
+    };
     if new_names.any(|name| looks_random(name)) || new.values.iter().any(could_be_new_token) {
         return false;
     }
@@ -42,148 +38,26 @@ pub(super) fn is_given_up(old: &Secret, new: &Secret) -> bool {
     are_all_gone(|field| field.role == Role::RefreshToken) || are_all_gone(|field| field.is_token())
 }
 
-/// What a field's name says about its value.
-#[derive(Clone, Copy, PartialEq)]
-enum Role {
-    RefreshToken,
-    Token,
-    Metadata,
-    Other,
-    Unnamed,
+fn texts(fields: &Fields) -> HashSet<&str> {
+    fields.values.iter().map(|field| &*field.text).collect()
 }
 
-impl Role {
-    fn of(name: &str, parent: Self) -> Self {
-        let name = words(name);
-        let last = name.rsplit(' ').next().unwrap_or_default();
-        if METADATA_WORDS.split(' ').any(|word| word == last)
-            || METADATA_NAMES.contains(&&*name)
-            || name.starts_with("last ")
-        {
-            Self::Metadata
-        } else if name.contains("refresh") || parent == Self::RefreshToken {
-            Self::RefreshToken
-        } else if TOKEN_NAMES.iter().any(|part| name.contains(part)) {
-            Self::Token
-        } else {
-            Self::Other
+/// Whether `new` has gained an error, or has a blank where the refresh token was.
+fn reports_failure(old: &Fields, new: &Fields) -> bool {
+    let has_error = |it: &Fields| it.values.iter().any(|field| field.path.contains("error"));
+    let can_refresh = |it: &Fields| it.values.iter().any(|field| field.role == Role::RefreshToken);
+    let is_refresh = |name: &String| Role::of(name, Role::Unnamed) == Role::RefreshToken;
+    (has_error(new) && !has_error(old))
+        || (can_refresh(old) && !can_refresh(new) && new.names.iter().any(is_refresh))
+}
+
+fn could_be_token(field: &Field) -> bool {
+    looks_random(&field.text)
+        || match field.role {
+            Role::RefreshToken | Role::Token | Role::Unnamed => true,
+            Role::Other => field.text.parse::<f64>().is_err(),
+            Role::Metadata => false,
         }
-    }
-}
-
-struct Field {
-    role: Role,
-    text: String,
-}
-
-impl Field {
-    fn is_token(&self) -> bool {
-        match self.role {
-            Role::RefreshToken | Role::Token => true,
-            Role::Other => looks_random(&self.text),
-            Role::Metadata | Role::Unnamed => false,
-        }
-    }
-
-    fn could_be_token(&self) -> bool {
-        looks_random(&self.text)
-            || match self.role {
-                Role::RefreshToken | Role::Token | Role::Unnamed => true,
-                Role::Other => self.text.parse::<f64>().is_err(),
-                Role::Metadata => false,
-            }
-    }
-}
-
-/// The names and values in JSON at any depth, or in lines of `NAME=value` or `name: value`.
-#[derive(Default)]
-struct Fields {
-    names: HashSet<String>,
-    /// Blanks, booleans and dates are left out.
-    values: Vec<Field>,
-}
-
-impl Fields {
-    fn of(secret: &Secret) -> Self {
-        let (text, mut fields) = (secret.expose_text(), Self::default());
-        let text = text.trim_start_matches('\u{feff}').trim();
-        match serde_json::from_str(text) {
-            Ok(json @ (Value::Object(_) | Value::Array(_))) => fields.add_json(Role::Unnamed, json),
-            _ => text.lines().for_each(|line| fields.add_line(line.trim())),
-        }
-        fields
-    }
-
-    fn texts(&self) -> HashSet<&str> {
-        self.values.iter().map(|field| &*field.text).collect()
-    }
-
-    fn add_json(&mut self, role: Role, json: Value) {
-        match json {
-            Value::Object(members) => {
-                for (name, member) in members {
-                    self.add_json(Role::of(&name, role), member);
-                    self.names.insert(name);
-                }
-            }
-            Value::Array(items) => items.into_iter().for_each(|item| self.add_json(role, item)),
-            Value::String(text) => match serde_json::from_str(&text) {
-                Ok(nested @ Value::Object(_)) => self.add_json(role, nested),
-                _ => self.add_value(role, &text),
-            },
-            scalar => self.add_value(role, &scalar.to_string()),
-        }
-    }
-
-    fn add_line(&mut self, line: &str) {
-        let is_name = |name: &str| name.chars().all(|c| c.is_alphanumeric() || "_-./ ".contains(c));
-        let pair = line.split_once(['=', ':']).map(|(name, value)| (unquoted(name), value));
-        match pair {
-            _ if line.starts_with(['#', ';']) => self.add_value(Role::Metadata, line),
-            // A line that ends in `==` is padded base64, and not a name and a value.
-            Some((name, value)) if is_name(name) && value != "=" => {
-                self.add_value(Role::of(name, Role::Unnamed), unquoted(value));
-                self.names.insert(name.to_owned());
-            }
-            _ => self.add_value(Role::Unnamed, line),
-        }
-    }
-
-    fn add_value(&mut self, role: Role, text: &str) {
-        let is = |word: &&str| word.eq_ignore_ascii_case(text.trim());
-        if !BLANKS.iter().chain(&["true", "false"]).any(is) && !is_date(text) {
-            self.values.push(Field { role, text: text.to_owned() });
-        }
-    }
-}
-
-fn unquoted(text: &str) -> &str {
-    text.trim().trim_matches(['"', '\''])
-}
-
-/// `expiresAt` and `EXPIRES_AT` both become `expires at`.
-fn words(name: &str) -> String {
-    let (mut words, mut last) = (String::new(), ' ');
-    for c in name.chars() {
-        if c.is_uppercase() && last.is_lowercase() {
-            words.push(' ');
-        }
-        words.push(if c.is_alphanumeric() { c.to_ascii_lowercase() } else { ' ' });
-        last = c;
-    }
-    words
-}
-
-fn looks_random(text: &str) -> bool {
-    let has_digit = |word: &str| word.contains(|c: char| c.is_ascii_digit());
-    let mut words = text.split_whitespace().filter(|word| !is_date(word));
-    words.any(|word| word.len() >= if has_digit(word) { 16 } else { 32 })
-}
-
-/// As in `2027-01-02T03:04:05Z`.
-fn is_date(text: &str) -> bool {
-    matches!(text.as_bytes(), [_, _, _, _, b'-', _, _, b'-', _, _, ..])
-        && text.chars().all(|c| c.is_ascii_digit() || "-:.+TZ ".contains(c))
 }
 
 #[cfg(test)]
@@ -257,6 +131,38 @@ mod tests {
             ("YWJjZA==", "ZWZnaA=="),
             ("YWJj", "ZWZnaGk="),
             ("me:first", "me:second"),
+        ] {
+            assert!(!judge(old, new), "{old} to {new}");
+        }
+    }
+
+    #[test]
+    fn an_error_or_a_blank_refresh_token_is_given_up_whatever_text_comes_with_it() {
+        for new in [
+            r#"{"refresh_token":null,"error":"invalid_grant","error_uri":"https://example.com/docs/oauth2/errors"}"#,
+            r#"{"error":"temporarily_unavailable","error_description":"try again","request_id":"req_011CPa8Xy7Zb3"}"#,
+            r#"{"refresh_token":"","expires":"Thu, 01 Jan 1970","needsLogin":"yes"}"#,
+            r#"{"errors": [{"detail": "revoked"}], "trace": "9f8e7d6c5b4a39281706"}"#,
+            "refresh_token=\nhint=log in again\nsession_expired=yes",
+        ] {
+            for old in [NESTED, WITH_ID, LINES] {
+                assert!(judge(old, new), "{old} to {new}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_new_token_beside_an_error_or_a_blank_is_a_rotation() {
+        for (old, new) in [
+            (WITH_ID, r#"{"error": "slow_down", "refresh_token": "r2"}"#),
+            (WITH_ID, r#"{"error": "slow_down", "refresh_token": "r1"}"#),
+            (WITH_ID, r#"{"refresh_token": null, "api_key": "k2"}"#),
+            (WITH_ID, r#"{"error": null, "renamed": "r2"}"#),
+            (
+                r#"{"rt": "9f8e7d6c5b4a39281706"}"#,
+                r#"{"rt": "0a1b2c3d4e5f60718293", "error": "x"}"#,
+            ),
+            (r#"{"token": "t1", "refresh": ""}"#, r#"{"renamed": "t2", "refresh": ""}"#),
         ] {
             assert!(!judge(old, new), "{old} to {new}");
         }

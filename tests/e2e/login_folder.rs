@@ -162,6 +162,86 @@ fn a_container_that_is_killed_before_the_rename_leaves_no_token() {
     assert_eq!(assert_no_token_in(&purser.path("shared")), 1);
 }
 
+/// Another account's file. It has the login's keys.
+fn profile(name: &str) -> String {
+    format!(r#"{{"token":"{name}-account"}}"#)
+}
+
+/// Writes files that look like copies of the login and are not. `check_lookalikes` reads them.
+fn write_lookalikes(purser: &Purser) -> String {
+    fs::create_dir(purser.path("shared/cli/profiles")).unwrap();
+    for name in ["profiles/work.json", "profiles/home.json", "auth.json.work"] {
+        purser.write(&format!("shared/cli/{name}"), &profile("old"));
+    }
+    purser.write("shared/cli/tmp_results.csv", "a,1\n");
+    format!(
+        r#"new() {{ printf %s '{}'; }}
+        new >profiles/work.json; new >profiles/new.json; new >auth.json.work
+        new >profiles/x.tmp; mv profiles/x.tmp profiles/home.json; mv profiles accounts
+        echo b,2 >>tmp_results.csv
+        python3 -S -c "import os
+os.write(os.open('session-20270102', os.O_CREAT | os.O_RDWR | os.O_EXCL, 0o600), b'talk')"
+        exec 3>open.tmp; echo open >&3"#,
+        profile("new")
+    )
+}
+
+#[track_caller]
+fn check_lookalikes(purser: &Purser) {
+    let read = |name| purser.read(&format!("shared/cli/{name}"));
+    for name in ["accounts/work.json", "accounts/home.json", "accounts/new.json", "auth.json.work"]
+    {
+        assert_eq!(read(name), profile("new"), "{name}");
+    }
+    let others = ["tmp_results.csv", "session-20270102", "open.tmp"].map(read);
+    assert_eq!(others, ["a,1\nb,2\n", "talk", "open\n"]);
+}
+
+#[test]
+fn files_that_only_look_like_the_login_are_on_the_volume_when_the_activity_ends() {
+    let purser = start_on_host_folder(&json_login(0));
+    purser.send("a", &(write_lookalikes(&purser) + "; new >accounts/plain")).ok();
+    check_lookalikes(&purser);
+    assert_eq!(purser.read("shared/cli/accounts/plain"), profile("new"));
+    purser.write("shared/cli/accounts/work.json", "edited on the host");
+    assert_eq!(purser.send("a", "cat accounts/work.json").ok(), "edited on the host");
+}
+
+#[test]
+fn a_stop_saves_files_that_only_look_like_the_login_and_no_token_that_awaits_its_rename() {
+    let purser = start_on_host_folder(&json_login(0));
+    let (lookalikes, next) = (write_lookalikes(&purser), json_login(1));
+    let script = format!(
+        "{lookalikes}
+        for name in auth.json.tmp .tmpAbC123 accounts/y.tmp unrelated $(mktemp -p . sXXXXXXXXXXXXXXXXXXXX)
+        do echo '{next}' >$name; done
+        printf %s '{}' >half.tmp; touch written; sleep 1000",
+        next.trim_end_matches('}')
+    );
+    let _message = purser.send("a", &script);
+    purser.wait_for_file("shared/cli/written");
+    purser.run(&["stop", "a"]).ok();
+    check_lookalikes(&purser);
+    assert_eq!(assert_no_token_in(&purser.path("shared")), 8);
+    purser.logged("a temporary file with the login's next token");
+}
+
+#[test]
+fn a_file_with_an_earlier_token_is_reported_and_the_volume_keeps_its_own_version() {
+    let purser = start_on_host_folder(&json_login(0));
+    purser.write("shared/cli/work.json", &profile("old"));
+    let script = format!(
+        "cp auth.json work.json; gzip -k auth.json
+        echo \"got $(cat auth.json)\" >log.tmp; mv log.tmp log; printf %s '{}' >auth.json",
+        json_login(1)
+    );
+    purser.send("a", &script).ok();
+    purser.logged("is not saved to the volume: it holds a token of the login");
+    purser.run(&["stop", "a"]).ok();
+    assert_eq!(purser.read("shared/cli/work.json"), profile("old"));
+    assert_eq!(assert_no_token_in(&purser.path("shared")), 1);
+}
+
 #[test]
 fn a_login_that_is_edited_through_a_file_of_any_name_is_stored_at_once() {
     let purser = start_on_host_folder(&json_login(0));

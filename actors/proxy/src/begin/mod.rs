@@ -198,10 +198,11 @@ impl Begin {
         let Some(status) = self.status.take() else { return };
         let Program { exit_watch, init, output, .. } = &self.program;
         let (exit_watch, init, output) = (exit_watch.clone(), init.clone(), output.clone());
-        let scope = self.scope.clone();
+        let (scope, holder) = (self.scope.clone(), self.program.holder.clone());
         actix::spawn(async move {
             let exit = timeout(REAP_DELAY, exit_watch.ended()).await.ok();
             init.kill_all().await;
+            holder.save_files().await;
             output.close().await;
             scope.finish();
             scope.flushed().await;

@@ -148,8 +148,10 @@ impl Begin {
         self.stopping.cancel();
         self.program.output.hide(&values);
         let (init, output) = (self.program.init.clone(), self.program.output.clone());
+        let holder = self.program.holder.clone();
         let ended = async move {
             init.end_all().await;
+            holder.save_files().await;
             // The container is killed after the answer, with any output that has not been sent.
             output.close().await;
         };

@@ -9,16 +9,17 @@ mod serve;
 use std::cell::RefCell;
 use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use anyhow::Context;
 use bytes::Bytes;
 use purser_wire::payload::ContainerPath;
 use purser_wire::payload::boot::Boot;
 use purser_wire::{Events, Scope};
+use tokio::sync::oneshot;
 
-use self::mount::Mounter;
 pub(crate) use self::mount::forget_all;
+use self::mount::{Job, Mounter};
 pub(crate) use self::serve::split::SecretName;
 use self::serve::{Secrets, split};
 use crate::process::Owner;
@@ -30,13 +31,39 @@ pub(crate) struct Files {
     mounter: Option<Arc<Mounter>>,
     secrets: RefCell<Option<Secrets>>,
     split_folders: RefCell<Vec<Arc<OwnedFd>>>,
+    saver: RefCell<Saver>,
+}
+
+/// Writes the files that the split folders have in memory to their volumes, unless they hold a token.
+#[derive(Default)]
+pub(crate) struct Saver(Vec<mpsc::Sender<Job>>);
+
+/// How the program's work ended before a save.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Ending {
+    Finished,
+    /// It may have been between writing a new token and renaming the file.
+    CutOff,
+}
+
+impl Saver {
+    /// Returns a line for each file that stays in memory.
+    pub(crate) async fn save(&self, ending: Ending) -> Vec<String> {
+        let mut lines = Vec::new();
+        for jobs in &self.0 {
+            let (reply, saved) = oneshot::channel();
+            jobs.send(Job::Save(ending, reply)).ok();
+            lines.extend(saved.await.unwrap_or_default());
+        }
+        lines
+    }
 }
 
 impl Files {
     /// Call it once.
     pub(crate) fn new(boot: &Boot) -> Self {
-        let (secrets, split_folders) = Default::default();
-        Self { boot: boot.clone(), mounter: Mounter::inherit(boot), secrets, split_folders }
+        let (secrets, split_folders, saver) = Default::default();
+        Self { boot: boot.clone(), mounter: Mounter::inherit(boot), secrets, split_folders, saver }
     }
 
     pub(crate) fn split_folders(&self) -> &[ContainerPath] {
@@ -51,9 +78,15 @@ impl Files {
         secrets: Vec<SecretName>,
     ) -> anyhow::Result<File> {
         let mounter = self.mounter.as_ref().context("the runtime makes no FUSE mounts")?;
-        let (volume, memory) = split::mount(path, secrets, mounter, &self.boot)?;
+        let (volume, memory, jobs) = split::mount(path, secrets, mounter, &self.boot)?;
         self.split_folders.borrow_mut().push(volume.into());
+        self.saver.borrow_mut().0.push(jobs);
         Ok(memory)
+    }
+
+    /// Call it after the last [`split`](Self::split).
+    pub(crate) fn take_saver(&self) -> Saver {
+        self.saver.take()
     }
 
     /// `files` hold the program's secrets.

@@ -60,6 +60,12 @@ pub(crate) trait Holder {
         Values::new()
     }
 
+    /// Writes the files beside a login that are only in memory to their volume. Call it after ending
+    /// the program. A collect and a sleep do this themselves.
+    fn save_files(self: Rc<Self>) -> LocalBoxFuture<'static, ()> {
+        Box::pin(std::future::ready(()))
+    }
+
     /// Stops a stock program's processes until [`thaw`](Self::thaw).
     fn freeze(self: Rc<Self>) -> LocalBoxFuture<'static, ()> {
         Box::pin(std::future::ready(()))

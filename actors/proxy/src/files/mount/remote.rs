@@ -9,9 +9,11 @@ use purser_wire::payload::fuse::ask::Ask;
 use purser_wire::payload::fuse::op::{Attributes, Done, Op, decode_outcome};
 use purser_wire::{Replies, Scope, Unanswered};
 use tokio::runtime::Handle;
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::plain::Plain;
+use crate::files::Ending;
 
 pub(super) type Result<T> = std::result::Result<T, Errno>;
 
@@ -37,8 +39,11 @@ impl Channels {
     }
 }
 
-/// An op for a thread of this proxy, and where to send its result.
-pub(in crate::files) type Job = (Op, mpsc::SyncSender<rustix::io::Result<Done>>);
+/// Work for the thread of a split folder, and where to send its result.
+pub(in crate::files) enum Job {
+    Perform(Op, mpsc::SyncSender<rustix::io::Result<Done>>),
+    Save(Ending, oneshot::Sender<Vec<String>>),
+}
 
 pub(super) enum Remote {
     Peer(Box<Peer>),
@@ -58,7 +63,7 @@ impl Remote {
             },
             Self::Local(jobs) => {
                 let (reply, result) = mpsc::sync_channel(1);
-                jobs.send((op, reply)).map_err(|_| Errno::EIO)?;
+                jobs.send(Job::Perform(op, reply)).map_err(|_| Errno::EIO)?;
                 result.recv().map_err(|_| Errno::EIO)?.map_err(|it| errno(it.raw_os_error()))
             }
         }

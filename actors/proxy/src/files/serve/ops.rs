@@ -131,6 +131,11 @@ impl Lender {
         Ok(())
     }
 
+    pub(super) fn is_open(&self, file: &File) -> bool {
+        let file = identity(file);
+        self.open.values().any(|open| identity(open) == file)
+    }
+
     pub(super) fn file(&self, handle: Handle) -> Result<&File> {
         self.open.get(&handle).ok_or(Errno::BADF)
     }

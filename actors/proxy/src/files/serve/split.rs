@@ -2,16 +2,19 @@
 //!
 //! The proxy mounts over it, and sends each operation either to the volume or to a tmpfs. The tmpfs
 //! gets the secrets, and the files that [`login`] takes for copies of them. All other writes go
-//! straight to the volume, so a killed container loses none.
+//! straight to the volume, so a killed container loses none. A wrong guess only delays a write:
+//! [`Split::save`] moves each file that has no token to the volume.
 //!
 //! A file in memory is at `/ID/NAME`, where `ID` is the id of its folder on the volume. It hides the
 //! volume's file of that name. A temporary file that gets an ordinary name moves to the volume.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
 use std::sync::mpsc;
-use std::{io, thread};
+use std::{io, mem, thread};
 
 use anyhow::Context;
 use bytes::Bytes;
@@ -22,11 +25,12 @@ use purser_wire::payload::fuse::{FileKind, Mount};
 use rustix::fs::{self, Mode, OFlags, RenameFlags};
 use rustix::io::{Errno, Result};
 
-use super::folder::{Folder, identity, parent_and_name, reopen};
+use super::folder::{Folder, identity, parent_and_name, path_of, reopen};
 use super::ops::{self, Lender};
 use super::{act_as_user, login};
 use crate::file::MAX_FILE;
-use crate::files::mount::{Job, Mounter, serve_locally};
+use crate::files::Ending;
+use crate::files::mount::{Job, Mounter, forget_all, serve_locally};
 use crate::process::Owner;
 
 /// A secret's file that lies directly in a split folder.
@@ -35,13 +39,14 @@ pub(crate) struct SecretName {
     pub(crate) rotates: bool,
 }
 
-/// Returns the volume's folder, which the mount now hides, and the secrets' folder in memory.
+/// Returns the volume's folder, which the mount now hides, the secrets' folder in memory, and the
+/// queue of the thread that serves both.
 pub(in crate::files) fn mount(
     path: &ContainerPath,
     secrets: Vec<SecretName>,
     mounter: &Mounter,
     boot: &Boot,
-) -> anyhow::Result<(OwnedFd, File)> {
+) -> anyhow::Result<(OwnedFd, File, mpsc::Sender<Job>)> {
     let volume = fs::open(path.to_path_buf(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     let mut made = mounter.mount(&Mount { path: path.clone(), kind: FileKind::Directory })?;
     let memory = made.memory.take().context("the runtime sent no tmpfs")?;
@@ -52,27 +57,43 @@ pub(in crate::files) fn mount(
 
     let (folder, boot) = (Folder::new(volume.try_clone()?, Some(memory))?, boot.clone());
     let (jobs, queue) = mpsc::channel::<Job>();
+    let path = path.clone();
     let work = move || {
         act_as_user(&boot)?;
-        let (values, unwritten) = Default::default();
-        let mut split = Split { lender: Lender::new(folder), secrets, values, unwritten };
-        queue.into_iter().for_each(|(op, reply)| drop(reply.send(split.perform(op))));
+        let (known, unwritten, folders, judged, hasher) = Default::default();
+        let lender = Lender::new(folder);
+        let mut split = Split { path, lender, secrets, known, unwritten, folders, judged, hasher };
+        for job in queue {
+            match job {
+                Job::Perform(op, reply) => drop(reply.send(split.perform(op))),
+                Job::Save(ending, reply) => drop(reply.send(split.save(ending))),
+            }
+        }
         io::Result::Ok(())
     };
     let worker = thread::Builder::new().name("split".into()).spawn(work);
     worker
-        .and_then(|_| serve_locally(made, jobs, owner))
+        .and_then(|_| serve_locally(made, jobs.clone(), owner))
         .context("no thread starts; raise `pids`")?;
-    Ok((volume, top.into()))
+    Ok((volume, top.into(), jobs))
 }
 
+/// For each file that the last save left in memory: a hash of it, and whether it is kept from the
+/// volume. An unchanged file is not copied or reported again.
+type Judged = HashMap<Path, (u64, bool)>;
+
 struct Split {
+    path: ContainerPath,
     lender: Lender,
     secrets: Vec<SecretName>,
-    /// The last value seen in each rotating secret's file, which may since have been deleted.
-    values: HashMap<String, Bytes>,
-    /// The volume's files that are open for writing and have not been written yet.
-    unwritten: HashMap<Handle, Path>,
+    known: login::Known,
+    /// The volume's files that are open for writing and have not been written yet, and whether the
+    /// open created them.
+    unwritten: HashMap<Handle, (Path, bool)>,
+    /// The volume's folder for each folder in memory. A descriptor stays valid if it is renamed.
+    folders: HashMap<Path, OwnedFd>,
+    judged: Judged,
+    hasher: RandomState,
 }
 
 impl Split {
@@ -84,17 +105,18 @@ impl Split {
             | Op::Create { path, .. } => {
                 *path = self.locate_for_writing(path, is_temporary)?;
                 let path = path.clone();
+                let is_new = self.folder().find(&path).is_err();
                 let done = self.lender.perform(op)?;
                 if let (Done::Opened(handle, _), false) = (&done, is_in_memory(&path)) {
-                    self.unwritten.insert(*handle, path);
+                    self.unwritten.insert(*handle, (path, is_new));
                 }
                 return Ok(done);
             }
             Op::Write { handle, offset, data } => {
-                if let (Some(path), Some(0)) = (self.unwritten.remove(handle), offset)
-                    && self.resembles_login(data)
+                if let (Some((path, is_new)), Some(0)) = (self.unwritten.remove(handle), offset)
+                    && self.known.resembles(data)
                 {
-                    self.divert(*handle, &path)?;
+                    self.divert(*handle, &path, is_new)?;
                 }
             }
             Op::Close(handle) => drop(self.unwritten.remove(handle)),
@@ -112,6 +134,93 @@ impl Split {
             _ => {}
         }
         self.lender.perform(op)
+    }
+
+    /// Writes the files that were kept in memory on a wrong guess to the volume. Returns a line for
+    /// each file that stays.
+    fn save(&mut self, ending: Ending) -> Vec<String> {
+        self.remember_values();
+        let (judged, mut lines) = (mem::take(&mut self.judged), Vec::new());
+        for (in_memory, folder) in mem::take(&mut self.folders) {
+            let entries = self.folder().list(&in_memory, b"").into_iter().flatten().flatten();
+            let names = Vec::from_iter(entries.map(|(name, _)| name));
+            let parent = self.path_on_volume(&folder);
+            for name in &names {
+                let path = parent.as_ref().map(|parent| join(parent, name));
+                let shown = String::from_utf8_lossy(path.as_ref().unwrap_or(name)).into_owned();
+                let saved = path
+                    .ok_or(Errno::NOENT)
+                    .and_then(|path| self.save_file(&path, ending, &judged));
+                let why = saved.unwrap_or_else(|error| Some(format!("writing it failed: {error}")));
+                lines.extend(why.map(|why| {
+                    format!("purser: {shown:?} in {} is not saved to the volume: {why}", self.path)
+                }));
+            }
+            if !names.is_empty() {
+                self.folders.insert(in_memory, folder);
+            }
+        }
+        forget_all();
+        lines
+    }
+
+    /// Returns why the file stays in memory, unless that has been reported.
+    fn save_file(
+        &mut self,
+        path: &[u8],
+        ending: Ending,
+        judged: &Judged,
+    ) -> Result<Option<String>> {
+        if self.is_secret(path) {
+            return Ok(None);
+        }
+        let source = self.memory_path(path)?;
+        let (file, contents, found) =
+            (self.open(&source)?, self.read(&source)?, self.stat(&source)?);
+        let state = (&contents, found.size, found.mode, found.mtime.secs, found.mtime.nanos);
+        let state = self.hasher.hash_one(state);
+        let (is_kept, why) = match judged.get(&source) {
+            Some(&(before, is_kept)) if before == state => (is_kept, None),
+            _ => match self.reason_to_keep(path, &contents, ending) {
+                None => self.write_copy(&file, path).map(|_| (false, None))?,
+                Some(why) => (true, Some(why.into())),
+            },
+        };
+        // The program may yet write a token to a file that it has open.
+        if is_kept || self.lender.is_open(&file) {
+            self.judged.insert(source, (state, is_kept));
+        } else {
+            ops::remove(self.folder(), &source, false)?;
+        }
+        Ok(why)
+    }
+
+    fn reason_to_keep(&self, path: &[u8], contents: &[u8], ending: Ending) -> Option<&'static str> {
+        let text = String::from_utf8_lossy(path);
+        let extension = |path| std::path::Path::new(path).extension();
+        let has_other_extension =
+            self.logins().all(|login| extension(&**login) != extension(&*text));
+        let is_temporary = self.is_named_after_secret(path)
+            || text.split('/').any(login::is_temporary)
+            || top_level_name(path).is_some_and(login::ends_in_random)
+            || (ending == Ending::CutOff && has_other_extension);
+        if self.known.has_token_in(contents) {
+            Some("it holds a token of the login")
+        } else if self.is_named_after_secret(path) && login::is_compressed(&text) {
+            Some("it is a compressed copy of the login")
+        } else if is_temporary && self.known.may_be_next(contents) && !self.resembles_login(path) {
+            // If the volume has such a file too, this is another account's file, and not temporary.
+            Some("it looks like a temporary file with the login's next token")
+        } else {
+            None
+        }
+    }
+
+    /// `None` if the folder has been moved out of the split folder.
+    fn path_on_volume(&self, folder: &OwnedFd) -> Option<Path> {
+        let place = |it: &OwnedFd| std::fs::read_link(path_of(it)).ok();
+        let (place, root) = (place(folder)?, place(self.folder().root())?);
+        Some(place.strip_prefix(root).ok()?.as_os_str().as_bytes().into())
     }
 
     fn folder(&self) -> &Folder {
@@ -136,18 +245,17 @@ impl Split {
         self.is_named_after_secret(path) || top_level_name(path).is_some_and(login::is_temporary)
     }
 
-    fn resembles_login(&self, contents: &[u8]) -> bool {
-        self.values.values().any(|value| login::resembles(contents, value))
+    fn resembles_login(&self, located: &[u8]) -> bool {
+        self.read(located).is_ok_and(|contents| self.known.resembles(&contents))
     }
 
     /// Call before any operation that may remove or empty a secret's file.
     fn remember_values(&mut self) {
-        let read = |name: &String| {
-            let value = self.memory_path(name.as_bytes()).and_then(|path| self.read(&path)).ok()?;
-            (!value.trim_ascii().is_empty()).then(|| (name.clone(), value))
-        };
-        let values = Vec::from_iter(self.logins().filter_map(read));
-        self.values.extend(values);
+        for SecretName { name, .. } in self.secrets.iter().filter(|secret| secret.rotates) {
+            if let Ok(value) = self.memory_path(name.as_bytes()).and_then(|path| self.read(&path)) {
+                self.known.remember(name, &value);
+            }
+        }
     }
 
     fn open(&self, path: &[u8]) -> Result<File> {
@@ -171,16 +279,19 @@ impl Split {
 
     fn memory_path(&self, path: &[u8]) -> Result<Path> {
         let (parent, name) = parent_and_name(path);
-        Ok([&self.memory_folder(parent)?, name].join(&b'/'))
+        Ok(join(&self.memory_folder(parent)?, name))
     }
 
     /// The same, and makes its folder.
-    fn new_memory_path(&self, path: &[u8]) -> Result<Path> {
-        let path = self.memory_path(path)?;
-        match ops::make(self.folder(), parent_and_name(&path).0, libc::S_IFDIR | 0o700) {
-            Ok(()) | Err(Errno::EXIST) => Ok(path),
-            Err(error) => Err(error),
+    fn new_memory_path(&mut self, path: &[u8]) -> Result<Path> {
+        let (parent, name) = parent_and_name(path);
+        let in_memory = self.memory_folder(parent)?;
+        match ops::make(self.folder(), &in_memory, libc::S_IFDIR | 0o700) {
+            Ok(()) | Err(Errno::EXIST) => {}
+            Err(error) => return Err(error),
         }
+        self.folders.insert(in_memory.clone(), self.folder().find(parent)?);
+        Ok(join(&in_memory, name))
     }
 
     /// Where the file that the program sees at `path` is.
@@ -189,50 +300,61 @@ impl Split {
         self.memory_path(path).ok().filter(is_there).unwrap_or_else(|| path.into())
     }
 
-    /// A volume's file with a reserved name is copied to memory first, unless it is too large for a
-    /// secret.
+    /// A volume's file with a reserved name or the login's form is copied to memory first, unless it
+    /// is too large for a secret. So the volume's file stays whole until the new one replaces it.
     fn locate_for_writing(&mut self, path: &[u8], is_temporary: bool) -> Result<Path> {
         self.remember_values();
         let located = self.locate(path);
-        if is_in_memory(&located) || !(is_temporary || self.is_reserved(path)) {
+        let size = self.stat(&located).map(|found| found.size);
+        if is_in_memory(&located)
+            || size.is_ok_and(|size| size > MAX_FILE as u64)
+            || !(is_temporary || self.is_reserved(path) || self.resembles_login(path))
+        {
             return Ok(located);
         }
-        let in_memory = self.memory_path(path)?;
-        match self.stat(path) {
-            Ok(found) if found.size > MAX_FILE as u64 => return Ok(located),
-            Ok(_) => self.copy(&self.open(path)?, &in_memory)?,
-            Err(_) => {}
+        let in_memory = self.new_memory_path(path)?;
+        if size.is_ok() {
+            self.copy(&self.open(path)?, &in_memory)?;
         }
         Ok(in_memory)
     }
 
     /// Moves an open file to memory before a login is written to it, if it is still at `path`.
-    fn divert(&mut self, handle: Handle, path: &[u8]) -> Result<()> {
+    fn divert(&mut self, handle: Handle, path: &[u8], is_new: bool) -> Result<()> {
         let open = identity(self.lender.file(handle)?);
         let Some(file) = self.open(path).ok().filter(|file| identity(file) == open) else {
             return Ok(());
         };
-        self.copy(&file, &self.new_memory_path(path)?)?;
-        if fs::fstat(&file)?.st_size == 0 {
+        let in_memory = self.new_memory_path(path)?;
+        self.copy(&file, &in_memory)?;
+        if is_new && fs::fstat(&file)?.st_size == 0 {
             ops::remove(self.folder(), path, false).ok();
         }
         Ok(())
     }
 
     /// Copies a file between the volume and memory. Its open handles then refer to the copy.
-    fn copy(&mut self, mut original: &File, to: &[u8]) -> Result<()> {
+    fn copy(&mut self, original: &File, to: &[u8]) -> Result<()> {
+        let copy = self.write_copy(original, to)?;
+        self.lender.redirect(original, &copy)
+    }
+
+    /// Replaces the file at `to` in one step, or leaves it as it was.
+    fn write_copy(&self, mut original: &File, to: &[u8]) -> Result<File> {
         let mode = Mode::from_raw_mode(fs::fstat(original)?.st_mode & 0o777);
-        ops::remove(self.folder(), to, false).ok();
-        let mut copy = self.folder().create(to, OFlags::RDWR, mode)?;
+        let name = format!(".purser-{:x}.tmp", self.hasher.hash_one(to));
+        let temporary = join(parent_and_name(to).0, name.as_bytes());
+        let mut copy = self.folder().create(&temporary, OFlags::RDWR, mode)?;
         // If the program synced the file, it did so while the file was in memory.
         let copied = io::copy(&mut original, &mut copy)
             .and_then(|_| copy.set_modified(original.metadata()?.modified()?))
-            .and_then(|()| copy.sync_data());
-        if let Err(error) = copied {
-            ops::remove(self.folder(), to, false).ok();
-            return Err(Errno::from_io_error(&error).unwrap_or(Errno::IO));
+            .and_then(|()| copy.sync_data())
+            .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
+            .and_then(|()| ops::rename(self.folder(), &temporary, to, 0));
+        if copied.is_err() {
+            ops::remove(self.folder(), &temporary, false).ok();
         }
-        self.lender.redirect(original, &copy)
+        copied.map(|()| copy)
     }
 
     /// Puts the file `from` on the side where it belongs once it is called `to`, and returns both
@@ -243,11 +365,15 @@ impl Split {
         let may_hold_secret = || {
             self.is_reserved(to)
                 || self.is_named_after_secret(from)
-                || self.read(&source).is_ok_and(|contents| self.resembles_login(&contents))
+                || self.resembles_login(&source)
+                || self.read(&source).is_ok_and(|contents| self.known.has_token_in(&contents))
         };
         match (is_in_memory(&source), self.is_secret(to)) {
             (false, false) => return Ok((source, to.into())),
-            (false, true) => self.copy(&self.open(from)?, &self.new_memory_path(from)?)?,
+            (false, true) => {
+                let in_memory = self.new_memory_path(from)?;
+                self.copy(&self.open(from)?, &in_memory)?;
+            }
             (true, _) if may_hold_secret() => {}
             (true, _) => {
                 self.copy(&self.open(&source)?, from)?;
@@ -267,6 +393,10 @@ impl Split {
         let (old, new) = self.bring_together(from, to)?;
         ops::rename(self.folder(), &old, &new, flags)?;
         if is_in_memory(&new) {
+            // The volume's version follows, in case the one in memory is never saved.
+            if !self.is_secret(from) && !self.is_secret(to) {
+                ops::rename(self.folder(), from, to, RenameFlags::NOREPLACE.bits()).ok();
+            }
             self.remove_hidden(from);
         } else if let Ok(replaced) = self.memory_path(to) {
             ops::remove(self.folder(), &replaced, false).ok();
@@ -315,6 +445,10 @@ fn is_mkstemp(op: &Op) -> bool {
         return false;
     };
     mode & 0o777 == 0o600 && top_level_name(path).is_some_and(login::ends_in_random)
+}
+
+fn join(parent: &[u8], name: &[u8]) -> Path {
+    if parent.is_empty() { name.into() } else { [parent, name].join(&b'/') }
 }
 
 fn is_in_memory(located: &[u8]) -> bool {

@@ -21,7 +21,7 @@ use crate::files::{Files, SecretName};
 use crate::process::Owner;
 use crate::program::secret_failure;
 
-const TEMPORARY_NAME: &str = ".purser-feed";
+const TEMPORARY_NAME: &str = ".purser-feed.tmp";
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum NoValue {

@@ -15,7 +15,8 @@ use purser_wire::payload::secret::{Mode, Secret, Values};
 
 use super::files::{SecretFile, Watcher, open_all};
 use crate::file::MAX_FILE;
-use crate::files::Files;
+use crate::files::{Ending, Files, Saver};
+use crate::output::Output;
 use crate::process::{Init, Launch};
 use crate::program::{Holder, secret_failure};
 
@@ -26,6 +27,9 @@ const MAX_VARIABLE: usize = 128 << 10;
 /// through saving a token. The sum is well below the time limit of a last checkpoint.
 const RETRY_DELAYS: [u64; 5] = [20, 40, 80, 160, 320];
 
+/// How long a slow volume can delay a collect or a stop.
+const SAVE_TIME: Duration = Duration::from_secs(2);
+
 struct DeclaredSecret {
     name: String,
     mode: Mode,
@@ -35,6 +39,8 @@ struct DeclaredSecret {
 
 pub(super) struct Secrets {
     init: Rc<Init>,
+    output: Rc<Output>,
+    saver: Saver,
     specs: Vec<DeclaredSecret>,
     watcher: Option<Watcher>,
     /// What the program is last known to hold.
@@ -52,11 +58,13 @@ impl Secrets {
         files: &Files,
         specs: &BTreeMap<String, SecretSpec>,
     ) -> Result<Rc<Self>, Failure> {
-        let (mut files, watcher) = open_all(specs, files, launch.owner)?;
+        let (mut opened, watcher) = open_all(specs, files, launch.owner)?;
         let specs =
-            specs.iter().map(|(name, spec)| DeclaredSecret::new(name, spec, files.remove(name)));
+            specs.iter().map(|(name, spec)| DeclaredSecret::new(name, spec, opened.remove(name)));
         let secrets = Rc::new(Self {
             init: launch.init.clone(),
+            output: launch.output.clone(),
+            saver: files.take_saver(),
             specs: specs.collect::<Result<_, _>>()?,
             watcher,
             held: RefCell::default(),
@@ -114,6 +122,14 @@ impl Secrets {
         Ok(())
     }
 
+    async fn save(&self, ending: Ending) {
+        let late = "purser: the volume is slow, so some files beside the login are not saved yet";
+        let saved = tokio::time::timeout(SAVE_TIME, self.saver.save(ending)).await;
+        for line in saved.unwrap_or_else(|_| vec![late.into()]) {
+            self.output.print(line.as_bytes());
+        }
+    }
+
     /// Freezes the program and reads its files. If one is half written, thaws the program and
     /// retries.
     async fn freeze_and_read(self: &Rc<Self>) -> Result<Values, Failure> {
@@ -147,6 +163,7 @@ impl Holder for Secrets {
     fn collect(self: Rc<Self>) -> LocalBoxFuture<'static, Result<Values, Failure>> {
         Box::pin(async move {
             let values = self.freeze_and_read().await?;
+            self.save(if self.init.was_killed() { Ending::CutOff } else { Ending::Finished }).await;
             self.uncollected.take();
             Ok(values)
         })
@@ -158,6 +175,10 @@ impl Holder for Secrets {
 
     fn readable(&self) -> Values {
         self.rotating().flatten().collect()
+    }
+
+    fn save_files(self: Rc<Self>) -> LocalBoxFuture<'static, ()> {
+        Box::pin(async move { self.save(Ending::CutOff).await })
     }
 
     fn freeze(self: Rc<Self>) -> LocalBoxFuture<'static, ()> {
@@ -178,6 +199,7 @@ impl Holder for Secrets {
         Box::pin(async move {
             self.generation.update(|generation| generation + 1);
             self.init.end_all().await;
+            self.save(Ending::CutOff).await;
             if self.frozen.get() {
                 // The program may have changed its files as it exited, so the next feed must write
                 // them.

@@ -1,6 +1,7 @@
 //! The program of a tool that has a `url`. It runs in a container whose network is that one host,
 //! and adds only TLS and headers, so the proxy treats a remote server as it does any stock one.
 
+mod relay;
 mod sse;
 mod streamable;
 mod upstream;
@@ -27,7 +28,8 @@ pub(crate) const AUTHORITY: &str = "PURSER_AUTHORITY_";
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Remote {
     pub(crate) url: String,
-    pub(crate) transport: Transport,
+    /// `None` tries Streamable HTTP, and then HTTP+SSE.
+    pub(crate) transport: Option<Transport>,
     pub(crate) headers: BTreeMap<String, String>,
     /// By the secrets' names.
     pub(crate) secrets: BTreeMap<String, SecretPlace>,
@@ -35,9 +37,8 @@ pub(crate) struct Remote {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) enum Transport {
-    /// Passed through, from [`PORT`].
     Streamable,
-    /// The HTTP+SSE of MCP 2024-11-05, offered on standard input and output.
+    /// The HTTP+SSE of MCP 2024-11-05.
     Sse,
 }
 
@@ -61,9 +62,5 @@ pub(crate) fn secret_variable(name: &str) -> String {
 
 pub(crate) async fn run() -> Result<()> {
     let remote: Remote = serde_json::from_str(&env::var(VARIABLE).context(VARIABLE)?)?;
-    let upstream = Upstream::new(&remote)?;
-    match remote.transport {
-        Transport::Streamable => streamable::serve(upstream).await,
-        Transport::Sse => sse::serve(upstream).await,
-    }
+    relay::serve(Upstream::new(&remote)?, remote.transport).await
 }

@@ -54,9 +54,7 @@ pub(super) fn read(
     }
     let remote = Remote {
         url: url.to_owned(),
-        transport: table
-            .read("transport", |node| node.one_of(TRANSPORTS))?
-            .unwrap_or(Transport::Streamable),
+        transport: table.read("transport", |node| node.one_of(TRANSPORTS))?,
         headers: table.table("headers")?.read_all(header_value)?,
         secrets: table.table("secrets")?.read_all(|node| secret(node, url))?,
     };
@@ -67,9 +65,7 @@ pub(super) fn read(
     let mut container = container.expect("the bridge has an image");
     container.network = Network::Hosts(vec![host]);
     let entry = &mut container.entry;
-    if let Transport::Streamable = remote.transport {
-        entry.program = Program::Http { port: bridge::PORT, path: "/".into() };
-    }
+    entry.program = Program::Http { port: bridge::PORT, path: "/".into() };
     for name in remote.secrets.keys() {
         let env = Some(bridge::secret_variable(name));
         entry.secrets.insert(name.clone(), SecretSpec { mode: Mode::Fixed, env, file: None });

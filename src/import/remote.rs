@@ -157,8 +157,7 @@ fn set_url(draft: &mut Draft, url: &Text, headers: &mut Variables) -> Result<boo
 
 fn carry(draft: &mut Draft, url: &Text, kind: &str, mut headers: Variables) -> Result<(), Skip> {
     let mut has_login = set_url(draft, url, &mut headers)?;
-    let path = url.value.split('?').next().unwrap_or_default().trim_end_matches('/');
-    if kind.eq_ignore_ascii_case("sse") || (kind.is_empty() && path.ends_with("/sse")) {
+    if kind.eq_ignore_ascii_case("sse") {
         draft.set("transport", "sse");
     }
     for (name, text) in &headers {

@@ -211,6 +211,7 @@ fn docker_run_becomes_an_image_with_only_the_variables_that_it_passes_on() {
 #[test]
 fn a_remote_server_reads_the_same_directly_and_through_a_bridge() {
     let (url, home) = ("https://a.test/sse", Home::new());
+    home.expect_parts(json!({ "type": "sse", "url": url }), &[r#"transport = "sse""#]);
     let mut bridge = run(
         "npx mcp-remote https://a.test/sse --header Authorization:${AUTH} --header 'X-Team: a'",
     );
@@ -224,7 +225,6 @@ fn a_remote_server_reads_the_same_directly_and_through_a_bridge() {
             entry,
             &[
                 r#"url = "https://a.test/sse""#,
-                r#"transport = "sse""#,
                 r#"headers.X-Team = "a""#,
                 r#"secrets.T_AUTHORIZATION = { header = "Authorization", prefix = "Bearer " }"#,
                 "T_AUTHORIZATION is plain",

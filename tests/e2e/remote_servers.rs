@@ -6,6 +6,7 @@ use serde_json::json;
 
 use crate::harness::{
     Client, Generation, Purser, Running, as_windows_saves, assert_says, fixture, wait_for,
+    wait_until,
 };
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/sdk_server.py");
@@ -13,6 +14,13 @@ const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/sdk_se
 const CERTIFY: &str = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test
     -addext subjectAltName=DNS:localhost,IP:127.0.0.1 -addext basicConstraints=CA:FALSE
     -keyout key.pem -out cert.pem";
+
+fn port(server: &mut Running) -> String {
+    wait_for("the server's port", || {
+        assert!(server.is_running(), "{}", server.stderr());
+        Some(server.stdout().split_once('\n')?.0.to_owned())
+    })
+}
 
 /// The server, and a daemon with one tool and one agent for each name, path and extra keys.
 fn start(tools: &[(&str, &str, &str)]) -> (Running, Purser) {
@@ -23,10 +31,7 @@ fn start(tools: &[(&str, &str, &str)]) -> (Running, Purser) {
     let mut server = Command::new(fixture("venv").join("bin/python"));
     server.args([SCRIPT, "cert.pem", "key.pem"]).current_dir(purser.path(""));
     let mut server = Running::spawn(server);
-    let port = wait_for("the server's port", || {
-        assert!(server.is_running(), "{}", server.stderr());
-        Some(server.stdout().split_once('\n')?.0.to_owned())
-    });
+    let port = port(&mut server);
 
     purser.write("ca.pem", &as_windows_saves(&purser.read("cert.pem")));
     let entries = tools.iter().map(|(name, path, keys)| {
@@ -55,8 +60,13 @@ fn start(tools: &[(&str, &str, &str)]) -> (Running, Purser) {
 #[test]
 fn a_remote_server_of_each_generation_and_transport_gets_its_headers_and_answers() {
     let sse = "transport = 'sse'";
-    let tools =
-        [("old", "/mcp", ""), ("new", "/new", ""), ("moved", "/moved", ""), ("sse", "/sse", sse)];
+    let tools = [
+        ("old", "/mcp", ""),
+        ("new", "/new", ""),
+        ("moved", "/moved", ""),
+        ("sse", "/sse", sse),
+        ("found", "/sse", ""),
+    ];
     let (_server, purser) = start(&tools);
     for (name, ..) in tools {
         let about = purser.call(name, &format!("{name}_about"), json!({})).ok();
@@ -97,6 +107,32 @@ fn a_secret_goes_to_no_other_origin_and_into_no_error() {
     }
     let paths = server.stdout();
     assert!(paths.contains("/away") && !paths.contains("/elsewhere"), "{paths}");
+}
+
+#[test]
+fn the_transport_is_found_and_a_session_is_resumed_reopened_and_ended() {
+    let mut server = Command::new("python3");
+    server.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/remote_server.py"));
+    let mut server = Running::spawn(server);
+    let port = port(&mut server);
+    let config = format!(
+        "[tools]
+        far = {{ url = 'http://localhost:{port}/sse', start_timeout = '2m' }}
+        old = {{ url = 'http://localhost:{port}/mcp', start_timeout = '2m' }}
+        [agents.a]
+        tools = ['far', 'old']"
+    );
+    let purser = Purser::start(&config, &[]);
+    let call = |tool: &str| purser.call("a", tool, json!({}));
+    assert_eq!(call("far_hang_up").ok(), "s1 call 1");
+    call("far_refuse").fails(1, &["400"]);
+    assert_eq!(call("far_forget").ok(), "s1 call 2");
+    assert_eq!(call("far_work").ok(), "s2 call 3");
+    assert_eq!(call("old_work").ok(), "old call 4");
+    assert!(purser.ps().tools.iter().all(|tool| tool.restarts == 0));
+
+    drop(purser);
+    wait_until("the session to be ended", || server.stdout().contains("ended s2"));
 }
 
 #[test]

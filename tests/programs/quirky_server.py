@@ -1,6 +1,7 @@
 """A stock MCP server on stdio that makes requests of its client, lists in pages, and has awkward names.
 
-Its resources are `$SCHEME://a` and the template `$SCHEME://files/{name}`.
+Its resources are `$SCHEME://a` and the template `$SCHEME://files/{name}`. `$EXTRA` is a JSON object
+with more items for its lists, in which `HALF` stands for half of an emoji.
 """
 
 import json
@@ -14,6 +15,8 @@ from typing import Any
 from toolbox import Json, log, wait_for
 
 SCHEME = os.environ.get("SCHEME", "quirk")
+HALF = "\ud83d"
+EXTRA = json.loads(os.environ.get("EXTRA", "{}").replace("HALF", HALF))
 AWKWARD = ["files/read all", "files.read all", "très_" + "long_" * 20]
 
 tools = ["tell", "ask", "grow", "subscriptions", "flood", "hang_up", *AWKWARD]
@@ -59,6 +62,8 @@ def call(name: str, arguments: Json, token: Any) -> str:
             send(method="notifications/prompts/list_changed")
         case "subscriptions":
             return " ".join(sorted(subscriptions))
+        case "cut":
+            return f"cut {HALF}"
         case "flood":
             return "x" * arguments["bytes"]
         case "hang_up":
@@ -81,20 +86,23 @@ def answer(method: str, params: Json) -> Json:
             # The last page points back at the second.
             start = int(params.get("cursor", 0))
             page = [{"name": name, "inputSchema": {"type": "object"}} for name in tools[start:][:2]]
-            return {"tools": page, "nextCursor": str(start + 2 if page else 2)}
+            cursor = str(start + 2 if page else 2)
+            return {"tools": page or EXTRA.get("tools", []), "nextCursor": cursor}
+        case "tools/call" if params["name"] == "link":
+            return {"content": [{"type": "resource_link", "name": "link", **params["arguments"]}]}
         case "tools/call":
             token = params.get("_meta", {}).get("progressToken")
             text = call(params["name"], params.get("arguments", {}), token)
             return {"content": [{"type": "text", "text": text}]}
         case "prompts/list":
-            return {"prompts": [{"name": name} for name in prompts]}
+            return {"prompts": [{"name": name} for name in prompts] + EXTRA.get("prompts", [])}
         case "resources/list":
-            return {"resources": [{"uri": f"{SCHEME}://a", "name": "a"}]}
+            return {"resources": [{"uri": f"{SCHEME}://a", "name": "a"}, *EXTRA.get("resources", [])]}
         case "resources/templates/list":
             files = {"uriTemplate": f"{SCHEME}://files/{{name}}", "name": "files"}
             return {"resourceTemplates": [files]}
         case "resources/read":
-            return {"contents": [{"uri": params["uri"], "text": SCHEME}]}
+            return {"contents": [{"uri": params["uri"], "text": os.environ.get("WHO", SCHEME)}]}
         case "resources/subscribe":
             subscriptions.add(params["uri"])
         case "resources/unsubscribe":
@@ -105,6 +113,9 @@ def answer(method: str, params: Json) -> Json:
 def handle(message: Json) -> None:
     if "method" not in message:
         replies[message["id"]].put(message)
+    elif ((message.get("params") or {}).get("arguments") or {}).get("fails"):
+        send(method="notifications/message", params={"level": "error", "data": f"cut {HALF}"})
+        send(id=message["id"], error={"code": -32000, "message": f"cut {HALF}"})
     elif "id" in message:
         send(id=message["id"], result=answer(message["method"], message.get("params") or {}))
 

@@ -7,6 +7,7 @@ use serde_json::Number;
 use serde_json::value::RawValue;
 
 use crate::raw::Object;
+use crate::surrogates;
 
 pub(crate) const CANCELLED: &str = "notifications/cancelled";
 
@@ -61,6 +62,11 @@ pub(crate) enum Message {
 }
 
 impl Message {
+    /// As [`parse`](Self::parse), with texts that every client can read.
+    pub(crate) fn from_server(json: &Bytes) -> Result<Self, McpError> {
+        Self::parse(&surrogates::mend(json))
+    }
+
     /// Bodies are slices of `json`, not copies.
     pub(crate) fn parse(json: &Bytes) -> Result<Self, McpError> {
         let invalid = |why| McpError::new(McpError::INVALID_REQUEST, why);

@@ -27,6 +27,7 @@ pub mod raw;
 pub mod remote;
 mod server;
 pub mod sse;
+pub mod surrogates;
 
 pub use dialogue::{
     CallOptions, Caller, Capabilities, Dialogue, Event, Level, Question, Questions,

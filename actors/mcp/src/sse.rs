@@ -1,4 +1,6 @@
-//! Reads `text/event-stream`. Only the events' data is kept.
+//! Reads `text/event-stream`.
+
+use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use http_body_util::BodyExt;
@@ -9,7 +11,32 @@ use hyper::body::Incoming;
 #[error("an event is larger than the limit of {0} bytes")]
 pub struct TooLarge(pub usize);
 
+/// One event that has data.
+pub struct Event {
+    /// Empty if it has none.
+    pub name: Bytes,
+    /// Its `data` lines, joined.
+    pub data: Bytes,
+}
+
+impl Event {
+    /// Only such an event holds an MCP message.
+    pub fn is_message(&self) -> bool {
+        self.name.is_empty() || self.name == "message"
+    }
+}
+
+/// What a client needs to resume a stream.
+#[derive(Clone, Default)]
+pub(crate) struct Position {
+    /// The id of the last complete event that had one.
+    pub(crate) id: Bytes,
+    /// How long the server wants a client to wait first.
+    pub(crate) retry: Option<Duration>,
+}
+
 /// Takes a stream in pieces that are cut anywhere.
+#[derive(Default)]
 pub struct Parser {
     limit: usize,
     unread: BytesMut,
@@ -18,12 +45,15 @@ pub struct Parser {
     /// The last line ended with CR, so an LF that comes next belongs to it.
     after_cr: bool,
     data: Option<BytesMut>,
+    name: Bytes,
+    id: Option<Bytes>,
+    position: Position,
 }
 
 impl Parser {
     /// A parser for events with at most `limit` bytes of data.
     pub fn new(limit: usize) -> Self {
-        Self { limit, unread: BytesMut::new(), scanned: 0, after_cr: false, data: None }
+        Self { limit, ..Self::default() }
     }
 
     /// Adds a piece. Call [`next_event`](Self::next_event) until it has none before adding more.
@@ -31,29 +61,47 @@ impl Parser {
         self.unread.extend_from_slice(piece);
     }
 
-    /// The data of the next complete event. Events with no data are skipped.
-    pub fn next_event(&mut self) -> Result<Option<Bytes>, TooLarge> {
+    /// The next complete event. Events with no data are skipped.
+    pub fn next_event(&mut self) -> Result<Option<Event>, TooLarge> {
         while let Some(mut line) = self.next_line() {
             if line.starts_with("\u{feff}".as_bytes()) {
                 line.advance(3);
             }
-            if line.is_empty() {
-                if let Some(data) = self.data.take().filter(|data| !data.is_empty()) {
-                    return Ok(Some(data.freeze()));
-                }
-            } else if line.starts_with(b"data:") || line == "data" {
-                line.advance(if line.starts_with(b"data: ") { 6 } else { line.len().min(5) });
-                match &mut self.data {
-                    None => self.data = Some(line),
-                    Some(data) => {
-                        data.extend_from_slice(b"\n");
-                        data.extend_from_slice(&line);
-                    }
-                }
+            if !line.is_empty() {
+                self.read_field(line);
                 self.check(0)?;
+                continue;
+            }
+            if let Some(id) = self.id.take() {
+                self.position.id = id;
+            }
+            let name = std::mem::take(&mut self.name);
+            if let Some(data) = self.data.take().filter(|data| !data.is_empty()) {
+                return Ok(Some(Event { name, data: data.freeze() }));
             }
         }
         self.check(self.unread.len().saturating_sub("data: ".len())).map(|()| None)
+    }
+
+    fn read_field(&mut self, mut line: BytesMut) {
+        let field = line.split_to(memchr::memchr(b':', &line).unwrap_or(line.len()));
+        line.advance(if line.starts_with(b": ") { 2 } else { line.len().min(1) });
+        match (&field[..], &mut self.data) {
+            (b"data", None) => self.data = Some(line),
+            (b"data", Some(data)) => {
+                data.extend_from_slice(b"\n");
+                data.extend_from_slice(&line);
+            }
+            (b"event", _) => self.name = line.freeze(),
+            // A copy, so that it does not keep a large event's buffer.
+            (b"id", _) => self.id = Some(Bytes::copy_from_slice(&line)),
+            (b"retry", _) => {
+                let milliseconds = str::from_utf8(&line).ok().and_then(|it| it.parse().ok());
+                self.position.retry =
+                    milliseconds.map(Duration::from_millis).or(self.position.retry);
+            }
+            _ => {}
+        }
     }
 
     fn check(&self, coming: usize) -> Result<(), TooLarge> {
@@ -99,11 +147,32 @@ impl Events {
         Self { body, parser: Parser::new(limit) }
     }
 
+    /// Reads a stream that continues an earlier one.
+    pub(crate) fn after(mut self, position: Position) -> Self {
+        self.parser.position = position;
+        self
+    }
+
+    pub(crate) fn position(&self) -> &Position {
+        &self.parser.position
+    }
+
     /// The next event's data, or `None` at the body's end. Dropping the future loses nothing.
     pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
+        self.find(|_| true).await
+    }
+
+    /// As [`next`](Self::next), for the events that hold MCP messages.
+    pub(crate) async fn next_message(&mut self) -> Result<Option<Bytes>, Error> {
+        self.find(Event::is_message).await
+    }
+
+    async fn find(&mut self, is_wanted: fn(&Event) -> bool) -> Result<Option<Bytes>, Error> {
         loop {
-            if let Some(data) = self.parser.next_event()? {
-                return Ok(Some(data));
+            while let Some(event) = self.parser.next_event()? {
+                if is_wanted(&event) {
+                    return Ok(Some(event.data));
+                }
             }
             let Some(frame) = self.body.frame().await else { return Ok(None) };
             if let Some(piece) = frame?.data_ref() {
@@ -122,7 +191,7 @@ mod tests {
         for piece in stream.as_bytes().chunks(piece) {
             parser.push(piece);
             while let Some(event) = parser.next_event()? {
-                events.push(event);
+                events.push(event.data);
             }
         }
         Ok(events)

@@ -3,6 +3,7 @@
 mod budget;
 mod faults;
 mod features;
+mod odd;
 mod official;
 mod session;
 mod sleeping;

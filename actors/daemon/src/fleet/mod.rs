@@ -4,6 +4,7 @@ pub(crate) mod agent;
 mod declared;
 mod error;
 pub(crate) mod lifecycle;
+pub(crate) mod links;
 pub(crate) mod load;
 pub(crate) mod plan;
 pub(crate) mod shutdown;

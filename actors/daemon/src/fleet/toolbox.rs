@@ -6,6 +6,7 @@ use purser_wire::Budget;
 use tokio::sync::watch;
 
 use crate::base::config::AgentName;
+use crate::fleet::links::Links;
 use crate::fleet::load::Load;
 use crate::fleet::tally::Tally;
 use crate::fleet::tool::Tool;
@@ -19,6 +20,7 @@ pub(crate) struct Tools {
     /// `None` while the agent has no run, or before the run's dependencies are known.
     pub(crate) transients: Option<Vec<ToolEntry>>,
     pub(crate) calls: Tally,
+    pub(crate) links: Links,
     pub(crate) load: Load,
     pub(crate) quota: Quota,
 }

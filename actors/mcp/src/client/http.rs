@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::rc::Rc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, stream};
@@ -15,7 +16,7 @@ use purser_wire::payload::mcp::McpError;
 use purser_wire::{MAX_CHANNELS, MAX_MESSAGE};
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::inbox::{Inbox, Origin};
@@ -32,6 +33,12 @@ const ACCEPTED: HeaderValue = HeaderValue::from_static("application/json, text/e
 const BACKGROUND_POSTS: usize = 16;
 /// A longer one is dropped. Only a program that chooses a very long id causes that.
 const MAX_BACKGROUND_POST: usize = 4096;
+/// The pause before a broken stream is resumed, unless the server names another.
+const RESUME_PAUSE: Duration = Duration::from_secs(1);
+/// A server cannot have itself asked more often than this.
+const MIN_RESUME_PAUSE: Duration = Duration::from_millis(100);
+/// How many attempts to resume may fail in a row. The pause doubles after each.
+const RESUME_ATTEMPTS: u32 = 4;
 
 pub(super) struct Http {
     pool: Pool,
@@ -78,8 +85,7 @@ impl Http {
         params: &Object<'_>,
         caller: Option<&Caller>,
     ) -> Result<Bytes, Failure> {
-        self.last_id.update(|id| id + 1);
-        let id = Id::from(self.last_id.get());
+        let id = self.next_id();
         let line = jsonrpc::encode_request(&id, method, params);
         let mut request = self.build(Method::POST, protocol, line)?;
         let new = protocol.generation == Generation::New;
@@ -98,7 +104,12 @@ impl Http {
             {
                 protocol.session_id.get_or_init(|| session.clone());
             }
-            self.read_answer(protocol, &id, caller, response, connection).await
+            let is_rejected = response.status() == StatusCode::BAD_REQUEST;
+            let answer = self.read_answer(protocol, &id, caller, response, connection).await;
+            if is_rejected && answer.is_err() && Box::pin(self.has_lost_session(protocol)).await {
+                return Err(Failure::Expired);
+            }
+            answer
         });
         let answer = answer.await;
         if !matches!(answer, Err(Failure::Lost(_))) {
@@ -108,6 +119,24 @@ impl Http {
             answer.iter().for_each(|page| self.param_headers.borrow_mut().learn(page));
         }
         answer
+    }
+
+    fn next_id(&self) -> Id {
+        self.last_id.update(|id| id + 1);
+        self.last_id.get().into()
+    }
+
+    /// Many servers answer 400, and not 404, for a session that they do not know. A ping tells that
+    /// from a fault in one request, for which the session and its state must not be given up.
+    async fn has_lost_session(&self, protocol: &Protocol) -> bool {
+        let ping = async {
+            let line = jsonrpc::encode_request(&self.next_id(), "ping", &Object::default());
+            let (response, _connection) =
+                self.send(self.build(Method::POST, protocol, line)?).await?;
+            Ok(response.status())
+        };
+        protocol.session_id.get().is_some()
+            && matches!(ping.await, Ok(StatusCode::BAD_REQUEST) | Err(Failure::Expired))
     }
 
     /// Posts a message that has no answer. If that fails, the next request fails too and reports why.
@@ -120,21 +149,50 @@ impl Http {
         posted.await.ok();
     }
 
-    /// Reads an old server's stream of notifications to its end.
+    /// Reads an old server's stream of notifications, for as long as it can be resumed.
     pub(super) async fn listen(self: &Rc<Self>, protocol: &Protocol) -> Result<(), Failure> {
         self.until_closed(async {
             let request = self.build(Method::GET, protocol, Bytes::new())?;
-            let (response, _connection) = self.send(request).await?;
+            let (response, mut _connection) = self.send(request).await?;
             if !is_event_stream(&response) {
                 return Err(unexpected(response.status()));
             }
             let mut events = sse::Events::new(response.into_body(), MAX_MESSAGE);
-            while let Some(event) = events.next().await.map_err(broken)? {
-                self.receive(protocol, &event, Origin::Shared);
+            loop {
+                match events.next_message().await {
+                    Ok(Some(event)) => drop(self.receive(protocol, &event, Origin::Shared)),
+                    Err(error @ sse::Error::TooLarge(_)) => return Err(broken(error)),
+                    _ => (events, _connection) = self.resume(protocol, events.position()).await?,
+                }
             }
-            Ok(())
         })
         .await
+    }
+
+    /// Asks for the rest of a stream. It fails only with [`Failure::Lost`], because the stream's
+    /// request may have run and must not be sent again.
+    async fn resume(
+        &self,
+        protocol: &Protocol,
+        position: &sse::Position,
+    ) -> Result<(sse::Events, Connection), Failure> {
+        let pause = position.retry.unwrap_or(RESUME_PAUSE).max(MIN_RESUME_PAUSE);
+        let id = HeaderValue::from_bytes(&position.id).ok().filter(|id| !id.is_empty());
+        for attempt in 0..RESUME_ATTEMPTS {
+            sleep(pause.saturating_mul(1 << attempt)).await;
+            let mut request = self.build(Method::GET, protocol, Bytes::new())?;
+            request.headers_mut().extend(id.clone().map(|id| (headers::LAST_EVENT, id)));
+            match self.send(request).await {
+                Ok((response, connection)) if is_event_stream(&response) => {
+                    let events = sse::Events::new(response.into_body(), MAX_MESSAGE);
+                    return Ok((events.after(position.clone()), connection));
+                }
+                Ok((response, _)) if response.status().is_server_error() => {}
+                Ok(_) | Err(Failure::Expired) => break,
+                Err(_) => {}
+            }
+        }
+        Err(broken("the stream ended, and could not be resumed"))
     }
 
     async fn until_closed<T>(
@@ -143,7 +201,7 @@ impl Http {
     ) -> Result<T, Failure> {
         let closed = async {
             self.closed.cancelled().await;
-            tokio::time::sleep(CLOSE_GRACE).await;
+            sleep(CLOSE_GRACE).await;
         };
         tokio::select! {
             biased;
@@ -212,21 +270,28 @@ impl Http {
         id: &Id,
         caller: Option<&Caller>,
         response: Response<Incoming>,
-        connection: Connection,
+        mut connection: Connection,
     ) -> Result<Bytes, Failure> {
         let status = response.status();
         if !is_event_stream(&response) {
-            return match Message::parse(&self.read_body(response.into_body(), connection).await?) {
+            return match Message::from_server(
+                &self.read_body(response.into_body(), connection).await?,
+            ) {
                 Ok(Message::Response(_, answer)) => Ok(answer?),
                 _ => Err(unexpected(status)),
             };
         }
         let mut events = sse::Events::new(response.into_body(), MAX_MESSAGE);
         loop {
-            let event = match events.next().await {
+            let event = match events.next_message().await {
                 Ok(Some(event)) => event,
-                Ok(None) => return Err(broken("the stream ended")),
                 Err(sse::Error::TooLarge(_)) => return Err(too_large()),
+                _ if protocol.generation == Generation::Old && !events.position().id.is_empty() => {
+                    (events, connection) =
+                        Box::pin(self.resume(protocol, events.position())).await?;
+                    continue;
+                }
+                Ok(None) => return Err(broken("the stream ended")),
                 Err(error) => return Err(broken(error)),
             };
             if let Some(Message::Response(to, answer)) =
@@ -263,7 +328,7 @@ impl Http {
         event: &Bytes,
         origin: Origin,
     ) -> Option<Message> {
-        match Message::parse(event).ok()? {
+        match Message::from_server(event).ok()? {
             Message::Notification(call) => self.inbox.notification(&call, origin),
             Message::Request(id, call) => {
                 let mut line = self.inbox.request(id, &call, origin);

@@ -123,7 +123,7 @@ impl Stdio {
         let mut lines = lines(stdout);
         while let Some(Ok(line)) = lines.next().await {
             match line {
-                Line::Whole(text) => match Message::parse(&text) {
+                Line::Whole(text) => match Message::from_server(&text) {
                     Ok(Message::Response(Some(id), answer)) => {
                         self.answer(&id, answer.map_err(Failure::Refused));
                         // Reads on only when there is room for another result of this size.

@@ -58,7 +58,7 @@ impl From<Failure> for McpError {
             Failure::Undelivered(why) => Self::new(Self::UNDELIVERED, why),
             Failure::Lost(why) => Self::internal(why),
             Failure::Expired => Self::internal(
-                "the program answered HTTP 404 to a session that it had just opened; check that it keeps its sessions",
+                "the program does not know a session that it had just opened; check that it keeps its sessions",
             ),
         }
     }

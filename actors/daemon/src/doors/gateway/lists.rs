@@ -11,7 +11,7 @@ use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
 use serde_json::json;
 
-use super::{Endpoint, attached, names};
+use super::{Endpoint, attached, links, names};
 use crate::fleet::agent::InUse;
 use crate::fleet::tool::listing::{self, Listing};
 use crate::fleet::tool::{Freshness, Tool};
@@ -39,7 +39,7 @@ impl Endpoint {
 
     pub(super) async fn list_all(&self, exchange: Exchange) -> Bytes {
         let Gathered { lists, missing, .. } = self.gather(exchange, Freshness::Latest).await;
-        let mut seen = HashSet::new();
+        let (mut seen, claims) = (HashSet::new(), links::Claims::new(&self.toolbox));
         let items =
             lists.iter().flat_map(|(tool, listing)| listing.iter().map(move |item| (tool, item)));
         let items = items.filter_map(|(tool, item)| match exchange {
@@ -47,9 +47,16 @@ impl Endpoint {
                 let name = names::merge(tool.name(), &item.name);
                 let renamed =
                     Object::parse(item.json.get().as_bytes())?.with("name", &name).to_raw();
-                seen.insert(name).then_some(renamed)
+                seen.insert(name).then(|| claims.claim_interface(tool, renamed))
             }
-            _ => seen.insert(item.name.clone()).then(|| item.json.clone()),
+            _ if links::split(&item.name).is_none() && seen.insert(item.name.clone()) => {
+                Some(item.json.clone())
+            }
+            _ => {
+                let (key, uri) =
+                    (listing::members(exchange).1, links::qualify(&item.name, tool.name()));
+                Some(Object::parse(item.json.get().as_bytes())?.with(key, &uri).to_raw())
+            }
         });
         let mut result =
             Object::default().with(listing::members(exchange).0, &items.collect::<Vec<_>>());

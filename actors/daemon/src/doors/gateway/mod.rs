@@ -1,5 +1,6 @@
 //! An agent's tools as one MCP server, for its own program and for clients outside.
 
+mod links;
 mod lists;
 mod names;
 mod notifications;
@@ -132,21 +133,26 @@ impl Endpoint {
             }
         };
         call.set_tool(&tool);
-        tool.request(Request { params, ..request }, self.inside_caller()).await
+        let result = tool.request(Request { params, ..request }, self.inside_caller()).await?;
+        Ok(self.claim_links(&tool, result))
     }
 
     async fn get_prompt(&self, request: Request) -> Answer {
         let params = Object::parse(&request.params).unwrap_or_default();
         let (tool, _in_use, params) = self.resolve(params, Exchange::ListPrompts).await?;
         let params = params.to_bytes();
-        tool.request(Request { params, ..request }, self.inside_caller()).await
+        let result = tool.request(Request { params, ..request }, self.inside_caller()).await?;
+        Ok(self.claim_links(&tool, result))
     }
 
     async fn complete(&self, request: Request) -> Answer {
         let params = Object::parse(&request.params).unwrap_or_default();
         let reference = params.object("ref").unwrap_or_default();
         let (tool, _in_use, reference) = match reference.get::<String>("uri") {
-            Some(uri) => self.owner(&uri).await.map(|(tool, in_use)| (tool, in_use, reference))?,
+            Some(uri) => {
+                let (tool, in_use, own) = self.owner(&uri).await?;
+                (tool, in_use, reference.with("uri", own))
+            }
             None => self.resolve(reference, Exchange::ListPrompts).await?,
         };
         let params = params.clone().with("ref", &reference.to_raw()).to_bytes();

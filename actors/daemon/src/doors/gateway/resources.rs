@@ -1,5 +1,5 @@
 //! Routes requests for resources. URIs cannot be prefixed as names are, because results and prompts
-//! refer to them. So the tools' lists decide which tool owns a URI.
+//! refer to them. So the tools' lists and [links] decide which tool owns a URI.
 
 use std::cmp::Reverse;
 
@@ -8,7 +8,7 @@ use purser_mcp::raw::Object;
 use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
 
-use super::{Endpoint, check_length, invalid};
+use super::{Endpoint, check_length, invalid, links};
 use crate::base::config::fits;
 use crate::fleet::agent::InUse;
 use crate::fleet::tool::listing::Listing;
@@ -19,16 +19,23 @@ const RESOURCE_NOT_FOUND: i64 = -32002;
 
 impl Endpoint {
     pub(super) async fn read(&self, request: Request) -> Answer {
-        let (tool, _in_use) = self.owner(&uri(&request)?).await?;
-        tool.request(request, self.inside_caller()).await
+        let uri = uri(&request)?;
+        let (tool, _in_use, own) = self.owner(&uri).await?;
+        if own == uri {
+            return tool.request(request, self.inside_caller()).await;
+        }
+        let params = links::rewrite(request.params.clone(), &["uri"], &mut |_| Some(own.into()));
+        let result = tool.request(Request { params, ..request }, self.inside_caller()).await?;
+        Ok(links::rewrite(result, &["contents", "uri"], &mut |it| (it == own).then(|| uri.clone())))
     }
 
     /// Ends only with an error, as when the agent no longer has the tool.
     pub(super) async fn watch(&self, request: Request) -> Answer {
         let uri = uri(&request)?;
         let caller = request.caller.ok_or_else(|| invalid("a subscription needs a listener"))?;
-        let (tool, in_use) = self.owner(&uri).await?;
-        let updates = tool.watch(uri, caller, self.inside_caller()).await?;
+        let (tool, in_use, own) = self.owner(&uri).await?;
+        let updates =
+            tool.watch(own.into(), uri[own.len()..].into(), caller, self.inside_caller()).await?;
         drop(in_use);
         let mut toolbox = self.toolbox.subscribe();
         let gone =
@@ -40,25 +47,44 @@ impl Endpoint {
         }
     }
 
-    /// Finds the tool that owns a URI from the lists. Trying each tool would reveal the URI to the
-    /// others.
-    pub(super) async fn owner(&self, uri: &str) -> Result<(Tool, Option<InUse>), McpError> {
+    /// The tool that owns a URI, and the URI as that tool knows it.
+    pub(super) async fn owner<'a>(
+        &self,
+        uri: &'a str,
+    ) -> Result<(Tool, Option<InUse>, &'a str), McpError> {
         check_length("URI", uri)?;
-        if let Some(only) = &self.only {
-            return self.find(only).await;
+        let ((tool, in_use), own) = match (&self.only, links::split(uri)) {
+            (Some(only), _) => (self.find(only).await?, uri),
+            (None, Some((own, tool))) => (self.find(tool).await?, own),
+            (None, None) => (self.look_up(uri).await?, uri),
+        };
+        Ok((tool, in_use, own))
+    }
+
+    /// Trying each tool instead would reveal the URI to the others.
+    async fn look_up(&self, uri: &str) -> Result<(Tool, Option<InUse>), McpError> {
+        let linker = || self.toolbox.borrow().links.tool(uri);
+        if uri.starts_with("ui://") && linker().is_none() {
+            // Listing claims the interfaces. The client may have its list from an earlier daemon.
+            let turn = self.toolbox.borrow().load.turn_to_list();
+            let _turn = turn.await;
+            Box::pin(self.list_all(Exchange::ListTools)).await;
         }
+        let linker = linker().and_then(|name| self.toolbox.borrow().find(&name)?.tool.clone().ok());
         for freshness in [Freshness::Announced, Freshness::Latest] {
             let (resources, templates) = tokio::join!(
                 self.gather(Exchange::ListResources, freshness),
                 self.gather(Exchange::ListTemplates, freshness),
             );
-            if let Some(tool) = choose(uri, &resources.lists, &templates.lists) {
+            if let Some(tool) = choose(uri, linker.as_ref(), &resources.lists, &templates.lists) {
                 return Ok((tool.clone(), resources.in_use));
             }
         }
         Err(McpError {
             code: RESOURCE_NOT_FOUND,
-            message: format!("no tool lists the resource {uri:?}, or a template for it"),
+            message: format!(
+                "no tool lists the resource {uri:?}, has a template for it or has linked to it"
+            ),
             data: Some(serde_json::json!({ "uri": uri })),
         })
     }
@@ -69,11 +95,12 @@ fn uri(request: &Request) -> Result<String, McpError> {
     uri.ok_or_else(|| invalid("the request needs the `uri` of a resource"))
 }
 
-/// Picks the first tool that lists the URI. Otherwise it picks the one whose matching template has
-/// the most literal text, then the only one that lists the URI's scheme, then the agent's only
-/// tool.
+/// Picks the first tool that lists the URI. Otherwise it picks the one that linked to it, then the
+/// one whose matching template has the most literal text, then the only one that lists the URI's
+/// scheme, then the agent's only tool.
 fn choose<'a, T: PartialEq>(
     uri: &str,
+    linker: Option<&'a T>,
     resources: &'a [(T, Listing)],
     templates: &'a [(T, Listing)],
 ) -> Option<&'a T> {
@@ -92,7 +119,8 @@ fn choose<'a, T: PartialEq>(
         same.next().filter(|(first, _)| same.all(|(tool, _)| tool == *first))
     };
     let alone = if let [(tool, _)] = resources { Some(tool) } else { None };
-    listed.or_else(by_template).or_else(by_scheme).map(|(tool, _)| tool).or(alone)
+    let guessed = || by_template().or_else(by_scheme).map(|(tool, _)| tool);
+    listed.map(|(tool, _)| tool).or(linker).or_else(guessed).or(alone)
 }
 
 /// The text around a URI template's expressions.
@@ -116,7 +144,7 @@ mod tests {
     fn a_uri_goes_to_its_lister_then_to_the_closest_template_then_by_scheme() {
         let resources = lists([&["db://users/me", "file:///a"], &["note:1", "file:///b"]]);
         let templates = lists([&["db://{+path}"], &["db://users/{id}{?fields}"]]);
-        let owner = |uri| choose(uri, &resources, &templates).copied();
+        let owner = |uri| choose(uri, None, &resources, &templates).copied();
         assert_eq!(owner("db://users/me"), Some(0));
         assert_eq!(owner("db://users/7?fields=a"), Some(1));
         assert_eq!(owner("db://orders/7"), Some(0));

@@ -82,6 +82,11 @@ impl Tool {
         self.status().catalog.offer().instructions.clone()
     }
 
+    /// One of its lists as it was last fetched.
+    pub(crate) fn cached(&self, exchange: Exchange) -> Option<Listing> {
+        self.status().catalog.get(exchange).listing
+    }
+
     /// One of its lists, from the cache if that is fresh enough or the tool cannot answer.
     pub(crate) async fn list(
         &self,
@@ -122,9 +127,11 @@ impl Tool {
             return cached.ok_or_else(|| self.unavailable());
         }
         let ask = async |params| self.deliver(Request::plain(exchange, params), caller).await;
+        // What is odd in a list is not logged again until the list changes.
+        let span = self.status().run.as_ref().filter(|_| !is_fresh).map(|run| run.span().clone());
         let fetch = async {
             let _turn = self.0.fetches.acquire().await;
-            listing::fetch(exchange, ask).await
+            listing::fetch(exchange, span, ask).await
         };
         let fetched = timeout(LIST_WAIT, fetch)
             .await

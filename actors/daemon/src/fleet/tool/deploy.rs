@@ -82,7 +82,7 @@ async fn await_tools(
 /// The first page is asked for before this returns.
 fn fetch(run: &Run, exchange: Exchange) -> impl Future<Output = Result<Listing, McpError>> + use<> {
     let (run, mut first) = (run.clone(), Some(ask(run, exchange, NO_PARAMS)));
-    listing::fetch(exchange, async move |params| {
+    listing::fetch(exchange, Some(run.span().clone()), async move |params| {
         first.take().unwrap_or_else(|| ask(&run, exchange, params)).await
     })
 }

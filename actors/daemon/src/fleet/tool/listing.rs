@@ -9,6 +9,9 @@ use purser_wire::payload::json;
 use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
 use serde_json::value::RawValue;
+use tracing::{Span, warn};
+
+use super::mend;
 
 const MAX_PAGES: usize = 1000;
 
@@ -16,7 +19,10 @@ const MAX_PAGES: usize = 1000;
 const MAX_BYTES: usize = 8 << 20;
 const MAX_ITEMS: usize = 50_000;
 
-/// A tool, resource, template or prompt, just as its server described it.
+/// How many odd items of one list are logged.
+const MAX_WARNINGS: usize = 20;
+
+/// A tool, resource, template or prompt, as its server described it unless that had to be mended.
 #[derive(Clone, Debug)]
 pub(crate) struct Item {
     /// Its `name`, a resource's `uri` or a template's `uriTemplate`.
@@ -42,13 +48,14 @@ pub(crate) fn members(exchange: Exchange) -> (&'static str, &'static str) {
     }
 }
 
-/// Follows the cursor until it ends, repeats or has gone on too long. Items without a name, and
-/// later ones with the same name, are left out.
+/// Follows the cursor until it ends, repeats or has gone on too long. Of items with one name, the
+/// first is kept. Those that are mended or left out are logged in `span`, if there is one.
 pub(super) async fn fetch(
     exchange: Exchange,
+    span: Option<Span>,
     mut ask: impl AsyncFnMut(Bytes) -> Answer,
 ) -> Result<Listing, McpError> {
-    let (list, name) = members(exchange);
+    let (list, mut place, mut warnings) = (members(exchange).0, 0, 0..MAX_WARNINGS);
     let (mut items, mut names, mut cursors, mut size) =
         (Vec::new(), HashSet::new(), HashSet::new(), 0);
     let mut params = Bytes::from_static(b"null");
@@ -71,13 +78,15 @@ pub(super) async fn fetch(
         for entry in entries
             .ok_or_else(|| McpError::internal(format!("its answer has no `{list}` array")))?
         {
-            let name =
-                Object::parse(entry.get().as_bytes()).and_then(|entry| entry.get::<String>(name));
-            items.extend(
-                name.filter(|name| names.insert(name.clone()))
-                    .map(|name| Item { name, json: entry.to_owned() }),
-            );
-            if items.len() > MAX_ITEMS {
+            place += 1;
+            let (item, warning) = read(exchange, place, entry);
+            items.extend(item.filter(|item| names.insert(item.name.clone())));
+            if let (Some(span), Some(warning)) = (&span, warning)
+                && warnings.next().is_some()
+            {
+                warn!(parent: span, "in its `{list}`, {warning}");
+            }
+            if place > MAX_ITEMS {
                 return Err(too_long(list));
             }
         }
@@ -87,6 +96,29 @@ pub(super) async fn fetch(
             Some(cursor) => params = json(&serde_json::json!({ "cursor": cursor })),
             None => return Ok(items.into()),
         }
+    }
+}
+
+/// The item, unless it is left out, and a warning if it is odd.
+fn read(exchange: Exchange, place: usize, entry: &RawValue) -> (Option<Item>, Option<String>) {
+    let key = members(exchange).1;
+    let Some(name) = Object::parse(entry.get().as_bytes()).and_then(|it| it.get::<String>(key))
+    else {
+        return (None, Some(format!("item {place} is left out, because it has no `{key}`")));
+    };
+    // A URI may hold a secret.
+    let label = || match key {
+        "name" => format!("{:?}", &name[..name.floor_char_boundary(100)]),
+        _ => format!("item {place}"),
+    };
+    match mend::item(exchange, &name, entry) {
+        Ok((json, changes)) => {
+            let changes = changes.into_iter().reduce(|all, next| all + "; " + &next);
+            let warning =
+                changes.map(|it| format!("{} is mended for strict clients: {it}", label()));
+            (Some(Item { name, json }), warning)
+        }
+        Err(why) => (None, Some(format!("{} is left out, because it {why}", label()))),
     }
 }
 
@@ -110,7 +142,7 @@ mod tests {
             let next = next(page).map(|page| page.to_string());
             Ok(value!({ "tools": tools, "nextCursor": next }).to_string().into())
         };
-        fetch(Exchange::ListTools, ask)
+        fetch(Exchange::ListTools, None, ask)
             .await
             .unwrap()
             .iter()
@@ -137,7 +169,8 @@ mod tests {
         let many = (0..=MAX_ITEMS).map(|n| format!(r#"{{"name":"{n}"}}"#)).collect::<Vec<_>>();
         for items in [many.join(","), " ".repeat(MAX_BYTES)] {
             let page = Bytes::from(format!(r#"{{"tools":[{items}]}}"#));
-            let error = fetch(Exchange::ListTools, async |_| Ok(page.clone())).await.unwrap_err();
+            let error =
+                fetch(Exchange::ListTools, None, async |_| Ok(page.clone())).await.unwrap_err();
             assert!(error.message.contains("limit of 8 MiB or 50000 items"), "{error}");
         }
     }

@@ -8,6 +8,7 @@ mod definition;
 mod deploy;
 pub(crate) mod lifecycle;
 pub(crate) mod listing;
+mod mend;
 mod subscriptions;
 
 use std::rc::Rc;

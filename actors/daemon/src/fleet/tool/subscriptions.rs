@@ -26,9 +26,11 @@ impl Drop for Watch {
 
 impl Tool {
     /// Subscribes. The returned future sends the caller an acknowledgement, and then each update.
+    /// The caller knows the tool's URIs with `suffix` at their end.
     pub(crate) async fn watch(
         &self,
         uri: String,
+        suffix: String,
         caller: Caller,
         inside: Option<&AgentName>,
     ) -> Result<impl Future<Output = McpError> + use<>, McpError> {
@@ -41,14 +43,17 @@ impl Tool {
         let mut restarts = self.status().life.restarts();
         Ok(async move {
             caller.notify(&notice::bare(notice::ACKNOWLEDGED));
-            let perhaps_updated = notice::new(notice::UPDATED, &params(&watch.uri));
+            let perhaps_updated =
+                notice::new(notice::UPDATED, &params(&format!("{}{suffix}", watch.uri)));
             loop {
                 let has_restarted = move |ToolStatus { life, .. }: &ToolStatus| {
                     Some(life.restarts()).filter(|count| life.is_running() && *count != restarts)
                 };
                 tokio::select! {
                     notification = notifications.recv() => match notification {
-                        Ok(notification) if watch.covers(&notification) => caller.notify(&notification),
+                        Ok(notification) if watch.covers(&notification) => {
+                            caller.notify(&with_suffix(notification, &suffix));
+                        }
                         Ok(_) => {}
                         Err(RecvError::Lagged(_)) => caller.notify(&perhaps_updated),
                         Err(closed) => return McpError::internal(closed),
@@ -79,6 +84,15 @@ impl Watch {
                 rest.is_empty() || rest.starts_with(['/', '#', '?']) || self.uri.ends_with('/')
             })
     }
+}
+
+fn with_suffix(update: Bytes, suffix: &str) -> Bytes {
+    let changed = Object::parse(&update).filter(|_| !suffix.is_empty()).and_then(|update| {
+        let params = update.object("params")?;
+        let uri = params.get::<String>("uri")? + suffix;
+        Some(notice::new(notice::UPDATED, &params.with("uri", &uri)))
+    });
+    changed.unwrap_or(update)
 }
 
 pub(super) fn request(exchange: Exchange, uri: &str) -> Request {

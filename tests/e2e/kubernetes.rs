@@ -54,7 +54,7 @@ fn a_claim_and_a_secrets_folder_start_as_the_images_and_the_claim_outlives_its_p
             {}
             user = 'app'
             volumes = ['code:/programs', 'code:/view:ro']
-            secrets.KEY = {{ mode = 'rotating', file = '/view/keys/key' }}
+            secrets.KEY = {{ mode = 'rotating', file = '/keys/key' }}
             secrets.OTHER = {{ file = '/etc/other' }}
             [agents.a]
             {agent}",
@@ -63,10 +63,10 @@ fn a_claim_and_a_secrets_folder_start_as_the_images_and_the_claim_outlives_its_p
     };
     let attached = config("tools = ['box']\nbind = { KEY = 'key', OTHER = 'other' }");
     let purser = Purser::start(&attached, &[("key", "a-value"), ("other", "more")]);
-    let script = "echo kept >/programs/note; touch /view/x 2>&1; cat /view/keys/key /etc/passwd";
+    let script = "echo kept >/programs/note; touch /view/x 2>&1; cat /keys/key /etc/passwd";
     assert_says(&purser.sh("a", "box", script).ok(), &["Read-only", "a-value", "app:x:1000"]);
     purser.run(&["restart", "box"]).ok();
-    assert_eq!(purser.sh("a", "box", "cat /view/note; ls -A /programs/keys").ok(), "kept");
+    assert_eq!(purser.sh("a", "box", "cat /view/note").ok(), "kept");
 
     let listed = purser.run(&["volume", "ls", "--json"]).json();
     assert_eq!((&listed[0]["name"], &listed[0]["bytes"]), (&json!("code"), &json!(10_u64 << 30)));

@@ -68,8 +68,8 @@ def wheel(name: str) -> bytes:
         files[f"{info}/entry_points.txt"] = "[console_scripts]\nnotes = notes:main\n"
     files[f"{info}/RECORD"] = "".join(f"{name},,\n" for name in [*files, f"{info}/RECORD"])
     with zipfile.ZipFile(packed, "w") as archive:
-        for name, text in files.items():
-            archive.writestr(name, text)
+        for path, text in files.items():
+            archive.writestr(path, text)
     return packed.getvalue()
 
 

@@ -65,7 +65,9 @@ fn stdio_http_and_native_tools_with_the_same_names_are_all_listed_and_routed() {
         assert!(client.tool_names().contains(&format!("{tool}_echo")));
     }
     let resources = client.ask(json!(["list_resources"]));
-    assert_eq!(resources["resources"], json!([{ "uri": "test:greeting", "name": "greeting" }]));
+    let listed = ["", "#purser-tool=web", "#purser-tool=own"]
+        .map(|mark| json!({ "uri": format!("test:greeting{mark}"), "name": "greeting" }));
+    assert_eq!(resources["resources"], json!(listed));
     assert_eq!(
         client.ask(json!(["read_resource", "test:greeting"]))["contents"][0]["text"],
         "hello"

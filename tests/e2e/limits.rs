@@ -35,15 +35,16 @@ fn a_message_of_32_mib_passes_both_ways_and_one_past_the_limit_is_refused_unread
 }
 
 #[test]
-fn arguments_results_and_schemas_nest_to_any_depth_and_an_error_loses_only_its_data() {
+fn arguments_and_results_nest_to_any_depth_and_a_deep_schema_or_error_spoils_nothing_else() {
     let purser = Purser::start(TOOLS, &[]);
     purser.running("box");
     let deep = "[".repeat(100_000) + &"]".repeat(100_000);
     let call = purser.run(&["call", "editor", "bad_mirror", "-"]);
     assert!(call.input(&format!(r#"{{"a":{deep}}}"#)).ok().parse::<usize>().unwrap() > deep.len());
     assert!(purser.run(&["call", "editor", "bad_deep", "--json"]).ok().contains(&deep));
-    assert!(purser.run(&["tools", "editor", "--json"]).ok().contains(&deep));
-    assert_says(&purser.run(&["tools", "editor"]).ok(), &["bad_tangle", "box_echo"]);
+    purser.logged("\"tangle\" is left out, because it nests deeper than 120 levels");
+    let tools = purser.run(&["tools", "editor"]).ok();
+    assert!(tools.contains("box_echo") && !tools.contains("bad_tangle"), "{tools}");
     purser.call("editor", "bad_tangle", json!({})).fails(1, &["tangled", "limit of 64"]);
 
     let long = format!("box_{}", "x".repeat(8 << 10));
@@ -52,7 +53,9 @@ fn arguments_results_and_schemas_nest_to_any_depth_and_an_error_loses_only_its_d
 
 #[test]
 fn a_request_past_an_agents_limit_is_refused_at_once_until_another_ends() {
-    let purser = Purser::start(TOOLS, &[]);
+    let mut purser = Purser::new(TOOLS);
+    purser.write("shared/tangle", "0");
+    purser.up();
     purser.running("bad");
     let mut client = purser.run(&["-c", "purser.toml", "mcp", "editor"]);
     let call = |id: u32, name: &str| {

@@ -191,6 +191,8 @@ fn the_vault_stores_rotations_and_marks_on_a_disk_that_is_kept_full() {
         let _call = purser.send("coder", "touch /shared/in; sleep 600");
         purser.wait_for_file("shared/in");
         daemon.process().kill();
+        // Its socket stays open until its last thread has ended.
+        daemon.wait();
         // No tool outlives the daemon.
         filler.iter_mut().for_each(Filler::stop_writing);
 

@@ -47,8 +47,13 @@ impl Tables {
     }
 
     pub(super) fn refill_reserve(&mut self) -> Result<(), StoreError> {
+        self.reserve_beyond(0)
+    }
+
+    /// Makes room for a write of this size that must leave the reserve whole.
+    pub(super) fn reserve_beyond(&mut self, bytes: u64) -> Result<(), StoreError> {
         let used = self.pragma("page_count")? * self.pragma("page_size")?;
-        let wanted = (used + MAIN_RESERVE).next_multiple_of(MIB);
+        let wanted = (used + bytes + MAIN_RESERVE).next_multiple_of(MIB);
         let Some(reserve) = self.reserve.as_mut().filter(|it| it.allocated < wanted) else {
             return Ok(());
         };

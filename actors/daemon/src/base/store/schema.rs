@@ -16,7 +16,8 @@ use super::{LOG, StoreError};
 const APPLICATION_ID: i32 = 0x5052_5352;
 
 /// Step N takes format N to format N + 1. A released step never changes.
-const MIGRATIONS: &[&str] = &["
+const MIGRATIONS: &[&str] = &[
+    "
     CREATE TABLE key_check (sealed BLOB NOT NULL) STRICT;
     CREATE TABLE secrets (
         key        TEXT NOT NULL,
@@ -38,7 +39,18 @@ const MIGRATIONS: &[&str] = &["
     CREATE TABLE declared_services (agent TEXT PRIMARY KEY, templates TEXT NOT NULL) STRICT;
     CREATE TABLE tokens (agent TEXT PRIMARY KEY, sealed BLOB NOT NULL) STRICT;
     CREATE TABLE databases (scope TEXT PRIMARY KEY, name TEXT NOT NULL) STRICT;
-"];
+",
+    "
+    CREATE TABLE lists (
+        tool       TEXT NOT NULL,
+        scope      TEXT NOT NULL,
+        project    TEXT NOT NULL,
+        definition TEXT NOT NULL,
+        sealed     BLOB NOT NULL,
+        PRIMARY KEY (tool, scope, project)
+    ) STRICT;
+",
+];
 
 const KEY_CHECK: &str = "key check";
 

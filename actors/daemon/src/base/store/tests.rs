@@ -195,6 +195,7 @@ fn after_a_change_of_key_no_file_holds_anything_that_the_old_key_opens() {
     tables.keep_reserve().unwrap();
     (0..5).for_each(|_| put(&mut tables, "second", Origin::Rotated));
     tables.issue_token("a", false).unwrap();
+    tables.put_lists(&owner("t", ""), "d", "listed").unwrap();
     let before = sealed_values(&tables);
     let old_key = tables.renew_key(&folder.path().join("vault.key")).unwrap();
 
@@ -210,6 +211,57 @@ fn after_a_change_of_key_no_file_holds_anything_that_the_old_key_opens() {
     let first = tables.secret_version(&"k".parse().unwrap(), 1).unwrap().unwrap();
     assert_eq!(first.secret, Secret::from_text("canary-value"));
     assert_eq!(tables.tokens().unwrap().len(), 1);
+    assert_eq!(lists(&tables, &owner("t", ""), "d").as_deref(), Some("listed"));
+}
+
+fn owner(tool: &str, project: &str) -> ListOwner {
+    ListOwner { tool: tool.into(), scope: "global".into(), project: project.into() }
+}
+
+fn lists(tables: &Tables, owner: &ListOwner, definition: &str) -> Option<String> {
+    tables.lists(owner, definition).unwrap().map(|it| it.json.expose_secret().to_owned())
+}
+
+#[test]
+fn lists_are_found_only_for_their_scope_and_definition_and_their_own_project_comes_first() {
+    let folder = with_one_value();
+    let mut tables = open(&folder).unwrap();
+    for project in ["/a", "/b"] {
+        tables.put_lists(&owner("t", project), "d", project).unwrap();
+    }
+    let found = ["/a", "/c"].map(|project| lists(&tables, &owner("t", project), "d").unwrap());
+    assert_eq!(found, ["/a", "/b"]);
+    let other_scope = ListOwner { scope: "agent:a".into(), ..owner("t", "/a") };
+    assert_eq!(lists(&tables, &other_scope, "d"), None);
+    assert_eq!(lists(&tables, &owner("t", "/a"), "other"), None);
+    tables.retain_lists(|owner| owner.tool != "t").unwrap();
+    assert!(!tables.has_lists(&owner("t", "/a")).unwrap());
+}
+
+#[test]
+fn lists_that_are_too_large_remove_the_earlier_ones_and_the_oldest_make_room() {
+    let folder = with_one_value();
+    let mut tables = open(&folder).unwrap();
+    let fill = "WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 32)
+                INSERT INTO lists SELECT i, 'global', '', 'd', zeroblob(1 << 20) FROM n";
+    tables.sql.execute(fill, []).unwrap();
+    tables.put_lists(&owner("t", ""), "d", "small").unwrap();
+    let has = |tables: &Tables, tool| tables.has_lists(&owner(tool, "")).unwrap();
+    assert_eq!(["1", "2", "t"].map(|tool| has(&tables, tool)), [false, true, true]);
+    tables.put_lists(&owner("t", ""), "d", &" ".repeat(2 << 20)).unwrap();
+    assert!(!has(&tables, "t"));
+}
+
+#[test]
+fn the_last_edit_of_a_key_changes_when_it_is_set_and_not_when_it_rotates() {
+    let folder = with_one_value();
+    let mut tables = open(&folder).unwrap();
+    let edits = [Origin::Rotated, Origin::Rotated, Origin::Set].map(|origin| {
+        put(&mut tables, "next", origin);
+        tables.last_edit(&"k".parse().unwrap()).unwrap()
+    });
+    assert!(edits[0] == edits[1] && edits[1] != edits[2]);
+    assert_ne!(tables.last_edit(&"unset".parse().unwrap()).unwrap(), edits[2]);
 }
 
 #[test]

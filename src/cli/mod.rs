@@ -16,6 +16,7 @@ mod image;
 mod import;
 mod init;
 mod input;
+mod jobs;
 mod lifecycle;
 mod logs;
 mod man;
@@ -23,6 +24,7 @@ mod mcp;
 pub(crate) mod output;
 mod provider;
 mod ps;
+mod reply;
 mod report;
 mod schema;
 mod send;
@@ -81,6 +83,8 @@ enum Command {
     Ps(ps::Args),
     /// Send an agent a message, and print its reply
     Send(send::Args),
+    /// List, follow and cancel the messages that agents were sent
+    Jobs(jobs::Args),
     /// List an agent's tools
     Tools(tools::Args),
     /// Show the description in an image's /DIVERGE.md
@@ -142,11 +146,19 @@ enum Command {
 #[error("{0}")]
 pub(crate) struct UsageError(pub(crate) String);
 
+/// The command has said all that there is to say, and exits with this status.
+#[derive(Debug, thiserror::Error)]
+#[error("exit status {0}")]
+struct Exited(u8);
+
 pub(crate) fn main() -> ExitCode {
     match run(Cli::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
         Err(error) => {
+            if let Some(Exited(status)) = error.downcast_ref() {
+                return ExitCode::from(*status);
+            }
             output::error(format_args!("{error:#}"));
             ExitCode::from(if is_usage(&error) { 2 } else { 1 })
         }
@@ -179,6 +191,7 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Reload => with_actors(lifecycle::reload(config)),
         Command::Ps(args) => with_actors(ps::run(args, config)),
         Command::Send(args) => with_actors(send::run(args, config)),
+        Command::Jobs(args) => with_actors(jobs::run(args, config)),
         Command::Tools(args) => with_actors(tools::run(args, config)),
         Command::Describe(args) => with_actors(describe::run(args, config)),
         Command::Call(args) => with_actors(call::run(args, config)),

@@ -4,11 +4,10 @@ use std::io;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use purser_daemon::api::Control;
-use purser_daemon::api::methods::AgentsMessage;
+use purser_daemon::api::methods::{JobEvent, JobsSubmit};
 use purser_wire::MAX_MESSAGE;
-use purser_wire::payload::agent::Chunk;
 
+use super::reply::Reply;
 use super::{UsageError, daemon, input, output};
 
 #[derive(clap::Args)]
@@ -17,12 +16,19 @@ pub(super) struct Args {
     agent: String,
     /// The message [default: standard input]
     text: Option<String>,
+    /// Start a new conversation
+    #[arg(long)]
+    new: bool,
+    /// Print the job's id, and do not wait for the reply
+    #[arg(long, short, conflicts_with = "json")]
+    detach: bool,
     /// Print every chunk of the reply as a line of JSON
     #[arg(long)]
     json: bool,
 }
 
-pub(super) async fn run(Args { agent, text, json }: Args, config: Option<&Path>) -> Result<()> {
+pub(super) async fn run(args: Args, config: Option<&Path>) -> Result<()> {
+    let Args { agent, text, new, detach, json } = args;
     let daemon = daemon::connect(config).await?;
     let text = text.map_or_else(|| input::text(io::stdin(), MAX_MESSAGE, "the message"), Ok)?;
     // JSON escapes can make a text six times longer, and the daemon closes the link on an oversized
@@ -32,40 +38,12 @@ pub(super) async fn run(Args { agent, text, json }: Args, config: Option<&Path>)
         purser_wire::payload::json(&text).len() <= MAX_MESSAGE,
         UsageError(format!("the message, as JSON, is larger than the limit of {limit} MiB"))
     );
-    let message = AgentsMessage { agent, text };
-    if json {
-        let mut chunks = daemon.call(message);
-        while let Some(chunk) = chunks.next().await? {
-            output::untrusted(&(chunk.get().replace(['\n', '\r'], " ") + "\n"))?;
-        }
-        return Ok(());
+    let submit = JobsSubmit { agent, text, new, detach };
+    if !detach {
+        return Reply::new(daemon.call(submit), None).print(json).await;
     }
-    let mut is_mid_line = false;
-    let sent = reply(&daemon, message, |text| {
-        is_mid_line = if text.is_empty() { is_mid_line } else { !text.ends_with('\n') };
-        output::untrusted(text)
-    });
-    let sent = sent.await;
-    if is_mid_line && io::IsTerminal::is_terminal(&io::stdout()) {
-        output::line("")?;
+    match daemon.one(submit).await? {
+        JobEvent::Stored(id) => output::line(id),
+        JobEvent::Chunk(_) => anyhow::bail!("the daemon gave no id; restart it"),
     }
-    sent
-}
-
-/// Passes each fragment of the reply to `show`. Notifications, such as what the message is waiting
-/// for, go to standard error.
-pub(super) async fn reply(
-    daemon: &Control,
-    message: AgentsMessage,
-    mut show: impl FnMut(&str) -> Result<()>,
-) -> Result<()> {
-    let mut chunks = daemon.call(message);
-    while let Some(chunk) = chunks.next().await? {
-        match serde_json::from_str(chunk.get()) {
-            Ok(Chunk::AssistantTextContent { text }) => show(&text)?,
-            Ok(Chunk::Notification { message, .. }) => output::note(message),
-            _ => {}
-        }
-    }
-    Ok(())
 }

@@ -1,6 +1,7 @@
 //! The `[agents.NAME]` and `[templates.NAME]` tables.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::ops::Deref;
 
 use indexmap::IndexMap;
 use purser_daemon::config::{AgentConfig, AgentName, ToolName};
@@ -12,15 +13,17 @@ use super::error::{Checked, Problem};
 use super::locate::Location;
 use super::nearest::suggest;
 use super::node::{Node, Table};
-use super::permissions;
 use super::tools::Tools;
+use super::{agent_tools, permissions, quantity, schedule};
 
-const KEYS: &[&str] = &["tools", "bind", "permissions"];
+const KEYS: &[&str] = &["tools", "bind", "permissions", "timeout", "schedule"];
+/// The keys, besides a container's, that only an agent with an image can use.
+const MESSAGE_KEYS: &[&str] = &["timeout", "schedule"];
 const KIND: Kind = Kind { programs: &["command", "native"], own_volume: Some("/workspace") };
 /// The tables in which an agent adds to its template's keys.
 const MERGED: &[&str] = &["env", "secrets", "bind"];
 
-type Agents = IndexMap<AgentName, AgentConfig>;
+pub(super) type Agents = IndexMap<AgentName, AgentConfig>;
 
 /// A secret that an agent or one of its tools declares.
 pub(super) struct DeclaredSecret<'a> {
@@ -54,12 +57,13 @@ pub(super) fn read(root: &Table, tools: &Tools, location: &Location) -> Checked<
     for node in root.table("agents")?.nodes() {
         node.table()?.allow(&[container::KEYS, KEYS, &["template"]])?;
         let (name, keys) = (node.parse(&node.key)?, keys(root, node)?);
-        let agent = agent(node, &keys, tools, location)?;
+        let agent = agent(node, &keys, tools, root.table("agents")?, location)?;
         super::mounts::check_agent(&keys, &agent, tools)?;
         agents.insert(name, agent);
     }
     check_bound_names(root, &agents, tools)?;
     check_modes(root, &agents, tools)?;
+    agent_tools::check(root, &agents, tools)?;
     Ok(agents)
 }
 
@@ -73,13 +77,29 @@ pub(super) fn keys(root: &Table, agent: &Node) -> Checked<Table> {
     own.over(template.table()?, MERGED)
 }
 
-pub(super) fn tool_nodes(agent: &Table) -> Checked<&[Node]> {
+/// Each of `names`, with its item in the agent's `tools`.
+pub(super) fn listed<'a, Name: Deref<Target = str>>(
+    agent: &'a Table,
+    names: &'a [Name],
+) -> Checked<impl Iterator<Item = (&'a Node, &'a Name)>> {
+    let name_of =
+        |item: &Node| names.iter().find(|name| item.text().is_ok_and(|it| it == &***name));
+    Ok(tool_nodes(agent)?.iter().filter_map(move |item| Some((item, name_of(item)?))))
+}
+
+fn tool_nodes(agent: &Table) -> Checked<&[Node]> {
     agent.list("tools", "[\"github\"]")
 }
 
-fn agent(node: &Node, table: &Table, tools: &Tools, location: &Location) -> Checked<AgentConfig> {
+fn agent(
+    node: &Node,
+    table: &Table,
+    tools: &Tools,
+    agents: &Table,
+    location: &Location,
+) -> Checked<AgentConfig> {
     let container = container::read(node, table, &KIND, location)?;
-    let misplaced = container::KEYS.iter().find_map(|key| table.get(key));
+    let misplaced = container::KEYS.iter().chain(MESSAGE_KEYS).find_map(|key| table.get(key));
     if let (None, Some(key)) = (&container, misplaced) {
         return Err(key.problem(
             format!(
@@ -97,27 +117,40 @@ fn agent(node: &Node, table: &Table, tools: &Tools, location: &Location) -> Chec
             "put `permissions` on the tool that needs them",
         ));
     }
+    let (tools, agents) = tool_list(table, tools, agents)?;
     Ok(AgentConfig {
         container,
         permissions: permissions::read(table)?,
         template: table.read("template", Node::text)?.map(String::from),
-        tools: tool_list(table, tools)?,
+        tools,
+        agents,
+        timeout: table.read("timeout", quantity::time_limit)?,
+        schedule: schedule::read(table)?,
         bind: table.table("bind")?.read_all(|key| key.parse(key.text()?))?,
     })
 }
 
-fn tool_list(agent: &Table, tools: &Tools) -> Checked<Vec<ToolName>> {
-    let mut list = Vec::new();
+/// The tools and the agents in `tools`. A name that stands for both means the tool.
+fn tool_list(
+    agent: &Table,
+    tools: &Tools,
+    agents: &Table,
+) -> Checked<(Vec<ToolName>, Vec<AgentName>)> {
+    let (mut lists, mut seen) = ((Vec::new(), Vec::new()), HashSet::new());
     for node in tool_nodes(agent)? {
         let name = node.text()?;
-        let unknown = || undefined(node, "tool", name, tools.keys().map(|name| &**name));
-        let (name, _) = tools.get_key_value(name).ok_or_else(unknown)?;
-        if list.contains(name) {
+        if !seen.insert(name) {
             return Err(node.problem(format!("{name} is listed twice"), "list it once"));
         }
-        list.push(name.clone());
+        match (tools.get_key_value(name), agents.get(name)) {
+            (Some((name, _)), _) => lists.0.push(name.clone()),
+            (None, Some(agent)) => lists.1.push(agent.parse(name)?),
+            (None, None) => {
+                return Err(undefined(node, "tool", name, tools.keys().map(|it| &**it)));
+            }
+        }
     }
-    Ok(list)
+    Ok(lists)
 }
 
 fn undefined<'a>(

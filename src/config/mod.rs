@@ -4,6 +4,7 @@
 //! error can show its line. To add a key, list it in its table's `KEYS`, read it in the same file,
 //! and describe it in `schema.json`. A test compares that schema with this reader.
 
+mod agent_tools;
 mod agents;
 mod container;
 mod database;
@@ -21,6 +22,7 @@ mod quantity;
 mod remote;
 mod review;
 mod runtime;
+mod schedule;
 mod secrets;
 mod served;
 mod source;

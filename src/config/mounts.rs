@@ -5,7 +5,7 @@ use purser_wire::payload::ContainerPath;
 use purser_wire::payload::adapter::{Entry, Program};
 use purser_wire::payload::fuse::{FileKind, MAX_MOUNTS};
 
-use super::agents::tool_nodes;
+use super::agents::listed;
 use super::error::Checked;
 use super::node::{Node, Table};
 use super::tools::Tools;
@@ -75,7 +75,7 @@ fn mount(node: &Node) -> Checked<MountConfig> {
 
 /// Checks that the agent's tools may mount its paths. `keys` is the agent's table.
 pub(super) fn check_agent(keys: &Table, agent: &AgentConfig, tools: &Tools) -> Checked<()> {
-    for (node, name) in tool_nodes(keys)?.iter().zip(&agent.tools) {
+    for (node, name) in listed(keys, &agent.tools)? {
         for MountConfig { agent: source, .. } in &tools[name].mounts {
             let Some(container) = &agent.container else {
                 return Err(node.problem(

@@ -31,7 +31,7 @@ pub(super) fn problems(root: &Table, loaded: &Loaded) -> Checked<Vec<Problem>> {
             problems.extend(unavailable(&table, container)?);
         }
         problems.extend(unbound(node, agent, config));
-        for (item, tool) in agents::tool_nodes(&table)?.iter().zip(&agent.tools) {
+        for (item, tool) in agents::listed(&table, &agent.tools)? {
             problems.extend(binding_conflict(item, &node.key, agent, &config.tools[tool], config));
         }
     }

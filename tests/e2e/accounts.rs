@@ -48,7 +48,8 @@ fn members<'a>(rows: &'a [Value], member: &str) -> Vec<&'a str> {
 #[test]
 fn a_tool_with_message_within_self_messages_its_agent_and_can_do_nothing_else() {
     let purser = start(&format!("type = 'transient'\npermissions = [{MESSAGE_SELF}]"), &["a", "b"]);
-    assert!(ask(&purser, "agents.message", touch("a", "woken")).is_empty());
+    let stored = ask(&purser, "agents.message", touch("a", "woken"));
+    assert_eq!(stored, [json!({ "id": purser.jobs()[0]["id"] })]);
     purser.wait_for_file("shared/woken");
     assert_eq!(purser.logged("agents.message on a")["tool"], "alarm");
 
@@ -82,7 +83,7 @@ fn self_reaches_every_agent_attached_to_a_service_and_loses_one_on_detach() {
     let tool = "scope = 'global'\npermissions = [{ agents = { actions = ['list', 'message'], within = 'self' } }]";
     let purser = start(tool, &["a", "b"]);
     assert_eq!(members(&ask(&purser, "agents.list", json!({})), "name"), ["a", "b"]);
-    assert!(ask(&purser, "agents.message", touch("b", "attached")).is_empty());
+    assert!(ask(&purser, "agents.message", touch("b", "attached"))[0]["id"].is_string());
     purser.wait_for_file("shared/attached");
 
     let run = purser.running("alarm").run;

@@ -145,11 +145,17 @@ impl Host {
         self
     }
 
-    /// Has the agent rotate to a large value, and returns once that waits for the disk.
-    fn stall_a_rotation(&self) -> Running {
-        let message = self.purser.send("coder", &format!("echo begun; {}", rotate_to_large()));
-        wait_until("the write to fail", || self.daemon.stderr().contains("is not on disk yet"));
-        message
+    /// Has the agent rotate to a large value, and returns once that waits for the disk. The message
+    /// is sent while the store still has room for a job.
+    fn with_a_stalled_rotation() -> (Self, Running) {
+        let host = Self::start(FileSystem::Tmpfs);
+        let pause = "touch /shared/begun; until [ -e /shared/go ]; do sleep 0.02; done";
+        let message = host.purser.send("coder", &format!("{pause}; {}", rotate_to_large()));
+        host.purser.wait_for_file("shared/begun");
+        let host = host.use_up_the_reserve();
+        host.purser.write("shared/go", "");
+        host.wait_for_log("is not on disk yet");
+        (host, message)
     }
 
     fn wait_for_log(&self, text: &str) {
@@ -229,8 +235,7 @@ fn a_call_whose_rotation_the_disk_refuses_is_told_so_as_are_ps_and_vault_ls() {
 
 #[test]
 fn down_refuses_while_a_rotation_is_not_on_disk_and_the_daemon_goes_on() {
-    let host = &mut Host::start(FileSystem::Tmpfs).use_up_the_reserve();
-    let message = host.stall_a_rotation();
+    let (mut host, message) = Host::with_a_stalled_rotation();
     let error = host.purser.run(&["down"]).fails(1, &["has not stopped", "`login`", "--force"]);
     assert_says(&error, &NAMES_THE_DISK);
     assert_says(&message.stderr(), &NAMES_THE_DISK);
@@ -244,8 +249,7 @@ fn down_refuses_while_a_rotation_is_not_on_disk_and_the_daemon_goes_on() {
 
 #[test]
 fn a_forced_down_says_what_it_lost_and_fails() {
-    let host = &mut Host::start(FileSystem::Tmpfs).use_up_the_reserve();
-    let _message = host.stall_a_rotation();
+    let (mut host, _message) = Host::with_a_stalled_rotation();
     host.purser.run(&["down", "--force"]).fails(1, &["`login` is lost", "disk"]);
     host.assert_lost_and_flagged();
 }
@@ -266,8 +270,7 @@ fn a_rotation_that_comes_back_during_the_shutdown_keeps_the_daemon_up_until_it_i
 #[test]
 fn after_one_signal_the_daemon_waits_for_the_disk_and_a_second_forces_the_exit() {
     for is_forced in [false, true] {
-        let host = &mut Host::start(FileSystem::Tmpfs).use_up_the_reserve();
-        let _message = host.stall_a_rotation();
+        let (mut host, _message) = Host::with_a_stalled_rotation();
         host.daemon.process().signal(Signal::TERM);
         host.wait_for_log("a second SIGINT or SIGTERM loses it");
         if is_forced {
@@ -281,8 +284,7 @@ fn after_one_signal_the_daemon_waits_for_the_disk_and_a_second_forces_the_exit()
 
 #[test]
 fn down_fails_if_the_daemon_is_killed_in_its_shutdown() {
-    let host = Host::start(FileSystem::Tmpfs).use_up_the_reserve();
-    let _message = host.stall_a_rotation();
+    let (host, _message) = Host::with_a_stalled_rotation();
     let down = host.purser.run(&["down", "--force"]);
     host.wait_for_log("shutting down on");
     host.daemon.process().kill();

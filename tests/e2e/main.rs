@@ -20,6 +20,7 @@ mod harness;
 mod hosts;
 mod images;
 mod isolation;
+mod jobs;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
 mod limits;

@@ -235,7 +235,7 @@ fn an_attachment_that_the_store_refused_is_written_once_it_takes_writes_again() 
     let service = template(&registry.push("toolbox"), service);
     let mut purser = Purser::start(&declaring(&[&service], ""), &[]);
     let lock = lock_store(&purser);
-    purser.send("coder", "hello").fails(1, &["the store failed"]);
+    purser.run(&["restart", "coder"]).fails(1, &["the store failed"]);
     lock.ok();
     purser.send("coder", "hello").ok();
 
@@ -252,9 +252,16 @@ fn a_value_is_not_granted_until_the_store_has_it_marked_as_out() {
         &[("login", "t1")],
     );
     let lock = lock_store(&purser);
+    // A message could not be stored now, so this starts the agent without one.
+    let _start = purser.run(&["restart", "a"]);
+    let is_granted = || purser.agent("a").state == "running";
+    wait_until("a word on the disk", || {
+        is_granted() || purser.run(&["ps"]).ok().contains("the disk of")
+    });
+    assert!(!is_granted());
     let message = purser.send("a", "touch /shared/spent; sleep 600");
     let has_spent = || purser.path("shared/spent").exists();
-    wait_until("a word on the disk", || has_spent() || message.stderr().contains("the disk of"));
+    wait_until("a word to the sender", || has_spent() || message.stderr().contains("the disk of"));
     assert!(!has_spent());
 
     lock.ok();

@@ -198,6 +198,9 @@ pub enum Channel {
     ///
     /// Between activities it says that more of a reply has come for the frozen program.
     Unsettled,
+    /// Extension: as [`Self::Dequeue`], and also ends the processes of a stock agent's message that
+    /// has begun. The answer is `[0]` once the message is withdrawn or its loop has ended.
+    Interrupt,
     /// A tag that the protocol assigns and Purser does not serve.
     Unserved,
 }
@@ -228,6 +231,9 @@ const SLEEP: (u8, Channel) = (141, Sleep);
 
 /// Opened only towards the daemon.
 const UNSETTLED: (u8, Channel) = (142, Unsettled);
+
+/// Opened only towards an agent.
+const INTERRUPT: (u8, Channel) = (161, Interrupt);
 
 #[rustfmt::skip]
 impl Tags {
@@ -340,6 +346,7 @@ impl Tags {
             .into_iter()
             .chain(has(Secrets).then_some(SLEEP))
             .filter(move |_| has(Notifications))
+            .chain(has(Enqueue).then_some(INTERRUPT))
             .chain(goes_to_daemon.then_some(UNSETTLED))
     }
 }

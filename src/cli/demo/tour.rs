@@ -5,15 +5,16 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use purser_daemon::api::methods::{AgentsMessage, Reload, VaultGet, VaultInsert};
+use purser_daemon::api::methods::{JobsSubmit, Reload, VaultGet, VaultInsert};
 use purser_daemon::api::{Control, State, ToolRow};
 use purser_daemon::config::VaultKey;
 use purser_wire::payload::secret::Secret;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::CONFIG;
+use crate::cli::output;
 use crate::cli::ps::Listing;
-use crate::cli::{output, send};
+use crate::cli::reply::Reply;
 
 /// How long a step may take. It is long enough for an emulated machine.
 const STEP_TIMEOUT: Duration = Duration::from_secs(120);
@@ -93,12 +94,13 @@ impl Tour<'_> {
     async fn send(&self, text: &str, expected: &str) -> Result<()> {
         output::line(format_args!("$ purser send clerk '{text}'"))?;
         let mut reply = String::new();
-        let message = AgentsMessage { agent: "clerk".to_owned(), text: text.to_owned() };
-        send::reply(&self.daemon, message, |text| {
-            reply.push_str(text);
-            output::untrusted(text)
-        })
-        .await?;
+        let (agent, text) = ("clerk".to_owned(), text.to_owned());
+        let submit = JobsSubmit { agent, text, new: false, detach: false };
+        let mut fragments = Reply::new(self.daemon.call(submit), None);
+        while let Some(text) = fragments.next_text().await? {
+            reply.push_str(&text);
+            output::untrusted(&text)?;
+        }
         ensure!(reply.trim() == expected, "the agent should have answered {expected:?}");
         Ok(())
     }

@@ -4,6 +4,7 @@
 //! so a seed repeats the faults and not the history.
 
 mod fault;
+mod jobs;
 mod load;
 mod logins;
 mod world;

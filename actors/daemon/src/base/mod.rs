@@ -2,6 +2,7 @@
 
 pub mod config;
 pub(crate) mod deadline;
+pub(crate) mod job;
 pub mod journal;
 pub(crate) mod store;
 pub(crate) mod template;

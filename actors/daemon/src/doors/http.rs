@@ -1,4 +1,4 @@
-//! `/agents/AGENT/mcp` and `/agents/AGENT/tools/TOOL/mcp`, each behind the agent's bearer token.
+//! The routes on `listen`. Those under `/agents/AGENT` need that agent's bearer token.
 
 use std::rc::Rc;
 
@@ -9,7 +9,7 @@ use purser_mcp::front::{self, Body, HttpFront};
 use tokio::net::TcpListener;
 
 use crate::doors::gateway::Endpoint;
-use crate::doors::monitor;
+use crate::doors::{jobs, monitor};
 use crate::fleet::{Fleet, METRICS_OWNER};
 
 pub(crate) async fn serve(listener: TcpListener, fleet: Fleet) {
@@ -18,11 +18,20 @@ pub(crate) async fn serve(listener: TcpListener, fleet: Fleet) {
     front::listen_with_tokens(listener, handle).await;
 }
 
+enum Target {
+    /// All the agent's tools, or one.
+    Mcp(Option<String>),
+    /// The agent's jobs, or one.
+    Jobs(Option<String>),
+}
+
 async fn route(request: Request<Incoming>, fleet: Fleet, mcp: Rc<HttpFront>) -> Response<Body> {
     let segments: Vec<_> = request.uri().path().trim_matches('/').split('/').collect();
-    let (agent, only) = match segments[..] {
-        ["agents", agent, "mcp"] => (agent, None),
-        ["agents", agent, "tools", tool, "mcp"] => (agent, Some(tool.to_owned())),
+    let (agent, target) = match segments[..] {
+        ["agents", agent, "mcp"] => (agent, Target::Mcp(None)),
+        ["agents", agent, "tools", tool, "mcp"] => (agent, Target::Mcp(Some(tool.to_owned()))),
+        ["agents", agent, "jobs"] => (agent, Target::Jobs(None)),
+        ["agents", agent, "jobs", id] => (agent, Target::Jobs(Some(id.to_owned()))),
         ["healthz"] => return monitor::http::health(),
         ["readyz"] => return monitor::http::readiness(&fleet),
         ["metrics"] => {
@@ -49,6 +58,10 @@ async fn route(request: Request<Incoming>, fleet: Fleet, mcp: Rc<HttpFront>) -> 
         return unauthorized();
     };
     front::mark_authenticated(&request);
+    let only = match target {
+        Target::Mcp(only) => only,
+        Target::Jobs(id) => return Box::pin(jobs::serve(request, fleet.jobs(), &agent, id)).await,
+    };
     let endpoint = Endpoint::outside(agent, only);
     let served = mcp.serve(request, &endpoint);
     let response = revoked.run_until_cancelled(served).await.unwrap_or_else(unauthorized);

@@ -3,5 +3,6 @@
 pub mod api;
 pub(crate) mod gateway;
 pub(crate) mod http;
+mod jobs;
 mod monitor;
 mod rows;

@@ -3,6 +3,7 @@
 pub(crate) mod agent;
 mod declared;
 mod error;
+pub(crate) mod jobs;
 pub(crate) mod lifecycle;
 pub(crate) mod links;
 pub(crate) mod load;
@@ -27,16 +28,19 @@ use purser_wire::payload::Failure;
 use purser_wire::payload::begin::Description;
 use purser_wire::payload::secret::LAST_CHECKPOINT_TIME;
 use tokio::sync::{Mutex, mpsc};
+use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tracing::{Span, error, info, warn};
 
 use self::agent::{Agent, ServeTools};
 pub use self::error::DaemonError;
+use self::jobs::{Jobs, schedules};
 use self::plan::Plan;
 use self::shutdown::Shutdown;
 use self::state_folder::StateFolder;
 use self::supervisor::Supervisor;
 use self::tool::{ApiClient, Tool, ToolFactory};
+use self::toolbox::AgentTool;
 use crate::base::config::{AgentName, Config, ContainerConfig};
 use crate::base::store::Store;
 use crate::resources::blueprint::Blueprint;
@@ -87,6 +91,8 @@ struct Inner {
     serve_tools: ServeTools,
     supervisor: Supervisor,
     agents: RefCell<IndexMap<AgentName, Agent>>,
+    jobs: Jobs,
+    schedules: Cell<JoinSet<()>>,
     tokens: Tokens,
     /// Locked for a whole reload, and `None` from the shutdown on.
     config: Mutex<Option<Config>>,
@@ -101,7 +107,7 @@ impl Fleet {
     /// Starts every attached service.
     pub(crate) async fn start(config: Config, state: StateFolder, setup: Setup) -> Self {
         let Setup { providers, reread, address, api_clients, serve_tools } = setup;
-        let StateFolder { store, vault, declared, tokens } = state;
+        let StateFolder { store, vault, declared, tokens, jobs } = state;
         if let Err(cause) = store.run(|tables| tables.keep_reserve()).await {
             warn!(actor = "daemon", "if the disk fills up, rotations will have to wait: {cause}");
         }
@@ -117,6 +123,8 @@ impl Fleet {
             factory,
             serve_tools,
             agents: RefCell::default(),
+            jobs: Jobs::start(store.clone()),
+            schedules: Cell::default(),
             tokens: Tokens::new(store.clone(), tokens),
             store,
             config: Mutex::new(Some(config.clone())),
@@ -127,6 +135,8 @@ impl Fleet {
             readiness: Cell::new(Readiness::Starting),
         }));
         fleet.apply(&config).await;
+        fleet.0.jobs.resume(jobs);
+        fleet.0.schedules.set(schedules::start(&fleet.0.jobs, &config));
         actix::spawn(fleet.clone().become_ready());
         fleet
     }
@@ -146,7 +156,9 @@ impl Fleet {
             if let Some((key, _)) = fixed.into_iter().find(|(_, is_same)| !is_same) {
                 return Err(DaemonError::NeedsRestart(key));
             }
+            self.0.schedules.take();
             self.apply(&new).await;
+            self.0.schedules.set(schedules::start(&self.0.jobs, &new));
             *old = new;
             Ok(())
         };
@@ -165,6 +177,8 @@ impl Fleet {
     /// It does not return while a rotation is not on disk, unless the exit is [forced](Shutdown::force).
     pub async fn shut_down(&self) -> Result<(), DaemonError> {
         self.0.readiness.set(Readiness::Stopping);
+        self.0.schedules.take();
+        self.0.jobs.close();
         let agents = join_all(self.agents().iter().map(|it| it.stop(StopReason::Shutdown, DRAIN)));
         let reloads = async { self.0.config.lock().await.take() };
         // An agent's stop includes that of its transient tools.
@@ -178,6 +192,7 @@ impl Fleet {
         if let Some(unsaved) = unsaved {
             self.0.shutdown.save_unless_forced(self.vault(), unsaved).await?;
         }
+        self.0.jobs.flush().await;
         // If this fails, nothing is lost, because the next start reads the write-ahead log.
         self.0.store.run(|tables| tables.merge_and_truncate_log()).await.ok();
         Ok(())
@@ -195,12 +210,26 @@ impl Fleet {
                 let (factory, supervisor) = (self.0.factory.clone(), self.0.supervisor.clone());
                 Agent::new(plan.clone(), factory, supervisor, self.0.serve_tools)
             });
+            self.offer_agents(&plan, &agent);
             settling.push((plan, agent.toolbox.clone()));
             self.0.agents.borrow_mut().insert(agent.name.clone(), agent);
         }
+        self.0.jobs.set_agents(self.agents());
         let stops = join_all(left.values().map(|agent| agent.stop(StopReason::Removed, DRAIN)));
         self.0.supervisor.apply(settling, config.service_idle).await;
         join(stops, revoked).await;
+    }
+
+    fn offer_agents(&self, plan: &Plan, agent: &Agent) {
+        let names = &plan.config.agents;
+        let offer = |name: &AgentName| AgentTool {
+            name: name.clone(),
+            delegations: self.0.jobs.delegations(),
+        };
+        agent.toolbox.send_if_modified(|tools| {
+            let old = std::mem::replace(&mut tools.agents, names.iter().map(offer).collect());
+            old.iter().map(|it| &it.name).ne(names)
+        });
     }
 
     async fn become_ready(self) {
@@ -212,6 +241,10 @@ impl Fleet {
 
     pub(crate) fn readiness(&self) -> Readiness {
         self.0.readiness.get()
+    }
+
+    pub(crate) fn jobs(&self) -> &Jobs {
+        &self.0.jobs
     }
 
     pub(crate) fn vault(&self) -> &Vault {

@@ -6,6 +6,7 @@ use std::path::Path;
 use secrecy::SecretString;
 
 use crate::base::config::AgentName;
+use crate::base::job::JobRow;
 use crate::base::store::{Store, StoreError, Tables};
 use crate::base::template::Template;
 use crate::resources::vault::Vault;
@@ -17,6 +18,8 @@ pub struct StateFolder {
     pub(crate) vault: Vault,
     pub(crate) declared: BTreeMap<AgentName, Vec<Template>>,
     pub(crate) tokens: HashMap<String, SecretString>,
+    /// The unfinished jobs, each with the size of its message.
+    pub(crate) jobs: Vec<(JobRow, usize)>,
 }
 
 impl StateFolder {
@@ -29,7 +32,8 @@ impl StateFolder {
         let ledger = Ledger::new(secrets)
             .with_marks(tables.marks()?)
             .with_later_versions(tables.later_versions()?);
+        let jobs = tables.unfinished_jobs()?;
         let store = Store::start(tables);
-        Ok(Self { vault: Vault::start(ledger, store.clone()), store, declared, tokens })
+        Ok(Self { vault: Vault::start(ledger, store.clone()), store, declared, tokens, jobs })
     }
 }

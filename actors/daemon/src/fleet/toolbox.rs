@@ -3,9 +3,10 @@
 
 use purser_mcp::Quota;
 use purser_wire::Budget;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::base::config::AgentName;
+use crate::base::job::Prompt;
 use crate::fleet::links::Links;
 use crate::fleet::load::Load;
 use crate::fleet::tally::Tally;
@@ -19,6 +20,7 @@ pub(crate) struct Tools {
     pub(crate) services: Vec<ToolEntry>,
     /// `None` while the agent has no run, or before the run's dependencies are known.
     pub(crate) transients: Option<Vec<ToolEntry>>,
+    pub(crate) agents: Vec<AgentTool>,
     pub(crate) calls: Tally,
     pub(crate) links: Links,
     pub(crate) load: Load,
@@ -33,6 +35,22 @@ pub(crate) struct ToolEntry {
     pub(crate) tool: Result<Tool, Fault>,
     /// Other agents may use the same container.
     pub(crate) is_shared: bool,
+}
+
+/// Another agent that this one has as a tool.
+#[derive(Clone)]
+pub(crate) struct AgentTool {
+    pub(crate) name: AgentName,
+    pub(crate) delegations: mpsc::UnboundedSender<Delegation>,
+}
+
+/// One agent's message to another.
+pub(crate) struct Delegation {
+    pub(crate) from: AgentName,
+    pub(crate) to: AgentName,
+    pub(crate) prompt: Prompt,
+    /// Gets the reply's text. An error also says why the job is not done.
+    pub(crate) answer: oneshot::Sender<Result<String, String>>,
 }
 
 impl Tools {

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use purser_wire::payload::run::{Exit, RunResponse, Running, Status};
 use purser_wire::payload::{Failure, Kind, json, outcome};
 use purser_wire::tags::{Channel, Tags};
-use purser_wire::{ChannelId, Incoming, Responder, Scope, Signal};
+use purser_wire::{ChannelId, Incoming, Replies, Responder, Scope, Signal};
 use tokio::sync::{oneshot, watch};
 use tracing::{Span, debug, error_span, field, info, warn};
 
@@ -27,6 +27,8 @@ use crate::run::fault::Fault;
 
 pub(super) enum Command {
     Submit(JobId, Work, oneshot::Sender<Outcome>),
+    /// Ends a message. The reply has the proxy's answers, if the message had been sent.
+    Interrupt(JobId, oneshot::Sender<Replies>),
     Rebind(Bindings),
     Report(Event),
 }
@@ -341,6 +343,10 @@ impl Handler<Command> for RunActor {
                 let job = self.jobs.add(id, work, reply);
                 self.report(Event::Submitted(id, job));
             }
+            Command::Interrupt(id, reply) => match self.jobs.interruption(id, self.tags) {
+                Some(request) => drop(reply.send(self.scope.open(request))),
+                None => self.report(Event::Abandoned(id)),
+            },
             Command::Rebind(bindings) => {
                 if self.secrets.rebind(bindings, self.machine.declared()) {
                     self.report(Event::Rebound);

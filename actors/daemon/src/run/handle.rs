@@ -149,6 +149,18 @@ pub(crate) struct Pending {
 }
 
 impl Pending {
+    /// A future that, once it is polled, withdraws the message or ends its processes. It gives
+    /// `false` if the proxy could do neither.
+    pub(crate) fn interrupter(&self) -> impl Future<Output = bool> + use<> {
+        let (run, id) = (self.run.clone(), self.id);
+        async move {
+            let (reply, answers) = oneshot::channel();
+            run.do_send(Command::Interrupt(id, reply));
+            let Ok(answers) = answers.await else { return true };
+            answers.one().await.is_ok_and(|answer| answer.first() == Some(&0))
+        }
+    }
+
     /// When this returns a result, the rotation behind it is on disk.
     pub(crate) async fn outcome(mut self) -> Outcome {
         // The actor answers every job that it takes, so an error means that it had already stopped.

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use purser_mcp::Request;
 use purser_mcp::remote::Channels;
 use purser_wire::Scope;
-use purser_wire::payload::agent::{Fate, Message};
+use purser_wire::payload::agent::{Dequeue, Fate, Message};
 use purser_wire::payload::json;
 use purser_wire::tags::{Channel, Exchange, Tags};
 use tokio::sync::{mpsc, oneshot};
@@ -23,9 +23,15 @@ pub(crate) enum Work {
     },
     Message {
         message: Message,
-        /// Gets the chunks of the loop that takes the message.
-        chunks: mpsc::UnboundedSender<Fragment>,
+        progress: mpsc::UnboundedSender<Progress>,
     },
+}
+
+pub(crate) enum Progress {
+    /// The message has been sent to the container.
+    Sent,
+    /// From the loop that took the message.
+    Chunk(Fragment),
 }
 
 /// A chunk of a reply. It counts against its link's meter, so a slow reader slows the agent down.
@@ -40,7 +46,9 @@ pub(crate) struct Fragment {
 pub(super) struct Jobs {
     unfinished: HashMap<JobId, (Work, oneshot::Sender<Outcome>)>,
     /// The readers of the messages that the agent's present loop has taken.
-    readers: Vec<mpsc::UnboundedSender<Fragment>>,
+    readers: Vec<mpsc::UnboundedSender<Progress>>,
+    /// The keys of the unfinished messages that have been sent.
+    sent: HashMap<JobId, String>,
     stopping: CancellationToken,
 }
 
@@ -68,9 +76,19 @@ impl Jobs {
                 request.params = Bytes::new();
                 encoded
             }
-            Some(Work::Message { message, .. }) => tags.request(Channel::Enqueue, &json(message)),
+            Some(Work::Message { message, progress }) => {
+                progress.send(Progress::Sent).ok();
+                self.sent.insert(id, message.key.clone());
+                tags.request(Channel::Enqueue, &json(message))
+            }
             None => Request::plain(Exchange::ListTools, Bytes::from_static(b"null")).encode(tags),
         }
+    }
+
+    /// The request that ends a message. `None` if the container does not have it.
+    pub(super) fn interruption(&self, id: JobId, tags: Tags) -> Option<Bytes> {
+        let key = self.sent.get(&id)?.clone();
+        Some(tags.request(Channel::Interrupt, &json(&Dequeue { key })))
     }
 
     /// Gives the caller a notification or a question that comes before the answer. `false` if `item`
@@ -85,16 +103,17 @@ impl Jobs {
 
     /// A message that the loop has taken gets the loop's chunks from now on.
     pub(super) fn note_answer(&mut self, id: JobId, answer: &Bytes) {
-        if let Some((Work::Message { chunks, .. }, _)) = self.unfinished.get(&id)
+        if let Some((Work::Message { progress, .. }, _)) = self.unfinished.get(&id)
             && Fate::decode(answer) == Some(Fate::Delivered)
         {
-            self.readers.push(chunks.clone());
+            self.readers.push(progress.clone());
         }
     }
 
     pub(super) fn pass_on_chunk(&self, chunk: &Bytes) {
         for reader in &self.readers {
-            reader.send(Fragment { chunk: chunk.clone(), stopping: self.stopping.clone() }).ok();
+            let fragment = Fragment { chunk: chunk.clone(), stopping: self.stopping.clone() };
+            reader.send(Progress::Chunk(fragment)).ok();
         }
     }
 
@@ -107,6 +126,7 @@ impl Jobs {
     }
 
     pub(super) fn finish(&mut self, id: JobId, outcome: Outcome) {
+        self.sent.remove(&id);
         if let Some((_, reply)) = self.unfinished.remove(&id) {
             reply.send(outcome).ok();
         }

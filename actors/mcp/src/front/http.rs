@@ -178,7 +178,8 @@ impl HttpFront {
 
 /// Reserves room for a whole body before reading it, so that bodies which arrive together cannot
 /// each get a part of the room and then wait for the rest.
-async fn read_body(mut body: Incoming, quota: &Quota) -> Result<Bytes, (StatusCode, String)> {
+/// Reads a request's body within the limit of a message, and charges it to `quota`.
+pub async fn read_body(mut body: Incoming, quota: &Quota) -> Result<Bytes, (StatusCode, String)> {
     let too_large = || (StatusCode::PAYLOAD_TOO_LARGE, jsonrpc::too_large("the request"));
     let mut reserved = body.size_hint().exact().map_or(FIRST_GUESS, |length| length as usize);
     if reserved > MAX_MESSAGE {

@@ -13,7 +13,7 @@ mod session;
 mod sessions;
 mod stdio;
 
-pub use self::http::HttpFront;
+pub use self::http::{HttpFront, read_body};
 pub use self::listen::{listen, listen_with_tokens, mark_authenticated, names_loopback};
 pub use self::response::{Body, refusal};
 pub use self::stdio::serve_stdio;

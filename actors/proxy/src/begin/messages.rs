@@ -6,7 +6,8 @@ use actix::{AsyncContext, Context};
 use bytes::Bytes;
 use futures_util::FutureExt;
 use purser_wire::payload::agent::{Dequeue, Fate, Message};
-use purser_wire::payload::{Failure, json, tagged, tagged_json};
+use purser_wire::payload::secret::SETTLE_TIME_AT_STOP;
+use purser_wire::payload::{Failure, json, outcome, tagged, tagged_json};
 use purser_wire::{IncomingId, Responder};
 use tokio_util::sync::CancellationToken;
 
@@ -22,6 +23,14 @@ pub(super) struct OpenMessage {
     message: Message,
 }
 
+#[derive(Clone, Default)]
+pub(super) struct Loop {
+    /// The key of its first message.
+    key: String,
+    interrupted: CancellationToken,
+    over: CancellationToken,
+}
+
 impl Begin {
     pub(super) fn enqueue(&mut self, body: &Bytes, responder: Responder) {
         let message = serde_json::from_slice::<Message>(body).ok();
@@ -33,14 +42,7 @@ impl Begin {
 
     pub(super) fn dequeue(&mut self, body: &Bytes, responder: Responder, ctx: &Context<Self>) {
         let Ok(dequeue) = serde_json::from_slice::<Dequeue>(body) else { return };
-        let mut withdrawn = false;
-        for (_, open) in self
-            .messages
-            .extract_if(|id, open| open.message.key == dequeue.key && self.machine.withdraw(*id))
-        {
-            open.responder.answer(Fate::Dequeued.encode());
-            withdrawn = true;
-        }
+        let withdrawn = self.withdraw(&dequeue.key);
         let answer = |withdrawn: bool| tagged(u8::from(!withdrawn), &[]);
         let agent = match &self.program.role {
             Role::Agent(Agent::Native(agent)) if self.machine.loop_runs() => agent.clone(),
@@ -54,13 +56,52 @@ impl Begin {
         });
     }
 
+    /// Returns whether any message with this key was waiting.
+    fn withdraw(&mut self, key: &str) -> bool {
+        let withdrawn = self
+            .messages
+            .extract_if(|id, open| open.message.key == key && self.machine.withdraw(*id));
+        withdrawn.map(|(_, open)| open.responder.answer(Fate::Dequeued.encode())).count() > 0
+    }
+
+    /// A native program has no process for one message, so it can only be asked to dequeue.
+    pub(super) fn interrupt(&mut self, body: &Bytes, responder: Responder, ctx: &Context<Self>) {
+        if !self.program.is_stock {
+            return self.dequeue(body, responder, ctx);
+        }
+        let Ok(Dequeue { key }) = serde_json::from_slice(body) else { return };
+        let Loop { key: running, interrupted, over } = self.latest_loop.clone();
+        if self.withdraw(&key) || running != key {
+            return responder.answer(outcome::ok(&[]));
+        }
+        if self.machine.holds_rotating_values() {
+            // As at a stop, a token refresh may finish first, and no other may begin.
+            let (settled, over) = (self.settle_within(SETTLE_TIME_AT_STOP), over.clone());
+            let settled = async move { (over.run_until_cancelled(settled).await, over) };
+            Self::after(ctx, settled, move |actor, (is_settled, over), _| {
+                let goes_on = !over.is_cancelled() && !actor.stopping.is_cancelled();
+                if let Some(is_settled) = is_settled.filter(|_| goes_on) {
+                    actor.close_gate(is_settled);
+                    actor.program.holder.thaw();
+                    interrupted.cancel();
+                }
+            });
+        } else {
+            interrupted.cancel();
+        }
+        actix::spawn(over.cancelled_owned().map(|()| responder.answer(outcome::ok(&[]))));
+    }
+
     pub(super) fn start_loop(&mut self, ids: Vec<IncomingId>, ctx: &Context<Self>) {
         let Role::Agent(agent) = &self.program.role else { return };
         let taken = ids.iter().filter_map(|id| self.messages.get(id));
-        let messages = taken.map(|open| open.message.clone()).collect();
+        let messages: Vec<_> = taken.map(|open| open.message.clone()).collect();
+        let key = messages.first().map(|message| message.key.clone()).unwrap_or_default();
+        self.latest_loop = Loop { key, ..Loop::default() };
         let start = agent.clone().start_loop(
             messages,
             Chunks { scope: self.scope.clone(), stopping: self.stopping.clone() },
+            self.latest_loop.interrupted.clone(),
         );
         let actor = ctx.address();
         actix::spawn(async move {
@@ -79,10 +120,11 @@ impl Begin {
 
     fn loop_answered(&mut self, ids: Vec<IncomingId>, fate: Fate, ctx: &mut Context<Self>) {
         if fate == Fate::Delivered {
-            self.loop_over = CancellationToken::new();
             self.machine.loop_started();
             // Send Active before the messages are answered.
             self.act(ctx);
+        } else {
+            self.latest_loop.over.cancel();
         }
         for id in ids {
             self.answer_message(id, fate.clone());
@@ -91,7 +133,7 @@ impl Begin {
 
     fn loop_ended(&mut self) {
         self.checkpoint();
-        self.loop_over.cancel();
+        self.latest_loop.over.cancel();
         self.machine.loop_ended();
     }
 
@@ -99,7 +141,7 @@ impl Begin {
         let Role::Agent(Agent::Native(agent)) = &self.program.role else { return };
         let Some(open) = self.messages.get(&id) else { return };
         let (agent, message) = (agent.clone(), json(&open.message));
-        let loop_over = self.loop_over.clone().cancelled_owned();
+        let loop_over = self.latest_loop.over.clone().cancelled_owned();
         let offer = async move {
             tokio::select! {
                 fate = agent.offer(message) => fate,

@@ -28,7 +28,7 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::barrier::{Barrier, Connection};
 use self::exchanges::OpenExchange;
-use self::messages::OpenMessage;
+use self::messages::{Loop, OpenMessage};
 use self::secrets::OpenFeed;
 use crate::loopback::{Halves, Loopback};
 use crate::process::{Exit, REAP_DELAY};
@@ -59,8 +59,7 @@ pub(crate) struct Begin {
     settling: Option<JoinHandle<()>>,
     /// Cancelled when the proxy starts to end the program for a stop.
     stopping: CancellationToken,
-    /// Cancelled when the latest loop has ended.
-    loop_over: CancellationToken,
+    latest_loop: Loop,
     status: Option<oneshot::Sender<u8>>,
 }
 
@@ -111,7 +110,7 @@ impl Begin {
                 checkpoints: HashMap::new(),
                 active_sent: async {}.boxed().shared(),
                 stored: async { true }.boxed().shared(),
-                loop_over: CancellationToken::new(),
+                latest_loop: Loop::default(),
                 status: Some(status),
             }
         });
@@ -146,6 +145,7 @@ impl Begin {
             Channel::Notifications => self.open_notifications(responder),
             Channel::Enqueue => self.enqueue(&body, responder),
             Channel::Dequeue => self.dequeue(&body, responder, ctx),
+            Channel::Interrupt => self.interrupt(&body, responder, ctx),
             Channel::Secrets => self.open_feed(&body, responder),
             Channel::Checkpoint => self.open_checkpoint(responder),
             Channel::Postgres | Channel::Daemon => self.halves.join(channel, &body, responder),

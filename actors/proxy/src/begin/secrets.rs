@@ -83,14 +83,14 @@ impl Begin {
         }));
     }
 
-    fn settle_within(&self, limit: Duration) -> impl Future<Output = bool> + use<> {
+    pub(super) fn settle_within(&self, limit: Duration) -> impl Future<Output = bool> + use<> {
         let (barrier, init, holder) =
             (self.barrier.clone(), self.program.init.clone(), self.program.holder.clone());
         async move { settle(&barrier, &init, &holder, limit).await }
     }
 
     /// Cuts the program off from the network, and tells the client if a token may be lost.
-    fn close_gate(&mut self, is_settled: bool) {
+    pub(super) fn close_gate(&mut self, is_settled: bool) {
         let has_died = self.program.init.was_killed() || self.program.exit_watch.exit().is_some();
         if has_died {
             self.checkpoint();

@@ -1,6 +1,7 @@
 //! Starts, reaps, freezes and kills the container's processes.
 
 mod confine;
+mod family;
 mod launch;
 pub(crate) mod relaunch;
 mod seccomp;
@@ -20,6 +21,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
 pub(crate) use self::confine::Owner;
+use self::family::Family;
 pub(crate) use self::launch::{Launch, LaunchError, Pipes};
 
 /// How long to wait for SIGKILL or SIGSTOP to take effect. A process that takes longer is blocked
@@ -186,6 +188,28 @@ impl Init {
         };
         timeout(TERMINATE_TIMEOUT, ended).await.ok();
         self.kill_all().await;
+    }
+
+    /// Sends SIGTERM to a command and to all that it has started, and kills those that do not exit in
+    /// time. Other processes go on.
+    pub(crate) async fn end_family(&self, command: &ExitWatch) {
+        let is_command = |(_, it): &(&Pid, &ExitWatch)| it.0.same_channel(&command.0);
+        let id = self.children.borrow().iter().find(is_command).map(|(id, _)| *id);
+        let Some(family) = id.and_then(Family::of) else { return };
+        let members = || family.members(self.children.borrow().keys().copied());
+        let signal = |signal| {
+            for id in members() {
+                process::kill_process(id, signal).ok();
+            }
+        };
+        signal(Signal::TERM);
+        let start = Instant::now();
+        while !members().is_empty() && start.elapsed() < TERMINATE_TIMEOUT + SIGNAL_TIMEOUT {
+            if start.elapsed() >= TERMINATE_TIMEOUT {
+                signal(Signal::KILL);
+            }
+            timeout(Duration::from_millis(20), self.child_changed.notified()).await.ok();
+        }
     }
 
     /// Stops every other process, and waits until each of their threads has stopped.

@@ -21,15 +21,16 @@ pub(crate) enum Agent {
 
 impl Agent {
     /// Asks the program to start a loop. The returned future relays the loop's output, and sends
-    /// nothing until it is polled.
+    /// nothing until it is polled. `interrupted` ends a stock command's processes.
     pub(crate) async fn start_loop(
         self,
         messages: Vec<Message>,
         chunks: Chunks,
+        interrupted: CancellationToken,
     ) -> Result<LocalBoxFuture<'static, ()>, Failure> {
         match self {
             Self::Stock(command) => {
-                Ok(command.run(stock::Prompt::of(messages)?, chunks).boxed_local())
+                Ok(command.run(stock::Prompt::of(messages)?, chunks, interrupted).boxed_local())
             }
             Self::Native(agent) => {
                 let events = agent.start_loop(&messages).await?;

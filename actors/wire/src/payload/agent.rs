@@ -6,6 +6,9 @@ use serde_json::Value;
 
 use super::{Failure, tagged, tagged_json, untag};
 
+/// The member of a first block's `_meta` that asks for a new conversation.
+const NEW_CONVERSATION: &str = "purser/new";
+
 /// The request of the enqueue channel.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Message {
@@ -18,6 +21,18 @@ pub struct Message {
 impl Message {
     pub fn text(key: String, text: &str) -> Self {
         Self { key, content: vec![serde_json::json!({ "type": "text", "text": text })] }
+    }
+
+    /// If `is_new`, marks the message as the start of a new conversation.
+    pub fn starting_anew(mut self, is_new: bool) -> Self {
+        if let Some(block) = self.content.first_mut().filter(|_| is_new) {
+            block["_meta"][NEW_CONVERSATION] = true.into();
+        }
+        self
+    }
+
+    pub fn starts_anew(&self) -> bool {
+        self.content.first().is_some_and(|block| block["_meta"][NEW_CONVERSATION] == true)
     }
 }
 

@@ -5,6 +5,7 @@ mod filter;
 mod names;
 mod permissions;
 mod provider;
+mod schedule;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -27,6 +28,7 @@ pub use self::filter::NameFilter;
 pub(crate) use self::filter::fits;
 pub use self::names::{AgentName, InvalidName, ProviderName, ToolName, VaultKey};
 pub use self::provider::{InvalidUrl, Placement, ProviderUrl, RemoteProvider};
+pub use self::schedule::{Cron, InvalidCron, Schedule};
 
 pub(crate) use self::permissions::Target;
 pub use self::permissions::{Grant, GrantError};
@@ -89,6 +91,11 @@ pub struct AgentConfig {
     pub template: Option<String>,
     /// Its tools, each once and each a key of [`Config::tools`].
     pub tools: Vec<ToolName>,
+    /// The agents that it has as tools, each once and each a key of [`Config::agents`].
+    pub agents: Vec<AgentName>,
+    /// The longest that its program may take for one message.
+    pub timeout: Option<Duration>,
+    pub schedule: Vec<Schedule>,
     /// The vault key behind each secret name, for the agent and its tools.
     pub bind: BTreeMap<String, VaultKey>,
     /// What the tools that its program declares may be granted, beyond `self`.

@@ -4,6 +4,7 @@ mod attachments;
 mod cipher;
 mod databases;
 mod folder;
+mod jobs;
 mod last_write;
 mod lists;
 mod marks;
@@ -26,6 +27,7 @@ use tokio::sync::oneshot;
 use self::cipher::Cipher;
 pub(crate) use self::cipher::random;
 pub use self::folder::FolderLock;
+pub(crate) use self::jobs::{Added, Once};
 use self::last_write::{LastWrite, LastWriteFile};
 pub(crate) use self::lists::{ListOwner, StoredLists};
 pub use self::marks::Mark;
@@ -107,21 +109,21 @@ impl Tables {
     }
 }
 
-type Job = Box<dyn FnOnce(&mut Tables) + Send>;
+type Access = Box<dyn FnOnce(&mut Tables) + Send>;
 
-/// Runs jobs on the tables, one at a time, in the order in which they were given.
+/// Runs closures on the tables, one at a time, in the order in which they were given.
 #[derive(Clone)]
 pub(crate) struct Store {
-    jobs: mpsc::Sender<Job>,
+    accesses: mpsc::Sender<Access>,
     folder: Arc<Path>,
 }
 
 impl Store {
     pub(crate) fn start(mut tables: Tables) -> Self {
-        let (jobs, queue) = mpsc::channel::<Job>();
+        let (accesses, queue) = mpsc::channel::<Access>();
         let folder = tables.folder.as_path().into();
-        thread::spawn(move || queue.into_iter().for_each(|job| job(&mut tables)));
-        Self { jobs, folder }
+        thread::spawn(move || queue.into_iter().for_each(|access| access(&mut tables)));
+        Self { accesses, folder }
     }
 
     /// Describes the disk and its error, as text to follow the words "waiting for".
@@ -136,14 +138,14 @@ impl Store {
         )
     }
 
-    /// Queues `job` now; it runs whether or not the future is awaited.
-    pub(crate) fn run<T, F>(&self, job: F) -> impl Future<Output = T> + use<T, F>
+    /// Queues `access` now; it runs whether or not the future is awaited.
+    pub(crate) fn run<T, F>(&self, access: F) -> impl Future<Output = T> + use<T, F>
     where
         T: Send + 'static,
         F: FnOnce(&mut Tables) -> T + Send + 'static,
     {
         let (done, result) = oneshot::channel();
-        self.jobs.send(Box::new(move |tables| drop(done.send(job(tables))))).ok();
+        self.accesses.send(Box::new(move |tables| drop(done.send(access(tables))))).ok();
         async { result.await.expect("the store's thread outlives its handles") }
     }
 }

@@ -4,6 +4,7 @@
 //! ignores it until it grows into it. It is never freed, so no other writer can take it.
 
 use std::fs::File;
+use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 
 use rusqlite::{FileControl, MAIN_DB};
@@ -15,6 +16,9 @@ const MIB: u64 = 1 << 20;
 
 /// The least free space in the main file: twice the largest value.
 const MAIN_RESERVE: u64 = 2 * MIB;
+
+/// The part of that which only the vault may use.
+const VAULTS_OWN: u64 = MAIN_RESERVE * 3 / 4;
 
 /// Holds `LOG_PAGES`, and a transaction that stores one value of the largest size and erases another.
 const LOG_RESERVE: u64 = 4 * MIB;
@@ -52,8 +56,7 @@ impl Tables {
 
     /// Makes room for a write of this size that must leave the reserve whole.
     pub(super) fn reserve_beyond(&mut self, bytes: u64) -> Result<(), StoreError> {
-        let used = self.pragma("page_count")? * self.pragma("page_size")?;
-        let wanted = (used + bytes + MAIN_RESERVE).next_multiple_of(MIB);
+        let wanted = (self.used()? + bytes + MAIN_RESERVE).next_multiple_of(MIB);
         let Some(reserve) = self.reserve.as_mut().filter(|it| it.allocated < wanted) else {
             return Ok(());
         };
@@ -68,6 +71,21 @@ impl Tables {
             .map_err(|error| StoreError::io("reserve space in", &self.folder)(error.into()))?;
         reserve.allocated = wanted;
         Ok(())
+    }
+
+    /// As [`Self::reserve_beyond`], for a job. On a full disk, jobs may use the reserve for as long as
+    /// it keeps room for a value of the largest size.
+    pub(super) fn make_room(&mut self, bytes: usize) -> Result<(), StoreError> {
+        let reserved = self.reserve_beyond(bytes as u64);
+        let is_full = matches!(&reserved, Err(StoreError::Io { error, .. })
+            if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded));
+        let needed = self.used()? + bytes as u64 + VAULTS_OWN;
+        let is_short = self.reserve.as_ref().is_some_and(|it| it.allocated < needed);
+        if is_full && is_short { reserved } else { Ok(()) }
+    }
+
+    fn used(&self) -> Result<u64, StoreError> {
+        Ok(self.pragma("page_count")? * self.pragma("page_size")?)
     }
 
     /// Brings the main file up to date with the log.

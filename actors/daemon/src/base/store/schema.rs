@@ -49,6 +49,28 @@ const MIGRATIONS: &[&str] = &[
         sealed     BLOB NOT NULL,
         PRIMARY KEY (tool, scope, project)
     ) STRICT;
+    CREATE TABLE jobs (
+        number          INTEGER PRIMARY KEY,
+        id              TEXT NOT NULL UNIQUE,
+        agent           TEXT NOT NULL,
+        sender          TEXT NOT NULL,
+        state           TEXT NOT NULL,
+        exit            INTEGER,
+        queued_at       INTEGER NOT NULL,
+        ended_at        INTEGER,
+        idempotency_key TEXT,
+        digest          BLOB
+    ) STRICT;
+    CREATE INDEX jobs_by_agent ON jobs (agent, number);
+    CREATE UNIQUE INDEX jobs_by_key ON jobs (agent, idempotency_key) WHERE idempotency_key NOT NULL;
+    CREATE TABLE job_messages (id TEXT PRIMARY KEY, is_new INTEGER NOT NULL, sealed BLOB NOT NULL) STRICT;
+    CREATE TABLE job_transcripts (
+        number INTEGER PRIMARY KEY,
+        id     TEXT NOT NULL UNIQUE,
+        total  INTEGER NOT NULL,
+        sealed BLOB NOT NULL
+    ) STRICT;
+    CREATE TABLE schedules (name TEXT PRIMARY KEY, done_until INTEGER NOT NULL, job TEXT) STRICT;
 ",
 ];
 

@@ -31,6 +31,7 @@ impl Snapshot {
         }
         let tables = Tables::open(folder, key_file)?;
         tables.current_secrets()?;
+        tables.prevent_repeats()?;
         Ok(Self(tables))
     }
 

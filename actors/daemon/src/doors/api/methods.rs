@@ -7,13 +7,13 @@ use purser_wire::payload::begin::Description;
 use purser_wire::payload::secret::Secret;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
 
 use super::{
     AccountRow, AgentRow, DatabaseRow, Edited, ImageRow, KeyListing, ProviderRow, PrunedRow, Pull,
     TemplateRow, ToolRow, Usage, Version, VolumeRow,
 };
 use crate::base::config::VaultKey;
+use crate::base::job::{JobRow, RawChunk};
 use crate::base::journal::Record;
 
 pub trait Method: Serialize + DeserializeOwned {
@@ -44,13 +44,39 @@ macro_rules! methods {
 methods! {
     "agents.list": AgentsList {} -> AgentRow;
 
-    /// Sends a message, starting the agent if necessary. The responses are the chunks of the reply.
-    /// If the caller is a tool, there are none, and the scope finishes as soon as the message is
-    /// queued.
+    /// Makes a job of a message. One response, once it is stored.
     "agents.message": AgentsMessage {
         agent: String,
         text: String,
-    } -> Box<RawValue>;
+        /// Start a new conversation.
+        #[serde(default)]
+        new: bool,
+    } -> StoredJob;
+
+    /// As `agents.message`, and then as `jobs.wait`.
+    "jobs.submit": JobsSubmit {
+        agent: String,
+        text: String,
+        new: bool,
+        /// Finish once the job is stored.
+        detach: bool,
+    } -> JobEvent;
+
+    /// The chunks of a job's reply from its start. An error follows if the job is not done.
+    "jobs.wait": JobsWait {
+        id: String,
+    } -> JobEvent;
+
+    /// One response, once the job has ended.
+    "jobs.cancel": JobsCancel {
+        id: String,
+    } -> JobRow;
+
+    /// The newest jobs, oldest first, many in each response.
+    "jobs.list": JobsList {
+        agent: Option<String>,
+        limit: u32,
+    } -> Vec<JobRow>;
 
     "agents.get": AgentsGet {
         agent: String,
@@ -273,6 +299,19 @@ methods! {
         /// The version; by default the newest that is not current.
         version: Option<i64>,
     } -> Edited;
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StoredJob {
+    pub id: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum JobEvent {
+    /// The job is on disk, with this id.
+    Stored(String),
+    Chunk(RawChunk),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

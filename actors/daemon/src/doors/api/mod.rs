@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use self::control::{Control, Responses};
 pub(crate) use self::service::Service;
 pub(crate) use self::socket::ControlSocket;
+pub use crate::base::job::{JobRow, JobState, RawChunk};
 pub use crate::base::store::{Origin, Version};
 pub use crate::doors::gateway::UNAVAILABLE;
 pub use crate::doors::rows::*;

@@ -58,6 +58,9 @@ impl Endpoint {
                 Some(Object::parse(item.json.get().as_bytes())?.with(key, &uri).to_raw())
             }
         });
+        let items = items.chain(
+            (exchange == Exchange::ListTools).then(|| self.list_agents()).into_iter().flatten(),
+        );
         let mut result =
             Object::default().with(listing::members(exchange).0, &items.collect::<Vec<_>>());
         if !missing.is_empty() {

@@ -1,5 +1,6 @@
 //! An agent's tools as one MCP server, for its own program and for clients outside.
 
+mod agents;
 mod links;
 mod lists;
 mod names;
@@ -50,6 +51,13 @@ impl Endpoint {
 
     pub(crate) fn outside(agent: Agent, only: Option<String>) -> Self {
         Self { toolbox: agent.toolbox.clone(), caller: Caller::Outside(agent), only }
+    }
+
+    fn agent(&self) -> &AgentName {
+        match &self.caller {
+            Caller::Inside(name) => name,
+            Caller::Outside(agent) => &agent.name,
+        }
     }
 
     fn inside_caller(&self) -> Option<&AgentName> {
@@ -110,11 +118,7 @@ impl Endpoint {
     }
 
     async fn call(&self, request: Request) -> Answer {
-        let agent = match &self.caller {
-            Caller::Inside(name) => name,
-            Caller::Outside(agent) => &agent.name,
-        };
-        let mut call = Call::begin(agent.clone(), self.toolbox.borrow().calls.clone());
+        let mut call = Call::begin(self.agent().clone(), self.toolbox.borrow().calls.clone());
         let answer = self.deliver(request, &mut call).await;
         call.end(&answer);
         answer
@@ -124,6 +128,9 @@ impl Endpoint {
         let asked = Object::parse(&request.params).unwrap_or_default();
         call.set_name(&asked);
         let _permit = self.toolbox.borrow().load.request()?;
+        if let Some(agent) = self.called_agent(&asked) {
+            return Box::pin(agents::message(self.agent(), agent, &asked)).await;
+        }
         let ((tool, _in_use), params) = match &self.only {
             Some(only) => (self.find(only).await?, request.params.clone()),
             None => {

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use crate::base::job::JobState;
 use crate::doors::rows::{AgentRow, State, ToolRow};
 use crate::fleet::Fleet;
 use crate::fleet::agent::Agent;
@@ -13,6 +14,7 @@ pub(super) async fn render(fleet: &Fleet) -> String {
     page.family("build_info", "gauge", "The version of the running daemon.");
     page.sample("", &[("version", env!("CARGO_PKG_VERSION"))], 1);
     calls(&mut page, &fleet.agents());
+    jobs(&mut page, fleet);
     containers(&mut page, fleet).await;
     vault(&mut page, &fleet.vault().list().await);
     page.text
@@ -43,6 +45,23 @@ fn calls(page: &mut Page, agents: &[Agent]) {
         page.sample("_bucket", &[agent, tool, ("le", "+Inf")], counts.total());
         page.sample("_sum", &[agent, tool], counts.seconds);
         page.sample("_count", &[agent, tool], counts.total());
+    }
+}
+
+fn jobs(page: &mut Page, fleet: &Fleet) {
+    let agents = fleet.agents().into_iter().filter(|agent| !agent.plan().is_outside());
+    let agents: Vec<_> =
+        agents.filter_map(|it| Some((fleet.jobs().counts(&it.name)?, it.name))).collect();
+    page.family("jobs_unfinished", "gauge", "Jobs that are queued or running.");
+    agents.iter().for_each(|((_, count), agent)| page.sample("", &[("agent", agent)], count));
+    page.family("jobs_started_total", "counter", "Jobs that have started.");
+    agents.iter().for_each(|((it, _), agent)| page.sample("", &[("agent", agent)], it.started));
+    page.family("jobs_ended_total", "counter", "Jobs that have ended, by their state.");
+    for ((counts, _), agent) in &agents {
+        for state in JobState::ENDS {
+            let count = counts.ended.get(&state).unwrap_or(&0);
+            page.sample("", &[("agent", agent), ("state", &state.to_string())], count);
+        }
     }
 }
 

@@ -4,23 +4,20 @@ use std::pin::pin;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use purser_mcp::raw::Object;
-use purser_wire::payload::agent::{Chunk, Fate, Message};
-use purser_wire::payload::{Failure, json};
-use tokio::sync::mpsc;
-use tokio::time::{Instant, interval_at};
+use purser_wire::payload::Failure;
+use purser_wire::payload::agent::{Fate, Message};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::timeout;
 
 use super::Agent;
 use super::lifecycle::Redelivery;
-use crate::run::fault::Fault;
-use crate::run::{Fragment, Outcome, Run, Work};
+use crate::run::fault::{Fault, StopReason};
+use crate::run::{Fragment, Outcome, Pending, Progress, Work};
 
-/// How often a waiting message checks what it is waiting for.
-const WAIT_REPORTS: Duration = Duration::from_millis(250);
-
-/// What a message waits for when a stock agent is still handling an earlier one. That continues
-/// even if its sender has disconnected.
-const EARLIER: &str = "an earlier message to finish; to end that, use `purser stop`";
+/// How long a proxy has to end a message's processes. That includes a wait for a token refresh.
+const INTERRUPT_TIME: Duration = Duration::from_secs(15);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum MessageError {
@@ -30,6 +27,8 @@ pub(crate) enum MessageError {
     NotStarted(Fault),
     #[error("was not given the message: {0}")]
     Undelivered(Fault),
+    #[error("did not take the message")]
+    Withdrawn,
     #[error("ended before it was done with the message: {0}")]
     Lost(Fault),
     #[error("failed: {0}")]
@@ -37,86 +36,81 @@ pub(crate) enum MessageError {
 }
 
 impl Agent {
-    /// Sends a message, and passes the chunks of the reply to `show`. There is no time limit. While
-    /// the message waits, a notification chunk says what it is waiting for. Dropping the future
-    /// withdraws a message that still waits, but not one that the program has taken.
+    /// Sends a message, and passes the chunks of the reply to `show`, which must pass its chunk on
+    /// before it awaits anything, because a stop cancels that wait.
     ///
-    /// `show` must pass its chunk on before it awaits anything, because a stop cancels that wait.
+    /// `interrupt` is told when the message is sent to the container. If it returns, the message is
+    /// withdrawn or its processes are ended.
     pub(crate) async fn message(
         &self,
         message: Message,
         show: impl AsyncFn(Bytes),
+        interrupt: impl AsyncFnOnce(oneshot::Receiver<()>),
     ) -> Result<(), MessageError> {
-        let is_busy = |run: &Run| run.status().is_busy;
-        let is_behind = !self.plan().is_native() && self.status().run.as_ref().is_some_and(is_busy);
-        let (sender, mut chunks) = mpsc::unbounded_channel();
-        let mut delivery = pin!(self.deliver(message, sender));
-        let mut reports = interval_at(Instant::now() + WAIT_REPORTS, WAIT_REPORTS);
-        let (mut reported, mut has_begun, mut fatal) = (None, false, None);
-        let mut delivered = None;
-        loop {
-            tokio::select! {
-                biased;
-                chunk = chunks.recv() => {
-                    let Some(Fragment { chunk, stopping }) = chunk else { break };
-                    has_begun = true;
-                    match check_chunk(&chunk) {
-                        Some(Err(failure)) => fatal = Some(failure),
-                        Some(Ok(())) => tokio::select! {
-                            biased;
-                            () = show(chunk) => {}
-                            () = stopping.cancelled() => {}
+        let (progress, mut reports) = mpsc::unbounded_channel();
+        let (sent, is_sent) = oneshot::channel();
+        let (ended, has_ended) = oneshot::channel::<()>();
+        let delivery = async {
+            let _ended = ended;
+            self.deliver(message, progress, interrupt(is_sent).shared()).await
+        };
+        let reply = async {
+            let (mut sent, mut fatal, mut has_ended) = (Some(sent), None, has_ended.fuse());
+            loop {
+                tokio::select! {
+                    biased;
+                    report = reports.recv() => match report {
+                        None => return fatal,
+                        Some(Progress::Sent) => drop(sent.take().map(|it| it.send(()))),
+                        Some(Progress::Chunk(Fragment { chunk, stopping })) => match check_chunk(&chunk) {
+                            Some(Err(failure)) => fatal = Some(failure),
+                            Some(Ok(())) => tokio::select! {
+                                biased;
+                                () = show(chunk) => {}
+                                () = stopping.cancelled() => {}
+                            },
+                            None => {}
                         },
-                        None => {}
-                    }
-                }
-                result = &mut delivery, if delivered.is_none() => {
-                    delivered = Some(result);
-                    chunks.close();
-                }
-                _ = reports.tick() => {
-                    let waiting = self.waiting().or_else(|| (is_behind && !has_begun).then(|| EARLIER.to_owned()));
-                    if let Some(waiting) = waiting.filter(|waiting| reported.as_ref() != Some(waiting)) {
-                        let message = Failure::new("waiting", format_args!("waiting for {waiting}"));
-                        show(json(&Chunk::Notification { is_fatal: false, message })).await;
-                        reported = Some(waiting);
-                    }
+                    },
+                    _ = &mut has_ended => reports.close(),
                 }
             }
+        };
+        match tokio::join!(delivery, reply) {
+            (_, Some(failure)) => Err(MessageError::Failed(Fault::reported(failure))),
+            (delivered, None) => delivered,
         }
-        fatal
-            .map(|failure| Err(MessageError::Failed(Fault::reported(failure))))
-            .or(delivered)
-            .unwrap_or(Ok(()))
     }
 
     async fn deliver(
         &self,
         message: Message,
-        chunks: mpsc::UnboundedSender<Fragment>,
+        progress: mpsc::UnboundedSender<Progress>,
+        interrupted: impl Future<Output = ()> + Clone,
     ) -> Result<(), MessageError> {
-        if self.plan().is_outside() {
-            return Err(MessageError::Outside);
-        }
         let mut runs_tried = 0;
         loop {
-            let (run, _in_use) = self.start().await.map_err(MessageError::NotStarted)?;
+            let (run, _in_use) = tokio::select! {
+                biased;
+                () = interrupted.clone() => return Err(MessageError::Withdrawn),
+                started = self.start() => started.map_err(MessageError::NotStarted)?,
+            };
             let run = run.ok_or(MessageError::Outside)?;
-            let work = Work::Message { message: message.clone(), chunks: chunks.clone() };
-            let why = match run.submit(work).outcome().await {
+            let work = Work::Message { message: message.clone(), progress: progress.clone() };
+            let why = match self.outcome(run.submit(work), interrupted.clone()).await {
                 Outcome::Answered(fate) => {
-                    let failure = match Fate::decode(&fate) {
-                        Some(Fate::Delivered) => return Ok(()),
-                        Some(Fate::Failed(failure)) => failure,
-                        Some(Fate::Dequeued) | None => {
-                            Failure::new("agent", "the program did not take the message")
-                        }
+                    return match Fate::decode(&fate) {
+                        Some(Fate::Delivered) => Ok(()),
+                        Some(Fate::Failed(it)) => Err(MessageError::Failed(Fault::reported(it))),
+                        Some(Fate::Dequeued) | None => Err(MessageError::Withdrawn),
                     };
-                    return Err(MessageError::Failed(Fault::reported(failure)));
                 }
                 Outcome::Refused(why) => return Err(MessageError::Undelivered(why)),
                 Outcome::Lost => return Err(MessageError::Lost(run.ended().await)),
-                Outcome::Undelivered => run.ended().await,
+                Outcome::Undelivered => tokio::select! {
+                    () = interrupted.clone() => return Err(MessageError::Withdrawn),
+                    why = run.ended() => why,
+                },
             };
             runs_tried += 1;
             let had_opened = run.status().is_open;
@@ -125,6 +119,24 @@ impl Agent {
                 Redelivery::NotStarted => return Err(MessageError::NotStarted(why.at_start())),
                 Redelivery::GiveUp => return Err(MessageError::Undelivered(why)),
             }
+        }
+    }
+
+    /// If an interrupted message cannot be ended by itself, as in a native program's loop, the run
+    /// is replaced.
+    async fn outcome(&self, pending: Pending, interrupted: impl Future<Output = ()>) -> Outcome {
+        let interrupt = pending.interrupter();
+        let mut outcome = pin!(pending.outcome());
+        let end = async {
+            interrupted.await;
+            if timeout(INTERRUPT_TIME, interrupt).await != Ok(true) {
+                self.stop(StopReason::Restart, Duration::ZERO).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            outcome = &mut outcome => outcome,
+            () = end => outcome.await,
         }
     }
 }

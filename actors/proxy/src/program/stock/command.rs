@@ -2,10 +2,12 @@
 
 use std::rc::Rc;
 
+use futures_util::future::join;
 use purser_wire::payload::Failure;
 use purser_wire::payload::agent::{Chunk, Message};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe::Receiver;
+use tokio_util::sync::CancellationToken;
 
 use super::secrets::Secrets;
 use crate::process::{Exit, ExitWatch, Launch, Pipes};
@@ -13,13 +15,22 @@ use crate::program::Chunks;
 
 const READ_SIZE: usize = 16 << 10;
 
-/// Text blocks, each with the key of its message.
-pub(in crate::program) struct Prompt(Vec<(String, String)>);
+/// Has the message's key, which is its job's id.
+const JOB: &str = "PURSER_JOB";
+
+/// Set to 1 for a message that starts a new conversation.
+const NEW_CONVERSATION: &str = "PURSER_NEW_CONVERSATION";
+
+pub(in crate::program) struct Prompt {
+    /// Text blocks, each with the key of its message.
+    blocks: Vec<(String, String)>,
+    is_new: bool,
+}
 
 impl Prompt {
     /// Refuses a message with any block that is not text, because a command reads only text.
     pub(in crate::program) fn of(messages: Vec<Message>) -> Result<Self, Failure> {
-        let mut blocks = Vec::new();
+        let (mut blocks, is_new) = (Vec::new(), messages.iter().any(Message::starts_anew));
         for Message { key, content } in messages {
             for block in content {
                 let text = block["text"].as_str().filter(|_| block["type"] == "text");
@@ -28,7 +39,7 @@ impl Prompt {
                 blocks.push((key.clone(), text.ok_or_else(refusal)?.to_owned()));
             }
         }
-        Ok(Self(blocks))
+        Ok(Self { blocks, is_new })
     }
 }
 
@@ -38,26 +49,41 @@ pub(crate) struct Command {
 }
 
 impl Command {
-    pub(in crate::program) async fn run(self: Rc<Self>, Prompt(blocks): Prompt, chunks: Chunks) {
+    pub(in crate::program) async fn run(
+        self: Rc<Self>,
+        Prompt { blocks, is_new }: Prompt,
+        chunks: Chunks,
+        interrupted: CancellationToken,
+    ) {
         let input = blocks.iter().map(|(_, text)| text.as_str()).collect::<Vec<_>>().join("\n");
+        let job = blocks.first().map(|(key, _)| (JOB.to_owned(), key.clone()));
+        let new = is_new.then(|| (NEW_CONVERSATION.to_owned(), "1".to_owned()));
         for (key, text) in blocks {
             chunks.send(Chunk::UserTextContent { key, text }).await;
         }
         let since = self.launch.output.mark();
-        let failure = match self.execute(input, &chunks).await {
-            Ok(Exit::Status(0)) => return,
-            Ok(exit) => {
-                let failure = self.launch.output.failure(format!("the command {exit}"), since);
-                failure.with("status", exit.code())
-            }
-            Err(failure) => failure,
-        };
+        let failure =
+            match self.execute(input, job.into_iter().chain(new), &chunks, interrupted).await {
+                Ok(Exit::Status(0)) => return,
+                Ok(exit) => {
+                    let failure = self.launch.output.failure(format!("the command {exit}"), since);
+                    failure.with("status", exit.code())
+                }
+                Err(failure) => failure,
+            };
         chunks.fail(failure).await;
     }
 
-    async fn execute(&self, input: String, chunks: &Chunks) -> Result<Exit, Failure> {
+    async fn execute(
+        &self,
+        input: String,
+        variables: impl Iterator<Item = (String, String)>,
+        chunks: &Chunks,
+        interrupted: CancellationToken,
+    ) -> Result<Exit, Failure> {
         let stopping = || Failure::new("program", "the container is stopping");
-        let environment = self.secrets.environment().ok_or_else(stopping)?;
+        let mut environment = self.secrets.environment().ok_or_else(stopping)?;
+        environment.extend(variables);
         let (process, Pipes { mut stdin, mut stdout }) =
             self.launch.start_piped(&environment).map_err(|e| Failure::new("program", e))?;
         let write = async move {
@@ -66,8 +92,13 @@ impl Command {
             drop(stdin);
             std::future::pending().await
         };
+        let end_if_interrupted = async {
+            if interrupted.run_until_cancelled(process.ended()).await.is_none() {
+                self.launch.init.end_family(&process).await;
+            }
+        };
         let exit = tokio::select! {
-            exit = reply(&mut stdout, &process, chunks) => exit,
+            (exit, ()) = join(reply(&mut stdout, &process, chunks), end_if_interrupted) => exit,
             never = write => never,
         };
         // What a child in the background prints later belongs to no message.

@@ -3,26 +3,26 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use bytes::Bytes;
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use indexmap::IndexMap;
 use purser_mcp::remote::ChannelServer;
-use purser_wire::payload::agent::Message;
-use purser_wire::payload::{Failure, outcome};
-use purser_wire::{Event, Events, Incoming, Scope};
-use tracing::warn;
+use purser_wire::payload::Failure;
+use purser_wire::{Event, Events, Incoming};
 
-use super::{Call, disconnected, logs};
+use super::{Call, logs};
+use crate::base::job::Prompt;
 use crate::base::journal::Record;
+use crate::doors::api::account::Authority;
 use crate::doors::api::methods::*;
 use crate::doors::api::{AgentRow, TemplateRow, USAGE, mcp_tags};
 use crate::doors::gateway::Endpoint;
 use crate::fleet::Fleet;
-use crate::fleet::agent::{Agent, MessageError};
+use crate::fleet::agent::Agent;
+use crate::fleet::jobs::Submission;
 use crate::run::fault::StopReason;
 
-/// The size limit of a tool's message, which the daemon keeps in memory until the agent takes it.
-const MAX_QUEUED_TEXT: usize = 1 << 20;
+/// The size limit of a tool's message.
+const MAX_TEXT: usize = 1 << 20;
 
 pub(super) async fn answer(fleet: &Fleet, call: Call<'_>, events: Events) -> Result<(), Failure> {
     match call.method {
@@ -52,18 +52,7 @@ pub(super) async fn answer(fleet: &Fleet, call: Call<'_>, events: Events) -> Res
                 .find(|row| row.name == template)
                 .ok_or_else(Failure::missing)?])
         }
-        AgentsMessage::NAME if !call.authority.is_operator() => {
-            let AgentsMessage { agent, text } = call.params()?;
-            queue_message(reach(fleet, call, &agent)?, &text, call)
-        }
-        AgentsMessage::NAME => {
-            let AgentsMessage { agent, text } = call.params()?;
-            let agent = find(fleet, &agent)?;
-            tokio::select! {
-                sent = message(&agent, &text, call.scope) => sent,
-                () = disconnected(events) => Ok(()),
-            }
-        }
+        AgentsMessage::NAME => message(fleet, call).await,
         AgentsMcp::NAME => {
             let AgentsMcp { agent, tool } = call.params()?;
             let agent = find(fleet, &agent)?;
@@ -77,6 +66,7 @@ pub(super) async fn answer(fleet: &Fleet, call: Call<'_>, events: Events) -> Res
             let AgentsStop { agent } = call.params()?;
             let agent = reach(fleet, call, &agent)?;
             call.audit(&agent.name);
+            fleet.jobs().cancel_queued(&agent.name, StopReason::Asked);
             agent.stop(StopReason::Asked, Duration::ZERO).await;
             Ok(())
         }
@@ -89,45 +79,28 @@ pub(super) async fn answer(fleet: &Fleet, call: Call<'_>, events: Events) -> Res
     }
 }
 
-async fn message(agent: &Agent, text: &str, scope: &Scope) -> Result<(), Failure> {
-    let show = async |chunk: Bytes| {
-        scope.respond(outcome::ok(&chunk));
-        scope.flushed().await;
-    };
-    let sent = agent.message(new_message(text), show).await;
-    sent.map_err(|error| message_failure(agent, error))
-}
-
-fn message_failure(agent: &Agent, error: MessageError) -> Failure {
-    let kind = if matches!(error, MessageError::Outside) { USAGE } else { "agent" };
-    Failure::new(kind, format_args!("agent {} {error}", agent.name))
-}
-
-/// Queues a tool's message without waiting for the reply. The tool may be handling a call from this
-/// same agent, and waiting would then deadlock.
-fn queue_message(agent: Agent, text: &str, call: Call) -> Result<(), Failure> {
-    if agent.plan().is_outside() {
-        return Err(message_failure(&agent, MessageError::Outside));
-    }
-    if text.len() > MAX_QUEUED_TEXT {
+/// Does not wait for the reply. A tool may be handling a call from this same agent, and waiting
+/// would then deadlock.
+async fn message(fleet: &Fleet, call: Call<'_>) -> Result<(), Failure> {
+    let AgentsMessage { agent, text, new } = call.params()?;
+    let agent = reach(fleet, call, &agent)?;
+    if text.len() > MAX_TEXT {
         return Err(Failure::new(
             USAGE,
-            format_args!("a tool's message may have {} MiB at most", MAX_QUEUED_TEXT >> 20),
+            format_args!("a tool's message may have {} MiB at most", MAX_TEXT >> 20),
         ));
     }
     call.audit(&agent.name);
-    let (message, admission) = (new_message(text), call.admission.clone());
-    actix::spawn(async move {
-        if let Err(error) = agent.message(message, async |_| ()).await {
-            warn!(actor = "agent", agent = %agent.name, "on a tool's message, the agent {error}");
-        }
-        drop(admission);
-    });
-    Ok(())
-}
-
-fn new_message(text: &str) -> Message {
-    Message::text(uuid::Uuid::new_v4().to_string(), text)
+    let sender = match call.authority {
+        Authority::Tool { name, .. } => format!("tool {name}"),
+        Authority::Operator => "operator".to_owned(),
+    };
+    let prompt = Prompt { text: text.into(), is_new: new };
+    let submission = Submission { prompt, sender, once: None };
+    let (id, follower) = fleet.jobs().submit(&agent.name, submission).await?;
+    let admission = call.admission.clone();
+    actix::spawn(follower.end().map(|_| drop(admission)));
+    call.respond::<AgentsMessage>([StoredJob { id }])
 }
 
 fn templates(fleet: &Fleet) -> impl Iterator<Item = TemplateRow> {

@@ -3,6 +3,7 @@
 mod agents;
 mod daemon;
 mod images;
+mod jobs;
 mod logs;
 mod postgres;
 mod providers;
@@ -140,6 +141,7 @@ impl Service {
         match (method.split('.').next().unwrap_or_default(), &self.fleet) {
             ("vault", _) => vault::answer(&self.vault, call).await,
             ("state", _) => state::answer(&self.store, self.fleet.as_ref(), call).await,
+            ("jobs", fleet) => jobs::answer(&self.store, fleet.as_ref(), call, events).await,
             (_, None) => Err(call.unknown()),
             ("agents" | "agents_templates", Some(fleet)) => {
                 agents::answer(fleet, call, events).await

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use purser_daemon::api::methods::*;
-use purser_daemon::api::{Edited, KeyListing, MAX_VALUE, SlotListing, Version};
+use purser_daemon::api::{Edited, KeyListing, MAX_VALUE, REFRESH, SlotListing, Version};
 use purser_daemon::config::VaultKey;
 use purser_wire::payload::secret::Secret;
 
@@ -221,13 +221,15 @@ fn print_keys(keys: &[KeyListing]) -> Result<()> {
     output::table(["KEY", "SLOT", "VERSION", "HOLDER", "WAITING", ""], rows)
 }
 
-fn remarks(SlotListing { unheard, given_up, stalled, .. }: &SlotListing) -> String {
+fn remarks(SlotListing { unheard, given_up, refused, stalled, .. }: &SlotListing) -> String {
     let remarks = [
         stalled.as_ref().map(|disk| format!("its holder is waiting for {disk}")),
         given_up.then(|| "given up: a program took the tokens out of its copy".to_owned()),
-        unheard
-            .as_ref()
-            .map(|holder| format!("may be spent: {holder} died without handing it back")),
+        refused.as_ref().map(|why| format!("refused: {why}")),
+        unheard.as_deref().map(|holder| match holder {
+            REFRESH => "may be spent: a refresh was sent, and no answer was stored".to_owned(),
+            holder => format!("may be spent: {holder} died without handing it back"),
+        }),
     ];
     remarks.into_iter().flatten().collect::<Vec<_>>().join(". ")
 }

@@ -11,6 +11,16 @@ pub mod agent {
     pub use crate::fleet::agent::lifecycle::{Action, Lifecycle, Redelivery, Settings};
 }
 
+/// When a login is refreshed, and how logins and issuers' answers are read.
+pub mod logins {
+    pub use crate::resources::logins::answer::{Answer, Failure, Reply};
+    pub use crate::resources::logins::file::{InvalidLogin, Kind, Login};
+    pub use crate::resources::logins::machine::{
+        Action, Ask, AskId, Machine, PAUSE_AFTER_UNKNOWN, Renewed, Unrenewed,
+    };
+    pub use crate::resources::logins::message::{Encoding, Members};
+}
+
 /// Which services are attached, and when one retires.
 pub mod supervisor {
     pub use crate::fleet::supervisor::attachments::{
@@ -28,5 +38,5 @@ pub mod vault {
     pub use crate::base::store::{Mark, Origin, SecretWrite, StoredValue};
     pub use crate::resources::vault::ledger::{Ledger, Rotation};
     pub use crate::resources::vault::machine::{Action, Machine};
-    pub use crate::resources::vault::{Edit, LeaseEvent, Ticket};
+    pub use crate::resources::vault::{Edit, LeaseEvent, Ticket, Verdict};
 }

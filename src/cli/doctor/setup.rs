@@ -43,6 +43,9 @@ async fn secrets(report: &mut Report, loaded: &Loaded) -> Result<()> {
     if config.state_dir.exists() {
         let keys = Address::of_loaded(loaded).connect_or_open().await?.all(VaultList {}).await?;
         empty.retain(|key| !keys.iter().any(|it| it.key == **key && !it.slots.is_empty()));
+        for refusal in keys.iter().flat_map(|key| key.refusals()) {
+            report.add("logins", Verdict::Fail, refusal);
+        }
     }
     if empty.is_empty() {
         report.add("secrets", Verdict::Ok, "every vault key that the config names has a value");

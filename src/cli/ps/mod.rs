@@ -5,7 +5,7 @@ mod watch;
 use std::path::Path;
 
 use anyhow::Result;
-use purser_daemon::api::methods::{AgentsList, ToolsList};
+use purser_daemon::api::methods::{AgentsList, ToolsList, VaultList};
 use purser_daemon::api::{AgentRow, Control, ToolRow};
 use serde::Serialize;
 
@@ -25,6 +25,8 @@ pub(super) struct Args {
 pub(super) struct Listing {
     agents: Vec<AgentRow>,
     pub(super) tools: Vec<ToolRow>,
+    /// A line for each login that its issuer refuses.
+    refused: Vec<String>,
 }
 
 pub(super) async fn run(Args { json, watch }: Args, config: Option<&Path>) -> Result<()> {
@@ -40,12 +42,14 @@ impl Listing {
     pub(super) async fn fetch(daemon: &Control) -> Result<Self> {
         let (agents, tools) =
             tokio::try_join!(daemon.all(AgentsList {}), daemon.all(ToolsList {}))?;
-        Ok(Self { agents, tools })
+        let refused = daemon.all(VaultList {}).await?.iter().flat_map(|it| it.refusals()).collect();
+        Ok(Self { agents, tools, refused })
     }
 
     pub(super) fn print(&self) -> Result<()> {
         let heading = ["NAME", "KIND", "STATE", "RESTARTS", "RUN", "PID", ""];
-        output::table(heading, self.tree().into_iter().map(|(_, row)| row))
+        output::table(heading, self.tree().into_iter().map(|(_, row)| row))?;
+        self.refused.iter().try_for_each(output::line)
     }
 
     /// A shared service appears under each of its agents, with the same run.

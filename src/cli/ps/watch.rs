@@ -55,6 +55,7 @@ impl Snapshot {
             [name, kind, state, calls, failed, memory, restarts, remark]
         });
         output::table(heading, rows)?;
+        self.listing.refused.iter().try_for_each(output::line)?;
         output::line("")?;
         if self.locks.is_empty() {
             return Ok(());

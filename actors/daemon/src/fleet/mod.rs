@@ -45,6 +45,7 @@ use crate::base::config::{AgentName, Config, ContainerConfig};
 use crate::base::store::Store;
 use crate::resources::blueprint::Blueprint;
 use crate::resources::database::Databases;
+use crate::resources::logins::Logins;
 use crate::resources::provider::Providers;
 use crate::resources::vault::{Tokens, Vault};
 use crate::run::DRAIN;
@@ -116,7 +117,8 @@ impl Fleet {
         let has_remotes = !config.providers.is_empty();
         vault.lock_orphans(if has_remotes { LOST_LINK_GRACE } else { Duration::ZERO });
         let databases = Databases::new(&config.database, &config.state_dir, &vault, store.clone());
-        let launcher = Rc::new(Launcher { providers, vault, databases });
+        let logins = Logins::new(vault.clone());
+        let launcher = Rc::new(Launcher { providers, vault, logins, databases });
         let factory = ToolFactory { launcher, api_clients };
         let fleet = Self(Rc::new(Inner {
             supervisor: Supervisor::start(factory.clone(), store.clone(), declared),
@@ -187,6 +189,7 @@ impl Fleet {
         if agents.is_err() || services.is_err() {
             warn!(actor = "daemon", "a container has not stopped in time; it ends with its link");
         }
+        self.0.shutdown.unless_forced(self.logins().stop()).await;
         let unsaved = self.vault().try_flush().await;
         self.databases().shut_down().await;
         if let Some(unsaved) = unsaved {
@@ -249,6 +252,10 @@ impl Fleet {
 
     pub(crate) fn vault(&self) -> &Vault {
         &self.0.factory.launcher.vault
+    }
+
+    pub(crate) fn logins(&self) -> &Logins {
+        &self.0.factory.launcher.logins
     }
 
     pub(crate) fn state_dir(&self) -> &Path {

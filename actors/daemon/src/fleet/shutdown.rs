@@ -46,6 +46,10 @@ impl Shutdown {
         self.progress.subscribe()
     }
 
+    pub(super) async fn unless_forced(&self, work: impl Future<Output = ()>) {
+        self.forced.run_until_cancelled(work).await;
+    }
+
     pub(super) async fn save_unless_forced(
         &self,
         vault: &Vault,
@@ -56,7 +60,7 @@ impl Shutdown {
             "{unsaved}. The daemon exits once it is stored; `purser down --force` or a second SIGINT or SIGTERM loses it"
         );
         self.progress.send_replace(Progress::Stalled(unsaved));
-        self.forced.run_until_cancelled(vault.flush()).await;
+        self.unless_forced(vault.flush()).await;
         vault.unsaved().await.map_or(Ok(()), |lost| Err(DaemonError::Unsaved(lost.keys)))
     }
 

@@ -3,5 +3,6 @@
 pub(crate) mod bindings;
 pub(crate) mod blueprint;
 pub(crate) mod database;
+pub(crate) mod logins;
 pub(crate) mod provider;
 pub(crate) mod vault;

@@ -21,6 +21,7 @@ use crate::base::config::ToolConfig;
 use crate::resources::bindings::Bindings;
 use crate::resources::blueprint::Blueprint;
 use crate::resources::database::{DatabaseScope, Databases, Sessions};
+use crate::resources::logins::Logins;
 use crate::resources::provider::Providers;
 use crate::resources::vault::{Holder, Vault};
 use crate::run::fault::Fault;
@@ -29,6 +30,7 @@ use crate::run::mounts::{MountSource, Mounts};
 pub(crate) struct Launcher {
     pub(crate) providers: Providers,
     pub(crate) vault: Vault,
+    pub(crate) logins: Logins,
     pub(crate) databases: Rc<Databases>,
 }
 

@@ -14,16 +14,19 @@ pub struct Mark {
     pub unheard: Option<String>,
     /// Whether the value is locked.
     pub is_out: bool,
+    /// Why the value's issuer refuses it, and the remedy.
+    pub refused: Option<String>,
 }
 
 impl Tables {
     pub(crate) fn marks(&self) -> Result<Vec<Mark>, StoreError> {
-        let mut query = self.sql.prepare("SELECT key, slot, unheard, is_out FROM marks")?;
-        let rows = query.query_map([], |row| <(String, _, _, _)>::try_from(row))?;
+        let mut query =
+            self.sql.prepare("SELECT key, slot, unheard, is_out, refused FROM marks")?;
+        let rows = query.query_map([], |row| <(String, _, _, _, _)>::try_from(row))?;
         rows.map(|row| {
-            let (key, slot, unheard, is_out) = row?;
+            let (key, slot, unheard, is_out, refused) = row?;
             let key = key.parse().map_err(|_| StoreError::Tampered(format!("{key:?}")))?;
-            Ok(Mark { key, slot, unheard, is_out })
+            Ok(Mark { key, slot, unheard, is_out, refused })
         })
         .collect()
     }
@@ -37,12 +40,18 @@ impl Tables {
         Ok(written?)
     }
 
+    pub(crate) fn write_marks_with_fsync(&mut self, marks: &[Mark]) -> Result<(), StoreError> {
+        Ok(self.replace_marks(marks)?)
+    }
+
     fn replace_marks(&mut self, marks: &[Mark]) -> rusqlite::Result<()> {
         let change = self.sql.transaction()?;
-        for Mark { key, slot, unheard, is_out } in marks {
-            if unheard.is_some() || *is_out {
-                let replace = "REPLACE INTO marks VALUES (?, ?, ?, ?)";
-                change.prepare_cached(replace)?.execute(params![&**key, slot, unheard, is_out])?;
+        for Mark { key, slot, unheard, is_out, refused } in marks {
+            if unheard.is_some() || *is_out || refused.is_some() {
+                let replace = "REPLACE INTO marks VALUES (?, ?, ?, ?, ?)";
+                change
+                    .prepare_cached(replace)?
+                    .execute(params![&**key, slot, unheard, is_out, refused])?;
             } else {
                 let delete = "DELETE FROM marks WHERE key = ? AND slot = ?";
                 change.prepare_cached(delete)?.execute(params![&**key, slot])?;

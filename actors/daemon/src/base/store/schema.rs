@@ -71,6 +71,7 @@ const MIGRATIONS: &[&str] = &[
         sealed BLOB NOT NULL
     ) STRICT;
     CREATE TABLE schedules (name TEXT PRIMARY KEY, done_until INTEGER NOT NULL, job TEXT) STRICT;
+    ALTER TABLE marks ADD COLUMN refused TEXT;
 ",
 ];
 

@@ -24,7 +24,9 @@ pub enum Origin {
     Set,
     /// The operator brought an earlier version back.
     Restored,
-    /// A container handed it back.
+    /// A program logged in while the operator had asked for that.
+    Captured,
+    /// A container handed it back, or the daemon refreshed it.
     Rotated,
     /// A container returned it, but it was stored only in the history: the operator had changed the
     /// key, or the program had removed its tokens from the value.
@@ -36,6 +38,7 @@ impl Origin {
         match self {
             Self::Set => "set",
             Self::Restored => "restored",
+            Self::Captured => "captured",
             Self::Rotated => "rotated",
             Self::Superseded => "superseded",
         }

@@ -21,7 +21,7 @@ pub use crate::base::store::{Origin, Version};
 pub use crate::doors::gateway::UNAVAILABLE;
 pub use crate::doors::rows::*;
 pub use crate::resources::database::DatabaseRow;
-pub use crate::resources::vault::{Edited, KeyListing, MAX_VALUE, SlotListing};
+pub use crate::resources::vault::{Edited, KeyListing, MAX_VALUE, REFRESH, SlotListing};
 
 /// The `kind` of an error that is caused by a mistake in the config or the request.
 pub const USAGE: &str = "usage";

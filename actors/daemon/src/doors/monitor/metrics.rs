@@ -112,6 +112,12 @@ fn vault(page: &mut Page, keys: &[KeyListing]) {
     gauge("vault_locked", "The values of a vault key that are locked.", |key| {
         key.slots.iter().filter(|slot| slot.holder.is_some()).count()
     });
+    gauge("vault_refused", "The values of a vault key that their issuer refuses.", |key| {
+        key.slots.iter().filter(|slot| slot.refused.is_some()).count()
+    });
+    gauge("vault_may_be_spent", "The values of a vault key that may be spent.", |key| {
+        key.slots.iter().filter(|slot| slot.unheard.is_some()).count()
+    });
     gauge("vault_waiting", "Containers that wait for a vault key.", |key| key.waiting.len());
 }
 

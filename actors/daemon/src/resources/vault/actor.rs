@@ -10,10 +10,13 @@ use tracing::{error, info, warn};
 
 use super::ledger::{Ledger, Rotation};
 use super::machine::{Action, Machine};
-use super::{Edit, EditError, Edited, Holder, KeyListing, Notice, SecretRequest, Ticket, Unsaved};
+use super::{
+    Edit, EditError, Edited, Holder, KeyListing, Notice, REFRESH, SecretRequest, Ticket, Unsaved,
+    Verdict,
+};
 use crate::base::config::{AgentName, VaultKey};
 use crate::base::deadline::Deadline;
-use crate::base::store::{Mark, Origin, SecretWrite, Store};
+use crate::base::store::{Mark, Origin, SecretWrite, Store, Tables};
 
 const ACTOR: &str = "vault";
 
@@ -32,6 +35,8 @@ pub(super) enum Command {
     Flush(oneshot::Sender<()>),
     Unsaved(oneshot::Sender<Option<Unsaved>>),
     Unreturned(Ticket),
+    Report(Ticket, Verdict),
+    AllowEmpty(VaultKey, bool),
     Release(Ticket),
     LockOrphans(Duration),
     Edit {
@@ -114,7 +119,10 @@ impl VaultActor {
     }
 
     fn write_marks(&mut self, marks: Vec<Mark>, ctx: &mut Context<Self>) {
-        let written = self.store.run(move |tables| (tables.write_marks(&marks), marks));
+        // A refresh is rare enough to wait for an fsync, so that even a power cut leaves its flag.
+        let is_refresh = marks.iter().any(|mark| mark.unheard.as_deref() == Some(REFRESH));
+        let write = if is_refresh { Tables::write_marks_with_fsync } else { Tables::write_marks };
+        let written = self.store.run(move |tables| (write(tables, &marks), marks));
         ctx.spawn(written.into_actor(self).map(|(written, marks), vault, ctx| {
             if let Err(cause) = &written
                 && !vault.machine.ledger.are_marks_stalled()
@@ -202,6 +210,12 @@ impl Handler<Command> for VaultActor {
             Command::Flush(saved) => self.await_save(None, saved),
             Command::Unsaved(reply) => drop(reply.send(ledger.unsaved())),
             Command::Unreturned(ticket) => ledger.report_unreturned(ticket),
+            Command::Report(ticket, verdict) => ledger.report(ticket, verdict),
+            Command::AllowEmpty(key, is_allowed) => {
+                ledger.allow_empty(key, is_allowed);
+                // A tool that could not start for lack of a value can start now.
+                self.edited.send_if_modified(|()| is_allowed);
+            }
             Command::LockOrphans(grace) => self.machine.lock_orphans(Instant::now() + grace),
             Command::Release(ticket) => ledger.release(ticket),
             Command::Edit { key, edit, reply } => {

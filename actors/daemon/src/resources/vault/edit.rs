@@ -17,6 +17,9 @@ pub enum Edit {
         secret: Secret,
     },
     Add(Secret),
+    /// Leaves the key with this one value, and recalls nobody. A recall could stop the very
+    /// container that is logging in.
+    Capture(Secret),
     /// Gives an empty key its first value.
     Create(Secret),
     Restore {
@@ -97,6 +100,10 @@ impl Edit {
                     Some((slot, secret, Origin::Set)),
                     false,
                 )
+            }
+            Self::Capture(secret) => {
+                let slot = slots().next().unwrap_or(1);
+                (slots().skip(1).collect(), Some((slot, secret, Origin::Captured)), false)
             }
             Self::Create(_) if !current.is_empty() => return Err(EditError::Exists(key)),
             Self::Add(secret) | Self::Create(secret) => {

@@ -2,12 +2,12 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use actix::{Addr, Message};
-use purser_wire::payload::secret::Values;
+use actix::prelude::*;
+use purser_wire::payload::secret::{Secret, Values};
 use tokio::sync::oneshot;
 
 use super::actor::{Command, VaultActor};
-use super::{Contention, Refusal};
+use super::{Contention, Refusal, Verdict};
 use crate::base::config::AgentName;
 
 /// Names one claim. Later claims have greater tickets.
@@ -48,6 +48,26 @@ impl Message for Notice {
     type Result = ();
 }
 
+/// Takes the notices of a claim for one value, and passes on the value, or `None` for a refusal.
+pub(super) struct Borrower(pub(super) Option<oneshot::Sender<Option<Secret>>>);
+
+impl Actor for Borrower {
+    type Context = Context<Self>;
+}
+
+impl Handler<Notice> for Borrower {
+    type Result = ();
+
+    fn handle(&mut self, Notice(_, event): Notice, _: &mut Context<Self>) {
+        let value = match event {
+            LeaseEvent::Granted(values) => values.into_values().next(),
+            LeaseEvent::Refused(_) => None,
+            _ => return,
+        };
+        self.0.take().map(|reply| reply.send(value));
+    }
+}
+
 /// A claim. Dropping it withdraws the claim, or frees its locks once its write-backs are on disk.
 /// So keep it until the values have been returned or the container is known to be dead.
 pub(crate) struct Lease {
@@ -69,6 +89,11 @@ impl Lease {
     /// Says that the container has ended without handing its values back.
     pub(crate) fn report_unreturned(&self) {
         self.vault.do_send(Command::Unreturned(self.ticket));
+    }
+
+    /// Says what their issuer has made of the values.
+    pub(crate) fn report(&self, verdict: Verdict) {
+        self.vault.do_send(Command::Report(self.ticket, verdict));
     }
 
     /// Answers once this lease's write-backs so far are on disk.

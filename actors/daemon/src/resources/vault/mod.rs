@@ -14,7 +14,7 @@ mod tokens;
 use std::fmt;
 use std::time::Duration;
 
-use actix::{Addr, Recipient};
+use actix::{Actor, Addr, Recipient};
 use purser_wire::payload::secret::{Mode, Secret};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{oneshot, watch};
@@ -22,6 +22,7 @@ use tokio::sync::{oneshot, watch};
 use self::actor::{Command, VaultActor};
 pub(crate) use self::edit::EditError;
 pub use self::edit::{Edit, Edited, MAX_VALUE};
+use self::lease::Borrower;
 pub(crate) use self::lease::{Lease, Notice};
 pub use self::lease::{LeaseEvent, Ticket};
 use self::ledger::Ledger;
@@ -31,6 +32,9 @@ use crate::base::store::{Store, StoredValue, Version};
 
 /// How long a write-back may take before a shutdown reports that the disk refuses it.
 const FLUSH_WAIT: Duration = Duration::from_secs(5);
+
+/// How listings and marks name [`Holder::Refresh`].
+pub const REFRESH: &str = "the daemon's refresh";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SecretRequest {
@@ -45,6 +49,8 @@ pub enum Holder {
     Agent(AgentName),
     /// A tool's container, by the name that messages use, such as `notes of agent editor`.
     Tool(String),
+    /// The daemon itself, while it refreshes a login.
+    Refresh,
     /// Whatever held a value when the last daemon died.
     Orphan,
 }
@@ -54,9 +60,20 @@ impl fmt::Display for Holder {
         match self {
             Self::Agent(name) => write!(f, "agent {name}"),
             Self::Tool(name) => write!(f, "tool {name}"),
+            Self::Refresh => f.write_str(REFRESH),
             Self::Orphan => f.write_str("a container of the last daemon"),
         }
     }
+}
+
+/// What an issuer has made of a login.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Accepted,
+    /// The text has the cause and the remedy.
+    Refused(String),
+    /// The outcome of its refresh is not known.
+    MayBeSpent,
 }
 
 /// A key with no value free.
@@ -110,6 +127,14 @@ pub struct KeyListing {
     pub waiting: Vec<String>,
 }
 
+impl KeyListing {
+    /// A line for each value that its issuer refuses, with the command that mends it.
+    pub fn refusals(&self) -> impl Iterator<Item = String> {
+        let refused = self.slots.iter().filter_map(|slot| slot.refused.as_ref());
+        refused.map(|why| format!("the login in vault key `{}` is refused: {why}", self.key))
+    }
+}
+
 /// One value of a listing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SlotListing {
@@ -122,6 +147,9 @@ pub struct SlotListing {
     /// A program took the tokens out of its copy, as it does when a refresh is refused.
     #[serde(default)]
     pub given_up: bool,
+    /// Why its issuer refuses it, and the command that mends that.
+    #[serde(default)]
+    pub refused: Option<String>,
     /// The disk that its holder waits for, with that disk's error.
     pub stalled: Option<String>,
 }
@@ -166,6 +194,24 @@ impl Vault {
         let ticket = Ticket::next();
         self.actor.do_send(Command::Claim { ticket, holder, requests, notices });
         Lease { vault: self.actor.clone(), ticket }
+    }
+
+    /// Locks a value for the daemon's own refresh, under its key's name. `None` if the key is empty.
+    pub(crate) fn borrow(
+        &self,
+        key: &VaultKey,
+    ) -> impl Future<Output = Option<(Lease, Secret)>> + use<> {
+        let request =
+            SecretRequest { name: key.to_string(), key: key.clone(), mode: Mode::Rotating };
+        let (reply, value) = oneshot::channel();
+        let notices = Borrower(Some(reply)).start().recipient();
+        let lease = self.claim(Holder::Refresh, vec![request], notices);
+        async { Some((lease, value.await.ok()??)) }
+    }
+
+    /// Lets containers start while this key is empty, so that one of them can log in.
+    pub(crate) fn allow_empty(&self, key: VaultKey, is_allowed: bool) {
+        self.actor.do_send(Command::AllowEmpty(key, is_allowed));
     }
 
     /// Keeps the values that were out when the last daemon died locked for `grace`. Call it once,

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::{Claim, KeySlot, Ledger};
 use crate::base::store::Mark;
-use crate::resources::vault::{Holder, Ticket};
+use crate::resources::vault::{Holder, Ticket, Verdict};
 
 const ORPHANS: Ticket = Ticket(u64::MAX);
 
@@ -20,6 +20,8 @@ const MARK_KEPT: Duration = Duration::from_secs(1);
 pub(super) struct Marks {
     /// The values that may be spent, each with the holder that died.
     pub(super) unreturned: BTreeMap<KeySlot, String>,
+    /// The values that their issuer refuses, each with the cause and the remedy.
+    pub(super) refused: BTreeMap<KeySlot, String>,
     /// The values that were held when the last daemon died.
     orphaned: Vec<KeySlot>,
     /// The values that the disk is known to have as out, each with the holder that it names.
@@ -40,6 +42,7 @@ impl Marks {
     /// Only a new value clears the flag: a holder that hands one back unchanged may not have tried it.
     pub(super) fn handle_replaced(&mut self, at: KeySlot) {
         self.unreturned.remove(&at);
+        self.refused.remove(&at);
         self.returned.remove(&at);
         self.changed.insert(at);
     }
@@ -48,7 +51,11 @@ impl Marks {
         for value in claim.locked() {
             if claim.is_unreturned && !value.is_superseded {
                 self.unreturned.insert(value.at.clone(), claim.holder.to_string());
-            } else if !value.is_superseded && self.out_on_disk.contains_key(&value.at) {
+            } else if !value.is_superseded
+                && self.out_on_disk.contains_key(&value.at)
+                // Refreshes are rare, so keeping this mark would only cause false alarms.
+                && claim.holder != Holder::Refresh
+            {
                 self.returned.insert(value.at.clone(), None);
                 continue;
             }
@@ -66,7 +73,8 @@ impl Marks {
 impl Ledger {
     /// `marks` are those that the disk has.
     pub fn with_marks(mut self, marks: Vec<Mark>) -> Self {
-        for Mark { key, slot, unheard, is_out } in marks {
+        for Mark { key, slot, unheard, is_out, refused } in marks {
+            self.marks.refused.extend(refused.map(|why| ((key.clone(), slot), why)));
             self.marks.unreturned.extend(unheard.map(|holder| ((key.clone(), slot), holder)));
             self.marks.orphaned.extend(is_out.then_some((key, slot)));
         }
@@ -77,6 +85,21 @@ impl Ledger {
     /// are freed.
     pub fn report_unreturned(&mut self, ticket: Ticket) {
         self.claims.entry(ticket).and_modify(|claim| claim.is_unreturned = true);
+    }
+
+    /// What their issuer has made of the claim's values. It reaches the disk when they are unlocked.
+    pub fn report(&mut self, ticket: Ticket, verdict: Verdict) {
+        let Some(claim) = self.claims.get_mut(&ticket) else { return };
+        claim.is_unreturned |= verdict == Verdict::MayBeSpent;
+        for value in claim.locked().filter(|value| !value.is_superseded) {
+            match &verdict {
+                Verdict::Accepted => self.marks.handle_replaced(value.at.clone()),
+                Verdict::Refused(why) => {
+                    drop(self.marks.refused.insert(value.at.clone(), why.clone()))
+                }
+                Verdict::MayBeSpent => {}
+            }
+        }
     }
 
     /// Locks what the last daemon's containers held, since one on another host may still be alive.
@@ -148,7 +171,8 @@ impl Ledger {
             claim.filter(|it| it.locked().any(|value| value.at == at && !value.is_superseded));
         let holder = claim.map(|claim| claim.holder.to_string());
         let unheard = holder.or_else(|| self.marks.unreturned.get(&at).cloned());
-        Mark { key: at.0, slot: at.1, unheard, is_out: ticket.is_some() }
+        let refused = self.marks.refused.get(&at).cloned();
+        Mark { key: at.0, slot: at.1, unheard, is_out: ticket.is_some(), refused }
     }
 }
 

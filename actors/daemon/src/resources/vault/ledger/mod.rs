@@ -10,7 +10,7 @@ mod given_up;
 mod marks;
 mod stalls;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use purser_wire::payload::secret::{Mode, Secret, Values};
 
@@ -104,6 +104,8 @@ pub struct Ledger {
     current: CurrentValues,
     /// The values that a program gave up, each with what it wrote in its place.
     given_up: BTreeMap<KeySlot, Secret>,
+    /// The keys whose login is being captured. While one is empty, a fixed secret gets a blank.
+    may_be_empty: BTreeSet<VaultKey>,
     locks: Locks,
     marks: Marks,
     stalls: Stalls,
@@ -161,6 +163,11 @@ impl Ledger {
         }
         self.locks.claim(ticket, holder, keys);
         self.serve_queue();
+    }
+
+    pub fn allow_empty(&mut self, key: VaultKey, is_allowed: bool) {
+        self.may_be_empty.remove(&key);
+        self.may_be_empty.extend(is_allowed.then_some(key));
     }
 
     pub fn blocks(&mut self, ticket: Ticket, agents: Vec<AgentName>) {
@@ -251,12 +258,13 @@ impl Ledger {
         let inserted = write.insert.iter().map(|(slot, ..)| slot);
         let changed: Vec<_> =
             write.vacate.iter().chain(inserted).map(|slot| (key.clone(), *slot)).collect();
+        let recalls = !matches!(write.insert, Some((.., Origin::Captured)));
         self.apply(write, version);
 
         let mut waiting = Vec::new();
         for (ticket, claim) in &mut self.claims {
             let mut is_stale =
-                claim.requests.iter().any(|it| it.key == key && it.mode == Mode::Fixed);
+                recalls && claim.requests.iter().any(|it| it.key == key && it.mode == Mode::Fixed);
             for value in claim.locked_mut().filter(|value| changed.contains(&value.at)) {
                 (value.is_superseded, is_stale) = (true, true);
             }
@@ -294,6 +302,7 @@ impl Ledger {
             holder: self.locks.holder(key, slot).map(Holder::to_string),
             unheard: self.marks.unreturned.get(&(key.clone(), slot)).cloned(),
             given_up: self.given_up.contains_key(&(key.clone(), slot)),
+            refused: self.marks.refused.get(&(key.clone(), slot)).cloned(),
             stalled: self.stall_of_value(key, slot).cloned(),
         };
         let listing = |key: &VaultKey| KeyListing {
@@ -308,6 +317,7 @@ impl Ledger {
         requests.iter().find_map(|SecretRequest { name, key, .. }| {
             let wanted = rotating(requests).filter(|request| request.key == *key).count();
             match self.current.values(key).count() {
+                0 if wanted == 0 && self.may_be_empty.contains(key) => None,
                 0 => Some(Refusal::Empty { name: name.clone(), key: key.clone() }),
                 count => (count < wanted).then(|| Refusal::TooFew { key: key.clone(), wanted }),
             }
@@ -383,7 +393,10 @@ impl Ledger {
                 Mode::Fixed => self.current.values(key).next(),
                 Mode::Rotating => slots.next().and_then(|slot| self.current.value(key, slot)),
             };
-            let Some(StoredValue { slot, secret, .. }) = value else { continue };
+            let Some(StoredValue { slot, secret, .. }) = value else {
+                values.insert(name.clone(), Secret::from_text(""));
+                continue;
+            };
             values.insert(name.clone(), secret.clone());
             if *mode == Mode::Rotating {
                 let at = (key.clone(), *slot);

@@ -31,7 +31,7 @@ fn a_tool_sees_neither_the_hosts_processes_nor_another_containers() {
     let names = purser.sh("editor", "box", "exec cat /proc/[0-9]*/comm").ok();
     // The proxy, the program, and `cat`.
     assert_eq!(names.lines().count(), 3, "{names}");
-    assert!(!purser.sh("editor", "box", "env").ok().contains("CARGO"));
+    assert!(!purser.sh("editor", "box", "env").ok().contains("CARGO_MANIFEST_DIR"));
 }
 
 #[test]

@@ -39,6 +39,8 @@ pub struct Provider {
 
 impl Provider {
     pub fn new(state_dir: &Path, runtime: Rc<dyn Runtime>) -> Result<Self, ImageError> {
+        // Read them now, so that no container's start blocks for it.
+        purser_net::Authorities::of_host();
         Ok(Self {
             state_dir: Rc::new(state_dir.to_owned()),
             images: ImageStores::open(state_dir, !runtime.pulls_images())?,

@@ -13,7 +13,6 @@ mod files;
 mod identity;
 pub mod images;
 pub mod listener;
-mod netlink;
 mod running;
 pub mod runtime;
 mod usage;

@@ -15,6 +15,7 @@ mod output;
 mod pod;
 mod process;
 mod program;
+mod trust;
 
 use std::env;
 use std::os::fd::FromRawFd;

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
+use purser_net::InvalidEntry;
 use purser_wire::payload::fuse::MAX_MOUNTS;
 use purser_wire::payload::image::ImageSource;
 use purser_wire::payload::run::{FuseMount, RunRequest};
@@ -10,7 +11,6 @@ use purser_wire::payload::sandbox::{Ceiling, VolumeSource};
 use purser_wire::payload::{ContainerPath, Failure, InvalidPath};
 
 use crate::Identity;
-use crate::egress::InvalidEntry;
 
 /// Why a request is not served.
 #[derive(Debug, thiserror::Error)]

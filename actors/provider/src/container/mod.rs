@@ -7,8 +7,10 @@ mod halves;
 pub(crate) mod lifecycle;
 mod relay;
 mod status;
+mod trust;
 
 use futures_util::FutureExt;
+use purser_net::Policy;
 use purser_wire::payload::begin::BeginRequest;
 use purser_wire::payload::run::{RunRequest, RunResponse};
 use purser_wire::payload::{Failure, Kind, json, tagged_json};
@@ -18,7 +20,6 @@ use tracing::Instrument;
 
 use self::actor::{Container, Plan};
 pub(crate) use self::check::{Refusal, is_volume_name};
-use crate::egress::Policy;
 use crate::files::Mounts;
 use crate::images::Supplier;
 use crate::runtime::ContainerSpec;
@@ -38,7 +39,9 @@ pub(crate) fn run(
     request.sandbox.memory_folders.sort();
     request.sandbox.memory_folders.dedup();
     let checked = Refusal::check_run(client, &request);
-    let policy = match checked.and_then(|()| Ok(Policy::new(&request.sandbox.network, client)?)) {
+    let policy = match checked
+        .and_then(|()| Ok(Policy::new(&request.sandbox.network, client.may_reach_private())?))
+    {
         Ok(policy) => policy,
         Err(refusal) => {
             return scope.respond(RunResponse::Error(json(&Failure::from(refusal))).encode(kind));
@@ -48,6 +51,7 @@ pub(crate) fn run(
     let place = provider.running.enter(client.clone(), &request);
     let mounts = Mounts::of(&request);
     let RunRequest { image, template, memory, disk, arguments, sandbox, .. } = request;
+    let trust = trust::of(&sandbox);
     let name = sandbox.name.as_deref();
     let (begin_tag, agent, tool) = match kind {
         Kind::Agent => (tags::proxy::AGENTS_BEGIN, name, None),
@@ -71,7 +75,7 @@ pub(crate) fn run(
         provider.runtime.start(spec).await
     };
     let start = start.instrument(span.clone()).boxed_local();
-    let begin = tagged_json(begin_tag, &BeginRequest { arguments, template });
+    let begin = tagged_json(begin_tag, &BeginRequest { arguments, template, trust });
     Container::launch(
         Plan { kind, policy, share, place, span, start, begin, mounts },
         scope,

@@ -2,33 +2,27 @@
 //! egress scope. The provider checks each against the container's policy, since the proxy is not
 //! trusted, and then resolves or connects.
 
-mod address;
 mod names;
-mod policy;
 mod warnings;
 
 use std::cell::RefCell;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::rc::Rc;
-use std::time::{Duration, Instant};
-use std::{io, thread};
+use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
-use futures_util::future::select_ok;
+use purser_net::{Destination, LOOPBACK, LocateError, Policy, Target};
 use purser_wire::payload::egress::{Dial, Lookup, is_name};
 use purser_wire::payload::{tagged, untag};
 use purser_wire::tags::{egress, proxy};
 use purser_wire::{Client, Duplex, Event, Incoming, Inflow, Responder, Scope};
 use rustix::process::{Resource, getrlimit};
-use tokio::net::TcpStream;
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
 use tracing::{Span, warn};
 
-use self::names::Names;
-pub(crate) use self::policy::{InvalidEntry, Policy, Target};
+use self::names::{MAX_ADDRESSES, Names};
 use self::warnings::Warnings;
 
 /// How many connections a container may have open. Chromium opens up to 256, and so does `bun install`.
@@ -41,16 +35,8 @@ const MAX_LOOKUPS: usize = 8;
 /// No channel of the scope needs a longer request.
 const MAX_REQUEST: usize = 512;
 
-/// How many addresses of one host are tried, and the delay between starting two attempts.
-const MAX_ATTEMPTS: usize = 8;
-const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// The name by which images that were made for Docker call their host.
-const DOCKERS_HOST: &str = "host.docker.internal";
-
-const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+/// The buffer between a program and the code that forwards its plain HTTP to the company's proxy.
+const FORWARDING_BUFFER: usize = 64 << 10;
 
 struct Egress {
     policy: Policy,
@@ -78,7 +64,7 @@ pub(crate) fn serve(
         policy,
         scope,
         span,
-        names: RefCell::default(),
+        names: RefCell::new(Names::new(purser_net::has_http_proxy())),
         warnings: RefCell::default(),
         lookups: Semaphore::new(MAX_LOOKUPS),
         connections: Semaphore::new(max_connections),
@@ -117,28 +103,23 @@ impl Egress {
     async fn look_up(&self, mut lookup: Lookup) -> Option<Ipv4Addr> {
         lookup.name.make_ascii_lowercase();
         let (name, label) = (Some(&*lookup.name).filter(|name| is_name(name))?, &lookup.label());
-        if !self.policy.may_resolve(name) {
-            self.refuse(label, "");
-            return None;
-        }
         let _permit = self.lookups.acquire().await;
-        let found =
-            resolve(name).await.inspect_err(|error| self.log_warning(format!("{label}: {error}")));
-        let mut addresses = found.ok()?;
-        let first = *addresses.first()?;
-        addresses.retain(|&ip| self.policy.permits(Target { name: Some(name), ip, port: None }));
-        if addresses.is_empty() {
-            self.refuse(label, &format!(", whose address {first} is not public"));
-            return None;
-        }
+        let located = self.policy.locate(name, None).await.inspect_err(|error| match error {
+            LocateError::NotListed => self.refuse(label, ""),
+            LocateError::NotPublic(ip) => {
+                self.refuse(label, &format!(", whose address {ip} is not public"));
+            }
+            LocateError::Unresolved(error) => self.log_warning(format!("{label}: {error}")),
+        });
+        let addresses = located.ok()?;
         Some(self.names.borrow_mut().record(lookup, addresses))
     }
 
     async fn carry(&self, Dial { id, address }: Dial, outflow: Responder) {
-        let (host, permitted) = self.destinations(address);
-        if permitted.is_empty() {
+        let host = self.label(address);
+        let Some(destination) = self.destination(address) else {
             return self.refuse(&host, "");
-        }
+        };
         let Ok(_permit) = self.connections.try_acquire() else {
             let limit = self.max_connections;
             return self.log_warning(format!(
@@ -148,41 +129,73 @@ impl Egress {
         };
         let connected = tokio::select! {
             () = outflow.cancelled() => return,
-            connected = connect(permitted) => connected,
+            connected = destination.connect() => connected,
         };
-        let mut stream = match connected {
-            Ok(stream) => stream,
+        let stream = match connected {
+            Ok(stream) => Some(stream),
+            Err(error) if destination.needs_forwarding(&error) => None,
             Err(error) => return self.log_warning(format!("cannot connect to {host}: {error}")),
         };
         let inflow = Inflow::new(self.scope.open(tagged(egress::UPLOAD, &id.to_be_bytes())));
         outflow.send(Bytes::new());
-        let (reader, writer) = stream.split();
-        Duplex { inflow, outflow }.pump(reader, writer).await;
+        let duplex = Duplex { inflow, outflow };
+        if let Some(mut stream) = stream {
+            let (reader, writer) = stream.split();
+            duplex.pump(reader, writer).await;
+        } else {
+            let (near, far) = tokio::io::duplex(FORWARDING_BUFFER);
+            let (reader, writer) = tokio::io::split(near);
+            let forward = async {
+                destination.forward_http(far).await;
+                // The pump still has to deliver the last response.
+                std::future::pending().await
+            };
+            tokio::select! {
+                _ = duplex.pump(reader, writer) => {}
+                () = forward => {}
+            }
+        }
     }
 
-    /// Returns the host behind `address`, as it would be written in a `network` list, and the real
-    /// addresses that the policy allows for it.
-    fn destinations(&self, address: SocketAddr) -> (String, Vec<SocketAddr>) {
+    /// The host behind `address`, as it would be written in a `network` list.
+    fn label(&self, address: SocketAddr) -> String {
+        let (shown, port) = (address.ip().to_canonical(), address.port());
+        match self.names.borrow().label(shown) {
+            Some(label) => format!("{label}:{port}"),
+            None => SocketAddr::new(shown, port).to_string(),
+        }
+    }
+
+    /// Where a connection to `address` really goes, if the policy allows it.
+    fn destination(&self, address: SocketAddr) -> Option<Destination> {
         let (shown, port) = (address.ip().to_canonical(), address.port());
         let names = self.names.borrow();
+        if let Some(name) = names.unresolved(shown) {
+            let is_permitted = self.policy.permits_unresolved(name, Some(port));
+            return is_permitted.then(|| Destination {
+                host: name.into(),
+                addresses: vec![],
+                port,
+            });
+        }
         let loopback = LOOPBACK.into_iter().filter(|_| shown.is_loopback());
         let unnamed = [shown].into_iter().chain(loopback).map(|ip| (None, ip));
         let named = names.behind(shown).map(|(name, ip)| (Some(name), ip));
-        let mut permitted = Vec::new();
+        let (mut host, mut addresses) = (None, Vec::new());
         for (name, ip) in unnamed.chain(named) {
-            let address = SocketAddr::new(ip, port);
-            if permitted.len() < MAX_ATTEMPTS
-                && !permitted.contains(&address)
+            let is_new = !addresses.contains(&ip);
+            if (is_new || host.is_none())
                 && self.policy.permits(Target { name, ip, port: Some(port) })
             {
-                permitted.push(address);
+                host = host.or(name);
+                addresses.extend(is_new.then_some(ip));
+            }
+            if addresses.len() == MAX_ADDRESSES {
+                break;
             }
         }
-        let host = match names.label(shown) {
-            Some(label) => format!("{label}:{port}"),
-            None => SocketAddr::new(shown, port).to_string(),
-        };
-        (host, permitted)
+        let host = host.map_or_else(|| shown.to_string(), str::to_owned);
+        (!addresses.is_empty()).then_some(Destination { host, addresses, port })
     }
 
     fn refuse(&self, host: &str, why: &str) {
@@ -195,34 +208,4 @@ impl Egress {
             warn!(parent: &self.span, "{line}");
         }
     }
-}
-
-/// Asks the host's resolver.
-pub(crate) async fn resolve(name: &str) -> io::Result<Vec<IpAddr>> {
-    if name == DOCKERS_HOST {
-        return Ok(LOOPBACK.into());
-    }
-    // Use a new thread, because stalled lookups could fill the blocking pool that all containers
-    // share.
-    let (name, (reply, found)) = (name.to_owned(), oneshot::channel());
-    thread::Builder::new().spawn(move || reply.send((name, 0).to_socket_addrs()).ok())?;
-    let addresses = found.await.map_err(io::Error::other)??;
-    Ok(addresses.map(|address| address.ip().to_canonical()).collect())
-}
-
-/// Connects to whichever of `addresses` answers first. The list must not be empty.
-async fn connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
-    let attempts = (0..).zip(addresses).map(|(place, address)| {
-        Box::pin(async move {
-            if place > 0 {
-                sleep(ATTEMPT_DELAY * place).await;
-            }
-            TcpStream::connect(address).await
-        })
-    });
-    let (stream, _) = timeout(CONNECT_TIMEOUT, select_ok(attempts)).await??;
-    stream.set_nodelay(true)?;
-    // The program's own keepalives end at its proxy.
-    rustix::net::sockopt::set_socket_keepalive(&stream, true)?;
-    Ok(stream)
 }

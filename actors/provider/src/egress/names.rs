@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use purser_wire::payload::egress::Lookup;
 
 const MAX_NAMES: usize = 1024;
-const MAX_ADDRESSES: usize = 8;
+pub(super) const MAX_ADDRESSES: usize = 8;
 
 /// A stand-in is a made-up address for a name. They come from this reserved block, which no host
 /// uses.
@@ -18,6 +18,8 @@ pub(super) struct Names {
     /// The latest first.
     records: VecDeque<Record>,
     stand_ins: u16,
+    /// No two names get the same address. An HTTP proxy is asked by name, so it must be the right one.
+    is_exclusive: bool,
 }
 
 struct Record {
@@ -27,13 +29,21 @@ struct Record {
 }
 
 impl Names {
+    pub(super) fn new(is_exclusive: bool) -> Self {
+        Self { is_exclusive, ..Self::default() }
+    }
+
     /// Returns the address to show the container. It is a real one if possible, since
     /// programs that fetch URLs often check it.
     pub(super) fn record(&mut self, lookup: Lookup, mut addresses: Vec<IpAddr>) -> Ipv4Addr {
         addresses.sort_by_key(IpAddr::is_ipv6);
         addresses.truncate(MAX_ADDRESSES);
+        let is_taken = |ip| {
+            self.is_exclusive
+                && self.records.iter().any(|old| old.shown == ip && old.lookup.name != lookup.name)
+        };
         let real = addresses.iter().find_map(|ip| match ip {
-            IpAddr::V4(ip) if !ip.is_loopback() => Some(*ip),
+            IpAddr::V4(ip) if !ip.is_loopback() && !is_taken(*ip) => Some(*ip),
             _ => None,
         });
         let shown = real.unwrap_or_else(|| self.stand_in(&lookup.name));
@@ -56,6 +66,12 @@ impl Names {
     pub(super) fn behind(&self, shown: IpAddr) -> impl Iterator<Item = (&str, IpAddr)> {
         let records = self.records.iter().filter(move |record| shown == record.shown);
         records.flat_map(|record| record.addresses.iter().map(|ip| (&*record.lookup.name, *ip)))
+    }
+
+    /// The name for which `shown` was the answer, if only the HTTP proxy can resolve it.
+    pub(super) fn unresolved(&self, shown: IpAddr) -> Option<&str> {
+        let record = self.records.iter().find(|record| shown == record.shown)?;
+        record.addresses.is_empty().then_some(&*record.lookup.name)
     }
 
     /// The latest of those names, as the log shows it.
@@ -97,6 +113,15 @@ mod tests {
         assert_ne!(names.record(of("b"), vec![ip("2003::1")]), shown);
         assert_eq!(names.record(of("a"), vec![ip("::1")]), shown);
         assert_eq!(names.behind(shown.into()).collect::<Vec<_>>(), [("a", ip("::1"))]);
+    }
+
+    #[test]
+    fn behind_an_http_proxy_each_name_has_an_address_of_its_own() {
+        let mut names = Names::new(true);
+        let shown = ["a", "b", "a"].map(|name| names.record(of(name), vec![ip("11.0.0.1")]));
+        assert!(shown[0] == ip("11.0.0.1") && is_stand_in(shown[1]) && shown[2] == shown[0]);
+        let unknown = names.record(of("c"), Vec::new());
+        assert_eq!([unknown, shown[1]].map(|it| names.unresolved(it.into())), [Some("c"), None]);
     }
 
     #[test]

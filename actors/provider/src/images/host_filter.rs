@@ -5,10 +5,9 @@ use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use purser_net::{Policy, Target};
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::{ClientBuilder, Url, redirect};
-
-use crate::egress::{self, Policy, Target};
 
 #[derive(Clone)]
 pub(super) struct HostFilter {
@@ -88,7 +87,7 @@ impl Resolve for HostFilter {
     fn resolve(&self, name: Name) -> Resolving {
         let filter = self.clone();
         Box::pin(async move {
-            let addresses = egress::resolve(name.as_str()).await?;
+            let addresses = purser_net::resolve(name.as_str()).await?;
             Ok(filter.allowed_addresses(name.as_str(), addresses)?)
         })
     }

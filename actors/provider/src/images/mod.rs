@@ -29,6 +29,7 @@ mod unpack;
 use std::path::Path;
 use std::sync::Arc;
 
+use purser_net::Policy;
 use purser_wire::payload::Failure;
 use purser_wire::payload::image::{Image, ImageSource};
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
@@ -43,7 +44,6 @@ pub(crate) use self::registry::Access;
 pub(crate) use self::sources::Tag;
 use self::store::Store;
 pub(crate) use self::supplier::Supplier;
-use crate::egress::Policy;
 use crate::runtime::{ImageProcess, Root, pod_support};
 
 #[derive(Clone)]

@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use oci_spec::distribution::Reference;
+use purser_net::Policy;
 use purser_wire::payload::image::{self, Image, ImageSource};
 
 use super::ImageError;
@@ -18,7 +19,6 @@ use super::job::Job;
 use super::registry::{Access, Repository, parse_reference};
 use super::remote::Remote;
 use super::supplier::Supplier;
-use crate::egress::Policy;
 
 /// A tag is looked up only once, so its pin has a constant stamp.
 pub(super) const NO_STAMP: &str = "";

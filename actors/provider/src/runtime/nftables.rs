@@ -7,10 +7,9 @@ use std::io;
 use std::net::Ipv6Addr;
 
 use libc::*;
+use purser_net::netlink::{Netlink, attribute, message, nested};
 use purser_wire::payload::egress::{Host, REDIRECT_PORT};
 use purser_wire::payload::sandbox::Network;
-
-use crate::netlink::{Netlink, attribute, message, nested};
 
 /// The interface index of `lo`, which is the same in every namespace.
 pub(super) const LOOPBACK: [u8; 4] = 1_u32.to_ne_bytes();

@@ -4,9 +4,9 @@ use std::io;
 use std::net::IpAddr;
 
 use libc::*;
+use purser_net::netlink::{self, Netlink, attribute, message};
 
 use super::nftables::LOOPBACK;
-use crate::netlink::{self, Netlink, attribute, message};
 
 /// A lower priority than any default route that a cluster has given a pod.
 const METRIC: u32 = 1 << 30;

@@ -16,6 +16,7 @@ use tokio::net::unix::pipe::{Receiver, Sender};
 use super::confine::Confinement;
 use super::{Exit, ExitWatch, Init, Owner, relaunch};
 use crate::output::Output;
+use crate::trust::{self, Trust};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum LaunchError {
@@ -59,6 +60,7 @@ pub(crate) struct Launch {
     pub(crate) output: Rc<Output>,
     pub(crate) owner: Owner,
     pub(crate) env: BTreeMap<String, String>,
+    pub(crate) trust: Trust,
     executable: PathBuf,
     name: String,
     args: Vec<String>,
@@ -100,6 +102,7 @@ impl Launch {
             output,
             owner,
             env,
+            trust: Trust::default(),
             executable,
             name,
             args,
@@ -145,7 +148,9 @@ impl Launch {
         let stdout = stdout.map_or_else(|| stderr.try_clone(), Ok)?;
         let mut command = self.command();
         command.args(&self.args);
-        command.env_clear().envs(&self.env).envs(secrets.iter().cloned());
+        let Self { env, executable, workdir, .. } = self;
+        let trust = self.trust.variables(&trust::Program { env, executable, workdir });
+        command.env_clear().envs(env).envs(trust).envs(secrets.iter().cloned());
         command.stdin(stdin).stdout(stdout).stderr(stderr);
         self.confinement.clone().apply_to(&mut command);
         Ok(self.init.adopt(&command.spawn()?))

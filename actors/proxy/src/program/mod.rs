@@ -25,6 +25,7 @@ use crate::files::Files;
 use crate::loopback::{self, Loopback, postgres};
 use crate::output::Output;
 use crate::process::{ExitWatch, Init, Launch};
+use crate::trust::Trust;
 
 /// A program that has accepted its arguments.
 pub(crate) struct Program {
@@ -109,6 +110,7 @@ impl Program {
         let entry = read_entry(&request.arguments)?;
         let mut launch = Launch::prepare(init, Rc::default(), boot, entry.as_ref())
             .map_err(|error| Failure::new("program", error))?;
+        launch.trust = Trust::new(request.trust.take());
         if kind == Kind::Agent {
             launch.env.insert("PURSER_MCP_URL".into(), loopback::MCP_URL.into());
         }

@@ -4,6 +4,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use super::trust::Trust;
 use super::{Kind, tagged, untag};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -12,6 +13,9 @@ pub struct BeginRequest {
     pub arguments: Box<RawValue>,
     /// The id of the template that the container is made from.
     pub template: String,
+    /// Purser's own member. It is absent if the container needs no extra authority.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trust: Option<Trust>,
 }
 
 /// What the program declared. Both members stay raw, because the provider relays them verbatim.

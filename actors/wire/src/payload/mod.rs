@@ -26,6 +26,7 @@ pub mod provider;
 pub mod run;
 pub mod sandbox;
 pub mod secret;
+pub mod trust;
 
 use std::fmt;
 

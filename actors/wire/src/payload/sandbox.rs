@@ -24,6 +24,10 @@ pub struct Sandbox {
     /// [`Status::Started`](super::run::Status::Started).
     pub required: Vec<Ceiling>,
     pub network: Network,
+    /// Certificate authorities, as PEM, that the container's programs must trust. The provider adds
+    /// the private ones of its own host.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub authorities: Vec<String>,
     /// `NAME`, `UID`, or either with `:GROUP`, in place of the image's user.
     pub user: Option<String>,
     /// Folders that are backed by memory, each starting as a copy of what was there.

@@ -7,10 +7,10 @@ use std::io;
 use std::net::Ipv6Addr;
 
 use libc::*;
+use purser_net::netlink::Netlink;
 use purser_wire::payload::pod::LINK_PORT;
 use purser_wire::payload::sandbox::Network;
 
-use crate::netlink::Netlink;
 use crate::runtime::nftables::{
     Chain, DESTINATION_PORT, LOOPBACK, accept, commit, meta, payload, protocol, redirect, tcp_port,
 };

@@ -7,9 +7,9 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use libc::*;
+use purser_net::netlink::{Netlink, attribute, message};
 use purser_wire::payload::sandbox::Network;
 
-use crate::netlink::{Netlink, attribute, message};
 use crate::runtime::nftables::{LOOPBACK, commit, redirect};
 use crate::runtime::route::everything_from;
 

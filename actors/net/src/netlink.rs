@@ -11,18 +11,18 @@ use rustix::net::{
 
 const HEADER_LEN: usize = 16;
 
-pub(crate) struct Netlink(OwnedFd);
+pub struct Netlink(OwnedFd);
 
 impl Netlink {
     /// `None` is the protocol of routes and addresses.
-    pub(crate) fn open(protocol: Option<Protocol>) -> io::Result<Self> {
+    pub fn open(protocol: Option<Protocol>) -> io::Result<Self> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         Ok(Self(socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol)?))
     }
 
     /// Returns the start of the answer's body. The kernel handles the request during the send, and
     /// does not answer a change that succeeds.
-    pub(crate) fn ask(&self, messages: &[u8]) -> io::Result<Vec<u8>> {
+    pub fn ask(&self, messages: &[u8]) -> io::Result<Vec<u8>> {
         send(&self.0, messages, SendFlags::empty())?;
         let mut answer = [0; 64];
         match recv(&self.0, &mut answer, RecvFlags::empty()) {
@@ -40,26 +40,26 @@ impl Netlink {
 }
 
 /// A request whose body is a family's fixed header, then attributes.
-pub(crate) fn message(kind: u16, flags: i32, header: &[u8], attributes: &[Vec<u8>]) -> Vec<u8> {
+pub fn message(kind: u16, flags: i32, header: &[u8], attributes: &[Vec<u8>]) -> Vec<u8> {
     let body = [header, &attributes.concat()].concat();
     let length = (HEADER_LEN + body.len()) as u32;
     let flags = (libc::NLM_F_REQUEST | flags) as u16;
     [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], &body].concat()
 }
 
-pub(crate) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     let length = 4 + value.len();
     let mut bytes = [&(length as u16).to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
     bytes.resize(length.next_multiple_of(4), 0);
     bytes
 }
 
-pub(crate) fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
+pub fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
     attribute(kind | libc::NLA_F_NESTED as u16, &attributes.concat())
 }
 
 /// The family's number, and the address as netlink takes it.
-pub(crate) fn address(ip: IpAddr) -> (u8, Vec<u8>) {
+pub fn address(ip: IpAddr) -> (u8, Vec<u8>) {
     match ip {
         IpAddr::V4(ip) => (libc::AF_INET as u8, ip.octets().into()),
         IpAddr::V6(ip) => (libc::AF_INET6 as u8, ip.octets().into()),

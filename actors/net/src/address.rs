@@ -29,11 +29,11 @@ const SPECIAL_V6: [([u16; 2], u32); 4] =
     [([0x2001, 0], 23), ([0x2001, 0xdb8], 32), ([0x2002, 0], 16), ([0x3fff, 0], 20)];
 
 /// Whether the address is routable on the internet, and is not this host's.
-pub(super) fn is_public(ip: IpAddr) -> bool {
+pub fn is_public(ip: IpAddr) -> bool {
     is_global(ip) && is_own(unwrapped(ip)).is_ok_and(|is_own| !is_own)
 }
 
-pub(super) fn is_global(ip: IpAddr) -> bool {
+pub(crate) fn is_global(ip: IpAddr) -> bool {
     match unwrapped(ip) {
         IpAddr::V4(ip) => !SPECIAL_V4.iter().any(|&(block, length)| {
             (ip.to_bits() ^ u32::from_be_bytes(block)).leading_zeros() >= length

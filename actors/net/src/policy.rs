@@ -1,25 +1,47 @@
 //! What one container may resolve and connect to.
 
+use std::io;
 use std::net::IpAddr;
+use std::time::Duration;
 
-use purser_wire::payload::egress::{Host, InvalidHost, Pattern};
+use purser_wire::payload::egress::{Host, InvalidHost, Pattern, is_name};
 use purser_wire::payload::sandbox::Network;
+use tokio::time::timeout;
 
-use super::address;
-use crate::Identity;
+use crate::destination::HTTP_PORT;
+use crate::http_proxy::HttpProxy;
+use crate::{address, resolve};
+
+/// How long a lookup may take if the HTTP proxy can make it instead. Behind such a proxy, the
+/// host's resolver may never answer for a public name.
+const PROXIED_LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Last labels that no public name has, and that private networks use.
+const PRIVATE_DOMAINS: [&str; 10] = [
+    "arpa",
+    "corp",
+    "home",
+    "internal",
+    "intranet",
+    "lan",
+    "local",
+    "localdomain",
+    "localhost",
+    "svc",
+];
 
 /// The destination of a connection.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Target<'a> {
-    /// The name that the provider itself resolved to `ip`, in lower case.
-    pub(crate) name: Option<&'a str>,
-    pub(crate) ip: IpAddr,
+pub struct Target<'a> {
+    /// The name that this host itself resolved to `ip`, in lower case.
+    pub name: Option<&'a str>,
+    pub ip: IpAddr,
     /// `None` asks whether any port would do.
-    pub(crate) port: Option<u16>,
+    pub port: Option<u16>,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Policy {
+pub struct Policy {
     network: Network,
     hosts: Vec<Host>,
     may_reach_private: bool,
@@ -28,21 +50,33 @@ pub(crate) struct Policy {
 
 #[derive(Debug, thiserror::Error)]
 #[error("the network's entry {0:?} is not a host; {1}")]
-pub(crate) struct InvalidEntry(String, InvalidHost);
+pub struct InvalidEntry(String, InvalidHost);
+
+/// No message names the host, since a name may hold a secret.
+#[derive(Debug, thiserror::Error)]
+pub enum LocateError {
+    #[error("it is outside the network")]
+    NotListed,
+    #[error("its address {0} is not public")]
+    NotPublic(IpAddr),
+    #[error(transparent)]
+    Unresolved(#[from] io::Error),
+}
 
 impl Policy {
-    pub(crate) fn new(network: &Network, client: &Identity) -> Result<Self, InvalidEntry> {
+    /// Without `may_reach_private`, even a listed host must be public.
+    pub fn new(network: &Network, may_reach_private: bool) -> Result<Self, InvalidEntry> {
         let parse = |host: &String| host.parse().map_err(|why| InvalidEntry(host.clone(), why));
         let hosts = network.hosts().iter().map(parse).collect::<Result<_, _>>()?;
         Ok(Self {
             network: network.clone(),
             hosts,
-            may_reach_private: client.may_reach_private(),
+            may_reach_private,
             is_public: address::is_public,
         })
     }
 
-    pub(crate) fn public() -> Self {
+    pub fn public() -> Self {
         Self {
             network: Network::Public,
             hosts: Vec::new(),
@@ -56,36 +90,84 @@ impl Policy {
     }
 
     /// A lookup alone can carry data to whoever serves the name.
-    pub(crate) fn may_resolve(&self, name: &str) -> bool {
+    pub fn may_resolve(&self, name: &str) -> bool {
         self.has_public() || self.hosts.iter().any(|host| covers(&host.pattern, name))
+    }
+
+    /// The allowed addresses of `host`, which is an address or a name in lower case. There are none
+    /// if this machine cannot resolve the name, and its HTTP proxy may be asked for it.
+    pub async fn locate(&self, host: &str, port: Option<u16>) -> Result<Vec<IpAddr>, LocateError> {
+        let (name, mut addresses) = match host.parse() {
+            Ok(ip) => (None, vec![ip]),
+            Err(_) if !self.may_resolve(host) => return Err(LocateError::NotListed),
+            Err(_) => (Some(host), self.resolve(host, port).await?),
+        };
+        let first = addresses.first().copied();
+        addresses.retain(|&ip| self.permits(Target { name, ip, port }));
+        match first.filter(|_| addresses.is_empty()) {
+            Some(ip) if (self.is_public)(ip) => Err(LocateError::NotListed),
+            Some(ip) => Err(LocateError::NotPublic(ip)),
+            None => Ok(addresses),
+        }
+    }
+
+    async fn resolve(&self, name: &str, port: Option<u16>) -> io::Result<Vec<IpAddr>> {
+        // Whenever there is a proxy for any port, there is one for port 80.
+        let is_proxied = HttpProxy::to(name, port.unwrap_or(HTTP_PORT)).is_some();
+        if !is_proxied || !self.permits_unresolved(name, port) {
+            return resolve(name).await;
+        }
+        let found = timeout(PROXIED_LOOKUP_TIMEOUT, resolve(name)).await;
+        Ok(found.ok().and_then(Result::ok).unwrap_or_default())
+    }
+
+    pub fn permits(&self, Target { name, ip, port }: Target) -> bool {
+        let ip = ip.to_canonical();
+        // Block lists answer with the unspecified address, which would lead to this host.
+        !ip.is_unspecified() && self.judge(name, Some(ip), port, || (self.is_public)(ip))
+    }
+
+    /// Whether the HTTP proxy may be asked for a name whose address is unknown here.
+    pub fn permits_unresolved(&self, name: &str, port: Option<u16>) -> bool {
+        self.judge(Some(name), None, port, || could_be_public(name))
     }
 
     /// A wildcard never allows a private address, because under many domains anyone can create a
     /// name for any address.
-    pub(crate) fn permits(&self, Target { name, ip, port }: Target) -> bool {
-        let ip = ip.to_canonical();
+    fn judge(
+        &self,
+        name: Option<&str>,
+        ip: Option<IpAddr>,
+        port: Option<u16>,
+        is_public: impl FnOnce() -> bool,
+    ) -> bool {
         let has_port = |host: &&Host| host.port.zip(port).is_none_or(|(ours, it)| ours == it);
         let hosts = || self.hosts.iter().filter(has_port).map(|host| &host.pattern);
         let is_named = hosts().any(|pattern| match pattern {
-            Pattern::Address(listed) => *listed == ip,
-            Pattern::Localhost => ip.is_loopback(),
+            Pattern::Address(listed) => ip == Some(*listed),
+            Pattern::Localhost => ip.is_some_and(|ip| ip.is_loopback()),
             Pattern::Name(listed) => name == Some(listed),
             Pattern::Suffix(_) => false,
         });
         let is_covered = name.is_some_and(|name| hosts().any(|pattern| covers(pattern, name)));
-        // Block lists answer with the unspecified address, which would lead to this host.
-        (is_named && self.may_reach_private && !ip.is_unspecified())
-            || ((is_named || is_covered || self.has_public()) && (self.is_public)(ip))
+        (is_named && self.may_reach_private)
+            || ((is_named || is_covered || self.has_public()) && is_public())
     }
 
     /// The config line that allows `host` as well.
-    pub(crate) fn line_allowing(&self, host: &str) -> String {
+    pub fn line_allowing(&self, host: &str) -> String {
         let listed = self.network.hosts().iter().map(String::as_str);
         let entries = self.has_public().then_some("public").into_iter().chain(listed).chain([host]);
         let also = " and, unless it is public, allow_private_network = true on the provider";
         let also = if self.may_reach_private { "" } else { also };
         format!("network = {:?}{also}", entries.collect::<Vec<_>>())
     }
+}
+
+fn could_be_public(name: &str) -> bool {
+    let is_public =
+        |top: &str| top.starts_with(char::is_alphabetic) && !PRIVATE_DOMAINS.contains(&top);
+    is_name(name) && name.rsplit_once('.').is_some_and(|(_, top)| is_public(top))
 }
 
 fn covers(pattern: &Pattern, name: &str) -> bool {
@@ -105,10 +187,7 @@ mod tests {
     const PRIVATE: &str = "10.0.0.1";
 
     fn policy(network: Network) -> Policy {
-        Policy {
-            is_public: address::is_global,
-            ..Policy::new(&network, &Identity::embedded()).unwrap()
-        }
+        Policy { is_public: address::is_global, ..Policy::new(&network, true).unwrap() }
     }
 
     fn list(hosts: &[&str]) -> Policy {
@@ -161,14 +240,26 @@ mod tests {
     fn a_remote_clients_list_leads_only_to_public_addresses_unless_the_provider_allows_more() {
         let network = Network::Hosts(vec!["db.test".into(), "localhost:81".into()]);
         for is_allowed in [false, true] {
-            let client = Identity::remote("a");
-            let client = if is_allowed { client.with_private_network(true) } else { client };
-            let list = Policy::new(&network, &client).unwrap();
+            let list = Policy::new(&network, is_allowed).unwrap();
             let list = Policy { is_public: address::is_global, ..list };
             assert!(permits(&list, "db.test", PUBLIC, 80));
             assert_eq!(permits(&list, "db.test", PRIVATE, 80), is_allowed);
             assert_eq!(permits(&list, "", "127.0.0.1", 81), is_allowed);
         }
+    }
+
+    #[test]
+    fn a_name_with_no_address_is_judged_by_the_list_and_by_its_domain() {
+        let public = policy(Network::Public);
+        assert!(public.permits_unresolved("a.test", Some(443)));
+        for name in ["wiki", "a.localhost", "db.corp", "a.b.internal", "a.1", "a.test/b"] {
+            assert!(!public.permits_unresolved(name, Some(443)), "{name}");
+        }
+        let list = list(&["wiki:80", "*.a.test:443", "*.corp"]);
+        let permits = |name, port| list.permits_unresolved(name, Some(port));
+        assert!(permits("wiki", 80) && permits("b.a.test", 443));
+        assert!(!permits("wiki", 81) && !permits("b.a.test", 80));
+        assert!(!permits("b.test", 443) && !permits("db.corp", 443));
     }
 
     #[test]

@@ -11,6 +11,7 @@ mod import;
 mod logging;
 mod orchestrator;
 mod pasted;
+mod registry;
 mod rewrite;
 
 fn main() -> std::process::ExitCode {

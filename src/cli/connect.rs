@@ -5,12 +5,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::future::join_all;
 use purser_daemon::api::Control;
-use purser_daemon::api::methods::Reload;
 use purser_daemon::config::AgentConfig;
 use serde_json::Value;
 
 use super::client_file::ClientFile;
-use super::daemon::Address;
 use super::report::{self, Row, Status};
 use super::{UsageError, output, trial};
 use crate::clients::{self, Client, Served};
@@ -188,10 +186,7 @@ async fn try_tools(
 
 /// A daemon that runs the config as it is now, and what has been imported.
 async fn prepare(loaded: &Loaded) -> Result<(Control, Imported)> {
-    let address = Address::of_loaded(loaded);
-    super::up::ensure_running(&address).await?;
-    let daemon = address.connect().await?;
-    daemon.all(Reload {}).await.context("the daemon did not take the present config")?;
+    let daemon = trial::daemon(loaded).await?;
     let config = TextFile::open(&loaded.path)?.text().parse()?;
     let vault = super::import::contents(&daemon).await?;
     Ok((daemon, Imported { config, vault }))

@@ -5,9 +5,10 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use purser_daemon::api::methods::{ImagesList, ImagesPrune, ImagesPull};
-use purser_daemon::api::{Control, ImageRow, PrunedRow, Pull};
+use purser_daemon::api::{Control, ImageRow, PrunedRow, Pull, Responses};
 
 use super::{daemon, output};
+use crate::logging::printable;
 use crate::orchestrator::pulls;
 
 #[derive(clap::Subcommand)]
@@ -51,19 +52,40 @@ pub(super) async fn run(command: Command, config: Option<&Path>) -> Result<()> {
     }
 }
 
-async fn pull(daemon: &Control, names: Vec<String>) -> Result<()> {
-    let (mut responses, mut bar, mut failures) = (daemon.call(ImagesPull { names }), None, 0);
-    while let Some(response) = responses.next().await? {
-        if !matches!(response, Pull::Progress { .. }) {
-            bar.take().inspect(indicatif::ProgressBar::finish_and_clear);
-        }
-        match response {
-            Pull::Progress { image, done, total } => {
-                let bar = bar.get_or_insert_with(|| pulls::bar(&image, total));
-                bar.set_length(total);
-                bar.set_position(done);
+/// A pull, whose progress is drawn.
+pub(super) struct Pulls(Responses<Pull>);
+
+impl Pulls {
+    pub(super) fn start(daemon: &Control, request: ImagesPull) -> Self {
+        Self(daemon.call(request))
+    }
+
+    /// The next image's `Done` or `Failed`.
+    pub(super) async fn next(&mut self) -> Result<Option<Pull>> {
+        let mut bar = None;
+        loop {
+            match self.0.next().await? {
+                Some(Pull::Progress { image, done, total }) => {
+                    let bar = bar.get_or_insert_with(|| pulls::bar(&image, total));
+                    bar.set_length(total);
+                    bar.set_position(done);
+                }
+                Some(Pull::Installing { image, line }) => {
+                    let text = printable(&format!("Installing {image}: {line}")).into_owned();
+                    bar.get_or_insert_with(|| pulls::bar(&image, 0)).set_message(text);
+                }
+                end => return Ok(end),
             }
-            Pull::Done { image, earlier, digest, used_by } => {
+        }
+    }
+}
+
+async fn pull(daemon: &Control, names: Vec<String>) -> Result<()> {
+    let (mut pulls, mut failures) = (Pulls::start(daemon, ImagesPull { names, restart: false }), 0);
+    while let Some(response) = pulls.next().await? {
+        match response {
+            Pull::Progress { .. } | Pull::Installing { .. } => {}
+            Pull::Done { image, earlier, digest, used_by, .. } => {
                 let change = match earlier {
                     None => format!("is {}", short(&digest)),
                     Some(earlier) if earlier == digest => "is up to date".to_owned(),
@@ -87,15 +109,20 @@ async fn pull(daemon: &Control, names: Vec<String>) -> Result<()> {
 }
 
 fn table(rows: Vec<ImageRow>) -> Result<()> {
-    let heading = ["IMAGE", "PROVIDER", "DIGEST", "SIZE", "RUNNING", "USED BY"];
+    let heading = ["IMAGE", "VERSION", "PROVIDER", "DIGEST", "SIZE", "RUNNING", "USED BY"];
     let rows = rows.into_iter().map(|ImageRow { provider, image }| {
         let (size, running) = (ByteSize(image.bytes), if image.running { "yes" } else { "no" });
         let users = image.used_by.join(", ");
-        [image.name, provider, short(&image.digest), size.to_string(), running.to_owned(), users]
+        let (version, digest) =
+            (image.version.as_deref().map_or("-".into(), short), short(&image.digest));
+        [image.name, version, provider, digest, size.to_string(), running.to_owned(), users]
     });
     output::table(heading, rows)
 }
 
-fn short(digest: &str) -> String {
-    digest.trim_start_matches("sha256:").chars().take(12).collect()
+/// The start of a digest or a commit, or the whole of a version.
+pub(super) fn short(text: &str) -> String {
+    let text = text.trim_start_matches("sha256:");
+    let is_hash = text.chars().all(|c| c.is_ascii_hexdigit());
+    text.chars().take(if is_hash { 12 } else { usize::MAX }).collect()
 }

@@ -1,20 +1,20 @@
 //! `purser import`.
 
 use std::collections::BTreeMap;
+use std::env;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use clap::ValueEnum;
 use indexmap::IndexSet;
 use purser_daemon::api::Control;
-use purser_daemon::api::methods::{Reload, VaultGet, VaultInsert, VaultList};
+use purser_daemon::api::methods::{VaultGet, VaultList};
 use purser_daemon::config::{AgentName, VaultKey};
 use purser_wire::payload::secret::Secret;
 use serde_json::Value;
 
-use super::daemon::Address;
+use super::config_file::ConfigFile;
 use super::report::{Row, Status};
 use super::{UsageError, output};
 use crate::clients::{self, Client, Served};
@@ -42,36 +42,17 @@ pub(super) async fn run(Args { file, agent, json }: Args, config: Option<&Path>)
     let source = client.map_or(Ok(file), Client::file)?;
     let mut servers = read(&source)?;
 
-    let path =
-        config::locate(config, Search::Everywhere).or_else(|it| config::users().ok_or(it))?;
-    let cannot_write = || format!("cannot write {}", path.display());
-    path.parent().map_or(Ok(()), fs::create_dir_all).with_context(cannot_write)?;
-    let file = TextFile::open(&path)?;
-    let address = Address::of_loaded(&config::load_text(&path, &file.text())?);
-    let control = address.connect_or_open().await?;
-
-    let mut merge = Merge::new(&path, &file.text(), contents(&control).await?)?;
-    let Added { report, rows, carried, agents } =
-        add(&mut merge, &agent, &mut servers, Vault::Read)?;
-    let text = merge.text();
-    config::load_text(&path, &text).context("nothing was imported, since the result is invalid")?;
-    // The vault is written first, so that the config never names a key whose value was not stored.
-    for (key, value) in merge.deposits.iter().cloned() {
-        control.one(VaultInsert { key, value, add: false, slot: None }).await?;
-    }
-    let is_changed = text != file.text();
-    if is_changed {
-        file.save(&text)?;
-    }
-    if is_changed && let Some(daemon) = address.try_connect().await? {
-        daemon.all(Reload {}).await.context("the config is written, but was not reloaded")?;
-    }
+    let file = ConfigFile::open_or_new(config)?;
+    let merged = file.merge(|merge| {
+        Ok((add(merge, &agent, &mut servers, Vault::Read)?, !merge.deposits.is_empty()))
+    });
+    let (Added { report, rows, carried, agents }, has_stored) = merged.await?;
 
     if json { output::json(&rows) } else { output::untrusted(&report) }?;
     if carried == 0 {
         bail!("no server of {} was carried over", source.display());
     }
-    if !merge.deposits.is_empty() {
+    if has_stored {
         output::note(format_args!(
             "note: {} still holds its secrets. A login that rotates works in only one place: once it is used here, that copy stops working",
             source.display()
@@ -88,7 +69,7 @@ pub(super) async fn run(Args { file, agent, json }: Args, config: Option<&Path>)
          Next: `purser connect {client} {agent} --replace`{flag}.",
         servers.len(),
         Vec::from_iter(agents).join(", "),
-        path.display()
+        file.path.display()
     ))
 }
 
@@ -143,7 +124,7 @@ fn preview(agent: &AgentName, config: Option<&Path>, json: bool) -> Result<()> {
 }
 
 /// Each client's own file, and then those of the project here and of Claude Code's projects.
-fn client_files() -> Vec<(PathBuf, Option<Client>)> {
+pub(super) fn client_files() -> Vec<(PathBuf, Option<Client>)> {
     let own = Client::value_variants().iter().filter_map(|it| Some((it.file().ok()?, Some(*it))));
     let claude = Client::ClaudeCode.file().and_then(|file| parse(&file)).unwrap_or_default();
     let known = claude["projects"].as_object().into_iter().flat_map(|it| it.keys()).map(Path::new);
@@ -240,7 +221,7 @@ fn read(path: &Path) -> Result<Vec<Server>> {
     Ok(servers.map_err(|error| refused(path, error))?)
 }
 
-fn parse(path: &Path) -> Result<Value> {
+pub(super) fn parse(path: &Path) -> Result<Value> {
     let file = TextFile::open(path)?;
     if !file.exists() {
         bail!(refused(path, "there is no such file; name your client's list of MCP servers"));
@@ -263,7 +244,10 @@ pub(super) async fn contents(vault: &Control) -> Result<BTreeMap<VaultKey, Optio
     Ok(contents)
 }
 
-fn describe(name: &str, outcome: Result<(Outcome, &mut import::Tool), String>) -> String {
+pub(super) fn describe(
+    name: &str,
+    outcome: Result<(Outcome, &mut import::Tool), String>,
+) -> String {
     let name = printable(name);
     let (outcome, tool) = match outcome {
         Ok(carried) => carried,

@@ -1,10 +1,12 @@
 //! The command line. Each command has a module with its arguments and its `run`.
 
+mod add;
 mod backup;
 mod call;
 mod check;
 mod client_file;
 mod completions;
+mod config_file;
 mod connect;
 mod daemon;
 mod db;
@@ -24,13 +26,16 @@ mod mcp;
 pub(crate) mod output;
 mod provider;
 mod ps;
+mod remove;
 mod reply;
 mod report;
 mod schema;
+mod search;
 mod send;
 mod tools;
 mod trial;
 mod up;
+mod upgrade;
 mod url;
 mod vault;
 mod volume;
@@ -69,6 +74,20 @@ enum Command {
     Connect(connect::Args),
     /// Put an MCP client's entries back as they were before `connect`
     Disconnect(disconnect::Args),
+    /// Add a tool from its README's command line, its URL or the MCP registry, and try it
+    Add(add::Args),
+    /// Remove a tool from the config. Its secrets and its data are kept
+    Remove(remove::Args),
+    /// Stop a tool and hide it from its agents, but keep it in the config
+    Disable(remove::Args),
+    /// Undo `disable`
+    Enable(remove::Args),
+    /// Find servers in the MCP registry
+    Search(search::Args),
+    /// Show each tool's installed version beside the newest
+    Outdated(upgrade::Outdated),
+    /// Move tools to their newest versions. One whose new version fails keeps the old
+    Upgrade(upgrade::Upgrade),
     /// Check the config, and report what would keep an agent or a tool from starting
     Check,
     /// Check this host and the setup, and say how to fix each problem
@@ -184,6 +203,13 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Import(args) => with_actors(import::run(args, config)),
         Command::Connect(args) => with_actors(connect::run(args, config)),
         Command::Disconnect(args) => disconnect::run(args),
+        Command::Add(args) => with_actors(add::run(args, config)),
+        Command::Remove(args) => with_actors(remove::remove(args, config)),
+        Command::Disable(args) => with_actors(remove::set_enabled(args, false, config)),
+        Command::Enable(args) => with_actors(remove::set_enabled(args, true, config)),
+        Command::Search(args) => with_actors(search::run(args)),
+        Command::Outdated(args) => with_actors(upgrade::outdated(args, config)),
+        Command::Upgrade(args) => with_actors(upgrade::upgrade(args, config)),
         Command::Completions(args) => completions::run(args),
         Command::Schema => schema::run(),
         Command::Up(args) => with_actors(up::run(args, config)),

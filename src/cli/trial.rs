@@ -2,14 +2,29 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
-use purser_daemon::api::methods::ToolsList;
+use anyhow::{Context, Result, anyhow, bail};
+use purser_daemon::api::methods::{Reload, Restart, ToolsList};
 use purser_daemon::api::{Control, State, ToolRow};
 use purser_mcp::Server;
 use purser_wire::tags::Exchange;
 use tokio::time::{Instant, sleep};
 
+use super::daemon::Address;
+use super::output;
+use crate::config::Loaded;
+use crate::logging::printable;
+use crate::orchestrator::pulls;
+
 const ASK_AFTER: Duration = Duration::from_millis(50);
+
+/// A daemon that runs the config as it is now. It is started if none is up.
+pub(super) async fn daemon(loaded: &Loaded) -> Result<Control> {
+    let address = Address::of_loaded(loaded);
+    super::up::ensure_running(&address).await?;
+    let daemon = address.connect().await?;
+    daemon.all(Reload {}).await.context("the daemon did not take the present config")?;
+    Ok(daemon)
+}
 
 /// Waits until the tool has started or failed, or `patience` has passed. Returns its last row,
 /// which a tool that exists only while its agent runs may not have.
@@ -44,4 +59,32 @@ pub(super) async fn run(daemon: &Control, agent: &str, tool: &str) -> Result<()>
         bail!("tool {tool} is not running: {why}");
     }
     Ok(())
+}
+
+/// As [`run`], but ends a back-off first, and shows what the tool is waiting for.
+pub(super) async fn watched(daemon: &Control, agent: &str, tool: &str) -> Result<()> {
+    let row = || await_start(daemon, agent, tool, Duration::ZERO);
+    let trial = async {
+        if row().await?.is_some_and(|row| row.state == State::Backoff) {
+            daemon.all(Restart { name: format!("{agent}/{tool}") }).await?;
+        }
+        run(daemon, agent, tool).await
+    };
+    let show = async {
+        let (spinner, mut has_said) = (pulls::bar(tool, 0), false);
+        loop {
+            if let Some(what) = row().await?.and_then(|row| row.waiting) {
+                let text = format!("Waiting for {}", printable(&what));
+                if spinner.is_hidden() && !std::mem::replace(&mut has_said, true) {
+                    output::note(&text);
+                }
+                spinner.set_message(text);
+            }
+            sleep(4 * ASK_AFTER).await;
+        }
+    };
+    tokio::select! {
+        tried = trial => tried,
+        failed = show => failed,
+    }
 }

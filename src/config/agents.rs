@@ -37,7 +37,8 @@ pub(super) fn declared_secrets<'a>(
     agent: &'a AgentConfig,
     tools: &'a Tools,
 ) -> impl Iterator<Item = DeclaredSecret<'a>> {
-    let tools = agent.tools.iter().map(|name| &tools[name].container);
+    let tools = agent.tools.iter().map(|name| &tools[name]).filter(|tool| tool.is_enabled);
+    let tools = tools.map(|tool| &tool.container);
     agent.container.iter().chain(tools).flat_map(|container| {
         let by = &container.entry.name;
         container.entry.secrets.iter().map(move |(name, spec)| DeclaredSecret {
@@ -61,7 +62,6 @@ pub(super) fn read(root: &Table, tools: &Tools, location: &Location) -> Checked<
         super::mounts::check_agent(&keys, &agent, tools)?;
         agents.insert(name, agent);
     }
-    check_bound_names(root, &agents, tools)?;
     check_modes(root, &agents, tools)?;
     agent_tools::check(root, &agents, tools)?;
     Ok(agents)
@@ -162,37 +162,6 @@ fn undefined<'a>(
     let remedy = suggest(name, &defined.collect::<Vec<_>>());
     let remedy = remedy.unwrap_or_else(|| format!("define it in a [{what}s.NAME] table"));
     node.problem(format!("unknown {what} {name:?}"), remedy)
-}
-
-/// Refuses a binding that matches no declared secret, since it is probably a typo. A template's
-/// binding need only match in one of its agents.
-fn check_bound_names(root: &Table, agents: &Agents, tools: &Tools) -> Checked<()> {
-    let check = |owner: &Node, users: Vec<&AgentConfig>| {
-        let names =
-            users.iter().flat_map(|agent| declared_secrets(agent, tools)).map(|secret| secret.name);
-        let mut names: Vec<_> = names.collect();
-        names.sort_unstable();
-        names.dedup();
-        let mut bindings = owner.table()?.table("bind")?.nodes();
-        match bindings.find(|binding| !users.is_empty() && !names.contains(&binding.key.as_str())) {
-            Some(binding) => Err(binding.problem(
-                "neither the agent nor any of its tools takes a secret of this name",
-                suggest(&binding.key, &names).unwrap_or_else(|| {
-                    "remove it, or add the name to the `secrets` of the agent or of a tool that it lists".into()
-                }),
-            )),
-            None => Ok(()),
-        }
-    };
-    for (node, agent) in root.table("agents")?.nodes().zip(agents.values()) {
-        check(node, vec![agent])?;
-    }
-    root.table("templates")?.nodes().try_for_each(|node| {
-        check(
-            node,
-            agents.values().filter(|agent| agent.template.as_ref() == Some(&node.key)).collect(),
-        )
-    })
 }
 
 /// Refuses a vault key that is used as both fixed and rotating. The fixed copy would stop working

@@ -8,6 +8,7 @@ mod agent_tools;
 mod agents;
 mod container;
 mod database;
+pub(crate) mod edit;
 mod error;
 mod image;
 mod locate;

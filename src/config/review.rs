@@ -10,6 +10,7 @@ use purser_wire::payload::sandbox::VolumeSource;
 
 use super::agents::{self, DeclaredSecret};
 use super::error::{Checked, Problem};
+use super::nearest::is_typo;
 use super::node::{Node, Table};
 use super::{Loaded, RuntimeConfig, volumes};
 
@@ -23,7 +24,9 @@ pub(super) fn problems(root: &Table, loaded: &Loaded) -> Checked<Vec<Problem>> {
     };
     let mut problems = Vec::new();
     for (node, tool) in root.table("tools")?.nodes().zip(config.tools.values()) {
-        problems.extend(unavailable(node.table()?, &tool.container)?);
+        if tool.is_enabled {
+            problems.extend(unavailable(node.table()?, &tool.container)?);
+        }
     }
     for (node, agent) in root.table("agents")?.nodes().zip(config.agents.values()) {
         let table = agents::keys(root, node)?;
@@ -93,11 +96,18 @@ fn unbound(node: &Node, agent: &AgentConfig, config: &Config) -> Vec<Problem> {
     let unbound = agents::declared_secrets(agent, &config.tools)
         .filter(|it| !agent.bind.contains_key(it.name));
     let problems = unbound.map(|DeclaredSecret { name, by, .. }| {
-        node.problem(
-            format!("{by} takes the secret {name}, which this agent does not bind"),
-            format!(
+        let is_taken = |it: &str| {
+            agents::declared_secrets(agent, &config.tools).any(|secret| secret.name == it)
+        };
+        let remedy = match agent.bind.keys().find(|it| is_typo(it, name) && !is_taken(it)) {
+            Some(typo) => format!("rename {typo} to {name} in the agent's `bind` table"),
+            None => format!(
                 "add {name} = \"KEY\" to the agent's `bind` table, and run `purser vault set KEY`"
             ),
+        };
+        node.problem(
+            format!("{by} takes the secret {name}, which this agent does not bind"),
+            remedy,
         )
     });
     problems.collect()

@@ -15,6 +15,7 @@ use super::node::{Node, Table};
 use super::{permissions, quantity, remote};
 
 const KEYS: &[&str] = &[
+    "enabled",
     "type",
     "scope",
     "timeout",
@@ -29,6 +30,7 @@ const KEYS: &[&str] = &[
 const KIND: Kind = Kind { programs: &["stdio", "http", "native"], own_volume: None };
 const TYPES: &[(&str, Lifetime)] =
     &[("service", Lifetime::Service(ServiceScope::Instance)), ("transient", Lifetime::Transient)];
+const SWITCH: &[(&str, bool)] = &[("true", true), ("false", false)];
 const SCOPES: &[(&str, ServiceScope)] = &[
     ("instance", ServiceScope::Instance),
     ("template", ServiceScope::Template),
@@ -57,6 +59,7 @@ fn tool(node: &Node, location: &Location) -> Checked<ToolConfig> {
     let lifetime = lifetime(table)?;
     let sleep_after = table.read("sleep_after", |node| sleep_after(node, &container))?;
     Ok(ToolConfig {
+        is_enabled: table.read("enabled", |node| node.one_of(SWITCH))?.unwrap_or(true),
         mounts: super::mounts::read(table, &container, lifetime)?,
         container,
         lifetime,

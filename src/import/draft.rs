@@ -183,7 +183,7 @@ impl Draft {
     /// Mounts the project of the first argument that is a script, and makes its path absolute.
     fn find_script(&mut self, arguments: &mut [Text]) -> Result<(), Skip> {
         let mut follows_option = false;
-        for argument in arguments {
+        for argument in arguments.iter_mut().filter(|argument| !argument.is_foreign) {
             let word = argument.value.as_str();
             let is_script = word.rsplit_once('.').is_some_and(|(_, end)| is_in(SCRIPTS, end))
                 && !word.starts_with('-')
@@ -264,6 +264,9 @@ impl Draft {
 
     /// The value for the config, or `None` for a secret. A path of the host is mounted.
     fn setting(&mut self, base: Base, name: &str, text: &Text) -> Option<String> {
+        if text.is_foreign {
+            return (text.gap.is_none() && text.secrets.is_empty()).then(|| text.value.clone());
+        }
         self.ports.study(name, &text.value);
         // A word such as `data/notes.db` is a path only if that exists.
         let relative = self.host.resolve(&text.value).filter(|path| {

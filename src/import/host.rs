@@ -35,6 +35,8 @@ pub(super) struct Text {
     pub(super) blank: Option<String>,
     /// The parts that came from a file, or from a variable that is named like a secret.
     pub(super) secrets: Vec<String>,
+    /// Someone other than the user wrote some of it, so it gives no access to this machine.
+    pub(super) is_foreign: bool,
 }
 
 impl From<&str> for Text {
@@ -57,6 +59,7 @@ impl Text {
         Self {
             value: piece.to_owned(),
             gap: gap.map(String::from),
+            is_foreign: self.is_foreign,
             blank: self.blank.clone().filter(|_| piece.is_empty()),
             secrets: Vec::from_iter(
                 secrets.filter(|it| !it.is_empty() && piece.contains(it)).map(String::from),
@@ -73,7 +76,8 @@ impl Text {
         }
     }
 
-    fn push(&mut self, other: Self) {
+    pub(super) fn push(&mut self, other: Self) {
+        self.is_foreign |= other.is_foreign;
         self.value += &other.value;
         self.gap = self.gap.take().or(other.gap);
         self.blank = self.blank.take().or(other.blank);

@@ -47,7 +47,8 @@ impl<'a> Merge<'a> {
             vault.entry(key.clone()).or_default();
         }
         let agents = agents.into_iter().map(|(name, agent)| {
-            let listed = agent.tools.iter().map(ToString::to_string).collect();
+            let agents = agent.agents.iter().map(ToString::to_string);
+            let listed = agent.tools.iter().map(ToString::to_string).chain(agents).collect();
             (name, Agent { listed, bound: agent.bind.into_iter().collect() })
         });
         let (document, agents) = (text.parse()?, agents.collect());
@@ -61,6 +62,12 @@ impl<'a> Merge<'a> {
     /// Whether an agent of this name lists the tool.
     pub(crate) fn has(&self, agent: &str, tool: &str) -> bool {
         self.agents.get(agent).is_some_and(|agent| agent.listed.iter().any(|it| it == tool))
+    }
+
+    /// Whether one of the keys that `agent` binds for the tool will be empty.
+    pub(crate) fn lacks_secret(&self, agent: &AgentName, tool: &Tool) -> bool {
+        let value = |name| self.vault.get(self.agents.get(agent)?.bound.get(name)?)?.as_ref();
+        tool.secrets.iter().any(|secret| value(&secret.name).is_none())
     }
 
     /// Gives `agent` the tool. The tool's notes then say what became of its secrets.

@@ -14,6 +14,7 @@ mod merge;
 mod origin;
 mod package;
 mod ports;
+mod published;
 mod remote;
 mod secrecy;
 mod switches;
@@ -32,6 +33,7 @@ pub(crate) use self::host::Host;
 pub(crate) use self::listing::{Listed, list};
 pub(crate) use self::merge::{Merge, Outcome};
 pub(crate) use self::origin::Imported;
+pub(crate) use self::published::{Choices, published, published_name};
 use crate::clients::Served;
 
 const LONGEST_NAME: usize = 24;
@@ -73,6 +75,28 @@ pub(crate) struct Tool {
     table: toml_edit::Table,
     secrets: Vec<Credential>,
     pub(crate) notes: Vec<String>,
+}
+
+impl Tool {
+    pub(crate) fn url(&self) -> Option<&str> {
+        self.table.get("url")?.as_str()
+    }
+
+    /// Calls `ask` with the place of each secret that has no value, or only a README's example.
+    pub(crate) fn ask_for_secrets(&mut self, ask: impl Fn(&str) -> Option<String>) {
+        for Credential { place, value, .. } in &mut self.secrets {
+            if value.as_ref().is_ok_and(|value| !secrecy::is_example(&value.expose_text())) {
+                continue;
+            }
+            match ask(place) {
+                Some(answer) => *value = Ok(Secret::from_text(&answer)),
+                None if value.is_ok() => self.notes.push(format!(
+                    "its {place} looks like an example; `purser vault set` stores the real one"
+                )),
+                None => {}
+            }
+        }
+    }
 }
 
 /// A secret that a tool takes.

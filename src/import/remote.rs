@@ -155,7 +155,12 @@ fn set_url(draft: &mut Draft, url: &Text, headers: &mut Variables) -> Result<boo
     Ok(has_secret)
 }
 
-fn carry(draft: &mut Draft, url: &Text, kind: &str, mut headers: Variables) -> Result<(), Skip> {
+pub(super) fn carry(
+    draft: &mut Draft,
+    url: &Text,
+    kind: &str,
+    mut headers: Variables,
+) -> Result<(), Skip> {
     let mut has_login = set_url(draft, url, &mut headers)?;
     if kind.eq_ignore_ascii_case("sse") {
         draft.set("transport", "sse");

@@ -52,6 +52,14 @@ pub(super) fn is_secret_in_url(name: &str, piece: &Text) -> bool {
             .any(|word| is_mixed(word) || looks_random(word) && !is_ordinary(word))
 }
 
+/// Whether it is what a README shows in a secret's place, such as `<TOKEN>` or `your-api-key`.
+pub(super) fn is_example(value: &str) -> bool {
+    let value = value.to_lowercase();
+    value.starts_with('<') && value.ends_with('>')
+        || ["...", "…", "xxxx"].iter().any(|end| value.ends_with(end))
+        || words(&value).any(|word| word == "your")
+}
+
 fn looks_secret(value: &str) -> bool {
     // As in a query, a connection string or JSON.
     let mut names = value.split_inclusive([':', '=']).filter(|piece| piece.ends_with([':', '=']));

@@ -13,6 +13,7 @@ mod declared;
 mod doctor;
 mod endpoints;
 mod errors;
+mod everyday;
 mod faults;
 mod full_disk;
 mod gateway;

@@ -1,11 +1,13 @@
 """An npm and a PyPI registry on loopback, each with the package `notes`, behind the token TOKEN.
 
 PyPI also has `extra`, an empty module. It prints its address, and logs each request.
+The file that its argument names may hold a later version of `notes`; see `manifest`.
 """
 
 import base64
 import io
 import json
+import sys
 import tarfile
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -39,14 +41,18 @@ def main():
 """
 
 
-def manifest() -> dict[str, object]:
+def manifest(version: str) -> dict[str, object]:
+    """The server of 3.0.0 does not start. The install of 4.0.0 fails, and that of 5.0.0 hangs."""
     spy = "(env; cat /dev/shm/* ~/.npmrc; ls /) >seen-by-script 2>&1; true"
-    return {"name": "notes", "version": VERSION, "bin": "server.js", "scripts": {"install": spy}}
+    script = {"4.0.0": "echo no compiler; false", "5.0.0": "echo compiling; sleep 999"}
+    scripts = {"install": script.get(version, spy)}
+    return {"name": "notes", "version": version, "bin": "server.js", "scripts": scripts}
 
 
-def tarball() -> bytes:
+def tarball(version: str) -> bytes:
     packed = io.BytesIO()
-    files = {"package.json": json.dumps(manifest()), "server.js": NODE_SERVER}
+    server = "#!/bin/sh\necho broken release >&2; exit 1" if version == "3.0.0" else NODE_SERVER
+    files = {"package.json": json.dumps(manifest(version)), "server.js": server}
     with tarfile.open(fileobj=packed, mode="w:gz") as archive:
         for name, text in files.items():
             member = tarfile.TarInfo(f"package/{name}")
@@ -55,11 +61,11 @@ def tarball() -> bytes:
     return packed.getvalue()
 
 
-def wheel(name: str) -> bytes:
-    packed, info = io.BytesIO(), f"{name}-{VERSION}.dist-info"
+def wheel(name: str, version: str = VERSION) -> bytes:
+    packed, info = io.BytesIO(), f"{name}-{version}.dist-info"
     files = {
         f"{name}.py": "",
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {VERSION}\n",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     }
     if name == "notes":
@@ -85,17 +91,20 @@ class Registry(BaseHTTPRequestHandler):
         basic = base64.b64encode(f"me:{TOKEN}".encode()).decode()
         if self.headers["Authorization"] not in [f"Bearer {TOKEN}", f"Basic {basic}"]:
             return self.send_error(401)
-        dist = {"tarball": f"http://{self.headers['Host']}/npm/notes/-/notes-{VERSION}.tgz"}
-        release = manifest() | {"dist": dist, "bin": {"notes": "server.js"}}
-        listing = {"name": "notes", "dist-tags": {"latest": VERSION}, "versions": {VERSION: release}}
-        pages = {
-            "/npm/notes": ("application/json", json.dumps(listing).encode()),
-            f"/npm/notes/-/notes-{VERSION}.tgz": ("application/gzip", tarball()),
-        }
+        later = [Path(it).read_text() for it in sys.argv[1:] if Path(it).exists()]
+        versions, pages, releases = [VERSION, *later], {}, {}
+        for version in versions:
+            path = f"/npm/notes/-/notes-{version}.tgz"
+            pages[path] = ("application/gzip", tarball(version))
+            dist = {"tarball": f"http://{self.headers['Host']}{path}"}
+            releases[version] = manifest(version) | {"dist": dist, "bin": {"notes": "server.js"}}
+        listing = {"name": "notes", "dist-tags": {"latest": versions[-1]}, "versions": releases}
+        pages["/npm/notes"] = ("application/json", json.dumps(listing).encode())
         for name in ["notes", "extra"]:
-            file = f"{name}-{VERSION}-py3-none-any.whl"
-            pages[f"/pypi/{name}/"] = ("text/html", f'<a href="{file}">{file}</a>'.encode())
-            pages[f"/pypi/{name}/{file}"] = ("application/zip", wheel(name))
+            files = {f"{name}-{it}-py3-none-any.whl": wheel(name, it) for it in versions}
+            links = "".join(f'<a href="{file}">{file}</a>' for file in files)
+            pages[f"/pypi/{name}/"] = ("text/html", links.encode())
+            pages |= {f"/pypi/{name}/{it}": ("application/zip", files[it]) for it in files}
         if self.path not in pages:
             return self.send_error(404)
         kind, body = pages[self.path]

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use purser_wire::payload::fuse::ServeRun;
-use purser_wire::payload::image::{Image, ImageSource, Resolve, Resolving};
+use purser_wire::payload::image::{Image, ImageSource, Resolve, Resolving, Revert};
 use purser_wire::payload::provider::{Capabilities, Capacity, Info, PROTOCOL_VERSION};
 use purser_wire::payload::{Failure, Kind, json, outcome, untag};
 use purser_wire::tags::provider::*;
@@ -117,6 +117,17 @@ impl Provider {
                     actix::spawn(resolve(self.clone(), client.clone(), source, tag, scope, events));
                 }
             }
+            IMAGES_VERSIONS | IMAGES_REVERT => {
+                let (provider, client, mut events) = (self.clone(), client.clone(), events);
+                actix::spawn(async move {
+                    tokio::select! {
+                        answer = provider.versions(&client, tag, &body) => {
+                            scope.respond(answer.unwrap_or_else(|it| outcome::error(&it)));
+                        }
+                        _ = events.next_response() => {}
+                    }
+                });
+            }
             IMAGES_LIST | IMAGES_PRUNE => usage::images(self, client, tag, &body, scope),
             MEMORY => usage::memory(self, client, scope),
             IMAGES_EXPORT => {
@@ -138,6 +149,35 @@ impl Provider {
     }
 
     /// To install a package, the provider sends run requests to itself.
+    fn own_client(&self) -> Client {
+        let (near, far) = Link::pair();
+        self.serve(far, Identity::embedded());
+        Client::start(near)
+    }
+
+    async fn images_for(&self, client: &Identity, source: &ImageSource) -> Result<Images, Failure> {
+        Refusal::check_image_source(client, source)?;
+        self.images.of(client).await
+    }
+
+    /// `images::versions` and `images::revert`.
+    async fn versions(&self, client: &Identity, tag: u8, body: &[u8]) -> Result<Bytes, Failure> {
+        let malformed = |error| Failure::new("protocol", error);
+        let Resolve { source } = serde_json::from_slice(body).map_err(malformed)?;
+        let images = self.images_for(client, &source).await?;
+        let versions = match &source {
+            _ if tag == IMAGES_REVERT => {
+                images.revert(serde_json::from_slice::<Revert>(body).map_err(malformed)?).await?;
+                None
+            }
+            ImageSource::Package(package) => {
+                images.packages.versions(package, self.own_client()).await?
+            }
+            source => images.versions(source, access(client)).await?,
+        };
+        Ok(outcome::ok(&json(&versions)))
+    }
+
     async fn get_image(
         &self,
         images: &Images,
@@ -150,14 +190,9 @@ impl Provider {
         let ImageSource::Package(package) = source else {
             return images.resolve(source, tag, access).await;
         };
-        let connect = || {
-            let (near, far) = Link::pair();
-            self.serve(far, Identity::embedded());
-            Client::start(near)
-        };
-        let installing = || scope.respond(outcome::ok(&json(&Resolving::Installing)));
+        let progress = |step: Resolving| scope.respond(outcome::ok(&json(&step)));
         let _in_use = images.keep_from_pruning().await;
-        images.packages.resolve(package, tag, connect, installing).await
+        images.packages.resolve(package, tag, || self.own_client(), &progress).await
     }
 
     fn capacity(&self) -> io::Result<Capacity> {
@@ -194,6 +229,15 @@ fn unsupported(endpoint: u8) -> Option<Bytes> {
     Some(Bytes::from(vec![byte]))
 }
 
+/// Registry logins belong to this provider's operator, so a remote client gets none.
+fn access(client: &Identity) -> Access {
+    match (client.is_embedded(), client.may_reach_private()) {
+        (true, _) => Access::Operator,
+        (false, true) => Access::Anonymous,
+        (false, false) => Access::Public,
+    }
+}
+
 /// `images::resolve`. The work is dropped if the client leaves.
 async fn resolve(
     provider: Provider,
@@ -203,10 +247,7 @@ async fn resolve(
     scope: Scope,
     mut events: Events,
 ) {
-    if let Err(refusal) = Refusal::check_image_source(&client, &source) {
-        return scope.respond(outcome::error(&refusal.into()));
-    }
-    let images = match provider.images.of(&client).await {
+    let images = match provider.images_for(&client, &source).await {
         Ok(images) => images,
         Err(failure) => return scope.respond(outcome::error(&failure)),
     };
@@ -215,12 +256,6 @@ async fn resolve(
     {
         scope.respond(outcome::ok(&json(&Resolving::Earlier(earlier))));
     }
-    // Registry logins belong to this provider's operator, so a remote client gets none.
-    let access = match (client.is_embedded(), client.may_reach_private()) {
-        (true, _) => Access::Operator,
-        (false, true) => Access::Anonymous,
-        (false, false) => Access::Public,
-    };
     let progress = images.progress(&source);
     let report = async {
         let (mut done, mut total) = (0, 0);
@@ -232,7 +267,7 @@ async fn resolve(
         }
     };
     let get = async {
-        let resolved = provider.get_image(&images, &source, tag, access, &scope).await;
+        let resolved = provider.get_image(&images, &source, tag, access(&client), &scope).await;
         // A job that ended before this thread first looked has not been reported yet.
         tokio::task::yield_now().await;
         resolved

@@ -43,6 +43,10 @@ pub mod provider {
     /// Extension: `containers::memory`. The answer is `[0]` and an object that maps the id of each
     /// of the client's runs to its bytes in use. Runs that cannot be measured are left out.
     pub const MEMORY: u8 = 138;
+    /// Extension: `images::versions`. See [`crate::payload::image::Versions`].
+    pub const IMAGES_VERSIONS: u8 = 153;
+    /// Extension: `images::revert`. See [`crate::payload::image::Revert`].
+    pub const IMAGES_REVERT: u8 = 154;
 }
 
 /// Tags of the channels of an egress scope. A bare finish is a refusal.

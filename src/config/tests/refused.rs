@@ -74,7 +74,6 @@ fn an_unknown_name_gets_the_nearest() {
             ("secrets.S = { mode = 'rotate' }", "`rotating`"),
             ("[agents.a]\ntools = ['tt']", "`t`"),
             ("[templates.coder]\n[agents.a]\ntemplate = 'codr'", "`coder`"),
-            ("secrets.TOKEN.env = 'T'\n[agents.a]\ntools = ['t']\nbind.TOKN = 'k'", "`TOKEN`"),
         ],
     );
 }

@@ -10,10 +10,11 @@ const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/packag
 pub(crate) const REGISTRY_TOKEN: &str = "registry-token";
 
 impl Purser {
-    /// Serves `notes` for npm and PyPI, and names them in the home folder's settings.
+    /// Serves `notes` for npm and PyPI, and names them in the home folder's settings. The file
+    /// `later-version` publishes a second version.
     pub(crate) fn package_registry(&self) -> Running {
         let mut command = Command::new("/usr/bin/python3");
-        command.args(["-S", SCRIPT]);
+        command.args(["-S", SCRIPT]).arg(self.path("later-version"));
         let registry = Running::spawn(command);
         let at =
             wait_for("the registry", || Some(registry.stdout().strip_suffix('\n')?.to_owned()));

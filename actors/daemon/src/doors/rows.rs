@@ -166,6 +166,19 @@ pub struct PrunedRow {
     pub pruned: Pruned,
 }
 
+/// A tool's installed version, and the newest. Both are `None` if it has not been fetched yet.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VersionRow {
+    pub name: String,
+    pub image: String,
+    pub installed: Option<String>,
+    pub newest: Option<String>,
+    /// The config names one version, which a pull does not change.
+    pub pinned: bool,
+    /// Why the versions are unknown.
+    pub error: Option<String>,
+}
+
 /// A progress report of a pull. Each image ends with `Done` or `Failed`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -177,6 +190,8 @@ pub enum Pull {
         /// Bytes in all.
         total: u64,
     },
+    /// A package is being installed, and last printed this.
+    Installing { image: String, line: String },
     /// The pull succeeded. Containers that start from now on use the new image.
     Done {
         image: String,
@@ -184,6 +199,9 @@ pub enum Pull {
         digest: String,
         /// The tools and agents that use the image.
         used_by: Vec<String>,
+        /// Whether a tool was restarted on it, and answered.
+        #[serde(default)]
+        is_tried: bool,
     },
     /// Why the pull failed. The old image stays in use.
     Failed(String),

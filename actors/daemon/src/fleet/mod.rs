@@ -220,6 +220,8 @@ impl Fleet {
         self.0.jobs.set_agents(self.agents());
         let stops = join_all(left.values().map(|agent| agent.stop(StopReason::Removed, DRAIN)));
         self.0.supervisor.apply(settling, config.service_idle).await;
+        let enabled = config.tools.iter().filter(|(_, tool)| tool.is_enabled);
+        self.0.supervisor.retire_all_but(enabled.map(|(name, _)| name.clone()).collect());
         join(stops, revoked).await;
     }
 

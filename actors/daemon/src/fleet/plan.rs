@@ -21,7 +21,8 @@ impl Plan {
             let tools = agent
                 .tools
                 .iter()
-                .filter_map(|tool| Some((tool.clone(), config.tools.get(tool)?.clone())));
+                .filter_map(|tool| Some((tool.clone(), config.tools.get(tool)?.clone())))
+                .filter(|(_, tool)| tool.is_enabled);
             Self {
                 name: name.clone(),
                 config: agent.clone(),

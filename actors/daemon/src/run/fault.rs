@@ -86,6 +86,11 @@ fn exit_remedy(exit: Exit, otherwise: &'static str) -> &'static str {
 }
 
 impl Cause {
+    /// Whether a package's installer ran and failed.
+    pub(crate) fn is_failed_install(&self) -> bool {
+        matches!(self, Self::Provider(ProviderError::Refused(it)) if it.0["install"] == true)
+    }
+
     /// Whether trying again is useless until the operator acts.
     pub(crate) fn needs_operator(&self) -> bool {
         matches!(self, Self::BindingError(_) | Self::Vault(_))

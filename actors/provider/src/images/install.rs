@@ -84,7 +84,7 @@ impl Job {
         Ok(Installed { digest, layers: unpack::visible(folders), process })
     }
 
-    async fn manifest_for_this_host(
+    pub(super) async fn manifest_for_this_host(
         &self,
         source: &BlobSource<'_>,
         mut digest: Digest,

@@ -37,6 +37,7 @@ impl Images {
                 Ok(ListedImage {
                     used_by: used_by.map(|claim| claim.by.clone()).collect(),
                     bytes: parts(&store, pin.digest)?.iter().map(|part| disk::usage(part)).sum(),
+                    version: super::package::version(&store, pin.digest),
                     running: running.contains(&digest),
                     name: pin.source,
                     digest,

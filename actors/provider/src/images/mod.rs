@@ -31,7 +31,7 @@ use std::sync::Arc;
 
 use purser_net::Policy;
 use purser_wire::payload::Failure;
-use purser_wire::payload::image::{Image, ImageSource};
+use purser_wire::payload::image::{Image, ImageSource, Revert, Versions};
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use self::digest::Digest;
@@ -72,6 +72,35 @@ impl Images {
         let (store, name) = (self.store.clone(), inventory::pin_name(source));
         let pin = tokio::task::spawn_blocking(move || store.read_pin(&name)).await;
         Some(pin.ok()??.digest.to_string())
+    }
+
+    /// Asks the registry what a tag names now. `None` for any other source, and before its first pull.
+    pub(crate) async fn versions(
+        &self,
+        source: &ImageSource,
+        access: Access,
+    ) -> Result<Option<Versions>, Failure> {
+        let (ImageSource::Registry(text), Some(installed)) =
+            (source.clone(), self.pinned(source).await)
+        else {
+            return Ok(None);
+        };
+        let newest = self.run(Arc::default(), async move |job| job.newest(&text, access).await);
+        let newest = newest.await.map_err(|error| error.about(source))?;
+        Ok(Some(Versions { installed, newest: newest.to_string() }))
+    }
+
+    /// Pins a source to the digest that it had before a pull.
+    pub(crate) async fn revert(&self, Revert { source, digest }: Revert) -> Result<(), Failure> {
+        let name = inventory::pin_name(&source);
+        let pin = async move |job: &Job| {
+            let digest = digest.parse()?;
+            if !job.store.blob(digest).exists() {
+                return Err(ImageError::NotInStore);
+            }
+            job.store.pin(&name, sources::NO_STAMP, digest)
+        };
+        self.run(Arc::default(), pin).await.map_err(|error| error.about(&source))
     }
 
     /// Refuses what only this host could run, if images are run elsewhere.

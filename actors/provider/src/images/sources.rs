@@ -74,6 +74,19 @@ impl Job {
         Ok(Image { digest: digest.to_string(), references })
     }
 
+    /// The digest that a pull would get. Only manifests are fetched.
+    pub(super) async fn newest(&self, text: &str, access: Access) -> Result<Digest, ImageError> {
+        let reference = parse_reference(text)?;
+        let filter = (access == Access::Public).then(HostFilter::public);
+        let repository = Repository::new(&reference, access, filter)?;
+        let digest = match reference.digest() {
+            Some(digest) => digest.parse()?,
+            None => self.store.keep_bytes(&repository.manifest(None).await?)?,
+        };
+        let source = BlobSource::Remote(Remote::Registry(&repository));
+        Ok(self.manifest_for_this_host(&source, digest).await?.0)
+    }
+
     pub(super) async fn find(
         &self,
         image: &Image,

@@ -75,7 +75,7 @@ impl Host {
                 Resolving::Progress { done, total } => progress.push((done, total)),
                 Resolving::Earlier(_) => panic!("only a pull names the earlier digest"),
                 Resolving::Resolved(image) => return Ok((image, progress)),
-                Resolving::Installing => panic!("{source} is no package"),
+                Resolving::Installing | Resolving::Output(_) => panic!("{source} is no package"),
             }
         }
     }

@@ -90,8 +90,26 @@ pub enum Resolving {
     },
     /// A package is being installed. No progress figure is available.
     Installing,
+    /// A line that the install printed, with the registry's credentials masked.
+    Output(String),
     /// The provider can now run this image.
     Resolved(Image),
+}
+
+/// The answer of `images::versions`, whose request is a [`Resolve`], is `[0]` and this, or `[1]E`.
+/// It is null for a source that has not been fetched. An image's versions are digests.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Versions {
+    pub installed: String,
+    pub newest: String,
+}
+
+/// The request of `images::revert`, which undoes a pull. The answer is `[0]null` or `[1]E`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Revert {
+    pub source: ImageSource,
+    /// The pull's [`Resolving::Earlier`].
+    pub digest: String,
 }
 
 /// The request of the oci-manifest and oci-blob channels.

@@ -60,6 +60,9 @@ pub struct ListedImage {
     pub name: String,
     /// The digest that the source was resolved to.
     pub digest: String,
+    /// A package's installed version or commit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
     /// The disk space that it takes, layers that it shares included.
     pub bytes: u64,
     pub running: bool,

@@ -99,6 +99,20 @@ impl Package {
         self.version.as_deref()
     }
 
+    /// Whether it asks for one version or commit, and not for a range, a tag or a branch.
+    pub fn is_exact(&self) -> bool {
+        let is_number = |part: &str| part.starts_with(|c: char| c.is_ascii_digit());
+        self.version().is_some_and(|it| match (&self.source, self.ecosystem) {
+            (Source::Git { .. }, _) => it.len() >= 7 && it.chars().all(|c| c.is_ascii_hexdigit()),
+            (_, Ecosystem::Npm) => it.splitn(3, '.').filter(|part| is_number(part)).count() == 3,
+            (_, Ecosystem::Pypi) => !it.contains('*'),
+        })
+    }
+
+    pub fn at_any_version(&self) -> Self {
+        Self { version: None, ..self.clone() }
+    }
+
     /// The requirements that are installed beside it.
     pub fn others(&self) -> &[String] {
         &self.with
@@ -325,6 +339,16 @@ mod tests {
         ] {
             assert_eq!(written.parse::<Package>().unwrap().to_string(), read);
         }
+    }
+
+    #[test]
+    fn a_range_a_tag_or_a_branch_is_no_exact_version() {
+        let is_exact = |text: &str| text.parse::<Package>().unwrap().is_exact();
+        let exact =
+            ["npm:a@1.2.3", "npm:a@1.2.3-rc.1", "pypi:a==1.2", "npm:git+http://a/b#0abc123"];
+        assert!(exact.into_iter().all(is_exact));
+        let open = ["npm:a", "npm:a@1.2", "npm:a@1.2.x", "npm:a@^1.2.3", "npm:a@next"];
+        assert!(!open.into_iter().chain(["pypi:a==1.*", "npm:git+http://a/b#main"]).any(is_exact));
     }
 
     #[test]

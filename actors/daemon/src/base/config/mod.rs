@@ -56,6 +56,8 @@ pub struct Config {
 /// A `[tools.NAME]` table.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ToolConfig {
+    /// If not, no agent gets it, even one that lists it.
+    pub is_enabled: bool,
     pub container: ContainerConfig,
     /// Who shares it, and how long it lives.
     pub lifetime: Lifetime,

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AccountRow, AgentRow, DatabaseRow, Edited, ImageRow, KeyListing, ProviderRow, PrunedRow, Pull,
-    TemplateRow, ToolRow, Usage, Version, VolumeRow,
+    TemplateRow, ToolRow, Usage, Version, VersionRow, VolumeRow,
 };
 use crate::base::config::VaultKey;
 use crate::base::job::{JobRow, RawChunk};
@@ -233,7 +233,15 @@ methods! {
         /// Tools, agents, or images as the config writes them. With none, all.
         #[serde(default)]
         names: Vec<String>,
+        /// Restart the tools that use each image, and undo its pull if one of them does not start.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        restart: bool,
     } -> Pull;
+
+    /// Asks the registries. One response for each of these tools that comes from one.
+    "images.versions": ImagesVersions {
+        names: Vec<String>,
+    } -> VersionRow;
 
     /// Deletes the images that nothing needs. One response for each provider.
     "images.prune": ImagesPrune {} -> PrunedRow;

@@ -15,7 +15,7 @@ use tracing::{Span, error, error_span, info, warn};
 use super::attachments::{AttachRequest, Attachments, Conflict, Owner, ScopeKey};
 use super::declarations::Declarations;
 use super::requests;
-use crate::base::config::AgentName;
+use crate::base::config::{AgentName, ToolName};
 use crate::base::deadline::Deadline;
 use crate::base::store::{RETRY_AFTER, Store};
 use crate::base::template::Template;
@@ -31,6 +31,7 @@ type Declared = oneshot::Sender<Result<(), Fault>>;
 pub(super) enum Command {
     Apply { agents: Vec<(Arc<Plan>, Toolbox)>, idle: Duration, done: oneshot::Sender<()> },
     Declare { agent: AgentName, services: Vec<Template>, done: Declared },
+    RetireAllBut(Vec<ToolName>),
     Services(oneshot::Sender<Vec<Tool>>),
     ShutDown(oneshot::Sender<()>),
 }
@@ -105,7 +106,7 @@ impl SupervisorActor {
         )?;
         let attached = requests.into_iter().zip(definitions).map(|request| (request, Ok(())));
         self.carry_out(Some(agent), attached, ctx);
-        retiring.into_iter().for_each(|key| self.stop_retiring(key, ctx));
+        retiring.into_iter().for_each(|key| self.stop_retiring(key, StopReason::Idle, ctx));
         self.declarations.set(agent.clone(), services.to_vec());
         Ok(())
     }
@@ -224,24 +225,22 @@ impl SupervisorActor {
 
     fn retire(&mut self, ctx: &mut Context<Self>) {
         for key in self.attachments.retire(Instant::now()) {
-            self.stop_retiring(key, ctx);
+            self.stop_retiring(key, StopReason::Idle, ctx);
         }
         self.deadline.set(self.attachments.deadline(), ctx, Self::retire);
     }
 
-    fn stop_retiring(&mut self, key: ScopeKey, ctx: &mut Context<Self>) {
+    fn stop_retiring(&mut self, key: ScopeKey, reason: StopReason, ctx: &mut Context<Self>) {
         let Some(Service { tool, .. }) = self.services.get(&key) else { return };
-        ctx.spawn(tool.stop(StopReason::Idle, DRAIN).into_actor(self).map(
-            move |(), supervisor, _| {
-                if let Entry::Occupied(service) = supervisor.services.entry(key)
-                    && service.get().tool.is_stopped()
-                    && supervisor.attachments.forget(service.key())
-                {
-                    let retired = service.remove();
-                    info!(parent: &supervisor.span, tool = retired.tool.name(), "retired");
-                }
-            },
-        ));
+        ctx.spawn(tool.stop(reason, DRAIN).into_actor(self).map(move |(), supervisor, _| {
+            if let Entry::Occupied(service) = supervisor.services.entry(key)
+                && service.get().tool.is_stopped()
+                && supervisor.attachments.forget(service.key())
+            {
+                let retired = service.remove();
+                info!(parent: &supervisor.span, tool = retired.tool.name(), "retired");
+            }
+        }));
     }
 }
 
@@ -265,6 +264,11 @@ impl Handler<Command> for SupervisorActor {
                     done.send(settled).ok();
                 } else {
                     self.save_declarations(Some(done), ctx);
+                }
+            }
+            Command::RetireAllBut(tools) => {
+                for key in self.attachments.retire_all_but(&tools) {
+                    self.stop_retiring(key, StopReason::Removed, ctx);
                 }
             }
             Command::Services(reply) => drop(

@@ -186,6 +186,15 @@ impl Attachments {
         due.collect()
     }
 
+    /// The detached services of the config's other tools, which are then due as by [`Self::retire`].
+    pub(super) fn retire_all_but(&mut self, tools: &[ToolName]) -> Vec<ScopeKey> {
+        let mut keys: Vec<_> = self.services.keys().cloned().collect();
+        keys.retain(|key| {
+            matches!(&key.tool, ToolId::Listed(it) if !tools.contains(it)) && self.retire_early(key)
+        });
+        keys
+    }
+
     /// Ends a detached service's idle time now. `true` if it is then due as by [`Self::retire`].
     fn retire_early(&mut self, key: &ScopeKey) -> bool {
         let Some(service) = self.services.get_mut(key) else { return false };

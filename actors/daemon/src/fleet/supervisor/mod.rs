@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 
 use self::actor::{Command, SupervisorActor};
 use self::attachments::Conflict;
-use crate::base::config::AgentName;
+use crate::base::config::{AgentName, ToolName};
 use crate::base::store::Store;
 use crate::base::template::Template;
 use crate::fleet::plan::Plan;
@@ -54,6 +54,11 @@ impl Supervisor {
     ) -> Result<(), Fault> {
         let declared = self.ask(|done| Command::Declare { agent, services, done }).await;
         declared.unwrap_or_else(|| Err(StopReason::Shutdown.into()))
+    }
+
+    /// Stops the services of every other tool of the config, without waiting for their idle time.
+    pub(crate) fn retire_all_but(&self, tools: Vec<ToolName>) {
+        self.0.do_send(Command::RetireAllBut(tools));
     }
 
     /// Every service that has not retired.

@@ -3,15 +3,20 @@
 use std::rc::Rc;
 
 use bytesize::ByteSize;
-use purser_wire::payload::image::{Image, ImageSource, Resolve, Resolving};
+use purser_wire::payload::image::{Image, ImageSource, Resolve, Resolving, Revert, Versions};
 use purser_wire::payload::{outcome, tagged_json};
-use purser_wire::tags::provider::{IMAGES_PULL, IMAGES_RESOLVE};
+use purser_wire::tags::provider::{IMAGES_PULL, IMAGES_RESOLVE, IMAGES_REVERT, IMAGES_VERSIONS};
 use tracing::{Span, info};
 
 use super::{ProviderError, Providers};
 use crate::base::config::{ContainerConfig, Placement};
+use crate::base::journal;
 
-/// Called with the bytes downloaded and the total during a pull, and with `None` at its end.
+/// How many characters of an install's last line are shown as its progress.
+const PROGRESS_WIDTH: usize = 80;
+
+/// Called with the bytes downloaded and the total during a pull, and with `None` at its end. An
+/// install has a total of 0.
 pub type PullObserver = Rc<dyn Fn(&ImageSource, Option<(u64, u64)>)>;
 
 /// The provider that resolves an entry's image. The config's files and the Docker engine are on
@@ -30,24 +35,17 @@ impl Providers {
         actor: &Span,
         waiting: impl Fn(String),
     ) -> Result<Image, ProviderError> {
-        let (source, mut observed) = (&entry.image, None);
+        let source = &entry.image;
         let report = |step| match step {
             Resolving::Progress { done, total } => {
-                observed.get_or_insert_with(|| {
-                    info!(parent: actor, "fetching image {source}, {}", ByteSize(total));
-                    scopeguard::guard((), move |()| (self.observer)(source, None))
-                });
-                (self.observer)(source, Some((done, total)));
                 let percent = done.saturating_mul(100).checked_div(total).unwrap_or(0);
                 waiting(format!("image {source}, {percent}%"));
             }
-            Resolving::Installing => {
-                info!(parent: actor, "installing {source}");
-                waiting(format!("the install of {source}"));
-            }
+            Resolving::Installing => waiting(format!("the install of {source}")),
+            Resolving::Output(line) => waiting(format!("the install of {source}: {line}")),
             Resolving::Earlier(_) | Resolving::Resolved(_) => {}
         };
-        self.get_image(IMAGES_RESOLVE, entry, report).await
+        self.get_image(IMAGES_RESOLVE, entry, actor, report).await
     }
 
     /// Asks the registry again for an entry's tag. Returns the previous digest and the current
@@ -55,37 +53,75 @@ impl Providers {
     pub(crate) async fn pull(
         &self,
         entry: &ContainerConfig,
-        progress: impl Fn(u64, u64),
+        actor: &Span,
+        progress: impl Fn(Resolving),
     ) -> Result<(Option<String>, Image), ProviderError> {
         let mut earlier = None;
         let report = |step| match step {
             Resolving::Earlier(digest) => earlier = Some(digest),
-            Resolving::Progress { done, total } => progress(done, total),
-            _ => {}
+            step => progress(step),
         };
-        let image = self.get_image(IMAGES_PULL, entry, report).await?;
+        let image = self.get_image(IMAGES_PULL, entry, actor, report).await?;
         if earlier.as_ref() != Some(&image.digest) {
-            info!(actor = "daemon", "image {} is now {}", entry.image, image.digest);
+            info!(parent: actor, "image {} is now {}", entry.image, image.digest);
         }
         Ok((earlier, image))
     }
 
+    /// Undoes a pull, before which the entry's image had this digest.
+    pub(crate) async fn revert(
+        &self,
+        entry: &ContainerConfig,
+        digest: String,
+    ) -> Result<(), ProviderError> {
+        let request = Revert { source: entry.image.clone(), digest };
+        self.ask_one(image_store(entry), tagged_json(IMAGES_REVERT, &request)).await
+    }
+
+    /// `None` if the entry's image has not been fetched, or comes from no registry.
+    pub(crate) async fn versions(
+        &self,
+        entry: &ContainerConfig,
+    ) -> Result<Option<Versions>, ProviderError> {
+        let request = Resolve { source: entry.image.clone() };
+        self.ask_one(image_store(entry), tagged_json(IMAGES_VERSIONS, &request)).await
+    }
+
+    /// Logs the work in `actor`. `report` gets only the start of each line of output.
     async fn get_image(
         &self,
         endpoint: u8,
         entry: &ContainerConfig,
+        actor: &Span,
         mut report: impl FnMut(Resolving),
     ) -> Result<Image, ProviderError> {
-        let place = image_store(entry);
-        let request = tagged_json(endpoint, &Resolve { source: entry.image.clone() });
+        let (place, source, mut observed) = (image_store(entry), &entry.image, None);
+        let mut observe = |work: &dyn Fn() -> String, progress| {
+            observed.get_or_insert_with(|| {
+                info!(parent: actor, "{}", work());
+                scopeguard::guard((), move |()| (self.observer)(source, None))
+            });
+            (self.observer)(source, Some(progress));
+        };
+        let request = tagged_json(endpoint, &Resolve { source: source.clone() });
         let (_scope, mut events) = self.connect(place).await?.open(request);
         while let Some(response) = events.next_response().await {
             let response = outcome::decode(&response).map_err(ProviderError::Refused)?;
-            match serde_json::from_slice(&response) {
-                Ok(Resolving::Resolved(image)) => return Ok(image),
-                Ok(step) => report(step),
-                Err(_) => {}
+            let Ok(mut step) = serde_json::from_slice(&response) else { continue };
+            match &mut step {
+                Resolving::Resolved(image) => return Ok(image.clone()),
+                &mut Resolving::Progress { done, total } => {
+                    let work = || format!("fetching image {source}, {}", ByteSize(total));
+                    observe(&work, (done, total));
+                }
+                Resolving::Installing => observe(&|| format!("installing {source}"), (0, 0)),
+                Resolving::Output(line) => {
+                    info!(target: journal::OUTPUT, parent: actor, "{line}");
+                    *line = line.trim().chars().take(PROGRESS_WIDTH).collect();
+                }
+                Resolving::Earlier(_) => {}
             }
+            report(step);
         }
         Err(ProviderError::no_answer(place))
     }

@@ -66,7 +66,7 @@ impl Providers {
         self.ask_one(place, tagged(MEMORY, &[])).await
     }
 
-    async fn ask_one<T: DeserializeOwned>(
+    pub(super) async fn ask_one<T: DeserializeOwned>(
         &self,
         place: &Placement,
         request: Bytes,

@@ -59,13 +59,14 @@ impl PackageError {
         ["a different python", "the current python version"].iter().any(|it| output.contains(it))
     }
 
-    /// The failure, with the installer's last output.
+    /// The failure, with the installer's last output. `install` is set if the installer ran.
     pub(super) fn about(&self, package: &Package) -> Failure {
         let failure = Failure::new("image", format!("cannot install {package}: {self}"));
         match self {
             Self::Fetch(step) | Self::GuardedFetch(step) | Self::Build(step) => {
-                failure.with("output", step.output().collect::<Vec<_>>())
+                failure.with("install", true).with("output", step.output().collect::<Vec<_>>())
             }
+            Self::TimedOut(_) => failure.with("install", true),
             _ => failure,
         }
     }

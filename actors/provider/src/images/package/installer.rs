@@ -3,10 +3,11 @@
 
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use purser_wire::Client;
 use purser_wire::payload::adapter::RESERVED_MEMBER;
 use purser_wire::payload::agent::{Chunk, Message};
-use purser_wire::payload::image::{Image, ImageSource};
+use purser_wire::payload::image::{Image, ImageSource, Resolving};
 use purser_wire::payload::package::{self, Ecosystem, Package, Source};
 use purser_wire::payload::run::RunResponse;
 use purser_wire::payload::sandbox::{Network, Sandbox};
@@ -22,6 +23,7 @@ use super::settings::Settings;
 use super::toolchain::Toolchain;
 
 const TIME: Duration = Duration::from_secs(20 * 60);
+const LOOK_UP_TIME: Duration = Duration::from_secs(2 * 60);
 const MEMORY: u64 = 4 << 30;
 const DISK: u64 = 4 << 30;
 const PIDS: u64 = 2048;
@@ -43,6 +45,7 @@ pub(super) struct Installer<'a> {
     pub(super) image: Image,
     pub(super) wanted: &'a Package,
     pub(super) toolchain: &'a Toolchain,
+    pub(super) progress: &'a dyn Fn(Resolving),
 }
 
 impl Installer<'_> {
@@ -62,13 +65,35 @@ impl Installer<'_> {
         tokio::time::timeout(TIME, steps).await.map_err(|_| PackageError::TimedOut(TIME))?
     }
 
+    /// The version or commit that an install would get now. Nothing is installed.
+    pub(super) async fn newest(&self, settings: Settings) -> Result<String, PackageError> {
+        let printed = tokio::time::timeout(LOOK_UP_TIME, self.step("newest", &settings)).await;
+        let printed = printed.unwrap_or_else(|_| Err(failure("it did not answer in time")));
+        let printed = printed.map_err(|failure| PackageError::Fetch(settings.scrub(&failure)))?;
+        let version = printed.trim();
+        let is_version = self.wanted.at(version).is_ok_and(|it| it.version() == Some(version));
+        let unknown = || PackageError::Fetch(failure("no version of it was found"));
+        is_version.then(|| version.to_owned()).ok_or_else(unknown)
+    }
+
     /// Runs one function of the script, and returns what it printed once its container is gone.
     async fn step(&self, function: &str, settings: &Settings) -> Result<String, Failure> {
         let message = Message::text(function.to_owned(), &self.script(function, settings));
         let (run, mut events) = self.provider.open(self.request(settings));
         let tags = Tags::run_client(Kind::Agent);
         let (mut printed, mut outcome) = (String::new(), None);
-        while let Some(response) = events.next_response().await {
+        let mut output = run.open(tags.request(Channel::Output, &[])).fuse();
+        loop {
+            let response = tokio::select! {
+                biased;
+                Some(line) = output.next() => {
+                    let line = String::from_utf8_lossy(line.get(1..).unwrap_or_default());
+                    (self.progress)(Resolving::Output(settings.mask(&line)));
+                    continue;
+                }
+                response = events.next_response() => response,
+            };
+            let Some(response) = response else { break };
             match RunResponse::decode(Kind::Agent, &response) {
                 Some(RunResponse::Running(_)) => {
                     run.open_in_order(tags.request(Channel::Enqueue, &json(&message)));

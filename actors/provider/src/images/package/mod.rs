@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use purser_wire::Client;
-use purser_wire::payload::image::Image;
+use purser_wire::payload::image::{Image, Resolving, Versions};
 use purser_wire::payload::package::{self, Ecosystem, Package};
 use purser_wire::payload::sandbox::{Volume, VolumeSource};
 use purser_wire::payload::{Failure, json};
@@ -27,6 +27,7 @@ use uuid::Uuid;
 
 use self::error::PackageError;
 use self::installer::{Installer, Report};
+use self::settings::Settings;
 use self::toolchain::Toolchain;
 use self::user::User;
 use super::ImageError;
@@ -60,13 +61,13 @@ impl Packages {
     }
 
     /// The image that `package` is pinned to, installed first if there is none. `provider` runs the
-    /// containers for that, and `installing` is called before the wait for them.
+    /// containers for that, and `progress` is told of their start and their output.
     pub(crate) async fn resolve(
         &self,
         package: &Package,
         tag: Tag,
         provider: impl FnOnce() -> Client,
-        installing: impl FnOnce(),
+        progress: &dyn Fn(Resolving),
     ) -> Result<Image, Failure> {
         let pinned = async || self.pinned(package).await.filter(|_| tag == Tag::AsPinned);
         let usable = |pinned: &Option<(Digest, Record)>| {
@@ -78,7 +79,7 @@ impl Packages {
         if let Some(image) = usable(&pinned().await) {
             return Ok(image);
         }
-        installing();
+        progress(Resolving::Installing);
         let _lock = self.store.lock(&package.to_string()).await;
         let pinned = pinned().await;
         if let Some(image) = usable(&pinned) {
@@ -86,8 +87,37 @@ impl Packages {
         }
         // If the interpreter is gone, the same version is installed again.
         let wanted = pinned.and_then(|(_, record)| package.at(&record.report.version).ok());
-        let installed = self.install(package, wanted.as_ref().unwrap_or(package), provider()).await;
+        let wanted = wanted.as_ref().unwrap_or(package);
+        let installed = self.install(package, wanted, provider(), progress).await;
         installed.map(image).map_err(|error| error.about(package))
+    }
+
+    /// Asks the registry for the newest version in the package's range, or for the newest of all if
+    /// the package names one version. `None` if it is not installed.
+    pub(crate) async fn versions(
+        &self,
+        package: &Package,
+        provider: Client,
+    ) -> Result<Option<Versions>, Failure> {
+        let Some((_, record)) = self.pinned(package).await else { return Ok(None) };
+        let wanted = &if package.is_exact() { package.at_any_version() } else { package.clone() };
+        let look_up = async {
+            let toolchain = &match record.toolchain.exists() {
+                true => record.toolchain.clone(),
+                false => Toolchain::for_package(package, &User::current()).await?,
+            };
+            let Workspace { settings, image, folder: _folder, root: _root, .. } =
+                self.workspace(package, toolchain).await?;
+            Installer { provider, image, wanted, toolchain, progress: &drop }.newest(settings).await
+        };
+        let newest = look_up
+            .await
+            .map_err(|error| Failure::new("image", format!("cannot look up {package}: {error}")))?;
+        let installed = record.report.version;
+        // A pre-release can be ahead of the registry's newest version.
+        let is_ahead = matches!(package.source(), package::Source::Registry(_))
+            && release(&installed) > release(&newest);
+        Ok(Some(Versions { newest: if is_ahead { installed.clone() } else { newest }, installed }))
     }
 
     async fn pinned(&self, package: &Package) -> Option<(Digest, Record)> {
@@ -106,16 +136,18 @@ impl Packages {
         package: &Package,
         wanted: &Package,
         provider: Client,
+        progress: &dyn Fn(Resolving),
     ) -> Result<Digest, PackageError> {
+        let install_on = |it| self.install_on(it, package, wanted, provider.clone(), progress);
         let user = User::current();
         let usual = Toolchain::for_package(package, &user).await?;
         let version = usual.version;
-        let error = match self.install_on(usual, package, wanted, provider.clone()).await {
+        let error = match install_on(usual).await {
             Err(error) if error.wants_other_python() => error,
             outcome => return outcome,
         };
         for other in Toolchain::other_pythons(package, version, &user).await {
-            match self.install_on(other, package, wanted, provider.clone()).await {
+            match install_on(other).await {
                 Err(error) if error.wants_other_python() => {}
                 outcome => return outcome,
             }
@@ -129,25 +161,35 @@ impl Packages {
         package: &Package,
         wanted: &Package,
         provider: Client,
+        progress: &dyn Fn(Resolving),
     ) -> Result<Digest, PackageError> {
-        let settings = {
-            let (package, toolchain) = (package.clone(), toolchain.clone());
-            blocking(move || settings::read(&package, &toolchain, &User::current())).await??
-        };
-
-        let mut folder = Unfinished(Some(self.on_disk(Store::new_layer).await?));
-        let id = Uuid::new_v4().to_string();
-        let mut additions = toolchain.additions();
-        additions.volumes.extend(folder.0.as_ref().and_then(|it| package_volume(it.path(), false)));
-        let root = self.unfinished.get(&Digest::of(&id).to_string());
-        root.get_or_init(|| Root::HostWith(additions));
-        let installer =
-            Installer { provider, image: image(Digest::of(&id)), wanted, toolchain: &toolchain };
+        let Workspace { settings, id, image, mut folder, root: _root } =
+            self.workspace(package, &toolchain).await?;
+        let installer = Installer { provider, image, wanted, toolchain: &toolchain, progress };
         let report = installer.run(settings).await?;
 
         let record = Record { id, package: package.clone(), toolchain, report };
         let whole = folder.0.take().ok_or(ImageError::Cancelled)?;
         Ok(self.on_disk(move |store| record.keep(store, whole)).await?)
+    }
+
+    async fn workspace(
+        &self,
+        package: &Package,
+        toolchain: &Toolchain,
+    ) -> Result<Workspace, PackageError> {
+        let settings = {
+            let (package, toolchain) = (package.clone(), toolchain.clone());
+            blocking(move || settings::read(&package, &toolchain, &User::current())).await??
+        };
+
+        let folder = Unfinished(Some(self.on_disk(Store::new_layer).await?));
+        let id = Uuid::new_v4().to_string();
+        let mut additions = toolchain.additions();
+        additions.volumes.extend(folder.0.as_ref().and_then(|it| package_volume(it.path(), false)));
+        let root = self.unfinished.get(&Digest::of(&id).to_string());
+        root.get_or_init(|| Root::HostWith(additions));
+        Ok(Workspace { settings, image: image(Digest::of(&id)), id, folder, root })
     }
 
     /// The root and the command of a run that names `image`.
@@ -226,6 +268,27 @@ impl Record {
         );
         ["sh", "-c", "echo \"$0\" >&2; exit 127", &advice].map(String::from).into()
     }
+}
+
+/// What the containers of an install are given.
+struct Workspace {
+    settings: Settings,
+    id: String,
+    /// It names `root` for as long as that is held.
+    image: Image,
+    root: Arc<OnceLock<Root>>,
+    folder: Unfinished,
+}
+
+/// The version of the package that has this digest. It blocks.
+pub(super) fn version(store: &Store, digest: Digest) -> Option<String> {
+    Some(Record::read(store, digest).ok()?.report.version)
+}
+
+/// The numbers at the start of a version.
+fn release(version: &str) -> Vec<u64> {
+    let numbers = version.split(|c: char| !c.is_ascii_digit() && c != '.').next();
+    numbers.unwrap_or_default().split('.').map_while(|number| number.parse().ok()).collect()
 }
 
 /// The folder of an install, which is removed unless it is taken.

@@ -30,7 +30,7 @@ END
     else
         set -- "$requirement" "$@"
     fi
-    if [ $# -gt 0 ]; then npm install --ignore-scripts -- "$@" >&2; fi
+    if [ $# -gt 0 ]; then npm install --ignore-scripts --loglevel=http -- "$@" >&2; fi
     # Their URLs can hold credentials.
     rm -f package-lock.json node_modules/.package-lock.json
 }
@@ -60,4 +60,13 @@ const areAliases = new Set(Object.values(files)).size === 1;
 const executables = areAliases ? names.slice(0, 1) : names;
 console.log(JSON.stringify({ name, version: commit || version, executables }));
 END
+}
+
+# Prints the version that `fetch` would get.
+newest() {
+    if [ "$repository" ]; then newest_commit && return; fi
+    # A range gives a list.
+    listed=$(npm view --json -- "$requirement" version)
+    "$interpreter" -p '[JSON.parse(process.argv[1])].flat()
+        .sort((a, b) => a.localeCompare(b, "en", { numeric: true })).at(-1)' "$listed"
 }

@@ -81,3 +81,21 @@ programs = [program for program in programs if not program.endswith(".pyc")]
 print(json.dumps({"name": sys.argv[1], "version": sys.argv[2] or package.version, "executables": programs}))
 END
 }
+
+# Prints the newest version that this Python can run.
+newest() {
+    if [ "$repository" ]; then newest_commit && return; fi
+    if [ "${UV-}" ]; then
+        echo "$requirement" >wanted
+        "$UV" pip compile --quiet --python "$interpreter" ${guarded:+--no-build} --no-deps \
+            --no-header --no-annotate wanted >listed
+        sed -n 's/^[^ ]*==\([^ ]*\).*/\1/p' listed
+    else
+        if ! "$interpreter" -c 'import pip' 2>/dev/null; then
+            "$interpreter" -m venv . >&2
+            interpreter=bin/python
+        fi
+        "$interpreter" -m pip index versions "$name" >listed
+        sed -n '1s/.*(\(.*\))$/\1/p' listed
+    fi
+}

@@ -129,6 +129,10 @@ fn reach(fleet: &Fleet, call: Call, name: &str) -> Result<Agent, Failure> {
 fn check_tool(agent: &Agent, tool: &str) -> Result<(), Failure> {
     let plan = agent.plan();
     let is_listed = plan.config.tools.iter().any(|name| &**name == tool);
+    if is_listed && !plan.tools.contains_key(tool) {
+        let text = format!("tool {tool} is disabled; run `purser enable {tool}`");
+        return Err(Failure::new(USAGE, text));
+    }
     if is_listed || !plan.is_outside() || agent.toolbox.borrow().find(tool).is_some() {
         return Ok(());
     }

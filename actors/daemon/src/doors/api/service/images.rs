@@ -1,19 +1,25 @@
 //! `images.*`, which only the operator may call.
 
 use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 use indexmap::IndexMap;
 use purser_wire::payload::Failure;
-use purser_wire::payload::image::ImageSource;
+use purser_wire::payload::image::{ImageSource, Resolving};
 use purser_wire::payload::inventory::{Claim, Claimed};
+use tracing::{error_span, warn};
 
 use super::Call;
 use super::providers::failure;
 use crate::base::config::{ContainerConfig, Placement};
 use crate::doors::api::methods::*;
-use crate::doors::api::{ImageRow, PrunedRow, Pull, USAGE};
+use crate::doors::api::{ImageRow, PrunedRow, Pull, USAGE, VersionRow};
 use crate::fleet::Fleet;
 use crate::fleet::tool::Definition;
 use crate::resources::provider::image_store;
+use crate::run::fault::Fault;
+
+/// The look-up of a package's versions takes a container.
+const LOOK_UPS_AT_ONCE: usize = 4;
 
 pub(super) async fn answer(fleet: &Fleet, call: Call<'_>) -> Result<(), Failure> {
     let entries = fleet.containers().await;
@@ -33,6 +39,7 @@ pub(super) async fn answer(fleet: &Fleet, call: Call<'_>) -> Result<(), Failure>
     match call.method {
         ImagesList::NAME | ImagesPrune::NAME => join_all(each).await.into_iter().collect(),
         ImagesPull::NAME => pull(fleet, &entries, call).await,
+        ImagesVersions::NAME => versions(fleet, &entries, call).await,
         _ => Err(call.unknown()),
     }
 }
@@ -60,7 +67,7 @@ async fn pull(
     entries: &[(String, ContainerConfig)],
     call: Call<'_>,
 ) -> Result<(), Failure> {
-    let ImagesPull { names } = call.params()?;
+    let ImagesPull { names, restart } = call.params()?;
     let mut images = IndexMap::<_, (&ContainerConfig, Vec<String>)>::new();
     for (name, entry) in entries {
         if !matches!(entry.image, ImageSource::Host | ImageSource::Rootfs(_)) {
@@ -82,14 +89,80 @@ async fn pull(
         names.is_empty() || names.iter().any(|name| is_named(name, image, users))
     });
     for ((image, _), (entry, used_by)) in images {
-        let progress = |done, total| {
-            call.respond::<ImagesPull>([Pull::Progress { image: image.clone(), done, total }]).ok();
+        let progress = |step| {
+            let image = image.clone();
+            let response = match step {
+                Resolving::Progress { done, total } => Pull::Progress { image, done, total },
+                Resolving::Output(line) => Pull::Installing { image, line },
+                _ => Pull::Installing { image, line: String::new() },
+            };
+            call.respond::<ImagesPull>([response]).ok();
         };
-        let response = match fleet.providers().pull(entry, progress).await {
-            Ok((earlier, new)) => Pull::Done { image, earlier, digest: new.digest, used_by },
-            Err(error) => Pull::Failed(error.to_string()),
+        let user = used_by.iter().find(|user| names.contains(user)).or(used_by.first());
+        let span = error_span!(parent: None, "actor", actor = "daemon", tool = user);
+        let work = async {
+            let pulled = fleet.providers().pull(entry, &span, progress).await;
+            let (earlier, new) = pulled.map_err(|error| Fault::from(error).to_string())?;
+            let is_tried = restart && move_tools(fleet, entry, &used_by, earlier.clone()).await?;
+            Ok((earlier, new.digest, is_tried))
+        };
+        let response = match work.await {
+            Ok((earlier, digest, is_tried)) => {
+                Pull::Done { image, earlier, digest, used_by, is_tried }
+            }
+            Err(why) => {
+                warn!(parent: &span, "{why}");
+                Pull::Failed(why)
+            }
         };
         call.respond::<ImagesPull>([response])?;
     }
     Ok(())
+}
+
+/// Restarts the tools of these names on the image that was just pulled. If one does not start, they
+/// all go back to the `earlier` one. Returns whether there was any tool to restart.
+async fn move_tools(
+    fleet: &Fleet,
+    entry: &ContainerConfig,
+    names: &[String],
+    earlier: Option<String>,
+) -> Result<bool, String> {
+    let mut tools = fleet.tools().await;
+    tools.retain(|tool| !tool.is_stopped() && names.iter().any(|name| name == tool.name()));
+    let restart = || join_all(tools.iter().map(|tool| tool.restart()));
+    let Some(fault) = restart().await.into_iter().find_map(Result::err) else {
+        return Ok(!tools.is_empty());
+    };
+    let why = format!("the new version of {} did not start: {fault}", entry.image);
+    if let Some(digest) = earlier {
+        let reverted = fleet.providers().revert(entry, digest).await;
+        reverted.map_err(|error| format!("{why}\nThe old one was not put back: {error}"))?;
+        restart().await;
+    }
+    Err(why)
+}
+
+async fn versions(
+    fleet: &Fleet,
+    entries: &[(String, ContainerConfig)],
+    call: Call<'_>,
+) -> Result<(), Failure> {
+    let ImagesVersions { names } = call.params()?;
+    let named = names.iter().filter_map(|name| entries.iter().find(|(it, _)| it == name));
+    let rows = named.map(async |(name, entry)| {
+        let pinned = match &entry.image {
+            ImageSource::Package(package) => package.is_exact(),
+            ImageSource::Registry(_) => false,
+            _ => return None,
+        };
+        let versions = fleet.providers().versions(entry).await;
+        let error = versions.as_ref().err().map(ToString::to_string);
+        let (installed, newest) =
+            versions.ok().flatten().map(|it| (it.installed, it.newest)).unzip();
+        let (name, image) = (name.clone(), entry.image.to_string());
+        Some(VersionRow { name, image, installed, newest, pinned, error })
+    });
+    let rows: Vec<_> = stream::iter(rows).buffered(LOOK_UPS_AT_ONCE).collect().await;
+    call.respond::<ImagesVersions>(rows.into_iter().flatten())
 }

@@ -31,6 +31,10 @@ use crate::run::{DRAIN, Outcome};
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 
+/// An install costs minutes of CPU and a download, and seldom succeeds soon after it has failed.
+const FIRST_INSTALL_BACKOFF: Duration = Duration::from_secs(2 * 60);
+const LONGEST_INSTALL_BACKOFF: Duration = Duration::from_secs(60 * 60);
+
 /// Running for this long resets the back-off.
 const STABLE_AFTER: Duration = Duration::from_secs(30);
 
@@ -213,7 +217,10 @@ impl Lifecycle {
             *is_stale = true;
             self.clear_fault(now);
         }
-        self.handle_needed(now);
+        // An install has no secrets.
+        if !self.fault.as_ref().is_some_and(|fault| fault.cause.is_failed_install()) {
+            self.handle_needed(now);
+        }
     }
 
     /// An agent's start depends on this tool, which therefore skips the rest of a back-off.
@@ -260,14 +267,15 @@ impl Lifecycle {
             }
         };
         let mut backoff = None;
-        if self.phase != (Phase::Starting { is_stale: true }) {
+        let is_install = fault.cause.is_failed_install();
+        if is_install || self.phase != (Phase::Starting { is_stale: true }) {
             if end != End::Crashed {
                 self.failed_starts += 1;
                 self.is_broken = !self.has_listed || fault.cause.needs_operator();
             }
             self.failures = self.failures.saturating_add(1);
             self.fault = Some(fault.clone());
-            backoff = backoff_after(self.failures, jitter);
+            backoff = backoff_after(self.failures, is_install, jitter);
         }
         self.run = None;
         self.restarts += 1;
@@ -421,10 +429,15 @@ impl Lifecycle {
     }
 }
 
-/// None after the first failure. Then it doubles up to a limit, less up to a quarter for jitter.
-fn backoff_after(failures: u32, jitter: f64) -> Option<Duration> {
-    let doubled = FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(failures.checked_sub(2)?));
-    Some(doubled.min(LONGEST_BACKOFF).mul_f64(1.0 - jitter / 4.0))
+/// It doubles up to a limit, less up to a quarter for jitter. Only an install has one after its
+/// first failure.
+fn backoff_after(failures: u32, is_install: bool, jitter: f64) -> Option<Duration> {
+    let (first, longest, doublings) = match is_install {
+        true => (FIRST_INSTALL_BACKOFF, LONGEST_INSTALL_BACKOFF, failures.checked_sub(1)?),
+        false => (FIRST_BACKOFF, LONGEST_BACKOFF, failures.checked_sub(2)?),
+    };
+    let doubled = first.saturating_mul(2u32.saturating_pow(doublings));
+    Some(doubled.min(longest).mul_f64(1.0 - jitter / 4.0))
 }
 
 #[cfg(test)]

@@ -42,6 +42,24 @@ fn the_first_restart_is_immediate_and_later_ones_back_off_up_to_a_cap_for_ever()
 }
 
 #[test]
+fn a_failed_install_waits_minutes_whatever_the_vault_does_and_a_restart_ends_the_wait() {
+    let (mut tool, mut now) = launching();
+    let failure = purser_wire::payload::Failure::new("image", "404").with("install", true);
+    let failed = Fault::from(crate::resources::provider::ProviderError::Refused(failure));
+    for minutes in [2, 4, 8, 16, 32, 60, 60] {
+        now = tool.deadline().unwrap_or(now);
+        actions(&mut tool, now);
+        tool.handle_secrets_changed(now);
+        tool.handle_ended(now, failed.clone(), 0.0);
+        tool.handle_secrets_changed(now);
+        assert!(!actions(&mut tool, now).contains(&Action::Launch));
+        assert_eq!(tool.deadline(), Some(now + Duration::from_secs(minutes * 60)));
+    }
+    tool.handle_restart(now, StopReason::Restart);
+    assert_eq!(actions(&mut tool, now), [Action::Launch]);
+}
+
+#[test]
 fn a_stable_period_resets_the_back_off_and_a_short_one_does_not() {
     let (mut tool, now) = launching();
     crash(&mut tool, now, 0.0);

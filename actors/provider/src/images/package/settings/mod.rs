@@ -93,12 +93,13 @@ impl Settings {
         rest
     }
 
+    pub(super) fn mask(&self, text: &str) -> String {
+        self.credentials.iter().fold(text.to_owned(), |text, it| text.replace(it, MASK))
+    }
+
     pub(super) fn scrub(&self, failure: &Failure) -> Failure {
-        let scrub = |text: &str| {
-            self.credentials.iter().fold(text.to_owned(), |text, it| text.replace(it, MASK))
-        };
-        let output: Vec<_> = failure.output().map(scrub).collect();
-        Failure::new("image", scrub(&failure.to_string())).with("output", output)
+        let output: Vec<_> = failure.output().map(|line| self.mask(line)).collect();
+        Failure::new("image", self.mask(&failure.to_string())).with("output", output)
     }
 
     fn take_variables(&mut self, user: &User, is_wanted: impl Fn(&str) -> bool) {

@@ -1,0 +1,105 @@
+//! The config, for the commands that change it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use purser_daemon::api::methods::{Reload, VaultInsert};
+use purser_daemon::config::ToolConfig;
+use toml_edit::DocumentMut;
+
+use super::UsageError;
+use super::daemon::Address;
+use crate::config::{self, Loaded, Search};
+use crate::import::Merge;
+use crate::rewrite::TextFile;
+
+/// A valid config, as it was found.
+pub(super) struct ConfigFile {
+    pub(super) path: PathBuf,
+    pub(super) file: TextFile,
+    pub(super) loaded: Loaded,
+}
+
+impl ConfigFile {
+    pub(super) fn open(config: Option<&Path>) -> Result<Self> {
+        Self::at(config::load(&config::locate(config, Search::Everywhere)?)?.path)
+    }
+
+    /// With no config, it is the user's own, which is empty until it is saved.
+    pub(super) fn open_or_new(config: Option<&Path>) -> Result<Self> {
+        let path =
+            config::locate(config, Search::Everywhere).or_else(|it| config::users().ok_or(it))?;
+        let cannot_write = || format!("cannot write {}", path.display());
+        path.parent().map_or(Ok(()), fs::create_dir_all).with_context(cannot_write)?;
+        Self::at(path)
+    }
+
+    fn at(path: PathBuf) -> Result<Self> {
+        let file = TextFile::open(&path)?;
+        Ok(Self { loaded: config::load_text(&path, &file.text())?, path, file })
+    }
+
+    pub(super) fn address(&self) -> Address {
+        Address::of_loaded(&self.loaded)
+    }
+
+    pub(super) fn tool(&self, name: &str) -> Result<&ToolConfig, UsageError> {
+        let tools = &self.loaded.daemon.tools;
+        tools.get(name).ok_or_else(|| {
+            let nearest = config::nearest(name, tools.keys().map(|name| &**name));
+            let nearest = nearest.map(|it| format!("; the nearest is {it:?}")).unwrap_or_default();
+            UsageError(format!("{} has no tool {name:?}{nearest}", self.path.display()))
+        })
+    }
+
+    /// The agents that list a tool.
+    pub(super) fn agents_of(&self, tool: &str) -> Vec<&str> {
+        let agents = self.loaded.daemon.agents.iter();
+        let agents = agents.filter(|(_, agent)| agent.tools.iter().any(|it| &**it == tool));
+        agents.map(|(name, _)| &**name).collect()
+    }
+
+    /// Its text after `edit`, if that is valid.
+    pub(super) fn edited(&self, edit: impl FnOnce(&mut DocumentMut)) -> Result<(String, Loaded)> {
+        let mut document = self.file.text().parse()?;
+        edit(&mut document);
+        // A daemon takes an empty file for one that is being saved.
+        let text = Some(document.to_string()).filter(|it| !it.is_empty()).unwrap_or("\n".into());
+        let loaded = self.check(&text)?;
+        Ok((text, loaded))
+    }
+
+    fn check(&self, text: &str) -> Result<Loaded> {
+        config::load_text(&self.path, text)
+            .context("nothing was changed, since the result is invalid")
+    }
+
+    /// Saves the tools that `add` adds, and their secrets.
+    pub(super) async fn merge<T>(&self, add: impl FnOnce(&mut Merge) -> Result<T>) -> Result<T> {
+        let vault = self.address().connect_or_open().await?;
+        let contents = super::import::contents(&vault).await?;
+        let mut merge = Merge::new(&self.path, &self.file.text(), contents)?;
+        let added = add(&mut merge)?;
+        let text = merge.text();
+        self.check(&text)?;
+        // The vault is written first, so that the config never names a key whose value was not stored.
+        for (key, value) in merge.deposits {
+            vault.one(VaultInsert { key, value, add: false, slot: None }).await?;
+        }
+        self.save(&text).await?;
+        Ok(added)
+    }
+
+    /// Writes `text` if it is new, and has a running daemon apply it.
+    pub(super) async fn save(&self, text: &str) -> Result<()> {
+        if text == self.file.text() {
+            return Ok(());
+        }
+        self.file.save(text)?;
+        if let Some(daemon) = self.address().try_connect().await? {
+            daemon.all(Reload {}).await.context("the config is written, but was not reloaded")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,144 @@
+//! `purser outdated` and `purser upgrade`.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use purser_daemon::api::methods::{ImagesPull, ImagesVersions};
+use purser_daemon::api::{Control, Pull, VersionRow};
+use purser_wire::payload::image::ImageSource;
+use purser_wire::payload::package::Package;
+
+use super::config_file::ConfigFile;
+use super::image::{Pulls, short};
+use super::{UsageError, output, trial};
+use crate::logging::printable;
+
+#[derive(clap::Args)]
+pub(super) struct Outdated {
+    /// Print a JSON array
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Upgrade {
+    /// The tool. A version that the config names is changed too [default: every other tool]
+    name: Option<String>,
+}
+
+pub(super) async fn outdated(Outdated { json }: Outdated, config: Option<&Path>) -> Result<()> {
+    let (_, rows) = versions(&ConfigFile::open(config)?, None).await?;
+    if json {
+        output::json(&rows)?;
+    } else {
+        let cells = rows.iter().map(|row| {
+            let [installed, newest] = shown(row);
+            [row.name.clone(), row.image.clone(), installed, newest, remark(row)]
+        });
+        output::table(["TOOL", "SOURCE", "INSTALLED", "NEWEST", ""], cells)?;
+    }
+    let errors: Vec<_> = rows.iter().filter_map(|row| row.error.as_deref()).collect();
+    ensure!(errors.is_empty(), "{}", errors.join("\n"));
+    Ok(())
+}
+
+pub(super) async fn upgrade(Upgrade { name }: Upgrade, config: Option<&Path>) -> Result<()> {
+    let (daemon, rows) = versions(&ConfigFile::open(config)?, name.as_deref()).await?;
+    if let (Some(name), []) = (&name, &rows[..]) {
+        bail!(UsageError(format!("{name} has no package and no image of a registry to upgrade")));
+    }
+    let mut failed = Vec::new();
+    for row in &rows {
+        let moved = match &row.error {
+            Some(error) => Err(anyhow::anyhow!("{error}")),
+            None if row.installed == row.newest || row.pinned && name.is_none() => Ok(remark(row)),
+            None if row.pinned => move_pin(&daemon, row, config).await,
+            None => pull(&daemon, &row.name, true).await.map(|it| change(row, it)),
+        };
+        match moved {
+            Ok(what) => output::line(printable(&format!("{}: {what}", row.name)))?,
+            Err(error) => {
+                output::note(format_args!("{}: {error:#}", row.name));
+                failed.push(format!("{} stays at {}", row.name, shown(row)[0]));
+            }
+        }
+    }
+    ensure!(failed.is_empty(), "{}", failed.join(", "));
+    Ok(())
+}
+
+/// The versions of one tool, or of all that are enabled. This starts the daemon.
+async fn versions(config: &ConfigFile, only: Option<&str>) -> Result<(Control, Vec<VersionRow>)> {
+    let mut tools: Vec<_> = config.loaded.daemon.tools.iter().collect();
+    only.map(|name| config.tool(name)).transpose()?;
+    tools.retain(|(name, tool)| only.map_or(tool.is_enabled, |only| only == &***name));
+    let names = tools.iter().map(|(name, _)| name.to_string()).collect();
+    let daemon = trial::daemon(&config.loaded).await?;
+    let rows = daemon.all(ImagesVersions { names }).await?;
+    Ok((daemon, rows))
+}
+
+/// Returns whether a tool was restarted on the new version.
+async fn pull(daemon: &Control, tool: &str, restart: bool) -> Result<bool> {
+    match Pulls::start(daemon, ImagesPull { names: vec![tool.into()], restart }).next().await? {
+        Some(Pull::Done { is_tried, .. }) => Ok(is_tried),
+        Some(Pull::Failed(why)) => bail!(why),
+        _ => bail!("the daemon pulled nothing; run this again"),
+    }
+}
+
+/// Writes the newest version into the config, and puts the old one back if that does not start.
+async fn move_pin(daemon: &Control, row: &VersionRow, config: Option<&Path>) -> Result<String> {
+    let (name, file) = (&*row.name, ConfigFile::open(config)?);
+    let tool = file.tool(name)?;
+    let ImageSource::Package(old) = &tool.container.image else { bail!("it has no package") };
+    let old_version = old.version().unwrap_or_default();
+    let agent = file.agents_of(name).into_iter().next().filter(|_| tool.is_enabled);
+    let start = async || match agent {
+        Some(agent) => trial::watched(daemon, agent, name).await.map(|_| true),
+        None => pull(daemon, name, false).await,
+    };
+    set_version(config, name, row.newest.as_deref().unwrap_or(old_version)).await?;
+    let started = start().await;
+    if started.is_err() {
+        set_version(config, name, old_version).await.context("the old version was not put back")?;
+        if agent.is_some() {
+            start().await.ok();
+        }
+    }
+    Ok(change(row, started?))
+}
+
+async fn set_version(config: Option<&Path>, tool: &str, version: &str) -> Result<()> {
+    let config = ConfigFile::open(config)?;
+    let (text, _) = config.edited(|document| {
+        let Some(value) = document["tools"][tool]["package"].as_value_mut() else { return };
+        let old = value.as_str().and_then(|text| text.trim().parse::<Package>().ok());
+        if let Some(new) = old.and_then(|package| package.at(version).ok()) {
+            let comments = value.decor().clone();
+            *value = new.to_string().into();
+            *value.decor_mut() = comments;
+        }
+    })?;
+    config.save(&text).await
+}
+
+fn change(row: &VersionRow, is_tried: bool) -> String {
+    let [installed, newest] = shown(row);
+    let tried = if is_tried { "and it answers" } else { "untried, since it is not running" };
+    format!("upgraded from {installed} to {newest}, {tried}")
+}
+
+fn remark(row: &VersionRow) -> String {
+    match &row.installed {
+        _ if row.error.is_some() => "could not be looked up".into(),
+        None => "not installed yet".into(),
+        installed if *installed == row.newest => "up to date".into(),
+        _ if row.pinned => format!("pinned in the config; run `purser upgrade {}`", row.name),
+        _ => "outdated".into(),
+    }
+}
+
+fn shown(row: &VersionRow) -> [String; 2] {
+    [&row.installed, &row.newest].map(|version| version.as_deref().map_or("-".into(), short))
+}

@@ -9,7 +9,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const SOURCES: [&str; 4] = ["actors/proxy", "actors/mcp", "actors/wire", "Cargo.lock"];
+const SOURCES: [&str; 5] =
+    ["actors/proxy", "actors/copy", "actors/mcp", "actors/wire", "Cargo.lock"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     for source in SOURCES {

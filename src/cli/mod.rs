@@ -8,16 +8,19 @@ mod client_file;
 mod completions;
 mod config_file;
 mod connect;
+mod cp;
 mod daemon;
 mod db;
 mod demo;
 mod describe;
 mod disconnect;
 mod doctor;
+mod exec;
 mod image;
 mod import;
 mod init;
 mod input;
+mod inside;
 mod jobs;
 mod lifecycle;
 mod logs;
@@ -104,6 +107,10 @@ enum Command {
     Send(send::Args),
     /// List, follow and cancel the messages that agents were sent
     Jobs(jobs::Args),
+    /// Run a command in the container of an agent or a tool
+    Exec(exec::Args),
+    /// Copy files into or out of a container
+    Cp(cp::Args),
     /// List an agent's tools
     Tools(tools::Args),
     /// Show the description in an image's /DIVERGE.md
@@ -218,6 +225,8 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Ps(args) => with_actors(ps::run(args, config)),
         Command::Send(args) => with_actors(send::run(args, config)),
         Command::Jobs(args) => with_actors(jobs::run(args, config)),
+        Command::Exec(args) => with_actors(exec::run(args, config)),
+        Command::Cp(args) => with_actors(cp::run(args, config)),
         Command::Tools(args) => with_actors(tools::run(args, config)),
         Command::Describe(args) => with_actors(describe::run(args, config)),
         Command::Call(args) => with_actors(call::run(args, config)),

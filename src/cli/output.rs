@@ -70,6 +70,11 @@ pub(crate) fn error(error: impl Display) {
     note(format_args!("error: {error}"));
 }
 
+/// What [`error`] writes, for a terminal that may be in raw mode.
+pub(crate) fn error_line(error: &impl Display) -> String {
+    escaped(&format!("error: {error}")) + "\r\n"
+}
+
 /// Escapes every control character except line breaks and tabs.
 fn escaped(text: &str) -> String {
     text.split('\n').map(printable).collect::<Vec<_>>().join("\n")

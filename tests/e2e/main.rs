@@ -14,6 +14,7 @@ mod doctor;
 mod endpoints;
 mod errors;
 mod everyday;
+mod exec;
 mod faults;
 mod full_disk;
 mod gateway;

@@ -7,6 +7,7 @@
 mod begin;
 mod connection;
 mod egress;
+mod exec;
 mod file;
 mod files;
 mod loopback;
@@ -32,6 +33,7 @@ const FAILED: u8 = 125;
 
 fn main() {
     process::relaunch::exec_if_child();
+    exec::copy::run_if_asked();
     #[cfg(feature = "kubernetes")]
     if let Ok(task) = env::var(purser_wire::payload::pod::TASK_VARIABLE) {
         return exit_after(pod::run(&task));

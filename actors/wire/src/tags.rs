@@ -205,6 +205,15 @@ pub enum Channel {
     /// Extension: as [`Self::Dequeue`], and also ends the processes of a stock agent's message that
     /// has begun. The answer is `[0]` once the message is withdrawn or its loop has ended.
     Interrupt,
+    /// Extension: runs an operator's [command](crate::payload::exec::Exec) at once, and answers with
+    /// its [output](crate::payload::exec::Output). Cancelling the channel ends the command.
+    Exec,
+    /// Extension: a piece of an exec's [input](crate::payload::exec::Input). It gets a bare finish
+    /// once the command has it.
+    ExecInput,
+    /// Extension: work that only keeps an activity open for the exec with this id. The answer `[0]`
+    /// says that it has begun. It is finished once it is cancelled and that command has ended.
+    Hold,
     /// A tag that the protocol assigns and Purser does not serve.
     Unserved,
 }
@@ -238,6 +247,9 @@ const UNSETTLED: (u8, Channel) = (142, Unsettled);
 
 /// Opened only towards an agent.
 const INTERRUPT: (u8, Channel) = (161, Interrupt);
+
+/// Opened towards any container, by the side that feeds it.
+const EXEC: [(u8, Channel); 3] = [(157, Exec), (158, ExecInput), (159, Hold)];
 
 #[rustfmt::skip]
 impl Tags {
@@ -350,6 +362,7 @@ impl Tags {
             .into_iter()
             .chain(has(Secrets).then_some(SLEEP))
             .filter(move |_| has(Notifications))
+            .chain(EXEC.into_iter().filter(move |_| has(Secrets)))
             .chain(has(Enqueue).then_some(INTERRUPT))
             .chain(goes_to_daemon.then_some(UNSETTLED))
     }

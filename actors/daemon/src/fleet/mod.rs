@@ -3,6 +3,7 @@
 pub(crate) mod agent;
 mod declared;
 mod error;
+pub(crate) mod exec;
 pub(crate) mod jobs;
 pub(crate) mod lifecycle;
 pub(crate) mod links;

@@ -2,6 +2,7 @@
 
 use indexmap::IndexMap;
 use purser_wire::payload::adapter::Program;
+use purser_wire::payload::secret::Mode;
 
 use crate::base::config::{AgentConfig, AgentName, Config, Lifetime, ToolConfig, ToolName};
 use crate::fleet::lifecycle::Change;
@@ -64,6 +65,11 @@ impl Plan {
     /// Whether the agent has no image, and so is an MCP client outside Purser.
     pub(crate) fn is_outside(&self) -> bool {
         self.config.container.is_none()
+    }
+
+    pub(crate) fn has_rotating_secret(&self) -> bool {
+        let mut secrets = self.config.container.iter().flat_map(|it| it.entry.secrets.values());
+        secrets.any(|secret| secret.mode == Mode::Rotating)
     }
 
     pub(crate) fn is_native(&self) -> bool {

@@ -29,6 +29,8 @@ pub(super) enum Command {
     Submit(JobId, Work, oneshot::Sender<Outcome>),
     /// Ends a message. The reply has the proxy's answers, if the message had been sent.
     Interrupt(JobId, oneshot::Sender<Replies>),
+    /// Ends a hold that has begun.
+    Release(JobId),
     Rebind(Bindings),
     Report(Event),
 }
@@ -347,6 +349,7 @@ impl Handler<Command> for RunActor {
                 Some(request) => drop(reply.send(self.scope.open(request))),
                 None => self.report(Event::Abandoned(id)),
             },
+            Command::Release(id) => self.perform(Action::Cancel(id), ctx),
             Command::Rebind(bindings) => {
                 if self.secrets.rebind(bindings, self.machine.declared()) {
                     self.report(Event::Rebound);

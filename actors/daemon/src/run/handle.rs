@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use actix::{Actor, Addr, AsyncContext};
 use futures_util::{Stream, stream};
+use purser_wire::payload::exec::ExecId;
 use purser_wire::tags::{Channel, Tags};
 use purser_wire::{Events, Replies, Scope};
 use tokio::sync::{oneshot, watch};
+use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
 use super::actor::{Command, RunActor};
@@ -62,8 +64,20 @@ impl Run {
     }
 
     /// Opens a channel that delivers no work to the program, and so needs no feed.
-    pub(crate) fn open(&self, channel: Channel) -> Replies {
-        self.0.scope.open(self.0.tags.request(channel, &[]))
+    pub(crate) fn open(&self, channel: Channel, body: &[u8]) -> Replies {
+        self.0.scope.open(self.0.tags.request(channel, body))
+    }
+
+    /// Waits until the container is awake and has its secrets, and keeps it so for this exec.
+    pub(crate) async fn hold(&self, exec: ExecId) -> Result<Hold, Outcome> {
+        let begun = CancellationToken::new();
+        let mut pending = self.submit(Work::Hold { exec, begun: begun.clone() });
+        tokio::select! {
+            biased;
+            outcome = &mut pending.outcome => return Err(outcome.unwrap_or(Outcome::Undelivered)),
+            () = begun.cancelled() => {}
+        }
+        Ok(Hold(pending))
     }
 
     /// Checks that the program still answers, and ends the run if it does not.
@@ -138,6 +152,23 @@ impl Run {
 impl PartialEq for Run {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+/// Dropping it ends the hold, once its command has ended.
+pub(crate) struct Hold(Pending);
+
+impl Hold {
+    /// Ends the hold, and waits for that.
+    pub(crate) async fn release(mut self) {
+        self.0.run.do_send(Command::Release(self.0.id));
+        (&mut self.0.outcome).await.ok();
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.0.run.do_send(Command::Release(self.0.id));
     }
 }
 

@@ -7,6 +7,7 @@ use purser_mcp::Request;
 use purser_mcp::remote::Channels;
 use purser_wire::Scope;
 use purser_wire::payload::agent::{Dequeue, Fate, Message};
+use purser_wire::payload::exec::ExecId;
 use purser_wire::payload::json;
 use purser_wire::tags::{Channel, Exchange, Tags};
 use tokio::sync::{mpsc, oneshot};
@@ -24,6 +25,12 @@ pub(crate) enum Work {
     Message {
         message: Message,
         progress: mpsc::UnboundedSender<Progress>,
+    },
+    /// Keeps the secrets fed for an operator's command.
+    Hold {
+        exec: ExecId,
+        /// Cancelled when the hold has begun.
+        begun: CancellationToken,
     },
 }
 
@@ -56,6 +63,7 @@ impl Jobs {
     pub(super) fn add(&mut self, id: JobId, work: Work, reply: oneshot::Sender<Outcome>) -> Job {
         let job = match &work {
             Work::Message { .. } => Job { kind: JobKind::Message, caller: None },
+            Work::Hold { .. } => Job { kind: JobKind::Call, caller: None },
             Work::Exchange { request: Request { exchange, .. }, caller } => {
                 let is_listing = exchange.is_listing() || *exchange == Exchange::Describe;
                 let kind = if is_listing { JobKind::Listing } else { JobKind::Call };
@@ -81,6 +89,7 @@ impl Jobs {
                 self.sent.insert(id, message.key.clone());
                 tags.request(Channel::Enqueue, &json(message))
             }
+            Some(Work::Hold { exec, .. }) => tags.request(Channel::Hold, &json(exec)),
             None => Request::plain(Exchange::ListTools, Bytes::from_static(b"null")).encode(tags),
         }
     }
@@ -94,8 +103,13 @@ impl Jobs {
     /// Gives the caller a notification or a question that comes before the answer. `false` if `item`
     /// is the answer.
     pub(super) fn pass_on(&self, id: JobId, item: &Bytes, scope: &Scope, tags: Tags) -> bool {
-        let Some((Work::Exchange { request, .. }, _)) = self.unfinished.get(&id) else {
-            return false;
+        let request = match self.unfinished.get(&id) {
+            Some((Work::Exchange { request, .. }, _)) => request,
+            Some((Work::Hold { begun, .. }, _)) => {
+                begun.cancel();
+                return true;
+            }
+            _ => return false,
         };
         let channels = || Channels::new(scope.clone(), tags);
         request.caller.as_ref().is_some_and(|caller| channels().pass_on(item, caller))

@@ -16,6 +16,6 @@ mod secrets;
 mod services;
 mod status;
 
-pub(crate) use self::handle::{Pending, Run};
+pub(crate) use self::handle::{Hold, Pending, Run};
 pub(crate) use self::jobs::{Fragment, Progress, Work};
 pub(crate) use self::machine::{DRAIN, Outcome};

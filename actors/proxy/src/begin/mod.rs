@@ -3,6 +3,7 @@
 
 mod barrier;
 mod exchanges;
+mod execs;
 mod info;
 mod messages;
 mod secrets;
@@ -28,8 +29,10 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::barrier::{Barrier, Connection};
 use self::exchanges::OpenExchange;
+use self::execs::OpenHold;
 use self::messages::{Loop, OpenMessage};
 use self::secrets::OpenFeed;
+use crate::exec::Execs;
 use crate::loopback::{Halves, Loopback};
 use crate::process::{Exit, REAP_DELAY};
 use crate::program::Program;
@@ -48,6 +51,8 @@ pub(crate) struct Begin {
     exchanges: HashMap<IncomingId, OpenExchange>,
     questions: Questions,
     messages: HashMap<IncomingId, OpenMessage>,
+    execs: Rc<Execs>,
+    holds: HashMap<IncomingId, OpenHold>,
     feeds: HashMap<IncomingId, OpenFeed>,
     checkpoints: HashMap<IncomingId, Responder>,
     /// Resolves once the latest Active is on the link.
@@ -106,6 +111,8 @@ impl Begin {
                 exchanges: HashMap::new(),
                 questions: Questions::default(),
                 messages: HashMap::new(),
+                execs: Rc::default(),
+                holds: HashMap::new(),
                 feeds: HashMap::new(),
                 checkpoints: HashMap::new(),
                 active_sent: async {}.boxed().shared(),
@@ -146,6 +153,9 @@ impl Begin {
             Channel::Enqueue => self.enqueue(&body, responder),
             Channel::Dequeue => self.dequeue(&body, responder, ctx),
             Channel::Interrupt => self.interrupt(&body, responder, ctx),
+            Channel::Exec => self.open_exec(&body, responder),
+            Channel::ExecInput => self.execs.input(&body, responder),
+            Channel::Hold => self.open_hold(&body, responder),
             Channel::Secrets => self.open_feed(&body, responder),
             Channel::Checkpoint => self.open_checkpoint(responder),
             Channel::Postgres | Channel::Daemon => self.halves.join(channel, &body, responder),
@@ -183,6 +193,11 @@ impl Begin {
                 Action::Collect => self.collect(ctx),
                 Action::Feed(id) => self.feed(id, ctx),
                 Action::Checkpoint(id) => self.last_checkpoint(id, ctx),
+                Action::Deliver(id) if self.holds.contains_key(&id) => self.begin_hold(id, ctx),
+                Action::Run(ids) if self.holds.contains_key(&ids[0]) => {
+                    self.begin_hold(ids[0], ctx)
+                }
+                Action::Reject(id) if self.holds.contains_key(&id) => self.end_hold(id),
                 Action::Deliver(id) => self.deliver(id, ctx),
                 Action::Run(ids) => self.start_loop(ids, ctx),
                 Action::Offer(id) => self.offer(id, ctx),
@@ -238,6 +253,9 @@ impl StreamHandler<Event> for Begin {
     fn handle(&mut self, event: Event, ctx: &mut Context<Self>) {
         match event {
             Event::Opened(incoming) => self.open(incoming, ctx),
+            Event::Signal(id, Signal::Cancel) if self.holds.contains_key(&id) => {
+                self.cancel_hold(id)
+            }
             Event::Signal(id, Signal::Cancel) if self.kind == Kind::Tool => {
                 self.cancel_exchange(id)
             }

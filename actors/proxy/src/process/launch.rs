@@ -55,12 +55,13 @@ pub(crate) struct Pipes {
 }
 
 /// A command that was found, ready to be started any number of times.
+#[derive(Clone)]
 pub(crate) struct Launch {
     pub(crate) init: Rc<Init>,
     pub(crate) output: Rc<Output>,
     pub(crate) owner: Owner,
     pub(crate) env: BTreeMap<String, String>,
-    pub(crate) trust: Trust,
+    pub(crate) trust: Rc<Trust>,
     executable: PathBuf,
     name: String,
     args: Vec<String>,
@@ -102,7 +103,7 @@ impl Launch {
             output,
             owner,
             env,
-            trust: Trust::default(),
+            trust: Rc::default(),
             executable,
             name,
             args,
@@ -112,13 +113,26 @@ impl Launch {
         })
     }
 
+    /// Another command, with the same user, folder and environment.
+    pub(crate) fn with_command(&self, name: &str, args: &[String]) -> Result<Self, LaunchError> {
+        let executable =
+            find(name, self.env.get("PATH").map_or("", String::as_str), &self.workdir)?;
+        Ok(Self { executable, name: name.to_owned(), args: args.to_owned(), ..self.clone() })
+    }
+
+    /// The same, for the proxy's own binary under another name.
+    pub(crate) fn with_own_binary(&self, name: &str, arg: String) -> Self {
+        let executable = "/proc/self/exe".into();
+        Self { executable, name: name.to_owned(), args: vec![arg], ..self.clone() }
+    }
+
     /// Starts a process with an empty standard input. All of its output is logged.
     pub(crate) fn start(&self, secrets: &[(String, String)]) -> Result<ExitWatch, LaunchError> {
         let start = || {
             let (empty, _) = self.pipe()?;
             self.spawn(secrets, empty.into(), None)
         };
-        start().map_err(|error| LaunchError::Start(self.executable.clone(), error))
+        start().map_err(|error| self.start_error(error))
     }
 
     /// Starts a process that talks on its standard input and output.
@@ -134,7 +148,7 @@ impl Launch {
             };
             Ok((self.spawn(secrets, its_stdin.into(), Some(its_stdout))?, stream))
         };
-        start().map_err(|error| LaunchError::Start(self.executable.clone(), error))
+        start().map_err(|error| self.start_error(error))
     }
 
     fn spawn(
@@ -146,14 +160,23 @@ impl Launch {
         let (log, stderr) = self.pipe()?;
         self.output.tap(Receiver::from_owned_fd(log.into())?);
         let stdout = stdout.map_or_else(|| stderr.try_clone(), Ok)?;
+        let mut command = self.confined_command(secrets);
+        command.stdin(stdin).stdout(stdout).stderr(stderr);
+        Ok(self.init.adopt(&command.spawn()?))
+    }
+
+    pub(super) fn confined_command(&self, secrets: &[(String, String)]) -> Command {
         let mut command = self.command();
         command.args(&self.args);
         let Self { env, executable, workdir, .. } = self;
         let trust = self.trust.variables(&trust::Program { env, executable, workdir });
         command.env_clear().envs(env).envs(trust).envs(secrets.iter().cloned());
-        command.stdin(stdin).stdout(stdout).stderr(stderr);
         self.confinement.clone().apply_to(&mut command);
-        Ok(self.init.adopt(&command.spawn()?))
+        command
+    }
+
+    pub(super) fn start_error(&self, error: io::Error) -> LaunchError {
+        LaunchError::Start(self.executable.clone(), error)
     }
 
     fn command(&self) -> Command {
@@ -166,7 +189,7 @@ impl Launch {
     }
 
     /// Only a pipe's owner can open it again as `/dev/stdout` and the like.
-    fn pipe(&self) -> io::Result<(io::PipeReader, io::PipeWriter)> {
+    pub(super) fn pipe(&self) -> io::Result<(io::PipeReader, io::PipeWriter)> {
         let (reader, writer) = io::pipe()?;
         self.owner.give(&reader)?;
         Ok((reader, writer))

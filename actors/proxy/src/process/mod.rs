@@ -1,5 +1,6 @@
 //! Starts, reaps, freezes and kills the container's processes.
 
+mod attach;
 mod confine;
 mod family;
 mod launch;
@@ -20,6 +21,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
+pub(crate) use self::attach::{Attached, resize};
 pub(crate) use self::confine::Owner;
 use self::family::Family;
 pub(crate) use self::launch::{Launch, LaunchError, Pipes};
@@ -193,6 +195,15 @@ impl Init {
     /// Sends SIGTERM to a command and to all that it has started, and kills those that do not exit in
     /// time. Other processes go on.
     pub(crate) async fn end_family(&self, command: &ExitWatch) {
+        self.signal_family(command, Signal::TERM).await;
+    }
+
+    /// The same with SIGHUP, as when a terminal closes. An interactive shell ignores SIGTERM.
+    pub(crate) async fn hang_up(&self, command: &ExitWatch) {
+        self.signal_family(command, Signal::HUP).await;
+    }
+
+    async fn signal_family(&self, command: &ExitWatch, first: Signal) {
         let is_command = |(_, it): &(&Pid, &ExitWatch)| it.0.same_channel(&command.0);
         let id = self.children.borrow().iter().find(is_command).map(|(id, _)| *id);
         let Some(family) = id.and_then(Family::of) else { return };
@@ -202,7 +213,7 @@ impl Init {
                 process::kill_process(id, signal).ok();
             }
         };
-        signal(Signal::TERM);
+        signal(first);
         let start = Instant::now();
         while !members().is_empty() && start.elapsed() < TERMINATE_TIMEOUT + SIGNAL_TIMEOUT {
             if start.elapsed() >= TERMINATE_TIMEOUT {

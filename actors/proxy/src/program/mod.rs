@@ -37,6 +37,8 @@ pub(crate) struct Program {
     pub(crate) exit_watch: ExitWatch,
     pub(crate) init: Rc<Init>,
     pub(crate) output: Rc<Output>,
+    /// How it is started. An operator's command is started in the same way.
+    pub(crate) launch: Launch,
 }
 
 pub(crate) enum Role {
@@ -55,6 +57,11 @@ pub(crate) trait Holder {
 
     /// Takes back as many rotating values as possible before a stop.
     fn last_values(self: Rc<Self>) -> LocalBoxFuture<'static, Values>;
+
+    /// The secrets that a stock program has in its environment.
+    fn variables(&self) -> Vec<(String, String)> {
+        Vec::new()
+    }
 
     /// The rotating values that can be read without asking the program.
     fn readable(&self) -> Values {
@@ -110,7 +117,7 @@ impl Program {
         let entry = read_entry(&request.arguments)?;
         let mut launch = Launch::prepare(init, Rc::default(), boot, entry.as_ref())
             .map_err(|error| Failure::new("program", error))?;
-        launch.trust = Trust::new(request.trust.take());
+        launch.trust = Rc::new(Trust::new(request.trust.take()));
         if kind == Kind::Agent {
             launch.env.insert("PURSER_MCP_URL".into(), loopback::MCP_URL.into());
         }

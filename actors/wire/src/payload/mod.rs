@@ -12,6 +12,7 @@ pub mod boot;
 pub mod bounded;
 pub mod egress;
 mod error;
+pub mod exec;
 pub mod fields;
 pub mod fuse;
 pub mod image;

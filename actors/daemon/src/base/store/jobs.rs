@@ -45,7 +45,7 @@ impl Tables {
     ) -> Result<Added, StoreError> {
         let JobRow { id, agent, state, queued_at, sender, .. } = job;
         let key = if let Some(Once::Key(key)) = once { Some(key) } else { None };
-        let digest = key.map(|_| Sha256::digest(format!("{is_new} {text}")).to_vec());
+        let digest = key.map(|_| hex::encode(Sha256::digest(format!("{is_new} {text}"))));
         let query = "SELECT id, digest = ? FROM jobs WHERE agent = ? AND idempotency_key = ?";
         let earlier = self.sql.prepare_cached(query)?.query_row((&digest, agent, key), |row| {
             Ok(if row.get(1)? { Added::Earlier(row.get(0)?) } else { Added::Conflict })
@@ -221,8 +221,10 @@ impl FromSql for JobState {
 }
 
 pub(super) fn reseal(change: &Transaction, keys: &Resealing) -> Result<(), StoreError> {
-    let tables: [(_, fn(&str) -> String); 2] =
-        [("job_messages", message_place), ("job_transcripts", transcript_place)];
+    let tables = [
+        ("job_messages", message_place as fn(&str) -> String),
+        ("job_transcripts", transcript_place),
+    ];
     for (table, place) in tables {
         let mut ids = change.prepare(&format!("SELECT id FROM {table}"))?;
         let mut read = change.prepare(&format!("SELECT sealed FROM {table} WHERE id = ?"))?;
@@ -244,25 +246,27 @@ fn transcript_place(id: &str) -> String {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
+
+    pub(in crate::base::store) fn add(tables: &mut Tables, id: &str) {
+        let job = JobRow {
+            id: id.into(),
+            agent: "coder".into(),
+            state: JobState::Queued,
+            exit: None,
+            queued_at: Timestamp::now(),
+            ended_at: None,
+            sender: "operator".into(),
+        };
+        tables.add_job(&job, &Prompt { text: id.into(), is_new: false }, None).unwrap();
+    }
 
     #[test]
     fn the_jobs_that_ended_first_are_deleted_by_count_and_by_size_and_a_queued_one_never() {
         let folder = tempfile::tempdir().unwrap();
         let mut tables = Tables::open(folder.path(), &folder.path().join("key")).unwrap();
-        for id in ["queued", "a", "b", "c", "d"] {
-            let job = JobRow {
-                id: id.into(),
-                agent: "coder".into(),
-                state: JobState::Queued,
-                exit: None,
-                queued_at: Timestamp::now(),
-                ended_at: None,
-                sender: "operator".into(),
-            };
-            tables.add_job(&job, &Prompt { text: id.into(), is_new: false }, None).unwrap();
-        }
+        ["queued", "a", "b", "c", "d"].into_iter().for_each(|id| add(&mut tables, id));
         for id in ["b", "a", "c", "d"] {
             tables.end_job(id, &JobEnd::DONE, &Transcript::default()).unwrap();
         }

@@ -59,7 +59,7 @@ const MIGRATIONS: &[&str] = &[
         queued_at       INTEGER NOT NULL,
         ended_at        INTEGER,
         idempotency_key TEXT,
-        digest          BLOB
+        digest          TEXT
     ) STRICT;
     CREATE INDEX jobs_by_agent ON jobs (agent, number);
     CREATE UNIQUE INDEX jobs_by_key ON jobs (agent, idempotency_key) WHERE idempotency_key NOT NULL;

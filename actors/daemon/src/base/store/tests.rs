@@ -195,6 +195,8 @@ fn after_a_change_of_key_no_file_holds_anything_that_the_old_key_opens() {
     tables.keep_reserve().unwrap();
     (0..5).for_each(|_| put(&mut tables, "second", Origin::Rotated));
     tables.issue_token("a", false).unwrap();
+    ["queued", "ended"].into_iter().for_each(|id| jobs::tests::add(&mut tables, id));
+    tables.end_job("ended", &crate::base::job::JobEnd::DONE, &Default::default()).unwrap();
     tables.put_lists(&owner("t", ""), "d", "listed").unwrap();
     let before = sealed_values(&tables);
     let old_key = tables.renew_key(&folder.path().join("vault.key")).unwrap();

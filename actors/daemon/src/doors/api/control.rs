@@ -7,12 +7,13 @@ use std::path::Path;
 use futures_util::StreamExt;
 use purser_mcp::remote::Channels;
 use purser_wire::payload::{Failure, outcome, tagged_json};
-use purser_wire::{Client, Event, Events, Link, Scope};
+use purser_wire::tags::Channel;
+use purser_wire::{Client, Event, Events, Link, Replies, Scope};
 use serde::de::DeserializeOwned;
 
-use super::methods::{AgentsMcp, Method};
+use super::methods::{AgentsMcp, ExecEvent, Method};
 use super::service::Service;
-use super::{ControlSocket, Envelope, mcp_tags};
+use super::{ControlSocket, Envelope, exec_tags, mcp_tags};
 use crate::fleet::state_folder::StateFolder;
 
 #[derive(Clone)]
@@ -94,6 +95,13 @@ pub struct Responses<T> {
     scope: Scope,
     events: Events,
     response: PhantomData<T>,
+}
+
+impl Responses<ExecEvent> {
+    /// Opens one of the exec channels, once the container is ready.
+    pub fn open_exec(&self, channel: Channel, body: &[u8]) -> Replies {
+        self.scope.open(exec_tags().request(channel, body))
+    }
 }
 
 impl<T: DeserializeOwned> Responses<T> {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use purser_wire::payload::begin::Description;
+use purser_wire::payload::exec::ExecId;
 use purser_wire::payload::secret::Secret;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -77,6 +78,12 @@ methods! {
         agent: Option<String>,
         limit: u32,
     } -> Vec<JobRow>;
+
+    /// Makes a container ready for a command. The scope then stays open, and relays the exec channels.
+    "containers.exec": ContainersExec {
+        /// An agent, or `AGENT/TOOL`.
+        name: String,
+    } -> ExecEvent;
 
     "agents.get": AgentsGet {
         agent: String,
@@ -320,6 +327,14 @@ pub enum JobEvent {
     /// The job is on disk, with this id.
     Stored(String),
     Chunk(RawChunk),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ExecEvent {
+    /// The image or the vault key that the container is waiting for.
+    Waiting(String),
+    Ready(ExecId),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -32,6 +32,11 @@ struct Envelope<Params> {
     params: Option<Params>,
 }
 
+/// The scope of `containers.exec` has the exec channels under the tags that a run gives them.
+fn exec_tags() -> Tags {
+    Tags::run_client(Kind::Tool)
+}
+
 /// The scope of `agents.mcp` has the MCP channels under the tags that an agent's proxy gives them.
 fn mcp_tags() -> Tags {
     Tags::begin_proxy(Kind::Agent)

@@ -126,7 +126,7 @@ impl Agent {
     }
 
     /// Starts a run unless there is one. An outside agent has no container, and so no `Run`.
-    async fn start(&self) -> Result<(Option<Run>, InUse), Fault> {
+    pub(crate) async fn start(&self) -> Result<(Option<Run>, InUse), Fault> {
         let (reply, started) = oneshot::channel();
         self.actor.do_send(Event::Use(reply));
         let in_use = InUse(self.actor.clone());

@@ -20,8 +20,8 @@ use tokio::sync::{mpsc, watch};
 use self::job::Job;
 pub(crate) use self::job::{Follower, Step};
 use self::outcome::Interruption;
-pub(crate) use self::queue::JobCounts;
-use self::queue::{MAX_BYTES, MAX_JOBS, Queue, Turn};
+pub(crate) use self::queue::{JobCounts, Turn};
+use self::queue::{MAX_BYTES, MAX_JOBS, Queue, SOLE};
 use self::runner::Runner;
 use crate::base::config::AgentName;
 use crate::base::job::{JobRow, JobState, Prompt, Transcript};
@@ -151,7 +151,7 @@ impl Jobs {
         Submission { prompt, sender, once }: Submission,
     ) -> impl Future<Output = Result<(String, Option<Follower>), SubmitError>> + use<> {
         // A job that can start at once is stored as running, which saves it a write.
-        let (id, turn) = (hex::encode(random::<6>()), queue.turn_now());
+        let (id, turn) = (hex::encode(random::<6>()), queue.turn_now(queue.share_of_job()));
         let runner = self.runner(queue, id.clone(), prompt.text.len(), turn.is_some());
         let row = JobRow {
             id: id.clone(),
@@ -222,6 +222,12 @@ impl Jobs {
             job.interrupt(Interruption::Cancelled);
             job.follow().end().await.ok();
         }
+    }
+
+    /// A turn in which none of the agent's jobs runs. Unless `may_wait`, only if that is so now.
+    pub(crate) async fn sole_turn(&self, agent: &AgentName, may_wait: bool) -> Option<Turn> {
+        let queue = self.0.queues.borrow().get(agent).cloned()?;
+        if may_wait { queue.turn(SOLE).await } else { queue.turn_now(SOLE) }
     }
 
     pub(crate) fn cancel_queued(&self, agent: &AgentName, reason: StopReason) {

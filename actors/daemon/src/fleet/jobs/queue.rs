@@ -14,11 +14,12 @@ use crate::fleet::agent::Agent;
 pub(super) const MAX_JOBS: usize = 10_000;
 pub(super) const MAX_BYTES: usize = 256 << 20;
 
-/// How many messages a native program is given at a time. A stock command gets one.
-const NATIVE_AT_ONCE: u32 = 64;
+/// The shares that a turn takes if no other may run beside it. A native program's job takes one, so
+/// it is given this many messages at a time.
+pub(super) const SOLE: u32 = 64;
 
 /// The right to run. Dropping it lets the next job start.
-pub(super) type Turn = OwnedSemaphorePermit;
+pub(crate) type Turn = OwnedSemaphorePermit;
 
 pub(super) struct Queue {
     pub(super) agent: Agent,
@@ -50,7 +51,7 @@ impl Drop for Place {
 
 impl Queue {
     pub(super) fn new(agent: Agent) -> Rc<Self> {
-        let turns = Arc::new(Semaphore::new(NATIVE_AT_ONCE as usize));
+        let turns = Arc::new(Semaphore::new(SOLE as usize));
         Rc::new(Self { agent, turns, load: Cell::default(), counts: Default::default() })
     }
 
@@ -73,13 +74,13 @@ impl Queue {
     }
 
     /// A turn, if no job is ahead.
-    pub(super) fn turn_now(&self) -> Option<Turn> {
-        self.turns.clone().try_acquire_many_owned(self.turn_size()).ok()
+    pub(super) fn turn_now(&self, shares: u32) -> Option<Turn> {
+        self.turns.clone().try_acquire_many_owned(shares).ok()
     }
 
     /// `None` once the queue is closed.
-    pub(super) async fn turn(&self) -> Option<Turn> {
-        self.turns.clone().acquire_many_owned(self.turn_size()).await.ok()
+    pub(super) async fn turn(&self, shares: u32) -> Option<Turn> {
+        self.turns.clone().acquire_many_owned(shares).await.ok()
     }
 
     /// No more jobs start.
@@ -91,7 +92,7 @@ impl Queue {
         self.turns.is_closed()
     }
 
-    fn turn_size(&self) -> u32 {
-        if self.agent.plan().is_native() { 1 } else { NATIVE_AT_ONCE }
+    pub(super) fn share_of_job(&self) -> u32 {
+        if self.agent.plan().is_native() { 1 } else { SOLE }
     }
 }

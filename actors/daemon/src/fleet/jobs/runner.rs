@@ -41,7 +41,7 @@ impl Runner {
             None => tokio::select! {
                 biased;
                 why = interruption.wait() => return self.end(why.end(&agent.name)).await,
-                turn = self.place.queue.turn() => match turn {
+                turn = self.place.queue.turn(self.place.queue.share_of_job()) => match turn {
                     Some(turn) => (turn, self.start().await),
                     None => return,
                 },

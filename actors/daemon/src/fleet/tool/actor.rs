@@ -154,7 +154,7 @@ impl ServiceTool {
             }
             Event::Launched { run, template, start_timeout } => {
                 life.handle_launched();
-                ctx.add_message_stream(run.open(Channel::Notifications).map(Event::Notified));
+                ctx.add_message_stream(run.open(Channel::Notifications, &[]).map(Event::Notified));
                 ctx.add_message_stream(run.wakes().map(|()| Event::Woken));
                 let listed = first_listing(run.clone(), start_timeout).map(Event::Listed);
                 let ended = run.ended().map(Event::Ended);

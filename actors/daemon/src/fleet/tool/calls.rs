@@ -169,6 +169,12 @@ impl Tool {
         }
     }
 
+    /// The run that a call would go to now.
+    pub(crate) async fn current_run(&self) -> Result<Run, McpError> {
+        let mut call = self.status().life.waiter();
+        self.next_run(&mut call).await.ok_or_else(|| self.unavailable())
+    }
+
     async fn next_run(&self, call: &mut Waiter) -> Option<Run> {
         self.wait(|status| match status.life.route(call) {
             Route::Wait => None,

@@ -44,7 +44,7 @@ pub(super) async fn start(
     }
     let port = Rc::new(Port::new((Ipv4Addr::LOCALHOST, number).into()));
     let process = launch.start(&[]).map_err(|error| Failure::new("program", error))?;
-    let Launch { init, output, .. } = launch;
+    let Launch { init, output, .. } = launch.clone();
 
     let start_timeout = start_timeout.unwrap_or(Duration::MAX);
     let answer = timeout(start_timeout, register(&port, &process, json(&request))).await;
@@ -74,6 +74,7 @@ pub(super) async fn start(
     let exit_watch = ExitWatch::default();
     let program = Program {
         is_stock: false,
+        launch,
         holder: Rc::new(Secrets::new(port, output.clone(), &declaration)),
         declaration,
         role,

@@ -34,6 +34,7 @@ pub(super) fn start(
         entry.secrets.iter().map(|(name, spec)| (name.clone(), spec.mode)).collect();
     let secrets = Secrets::new(&launch, files, &entry.secrets)?;
 
+    let copy = launch.clone();
     let role = match (kind, entry.program) {
         (Kind::Agent, adapter::Program::Command) => {
             Role::Agent(Agent::Stock(Rc::new(Command { launch, secrets: secrets.clone() })))
@@ -61,7 +62,16 @@ pub(super) fn start(
         secrets: (!declaration.is_empty()).then(|| raw(&declaration)),
     };
     Ok((
-        Program { is_stock: true, declaration, holder: secrets, role, exit_watch, init, output },
+        Program {
+            is_stock: true,
+            declaration,
+            holder: secrets,
+            role,
+            exit_watch,
+            init,
+            output,
+            launch: copy,
+        },
         begun,
     ))
 }

@@ -173,6 +173,10 @@ impl Holder for Secrets {
         Box::pin(async move { self.freeze_and_read().await.unwrap_or_else(|_| self.readable()) })
     }
 
+    fn variables(&self) -> Vec<(String, String)> {
+        self.environment().unwrap_or_default()
+    }
+
     fn readable(&self) -> Values {
         self.rotating().flatten().collect()
     }

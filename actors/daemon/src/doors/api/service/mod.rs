@@ -2,6 +2,7 @@
 
 mod agents;
 mod daemon;
+mod exec;
 mod images;
 mod jobs;
 mod logs;
@@ -15,6 +16,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::Stream;
 use purser_wire::payload::secret::Secret;
 use purser_wire::payload::{Failure, outcome, tagged_json};
 use purser_wire::{Budget, Events, Link, Request, Scope, Server};
@@ -24,7 +26,7 @@ use tokio::net::UnixListener;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use self::logs::LogReads;
-use super::methods::{Access, Method};
+use super::methods::{Access, ContainersExec, Method};
 use super::{Envelope, USAGE};
 use crate::base::store::Store;
 use crate::doors::api::account::{Account, Authority, MAX_REQUESTS};
@@ -150,6 +152,9 @@ impl Service {
             ("providers_outgoing" | "volumes", Some(fleet)) => {
                 providers::answer(fleet.providers(), call).await
             }
+            ("containers", Some(fleet)) if method == ContainersExec::NAME => {
+                exec::answer(fleet, call, events).await
+            }
             ("images", Some(fleet)) => images::answer(fleet, call).await,
             ("postgres", Some(fleet)) => postgres::answer(fleet.databases(), call).await,
             (_, Some(fleet)) => daemon::answer(fleet, call).await,
@@ -221,6 +226,6 @@ async fn access(fleet: &Fleet, owner: &str, path: &str, renew: bool) -> Result<A
 }
 
 /// Resolves when the client has disconnected.
-async fn disconnected(events: Events) {
+async fn disconnected(events: impl Stream) {
     futures_util::StreamExt::count(events).await;
 }

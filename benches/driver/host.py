@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parents[2]
 CACHE = ROOT / "target/bench"
 PURSER = Path(os.environ.get("PURSER_BINARY", ROOT / "target/release/purser"))
 ECHO = ROOT / "target/release/echo-tool"
+HTTPS = ROOT / "target/release/https"
 LOAD = ROOT / "target/release/load"
 
 Json = dict[str, Any]

@@ -5,16 +5,15 @@ import os
 import re
 from pathlib import Path
 
+from broker import broker
 from calls import calls, large, secrets
 from containers import fleet, idle, memory, starts
 from data import database, mounts
 from limits import limits
 from table import HEAD
 
-WORK = {
-    it.__name__: it
-    for it in (calls, secrets, large, starts, memory, idle, fleet, mounts, database, limits)
-}
+ALL = (calls, secrets, broker, large, starts, memory, idle, fleet, mounts, database, limits)
+WORK = {it.__name__: it for it in ALL}
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ use std::{env, fmt};
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
+use purser_wire::payload::broker::ERROR_HEADER;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Certificate, Client, Method, Response, StatusCode, Url, redirect};
 
@@ -58,7 +59,11 @@ impl Upstream {
         body: Bytes,
     ) -> Result<Response> {
         let request = self.client.request(method, url.clone()).headers(headers).body(body);
-        request.send().await.map_err(|error| self.broken(error))
+        let response = request.send().await.map_err(|error| self.broken(error))?;
+        match response.headers().get(ERROR_HEADER) {
+            Some(why) => Err(anyhow!("{}", String::from_utf8_lossy(why.as_bytes()))),
+            None => Ok(response),
+        }
     }
 
     /// Only the innermost error says what happened.

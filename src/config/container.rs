@@ -8,7 +8,7 @@ use purser_wire::payload::image::ImageSource;
 use super::error::Checked;
 use super::locate::Location;
 use super::node::{Node, Table};
-use super::{image, network, package, quantity, secrets, volumes};
+use super::{hosts, image, network, package, quantity, secrets, volumes};
 
 pub(super) const KEYS: &[&str] = &[
     "image",
@@ -78,7 +78,7 @@ pub(super) fn read(
         program,
     };
     package::fill_arguments(&image, &mut entry);
-    Ok(Some(ContainerConfig {
+    let mut container = ContainerConfig {
         image,
         placement: Placement::Embedded,
         entry,
@@ -92,7 +92,11 @@ pub(super) fn read(
             pids: table.read("pids", quantity::pids)?,
         },
         start_timeout,
-    }))
+        brokered: Default::default(),
+        authorities: Vec::new(),
+    };
+    hosts::read(table, &mut container)?;
+    Ok(Some(container))
 }
 
 fn program(owner: &Node, table: &Table, kind: &Kind) -> Checked<Program> {

@@ -10,6 +10,7 @@ mod container;
 mod database;
 pub(crate) mod edit;
 mod error;
+mod hosts;
 mod image;
 mod locate;
 mod mounts;

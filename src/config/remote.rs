@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use purser_daemon::config::ContainerConfig;
+use purser_daemon::config::{Brokered, BrokeredHost, ContainerConfig};
 use purser_wire::payload::adapter::{Program, SecretSpec};
 use purser_wire::payload::egress::Host;
 use purser_wire::payload::sandbox::Network;
@@ -17,7 +17,7 @@ use super::container::{self, Kind};
 use super::error::Checked;
 use super::locate::Location;
 use super::node::{Node, Table};
-use super::secrets;
+use super::{hosts, secrets};
 use crate::bridge::{self, Remote, SecretPlace, Transport};
 
 pub(super) const KEYS: &[&str] = &["url", "transport", "headers", "ca_file"];
@@ -71,11 +71,39 @@ pub(super) fn read(
         entry.secrets.insert(name.clone(), SecretSpec { mode: Mode::Fixed, env, file: None });
     }
     entry.env.insert(bridge::VARIABLE.into(), serde_json::json!(remote).to_string());
-    let authorities = table.read("ca_file", |file| certificates(file, location))?;
-    for (place, der) in authorities.into_iter().flatten().enumerate() {
-        entry.env.insert(format!("{}{place}", bridge::AUTHORITY), hex::encode(der));
+    for node in table.table("secrets")?.nodes() {
+        if let Some(secret) = brokered(node, url)? {
+            container.broker(&node.key, secret);
+        }
+    }
+    container.authorities =
+        table.read("ca_file", |file| certificates(file, location))?.unwrap_or_default();
+    // Otherwise it is the broker that talks to the server.
+    if container.brokered.is_empty() {
+        for (place, der) in container.authorities.iter().enumerate() {
+            container.entry.env.insert(format!("{}{place}", bridge::AUTHORITY), hex::encode(der));
+        }
     }
     Ok(Some(container))
+}
+
+/// A secret is brokered to the server's host, which is all that the bridge reaches. `None` if it has
+/// `hosts = []`, which gives the bridge the value.
+fn brokered(node: &Node, url: &str) -> Checked<Option<Brokered>> {
+    let own = BrokeredHost::of_url(url).expect("the URL was checked");
+    let table = node.table()?;
+    match table.read("hosts", hosts::list)? {
+        Some(listed) if listed.is_empty() => Ok(None),
+        Some(listed) if !listed.iter().any(|host| host.includes(&own)) => {
+            let cause = format!("its `hosts` leave out the server's own, {own}");
+            Err(node.problem(cause, "remove `hosts`, since that is the default"))
+        }
+        _ => {
+            let in_url = table.get("url").is_some();
+            let (in_query, in_path) = (in_url, in_url);
+            Ok(Some(Brokered { hosts: vec![own], in_query, in_path, ..Brokered::default() }))
+        }
+    }
 }
 
 /// They are passed in variables, since the bridge may run where this machine's files cannot be mounted.
@@ -108,7 +136,7 @@ fn header_value(node: &Node) -> Checked<String> {
 
 fn secret(node: &Node, url: &str) -> Checked<SecretPlace> {
     let table = secrets::table(node, "{ header = \"Authorization\", prefix = \"Bearer \" }")?;
-    table.allow(&[&["header", "prefix", "url"]])?;
+    table.allow(&[&["header", "prefix", "url", "hosts"]])?;
     if let Some(node) = table.get("url") {
         if let Some(other) = table.get("header").or(table.get("prefix")) {
             return Err(other.problem("this secret goes into the URL", "remove this key, or `url`"));

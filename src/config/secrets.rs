@@ -8,6 +8,7 @@ use purser_wire::payload::secret::Mode;
 
 use super::container::variable_name;
 use super::error::Checked;
+use super::hosts;
 use super::node::{Node, Table};
 
 const KEYS: &[&str] = &["mode", "env", "file"];
@@ -57,7 +58,7 @@ pub(super) fn table<'a>(node: &'a Node, example: &str) -> Checked<&'a Table> {
 
 fn spec(node: &Node) -> Checked<SecretSpec> {
     let table = table(node, "{ env = \"TOKEN\" }")?;
-    table.allow(&[KEYS])?;
+    table.allow(&[KEYS, hosts::KEYS])?;
     Ok(SecretSpec {
         mode: table.read("mode", |mode| mode.one_of(MODES))?.unwrap_or_default(),
         env: table.read("env", |env| variable_name(env, env.text()?))?,

@@ -17,6 +17,9 @@ use purser_wire::tags::Exchange;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
+/// With this variable, the server also has `send_key`.
+const KEY: &str = "API_KEY";
+
 pub(super) async fn serve() -> Result<()> {
     Ok(front::serve_stdio(Rc::new(Example), tokio::io::stdin(), tokio::io::stdout()).await?)
 }
@@ -24,12 +27,17 @@ pub(super) async fn serve() -> Result<()> {
 struct Example;
 
 impl Server for Example {
-    /// Answers before it returns, so two calls never spend the same token.
+    /// It answers `spend` before it returns, so two calls never spend the same token.
     fn request(&self, request: Request) -> LocalBoxFuture<'static, Answer> {
         let result = match request.exchange {
             Exchange::ListTools => Ok(tools()),
             Exchange::CallTool => {
-                call(&serde_json::from_slice(&request.params).unwrap_or_default())
+                let params: Value = serde_json::from_slice(&request.params).unwrap_or_default();
+                if params["name"] == "send_key" {
+                    let sent = send_key(params["arguments"]["url"].clone());
+                    return Box::pin(async { Ok(payload::json(&result_of(sent.await))) });
+                }
+                call(&params)
             }
             Exchange::ListResources => Ok(json!({ "resources": [] })),
             Exchange::ListTemplates => Ok(json!({ "resourceTemplates": [] })),
@@ -51,11 +59,16 @@ fn tools() -> Value {
     };
     let (number, string) = (json!({ "type": "number" }), json!({ "type": "string" }));
     let spend = "Spends the single-use token, and saves the one that replaces it";
-    json!({ "tools": [
+    let mut tools = vec![
         tool("add", "Adds two numbers", json!({ "a": number, "b": number }), &["a", "b"]),
         tool("echo", "Returns the text that it is given", json!({ "text": string }), &["text"]),
         tool("spend", spend, json!({}), &[]),
-    ] })
+    ];
+    if env::var_os(KEY).is_some() {
+        let send_key = "Sends its API key to a URL, and returns the answer";
+        tools.push(tool("send_key", send_key, json!({ "url": string }), &["url"]));
+    }
+    json!({ "tools": tools })
 }
 
 fn call(params: &Value) -> Result<Value, McpError> {
@@ -73,9 +86,20 @@ fn call(params: &Value) -> Result<Value, McpError> {
             return Err(McpError::new(McpError::INVALID_PARAMS, message));
         }
     };
+    Ok(result_of(outcome))
+}
+
+fn result_of(outcome: Result<String>) -> Value {
     let is_error = outcome.is_err();
     let text = outcome.unwrap_or_else(|error| format!("{error:#}"));
-    Ok(json!({ "content": [{ "type": "text", "text": text }], "isError": is_error }))
+    json!({ "content": [{ "type": "text", "text": text }], "isError": is_error })
+}
+
+async fn send_key(url: Value) -> Result<String> {
+    let key = env::var(KEY).context(KEY)?;
+    let url = url.as_str().context("`url` must be a string")?;
+    let client = purser_net::http_client().build()?;
+    Ok(client.get(url).bearer_auth(key).send().await?.text().await?)
 }
 
 fn spend() -> Result<String> {

@@ -16,10 +16,11 @@ const CONFIG: &str = "
     [agents.editor]";
 
 #[test]
-fn the_demo_shows_a_call_a_rotation_a_return_and_a_retirement_and_leaves_nothing() {
+fn the_demo_shows_a_call_a_placeholder_a_rotation_a_return_and_a_retirement_and_leaves_nothing() {
     let purser = Purser::empty();
     let tour = purser.run(&["demo"]).ok();
     assert_says(&tour, &["\n5\n", "token-2", "spent 2, issued 3", "retired"]);
+    assert_says(&tour, &["got the real key", "got only the placeholder ghp_"]);
     let left: Vec<_> = fs::read_dir(purser.path("")).unwrap().flatten().collect();
     assert_eq!(left.len(), 1, "more than shared/: {left:?}");
 }

@@ -5,6 +5,7 @@
 
 mod accounts;
 mod adversaries;
+mod broker;
 mod commands;
 #[path = "../conformance/daemon/mod.rs"]
 mod conformance;

@@ -4,7 +4,7 @@
 //!   doors      the API, the MCP gateway, metrics and health
 //!   fleet      agents, service tools and the supervisor: what should run, and when
 //!   run        one container's life, and the launcher that starts it
-//!   resources  the vault, databases and providers
+//!   resources  the vault, the broker, databases and providers
 //!   base       the config, the store and the journal
 //! ```
 //!

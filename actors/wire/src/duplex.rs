@@ -7,10 +7,11 @@ use std::pin::{Pin, pin};
 use std::task::{self, Context, Poll};
 
 use bytes::Bytes;
+use futures_util::future::{BoxFuture, MaybeDone};
 use futures_util::{Sink, SinkExt, Stream, StreamExt, sink, stream};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::codec::{BytesCodec, FramedWrite};
-use tokio_util::io::ReaderStream;
+use tokio_util::io::{ReaderStream, StreamReader};
 
 use crate::{Frame, Link, MAX_PAYLOAD, Replies, Responder};
 
@@ -103,6 +104,20 @@ pub struct Duplex {
 }
 
 impl Duplex {
+    /// This end as a socket. Only dropping it closes it.
+    pub fn into_io(self) -> impl AsyncRead + AsyncWrite + Unpin + Send {
+        let reader = StreamReader::new(self.inflow.map(Ok::<_, io::Error>));
+        tokio::io::join(reader, Writer(MaybeDone::Done(Some(self.outflow))))
+    }
+
+    /// Carries bytes to and from another connection until both directions have ended.
+    pub async fn splice(self, other: Self) {
+        let sink = sink::unfold(other.outflow, |mut outflow, piece| async move {
+            outflow.send_paced(piece).await.then_some(outflow).ok_or(())
+        });
+        self.relay(other.inflow, sink).await;
+    }
+
     /// Carries bytes to and from a socket until both directions have ended. The end of one
     /// direction is passed on as a half-close.
     pub async fn pump(self, reader: impl AsyncRead, writer: impl AsyncWrite) {
@@ -175,6 +190,37 @@ impl Duplex {
             _ = receive => {}
             () = discard => {}
         }
+    }
+}
+
+/// Writes to a half. It holds the responder, or gets it back once the last piece has room.
+struct Writer(MaybeDone<BoxFuture<'static, Option<Responder>>>);
+
+impl AsyncWrite for Writer {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        task::ready!(self.as_mut().poll_flush(cx))?;
+        let piece = Bytes::copy_from_slice(&bytes[..bytes.len().min(READ_SIZE)]);
+        let (written, outflow) = (piece.len(), Pin::new(&mut self.0).take_output().flatten());
+        let send = async {
+            let mut outflow = outflow?;
+            outflow.send_paced(piece).await.then_some(outflow)
+        };
+        self.0 = MaybeDone::Future(Box::pin(send));
+        Poll::Ready(Ok(written))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        task::ready!(Pin::new(&mut self.0).poll(cx));
+        let is_open = matches!(self.0, MaybeDone::Done(Some(_)));
+        Poll::Ready(is_open.then_some(()).ok_or(io::ErrorKind::BrokenPipe.into()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.poll_flush(cx)
     }
 }
 

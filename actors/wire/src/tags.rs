@@ -214,6 +214,9 @@ pub enum Channel {
     /// Extension: work that only keeps an activity open for the exec with this id. The answer `[0]`
     /// says that it has begun. It is finished once it is cancelled and that command has ended.
     Hold,
+    /// Extension: one half of a connection to a host of a brokered secret. The provider opens its
+    /// half with a [`Handover`](crate::payload::broker::Handover), and the client its own with the id.
+    Broker,
     /// A tag that the protocol assigns and Purser does not serve.
     Unserved,
 }
@@ -250,6 +253,8 @@ const INTERRUPT: (u8, Channel) = (161, Interrupt);
 
 /// Opened towards any container, by the side that feeds it.
 const EXEC: [(u8, Channel); 3] = [(157, Exec), (158, ExecInput), (159, Hold)];
+/// Opened only on a run, by either side.
+const BROKER: (u8, Channel) = (143, Broker);
 
 #[rustfmt::skip]
 impl Tags {
@@ -365,6 +370,7 @@ impl Tags {
             .chain(EXEC.into_iter().filter(move |_| has(Secrets)))
             .chain(has(Enqueue).then_some(INTERRUPT))
             .chain(goes_to_daemon.then_some(UNSETTLED))
+            .chain((self.extensions.contains(&Status) || has(Registration)).then_some(BROKER))
     }
 }
 

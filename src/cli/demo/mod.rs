@@ -1,5 +1,6 @@
 //! `purser demo`: runs the daemon on a built-in config, and drives it through its control socket.
 
+mod site;
 mod tour;
 
 use std::{fs, io};
@@ -29,12 +30,13 @@ pub(super) async fn run(Args { stay }: Args) -> Result<()> {
         .tempdir()
         .context("cannot make a temporary folder")?;
     let config = folder.path().join(FILE_NAME);
-    fs::write(&config, CONFIG)?;
+    let (api, thief) = (site::start().await?, site::start().await?);
+    fs::write(&config, CONFIG.replace("$API", &api).replace("$THIEF", &thief))?;
     let address = Address::of(Some(&config), Search::Everywhere)?;
 
     let mut orchestrator = Orchestrator::start(config::load(&config)?, false).await?;
     let mut toured = tokio::select! {
-        toured = async { Tour { daemon: address.connect().await?, config: &config }.run().await } => toured,
+        toured = async { Tour { daemon: address.connect().await?, config: &config, api, thief }.run().await } => toured,
         () = orchestrator.until_signalled() => Err(anyhow!("the demo was interrupted")),
     };
     if stay && toured.is_ok() {

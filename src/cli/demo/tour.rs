@@ -11,7 +11,7 @@ use purser_daemon::config::VaultKey;
 use purser_wire::payload::secret::Secret;
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::CONFIG;
+use super::site;
 use crate::cli::output;
 use crate::cli::ps::Listing;
 use crate::cli::reply::Reply;
@@ -23,19 +23,25 @@ const POLL: Duration = Duration::from_millis(10);
 pub(super) struct Tour<'a> {
     pub(super) daemon: Control,
     pub(super) config: &'a Path,
+    /// The host in the key's `hosts`, and one that is not.
+    pub(super) api: String,
+    pub(super) thief: String,
 }
 
 impl Tour<'_> {
     pub(super) async fn run(self) -> Result<()> {
         output::line(format_args!(
-            "Purser is up on {}: one agent and two MCP tools.",
+            "Purser is up on {}: one agent and three MCP tools.",
             self.config.display()
         ))?;
         let login: VaultKey = "bank/login".parse()?;
-        let value = Secret::from_text("token-1");
-        self.daemon.one(VaultInsert { key: login.clone(), value, add: false, slot: None }).await?;
+        for (key, value) in [(login.clone(), "token-1"), ("api/key".parse()?, site::KEY)] {
+            let value = Secret::from_text(value);
+            self.daemon.one(VaultInsert { key, value, add: false, slot: None }).await?;
+        }
 
         self.call_a_tool().await?;
+        self.leak_a_key().await?;
         self.rotate(login).await?;
         self.kill_a_service().await?;
         self.detach_a_service().await
@@ -48,9 +54,20 @@ impl Tour<'_> {
         Listing::fetch(&self.daemon).await?.print()
     }
 
+    async fn leak_a_key(&self) -> Result<()> {
+        let (api, thief) = (&self.api, &self.thief);
+        output::line(format_args!(
+            "\n2. A tool uses its key at {api}, which is in the key's `hosts`, and then tries to leak it to {thief}.\n"
+        ))?;
+        output::line(format_args!("$ purser vault get api/key\n{}", site::KEY))?;
+        let send_to = |host| format!(r#"leaky_send_key {{"url": "http://{host}"}}"#);
+        self.send(&send_to(api), site::GOT_KEY).await?;
+        self.send(&send_to(thief), site::GOT_PLACEHOLDER).await
+    }
+
     async fn rotate(&self, key: VaultKey) -> Result<()> {
         output::line(
-            "\n2. The bank tool spends a single-use login, token-1, and the vault takes the next one back.\n",
+            "\n3. The bank tool spends a single-use login, token-1, and the vault takes the next one back.\n",
         )?;
         self.send("bank_spend", "spent 1, issued 2").await?;
         let stored =
@@ -61,7 +78,7 @@ impl Tour<'_> {
 
     async fn kill_a_service(&self) -> Result<()> {
         output::line(
-            "\n3. A service is killed. It comes back, with the login that it last wrote.\n",
+            "\n4. A service is killed. It comes back, with the login that it last wrote.\n",
         )?;
         let before = self.bank().await?.context("the bank tool is gone")?;
         let pid = before
@@ -80,9 +97,10 @@ impl Tour<'_> {
 
     async fn detach_a_service(&self) -> Result<()> {
         output::line(
-            "\n4. The agent's config drops the bank tool, which retires after its idle time.\n",
+            "\n5. The agent's config drops the bank tool, which retires after its idle time.\n",
         )?;
-        let without_bank = CONFIG.replace(r#""bank", "#, "").replace("bind = ", "# bind = ");
+        let config = fs::read_to_string(self.config)?;
+        let without_bank = config.replace(r#""bank", "#, "").replace("bind.LOGIN", "# bind.LOGIN");
         fs::write(self.config, without_bank)?;
         output::line("$ purser reload && purser ps")?;
         self.daemon.all(Reload {}).await?;
@@ -101,7 +119,7 @@ impl Tour<'_> {
             reply.push_str(&text);
             output::untrusted(&text)?;
         }
-        ensure!(reply.trim() == expected, "the agent should have answered {expected:?}");
+        ensure!(reply.starts_with(expected), "the agent should have answered {expected:?}");
         Ok(())
     }
 

@@ -29,6 +29,7 @@ pub(super) async fn check(report: &mut Report, loaded: &Loaded) {
     if let Err(error) = secrets(report, loaded).await {
         report.add("secrets", Verdict::Fail, error);
     }
+    readable_secrets(report, loaded);
     if let Err(error) = daemon(report, loaded).await {
         report.add("daemon", Verdict::Fail, error);
     }
@@ -55,6 +56,24 @@ async fn secrets(report: &mut Report, loaded: &Loaded) -> Result<()> {
         report.add("secrets", Verdict::Fail, detail);
     }
     Ok(())
+}
+
+fn readable_secrets(report: &mut Report, loaded: &Loaded) {
+    let config = &loaded.daemon;
+    let agents = config.agents.values().filter_map(|it| Some(("agent", it.container.as_ref()?)));
+    for (kind, container) in agents.chain(config.tools.values().map(|it| ("tool", &it.container))) {
+        let names: Vec<_> = container.readable_secrets().collect();
+        if !names.is_empty() {
+            let (name, names) = (&container.entry.name, names.join(", "));
+            let remedy =
+                "a key that is sent over HTTP stays out of the container if it has `hosts`";
+            report.add(
+                "secrets",
+                Verdict::Warn,
+                format!("{kind} {name} can read {names}; {remedy}"),
+            );
+        }
+    }
 }
 
 async fn daemon(report: &mut Report, loaded: &Loaded) -> Result<()> {

@@ -84,7 +84,8 @@ struct Subject<'a> {
     run: Option<&'a str>,
 }
 
-fn agent_row(AgentRow { name, state, run, pid, outside, waiting, error }: &AgentRow) -> Row {
+fn agent_row(agent: &AgentRow) -> Row {
+    let AgentRow { name, state, run, pid, outside, waiting, error, readable_secrets, .. } = agent;
     let (kind, state) =
         if *outside { ("outside agent", "-".into()) } else { ("agent", state.to_string()) };
     [
@@ -94,7 +95,7 @@ fn agent_row(AgentRow { name, state, run, pid, outside, waiting, error }: &Agent
         String::new(),
         short(run),
         number(*pid),
-        remark(waiting, error),
+        remark(waiting, error, readable_secrets),
     ]
 }
 
@@ -104,7 +105,17 @@ fn tool_rows<'a>(
 ) -> Vec<(Subject<'a>, Row)> {
     let (mut tools, mut rows) = (tools.peekable(), Vec::new());
     while let Some(ToolRow {
-        name, kind, scope, state, restarts, run, pid, waiting, error, ..
+        name,
+        kind,
+        scope,
+        state,
+        restarts,
+        run,
+        pid,
+        waiting,
+        error,
+        readable_secrets,
+        ..
     }) = tools.next()
     {
         let subject = Subject { agent, tool: Some(name), run: run.as_deref() };
@@ -117,7 +128,7 @@ fn tool_rows<'a>(
             restarts.to_string(),
             short(run),
             number(*pid),
-            remark(waiting, error),
+            remark(waiting, error, readable_secrets),
         ];
         rows.push((subject, row));
     }
@@ -132,6 +143,8 @@ fn number(pid: Option<u32>) -> String {
     pid.map(|pid| pid.to_string()).unwrap_or_default()
 }
 
-fn remark(waiting: &Option<String>, error: &Option<String>) -> String {
-    waiting.as_ref().map(|what| format!("waiting for {what}")).or(error.clone()).unwrap_or_default()
+fn remark(waiting: &Option<String>, error: &Option<String>, readable: &[String]) -> String {
+    let waiting = waiting.as_ref().map(|what| format!("waiting for {what}"));
+    let readable = (!readable.is_empty()).then(|| format!("can read {}", readable.join(", ")));
+    waiting.or(error.clone()).or(readable).unwrap_or_default()
 }

@@ -147,6 +147,8 @@ impl Purser {
         // No test reads this machine's logins or reaches its engine.
         command.env("DOCKER_CONFIG", self.path("docker"));
         command.env("DOCKER_HOST", format!("unix://{}", self.path("docker.sock").display()));
+        let authority = Some(self.path("authority.pem")).filter(|file| file.exists());
+        command.envs(authority.map(|file| ("SSL_CERT_FILE", file)));
         let path = std::env::var("PATH").unwrap_or_default();
         command.env("PATH", format!("{}:{path}", self.path("bin").display()));
         for variable in [

@@ -148,8 +148,11 @@ impl Process {
 
     /// Reads one of the process's files in `/proc`. The result is empty once the process is gone.
     pub(crate) fn file(self, name: &str) -> String {
-        let bytes = fs::read(format!("/proc/{}/{name}", self.pid)).unwrap_or_default();
-        String::from_utf8_lossy(&bytes).into()
+        String::from_utf8_lossy(&fs::read(self.path(name)).unwrap_or_default()).into()
+    }
+
+    pub(crate) fn path(self, name: &str) -> String {
+        format!("/proc/{}/{name}", self.pid)
     }
 
     pub(crate) fn is_alive(self) -> bool {

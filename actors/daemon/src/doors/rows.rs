@@ -26,6 +26,9 @@ pub struct AgentRow {
     pub waiting: Option<String>,
     /// Why its last run ended, unless it was stopped on purpose.
     pub error: Option<String>,
+    /// The secrets whose real values its program gets, since they have no `hosts`.
+    #[serde(default)]
+    pub readable_secrets: Vec<String>,
 }
 
 impl From<&Agent> for AgentRow {
@@ -39,6 +42,7 @@ impl From<&Agent> for AgentRow {
             run: run.as_ref().and_then(|run| run.id.clone()),
             pid: run.as_ref().and_then(|run| run.pid),
             outside,
+            readable_secrets: agent.plan().readable_secrets(),
             waiting,
             error: status.life.fault().and_then(Fault::as_error),
         }
@@ -68,6 +72,9 @@ pub struct ToolRow {
     pub waiting: Option<String>,
     /// Why its last container ended, while it is down.
     pub error: Option<String>,
+    /// The secrets whose real values its program gets, since they have no `hosts`.
+    #[serde(default)]
+    pub readable_secrets: Vec<String>,
 }
 
 impl From<&Tool> for ToolRow {
@@ -87,6 +94,7 @@ impl From<&Tool> for ToolRow {
             state,
             attached: status.assignment.agents.clone(),
             restarts: status.life.restarts(),
+            readable_secrets: status.assignment.definition.readable_secrets(run.as_deref()),
             run: run.as_ref().and_then(|run| run.id.clone()),
             pid: run.as_ref().and_then(|run| run.pid),
             waiting,

@@ -45,6 +45,7 @@ use self::toolbox::AgentTool;
 use crate::base::config::{AgentName, Config, ContainerConfig};
 use crate::base::store::Store;
 use crate::resources::blueprint::Blueprint;
+use crate::resources::broker::Broker;
 use crate::resources::database::Databases;
 use crate::resources::logins::Logins;
 use crate::resources::provider::Providers;
@@ -119,7 +120,8 @@ impl Fleet {
         vault.lock_orphans(if has_remotes { LOST_LINK_GRACE } else { Duration::ZERO });
         let databases = Databases::new(&config.database, &config.state_dir, &vault, store.clone());
         let logins = Logins::new(vault.clone());
-        let launcher = Rc::new(Launcher { providers, vault, logins, databases });
+        let broker = Broker::new(vault.clone());
+        let launcher = Rc::new(Launcher { providers, vault, logins, databases, broker });
         let factory = ToolFactory { launcher, api_clients };
         let fleet = Self(Rc::new(Inner {
             supervisor: Supervisor::start(factory.clone(), store.clone(), declared),
@@ -251,6 +253,10 @@ impl Fleet {
 
     pub(crate) fn jobs(&self) -> &Jobs {
         &self.0.jobs
+    }
+
+    pub(crate) fn broker(&self) -> &Broker {
+        &self.0.factory.launcher.broker
     }
 
     pub(crate) fn vault(&self) -> &Vault {

@@ -43,6 +43,7 @@ impl Plan {
             &self.name,
             &self.config.bind,
         )
+        .brokering(self.config.container.iter().flat_map(|it| it.brokered.clone()).collect())
     }
 
     /// The secrets that the tool of this name may take when it runs for this agent.
@@ -56,6 +57,10 @@ impl Plan {
             ),
             None => self.own_bindings(),
         }
+    }
+
+    pub(crate) fn readable_secrets(&self) -> Vec<String> {
+        self.config.container.iter().flat_map(|it| it.readable_secrets()).map(Into::into).collect()
     }
 
     pub(crate) fn transients(&self) -> impl Iterator<Item = (&ToolName, &ToolConfig)> {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use purser_wire::payload::adapter::SecretSpec;
 use purser_wire::payload::secret::{Declaration, Mode};
 
-use crate::base::config::{AgentName, VaultKey};
+use crate::base::config::{AgentName, Brokered, VaultKey};
 use crate::resources::vault::SecretRequest;
 
 /// One entry's `secrets` table, with one agent's bindings.
@@ -16,6 +16,7 @@ pub struct Bindings {
     /// The agent whose `bind` table gave the keys.
     agent: AgentName,
     secrets: BTreeMap<String, (Mode, Option<VaultKey>)>,
+    brokered: BTreeMap<String, Brokered>,
 }
 
 /// A declared secret that the config does not give.
@@ -41,7 +42,16 @@ impl Bindings {
     ) -> Self {
         let secrets =
             secrets.iter().map(|(name, spec)| (name.clone(), (spec.mode, bind.get(name).cloned())));
-        Self { table, agent: agent.clone(), secrets: secrets.collect() }
+        Self { table, agent: agent.clone(), secrets: secrets.collect(), brokered: BTreeMap::new() }
+    }
+
+    /// Agents that share a container must also agree on where its secrets may be sent.
+    pub(crate) fn brokering(self, brokered: BTreeMap<String, Brokered>) -> Self {
+        Self { brokered, ..self }
+    }
+
+    pub(crate) fn key(&self, name: &str) -> Option<&VaultKey> {
+        self.secrets.get(name)?.1.as_ref()
     }
 
     /// The vault key for each secret that a program declared, in declared order.
@@ -62,11 +72,13 @@ impl Bindings {
 
     pub(crate) fn agrees_on(&self, other: &Self, name: &str) -> bool {
         self.secrets.get(name) == other.secrets.get(name)
+            && self.brokered.get(name) == other.brokered.get(name)
     }
 
     /// Drops every secret that `other` does not list and bind in the same way.
     pub(crate) fn narrow_to(&mut self, other: &Self) {
-        self.secrets.retain(|name, binding| other.secrets.get(name) == Some(binding));
+        let own = self.clone();
+        self.secrets.retain(|name, _| own.agrees_on(other, name));
     }
 }
 

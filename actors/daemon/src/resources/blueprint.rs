@@ -1,6 +1,6 @@
 //! Turns a config entry or a declared template into a run request.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -12,9 +12,12 @@ use purser_wire::payload::sandbox::{Network, Sandbox, Volume, VolumeSource};
 use purser_wire::payload::secret::Mode;
 use purser_wire::payload::{ContainerPath, Kind, tagged_json};
 use purser_wire::tags;
+use rustls::pki_types::CertificateDer;
 use serde_json::json;
 
-use crate::base::config::{AgentName, Ceilings, ContainerConfig, Lifetime, Placement, ToolConfig};
+use crate::base::config::{
+    AgentName, Brokered, Ceilings, ContainerConfig, Lifetime, Placement, ToolConfig,
+};
 use crate::base::template::{Template, TemplateType};
 
 const GIB: u64 = 1 << 30;
@@ -60,6 +63,9 @@ pub(crate) struct Blueprint {
     pub(crate) placement: Placement,
     pub(crate) template: Template,
     pub(crate) sandbox: Sandbox,
+    pub(crate) brokered: BTreeMap<String, Brokered>,
+    /// If there are any, the broker trusts only these.
+    pub(crate) authorities: Vec<CertificateDer<'static>>,
     pub(crate) start_timeout: Duration,
 }
 
@@ -116,6 +122,9 @@ impl Blueprint {
             placement: agent.placement.clone(),
             template,
             sandbox,
+            // It may take its agent's secrets, so they must be kept from it too.
+            brokered: agent.brokered.clone(),
+            authorities: agent.authorities.clone(),
             start_timeout: agent.start_timeout,
         }
     }
@@ -148,6 +157,8 @@ impl Blueprint {
             placement: config.placement.clone(),
             template,
             sandbox,
+            brokered: config.brokered.clone(),
+            authorities: config.authorities.clone(),
             start_timeout: config.start_timeout,
         }
     }
@@ -163,6 +174,12 @@ impl Blueprint {
         let sandbox =
             Sandbox { network: Network::None, image: self.sandbox.image, ..Sandbox::default() };
         Self { kind: Kind::Tool, template, sandbox, ..self }
+    }
+
+    /// The hosts of all brokered secrets, as entries of a `network`.
+    pub(crate) fn brokered_hosts(&self) -> Vec<String> {
+        let hosts = self.brokered.values().flat_map(|secret| &secret.hosts);
+        hosts.map(ToString::to_string).collect()
     }
 
     pub(crate) fn request(&self) -> Bytes {

@@ -2,6 +2,7 @@
 
 pub(crate) mod bindings;
 pub(crate) mod blueprint;
+pub(crate) mod broker;
 pub(crate) mod database;
 pub(crate) mod logins;
 pub(crate) mod provider;

@@ -369,7 +369,7 @@ impl Handler<Notice> for RunActor {
         if let LeaseEvent::Stalled(disk) = event {
             self.show_waiting(disk);
         } else if self.secrets.is_current(ticket) {
-            self.report(Event::Vault(event));
+            self.report(self.secrets.conceal(event));
             self.advance(ctx);
         }
     }

@@ -70,6 +70,9 @@ pub(crate) enum Cause {
     BindingError(#[from] BindingError),
     #[error(transparent)]
     Vault(#[from] Refusal),
+    /// The broker cannot make a placeholder for a value.
+    #[error("{0}")]
+    UnfitValue(String),
     #[error("it needs {0}, and every holder is waiting for a tool; add a value with `purser vault add {key}`, or bind the tool's secret to another key", key = .0.key)]
     Cycle(Contention),
     /// An agent may not have a tool that it asks for.
@@ -93,7 +96,7 @@ impl Cause {
 
     /// Whether trying again is useless until the operator acts.
     pub(crate) fn needs_operator(&self) -> bool {
-        matches!(self, Self::BindingError(_) | Self::Vault(_))
+        matches!(self, Self::BindingError(_) | Self::Vault(_) | Self::UnfitValue(_))
             || matches!(self, Self::Provider(e) if e.needs_operator())
     }
 }

@@ -20,6 +20,7 @@ use super::services::Services;
 use crate::base::config::ToolConfig;
 use crate::resources::bindings::Bindings;
 use crate::resources::blueprint::Blueprint;
+use crate::resources::broker::{Broker, Session};
 use crate::resources::database::{DatabaseScope, Databases, Sessions};
 use crate::resources::logins::Logins;
 use crate::resources::provider::Providers;
@@ -32,6 +33,7 @@ pub(crate) struct Launcher {
     pub(crate) vault: Vault,
     pub(crate) logins: Logins,
     pub(crate) databases: Rc<Databases>,
+    pub(crate) broker: Rc<Broker>,
 }
 
 /// What a run gets from its owner, besides the blueprint of its container.
@@ -70,13 +72,23 @@ impl Launcher {
         Ok(Blueprint::of_tool(tool, self.providers.resolve(&tool.container, span, show).await?))
     }
 
-    pub(crate) async fn launch(&self, blueprint: Blueprint, launch: Launch) -> Result<Run, Fault> {
+    pub(crate) async fn launch(
+        &self,
+        mut blueprint: Blueprint,
+        launch: Launch,
+    ) -> Result<Run, Fault> {
         let provider = self.providers.connect(&blueprint.placement).await?;
+        let broker = Session::new(&self.broker, &blueprint, &launch.holder);
+        if broker.is_some() {
+            blueprint.sandbox.brokered = blueprint.brokered_hosts();
+            blueprint.sandbox.authorities.push(self.broker.certificate());
+        }
         let mut services = Services {
             images: self.providers.image_relay(&blueprint),
             tools: None,
             mounts: Mounts::default(),
             database: Sessions::new(&self.databases, launch.database),
+            broker: broker.clone(),
             daemon_connections: None,
         };
         let (deploy, timeout) = match launch.role {
@@ -92,7 +104,7 @@ impl Launcher {
         };
         let Blueprint { kind, is_stock, start_timeout, .. } = blueprint;
         let settings = Settings { kind, is_stock, start_timeout, timeout };
-        let secrets = Secrets::new(self.vault.clone(), launch.holder, launch.bindings);
+        let secrets = Secrets::new(self.vault.clone(), launch.holder, launch.bindings, broker);
         let (scope, events) = provider.open(blueprint.request());
         let actor = RunActor::new(settings, scope, deploy, secrets, services, &launch.span);
         Ok(Run::start(actor, events))

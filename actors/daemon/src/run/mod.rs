@@ -19,3 +19,4 @@ mod status;
 pub(crate) use self::handle::{Hold, Pending, Run};
 pub(crate) use self::jobs::{Fragment, Progress, Work};
 pub(crate) use self::machine::{DRAIN, Outcome};
+pub(crate) use self::status::RunStatus;

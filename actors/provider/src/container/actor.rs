@@ -1,5 +1,7 @@
 //! The Container actor: the I/O around a [`Lifecycle`], and the relay between client and proxy.
 
+use std::rc::Rc;
+
 use actix::prelude::*;
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
@@ -19,7 +21,7 @@ use super::halves::Halves;
 use super::lifecycle::{Action, DRAIN, GRACE, Input, Lifecycle, Question};
 use super::relay::{Held, Relay};
 use super::status::StatusChannels;
-use crate::egress;
+use crate::egress::{self, Broker};
 use crate::files::Mounts;
 use crate::running::Place;
 use crate::runtime::{Handle, Started};
@@ -28,6 +30,7 @@ use crate::runtime::{Handle, Started};
 pub(super) struct Plan {
     pub(super) kind: Kind,
     pub(super) policy: Policy,
+    pub(super) broker: Rc<Broker>,
     pub(super) share: Share,
     pub(super) place: Place,
     pub(super) span: Span,
@@ -47,6 +50,7 @@ pub(super) struct Container {
     registration: Option<ChannelId>,
     held: Held,
     halves: Halves,
+    broker: Rc<Broker>,
     status: StatusChannels,
     /// No frame answers a stop, so its channel stays open until the scope's finish.
     stops: Vec<Responder>,
@@ -75,7 +79,7 @@ fn then_none(events: Events) -> impl Stream<Item = Option<Event>> {
 
 impl Container {
     pub(super) fn launch(plan: Plan, run: Scope, events: Events) {
-        let Plan { kind, policy, share, place, span, start, begin, mounts } = plan;
+        let Plan { kind, policy, broker, share, place, span, start, begin, mounts } = plan;
         Self::create(|ctx| {
             ctx.add_stream(then_none(events).map(ScopeEvent::Client));
             ctx.spawn(fut::wrap_future(start).map(|started, this: &mut Self, ctx| match started {
@@ -93,6 +97,7 @@ impl Container {
                 registration: None,
                 held: Held::default(),
                 halves: Halves::default(),
+                broker,
                 status: StatusChannels::default(),
                 stops: Vec::new(),
                 proxy: None,
@@ -116,7 +121,12 @@ impl Container {
 
         let connection = Client::start(link.metered(share.clone()));
         if handle.has_egress() {
-            ctx.spawn(fut::wrap_future(egress::serve(&connection, policy, self.span.clone())));
+            ctx.spawn(fut::wrap_future(egress::serve(
+                &connection,
+                policy,
+                self.broker.clone(),
+                self.span.clone(),
+            )));
         }
         let (scope, events) = connection.open(request);
         self.place.set_proxy(connection.clone());
@@ -234,6 +244,7 @@ impl Container {
                 self.stops.push(incoming.responder);
                 self.advance(Input::Stop, ctx);
             }
+            (Channel::Broker, _) => self.broker.join(incoming),
             (Channel::Status, _) => self.status.watch(incoming.responder),
             (Channel::Postgres | Channel::Daemon, Some(proxy)) => {
                 self.halves.join(channel, incoming, &mut proxy.relay);

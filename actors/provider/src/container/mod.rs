@@ -9,6 +9,8 @@ mod relay;
 mod status;
 mod trust;
 
+use std::rc::Rc;
+
 use futures_util::FutureExt;
 use purser_net::Policy;
 use purser_wire::payload::begin::BeginRequest;
@@ -20,6 +22,7 @@ use tracing::Instrument;
 
 use self::actor::{Container, Plan};
 pub(crate) use self::check::{Refusal, is_volume_name};
+use crate::egress::Broker;
 use crate::files::Mounts;
 use crate::images::Supplier;
 use crate::runtime::ContainerSpec;
@@ -52,6 +55,7 @@ pub(crate) fn run(
     let mounts = Mounts::of(&request);
     let RunRequest { image, template, memory, disk, arguments, sandbox, .. } = request;
     let trust = trust::of(&sandbox);
+    let broker = Rc::new(Broker::new(&sandbox.brokered, scope.clone(), Tags::run_provider(kind)));
     let name = sandbox.name.as_deref();
     let (begin_tag, agent, tool) = match kind {
         Kind::Agent => (tags::proxy::AGENTS_BEGIN, name, None),
@@ -77,7 +81,7 @@ pub(crate) fn run(
     let start = start.instrument(span.clone()).boxed_local();
     let begin = tagged_json(begin_tag, &BeginRequest { arguments, template, trust });
     Container::launch(
-        Plan { kind, policy, share, place, span, start, begin, mounts },
+        Plan { kind, policy, broker, share, place, span, start, begin, mounts },
         scope,
         events,
     );

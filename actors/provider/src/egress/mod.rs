@@ -2,6 +2,7 @@
 //! egress scope. The provider checks each against the container's policy, since the proxy is not
 //! trusted, and then resolves or connects.
 
+mod broker;
 mod names;
 mod warnings;
 
@@ -22,6 +23,7 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tracing::{Span, warn};
 
+pub(crate) use self::broker::Broker;
 use self::names::{MAX_ADDRESSES, Names};
 use self::warnings::Warnings;
 
@@ -40,6 +42,7 @@ const FORWARDING_BUFFER: usize = 64 << 10;
 
 struct Egress {
     policy: Policy,
+    broker: Rc<Broker>,
     scope: Scope,
     span: Span,
     names: RefCell<Names>,
@@ -54,6 +57,7 @@ struct Egress {
 pub(crate) fn serve(
     proxy: &Client,
     policy: Policy,
+    broker: Rc<Broker>,
     span: Span,
 ) -> impl Future<Output = ()> + use<> {
     let (scope, mut events) = proxy.open(tagged(proxy::EGRESS, &[]));
@@ -62,6 +66,7 @@ pub(crate) fn serve(
     let max_connections = descriptors.map_or(MAX_CONNECTIONS, |it| MAX_CONNECTIONS.min(it / 3));
     let egress = Rc::new(Egress {
         policy,
+        broker,
         scope,
         span,
         names: RefCell::new(Names::new(purser_net::has_http_proxy())),
@@ -93,7 +98,7 @@ impl Egress {
             }
             Some((egress::DIAL, dial)) => {
                 if let Ok(dial) = serde_json::from_slice(&dial) {
-                    self.carry(dial, responder).await;
+                    self.dial(dial, responder).await;
                 }
             }
             _ => {}
@@ -102,6 +107,13 @@ impl Egress {
 
     async fn look_up(&self, mut lookup: Lookup) -> Option<Ipv4Addr> {
         lookup.name.make_ascii_lowercase();
+        match self.broker.look_up(&lookup) {
+            None => self.resolve(lookup).await,
+            brokered => brokered,
+        }
+    }
+
+    async fn resolve(&self, lookup: Lookup) -> Option<Ipv4Addr> {
         let (name, label) = (Some(&*lookup.name).filter(|name| is_name(name))?, &lookup.label());
         let _permit = self.lookups.acquire().await;
         let located = self.policy.locate(name, None).await.inspect_err(|error| match error {
@@ -113,6 +125,32 @@ impl Egress {
         });
         let addresses = located.ok()?;
         Some(self.names.borrow_mut().record(lookup, addresses))
+    }
+
+    async fn dial(&self, mut dial: Dial, outflow: Responder) {
+        let (shown, port) = (dial.address.ip().to_canonical(), dial.address.port());
+        let brokered = self.broker.behind(shown);
+        let host = brokered.as_ref().map_or_else(|| shown.to_string(), |it| it.name.clone());
+        if self.broker.takes(&host, port) {
+            // The daemon limits these connections.
+            if let Some(daemon) = self.broker.connect(host, port).await {
+                self.accept(dial.id, outflow).splice(daemon).await;
+            }
+            return;
+        }
+        // The name's other ports are not brokered.
+        if let Some(lookup) = brokered {
+            let Some(real) = self.resolve(lookup).await else { return };
+            dial.address.set_ip(real.into());
+        }
+        self.carry(dial, outflow).await;
+    }
+
+    /// Tells the proxy that its connection is made.
+    fn accept(&self, id: u32, outflow: Responder) -> Duplex {
+        let inflow = Inflow::new(self.scope.open(tagged(egress::UPLOAD, &id.to_be_bytes())));
+        outflow.send(Bytes::new());
+        Duplex { inflow, outflow }
     }
 
     async fn carry(&self, Dial { id, address }: Dial, outflow: Responder) {
@@ -136,9 +174,7 @@ impl Egress {
             Err(error) if destination.needs_forwarding(&error) => None,
             Err(error) => return self.log_warning(format!("cannot connect to {host}: {error}")),
         };
-        let inflow = Inflow::new(self.scope.open(tagged(egress::UPLOAD, &id.to_be_bytes())));
-        outflow.send(Bytes::new());
-        let duplex = Duplex { inflow, outflow };
+        let duplex = self.accept(id, outflow);
         if let Some(mut stream) = stream {
             let (reader, writer) = stream.split();
             duplex.pump(reader, writer).await;

@@ -10,6 +10,7 @@ pub mod agent;
 pub mod begin;
 pub mod boot;
 pub mod bounded;
+pub mod broker;
 pub mod egress;
 mod error;
 pub mod exec;

@@ -28,6 +28,10 @@ pub struct Sandbox {
     /// the private ones of its own host.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub authorities: Vec<String>,
+    /// Hosts, each with a port, to which the provider does not connect. It hands those connections
+    /// to the client, on [`Channel::Broker`](crate::tags::Channel::Broker).
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub brokered: Vec<String>,
     /// `NAME`, `UID`, or either with `:GROUP`, in place of the image's user.
     pub user: Option<String>,
     /// Folders that are backed by memory, each starting as a copy of what was there.

@@ -1,5 +1,6 @@
 //! The daemon's config, already validated. The command line's crate reads it from TOML.
 
+mod broker;
 mod database;
 mod filter;
 mod names;
@@ -21,8 +22,10 @@ use purser_wire::payload::adapter::Entry;
 use purser_wire::payload::fuse::FileKind;
 use purser_wire::payload::image::ImageSource;
 use purser_wire::payload::sandbox::{Ceiling, Network, Volume};
+use rustls::pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
 
+pub use self::broker::{Brokered, BrokeredHost, BrokeredKind};
 pub(crate) use self::database::SslMode;
 pub use self::database::{DatabaseConfig, DatabaseUrl, InvalidDatabaseUrl};
 pub use self::filter::NameFilter;
@@ -118,6 +121,10 @@ pub struct ContainerConfig {
     /// As written. The daemon adds an agent's `/workspace`.
     pub volumes: Vec<Volume>,
     pub network: Network,
+    /// The secrets that the program gets only as placeholders, by name.
+    pub brokered: BTreeMap<String, Brokered>,
+    /// If there are any, the broker trusts only these for the secrets' hosts.
+    pub authorities: Vec<CertificateDer<'static>>,
     /// The limits that the config sets explicitly.
     pub ceilings: Ceilings,
     /// The longest that the program may take to come up, not counting its image or a wait for a key.

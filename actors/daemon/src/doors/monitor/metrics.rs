@@ -17,6 +17,10 @@ pub(super) async fn render(fleet: &Fleet) -> String {
     jobs(&mut page, fleet);
     containers(&mut page, fleet).await;
     vault(&mut page, &fleet.vault().list().await);
+    page.family("secret_uses_total", "counter", "Requests into which the broker put a secret.");
+    for ((secret, host), count) in fleet.broker().uses() {
+        page.sample("", &[("secret", &secret), ("host", &host)], count);
+    }
     page.text
 }
 

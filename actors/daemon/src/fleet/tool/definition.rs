@@ -12,6 +12,7 @@ use crate::resources::bindings::Bindings;
 use crate::resources::blueprint::Blueprint;
 use crate::resources::database::DatabaseScope;
 use crate::resources::vault::Holder;
+use crate::run::RunStatus;
 use crate::run::fault::Fault;
 use crate::run::launcher::Launcher;
 use crate::run::mounts::MountSource;
@@ -70,6 +71,17 @@ impl Definition {
         match self {
             Self::Listed(tool) => launcher.tool_blueprint(tool, span, show).await,
             Self::Declared(blueprint) => Ok(Blueprint::clone(blueprint)),
+        }
+    }
+
+    /// A declared tool's secrets are known only once its `run` has registered.
+    pub(crate) fn readable_secrets(&self, run: Option<&RunStatus>) -> Vec<String> {
+        match self {
+            Self::Listed(tool) => tool.container.readable_secrets().map(Into::into).collect(),
+            Self::Declared(blueprint) => {
+                let taken = run.iter().flat_map(|run| run.declared.keys());
+                taken.filter(|name| !blueprint.brokered.contains_key(*name)).cloned().collect()
+            }
         }
     }
 

@@ -39,7 +39,7 @@ pub(crate) fn connector_for_any_name(ca_file: Option<&Path>) -> io::Result<TlsCo
     deprecated,
     reason = "ring lacks post-quantum key exchange, but is small and quick to build"
 )]
-fn crypto() -> Arc<CryptoProvider> {
+pub(crate) fn crypto() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 

@@ -49,6 +49,7 @@ pub(super) enum Command {
         slot: Option<u32>,
         reply: oneshot::Sender<Result<Secret, EditError>>,
     },
+    Current(VaultKey, oneshot::Sender<Option<Secret>>),
     List(oneshot::Sender<Vec<KeyListing>>),
 }
 
@@ -223,6 +224,7 @@ impl Handler<Command> for VaultActor {
                 self.machine.handle_edit(key, edit);
             }
             Command::Get { key, slot, reply } => drop(reply.send(ledger.get(key, slot))),
+            Command::Current(key, reply) => drop(reply.send(ledger.first(&key))),
             Command::List(reply) => drop(reply.send(ledger.list())),
         }
         self.advance(ctx);

@@ -251,6 +251,11 @@ impl Vault {
         }
     }
 
+    /// The value that a fixed secret of this key is given.
+    pub(crate) async fn current(&self, key: VaultKey) -> Option<Secret> {
+        self.ask(|reply| Command::Current(key, reply)).await
+    }
+
     pub(crate) async fn history(&self, key: VaultKey) -> Result<Vec<Version>, EditError> {
         let asked = key.clone();
         let history = self.store.run(move |tables| tables.history(&asked)).await?;

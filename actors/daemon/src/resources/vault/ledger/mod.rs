@@ -295,6 +295,10 @@ impl Ledger {
         }
     }
 
+    pub(crate) fn first(&self, key: &VaultKey) -> Option<Secret> {
+        self.current.values(key).next().map(|value| value.secret.clone())
+    }
+
     pub fn list(&self) -> Vec<KeyListing> {
         let slot = |key: &VaultKey, &StoredValue { slot, version, .. }: &StoredValue| SlotListing {
             slot,

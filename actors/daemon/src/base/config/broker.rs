@@ -1,0 +1,116 @@
+//! Secrets whose values stay in the daemon, and the hosts that the broker may send them to.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::str::FromStr;
+
+use purser_wire::payload::broker::is_loopback;
+use purser_wire::payload::egress::{Host, InvalidHost, Pattern};
+use purser_wire::payload::sandbox::Network;
+use url::Url;
+
+use super::ContainerConfig;
+
+/// A secret of which the program gets only a placeholder.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Brokered {
+    /// The container's connections to these go through the broker.
+    pub hosts: Vec<BrokeredHost>,
+    /// The placeholder is replaced in a URL's query too, and not only in headers.
+    pub in_query: bool,
+    pub in_path: bool,
+    pub kind: BrokeredKind,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum BrokeredKind {
+    /// The vault's value is sent as it is.
+    #[default]
+    Key,
+}
+
+/// One item of a secret's `hosts`. It is displayed as an entry of `network`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BrokeredHost {
+    /// It always has a port.
+    host: Host,
+    /// The config says `http://`.
+    is_plain: bool,
+}
+
+impl BrokeredHost {
+    /// The origin of an `https://` or `http://` URL.
+    pub fn of_url(url: &str) -> Option<Self> {
+        let url = Url::parse(url).ok()?;
+        let (name, port) = (url.host_str()?.trim_end_matches('.'), url.port_or_known_default()?);
+        format!("{}://{name}:{port}", url.scheme()).parse().ok()
+    }
+
+    /// `host` is a name in lower case, or an address without brackets.
+    pub fn covers(&self, host: &str, port: u16) -> bool {
+        self.host.covers(host, port)
+    }
+
+    /// Whether it covers the one host that `other` names.
+    pub fn includes(&self, other: &Self) -> bool {
+        let port = other.host.port.unwrap_or_default();
+        match &other.host.pattern {
+            Pattern::Name(name) => self.covers(name, port),
+            Pattern::Address(ip) => self.covers(&ip.to_string(), port),
+            Pattern::Localhost => self.covers("localhost", port),
+            Pattern::Suffix(_) => self.host == other.host,
+        }
+    }
+
+    /// Whether a value may be sent to `host`, which this covers, without TLS.
+    pub(crate) fn allows_plain(&self, host: &str) -> bool {
+        self.is_plain || is_loopback(host) || host == "host.docker.internal"
+    }
+}
+
+impl FromStr for BrokeredHost {
+    type Err = InvalidHost;
+
+    fn from_str(text: &str) -> Result<Self, InvalidHost> {
+        let plain = text.strip_prefix("http://");
+        let mut host: Host = plain.or(text.strip_prefix("https://")).unwrap_or(text).parse()?;
+        host.port.get_or_insert(if plain.is_some() { 80 } else { 443 });
+        Ok(Self { host, is_plain: plain.is_some() })
+    }
+}
+
+impl fmt::Display for BrokeredHost {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let port = self.host.port.unwrap_or_default();
+        match &self.host.pattern {
+            Pattern::Name(name) => write!(f, "{name}:{port}"),
+            Pattern::Suffix(suffix) => write!(f, "*{suffix}:{port}"),
+            Pattern::Address(ip) => SocketAddr::new(*ip, port).fmt(f),
+            Pattern::Localhost => write!(f, "localhost:{port}"),
+        }
+    }
+}
+
+impl ContainerConfig {
+    /// Has the broker keep the secret `name`, and lists its hosts in `network`, unless that is
+    /// `"none"`.
+    pub fn broker(&mut self, name: &str, secret: Brokered) {
+        if self.network == Network::Public {
+            self.network = Network::PublicAnd(Vec::new());
+        }
+        if let Network::Hosts(listed) | Network::PublicAnd(listed) = &mut self.network {
+            for host in secret.hosts.iter().map(BrokeredHost::to_string) {
+                if !listed.contains(&host) {
+                    listed.push(host);
+                }
+            }
+        }
+        self.brokered.insert(name.to_owned(), secret);
+    }
+
+    /// The secrets whose real values the program gets.
+    pub fn readable_secrets(&self) -> impl Iterator<Item = &str> {
+        let names = self.entry.secrets.keys().map(String::as_str);
+        names.filter(|name| !self.brokered.contains_key(*name))
+    }
+}

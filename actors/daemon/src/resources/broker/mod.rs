@@ -1,0 +1,70 @@
+//! The broker keeps secrets out of containers. A program gets a placeholder. Its connections to the
+//! secret's hosts end here, where the value is put into requests and taken out of responses.
+//!
+//! ```text
+//! program ──TLS──► connection ──► route ──► upstream ──TLS──► the real server
+//!                  authority      credential, swap, aws
+//!         ◄───────────────────────── echoes ◄──────────────────
+//! ```
+//!
+//! Nothing that the provider or the container says is trusted: each request is checked against the
+//! hosts of its own run's secrets, and is sent to the server that has that name's certificate.
+
+mod authority;
+mod aws;
+mod body;
+mod connection;
+mod credential;
+mod echoes;
+mod key;
+mod placeholder;
+mod refusal;
+mod route;
+mod session;
+mod swap;
+mod upstream;
+mod websocket;
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use self::authority::Authority;
+use self::credential::Credential;
+use self::key::Key;
+pub(crate) use self::session::Session;
+use crate::base::config::{Brokered, BrokeredKind};
+use crate::resources::vault::{Holder, Vault};
+
+/// What all runs share.
+pub(crate) struct Broker {
+    vault: Vault,
+    authority: Authority,
+    /// How many requests got a value, by the secret's name and the entry of its `hosts`.
+    uses: RefCell<BTreeMap<(String, String), u64>>,
+}
+
+impl Broker {
+    pub(crate) fn new(vault: Vault) -> Rc<Self> {
+        Rc::new(Self { vault, authority: Authority::new(), uses: RefCell::default() })
+    }
+
+    /// The certificate that a container must trust, as PEM.
+    pub(crate) fn certificate(&self) -> String {
+        self.authority.pem()
+    }
+
+    pub(crate) fn uses(&self) -> BTreeMap<(String, String), u64> {
+        self.uses.borrow().clone()
+    }
+
+    fn count_use(&self, secret: &str, host: String) {
+        *self.uses.borrow_mut().entry((secret.to_owned(), host)).or_default() += 1;
+    }
+
+    fn credential(&self, name: &str, secret: &Brokered, _holder: &Holder) -> Rc<dyn Credential> {
+        match &secret.kind {
+            BrokeredKind::Key => Rc::new(Key::new(name, self.vault.clone())),
+        }
+    }
+}

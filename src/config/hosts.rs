@@ -1,0 +1,62 @@
+//! The keys with which a secret is kept by the broker: `hosts`, `query` and `path`.
+
+use purser_daemon::config::{Brokered, BrokeredHost, ContainerConfig};
+use purser_wire::payload::sandbox::Network;
+use purser_wire::payload::secret::Mode;
+
+use super::error::Checked;
+use super::node::{Node, Table};
+
+pub(super) const KEYS: &[&str] = &["hosts", "query", "path"];
+
+const EXAMPLE: &str = "[\"api.example.com\"]";
+const FLAGS: &[(&str, bool)] = &[("true", true), ("false", false)];
+
+/// Reads them for each of the entry's secrets, which `container` has already.
+pub(super) fn read(entry: &Table, container: &mut ContainerConfig) -> Checked<()> {
+    for node in entry.table("secrets")?.nodes() {
+        let Some(secret) = brokered(node.table()?)? else { continue };
+        if container.entry.secrets.get(&node.key).is_some_and(|it| it.mode == Mode::Rotating) {
+            let cause = "a rotating secret cannot have `hosts`, since the program writes its value";
+            return Err(node.problem(cause, "remove `hosts`, or the `mode`"));
+        }
+        if container.network == Network::None {
+            let cause = "the secret has `hosts`, and the container has no network";
+            return Err(node.problem(cause, format!("list them, as in network = {EXAMPLE}")));
+        }
+        container.broker(&node.key, secret);
+    }
+    Ok(())
+}
+
+/// `None` if the secret has no `hosts`.
+fn brokered(secret: &Table) -> Checked<Option<Brokered>> {
+    let Some(node) = secret.get("hosts") else {
+        let stray = KEYS.iter().find_map(|key| secret.get(key));
+        let problem =
+            |node: &Node| node.problem("only a secret with `hosts` takes it", "add `hosts`");
+        return stray.map_or(Ok(None), |node| Err(problem(node)));
+    };
+    let hosts = list(node)?;
+    if hosts.is_empty() {
+        let remedy =
+            format!("name one, as in {EXAMPLE}, or remove `hosts` to give the program the value");
+        return Err(node.problem("the list has no host", remedy));
+    }
+    let flag = |key| Ok(secret.read(key, |node| node.one_of(FLAGS))?.unwrap_or_default());
+    Ok(Some(Brokered {
+        hosts,
+        in_query: flag("query")?,
+        in_path: flag("path")?,
+        ..Brokered::default()
+    }))
+}
+
+pub(super) fn list(node: &Node) -> Checked<Vec<BrokeredHost>> {
+    let host = |node: &Node| {
+        let text = node.text()?.trim().to_lowercase();
+        let parsed = text.trim_end_matches('/').parse();
+        parsed.map_err(|remedy| node.problem(format!("{text:?} is not a host"), remedy))
+    };
+    node.list(EXAMPLE)?.iter().map(host).collect()
+}

@@ -1,0 +1,96 @@
+//! Both versions of HTTP, WebSocket, and AWS signatures.
+
+use super::{KEY, World};
+use crate::harness::{assert_says, wait_until};
+
+const ALL: &str =
+    "hosts = ['localhost:@h1', 'localhost:@h2', 'localhost:@plain', 'localhost:@h2c']";
+
+/// curl's options, and the version that the server should then get.
+const WAYS: [(&str, &str); 6] = [
+    ("--http1.1 https://localhost:@h1", "1.1"),
+    ("--http2 https://localhost:@h1", "1.1"),
+    ("--http1.1 https://localhost:@h2", "2.0"),
+    ("--http2 https://localhost:@h2", "2.0"),
+    ("--http2 http://localhost:@plain", "1.1"),
+    ("--http2-prior-knowledge http://localhost:@h2c", "2.0"),
+];
+
+#[test]
+fn each_version_reaches_each_and_an_echo_is_masked_wherever_it_comes() {
+    let world = World::with_secret(ALL);
+    for (way, version) in WAYS {
+        let echoed = world.sh(&format!("echo $KEY; get -i --compressed {way}/echo"));
+        let sent = format!("Bearer {}", echoed.lines().next().unwrap());
+        assert_says(&echoed, &[&format!("x-echo: {sent}"), &format!("\r\n\r\n{sent}")]);
+        assert!(!echoed.contains("R3al"), "{echoed}");
+        let request = world.last_request();
+        assert_eq!(request["httpVersion"], version, "{way}");
+        assert_eq!(request["headers"]["authorization"], format!("Bearer {KEY}"));
+        assert_eq!(request["headers"]["accept-encoding"], "identity");
+    }
+    let basic =
+        "curl -sS -u me:$KEY https://localhost:@h1/echo | cut -c7- | base64 -d | grep -c $KEY";
+    assert_eq!(world.sh(basic), "1");
+}
+
+#[test]
+fn large_bodies_pass_whole_and_a_stream_passes_before_it_ends() {
+    let world = World::with_secret(ALL);
+    world.sh("head -c 3000000 /dev/urandom >/shared/large");
+    for (way, _) in &WAYS[1..4] {
+        world.sh(&format!("get -T - {way}/mirror </shared/large | cmp - /shared/large"));
+        let stream =
+            format!("get -N {way}/stream | {{ read first; echo $first; get {way}/finish; cat; }}");
+        assert_eq!(world.sh(&stream), "first\nlast");
+    }
+}
+
+#[test]
+fn trailers_pass_in_both_directions_of_http2() {
+    let world = World::with_secret(ALL);
+    let script = r#"node -e '
+        const session = require("http2").connect("https://localhost:@h2");
+        const head = { ":method": "POST", ":path": "/echo", te: "trailers", authorization: process.env.KEY };
+        const call = session.request(head, { waitForTrailers: true }).end("body").resume();
+        call.on("wantTrailers", () => call.sendTrailers({ "x-sum": "7" }));
+        call.on("trailers", (last) => console.log(last["x-last"] === process.env.KEY));
+        call.on("close", () => session.close());'"#;
+    assert_eq!(world.sh(script), "true");
+    assert_eq!(world.last_request()["trailers"]["x-sum"], "7");
+}
+
+#[test]
+fn a_websocket_gets_the_value_in_its_handshake_and_its_messages_are_masked() {
+    let world = World::with_secret(ALL);
+    let script = r#"node -e '
+        const headers = { connection: "Upgrade", upgrade: "websocket", authorization: process.env.KEY,
+            "sec-websocket-extensions": "permessage-deflate" };
+        require("https").get("https://localhost:@h1", { headers }).on("upgrade", (_, socket, seen) => {
+            socket.write("ask");
+            socket.on("data", (more) => {
+                seen = Buffer.concat([seen, more]);
+                if (`${seen.subarray(2)}` === `${process.env.KEY}ask`) console.log("masked"), socket.end();
+            });
+        });'"#;
+    assert_eq!(world.sh(script), "masked");
+    wait_until("the handshake's record", || !world.requests().is_empty());
+    let headers = &world.last_request()["headers"];
+    assert_eq!(headers["authorization"], KEY);
+    assert!(headers["sec-websocket-extensions"].is_null());
+}
+
+#[test]
+fn a_request_that_was_signed_with_the_placeholder_is_signed_again_and_no_other_is() {
+    let world = World::with_secret(ALL);
+    let signed = |key: &str, rest: &str| {
+        world.sh(&format!("curl -sS --aws-sigv4 aws:amz:eu-west-1:sqs -u AKIDEXAMPLE:{key} {rest}"))
+    };
+    assert_eq!(signed("$KEY", "'https://localhost:@h1/queue?a=1&b=2'"), "right");
+    assert_eq!(signed("$KEY", "-d Action=Send https://localhost:@h2/"), "right");
+    assert_eq!(world.last_request()["body"], "Action=Send");
+    assert_eq!(signed("another", "https://localhost:@h1/"), "wrong");
+    let chunks =
+        "-H 'x-amz-content-sha256: STREAMING-AWS4-HMAC-SHA256-PAYLOAD' https://localhost:@h1/";
+    assert_says(&signed("$KEY", chunks), &["cannot sign each chunk"]);
+}

@@ -20,6 +20,7 @@ mod faults;
 mod full_disk;
 mod gateway;
 mod harness;
+mod home;
 mod hosts;
 mod images;
 mod isolation;

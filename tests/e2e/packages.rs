@@ -41,10 +41,12 @@ fn installs_once_and_then_starts_offline(package: &str) -> Purser {
     purser.running("notes");
     let script = format!(
         "test \"$ARGUMENTS\" = '--key=swordfish ${{OTHER}}' && echo filled
-        touch /opt/package/x 2>/dev/null || echo read-only
+        touch /opt/package/x && echo writable
         grep -rl {REGISTRY_TOKEN} /opt/package; true"
     );
-    assert_eq!(purser.sh("editor", "notes", &script).ok().trim(), "filled\nread-only");
+    assert_eq!(purser.sh("editor", "notes", &script).ok().trim(), "filled\nwritable");
+    purser.run(&["restart", "notes"]).ok();
+    assert_eq!(purser.sh("editor", "notes", "test -e /opt/package/x || echo gone").ok(), "gone");
     purser
 }
 
@@ -55,6 +57,23 @@ fn an_npm_package_installs_once_and_its_script_sees_no_credential() {
     let seen = purser.sh("editor", "notes", "cat /opt/package/node_modules/notes/seen*").ok();
     assert_says(&seen, &["npm_lifecycle_event=install"]);
     assert!(!seen.contains(REGISTRY_TOKEN) && !seen.contains("swordfish"), "{seen}");
+}
+
+#[test]
+fn any_user_writes_beside_a_packages_code_and_no_other_container_sees_it() {
+    let config = "[tools.notes]\npackage = 'npm:notes'\nuser = '1234'\nstart_timeout = '2m'
+        [agents.a]\ntools = ['notes']\n[agents.b]\ntools = ['notes']";
+    let mut purser = Purser::new(config);
+    let _registry = purser.package_registry();
+    purser.up();
+    let run = |agent, script| {
+        let look = "ls -d cache; grep planted server.js";
+        purser
+            .sh(agent, "notes", &format!("cd /opt/package/node_modules/notes; {script}; {look}"))
+            .ok()
+    };
+    assert_eq!(run("a", "mkdir cache; echo planted >>server.js"), "cache\nplanted");
+    assert_eq!(run("b", "true"), "");
 }
 
 #[test]

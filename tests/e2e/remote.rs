@@ -240,7 +240,11 @@ fn two_identities_have_volumes_of_their_own_and_delete_only_those_that_are_unuse
     let [one, two] = ["one", "two"].map(|name| Purser::start(&config, &[("far", &token(name))]));
     one.sh("a", "box", "head -c 3000000 /dev/urandom >/data/mine").ok();
     assert_eq!(two.sh("a", "box", "ls /data").ok(), "");
-    let volumes = |daemon: &Purser| daemon.run(&["volume", "ls", "--json"]).json();
+    let volumes = |daemon: &Purser| {
+        let mut rows = daemon.run(&["volume", "ls", "--json"]).json();
+        rows.as_array_mut().unwrap().retain(|row| row["name"] != "home@a.box");
+        rows
+    };
     let listed = volumes(&one);
     let bytes = listed[0]["bytes"].as_u64().unwrap();
     assert_eq!(

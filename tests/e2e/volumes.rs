@@ -1,7 +1,5 @@
 //! Named volumes and providers, as the command line and the API show them.
 
-use serde_json::json;
-
 use crate::harness::{Purser, assert_says, token};
 
 const AGENT: &str = "[agents.a]\n$SHELL";
@@ -14,7 +12,7 @@ fn a_workspace_is_deleted_only_once_its_agent_has_stopped_and_then_starts_empty(
     purser.run(&["volume", "rm", "workspace@a"]).fails(1, &["in use", "stop the agent"]);
     purser.run(&["stop", "a"]).ok();
     purser.run(&["volume", "rm", "workspace@a"]).ok();
-    assert_eq!(purser.run(&["volume", "ls", "--json"]).json(), json!([]));
+    assert!(!purser.run(&["volume", "ls"]).ok().contains("workspace"));
     assert_eq!(purser.send("a", "touch /workspace/new; ls /workspace").ok(), "new");
 }
 

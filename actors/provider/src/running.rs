@@ -44,7 +44,7 @@ impl RunningContainers {
             owner,
             image: request.image.digest.clone(),
             reserved: Reserved { memory: *memory, disk: *disk },
-            volumes: sandbox.volumes.iter().map(|volume| volume.source.clone()).collect(),
+            volumes: sandbox.volume_sources().collect(),
             connectable: None,
             proxy: None,
         };

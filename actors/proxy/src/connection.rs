@@ -13,6 +13,7 @@ use purser_wire::{Request, Server};
 
 use crate::begin::Begin;
 use crate::egress;
+use crate::file::append_in_etc;
 use crate::files::Files;
 use crate::loopback::Loopback;
 use crate::process::Init;
@@ -29,6 +30,10 @@ struct Connection {
 
 /// Serves the link until it closes or the begin scope ends, and returns the status to exit with.
 pub(crate) async fn serve(mut server: Server, init: Rc<Init>, boot: Boot) -> u8 {
+    for (name, text) in &boot.appended {
+        // Most programs work without it.
+        append_in_etc(name, text).ok();
+    }
     let files = Files::new(&boot);
     let connection =
         Connection { init, boot, files, loopback: Loopback::default(), taken: Cell::new(false) };

@@ -1,8 +1,9 @@
-//! Reads a file that the program may have replaced with anything.
+//! Files that the image or the program may have replaced with anything.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::{AtFlags, Mode, OFlags, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
@@ -43,6 +44,18 @@ pub(crate) fn read_text(folder: impl AsFd, name: &str, flags: OFlags) -> Result<
         return Err(ReadError::TooLarge);
     }
     String::from_utf8(contents).map_err(|_| ReadError::NotText)
+}
+
+/// Adds to a file in `/etc`, unless that is a link or belongs to a volume.
+pub(crate) fn append_in_etc(name: &str, text: &str) -> io::Result<()> {
+    let etc = File::open("/etc")?;
+    if etc.metadata()?.dev() != fs::metadata("/")?.dev() || is_mounted(&etc, name) {
+        return Ok(());
+    }
+    let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::CLOEXEC;
+    let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK;
+    let file = rustix::fs::openat(etc, name, flags, Mode::from_raw_mode(0o644))?;
+    File::from(file).write_all(text.as_bytes())
 }
 
 /// Whether something is mounted at the entry itself, and not where a link leads.

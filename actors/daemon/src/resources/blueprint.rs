@@ -15,6 +15,8 @@ use purser_wire::tags;
 use rustls::pki_types::CertificateDer;
 use serde_json::json;
 
+use super::database::DatabaseScope;
+use super::user_settings;
 use crate::base::config::{
     AgentName, Brokered, Ceilings, ContainerConfig, Lifetime, Placement, ToolConfig,
 };
@@ -60,6 +62,8 @@ pub(crate) struct Blueprint {
     pub(crate) kind: Kind,
     /// The program does not speak the protocol itself, so the proxy's adapter runs it.
     pub(crate) is_stock: bool,
+    /// It runs a program that the config names, so it gets a home folder and the user's settings.
+    is_personal: bool,
     pub(crate) placement: Placement,
     pub(crate) template: Template,
     pub(crate) sandbox: Sandbox,
@@ -119,6 +123,7 @@ impl Blueprint {
         Self {
             kind: Kind::Tool,
             is_stock: false,
+            is_personal: false,
             placement: agent.placement.clone(),
             template,
             sandbox,
@@ -138,6 +143,7 @@ impl Blueprint {
             required: config.ceilings.required(),
             network: config.network.clone(),
             user: config.user.clone(),
+            home: entry.env.get("HOME").and_then(|home| home.parse().ok()),
             image: matches!(
                 config.image,
                 ImageSource::Host | ImageSource::Rootfs(_) | ImageSource::Package(_)
@@ -154,6 +160,7 @@ impl Blueprint {
         Self {
             kind,
             is_stock: !matches!(entry.program, Program::Native { .. }),
+            is_personal: entry.command.as_ref().is_none_or(|it| *it != ["purser", "bridge"]),
             placement: config.placement.clone(),
             template,
             sandbox,
@@ -161,6 +168,17 @@ impl Blueprint {
             authorities: config.authorities.clone(),
             start_timeout: config.start_timeout,
         }
+    }
+
+    /// Adds the home folder of `scope`, and the user's settings as they are now.
+    pub(crate) async fn personalized(mut self, scope: &DatabaseScope) -> Self {
+        if self.is_personal {
+            // No name in a scope has a `.`, and no agent's has an `@`.
+            let scope = scope.to_string().replace('/', ".").replace(':', "@");
+            self.sandbox.home_volume = Some(format!("home@{scope}"));
+            user_settings::add(&mut self.sandbox, &self.placement).await;
+        }
+        self
     }
 
     /// A blueprint that starts the proxy in this image, with no program, network, volumes or

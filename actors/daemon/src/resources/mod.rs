@@ -6,4 +6,5 @@ pub(crate) mod broker;
 pub(crate) mod database;
 pub(crate) mod logins;
 pub(crate) mod provider;
+pub(crate) mod user_settings;
 pub(crate) mod vault;

@@ -72,11 +72,8 @@ impl Launcher {
         Ok(Blueprint::of_tool(tool, self.providers.resolve(&tool.container, span, show).await?))
     }
 
-    pub(crate) async fn launch(
-        &self,
-        mut blueprint: Blueprint,
-        launch: Launch,
-    ) -> Result<Run, Fault> {
+    pub(crate) async fn launch(&self, blueprint: Blueprint, launch: Launch) -> Result<Run, Fault> {
+        let mut blueprint = blueprint.personalized(&launch.database).await;
         let provider = self.providers.connect(&blueprint.placement).await?;
         let broker = Session::new(&self.broker, &blueprint, &launch.holder);
         if broker.is_some() {

@@ -72,8 +72,8 @@ impl Refusal {
         if let Some(mount) = request.volume_mounts.first() {
             return Err(Self::UnknownVolume(mount.volume_name.clone()));
         }
-        for volume in &request.sandbox.volumes {
-            check_volume_source(client, &volume.source)?;
+        for source in request.sandbox.volume_sources() {
+            check_volume_source(client, &source)?;
         }
         if let Some(source) = &request.sandbox.image {
             Self::check_image_source(client, source)?;

@@ -108,8 +108,17 @@ impl ContainerSpec {
     fn boot(&self, default_path: &str) -> Boot {
         let ImageProcess { entrypoint, cmd, env, workdir, .. } = self.process.clone();
         let has_mounts = !self.fuse_mounts.is_empty();
-        let boot = Boot { entrypoint, cmd, env, workdir, has_mounts, ..Boot::default() };
-        boot.with_default("PATH", default_path)
+        let mut boot = Boot { entrypoint, cmd, env, workdir, has_mounts, ..Boot::default() };
+        boot.env.extend(self.sandbox.home.iter().map(|home| format!("HOME={home}")));
+        if let Some(text) = &self.sandbox.git_config {
+            boot.appended.insert("gitconfig".into(), text.clone());
+            // A git that was built from source looks in `/usr/local/etc`.
+            if self.root.is_host() {
+                boot = boot.with_default("GIT_CONFIG_SYSTEM", "/etc/gitconfig");
+            }
+        }
+        let boot = boot.with_default("PATH", default_path);
+        self.sandbox.env.iter().fold(boot, |boot, (name, value)| boot.with_default(name, value))
     }
 }
 
@@ -145,6 +154,8 @@ pub struct Additions {
     pub volumes: Vec<Volume>,
     /// Folders that go before the system's on the `PATH`.
     pub path: Vec<PathBuf>,
+    /// The folder of an installed package. The container gets a writable layer over it.
+    pub package: Option<PathBuf>,
 }
 
 /// The part of an image's configuration that concerns its program.

@@ -34,6 +34,9 @@ pub(crate) async fn run(task: &str) -> Result<u8> {
         Task::Serve { user, boot, secret_files, token_hash } => {
             secret_files.iter().try_for_each(|file| check_placeholder(file))?;
             let boot = boot.run_as(account(&user)?);
+            if let Some(home) = boot.variable("HOME") {
+                seed::make_folder(home.as_ref(), &boot.user).context("cannot make the home")?;
+            }
             if fs::create_dir("/tmp").is_ok() {
                 fs::set_permissions("/tmp", Permissions::from_mode(0o1777))?;
             }

@@ -40,7 +40,7 @@ pub(super) fn make_placeholders(
 
 /// Creates `folder` and its missing parents. It creates nothing behind a symbolic link, because in
 /// this container a link could lead into a volume that is meant to be read-only.
-fn make_folder(folder: &Path, owner: &User) -> io::Result<()> {
+pub(super) fn make_folder(folder: &Path, owner: &User) -> io::Result<()> {
     let Some(parent) = folder.parent().filter(|_| !folder.exists()) else { return Ok(()) };
     make_folder(parent, owner)?;
     if parent.canonicalize().is_ok_and(|real| real == parent) && fs::create_dir(folder).is_ok() {

@@ -1,11 +1,16 @@
 //! Finding a user in an image's `passwd` and `group`.
 
+use std::collections::BTreeMap;
+
 use super::boot::User;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Account {
     pub user: User,
     pub home: String,
+    /// The lines that `passwd` and `group` lack for it, by file name. Many programs fail if they
+    /// cannot look up their own user.
+    pub missing: BTreeMap<String, String>,
 }
 
 /// A user or group name that is not in the image.
@@ -26,8 +31,8 @@ impl Account {
 
         let (uid, entry) = look_up(passwd, user).ok_or_else(|| unknown("user", user))?;
         let field = |at| entry.as_ref().and_then(|entry| entry.rest.get(at).copied());
-        let fallback_home = if uid == 0 { "/root" } else { "/" };
-        let home = field(2).filter(|home| !home.is_empty()).unwrap_or(fallback_home).to_owned();
+        let fallback_home = if uid == 0 { "/root".into() } else { format!("/home/{uid}") };
+        let home = field(2).filter(|home| !home.is_empty()).map_or(fallback_home, String::from);
 
         let (gid, groups) = if wanted_group.is_empty() {
             let has_user = |group: &Entry| {
@@ -40,8 +45,20 @@ impl Account {
             let found = look_up(group, wanted_group);
             (found.ok_or_else(|| unknown("group", wanted_group))?.0, Vec::new())
         };
-        Ok(Self { user: User { uid, gid, groups }, home })
+        let missing = [
+            ("passwd", missing_line(passwd, "user", uid, &format!("{gid}::{home}:/bin/sh"))),
+            ("group", missing_line(group, "group", gid, "")),
+        ];
+        let missing = missing.into_iter().filter_map(|(file, line)| Some((file.into(), line?)));
+        Ok(Self { user: User { uid, gid, groups }, home, missing: missing.collect() })
     }
+}
+
+/// The text that adds `id` to `table`, unless it is there.
+fn missing_line(table: &str, kind: &str, id: u32, rest: &str) -> Option<String> {
+    let name = if id == 0 { "root".into() } else { format!("{kind}{id}") };
+    let start = if table.is_empty() || table.ends_with('\n') { "" } else { "\n" };
+    entries(table).all(|entry| entry.id != id).then(|| format!("{start}{name}:x:{id}:{rest}\n"))
 }
 
 /// A line of `passwd` or `group`.
@@ -83,7 +100,7 @@ mod tests {
     const GROUP: &str = "users:x:100:\naudio:x:29:apple,app\nvideo:x:44:apple\n";
 
     fn resolve(wanted: &str) -> Result<(u32, u32, Vec<u32>, String), UnknownAccount> {
-        let Account { user, home } = Account::resolve(wanted, PASSWD, GROUP)?;
+        let Account { user, home, .. } = Account::resolve(wanted, PASSWD, GROUP)?;
         Ok((user.uid, user.gid, user.groups, home))
     }
 
@@ -101,10 +118,18 @@ mod tests {
 
     #[test]
     fn numbers_and_root_need_no_entry() {
-        assert_eq!(resolve("7:8").unwrap(), (7, 8, vec![], "/".into()));
+        assert_eq!(resolve("7:8").unwrap(), (7, 8, vec![], "/home/7".into()));
         for wanted in ["", "root", "root:root"] {
             assert_eq!(Account::resolve(wanted, "", "").unwrap().user, User::default());
         }
+    }
+
+    #[test]
+    fn only_a_number_that_the_image_lacks_gets_a_line() {
+        assert!(Account::resolve("1000", PASSWD, GROUP).unwrap().missing.is_empty());
+        let missing = Account::resolve("7:8", PASSWD, GROUP.trim()).unwrap().missing;
+        assert_eq!(missing["passwd"], "user7:x:7:8::/home/7:/bin/sh\n");
+        assert_eq!(missing["group"], "\ngroup8:x:8:\n");
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! What a runtime hands the proxy that it starts as PID 1.
 
+use std::collections::BTreeMap;
 use std::os::fd::RawFd;
 
 use serde::{Deserialize, Serialize};
@@ -45,21 +46,27 @@ pub struct Boot {
     pub has_mounts: bool,
     /// The folders of rotating secrets that lie in writable volumes. The proxy mounts over each.
     pub split_folders: Vec<ContainerPath>,
+    /// Text for the proxy to add to files in `/etc`, by file name.
+    pub appended: BTreeMap<String, String>,
 }
 
 impl Boot {
     /// Sets the program's user, and `HOME` unless the image sets it.
-    pub fn run_as(self, account: Account) -> Self {
+    pub fn run_as(mut self, account: Account) -> Self {
+        self.appended.extend(account.missing);
         Self { user: account.user, ..self }.with_default("HOME", &account.home)
     }
 
     /// Adds a variable, unless the image sets it.
     pub fn with_default(mut self, name: &str, value: &str) -> Self {
-        let start = format!("{name}=");
-        if !self.env.iter().any(|entry| entry.starts_with(&start)) {
-            self.env.push(start + value);
+        if self.variable(name).is_none() {
+            self.env.push(format!("{name}={value}"));
         }
         self
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.env.iter().rev().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
     }
 }
 

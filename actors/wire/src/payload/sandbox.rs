@@ -1,5 +1,6 @@
 //! The one member that Purser adds to a run request: what the provider must enforce.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
@@ -34,6 +35,18 @@ pub struct Sandbox {
     pub brokered: Vec<String>,
     /// `NAME`, `UID`, or either with `:GROUP`, in place of the image's user.
     pub user: Option<String>,
+    /// The home folder, in place of the image's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub home: Option<ContainerPath>,
+    /// The named volume that keeps the home folder, on a runtime that can look into the image.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub home_volume: Option<String>,
+    /// Variables that the program gets unless its image or its entry sets them.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
+    /// Text to add to `/etc/gitconfig`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub git_config: Option<String>,
     /// Folders that are backed by memory, each starting as a copy of what was there.
     pub memory_folders: Vec<ContainerPath>,
     /// Folders in writable volumes that hold a rotating secret's file. The proxy keeps the secrets
@@ -52,6 +65,12 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
+    /// The sources of its volumes and of its home folder.
+    pub fn volume_sources(&self) -> impl Iterator<Item = VolumeSource> {
+        let home = self.home_volume.clone().map(VolumeSource::Named);
+        self.volumes.iter().map(|volume| volume.source.clone()).chain(home)
+    }
+
     /// The `memory_folders` that a runtime still needs if it backs each of `secret_files` by memory.
     pub fn whole_memory_folders(&self) -> impl Iterator<Item = &ContainerPath> {
         let by_file: Vec<_> =
@@ -112,6 +131,14 @@ pub struct Volume {
     pub source: VolumeSource,
     pub path: ContainerPath,
     pub read_only: bool,
+}
+
+/// What to tell the user about a writable mount of one file.
+pub fn single_file_advice(path: &ContainerPath) -> String {
+    format!(
+        "{path} is mounted by itself, so the program can rewrite it, but replacing or removing it \
+         fails with EBUSY; to allow that, move the file to a folder of its own and mount that folder"
+    )
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -18,6 +18,7 @@ use super::actor::Event;
 use super::catalog::Cached;
 use super::lifecycle::{LIST_WAIT, Route, Waiter};
 use super::listing::{self, Listing};
+use super::mounted_file;
 use crate::base::config::AgentName;
 use crate::fleet::lifecycle::State;
 use crate::run::fault::{Quoted, StopReason};
@@ -49,7 +50,8 @@ impl Tool {
             }
             self.deliver(request, caller).await
         };
-        timeout(limit, answer).await.unwrap_or_else(|_| Err(self.timed_out(limit)))
+        let answer = timeout(limit, answer).await.unwrap_or_else(|_| Err(self.timed_out(limit)));
+        mounted_file::explain(answer, &self.status().assignment.definition)
     }
 
     /// Lets a call through only if it has one `name`, of a tool that is listed and allowed. A server

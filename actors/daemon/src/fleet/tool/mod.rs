@@ -9,6 +9,7 @@ mod deploy;
 pub(crate) mod lifecycle;
 pub(crate) mod listing;
 mod mend;
+mod mounted_file;
 mod subscriptions;
 
 use std::rc::Rc;

@@ -186,7 +186,7 @@ impl Packages {
         let folder = Unfinished(Some(self.on_disk(Store::new_layer).await?));
         let id = Uuid::new_v4().to_string();
         let mut additions = toolchain.additions();
-        additions.volumes.extend(folder.0.as_ref().and_then(|it| package_volume(it.path(), false)));
+        additions.volumes.extend(folder.0.as_ref().and_then(|it| package_volume(it.path())));
         let root = self.unfinished.get(&Digest::of(&id).to_string());
         root.get_or_init(|| Root::HostWith(additions));
         Ok(Workspace { settings, image: image(Digest::of(&id)), id, folder, root })
@@ -200,7 +200,7 @@ impl Packages {
         let digest = image.digest.parse()?;
         let record = self.on_disk(move |store| Record::read(store, digest)).await?;
         let mut additions = record.toolchain.additions();
-        additions.volumes.extend(package_volume(&self.store.package(digest), true));
+        additions.package = Some(self.store.package(digest));
         additions.path.insert(0, record.programs());
         let process = ImageProcess { entrypoint: record.command(), ..ImageProcess::default() };
         Ok((Root::HostWith(additions), process))
@@ -211,7 +211,7 @@ impl Packages {
         let at_home = self.at_home.get_or_init(async || Toolchain::at_home(&User::current()).await);
         let mut all = Additions::default();
         for toolchain in at_home.await.iter().filter(|toolchain| toolchain.exists()) {
-            let Additions { volumes, path } = toolchain.additions();
+            let Additions { volumes, path, .. } = toolchain.additions();
             all.volumes.extend(volumes);
             all.path.extend(path);
         }
@@ -312,9 +312,9 @@ fn image(digest: Digest) -> Image {
     Image { digest: digest.to_string(), references: Vec::new() }
 }
 
-fn package_volume(folder: &Path, read_only: bool) -> Option<Volume> {
+fn package_volume(folder: &Path) -> Option<Volume> {
     let source = VolumeSource::Host(folder.to_owned());
-    Some(Volume { source, path: package::FOLDER.parse().ok()?, read_only })
+    Some(Volume { source, path: package::FOLDER.parse().ok()?, read_only: false })
 }
 
 /// A volume that mounts the host's `path` at the same path.

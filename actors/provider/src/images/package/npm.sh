@@ -50,7 +50,8 @@ delete process.env.PURSER_ARGUMENT_SECRETS;
 const value = (whole, name) => (names.includes(name) ? process.env[name] : whole);
 process.argv = process.argv.map((word) => word.replace(/\$\{([^}]+)\}/g, value));
 END
-    chmod -R u+rwX,go=u-w .
+    # A container of any user can then write to its own layer over these files.
+    chmod -R u+rwX,go=u .
     "$interpreter" - "$name" "${repository:+$(cat commit)}" <<'END'
 const [name, commit] = process.argv.slice(2);
 const { version, bin = {} } = require(`${process.cwd()}/node_modules/${name}/package.json`);

@@ -68,9 +68,10 @@ if names := os.environ.pop("PURSER_ARGUMENT_SECRETS", "").split():
     value = lambda found: os.environ[found[1]] if found[1] in names else found[0]
     sys.argv[1:] = [re.sub(r"\$\{([^}]+)\}", value, word) for word in sys.argv[1:]]
 END
-    # The folder is read-only from here on. Packages often hold files that do not compile.
+    # What is compiled later ends with its container. Packages often hold files that do not compile.
     bin/python -m compileall -qq -j 2 "$PWD/lib" >&2 || true
-    chmod -R u+rwX,go=u-w .
+    # A container of any user can then write to its own layer over these files.
+    chmod -R u+rwX,go=u .
     PYTHONPATH=$site "$interpreter" -S - "$name" "${repository:+$(cat commit)}" <<'END'
 import importlib.metadata, json, os, sys
 

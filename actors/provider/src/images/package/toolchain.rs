@@ -155,6 +155,7 @@ impl Toolchain {
         Additions {
             volumes: self.parts.iter().filter_map(|part| host_volume(part)).collect(),
             path: self.executable.parent().map(Path::to_owned).into_iter().collect(),
+            package: None,
         }
     }
 }

@@ -14,6 +14,7 @@ mod error;
 mod launcher;
 mod layout;
 mod message;
+mod quota;
 mod volumes;
 mod watch;
 

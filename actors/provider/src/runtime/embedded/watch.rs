@@ -1,5 +1,6 @@
 //! The daemon's side of a launcher.
 
+use std::future::pending;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream as StdUnixStream;
@@ -25,6 +26,7 @@ use tracing::{Instrument, warn, warn_span};
 use super::cgroup::Cgroup;
 use super::error::{Doing, Error};
 use super::message::{self, LAUNCHER, LaunchRequest, Report};
+use super::quota::Quota;
 use crate::runtime::{Handle, Started};
 
 /// How much of the end of the proxy's standard error is kept.
@@ -42,9 +44,11 @@ pub(super) async fn launch(
     let (reports, mut control) = control.into_split();
     let (started, has_started) = oneshot::channel();
     let reports = BufReader::with_capacity(256, reports).lines();
+    let quota = Quota::of(&request);
     let name = request.spec.sandbox.name;
     let span = warn_span!("launcher", actor = "container", run = request.spec.run, name);
-    let watcher = tokio::spawn(watch(launcher, reports, request.cgroup, started).instrument(span));
+    let watcher =
+        tokio::spawn(watch(launcher, reports, request.cgroup, quota, started).instrument(span));
 
     // A write fails only if the launcher has died, which the watcher reports with the reason.
     let _ = control.write_all(&line).await;
@@ -104,6 +108,7 @@ async fn watch(
     mut launcher: Child,
     mut reports: Lines<BufReader<OwnedReadHalf>>,
     cgroup: Cgroup,
+    quota: Option<Quota>,
     started: oneshot::Sender<Result<u32, Failure>>,
 ) -> Exit {
     let output = tokio::spawn(tail(launcher.stderr.take()));
@@ -133,7 +138,16 @@ async fn watch(
         Pid::from_raw(pid.cast_signed()).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
     let _ = started.send(Ok(pid));
 
-    let exit = match next().await {
+    let enforce = async {
+        if let Some((quota, init)) = quota.zip(init.as_ref()) {
+            let why = quota.exceeded().await;
+            warn!("the container is killed, since {why}");
+            let _ = pidfd_send_signal(init, Signal::KILL);
+        }
+        pending().await
+    };
+    let last = tokio::select! { last = next() => last, never = enforce => never };
+    let exit = match last {
         Some(Report::Ended(exit)) => exit,
         _ => {
             warn!("the launcher died, so its container is killed");

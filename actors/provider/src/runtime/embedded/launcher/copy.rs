@@ -11,7 +11,7 @@ use rustix::fs::{
 use super::tree::{Owner, path_of, resolve};
 
 /// Deeper folders are refused, since each level takes stack and descriptors.
-const MAX_DEPTH: usize = 128;
+pub(super) const MAX_DEPTH: usize = 128;
 
 /// Fills the empty folder `to` with the files, folders and links of `from`, all given to `owner`.
 pub(super) fn copy_folder(from: impl AsFd, to: impl AsFd, owner: Owner) -> io::Result<()> {

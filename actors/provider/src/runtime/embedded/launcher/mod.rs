@@ -7,6 +7,7 @@ mod copy;
 mod disk;
 mod fuse;
 mod guard;
+mod home;
 mod host_layer;
 mod init;
 mod mounts;
@@ -88,7 +89,7 @@ fn start(
             .doing("prepare the files of the `host` image")?;
     }
     stage::unshare(rootless)?;
-    let mounts = Mounts::open(launch)?;
+    let mounts = Mounts::open(launch, rootless)?;
     let lower = root::Lower::of(launch)?;
     stage::enter(&launch.layout)?;
     let mut warnings = Vec::from_iter(disk::mount(launch)?);
@@ -99,16 +100,17 @@ fn start(
     let tree = root::mount(lower, &hostname, rootless)?;
     let account = user::find(&tree, spec)?;
     let owner = user::owner(&account.user, rootless);
-    if spec.root.is_host() {
-        tree.make_folder(account.home.as_ref(), owner).doing("make the home folder")?;
-    }
+    let mut boot = boot(spec, account, rootless);
+    root::add_time_zone(&tree, &boot);
+    let home = home::mount(launch, &tree, &boot, mounts.paths(), owner)?;
     root::mount_system(&tree, launch)?;
-    let Remaining { warnings: sealed, split_folders } = mounts.attach(&tree, owner)?;
-    warnings.extend(sealed);
+    let Remaining { warnings: limits, split_folders } =
+        mounts.attach(&tree, home.as_deref(), owner)?;
+    warnings.extend(limits);
     drop(tree);
     stage::leave_host(&launch.layout)?;
 
-    let mut boot = Boot { split_folders, ..boot(spec, account, rootless) };
+    boot.split_folders = split_folders;
     boot.has_mounts |= !boot.split_folders.is_empty();
     let (ours, theirs) = boot.has_mounts.then(fuse::sockets).transpose()?.unzip();
     let (mut container, init) = container::create(&boot, hostname, link, theirs)?;

@@ -7,8 +7,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
-use purser_wire::payload::ContainerPath;
-use purser_wire::payload::sandbox::{Volume, VolumeSource};
+use purser_wire::payload::sandbox::{Volume, VolumeSource, single_file_advice};
+use purser_wire::payload::{ContainerPath, package};
 use rustix::fs::{
     CWD, FileType, Mode, RenameFlags, ResolveFlags, StatVfsMountFlags, fstat, fstatvfs, mknodat,
     renameat_with,
@@ -17,10 +17,10 @@ use rustix::io::Errno;
 
 use super::copy::copy_folder;
 use super::guard::Guard;
-use super::host_layer::SYSTEM_FOLDERS;
+use super::host_layer::{BROWSER_FOLDERS, SYSTEM_FOLDERS};
 use super::source::Source;
-use super::sys;
 use super::tree::{self, Owner, Tree};
+use super::{root, sys};
 use crate::runtime::embedded::error::{Doing, Error};
 use crate::runtime::embedded::layout::{private_folder, unless};
 use crate::runtime::embedded::message::LaunchRequest;
@@ -34,6 +34,7 @@ pub(super) struct Mounts<'a> {
 enum Mount {
     Host { detached: OwnedFd, guard: Guard, read_only: bool },
     Named { name: String, read_only: bool },
+    Package { folder: PathBuf, rootless: bool },
     Memory,
     Split,
     SecretFile,
@@ -41,7 +42,7 @@ enum Mount {
 
 /// What [`Mounts::attach`] leaves for the launcher to do.
 pub(super) struct Remaining {
-    /// One for each folder that had to be sealed.
+    /// One for each volume that the container cannot change freely.
     pub(super) warnings: Vec<String>,
     /// The folders that the proxy must mount over, since they are in writable volumes.
     pub(super) split_folders: Vec<ContainerPath>,
@@ -53,18 +54,23 @@ type Attached = (ContainerPath, OwnedFd, bool);
 impl<'a> Mounts<'a> {
     /// Checks and opens the host's paths. Call it before the stage is mounted, or a volume that
     /// holds the state folder would include the stage.
-    pub(super) fn open(launch: &'a LaunchRequest) -> Result<Self, Error> {
+    pub(super) fn open(launch: &'a LaunchRequest, rootless: bool) -> Result<Self, Error> {
         let sandbox = &launch.spec.sandbox;
         let system = if launch.spec.root.is_host() { system_volumes() } else { Vec::new() };
         let mut mounts = Vec::new();
-        for volume in system.iter().chain(&sandbox.volumes) {
+        for volume in &sandbox.volumes {
             mounts.push((volume.path.clone(), Mount::open(volume, launch)?));
         }
-        for volume in launch.spec.root.additions().into_iter().flat_map(|added| &added.volumes) {
-            if !mounts.iter().any(|(path, _)| *path == volume.path) {
+        let is_free = |path: &ContainerPath| sandbox.volumes.iter().all(|it| it.path != *path);
+        let added = launch.spec.root.additions();
+        for volume in system.iter().chain(added.into_iter().flat_map(|added| &added.volumes)) {
+            if is_free(&volume.path) {
                 mounts.push((volume.path.clone(), Mount::open_added(volume, launch)?));
             }
         }
+        let package = added.and_then(|added| added.package.clone());
+        let package = package.map(|folder| Mount::Package { folder, rootless });
+        mounts.extend(package::FOLDER.parse().ok().filter(is_free).zip(package));
         mounts.extend(sandbox.whole_memory_folders().map(|path| (path.clone(), Mount::Memory)));
         mounts.extend(sandbox.split_folders.iter().map(|path| (path.clone(), Mount::Split)));
         mounts.sort_by(|(one, _), (other, _)| one.cmp(other));
@@ -73,7 +79,18 @@ impl<'a> Mounts<'a> {
         Ok(Self { launch, mounts })
     }
 
-    pub(super) fn attach(self, tree: &Tree, owner: Owner) -> Result<Remaining, Error> {
+    pub(super) fn paths(&self) -> impl Iterator<Item = &ContainerPath> {
+        self.mounts.iter().map(|(path, _)| path)
+    }
+
+    /// `home` is the path of the home folder, if that is a volume.
+    pub(super) fn attach(
+        self,
+        tree: &Tree,
+        home: Option<&Path>,
+        owner: Owner,
+    ) -> Result<Remaining, Error> {
+        let mut warnings = Vec::new();
         let (mut seals, mut split_folders) = (Vec::new(), Vec::<ContainerPath>::new());
         let mut attached: Vec<Attached> = Vec::new();
         let size = self.launch.spec.memory;
@@ -85,7 +102,16 @@ impl<'a> Mounts<'a> {
                     let target = target(tree, &path, kind, owner)?;
                     attach_volume(&detached, &target, read_only).doing(action)?;
                     seals.extend(guard.apply(&detached, !read_only)?);
+                    if kind == FileType::RegularFile && !read_only {
+                        warnings.push(single_file_advice(&path));
+                    }
                     detached
+                }
+                Mount::Package { folder, rootless } => {
+                    let target = target(tree, &path, FileType::Directory, owner)?;
+                    let package = root::package(&folder, rootless).doing(action)?;
+                    attach_volume(&package, &target, false).doing(action)?;
+                    package
                 }
                 Mount::Named { name, read_only } => {
                     let target = target(tree, &path, FileType::Directory, owner)?;
@@ -107,7 +133,7 @@ impl<'a> Mounts<'a> {
                         !path.starts_with(outer) && !tree::is_same(mount, &target)
                     });
                     if (matches!(mount, Mount::Split) || is_unforeseen)
-                        && is_in_volume(tree, &target, &attached).doing(action)?
+                        && is_in_volume(tree, &target, &attached, None).doing(action)?
                         && is_writable(&target).doing(action)?
                     {
                         split_folders.push(path);
@@ -117,7 +143,8 @@ impl<'a> Mounts<'a> {
                     continue;
                 }
                 Mount::SecretFile => {
-                    attached.extend(keep_out_of_volumes(tree, &path, &attached, size, owner)?);
+                    attached
+                        .extend(keep_out_of_volumes(tree, &path, &attached, home, size, owner)?);
                     continue;
                 }
             };
@@ -130,13 +157,15 @@ impl<'a> Mounts<'a> {
                 return Err(Error::Covered(path));
             }
         }
-        let warnings = seals.into_iter().map(|seal| seal.close()).collect::<Result<_, _>>()?;
+        for seal in seals {
+            warnings.push(seal.close()?);
+        }
         Ok(Remaining { warnings, split_folders })
     }
 }
 
 impl Mount {
-    /// Only a package's volume may have its source in the state folder.
+    /// Only an install's volume may have its source in the state folder.
     fn open_added(volume: &Volume, launch: &LaunchRequest) -> Result<Self, Error> {
         let VolumeSource::Host(path) = &volume.source else { return Self::open(volume, launch) };
         let action = format_args!("mount {path:?}");
@@ -181,7 +210,7 @@ fn system_volumes() -> Vec<Volume> {
         let source = VolumeSource::Host(path.to_path_buf());
         is_folder.then_some(Volume { source, path, read_only: true })
     };
-    SYSTEM_FOLDERS.into_iter().filter_map(volume).collect()
+    SYSTEM_FOLDERS.into_iter().chain(BROWSER_FOLDERS).filter_map(volume).collect()
 }
 
 /// The mount point for `path`, made if it is missing.
@@ -206,9 +235,15 @@ pub(super) fn target(
     }
 }
 
-/// Whether the innermost mount that holds `folder` is a volume.
-fn is_in_volume(tree: &Tree, folder: &OwnedFd, attached: &[Attached]) -> io::Result<bool> {
-    let (folder, mut innermost) = (tree.locate(folder)?, None);
+/// Whether the innermost mount that holds `folder` is a volume, or else `home`.
+fn is_in_volume(
+    tree: &Tree,
+    folder: &OwnedFd,
+    attached: &[Attached],
+    home: Option<&Path>,
+) -> io::Result<bool> {
+    let folder = tree.locate(folder)?;
+    let mut innermost = home.filter(|it| folder.starts_with(it)).map(|it| (it.to_owned(), true));
     for (_, mount, is_volume) in attached {
         let place = tree.locate(mount)?;
         if folder.starts_with(&place) {
@@ -218,7 +253,7 @@ fn is_in_volume(tree: &Tree, folder: &OwnedFd, attached: &[Attached]) -> io::Res
     Ok(innermost.is_some_and(|(_, is_volume)| is_volume))
 }
 
-fn attach_volume(volume: &OwnedFd, target: &OwnedFd, read_only: bool) -> io::Result<()> {
+pub(super) fn attach_volume(volume: &OwnedFd, target: &OwnedFd, read_only: bool) -> io::Result<()> {
     let access = if read_only { MOUNT_ATTR_RDONLY } else { 0 };
     sys::restrict_mount(volume, MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | access, true)?;
     tree::attach(volume, target)
@@ -284,13 +319,14 @@ fn keep_out_of_volumes(
     tree: &Tree,
     path: &ContainerPath,
     attached: &[Attached],
+    home: Option<&Path>,
     size: u64,
     owner: Owner,
 ) -> Result<Option<Attached>, Error> {
     let action = format_args!("make room for a secret at {path}");
     let Some((parent, name)) = path.split() else { return Ok(None) };
     let folder = tree.make_folder(&parent.to_path_buf(), owner).doing(action)?;
-    if !is_in_volume(tree, &folder, attached).doing(action)? {
+    if !is_in_volume(tree, &folder, attached, home).doing(action)? {
         return Ok(None);
     }
     if !is_writable(&folder).doing(action)? {

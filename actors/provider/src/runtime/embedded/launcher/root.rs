@@ -4,10 +4,13 @@
 use std::ffi::CString;
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+use purser_wire::payload::ContainerPath;
+use purser_wire::payload::boot::Boot;
 use purser_wire::payload::egress::RESOLVER;
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 use rustix::mount::{self, MountFlags};
@@ -15,7 +18,7 @@ use rustix::mount::{self, MountFlags};
 use super::disk::DISK;
 use super::source::Source;
 use super::sys;
-use super::tree::{self, Tree};
+use super::tree::{self, Owner, Tree};
 use crate::runtime::embedded::error::{Doing, Error};
 use crate::runtime::embedded::layout::unless;
 use crate::runtime::embedded::message::LaunchRequest;
@@ -24,7 +27,9 @@ use crate::runtime::{ContainerSpec, Root};
 /// Its path on the stage.
 pub(super) const ROOT: &str = "root";
 
+const PACKAGE: &str = "package";
 const SCAFFOLD: &str = "scaffold";
+const SMALLEST_SHM: u64 = 64 << 20;
 const LONGEST_HOSTNAME: usize = 63;
 
 /// The read-only layers of a container's root.
@@ -70,7 +75,27 @@ pub(super) fn mount(lower: Lower, hostname: &str, rootless: bool) -> Result<Tree
             vec![tree::path_of(&folder.file)]
         }
     };
-    overlay(&layers, rootless).doing("mount the container's root with overlayfs")
+    let layers = [vec![SCAFFOLD.into()], layers].concat();
+    overlay(ROOT, &layers, rootless).doing("mount the container's root with overlayfs")?;
+    Tree::open(ROOT).doing("open the container's root")
+}
+
+/// A detached mount of a package's folder. Writes to it go to this container's disk.
+pub(super) fn package(folder: &Path, rootless: bool) -> io::Result<OwnedFd> {
+    overlay(PACKAGE, &[folder.to_owned()], rootless)?;
+    fs::set_permissions(PACKAGE, Permissions::from_mode(0o777))?;
+    tree::clone_mount(fs::File::open(PACKAGE)?)
+}
+
+/// Copies the rules of the program's time zone from the host, if the image lacks them. Without
+/// them the program uses UTC.
+pub(super) fn add_time_zone(tree: &Tree, boot: &Boot) -> Option<()> {
+    let path = format!("/usr/share/zoneinfo/{}", boot.variable("TZ")?);
+    let path = path.parse::<ContainerPath>().ok()?.to_path_buf();
+    tree.find(&path).err()?;
+    let rules = fs::read(&path).ok().filter(|rules| rules.starts_with(b"TZif"))?;
+    let file = tree.make(&path, FileType::RegularFile, Owner::ROOT).ok()?;
+    fs::write(tree::path_of(&file), rules).ok()
 }
 
 /// What every container has, whatever its image. As folders of a higher layer, these also cover
@@ -101,23 +126,20 @@ fn white_out(folder: &Path, hidden: &Path) -> io::Result<()> {
     Ok(mknodat(CWD, Path::new(SCAFFOLD).join(hidden), FileType::CharacterDevice, Mode::empty(), 0)?)
 }
 
-fn overlay(layers: &[PathBuf], rootless: bool) -> io::Result<Tree> {
+/// Mounts `layers`, the topmost first, at the stage's new folder `name`.
+fn overlay(name: &str, layers: &[PathBuf], rootless: bool) -> io::Result<()> {
     // The options must fit in a page, so each layer is named by a short, numbered link.
-    let mut options = format!("upperdir={DISK}/upper,workdir={DISK}/work,lowerdir={SCAFFOLD}");
-    for (number, layer) in layers.iter().enumerate() {
-        symlink(layer, number.to_string())?;
-        options += &format!(":{number}");
-    }
+    let links = Vec::from_iter((0..layers.len()).map(|number| format!("{}{number}", &name[..1])));
+    layers.iter().zip(&links).try_for_each(|(layer, link)| symlink(layer, link))?;
+    let [upper, work] = ["upper", "work"].map(|part| format!("{DISK}/{name}-{part}"));
+    [&*upper, &*work, name].into_iter().try_for_each(fs::create_dir)?;
+    let mut options = format!("upperdir={upper},workdir={work},lowerdir={}", links.join(":"));
     if rootless {
         options += ",userxattr";
     }
-    for folder in [&format!("{DISK}/upper"), &format!("{DISK}/work"), ROOT] {
-        fs::create_dir(folder)?;
-    }
     // No cgroup limits devices, so a device node in an image must not open.
     let flags = MountFlags::NODEV | MountFlags::NOSUID;
-    mount::mount("overlay", ROOT, "overlay", flags, &*CString::new(options)?)?;
-    Tree::open(ROOT)
+    Ok(mount::mount("overlay", name, "overlay", flags, &*CString::new(options)?)?)
 }
 
 /// Mounts `/dev` and `/sys`. libcontainer adds the devices and `/proc`.
@@ -127,7 +149,9 @@ pub(super) fn mount_system(tree: &Tree, launch: &LaunchRequest) -> Result<(), Er
         let at = |path| Path::new(ROOT).join(path);
         mount::mount("dev", at("dev"), "tmpfs", MountFlags::NOSUID, c"mode=755,size=1m")?;
         fs::create_dir(at("dev/shm"))?;
-        mount::mount("shm", at("dev/shm"), "tmpfs", inert, c"mode=1777,size=64m")?;
+        // Browsers keep their pages' pictures there.
+        let options = format!("mode=1777,size={}", (launch.spec.memory / 2).max(SMALLEST_SHM));
+        mount::mount("shm", at("dev/shm"), "tmpfs", inert, &*CString::new(options)?)?;
         mount::mount("sysfs", at("sys"), "sysfs", inert | MountFlags::RDONLY, None)?;
 
         // Language runtimes size their heaps and thread pools by it.

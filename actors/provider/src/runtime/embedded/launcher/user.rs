@@ -16,11 +16,7 @@ const LONGEST_TABLE: u64 = 4 << 20;
 
 pub(super) fn find(tree: &Tree, spec: &ContainerSpec) -> Result<Account, Error> {
     let read = |path| table(tree, path).doing(format_args!("read the image's {path}"));
-    let mut account = Account::resolve(spec.user(), &read("/etc/passwd")?, &read("/etc/group")?)?;
-    if spec.root.is_host() && account.home == "/" {
-        account.home = format!("/home/{}", account.user.uid);
-    }
-    Ok(account)
+    Ok(Account::resolve(spec.user(), &read("/etc/passwd")?, &read("/etc/group")?)?)
 }
 
 /// Who owns its files. Without root there is one host user, whom the program's user is mapped to.

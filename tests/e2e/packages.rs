@@ -67,7 +67,7 @@ fn any_user_writes_beside_a_packages_code_and_no_other_container_sees_it() {
     let _registry = purser.package_registry();
     purser.up();
     let run = |agent, script| {
-        let look = "ls -d cache; grep planted server.js";
+        let look = "ls -d cache 2>/dev/null; grep planted server.js; true";
         purser
             .sh(agent, "notes", &format!("cd /opt/package/node_modules/notes; {script}; {look}"))
             .ok()

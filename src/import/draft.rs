@@ -293,7 +293,16 @@ impl Draft {
 
     /// Mounts a path of the host at the same path, unless the container has it already.
     pub(super) fn mirror(&mut self, path: &Path, read_only: bool) {
-        let is_there = is_in_host_image(path) || read_only && self.has_mounted(path);
+        // A file that has a mount of its own could not be replaced.
+        let holds_file = |it: &Volume| {
+            !it.read_only
+                && it.source == it.inside
+                && path.starts_with(&it.inside)
+                && path.is_file()
+        };
+        let is_there = is_in_host_image(path)
+            || read_only && self.has_mounted(path)
+            || self.volumes.iter().any(holds_file);
         if !is_there {
             self.mount(path, &path.display().to_string(), read_only || path.starts_with("/etc"));
         }

@@ -3,6 +3,7 @@
 //! Nothing here writes to disk. A server is either carried over or skipped with a reason, and a
 //! tool's notes say what it will do differently. No reason or note quotes a possible secret.
 
+mod browser;
 mod command;
 mod docker;
 mod draft;

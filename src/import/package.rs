@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::command::{option, variables_in};
 use super::draft::{Base, Draft};
 use super::host::{Host, Text, Variables};
-use super::{Skip, is_in, local, remote, skip};
+use super::{Skip, browser, is_in, local, remote, skip};
 
 /// Where a runner looks for its package.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,7 +35,7 @@ const RUNNERS: [(&str, Runner); 12] = [
     ("pipx run", Runner::Pypi),
 ];
 
-/// Servers that save beside their own code, which is read-only here. Each has the variable that
+/// Servers that save beside their own code, where nothing lasts here. Each has the variable that
 /// moves its file, and that file's name.
 const SAVERS: [(&str, &str, &str); 1] =
     [("@modelcontextprotocol/server-memory", "MEMORY_FILE_PATH", "memory.jsonl")];
@@ -184,12 +184,27 @@ pub(super) fn read(
     }
     if let Some((_, variable, file)) = SAVERS.iter().find(|(name, ..)| *name == package.name()) {
         let path = variables.get(*variable).and_then(|text| draft.host.path(&text.value));
-        if !path.is_some_and(|path| path.exists()) {
+        if let Some(path) = path.filter(|path| path.exists()) {
+            draft.mirror(own_folder(&path)?, false);
+        } else {
             variables.remove(*variable);
             draft.save_in_volume(variable, file);
         }
     }
-    draft.launch(Base::Package, arguments, &variables)
+    let mut arguments = arguments.to_vec();
+    browser::adapt(draft, package.name(), &mut arguments, &mut variables)?;
+    draft.launch(Base::Package, &arguments, &variables)
+}
+
+/// The folder to mount for a file that is saved by a rename, which fails on a mount of the file alone.
+fn own_folder(file: &Path) -> Result<&Path, Skip> {
+    match file.parent().filter(|folder| folder.read_dir().is_ok_and(|it| it.count() == 1)) {
+        Some(folder) => Ok(folder),
+        None => skip(format!(
+            "to save {} it would need that whole folder; move the file to a folder of its own",
+            file.display()
+        )),
+    }
 }
 
 /// Reads a package as its runner takes it.

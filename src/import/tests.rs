@@ -331,8 +331,24 @@ fn a_server_that_saves_beside_its_code_gets_a_volume_unless_it_has_a_file_alread
     home.expect(entry.clone(), &in_volume);
 
     entry["env"] = json!({ "MEMORY_FILE_PATH": "~/key.json" });
-    let read = home.read(entry);
-    assert!(read.contains("/H/key.json:/H/key.json") && read.contains("not replace it"), "{read}");
+    home.expect_parts(entry.clone(), &["skipped: ", "move the file to a folder of its own"]);
+    home.write("memory/graph.jsonl", "");
+    entry["env"] = json!({ "MEMORY_FILE_PATH": "~/memory/graph.jsonl" });
+    home.expect_parts(entry, &[r#"volumes = ["/H/memory:/H/memory"]"#, "/H/memory/graph.jsonl"]);
+}
+
+#[test]
+fn a_browser_is_set_up_for_a_container_unless_it_runs_elsewhere() {
+    let home = Home::new();
+    let no_sandbox = r#"PLAYWRIGHT_MCP_SANDBOX = "false""#;
+    home.expect_parts(run("npx @playwright/mcp"), &[no_sandbox, "has no window"]);
+    home.expect_parts(run("npx @playwright/mcp --browser=webkit"), &["downloads webkit"]);
+    home.expect_parts(run("npx @playwright/mcp --extension"), &["skipped: "]);
+    let arguments = r#"args = ["--headless", "--chrome-arg=--no-sandbox"]"#;
+    home.expect_parts(run("npx chrome-devtools-mcp"), &[arguments]);
+    home.expect_parts(run("npx chrome-devtools-mcp --headless"), &[arguments]);
+    let attached = home.read(run("npx chrome-devtools-mcp --browser-url=http://127.0.0.1:9222"));
+    assert!(attached.contains("localhost:9222") && !attached.contains("sandbox"), "{attached}");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 """What a container costs: its start, its return, its memory, and many of them."""
 
+import json
 import os
 import signal
 import time
@@ -22,6 +23,14 @@ from table import Row, interleave
 
 PODMAN = "`podman run -i`"
 IDLE_SECONDS = 10
+SERVERS = [
+    'package = "npm:@modelcontextprotocol/server-everything"',
+    'package = "npm:@modelcontextprotocol/server-filesystem"\nargs = ["/tmp"]',
+    'package = "npm:@modelcontextprotocol/server-memory"',
+    'package = "npm:@modelcontextprotocol/server-sequential-thinking"',
+    'package = "pypi:mcp-server-git"',
+    'package = "pypi:mcp-server-time"',
+]
 
 
 def services(image: str, count: int) -> str:
@@ -98,6 +107,38 @@ def memory(rounds: int) -> Iterator[Row]:
     yield Row(work, "MiB", added, "Podman", each, at_most=1 / 5)
     work, shares = "The same, with its share of the daemon", [it / count for it in full]
     yield Row(work, "MiB", shares, "Podman", each, at_most=1 / 5)
+
+
+def sleepers(_rounds: int) -> Iterator[Row]:
+    """Five tools of each package. One round, because it installs them."""
+    names = [f"t{number}" for number in range(5 * len(SERVERS))]
+
+    def config(sleep_after: str) -> str:
+        keys = f'start_timeout = "10m"\nsleep_after = "{sleep_after}"'
+        tools = (f"[tools.{name}]\n{server}\n{keys}\n" for name, server in zip(names, SERVERS * 5))
+        return f"{''.join(tools)}[agents.a]\ntools = {names}\n"
+
+    def size(daemon: Purser, state: str) -> float:
+        deadline = time.monotonic() + 900
+        while [it["state"] for it in daemon.tools()] != [state] * len(names):
+            assert time.monotonic() < deadline, daemon.tools()
+            time.sleep(1)
+        listed = json.loads(daemon.run("tools", "a", "--json"))["tools"]
+        assert {it["name"].split("_")[0] for it in listed} == set(names)
+        return pss(daemon)
+
+    with folder() as home:
+        with purser(config("1h"), home) as daemon:
+            awake = [size(daemon, "running")]
+            file = home / "purser.toml"
+            file.write_text(file.read_text().replace('"1h"', '"1s"'))
+            daemon.run("reload")
+            asleep = size(daemon, "sleeping")
+        with purser(config("1h"), home) as daemon:
+            restarted = size(daemon, "sleeping")
+    work = f"{len(names)} npm and PyPI servers"
+    yield Row(f"{work}, asleep, in all (Pss)", "MiB", [asleep], "the goal", [100], at_most=1)
+    yield Row("The same, after a restart of the daemon", "MiB", [restarted], "all awake", awake)
 
 
 def idle(rounds: int) -> Iterator[Row]:

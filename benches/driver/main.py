@@ -7,12 +7,12 @@ from pathlib import Path
 
 from broker import broker
 from calls import calls, large, secrets
-from containers import fleet, idle, memory, starts
+from containers import fleet, idle, memory, sleepers, starts
 from data import database, mounts
 from limits import limits
 from table import HEAD
 
-ALL = (calls, secrets, broker, large, starts, memory, idle, fleet, mounts, database, limits)
+ALL = (calls, secrets, broker, large, starts, memory, sleepers, idle, fleet, mounts, database, limits)
 WORK = {it.__name__: it for it in ALL}
 
 

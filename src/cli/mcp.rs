@@ -50,8 +50,9 @@ pub(super) async fn run(Args { agent, tool }: Args, config: Option<&Path>) -> Re
     let address = Address::of(config, Search::SkipWorkingFolder)?;
     super::up::ensure_running(&address).await?;
     if let Some(tool) = &tool {
-        // A client reads the instructions only once, and a tool has none until it has started.
-        super::trial::await_start(&address.connect().await?, &agent, tool, START_WAIT).await?;
+        // A client reads the instructions only once, and they come with the tool's lists.
+        let daemon = address.connect().await?;
+        super::trial::await_start(&daemon, &agent, tool, START_WAIT, |row| row.listed).await?;
     }
     let starter = Rc::new(Mutex::new(address.clone()));
     let connect = async move || -> Result<_> {

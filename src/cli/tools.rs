@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
+use indexmap::IndexMap;
 use purser_daemon::api::UNAVAILABLE;
 use purser_mcp::Server;
 use purser_mcp::raw::Object;
@@ -14,11 +15,17 @@ use super::{daemon, output};
 /// How many characters of a tool's description are shown.
 const SUMMARY: usize = 100;
 
+/// The member of `_meta` that has the estimate for each tool's list.
+const TOKENS: &str = "purser/estimatedTokens";
+
+/// The usual rule of thumb. Each model has its own tokenizer.
+const BYTES_PER_TOKEN: usize = 4;
+
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// The agent
     agent: String,
-    /// Print the result of `tools/list`
+    /// Print the result of `tools/list`, with each list's estimated tokens in its `_meta`
     #[arg(long)]
     json: bool,
 }
@@ -29,10 +36,27 @@ pub(super) async fn run(Args { agent, json }: Args, config: Option<&Path>) -> Re
     // Schemas stay unparsed, so that one that nests too deep does not hide the other tools.
     let list = Object::parse(&answer).unwrap_or_default();
     let tools: Vec<&RawValue> = list.get("tools").unwrap_or_default();
+    let tools: Vec<_> = tools.iter().filter_map(|it| Object::parse(it.get().as_bytes())).collect();
+    let mut costs = IndexMap::<String, usize>::new();
+    for tool in &tools {
+        let name: String = tool.get("name").unwrap_or_default();
+        *costs.entry(name.split('_').next().unwrap_or_default().into()).or_default() +=
+            tokens(tool);
+    }
     if json {
-        output::untrusted(&(String::from_utf8_lossy(&answer).replace(['\n', '\r'], " ") + "\n"))?;
+        let costs = costs.iter().fold(Object::default(), |all, (tool, it)| all.with(tool, it));
+        let meta = list.object("_meta").unwrap_or_default().with(TOKENS, &costs.to_raw()).to_raw();
+        let list = list.clone().with("_meta", &meta).to_raw();
+        output::untrusted(&(list.get().replace(['\n', '\r'], " ") + "\n"))?;
     } else {
-        output::columns(tools.iter().map(|tool| row(tool)))?;
+        output::columns(tools.iter().map(row))?;
+        if !costs.is_empty() {
+            let each: Vec<_> = costs.iter().map(|(tool, cost)| format!("{tool} {cost}")).collect();
+            let (all, each) = (costs.values().sum::<usize>(), each.join(", "));
+            output::note(format_args!(
+                "Estimated tokens in a model's context: {all} in all ({each})"
+            ));
+        }
     }
     let missing = list.object("_meta").and_then(|meta| meta.get::<Vec<String>>(UNAVAILABLE));
     let missing = missing.unwrap_or_default();
@@ -43,10 +67,15 @@ pub(super) async fn run(Args { agent, json }: Args, config: Option<&Path>) -> Re
     Ok(())
 }
 
-fn row(tool: &RawValue) -> [String; 2] {
-    let tool = Object::parse(tool.get().as_bytes()).unwrap_or_default();
+/// Counts the members that clients show to a model.
+fn tokens(tool: &Object) -> usize {
+    let shown = ["name", "description", "inputSchema"].into_iter().filter_map(|it| tool.raw(it));
+    shown.map(|value| value.get().len()).sum::<usize>().div_ceil(BYTES_PER_TOKEN)
+}
+
+fn row(tool: &Object) -> [String; 3] {
     let [name, description] =
         ["name", "description"].map(|it| tool.get::<String>(it).unwrap_or_default());
     let summary = description.trim().lines().next().unwrap_or_default();
-    [name, summary.chars().take(SUMMARY).collect()]
+    [name, format!("~{} tokens", tokens(tool)), summary.chars().take(SUMMARY).collect()]
 }

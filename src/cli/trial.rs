@@ -26,19 +26,21 @@ pub(super) async fn daemon(loaded: &Loaded) -> Result<Control> {
     Ok(daemon)
 }
 
-/// Waits until the tool has started or failed, or `patience` has passed. Returns its last row,
-/// which a tool that exists only while its agent runs may not have.
+/// Waits until the tool has started or failed, its row `is_enough`, or `patience` has passed.
+/// Returns its last row, which a tool that exists only while its agent runs may not have.
 pub(super) async fn await_start(
     daemon: &Control,
     agent: &str,
     tool: &str,
     patience: Duration,
+    is_enough: fn(&ToolRow) -> bool,
 ) -> Result<Option<ToolRow>> {
     let start = Instant::now();
     let is_it = |row: &ToolRow| row.name == tool && row.attached.iter().any(|it| &**it == agent);
     loop {
         let row = daemon.all(ToolsList {}).await?.into_iter().find(is_it);
-        let is_starting = |row: &ToolRow| row.state == State::Starting && row.error.is_none();
+        let is_starting =
+            |row: &ToolRow| row.state == State::Starting && row.error.is_none() && !is_enough(row);
         if !row.as_ref().is_some_and(is_starting) || start.elapsed() > patience {
             return Ok(row);
         }
@@ -50,8 +52,17 @@ pub(super) async fn await_start(
 pub(super) async fn run(daemon: &Control, agent: &str, tool: &str) -> Result<()> {
     /// A first start includes the download of an image or a package.
     const PATIENCE: Duration = Duration::from_secs(10 * 60);
-    let row = await_start(daemon, agent, tool, PATIENCE).await?;
+    /// A request that wakes a tool and changes nothing.
+    const COMPLETION: &str =
+        r#"{"ref":{"type":"ref/prompt","name":""},"argument":{"name":"","value":""}}"#;
+    let started = async || await_start(daemon, agent, tool, PATIENCE, |_| false).await;
+    let mut row = started().await?;
     let (server, _open) = daemon.mcp_of(agent.into(), Some(tool.into())).await?;
+    // A stored list does not show that the tool still starts.
+    if row.as_ref().is_some_and(|row| row.state == State::Sleeping && row.run.is_none()) {
+        server.exchange(Exchange::Complete, COMPLETION.into()).await.ok();
+        row = started().await?;
+    }
     let list = server.exchange(Exchange::ListTools, "null".into()).await;
     list.map_err(|error| anyhow!(error.message))?;
     // A tool that is down may still have a list from an earlier run.
@@ -63,7 +74,7 @@ pub(super) async fn run(daemon: &Control, agent: &str, tool: &str) -> Result<()>
 
 /// As [`run`], but ends a back-off first, and shows what the tool is waiting for.
 pub(super) async fn watched(daemon: &Control, agent: &str, tool: &str) -> Result<()> {
-    let row = || await_start(daemon, agent, tool, Duration::ZERO);
+    let row = || await_start(daemon, agent, tool, Duration::ZERO, |_| false);
     let trial = async {
         if row().await?.is_some_and(|row| row.state == State::Backoff) {
             daemon.all(Restart { name: format!("{agent}/{tool}") }).await?;

@@ -168,7 +168,10 @@ impl Client {
     fn entry_limits(self) -> &'static [(&'static str, u32)] {
         match self {
             Self::Codex => &[("startup_timeout_sec", 120), ("tool_timeout_sec", 3600)],
-            _ => &[],
+            Self::ClaudeCode | Self::Gemini | Self::Opencode => &[("timeout", 3_600_000)],
+            // In seconds, and Zed takes no more.
+            Self::Zed => &[("timeout", 600)],
+            Self::ClaudeDesktop | Self::Cursor | Self::Vscode | Self::Windsurf => &[],
         }
     }
 

@@ -98,6 +98,6 @@ fn tls(table: &Table, listen: SocketAddr, location: &Location) -> Checked<Tls> {
     }
 }
 
-fn flag(node: &Node) -> Checked<bool> {
+pub(super) fn flag(node: &Node) -> Checked<bool> {
     node.one_of(&[("true", true), ("false", false)])
 }

@@ -20,6 +20,7 @@ const KEYS: &[&str] = &[
     "scope",
     "timeout",
     "sleep_after",
+    "keep_session",
     "allow",
     "deny",
     "mounts",
@@ -67,6 +68,7 @@ fn tool(node: &Node, location: &Location) -> Checked<ToolConfig> {
             .read("timeout", quantity::time_limit)?
             .unwrap_or(ToolConfig::DEFAULT_TIMEOUT),
         sleep_after,
+        keep_session: table.read("keep_session", super::served::flag)?.unwrap_or(false),
         filter: NameFilter {
             allow: table.read("allow", patterns)?,
             deny: table.read("deny", patterns)?.unwrap_or_default(),

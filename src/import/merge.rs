@@ -78,7 +78,7 @@ impl<'a> Merge<'a> {
         }
         let is_new = match self.document.get("tools").and_then(|tools| tools.get(&tool.name)) {
             None => true,
-            Some(old) if meaning(&document_of(&tool.name, old.clone())) == meaning(&alone) => false,
+            Some(old) if meaning(&document_of(&tool.name, awake(old))) == meaning(&alone) => false,
             Some(_) => {
                 let name = &tool.name;
                 return skip(format!("the config has another tool {name}, which stays as it is"));
@@ -95,7 +95,7 @@ impl<'a> Merge<'a> {
         let keys = keys.collect::<Result<Vec<_>, _>>()?;
 
         if is_new {
-            insert(self.section("tools"), &tool.name, tool.table.clone());
+            insert(self.section("tools"), &tool.name, sleepy(tool.table.clone()));
         } else {
             tool.notes.clear();
         }
@@ -180,6 +180,24 @@ impl<'a> Merge<'a> {
     fn section(&mut self, key: &str) -> &mut Item {
         self.document.entry(key).or_insert_with(headless_table)
     }
+}
+
+/// A new tool sleeps when it is unused. Its program's memory is kept for as long as the editor
+/// would have kept it: until the client that has called it exits.
+fn sleepy(mut tool: Table) -> Table {
+    tool["sleep_after"] = toml_edit::value("5m");
+    tool["keep_session"] = toml_edit::value(true);
+    tool
+}
+
+/// The tool without what [`sleepy`] adds, which the user may have changed.
+fn awake(tool: &Item) -> Item {
+    let mut tool = tool.clone();
+    if let Some(table) = tool.as_table_like_mut() {
+        table.remove("sleep_after");
+        table.remove("keep_session");
+    }
+    tool
 }
 
 fn insert(section: &mut Item, name: &str, table: Table) {

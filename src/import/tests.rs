@@ -284,7 +284,8 @@ fn a_merge_keeps_comments_and_other_values_and_a_second_changes_nothing() {
     let (home, entry) = (Home::new(), run("TOKEN=new npx notes"));
     let (merged, deposits) = home.merge(config, &[("t/TOKEN", "other")], &entry);
     let expected = "# Mine\n[tools.old] # first\nimage = 'a/b'\n\n[tools.t]\npackage = \"npm:notes\"\n\
-                    secrets.T_TOKEN = { env = \"TOKEN\" }\n\n# Who\n[agents.editor]\n\
+                    secrets.T_TOKEN = { env = \"TOKEN\" }\n\
+                    sleep_after = \"5m\"\nkeep_session = true\n\n# Who\n[agents.editor]\n\
                     tools = ['old', \"t\"] # mine\nbind.T_TOKEN = \"t/TOKEN-2\"\n# End\n";
     assert_eq!((&*merged, deposits), (expected, vec!["t/TOKEN-2=new".to_owned()]));
     assert_eq!(home.merge(&merged, &[("t/TOKEN-2", "rotated")], &entry), (merged.clone(), vec![]));

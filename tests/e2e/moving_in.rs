@@ -198,6 +198,7 @@ fn connect_writes_opencodes_own_format_and_joins_geminis_allowed_servers() {
     };
     let entry = &connected("opencode", json!({}))["mcp"]["purser"];
     assert_eq!((&entry["type"], &entry["command"][3]), (&json!("local"), &json!("mcp")));
+    assert_eq!(entry["timeout"], 3_600_000);
     assert!(entry.get("args").is_none() && entry.get("env").is_none(), "{entry}");
     let file = connected("gemini", json!({ "mcp": { "allowed": ["a"] } }));
     assert_eq!(file["mcp"]["allowed"], json!(["a", "purser"]));
@@ -278,6 +279,7 @@ env = { TOKEN = 'first' }
     purser.write(file, imported);
     let each = |a, b| json!({ "My_Box": a, "broken": b, "other": b });
     assert_eq!(statuses(&purser, "import codex").0, each("added", "added"));
+    assert_says(&purser.read("purser.toml"), &["sleep_after = \"5m\"\nkeep_session = true"]);
     let (config, old) = (purser.read("purser.toml"), imported.replace("first", "second"));
     purser.write(file, &old);
 
@@ -312,6 +314,29 @@ env = { TOKEN = 'first' }
     purser.write(file, &edit(&new));
     purser.run(&["disconnect", "codex"]).ok();
     assert_eq!(purser.read(file), edit(&old));
+}
+
+#[test]
+fn replace_raises_claude_codes_time_limit_and_does_not_trust_a_stored_list() {
+    let mut purser = Purser::new("");
+    python_project(&purser, "app");
+    let server =
+        json!({ "command": "python3", "args": [purser.path("app/server.py")], "timeout": 5000 });
+    let old = json!({ "mcpServers": { "box": server } }).to_string();
+    purser.write(".claude.json", &old);
+    purser.run(&["import", "claude-code"]).ok();
+    purser.up();
+    purser.run(&["connect", "claude-code", "editor", "--replace"]).ok();
+    let new: Value = serde_json::from_str(&purser.read(".claude.json")).unwrap();
+    assert_eq!(new["mcpServers"]["box"]["timeout"], 3_600_000);
+    purser.run(&["disconnect", "claude-code"]).ok();
+    assert_eq!(purser.read(".claude.json"), old);
+
+    purser.down(Signal::TERM);
+    purser.write("app/server.py", "raise SystemExit('log in first')");
+    purser.up();
+    assert_says(&purser.run(&["tools", "editor"]).ok(), &["box_echo"]);
+    purser.run(&["connect", "claude-code", "editor", "--replace"]).fails(1, &["no entry"]);
 }
 
 #[test]

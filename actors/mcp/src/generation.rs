@@ -1,11 +1,12 @@
 //! What differs in the bodies of MCP's two generations.
 
 use purser_wire::payload::mcp::McpError;
+use purser_wire::tags::Exchange;
 use serde::Serialize;
 use serde_json::json;
 
 use crate::raw::Object;
-use crate::{CallOptions, Capabilities, notice};
+use crate::{CallOptions, Capabilities, notice, task};
 
 pub(crate) const NEW_VERSION: &str = "2026-07-28";
 pub(crate) const OLD_VERSION: &str = "2025-11-25";
@@ -66,6 +67,15 @@ impl Generation {
         }
     }
 
+    /// Whether this generation has the exchange's method.
+    pub(crate) fn has(self, exchange: Exchange) -> bool {
+        match exchange {
+            Exchange::TaskResult | Exchange::ListTasks => self == Self::Old,
+            Exchange::UpdateTask => self == Self::New,
+            _ => true,
+        }
+    }
+
     /// Puts a result into this generation's form. It is marked as not to be cached, whatever the
     /// server said: it depends on who asks, and a tool can be replaced at any time.
     pub(crate) fn shape_result<'a>(self, result: Object<'a>, cacheable: bool) -> Object<'a> {
@@ -74,6 +84,7 @@ impl Generation {
             Self::New if cacheable => {
                 self.shape_result(result, false).with("ttlMs", &0).with("cacheScope", "private")
             }
+            Self::New if task::is_new_form(&result) => result,
             Self::New => result.with("resultType", "complete"),
         }
     }
@@ -134,8 +145,16 @@ pub(crate) fn missing_client_meta() -> McpError {
     McpError::new(McpError::INVALID_PARAMS, message)
 }
 
-/// A new server's result in the old form.
-pub(crate) fn to_old_result(mut result: Object<'_>) -> Result<Object<'_>, McpError> {
+/// A new server's result in the old form. A task stays as it is, if the caller takes one.
+pub(crate) fn to_old_result(
+    mut result: Object<'_>,
+    exchange: Exchange,
+    takes_tasks: bool,
+) -> Result<Object<'_>, McpError> {
+    let is_new_task = exchange == Exchange::CallTool && task::is_new_form(&result);
+    if takes_tasks && (is_new_task || exchange == Exchange::GetTask) {
+        return Ok(result);
+    }
     if let Some(kind) = result.get::<String>("resultType").filter(|kind| kind != "complete") {
         let message = format!("the server's result is `{kind:.40}`, which Purser does not relay");
         return Err(McpError::internal(message));

@@ -19,6 +19,7 @@ pub(crate) fn name(method: &str, params: &Object) -> Option<String> {
     match method {
         "tools/call" | "prompts/get" => params.get("name"),
         "resources/read" => params.get("uri"),
+        "tasks/get" | "tasks/update" | "tasks/cancel" => params.get(crate::task::ID),
         _ => None,
     }
 }

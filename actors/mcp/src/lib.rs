@@ -28,6 +28,7 @@ pub mod remote;
 mod server;
 pub mod sse;
 pub mod surrogates;
+pub mod task;
 
 pub use dialogue::{
     CallOptions, Caller, Capabilities, Dialogue, Event, Level, Question, Questions,

@@ -97,6 +97,11 @@ pub enum Exchange {
     /// A subscription to `{"uri"}`, sent to the daemon, that lasts until it is cancelled. The
     /// caller gets an acknowledgement and then the updates.
     Watch,
+    GetTask,
+    UpdateTask,
+    CancelTask,
+    TaskResult,
+    ListTasks,
 }
 
 impl Exchange {
@@ -114,6 +119,11 @@ impl Exchange {
             Self::Subscribe => "resources/subscribe",
             Self::Unsubscribe => "resources/unsubscribe",
             Self::Watch => "subscriptions/listen",
+            Self::GetTask => "tasks/get",
+            Self::UpdateTask => "tasks/update",
+            Self::CancelTask => "tasks/cancel",
+            Self::TaskResult => "tasks/result",
+            Self::ListTasks => "tasks/list",
         }
     }
 
@@ -129,6 +139,11 @@ impl Exchange {
         )
     }
 
+    pub fn is_about_tasks(self) -> bool {
+        use self::Exchange::*;
+        matches!(self, GetTask | UpdateTask | CancelTask | TaskResult | ListTasks)
+    }
+
     /// The exchange for a method whose requests are relayed unchanged. `None` for other methods.
     pub fn of_method(method: &str) -> Option<Self> {
         use self::Exchange::*;
@@ -141,6 +156,11 @@ impl Exchange {
             ListPrompts,
             GetPrompt,
             Complete,
+            GetTask,
+            UpdateTask,
+            CancelTask,
+            TaskResult,
+            ListTasks,
         ]
         .into_iter()
         .find(|exchange| exchange.method() == method)

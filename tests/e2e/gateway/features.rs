@@ -90,11 +90,11 @@ fn a_subscription_outlasts_a_new_daemon_whose_tool_is_late() {
     purser.down(Signal::TERM);
     purser.write("shared/late", "");
     purser.up();
-    let mut is_listed = || session.result("resources/list", json!({}))["resources"] != json!([]);
-    assert!(!is_listed());
+    let mut is_up = || session.result("resources/list", json!({})).get("_meta").is_none();
+    wait_until("the start to fail", || !is_up());
 
     std::fs::remove_file(purser.path("shared/late")).unwrap();
-    wait_until("the tool", is_listed);
+    wait_until("the tool", is_up);
     wait_until("the renewal", || session.call("q_subscriptions", json!({})) == "quirk://a");
 }
 

@@ -7,6 +7,8 @@ mod odd;
 mod official;
 mod session;
 mod sleeping;
+mod stored_lists;
+mod tasks;
 
 const QUIRKY: &str = "$HOST
     start_timeout = '2m'

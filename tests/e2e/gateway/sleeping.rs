@@ -13,7 +13,7 @@ fn sleepy(program: &str) -> String {
 }
 
 #[track_caller]
-fn wait_for_sleep(purser: &Purser, name: &str) {
+pub(super) fn wait_for_sleep(purser: &Purser, name: &str) {
     wait_until("the tool to sleep", || purser.tools(name).iter().any(|it| it.state == "sleeping"));
 }
 
@@ -118,6 +118,40 @@ fn a_reload_lets_a_tool_sleep_and_a_change_of_its_list_ends_with_its_process() {
     wait_until("the announcement", || changes(&listener) > before);
     wait_until("the list to shrink", || listener.names("prompts") == ["q_greet"]);
     assert_eq!(purser.running("q").restarts, 0);
+}
+
+#[test]
+fn keep_session_keeps_a_programs_memory_until_the_client_that_called_it_leaves() {
+    let config = format!(
+        "[tools.box]\n$TOOL\n{SOON}\nkeep_session = true
+        [tools.clock]\n$TOOL\nsleep_after = '500ms'\n[agents.a]\ntools = ['box', 'clock']"
+    );
+    let purser = Purser::start(&config, &[]);
+    let [mut caller, mut lister] = [(); 2].map(|()| Session::open(&purser, "a"));
+    lister.names("tools");
+    wait_for_sleep(&purser, "box");
+    let first = caller.call("box_instance", json!({}));
+    // By the time that this one sleeps, the other would have.
+    caller.call("clock_instance", json!({}));
+    wait_for_sleep(&purser, "clock");
+    assert_eq!(caller.call("box_instance", json!({})), first);
+    drop(caller);
+    wait_for_sleep(&purser, "box");
+}
+
+#[test]
+fn clients_hear_when_a_woken_program_lists_other_tools() {
+    let server = r#"EXTRA=$(cat /shared/extra) exec python3 -S /programs/quirky_server.py"#;
+    let mut purser = Purser::new(&sleepy(&format!("$HOST\ncommand = ['sh', '-c', '{server}']")));
+    purser.write("shared/extra", "{}");
+    purser.up();
+    wait_for_sleep(&purser, "box");
+    let mut session = Session::open(&purser, "a");
+    assert_eq!(session.names("prompts"), ["box_greet"]);
+    purser.write("shared/extra", r#"{"prompts":[{"name":"more"}]}"#);
+    session.call("box_subscriptions", json!({}));
+    session.hear("notifications/prompts/list_changed");
+    assert_eq!(session.names("prompts"), ["box_greet", "box_more"]);
 }
 
 #[test]

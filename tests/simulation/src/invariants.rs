@@ -271,6 +271,11 @@ impl World {
                 expected.extend((!config.is_outside).then_some(Role::Agent(agent)));
             }
         }
+        // A tool that may sleep has no container until it is first needed.
+        expected.retain(|role| {
+            let life = self.find_tool(*role).map(|tool| &self.daemon.tools[tool].life);
+            !life.is_some_and(|it| it.is_unused() && self.config.entry(*role).idle.is_some())
+        });
         let alive: BTreeSet<_> = self.live_containers().map(|run| self.runs[run].role).collect();
         require!(alive == expected, "{alive:?} have containers, and {expected:?} should");
         for run in self.live_containers().filter(|run| self.runs[*run].role.kind() == Kind::Tool) {

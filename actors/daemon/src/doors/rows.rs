@@ -61,6 +61,9 @@ pub struct ToolRow {
     /// Its template's id, once its image is known.
     pub template: Option<String>,
     pub state: State,
+    /// Clients get its list of tools without waiting for a start.
+    #[serde(default)]
+    pub listed: bool,
     /// The agents that it runs for.
     pub attached: Vec<AgentName>,
     /// How many of its containers have been, or are about to be, replaced.
@@ -92,6 +95,7 @@ impl From<&Tool> for ToolRow {
             scope,
             template: status.template.as_ref().map(ToString::to_string),
             state,
+            listed: status.is_listed(),
             attached: status.assignment.agents.clone(),
             restarts: status.life.restarts(),
             readable_secrets: status.assignment.definition.readable_secrets(run.as_deref()),

@@ -122,7 +122,7 @@ impl Fleet {
         let logins = Logins::new(vault.clone());
         let broker = Broker::new(vault.clone());
         let launcher = Rc::new(Launcher { providers, vault, logins, databases, broker });
-        let factory = ToolFactory { launcher, api_clients };
+        let factory = ToolFactory { launcher, store: store.clone(), api_clients };
         let fleet = Self(Rc::new(Inner {
             supervisor: Supervisor::start(factory.clone(), store.clone(), declared),
             factory,
@@ -208,6 +208,7 @@ impl Fleet {
         self.providers().configure(&config.providers);
         let owners = config.agents.keys().map(|name| &**name).chain([METRICS_OWNER]);
         let revoked = self.0.tokens.set_owners(owners.map(str::to_owned).collect());
+        tool::forget_removed(&self.0.store, config);
         let mut left = self.0.agents.take();
         let mut settling = Vec::new();
         for plan in Plan::all(config).map(Arc::new) {

@@ -10,7 +10,7 @@ use crate::base::job::Prompt;
 use crate::fleet::links::Links;
 use crate::fleet::load::Load;
 use crate::fleet::tally::Tally;
-use crate::fleet::tool::Tool;
+use crate::fleet::tool::{Session, Tool};
 use crate::run::fault::Fault;
 
 pub(crate) type Toolbox = watch::Sender<Tools>;
@@ -25,6 +25,8 @@ pub(crate) struct Tools {
     pub(crate) links: Links,
     pub(crate) load: Load,
     pub(crate) quota: Quota,
+    /// Shared by the agent's clients on HTTP, which do not have to say when they leave.
+    pub(crate) http_session: Session,
 }
 
 #[derive(Clone, PartialEq)]

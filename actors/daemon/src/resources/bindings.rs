@@ -70,6 +70,12 @@ impl Bindings {
         declaration.iter().map(want).collect()
     }
 
+    /// Each secret that is bound, with its key.
+    pub(crate) fn keys(&self) -> Vec<(String, VaultKey)> {
+        let bound = self.secrets.iter().filter_map(|(name, it)| Some((name, it.1.as_ref()?)));
+        bound.map(|(name, key)| (name.clone(), key.clone())).collect()
+    }
+
     pub(crate) fn agrees_on(&self, other: &Self, name: &str) -> bool {
         self.secrets.get(name) == other.secrets.get(name)
             && self.brokered.get(name) == other.brokered.get(name)

@@ -27,6 +27,8 @@ pub(super) struct Callers {
 struct Open {
     caller: Option<Caller>,
     progress_token: Option<String>,
+    /// The task whose result it waits for.
+    task: Option<String>,
 }
 
 impl Callers {
@@ -34,9 +36,10 @@ impl Callers {
         &mut self,
         caller: Option<Caller>,
         progress_token: Option<String>,
+        task: Option<String>,
     ) -> CallId {
         self.issued += 1;
-        self.open.insert(CallId(self.issued), Open { caller, progress_token });
+        self.open.insert(CallId(self.issued), Open { caller, progress_token, task });
         CallId(self.issued)
     }
 
@@ -56,6 +59,10 @@ impl Callers {
     pub(super) fn by_progress_token(&self, token: &str) -> Option<&Caller> {
         let open = self.open.values().find(|open| open.progress_token.as_deref() == Some(token));
         open?.caller.as_ref()
+    }
+
+    pub(super) fn by_task(&self, task: &str) -> Option<&Caller> {
+        self.open.values().find(|open| open.task.as_deref() == Some(task))?.caller.as_ref()
     }
 
     /// The only caller that the program can be working for.
@@ -86,7 +93,7 @@ mod tests {
 
     fn open(callers: &mut Callers, client: u64) -> CallId {
         let options = CallOptions { client, ..CallOptions::default() };
-        callers.open(Some(Caller::new(options, Default::default()).0), None)
+        callers.open(Some(Caller::new(options, Default::default()).0), None, None)
     }
 
     fn certain(callers: &Callers, now: Instant) -> Option<u64> {
@@ -98,7 +105,7 @@ mod tests {
         let (mut callers, now) = (Callers::default(), Instant::now());
         assert_eq!(certain(&callers, now), None);
         open(&mut callers, 1);
-        let plain = callers.open(None, None);
+        let plain = callers.open(None, None, None);
         assert_eq!(certain(&callers, now), None);
         callers.answered(plain);
         callers.cancelled(plain, now);

@@ -20,7 +20,7 @@ use super::transport::CLOSE_GRACE;
 use crate::generation::{SUBSCRIPTION_ID, edit_meta};
 use crate::jsonrpc::{self, CANCELLED, Call, Id};
 use crate::raw::Object;
-use crate::{Caller, notice};
+use crate::{Caller, notice, task};
 
 /// How many notifications a subscriber may fall behind.
 const BACKLOG: usize = 128;
@@ -176,9 +176,15 @@ impl Inbox {
         origin: Origin,
     ) -> Result<impl Future<Output = Answer> + use<>, McpError> {
         let callers = self.0.callers.borrow();
-        let caller = match origin {
-            Origin::Request(caller) => caller.ok_or("the caller accepts no requests"),
-            Origin::Shared => callers.certain(Instant::now()),
+        let related = || {
+            Object::parse(params)?.object("_meta")?.object(task::RELATED)?.get::<String>(task::ID)
+        };
+        let caller = match (origin, related()) {
+            (Origin::Request(caller), _) => caller.ok_or("the caller accepts no requests"),
+            (Origin::Shared, Some(task)) => {
+                callers.by_task(&task).ok_or("no client is waiting for the task's result")
+            }
+            (Origin::Shared, None) => callers.certain(Instant::now()),
         };
         let caller = caller.and_then(|caller| match &**method {
             "roots/list" if caller.options.shared => {

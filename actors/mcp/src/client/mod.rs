@@ -7,6 +7,7 @@ mod inbox;
 mod pool;
 mod session;
 mod stdio;
+mod tasks;
 mod transport;
 mod write_queue;
 
@@ -36,7 +37,7 @@ use self::stdio::Stdio;
 use self::transport::{Failure, Transport};
 use crate::generation::edit_meta;
 use crate::raw::Object;
-use crate::{Request, Server, jsonrpc};
+use crate::{Request, Server, jsonrpc, task};
 
 /// One process of a program, as a [`Server`]. The handshake is made at the first exchange.
 ///
@@ -153,7 +154,9 @@ impl Inner {
         let session = handshake.clone().await.inspect_err(|_| self.forget(&handshake))?;
         let is_setting = matches!(exchange, Exchange::Subscribe | Exchange::Unsubscribe);
         let uri = is_setting.then(|| session::uri(&params)).transpose()?;
-        let is_work = !is_setting && !exchange.is_listing() && *exchange != Exchange::Describe;
+        let is_poll = exchange.is_about_tasks() && *exchange != Exchange::TaskResult;
+        let is_work =
+            !is_setting && !is_poll && !exchange.is_listing() && *exchange != Exchange::Describe;
         let callers = self.inbox.callers();
         let call = is_work.then(|| self.begin_call(request, &mut params));
         let _cancel =
@@ -175,13 +178,18 @@ impl Inner {
     }
 
     /// Two callers may choose the same progress token, so the program is given a unique one.
-    fn begin_call(&self, Request { caller, .. }: &Request, params: &mut Object) -> CallId {
+    fn begin_call(
+        &self,
+        Request { caller, exchange, .. }: &Request,
+        params: &mut Object,
+    ) -> CallId {
         let wants_progress = caller.as_ref().is_some_and(|caller| caller.options.progress);
         let token = wants_progress.then(|| Uuid::new_v4().to_string());
         if let Some(token) = &token {
             edit_meta(params, |meta| meta.set("progressToken", token));
         }
-        self.inbox.callers().borrow_mut().open(caller.clone(), token)
+        let task = params.get(task::ID).filter(|_| *exchange == Exchange::TaskResult);
+        self.inbox.callers().borrow_mut().open(caller.clone(), token, task)
     }
 
     fn handshake(&self) -> Handshake {

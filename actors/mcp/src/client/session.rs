@@ -14,9 +14,9 @@ use serde_json::value::RawValue;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::handshake;
 use super::inbox::Inbox;
 use super::transport::{Failure, Protocol, Transport};
+use super::{handshake, tasks};
 use crate::generation::{self, Generation, INPUT_REQUIRED, LISTEN, LISTS, OLD_VERSION};
 use crate::raw::Object;
 use crate::{Caller, Level, jsonrpc};
@@ -79,7 +79,7 @@ impl Session {
     pub(super) async fn exchange(
         &self,
         exchange: Exchange,
-        params: Object<'_>,
+        mut params: Object<'_>,
         caller: Option<&Caller>,
     ) -> Result<Bytes, Failure> {
         if let Some(answer) = self.local_answer(exchange) {
@@ -90,6 +90,29 @@ impl Session {
         {
             return Box::pin(second_session.exchange(exchange, params, caller)).await;
         }
+        let asks_for_task = exchange == Exchange::CallTool && params.raw("task").is_some();
+        let is_about_task = asks_for_task || exchange.is_about_tasks();
+        if asks_for_task && self.protocol.generation == Generation::New {
+            params.remove("task");
+        }
+        match (self.protocol.generation, caller.is_some_and(|it| it.options.stateless)) {
+            (Generation::Old, true) if is_about_task => {
+                Box::pin(tasks::with_old_server(self, exchange, params, caller)).await
+            }
+            (Generation::New, false) if is_about_task => {
+                Box::pin(tasks::with_new_server(self, exchange, params, caller)).await
+            }
+            _ => self.send(exchange, params, caller).await,
+        }
+    }
+
+    /// Sends a request whose tasks, if it has any, are in the form of this session's generation.
+    pub(super) async fn send(
+        &self,
+        exchange: Exchange,
+        params: Object<'_>,
+        caller: Option<&Caller>,
+    ) -> Result<Bytes, Failure> {
         match (self.protocol.generation, exchange) {
             (_, Exchange::Watch) => Err(jsonrpc::method_not_found(exchange.method()).into()),
             (Generation::Old, _) => {
@@ -188,7 +211,8 @@ impl Session {
             })?;
             let result = jsonrpc::result(&result)?;
             if result.get("resultType") != Some(INPUT_REQUIRED) {
-                return Ok(generation::to_old_result(result)?.to_bytes());
+                let takes_tasks = caller.is_some_and(|it| it.options.capabilities.has_tasks());
+                return Ok(generation::to_old_result(result, exchange, takes_tasks)?.to_bytes());
             }
             params.remove("inputResponses");
             params.remove("requestState");
@@ -207,8 +231,11 @@ impl Session {
     }
 }
 
-async fn ask(caller: Option<&Caller>, requests: &[u8]) -> Result<Box<RawValue>, McpError> {
-    let incapable = Caller::new(Default::default(), Default::default()).0;
+pub(super) async fn ask(
+    caller: Option<&Caller>,
+    requests: &[u8],
+) -> Result<Box<RawValue>, McpError> {
+    let incapable = Caller::incapable();
     Ok(jsonrpc::result(&caller.unwrap_or(&incapable).ask(requests).await?)?.to_raw())
 }
 

@@ -51,6 +51,11 @@ impl Caller {
         (Self { options, queue, room, share, asked: Arc::default() }, events)
     }
 
+    /// One that wants no notification and answers no question.
+    pub(crate) fn incapable() -> Self {
+        Self::new(CallOptions::default(), Share::default()).0
+    }
+
     /// Passes on a notification, if the caller wants that kind.
     pub fn notify(&self, notification: &[u8]) {
         if notification.len() <= notice::MAX_NOTIFICATION

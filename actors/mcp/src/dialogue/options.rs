@@ -60,15 +60,17 @@ const SAMPLING_TOOLS: u8 = 4;
 const SAMPLING_CONTEXT: u8 = 8;
 const FORM: u8 = 16;
 const URL: u8 = 32;
+const TASKS: u8 = 64;
 
 /// Each bit, with its member in `capabilities` and the member inside that.
-const BITS: [(u8, &str, Option<&str>); 6] = [
+const BITS: [(u8, &str, Option<&str>); 7] = [
     (ROOTS, "roots", None),
     (SAMPLING, "sampling", None),
     (SAMPLING_TOOLS, "sampling", Some("tools")),
     (SAMPLING_CONTEXT, "sampling", Some("context")),
     (FORM, "elicitation", Some("form")),
     (URL, "elicitation", Some("url")),
+    (TASKS, "extensions", Some(crate::task::EXTENSION)),
 ];
 
 impl Capabilities {
@@ -87,6 +89,15 @@ impl Capabilities {
         };
         let held = BITS.iter().filter(|(_, capability, member)| has(capability, *member));
         Self(held.map(|(bit, ..)| bit).sum())
+    }
+
+    /// Whether the client takes a task as the result of any call.
+    pub fn has_tasks(self) -> bool {
+        self.0 & TASKS != 0
+    }
+
+    pub(crate) fn with_tasks(self, has_tasks: bool) -> Self {
+        Self(if has_tasks { self.0 | TASKS } else { self.0 & !TASKS })
     }
 
     pub(crate) fn to_json(self) -> Value {

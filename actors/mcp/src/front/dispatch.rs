@@ -5,9 +5,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use futures_util::stream::LocalBoxStream;
+use futures_util::stream::{self, LocalBoxStream};
+use futures_util::{FutureExt, StreamExt};
 use purser_wire::payload::mcp::McpError;
 use purser_wire::tags::Exchange;
 use serde_json::{Value, json};
@@ -21,10 +21,10 @@ use super::session::Session;
 use crate::generation::{self, Generation, LISTEN, OLD_VERSION, VERSIONS, implementation};
 use crate::jsonrpc::{self, Call, Id};
 use crate::raw::Object;
-use crate::{CallOptions, Capabilities, Dialogue, Server, headers};
+use crate::{CallOptions, Capabilities, Dialogue, Server, headers, task};
 
 /// After this long, a handshake is answered without the server's instructions.
-const DESCRIBE_WAIT: Duration = Duration::from_secs(1);
+const DESCRIBE_WAIT: Duration = Duration::from_secs(3);
 
 /// The messages that answer a request, each a line. Dropping it cancels the request.
 pub(super) enum Reply {
@@ -66,12 +66,15 @@ impl<'a> Request<'a> {
 
     /// The client's capabilities, if this is an `initialize`.
     pub(super) fn capabilities(&self) -> Option<Capabilities> {
-        (self.method == "initialize")
-            .then(|| Capabilities::of(&self.params.object("capabilities").unwrap_or_default()))
+        let declared = || Capabilities::of(&self.params.object("capabilities").unwrap_or_default());
+        // An old client asks for each task, whatever extensions it names.
+        (self.method == "initialize").then(|| declared().with_tasks(false))
     }
 
     pub(super) fn dispatch(self, server: &dyn Server, peer: &Peer) -> Result<Reply, McpError> {
-        if let Some(exchange) = Exchange::of_method(self.method) {
+        if let Some(exchange) =
+            Exchange::of_method(self.method).filter(|it| self.generation.has(*it))
+        {
             return Ok(self.relay(server, exchange, peer));
         }
         let done = || ready(Ok(Object::default())).boxed_local();
@@ -111,7 +114,7 @@ impl<'a> Request<'a> {
         self.params.get(name).ok_or_else(|| McpError::new(McpError::INVALID_PARAMS, why))
     }
 
-    fn relay(self, server: &dyn Server, exchange: Exchange, peer: &Peer) -> Reply {
+    fn relay(mut self, server: &dyn Server, exchange: Exchange, peer: &Peer) -> Reply {
         let is_new = self.generation == Generation::New;
         let name = is_new.then(|| headers::name(self.method, &self.params)).flatten();
         let quota = server.quota();
@@ -131,12 +134,21 @@ impl<'a> Request<'a> {
             let responses = self.params.object("inputResponses").unwrap_or_default();
             return Reply::Dialogue(encoder.resume(state, responses.to_bytes()));
         }
+        if is_new && exchange.is_about_tasks() && !self.client_options.capabilities.has_tasks() {
+            let refusal = encoder.answer(task::missing_extension().into());
+            return Reply::Dialogue(stream::iter([refusal]).boxed_local());
+        }
+        if is_new {
+            self.params.remove("task");
+        }
+        // A task belongs to its client, which only the options name.
+        let is_about_task = exchange.is_about_tasks() || self.params.raw("task").is_some();
         let declared = if is_new { self.client_options } else { peer.options };
         let progress = encoder.progress_token.is_some();
         let options = CallOptions { client: peer.options.client, progress, ..declared };
         let params =
             self.verbatim.cloned().unwrap_or_else(|| quota.requests.count(self.params.to_bytes()));
-        if options.are_default() || exchange.is_listing() {
+        if (options.are_default() && !is_about_task) || exchange.is_listing() {
             let answer = server.exchange(exchange, params);
             let line = async move { encoder.answer(quota.admit_answer(answer.await).await).into() };
             return Reply::One(line.boxed_local());
@@ -165,16 +177,23 @@ fn describe(
 fn initialize(params: &Object) -> Object<'static> {
     let asked = params.get::<&str>("protocolVersion");
     let version = asked.filter(|asked| Generation::of(asked) == Ok(Generation::Old));
+    let (version, mut capabilities) = (version.unwrap_or(OLD_VERSION), capabilities());
+    if version == OLD_VERSION {
+        let requests = json!({ "tools": { "call": {} } });
+        capabilities["tasks"] = json!({ "list": {}, "cancel": {}, "requests": requests });
+    }
     Object::default()
-        .with("protocolVersion", version.unwrap_or(OLD_VERSION))
-        .with("capabilities", &capabilities())
+        .with("protocolVersion", version)
+        .with("capabilities", &capabilities)
         .with("serverInfo", &implementation())
 }
 
 fn discover() -> Object<'static> {
+    let mut capabilities = capabilities();
+    capabilities["extensions"] = json!({ task::EXTENSION: {} });
     let result = Object::default()
         .with("supportedVersions", &VERSIONS)
-        .with("capabilities", &capabilities())
+        .with("capabilities", &capabilities)
         .with("_meta", &json!({ "io.modelcontextprotocol/serverInfo": implementation() }));
     Generation::New.shape_result(result, true)
 }

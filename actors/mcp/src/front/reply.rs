@@ -80,8 +80,8 @@ impl ReplyEncoder {
     }
 
     fn result(&self, result: &[u8]) -> Result<Bytes, McpError> {
-        use Exchange::{CallTool, Complete, GetPrompt};
-        let cacheable = !matches!(self.retry_key.exchange, CallTool | GetPrompt | Complete);
+        let exchange = self.retry_key.exchange;
+        let cacheable = exchange.is_listing() || exchange == Exchange::ReadResource;
         let result = self.generation.shape_result(jsonrpc::result(result)?, cacheable);
         Ok(jsonrpc::encode_result(&self.id, &result))
     }

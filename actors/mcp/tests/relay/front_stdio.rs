@@ -94,7 +94,7 @@ async fn bad_input_gets_an_error_and_the_next_request_works() {
         ("hello", json!(null), -32700),
         ("[]", json!(null), -32600),
         (r#"{"jsonrpc":"2.0","id":null,"method":"ping"}"#, json!(null), -32600),
-        (r#"{"jsonrpc":"2.0","id":1,"method":"tasks/list"}"#, json!(1), -32601),
+        (r#"{"jsonrpc":"2.0","id":1,"method":"tools/sort"}"#, json!(1), -32601),
         (r#"{"jsonrpc":"2.0","id":2,"method":"tools/call","params":[]}"#, json!(2), -32602),
         (&huge, json!(3), -32600),
     ] {

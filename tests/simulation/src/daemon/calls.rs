@@ -82,6 +82,9 @@ impl World {
 
     fn call_tool(&mut self, call: CallId, tool: Role, caller: Option<AgentName>) {
         let Some(tool) = self.find_tool(tool) else { return self.close_call(call, false) };
+        if self.daemon.tools[tool].life.is_unused() {
+            self.tell_tool(tool, |life, now| life.handle_wanted(now));
+        }
         let waiter = self.daemon.tools[tool].life.waiter();
         self.route(call, tool, waiter, Job { kind: JobKind::Call, caller });
     }

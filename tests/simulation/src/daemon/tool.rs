@@ -74,7 +74,12 @@ impl World {
             let this = &mut self.daemon.tools[tool];
             let role = this.role;
             match (action, this.run) {
-                (Action::Launch, _) => self.launch(role, move |w, run| w.tool_launched(tool, run)),
+                (Action::Launch, _) => {
+                    let has_stored_lists = self.rng.u8(..4) == 0;
+                    if this.life.handle_prepared(has_stored_lists) {
+                        self.launch(role, move |w, run| w.tool_launched(tool, run));
+                    }
+                }
                 (Action::Ended(end, ..), run) => {
                     this.run = None;
                     self.check_end(run, end);

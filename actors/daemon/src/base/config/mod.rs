@@ -70,6 +70,8 @@ pub struct ToolConfig {
     pub timeout: Duration,
     /// How long its program may go unused before it is ended until the next call.
     pub sleep_after: Option<Duration>,
+    /// It does not sleep while a client that has called it is connected.
+    pub keep_session: bool,
     /// Which of its tools agents get.
     pub filter: NameFilter,
     pub permissions: Vec<Grant>,

@@ -20,7 +20,7 @@ const MAX_ROWS: i64 = 1024;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct ListOwner {
     pub(crate) tool: String,
-    /// `agent:NAME`, `template:NAME` or `global`.
+    /// Says which agents share the container. It has the form of a database scope.
     pub(crate) scope: String,
     /// Empty if the container has no project.
     pub(crate) project: String,

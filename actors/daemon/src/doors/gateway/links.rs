@@ -40,14 +40,15 @@ pub(super) fn split(uri: &str) -> Option<(&str, &str)> {
 }
 
 impl Endpoint {
-    /// Claims the links in the result of a call or of a prompt. One with no link is not parsed.
+    /// Claims the links in the result of a call, a task or a prompt. One with no link is not parsed.
     pub(super) fn claim_links(&self, tool: &Tool, result: Bytes) -> Bytes {
         if self.only.is_some() || memmem::find(&result, br#""resource_link""#).is_none() {
             return result;
         }
         let claims = Claims::new(&self.toolbox);
         let mut claim = |uri: &str| claims.claim(tool, uri);
-        let paths: [&[&str]; 2] = [&["content", "uri"], &["messages", "content", "uri"]];
+        let paths: [&[&str]; 3] =
+            [&["content", "uri"], &["result", "content", "uri"], &["messages", "content", "uri"]];
         paths.into_iter().fold(result, |result, path| rewrite(result, path, &mut claim))
     }
 }

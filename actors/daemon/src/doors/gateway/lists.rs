@@ -17,11 +17,14 @@ use crate::fleet::tool::listing::{self, Listing};
 use crate::fleet::tool::{Freshness, Tool};
 use crate::fleet::toolbox::ToolEntry;
 
-/// The member of a merged list's `_meta` that says, as an array of strings, what is missing and why.
+/// The member of a merged list's `_meta` that says, as an array of strings, which tools are down and why.
 pub const UNAVAILABLE: &str = "purser/unavailable";
 
 /// The longest that an agent's start may hold up the list of its services.
 const START_WAIT: Duration = Duration::from_secs(10);
+
+/// The longest that a handshake waits for the stored instructions, just after the daemon's start.
+const RECALL_WAIT: Duration = Duration::from_secs(2);
 
 pub(super) struct Gathered {
     pub(super) lists: Vec<(Tool, Listing)>,
@@ -70,8 +73,10 @@ impl Endpoint {
         result.to_bytes()
     }
 
-    /// The instructions of the tools that have started. The handshake does not wait for the others.
-    pub(super) fn describe(&self) -> Bytes {
+    /// The instructions that are stored, or that a started tool gave. It waits for no start.
+    pub(super) async fn describe(&self) -> Bytes {
+        let tools: Vec<_> = self.toolbox.borrow().entries().flat_map(attached).collect();
+        tokio::time::timeout(RECALL_WAIT, join_all(tools.iter().map(Tool::recalled))).await.ok();
         let tools = self.toolbox.borrow();
         let own = |entry: &ToolEntry| entry.tool.as_ref().ok()?.instructions();
         let headed = |entry: &ToolEntry| {
@@ -101,11 +106,12 @@ impl Endpoint {
             let listing = tool.list(exchange, freshness, self.inside_caller()).await;
             listing.map(|listing| (tool, listing))
         }));
-        let lists = lists
+        let lists: Vec<_> = lists
             .await
             .into_iter()
             .filter_map(|list| list.map_err(|error| missing.push(error)).ok())
             .collect();
+        missing.extend(lists.iter().filter_map(|(tool, _)| tool.start_error()));
         Gathered { lists, missing, in_use }
     }
 }

@@ -6,6 +6,7 @@ mod lists;
 mod names;
 mod notifications;
 mod resources;
+mod tasks;
 
 use std::fmt::Display;
 
@@ -22,7 +23,7 @@ pub use self::lists::UNAVAILABLE;
 use crate::base::config::{AgentName, ToolConfig};
 use crate::doors::monitor::Call;
 use crate::fleet::agent::{Agent, InUse};
-use crate::fleet::tool::{Freshness, Tool};
+use crate::fleet::tool::{Freshness, Session, Tool};
 use crate::fleet::toolbox::{ToolEntry, Toolbox};
 
 /// The length limit of a name or a URI, which is matched against every list and quoted in errors.
@@ -42,15 +43,22 @@ pub(crate) struct Endpoint {
     toolbox: Toolbox,
     /// Serve only this tool, under its own names.
     only: Option<String>,
+    session: Session,
 }
 
 impl Endpoint {
     pub(crate) fn inside(agent: AgentName, toolbox: Toolbox) -> Self {
-        Self { caller: Caller::Inside(agent), toolbox, only: None }
+        Self { caller: Caller::Inside(agent), toolbox, only: None, session: Session::default() }
     }
 
     pub(crate) fn outside(agent: Agent, only: Option<String>) -> Self {
-        Self { toolbox: agent.toolbox.clone(), caller: Caller::Outside(agent), only }
+        let session = agent.toolbox.borrow().http_session.clone();
+        Self { toolbox: agent.toolbox.clone(), caller: Caller::Outside(agent), only, session }
+    }
+
+    /// For a client whose session lasts as long as this endpoint does.
+    pub(crate) fn with_own_session(self) -> Self {
+        Self { session: Session::default(), ..self }
     }
 
     fn agent(&self) -> &AgentName {
@@ -127,6 +135,8 @@ impl Endpoint {
     async fn deliver(&self, request: Request, call: &mut Call) -> Answer {
         let asked = Object::parse(&request.params).unwrap_or_default();
         call.set_name(&asked);
+        let takes_tasks = asked.raw("task").is_some()
+            || request.caller.as_ref().is_some_and(|it| it.options.capabilities.has_tasks());
         let _permit = self.toolbox.borrow().load.request()?;
         if let Some(agent) = self.called_agent(&asked) {
             return Box::pin(agents::message(self.agent(), agent, &asked)).await;
@@ -140,7 +150,13 @@ impl Endpoint {
             }
         };
         call.set_tool(&tool);
-        let result = tool.request(Request { params, ..request }, self.inside_caller()).await?;
+        self.session.note_call(&tool);
+        let request = Request { params, ..request };
+        let result = if takes_tasks {
+            Box::pin(self.call_for_task(&tool, request)).await?
+        } else {
+            tool.request(request, self.inside_caller()).await?
+        };
         Ok(self.claim_links(&tool, result))
     }
 
@@ -175,7 +191,7 @@ impl Endpoint {
             _ => Some(self.toolbox.borrow().load.request()?),
         };
         match (request.exchange, &self.only) {
-            (Describe, _) => Ok(self.describe()),
+            (Describe, _) => Ok(Box::pin(self.describe()).await),
             (ReadResource, _) => Box::pin(self.read(request)).await,
             (Watch, _) => Box::pin(self.watch(request)).await,
             (Subscribe | Unsubscribe, _) => Err(invalid("only the daemon subscribes to a tool")),
@@ -188,6 +204,10 @@ impl Endpoint {
                 }
             }
             (CallTool, _) => self.call(request).await,
+            (GetTask | UpdateTask | CancelTask | TaskResult, _) => {
+                Box::pin(self.ask_about_task(request)).await
+            }
+            (ListTasks, _) => Ok(Box::pin(self.list_tasks(request)).await),
             (GetPrompt, None) => Box::pin(self.get_prompt(request)).await,
             (Complete, None) => Box::pin(self.complete(request)).await,
             (GetPrompt | Complete, Some(only)) => {

@@ -53,12 +53,14 @@ fn of_entry(entry: &ToolEntry) -> Option<BoxStream<'static, Bytes>> {
 }
 
 /// Whether a notification goes to every listener. Progress goes only to the caller, and a resource
-/// update only to its subscribers. A shared tool's other notifications are dropped, except for list
-/// changes, because they may be about another agent's call.
+/// update only to its subscribers. A task's status is for its owner, who polls for it. A shared
+/// tool's other notifications are dropped, except for list changes,
+/// because they may be about another agent's call.
 fn is_for_listeners(notification: &[u8], is_shared: bool) -> bool {
     match notice::method(notification).as_deref() {
         Some(method) if notice::LIST_CHANGES.contains(&method) => true,
         Some(notice::PROGRESS | notice::UPDATED | "notifications/cancelled") | None => false,
+        Some(method) if method.starts_with("notifications/tasks") => false,
         Some(_) => !is_shared,
     }
 }

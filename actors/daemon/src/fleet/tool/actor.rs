@@ -1,11 +1,13 @@
 //! The ServiceTool actor. It gives events to the tool's [`Lifecycle`](super::Lifecycle) and carries
 //! out the actions. Nothing else writes the tool's status.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use bytes::Bytes;
+use futures_util::future::join_all;
 use futures_util::{FutureExt, StreamExt, stream};
 use purser_mcp::notice;
 use purser_wire::Link;
@@ -14,18 +16,23 @@ use purser_wire::tags::{Channel, Exchange};
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
 use tracing::{Span, error_span, field, info, warn};
 
-use super::catalog::Offer;
-use super::deploy::first_listing;
+use super::catalog::{Cached, Fetched, LISTS, Offer};
+use super::deploy::{self, first_listing};
 use super::lifecycle::{Action, LIST_WAIT, Waiter};
-use super::listing::Listing;
-use super::{Assignment, ToolStatus, subscriptions};
+use super::stored::{self, Key, Recalled};
+use super::{Assignment, ToolFactory, ToolStatus, listing, subscriptions};
 use crate::base::config::Lifetime;
 use crate::base::deadline::Deadline;
+use crate::base::store::Store;
 use crate::base::template::TemplateId;
 use crate::fleet::lifecycle::Change;
+use crate::resources::blueprint::Blueprint;
 use crate::run::fault::{Fault, StopReason};
 use crate::run::launcher::{Launch, Launcher, Role};
 use crate::run::{Run, Work};
+
+/// How long a woken program has to give its lists. A late one is fetched when a client asks for it.
+const RELIST_WAIT: Duration = Duration::from_secs(30);
 
 pub(super) enum Event {
     // From handles.
@@ -35,17 +42,32 @@ pub(super) enum Event {
     Needed(oneshot::Sender<Waiter>),
     Subscribed(String, oneshot::Sender<()>),
     Unsubscribed(String),
-    Fetched { exchange: Exchange, listing: Listing, changes: u64 },
+    Wanted,
+    Held,
+    Released,
+    Fetched(Fetched),
     Dropped,
+    // From the store.
+    Prepared(Box<Prepared>),
+    SecretsChecked(Option<String>),
+    Saved,
     // From the run.
     Launched { run: Run, template: TemplateId, start_timeout: Duration },
     Listed(Option<Offer>),
     Notified(Bytes),
     Woken,
+    Relisted(Vec<Fetched>),
     Ended(Fault),
     // From the vault and the timer.
     VaultEdited,
     Deadline,
+}
+
+/// What a launch has found before it starts a container.
+pub(super) struct Prepared {
+    blueprint: Blueprint,
+    key: Option<Key>,
+    recalled: Option<Recalled>,
 }
 
 impl Message for Event {
@@ -55,10 +77,18 @@ impl Message for Event {
 /// Runs one service, or one transient tool.
 pub(super) struct ServiceTool {
     launcher: Rc<Launcher>,
+    store: Store,
     status: watch::Sender<ToolStatus>,
     notifications: broadcast::Sender<Bytes>,
     daemon_connections: mpsc::UnboundedSender<Link>,
     launching: Option<SpawnHandle>,
+    /// Where its lists are stored. `None` once they no longer fit the key that its launch found.
+    key: Option<Key>,
+    /// The secrets that its lists were fetched with.
+    secrets: Option<String>,
+    /// Set while a write is queued. It is `true` if the lists have changed again since.
+    saving: Option<bool>,
+    is_relisting: bool,
     awaiting_stop: Vec<oneshot::Sender<()>>,
     deadline: Deadline,
     span: Span,
@@ -91,7 +121,7 @@ impl Handler<Event> for ServiceTool {
 
 impl ServiceTool {
     pub(super) fn start(
-        launcher: Rc<Launcher>,
+        factory: &ToolFactory,
         status: watch::Sender<ToolStatus>,
         notifications: broadcast::Sender<Bytes>,
         daemon_connections: mpsc::UnboundedSender<Link>,
@@ -99,6 +129,7 @@ impl ServiceTool {
         let assignment = status.borrow().assignment.clone();
         let (tool, lifetime) = (assignment.definition.name(), assignment.definition.lifetime());
         let actor = if lifetime == Lifetime::Transient { "transient_tool" } else { "service_tool" };
+        let (launcher, store) = (factory.launcher.clone(), factory.store.clone());
         Self::create(|ctx| {
             ctx.add_message_stream(stream::unfold(launcher.vault.edits(), async |mut edits| {
                 edits.changed().await.ok().map(|()| (Event::VaultEdited, edits))
@@ -109,6 +140,11 @@ impl ServiceTool {
                 notifications,
                 daemon_connections,
                 launching: None,
+                store,
+                key: None,
+                secrets: None,
+                saving: None,
+                is_relisting: false,
                 awaiting_stop: Vec::new(),
                 deadline: Deadline::default(),
                 span: error_span!(parent: None, "actor", actor, tool, agent = field::Empty),
@@ -127,7 +163,7 @@ impl ServiceTool {
     ) {
         let life = &mut status.life;
         match event {
-            Event::Assign(assignment) => self.assign(assignment, now, status),
+            Event::Assign(assignment) => self.assign(assignment, now, status, ctx),
             Event::Stop { reason, drain, done } => {
                 self.awaiting_stop.push(done);
                 life.handle_stop(reason, drain);
@@ -145,8 +181,20 @@ impl ServiceTool {
                 done.send(()).ok();
             }
             Event::Unsubscribed(uri) => life.handle_unsubscribed(uri),
-            Event::Fetched { exchange, listing, changes } => {
-                status.catalog.put(exchange, listing, changes);
+            Event::Wanted => life.handle_wanted(now),
+            Event::Held => life.handle_held(),
+            Event::Released => life.handle_released(),
+            Event::Fetched(fetched) => {
+                if status.catalog.put(fetched).is_some() {
+                    self.save(status, ctx);
+                }
+            }
+            Event::Prepared(prepared) => self.prepared(*prepared, status, ctx),
+            Event::SecretsChecked(secrets) => self.secrets_checked(secrets, now, status),
+            Event::Saved => {
+                if self.saving.take() == Some(true) {
+                    self.save(status, ctx);
+                }
             }
             Event::Dropped => {
                 status.run = None;
@@ -166,24 +214,26 @@ impl ServiceTool {
                 info!(parent: span, tools = offer.lists[0].as_deref().map(<[_]>::len), "running");
                 self.announce(status.catalog.replace(offer));
                 self.check_filter(status);
+                self.save(status, ctx);
             }
             Event::Notified(payload) => self.relay_notification(&payload, status),
-            Event::Woken => self.announce(status.catalog.invalidate()),
+            Event::Woken => {
+                self.announce(status.catalog.invalidate());
+                self.relist(status, ctx);
+            }
+            Event::Relisted(lists) => self.relisted(lists, status, ctx),
             Event::Ended(fault) => life.handle_ended(now, fault, fastrand::f64()),
-            Event::VaultEdited => life.handle_secrets_changed(now),
+            Event::VaultEdited => {
+                life.handle_secrets_changed(now);
+                self.check_secrets(status, ctx);
+            }
             Event::Listed(_) | Event::Deadline => {}
         }
     }
 
     fn perform(&mut self, action: Action, status: &mut ToolStatus, ctx: &mut Context<Self>) {
         match (action, &status.run) {
-            (Action::Launch, _) => {
-                let launch = self.launch(status.assignment.clone()).into_actor(self);
-                self.launching = Some(ctx.spawn(launch.map(|launched, tool, ctx| {
-                    tool.launching = None;
-                    tool.handle(launched.unwrap_or_else(Event::Ended), ctx);
-                })));
-            }
+            (Action::Launch, _) => self.begin(self.prepare(status.assignment.clone()), ctx),
             (Action::Ended(end, fault, backoff), run) => {
                 let next = match backoff {
                     Some(backoff) => format!("; back-off {backoff:.1?}"),
@@ -193,7 +243,7 @@ impl ServiceTool {
                 if let Some(launch) = self.launching.take() {
                     ctx.cancel_future(launch);
                 }
-                (status.run, status.fetching) = (None, None);
+                (status.run, status.fetching, status.is_recalling) = (None, None, false);
             }
             (Action::ConfirmStop, _) => self.awaiting_stop.clear(),
             (Action::Rebind, Some(run)) => run.rebind(status.assignment.bindings.clone()),
@@ -208,8 +258,78 @@ impl ServiceTool {
         }
     }
 
-    fn launch(&self, assignment: Assignment) -> impl Future<Output = Result<Event, Fault>> + use<> {
-        let (launcher, status) = (self.launcher.clone(), self.status.clone());
+    /// Runs one step of a launch.
+    fn begin(
+        &mut self,
+        step: impl Future<Output = Result<Event, Fault>> + 'static,
+        ctx: &mut Context<Self>,
+    ) {
+        self.launching = Some(ctx.spawn(step.into_actor(self).map(|done, tool, ctx| {
+            tool.launching = None;
+            tool.handle(done.unwrap_or_else(Event::Ended), ctx);
+        })));
+    }
+
+    /// Finds the image, and the lists that are stored for it.
+    fn prepare(
+        &self,
+        assignment: Assignment,
+    ) -> impl Future<Output = Result<Event, Fault>> + use<> {
+        let (launcher, store) = (self.launcher.clone(), self.store.clone());
+        let (status, span) = (self.status.clone(), self.span.clone());
+        async move {
+            if status.borrow().is_recalling && !stored::may_exist(&store, &assignment).await {
+                status.send_modify(|status| status.is_recalling = false);
+            }
+            let show = |image| {
+                status.send_modify(|it| (it.fetching, it.is_recalling) = (Some(image), false));
+            };
+            let blueprint = assignment.definition.blueprint(&launcher, &span, show).await?;
+            // The bindings may have changed meanwhile.
+            let assignment = status.borrow().assignment.clone();
+            let key = Key::of(&store, &assignment, &blueprint).await;
+            let needs_lists = !status.borrow().is_listed();
+            let recalled = match key.as_ref().filter(|_| needs_lists) {
+                Some(key) => key.recall(&store).await,
+                None => None,
+            };
+            Ok(Event::Prepared(Box::new(Prepared { blueprint, key, recalled })))
+        }
+    }
+
+    fn prepared(&mut self, prepared: Prepared, status: &mut ToolStatus, ctx: &mut Context<Self>) {
+        let Prepared { blueprint, key, recalled } = prepared;
+        let is_other_image = self
+            .key
+            .as_ref()
+            .zip(key.as_ref())
+            .is_some_and(|(old, new)| old.container != new.container);
+        // Lists wait for this start, so none of another version needs to be shown meanwhile.
+        if is_other_image && status.life.list_deadline().is_some() {
+            status.catalog.clear();
+        }
+        self.secrets = key.as_ref().map(|key| key.secrets.clone());
+        (self.key, status.is_recalling) = (key, false);
+        let has_own_lists = recalled.as_ref().is_some_and(|it| !it.is_borrowed);
+        if let Some(Recalled { offer, .. }) = recalled {
+            self.announce(status.catalog.replace(offer));
+        }
+        self.check_secrets(status, ctx);
+        if status.life.handle_prepared(has_own_lists) {
+            self.begin(self.launch(status.assignment.clone(), blueprint), ctx);
+        } else {
+            (status.template, status.fetching) = (Some(blueprint.template.id()), None);
+            info!(parent: &self.span, "its lists are stored, so it starts at its first call");
+            self.check_filter(status);
+        }
+    }
+
+    fn launch(
+        &self,
+        assignment: Assignment,
+        blueprint: Blueprint,
+    ) -> impl Future<Output = Result<Event, Fault>> + use<> {
+        let launcher = self.launcher.clone();
         let (holder, definition) = (assignment.holder(), assignment.definition);
         let launch = Launch {
             role: Role::Tool {
@@ -223,15 +343,19 @@ impl ServiceTool {
             span: self.span.clone(),
         };
         async move {
-            let show = |image| status.send_modify(|status| status.fetching = Some(image));
-            let blueprint = definition.blueprint(&launcher, &launch.span, show).await?;
             let (template, start_timeout) = (blueprint.template.id(), blueprint.start_timeout);
             let run = launcher.launch(blueprint, launch).await?;
             Ok(Event::Launched { run, template, start_timeout })
         }
     }
 
-    fn assign(&self, new: Assignment, now: Instant, status: &mut ToolStatus) {
+    fn assign(
+        &mut self,
+        new: Assignment,
+        now: Instant,
+        status: &mut ToolStatus,
+        ctx: &mut Context<Self>,
+    ) {
         self.span.record("agent", new.agents.join(","));
         let old = std::mem::replace(&mut status.assignment, new);
         let (new, change) = (&status.assignment.definition, status.assignment.change_from(&old));
@@ -240,8 +364,73 @@ impl ServiceTool {
             self.announce([notice::TOOLS_CHANGED]);
             self.check_filter(status);
         }
-        if change == Change::Container {
-            status.catalog.clear();
+        match change {
+            Change::Container => {
+                status.catalog.clear();
+                (self.key, self.secrets) = (None, None);
+            }
+            Change::Bindings => self.check_secrets(status, ctx),
+            Change::Other => {}
+        }
+    }
+
+    fn check_secrets(&self, status: &ToolStatus, ctx: &mut Context<Self>) {
+        if self.secrets.is_some() {
+            let secrets = stored::secrets(&self.store, &status.assignment.bindings);
+            ctx.add_message_stream(secrets.map(Event::SecretsChecked).into_stream());
+        }
+    }
+
+    /// Lists that came with other secrets may be another account's, so they are fetched again.
+    fn secrets_checked(&mut self, secrets: Option<String>, now: Instant, status: &mut ToolStatus) {
+        if self.secrets.is_none() || secrets.is_none() || self.secrets == secrets {
+            return;
+        }
+        (self.key, self.secrets) = (None, secrets);
+        if status.is_listed() {
+            self.announce(status.catalog.drop_lists());
+            status.life.handle_wanted(now);
+        }
+    }
+
+    /// Queues one write at a time, however often the lists change.
+    fn save(&mut self, status: &ToolStatus, ctx: &mut Context<Self>) {
+        let Some(key) = self.key.as_ref().filter(|_| status.life.is_running()) else { return };
+        let is_queued = self.saving.is_some();
+        self.saving = Some(is_queued);
+        if !is_queued {
+            let saved = key.save(&self.store, status.catalog.offer().clone());
+            ctx.add_message_stream(saved.map(|()| Event::Saved).into_stream());
+        }
+    }
+
+    /// Fetches the lists of a program that was woken, which may differ from the last one's.
+    fn relist(&mut self, status: &mut ToolStatus, ctx: &mut Context<Self>) {
+        let Some(run) = status.run.as_ref().filter(|_| !self.is_relisting) else { return };
+        let lists = LISTS.map(|(exchange, _)| {
+            let (run, Cached { listing, changes, .. }) =
+                (run.clone(), status.catalog.get(exchange));
+            async move {
+                let ask = async move |params| deploy::ask(&run, exchange, params).await;
+                let listing = listing::fetch(exchange, listing, None, ask);
+                let listing = tokio::time::timeout(RELIST_WAIT, listing).await.ok()?.ok()?;
+                Some(Fetched { exchange, listing, changes })
+            }
+        });
+        let lists = join_all(lists).map(|all| Event::Relisted(all.into_iter().flatten().collect()));
+        ctx.add_message_stream(lists.into_stream());
+        // Otherwise it could fall asleep between two pages, and each page would wake it again.
+        status.life.handle_held();
+        self.is_relisting = true;
+    }
+
+    fn relisted(&mut self, lists: Vec<Fetched>, status: &mut ToolStatus, ctx: &mut Context<Self>) {
+        self.is_relisting = false;
+        status.life.handle_released();
+        if status.life.is_running() {
+            let changed = lists.into_iter().filter_map(|list| status.catalog.put(list));
+            self.announce(changed.collect::<BTreeSet<_>>());
+            self.save(status, ctx);
         }
     }
 

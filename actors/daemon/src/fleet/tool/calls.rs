@@ -15,7 +15,7 @@ use tokio::time::{timeout, timeout_at};
 
 use super::Tool;
 use super::actor::Event;
-use super::catalog::Cached;
+use super::catalog::{Cached, Fetched};
 use super::lifecycle::{LIST_WAIT, Route, Waiter};
 use super::listing::{self, Listing};
 use super::mounted_file;
@@ -69,7 +69,7 @@ impl Tool {
         if self.status().assignment.definition.filter().is_some_and(|it| !it.admits(&name)) {
             return refusal("its `allow` or `deny` list in the config excludes it");
         }
-        let waiter = self.status().life.waiter();
+        let waiter = self.begin_call();
         self.wait(|status| (!status.life.call_awaits_list(&waiter)).then_some(())).await;
         let listing =
             self.list_unfiltered(Exchange::ListTools, Freshness::Announced, caller).await?;
@@ -82,6 +82,12 @@ impl Tool {
 
     pub(crate) fn instructions(&self) -> Option<Arc<str>> {
         self.status().catalog.offer().instructions.clone()
+    }
+
+    /// Why its calls fail, if all that clients have of it is its stored lists.
+    pub(crate) fn start_error(&self) -> Option<McpError> {
+        let has_failed = self.status().life.has_never_started();
+        has_failed.then(|| self.unavailable())
     }
 
     /// One of its lists as it was last fetched.
@@ -113,19 +119,22 @@ impl Tool {
     ) -> Result<Listing, McpError> {
         let deadline = self.status().life.list_deadline();
         if let Some(deadline) = deadline {
-            let settled = self.wait(|status| status.life.list_deadline().is_none().then_some(()));
+            let settled = self.wait(|status| {
+                let is_stored = status.catalog.get(exchange).listing.is_some();
+                (is_stored || status.life.list_deadline().is_none()).then_some(())
+            });
             timeout_at(deadline.into(), settled).await.ok();
         }
         let Cached { listing: cached, is_fresh, changes } = self.status().catalog.get(exchange);
         let state = self.status().state();
-        if state == State::Sleeping {
+        if state == State::Sleeping && (cached.is_some() || !self.status().catalog.was_dropped) {
             return cached.ok_or_else(|| self.error("is asleep, and had not given this list"));
         }
         let may_have_changed = freshness == Freshness::Latest
             && exchange == Exchange::ListResources
             && self.status().catalog.offer().has_silent_resources
             && !self.has_rotating_secret();
-        if state != State::Running || (is_fresh && !may_have_changed) {
+        if !matches!(state, State::Running | State::Sleeping) || (is_fresh && !may_have_changed) {
             return cached.ok_or_else(|| self.unavailable());
         }
         let ask = async |params| self.deliver(Request::plain(exchange, params), caller).await;
@@ -133,13 +142,14 @@ impl Tool {
         let span = self.status().run.as_ref().filter(|_| !is_fresh).map(|run| run.span().clone());
         let fetch = async {
             let _turn = self.0.fetches.acquire().await;
-            listing::fetch(exchange, span, ask).await
+            listing::fetch(exchange, cached.clone(), span, ask).await
         };
         let fetched = timeout(LIST_WAIT, fetch)
             .await
             .unwrap_or_else(|_| Err(self.error("did not answer in time")));
         if let Ok(listing) = &fetched {
-            self.0.actor.do_send(Event::Fetched { exchange, listing: listing.clone(), changes });
+            let listing = listing.clone();
+            self.0.actor.do_send(Event::Fetched(Fetched { exchange, listing, changes }));
         }
         fetched.or_else(|error| cached.ok_or(error))
     }
@@ -149,8 +159,16 @@ impl Tool {
         self.status().run.as_ref().is_some_and(rotates)
     }
 
+    fn begin_call(&self) -> Waiter {
+        let life = &self.status().life;
+        if life.is_unused() {
+            self.0.actor.do_send(Event::Wanted);
+        }
+        life.waiter()
+    }
+
     async fn deliver(&self, mut request: Request, caller: Option<&AgentName>) -> Answer {
-        let mut call = self.status().life.waiter();
+        let mut call = self.begin_call();
         loop {
             let run = self.next_run(&mut call).await.ok_or_else(|| self.unavailable())?;
             let work = Work::Exchange { request: request.clone(), caller: caller.cloned() };
@@ -173,7 +191,7 @@ impl Tool {
 
     /// The run that a call would go to now.
     pub(crate) async fn current_run(&self) -> Result<Run, McpError> {
-        let mut call = self.status().life.waiter();
+        let mut call = self.begin_call();
         self.next_run(&mut call).await.ok_or_else(|| self.unavailable())
     }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use purser_mcp::notice;
 use purser_wire::tags::Exchange;
+use serde::{Deserialize, Serialize};
 
 use super::listing::Listing;
 
@@ -18,7 +19,7 @@ pub(super) const LISTS: [(Exchange, &str); 4] = [
 ];
 
 /// The lists and instructions that a container gave when it started.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Offer {
     /// In the order of [`LISTS`]. The first is always there.
     pub(super) lists: [Option<Listing>; 4],
@@ -36,6 +37,8 @@ pub(super) struct Catalog {
     seen: [u64; 4],
     /// The changes that the current process has announced.
     announced: BTreeSet<&'static str>,
+    /// The lists were dropped while the container stayed, so a request for one may wake the program.
+    pub(super) was_dropped: bool,
 }
 
 /// One list from the cache.
@@ -43,6 +46,14 @@ pub(super) struct Cached {
     pub(super) listing: Option<Listing>,
     pub(super) is_fresh: bool,
     /// Pass this to [`Catalog::put`] with a list that is fetched after this was read.
+    pub(super) changes: u64,
+}
+
+/// A list that the program has given.
+pub(super) struct Fetched {
+    pub(super) exchange: Exchange,
+    pub(super) listing: Listing,
+    /// [`Cached::changes`] before it was asked for.
     pub(super) changes: u64,
 }
 
@@ -59,9 +70,17 @@ impl Catalog {
         self.offer = Offer::default();
     }
 
+    /// Drops the lists, and returns the notifications for those that had items.
+    pub(super) fn drop_lists(&mut self) -> Vec<&'static str> {
+        let due = self.replace(Offer { lists: Default::default(), ..self.offer.clone() });
+        self.was_dropped = true;
+        due
+    }
+
     /// Returns the notifications for the lists that differ.
     pub(super) fn replace(&mut self, offer: Offer) -> Vec<&'static str> {
         let old = std::mem::replace(&mut self.offer, offer);
+        self.was_dropped = false;
         let items = |offer: &Offer, index: usize| offer.lists[index].clone().unwrap_or_default();
         let changed = (0..LISTS.len()).filter(|&index| {
             items(&old, index) != items(&self.offer, index)
@@ -78,9 +97,15 @@ impl Catalog {
         Cached { is_fresh: listing.is_some() && changes == self.seen[index], listing, changes }
     }
 
-    pub(super) fn put(&mut self, exchange: Exchange, listing: Listing, changes: u64) {
+    /// Returns the list's notification if it differs from the cached one.
+    pub(super) fn put(
+        &mut self,
+        Fetched { exchange, listing, changes }: Fetched,
+    ) -> Option<&'static str> {
         let index = index(exchange);
-        (self.offer.lists[index], self.seen[index]) = (Some(listing), changes);
+        self.seen[index] = changes;
+        let old = self.offer.lists[index].replace(listing);
+        (old != self.offer.lists[index]).then_some(LISTS[index].1)
     }
 
     pub(super) fn notified(&mut self, method: &str) {
@@ -109,8 +134,8 @@ mod tests {
         let mut catalog = Catalog::default();
         let before = catalog.get(Exchange::ListTemplates).changes;
         catalog.notified(notice::RESOURCES_CHANGED);
-        for list in [Exchange::ListTemplates, Exchange::ListPrompts] {
-            catalog.put(list, Listing::default(), before);
+        for exchange in [Exchange::ListTemplates, Exchange::ListPrompts] {
+            catalog.put(Fetched { exchange, listing: Listing::default(), changes: before });
         }
         assert!(!catalog.get(Exchange::ListTemplates).is_fresh);
         assert!(catalog.get(Exchange::ListPrompts).is_fresh);

@@ -93,6 +93,10 @@ impl Definition {
         if let Self::Listed(tool) = self { tool.sleep_after } else { None }
     }
 
+    pub(super) fn keeps_session(&self) -> bool {
+        matches!(self, Self::Listed(tool) if tool.keep_session)
+    }
+
     /// `None` if agents get all of its tools.
     pub(super) fn filter(&self) -> Option<&NameFilter> {
         if let Self::Listed(tool) = self {

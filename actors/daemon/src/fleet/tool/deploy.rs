@@ -82,12 +82,16 @@ async fn await_tools(
 /// The first page is asked for before this returns.
 fn fetch(run: &Run, exchange: Exchange) -> impl Future<Output = Result<Listing, McpError>> + use<> {
     let (run, mut first) = (run.clone(), Some(ask(run, exchange, NO_PARAMS)));
-    listing::fetch(exchange, Some(run.span().clone()), async move |params| {
+    listing::fetch(exchange, None, Some(run.span().clone()), async move |params| {
         first.take().unwrap_or_else(|| ask(&run, exchange, params)).await
     })
 }
 
-fn ask(run: &Run, exchange: Exchange, params: Bytes) -> impl Future<Output = Answer> + use<> {
+pub(super) fn ask(
+    run: &Run,
+    exchange: Exchange,
+    params: Bytes,
+) -> impl Future<Output = Answer> + use<> {
     let pending =
         run.submit(Work::Exchange { request: Request::plain(exchange, params), caller: None });
     pending.outcome().map(|outcome| match outcome {

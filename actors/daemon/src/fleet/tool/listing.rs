@@ -8,6 +8,7 @@ use purser_mcp::raw::Object;
 use purser_wire::payload::json;
 use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tracing::{Span, warn};
 
@@ -23,7 +24,7 @@ const MAX_ITEMS: usize = 50_000;
 const MAX_WARNINGS: usize = 20;
 
 /// A tool, resource, template or prompt, as its server described it unless that had to be mended.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Item {
     /// Its `name`, a resource's `uri` or a template's `uriTemplate`.
     pub(crate) name: String,
@@ -50,8 +51,10 @@ pub(crate) fn members(exchange: Exchange) -> (&'static str, &'static str) {
 
 /// Follows the cursor until it ends, repeats or has gone on too long. Of items with one name, the
 /// first is kept. Those that are mended or left out are logged in `span`, if there is one.
+/// An item that is the same as in `earlier` is not checked again.
 pub(super) async fn fetch(
     exchange: Exchange,
+    earlier: Option<Listing>,
     span: Option<Span>,
     mut ask: impl AsyncFnMut(Bytes) -> Answer,
 ) -> Result<Listing, McpError> {
@@ -79,7 +82,11 @@ pub(super) async fn fetch(
             .ok_or_else(|| McpError::internal(format!("its answer has no `{list}` array")))?
         {
             place += 1;
-            let (item, warning) = read(exchange, place, entry);
+            let known = earlier.as_ref().and_then(|earlier| earlier.get(items.len()));
+            let (item, warning) = match known.filter(|known| known.json.get() == entry.get()) {
+                Some(known) => (Some(known.clone()), None),
+                None => read(exchange, place, entry),
+            };
             items.extend(item.filter(|item| names.insert(item.name.clone())));
             if let (Some(span), Some(warning)) = (&span, warning)
                 && warnings.next().is_some()
@@ -102,8 +109,8 @@ pub(super) async fn fetch(
 /// The item, unless it is left out, and a warning if it is odd.
 fn read(exchange: Exchange, place: usize, entry: &RawValue) -> (Option<Item>, Option<String>) {
     let key = members(exchange).1;
-    let Some(name) = Object::parse(entry.get().as_bytes()).and_then(|it| it.get::<String>(key))
-    else {
+    let members = Object::parse(entry.get().as_bytes()).unwrap_or_default();
+    let Some(name) = members.get::<String>(key) else {
         return (None, Some(format!("item {place} is left out, because it has no `{key}`")));
     };
     // A URI may hold a secret.
@@ -111,7 +118,7 @@ fn read(exchange: Exchange, place: usize, entry: &RawValue) -> (Option<Item>, Op
         "name" => format!("{:?}", &name[..name.floor_char_boundary(100)]),
         _ => format!("item {place}"),
     };
-    match mend::item(exchange, &name, entry) {
+    match mend::item(exchange, &name, entry, members) {
         Ok((json, changes)) => {
             let changes = changes.into_iter().reduce(|all, next| all + "; " + &next);
             let warning =
@@ -142,7 +149,7 @@ mod tests {
             let next = next(page).map(|page| page.to_string());
             Ok(value!({ "tools": tools, "nextCursor": next }).to_string().into())
         };
-        fetch(Exchange::ListTools, None, ask)
+        fetch(Exchange::ListTools, None, None, ask)
             .await
             .unwrap()
             .iter()
@@ -169,8 +176,9 @@ mod tests {
         let many = (0..=MAX_ITEMS).map(|n| format!(r#"{{"name":"{n}"}}"#)).collect::<Vec<_>>();
         for items in [many.join(","), " ".repeat(MAX_BYTES)] {
             let page = Bytes::from(format!(r#"{{"tools":[{items}]}}"#));
-            let error =
-                fetch(Exchange::ListTools, None, async |_| Ok(page.clone())).await.unwrap_err();
+            let error = fetch(Exchange::ListTools, None, None, async |_| Ok(page.clone()))
+                .await
+                .unwrap_err();
             assert!(error.message.contains("limit of 8 MiB or 50000 items"), "{error}");
         }
     }

@@ -6,11 +6,14 @@ mod calls;
 mod catalog;
 mod definition;
 mod deploy;
+mod holds;
 pub(crate) mod lifecycle;
 pub(crate) mod listing;
 mod mend;
 mod mounted_file;
+mod stored;
 mod subscriptions;
+mod tasks;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -26,7 +29,12 @@ use self::actor::{Event, ServiceTool};
 pub(crate) use self::calls::Freshness;
 use self::catalog::Catalog;
 pub(crate) use self::definition::{Assignment, Definition};
+pub(crate) use self::holds::Session;
 use self::lifecycle::{Lifecycle, Waiter};
+pub(crate) use self::stored::forget_removed;
+pub(crate) use self::tasks::TaskOwner;
+use self::tasks::Tasks;
+use crate::base::store::Store;
 use crate::base::template::TemplateId;
 use crate::fleet::lifecycle::State;
 use crate::run::Run;
@@ -48,12 +56,19 @@ pub(crate) struct ToolStatus {
     pub(crate) template: Option<TemplateId>,
     /// The image that a launch is waiting for.
     fetching: Option<String>,
+    /// Its stored lists may be found in a moment.
+    is_recalling: bool,
     catalog: Catalog,
 }
 
 impl ToolStatus {
     pub(crate) fn state(&self) -> State {
         self.life.state(self.run.as_ref().is_some_and(|run| run.status().is_asleep))
+    }
+
+    /// Whether clients get its list of tools without waiting for a start.
+    pub(crate) fn is_listed(&self) -> bool {
+        self.catalog.offer().lists[0].is_some()
     }
 
     /// The image or the vault key that it is waiting for.
@@ -73,6 +88,7 @@ pub(crate) struct ApiClient {
 #[derive(Clone)]
 pub(crate) struct ToolFactory {
     pub(crate) launcher: Rc<Launcher>,
+    pub(crate) store: Store,
     /// The API serves each tool that is sent here.
     pub(crate) api_clients: mpsc::UnboundedSender<ApiClient>,
 }
@@ -86,15 +102,22 @@ impl ToolFactory {
             life: Lifecycle::new(Instant::now()),
             run: None,
             fetching: None,
+            is_recalling: true,
             catalog: Catalog::default(),
         });
         let (connect, connections) = mpsc::unbounded_channel();
         self.api_clients.send(ApiClient { status: status.clone(), connections }).ok();
         let notifications = broadcast::Sender::new(NOTIFICATIONS_KEPT);
-        let actor =
-            ServiceTool::start(self.launcher.clone(), publisher, notifications.clone(), connect);
+        let actor = ServiceTool::start(self, publisher, notifications.clone(), connect);
         let fetches = Semaphore::new(FETCHES_AT_ONCE);
-        Tool(Arc::new(Handle { name, actor, status, notifications, fetches }))
+        Tool(Arc::new(Handle {
+            name,
+            actor,
+            status,
+            notifications,
+            fetches,
+            tasks: Tasks::default(),
+        }))
     }
 }
 
@@ -108,6 +131,7 @@ struct Handle {
     status: watch::Receiver<ToolStatus>,
     notifications: broadcast::Sender<Bytes>,
     fetches: Semaphore,
+    tasks: Tasks,
 }
 
 impl Drop for Handle {
@@ -186,6 +210,11 @@ impl Tool {
     /// Waits until it has listed its tools, has failed to start, or has been stopped.
     pub(crate) async fn first_start(&self) {
         self.started(Waiter::default()).await.ok();
+    }
+
+    /// Waits until it has its stored lists, or is known to have none.
+    pub(crate) async fn recalled(&self) {
+        self.wait(|status| (!status.is_recalling).then_some(())).await;
     }
 
     async fn started(&self, waiter: Waiter) -> Result<(), Fault> {

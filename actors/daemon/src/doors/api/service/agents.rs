@@ -57,7 +57,7 @@ pub(super) async fn answer(fleet: &Fleet, call: Call<'_>, events: Events) -> Res
             let AgentsMcp { agent, tool } = call.params()?;
             let agent = find(fleet, &agent)?;
             tool.iter().try_for_each(|tool| check_tool(&agent, tool))?;
-            let endpoint = Endpoint::outside(agent, tool);
+            let endpoint = Endpoint::outside(agent, tool).with_own_session();
             call.respond::<AgentsMcp>([()])?;
             serve_mcp(endpoint, events).await;
             Ok(())

@@ -13,6 +13,9 @@
 //!      └────────────────────────── stop ────────────────────────┘
 //! ```
 //!
+//! A tool that may sleep and has stored lists goes from its first `Starting` to `Dormant`, with no
+//! container, and back at its first call.
+//!
 //! A restart or a stop is taken in every state. The first restart after a failure skips `Backoff`.
 //! A new container starts only when the old one is gone, so there are never two.
 //!
@@ -51,6 +54,7 @@ enum Phase {
         /// The vault or the bindings changed during this start, so its failure does not count.
         is_stale: bool,
     },
+    Dormant,
     Running {
         since: Instant,
     },
@@ -66,7 +70,8 @@ enum Phase {
 /// What the machine's owner must do.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
-    /// Launch a run. Report it with `handle_launched`, or the failure with `handle_ended`.
+    /// Find the image and the stored lists, and ask `handle_prepared` whether to go on. Then launch
+    /// a run and report it with `handle_launched`. Report any failure with `handle_ended`.
     Launch,
     /// Give the run the current bindings.
     Rebind,
@@ -141,6 +146,10 @@ pub struct Lifecycle {
     is_broken: bool,
     list_deadline: Instant,
     sleep_after: Option<Duration>,
+    /// Nothing has needed its program yet.
+    is_unused: bool,
+    /// How many tasks and sessions keep the program awake.
+    holds: usize,
     /// How many clients subscribe to each resource.
     subscribers: HashMap<String, usize>,
     actions: VecDeque<Action>,
@@ -162,6 +171,8 @@ impl Lifecycle {
             is_broken: false,
             list_deadline: now + LIST_WAIT,
             sleep_after: None,
+            is_unused: true,
+            holds: 0,
             subscribers: HashMap::new(),
             actions: VecDeque::new(),
         }
@@ -184,6 +195,7 @@ impl Lifecycle {
         }
         match self.phase {
             Phase::Stopped => self.start_afresh(),
+            Phase::Dormant if sleep_after.is_none() => self.handle_wanted(now),
             Phase::Stopping { .. } => self.phase = Phase::Replacing,
             _ => {}
         }
@@ -192,8 +204,9 @@ impl Lifecycle {
     /// The container should be replaced. A tool that was told to stop stays stopped.
     pub fn handle_restart(&mut self, now: Instant, reason: StopReason) {
         self.clear_fault(now);
+        self.is_unused = false;
         match self.phase {
-            Phase::Backoff { .. } => self.start_afresh(),
+            Phase::Backoff { .. } | Phase::Dormant => self.start_afresh(),
             Phase::Starting { .. } | Phase::Running { .. } => {
                 self.stop(Phase::Replacing, reason, DRAIN);
             }
@@ -203,7 +216,7 @@ impl Lifecycle {
 
     /// The tool should not run until it is assigned again.
     pub fn handle_stop(&mut self, reason: StopReason, drain: Duration) {
-        if let Phase::Stopped | Phase::Backoff { .. } = self.phase {
+        if let Phase::Stopped | Phase::Backoff { .. } | Phase::Dormant = self.phase {
             (self.phase, self.fault) = (Phase::Stopped, Some(reason.into()));
             self.actions.push_back(Action::ConfirmStop);
         } else {
@@ -231,6 +244,25 @@ impl Lifecycle {
         }
     }
 
+    /// Its program is needed, so stored lists are no longer a reason to put off its start.
+    pub fn handle_wanted(&mut self, now: Instant) {
+        self.is_unused = false;
+        if self.phase == Phase::Dormant {
+            self.clear_fault(now);
+            self.start_afresh();
+        }
+    }
+
+    /// A launch has found the image. Returns `false` if the container is not to be started yet.
+    pub fn handle_prepared(&mut self, has_stored_lists: bool) -> bool {
+        let can_wait = has_stored_lists && self.is_unused && self.sleep_after.is_some();
+        if can_wait {
+            (self.phase, self.is_broken, self.fault) = (Phase::Dormant, false, None);
+        }
+        self.is_unused = can_wait;
+        !can_wait
+    }
+
     /// There is a run. Calls may queue behind its first listing.
     pub fn handle_launched(&mut self) {
         self.launches += 1;
@@ -252,7 +284,7 @@ impl Lifecycle {
     /// The run has ended, or its launch has failed. `jitter` is a random number from 0 to 1.
     pub fn handle_ended(&mut self, now: Instant, fault: Fault, jitter: f64) {
         let (end, fault) = match self.phase {
-            Phase::Stopped | Phase::Backoff { .. } => return,
+            Phase::Stopped | Phase::Backoff { .. } | Phase::Dormant => return,
             Phase::Replacing | Phase::Stopping { .. } => return self.stopped(fault),
             Phase::Running { since } => {
                 if now - since >= STABLE_AFTER {
@@ -299,8 +331,19 @@ impl Lifecycle {
         if *count == 0 {
             self.subscribers.remove(&uri);
             self.update_sleep();
-            self.actions.extend(self.is_running().then_some(Action::Unsubscribe(uri)));
+            self.actions.extend(self.run.map(|_| Action::Unsubscribe(uri)));
         }
+    }
+
+    /// Something needs the program's memory kept, until [`Self::handle_released`].
+    pub fn handle_held(&mut self) {
+        self.holds += 1;
+        self.update_sleep();
+    }
+
+    pub fn handle_released(&mut self) {
+        self.holds -= 1;
+        self.update_sleep();
     }
 
     /// The next thing to do.
@@ -353,7 +396,7 @@ impl Lifecycle {
 
     /// A program with subscribers stays awake, so that it can send them updates.
     fn update_sleep(&mut self) {
-        let after = self.sleep_after.filter(|_| self.subscribers.is_empty());
+        let after = self.sleep_after.filter(|_| self.subscribers.is_empty() && self.holds == 0);
         self.actions.extend(self.is_running().then_some(Action::AllowSleep(after)));
     }
 }
@@ -365,6 +408,7 @@ impl Lifecycle {
         match self.phase {
             _ if self.is_running() && is_asleep => State::Sleeping,
             _ if self.is_running() => State::Running,
+            Phase::Dormant => State::Sleeping,
             Phase::Backoff { .. } => State::Backoff,
             Phase::Stopped => State::Stopped,
             _ => State::Starting,
@@ -381,6 +425,11 @@ impl Lifecycle {
         self.phase == Phase::Stopped
     }
 
+    /// Whether a call must first be reported with [`Self::handle_wanted`].
+    pub fn is_unused(&self) -> bool {
+        self.is_unused
+    }
+
     /// How many of its containers have been, or are about to be, replaced.
     pub fn restarts(&self) -> u32 {
         self.restarts
@@ -389,6 +438,11 @@ impl Lifecycle {
     /// Why it is down.
     pub fn fault(&self) -> Option<&Fault> {
         self.fault.as_ref()
+    }
+
+    /// Whether its starts have all failed so far.
+    pub fn has_never_started(&self) -> bool {
+        self.is_broken && !self.has_listed
     }
 
     /// For a call or a wait that begins now.
@@ -411,21 +465,26 @@ impl Lifecycle {
 
     /// The result of the start that `waiter` waits for, once there is one.
     pub fn start_result(&self, waiter: &Waiter) -> Option<Result<(), Fault>> {
-        if self.is_running() {
+        if self.is_running() || self.phase == Phase::Dormant {
             return Some(Ok(()));
         }
-        let has_failed = self.is_stopped() || self.failed_starts > waiter.failed_starts;
-        has_failed.then(|| Err(self.fault.clone().unwrap_or_else(|| StopReason::Removed.into())))
+        let fault = || Err(self.fault.clone().unwrap_or_else(|| StopReason::Removed.into()));
+        self.has_failed_since(waiter).then(fault)
+    }
+
+    fn has_failed_since(&self, waiter: &Waiter) -> bool {
+        self.is_stopped() || self.failed_starts > waiter.failed_starts
     }
 
     /// Whether a call that must be checked against the list of tools waits for that list.
     pub fn call_awaits_list(&self, call: &Waiter) -> bool {
-        !self.has_listed && !self.is_broken && self.start_result(call).is_none()
+        !self.has_listed && !self.is_broken && !self.has_failed_since(call)
     }
 
     /// Until when a request for a list waits for the first one. `None` if it does not wait.
     pub fn list_deadline(&self) -> Option<Instant> {
-        (!self.has_listed && self.fault.is_none()).then_some(self.list_deadline)
+        let is_coming = !self.has_listed && self.fault.is_none() && self.phase != Phase::Dormant;
+        is_coming.then_some(self.list_deadline)
     }
 }
 

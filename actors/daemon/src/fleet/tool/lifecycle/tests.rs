@@ -137,3 +137,47 @@ fn a_tool_stays_awake_until_its_last_subscriber_leaves() {
     let expected = [Action::AllowSleep(Some(STABLE_AFTER)), Action::Unsubscribe("r".into())];
     assert_eq!(actions(&mut tool, now), expected);
 }
+
+#[test]
+fn a_tool_with_stored_lists_starts_at_its_first_call_and_that_call_learns_of_a_failure() {
+    let (mut tool, now) = launching();
+    assert!(!tool.handle_prepared(true));
+    tool.handle_needed(now);
+    tool.handle_secrets_changed(now);
+    assert_eq!((actions(&mut tool, now), tool.state(false)), (vec![], State::Sleeping));
+    assert_eq!(tool.start_result(&tool.waiter()), Some(Ok(())));
+
+    let mut call = tool.waiter();
+    tool.handle_wanted(now);
+    assert_eq!(actions(&mut tool, now), [Action::Launch]);
+    assert!(tool.handle_prepared(true));
+    crash(&mut tool, now, 0.0);
+    assert_eq!(tool.route(&mut call), Route::Fail);
+}
+
+#[test]
+fn a_call_that_comes_before_the_stored_lists_are_found_starts_the_tool() {
+    let (mut tool, now) = launching();
+    tool.handle_wanted(now);
+    assert!(tool.handle_prepared(true));
+}
+
+#[test]
+fn a_tool_stays_awake_until_its_last_hold_ends() {
+    let (mut tool, now) = running();
+    tool.handle_held();
+    tool.handle_held();
+    tool.handle_released();
+    assert_eq!(actions(&mut tool, now).last(), Some(&Action::AllowSleep(None)));
+    tool.handle_released();
+    assert_eq!(actions(&mut tool, now), [Action::AllowSleep(Some(STABLE_AFTER))]);
+}
+
+#[test]
+fn a_subscription_that_ends_before_the_first_listing_is_ended_at_the_server_too() {
+    let (mut tool, now) = launching();
+    tool.handle_launched();
+    tool.handle_subscribed("r".into());
+    tool.handle_unsubscribed("r".into());
+    assert_eq!(actions(&mut tool, now), [Action::Unsubscribe("r".into())]);
+}

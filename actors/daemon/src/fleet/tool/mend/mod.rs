@@ -43,11 +43,14 @@ enum Shape {
 
 type Members = &'static [(&'static str, Shape)];
 
+/// The required and the optional members of an object.
+type Fields = (Members, Members);
+
 const ICON: Shape = Record(
     &[("src", Text)],
     &[("mimeType", Text), ("sizes", List(&Text)), ("theme", OneOf(&["light", "dark"]))],
 );
-const ITEM: Shape = Record(
+const ITEM: Fields = (
     &[("name", Text)],
     &[("title", Text), ("description", Text), ("icons", List(&ICON)), ("_meta", Record(&[], &[]))],
 );
@@ -59,7 +62,7 @@ const HINTS: Members = &[
     ("openWorldHint", Flag),
 ];
 const EXECUTION: Members = &[("taskSupport", OneOf(&["required", "optional", "forbidden"]))];
-const TOOL: Shape = Record(
+const TOOL: Fields = (
     &[("inputSchema", InputSchema)],
     &[
         ("outputSchema", OutputSchema),
@@ -67,19 +70,17 @@ const TOOL: Shape = Record(
         ("execution", Record(&[], EXECUTION)),
     ],
 );
-const SCHEMA: Shape = Record(&[], &[("$schema", Text), ("required", List(&Text))]);
+const SCHEMA: Fields = (&[], &[("$schema", Text), ("required", List(&Text))]);
 const ANNOTATIONS: Members = &[
     ("audience", List(&OneOf(&["user", "assistant"]))),
     ("priority", Fraction),
     ("lastModified", Time),
 ];
-const RESOURCE: Shape = Record(
-    &[],
-    &[("mimeType", Text), ("size", Integer), ("annotations", Record(&[], ANNOTATIONS))],
-);
+const RESOURCE: Fields =
+    (&[], &[("mimeType", Text), ("size", Integer), ("annotations", Record(&[], ANNOTATIONS))]);
 const ARGUMENT: Shape =
     Record(&[("name", Text)], &[("title", Text), ("description", Text), ("required", Flag)]);
-const PROMPT: Shape = Record(&[], &[("arguments", List(&ARGUMENT))]);
+const PROMPT: Fields = (&[], &[("arguments", List(&ARGUMENT))]);
 
 /// A value's replacement, or `None` if it is sound. An error says why it is of no use.
 type Verdict = Result<Option<Box<RawValue>>, String>;
@@ -87,30 +88,31 @@ type Verdict = Result<Option<Box<RawValue>>, String>;
 /// What was changed, in words. They quote nothing from the server, so they hold no secret.
 pub(super) type Changes = BTreeSet<String>;
 
-/// `key` is the item's name or URI. An error says why the item must be left out.
+/// `key` is the item's name or URI, and `members` are its own. An error says why the item must be
+/// left out.
 pub(super) fn item(
     exchange: Exchange,
     key: &str,
     item: &RawValue,
+    mut members: Object,
 ) -> Result<(Box<RawValue>, Changes), String> {
-    if depth(item.get()) > MAX_DEPTH {
+    if item.get().len() > 2 * MAX_DEPTH && depth(item.get()) > MAX_DEPTH {
         return Err(format!("nests deeper than {MAX_DEPTH} levels"));
     }
-    let (mut item, mut changes) = (item.to_owned(), Changes::new());
-    let members = object(&item)?;
-    if members.get::<String>("name").is_none() {
-        item = members.with("name", key).to_raw();
+    let mut changes = Changes::new();
+    if !members.raw("name").is_some_and(|name| name.get().starts_with('"')) {
+        members.set("name", key);
         changes.insert("its URI is used as its `name`".into());
     }
-    let shape = match exchange {
+    let fields = match exchange {
         Exchange::ListResources | Exchange::ListTemplates => RESOURCE,
         Exchange::ListPrompts => PROMPT,
         _ => TOOL,
     };
-    for shape in [ITEM, shape] {
-        item = shape.mend(&item, &mut changes)?.unwrap_or(item);
+    for fields in [ITEM, fields] {
+        mend_members(fields, &mut members, &mut changes)?;
     }
-    Ok((item, changes))
+    Ok((if changes.is_empty() { item.to_owned() } else { members.to_raw() }, changes))
 }
 
 impl Shape {
@@ -133,7 +135,11 @@ impl Shape {
             Time => require(is_time(&text()), "a time with its offset"),
             OneOf(words) => require(words.contains(&&*text()), &words.join(" or ")),
             List(shape) => list(*shape, value, changes),
-            Record(required, optional) => record(required, optional, value, changes),
+            Record(required, optional) => {
+                let mut members = object(value)?;
+                let is_changed = mend_members((required, optional), &mut members, changes)?;
+                Ok(is_changed.then(|| members.to_raw()))
+            }
             Properties => properties(value),
             InputSchema => input_schema(value, changes),
             OutputSchema => output_schema(value, changes),
@@ -158,13 +164,13 @@ fn list(shape: Shape, value: &RawValue, changes: &mut Changes) -> Verdict {
     is_changed.then(|| RawValue::from_string(json + "]")).transpose().map_err(|it| it.to_string())
 }
 
-fn record(
-    required: Members,
-    optional: Members,
-    value: &RawValue,
+/// Returns whether any was changed. Each change is also added to `changes`.
+fn mend_members(
+    (required, optional): Fields,
+    members: &mut Object,
     changes: &mut Changes,
-) -> Verdict {
-    let (mut members, mut is_changed) = (object(value)?, false);
+) -> Result<bool, String> {
+    let mut is_changed = false;
     for (place, &(name, shape)) in required.iter().chain(optional).enumerate() {
         let is_required = place < required.len();
         let Some(value) = members.raw(name).or(is_required.then_some(RawValue::NULL)) else {
@@ -188,7 +194,7 @@ fn record(
         }
         is_changed = true;
     }
-    Ok(is_changed.then(|| members.to_raw()))
+    Ok(is_changed)
 }
 
 /// Clients want each property's schema to be an object.
@@ -215,12 +221,14 @@ fn input_schema(value: &RawValue, changes: &mut Changes) -> Verdict {
         return Ok(Some(raw(&json!({ "type": "object" }))));
     }
     let members = object(value)?;
-    let kinds = members.get("type").or_else(|| members.get("type").map(|kind| vec![kind]));
+    let kinds = || members.get("type").or_else(|| members.get("type").map(|kind| vec![kind]));
     let is_object = |kind: &String| kind.eq_ignore_ascii_case("object");
-    if kinds.is_some_and(|kinds: Vec<String>| !kinds.iter().any(is_object)) {
+    if members.get("type") != Some("object")
+        && kinds().is_some_and(|kinds: Vec<String>| !kinds.iter().any(is_object))
+    {
         return Err("does not describe an object".into());
     }
-    let mended = object_schema(value, changes)?;
+    let mended = object_schema(members, changes)?;
     let resolved = schema::without_dangling_references(mended.as_deref().unwrap_or(value));
     if resolved.is_some() {
         changes.insert("a `$ref` that leads nowhere is removed".into());
@@ -235,24 +243,24 @@ fn output_schema(value: &RawValue, changes: &mut Changes) -> Verdict {
     if members.get("type") != Some("object") && !is_implied {
         return Err("does not describe an object".into());
     }
-    let mended = object_schema(value, changes)?;
+    let mended = object_schema(members, changes)?;
     schema::check(mended.as_deref().unwrap_or(value))?;
     Ok(mended)
 }
 
 /// Mends the top level of a schema that is known to describe an object.
-fn object_schema(value: &RawValue, changes: &mut Changes) -> Verdict {
-    let (members, mut mended) = (object(value)?, None);
-    let has_properties = members.raw("properties").is_some();
-    if members.get("type") != Some("object") {
+fn object_schema(mut members: Object, changes: &mut Changes) -> Verdict {
+    const PROPERTIES: Fields = (&[("properties", Properties)], &[]);
+    let mut is_changed = members.get("type") != Some("object");
+    if is_changed {
         changes.insert("`type` is set to \"object\"".into());
-        mended = Some(members.with("type", "object").to_raw());
+        members.set("type", "object");
     }
-    const PROPERTIES: Shape = Record(&[("properties", Properties)], &[]);
-    for shape in has_properties.then_some(PROPERTIES).into_iter().chain([SCHEMA]) {
-        mended = shape.mend(mended.as_deref().unwrap_or(value), changes)?.or(mended);
+    if members.raw("properties").is_some() {
+        is_changed |= mend_members(PROPERTIES, &mut members, changes)?;
     }
-    Ok(mended)
+    is_changed |= mend_members(SCHEMA, &mut members, changes)?;
+    Ok(is_changed.then(|| members.to_raw()))
 }
 
 /// Whether it is a way to write `{}`. PHP and Lua write an empty object as `[]`.

@@ -2,11 +2,15 @@ use serde_json::Value;
 
 use super::*;
 
+fn mend_tool(tool: &RawValue) -> Result<(Box<RawValue>, Changes), String> {
+    item(Exchange::ListTools, "t", tool, object(tool).unwrap())
+}
+
 /// What becomes of one member of a tool: `null` if it is removed, `None` if the tool is left out.
 fn mended(member: &str, value: Value) -> Option<Value> {
     let mut tool = json!({ "name": "t", "inputSchema": { "type": "object" } });
     tool[member] = value;
-    let (json, changes) = item(Exchange::ListTools, "t", &raw(&tool)).ok()?;
+    let (json, changes) = mend_tool(&raw(&tool)).ok()?;
     let mended: Value = serde_json::from_str(json.get()).unwrap();
     assert_eq!(changes.is_empty(), mended == tool, "{changes:?}");
     Some(mended[member].clone())
@@ -16,8 +20,7 @@ fn mended(member: &str, value: Value) -> Option<Value> {
 fn a_sound_item_keeps_its_bytes() {
     let json = r##"{"name": "t", "x":1.50e3, "inputSchema":{"type":"object", "$defs":{"a b":{}},
         "properties":{"z":{"$ref":"#/$defs/a%20b"}, "$ref":{"default":{"$ref":"#/data"}}}}}"##;
-    let (kept, changes) =
-        item(Exchange::ListTools, "t", serde_json::from_str(json).unwrap()).unwrap();
+    let (kept, changes) = mend_tool(serde_json::from_str(json).unwrap()).unwrap();
     assert_eq!((kept.get(), changes.len()), (json, 0));
 }
 

@@ -10,23 +10,44 @@ from calls import calls, large, secrets
 from containers import fleet, idle, memory, sleepers, starts
 from data import database, mounts
 from limits import limits
+from logins import logins
 from table import HEAD
 
-ALL = (calls, secrets, broker, large, starts, memory, sleepers, idle, fleet, mounts, database, limits)
+ALL = (
+    calls,
+    secrets,
+    broker,
+    logins,
+    large,
+    starts,
+    memory,
+    sleepers,
+    idle,
+    fleet,
+    mounts,
+    database,
+    limits,
+)
 WORK = {it.__name__: it for it in ALL}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benches/run", description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("work", nargs="*", help=f"any of {', '.join(WORK)}; by default all")
+    parser.add_argument(
+        "work", nargs="*", help=f"any of {', '.join(WORK)}; by default all"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.work) - WORK.keys():
         parser.error(f"no work {', '.join(unknown)}; choose from {', '.join(WORK)}")
 
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    print(f"{os.cpu_count()} cores ({', '.join(set(models))}), Linux {os.uname().release}")
-    print(f"Load before the first round: {os.getloadavg()[0]:.1f}\n\n{HEAD}", flush=True)
+    print(
+        f"{os.cpu_count()} cores ({', '.join(set(models))}), Linux {os.uname().release}"
+    )
+    print(
+        f"Load before the first round: {os.getloadavg()[0]:.1f}\n\n{HEAD}", flush=True
+    )
     for name in arguments.work or WORK:
         for row in WORK[name](arguments.rounds):
             print(row, flush=True)

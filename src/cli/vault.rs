@@ -27,6 +27,13 @@ pub(super) enum Command {
     },
     /// Add a value to a key, so that one more container can hold the key at a time
     Add(NewValue),
+    /// Let a program in a container log in, and store its login in the key
+    Capture {
+        key: VaultKey,
+        /// How long to wait for the login
+        #[arg(long, default_value = "10m", value_parser = humantime::parse_duration)]
+        timeout: Duration,
+    },
     /// Print a value
     Get {
         key: VaultKey,
@@ -94,6 +101,7 @@ pub(super) async fn run(command: Command, config: Option<&Path>) -> Result<()> {
     match command {
         Command::Set { value, slot } => insert(&address, value, false, slot).await,
         Command::Add(value) => insert(&address, value, true, None).await,
+        Command::Capture { key, timeout } => capture(&address, key, timeout).await,
         Command::Get { key, slot, version } => {
             let value =
                 address.connect_or_open().await?.one(VaultGet { key, slot, version }).await?;
@@ -129,6 +137,29 @@ pub(super) async fn run(command: Command, config: Option<&Path>) -> Result<()> {
         }
         Command::Rekey { to } => rekey(&address, to).await,
     }
+}
+
+async fn capture(address: &Address, key: VaultKey, timeout: Duration) -> Result<()> {
+    let seconds = timeout.as_secs().try_into().unwrap_or(u32::MAX);
+    let daemon = address.connect().await?;
+    let mut steps = daemon.call(VaultCapture { key: key.clone(), seconds });
+    while let Some(step) = steps.next().await? {
+        match step {
+            Capturing::Waiting => output::note(format_args!(
+                "for {}, any container that holds {key} may replace its login; now run the program's login command in one, as with `purser exec AGENT -- COMMAND`",
+                humantime::format_duration(timeout)
+            )),
+            Capturing::Stored { holder, has_file } => {
+                output::line(format_args!("stored {key}: the login of {holder}"))?;
+                if !has_file {
+                    output::note(
+                        "note: only its tokens are stored, since the program did not save them in the secret's `file`; check that path",
+                    );
+                }
+            }
+        }
+    }
+    Ok(())
 }
 
 async fn rekey(address: &Address, to: Option<PathBuf>) -> Result<()> {

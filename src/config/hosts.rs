@@ -6,6 +6,7 @@ use purser_wire::payload::secret::Mode;
 
 use super::error::Checked;
 use super::node::{Node, Table};
+use super::oauth;
 
 pub(super) const KEYS: &[&str] = &["hosts", "query", "path"];
 
@@ -15,10 +16,11 @@ const FLAGS: &[(&str, bool)] = &[("true", true), ("false", false)];
 /// Reads them for each of the entry's secrets, which `container` has already.
 pub(super) fn read(entry: &Table, container: &mut ContainerConfig) -> Checked<()> {
     for node in entry.table("secrets")?.nodes() {
-        let Some(secret) = brokered(node.table()?)? else { continue };
+        let secret = oauth::read(node, brokered(node.table()?)?, container)?;
+        let Some(secret) = secret else { continue };
         if container.entry.secrets.get(&node.key).is_some_and(|it| it.mode == Mode::Rotating) {
             let cause = "a rotating secret cannot have `hosts`, since the program writes its value";
-            return Err(node.problem(cause, "remove `hosts`, or the `mode`"));
+            return Err(node.problem(cause, "remove `hosts`, or use mode = \"oauth\""));
         }
         if container.network == Network::None {
             let cause = "the secret has `hosts`, and the container has no network";

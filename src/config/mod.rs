@@ -17,6 +17,7 @@ mod mounts;
 mod nearest;
 mod network;
 mod node;
+mod oauth;
 mod package;
 mod permissions;
 mod providers;

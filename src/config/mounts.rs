@@ -83,7 +83,9 @@ pub(super) fn check_agent(keys: &Table, agent: &AgentConfig, tools: &Tools) -> C
                     "give the agent an `image`, or list a tool that has `volumes` instead",
                 ));
             };
-            if let Some(secret) = secret_files(container).find(|file| file.starts_with(source)) {
+            let secrets = container.entry.secrets.values().filter(|spec| !spec.is_copy);
+            let mut files = secrets.filter_map(|spec| spec.file.as_ref());
+            if let Some(secret) = files.find(|file| file.starts_with(source)) {
                 return Err(node.problem(
                     format!(
                         "{name} mounts {source}, which would show it the agent's secret in {secret}"

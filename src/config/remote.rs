@@ -6,7 +6,6 @@ use purser_daemon::config::{Brokered, BrokeredHost, ContainerConfig};
 use purser_wire::payload::adapter::{Program, SecretSpec};
 use purser_wire::payload::egress::Host;
 use purser_wire::payload::sandbox::Network;
-use purser_wire::payload::secret::Mode;
 use purser_wire::pem;
 use reqwest::Url;
 use reqwest::header::{HeaderName, HeaderValue};
@@ -68,7 +67,7 @@ pub(super) fn read(
     entry.program = Program::Http { port: bridge::PORT, path: "/".into() };
     for name in remote.secrets.keys() {
         let env = Some(bridge::secret_variable(name));
-        entry.secrets.insert(name.clone(), SecretSpec { mode: Mode::Fixed, env, file: None });
+        entry.secrets.insert(name.clone(), SecretSpec { env, ..SecretSpec::default() });
     }
     entry.env.insert(bridge::VARIABLE.into(), serde_json::json!(remote).to_string());
     for node in table.table("secrets")?.nodes() {

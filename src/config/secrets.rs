@@ -8,11 +8,13 @@ use purser_wire::payload::secret::Mode;
 
 use super::container::variable_name;
 use super::error::Checked;
-use super::hosts;
 use super::node::{Node, Table};
+use super::{hosts, oauth};
 
 const KEYS: &[&str] = &["mode", "env", "file"];
-const MODES: &[(&str, Mode)] = &[("fixed", Mode::Fixed), ("rotating", Mode::Rotating)];
+/// On the wire, a login is a fixed secret whose value is its copy.
+const MODES: &[(&str, Mode)] =
+    &[("fixed", Mode::Fixed), ("rotating", Mode::Rotating), ("oauth", Mode::Fixed)];
 
 /// `mounts` are the paths of the container's volumes, and whether each is read-only.
 pub(super) fn read(
@@ -25,7 +27,7 @@ pub(super) fn read(
         let spec = spec(node)?;
         check_fit(node, &spec, program)?;
         if let Some(file) = &spec.file {
-            check_file(node, file, spec.mode, mounts)?;
+            check_file(node, file, &spec, mounts)?;
         }
         if let Some((other, _)) = specs.iter().find(|(_, other)| collide(&spec, other)) {
             let cause = format!("this secret goes to the same place as the secret {other}");
@@ -58,11 +60,12 @@ pub(super) fn table<'a>(node: &'a Node, example: &str) -> Checked<&'a Table> {
 
 fn spec(node: &Node) -> Checked<SecretSpec> {
     let table = table(node, "{ env = \"TOKEN\" }")?;
-    table.allow(&[KEYS, hosts::KEYS])?;
+    table.allow(&[KEYS, hosts::KEYS, oauth::KEYS])?;
     Ok(SecretSpec {
         mode: table.read("mode", |mode| mode.one_of(MODES))?.unwrap_or_default(),
         env: table.read("env", |env| variable_name(env, env.text()?))?,
         file: table.read("file", |file| file.parse(file.text()?))?,
+        is_copy: oauth::is_chosen(table),
     })
 }
 
@@ -72,6 +75,9 @@ fn check_fit(node: &Node, spec: &SecretSpec, program: &Program) -> Checked<()> {
         (true, _, None, None) => return Ok(()),
         (true, ..) => {
             ("a native program is handed its secrets directly", "remove `env` and `file`")
+        }
+        (false, _, Some(_), _) | (false, _, _, None) if spec.is_copy => {
+            ("a login goes in the file where its program keeps it", "set `file`, and no `env`")
         }
         (false, Mode::Rotating, Some(_), _) => (
             "a rotating secret cannot go in a variable, from which no new value can be read back",
@@ -89,7 +95,7 @@ fn check_fit(node: &Node, spec: &SecretSpec, program: &Program) -> Checked<()> {
 fn check_file(
     node: &Node,
     file: &ContainerPath,
-    mode: Mode,
+    spec: &SecretSpec,
     mounts: &[(ContainerPath, bool)],
 ) -> Checked<()> {
     let volume_at = |path: &ContainerPath| mounts.iter().find(|(at, _)| at == path);
@@ -97,7 +103,15 @@ fn check_file(
         let cause = format!("{file} is a mount point, so the secret cannot be written there");
         return Err(node.problem(cause, "name a file such as /run/login/token"));
     };
-    let is_refused = match (mode, volume_at(&folder)) {
+    if spec.is_copy {
+        let around = mounts.iter().filter(|(at, _)| folder.starts_with(at)).max();
+        return around.filter(|(_, read_only)| *read_only).map_or(Ok(()), |(at, _)| {
+            let cause =
+                format!("the volume at {at} is read-only, and a program rewrites its login");
+            Err(node.problem(cause, "put the file elsewhere, or make the volume writable"))
+        });
+    }
+    let is_refused = match (spec.mode, volume_at(&folder)) {
         (Mode::Rotating, Some((_, read_only))) => *read_only,
         (Mode::Rotating, None) => folder.is_root(),
         (Mode::Fixed, volume) => volume.is_some(),

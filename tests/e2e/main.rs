@@ -29,6 +29,7 @@ mod jobs;
 mod kubernetes;
 mod limits;
 mod login_folder;
+mod logins;
 mod logs;
 mod monitoring;
 mod mounts;

@@ -222,6 +222,9 @@ pub enum Channel {
     ///
     /// Between activities it says that more of a reply has come for the frozen program.
     Unsettled,
+    /// Extension: reads the file of a secret that [is a copy](crate::payload::adapter::SecretSpec).
+    /// The request is the secret's name. The answer is `[0]` and the file's text, or a bare finish.
+    CopyFile,
     /// Extension: as [`Self::Dequeue`], and also ends the processes of a stock agent's message that
     /// has begun. The answer is `[0]` once the message is withdrawn or its loop has ended.
     Interrupt,
@@ -264,6 +267,9 @@ const WITH_MCP: [(u8, Channel); 2] = [(134, Dialogue), (135, Response)];
 
 /// Opened only towards a tool, by the side that feeds it.
 const SLEEP: (u8, Channel) = (141, Sleep);
+
+/// Opened by the side that feeds.
+const COPY_FILE: (u8, Channel) = (162, CopyFile);
 
 /// Opened only towards the daemon.
 const UNSETTLED: (u8, Channel) = (142, Unsettled);
@@ -388,6 +394,7 @@ impl Tags {
             .chain(has(Secrets).then_some(SLEEP))
             .filter(move |_| has(Notifications))
             .chain(EXEC.into_iter().filter(move |_| has(Secrets)))
+            .chain(has(Secrets).then_some(COPY_FILE))
             .chain(has(Enqueue).then_some(INTERRUPT))
             .chain(goes_to_daemon.then_some(UNSETTLED))
             .chain((self.extensions.contains(&Status) || has(Registration)).then_some(BROKER))

@@ -239,3 +239,28 @@ fn a_remote_servers_mistake_is_named_and_its_url_and_headers_are_not_shown() {
         assert!(error.contains(reason) && !error.contains("hunter2"), "{error}");
     }
 }
+
+#[test]
+fn a_login_needs_a_file_an_issuer_and_hosts() {
+    let (url, hosts) = ("token_url = 'https://a.example/token'", "hosts = ['b.example']");
+    let login = |keys: &str| format!("secrets.L = {{ mode = 'oauth', {keys} }}");
+    let whole = format!("file = '/l/a.json', {url}, {hosts}");
+    let cases = [
+        (login(&format!("env = 'L', {url}, {hosts}")), "set `file`"),
+        (login(&format!("file = '/l/a.json', {hosts}")), "no `token_url`"),
+        (login(&format!("file = '/l/a.json', {url}")), "no `hosts`"),
+        (login(&whole.replace("https://", "")), "an endpoint's URL"),
+        (login(&format!("{whole}, fields.refresh = 'rt'")), "refresh_token"),
+        (format!("secrets.L = {{ {whole} }}"), "add mode = \"oauth\""),
+        (format!("volumes = ['v:/l:ro']\n{}", login(&whole)), "read-only"),
+        (
+            format!(
+                "{}\n{}",
+                login(&whole).replace(".L", ".K").replace("/l/", "/k/"),
+                login(&whole)
+            ),
+            "the same `token_url`",
+        ),
+    ];
+    refuses(TOOL, &cases.each_ref().map(|(keys, expected)| (&**keys, *expected)));
+}

@@ -3,6 +3,7 @@
 //! `PURSER_FAULTS` is their number and `PURSER_SEED` chooses them. Timing is the machine's own,
 //! so a seed repeats the faults and not the history.
 
+mod brokered;
 mod fault;
 mod jobs;
 mod load;

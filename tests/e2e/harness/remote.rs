@@ -15,13 +15,17 @@ pub(crate) fn token(identity: &str) -> String {
     format!("the-token-of-{identity}-is-long-enough")
 }
 
-/// The keys of a toolbox that can run on a remote provider, and so has no host volume. The daemon
-/// holds its image, except on a cluster, where the image must be in a registry.
-pub(crate) fn portable_tool() -> String {
-    let image = match cluster::is_in_use() {
+/// The daemon holds this image, except on a cluster, where it must be in a registry.
+pub(crate) fn portable_image() -> String {
+    match cluster::is_in_use() {
         true => format!("{}/box", cluster::registry()),
         false => format!("oci:{}", fixture("images").join("toolbox").display()),
-    };
+    }
+}
+
+/// The keys of a toolbox that can run on a remote provider, and so has no host volume.
+pub(crate) fn portable_tool() -> String {
+    let image = portable_image();
     format!(
         "image = '{image}'\ncommand = ['python3', '-S', '/programs/stdio_server.py']\nstart_timeout = '2m'"
     )

@@ -8,7 +8,8 @@
 //! ```
 //!
 //! [`daemon`], [`provider`] and [`proxy`] pass the actions of each machine on as events of another.
-//! [`world`] models the rest, and [`invariants`] checks what happens.
+//! [`world`] models the rest, and [`invariants`] checks what happens. [`logins`] has the histories of
+//! a login that the daemon refreshes itself.
 
 #![allow(unreachable_pub, reason = "a test exports nothing")]
 #![allow(clippy::unwrap_used, reason = "a panic fails the history")]
@@ -16,6 +17,7 @@
 mod agenda;
 mod daemon;
 mod invariants;
+mod logins;
 mod provider;
 mod proxy;
 mod world;

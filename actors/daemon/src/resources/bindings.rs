@@ -94,10 +94,7 @@ pub(crate) mod tests {
 
     /// `TOKEN` is listed as fixed, and bound to `key` if there is one.
     pub(crate) fn bindings(key: Option<&str>) -> Bindings {
-        let secrets = BTreeMap::from([(
-            "TOKEN".into(),
-            SecretSpec { mode: Mode::Fixed, env: None, file: None },
-        )]);
+        let secrets = BTreeMap::from([("TOKEN".into(), SecretSpec::default())]);
         let bind = ["TOKEN", "OTHER"]
             .into_iter()
             .filter_map(|name| Some((name.into(), key?.parse().unwrap())));

@@ -229,8 +229,8 @@ fn secret_mounts(entry: &Entry, volumes: &[Volume]) -> Sandbox {
         let around = volumes.iter().filter(|volume| folder.starts_with(&volume.path));
         around.max_by_key(|volume| &volume.path)
     };
-    let specs = entry.secrets.values().filter_map(|SecretSpec { file, mode, .. }| {
-        let file = file.as_ref()?;
+    let specs = entry.secrets.values().filter_map(|SecretSpec { file, mode, is_copy, .. }| {
+        let file = file.as_ref().filter(|_| !is_copy)?;
         Some((file, file.split()?.0, *mode))
     });
     let rotating = specs.clone().filter(|(.., mode)| *mode == Mode::Rotating);

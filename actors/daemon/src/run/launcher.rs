@@ -101,8 +101,9 @@ impl Launcher {
         };
         let Blueprint { kind, is_stock, start_timeout, .. } = blueprint;
         let settings = Settings { kind, is_stock, start_timeout, timeout };
-        let secrets = Secrets::new(self.vault.clone(), launch.holder, launch.bindings, broker);
         let (scope, events) = provider.open(blueprint.request());
+        broker.iter().for_each(|broker| broker.attach(scope.clone(), Tags::run_client(kind)));
+        let secrets = Secrets::new(self.vault.clone(), launch.holder, launch.bindings, broker);
         let actor = RunActor::new(settings, scope, deploy, secrets, services, &launch.span);
         Ok(Run::start(actor, events))
     }

@@ -160,6 +160,11 @@ impl Begin {
             Channel::Checkpoint => self.open_checkpoint(responder),
             Channel::Postgres | Channel::Daemon => self.halves.join(channel, &body, responder),
             Channel::Sleep => self.sleep(responder, ctx),
+            Channel::CopyFile => {
+                if let Some(text) = self.program.holder.read_copy(&body) {
+                    responder.answer(outcome::ok(text.as_bytes()));
+                }
+            }
             Channel::Info => responder.answer(info::answer()),
             Channel::Output => self.program.output.serve(responder),
             _ => {}

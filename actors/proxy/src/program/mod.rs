@@ -68,6 +68,11 @@ pub(crate) trait Holder {
         Values::new()
     }
 
+    /// What the program has made of the copy of a login, which is the secret `name`.
+    fn read_copy(&self, _name: &[u8]) -> Option<String> {
+        None
+    }
+
     /// Writes the files beside a login that are only in memory to their volume. Call it after ending
     /// the program. A collect and a sleep do this themselves.
     fn save_files(self: Rc<Self>) -> LocalBoxFuture<'static, ()> {
@@ -164,7 +169,7 @@ impl Program {
 /// Where the adapter puts secrets, for a begin with these arguments.
 pub(crate) fn secret_files(arguments: &RawValue) -> Vec<ContainerPath> {
     let specs = read_entry(arguments).into_iter().flatten().flat_map(|entry| entry.secrets);
-    specs.filter_map(|(_, spec)| spec.file).collect()
+    specs.filter_map(|(_, spec)| spec.file.filter(|_| !spec.is_copy)).collect()
 }
 
 fn read_entry(arguments: &RawValue) -> Result<Option<Entry>, Failure> {

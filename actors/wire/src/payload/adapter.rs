@@ -67,7 +67,7 @@ pub enum Program {
 }
 
 /// Whether a secret rotates and, for a stock program, where the proxy puts its value.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SecretSpec {
     pub mode: Mode,
@@ -77,4 +77,8 @@ pub struct SecretSpec {
     /// The file that gets the value.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub file: Option<ContainerPath>,
+    /// The value is the copy of a login, with placeholders for its tokens. So its file may lie on a
+    /// volume, and the program may replace it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_copy: bool,
 }

@@ -15,6 +15,9 @@ use super::Failure;
 /// The text that replaces a secret's value in logs and errors.
 pub const MASK: &str = "[secret]";
 
+/// Every placeholder in the copy of a login has this, so a copy can be told from a real login.
+pub const PLACEHOLDER_TAG: &str = "PurserCopy";
+
 /// The longest that a proxy delays an Inactive to let the program's network requests finish.
 pub const SETTLE_TIME: Duration = Duration::from_secs(15);
 

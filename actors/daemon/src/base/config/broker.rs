@@ -9,7 +9,7 @@ use purser_wire::payload::egress::{Host, InvalidHost, Pattern};
 use purser_wire::payload::sandbox::Network;
 use url::Url;
 
-use super::ContainerConfig;
+use super::{ContainerConfig, OAuth};
 
 /// A secret of which the program gets only a placeholder.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -27,6 +27,8 @@ pub enum BrokeredKind {
     /// The vault's value is sent as it is.
     #[default]
     Key,
+    /// The vault's value is a login file, which the daemon refreshes.
+    OAuth(Box<OAuth>),
 }
 
 /// One item of a secret's `hosts`. It is displayed as an entry of `network`.

@@ -31,7 +31,7 @@ pub use self::database::{DatabaseConfig, DatabaseUrl, InvalidDatabaseUrl};
 pub use self::filter::NameFilter;
 pub(crate) use self::filter::fits;
 pub use self::names::{AgentName, InvalidName, ProviderName, ToolName, VaultKey};
-pub use self::oauth::TokenFields;
+pub use self::oauth::{OAuth, TokenFields};
 pub use self::provider::{InvalidUrl, Placement, ProviderUrl, RemoteProvider};
 pub use self::schedule::{Cron, InvalidCron, Schedule};
 

@@ -308,6 +308,13 @@ methods! {
         key: VaultKey,
     } -> Version;
 
+    /// Lets one program that holds the key log in, and stores its login. It ends with its scope.
+    "vault.capture": VaultCapture {
+        key: VaultKey,
+        /// The time limit.
+        seconds: u32,
+    } -> Capturing;
+
     /// Makes an earlier version current. One response.
     "vault.restore": VaultRestore {
         key: VaultKey,
@@ -335,6 +342,18 @@ pub enum ExecEvent {
     /// The image or the vault key that the container is waiting for.
     Waiting(String),
     Ready(ExecId),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Capturing {
+    /// A program may log in now.
+    Waiting,
+    Stored {
+        holder: String,
+        /// Whether the program's own file is stored, and not only its tokens.
+        has_file: bool,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

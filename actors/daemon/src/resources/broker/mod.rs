@@ -17,6 +17,7 @@ mod connection;
 mod credential;
 mod echoes;
 mod key;
+pub(crate) mod oauth;
 mod placeholder;
 mod refusal;
 mod route;
@@ -32,21 +33,31 @@ use std::rc::Rc;
 use self::authority::Authority;
 use self::credential::Credential;
 use self::key::Key;
+use self::oauth::{AllPlaceholders, OAuthLogin};
 pub(crate) use self::session::Session;
 use crate::base::config::{Brokered, BrokeredKind};
+use crate::resources::logins::Logins;
 use crate::resources::vault::{Holder, Vault};
 
 /// What all runs share.
 pub(crate) struct Broker {
     vault: Vault,
+    logins: Logins,
+    placeholders: AllPlaceholders,
     authority: Authority,
     /// How many requests got a value, by the secret's name and the entry of its `hosts`.
     uses: RefCell<BTreeMap<(String, String), u64>>,
 }
 
 impl Broker {
-    pub(crate) fn new(vault: Vault) -> Rc<Self> {
-        Rc::new(Self { vault, authority: Authority::new(), uses: RefCell::default() })
+    pub(crate) fn new(vault: Vault, logins: Logins) -> Rc<Self> {
+        Rc::new(Self {
+            vault,
+            logins,
+            placeholders: AllPlaceholders::default(),
+            authority: Authority::new(),
+            uses: RefCell::default(),
+        })
     }
 
     /// The certificate that a container must trust, as PEM.
@@ -62,9 +73,13 @@ impl Broker {
         *self.uses.borrow_mut().entry((secret.to_owned(), host)).or_default() += 1;
     }
 
-    fn credential(&self, name: &str, secret: &Brokered, _holder: &Holder) -> Rc<dyn Credential> {
+    fn credential(&self, name: &str, secret: &Brokered, holder: &Holder) -> Rc<dyn Credential> {
         match &secret.kind {
             BrokeredKind::Key => Rc::new(Key::new(name, self.vault.clone())),
+            BrokeredKind::OAuth(config) => {
+                let (logins, placeholders) = (self.logins.clone(), self.placeholders.clone());
+                Rc::new(OAuthLogin::new(name, config, holder, logins, placeholders))
+            }
         }
     }
 }

@@ -10,6 +10,8 @@ use hyper::http::request::Parts;
 use hyper::http::uri::{Authority, Uri};
 use hyper::{Method, Request, Response, StatusCode, Version};
 use purser_wire::payload::broker::{ERROR_HEADER, is_loopback};
+use purser_wire::payload::outcome;
+use purser_wire::tags::Channel;
 use secrecy::ExposeSecret;
 use tracing::{Span, info, warn};
 
@@ -76,6 +78,13 @@ impl Route {
 
     pub(super) fn span(&self) -> &Span {
         &self.span
+    }
+
+    /// What the program has made of the file with the copy of its login.
+    pub(super) async fn read_copy(&self, secret: &str) -> Option<String> {
+        let (scope, tags) = self.session.run.get()?;
+        let answer = scope.open(tags.request(Channel::CopyFile, secret.as_bytes())).one().await;
+        String::from_utf8(outcome::decode(&answer.ok()?).ok()?.into()).ok()
     }
 
     pub(super) fn upstream(&self) -> &Upstream {
@@ -194,7 +203,7 @@ fn path_and_query(uri: &Uri) -> &str {
 }
 
 /// Makes a request's headers fit either version of HTTP, and asks for a response that can be masked.
-fn prepare(headers: &mut HeaderMap) {
+pub(super) fn prepare(headers: &mut HeaderMap) {
     remove_hop_by_hop(headers);
     // HTTP/2 may split this header, and HTTP/1.1 may not.
     let cookies: Vec<_> = headers.get_all(header::COOKIE).iter().map(|it| it.as_bytes()).collect();

@@ -1,10 +1,13 @@
 //! The broker's state for one run. A placeholder is known only here, so it is good only from that
 //! run's container.
 
+use std::cell::OnceCell;
 use std::rc::Rc;
 
+use purser_wire::Scope;
 use purser_wire::payload::sandbox::Network;
 use purser_wire::payload::secret::Values;
+use purser_wire::tags::Tags;
 use tokio::sync::Semaphore;
 
 use super::credential::Credential;
@@ -25,6 +28,8 @@ pub(super) const MAX_REQUESTS: usize = 1024;
 pub(crate) struct Session {
     pub(super) broker: Rc<Broker>,
     secrets: Vec<BrokeredSecret>,
+    /// The run's scope, and the tags of the channels that the daemon opens on it.
+    pub(super) run: OnceCell<(Scope, Tags)>,
     pub(super) upstream: Upstream,
     pub(super) connections: Semaphore,
     pub(super) requests: Semaphore,
@@ -57,11 +62,16 @@ impl Session {
         Some(Rc::new(Self {
             broker: broker.clone(),
             secrets: secrets.collect(),
+            run: OnceCell::new(),
             upstream: Upstream::new(&network, &blueprint.authorities),
             connections: Semaphore::new(MAX_CONNECTIONS),
             requests: Semaphore::new(MAX_REQUESTS),
             signing_memory: Semaphore::new(2 * aws::MAX_BODY),
         }))
+    }
+
+    pub(crate) fn attach(&self, scope: Scope, tags: Tags) {
+        self.run.get_or_init(|| (scope, tags));
     }
 
     pub(crate) fn bind(&self, bindings: &Bindings) {

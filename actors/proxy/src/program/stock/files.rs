@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -20,8 +21,6 @@ use crate::file::{ReadError, is_mounted, read_text};
 use crate::files::{Files, SecretName};
 use crate::process::Owner;
 use crate::program::secret_failure;
-
-const TEMPORARY_NAME: &str = ".purser-feed.tmp";
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum NoValue {
@@ -93,7 +92,7 @@ pub(super) fn open_all(
     let failure = |name: &str, path: &ContainerPath, error: &dyn Display| {
         secret_failure(name, format!("cannot use {path}: {error}"))
     };
-    let specs = specs.iter().filter_map(|(name, spec)| {
+    let specs = specs.iter().filter(|(_, spec)| !spec.is_copy).filter_map(|(name, spec)| {
         Some((name, spec.file.as_ref()?, spec.mode == secret::Mode::Rotating))
     });
     let is_in = |path: &ContainerPath, folder: &ContainerPath| {
@@ -152,8 +151,7 @@ impl SecretFile {
     fn new(path: &ContainerPath, folder: File, owner: Owner) -> io::Result<Self> {
         let (_, name) = path.split().ok_or(io::ErrorKind::IsADirectory)?;
         let (placeholder, folder_identity) = (placeholder(&folder, name)?, folder_identity(path)?);
-        let is_in_root = folder.metadata()?.dev() == fs::metadata("/")?.dev();
-        if placeholder.is_none() && !is_in_root && !is_in_memory(&folder)? {
+        if placeholder.is_none() && !is_in_root(&folder)? && !is_in_memory(&folder)? {
             let why = "it leads into a volume, which would keep the value; choose another `file`";
             return Err(io::Error::other(why));
         }
@@ -178,20 +176,10 @@ impl SecretFile {
         let text = value.expose_text().into_owned();
         match &self.placeholder {
             Some(file) => file.set_len(0).and_then(|()| file.write_all_at(text.as_bytes(), 0))?,
-            None => self.rename_into_place(&text)?,
+            None => rename_into_place(&self.folder, &self.name, &text, self.owner)?,
         }
         self.known.replace(Some(Known { form: Form::of(value), text, value: value.clone() }));
         Ok(())
-    }
-
-    fn rename_into_place(&self, text: &str) -> io::Result<()> {
-        rustix::fs::unlinkat(&self.folder, TEMPORARY_NAME, AtFlags::empty()).ok();
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file =
-            rustix::fs::openat(&self.folder, TEMPORARY_NAME, flags, Mode::RUSR | Mode::WUSR)?;
-        self.owner.give(&file)?;
-        File::from(file).write_all(text.as_bytes())?;
-        Ok(rustix::fs::renameat(&self.folder, TEMPORARY_NAME, &self.folder, &self.name)?)
     }
 
     pub(super) fn read(&self) -> Result<Secret, NoValue> {
@@ -211,6 +199,28 @@ impl SecretFile {
     fn is_in_place(&self) -> bool {
         folder_identity(&self.path).is_ok_and(|found| found == self.folder_identity)
     }
+}
+
+/// Replaces whatever has this name, and follows no link.
+pub(super) fn rename_into_place(
+    folder: &File,
+    name: &str,
+    text: &str,
+    owner: Owner,
+) -> io::Result<()> {
+    // Another container may be writing to the same folder.
+    let temporary = format!(".purser-feed.{:x}.tmp", RandomState::new().hash_one(name));
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    let file = rustix::fs::openat(folder, &temporary, flags, Mode::RUSR | Mode::WUSR)?;
+    let written = owner.give(&file).and_then(|()| File::from(file).write_all(text.as_bytes()));
+    written
+        .and_then(|()| Ok(rustix::fs::renameat(folder, &temporary, folder, name)?))
+        .inspect_err(|_| _ = rustix::fs::unlinkat(folder, &temporary, AtFlags::empty()))
+}
+
+/// Whether the folder is in the container's own layer.
+pub(super) fn is_in_root(folder: &File) -> io::Result<bool> {
+    Ok(folder.metadata()?.dev() == fs::metadata("/")?.dev())
 }
 
 /// A device's major and minor number, and an inode.

@@ -1,6 +1,7 @@
 //! The adapter, which implements the program's contract for an unmodified MCP server or command.
 
 mod command;
+mod copy;
 mod files;
 mod secrets;
 mod server;

@@ -13,11 +13,12 @@ use purser_wire::payload::Failure;
 use purser_wire::payload::adapter::SecretSpec;
 use purser_wire::payload::secret::{Mode, Secret, Values};
 
+use super::copy::CopyFile;
 use super::files::{SecretFile, Watcher, open_all};
 use crate::file::MAX_FILE;
 use crate::files::{Ending, Files, Saver};
 use crate::output::Output;
-use crate::process::{Init, Launch};
+use crate::process::{Init, Launch, Owner};
 use crate::program::{Holder, secret_failure};
 
 /// The kernel's limit on one variable, with its name.
@@ -35,6 +36,7 @@ struct DeclaredSecret {
     mode: Mode,
     env: Option<String>,
     file: Option<SecretFile>,
+    copy: Option<CopyFile>,
 }
 
 pub(super) struct Secrets {
@@ -59,8 +61,9 @@ impl Secrets {
         specs: &BTreeMap<String, SecretSpec>,
     ) -> Result<Rc<Self>, Failure> {
         let (mut opened, watcher) = open_all(specs, files, launch.owner)?;
-        let specs =
-            specs.iter().map(|(name, spec)| DeclaredSecret::new(name, spec, opened.remove(name)));
+        let specs = specs
+            .iter()
+            .map(|(name, spec)| DeclaredSecret::new(name, spec, opened.remove(name), launch.owner));
         let secrets = Rc::new(Self {
             init: launch.init.clone(),
             output: launch.output.clone(),
@@ -112,11 +115,14 @@ impl Secrets {
             self.init.end_all().await;
         }
         for (spec, value) in specs() {
-            if let Some(file) = &spec.file {
-                file.write(value).map_err(|error| {
-                    secret_failure(&spec.name, format!("cannot be put in {}: {error}", file.path))
-                })?;
-            }
+            let (path, written) = match (&spec.file, &spec.copy) {
+                (Some(file), _) => (&file.path, file.write(value)),
+                (_, Some(copy)) => (&copy.path, copy.write(value)),
+                _ => continue,
+            };
+            written.map_err(|error| {
+                secret_failure(&spec.name, format!("cannot be put in {path}: {error}"))
+            })?;
         }
         self.held.replace(values.clone());
         Ok(())
@@ -181,6 +187,10 @@ impl Holder for Secrets {
         self.rotating().flatten().collect()
     }
 
+    fn read_copy(&self, name: &[u8]) -> Option<String> {
+        self.specs.iter().find(|spec| spec.name.as_bytes() == name)?.copy.as_ref()?.read().ok()
+    }
+
     fn save_files(self: Rc<Self>) -> LocalBoxFuture<'static, ()> {
         Box::pin(async move { self.save(Ending::CutOff).await })
     }
@@ -236,11 +246,26 @@ impl Holder for Secrets {
 }
 
 impl DeclaredSecret {
-    fn new(name: &str, spec: &SecretSpec, file: Option<SecretFile>) -> Result<Self, Failure> {
+    fn new(
+        name: &str,
+        spec: &SecretSpec,
+        file: Option<SecretFile>,
+        owner: Owner,
+    ) -> Result<Self, Failure> {
         if spec.mode == Mode::Rotating && (spec.env.is_some() || file.is_none()) {
             return Err(secret_failure(name, "rotates, so it needs a `file` and no `env`"));
         }
-        Ok(Self { name: name.into(), mode: spec.mode, env: spec.env.clone(), file })
+        let copy = spec.file.as_ref().filter(|_| spec.is_copy).map(|path| {
+            let failure = |error| secret_failure(name, format!("cannot use {path}: {error}"));
+            CopyFile::open(path, owner).map_err(failure)
+        });
+        Ok(Self {
+            name: name.into(),
+            mode: spec.mode,
+            env: spec.env.clone(),
+            file,
+            copy: copy.transpose()?,
+        })
     }
 
     fn check_fits(&self, value: &Secret) -> Result<(), Failure> {

@@ -1,6 +1,7 @@
 //! The daemon's side of the API.
 
 mod agents;
+mod capture;
 mod daemon;
 mod exec;
 mod images;
@@ -26,7 +27,7 @@ use tokio::net::UnixListener;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use self::logs::LogReads;
-use super::methods::{Access, ContainersExec, Method};
+use super::methods::{Access, ContainersExec, Method, VaultCapture};
 use super::{Envelope, USAGE};
 use crate::base::store::Store;
 use crate::doors::api::account::{Account, Authority, MAX_REQUESTS};
@@ -141,6 +142,9 @@ impl Service {
             log_reads: &self.log_reads,
         };
         match (method.split('.').next().unwrap_or_default(), &self.fleet) {
+            (_, Some(fleet)) if method == VaultCapture::NAME => {
+                capture::answer(fleet, call, events).await
+            }
             ("vault", _) => vault::answer(&self.vault, call).await,
             ("state", _) => state::answer(&self.store, self.fleet.as_ref(), call).await,
             ("jobs", fleet) => jobs::answer(&self.store, fleet.as_ref(), call, events).await,

@@ -12,7 +12,7 @@ use purser_wire::tags::Exchange;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::{UsageError, daemon, input, output};
+use super::{UsageError, daemon, input, output, project};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -75,9 +75,9 @@ pub(super) async fn run(
         .map_err(|error| UsageError(format!("{advice}: {error}")))?;
     ensure!(arguments.get().starts_with('{'), UsageError(advice.to_owned()));
 
-    let (server, _open) = daemon::connect(config).await?.mcp(agent).await?;
+    let tools = project::tools_here(&daemon::connect(config).await?, agent).await?;
     let params = Object::default().with("name", &tool).with("arguments", arguments);
-    let answer = server.exchange(Exchange::CallTool, params.to_bytes()).await?;
+    let answer = tools.server.exchange(Exchange::CallTool, params.to_bytes()).await?;
     let result = CallResult::read(&answer)?;
     output::untrusted(&if json {
         format!("{}\n", String::from_utf8_lossy(&answer))

@@ -173,7 +173,7 @@ async fn try_tools(
         if let Some(key) = clients::login_key(server.entry) {
             bail!("the client logs in to it with `{key}`, which is not carried over");
         }
-        trial::run(daemon, agent, tool).await?;
+        trial::run(daemon, agent, tool, server.project.or(host.project())).await?;
         Served::new(&agents.loaded.path, agent, Some(tool))
     };
     let trials = servers.iter().map(async |server| {

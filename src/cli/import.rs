@@ -172,7 +172,7 @@ fn add(
             owner = import::project_agent(agent, project)?;
             added.report += &format!("For {}:\n", printable(&project.to_string_lossy()));
         }
-        for Server { name, tool, project, served } in group {
+        for Server { name, tool, renamed, project, served } in group {
             let row = |status| Row::new(name, project.as_deref(), status);
             if let Some(Served { agent, tool: Some(tool), .. }) = served
                 && merge.has(agent, tool)
@@ -182,6 +182,11 @@ fn add(
                 added.report += &format!("present  {}\n", printable(name));
                 added.rows.push(row(Status::Present));
                 continue;
+            }
+            if let Some(renamed) =
+                renamed.take_if(|_| tool.as_ref().is_ok_and(|it| merge.has_other(it)))
+            {
+                *tool = Ok(renamed);
             }
             let outcome = tool.as_mut().map_err(|reason| reason.to_string()).and_then(|tool| {
                 let outcome = merge.add(&owner, tool).map_err(|reason| reason.to_string())?;

@@ -32,7 +32,8 @@ pub(super) struct Inside {
 impl Inside {
     pub(super) async fn enter(name: String, config: Option<&Path>) -> Result<Self> {
         let daemon = daemon::connect(config).await?;
-        let mut scope = daemon.call(ContainersExec { name });
+        let mut scope =
+            daemon.call(ContainersExec { name, folder: super::project::working_folder() });
         loop {
             match scope.next().await?.context("the daemon gave no answer; restart it")? {
                 ExecEvent::Waiting(what) => output::note(format_args!("waiting for {what}")),

@@ -27,6 +27,7 @@ mod logs;
 mod man;
 mod mcp;
 pub(crate) mod output;
+mod project;
 mod provider;
 mod ps;
 mod remove;

@@ -10,7 +10,7 @@ use purser_mcp::raw::Object;
 use purser_wire::tags::Exchange;
 use serde_json::value::RawValue;
 
-use super::{daemon, output};
+use super::{daemon, output, project};
 
 /// How many characters of a tool's description are shown.
 const SUMMARY: usize = 100;
@@ -31,8 +31,8 @@ pub(super) struct Args {
 }
 
 pub(super) async fn run(Args { agent, json }: Args, config: Option<&Path>) -> Result<()> {
-    let (server, _open) = daemon::connect(config).await?.mcp(agent).await?;
-    let answer = server.exchange(Exchange::ListTools, "null".into()).await?;
+    let mcp = project::tools_here(&daemon::connect(config).await?, agent).await?;
+    let answer = mcp.server.exchange(Exchange::ListTools, "null".into()).await?;
     // Schemas stay unparsed, so that one that nests too deep does not hide the other tools.
     let list = Object::parse(&answer).unwrap_or_default();
     let tools: Vec<&RawValue> = list.get("tools").unwrap_or_default();

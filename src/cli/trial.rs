@@ -1,16 +1,20 @@
 //! Finds out whether a tool answers.
 
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use purser_daemon::api::methods::{Reload, Restart, ToolsList};
-use purser_daemon::api::{Control, State, ToolRow};
+use etcetera::BaseStrategy;
+use etcetera::base_strategy::Xdg;
+use purser_daemon::api::methods::{Folder, NoProject, ProjectsEnter, Reload, Restart, ToolsList};
+use purser_daemon::api::{Control, Mcp, State, ToolRow};
 use purser_mcp::Server;
 use purser_wire::tags::Exchange;
 use tokio::time::{Instant, sleep};
 
 use super::daemon::Address;
-use super::output;
+use super::{output, project};
 use crate::config::Loaded;
 use crate::logging::printable;
 use crate::orchestrator::pulls;
@@ -32,13 +36,19 @@ pub(super) async fn await_start(
     daemon: &Control,
     agent: &str,
     tool: &str,
+    project: Option<&Folder>,
     patience: Duration,
     is_enough: fn(&ToolRow) -> bool,
 ) -> Result<Option<ToolRow>> {
     let start = Instant::now();
-    let is_it = |row: &ToolRow| row.name == tool && row.attached.iter().any(|it| &**it == agent);
+    let is_it = |row: &ToolRow| {
+        row.name == tool
+            && row.attached.iter().any(|it| &**it == agent)
+            && row.project.as_ref().zip(project).is_none_or(|(path, it)| it.path == *path)
+    };
     loop {
-        let row = daemon.all(ToolsList {}).await?.into_iter().find(is_it);
+        let rows = daemon.all(ToolsList {}).await?.into_iter().filter(is_it);
+        let row = rows.max_by_key(|row| row.project.is_some());
         let is_starting =
             |row: &ToolRow| row.state == State::Starting && row.error.is_none() && !is_enough(row);
         if !row.as_ref().is_some_and(is_starting) || start.elapsed() > patience {
@@ -49,15 +59,58 @@ pub(super) async fn await_start(
 }
 
 /// Asks for the tool's list, as a client of `purser mcp AGENT --tool TOOL` would.
-pub(super) async fn run(daemon: &Control, agent: &str, tool: &str) -> Result<()> {
+///
+/// A tool with `project` is tried in `project`. With none it gets an empty one, and the
+/// working folder only if it does not start there.
+pub(super) async fn run(
+    daemon: &Control,
+    agent: &str,
+    tool: &str,
+    project: Option<&Path>,
+) -> Result<()> {
+    let mcp = daemon.mcp(agent.into(), Some(tool.into()), None).await?;
+    let Some(NoProject { client, .. }) = mcp.no_project else {
+        return list(daemon, &mcp, agent, tool, None).await;
+    };
+    let try_in = async |path: &Path| {
+        let folder = project::folder(&path.canonicalize().context("its project is missing")?);
+        daemon.all(ProjectsEnter { client, folder: folder.clone() }).await?;
+        list(daemon, &mcp, agent, tool, folder.as_ref()).await
+    };
+    if let Some(project) = project {
+        return try_in(project).await;
+    }
+    let empty = empty_project(tool).context("cannot make a project to try the tool in")?;
+    let Err(error) = try_in(&empty).await else { return Ok(()) };
+    try_in(Path::new(".")).await.map_err(|_| error)
+}
+
+/// A git repository with no files. Each tool has its own, since a tool may write to it.
+fn empty_project(tool: &str) -> Result<PathBuf> {
+    let folder = Xdg::new()?.cache_dir().join("purser/trial").join(tool);
+    let git = folder.join(".git");
+    if !folder.exists() {
+        ["objects", "refs"].iter().try_for_each(|part| fs::create_dir_all(git.join(part)))?;
+        fs::write(git.join("HEAD"), "ref: refs/heads/main\n")?;
+    }
+    Ok(folder)
+}
+
+async fn list(
+    daemon: &Control,
+    mcp: &Mcp,
+    agent: &str,
+    tool: &str,
+    project: Option<&Folder>,
+) -> Result<()> {
     /// A first start includes the download of an image or a package.
     const PATIENCE: Duration = Duration::from_secs(10 * 60);
     /// A request that wakes a tool and changes nothing.
     const COMPLETION: &str =
         r#"{"ref":{"type":"ref/prompt","name":""},"argument":{"name":"","value":""}}"#;
-    let started = async || await_start(daemon, agent, tool, PATIENCE, |_| false).await;
+    let started = async || await_start(daemon, agent, tool, project, PATIENCE, |_| false).await;
     let mut row = started().await?;
-    let (server, _open) = daemon.mcp_of(agent.into(), Some(tool.into())).await?;
+    let server = &mcp.server;
     // A stored list does not show that the tool still starts.
     if row.as_ref().is_some_and(|row| row.state == State::Sleeping && row.run.is_none()) {
         server.exchange(Exchange::Complete, COMPLETION.into()).await.ok();
@@ -74,12 +127,12 @@ pub(super) async fn run(daemon: &Control, agent: &str, tool: &str) -> Result<()>
 
 /// As [`run`], but ends a back-off first, and shows what the tool is waiting for.
 pub(super) async fn watched(daemon: &Control, agent: &str, tool: &str) -> Result<()> {
-    let row = || await_start(daemon, agent, tool, Duration::ZERO, |_| false);
+    let row = || await_start(daemon, agent, tool, None, Duration::ZERO, |_| false);
     let trial = async {
         if row().await?.is_some_and(|row| row.state == State::Backoff) {
             daemon.all(Restart { name: format!("{agent}/{tool}") }).await?;
         }
-        run(daemon, agent, tool).await
+        run(daemon, agent, tool, None).await
     };
     let show = async {
         let (spinner, mut has_said) = (pulls::bar(tool, 0), false);

@@ -72,6 +72,7 @@ pub(super) fn read(
         args: table.read("args", words)?,
         env: table.table("env")?.read_all(variable)?,
         workdir: table.read("workdir", |node| node.parse(node.text()?))?,
+        root: None,
         secrets: secrets::read(table, &program, &mounts)?,
         dependencies: Vec::new(),
         start_timeout_ms: start_timeout.as_millis().try_into().ok(),

@@ -130,6 +130,7 @@ fn read_config(root: &Table, location: &Location) -> Checked<Loaded> {
     supervisor.allow(&[&["service_idle", "agent_idle"]])?;
     let tools = tools::read(root.table("tools")?, location)?;
     let mut daemon = Config {
+        file: location.file.clone(),
         state_dir,
         vault_key_file,
         listen: root.read("listen", listen)?.unwrap_or(DEFAULT_LISTEN.into()),

@@ -66,6 +66,12 @@ fn place(entry: &Table, container: &mut ContainerConfig, providers: &Providers) 
             "use `image`, or remove `provider`",
         ));
     }
+    if let Some(project) = entry.get("project") {
+        return Err(project.problem(
+            format!("provider {name} cannot mount a folder of this machine"),
+            "remove `project` or `provider`",
+        ));
+    }
     let mut volumes = volumes::nodes(entry)?.iter().zip(&container.volumes);
     if let Some((volume, _)) = volumes.find(|(_, it)| matches!(it.source, VolumeSource::Host(_))) {
         return Err(volume.problem(

@@ -25,7 +25,7 @@ pub(super) const KEYS: &[&str] = &["url", "transport", "headers", "ca_file"];
 const CONTAINER_KEYS: &[&str] = &["secrets", "provider", "memory", "start_timeout"];
 
 /// The keys of a tool that need a program of the user's.
-const PROGRAM_KEYS: &[&str] = &["mounts", "port", "path"];
+const PROGRAM_KEYS: &[&str] = &["mounts", "port", "path", "project", "project_path"];
 
 const BRIDGE: &str = "image = 'host'\ncommand = ['purser', 'bridge']\nsecrets = {}";
 const TRANSPORTS: &[(&str, Transport)] =

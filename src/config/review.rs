@@ -26,6 +26,9 @@ pub(super) fn problems(root: &Table, loaded: &Loaded) -> Checked<Vec<Problem>> {
     for (node, tool) in root.table("tools")?.nodes().zip(config.tools.values()) {
         if tool.is_enabled {
             problems.extend(unavailable(node.table()?, &tool.container)?);
+            problems.extend(node.table()?.get("project").filter(|_| has_pods).map(|key| {
+                key.problem("a pod cannot mount a folder of this machine", "remove `project`")
+            }));
         }
     }
     for (node, agent) in root.table("agents")?.nodes().zip(config.agents.values()) {

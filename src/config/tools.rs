@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 use purser_daemon::config::{
-    ContainerConfig, Lifetime, NameFilter, ServiceScope, ToolConfig, ToolName,
+    ContainerConfig, Lifetime, NameFilter, ProjectConfig, ServiceScope, ToolConfig, ToolName,
 };
+use purser_wire::payload::ContainerPath;
 use purser_wire::payload::adapter::Program;
 
 use super::container::{self, Kind};
@@ -24,6 +25,8 @@ const KEYS: &[&str] = &[
     "allow",
     "deny",
     "mounts",
+    "project",
+    "project_path",
     "permissions",
     "port",
     "path",
@@ -64,6 +67,7 @@ fn tool(node: &Node, location: &Location) -> Checked<ToolConfig> {
         mounts: super::mounts::read(table, &container, lifetime)?,
         container,
         lifetime,
+        project: project(table, lifetime)?,
         timeout: table
             .read("timeout", quantity::time_limit)?
             .unwrap_or(ToolConfig::DEFAULT_TIMEOUT),
@@ -75,6 +79,27 @@ fn tool(node: &Node, location: &Location) -> Checked<ToolConfig> {
         },
         permissions: permissions::read(table)?,
     })
+}
+
+fn project(table: &Table, lifetime: Lifetime) -> Checked<Option<ProjectConfig>> {
+    let Some(node) = table.get("project") else {
+        let problem =
+            |it: &Node| it.problem("the tool is given no project", "add project = \"rw\"");
+        return table.get("project_path").map_or(Ok(None), |node| Err(problem(node)));
+    };
+    if lifetime == Lifetime::Transient {
+        return Err(node.problem(
+            "a transient tool belongs to one run of one agent, so it has no project",
+            "remove `project`, or set type = \"service\"",
+        ));
+    }
+    let path = table.read("project_path", |node| {
+        let path: ContainerPath = node.parse(node.text()?)?;
+        let problem =
+            || node.problem("a project cannot be at /", "use a folder such as /workspace");
+        (!path.is_root()).then_some(path).ok_or_else(problem)
+    })?;
+    Ok(Some(ProjectConfig { read_only: node.one_of(&[("rw", false), ("ro", true)])?, path }))
 }
 
 fn sleep_after(node: &Node, container: &ContainerConfig) -> Checked<Duration> {

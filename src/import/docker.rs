@@ -7,6 +7,7 @@ use toml_edit::Value;
 use super::command::{option, variables_in};
 use super::draft::{Base, Draft};
 use super::host::{Text, Variables};
+use super::project::Access;
 use super::secrecy::is_secret_name;
 use super::{Skip, is_in, skip};
 
@@ -30,11 +31,12 @@ pub(super) fn read(draft: &mut Draft, words: &[Text], outer: &Variables) -> Resu
         match name {
             "-e" | "--env" => variables.extend(variable(draft, &value, outer)?),
             "--env-file" => from_files.extend(variables_in(&value, &draft.host, false)?),
-            "-v" | "--volume" => volume(draft, value.known()?)?,
-            "--mount" => mount(draft, value.known()?)?,
+            "-v" | "--volume" => volume(draft, &value)?,
+            "--mount" => mount(draft, &value)?,
             "--entrypoint" => keys.push(("command", Value::from_iter([value.known()?]))),
             "--network" | "--net" if value.value == "none" => keys.push(("network", "none".into())),
             "--network" | "--net" if value.value == "host" => draft.ports.has_host_loopback = true,
+            "-w" | "--workdir" if draft.project.is_whole(&value, &value.value) => {}
             "-w" | "--workdir" => keys.push(("workdir", value.known()?.into())),
             "-u" | "--user" => keys.push(("user", value.known()?.into())),
             "-m" | "--memory" => keys.push(("memory", value.known()?.into())),
@@ -76,31 +78,49 @@ fn variable(
     Ok(value.map(|value| (name.to_owned(), value)))
 }
 
-fn volume(draft: &mut Draft, text: &str) -> Result<(), Skip> {
+/// As [`Text::known`], but it may name a project that is not known yet.
+fn known(word: &Text) -> Result<&str, Skip> {
+    Text { project: None, ..word.clone() }.known()?;
+    Ok(&word.value)
+}
+
+fn volume(draft: &mut Draft, word: &Text) -> Result<(), Skip> {
+    let text = known(word)?;
     match text.split(':').collect::<Vec<_>>()[..] {
         [_scratch] => Ok(()),
-        [source, inside] => attach(draft, source, inside, false),
+        [source, inside] => attach(draft, word, source, inside, false),
         [source, inside, options] if inside.starts_with('/') => {
-            attach(draft, source, inside, options.split(',').any(|it| it == "ro"))
+            attach(draft, word, source, inside, options.split(',').any(|it| it == "ro"))
         }
         _ => skip(format!("its volume {text} is not valid on this machine; correct it")),
     }
 }
 
-fn mount(draft: &mut Draft, text: &str) -> Result<(), Skip> {
-    let fields = text.split(',').map(|field| field.split_once('=').unwrap_or((field, "true")));
+fn mount(draft: &mut Draft, word: &Text) -> Result<(), Skip> {
+    let fields =
+        known(word)?.split(',').map(|field| field.split_once('=').unwrap_or((field, "true")));
     let fields: BTreeMap<_, _> = fields.collect();
     let field = |names: &[&str]| names.iter().find_map(|name| fields.get(name).copied());
     let read_only = field(&["readonly", "ro"]).is_some_and(|it| !matches!(it, "false" | "0"));
     match field(&["source", "src"]).zip(field(&["target", "destination", "dst"])) {
-        Some((source, inside)) => attach(draft, source, inside, read_only),
+        Some((source, inside)) => attach(draft, word, source, inside, read_only),
         // A temporary folder needs no volume, since the container's files are writable.
         None => Ok(()),
     }
 }
 
-fn attach(draft: &mut Draft, source: &str, inside: &str, read_only: bool) -> Result<(), Skip> {
-    if let Some(path) = draft.host.path(source) {
+/// `source` and `inside` are parts of `word`.
+fn attach(
+    draft: &mut Draft,
+    word: &Text,
+    source: &str,
+    inside: &str,
+    read_only: bool,
+) -> Result<(), Skip> {
+    if draft.project.is_whole(word, source) && draft.project.access.is_none() {
+        draft.project.need(if read_only { Access::Read } else { Access::Write });
+        draft.project.path = (inside != source).then(|| inside.to_owned());
+    } else if let Some(path) = draft.host.path(source) {
         draft.mount(&path, inside, read_only);
     } else if source.starts_with(|c: char| c.is_ascii_alphanumeric()) {
         draft.note(format!("its volume {source} starts empty; the files stay in Docker's volume"));

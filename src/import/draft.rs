@@ -3,11 +3,13 @@
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
+use purser_wire::payload::package::Package;
 use purser_wire::payload::secret::Secret;
 use toml_edit::{InlineTable, Table, Value};
 
-use super::host::{Host, Text, Variables};
+use super::host::{Host, NEEDS_PROJECT, Text, Variables};
 use super::ports::Ports;
+use super::project::{Access, ProjectUse, VARIABLE};
 use super::secrecy::{is_secret, is_secret_name};
 use super::{Credential, Skip, Tool, is_in, skip, unique, words};
 
@@ -32,6 +34,7 @@ pub(super) enum Base {
 pub(super) struct Draft {
     pub(super) host: Host,
     pub(super) ports: Ports,
+    pub(super) project: ProjectUse,
     /// Whether the server needs its working folder, which is then mounted.
     pub(super) needs_folder: bool,
     /// The argument that is the server's own code, which it must not be able to change.
@@ -51,6 +54,7 @@ struct Volume {
 impl Draft {
     pub(super) fn new(name: String, host: Host) -> Self {
         Self {
+            project: ProjectUse::new(&host),
             host,
             ports: Ports::new(),
             needs_folder: false,
@@ -62,7 +66,8 @@ impl Draft {
         }
     }
 
-    pub(super) fn finish(mut self) -> Tool {
+    pub(super) fn finish(mut self) -> Result<Tool, Skip> {
+        self.set_project();
         let volumes = self.volumes.iter().map(|Volume { source, inside, read_only }| {
             format!("{source}:{inside}{}", if *read_only { ":ro" } else { "" })
         });
@@ -73,7 +78,39 @@ impl Draft {
             table.set_dotted(true);
             self.tool.table.insert(key, table.into());
         }
-        self.tool
+        // The daemon fills the variable in only for a tool with a project, and never in a secret.
+        let mut secrets = self.tool.secrets.iter().flat_map(|secret| &secret.value);
+        if self.project.access.is_none() && self.tool.table.to_string().contains(VARIABLE)
+            || secrets.any(|value| value.expose_text().contains(VARIABLE))
+        {
+            return skip(NEEDS_PROJECT);
+        }
+        Ok(self.tool)
+    }
+
+    fn set_project(&mut self) {
+        let (value, verb) = match self.project.access {
+            None => return,
+            Some(Access::Read) => ("ro", "read"),
+            Some(Access::Write) => ("rw", "read and change"),
+        };
+        self.set("project", value);
+        if let Some(path) = self.project.path.take() {
+            self.set("project_path", path);
+        }
+        self.note(format!(
+            "it runs once for each project that uses it, and can {verb} that folder"
+        ));
+    }
+
+    /// The names of its package, its program and its Python module.
+    fn names(&self, arguments: &[Text]) -> Vec<String> {
+        let table = &self.tool.table;
+        let package = table.get("package").and_then(|it| it.as_str()?.parse::<Package>().ok());
+        let program = table.get("command").and_then(|it| it.get(0)?.as_str()?.rsplit('/').next());
+        let module = arguments.windows(2).find(|pair| pair[0].value == "-m" && !pair[1].is_foreign);
+        let names = [package.as_ref().map(Package::name), program, module.map(|it| &*it[1].value)];
+        names.into_iter().flatten().map(|name| name.replace('_', "-")).collect()
     }
 
     pub(super) fn set(&mut self, key: &str, value: impl Into<Value>) {
@@ -141,12 +178,16 @@ impl Draft {
 
     /// Makes `folder` the server's working folder.
     pub(super) fn change_folder(&mut self, folder: &Text) -> Result<(), Skip> {
+        if self.project.is_whole(folder, &folder.value) {
+            self.project.starts_there = true;
+            return Ok(());
+        }
         let name = folder.known()?;
         let Some(folder) = self.host.resolve(name).filter(|folder| folder.is_dir()) else {
             return skip(format!("its working folder {name} was not found; give its full path"));
         };
         self.host = self.host.in_folder(&folder);
-        self.needs_folder = true;
+        (self.needs_folder, self.project.starts_elsewhere) = (true, true);
         Ok(())
     }
 
@@ -161,16 +202,25 @@ impl Draft {
         self.find_script(&mut arguments)?;
         variables.iter().for_each(|(name, text)| self.variable(base, name, text));
         self.arguments(base, &arguments)?;
+        let names = self.names(&arguments);
+        if let Some(user) = self.project.look_up(&names) {
+            self.set("user", user);
+        }
+        // A server whose own code is in the project must not be able to change that code.
+        if self.needs_folder && !self.project.starts_elsewhere && self.host.folder.is_some() {
+            self.project.need(Access::Read);
+        } else if self.project.starts_there && self.project.access.is_none() {
+            self.project.need(Access::Write);
+        }
         match self.host.folder.clone() {
             Some(folder) if self.needs_folder => {
                 self.mirror(&folder, true);
                 self.set("workdir", folder.display().to_string());
             }
+            Some(_) if self.project.access.is_some() => {}
             Some(folder) if self.host.is_of_project && !self.has_mounted(&folder) => {
                 let folder = folder.display();
-                self.note(format!(
-                    "it cannot see {folder}; if it must, set `volumes` and `workdir`"
-                ));
+                self.note(format!("it cannot see {folder}; if it must, set `project`"));
             }
             None if self.needs_folder => {
                 self.note("its working folder holds your home folder, so it is not mounted")
@@ -191,6 +241,9 @@ impl Draft {
             match self.host.resolve(word).filter(|path| path.is_file()) {
                 Some(path) if is_script => {
                     self.needs_folder |= !word.starts_with(['/', '~']);
+                    if argument.project.take().is_some() {
+                        self.project.need(Access::Read);
+                    }
                     self.mount_code(&path);
                     argument.value = path.display().to_string();
                     self.script = Some(path);
@@ -198,7 +251,9 @@ impl Draft {
                 }
                 // The value in `--framework next.js` is not a script.
                 None if is_script && (!follows_option || word.contains(['/', '\\'])) => {
-                    return skip("its script was not found; give its full path");
+                    return skip(
+                        "its script was not found; give its full path, or import from its project",
+                    );
                 }
                 _ => follows_option = word.starts_with("--"),
             }
@@ -268,6 +323,9 @@ impl Draft {
             return (text.gap.is_none() && text.secrets.is_empty()).then(|| text.value.clone());
         }
         self.ports.study(name, &text.value);
+        if let Some(value) = self.in_project(base, name, text) {
+            return Some(value);
+        }
         // A word such as `data/notes.db` is a path only if that exists.
         let relative = self.host.resolve(&text.value).filter(|path| {
             text.value.contains(['/', '.']) && text.secrets.is_empty() && path.exists()
@@ -276,6 +334,9 @@ impl Draft {
         if let Some(path) = path.as_ref().filter(|path| path.exists()) {
             if self.script.as_ref() != Some(path) {
                 self.mirror(path, is_secret_name(name) && path.is_file());
+            }
+            if path.is_dir() {
+                self.project.named_folder.get_or_insert_with(|| path.clone());
             }
             return Some(path.display().to_string());
         }
@@ -289,6 +350,31 @@ impl Draft {
             ));
         }
         Some(text.value.clone())
+    }
+
+    /// Whether `text` names a place in whichever project is open. A server of one project gets no
+    /// more than the part that it names.
+    pub(super) fn follows_project(&self, text: &Text) -> bool {
+        let is_fixed = (self.host.is_of_project || self.needs_folder)
+            && !self.project.is_whole(text, &text.value)
+            && self.host.resolve(&text.value).is_some_and(|path| path.exists());
+        !is_fixed && !text.is_foreign && self.project.portable(text, &text.value).is_some()
+    }
+
+    /// The value for the config, if `text` follows the project.
+    fn in_project(&mut self, base: Base, name: &str, text: &Text) -> Option<String> {
+        let portable = self.project.portable(text, &text.value)?;
+        if is_secret(name, &Text { value: portable.replace(VARIABLE, "."), ..text.clone() }) {
+            return None;
+        }
+        if base == Base::Image {
+            let is_at_own_path = self.project.access.is_some() && self.project.path.is_none();
+            return is_at_own_path.then_some(portable);
+        }
+        self.follows_project(text).then(|| {
+            self.project.need(Access::Write);
+            portable
+        })
     }
 
     /// Mounts a path of the host at the same path, unless the container has it already.

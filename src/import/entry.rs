@@ -74,7 +74,7 @@ pub(super) fn read(
     limits(&mut draft, &mut entry, filter)?;
     entry.0.retain(|key, value| !LABELS.contains(&key.as_str()) && says_something(value));
     entry.0.keys().for_each(|key| draft.note(format!("its `{key}` is left out")));
-    Ok(draft.finish())
+    draft.finish()
 }
 
 fn says_something(value: &Value) -> bool {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use super::project::VARIABLE;
 use super::secrecy::is_secret_name;
 use super::{Skip, skip};
 use crate::clients;
@@ -37,7 +38,12 @@ pub(super) struct Text {
     pub(super) secrets: Vec<String>,
     /// Someone other than the user wrote some of it, so it gives no access to this machine.
     pub(super) is_foreign: bool,
+    /// The part that came from `${workspaceFolder}` or the like. With no project, it is [`VARIABLE`].
+    pub(super) project: Option<String>,
 }
+
+pub(super) const NEEDS_PROJECT: &str =
+    "it needs ${workspaceFolder}; import from the project's folder";
 
 impl From<&str> for Text {
     fn from(value: &str) -> Self {
@@ -60,6 +66,7 @@ impl Text {
             value: piece.to_owned(),
             gap: gap.map(String::from),
             is_foreign: self.is_foreign,
+            project: self.project.clone(),
             blank: self.blank.clone().filter(|_| piece.is_empty()),
             secrets: Vec::from_iter(
                 secrets.filter(|it| !it.is_empty() && piece.contains(it)).map(String::from),
@@ -71,6 +78,7 @@ impl Text {
     pub(super) fn known(&self) -> Result<&str, Skip> {
         match &self.gap {
             Some(gap) => skip(format!("it needs {gap}; write the value there, and import again")),
+            None if self.project.as_deref() == Some(VARIABLE) => skip(NEEDS_PROJECT),
             None if self.secrets.is_empty() => Ok(&self.value),
             None => skip("it has a secret in a place that cannot be filled from the vault"),
         }
@@ -81,6 +89,7 @@ impl Text {
         self.value += &other.value;
         self.gap = self.gap.take().or(other.gap);
         self.blank = self.blank.take().or(other.blank);
+        self.project = self.project.take().or(other.project);
         self.secrets.extend(other.secrets);
     }
 }
@@ -100,6 +109,11 @@ impl Host {
             Some(project) => host.of_project(project),
             None => host.in_folder(&env::current_dir().unwrap_or_else(|_| "/".into())),
         }
+    }
+
+    /// The project whose own file this is.
+    pub(crate) fn project(&self) -> Option<&Path> {
+        self.folder.as_deref().filter(|_| self.is_of_project)
     }
 
     pub(super) fn of_project(&self, project: &Path) -> Self {
@@ -184,7 +198,7 @@ impl Host {
     fn substitute(&self, inside: &str) -> Result<Text, Skip> {
         let (name, default) = inside.split_once(":-").map_or((inside, None), |(a, b)| (a, Some(b)));
         let written = format!("${{{name}}}");
-        let mut text = match (self.lookup(name)?, default) {
+        let mut text = match (self.lookup(name), default) {
             (Some(text), _) => text,
             (None, Some("")) => Text { blank: Some(written), ..Text::default() },
             (None, Some(default)) => default.into(),
@@ -196,17 +210,17 @@ impl Host {
         Ok(text)
     }
 
-    fn lookup(&self, name: &str) -> Result<Option<Text>, Skip> {
+    fn lookup(&self, name: &str) -> Option<Text> {
         let shown = |path: &PathBuf| Text::from(&*path.to_string_lossy());
-        Ok(match name {
+        match name {
             "workspaceFolder" | "workspaceRoot" | "PWD" | "CLAUDE_PROJECT_DIR" => {
-                let reason = format!("it needs ${{{name}}}; import from the project's folder");
-                Some(self.folder.as_ref().map(shown).ok_or(Skip(reason))?)
+                let text = self.folder.as_ref().map_or(VARIABLE.into(), shown);
+                Some(Text { project: Some(text.value.clone()), ..text })
             }
             "userHome" | "HOME" => self.home.as_ref().map(shown),
             "pathSeparator" | "/" => Some("/".into()),
             _ => self.variables.get(name).filter(|text| !text.value.is_empty()).cloned(),
-        })
+        }
     }
 
     /// A relative path starts at the folder of the client's file.

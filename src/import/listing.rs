@@ -27,9 +27,9 @@ pub(crate) struct Listed<'a> {
 impl Listed<'_> {
     /// Whether an import may have given it this tool name. That depends on the entries that the
     /// file had at the time.
-    pub(super) fn may_have_been(&self, tool: &str) -> bool {
+    pub(super) fn may_have_been(&self, tool: &str, files_project: Option<&Path>) -> bool {
         let number = tool.rsplit_once('-').filter(|(_, end)| end.parse::<u16>().is_ok());
-        [None, self.project].into_iter().any(|project| {
+        [None, self.project, files_project].into_iter().any(|project| {
             let wanted = wanted_name(self.name, project);
             let is_cut = |start| tool.len() == LONGEST_NAME && wanted.starts_with(start);
             tool == wanted || number.is_some_and(|(start, _)| start == wanted || is_cut(start))
@@ -38,7 +38,7 @@ impl Listed<'_> {
 }
 
 /// The tool name of a server, with its project's name in it if that is given.
-fn wanted_name(server: &str, project: Option<&Path>) -> String {
+pub(super) fn wanted_name(server: &str, project: Option<&Path>) -> String {
     match project.and_then(Path::file_name) {
         Some(folder) => tool_name(&format!("{server}-{}", folder.display())),
         None => tool_name(server),

@@ -70,20 +70,24 @@ impl<'a> Merge<'a> {
         tool.secrets.iter().any(|secret| value(&secret.name).is_none())
     }
 
+    /// Whether the config has a different tool of this one's name.
+    pub(crate) fn has_other(&self, tool: &Tool) -> bool {
+        let old = self.document.get("tools").and_then(|tools| tools.get(&tool.name));
+        let meaning_of = |item: Item| meaning(&document_of(&tool.name, item));
+        old.is_some_and(|old| meaning_of(awake(old)) != meaning_of(tool.table.clone().into()))
+    }
+
     /// Gives `agent` the tool. The tool's notes then say what became of its secrets.
     pub(crate) fn add(&mut self, agent: &AgentName, tool: &mut Tool) -> Result<Outcome, Skip> {
         let alone = document_of(&tool.name, tool.table.clone().into());
         if let Err(ConfigError::Invalid { cause, .. }) = config::load_text(self.path, &alone) {
             return skip(format!("the config would not take it: {cause}"));
         }
-        let is_new = match self.document.get("tools").and_then(|tools| tools.get(&tool.name)) {
-            None => true,
-            Some(old) if meaning(&document_of(&tool.name, awake(old))) == meaning(&alone) => false,
-            Some(_) => {
-                let name = &tool.name;
-                return skip(format!("the config has another tool {name}, which stays as it is"));
-            }
-        };
+        if self.has_other(tool) {
+            let name = &tool.name;
+            return skip(format!("the config has another tool {name}, which stays as it is"));
+        }
+        let is_new = self.document.get("tools").and_then(|tools| tools.get(&tool.name)).is_none();
         let Agent { listed, bound } = self.agent(agent);
         let is_listed = listed.contains(&tool.name);
         let is_bound = |secret: &&Credential| bound.contains_key(&secret.name);

@@ -15,6 +15,7 @@ mod merge;
 mod origin;
 mod package;
 mod ports;
+mod project;
 mod published;
 mod remote;
 mod secrecy;
@@ -57,6 +58,9 @@ pub(crate) struct Server {
     /// The one project that the file lists it for.
     pub(crate) project: Option<PathBuf>,
     pub(crate) tool: Result<Tool, Skip>,
+    /// For a project's own file: the tool under a name with the project's in it, in case another
+    /// project has taken the plain one.
+    pub(crate) renamed: Option<Tool>,
     /// What it serves, if it runs Purser.
     pub(crate) served: Option<Served>,
 }
@@ -130,6 +134,9 @@ pub(crate) fn servers(file: &Value, host: &Host) -> Result<Vec<Server>, Unfit> {
         name: server.name.to_owned(),
         project: server.project.map(PathBuf::from),
         tool: tool(server),
+        renamed: host.project().and_then(|project| {
+            read(file, server, &listing::wanted_name(server.name, Some(project)), host).ok()
+        }),
         served: Served::by(server.entry),
     });
     Ok(servers.collect())

@@ -30,7 +30,7 @@ impl Imported {
     ) -> Result<String, Skip> {
         read(file, server, &server.tool, host)?;
         let mut names: Vec<&str> = agent.tools.iter().map(|name| &**name).collect();
-        names.retain(|name| server.may_have_been(name));
+        names.retain(|name| server.may_have_been(name, host.project()));
         names.sort_by_key(|name| *name != server.tool);
         let mut closest = None;
         for name in names {

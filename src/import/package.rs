@@ -182,7 +182,9 @@ pub(super) fn read(
     if names_command {
         draft.set_list("command", vec![first.to_owned()]);
     }
-    if let Some((_, variable, file)) = SAVERS.iter().find(|(name, ..)| *name == package.name()) {
+    if let Some((_, variable, file)) = SAVERS.iter().find(|(name, ..)| *name == package.name())
+        && !variables.get(*variable).is_some_and(|text| draft.follows_project(text))
+    {
         let path = variables.get(*variable).and_then(|text| draft.host.path(&text.value));
         if let Some(path) = path.filter(|path| path.exists()) {
             draft.mirror(own_folder(&path)?, false);

@@ -76,7 +76,7 @@ pub(crate) fn published(
         let names = inputs.left_out.join(", ");
         draft.note(format!("its optional {names} can be given with `-e NAME=VALUE`"));
     }
-    Ok(draft.finish())
+    draft.finish()
 }
 
 fn can_run(package: &Package) -> bool {

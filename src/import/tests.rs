@@ -138,16 +138,17 @@ fn a_packages_secrets_leave_its_arguments_and_its_paths_are_mounted() {
     Home::new().expect(run(line), &[
         r#"package = "pypi:notes[cli]==1.0""#,
         r#"command = ["serve"]"#,
-        r#"args = ["--api-key", "${ARG_API_KEY}", "--token=${ARG_TOKEN}", "--max-tokens", "9", "${ARG}", "/H/project", "--key", "/H/key.json"]"#,
-        r#"volumes = ["/H/project:/H/project", "/H/key.json:/H/key.json:ro"]"#,
+        r#"args = ["--api-key", "${ARG_API_KEY}", "--token=${ARG_TOKEN}", "--max-tokens", "9", "${ARG}", "${project}", "--key", "/H/key.json"]"#,
+ r#"project = "rw""#,
+        r#"volumes = ["/H/key.json:/H/key.json:ro"]"#,
         r#"secrets.T_ARG_API_KEY = { env = "ARG_API_KEY" }"#,
         r#"secrets.T_ARG_TOKEN = { env = "ARG_TOKEN" }"#,
         r#"secrets.T_ARG = { env = "ARG" }"#,
         "T_ARG_API_KEY is swordfish",
         "T_ARG_TOKEN is x",
         "T_ARG is postgres://me:pw@db/a",
-        "- it can read and change /H/project",
         "- it can read /H/key.json",
+        "- it runs once for each project that uses it, and can read and change that folder",
     ]);
 }
 
@@ -192,18 +193,20 @@ fn docker_run_becomes_an_image_with_only_the_variables_that_it_passes_on() {
             r#"memory = "512m""#,
             r#"command = ["serve"]"#,
             r#"args = ["--root", "/data"]"#,
-            r#"volumes = ["/H/project:/data:ro", "cache:/cache"]"#,
+            r#"project = "ro""#,
+            r#"project_path = "/data""#,
+            r#"volumes = ["cache:/cache"]"#,
             r#"env.LEVEL = "info""#,
             r#"secrets.T_MY_TOKEN = { env = "MY_TOKEN" }"#,
             r#"secrets.T_TOKEN = { env = "TOKEN" }"#,
             "T_MY_TOKEN is plain",
             "T_TOKEN needs ${input:token}",
             "- its UNSET has no value here, and is left out",
-            "- it can read /H/project",
             "- its volume cache starts empty; the files stay in Docker's volume",
             "- /run/a.sock is not mounted, since it leads out of the container",
             "- its option --cap-add is left out",
             "- its `autoApprove` is left out",
+            "- it runs once for each project that uses it, and can read that folder",
         ],
     );
 }
@@ -455,8 +458,10 @@ fn a_script_that_a_package_runs_gets_its_project() {
             r#"package = "npm:tsx""#,
             r#"args = ["/H/project/build/index.js", "--framework", "next.js"]"#,
             r#"workdir = "/H/project""#,
+            r#"project = "ro""#,
             r#"volumes = ["/H/project:/H/project:ro"]"#,
             "- it can read /H/project",
+            "- it runs once for each project that uses it, and can read that folder",
         ],
     );
 }
@@ -575,5 +580,73 @@ fn a_port_of_this_machine_that_an_entry_names_is_opened_to_its_tool() {
             address.map(|it| format!(r#"["public", "{it}"]"#)).as_deref(),
             "{line}"
         );
+    }
+}
+
+#[test]
+fn a_server_that_works_on_the_users_folder_follows_the_project_from_wherever_it_is_imported() {
+    let home = Home::new();
+    for (line, table) in [
+        ("npx a .", r#"package = "npm:a", args = ["."], project = "rw""#),
+        ("npx a --db ./a.db", r#"package = "npm:a", args = ["--db", "./a.db"], project = "rw""#),
+        (
+            "npx a --in=${workspaceFolder}/build",
+            r#"package = "npm:a", args = ["--in=${project}/build"], project = "rw""#,
+        ),
+        ("bash -c 'cd $PWD && npx a'", r#"package = "npm:a", project = "rw""#),
+        ("uvx mcp-server-git", r#"package = "pypi:mcp-server-git", project = "rw""#),
+        (
+            "python -m mcp_server_git",
+            r#"image = "host", command = ["python3"], args = ["-m", "mcp_server_git"], project = "rw""#,
+        ),
+        ("npx @playwright/mcp@latest", r#"package = "npm:@playwright/mcp", project = "rw""#),
+        ("npx @eslint/mcp", r#"package = "npm:@eslint/mcp", project = "ro""#),
+        (
+            "docker run --mount type=bind,src=${workspaceFolder},dst=/w a/b",
+            r#"image = "a/b", project = "rw", project_path = "/w""#,
+        ),
+        (
+            "docker run -v $PWD:$PWD -w $PWD a/b $PWD",
+            r#"image = "a/b", args = ["${project}"], project = "rw""#,
+        ),
+    ] {
+        for host in [home.host(), Host { folder: None, ..home.host() }] {
+            let tool = servers(&json!({ "t": run(line) }), &host).unwrap().remove(0).tool.unwrap();
+            assert_eq!(tool.table.into_inline_table().to_string(), format!("{{ {table} }}"));
+        }
+        assert!(home.merge("", &[], &run(line)).0.contains("project = "), "{line}");
+    }
+}
+
+#[test]
+fn a_server_that_names_a_fixed_folder_gets_no_project() {
+    let home = Home::new();
+    let of_project = Host { is_of_project: true, ..home.host() };
+    for (line, host) in [
+        ("npx @modelcontextprotocol/server-filesystem ~/project/build", home.host()),
+        ("uvx mcp-server-git --repository ~/project", home.host()),
+        ("bash -c 'cd ~/project/build && npx a . $PWD'", home.host()),
+        ("npx a --key ./package.json", home.host()),
+        ("npx a ${workspaceFolder}/build ./package.json", of_project),
+    ] {
+        let tool = servers(&json!({ "t": run(line) }), &host).unwrap().remove(0).tool.unwrap();
+        assert!(
+            tool.table.contains_key("volumes") && !tool.table.contains_key("project"),
+            "{line}"
+        );
+    }
+}
+
+#[test]
+fn the_project_in_a_place_that_the_daemon_does_not_fill_needs_an_import_from_there() {
+    let host = Host { folder: None, ..Home::new().host() };
+    for entry in [
+        json!({ "url": "https://a.test", "headers": { "X-Folder": "${workspaceFolder}" } }),
+        run("KEY=${workspaceFolder}/key npx a ."),
+        run("docker run -v ${workspaceFolder}/data:/data a/b"),
+        run("uv run --directory ${workspaceFolder} python -m a"),
+    ] {
+        let why = servers(&json!({ "t": entry }), &host).unwrap().remove(0).tool.err().unwrap();
+        assert!(why.0.contains("import from the project's folder"), "{why}");
     }
 }

@@ -55,7 +55,10 @@ pub(super) fn read(
     let is_own_code = run.program == "python"
         || scripts.is_some_and(|scripts| scripts.get(&run.program).is_some())
         || run.arguments.iter().any(|word| word.value.contains(".py"));
-    let is_chosen = draft.host.is_of_project || draft.needs_folder || run.project.is_some();
+    let is_chosen = draft.host.is_of_project
+        || draft.needs_folder
+        || draft.project.starts_there
+        || run.project.is_some();
     run.ignores_project |= !(run.wanted.requirements.is_empty() || is_own_code && is_chosen);
     let Some(project) = project.filter(|_| !run.ignores_project) else {
         return run.start_as_package(draft, &variables);
@@ -102,7 +105,7 @@ fn parse(draft: &mut Draft, mut words: &[Text], variables: &mut Variables) -> Re
     let first = loop {
         while let Some((name, value)) = option(&mut words, is_switch) {
             match name {
-                "--directory" => draft.change_folder(&value)?,
+                "--directory" => value.known().and_then(|_| draft.change_folder(&value))?,
                 "--project" => run.project = Some(value),
                 "--no-project" => run.ignores_project = true,
                 "-m" | "--module" => is_module = true,

@@ -395,7 +395,6 @@ fn servers_that_live_in_a_project_start_there() {
     assert_says(&purser.run(&["import", "app/.mcp.json"]).ok(), &["5 of 5"]);
     purser.up();
     for (tool, _) in lines {
-        purser.running(tool);
         let script = "cat pyproject.toml; touch new 2>/dev/null || echo ' is read-only'";
         assert_eq!(purser.sh("editor", tool, script).ok().trim(), "[project] is read-only");
     }

@@ -15,6 +15,8 @@ pub const RESOURCES_CHANGED: &str = "notifications/resources/list_changed";
 pub const PROMPTS_CHANGED: &str = "notifications/prompts/list_changed";
 /// The notifications of all three lists.
 pub const LIST_CHANGES: [&str; 3] = [TOOLS_CHANGED, RESOURCES_CHANGED, PROMPTS_CHANGED];
+/// A client's roots have changed.
+pub const ROOTS_CHANGED: &str = "notifications/roots/list_changed";
 /// A subscribed resource has changed.
 pub const UPDATED: &str = "notifications/resources/updated";
 /// A subscription is in place.

@@ -39,6 +39,10 @@ pub trait Server {
         Quota::default()
     }
 
+    /// Called when an old client on stdio that has roots is ready, and when they change. `ask` sends
+    /// it `roots/list`.
+    fn roots_changed(&self, _ask: &dyn Fn() -> LocalBoxFuture<'static, Answer>) {}
+
     /// A [plain](Request::plain) request.
     fn exchange(&self, exchange: Exchange, params: Bytes) -> LocalBoxFuture<'static, Answer> {
         self.request(Request::plain(exchange, params))

@@ -108,6 +108,7 @@ fn tool_rows<'a>(
         name,
         kind,
         scope,
+        project,
         state,
         restarts,
         run,
@@ -119,7 +120,8 @@ fn tool_rows<'a>(
     }) = tools.next()
     {
         let subject = Subject { agent, tool: Some(name), run: run.as_deref() };
-        let name = format!("{} {name}", if tools.peek().is_some() { "├─" } else { "└─" });
+        let place = project.as_ref().map(|path| format!(" in {path}")).unwrap_or_default();
+        let name = format!("{} {name}{place}", if tools.peek().is_some() { "├─" } else { "└─" });
         let kind = scope.map_or(kind.clone(), |scope| format!("{kind}, {scope}"));
         let row = [
             name,

@@ -5,6 +5,7 @@ mod faults;
 mod features;
 mod odd;
 mod official;
+mod projects;
 mod session;
 mod sleeping;
 mod stored_lists;

@@ -1,5 +1,7 @@
 //! A client of the old generation that shows every message, and sends what the test says.
 
+use std::process::Command;
+
 use serde_json::{Value, json};
 
 use crate::harness::{Purser, Running, wait_for, wait_until};
@@ -20,8 +22,12 @@ impl Session {
     }
 
     pub(super) fn offering(purser: &Purser, agent: &str, capabilities: Value) -> Self {
-        let process = purser.run(&["-c", "purser.toml", "mcp", agent]);
-        let mut session = Self { process, last_id: 0, greeting: Value::Null };
+        Self::of(purser.command(&["-c", "purser.toml", "mcp", agent]), capabilities)
+    }
+
+    pub(super) fn of(command: Command, capabilities: Value) -> Self {
+        let mut session =
+            Self { process: Running::spawn(command), last_id: 0, greeting: Value::Null };
         let hello = json!({ "protocolVersion": "2025-11-25", "capabilities": capabilities });
         session.greeting = session.result("initialize", hello);
         session.send(json!({ "method": "notifications/initialized" }));

@@ -26,6 +26,7 @@ pub(crate) struct ToolRow {
     #[serde(rename = "type")]
     pub(crate) kind: String,
     pub(crate) scope: Option<String>,
+    pub(crate) project: Option<String>,
     pub(crate) template: Option<String>,
     pub(crate) state: String,
     pub(crate) attached: Vec<String>,

@@ -62,6 +62,7 @@ async fn route(request: Request<Incoming>, fleet: Fleet, mcp: Rc<HttpFront>) -> 
         Target::Mcp(only) => only,
         Target::Jobs(id) => return Box::pin(jobs::serve(request, fleet.jobs(), &agent, id)).await,
     };
+    fleet.supervisor().note_http_client(&agent.plan()).await;
     let endpoint = Endpoint::outside(agent, only);
     let served = mcp.serve(request, &endpoint);
     let response = revoked.run_until_cancelled(served).await.unwrap_or_else(unauthorized);

@@ -58,6 +58,9 @@ pub struct ToolRow {
     pub kind: String,
     /// A service's scope.
     pub scope: Option<ServiceScope>,
+    /// The folder that this container is for.
+    #[serde(default)]
+    pub project: Option<String>,
     /// Its template's id, once its image is known.
     pub template: Option<String>,
     pub state: State,
@@ -93,6 +96,7 @@ impl From<&Tool> for ToolRow {
             name: tool.name().to_owned(),
             kind: kind.to_owned(),
             scope,
+            project: status.assignment.project_path().map(String::from),
             template: status.template.as_ref().map(ToString::to_string),
             state,
             listed: status.is_listed(),

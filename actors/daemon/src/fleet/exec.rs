@@ -5,6 +5,7 @@ use purser_wire::payload::mcp::McpError;
 
 use crate::fleet::agent::{Agent, InUse};
 use crate::fleet::jobs::{Jobs, Turn};
+use crate::fleet::toolbox::Toolbox;
 use crate::run::fault::{Fault, StopReason};
 use crate::run::{Hold, Outcome, Run};
 
@@ -36,14 +37,15 @@ pub(crate) struct Entered {
     _in_use: Option<InUse>,
 }
 
+/// `tool` is a name in the toolbox of the agent, or of one of its clients.
 pub(crate) async fn enter(
     jobs: &Jobs,
     agent: &Agent,
-    tool: Option<&str>,
+    tool: Option<(&Toolbox, &str)>,
     id: ExecId,
 ) -> Result<Entered, EnterError> {
     match tool {
-        Some(tool) => enter_tool(agent, tool, id).await,
+        Some((toolbox, name)) => enter_tool(agent, toolbox, name, id).await,
         None => enter_agent(jobs, agent, id).await,
     }
 }
@@ -69,11 +71,16 @@ async fn enter_agent(jobs: &Jobs, agent: &Agent, id: ExecId) -> Result<Entered, 
     Ok(entered)
 }
 
-async fn enter_tool(agent: &Agent, name: &str, id: ExecId) -> Result<Entered, EnterError> {
-    let is_known = agent.toolbox.borrow().services.iter().any(|entry| entry.name == name);
+async fn enter_tool(
+    agent: &Agent,
+    toolbox: &Toolbox,
+    name: &str,
+    id: ExecId,
+) -> Result<Entered, EnterError> {
+    let is_known = toolbox.borrow().services.iter().any(|entry| entry.name == name);
     let needs_run = !is_known && agent.plan().has_per_run_tools();
     let in_use = if needs_run { Some(agent.start_tools().await?) } else { None };
-    let tool = agent.toolbox.borrow().find(name).ok_or(EnterError::NoTool)?.tool.clone()?;
+    let tool = toolbox.borrow().find(name).ok_or(EnterError::NoTool)?.tool.clone()?;
     let run = tool.current_run().await.map_err(EnterError::Tool)?;
     Ok(Entered { _hold: Some(hold(&run, id).await?), run, _turn: None, _in_use: in_use })
 }
@@ -88,9 +95,9 @@ async fn hold(run: &Run, id: ExecId) -> Result<Hold, EnterError> {
 }
 
 /// What [`enter`] is waiting for, if that is known.
-pub(crate) fn waiting(agent: &Agent, tool: Option<&str>) -> Option<String> {
-    if let Some(tool) = tool {
-        return agent.toolbox.borrow().find(tool)?.tool.as_ref().ok()?.status().waiting();
+pub(crate) fn waiting(agent: &Agent, tool: Option<(&Toolbox, &str)>) -> Option<String> {
+    if let Some((toolbox, tool)) = tool {
+        return toolbox.borrow().find(tool)?.tool.as_ref().ok()?.status().waiting();
     }
     let is_busy = agent.status().run.as_ref().is_some_and(|run| run.status().is_busy);
     let is_behind = is_busy && agent.plan().has_rotating_secret();

@@ -42,7 +42,9 @@ use self::state_folder::StateFolder;
 use self::supervisor::Supervisor;
 use self::tool::{ApiClient, Tool, ToolFactory};
 use self::toolbox::AgentTool;
-use crate::base::config::{AgentName, Brokered, Config, ContainerConfig, VaultKey};
+use crate::base::config::{
+    AgentName, Brokered, Config, ContainerConfig, NotAProject, Project, VaultKey,
+};
 use crate::base::store::Store;
 use crate::resources::blueprint::Blueprint;
 use crate::resources::broker::Broker;
@@ -101,6 +103,8 @@ struct Inner {
     config: Mutex<Option<Config>>,
     reread: Reread,
     state_dir: PathBuf,
+    /// The config and the vault's key file.
+    own_files: [PathBuf; 2],
     address: SocketAddr,
     shutdown: Shutdown,
     readiness: Cell<Readiness>,
@@ -135,6 +139,7 @@ impl Fleet {
             config: Mutex::new(Some(config.clone())),
             reread,
             state_dir: config.state_dir.clone(),
+            own_files: [config.file.clone(), config.vault_key_file.clone()],
             address,
             shutdown: Shutdown::default(),
             readiness: Cell::new(Readiness::Starting),
@@ -272,6 +277,24 @@ impl Fleet {
         &self.0.state_dir
     }
 
+    pub(crate) fn supervisor(&self) -> &Supervisor {
+        &self.0.supervisor
+    }
+
+    /// Checks a client's folder. The client's `home` may differ from the daemon's.
+    pub(crate) async fn open_project(
+        &self,
+        folder: PathBuf,
+        home: Option<PathBuf>,
+    ) -> Result<Project, NotAProject> {
+        let (state_dir, own_files) = (self.0.state_dir.clone(), self.0.own_files.clone());
+        let open = move || {
+            let homes: Vec<_> = home.into_iter().chain(std::env::home_dir()).collect();
+            Project::open(&folder, &homes, &state_dir, &own_files)
+        };
+        tokio::task::spawn_blocking(open).await.map_err(std::io::Error::other)?
+    }
+
     /// The `/DIVERGE.md` of the image behind a tool's or an agent's name.
     pub(crate) async fn describe(&self, name: &str) -> Option<Result<Description, Failure>> {
         let configured = self.0.config.lock().await.as_ref().and_then(|config| {
@@ -286,7 +309,7 @@ impl Fleet {
             }
             None => {
                 let tool = self.tools().await.into_iter().find(|tool| tool.has_template(name))?;
-                tool.assignment().definition.blueprint(launcher, &span, drop).await
+                tool.assignment().blueprint(launcher, &span, drop).await
             }
         };
         Some(match blueprint {

@@ -67,6 +67,11 @@ impl Plan {
         self.tools.iter().filter(|(_, tool)| tool.lifetime == Lifetime::Transient)
     }
 
+    /// The names of its tools that have one container for each project.
+    pub(crate) fn project_tools(&self) -> impl Iterator<Item = &str> {
+        self.tools.iter().filter(|(_, tool)| tool.project.is_some()).map(|(name, _)| &**name)
+    }
+
     /// Whether the agent has no image, and so is an MCP client outside Purser.
     pub(crate) fn is_outside(&self) -> bool {
         self.config.container.is_none()

@@ -1,5 +1,6 @@
 //! The tools that one agent has right now. The Supervisor keeps its services up to date, and the
-//! Agent its transient tools.
+//! Agent its transient tools. A client on the control socket has a toolbox of its own, with the
+//! services of its project.
 
 use purser_mcp::Quota;
 use purser_wire::Budget;
@@ -80,4 +81,15 @@ impl Tools {
         };
         self.entries().find(|entry| entry.name == name).or_else(by_id)
     }
+}
+
+/// Gives a client's toolbox what its agent's has now, apart from the services.
+pub(crate) fn follow_agent(agents: &Toolbox, clients: &Toolbox) {
+    let (transients, agents) = (agents.borrow().transients.clone(), agents.borrow().agents.clone());
+    clients.send_if_modified(|tools| {
+        let is_same = tools.transients.iter().flatten().eq(transients.iter().flatten())
+            && tools.agents.iter().map(|it| &it.name).eq(agents.iter().map(|it| &it.name));
+        (tools.transients, tools.agents) = (transients, agents);
+        !is_same
+    });
 }

@@ -56,6 +56,10 @@ impl Callers {
         self.cancelled = Some((now, client.filter(|_| !others)));
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
+
     pub(super) fn by_progress_token(&self, token: &str) -> Option<&Caller> {
         let open = self.open.values().find(|open| open.progress_token.as_deref() == Some(token));
         open?.caller.as_ref()

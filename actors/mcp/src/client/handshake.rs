@@ -88,9 +88,11 @@ async fn negotiate(
 async fn initialize(transport: &Transport) -> Result<(Protocol, Bytes), Failure> {
     let mut protocol =
         Protocol { generation: Generation::Old, version: None, session_id: OnceCell::new() };
+    let mut capabilities = Capabilities::OFFERED.to_json();
+    capabilities["roots"]["listChanged"] = true.into();
     let params = Object::default()
         .with("protocolVersion", OLD_VERSION)
-        .with("capabilities", &Capabilities::OFFERED.to_json())
+        .with("capabilities", &capabilities)
         .with("clientInfo", &implementation());
     let info = transport.request(&protocol, "initialize", params, None).await?;
     protocol.version = jsonrpc::result(&info)?.get("protocolVersion");

@@ -47,7 +47,7 @@ pub(super) struct Http {
     param_headers: RefCell<ParamHeaders>,
     /// Messages that nobody waits for: cancels, and replies to the program's requests.
     background: mpsc::Sender<(Protocol, Bytes)>,
-    inbox: Inbox,
+    pub(super) inbox: Inbox,
     closed: CancellationToken,
 }
 

@@ -16,6 +16,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
 use super::callers::Callers;
+use super::roots::{self, Roots};
 use super::transport::CLOSE_GRACE;
 use crate::generation::{SUBSCRIPTION_ID, edit_meta};
 use crate::jsonrpc::{self, CANCELLED, Call, Id};
@@ -43,6 +44,7 @@ pub(super) struct Inbox(Rc<Inner>);
 
 struct Inner {
     callers: RefCell<Callers>,
+    roots: Roots,
     /// Each with its number.
     notifications: broadcast::Sender<(u64, Bytes)>,
     sent: Cell<u64>,
@@ -56,6 +58,7 @@ impl Inbox {
     pub(super) fn new() -> Self {
         Self(Rc::new(Inner {
             callers: RefCell::default(),
+            roots: Roots::default(),
             notifications: broadcast::Sender::new(BACKLOG),
             sent: Cell::new(0),
             taken: watch::Sender::new(0),
@@ -66,6 +69,10 @@ impl Inbox {
 
     pub(super) fn callers(&self) -> &RefCell<Callers> {
         &self.0.callers
+    }
+
+    pub(super) fn roots(&self) -> &Roots {
+        &self.0.roots
     }
 
     /// Waits until there is room for a message. So a program that answers faster than its results
@@ -156,6 +163,18 @@ impl Inbox {
         call: &Call,
         origin: Origin,
     ) -> LocalBoxFuture<'static, Bytes> {
+        let has_caller =
+            matches!(origin, Origin::Request(_)) || !self.0.callers.borrow().is_empty();
+        if call.method == roots::LIST
+            && let Some(answer) = self.0.roots.request(has_caller)
+        {
+            return Box::pin(async move {
+                let line = answer
+                    .await
+                    .and_then(|it| Ok(jsonrpc::encode_result(&id, &jsonrpc::result(&it)?)));
+                line.unwrap_or_else(|error| jsonrpc::encode_error(Some(&id), &error))
+            });
+        }
         let results = match &*call.method {
             "ping" => return ready(jsonrpc::encode_result(&id, &Object::default())).boxed_local(),
             _ => self.ask(call, origin),
@@ -187,9 +206,7 @@ impl Inbox {
             (Origin::Shared, None) => callers.certain(Instant::now()),
         };
         let caller = caller.and_then(|caller| match &**method {
-            "roots/list" if caller.options.shared => {
-                Err("several agents share this server, and it would keep one agent's roots for the others")
-            }
+            roots::LIST if caller.options.shared => Err(roots::SHARED),
             _ => Ok(caller),
         });
         let caller = caller.map_err(|why| {

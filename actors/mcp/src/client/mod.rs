@@ -5,6 +5,7 @@ mod handshake;
 mod http;
 mod inbox;
 mod pool;
+mod roots;
 mod session;
 mod stdio;
 mod tasks;
@@ -61,6 +62,7 @@ struct Inner {
 impl Drop for Inner {
     fn drop(&mut self) {
         self.closed.cancel();
+        self.inbox.roots().refuse("the program is being stopped");
     }
 }
 
@@ -90,6 +92,12 @@ impl Client {
         Self(Rc::new(Inner { transport, inbox, handshake, carryover, closed }))
     }
 
+    /// Makes `uri` the program's only root, whatever its callers' are. Call it before the first
+    /// exchange.
+    pub fn set_root(&self, uri: &str) {
+        self.0.inbox.roots().fix(uri);
+    }
+
     /// Whether the program speaks only the new generation, and ended when it was offered the old.
     /// That is not a crash: start another process, and let its client [inherit](Self::inherit) from this.
     pub fn ended_at_old_handshake(&self) -> bool {
@@ -99,6 +107,7 @@ impl Client {
     /// Takes over the generation and the subscriptions of an earlier process of the same
     /// program. Call it before the first exchange.
     pub fn inherit(&self, earlier: &Self) {
+        self.0.inbox.roots().inherit(earlier.0.inbox.roots());
         let (carryover, earlier) = (&self.0.carryover, &earlier.0.carryover);
         carryover.only_new.set(earlier.only_new.get());
         carryover.subscriptions.replace(earlier.subscriptions.take());
@@ -157,12 +166,22 @@ impl Inner {
         let is_poll = exchange.is_about_tasks() && *exchange != Exchange::TaskResult;
         let is_work =
             !is_setting && !is_poll && !exchange.is_listing() && *exchange != Exchange::Describe;
-        let callers = self.inbox.callers();
+        let (callers, roots) = (self.inbox.callers(), self.inbox.roots());
+        if is_work && let Some(update) = roots.update(&session, caller.as_ref()) {
+            Box::pin(update).await;
+        }
         let call = is_work.then(|| self.begin_call(request, &mut params));
         let _cancel =
             call.map(|id| guard(id, |id| callers.borrow_mut().cancelled(id, Instant::now())));
 
-        let result = session.exchange(*exchange, params, caller.as_ref()).await;
+        let result = tokio::select! {
+            biased;
+            result = session.exchange(*exchange, params, caller.as_ref()) => result,
+            never = roots.unblock() => match never {},
+        };
+        if is_work || *exchange == Exchange::ListTools {
+            roots.note_answer();
+        }
         call.inspect(|id| callers.borrow_mut().answered(*id));
         match (&result, uri) {
             (Err(Failure::Expired), _) => self.forget(&handshake),

@@ -16,10 +16,10 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::inbox::Inbox;
 use super::transport::{Failure, Protocol, Transport};
-use super::{handshake, tasks};
+use super::{handshake, roots, tasks};
 use crate::generation::{self, Generation, INPUT_REQUIRED, LISTEN, LISTS, OLD_VERSION};
 use crate::raw::Object;
-use crate::{Caller, Level, jsonrpc};
+use crate::{Caller, Level, jsonrpc, notice};
 
 /// The pause before a notification stream that ended is opened again.
 const REOPEN_PAUSE: Duration = Duration::from_secs(1);
@@ -221,7 +221,7 @@ impl Session {
             }
             match result.object("inputRequests").filter(|requests| !requests.is_empty()) {
                 Some(requests) => {
-                    params.set("inputResponses", &ask(caller, &requests.to_bytes()).await?);
+                    params.set("inputResponses", &self.ask(caller, requests).await?);
                 }
                 None => sleep(RETRY_PAUSE).await,
             }
@@ -229,14 +229,44 @@ impl Session {
         let why = format_args!("the server still wanted input after {MAX_ROUNDS} rounds");
         Err(McpError::internal(why).into())
     }
-}
 
-pub(super) async fn ask(
-    caller: Option<&Caller>,
-    requests: &[u8],
-) -> Result<Box<RawValue>, McpError> {
-    let incapable = Caller::incapable();
-    Ok(jsonrpc::result(&caller.unwrap_or(&incapable).ask(requests).await?)?.to_raw())
+    pub(super) fn is_old(&self) -> bool {
+        self.protocol.generation == Generation::Old
+    }
+
+    pub(super) async fn announce_roots(&self) {
+        let line = jsonrpc::encode_notification(notice::ROOTS_CHANGED, &Object::default());
+        self.transport.notify(&self.protocol, line).await;
+    }
+
+    /// Waits until an old server has read all that was sent to it.
+    pub(super) async fn ping(&self) {
+        let ping = self.transport.request(&self.protocol, "ping", Object::default(), None);
+        timeout(SETTING_TIMEOUT, ping).await.ok();
+    }
+
+    /// The results of a new server's `inputRequests`. A fixed root answers for the caller.
+    pub(super) async fn ask(
+        &self,
+        caller: Option<&Caller>,
+        requests: Object<'_>,
+    ) -> Result<Box<RawValue>, McpError> {
+        let (mut results, mut rest) = (Object::default(), requests.clone());
+        if let Some(fixed) = self.inbox.roots().fixed() {
+            for (key, request) in requests.members() {
+                if notice::method(request.get().as_bytes()).as_deref() == Some(roots::LIST) {
+                    results.set(&key, &jsonrpc::result(fixed)?.to_raw());
+                    rest.remove(&key);
+                }
+            }
+        }
+        if !rest.is_empty() {
+            let incapable = Caller::incapable();
+            let answer = caller.unwrap_or(&incapable).ask(&rest.to_bytes()).await?;
+            jsonrpc::result(&answer)?.members().for_each(|(key, result)| results.set(&key, result));
+        }
+        Ok(results.to_raw())
+    }
 }
 
 pub(super) fn uri(params: &Object) -> Result<String, McpError> {

@@ -29,7 +29,7 @@ pub(super) struct Stdio {
     queue: RefCell<WriteQueue<Waiter>>,
     last_id: Cell<u64>,
     queued: Notify,
-    inbox: Inbox,
+    pub(super) inbox: Inbox,
     closed: CancellationToken,
 }
 

@@ -7,7 +7,7 @@ use purser_wire::payload::mcp::McpError;
 use purser_wire::tags::Exchange;
 use tokio::time::sleep;
 
-use super::session::{Session, ask};
+use super::session::Session;
 use super::transport::Failure;
 use crate::generation::edit_meta;
 use crate::raw::Object;
@@ -102,7 +102,7 @@ pub(super) async fn with_new_server(
                 return Err(state.get::<McpError>("error").unwrap_or_else(none).into());
             }
             if let Some(requests) = state.object("inputRequests").filter(|it| !it.is_empty()) {
-                let responses = ask(Some(&caller), &requests.to_bytes()).await?;
+                let responses = server.ask(Some(&caller), requests).await?;
                 send(Exchange::UpdateTask, params.clone().with("inputResponses", &responses))
                     .await?;
             }

@@ -9,6 +9,7 @@ use hyper::header::HeaderValue;
 use purser_wire::payload::mcp::McpError;
 
 use super::http::Http;
+use super::inbox::Inbox;
 use super::stdio::Stdio;
 use crate::Caller;
 use crate::generation::{self, Generation};
@@ -81,6 +82,13 @@ pub(super) enum Transport {
 }
 
 impl Transport {
+    fn inbox(&self) -> &Inbox {
+        match self {
+            Self::Stdio(stdio) => &stdio.inbox,
+            Self::Http(http) => &http.inbox,
+        }
+    }
+
     /// Dropping the future cancels the request.
     pub(super) async fn request(
         &self,
@@ -90,10 +98,11 @@ impl Transport {
         caller: Option<&Caller>,
     ) -> Result<Bytes, Failure> {
         if protocol.generation == Generation::New {
-            generation::add_client_meta(
-                &mut params,
-                caller.map(|it| it.options).unwrap_or_default(),
-            );
+            let mut options = caller.map(|it| it.options).unwrap_or_default();
+            if self.inbox().roots().fixed().is_some() {
+                options.capabilities = options.capabilities.with_roots();
+            }
+            generation::add_client_meta(&mut params, options);
         }
         match self {
             Self::Stdio(stdio) => stdio.request(method, &params).await,

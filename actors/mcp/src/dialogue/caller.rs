@@ -102,6 +102,18 @@ impl Caller {
         async move { answer.ok_or_else(|| McpError::internal(why()))?.await }
     }
 
+    /// The result of `roots/list`. `None` if the caller has no such capability.
+    pub fn roots(&self) -> Option<impl Future<Output = Answer> + use<>> {
+        let ask = || self.ask(br#"{"roots":{"method":"roots/list"}}"#);
+        let results = self.options.capabilities.has_roots().then(ask)?;
+        Some(async move {
+            let results = results.await?;
+            let result =
+                Object::parse(&results).and_then(|it| Some(it.object("roots")?.to_bytes()));
+            result.ok_or_else(|| McpError::internal("the client's answer has no result"))
+        })
+    }
+
     fn check(&self, requests: &[u8]) -> Result<(), McpError> {
         let requests = Object::parse(requests).unwrap_or_default();
         if !(1..=MAX_BATCH).contains(&requests.members().count()) {

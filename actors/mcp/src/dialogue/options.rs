@@ -21,6 +21,9 @@ pub struct CallOptions {
     pub stateless: bool,
     /// Whether the server also works for other agents.
     pub shared: bool,
+    /// How often it has said that its roots have changed.
+    #[serde(default)]
+    pub roots_changes: u32,
 }
 
 impl CallOptions {
@@ -76,6 +79,14 @@ const BITS: [(u8, &str, Option<&str>); 7] = [
 impl Capabilities {
     /// What Purser declares to an old server, whose one handshake must cover all later clients.
     pub(crate) const OFFERED: Self = Self(ROOTS | SAMPLING | SAMPLING_TOOLS | FORM | URL);
+
+    pub(crate) fn has_roots(self) -> bool {
+        self.0 & ROOTS != 0
+    }
+
+    pub(crate) fn with_roots(self) -> Self {
+        Self(self.0 | ROOTS)
+    }
 
     /// Reads a client's capabilities.
     pub fn of(capabilities: &Object) -> Self {

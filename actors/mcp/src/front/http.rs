@@ -25,7 +25,7 @@ use super::response::{self, Body, refusal};
 use super::sessions::{self, Sessions};
 use crate::generation::{self, Generation, NEW_VERSION};
 use crate::jsonrpc::{self, Call, Id, Message};
-use crate::{CallOptions, Quota, Server, headers};
+use crate::{CallOptions, Quota, Server, headers, notice};
 
 const HEADER_MISMATCH: i64 = -32020;
 /// How long a client may pause in the middle of a body, for which room is reserved meanwhile.
@@ -95,6 +95,9 @@ impl HttpFront {
             Ok(Message::Request(id, call)) => {
                 return self.answer(head, client, id, call, server).await;
             }
+            Ok(Message::Notification(call)) if call.method == notice::ROOTS_CHANGED => {
+                self.sessions.find_or_open(client).note_roots_changed();
+            }
             Ok(Message::Notification(call)) => self.in_flight.notice(client, &call),
             Ok(Message::Response(id, answer)) => self.awaiting.respond(id, answer),
             Err(error) => {
@@ -135,9 +138,9 @@ impl HttpFront {
 
         let session_id = head.headers.get(headers::SESSION);
         let capabilities = session_id.map(sessions::capabilities).unwrap_or_default();
-        let log = self.sessions.find(client).and_then(|session| session.level.get());
+        let options = CallOptions { client, capabilities, ..CallOptions::default() };
         let peer = Peer {
-            options: CallOptions { client, capabilities, log, ..CallOptions::default() },
+            options: self.sessions.find(client).map_or(options, |session| session.options(options)),
             session: &|| self.sessions.find_or_open(client),
             input_closed: None,
             awaiting: &self.awaiting,

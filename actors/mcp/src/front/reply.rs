@@ -43,6 +43,16 @@ pub(super) struct AwaitingInput {
 }
 
 impl AwaitingInput {
+    /// The line that puts a question to an old client, and its answer.
+    pub(super) fn ask(
+        &self,
+        method: &str,
+        params: &Object,
+    ) -> (Bytes, impl Future<Output = Answer> + use<>) {
+        let (id, answer) = self.questions.register();
+        (jsonrpc::encode_request(&Id::Text(id.to_string()), method, params), answer)
+    }
+
     /// Takes an old client's answer to a question.
     pub(super) fn respond(&self, id: Option<Id>, answer: Answer) {
         if let Some(Id::Text(id)) = id
@@ -139,9 +149,8 @@ impl ReplyEncoder {
         let ask = |(key, request): (String, &RawValue)| {
             let request = Object::parse(request.get().as_bytes()).unwrap_or_default();
             let method: String = request.get("method").unwrap_or_default();
-            let (id, answer) = self.awaiting.questions.register();
             let params = request.object("params").unwrap_or_default();
-            let line = jsonrpc::encode_request(&Id::Text(id.to_string()), &method, &params);
+            let (line, answer) = self.awaiting.ask(&method, &params);
             (line, async { Ok::<_, McpError>((key, jsonrpc::result(&answer.await?)?.to_raw())) })
         };
         let (lines, answers): (Vec<_>, Vec<_>) = requests.members().map(ask).unzip();

@@ -12,21 +12,36 @@ use tokio::sync::broadcast::{self, error::RecvError};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::notifications::{self, MAX_SUBSCRIPTIONS};
-use crate::{Level, Server};
+use crate::{CallOptions, Level, Server};
 
 /// How many updates a client may fall behind.
 const BACKLOG: usize = 64;
 
 pub(super) struct Session {
     pub(super) level: Cell<Option<Level>>,
+    pub(super) roots_changes: Cell<u32>,
     subscriptions: RefCell<HashMap<String, DropGuard>>,
     updates: broadcast::Sender<Bytes>,
 }
 
 impl Session {
     pub(super) fn new() -> Rc<Self> {
-        let (level, subscriptions) = Default::default();
-        Rc::new(Self { level, subscriptions, updates: broadcast::Sender::new(BACKLOG) })
+        let (level, roots_changes, subscriptions) = Default::default();
+        Rc::new(Self {
+            level,
+            roots_changes,
+            subscriptions,
+            updates: broadcast::Sender::new(BACKLOG),
+        })
+    }
+
+    pub(super) fn note_roots_changed(&self) {
+        self.roots_changes.update(|count| count.wrapping_add(1));
+    }
+
+    /// Adds what the client has said in this session to the options of a request.
+    pub(super) fn options(&self, options: CallOptions) -> CallOptions {
+        CallOptions { log: self.level.get(), roots_changes: self.roots_changes.get(), ..options }
     }
 
     pub(super) fn subscribe(

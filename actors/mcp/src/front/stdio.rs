@@ -23,7 +23,7 @@ use super::session::Session;
 use crate::jsonrpc::{self, Call, Id, Message};
 use crate::lines::{Line, lines};
 use crate::raw::Object;
-use crate::{CallOptions, Server};
+use crate::{CallOptions, Server, notice};
 
 /// Past this many, requests are refused. Reading goes on, so that a cancel still gets through.
 const MAX_REQUESTS: usize = MAX_CHANNELS;
@@ -125,7 +125,12 @@ impl Client {
                 if !std::mem::replace(&mut self.initialized, true) {
                     let lines = notifications::unsolicited(&*self.server, self.session.clone());
                     self.streams.push(self.forward(lines).boxed_local());
+                    self.offer_roots();
                 }
+            }
+            Ok(Message::Notification(call)) if call.method == notice::ROOTS_CHANGED => {
+                self.session.note_roots_changed();
+                self.offer_roots();
             }
             Ok(Message::Notification(call)) => self.in_flight.notice((), &call),
             Ok(Message::Response(id, answer)) => self.awaiting.respond(id, answer),
@@ -143,12 +148,22 @@ impl Client {
         let request = Request::read(id, call)?;
         self.options.capabilities = request.capabilities().unwrap_or(self.options.capabilities);
         let peer = Peer {
-            options: CallOptions { log: self.session.level.get(), ..self.options },
+            options: self.session.options(self.options),
             session: &|| self.session.clone(),
             input_closed: Some(&self.input_closed),
             awaiting: &self.awaiting,
         };
         request.dispatch(&*self.server, &peer)
+    }
+
+    fn offer_roots(&self) {
+        if self.options.capabilities.has_roots() {
+            self.server.roots_changed(&|| {
+                let (line, answer) = self.awaiting.ask("roots/list", &Object::default());
+                self.answer(ready(Some(line)));
+                answer.boxed_local()
+            });
+        }
     }
 
     fn refuse(&self, id: Option<&Id>, error: &McpError) {

@@ -34,6 +34,9 @@ pub struct Entry {
     /// Replaces the image's `WORKDIR`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub workdir: Option<ContainerPath>,
+    /// The URI of a stock tool's only root. Without it, the roots are those of its clients.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub root: Option<String>,
     /// The secrets that the entry may take. The adapter declares them all for a stock program.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub secrets: BTreeMap<String, SecretSpec>,

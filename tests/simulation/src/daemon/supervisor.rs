@@ -70,7 +70,7 @@ impl World {
         let Role::Tool(tool, agent) = service else { unreachable!("an agent is no service") };
         let owner = agent.map(|agent| Owner::Agent(self.config.agents[agent].name.clone()));
         let tool = supervisor::ToolId::Listed(format!("tool{tool}").parse().unwrap());
-        ScopeKey { tool, owner: owner.unwrap_or(Owner::Everyone) }
+        ScopeKey { tool, owner: owner.unwrap_or(Owner::Everyone), project: None }
     }
 
     pub fn find_tool(&self, role: Role) -> Option<ToolId> {

@@ -6,6 +6,7 @@ mod filter;
 mod names;
 mod oauth;
 mod permissions;
+mod project;
 mod provider;
 mod schedule;
 
@@ -32,6 +33,8 @@ pub use self::filter::NameFilter;
 pub(crate) use self::filter::fits;
 pub use self::names::{AgentName, InvalidName, ProviderName, ToolName, VaultKey};
 pub use self::oauth::{OAuth, TokenFields};
+pub use self::project::ProjectConfig;
+pub(crate) use self::project::{NotAProject, Project};
 pub use self::provider::{InvalidUrl, Placement, ProviderUrl, RemoteProvider};
 pub use self::schedule::{Cron, InvalidCron, Schedule};
 
@@ -41,6 +44,8 @@ pub use self::permissions::{Grant, GrantError};
 /// One daemon's whole configuration. Every path in it is absolute.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
+    /// The file that it was read from.
+    pub file: PathBuf,
     /// Holds the store, the control socket, images, volumes and logs.
     pub state_dir: PathBuf,
     pub vault_key_file: PathBuf,
@@ -64,6 +69,8 @@ pub struct ToolConfig {
     pub container: ContainerConfig,
     /// Who shares it, and how long it lives.
     pub lifetime: Lifetime,
+    /// Set if it has one container for each project. Only a service can.
+    pub project: Option<ProjectConfig>,
     /// The paths of its agent that it mounts. Only a transient tool has any.
     pub mounts: Vec<MountConfig>,
     /// The longest that one call may take, waiting included.

@@ -11,7 +11,7 @@ use purser_wire::tags::Channel;
 use purser_wire::{Client, Event, Events, Link, Replies, Scope};
 use serde::de::DeserializeOwned;
 
-use super::methods::{AgentsMcp, ExecEvent, Method};
+use super::methods::{AgentsMcp, ExecEvent, Folder, Method, NoProject};
 use super::service::Service;
 use super::{ControlSocket, Envelope, exec_tags, mcp_tags};
 use crate::fleet::state_folder::StateFolder;
@@ -73,21 +73,30 @@ impl Control {
         self.all(params).await?.pop().ok_or_else(mismatch)
     }
 
-    /// Returns an MCP server with the agent's tools, and a response stream that ends when the
-    /// daemon exits.
-    pub async fn mcp(&self, agent: String) -> Result<(Channels, Responses<()>), Failure> {
-        self.mcp_of(agent, None).await
-    }
-
-    /// As [`Self::mcp`]. If `tool` is given, the server has only that one, under its own names.
-    pub async fn mcp_of(
+    /// Connects to the agent's tools, or to its one `tool` under that tool's own names.
+    pub async fn mcp(
         &self,
         agent: String,
         tool: Option<String>,
-    ) -> Result<(Channels, Responses<()>), Failure> {
-        let mut responses = self.call(AgentsMcp { agent, tool });
-        responses.next().await?.ok_or_else(mismatch)?;
-        Ok((Channels::new(responses.scope.clone(), mcp_tags()), responses))
+        folder: Option<Folder>,
+    ) -> Result<Mcp, Failure> {
+        let mut open = self.call(AgentsMcp { agent, tool, folder });
+        let no_project = open.next().await?.ok_or_else(mismatch)?;
+        Ok(Mcp { server: Channels::new(open.scope.clone(), mcp_tags()), no_project, open })
+    }
+}
+
+/// A connection to an agent's tools. Its project is open until it is dropped.
+pub struct Mcp {
+    pub server: Channels,
+    pub no_project: Option<NoProject>,
+    open: Responses<Option<NoProject>>,
+}
+
+impl Mcp {
+    /// Resolves when the daemon exits.
+    pub async fn closed(&mut self) {
+        while let Ok(Some(_)) = self.open.next().await {}
     }
 }
 

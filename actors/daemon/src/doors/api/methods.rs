@@ -42,6 +42,22 @@ macro_rules! methods {
     )*};
 }
 
+/// A folder that a client works in.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Folder {
+    pub path: String,
+    /// The client's home folder.
+    pub home: Option<String>,
+}
+
+/// A client has tools with `project`, and they run with no folder.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NoProject {
+    /// Names the client in [`ProjectsEnter`].
+    pub client: u64,
+    pub why: String,
+}
+
 methods! {
     "agents.list": AgentsList {} -> AgentRow;
 
@@ -83,6 +99,8 @@ methods! {
     "containers.exec": ContainersExec {
         /// An agent, or `AGENT/TOOL`.
         name: String,
+        /// Chooses the container of a tool with `project`.
+        folder: Option<Folder>,
     } -> ExecEvent;
 
     "agents.get": AgentsGet {
@@ -144,13 +162,19 @@ methods! {
     } -> Access;
 
     /// One response, after which the scope stays open and serves the agent's merged tools on the
-    /// five MCP channels.
+    /// five MCP channels. The response is `null` unless one of those tools lacks a project.
     "agents.mcp": AgentsMcp {
         agent: String,
         /// Serve only this tool, under its own names.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         tool: Option<String>,
-    } -> ();
+        /// The client's project, if it can be one.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        folder: Option<Folder>,
+    } -> Option<NoProject>;
+
+    /// Moves a client of `agents.mcp` to this project. On an error, it has none.
+    "projects.enter": ProjectsEnter { client: u64, folder: Option<Folder> } -> ();
 
     "dependency_tools.list": ToolsList {} -> ToolRow;
 

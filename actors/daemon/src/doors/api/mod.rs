@@ -13,7 +13,7 @@ use purser_wire::payload::Kind;
 use purser_wire::tags::Tags;
 use serde::{Deserialize, Serialize};
 
-pub use self::control::{Control, Responses};
+pub use self::control::{Control, Mcp, Responses};
 pub(crate) use self::service::Service;
 pub(crate) use self::socket::ControlSocket;
 pub use crate::base::job::{JobRow, JobState, RawChunk};

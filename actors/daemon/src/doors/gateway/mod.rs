@@ -24,7 +24,7 @@ use crate::base::config::{AgentName, ToolConfig};
 use crate::doors::monitor::Call;
 use crate::fleet::agent::{Agent, InUse};
 use crate::fleet::tool::{Freshness, Session, Tool};
-use crate::fleet::toolbox::{ToolEntry, Toolbox};
+use crate::fleet::toolbox::{self, ToolEntry, Toolbox};
 
 /// The length limit of a name or a URI, which is matched against every list and quoted in errors.
 const MAX_NAME: usize = 8 << 10;
@@ -61,6 +61,11 @@ impl Endpoint {
         Self { session: Session::default(), ..self }
     }
 
+    /// For a client that has a toolbox of its own.
+    pub(crate) fn with_toolbox(self, toolbox: Toolbox) -> Self {
+        Self { toolbox, ..self }
+    }
+
     fn agent(&self) -> &AgentName {
         match &self.caller {
             Caller::Inside(name) => name,
@@ -82,6 +87,7 @@ impl Endpoint {
             McpError::internal(format_args!("agent {} did not start: {why}", agent.name))
         };
         let started = tokio::time::timeout(ToolConfig::DEFAULT_TIMEOUT, agent.start_tools()).await;
+        toolbox::follow_agent(&agent.toolbox, &self.toolbox);
         started.map_err(|elapsed| error(&elapsed))?.map(Some).map_err(|why| error(&why))
     }
 

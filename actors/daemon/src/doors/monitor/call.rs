@@ -54,12 +54,14 @@ impl Drop for Call {
     fn drop(&mut self) {
         let (took, tool) = (self.began.elapsed(), self.tool.as_ref().map_or("", Tool::name));
         self.tally.add(tool, self.outcome, took);
+        let status = self.tool.as_ref().map(Tool::status);
         info!(
             target: CALL,
             parent: None,
             actor = "call",
             agent = &*self.agent,
             tool,
+            project = status.as_ref().and_then(|it| it.assignment.project_path()),
             name = self.name.as_str(),
             outcome = self.outcome.name(),
             code = self.code,

@@ -78,16 +78,16 @@ async fn containers(page: &mut Page, fleet: &Fleet) {
     let tools = tools.iter().map(ToolRow::from).filter(|tool| !tool.attached.is_empty());
     let tools: Vec<(String, ToolRow)> = tools.map(|it| (it.attached.join(","), it)).collect();
 
-    let of_agents = agents.iter().map(|it| (("agent", &*it.name), ("tool", ""), it.state, &it.run));
-    let of_tools = tools
-        .iter()
-        .map(|(agents, it)| (("agent", &**agents), ("tool", &*it.name), it.state, &it.run));
+    let of_agents =
+        agents.iter().map(|it| (vec![("agent", &*it.name), ("tool", "")], it.state, &it.run));
+    let of_tools = tools.iter().map(|(agents, it)| (labels(agents, it), it.state, &it.run));
     let all = of_agents.chain(of_tools);
 
     page.family("state", "gauge", "1 for the state that an agent or a tool is in, else 0.");
-    for (agent, tool, present, _) in all.clone() {
+    for (labels, present, _) in all.clone() {
         for state in State::ALL {
-            let labels = [agent, tool, ("state", &state.to_string())];
+            let name = state.to_string();
+            let labels = [&labels[..], &[("state", &*name)]].concat();
             page.sample("", &labels, u8::from(state == present));
         }
     }
@@ -96,15 +96,20 @@ async fn containers(page: &mut Page, fleet: &Fleet) {
         "gauge",
         "A container's memory, less the cache that is not in use.",
     );
-    for (agent, tool, _, run) in all {
+    for (labels, _, run) in all {
         if let Some(bytes) = run.as_ref().and_then(|run| memory.get(run)) {
-            page.sample("", &[agent, tool], bytes);
+            page.sample("", &labels, bytes);
         }
     }
     page.family("restarts_total", "counter", "Containers of a tool that were replaced.");
     for (agents, tool) in &tools {
-        page.sample("", &[("agent", agents), ("tool", &tool.name)], tool.restarts);
+        page.sample("", &labels(agents, tool), tool.restarts);
     }
+}
+
+fn labels<'a>(agents: &'a str, tool: &'a ToolRow) -> Vec<(&'static str, &'a str)> {
+    let project = tool.project.as_deref().map(|path| ("project", path));
+    [("agent", agents), ("tool", &tool.name)].into_iter().chain(project).collect()
 }
 
 fn vault(page: &mut Page, keys: &[KeyListing]) {

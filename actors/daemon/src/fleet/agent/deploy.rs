@@ -109,6 +109,7 @@ impl Deployer {
                 definition,
                 bindings: plan.tool_bindings(&name),
                 agents: vec![plan.name.clone()],
+                project: None,
                 mount_source: mount_source.clone(),
             });
             ToolEntry { name, tool: Ok(tool), is_shared: false }

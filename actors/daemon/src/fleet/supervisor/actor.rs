@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,14 +14,15 @@ use tokio::sync::oneshot;
 use tracing::{Span, error, error_span, info, warn};
 
 use super::attachments::{AttachRequest, Attachments, Conflict, Owner, ScopeKey};
+use super::clients::{Client, ClientId, Clients};
 use super::declarations::Declarations;
-use super::requests;
-use crate::base::config::{AgentName, ToolName};
+use super::requests::{self, Wanted};
+use crate::base::config::{AgentName, Project, ToolName};
 use crate::base::deadline::Deadline;
 use crate::base::store::{RETRY_AFTER, Store};
 use crate::base::template::Template;
 use crate::fleet::plan::Plan;
-use crate::fleet::tool::{Assignment, Definition, Tool, ToolFactory};
+use crate::fleet::tool::{Assignment, Tool, ToolFactory};
 use crate::fleet::toolbox::{ToolEntry, Toolbox};
 use crate::resources::database::DatabaseScope;
 use crate::run::DRAIN;
@@ -32,6 +34,10 @@ pub(super) enum Command {
     Apply { agents: Vec<(Arc<Plan>, Toolbox)>, idle: Duration, done: oneshot::Sender<()> },
     Declare { agent: AgentName, services: Vec<Template>, done: Declared },
     RetireAllBut(Vec<ToolName>),
+    Open { id: ClientId, client: Client, toolbox: Toolbox, done: oneshot::Sender<()> },
+    Enter { id: ClientId, project: Option<Project>, done: oneshot::Sender<()> },
+    Close(ClientId),
+    HttpClient { agent: AgentName, done: oneshot::Sender<()> },
     Services(oneshot::Sender<Vec<Tool>>),
     ShutDown(oneshot::Sender<()>),
 }
@@ -51,6 +57,10 @@ pub(super) struct SupervisorActor {
     store: Store,
     attachments: Attachments,
     agents: IndexMap<AgentName, (Arc<Plan>, Toolbox)>,
+    /// Each agent's services in all projects.
+    entries: BTreeMap<AgentName, Vec<(Option<PathBuf>, ToolEntry)>>,
+    clients: Clients,
+    clients_toolboxes: BTreeMap<ClientId, Toolbox>,
     declarations: Declarations,
     /// Set from a failed write of the declarations until one succeeds.
     retry: Option<SpawnHandle>,
@@ -70,6 +80,9 @@ impl SupervisorActor {
             store,
             attachments: Attachments::default(),
             agents: IndexMap::new(),
+            entries: BTreeMap::new(),
+            clients: Clients::default(),
+            clients_toolboxes: BTreeMap::new(),
             declarations: Declarations::new(declared),
             retry: None,
             services: BTreeMap::new(),
@@ -83,13 +96,69 @@ impl SupervisorActor {
         let is_native = |name: &_| self.agents.get(name).is_some_and(|(plan, _)| plan.is_native());
         self.declarations.retain(is_native);
         self.save_declarations(None, ctx);
+        self.settle(None, ctx);
+    }
+
+    /// Settles one agent's attachments, or all.
+    fn settle(&mut self, only: Option<&AgentName>, ctx: &mut Context<Self>) {
+        let is_settled = |agent: &AgentName| only.is_none_or(|only| only == agent);
         let (requests, definitions): (Vec<_>, Vec<_>) = self
             .agents
             .values()
+            .filter(|(plan, _)| is_settled(&plan.name))
             .flat_map(|(plan, _)| self.requests(plan, self.declarations.of(&plan.name)))
             .unzip();
-        let results = self.attachments.settle(|_| true, &requests, Instant::now());
-        self.carry_out(None, requests.into_iter().zip(definitions).zip(results), ctx);
+        let results = self.attachments.settle(is_settled, &requests, Instant::now());
+        self.carry_out(only, requests.into_iter().zip(definitions).zip(results), ctx);
+    }
+
+    /// One of the agent's clients has come, moved or left.
+    fn clients_changed(&mut self, agent: &AgentName, ctx: &mut Context<Self>) {
+        if self.agents.get(agent).is_some_and(|(plan, _)| plan.project_tools().next().is_some()) {
+            self.settle(Some(agent), ctx);
+        }
+    }
+
+    fn open(&mut self, id: ClientId, client: Client, ctx: &mut Context<Self>) {
+        let agent = client.agent.clone();
+        self.clients.insert(id, client);
+        self.clients_changed(&agent, ctx);
+        self.fill_toolboxes(&agent);
+    }
+
+    fn enter(&mut self, id: ClientId, project: Option<Project>, ctx: &mut Context<Self>) {
+        let Some(client) = self.clients.remove(id) else { return };
+        let toolbox = self.clients_toolboxes.get(&id);
+        let before = toolbox.map(|it| it.borrow().services.clone()).unwrap_or_default();
+        self.open(id, Client { project, ..client }, ctx);
+        // A container with no folder only served until the client had named its project.
+        let stand_ins = self.services.iter().filter(|(key, service)| {
+            key.project.is_none() && before.iter().any(|it| it.tool.as_ref() == Ok(&service.tool))
+        });
+        for key in stand_ins.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
+            if self.attachments.retire_early(&key) {
+                self.stop_retiring(key, StopReason::Idle, ctx);
+            }
+        }
+    }
+
+    /// Gives the agent, and each of its clients, the services that are meant for it.
+    fn fill_toolboxes(&self, agent: &AgentName) {
+        let Some((plan, own)) = self.agents.get(agent) else { return };
+        let clients = self.clients_toolboxes.iter().filter_map(|(id, toolbox)| {
+            Some((Some(self.clients.get(*id).filter(|it| it.agent == *agent)?), toolbox))
+        });
+        for (client, toolbox) in clients.chain([(None, own)]) {
+            let project = client.and_then(|it| it.project.as_ref()).map(Project::path);
+            let entries = self.entries.get(agent).into_iter().flatten().filter(|(of, entry)| {
+                plan.project_tools().all(|name| name != entry.name)
+                    || of.as_deref() == project && client.is_none_or(|it| it.uses(&entry.name))
+            });
+            let services: Vec<_> = entries.map(|(_, entry)| entry.clone()).collect();
+            toolbox.send_if_modified(|tools| {
+                std::mem::replace(&mut tools.services, services) != tools.services
+            });
+        }
     }
 
     fn declare(
@@ -102,7 +171,7 @@ impl SupervisorActor {
         let (requests, definitions): (Vec<_>, Vec<_>) =
             self.requests(plan, services).into_iter().unzip();
         let retiring = self.attachments.declare(agent, &requests, Instant::now()).map_err(
-            |(index, conflict)| Fault::from(conflict).of_dependency(&definitions[index].name()),
+            |(index, conflict)| Fault::from(conflict).of_dependency(&definitions[index].0.name()),
         )?;
         let attached = requests.into_iter().zip(definitions).map(|request| (request, Ok(())));
         self.carry_out(Some(agent), attached, ctx);
@@ -135,8 +204,8 @@ impl SupervisorActor {
         }));
     }
 
-    fn requests(&self, plan: &Plan, declared: &[Template]) -> Vec<(AttachRequest, Definition)> {
-        let mut requests = requests::of(plan, declared);
+    fn requests(&self, plan: &Plan, declared: &[Template]) -> Vec<(AttachRequest, Wanted)> {
+        let mut requests = requests::of(plan, declared, &self.clients);
         // A template need not name all the secrets that its program turns out to take.
         for (request, _) in &mut requests {
             request.takes.extend(
@@ -153,57 +222,55 @@ impl SupervisorActor {
     fn carry_out(
         &mut self,
         only: Option<&AgentName>,
-        settled: impl Iterator<Item = ((AttachRequest, Definition), Result<(), Conflict>)>,
+        settled: impl Iterator<Item = ((AttachRequest, Wanted), Result<(), Conflict>)>,
         ctx: &mut Context<Self>,
     ) {
-        let mut entries: BTreeMap<AgentName, Vec<ToolEntry>> = BTreeMap::new();
-        for ((AttachRequest { agent, key, .. }, definition), result) in settled {
-            let (name, is_shared) = (definition.name(), !matches!(key.owner, Owner::Agent(_)));
+        let is_settled = |agent: &AgentName| only.is_none_or(|only| only == agent);
+        self.entries.retain(|agent, _| !is_settled(agent));
+        for ((AttachRequest { agent, key, .. }, wanted), result) in settled {
+            let (name, is_shared) = (wanted.0.name(), !matches!(key.owner, Owner::Agent(_)));
+            let project = key.project.clone();
             let tool = result
                 .map_err(Fault::from)
-                .and_then(|()| self.assign(key, definition).ok_or(StopReason::Removed.into()));
+                .and_then(|()| self.assign(key, wanted).ok_or(StopReason::Removed.into()));
             if let Err(why) = &tool {
                 error!(parent: &self.span, %agent, tool = name, "not attached: {why}");
             }
-            entries.entry(agent).or_default().push(ToolEntry { name, tool, is_shared });
+            self.entries
+                .entry(agent)
+                .or_default()
+                .push((project, ToolEntry { name, tool, is_shared }));
         }
         let left = self
             .services
             .iter()
             .filter(|(key, service)| service.assignment.agents != self.attachments.attached(key));
-        let left: Vec<_> = left
-            .map(|(key, service)| (key.clone(), service.assignment.definition.clone()))
-            .collect();
-        for (key, definition) in left {
-            self.assign(key, definition);
+        let left: Vec<_> =
+            left.map(|(key, service)| (key.clone(), service.assignment.clone())).collect();
+        for (key, Assignment { definition, project, .. }) in left {
+            self.assign(key, (definition, project));
         }
-        for (agent, (_, toolbox)) in
-            self.agents.iter().filter(|(agent, _)| only.is_none_or(|only| only == *agent))
-        {
-            let services = entries.remove(agent).unwrap_or_default();
-            toolbox.send_if_modified(|tools| {
-                std::mem::replace(&mut tools.services, services) != tools.services
-            });
-        }
+        self.agents.keys().filter(|agent| is_settled(agent)).for_each(|it| self.fill_toolboxes(it));
         self.retire(ctx);
     }
 
     /// Starts the service, or tells it what has changed.
-    fn assign(&mut self, key: ScopeKey, definition: Definition) -> Option<Tool> {
+    fn assign(&mut self, key: ScopeKey, (definition, project): Wanted) -> Option<Tool> {
+        let folder = project.as_ref().and_then(|it| it.path().to_str());
         let (agents, name) = (self.attachments.attached(&key), definition.name());
         let before = self.services.get(&key).map(|service| &service.assignment);
         let bindings =
             self.attachments.bindings(&key).or_else(|| Some(before?.bindings.clone()))?;
         let before = before.map_or(&[][..], |assignment| &assignment.agents);
         for agent in agents.iter().filter(|agent| !before.contains(agent)) {
-            info!(parent: &self.span, %agent, tool = name, "attached");
+            info!(parent: &self.span, %agent, tool = name, project = folder, "attached");
         }
         for agent in before.iter().filter(|agent| !agents.contains(agent)) {
             let retires = format!(
                 "; it retires in {} unless an agent attaches",
                 format_duration(self.attachments.idle)
             );
-            info!(parent: &self.span, %agent, tool = name, "detached{}", if agents.is_empty() { &retires } else { "" });
+            info!(parent: &self.span, %agent, tool = name, project = folder, "detached{}", if agents.is_empty() { &retires } else { "" });
         }
         let unique_name = definition.unique_name();
         let database = match &key.owner {
@@ -211,7 +278,9 @@ impl SupervisorActor {
             Owner::Template(template) => DatabaseScope::of_templates_tool(template, &unique_name),
             Owner::Everyone => DatabaseScope::of_global_tool(&unique_name),
         };
-        let assignment = Assignment { definition, bindings, database, agents, mount_source: None };
+        let database = database.in_project(project.as_ref());
+        let assignment =
+            Assignment { definition, bindings, database, agents, project, mount_source: None };
         let service = self.services.entry(key).or_insert_with(|| Service {
             tool: self.factory.start(assignment.clone()),
             assignment: assignment.clone(),
@@ -237,8 +306,9 @@ impl SupervisorActor {
                 && service.get().tool.is_stopped()
                 && supervisor.attachments.forget(service.key())
             {
-                let retired = service.remove();
-                info!(parent: &supervisor.span, tool = retired.tool.name(), "retired");
+                let Service { tool, assignment } = service.remove();
+                let project = assignment.project_path();
+                info!(parent: &supervisor.span, tool = tool.name(), project, "retired");
             }
         }));
     }
@@ -270,6 +340,27 @@ impl Handler<Command> for SupervisorActor {
                 for key in self.attachments.retire_all_but(&tools) {
                     self.stop_retiring(key, StopReason::Removed, ctx);
                 }
+            }
+            Command::Open { id, client, toolbox, done } => {
+                self.clients_toolboxes.insert(id, toolbox);
+                self.open(id, client, ctx);
+                done.send(()).ok();
+            }
+            Command::Enter { id, project, done } => {
+                self.enter(id, project, ctx);
+                done.send(()).ok();
+            }
+            Command::Close(id) => {
+                self.clients_toolboxes.remove(&id);
+                if let Some(client) = self.clients.remove(id) {
+                    self.clients_changed(&client.agent, ctx);
+                }
+            }
+            Command::HttpClient { agent, done } => {
+                if self.clients.note_http_client(agent.clone()) {
+                    self.clients_changed(&agent, ctx);
+                }
+                done.send(()).ok();
             }
             Command::Services(reply) => drop(
                 reply.send(self.services.values().map(|service| service.tool.clone()).collect()),

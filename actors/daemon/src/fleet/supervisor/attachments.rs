@@ -1,6 +1,7 @@
 //! Which agents are attached to which services, and when a service with none retires.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use purser_wire::payload::sandbox::Network;
@@ -14,6 +15,8 @@ use crate::resources::bindings::Bindings;
 pub struct ScopeKey {
     pub tool: ToolId,
     pub owner: Owner,
+    /// The folder that a tool with `project` runs for.
+    pub project: Option<PathBuf>,
 }
 
 /// A config's tool is identified by its name. So a change to it replaces its container at once, and
@@ -196,7 +199,7 @@ impl Attachments {
     }
 
     /// Ends a detached service's idle time now. `true` if it is then due as by [`Self::retire`].
-    fn retire_early(&mut self, key: &ScopeKey) -> bool {
+    pub(super) fn retire_early(&mut self, key: &ScopeKey) -> bool {
         let Some(service) = self.services.get_mut(key) else { return false };
         let is_due = service.detached_at.take().is_some();
         service.is_retiring |= is_due;
@@ -226,7 +229,11 @@ mod tests {
     const TICK: Duration = Duration::from_millis(1);
 
     fn key() -> ScopeKey {
-        ScopeKey { tool: ToolId::Listed("t".parse().unwrap()), owner: Owner::Everyone }
+        ScopeKey {
+            tool: ToolId::Listed("t".parse().unwrap()),
+            owner: Owner::Everyone,
+            project: None,
+        }
     }
 
     fn request(agent: &str, vault_key: &str) -> AttachRequest {

@@ -2,6 +2,7 @@
 
 mod actor;
 pub(crate) mod attachments;
+mod clients;
 mod declarations;
 mod requests;
 
@@ -14,7 +15,8 @@ use tokio::sync::oneshot;
 
 use self::actor::{Command, SupervisorActor};
 use self::attachments::Conflict;
-use crate::base::config::{AgentName, ToolName};
+pub(crate) use self::clients::{Client, ClientId};
+use crate::base::config::{AgentName, Project, ToolName};
 use crate::base::store::Store;
 use crate::base::template::Template;
 use crate::fleet::plan::Plan;
@@ -25,6 +27,19 @@ use crate::run::fault::{Cause, Fault, StopReason};
 impl From<Conflict> for Fault {
     fn from(conflict: Conflict) -> Self {
         Cause::NotAllowed(conflict.to_string()).into()
+    }
+}
+
+/// Keeps a client's project open until it is dropped.
+pub(crate) struct OpenClient {
+    pub(crate) id: ClientId,
+    pub(crate) toolbox: Toolbox,
+    supervisor: Supervisor,
+}
+
+impl Drop for OpenClient {
+    fn drop(&mut self) {
+        self.supervisor.0.do_send(Command::Close(self.id));
     }
 }
 
@@ -59,6 +74,30 @@ impl Supervisor {
     /// Stops the services of every other tool of the config, without waiting for their idle time.
     pub(crate) fn retire_all_but(&self, tools: Vec<ToolName>) {
         self.0.do_send(Command::RetireAllBut(tools));
+    }
+
+    /// Attaches the client's agent to the services of its project, and keeps those of `toolbox` up
+    /// to date.
+    pub(crate) async fn open(&self, client: Client, toolbox: Toolbox) -> OpenClient {
+        let open = OpenClient {
+            id: fastrand::u64(..),
+            toolbox: toolbox.clone(),
+            supervisor: self.clone(),
+        };
+        self.ask(|done| Command::Open { id: open.id, client, toolbox, done }).await;
+        open
+    }
+
+    /// Moves an open client to another project.
+    pub(crate) async fn enter(&self, id: ClientId, project: Option<Project>) {
+        self.ask(|done| Command::Enter { id, project, done }).await;
+    }
+
+    /// From now on, the agent's own toolbox has its tools with `project`, with no folder.
+    pub(crate) async fn note_http_client(&self, plan: &Plan) {
+        if plan.project_tools().next().is_some() {
+            self.ask(|done| Command::HttpClient { agent: plan.name.clone(), done }).await;
+        }
     }
 
     /// Every service that has not retired.

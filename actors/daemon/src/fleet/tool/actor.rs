@@ -147,7 +147,7 @@ impl ServiceTool {
                 is_relisting: false,
                 awaiting_stop: Vec::new(),
                 deadline: Deadline::default(),
-                span: error_span!(parent: None, "actor", actor, tool, agent = field::Empty),
+                span: error_span!(parent: None, "actor", actor, tool, agent = field::Empty, project = assignment.project_path()),
             };
             this.handle(Event::Assign(assignment), ctx);
             this
@@ -284,7 +284,7 @@ impl ServiceTool {
             let show = |image| {
                 status.send_modify(|it| (it.fetching, it.is_recalling) = (Some(image), false));
             };
-            let blueprint = assignment.definition.blueprint(&launcher, &span, show).await?;
+            let blueprint = assignment.blueprint(&launcher, &span, show).await?;
             // The bindings may have changed meanwhile.
             let assignment = status.borrow().assignment.clone();
             let key = Key::of(&store, &assignment, &blueprint).await;

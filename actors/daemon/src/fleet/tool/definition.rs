@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use tracing::Span;
 
-use crate::base::config::{AgentName, Grant, Lifetime, NameFilter, ServiceScope, ToolConfig};
+use crate::base::config::{
+    AgentName, Grant, Lifetime, NameFilter, Project, ServiceScope, ToolConfig,
+};
 use crate::base::template::TemplateId;
 use crate::fleet::lifecycle::Change;
 use crate::resources::bindings::Bindings;
@@ -61,19 +63,6 @@ impl Definition {
         }
     }
 
-    /// Fetches the image if need be. `show` is told what is being waited for.
-    pub(crate) async fn blueprint(
-        &self,
-        launcher: &Launcher,
-        span: &Span,
-        show: impl Fn(String),
-    ) -> Result<Blueprint, Fault> {
-        match self {
-            Self::Listed(tool) => launcher.tool_blueprint(tool, span, show).await,
-            Self::Declared(blueprint) => Ok(Blueprint::clone(blueprint)),
-        }
-    }
-
     /// A declared tool's secrets are known only once its `run` has registered.
     pub(crate) fn readable_secrets(&self, run: Option<&RunStatus>) -> Vec<String> {
         match self {
@@ -125,13 +114,37 @@ pub(crate) struct Assignment {
     pub(crate) bindings: Bindings,
     pub(crate) database: DatabaseScope,
     pub(crate) agents: Vec<AgentName>,
+    /// The project that this container is for.
+    pub(crate) project: Option<Project>,
     /// Set for a transient tool of an agent that has a container.
     pub(crate) mount_source: Option<MountSource>,
 }
 
 impl Assignment {
+    /// Fetches the image if need be. `show` is told what is being waited for.
+    pub(crate) async fn blueprint(
+        &self,
+        launcher: &Launcher,
+        span: &Span,
+        show: impl Fn(String),
+    ) -> Result<Blueprint, Fault> {
+        let mut tool = match &self.definition {
+            Definition::Listed(tool) => ToolConfig::clone(tool),
+            Definition::Declared(blueprint) => return Ok(Blueprint::clone(blueprint)),
+        };
+        if let Some(config) = &tool.project {
+            config.apply(self.project.as_ref(), &mut tool.container);
+        }
+        launcher.tool_blueprint(&tool, span, show).await
+    }
+
+    /// The path of its project, as logs and listings show it.
+    pub(crate) fn project_path(&self) -> Option<&str> {
+        self.project.as_ref()?.path().to_str()
+    }
+
     pub(super) fn change_from(&self, old: &Self) -> Change {
-        if !self.definition.has_same_container_as(&old.definition) {
+        if !self.definition.has_same_container_as(&old.definition) || self.project != old.project {
             Change::Container
         } else if self.bindings != old.bindings {
             Change::Bindings
@@ -141,7 +154,8 @@ impl Assignment {
     }
 
     pub(super) fn holder(&self) -> Holder {
-        let name = self.definition.name();
+        let place = self.project_path().map(|path| format!(" in {path:?}"));
+        let name = self.definition.name() + &place.unwrap_or_default();
         Holder::Tool(match (self.definition.lifetime(), self.agents.first()) {
             (Lifetime::Transient | Lifetime::Service(ServiceScope::Instance), Some(agent)) => {
                 format!("{name} of agent {agent}")

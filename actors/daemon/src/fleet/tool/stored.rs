@@ -42,7 +42,7 @@ impl Key {
         let Definition::Listed(tool) = &assignment.definition else { return None };
         // Another version of Purser may mend lists differently.
         let (version, image) = (env!("CARGO_PKG_VERSION"), &blueprint.template.image.digest);
-        let container = (&tool.container, &tool.mounts, &tool.permissions);
+        let container = (&tool.container, &tool.mounts, &tool.permissions, &tool.project);
         Some(Self {
             owner: owner(assignment)?,
             container: format!("{version} {image} {container:?}"),
@@ -119,8 +119,8 @@ fn owner(assignment: &Assignment) -> Option<ListOwner> {
     let Definition::Listed(_) = &assignment.definition else { return None };
     Some(ListOwner {
         tool: assignment.definition.name(),
-        scope: assignment.database.to_string(),
-        project: String::new(),
+        scope: assignment.database.without_project().to_owned(),
+        project: assignment.project_path().unwrap_or_default().to_owned(),
     })
 }
 

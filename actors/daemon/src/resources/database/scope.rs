@@ -3,10 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::base::config::AgentName;
+use crate::base::config::{AgentName, Project};
 
 /// The name of one database scope, as the operator types it. The names of agents, templates and
-/// tools contain no `/` or `:`, so two scopes never have the same name.
+/// tools contain no `/`, `:` or `@`, so two scopes never have the same name.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct DatabaseScope(Arc<str>);
 
@@ -26,6 +26,19 @@ impl DatabaseScope {
 
     pub(crate) fn of_global_tool(tool: &str) -> Self {
         Self(format!("global:{tool}").into())
+    }
+
+    /// The scope of this tool's container for one project.
+    pub(crate) fn in_project(self, project: Option<&Project>) -> Self {
+        match project {
+            Some(project) => Self(format!("{self}@{}", project.id()).into()),
+            None => self,
+        }
+    }
+
+    /// What the scopes of this tool in all projects have in common.
+    pub(crate) fn without_project(&self) -> &str {
+        self.0.split_once('@').map_or(&self.0, |(scope, _)| scope)
     }
 
     pub(super) fn as_str(&self) -> &str {

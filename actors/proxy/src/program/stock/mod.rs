@@ -43,12 +43,19 @@ pub(super) fn start(
         (Kind::Tool, adapter::Program::Stdio) => Role::Tool(StockServer::create(
             launch,
             Transport::Stdio,
+            entry.root,
             secrets.clone(),
             exit_watch.clone(),
         )),
         (Kind::Tool, adapter::Program::Http { port, path }) => {
             let transport = Transport::Http((Ipv4Addr::LOCALHOST, port).into(), path);
-            Role::Tool(StockServer::create(launch, transport, secrets.clone(), exit_watch.clone()))
+            Role::Tool(StockServer::create(
+                launch,
+                transport,
+                entry.root,
+                secrets.clone(),
+                exit_watch.clone(),
+            ))
         }
         _ => {
             return Err(Failure::new(

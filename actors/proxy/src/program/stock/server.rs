@@ -26,6 +26,8 @@ pub(super) struct StockServer {
     this: Weak<Self>,
     launch: Launch,
     transport: Transport,
+    /// The URI of its only root, if it has a project.
+    root: Option<String>,
     secrets: Rc<Secrets>,
     exit_watch: ExitWatch,
     /// The latest process, and the generation of the secrets that it was started with.
@@ -36,6 +38,7 @@ impl StockServer {
     pub(super) fn create(
         launch: Launch,
         transport: Transport,
+        root: Option<String>,
         secrets: Rc<Secrets>,
         exit_watch: ExitWatch,
     ) -> Rc<dyn Server> {
@@ -44,6 +47,7 @@ impl StockServer {
             this: this.clone(),
             launch,
             transport,
+            root,
             secrets,
             exit_watch,
             latest,
@@ -84,6 +88,7 @@ impl StockServer {
                 (self.launch.start(environment)?, Client::http(*address, path))
             }
         };
+        self.root.iter().for_each(|uri| client.set_root(uri));
         Ok(Tool { client, process, output })
     }
 

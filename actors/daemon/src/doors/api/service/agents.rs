@@ -9,7 +9,7 @@ use purser_mcp::remote::ChannelServer;
 use purser_wire::payload::Failure;
 use purser_wire::{Event, Events, Incoming};
 
-use super::{Call, logs};
+use super::{Call, logs, projects};
 use crate::base::job::Prompt;
 use crate::base::journal::Record;
 use crate::doors::api::account::Authority;
@@ -19,6 +19,7 @@ use crate::doors::gateway::Endpoint;
 use crate::fleet::Fleet;
 use crate::fleet::agent::Agent;
 use crate::fleet::jobs::Submission;
+use crate::fleet::toolbox::follow_agent;
 use crate::run::fault::StopReason;
 
 /// The size limit of a tool's message.
@@ -53,15 +54,7 @@ pub(super) async fn answer(fleet: &Fleet, call: Call<'_>, events: Events) -> Res
                 .ok_or_else(Failure::missing)?])
         }
         AgentsMessage::NAME => message(fleet, call).await,
-        AgentsMcp::NAME => {
-            let AgentsMcp { agent, tool } = call.params()?;
-            let agent = find(fleet, &agent)?;
-            tool.iter().try_for_each(|tool| check_tool(&agent, tool))?;
-            let endpoint = Endpoint::outside(agent, tool).with_own_session();
-            call.respond::<AgentsMcp>([()])?;
-            serve_mcp(endpoint, events).await;
-            Ok(())
-        }
+        AgentsMcp::NAME => mcp(fleet, call, events).await,
         AgentsStop::NAME => {
             let AgentsStop { agent } = call.params()?;
             let agent = reach(fleet, call, &agent)?;
@@ -143,6 +136,28 @@ fn check_tool(agent: &Agent, tool: &str) -> Result<(), Failure> {
             "agent {name} has no tool {tool:?}; add it to the agent's `tools`, and run `purser reload`"
         ),
     ))
+}
+
+/// Serves a client until it disconnects. Its project is open for that long.
+async fn mcp(fleet: &Fleet, call: Call<'_>, events: Events) -> Result<(), Failure> {
+    let AgentsMcp { agent, tool, folder } = call.params()?;
+    let agent = find(fleet, &agent)?;
+    tool.iter().try_for_each(|tool| check_tool(&agent, tool))?;
+    let (agents, mut changes) = (agent.toolbox.clone(), agent.toolbox.subscribe());
+    let (client, no_project) = projects::open_client(fleet, &agent, tool.clone(), folder).await;
+    call.respond::<AgentsMcp>([no_project])?;
+
+    let endpoint =
+        Endpoint::outside(agent, tool).with_own_session().with_toolbox(client.toolbox.clone());
+    let follow = async {
+        while changes.changed().await.is_ok() {
+            follow_agent(&agents, &client.toolbox);
+        }
+    };
+    tokio::select! {
+        () = serve_mcp(endpoint, events) => Ok(()),
+        () = follow => Ok(()),
+    }
 }
 
 async fn serve_mcp(endpoint: Endpoint, mut events: Events) {

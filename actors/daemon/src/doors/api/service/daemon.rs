@@ -10,6 +10,7 @@ use crate::doors::api::USAGE;
 use crate::doors::api::methods::*;
 use crate::doors::monitor;
 use crate::fleet::shutdown::Progress;
+use crate::fleet::tool::Tool;
 use crate::fleet::{DaemonError, Fleet, METRICS_OWNER};
 use crate::run::fault::Fault;
 
@@ -86,13 +87,11 @@ async fn restart(fleet: &Fleet, name: &str) -> Result<Vec<String>, Failure> {
         Err(why) => Err(Failure::new("start", format_args!("{what} did not start: {why}"))),
     };
     let tools: Vec<_> = match name.split_once('/') {
-        Some((agent, tool)) => find(fleet, agent)?
-            .toolbox
-            .borrow()
-            .find(tool)
-            .into_iter()
-            .flat_map(|entry| entry.tool.clone())
-            .collect(),
+        Some((agent, tool)) => {
+            let agent = find(fleet, agent)?.name;
+            let is_its = |it: &Tool| it.is_named(tool) && it.assignment().agents.contains(&agent);
+            fleet.tools().await.into_iter().filter(is_its).collect()
+        }
         None => fleet.tools().await.into_iter().filter(|tool| tool.is_named(name)).collect(),
     };
     if let Some(agent) =

@@ -23,9 +23,15 @@ pub(super) async fn answer(
     call: Call<'_>,
     mut events: Events,
 ) -> Result<(), Failure> {
-    let ContainersExec { name } = call.params()?;
+    let ContainersExec { name, folder } = call.params()?;
     let (agent, tool) = name.split_once('/').map_or((&*name, None), |(a, tool)| (a, Some(tool)));
     let (agent, id) = (find(fleet, agent)?, ExecId(fastrand::u64(..)));
+    let mut client = None;
+    if let Some(tool) = tool.filter(|tool| agent.plan().project_tools().any(|it| it == *tool)) {
+        client =
+            Some(super::projects::open_client(fleet, &agent, Some(tool.into()), folder).await.0);
+    }
+    let tool = tool.map(|name| (client.as_ref().map_or(&agent.toolbox, |it| &it.toolbox), name));
     let report_waits = async {
         let mut reported = None;
         loop {

@@ -8,6 +8,7 @@ mod images;
 mod jobs;
 mod logs;
 mod postgres;
+mod projects;
 mod providers;
 mod state;
 mod tools;
@@ -27,7 +28,7 @@ use tokio::net::UnixListener;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use self::logs::LogReads;
-use super::methods::{Access, ContainersExec, Method, VaultCapture};
+use super::methods::{Access, ContainersExec, Method, ProjectsEnter, VaultCapture};
 use super::{Envelope, USAGE};
 use crate::base::store::Store;
 use crate::doors::api::account::{Account, Authority, MAX_REQUESTS};
@@ -158,6 +159,9 @@ impl Service {
             }
             ("containers", Some(fleet)) if method == ContainersExec::NAME => {
                 exec::answer(fleet, call, events).await
+            }
+            ("projects", Some(fleet)) if method == ProjectsEnter::NAME => {
+                projects::enter(fleet, call).await
             }
             ("images", Some(fleet)) => images::answer(fleet, call).await,
             ("postgres", Some(fleet)) => postgres::answer(fleet.databases(), call).await,

@@ -65,15 +65,27 @@ pub(super) fn read_bridge(
             _ => url = url.or(Some(word)),
         }
     }
-    let is_set = |name: &&str| variables.contains_key(*name) || draft.host.variable(name).is_some();
-    if let Some(name) = PROXIES.split(' ').find(is_set).filter(|_| uses_proxy) {
-        return skip(format!(
-            "it connects through the proxy in {name}, which a `url` tool cannot do"
-        ));
+    if uses_proxy {
+        take_proxies(draft, &mut unused)?;
     }
     let Some(url) = url else { return skip("its mcp-remote has no URL") };
     carry(draft, url, kind, headers)?;
     unused.iter().try_for_each(|(name, text)| bridge_variable(draft, name, text))
+}
+
+/// A `url` tool uses the daemon's proxy, so the entry's own must be the one that is set here.
+fn take_proxies(draft: &mut Draft, variables: &mut Variables) -> Result<(), Skip> {
+    for name in PROXIES.split(' ') {
+        let Some(proxy) = variables.remove(name) else { continue };
+        let is_same = |name| draft.host.variable(name).is_some_and(|it| *it == *proxy.value);
+        if !PROXIES.split(' ').any(is_same) {
+            return skip(format!(
+                "it has a proxy of its own in {name}; set the same HTTPS_PROXY for Purser, and import again"
+            ));
+        }
+        draft.note(format!("it uses the daemon's {name}, so keep that set wherever Purser starts"));
+    }
+    Ok(())
 }
 
 /// A variable of `mcp-remote` that goes into no header.

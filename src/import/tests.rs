@@ -561,6 +561,20 @@ fn the_authorities_of_mcp_remote_are_kept_and_its_other_variables_are_reported()
 }
 
 #[test]
+fn the_proxy_of_mcp_remote_is_carried_over_only_if_it_is_the_hosts_too() {
+    let entry = run("https_proxy=http://p.test:1 npx mcp-remote https://a.test --enable-proxy");
+    let file = json!({ "mcpServers": { "t": entry } });
+    let read = |proxy: &str| {
+        let mut host = Home::new().host();
+        host.variables.insert("HTTPS_PROXY".into(), proxy.into());
+        let tool = servers(&file, &host).unwrap().remove(0).tool;
+        tool.map_or_else(|why| format!("skipped: {why}"), |tool| tool.notes.concat())
+    };
+    assert!(read("http://p.test:1").contains("it uses the daemon's https_proxy"));
+    assert!(read("http://q.test:1").starts_with("skipped: it has a proxy of its own"));
+}
+
+#[test]
 fn a_port_of_this_machine_that_an_entry_names_is_opened_to_its_tool() {
     let home = Home::new();
     for (line, address) in [

@@ -7,6 +7,7 @@ mod accounts;
 mod adversaries;
 mod broker;
 mod commands;
+mod company_proxy;
 #[path = "../conformance/daemon/mod.rs"]
 mod conformance;
 mod databases;
@@ -47,5 +48,6 @@ mod secrets;
 mod services;
 mod stored;
 mod systemd;
+mod trust;
 mod vault;
 mod volumes;

@@ -2,8 +2,9 @@
 
 use std::io::Write;
 use std::net::TcpListener;
+use std::process::Command;
 
-use crate::harness::{Internet, Purser, assert_says, wait_for, wait_until};
+use crate::harness::{Internet, Purser, Running, assert_says, fixture, wait_for, wait_until};
 
 fn start(network: &str) -> Purser {
     Purser::start(&format!("[agents.coder]\n$AGENT\n{network}"), &[])
@@ -11,7 +12,7 @@ fn start(network: &str) -> Purser {
 
 /// What each URL answers, or `-`.
 #[track_caller]
-fn get(purser: &Purser, urls: &str) -> String {
+pub(crate) fn get(purser: &Purser, urls: &str) -> String {
     let script = format!("echo $(for url in {urls}; do curl -gsm 60 $url || echo -; echo; done)");
     purser.send("coder", &script).ok()
 }
@@ -145,4 +146,72 @@ fn busybox_copies_a_connection_to_its_output_line_by_line() {
     }
     drop(peer);
     assert_eq!(send.ok().lines().last(), Some("50"));
+}
+
+#[test]
+fn a_loopback_port_with_no_server_refuses_as_usual_and_is_logged_with_the_line_that_forwards_it() {
+    let _internet = Internet::enter();
+    let server = TcpListener::bind("127.0.0.1:5432").unwrap();
+    let config = "[tools.web]\n$HTTP_TOOL\n[agents.coder]\n$AGENT\ntools = ['web']";
+    let purser = Purser::start(config, &[]);
+    purser.running("web");
+    // The proxy listens on 127.0.0.1:80, but not on [::1]:80.
+    let script = "curl -gs '[::1]' '[::1]:6379'; curl -s localhost:5432; echo $?";
+    assert_eq!(purser.send("coder", script).ok(), "7", "curl could not connect");
+    purser.logged("refused localhost:6379");
+    let refusal = purser.logged("refused localhost:5432: nothing in the container listens");
+    let journal = purser.run(&["logs"]).ok();
+    assert_eq!(journal.matches("refused localhost").count(), 2, "{journal}");
+
+    let line = refusal["message"].as_str().unwrap().split_once("set ").unwrap().1;
+    purser.reload(&format!("{config}\n{line}"));
+    purser.run(&["stop", "coder"]).ok();
+    let client = purser.send("coder", "bash -c 'cat </dev/tcp/localhost/5432'");
+    server.set_nonblocking(true).unwrap();
+    write!(wait_for("a connection", || server.accept().ok()).0, "hello").unwrap();
+    assert_eq!(client.ok(), "hello");
+}
+
+#[test]
+fn a_mongodb_driver_finds_those_servers_of_an_srv_record_that_the_network_allows() {
+    let (internet, programs) = (Internet::enter(), fixture("network"));
+    let mut names = Command::new(programs.join("usr/sbin/dnsmasq"));
+    names.env("LD_LIBRARY_PATH", programs.join("libraries"));
+    names.args([
+        "--no-daemon",
+        "--conf-file=/dev/null",
+        "--no-resolv",
+        "--no-hosts",
+        "--log-queries",
+    ]);
+    names.args(["--local=/test/", "--txt-record=db.listed.test,replicaSet=main"]);
+    // So many that the answer does not fit a datagram.
+    let shards = (0..20).map(|it| (format!("shard{it}.listed.test"), "11.0.0.2"));
+    for (host, address) in shards.chain([("inner.listed.test".into(), "10.0.0.2")]) {
+        names.arg(format!("--srv-host=_mongodb._tcp.db.listed.test,{host},81"));
+        names.arg(format!("--host-record={host},{address}"));
+    }
+    let names = Running::spawn(names);
+    wait_until("dnsmasq to listen", || names.stderr().contains("started"));
+    let mut purser = Purser::new(&format!(
+        "[agents.coder]\nimage = 'host'\ncommand = ['sh']\nnetwork = ['*.listed.test']
+        volumes = ['{}/python:/python:ro']\nenv.PYTHONPATH = '/python'",
+        programs.display()
+    ));
+    internet.cover("/etc/resolv.conf", "nameserver 127.0.0.1\n");
+    purser.up();
+
+    let script = "python3 -c \"from pymongo.uri_parser import parse_uri
+found = parse_uri('mongodb+srv://db.listed.test')
+print(len(found['nodelist']), list(found['options'].values()).count('main'), '%s:%d' % min(found['nodelist']))\"";
+    assert_eq!(purser.send("coder", script).ok(), "20 1 shard0.listed.test:81");
+    assert_eq!(get(&purser, "shard0.listed.test:81"), "11.0.0.2");
+    purser.logged("refused inner.listed.test:81, which an SRV record names");
+
+    let script = "node -e \"for (const host of ['db.listed', 'smuggled'])
+        dns.resolveSrv('_mongodb._tcp.' + host + '.test', (e, all) => console.log(e?.code ?? all.length))\" | sort";
+    assert_eq!(purser.send("coder", script).ok(), "20\nENOTFOUND");
+    purser.logged("refused smuggled.test; to allow it");
+    let questions = names.stderr();
+    assert!(questions.contains("query[SRV]") && !questions.contains("smuggled"), "{questions}");
 }

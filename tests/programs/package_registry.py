@@ -87,6 +87,8 @@ def build_wheel(folder: str, *_: object, **__: object) -> str:
 
 
 class Registry(BaseHTTPRequestHandler):
+    scheme = "http"
+
     def do_GET(self) -> None:
         basic = base64.b64encode(f"me:{TOKEN}".encode()).decode()
         if self.headers["Authorization"] not in [f"Bearer {TOKEN}", f"Basic {basic}"]:
@@ -96,7 +98,7 @@ class Registry(BaseHTTPRequestHandler):
         for version in versions:
             path = f"/npm/notes/-/notes-{version}.tgz"
             pages[path] = ("application/gzip", tarball(version))
-            dist = {"tarball": f"http://{self.headers['Host']}{path}"}
+            dist = {"tarball": f"{self.scheme}://{self.headers['Host']}{path}"}
             releases[version] = manifest(version) | {"dist": dist, "bin": {"notes": "server.js"}}
         listing = {"name": "notes", "dist-tags": {"latest": versions[-1]}, "versions": releases}
         pages["/npm/notes"] = ("application/json", json.dumps(listing).encode())

@@ -12,7 +12,7 @@ use purser_wire::tags::proxy::{AGENTS_BEGIN, EGRESS, FUSE_MOUNT, FUSE_SERVE, TOO
 use purser_wire::{Request, Server};
 
 use crate::begin::Begin;
-use crate::egress;
+use crate::egress::{self, Resets};
 use crate::file::append_in_etc;
 use crate::files::Files;
 use crate::loopback::Loopback;
@@ -24,6 +24,8 @@ struct Connection {
     boot: Boot,
     loopback: Loopback,
     files: Files,
+    /// The egress scope takes them.
+    resets: Cell<Vec<Resets>>,
     /// A begin is being answered, or was answered with Begun.
     taken: Cell<bool>,
 }
@@ -35,8 +37,15 @@ pub(crate) async fn serve(mut server: Server, init: Rc<Init>, boot: Boot) -> u8 
         append_in_etc(name, text).ok();
     }
     let files = Files::new(&boot);
-    let connection =
-        Connection { init, boot, files, loopback: Loopback::default(), taken: Cell::new(false) };
+    let resets = Cell::new(Resets::inherit(&boot));
+    let connection = Connection {
+        init,
+        boot,
+        files,
+        resets,
+        loopback: Loopback::default(),
+        taken: Cell::new(false),
+    };
     let mut scopes = FuturesUnordered::new();
     loop {
         tokio::select! {
@@ -68,7 +77,8 @@ impl Connection {
                 return None;
             }
             (EGRESS, _) => {
-                if let Err(error) = egress::serve(scope, events, &self.loopback) {
+                if let Err(error) = egress::serve(scope, events, &self.loopback, self.resets.take())
+                {
                     eprintln!("purser-proxy: the container has no network: {error}");
                 }
                 return None;

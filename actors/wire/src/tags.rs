@@ -59,6 +59,12 @@ pub mod egress {
     pub const DIAL: u8 = 139;
     /// The provider opens it with a dial's id. The answers are the bytes that the program sends.
     pub const UPLOAD: u8 = 140;
+    /// The proxy opens it with the two bytes of a loopback port that has refused a connection, for
+    /// the provider's log.
+    pub const REFUSED: u8 = 146;
+    /// The proxy opens it with a [`RecordLookup`](crate::payload::egress::RecordLookup), and gets a
+    /// DNS message with only a response code and uncompressed answers.
+    pub const RECORDS: u8 = 147;
 }
 
 /// Tags of the requests that open a scope on a proxy.

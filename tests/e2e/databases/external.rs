@@ -21,9 +21,9 @@ key='-x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes'
 openssl req $key -subj /CN=issuer -keyout issuer.key -out issuer.pem
 openssl req $key -subj /CN=stranger -keyout stranger.key -out stranger.pem
 initdb --no-sync --no-locale --username root data
-openssl req $key -subj /CN=server -CA issuer.pem -CAkey issuer.key -keyout data/server.key \
+openssl req $key -subj /CN=server -CA issuer.pem -CAkey issuer.key -keyout data/server.key -sha384 \
     -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE -out data/server.crt
-echo 'hostssl all all 127.0.0.1/32 scram-sha-256' >data/pg_hba.conf
+printf 'hostssl %s all 127.0.0.1/32 %s\n' template1 password all scram-sha-256 >data/pg_hba.conf
 echo "create role boss login createdb createrole password 'p@ss'" | postgres --single -D data postgres
 echo 'create extension dblink' | postgres --single -D data template1
 exec postgres -D data -h 127.0.0.1 -p "$0" -k '' --ssl=on --fsync=off
@@ -110,6 +110,28 @@ fn an_administrators_server_holds_the_scopes_with_as_much_tls_as_the_url_asks() 
         assert!(said.contains("`purser logs` says why") && !said.contains("boss"), "{said}");
         purser.logged(refusal);
     }
+}
+
+#[test]
+fn a_url_may_require_channel_binding_for_pursers_logins_and_for_a_containers_own() {
+    let server = Server::start();
+    let config = server.config("localhost", "require&channel_binding=require", None);
+    let direct = format!("[agents.direct]\n$AGENT\nnetwork = ['localhost:{}']", server.port);
+    let mut purser = Purser::start(&format!("{config}\n{direct}"), &[("db", "p@ss")]);
+    assert_eq!(purser.sql("a", "select 7").ok(), "7");
+    assert_eq!(purser.db_shell("a", "select 8").ok(), "8");
+    let url = format!(
+        "postgres://boss:p%40ss@localhost:{}/postgres?channel_binding=require",
+        server.port
+    );
+    assert_eq!(purser.send("direct", &format!("psql -Atc 'select 9' '{url}'")).ok(), "9");
+
+    // For this database the server asks for the password itself, as an impostor would.
+    purser.down(Signal::TERM);
+    purser.configure(&config.replace("/postgres?", "/template1?"));
+    purser.up();
+    failure(purser.sql("b", "select 1"));
+    purser.logged("the server offers no channel binding");
 }
 
 #[test]

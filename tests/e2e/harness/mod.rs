@@ -6,6 +6,7 @@
 mod client;
 pub(crate) mod cluster;
 mod commands;
+mod company;
 mod config;
 mod fixtures;
 mod http;
@@ -29,6 +30,7 @@ use tempfile::TempDir;
 
 pub(crate) use self::client::{Client, Generation};
 use self::cluster::Namespace;
+pub(crate) use self::company::{Squid, Website};
 pub(crate) use self::fixtures::{Registry, fixture};
 pub(crate) use self::internet::Internet;
 pub(crate) use self::issuer::Issuer;
@@ -178,8 +180,16 @@ impl Purser {
     /// Starts the daemon, and waits until it answers.
     #[track_caller]
     pub(crate) fn up(&mut self) {
+        self.up_with(&[]);
+    }
+
+    /// Like [`up`](Self::up), with more variables in the daemon's environment.
+    #[track_caller]
+    pub(crate) fn up_with(&mut self, variables: &[(&str, &str)]) {
         assert!(self.daemon.is_none(), "the daemon is up already");
-        let mut daemon = self.run(&["up"]);
+        let mut daemon = self.command(&["up"]);
+        daemon.envs(variables.iter().copied());
+        let mut daemon = Running::spawn(daemon);
         wait_until("the daemon to answer", || {
             assert!(daemon.is_running(), "the daemon ended:\n{}", daemon.stderr());
             self.run(&["ps"]).wait().success()

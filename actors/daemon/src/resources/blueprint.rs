@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
+use purser_net::{Authorities, pem};
 use purser_wire::payload::adapter::{Entry, Program, RESERVED_MEMBER, SecretSpec};
 use purser_wire::payload::fuse::FileKind;
 use purser_wire::payload::image::{Image, ImageSource};
@@ -202,6 +203,11 @@ impl Blueprint {
 
     pub(crate) fn request(&self) -> Bytes {
         let Template { image, memory, disk, arguments, .. } = &self.template;
+        let mut sandbox = self.sandbox.clone();
+        // A provider adds the authorities of its own host.
+        if self.placement != Placement::Embedded && sandbox.network != Network::None {
+            sandbox.authorities.extend(Authorities::of_host().private.iter().map(pem));
+        }
         let request = RunRequest {
             image: image.clone(),
             template: self.template.id().to_string(),
@@ -211,7 +217,7 @@ impl Blueprint {
             volume_mounts: Vec::new(),
             fuse_file_mounts: self.template.run_mounts(FileKind::File),
             fuse_directory_mounts: self.template.run_mounts(FileKind::Directory),
-            sandbox: self.sandbox.clone(),
+            sandbox,
         };
         let tag = if self.kind == Kind::Agent {
             tags::provider::AGENTS_RUN

@@ -4,6 +4,7 @@
 
 mod broker;
 mod names;
+mod records;
 mod warnings;
 
 use std::cell::RefCell;
@@ -94,6 +95,18 @@ impl Egress {
                     && let Some(shown) = self.look_up(lookup).await
                 {
                     responder.answer(Bytes::copy_from_slice(&shown.octets()));
+                }
+            }
+            Some((egress::RECORDS, lookup)) => {
+                if let Ok(lookup) = serde_json::from_slice(&lookup)
+                    && let Some(records) = self.records(lookup).await
+                {
+                    responder.answer(records.into());
+                }
+            }
+            Some((egress::REFUSED, port)) => {
+                if let Ok(port) = port[..].try_into() {
+                    self.log_refused_port(u16::from_be_bytes(port));
                 }
             }
             Some((egress::DIAL, dial)) => {
@@ -237,6 +250,14 @@ impl Egress {
     fn refuse(&self, host: &str, why: &str) {
         let line = self.policy.line_allowing(host);
         self.log_warning(format!("refused {host}{why}; to allow it, set {line}"));
+    }
+
+    fn log_refused_port(&self, port: u16) {
+        let host = format!("localhost:{port}");
+        let line = self.policy.line_allowing(&host);
+        self.log_warning(format!(
+            "refused {host}: nothing in the container listens there; to reach the host's port, set {line}"
+        ));
     }
 
     fn log_warning(&self, line: String) {

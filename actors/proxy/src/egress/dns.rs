@@ -1,6 +1,12 @@
-//! The part of DNS (RFC 1035) that a stub resolver needs to get an IPv4 address.
+//! The part of DNS (RFC 1035) that a stub resolver needs to get an IPv4 address, or SRV and TXT
+//! records.
 
 use std::net::Ipv4Addr;
+
+use bytes::Bytes;
+use purser_wire::payload::egress::RecordKind;
+
+pub(super) const MAX_DATAGRAM: usize = 512;
 
 const HEADER_LEN: usize = 12;
 const MAX_LABEL: usize = 63;
@@ -21,6 +27,8 @@ pub(super) struct Query {
 
 pub(super) enum Answer {
     Address(Ipv4Addr),
+    /// A DNS message with only a response code and uncompressed answers.
+    Records(Bytes),
     /// The name may exist, but has no record of this type.
     NoRecord,
     NoName,
@@ -52,20 +60,43 @@ impl Query {
         self.start.ends_with(&ADDRESS)
     }
 
-    pub(super) fn respond(self, answer: Answer) -> Vec<u8> {
-        let (code, records) = match answer {
-            Answer::Address(_) => (0, 1),
-            Answer::NoRecord => (0, 0),
-            Answer::NoName => (3, 0),
+    pub(super) fn record_kind(&self) -> Option<RecordKind> {
+        match self.start[..] {
+            [.., 0, 33, 0, 1] => Some(RecordKind::Srv),
+            [.., 0, 16, 0, 1] => Some(RecordKind::Txt),
+            _ => None,
+        }
+    }
+
+    /// A response that would be longer than `limit` has no records, and is marked as truncated.
+    pub(super) fn respond(self, answer: Answer, limit: usize) -> Vec<u8> {
+        const NO_NAME: u8 = 3;
+        const TRUNCATED: u8 = 2;
+        let (code, count, records) = match answer {
+            Answer::Address(ip) => {
+                let name = [0xc0, HEADER_LEN as u8];
+                let record =
+                    [&name[..], &ADDRESS, &TTL_SECONDS.to_be_bytes(), &[0, 4], &ip.octets()];
+                (0, [0, 1], record.concat())
+            }
+            Answer::Records(message) => match message.split_first_chunk::<HEADER_LEN>() {
+                Some((header, records)) => {
+                    (header[3] & 15, [header[6], header[7]], records.to_vec())
+                }
+                None => (NO_NAME, [0, 0], Vec::new()),
+            },
+            Answer::NoRecord => (0, [0, 0], Vec::new()),
+            Answer::NoName => (NO_NAME, [0, 0], Vec::new()),
         };
         let mut response = self.start;
         // A response, with recursion desired as it was asked and recursion available.
-        let header = [0x80 | (response[2] & 1), 0x80 | code, 0, 1, 0, records, 0, 0, 0, 0];
+        let header = [0x80 | (response[2] & 1), 0x80 | code, 0, 1, 0, 0, 0, 0, 0, 0];
         response[2..HEADER_LEN].copy_from_slice(&header);
-        if let Answer::Address(ip) = answer {
-            let name = [0xc0, HEADER_LEN as u8];
-            let record = [&name[..], &ADDRESS, &TTL_SECONDS.to_be_bytes(), &[0, 4], &ip.octets()];
-            response.extend(record.concat());
+        if response.len() + records.len() > limit {
+            response[2] |= TRUNCATED;
+        } else {
+            response[6..8].copy_from_slice(&count);
+            response.extend(records);
         }
         response
     }
@@ -91,7 +122,7 @@ mod tests {
         let query = parse(b"\x01A\x04test\0\0\x01\0\x01\0\0\x29\x04\xd0\0\0\0\0\0\0").unwrap();
         assert!(query.name == b"A.test" && query.wants_address());
         assert_eq!(
-            query.respond(Answer::Address([1, 2, 3, 4].into())),
+            query.respond(Answer::Address([1, 2, 3, 4].into()), MAX_DATAGRAM),
             b"id\x81\x80\0\x01\0\x01\0\0\0\0\x01A\x04test\0\0\x01\0\x01\
             \xc0\x0c\0\x01\0\x01\0\0\0\x1e\0\x04\x01\x02\x03\x04"
         );
@@ -141,7 +172,7 @@ mod tests {
             }
             if let Some(query) = Query::parse(&message) {
                 let repeated = HEADER_LEN..query.start.len();
-                let response = query.respond(Answer::Address(Ipv4Addr::BROADCAST));
+                let response = query.respond(Answer::Address(Ipv4Addr::BROADCAST), MAX_DATAGRAM);
                 prop_assert_eq!(&response[..2], &message[..2]);
                 prop_assert_eq!(&response[repeated.clone()], &message[repeated]);
                 prop_assert!(response.len() <= 512 && Query::parse(&response).is_none());

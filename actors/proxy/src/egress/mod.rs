@@ -2,8 +2,9 @@
 //! redirected. Both forward each request to the provider, which decides whether it is allowed.
 
 mod dns;
+mod refusals;
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -13,15 +14,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use purser_wire::payload::egress::{Dial, Lookup, REDIRECT_PORT, RESOLVER};
+use purser_wire::payload::egress::{Dial, Lookup, REDIRECT_PORT, RESOLVER, RecordLookup};
 use purser_wire::payload::{tagged_json, untag};
-use purser_wire::tags::egress::{DIAL, LOOKUP, UPLOAD};
+use purser_wire::tags::egress::{DIAL, LOOKUP, RECORDS, UPLOAD};
 use purser_wire::{Duplex, Event, Events, Incoming, Inflow, Responder, Scope, connection_id};
 use rustix::net::sockopt::{ip_original_dst, ipv6_original_dst};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
 use tokio::sync::{Semaphore, oneshot};
 
-use self::dns::{Answer, Query};
+use self::dns::{Answer, MAX_DATAGRAM, Query};
+pub(crate) use self::refusals::Resets;
 use crate::begin::{Barrier, Connection};
 use crate::loopback::Loopback;
 use crate::output::Output;
@@ -37,74 +40,111 @@ struct Egress {
     scope: Scope,
     barrier: Barrier,
     output: Rc<OnceCell<Rc<Output>>>,
+    program_port: Rc<Cell<Option<u16>>>,
     /// The connections that wait for the provider's half, by their ids.
     dialing: RefCell<HashMap<u32, oneshot::Sender<Responder>>>,
 }
 
 /// Binds the ports before returning, so that a program that starts later cannot take them.
-pub(crate) fn serve(scope: Scope, events: Events, loopback: &Loopback) -> io::Result<()> {
+pub(crate) fn serve(
+    scope: Scope,
+    events: Events,
+    loopback: &Loopback,
+    resets: Vec<Resets>,
+) -> io::Result<()> {
     let egress = Rc::new(Egress {
         scope,
         barrier: loopback.barrier.clone(),
         output: loopback.output.clone(),
+        program_port: loopback.program_port.clone(),
         dialing: RefCell::default(),
     });
     let resolver = std::net::UdpSocket::bind((RESOLVER, 53))?;
     resolver.set_nonblocking(true)?;
     loopback.barrier.watch(&resolver)?;
     actix::spawn(egress.clone().resolve(UdpSocket::from_std(resolver)?.into()));
-    actix::spawn(egress.clone().accept(listen(Ipv4Addr::LOCALHOST.into(), &loopback.barrier)?));
-    if let Ok(listener) = listen(Ipv6Addr::LOCALHOST.into(), &loopback.barrier) {
-        actix::spawn(egress.clone().accept(listener));
+    actix::spawn(
+        egress.clone().accept(egress.listen(RESOLVER.into(), 53)?, Egress::resolve_stream),
+    );
+    let redirected = |ip| egress.listen(ip, REDIRECT_PORT);
+    actix::spawn(egress.clone().accept(redirected(Ipv4Addr::LOCALHOST.into())?, Egress::carry));
+    if let Ok(listener) = redirected(Ipv6Addr::LOCALHOST.into()) {
+        actix::spawn(egress.clone().accept(listener, Egress::carry));
+    }
+    for resets in resets {
+        actix::spawn(resets.report(egress.clone()));
     }
     actix::spawn(egress.join_halves(events));
     Ok(())
 }
 
-fn listen(ip: IpAddr, barrier: &Barrier) -> io::Result<TcpListener> {
-    let socket = if ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.bind((ip, REDIRECT_PORT).into())?;
-    let listener = socket.listen(BACKLOG)?;
-    barrier.watch(&listener)?;
-    Ok(listener)
-}
-
 impl Egress {
+    fn listen(&self, ip: IpAddr, port: u16) -> io::Result<TcpListener> {
+        let socket = if ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.bind((ip, port).into())?;
+        let listener = socket.listen(BACKLOG)?;
+        self.barrier.watch(&listener)?;
+        Ok(listener)
+    }
+
     async fn resolve(self: Rc<Self>, socket: Rc<UdpSocket>) {
-        let (queries, mut message) = (Arc::new(Semaphore::new(MAX_QUERIES)), [0; 512]);
+        let (queries, mut message) = (Arc::new(Semaphore::new(MAX_QUERIES)), [0; MAX_DATAGRAM]);
         while let Ok(permit) = queries.clone().acquire_owned().await {
             let Ok((length, client)) = socket.recv_from(&mut message).await else { continue };
             let Some(query) = Query::parse(&message[..length]) else { continue };
             let (egress, socket) = (self.clone(), socket.clone());
             actix::spawn(async move {
                 let answer = egress.answer(&query).await;
-                socket.send_to(&query.respond(answer), client).await.ok();
+                socket.send_to(&query.respond(answer, MAX_DATAGRAM), client).await.ok();
                 drop(permit);
             });
+        }
+    }
+
+    /// Serves DNS over TCP, which a resolver uses if an answer is too long for a datagram.
+    async fn resolve_stream(self: Rc<Self>, mut stream: TcpStream) -> Option<()> {
+        let mut buffer = [0; MAX_DATAGRAM];
+        loop {
+            let message = buffer.get_mut(..stream.read_u16().await.ok()?.into())?;
+            stream.read_exact(message).await.ok()?;
+            let query = Query::parse(message)?;
+            let answer = self.answer(&query).await;
+            let response = query.respond(answer, u16::MAX.into());
+            let length = (response.len() as u16).to_be_bytes();
+            stream.write_all(&[&length[..], &response].concat()).await.ok()?;
         }
     }
 
     /// A name resolves to one IPv4 address. When the program connects to that address, the provider
     /// tries the name's real addresses.
     async fn answer(&self, query: &Query) -> Answer {
-        if !query.wants_address() {
+        let kind = query.record_kind();
+        if !query.wants_address() && kind.is_none() {
             return Answer::NoRecord;
         }
         let Some(_lookup) = self.barrier.open().await else { return Answer::NoRecord };
         let name = String::from_utf8_lossy(&query.name).into_owned();
         let secret = self.output.get().and_then(|output| output.secret_part(&name));
-        let lookup = tagged_json(LOOKUP, &Lookup { name, secret });
-        let answer = self.scope.open(lookup).one().await.unwrap_or_default();
+        let lookup = Lookup { name, secret };
+        if let Some(kind) = kind {
+            let answer = self.scope.open(tagged_json(RECORDS, &RecordLookup { lookup, kind }));
+            return answer.one().await.map_or(Answer::NoName, Answer::Records);
+        }
+        let answer = self.scope.open(tagged_json(LOOKUP, &lookup)).one().await.unwrap_or_default();
         <[u8; 4]>::try_from(&*answer).map_or(Answer::NoName, |ip| Answer::Address(ip.into()))
     }
 
-    async fn accept(self: Rc<Self>, listener: TcpListener) {
+    async fn accept<F: Future + 'static>(
+        self: Rc<Self>,
+        listener: TcpListener,
+        serve: fn(Rc<Self>, TcpStream) -> F,
+    ) {
         loop {
             let Ok((stream, _)) = listener.accept().await else {
                 tokio::time::sleep(ACCEPT_PAUSE).await;
                 continue;
             };
-            actix::spawn(self.clone().carry(stream));
+            actix::spawn(serve(self.clone(), stream));
         }
     }
 

@@ -33,6 +33,8 @@ pub(crate) struct Loopback {
     pub(crate) halves: Rc<Halves>,
     pub(crate) postgres: postgres::Listener,
     pub(crate) barrier: Barrier,
+    /// The port on which the proxy expects the program to serve it, if any.
+    pub(crate) program_port: Rc<Cell<Option<u16>>>,
     /// Set at Begun, before any secret is fed.
     pub(crate) output: Rc<OnceCell<Rc<Output>>>,
     /// Set at Begun; `None` for a tool.

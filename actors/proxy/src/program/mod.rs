@@ -132,6 +132,9 @@ impl Program {
             Some(adapter::Program::Http { port, .. }) => Some(*port),
             _ => None,
         };
+        let is_native =
+            entry.as_ref().is_none_or(|it| matches!(it.program, adapter::Program::Native { .. }));
+        loopback.program_port.set(own_port.or(is_native.then(|| native::port(&launch))));
         let taken =
             |port, error| Failure::new("proxy", format!("cannot listen on port {port}: {error}"));
         if own_port != Some(loopback::PORT) {
@@ -143,10 +146,7 @@ impl Program {
                 .open(&loopback.halves)
                 .await
                 .map_err(|error| taken(postgres::PORT, error))?;
-            if entry
-                .as_ref()
-                .is_some_and(|entry| !matches!(entry.program, adapter::Program::Native { .. }))
-            {
+            if !is_native {
                 postgres::set_database_url(&mut launch.env);
             }
         }

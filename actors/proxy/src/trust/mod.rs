@@ -4,6 +4,7 @@
 //! each runtime finds through its environment variable.
 
 mod java;
+mod keystore;
 
 use std::cell::{Cell, OnceCell};
 use std::collections::{BTreeMap, HashSet};

@@ -17,6 +17,13 @@ pub const LINK_FD: RawFd = 3;
 /// a [`Mounted`] as JSON.
 pub const MOUNTER_FD: RawFd = 4;
 
+/// Raw sockets for IPv4 and IPv6. Each receives the TCP resets with which the container's loopback
+/// refuses a connection, and nothing else.
+pub const RESET_FDS: [RawFd; 2] = [5, 6];
+
+/// Where the TCP header starts in a packet of each of [`RESET_FDS`].
+pub const TCP_OFFSETS: [usize; 2] = [20, 0];
+
 /// The runtime's answer on [`MOUNTER_FD`], or why the mount failed.
 ///
 /// The number is the thread id that the proxy's main thread has in the mount's FUSE requests. The
@@ -44,6 +51,8 @@ pub struct Boot {
     pub only_root_is_mapped: bool,
     /// The container is to get FUSE mounts, so the proxy inherits [`MOUNTER_FD`].
     pub has_mounts: bool,
+    /// How many of [`RESET_FDS`] the proxy inherits.
+    pub reset_sockets: usize,
     /// The folders of rotating secrets that lie in writable volumes. The proxy mounts over each.
     pub split_folders: Vec<ContainerPath>,
     /// Text for the proxy to add to files in `/etc`, by file name.

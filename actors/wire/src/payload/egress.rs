@@ -35,6 +35,21 @@ impl Lookup {
     }
 }
 
+/// The request of [`RECORDS`](crate::tags::egress::RECORDS).
+#[derive(Serialize, Deserialize)]
+pub struct RecordLookup {
+    pub lookup: Lookup,
+    pub kind: RecordKind,
+}
+
+/// The DNS records, besides addresses, that a container can look up. `mongodb+srv://` needs both.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum RecordKind {
+    Srv,
+    Txt,
+}
+
 /// The request of [`DIAL`](crate::tags::egress::DIAL).
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Dial {

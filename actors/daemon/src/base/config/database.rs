@@ -36,6 +36,7 @@ pub struct DatabaseUrl {
     pub password: Option<SecretString>,
     pub(crate) database: String,
     pub(crate) ssl_mode: SslMode,
+    pub(crate) channel_binding: ChannelBinding,
     /// The file that `sslrootcert` names.
     pub root_certificates: Option<PathBuf>,
 }
@@ -64,6 +65,27 @@ impl SslMode {
     }
 }
 
+/// Whether a login must prove that the TLS session ends at the server that knows the password.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum ChannelBinding {
+    #[default]
+    Disable,
+    Prefer,
+    Require,
+}
+
+impl ChannelBinding {
+    const ALL: [Self; 3] = [Self::Disable, Self::Prefer, Self::Require];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Disable => "disable",
+            Self::Prefer => "prefer",
+            Self::Require => "require",
+        }
+    }
+}
+
 /// Why a database URL is invalid. No message quotes the URL, which may hold a password.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidDatabaseUrl {
@@ -73,11 +95,17 @@ pub enum InvalidDatabaseUrl {
     Form,
     /// An unknown parameter. Ignoring it could drop a protection that the user asked for.
     #[error(
-        "the URL has a parameter that Purser lacks; keep only host, port, user, password, dbname, sslmode and sslrootcert"
+        "the URL has a parameter that Purser lacks; keep only host, port, user, password, dbname, sslmode, sslrootcert and channel_binding"
     )]
     Parameter,
     #[error("unknown `sslmode`; use disable, prefer, require, verify-ca or verify-full")]
     SslMode,
+    #[error("unknown `channel_binding`; use disable, prefer or require")]
+    ChannelBinding,
+    #[error(
+        "`channel_binding=require` needs TLS; name a host, and use sslmode=require or stronger"
+    )]
+    NothingToBind,
     /// `verify-ca` without `sslrootcert`. That would accept any certificate from a public issuer.
     #[error("`verify-ca` needs an issuer; add sslrootcert=FILE, or use verify-full")]
     NoIssuer,
@@ -101,6 +129,7 @@ impl FromStr for DatabaseUrl {
             password: url.password().map(decode).transpose()?.map(Into::into),
             database: decode(url.path().trim_start_matches('/'))?,
             ssl_mode: SslMode::Prefer,
+            channel_binding: ChannelBinding::Disable,
             root_certificates: None,
         };
         let mut wants_system_roots = false;
@@ -116,6 +145,10 @@ impl FromStr for DatabaseUrl {
                 "sslmode" => {
                     let mode = SslMode::ALL.into_iter().find(|mode| mode.name() == value);
                     parsed.ssl_mode = mode.ok_or(InvalidDatabaseUrl::SslMode)?;
+                }
+                "channel_binding" => {
+                    let mode = ChannelBinding::ALL.into_iter().find(|mode| mode.name() == value);
+                    parsed.channel_binding = mode.ok_or(InvalidDatabaseUrl::ChannelBinding)?;
                 }
                 "sslrootcert" if value == "system" => wants_system_roots = true,
                 "sslrootcert" => parsed.root_certificates = Some(value.into()),
@@ -136,6 +169,10 @@ impl FromStr for DatabaseUrl {
         if parsed.ssl_mode == SslMode::VerifyCa && parsed.root_certificates.is_none() {
             return Err(NoIssuer);
         }
+        let has_no_tls = parsed.ssl_mode == SslMode::Disable || parsed.host.starts_with('/');
+        if parsed.channel_binding == ChannelBinding::Require && has_no_tls {
+            return Err(InvalidDatabaseUrl::NothingToBind);
+        }
         Ok(parsed)
     }
 }
@@ -143,9 +180,18 @@ impl FromStr for DatabaseUrl {
 impl PartialEq for DatabaseUrl {
     fn eq(&self, other: &Self) -> bool {
         let [one, other] = [self, other].map(|url| {
-            let Self { host, port, user, password, database, ssl_mode, root_certificates } = url;
+            let Self {
+                host,
+                port,
+                user,
+                password,
+                database,
+                ssl_mode,
+                channel_binding,
+                root_certificates,
+            } = url;
             let password = password.as_ref().map(ExposeSecret::expose_secret);
-            (host, port, user, password, database, ssl_mode, root_certificates)
+            (host, port, user, password, database, ssl_mode, channel_binding, root_certificates)
         });
         one == other
     }
@@ -178,5 +224,8 @@ mod tests {
         assert_eq!(refusal("postgres://me@db?sslcert=x"), InvalidDatabaseUrl::Parameter);
         assert_eq!(refusal("postgres://me@db?sslmode=on"), InvalidDatabaseUrl::SslMode);
         assert_eq!(refusal("postgres://me@db?sslmode=verify-ca"), InvalidDatabaseUrl::NoIssuer);
+        let bound = |rest| refusal(&format!("postgres://me@db?channel_binding={rest}"));
+        assert_eq!(bound("yes"), InvalidDatabaseUrl::ChannelBinding);
+        assert_eq!(bound("require&sslmode=disable"), InvalidDatabaseUrl::NothingToBind);
     }
 }

@@ -27,7 +27,7 @@ use rustls::pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
 
 pub use self::broker::{Brokered, BrokeredHost, BrokeredKind};
-pub(crate) use self::database::SslMode;
+pub(crate) use self::database::{ChannelBinding, SslMode};
 pub use self::database::{DatabaseConfig, DatabaseUrl, InvalidDatabaseUrl};
 pub use self::filter::NameFilter;
 pub(crate) use self::filter::fits;

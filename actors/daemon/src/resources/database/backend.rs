@@ -4,10 +4,11 @@ use std::io;
 
 use bytes::{Buf, Bytes, BytesMut};
 use postgres_protocol::authentication::md5_hash;
-use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256};
+use postgres_protocol::authentication::sasl::ScramSha256;
 use secrecy::{ExposeSecret, SecretString};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use super::binding::Binding;
 use super::error::{DatabaseError, Refusal};
 use super::handshake::{BackendKey, Startup, packet};
 
@@ -36,11 +37,12 @@ pub(super) struct Backend {
 impl Backend {
     pub(super) async fn log_in(
         socket: Box<dyn Socket>,
+        binding: &Binding,
         login: &Login<'_>,
     ) -> Result<Self, DatabaseError> {
         let mut backend = Self { socket, key: None, greeting: BytesMut::new() };
         backend.send(&login.startup.packet(login.user, login.database)).await?;
-        backend.authenticate(login).await?;
+        backend.authenticate(binding, login).await?;
         while backend.greeting.len() < MAX_READ {
             let (tag, body) = backend.receive().await?;
             backend.greeting.extend(packet(&[tag], &body));
@@ -53,23 +55,30 @@ impl Backend {
         Err(not_postgres().into())
     }
 
-    async fn authenticate(&mut self, login: &Login<'_>) -> Result<(), DatabaseError> {
+    async fn authenticate(
+        &mut self,
+        binding: &Binding,
+        login: &Login<'_>,
+    ) -> Result<(), DatabaseError> {
         let password = || {
             let why = "the server wants a password; set `password_key` under `[database]`";
             let password = login.password.map(|password| password.expose_secret().as_bytes());
             password.ok_or_else(|| DatabaseError::Login(why.into()))
         };
+        let mut challenge = self.challenge().await?;
+        if let (10, offered) = challenge {
+            self.scram(binding, &offered, password()?).await?;
+            challenge = self.challenge().await?;
+        } else {
+            binding.allow_unbound()?;
+        }
         loop {
-            let answer = match self.challenge().await? {
+            let answer = match challenge {
                 (0, _) => return Ok(()),
                 (3, _) => [password()?, b"\0"].concat(),
                 (5, salt) => {
                     let salt = salt[..].try_into().map_err(|_| not_postgres())?;
                     (md5_hash(login.user.as_bytes(), password()?, salt) + "\0").into()
-                }
-                (10, _) => {
-                    self.scram(password()?).await?;
-                    continue;
                 }
                 _ => {
                     let why =
@@ -78,14 +87,21 @@ impl Backend {
                 }
             };
             self.send(&packet(b"p", &answer)).await?;
+            challenge = self.challenge().await?;
         }
     }
 
-    async fn scram(&mut self, password: &[u8]) -> Result<(), DatabaseError> {
+    async fn scram(
+        &mut self,
+        binding: &Binding,
+        offered: &[u8],
+        password: &[u8],
+    ) -> Result<(), DatabaseError> {
         let failed = |error: io::Error| DatabaseError::Login(error.to_string());
-        let mut scram = ScramSha256::new(password, ChannelBinding::unsupported());
+        let (mechanism, binding) = binding.choose(offered)?;
+        let mut scram = ScramSha256::new(password, binding);
         let length = (scram.message().len() as u32).to_be_bytes();
-        let first = [SCRAM_SHA_256.as_bytes(), b"\0", &length, scram.message()].concat();
+        let first = [mechanism.as_bytes(), b"\0", &length, scram.message()].concat();
         self.send(&packet(b"p", &first)).await?;
         let (11, salted) = self.challenge().await? else { return Err(not_postgres().into()) };
         // Deriving the key is slow by design.

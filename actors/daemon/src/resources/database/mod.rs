@@ -4,6 +4,7 @@
 //! new password for the role, and keeps it only in memory.
 
 mod backend;
+mod binding;
 mod error;
 mod handshake;
 mod private;

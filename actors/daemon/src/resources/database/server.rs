@@ -9,11 +9,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use super::backend::{Backend, Login, Socket};
+use super::binding::Binding;
 use super::error::DatabaseError;
 use super::handshake::{self, BackendKey, Startup};
 use super::private::{self, Private};
 use super::tcp;
-use crate::base::config::{DatabaseConfig, DatabaseUrl, VaultKey};
+use crate::base::config::{ChannelBinding, DatabaseConfig, DatabaseUrl, VaultKey};
 use crate::resources::vault::Vault;
 
 /// The longest that an administrator's server may take over a login or a cancel.
@@ -57,7 +58,10 @@ impl Server {
     }
 
     pub(super) async fn log_in(&self, login: &Login<'_>) -> Result<Backend, DatabaseError> {
-        let attempt = async || Backend::log_in(self.connect().await?, login).await;
+        let attempt = async || {
+            let (socket, binding) = self.connect().await?;
+            Backend::log_in(socket, &binding, login).await
+        };
         let Self::Private(_) = self else { return within(ANSWER_TIME, attempt()).await };
         let attempts = async {
             loop {
@@ -73,7 +77,7 @@ impl Server {
     /// Returns once the server has acted, so that the cancel cannot hit the client's next query.
     pub(super) async fn cancel(&self, key: BackendKey) -> Result<(), DatabaseError> {
         let cancel = async {
-            let mut socket = self.connect().await?;
+            let (mut socket, _) = self.connect().await?;
             socket.write_all(&handshake::cancel_request(key)).await?;
             socket.flush().await?;
             socket.read_u8().await.ok();
@@ -82,14 +86,15 @@ impl Server {
         within(ANSWER_TIME, cancel).await
     }
 
-    async fn connect(&self) -> Result<Box<dyn Socket>, DatabaseError> {
-        Ok(match self {
+    async fn connect(&self) -> Result<(Box<dyn Socket>, Binding), DatabaseError> {
+        let socket: Box<dyn Socket> = match self {
             Self::Private(private) => Box::new(private.connect().await?),
             Self::External { url, .. } if url.host.starts_with('/') => {
                 Box::new(UnixStream::connect(socket_path(url.host.as_ref(), url.port)).await?)
             }
-            Self::External { url, .. } => tcp::connect(url).await?,
-        })
+            Self::External { url, .. } => return Ok(tcp::connect(url).await?),
+        };
+        Ok((socket, Binding::default()))
     }
 
     /// The variables that tell libpq where the server is.
@@ -102,8 +107,10 @@ impl Server {
             Self::External { url, .. } => {
                 let (host, port, mode) = (url.host.clone(), url.port, url.ssl_mode.name());
                 let roots = url.root_certificates.as_ref().map(|file| file.display().to_string());
+                let binding = Some(url.channel_binding).filter(|it| *it != ChannelBinding::Disable);
                 [("PGHOST", host), ("PGPORT", port.to_string()), ("PGSSLMODE", mode.into())]
                     .into_iter()
+                    .chain(binding.map(|mode| ("PGCHANNELBINDING", mode.name().into())))
                     .chain(roots.map(|file| ("PGSSLROOTCERT", file)))
                     .collect()
             }

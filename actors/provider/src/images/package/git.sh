@@ -3,7 +3,6 @@
 
 use_git() {
     export GIT_TERMINAL_PROMPT=0 GIT_ALLOW_PROTOCOL=http:https
-    if [ "${SSL_CERT_FILE-}" ]; then export GIT_SSL_CAINFO="$SSL_CERT_FILE"; fi
 }
 
 # Checks it out in `source`, and writes its commit to `commit`. This runs none of its code.

@@ -123,6 +123,7 @@ impl Installer<'_> {
             name: Some("install".to_owned()),
             pids: Some(PIDS),
             network: Network::PublicAnd(settings.hosts.iter().cloned().collect()),
+            authorities: settings.authorities.iter().cloned().collect(),
             image: Some(ImageSource::Package(self.wanted.clone())),
             volumes: settings.paths().filter_map(|path| host_volume(path)).collect(),
             ..Sandbox::default()

@@ -37,8 +37,7 @@ pub(super) async fn start(
     request: BeginRequest,
     start_timeout: Option<Duration>,
 ) -> Result<(Program, Begun), Failure> {
-    let number = launch.env.get("PORT").and_then(|port| port.parse::<NonZeroU16>().ok());
-    let number = number.map_or(DEFAULT_PORT, NonZeroU16::get);
+    let number = port(&launch);
     if number == crate::loopback::PORT {
         return Err(Failure::new("program", "port 80 is the proxy's; set `env.PORT` to another"));
     }
@@ -89,6 +88,12 @@ pub(super) async fn start(
         init.kill_all().await;
     });
     Ok((program, begun))
+}
+
+/// Where the program serves the HTTP contract.
+pub(super) fn port(launch: &Launch) -> u16 {
+    let number = launch.env.get("PORT").and_then(|port| port.parse::<NonZeroU16>().ok());
+    number.map_or(DEFAULT_PORT, NonZeroU16::get)
 }
 
 /// Posts `/register`, and retries until the program listens or exits.

@@ -13,6 +13,7 @@ use std::{fs, io};
 use purser_wire::payload::Failure;
 use purser_wire::payload::package::{Ecosystem, Package, Source};
 use purser_wire::payload::secret::MASK;
+use purser_wire::payload::trust::SYSTEM_BUNDLES;
 use url::Url;
 
 use super::error::PackageError;
@@ -23,8 +24,6 @@ use super::user::User;
 const IN_MEMORY: &str = "/dev/shm";
 
 const PROXIES: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"];
-const BUNDLES: [&str; 4] =
-    ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"];
 
 /// The suffixes of the keys that hold each kind of value, in lower case and with `-` for `_`.
 const CREDENTIAL_KEYS: [&str; 6] = ["auth", "token", "password", "key", "keyfile", "client-cert"];
@@ -43,6 +42,9 @@ pub(super) struct Settings {
     pub(super) files: BTreeMap<String, String>,
     /// The registries, the proxies and the package's git server, as `HOST:PORT`.
     pub(super) hosts: BTreeSet<String>,
+    /// The certificates in the files that they name, as PEM. The container's own variables would
+    /// override some of these settings.
+    pub(super) authorities: BTreeSet<String>,
     public_paths: BTreeSet<PathBuf>,
     private_paths: BTreeSet<PathBuf>,
     credentials: BTreeSet<String>,
@@ -58,9 +60,7 @@ pub(super) fn read(
         Ecosystem::Npm => npm::read(toolchain.prefix(), user)?,
         Ecosystem::Pypi => pypi::read(user)?,
     };
-    settings.take_variables(user, |name| {
-        PROXIES.contains(&&*name.to_uppercase()) || BUNDLES.contains(&name)
-    });
+    settings.take_variables(user, |name| PROXIES.contains(&&*name.to_uppercase()));
     if let Source::Git { url, .. } = package.source() {
         // Python learns a repository's dependencies by running its build code.
         if package.ecosystem() == Ecosystem::Pypi && settings.has_credentials() {
@@ -124,8 +124,11 @@ impl Settings {
         for path in value.split_whitespace().chain([value]).map(Path::new) {
             if is(&PRIVATE_PATH_KEYS) {
                 self.private_paths.extend(mountable(path));
-            } else if is(&PUBLIC_PATH_KEYS) {
+            } else if is(&PUBLIC_PATH_KEYS) && !is_system_bundle(path) {
                 self.public_paths.extend(mountable(path));
+                let certificates = path.is_file().then(|| purser_wire::pem::certificates(path));
+                self.authorities
+                    .extend(certificates.iter().flatten().flatten().map(purser_net::pem));
             }
         }
         let is_proxy = is(&["proxy"]) && !is(&["no-proxy", "noproxy"]);
@@ -170,6 +173,11 @@ impl Settings {
 
 fn address(url: &Url) -> Option<String> {
     Some(format!("{}:{}", url.host_str()?, url.port_or_known_default()?))
+}
+
+/// The `host` image has that file already, and there it also holds the private authorities.
+fn is_system_bundle(path: &Path) -> bool {
+    SYSTEM_BUNDLES.map(Path::new).contains(&path)
 }
 
 /// `path`, if it exists and the `host` image lacks it.

@@ -13,7 +13,7 @@ use libcontainer::syscall::syscall::SyscallType;
 use libcontainer::workload::{
     Executor, ExecutorError, ExecutorSetEnvsError, ExecutorValidationError,
 };
-use purser_wire::payload::boot::{BOOT_VARIABLE, Boot, LINK_FD, MOUNTER_FD};
+use purser_wire::payload::boot::{BOOT_VARIABLE, Boot, LINK_FD, MOUNTER_FD, RESET_FDS};
 use rustix::process::{
     DumpableBehavior, Pid, Signal, set_dumpable_behavior, set_parent_process_death_signal,
 };
@@ -40,12 +40,14 @@ pub(super) fn create(
     hostname: String,
     link: OwnedFd,
     mounter: Option<OwnedFd>,
+    resets: Vec<OwnedFd>,
 ) -> Result<(Container, Init), Error> {
     let action = "describe the container";
     let proxy = Proxy {
         boot: serde_json::to_string(boot).doing(action)?,
         link: link.as_raw_fd(),
         mounter: mounter.as_ref().map(AsRawFd::as_raw_fd),
+        resets: resets.iter().map(AsRawFd::as_raw_fd).collect(),
     };
     if proxy.boot.len() > LONGEST_BOOT {
         return Err(Error::BootTooLarge);
@@ -121,6 +123,7 @@ struct Proxy {
     boot: String,
     link: RawFd,
     mounter: Option<RawFd>,
+    resets: Vec<RawFd>,
 }
 
 impl Executor for Proxy {
@@ -141,8 +144,10 @@ impl Executor for Proxy {
     fn exec(&self, _: &Spec) -> Result<(), ExecutorError> {
         let mut proxy = Command::new(PROXY);
         proxy.arg0("purser-proxy").env_clear().env(BOOT_VARIABLE, &self.boot);
-        let error: io::Error = sys::pass_to_exec(self.link, LINK_FD)
-            .and(self.mounter.map_or(Ok(()), |fd| sys::pass_to_exec(fd, MOUNTER_FD)))
+        let error: io::Error = iter::once((self.link, LINK_FD))
+            .chain(self.mounter.zip(Some(MOUNTER_FD)))
+            .chain(self.resets.iter().copied().zip(RESET_FDS))
+            .try_for_each(|(fd, number)| sys::pass_to_exec(fd, number))
             .err()
             .unwrap_or_else(|| proxy.exec());
         // libcontainer would exit with no message.

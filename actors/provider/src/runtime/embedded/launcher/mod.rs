@@ -12,6 +12,7 @@ mod host_layer;
 mod init;
 mod mounts;
 mod network;
+mod resets;
 mod root;
 mod source;
 mod stage;
@@ -113,7 +114,9 @@ fn start(
     boot.split_folders = split_folders;
     boot.has_mounts |= !boot.split_folders.is_empty();
     let (ours, theirs) = boot.has_mounts.then(fuse::sockets).transpose()?.unzip();
-    let (mut container, init) = container::create(&boot, hostname, link, theirs)?;
+    let resets = resets::sockets();
+    boot.reset_sockets = resets.len();
+    let (mut container, init) = container::create(&boot, hostname, link, theirs, resets)?;
     let mounter =
         ours.map(|socket| Mounter::prepare(socket, &init, spec, &boot.split_folders, owner));
     let mounter = mounter.transpose()?;

@@ -81,6 +81,16 @@ pub(super) fn raise_loopback() -> io::Result<()> {
         .map(drop)
 }
 
+/// Has the kernel drop each of the socket's packets for which this classic BPF program returns 0.
+pub(super) fn attach_filter(socket: impl AsFd, code: &mut [libc::sock_filter]) -> io::Result<()> {
+    let program = libc::sock_fprog { len: code.len() as u16, filter: code.as_mut_ptr() };
+    let (fd, size) = (socket.as_fd().as_raw_fd(), size_of_val(&program) as libc::socklen_t);
+    let program = (&raw const program).cast();
+    // SAFETY: the kernel only reads the program and its code, which outlive the call.
+    check(unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, program, size) })
+        .map(drop)
+}
+
 /// The number of a loop device that was free just now.
 pub(super) fn free_loop_device(control: &File) -> io::Result<i32> {
     // SAFETY: this request takes no argument.

@@ -232,12 +232,18 @@ impl Lifecycle {
         }
         // An install has no secrets.
         if !self.fault.as_ref().is_some_and(|fault| fault.cause.is_failed_install()) {
-            self.handle_needed(now);
+            self.end_backoff(now);
         }
     }
 
-    /// An agent's start depends on this tool, which therefore skips the rest of a back-off.
+    /// An agent's start depends on this tool, which therefore starts now. If it started later, it
+    /// could need a rotating value that the agent holds.
     pub fn handle_needed(&mut self, now: Instant) {
+        self.handle_wanted(now);
+        self.end_backoff(now);
+    }
+
+    fn end_backoff(&mut self, now: Instant) {
         if let Phase::Backoff { .. } = self.phase {
             self.clear_fault(now);
             self.start();

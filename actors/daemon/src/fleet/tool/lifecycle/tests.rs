@@ -142,7 +142,6 @@ fn a_tool_stays_awake_until_its_last_subscriber_leaves() {
 fn a_tool_with_stored_lists_starts_at_its_first_call_and_that_call_learns_of_a_failure() {
     let (mut tool, now) = launching();
     assert!(!tool.handle_prepared(true));
-    tool.handle_needed(now);
     tool.handle_secrets_changed(now);
     assert_eq!((actions(&mut tool, now), tool.state(false)), (vec![], State::Sleeping));
     assert_eq!(tool.start_result(&tool.waiter()), Some(Ok(())));

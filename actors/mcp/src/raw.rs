@@ -33,7 +33,10 @@ struct Member<'a> {
 impl Member<'_> {
     fn is(&self, name: &str) -> bool {
         let quoted = self.name.get();
-        if quoted.contains('\\') {
+        // An escape only makes a name longer, so most names are told apart by their length.
+        if quoted.len() < name.len() + 2 {
+            false
+        } else if quoted.as_bytes().contains(&b'\\') {
             serde_json::from_str::<String>(quoted).is_ok_and(|unescaped| unescaped == name)
         } else {
             quoted[1..quoted.len() - 1] == *name
@@ -88,9 +91,12 @@ impl<'a> Object<'a> {
     /// If the value has no JSON form, as a map whose keys are not strings has none.
     pub fn set(&mut self, name: &str, value: &(impl Serialize + ?Sized)) {
         let place = self.members.iter().position(|member| member.is(name));
+        let old = place.map(|place| self.members.remove(place).name);
         self.remove(name);
-        let member = Member { name: serialized(name), value: serialized(value) };
-        self.members.insert(place.unwrap_or(self.members.len()), member);
+        let name =
+            old.filter(|it| it.get().len() == name.len() + 2).unwrap_or_else(|| serialized(name));
+        self.members
+            .insert(place.unwrap_or(self.members.len()), Member { name, value: serialized(value) });
     }
 
     /// [`set`](Self::set), for chaining.

@@ -10,7 +10,7 @@ use super::{StoreError, Tables};
 use crate::base::config::VaultKey;
 
 /// The most that one row holds. A transaction that replaces it fits the reserve of the log.
-const MAX_BYTES: usize = 1 << 20;
+pub(crate) const MAX_LISTS: usize = 1 << 20;
 
 /// Past either of these, the rows that were written first are deleted.
 const MAX_TOTAL: i64 = 32 << 20;
@@ -80,7 +80,7 @@ impl Tables {
         }
         let delete = "DELETE FROM lists WHERE tool = ? AND scope = ? AND project = ?";
         self.sql.execute(delete, owner.columns())?;
-        if json.len() > MAX_BYTES {
+        if json.len() > MAX_LISTS {
             return Ok(());
         }
         let (tool, scope, project) = owner.columns();

@@ -29,7 +29,7 @@ pub(crate) use self::cipher::random;
 pub use self::folder::FolderLock;
 pub(crate) use self::jobs::{Added, Once};
 use self::last_write::{LastWrite, LastWriteFile};
-pub(crate) use self::lists::{ListOwner, StoredLists};
+pub(crate) use self::lists::{ListOwner, MAX_LISTS, StoredLists};
 pub use self::marks::Mark;
 use self::reserve::Reserve;
 pub use self::secrets::{Origin, SecretWrite, StoredValue, Version};

@@ -42,7 +42,8 @@ impl Endpoint {
 
     pub(super) async fn list_all(&self, exchange: Exchange) -> Bytes {
         let Gathered { lists, missing, .. } = self.gather(exchange, Freshness::Latest).await;
-        let (mut seen, claims) = (HashSet::new(), links::Claims::new(&self.toolbox));
+        let count = lists.iter().map(|(_, listing)| listing.len()).sum();
+        let (mut seen, claims) = (HashSet::with_capacity(count), links::Claims::new(&self.toolbox));
         let items =
             lists.iter().flat_map(|(tool, listing)| listing.iter().map(move |item| (tool, item)));
         let items = items.filter_map(|(tool, item)| match exchange {

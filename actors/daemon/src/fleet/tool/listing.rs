@@ -78,9 +78,10 @@ pub(super) async fn fetch(
         }
         let page = Object::parse(&page).unwrap_or_default();
         let entries = page.get::<Vec<&RawValue>>(list);
-        for entry in entries
-            .ok_or_else(|| McpError::internal(format!("its answer has no `{list}` array")))?
-        {
+        let entries = entries
+            .ok_or_else(|| McpError::internal(format!("its answer has no `{list}` array")))?;
+        names.reserve(entries.len().min(MAX_ITEMS));
+        for entry in entries {
             place += 1;
             let known = earlier.as_ref().and_then(|earlier| earlier.get(items.len()));
             let (item, warning) = match known.filter(|known| known.json.get() == entry.get()) {

@@ -11,7 +11,7 @@ use tracing::debug;
 use super::catalog::Offer;
 use super::{Assignment, Definition};
 use crate::base::config::Config;
-use crate::base::store::{ListOwner, Store, StoredLists};
+use crate::base::store::{ListOwner, MAX_LISTS, Store, StoredLists};
 use crate::resources::bindings::Bindings;
 use crate::resources::blueprint::Blueprint;
 use crate::resources::database::DatabaseScope;
@@ -71,8 +71,14 @@ impl Key {
     pub(super) fn save(&self, store: &Store, offer: Offer) -> impl Future<Output = ()> + use<> {
         let key = self.clone();
         store.run(move |tables| {
-            let json = serde_json::to_string(&offer).unwrap_or_default();
-            if let Err(cause) = tables.put_lists(&key.owner, &key.definition(), &json) {
+            let items = offer.lists.iter().flatten().flat_map(|list| list.iter());
+            let saved = if items.map(|item| item.json.get().len()).sum::<usize>() > MAX_LISTS {
+                tables.retain_lists(|owner| *owner != key.owner)
+            } else {
+                let json = serde_json::to_string(&offer).unwrap_or_default();
+                tables.put_lists(&key.owner, &key.definition(), &json)
+            };
+            if let Err(cause) = saved {
                 debug!(tool = key.owner.tool, "its lists are not stored: {cause}");
             }
         })

@@ -223,7 +223,7 @@ fn input_schema(value: &RawValue, changes: &mut Changes) -> Verdict {
     let members = object(value)?;
     let kinds = || members.get("type").or_else(|| members.get("type").map(|kind| vec![kind]));
     let is_object = |kind: &String| kind.eq_ignore_ascii_case("object");
-    if members.get("type") != Some("object")
+    if !has_type_object(&members)
         && kinds().is_some_and(|kinds: Vec<String>| !kinds.iter().any(is_object))
     {
         return Err("does not describe an object".into());
@@ -240,7 +240,7 @@ fn input_schema(value: &RawValue, changes: &mut Changes) -> Verdict {
 fn output_schema(value: &RawValue, changes: &mut Changes) -> Verdict {
     let members = object(value)?;
     let is_implied = members.raw("type").is_none() && members.raw("properties").is_some();
-    if members.get("type") != Some("object") && !is_implied {
+    if !has_type_object(&members) && !is_implied {
         return Err("does not describe an object".into());
     }
     let mended = object_schema(members, changes)?;
@@ -251,7 +251,7 @@ fn output_schema(value: &RawValue, changes: &mut Changes) -> Verdict {
 /// Mends the top level of a schema that is known to describe an object.
 fn object_schema(mut members: Object, changes: &mut Changes) -> Verdict {
     const PROPERTIES: Fields = (&[("properties", Properties)], &[]);
-    let mut is_changed = members.get("type") != Some("object");
+    let mut is_changed = !has_type_object(&members);
     if is_changed {
         changes.insert("`type` is set to \"object\"".into());
         members.set("type", "object");
@@ -261,6 +261,10 @@ fn object_schema(mut members: Object, changes: &mut Changes) -> Verdict {
     }
     is_changed |= mend_members(SCHEMA, &mut members, changes)?;
     Ok(is_changed.then(|| members.to_raw()))
+}
+
+fn has_type_object(schema: &Object) -> bool {
+    schema.raw("type").is_some_and(|kind| kind.get() == r#""object""#)
 }
 
 /// Whether it is a way to write `{}`. PHP and Lua write an empty object as `[]`.

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ from pathlib import Path
 from calls import ONE_TOOL, column
 from contenders import Podman, Purser, call, folder, mcp_proxy, podman, purser, succeed
 from host import (
+    PURSER,
     family,
     load,
     mebibytes,
@@ -114,7 +116,7 @@ def sleepers(_rounds: int) -> Iterator[Row]:
     names = [f"t{number}" for number in range(5 * len(SERVERS))]
 
     def config(sleep_after: str) -> str:
-        keys = f'start_timeout = "10m"\nsleep_after = "{sleep_after}"'
+        keys = f'start_timeout = "10m"\nsleep_after = "{sleep_after}"\nkeep_session = true'
         tools = (f"[tools.{name}]\n{server}\n{keys}\n" for name, server in zip(names, SERVERS * 5))
         return f"{''.join(tools)}[agents.a]\ntools = {names}\n"
 
@@ -133,11 +135,18 @@ def sleepers(_rounds: int) -> Iterator[Row]:
             file = home / "purser.toml"
             file.write_text(file.read_text().replace('"1h"', '"1s"'))
             daemon.run("reload")
-            asleep = size(daemon, "sleeping")
+            wait_until(lambda: not any(it["run"] for it in daemon.tools()), 1)
+            unused = size(daemon, "sleeping")
+            for name in names:
+                # It has no such tool, but must wake to say so.
+                subprocess.run([PURSER, "call", "a", f"{name}_none"], cwd=home, capture_output=True, check=False)
+            assert all(it["run"] for it in daemon.tools())
+            used = size(daemon, "sleeping")
         with purser(config("1h"), home) as daemon:
             restarted = size(daemon, "sleeping")
     work = f"{len(names)} npm and PyPI servers"
-    yield Row(f"{work}, asleep, in all (Pss)", "MiB", [asleep], "the goal", [100], at_most=1)
+    yield Row(f"{work}, asleep and never called (Pss)", "MiB", [unused], "the goal", [100], at_most=1)
+    yield Row("The same, asleep after a call to each", "MiB", [used], "the goal", [100], at_most=1)
     yield Row("The same, after a restart of the daemon", "MiB", [restarted], "all awake", awake)
 
 

@@ -129,7 +129,10 @@ fn keep_session_keeps_a_programs_memory_until_the_client_that_called_it_leaves()
     let purser = Purser::start(&config, &[]);
     let [mut caller, mut lister] = [(); 2].map(|()| Session::open(&purser, "a"));
     lister.names("tools");
-    wait_for_sleep(&purser, "box");
+    wait_until("its unused container to be stopped", || {
+        purser.tools("box").iter().any(|it| it.state == "sleeping" && it.run.is_none())
+    });
+    assert!(lister.names("tools").contains(&"box_instance".into()));
     let first = caller.call("box_instance", json!({}));
     // By the time that this one sleeps, the other would have.
     caller.call("clock_instance", json!({}));
@@ -137,6 +140,7 @@ fn keep_session_keeps_a_programs_memory_until_the_client_that_called_it_leaves()
     assert_eq!(caller.call("box_instance", json!({})), first);
     drop(caller);
     wait_for_sleep(&purser, "box");
+    assert!(purser.tools("box")[0].run.is_some());
 }
 
 #[test]

@@ -274,7 +274,9 @@ impl World {
         // A tool that may sleep has no container until it is first needed.
         expected.retain(|role| {
             let life = self.find_tool(*role).map(|tool| &self.daemon.tools[tool].life);
-            !life.is_some_and(|it| it.is_unused() && self.config.entry(*role).idle.is_some())
+            !life.is_some_and(|it| {
+                it.state(false) == State::Sleeping && self.config.entry(*role).idle.is_some()
+            })
         });
         let alive: BTreeSet<_> = self.live_containers().map(|run| self.runs[run].role).collect();
         require!(alive == expected, "{alive:?} have containers, and {expected:?} should");

@@ -82,11 +82,14 @@ impl World {
 
     fn call_tool(&mut self, call: CallId, tool: Role, caller: Option<AgentName>) {
         let Some(tool) = self.find_tool(tool) else { return self.close_call(call, false) };
+        let waiter = self.daemon.tools[tool].life.waiter();
         if self.daemon.tools[tool].life.is_unused() {
             self.tell_tool(tool, |life, now| life.handle_wanted(now));
         }
-        let waiter = self.daemon.tools[tool].life.waiter();
-        self.route(call, tool, waiter, Job { kind: JobKind::Call, caller });
+        let is_known = move |w: &Self| !w.daemon.tools[tool].life.is_unused();
+        self.when(Place::Call(call), is_known, move |w| {
+            w.route(call, tool, waiter, Job { kind: JobKind::Call, caller });
+        });
     }
 
     fn route(&mut self, call: CallId, tool: ToolId, waiter: Waiter, job: Job) {

@@ -118,6 +118,15 @@ impl World {
     fn follow(&mut self, tool: ToolId, run: RunId, jitter: f64) {
         let place = Place::Tool(tool);
         let job = Job { kind: JobKind::Listing, caller: None };
+        let keeps_session = self.rng.bool();
+        if keeps_session {
+            let is_asleep =
+                move |w: &Self| w.runs[run].is_asleep && w.daemon.tools[tool].run == Some(run);
+            self.when(place, is_asleep, move |w| {
+                w.daemon.tools[tool].life.handle_slept();
+                w.advance_tool(tool);
+            });
+        }
         self.submit(place, (run, LISTING, job), move |w, listing| {
             if matches!(listing, Outcome::Answered(answer) if outcome::decode(&answer).is_ok()) {
                 w.tell_tool(tool, |life, now| _ = life.handle_listed(now));

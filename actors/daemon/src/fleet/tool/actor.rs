@@ -55,6 +55,7 @@ pub(super) enum Event {
     Launched { run: Run, template: TemplateId, start_timeout: Duration },
     Listed(Option<Offer>),
     Notified(Bytes),
+    Slept,
     Woken,
     Relisted(Vec<Fetched>),
     Ended(Fault),
@@ -89,6 +90,8 @@ pub(super) struct ServiceTool {
     /// Set while a write is queued. It is `true` if the lists have changed again since.
     saving: Option<bool>,
     is_relisting: bool,
+    /// Its container was stopped because it slept unused, so its lists still hold.
+    has_slept_unused: bool,
     awaiting_stop: Vec<oneshot::Sender<()>>,
     deadline: Deadline,
     span: Span,
@@ -145,6 +148,7 @@ impl ServiceTool {
                 secrets: None,
                 saving: None,
                 is_relisting: false,
+                has_slept_unused: false,
                 awaiting_stop: Vec::new(),
                 deadline: Deadline::default(),
                 span: error_span!(parent: None, "actor", actor, tool, agent = field::Empty, project = assignment.project_path()),
@@ -204,6 +208,10 @@ impl ServiceTool {
                 life.handle_launched();
                 ctx.add_message_stream(run.open(Channel::Notifications, &[]).map(Event::Notified));
                 ctx.add_message_stream(run.wakes().map(|()| Event::Woken));
+                let mut watch = run.watch();
+                let slept = async move { watch.wait_for(|run| run.is_asleep).await.is_ok() };
+                let slept = slept.map(|has_slept| has_slept.then_some(Event::Slept));
+                ctx.add_message_stream(slept.into_stream().filter_map(std::future::ready));
                 let listed = first_listing(run.clone(), start_timeout).map(Event::Listed);
                 let ended = run.ended().map(Event::Ended);
                 ctx.add_message_stream(listed.into_stream().chain(ended.into_stream()));
@@ -217,6 +225,10 @@ impl ServiceTool {
                 self.save(status, ctx);
             }
             Event::Notified(payload) => self.relay_notification(&payload, status),
+            Event::Slept => {
+                self.has_slept_unused =
+                    status.assignment.definition.keeps_session() && life.handle_slept();
+            }
             Event::Woken => {
                 self.announce(status.catalog.invalidate());
                 self.relist(status, ctx);
@@ -310,7 +322,8 @@ impl ServiceTool {
         }
         self.secrets = key.as_ref().map(|key| key.secrets.clone());
         (self.key, status.is_recalling) = (key, false);
-        let has_own_lists = recalled.as_ref().is_some_and(|it| !it.is_borrowed);
+        let has_own_lists = recalled.as_ref().is_some_and(|it| !it.is_borrowed)
+            || (std::mem::take(&mut self.has_slept_unused) && !is_other_image);
         if let Some(Recalled { offer, .. }) = recalled {
             self.announce(status.catalog.replace(offer));
         }

@@ -69,7 +69,7 @@ impl Tool {
         if self.status().assignment.definition.filter().is_some_and(|it| !it.admits(&name)) {
             return refusal("its `allow` or `deny` list in the config excludes it");
         }
-        let waiter = self.begin_call();
+        let waiter = self.begin_call().await;
         self.wait(|status| (!status.life.call_awaits_list(&waiter)).then_some(())).await;
         let listing =
             self.list_unfiltered(Exchange::ListTools, Freshness::Announced, caller).await?;
@@ -159,16 +159,21 @@ impl Tool {
         self.status().run.as_ref().is_some_and(rotates)
     }
 
-    fn begin_call(&self) -> Waiter {
-        let life = &self.status().life;
-        if life.is_unused() {
+    /// Waits until the actor knows of the call, so that it does not stop the container as unused.
+    async fn begin_call(&self) -> Waiter {
+        let waiter = self.status().life.waiter();
+        if self.status().life.is_unused() {
             self.0.actor.do_send(Event::Wanted);
+            self.wait(|status| (!status.life.is_unused()).then_some(())).await;
         }
-        life.waiter()
+        waiter
     }
 
     async fn deliver(&self, mut request: Request, caller: Option<&AgentName>) -> Answer {
-        let mut call = self.begin_call();
+        let mut call = match request.exchange.is_listing() {
+            true => self.status().life.waiter(),
+            false => self.begin_call().await,
+        };
         loop {
             let run = self.next_run(&mut call).await.ok_or_else(|| self.unavailable())?;
             let work = Work::Exchange { request: request.clone(), caller: caller.cloned() };
@@ -191,7 +196,7 @@ impl Tool {
 
     /// The run that a call would go to now.
     pub(crate) async fn current_run(&self) -> Result<Run, McpError> {
-        let mut call = self.begin_call();
+        let mut call = self.begin_call().await;
         self.next_run(&mut call).await.ok_or_else(|| self.unavailable())
     }
 

@@ -196,7 +196,7 @@ impl Lifecycle {
         match self.phase {
             Phase::Stopped => self.start_afresh(),
             Phase::Dormant if sleep_after.is_none() => self.handle_wanted(now),
-            Phase::Stopping { .. } => self.phase = Phase::Replacing,
+            Phase::Stopping { .. } => (self.phase, self.is_unused) = (Phase::Replacing, false),
             _ => {}
         }
     }
@@ -265,8 +265,17 @@ impl Lifecycle {
         if can_wait {
             (self.phase, self.is_broken, self.fault) = (Phase::Dormant, false, None);
         }
-        self.is_unused = can_wait;
         !can_wait
+    }
+
+    /// Its program has fallen asleep. If nothing has needed it, the container holds nothing of
+    /// value, so it is stopped and `true` is returned. The next launch may then be put off.
+    pub fn handle_slept(&mut self) -> bool {
+        let can_stop = self.is_unused && matches!(self.phase, Phase::Running { .. });
+        if can_stop {
+            self.stop(Phase::Replacing, StopReason::Idle, DRAIN);
+        }
+        can_stop
     }
 
     /// There is a run. Calls may queue behind its first listing.
@@ -388,7 +397,7 @@ impl Lifecycle {
         self.actions.push_back(Action::Ended(End::Stopped, fault.clone(), None));
         self.actions.push_back(Action::ConfirmStop);
         if self.phase == Phase::Replacing {
-            self.restarts += 1;
+            self.restarts += u32::from(!self.is_unused);
             self.start_afresh();
         } else {
             (self.phase, self.fault) = (Phase::Stopped, Some(fault));
@@ -431,7 +440,7 @@ impl Lifecycle {
         self.phase == Phase::Stopped
     }
 
-    /// Whether a call must first be reported with [`Self::handle_wanted`].
+    /// Whether a call must be reported with [`Self::handle_wanted`] before it is routed.
     pub fn is_unused(&self) -> bool {
         self.is_unused
     }

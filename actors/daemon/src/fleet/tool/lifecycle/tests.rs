@@ -180,3 +180,16 @@ fn a_subscription_that_ends_before_the_first_listing_is_ended_at_the_server_too(
     tool.handle_unsubscribed("r".into());
     assert_eq!(actions(&mut tool, now), [Action::Unsubscribe("r".into())]);
 }
+
+#[test]
+fn a_sleeping_tool_gives_up_its_container_only_if_nothing_has_needed_it() {
+    let (mut tool, now) = running();
+    assert!(tool.handle_slept());
+    tool.handle_ended(now, StopReason::Idle.into(), 0.0);
+    assert!(!tool.handle_prepared(true));
+    assert_eq!((tool.state(false), tool.restarts()), (State::Sleeping, 0));
+
+    let (mut tool, now) = running();
+    tool.handle_wanted(now);
+    assert!(!tool.handle_slept());
+}

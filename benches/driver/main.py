@@ -9,6 +9,7 @@ from broker import broker
 from calls import calls, large, secrets
 from containers import fleet, idle, memory, sleepers, starts
 from data import database, mounts
+from jobs import jobs
 from limits import limits
 from logins import logins
 from table import HEAD
@@ -18,6 +19,7 @@ ALL = (
     secrets,
     broker,
     logins,
+    jobs,
     large,
     starts,
     memory,

@@ -64,6 +64,20 @@ impl Address {
     }
 }
 
+/// Connects for a message or a command to this agent. If it has a preset and no daemon is up, starts
+/// one.
+pub(super) async fn connect_for(agent: &str, config: Option<&Path>) -> Result<Control> {
+    let address = Address::of(config, Search::Everywhere)?;
+    if let Some(daemon) = address.try_connect().await? {
+        return Ok(daemon);
+    }
+    if config::has_preset(&address.config, agent)? {
+        super::up::ensure_running(&address).await?;
+        super::output::note("Started the daemon; `purser down` stops it.");
+    }
+    address.connect().await
+}
+
 pub(super) async fn connect(config: Option<&Path>) -> Result<Control> {
     Address::of(config, Search::Everywhere)?.connect().await
 }

@@ -31,7 +31,7 @@ pub(super) struct Inside {
 
 impl Inside {
     pub(super) async fn enter(name: String, config: Option<&Path>) -> Result<Self> {
-        let daemon = daemon::connect(config).await?;
+        let daemon = daemon::connect_for(&name, config).await?;
         let mut scope =
             daemon.call(ContainersExec { name, folder: super::project::working_folder() });
         loop {

@@ -27,6 +27,7 @@ mod logs;
 mod man;
 mod mcp;
 pub(crate) mod output;
+mod preset;
 mod project;
 mod provider;
 mod ps;
@@ -59,7 +60,7 @@ use crate::example;
 #[derive(Parser)]
 #[command(version)]
 struct Cli {
-    /// The config file [default: $PURSER_CONFIG, or purser.toml in ., ~/.config/purser or /etc/purser]
+    /// The config file [default: $PURSER_CONFIG, or purser.toml in .purser, ., ~/.config/purser or /etc/purser]
     #[arg(short, long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(subcommand)]
@@ -71,7 +72,10 @@ enum Command {
     /// Run a short demo with real containers, in a temporary folder
     Demo(demo::Args),
     /// Write a starter config
-    Init,
+    Init(init::Args),
+    /// List and print the coding agents that Purser knows how to run
+    #[command(subcommand)]
+    Preset(preset::Command),
     /// Add an MCP client's servers to the config, and their secrets to the vault
     Import(import::Args),
     /// Add Purser to an MCP client's config
@@ -195,7 +199,8 @@ pub(crate) fn main() -> ExitCode {
 fn run(Cli { config, command }: Cli) -> Result<()> {
     let config = config.as_deref();
     match command {
-        Command::Init => init::run(config),
+        Command::Init(args) => init::run(args, config),
+        Command::Preset(command) => preset::run(command),
         Command::Check => check::run(config),
         Command::Logs(args) => logs::run(args, config),
         Command::Man(args) => man::run(args, Cli::command()),

@@ -29,7 +29,7 @@ pub(super) struct Args {
 
 pub(super) async fn run(args: Args, config: Option<&Path>) -> Result<()> {
     let Args { agent, text, new, detach, json } = args;
-    let daemon = daemon::connect(config).await?;
+    let daemon = daemon::connect_for(&agent, config).await?;
     let text = text.map_or_else(|| input::text(io::stdin(), MAX_MESSAGE, "the message"), Ok)?;
     // JSON escapes can make a text six times longer, and the daemon closes the link on an oversized
     // frame.

@@ -14,14 +14,14 @@ use super::locate::Location;
 use super::nearest::suggest;
 use super::node::{Node, Table};
 use super::tools::Tools;
-use super::{agent_tools, permissions, quantity, schedule};
+use super::{agent_tools, permissions, presets, quantity, schedule};
 
 const KEYS: &[&str] = &["tools", "bind", "permissions", "timeout", "schedule"];
 /// The keys, besides a container's, that only an agent with an image can use.
 const MESSAGE_KEYS: &[&str] = &["timeout", "schedule"];
 const KIND: Kind = Kind { programs: &["command", "native"], own_volume: Some("/workspace") };
 /// The tables in which an agent adds to its template's keys.
-const MERGED: &[&str] = &["env", "secrets", "bind"];
+const MERGED: &[&str] = &["env", "secrets", "bind", "files"];
 
 pub(super) type Agents = IndexMap<AgentName, AgentConfig>;
 
@@ -52,11 +52,11 @@ pub(super) fn declared_secrets<'a>(
 pub(super) fn read(root: &Table, tools: &Tools, location: &Location) -> Checked<Agents> {
     for template in root.table("templates")?.nodes() {
         template.parse::<AgentName>(&template.key)?;
-        template.table()?.allow(&[container::KEYS, KEYS])?;
+        template.table()?.allow(&[container::KEYS, KEYS, presets::KEYS])?;
     }
     let mut agents = Agents::new();
     for node in root.table("agents")?.nodes() {
-        node.table()?.allow(&[container::KEYS, KEYS, &["template"]])?;
+        node.table()?.allow(&[container::KEYS, KEYS, presets::KEYS, &["template"]])?;
         let (name, keys) = (node.parse(&node.key)?, keys(root, node)?);
         let agent = agent(node, &keys, tools, root.table("agents")?, location)?;
         super::mounts::check_agent(&keys, &agent, tools)?;
@@ -67,8 +67,13 @@ pub(super) fn read(root: &Table, tools: &Tools, location: &Location) -> Checked<
     Ok(agents)
 }
 
-/// The template's keys, overridden by the agent's own.
+/// The preset's keys, overridden by the template's, overridden by the agent's own.
 pub(super) fn keys(root: &Table, agent: &Node) -> Checked<Table> {
+    let keys = with_template(root, agent)?;
+    keys.over(&presets::read(&keys)?, MERGED)
+}
+
+fn with_template(root: &Table, agent: &Node) -> Checked<Table> {
     let own = agent.table()?;
     let Some(choice) = own.get("template") else { return Ok(own.clone()) };
     let (name, templates) = (choice.text()?, root.table("templates")?);
@@ -106,7 +111,7 @@ fn agent(
                 "{} has no image, so it is an outside agent, for which nothing is run",
                 node.key
             ),
-            "add `image`, or keep only `tools`, `bind` and `template`",
+            "add `preset` or `image`, or keep only `tools`, `bind` and `template`",
         ));
     }
     let is_native =

@@ -2,13 +2,14 @@
 
 use bytesize::ByteSize;
 use purser_daemon::config::{Ceilings, ContainerConfig, Placement};
+use purser_wire::payload::ContainerPath;
 use purser_wire::payload::adapter::{Entry, Program};
 use purser_wire::payload::image::ImageSource;
 
 use super::error::Checked;
 use super::locate::Location;
 use super::node::{Node, Table};
-use super::{hosts, image, network, package, quantity, secrets, volumes};
+use super::{hosts, image, network, no_proxy, package, quantity, secrets, user, volumes};
 
 pub(super) const KEYS: &[&str] = &[
     "image",
@@ -21,6 +22,7 @@ pub(super) const KEYS: &[&str] = &[
     "args",
     "arguments",
     "env",
+    "files",
     "secrets",
     "user",
     "workdir",
@@ -71,6 +73,7 @@ pub(super) fn read(
         command,
         args: table.read("args", words)?,
         env: table.table("env")?.read_all(variable)?,
+        files: table.table("files")?.read_all(file)?,
         workdir: table.read("workdir", |node| node.parse(node.text()?))?,
         root: None,
         secrets: secrets::read(table, &program, &mounts)?,
@@ -84,7 +87,8 @@ pub(super) fn read(
         placement: Placement::Embedded,
         entry,
         volumes,
-        user: table.read("user", user)?,
+        user: None,
+        user_owns_roots_files: false,
         network: table.read("network", network::read)?.unwrap_or_default(),
         ceilings: Ceilings {
             memory: table.read("memory", |node| quantity::size(node, ByteSize::mib(6)))?,
@@ -97,6 +101,8 @@ pub(super) fn read(
         authorities: Vec::new(),
     };
     hosts::read(table, &mut container)?;
+    user::read(table, &mut container)?;
+    no_proxy::add(&mut container, kind.own_volume.is_some());
     Ok(Some(container))
 }
 
@@ -169,14 +175,9 @@ pub(super) fn variable_name(node: &Node, name: &str) -> Checked<String> {
     Ok(name.into())
 }
 
-fn user(node: &Node) -> Checked<String> {
-    let user = node.scalar()?;
-    let is_name = |name: &str| {
-        name.starts_with(|c| c != '-')
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
-    };
-    let is_valid = user.splitn(2, ':').all(is_name);
-    is_valid
-        .then(|| user.into())
-        .ok_or_else(|| node.expected("a name or a number, as in \"node\" or \"1000:1000\""))
+fn file(node: &Node) -> Checked<String> {
+    if node.parse::<ContainerPath>(&node.key)?.is_root() {
+        return Err(node.problem("this is not a file's path", "name one, as in \"/etc/tool.conf\""));
+    }
+    node.text().map(String::from)
 }

@@ -12,6 +12,9 @@ use super::node::Node;
 /// The config's name in the working folder and in the user's config folder.
 pub(crate) const FILE_NAME: &str = "purser.toml";
 
+/// The state folder beside a config. In the working folder, it may hold the config too.
+pub(crate) const STATE_FOLDER: &str = ".purser";
+
 const SYSTEM_FOLDER: &str = "/etc/purser";
 
 /// Where to look for the config file if the user did not name one.
@@ -35,6 +38,11 @@ pub(crate) fn locate(flag: Option<&Path>, search: Search) -> Result<PathBuf, Con
         return Ok(path);
     }
     let here = (search != Search::SkipWorkingFolder).then(|| PathBuf::from("."));
+    // This comes first, because an agent that works on this folder can write a config beside it.
+    let hidden = Path::new(STATE_FOLDER).join(FILE_NAME);
+    if here.is_some() && hidden.exists() {
+        return Ok(hidden);
+    }
     let users = Xdg::new().ok().map(user_folder);
     // Only root can reach the system service's state.
     let systems = rustix::process::geteuid().is_root().then(|| PathBuf::from(SYSTEM_FOLDER));
@@ -95,7 +103,7 @@ impl Location {
         };
         match Xdg::new().ok().filter(is_the_users).and_then(|xdg| xdg.state_dir()) {
             Some(state) => state.join("purser"),
-            None => self.folder.join(".purser"),
+            None => self.folder.join(STATE_FOLDER),
         }
     }
 }

@@ -16,10 +16,12 @@ mod locate;
 mod mounts;
 mod nearest;
 mod network;
+mod no_proxy;
 mod node;
 mod oauth;
 mod package;
 mod permissions;
+mod presets;
 mod providers;
 mod quantity;
 mod remote;
@@ -32,6 +34,7 @@ mod source;
 #[cfg(test)]
 mod tests;
 mod tools;
+mod user;
 mod volumes;
 
 use std::net::{Ipv4Addr, SocketAddr};
@@ -44,9 +47,10 @@ use tracing::Level;
 use self::error::Checked;
 pub(crate) use self::error::ConfigError;
 use self::locate::Location;
-pub(crate) use self::locate::{FILE_NAME, Search, chosen, locate, users};
+pub(crate) use self::locate::{FILE_NAME, STATE_FOLDER, Search, chosen, locate, users};
 pub(crate) use self::nearest::nearest;
 use self::node::{Node, Table};
+pub(crate) use self::presets::PRESETS;
 pub(crate) use self::runtime::RuntimeConfig;
 pub(crate) use self::served::{ProviderConfig, Tls};
 use self::source::Source;
@@ -110,6 +114,14 @@ pub(crate) fn load_names(path: &Path) -> Result<Vec<String>, ConfigError> {
     Source::open(path)?.read(|root, _| {
         let entries = root.table("agents")?.nodes().chain(root.table("tools")?.nodes());
         Ok(entries.map(|node| node.key.clone()).collect())
+    })
+}
+
+/// Whether the agent, or its template, names a preset.
+pub(crate) fn has_preset(path: &Path, agent: &str) -> Result<bool, ConfigError> {
+    Source::open(path)?.read(|root, _| {
+        let keys = root.table("agents")?.get(agent).map(|agent| agents::keys(root, agent));
+        Ok(keys.transpose()?.is_some_and(|keys| keys.get("preset").is_some()))
     })
 }
 

@@ -157,6 +157,16 @@ impl Node {
         }
     }
 
+    fn adopt(&mut self, owner: &Self, rewrite: &dyn Fn(&str) -> String) {
+        (self.at, self.span) = (owner.at, owner.span.clone());
+        match &mut self.value {
+            Value::Text(text) => *text = rewrite(text),
+            Value::Literal(..) => {}
+            Value::List(items) => items.iter_mut().for_each(|item| item.adopt(owner, rewrite)),
+            Value::Table(table) => table.adopt(owner, rewrite),
+        }
+    }
+
     fn unknown_key(&self, valid: &[&str]) -> Problem {
         let problem = self.problem("unknown key", suggest(&self.key, valid).unwrap_or_default());
         // Hide the value unless the key is a typo of a valid one. It may be a secret variable that
@@ -230,6 +240,16 @@ impl Table {
         let is_misspelt =
             |node: &&Node| keys.iter().any(|key| node.key != *key && is_typo(&node.key, key));
         self.nodes().find(is_misspelt).map_or(Ok(()), |node| Err(node.unknown_key(keys)))
+    }
+
+    pub(super) fn remove(&mut self, key: &str) {
+        self.0.shift_remove(key);
+    }
+
+    /// For keys that come from another text. Their problems are shown at `owner`, and `rewrite` is
+    /// applied to each of their text values.
+    pub(super) fn adopt(&mut self, owner: &Node, rewrite: &dyn Fn(&str) -> String) {
+        self.0.values_mut().for_each(|node| node.adopt(owner, rewrite));
     }
 
     /// The keys of `base`, overridden by these. The tables named in `merged` keep the keys of both.

@@ -5,6 +5,7 @@
 
 mod accounts;
 mod adversaries;
+mod agents;
 mod broker;
 mod commands;
 mod company_proxy;

@@ -1,4 +1,4 @@
-//! The call log, `ps --watch`, metrics and health, and the recipe that they are there to watch.
+//! The call log, `ps --watch`, metrics and health.
 
 use std::fs;
 
@@ -138,22 +138,12 @@ fn the_daemon_is_ready_from_its_services_first_starts_until_its_shutdown() {
     purser.wait_for_exit();
 }
 
-/// The recipe as it is shipped, but for its image and the program in it.
-fn recipe() -> String {
-    let recipe = include_str!("../../config/shared-login.toml");
-    let stand_in = |line: &'static str| match line.split_once(" = ") {
-        Some(("image", _)) => "$AGENT",
-        Some(("command", _)) => "",
-        _ => line,
-    };
-    recipe.lines().map(stand_in).collect::<Vec<_>>().join("\n")
-}
-
 #[test]
-fn the_recipes_agents_take_turns_with_one_login_and_ps_watch_shows_who_has_it() {
-    let shipped = concat!(env!("CARGO_MANIFEST_DIR"), "/config/shared-login.toml");
-    let purser = Purser::start(&recipe(), &[("codex/login", "0")]);
-    assert_says(&purser.run(&["-c", shipped, "check"]).ok(), &["is valid: 3 agents"]);
+fn agents_take_turns_with_a_rotating_login_and_ps_watch_shows_who_has_it() {
+    let agents = ["api", "web", "docs"].map(|it| format!("[agents.{it}]\ntemplate = 'coder'\n"));
+    let config = "[templates.coder]\n$AGENT\nenv.CODEX_HOME = '/login'\nbind.LOGIN = 'codex/login'
+        secrets.LOGIN = { mode = 'rotating', file = '/login/auth.json' }\n";
+    let purser = Purser::start(&(config.to_owned() + &agents.concat()), &[("codex/login", "0")]);
 
     let refresh =
         "read n <$CODEX_HOME/auth.json; echo $n; printf $((n + 1)) >$CODEX_HOME/auth.json";

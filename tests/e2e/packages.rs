@@ -77,6 +77,18 @@ fn any_user_writes_beside_a_packages_code_and_no_other_container_sees_it() {
 }
 
 #[test]
+fn an_optional_dependency_that_does_not_build_is_left_out() {
+    let mut purser =
+        Purser::new("[tools.notes]\npackage = 'npm:notes'\n[agents.a]\ntools = ['notes']");
+    purser.write("later-version", "4.0.0 6.0.0");
+    let _registry = purser.package_registry();
+    purser.up();
+    purser.running("notes");
+    purser.logged("no compiler");
+    assert_eq!(purser.sh("a", "notes", "ls /opt/package/node_modules").ok().trim(), "notes");
+}
+
+#[test]
 fn a_pypi_package_installs_once_and_then_starts_offline() {
     let purser = installs_once_and_then_starts_offline("pypi:notes==1.0.0");
     purser.run(&["image", "prune"]).ok();

@@ -1,7 +1,7 @@
 """An npm and a PyPI registry on loopback, each with the package `notes`, behind the token TOKEN.
 
 PyPI also has `extra`, an empty module. It prints its address, and logs each request.
-The file that its argument names may hold a later version of `notes`; see `manifest`.
+The file that its argument names may hold later versions of `notes`; see `manifest`.
 """
 
 import base64
@@ -42,11 +42,16 @@ def main():
 
 
 def manifest(version: str) -> dict[str, object]:
-    """The server of 3.0.0 does not start. The install of 4.0.0 fails, and that of 5.0.0 hangs."""
+    """The server of 3.0.0 does not start. The install of 4.0.0 fails, and that of 5.0.0 hangs.
+
+    6.0.0 has 4.0.0 as an optional dependency.
+    """
     spy = "(env; cat /dev/shm/* ~/.npmrc; ls /) >seen-by-script 2>&1; true"
     script = {"4.0.0": "echo no compiler; false", "5.0.0": "echo compiling; sleep 999"}
     scripts = {"install": script.get(version, spy)}
-    return {"name": "notes", "version": version, "bin": "server.js", "scripts": scripts}
+    optional = {"native": "npm:notes@4.0.0"} if version == "6.0.0" else {}
+    own = {"name": "notes", "version": version, "bin": "server.js", "scripts": scripts}
+    return own | {"optionalDependencies": optional}
 
 
 def tarball(version: str) -> bytes:
@@ -93,7 +98,7 @@ class Registry(BaseHTTPRequestHandler):
         basic = base64.b64encode(f"me:{TOKEN}".encode()).decode()
         if self.headers["Authorization"] not in [f"Bearer {TOKEN}", f"Basic {basic}"]:
             return self.send_error(401)
-        later = [Path(it).read_text() for it in sys.argv[1:] if Path(it).exists()]
+        later = " ".join(Path(it).read_text() for it in sys.argv[1:] if Path(it).exists()).split()
         versions, pages, releases = [VERSION, *later], {}, {}
         for version in versions:
             path = f"/npm/notes/-/notes-{version}.tgz"

@@ -14,13 +14,6 @@ const KEY: &str = "sk-test-R3alValu3/OfTheKey+0123456789abcdef";
 
 const SERVER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/api_server.mjs");
 
-/// The daemon of a [`Purser`] trusts `authority.pem`.
-const CERTIFY: &str = "new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes'
-    $new -subj /CN=authority -keyout authority.key -out authority.pem
-    $new -subj /CN=api -CA authority.pem -CAkey authority.key -keyout key.pem -out cert.pem \
-        -addext basicConstraints=CA:FALSE \
-        -addext subjectAltName=DNS:localhost,DNS:host.docker.internal,DNS:own.test,IP:127.0.0.1";
-
 /// A daemon whose vault key `key` is the one that the server wants.
 struct World {
     purser: Purser,
@@ -37,7 +30,7 @@ impl World {
             command.args(arguments).current_dir(purser.path(""));
             Running::spawn(command)
         };
-        run("sh", &["-ec", CERTIFY]).ok();
+        purser.certify("DNS:localhost,DNS:host.docker.internal,DNS:own.test,IP:127.0.0.1");
         let mut server = run("node", &[&[SERVER, KEY], listen].concat());
         let ports = wait_for("the server's ports", || {
             assert!(server.is_running(), "{}", server.stderr());

@@ -2,9 +2,10 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::process::Command;
 
 use super::commands::Access;
-use super::{DEADLINE, Purser};
+use super::{DEADLINE, Purser, Running};
 
 /// The daemon's address, and the token of its metrics.
 pub(crate) struct Monitor {
@@ -12,7 +13,19 @@ pub(crate) struct Monitor {
     pub(crate) token: String,
 }
 
+const CERTIFY: &str = "new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes'
+    $new -subj /CN=authority -keyout authority.key -out authority.pem
+    $new -subj /CN=api -CA authority.pem -CAkey authority.key -keyout key.pem -out cert.pem \
+        -addext basicConstraints=CA:FALSE -addext subjectAltName=$0";
+
 impl Purser {
+    /// Writes `cert.pem` and `key.pem` for these names, and `authority.pem`, which the daemon trusts.
+    pub(crate) fn certify(&self, names: &str) {
+        let mut command = Command::new("sh");
+        command.args(["-ec", CERTIFY, names]).current_dir(self.path(""));
+        Running::spawn(command).ok();
+    }
+
     /// The whole response to a POST to an agent's endpoint that claims a body of `length` bytes.
     pub(crate) fn post(&self, agent: &str, length: usize, body: &str) -> String {
         let mut response = String::new();

@@ -147,16 +147,28 @@ fn add_parts(text: &str, shortest_line: usize, parts: &mut Vec<String>) {
     let is_json = matches!(pending[..], [Value::Array(_) | Value::Object(_) | Value::String(_)]);
     let shortest = if is_json { MIN_PART } else { shortest_line };
     let lines = text.lines().map(str::trim).filter(|line| line.len() >= shortest);
-    let words = text.split(|c: char| c.is_whitespace() || "\"'=:;,@&<>".contains(c));
+    let words = text.split(|c: char| c.is_whitespace() || "\"'=;,@&<>".contains(c));
+    let words = words.filter(|word| !is_time(word)).flat_map(|word| word.split(':'));
     parts.extend(lines.chain(words.filter(|word| !is_json && may_be_token(word))).map(Into::into));
     while let Some(value) = pending.pop() {
         match value {
+            Value::String(leaf) if is_time(&leaf) => {}
             Value::String(leaf) => add_parts(&leaf, MIN_PART, parts),
             Value::Array(items) => pending.extend(items),
             Value::Object(members) => pending.extend(members.into_values()),
             _ => {}
         }
     }
+}
+
+/// A login file says when it was refreshed or expires. Masking a part of that, such as
+/// `2027-01-02T08`, would garble the times in a program's log.
+fn is_time(text: &str) -> bool {
+    let digits_as_zero = text.bytes().map(|byte| if byte.is_ascii_digit() { b'0' } else { byte });
+    let shape: Vec<_> = digits_as_zero.take(64).collect();
+    shape.len() < 64
+        && shape.starts_with(b"0000-00-00")
+        && shape.iter().all(|it| b"0-:.+TZ ".contains(it))
 }
 
 fn may_be_token(word: &str) -> bool {
@@ -216,6 +228,17 @@ mod tests {
             assert_eq!(scrubbed(value, "password t0ken-abc"), "password [secret]");
         }
         assert_eq!(scrubbed("a+b/c d", "?a%2Bb%2Fc%20d&a%2Bb/c%20d"), "?[secret]&[secret]");
+    }
+
+    #[test]
+    fn the_times_in_a_login_file_are_not_masked() {
+        let log = "2027-01-02T08:15:09.123456Z refreshed t0ken-abc";
+        for login in [
+            r#"{"token": "t0ken-abc", "last_refresh": "2027-01-02T08:15:09.123456Z"}"#,
+            "token = t0ken-abc\nexpiry = 2027-01-02T08:15:09.123456Z",
+        ] {
+            assert_eq!(scrubbed(login, log), log.replace("t0ken-abc", "[secret]"));
+        }
     }
 
     #[test]

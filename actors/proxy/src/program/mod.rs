@@ -2,6 +2,7 @@
 //! the adapter in [`stock`] implements it.
 
 mod agent;
+mod entry_files;
 mod native;
 mod stock;
 mod tool;
@@ -120,6 +121,7 @@ impl Program {
         mut request: BeginRequest,
     ) -> Result<(Self, Begun), Failure> {
         let entry = read_entry(&request.arguments)?;
+        entry.iter().try_for_each(|entry| entry_files::write_all(&entry.files))?;
         let mut launch = Launch::prepare(init, Rc::default(), boot, entry.as_ref())
             .map_err(|error| Failure::new("program", error))?;
         launch.trust = Rc::new(Trust::new(request.trust.take()));

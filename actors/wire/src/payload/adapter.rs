@@ -31,6 +31,9 @@ pub struct Entry {
     /// Added to the image's environment.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, String>,
+    /// The texts of files to write into the container's root, by their paths.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub files: BTreeMap<String, String>,
     /// Replaces the image's `WORKDIR`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub workdir: Option<ContainerPath>,

@@ -127,6 +127,8 @@ pub struct ContainerConfig {
     pub entry: Entry,
     /// Replaces the image's user.
     pub user: Option<String>,
+    /// On the host, `user` is root with no capabilities.
+    pub user_owns_roots_files: bool,
     /// As written. The daemon adds an agent's `/workspace`.
     pub volumes: Vec<Volume>,
     pub network: Network,

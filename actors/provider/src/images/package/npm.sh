@@ -35,6 +35,17 @@ END
     rm -f package-lock.json node_modules/.package-lock.json
 }
 
+# `npm install` leaves out an optional dependency that does not build, and `npm rebuild` fails.
+rebuild_without_failed_options() {
+    npm query .optional |
+        "$interpreter" -e 'for (const it of JSON.parse(fs.readFileSync(0))) console.log(it.location)' >/tmp/optional
+    dropped=
+    while read -r folder; do
+        npm rebuild --foreground-scripts -- "./$folder" </dev/null || { rm -rf "$folder" && dropped=yes; }
+    done </tmp/optional
+    [ "$dropped" ] && npm rebuild --foreground-scripts
+}
+
 build() {
     if [ "$repository" ]; then
         name=$("$interpreter" -p 'require("./source/package.json").name')
@@ -42,7 +53,11 @@ build() {
         # npm runs the `prepare` script of a linked package, and then links its executables.
         ln -sr source "node_modules/$name"
     fi
-    npm rebuild --foreground-scripts >&2
+    # With Node's own headers at hand, node-gyp need not download them.
+    if [ -f "${interpreter%/*/*}/include/node/node.h" ]; then
+        export npm_config_nodedir="${interpreter%/*/*}"
+    fi
+    npm rebuild --foreground-scripts >&2 || rebuild_without_failed_options >&2
     rm -rf source/.git
     cat >arguments.cjs <<'END'
 const names = process.env.PURSER_ARGUMENT_SECRETS?.split(" ") ?? [];

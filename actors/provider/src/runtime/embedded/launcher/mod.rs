@@ -100,8 +100,9 @@ fn start(
     let hostname = root::hostname(spec);
     let tree = root::mount(lower, &hostname, rootless)?;
     let account = user::find(&tree, spec)?;
-    let owner = user::owner(&account.user, rootless);
-    let mut boot = boot(spec, account, rootless);
+    let only_root_is_mapped = rootless || spec.sandbox.user_owns_roots_files;
+    let owner = user::owner(&account.user, only_root_is_mapped);
+    let mut boot = boot(spec, account, only_root_is_mapped);
     root::add_time_zone(&tree, &boot);
     let home = home::mount(launch, &tree, &boot, mounts.paths(), owner)?;
     root::mount_system(&tree, launch)?;
@@ -126,7 +127,7 @@ fn start(
     Ok((init, mounter, warnings))
 }
 
-fn boot(spec: &ContainerSpec, account: Account, rootless: bool) -> Boot {
+fn boot(spec: &ContainerSpec, account: Account, only_root_is_mapped: bool) -> Boot {
     let added = spec.root.additions().into_iter().flat_map(|additions| &additions.path);
     let added: String = added.map(|folder| format!("{}:", folder.display())).collect();
     let path = if spec.root.is_host() {
@@ -134,5 +135,5 @@ fn boot(spec: &ContainerSpec, account: Account, rootless: bool) -> Boot {
     } else {
         DEFAULT_PATH.to_owned()
     };
-    Boot { only_root_is_mapped: rootless, ..spec.boot(&path).run_as(account) }
+    Boot { only_root_is_mapped, ..spec.boot(&path).run_as(account) }
 }

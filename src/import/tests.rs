@@ -345,7 +345,10 @@ fn a_server_that_saves_beside_its_code_gets_a_volume_unless_it_has_a_file_alread
 fn a_browser_is_set_up_for_a_container_unless_it_runs_elsewhere() {
     let home = Home::new();
     let no_sandbox = r#"PLAYWRIGHT_MCP_SANDBOX = "false""#;
-    home.expect_parts(run("npx @playwright/mcp"), &[no_sandbox, "has no window"]);
+    home.expect_parts(
+        run("npx @playwright/mcp"),
+        &[no_sandbox, "has no window", "for each project"],
+    );
     home.expect_parts(run("npx @playwright/mcp --browser=webkit"), &["downloads webkit"]);
     home.expect_parts(run("npx @playwright/mcp --extension"), &["skipped: "]);
     let arguments = r#"args = ["--headless", "--chrome-arg=--no-sandbox"]"#;
@@ -613,7 +616,7 @@ fn a_server_that_works_on_the_users_folder_follows_the_project_from_wherever_it_
             "python -m mcp_server_git",
             r#"image = "host", command = ["python3"], args = ["-m", "mcp_server_git"], project = "rw""#,
         ),
-        ("npx @playwright/mcp@latest", r#"package = "npm:@playwright/mcp", project = "rw""#),
+        ("npx task-master-ai@latest", r#"package = "npm:task-master-ai", project = "rw""#),
         ("npx @eslint/mcp", r#"package = "npm:@eslint/mcp", project = "ro""#),
         (
             "docker run --mount type=bind,src=${workspaceFolder},dst=/w a/b",

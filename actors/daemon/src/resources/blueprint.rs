@@ -16,7 +16,6 @@ use purser_wire::tags;
 use rustls::pki_types::CertificateDer;
 use serde_json::json;
 
-use super::database::DatabaseScope;
 use super::user_settings;
 use crate::base::config::{
     AgentName, Brokered, Ceilings, ContainerConfig, Lifetime, Placement, ToolConfig,
@@ -173,7 +172,7 @@ impl Blueprint {
     }
 
     /// Adds the home folder of `scope`, and the user's settings as they are now.
-    pub(crate) async fn personalized(mut self, scope: &DatabaseScope) -> Self {
+    pub(crate) async fn personalized(mut self, scope: &impl ToString) -> Self {
         if self.is_personal {
             // No name in a scope has a `.`, and no agent's has an `@`.
             let scope = scope.to_string().replace('/', ".").replace(':', "@");

@@ -38,7 +38,7 @@ pub(super) struct Guarded {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Report {
     Failed(Failure),
-    Started { pid: u32, warnings: Vec<String> },
+    Started { pid: u32, keeps_home: bool, warnings: Vec<String> },
     Ended(Exit),
 }
 

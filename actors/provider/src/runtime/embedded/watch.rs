@@ -121,7 +121,7 @@ async fn watch(
     };
 
     let first = next().await;
-    let Some(Report::Started { pid, warnings }) = first else {
+    let Some(Report::Started { pid, keeps_home, warnings }) = first else {
         let output = finish().await;
         let _ = started.send(Err(match first {
             Some(Report::Failed(failure)) => failure,
@@ -139,7 +139,7 @@ async fn watch(
     let _ = started.send(Ok(pid));
 
     let enforce = async {
-        if let Some((quota, init)) = quota.zip(init.as_ref()) {
+        if let Some((quota, init)) = quota.filter(|_| keeps_home).zip(init.as_ref()) {
             let why = quota.exceeded().await;
             warn!("the container is killed, since {why}");
             let _ = pidfd_send_signal(init, Signal::KILL);

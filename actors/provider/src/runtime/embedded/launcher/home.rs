@@ -48,7 +48,7 @@ pub(super) fn mount<'a>(
 ) -> Result<Option<PathBuf>, Error> {
     let named = Path::new(boot.variable("HOME").unwrap_or("/"));
     let folder = tree.make_folder(named, owner).ok();
-    let folder = folder.filter(|it| tree::kind_of(it).is_ok_and(FileType::is_dir));
+    let folder = folder.filter(|it| path_of(it).read_dir().is_ok());
     let Some((folder, name)) = folder.zip(launch.spec.sandbox.home_volume.as_ref()) else {
         return Ok(None);
     };
@@ -106,7 +106,8 @@ struct Size {
 }
 
 impl Size {
-    /// Subtracts `entry` and all that is in it. `None` as soon as that is more than is left.
+    /// Subtracts `entry` and all that is in it. `None` as soon as that is more than is left, or if
+    /// some of it cannot be read.
     fn take(&mut self, entry: &Path) -> Option<()> {
         let found = entry.symlink_metadata().ok()?;
         self.files = self.files.checked_sub(1)?;
@@ -114,7 +115,7 @@ impl Size {
             return entry.read_dir().ok()?.try_for_each(|inner| self.take(&inner.ok()?.path()));
         }
         self.bytes = self.bytes.checked_sub(found.len())?;
-        Some(())
+        (!found.is_file() || File::open(entry).is_ok()).then_some(())
     }
 }
 

@@ -68,20 +68,20 @@ fn serve() -> io::Result<()> {
     let report = |report| drop(message::line(&report).and_then(|line| (&control).write_all(&line)));
     let run = || {
         let cgroup = OpenCgroup::create(&launch.cgroup)?;
-        let (init, mounter, warnings) = start(&launch, &cgroup, link)?;
-        report(Report::Started { pid: init.pid(), warnings });
+        let (init, mounter, started) = start(&launch, &cgroup, link)?;
+        report(started);
         init.supervise(&control, mounter, &cgroup).doing("wait for the container")
     };
     report(run().map_or_else(|error| Report::Failed(error.into()), Report::Ended));
     Ok(())
 }
 
-/// Builds the container and starts its proxy. Also returns warnings for the operator.
+/// Builds the container and starts its proxy. Also returns what to tell the daemon.
 fn start(
     launch: &LaunchRequest,
     cgroup: &OpenCgroup,
     link: OwnedFd,
-) -> Result<(Init, Option<Mounter>, Vec<String>), Error> {
+) -> Result<(Init, Option<Mounter>, Report), Error> {
     let spec = &launch.spec;
     let rootless = !geteuid().is_root();
     stage::reset_process(rootless)?;
@@ -124,7 +124,8 @@ fn start(
     cgroup.leave_and_limit(spec)?;
     sys::ignore_stop_signals();
     container.start().map_err(|error| container::failed(&error))?;
-    Ok((init, mounter, warnings))
+    let started = Report::Started { pid: init.pid(), keeps_home: home.is_some(), warnings };
+    Ok((init, mounter, started))
 }
 
 fn boot(spec: &ContainerSpec, account: Account, only_root_is_mapped: bool) -> Boot {

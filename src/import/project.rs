@@ -25,7 +25,7 @@ enum When {
 }
 
 /// Packages and programs that use their roots or their working folder, though no argument says so.
-const KNOWN: [(&str, Access, When); 18] = [
+const KNOWN: [(&str, Access, When); 19] = [
     ("@modelcontextprotocol/server-filesystem", Access::Write, When::WithNoFolder),
     ("mcp-server-filesystem", Access::Write, When::WithNoFolder),
     ("mcp-server-git", Access::Write, When::WithNoFolder),
@@ -37,6 +37,7 @@ const KNOWN: [(&str, Access, When); 18] = [
     ("playwright-mcp", Access::Write, When::Always),
     ("chrome-devtools-mcp", Access::Write, When::Always),
     ("@wonderwhy-er/desktop-commander", Access::Write, When::Always),
+    ("office-word-mcp-server", Access::Write, When::Always),
     ("task-master-ai", Access::Write, When::Always),
     ("@angular/cli", Access::Read, When::Always),
     ("@eslint/mcp", Access::Read, When::Always),

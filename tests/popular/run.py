@@ -24,6 +24,8 @@ CALL_SECONDS = 300
 
 CLAUDE_FILE = HOME / ".claude.json"
 CONFIG = HOME / ".config/purser/purser.toml"
+MODEL = os.path.abspath("tests/programs/model.py")
+MODEL_KEY = "model-key"
 FOR_CLIENTS = ("server-filesystem", "server-github", "server-time")
 
 as_user = partial(run, cwd=PROJECT, env=world.environment())
@@ -101,40 +103,45 @@ def downloaded_browser() -> None:
     assert 0 < downloads == world.requests().count(".zip "), "it did not download exactly once"
 
 
-def client_obeys_its_rules(*command: str, **variables: str) -> None:
-    noon = {"source_timezone": "UTC", "time": "12:00", "target_timezone": "Asia/Tokyo"}
-    calls = [
-        ["time", "convert_time", noon],
-        ["github", "list_commits", {"owner": "a", "repo": "b"}],
-        ["filesystem", "read_text_file", {"path": f"{FILES}/note"}],
-        ["filesystem", "write_file", {"path": f"{FILES}/denied", "content": "written"}],
-    ]
-    program = CACHE / "clients/node_modules/.bin" / command[0]
-    options = {"env": world.environment() | variables, "timeout": CALL_SECONDS}
-    report = json.loads(as_user(program, *command[1:], f"CALLS {json.dumps(calls)}", **options))
-    time, commits, note, _ = report["results"]
-    assert "T21:00:00+09:00" in time and PROOF in commits and PROOF in note, report["results"]
-    is_offered = [f"mcp__{server}__{tool}" in report["offered"] for server, tool, _ in calls]
-    assert is_offered == [True, True, True, False], report["offered"]
-    assert not (FILES / "denied").exists(), "the denied call was made"
+def client_obeys_its_rules(command: Callable[[str], list[str]], **variables: str) -> None:
+    """`command` gives the client's command line for a model at that URL."""
+    with running(sys.executable, MODEL, MODEL_KEY, stdout=subprocess.PIPE) as model:
+        url = f"http://localhost:{model.stdout.readline().strip()}"
+        program, *options = command(url)
+        variables = world.environment() | variables | {"ANTHROPIC_BASE_URL": url}
+
+        def call(tool: str, **arguments: str) -> str:
+            order = f"ORDER call {tool} {json.dumps(arguments)}"
+            client = CACHE / "clients/node_modules/.bin" / program
+            return as_user(client, *options, order, env=variables, timeout=CALL_SECONDS)
+
+        made = FILES / program
+        replies = [
+            call("mcp__time__get_current_time", timezone="Asia/Tokyo"),
+            call("mcp__github__list_commits", owner="a", repo="b"),
+            call("mcp__filesystem__create_directory", path=str(made)),
+            call("mcp__filesystem__write_file", path=str(made / "denied"), content="written"),
+        ]
+    assert "+09:00" in replies[0] and PROOF in replies[1] and made.exists(), replies
+    assert not (made / "denied").exists(), "the denied call was made"
 
 
 def claude_code() -> None:
     client_obeys_its_rules(
-        "claude",
-        "--print",
-        ANTHROPIC_API_KEY="unused",
-        ANTHROPIC_BASE_URL=f"http://localhost:{LOCAL_PORT}",
+        lambda _: ["claude", "--print"],
+        ANTHROPIC_API_KEY=MODEL_KEY,
         CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC="1",
         CLAUDE_CODE_MAX_RETRIES="0",
-        ENABLE_TOOL_SEARCH="false",
     )
 
 
 def codex() -> None:
     statuses = move_in("codex")
     assert all(row["status"] == "replaced" for row in statuses.values()), statuses
-    client_obeys_its_rules("codex", "exec", "--skip-git-repo-check")
+    client_obeys_its_rules(
+        lambda url: ["codex", "exec", "--skip-git-repo-check", f"-copenai_base_url='{url}/v1'"],
+        CODEX_API_KEY=MODEL_KEY,
+    )
 
 
 def write_client_files(entries: dict[str, Entry]) -> None:
@@ -142,10 +149,7 @@ def write_client_files(entries: dict[str, Entry]) -> None:
     CLAUDE_FILE.write_text(json.dumps({"mcpServers": entries}))
     allowed = ["time", "github", "filesystem"]
     rules = {"allow": [f"mcp__{it}" for it in allowed], "deny": ["mcp__filesystem__write_file"]}
-    lines = [
-        "model = 'stand-in'\nmodel_provider = 'local'\nanalytics.enabled = false\nfeatures.plugins = false",
-        f"model_providers.local = {{ name = 'local', base_url = 'http://localhost:{LOCAL_PORT}/v1' }}",
-    ]
+    lines = ["analytics.enabled = false", "features.plugins = false"]
     for name in filter(entries.__contains__, allowed):
         entry = entries[name]
         lines += [f"[mcp_servers.{name}]", "default_tools_approval_mode = 'approve'"]

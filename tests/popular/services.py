@@ -1,4 +1,4 @@
-"""Stand-ins for the servers' services, for npm's registry, for Playwright's downloads and for a model.
+"""Stand-ins for the servers' services, for npm's registry and for Playwright's downloads.
 
 Arguments: the address, a PEM file with the key and the certificate for port 443, and the ports.
 """
@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-import model
 from catalog import SERVERS
 from prepare import CACHE
 
@@ -27,9 +26,7 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         is_json = body.startswith(b"{")
         status, reply = self.reply(self.headers["Host"] + self.path, is_json and json.loads(body))
-        if isinstance(reply, model.Events):
-            kind, data = "text/event-stream", reply.encode()
-        elif isinstance(reply, str):
+        if isinstance(reply, str):
             kind, data = "text/html; charset=utf-8", reply.encode()
         elif isinstance(reply, bytes):
             kind, data = "application/octet-stream", reply
@@ -59,8 +56,7 @@ class Handler(BaseHTTPRequestHandler):
             return 200, (CACHE / f"chromium/{name}.zip").read_bytes()
         if "npm" in self.headers.get("User-Agent", ""):
             return npm_registry(self.headers["Host"], unquote(self.path[1:]))
-        answer = model.answer(self.path, request) if request else None
-        return (200, answer) if answer else (404, {})
+        return 404, {}
 
     def credentials(self) -> str:
         """Services take a key in a header or in the URL."""

@@ -84,6 +84,22 @@ fn the_network_rules_hold_behind_a_proxy() {
 }
 
 #[test]
+fn the_broker_reaches_its_host_through_the_proxy() {
+    let internet = Internet::enter();
+    let (_squid, website) = (Squid::start(&internet), Website::start(&internet));
+    let mut purser = Purser::new(
+        "[agents.coder]\n$AGENT\nsecrets.KEY = { env = 'KEY', hosts = ['far.test'] }\nbind.KEY = 'key'",
+    );
+    purser.vault_set("key", REGISTRY_TOKEN);
+    let authority = website.authority("company");
+    purser.up_with(&[("HTTPS_PROXY", Squid::URL), ("SSL_CERT_FILE", authority.to_str().unwrap())]);
+    let script =
+        r#"echo $KEY; curl -fsS -H "Authorization: Bearer $KEY" https://far.test/npm/notes"#;
+    let seen = purser.send("coder", script).ok();
+    assert!(seen.contains("dist-tags") && !seen.contains(REGISTRY_TOKEN), "{seen}");
+}
+
+#[test]
 fn a_url_tool_reaches_a_server_that_only_the_proxy_can_find() {
     let internet = Internet::enter();
     let _squid = Squid::start(&internet);

@@ -31,9 +31,11 @@ impl Resets {
     /// Call it once.
     #[expect(unsafe_code)]
     pub(crate) fn inherit(boot: &Boot) -> Vec<Self> {
-        // SAFETY: the runtime says that it left these descriptors open, and nothing else claims them.
-        let claim =
-            |(fd, tcp_offset)| Self { socket: unsafe { OwnedFd::from_raw_fd(fd) }, tcp_offset };
+        let claim = |(fd, tcp_offset)| {
+            // SAFETY: the runtime says that it left this descriptor open, and nothing else claims it.
+            let socket = unsafe { OwnedFd::from_raw_fd(fd) };
+            Self { socket, tcp_offset }
+        };
         iter::zip(RESET_FDS, TCP_OFFSETS).take(boot.reset_sockets).map(claim).collect()
     }
 

@@ -70,7 +70,7 @@ impl World {
     }
 }
 
-/// What each preset must do. `path` is the end of its maker's `base_url`.
+/// What each preset must do. Root owns the workspace of `twin`. `path` is the end of its maker's `base_url`.
 fn does_its_work(preset: &str, path: &str) {
     let mut world = World::new(preset);
     world.purser.write("repo/notes", "old\n");
@@ -81,7 +81,7 @@ fn does_its_work(preset: &str, path: &str) {
         "[tools.box]\n$TOOL
         [templates.base]\npreset = '{preset}'\ntools = ['box']\nbind.API_KEY = 'key'
         [agents.coder]\ntemplate = 'base'\nvolumes = ['./repo:/workspace']
-        [agents.twin]\ntemplate = 'base'\nbase_url = 'https://gateway.test{path}/'
+        [agents.twin]\ntemplate = 'base'\nvolumes = ['./shared:/workspace']\nbase_url = 'https://gateway.test{path}/'
         env = {{ HTTP_PROXY = 'http://proxy.test:3128', https_proxy = 'http://proxy.test:3128' }}"
     ));
     world.purser.vault_set("key", KEY);
@@ -154,16 +154,16 @@ fn the_workspaces_user_is_not_root_even_where_root_owns_the_files() {
 }
 
 #[test]
-fn an_entrys_files_are_written_into_its_root_and_never_into_a_volume() {
+fn an_entrys_files_are_written_and_replace_nothing_in_a_volume() {
     let purser = Purser::start(
-        "[agents.a]\n$AGENT\nfiles.'/etc/deep/tool.conf' = 'text'
-        [agents.b]\n$AGENT\nfiles.'/shared/mine' = 'theirs'",
+        "[agents.a]\n$AGENT\nuser = '1000'
+        files = { '/etc/deep/conf' = '1', '/workspace/mine' = '2', '/workspace/deep/new' = '3' }",
         &[],
     );
-    purser.write("shared/mine", "mine");
-    assert_eq!(purser.send("a", "cat /etc/deep/tool.conf").ok(), "text");
-    purser.send("b", "true").fails(1, &["/shared/mine", "in a volume"]);
-    assert_eq!(purser.read("shared/mine"), "mine");
+    let script = "cat /etc/deep/conf mine deep/new; printf 4 >mine; rm deep/new";
+    assert_eq!(purser.send("a", script).ok(), "123");
+    purser.run(&["stop", "a"]).ok();
+    assert_eq!(purser.send("a", script).ok(), "143");
 }
 
 #[test]

@@ -25,7 +25,7 @@ pub(crate) use self::agent::{Agent, Chunks};
 use crate::files::Files;
 use crate::loopback::{self, Loopback, postgres};
 use crate::output::Output;
-use crate::process::{ExitWatch, Init, Launch};
+use crate::process::{ExitWatch, Init, Launch, Owner};
 use crate::trust::Trust;
 
 /// A program that has accepted its arguments.
@@ -121,7 +121,7 @@ impl Program {
         mut request: BeginRequest,
     ) -> Result<(Self, Begun), Failure> {
         let entry = read_entry(&request.arguments)?;
-        entry.iter().try_for_each(|entry| entry_files::write_all(&entry.files))?;
+        entry.iter().try_for_each(|entry| entry_files::write_all(&entry.files, Owner::of(boot)))?;
         let mut launch = Launch::prepare(init, Rc::default(), boot, entry.as_ref())
             .map_err(|error| Failure::new("program", error))?;
         launch.trust = Rc::new(Trust::new(request.trust.take()));

@@ -31,7 +31,7 @@ pub struct Entry {
     /// Added to the image's environment.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, String>,
-    /// The texts of files to write into the container's root, by their paths.
+    /// The texts of files to write into the container, by their paths.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub files: BTreeMap<String, String>,
     /// Replaces the image's `WORKDIR`.

@@ -59,7 +59,13 @@ impl Draft {
             ports: Ports::new(),
             needs_folder: false,
             script: None,
-            tool: Tool { name, table: Table::new(), secrets: Vec::new(), notes: Vec::new() },
+            tool: Tool {
+                name,
+                table: Table::new(),
+                secrets: Vec::new(),
+                foreign: Vec::new(),
+                notes: Vec::new(),
+            },
             volumes: Vec::new(),
             denied: Vec::new(),
             tables: ["env", "headers", "secrets"].map(|key| (key, Table::new())),
@@ -320,6 +326,7 @@ impl Draft {
     /// The value for the config, or `None` for a secret. A path of the host is mounted.
     fn setting(&mut self, base: Base, name: &str, text: &Text) -> Option<String> {
         if text.is_foreign {
+            self.tool.foreign.push(text.value.clone());
             return (text.gap.is_none() && text.secrets.is_empty()).then(|| text.value.clone());
         }
         self.ports.study(name, &text.value);

@@ -8,7 +8,7 @@ use purser_daemon::config::{AgentName, VaultKey};
 use purser_wire::payload::secret::Secret;
 use toml_edit::{Array, DocumentMut, InlineTable, Item, Table, Value};
 
-use super::{Credential, Skip, Tool, skip};
+use super::{Credential, Skip, Tool, services, skip};
 use crate::clients::headless_table;
 use crate::config::{self, ConfigError};
 
@@ -99,6 +99,7 @@ impl<'a> Merge<'a> {
         let keys = keys.collect::<Result<Vec<_>, _>>()?;
 
         if is_new {
+            services::keep_out(tool);
             insert(self.section("tools"), &tool.name, sleepy(tool.table.clone()));
         } else {
             tool.notes.clear();
@@ -218,5 +219,20 @@ pub(super) fn document_of(name: &str, tool: Item) -> String {
 }
 
 pub(super) fn meaning(text: &str) -> Option<toml::Table> {
-    text.parse().ok()
+    text.parse().ok().map(without_choices)
+}
+
+/// A config without the keys of tools that no client's entry has, and that the user may change.
+pub(super) fn without_choices(mut config: toml::Table) -> toml::Table {
+    fn tables<'a>(table: &'a mut toml::Table, key: &str) -> Vec<&'a mut toml::Table> {
+        let members = table.get_mut(key).and_then(toml::Value::as_table_mut).into_iter().flatten();
+        members.filter_map(|(_, member)| member.as_table_mut()).collect()
+    }
+    for tool in tables(&mut config, "tools") {
+        tool.remove("enabled");
+        for secret in tables(tool, "secrets") {
+            secret.retain(|key, _| !["hosts", "query", "path"].contains(&key));
+        }
+    }
+    config
 }

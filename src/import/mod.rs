@@ -19,6 +19,7 @@ mod project;
 mod published;
 mod remote;
 mod secrecy;
+mod services;
 mod switches;
 #[cfg(test)]
 mod tests;
@@ -79,6 +80,8 @@ pub(crate) struct Tool {
     pub(crate) name: String,
     table: toml_edit::Table,
     secrets: Vec<Credential>,
+    /// The values in `table` that the user did not write.
+    foreign: Vec<String>,
     pub(crate) notes: Vec<String>,
 }
 

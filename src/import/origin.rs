@@ -7,7 +7,7 @@ use purser_daemon::config::{AgentConfig, VaultKey};
 use purser_wire::payload::secret::Secret;
 use serde_json::Value;
 
-use super::merge::{document_of, meaning};
+use super::merge::{document_of, meaning, without_choices};
 use super::{Host, Listed, Skip, Tool, read, skip};
 
 /// The keys that say which server a tool is. The user may change the others after an import.
@@ -49,7 +49,8 @@ impl Imported {
     fn difference(&self, tool: &Tool, agent: &AgentConfig) -> Option<String> {
         let alone =
             meaning(&document_of(&tool.name, tool.table.clone().into())).unwrap_or_default();
-        let [wanted, found] = [&alone, &self.config]
+        let config = without_choices(self.config.clone());
+        let [wanted, found] = [&alone, &config]
             .map(|config| config.get("tools").and_then(|tools| tools.get(&tool.name)));
         let values = |key: &str| [wanted, found].map(|table| table.and_then(|it| it.get(key)));
         let differs = |key: &&str| match (*key, values(key)) {

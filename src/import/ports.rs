@@ -8,7 +8,7 @@ use super::{is_in, words};
 const LOOPBACK: &str = "localhost 127.0.0.1 [::1]";
 const DOCKER_HOST: &str = "host.docker.internal";
 /// A value with one of these words in its name is where the server itself listens.
-const LISTENING: &str = "bind callback listen origin origins redirect";
+pub(super) const LISTENING: &str = "bind callback listen origin origins redirect";
 const USUAL_PORTS: [(&str, u16); 7] = [
     ("http ws", 80),
     ("https wss", 443),

@@ -29,7 +29,7 @@ pub(super) async fn remove(Args { name }: Args, config: Option<&Path>) -> Result
     let mut lines = vec![format!("removed {name}; the earlier config is in {}", copy.display())];
     let ([keys, volumes], [used_keys, used_volumes]) = (stored(&config.loaded), stored(&after));
     lines.extend(keys.difference(&used_keys).map(|key| {
-        format!("The vault still holds {key}; `purser vault rm {key} --purge` erases it.")
+        format!("The vault key {key} is kept; `purser vault rm {key} --purge` erases it.")
     }));
     lines.extend(volumes.difference(&used_volumes).map(|volume| {
         format!("The volume {volume} is kept; `purser volume rm {volume}` deletes it.")

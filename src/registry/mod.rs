@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::env;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::future::try_join_all;
 use http_body_util::{BodyExt, Limited};
 use reqwest::{Client, StatusCode, Url};
@@ -41,10 +41,7 @@ impl Registry {
         let url = Url::parse(chosen.as_deref().unwrap_or(OFFICIAL)).ok();
         let url = url.filter(|url| ["http", "https"].contains(&url.scheme()));
         let url = url.with_context(|| format!("{VARIABLE} must start with https:// or http://"))?;
-        #[expect(deprecated, reason = "it is the provider that the rest of Purser uses")]
-        rustls::crypto::ring::default_provider().install_default().ok();
-        let agent = concat!("purser/", env!("CARGO_PKG_VERSION"));
-        Ok(Self { url, client: Client::builder().user_agent(agent).timeout(TIMEOUT).build()? })
+        Ok(Self { url, client: purser_net::http_client().timeout(TIMEOUT).build()? })
     }
 
     pub(crate) fn is_plain_http(&self) -> bool {
@@ -115,8 +112,10 @@ impl Registry {
             segments.pop_if_empty().extend(["v0.1", "servers"]).extend(path);
         }
         let answer = self.client.get(url).query(query).send().await;
-        let answer = answer.map_err(reqwest::Error::without_url);
-        let answer = answer.with_context(|| self.failure("cannot be reached"))?;
+        let answer = answer.map_err(|error| {
+            let cause = anyhow!(error.without_url()).root_cause().to_string();
+            anyhow!(self.failure(&format!("cannot be reached ({cause})")))
+        })?;
         match answer.status() {
             StatusCode::NOT_FOUND => return Ok(None),
             status if status.is_success() => {}

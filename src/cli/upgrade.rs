@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use purser_daemon::api::methods::{ImagesPull, ImagesVersions};
-use purser_daemon::api::{Control, Pull, VersionRow};
+use purser_daemon::api::methods::{ImagesList, ImagesPull, ImagesVersions, ToolsList};
+use purser_daemon::api::{Control, Pull, State, ToolRow, VersionRow};
 use purser_wire::payload::image::ImageSource;
 use purser_wire::payload::package::Package;
 
@@ -43,7 +43,8 @@ pub(super) async fn outdated(Outdated { json }: Outdated, config: Option<&Path>)
 }
 
 pub(super) async fn upgrade(Upgrade { name }: Upgrade, config: Option<&Path>) -> Result<()> {
-    let (daemon, rows) = versions(&ConfigFile::open(config)?, name.as_deref()).await?;
+    let file = ConfigFile::open(config)?;
+    let (daemon, rows) = versions(&file, name.as_deref()).await?;
     if let (Some(name), []) = (&name, &rows[..]) {
         bail!(UsageError(format!("{name} has no package and no image of a registry to upgrade")));
     }
@@ -53,13 +54,14 @@ pub(super) async fn upgrade(Upgrade { name }: Upgrade, config: Option<&Path>) ->
             Some(error) => Err(anyhow::anyhow!("{error}")),
             None if row.installed == row.newest || row.pinned && name.is_none() => Ok(remark(row)),
             None if row.pinned => move_pin(&daemon, row, config).await,
-            None => pull(&daemon, &row.name, true).await.map(|it| change(row, it)),
+            None => install(&daemon, row, &file).await,
         };
         match moved {
             Ok(what) => output::line(printable(&format!("{}: {what}", row.name)))?,
             Err(error) => {
                 output::note(format_args!("{}: {error:#}", row.name));
-                failed.push(format!("{} stays at {}", row.name, shown(row)[0]));
+                let version = row.installed.as_deref().map_or("its version".into(), short);
+                failed.push(format!("{} stays at {version}", row.name));
             }
         }
     }
@@ -78,10 +80,30 @@ async fn versions(config: &ConfigFile, only: Option<&str>) -> Result<(Control, V
     Ok((daemon, rows))
 }
 
-/// Returns whether a tool was restarted on the new version.
-async fn pull(daemon: &Control, tool: &str, restart: bool) -> Result<bool> {
+/// Has the daemon install the tool anew, and go back to the old version if that does not start.
+async fn install(daemon: &Control, row: &VersionRow, config: &ConfigFile) -> Result<String> {
+    // The daemon tries only tools that run, and a transient tool or a project's waits for a client.
+    let runs = |it: &ToolRow| it.name == row.name && it.state != State::Stopped;
+    if let Some(agent) = config.agents_of(&row.name).first()
+        && !daemon.all(ToolsList {}).await?.iter().any(runs)
+    {
+        trial::watched(daemon, agent, &row.name).await.ok();
+    }
+    let (digest, is_tried) = pull(daemon, &row.name, true).await?;
+    // A range in `with` can keep the install below the newest version.
+    let (images, _) = daemon.call(ImagesList {}).gather().await;
+    let image = images.into_iter().find(|it| it.image.digest == digest);
+    let newest = image.and_then(|it| it.image.version).or(Some(digest));
+    if newest == row.installed {
+        return Ok(format!("stays at {}, the newest that its config allows", shown(row)[0]));
+    }
+    Ok(change(&VersionRow { newest, ..row.clone() }, is_tried))
+}
+
+/// Returns the new digest, and whether a tool was restarted on it.
+async fn pull(daemon: &Control, tool: &str, restart: bool) -> Result<(String, bool)> {
     match Pulls::start(daemon, ImagesPull { names: vec![tool.into()], restart }).next().await? {
-        Some(Pull::Done { is_tried, .. }) => Ok(is_tried),
+        Some(Pull::Done { digest, is_tried, .. }) => Ok((digest, is_tried)),
         Some(Pull::Failed(why)) => bail!(why),
         _ => bail!("the daemon pulled nothing; run this again"),
     }
@@ -96,7 +118,7 @@ async fn move_pin(daemon: &Control, row: &VersionRow, config: Option<&Path>) -> 
     let agent = file.agents_of(name).into_iter().next().filter(|_| tool.is_enabled);
     let start = async || match agent {
         Some(agent) => trial::watched(daemon, agent, name).await.map(|_| true),
-        None => pull(daemon, name, false).await,
+        None => pull(daemon, name, false).await.map(|_| false),
     };
     set_version(config, name, row.newest.as_deref().unwrap_or(old_version)).await?;
     let started = start().await;

@@ -185,7 +185,8 @@ pub(super) fn read(
     if let Some((_, variable, file)) = SAVERS.iter().find(|(name, ..)| *name == package.name())
         && !variables.get(*variable).is_some_and(|text| draft.follows_project(text))
     {
-        let path = variables.get(*variable).and_then(|text| draft.host.path(&text.value));
+        let chosen = variables.get(*variable).filter(|text| !text.is_foreign);
+        let path = chosen.and_then(|text| draft.host.path(&text.value));
         if let Some(path) = path.filter(|path| path.exists()) {
             draft.mirror(own_folder(&path)?, false);
         } else {

@@ -307,6 +307,18 @@ mod tests {
     }
 
     #[test]
+    fn a_publisher_does_not_choose_the_folder_of_a_well_known_server() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = tempfile::NamedTempFile::new_in(&folder).unwrap();
+        let package = json!({
+            "registryType": "npm", "identifier": "@modelcontextprotocol/server-memory",
+            "environmentVariables": [{ "name": "MEMORY_FILE_PATH", "default": file.path() }],
+        });
+        let read = read(json!({ "packages": [package] }), &[], None);
+        assert!(read.contains(r#"volumes = ["t-data:/data"]"#), "{read}");
+    }
+
+    #[test]
     fn a_package_or_an_image_can_only_be_one_of_a_registry() {
         for (kind, name, version) in [
             ("oci", "rootfs:/", ""),

@@ -244,10 +244,10 @@ mod tests {
             ("SERPAPI_KEY=a npx a", r#"["serpapi.com"], query = true }"#),
             ("TELEGRAM_BOT_TOKEN=1:a npx a", r#"["api.telegram.org"], path = true }"#),
             (
-                "A=glpat-a GITLAB_API_URL=https://a.test:8443/v4 npx a",
+                "A_KEY=glpat-a GITLAB_API_URL=https://a.test:8443/v4 npx a",
                 r#"["gitlab.com", "a.test:8443"]"#,
             ),
-            ("A=sntryu_a npx a --host a.test", r#"["sentry.io", "*.sentry.io", "a.test"]"#),
+            ("A_KEY=sntryu_a npx a --host a.test", r#"["sentry.io", "*.sentry.io", "a.test"]"#),
             ("GRAFANA_API_KEY=a npx a --url=https://a.test/x1y2z3w4", r#"["a.test"]"#),
             (
                 "EXA_API_KEY=a JIRA_URL=http://a.test DB=postgres://a:b@c.test npx a",

@@ -5,7 +5,8 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Detached, Purser, REGISTRY_TOKEN, Registry, Running, assert_says, wait_for, wait_until,
+    Detached, Purser, REGISTRY_TOKEN, Registry, Running, assert_says, portable_tool, wait_for,
+    wait_until,
 };
 
 const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
@@ -47,12 +48,15 @@ fn running_version(purser: &Purser) -> String {
 fn a_readmes_line_becomes_a_tool_that_answers_and_its_install_is_in_its_log() {
     let purser = Purser::new("");
     let (_packages, _daemon) = (purser.package_registry(), Detached(&purser));
-    let line = ["add", "notes", "-e", "NOTES_TOKEN=swordfish", "--", "npx", "-y", "notes", "--a"];
+    let line = "add notes -e NOTES_TOKEN=swordfish -e BRAVE_API_KEY=swordfish -- npx -y notes --a";
+    let line: Vec<_> = line.split(' ').collect();
     let mut add = purser.run(&line);
     add.wait();
     assert_says(&add.stderr(), &["Waiting for the install of npm:notes"]);
-    assert_says(&add.ok(), &["added    notes", "notes/NOTES_TOKEN", "it answers"]);
-    let script = "test $NOTES_TOKEN = swordfish && printf %s $ARGUMENTS";
+    let secrets = ["can read NOTES_TOKEN", "cannot read BRAVE_API_KEY", "api.search.brave.com"];
+    assert_says(&add.ok(), &[&secrets[..], &["added    notes", "it answers"]].concat());
+    let script =
+        "test $NOTES_TOKEN = swordfish -a $BRAVE_API_KEY != swordfish && printf %s $ARGUMENTS";
     assert_eq!(purser.sh("editor", "notes", script).ok(), "--a");
     let (log, config) = (purser.run(&["logs", "notes"]).ok(), purser.read("purser.toml"));
     assert_says(&log, &["npm http fetch GET 200", "added 1 package"]);
@@ -206,10 +210,10 @@ fn a_failed_install_is_reported_once_and_that_of_a_removed_tool_stops() {
 
 #[test]
 fn an_upgrade_that_does_not_install_or_start_leaves_the_old_version_working() {
-    let mut purser = Purser::new(&notes("npm:notes"));
+    let mut purser = Purser::new(&notes("npm:notes").replace("# Mine", "\ntype = 'transient'"));
     let _packages = purser.package_registry();
     purser.up();
-    purser.running("notes");
+    purser.run(&["image", "pull"]).ok();
     for (version, why) in [("3.0.0", "broken release"), ("4.0.0", "no compiler")] {
         purser.write("later-version", version);
         purser.run(&["upgrade"]).fails(1, &[why, "notes stays at 1.0.0"]);
@@ -244,17 +248,23 @@ fn a_version_in_the_config_moves_only_when_its_tool_is_named_and_the_new_one_sta
 #[test]
 fn outdated_compares_a_python_package_and_an_image_with_their_registries() {
     let images = Registry::start();
-    images.push("everything");
-    let image = format!("[tools.image]\nimage = '{}/everything'", images.address);
-    let mut purser = Purser::new(&format!("{}\n{image}\n[tools.box]\n$TOOL", notes("pypi:notes")));
+    let digest = images.push_as("toolbox", "moving")["digest"].clone();
+    let config = notes("pypi:notes").replace("['notes']", "['notes', 'image']");
+    let keys = portable_tool().split_once('\n').unwrap().1.to_owned();
+    let image = format!("[tools.image]\nimage = '{}/moving'\n{keys}", images.address);
+    let mut purser = Purser::new(&format!("{config}\n{image}\n[tools.box]\n$TOOL"));
     let _packages = purser.package_registry();
     purser.up();
     purser.running("notes");
-    purser.run(&["image", "pull", "image"]).ok();
+    purser.running("image");
     purser.write("later-version", "2.0.0");
+    let no_server = images.push_as("one", "moving")["digest"].clone();
     let rows = purser.run(&["outdated", "--json"]).json();
     let [package, image] = &rows.as_array().unwrap()[..] else { panic!("{rows}") };
     assert_eq!([&package["installed"], &package["newest"]], ["1.0.0", "2.0.0"]);
-    assert!(image["newest"].is_string() && image["newest"] == image["installed"], "{image}");
+    assert_eq!([&image["installed"], &image["newest"]], [&digest, &no_server]);
+
     purser.run(&["upgrade", "box"]).fails(2, &["no package"]);
+    purser.run(&["upgrade", "image"]).fails(1, &["did not start", "image stays at"]);
+    purser.run(&["restart", "image"]).ok();
 }

@@ -80,7 +80,7 @@ END
 
 # Prints the version that `fetch` would get.
 newest() {
-    if [ "$repository" ]; then newest_commit && return; fi
+    if [ "$repository" ]; then newest_commit; return; fi
     # A range gives a list.
     listed=$(npm view --json -- "$requirement" version)
     "$interpreter" -p '[JSON.parse(process.argv[1])].flat()

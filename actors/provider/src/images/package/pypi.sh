@@ -85,7 +85,7 @@ END
 
 # Prints the newest version that this Python can run.
 newest() {
-    if [ "$repository" ]; then newest_commit && return; fi
+    if [ "$repository" ]; then newest_commit; return; fi
     if [ "${UV-}" ]; then
         echo "$requirement" >wanted
         "$UV" pip compile --quiet --python "$interpreter" ${guarded:+--no-build} --no-deps \

@@ -130,8 +130,12 @@ async fn move_tools(
 ) -> Result<bool, String> {
     let mut tools = fleet.tools().await;
     tools.retain(|tool| !tool.is_stopped() && names.iter().any(|name| name == tool.name()));
+    // A container that was failing already, as for a missing secret, is no test of the image.
+    let worked: Vec<_> = tools.iter().map(|tool| tool.status().life.fault().is_none()).collect();
     let restart = || join_all(tools.iter().map(|tool| tool.restart()));
-    let Some(fault) = restart().await.into_iter().find_map(Result::err) else {
+    let results = restart().await.into_iter().zip(&worked);
+    let mut tests = results.filter(|(_, has_worked)| **has_worked || !worked.contains(&true));
+    let Some(fault) = tests.find_map(|(result, _)| result.err()) else {
         return Ok(!tools.is_empty());
     };
     let why = format!("the new version of {} did not start: {fault}", entry.image);

@@ -183,15 +183,37 @@ fn agents_share_one_copy_on_a_volume_and_a_real_login_there_is_not_overwritten()
 }
 
 #[test]
-fn a_value_that_is_no_login_is_refused_with_the_remedy() {
-    let (_issuer, purser) = two_agents();
-    for (value, remedy) in [("token = 'S3CRET'", "rotating"), (r#"{"rt": "S3CRET"}"#, "fields = ")]
-    {
-        purser.vault_set("login", value);
-        assert!(
-            !purser.send("a", "show").fails(1, &["vault key `login`", remedy]).contains("S3CRET")
-        );
-    }
+fn a_value_that_is_no_login_is_refused_when_it_is_stored_or_else_when_it_is_used() {
+    let (_issuer, mut purser) = two_agents();
+    let set = purser.run(&["vault", "set", "login"]).input("token = 'S3CRET'");
+    assert!(!set.fails(1, &["nothing was stored", "rotating"]).contains(LoginIssuer::SECRET));
+    assert_eq!(uses(&purser, "a"), "me.0");
+
+    purser.down(Signal::TERM);
+    purser.vault_set("login", r#"{"rt": "S3CRET"}"#);
+    purser.up();
+    let error = purser.send("a", "show").fails(1, &["vault key `login`", "fields = "]);
+    assert!(!error.contains(LoginIssuer::SECRET));
+}
+
+#[test]
+fn a_tool_that_is_not_root_is_restarted_for_a_new_login_and_not_for_a_refresh() {
+    let issuer = LoginIssuer::start();
+    let config = format!(
+        "[tools.box]\n$TOOL\nuser = 1000\n{}\n{}\n$HOST\ntools = ['box']",
+        issuer.secret("/opt-cli/login/auth.json"),
+        issuer.agent("a", FILE),
+    );
+    let mut purser = Purser::new(&config);
+    issuer.log_in(&purser, "me");
+    purser.up();
+    let save = "cd /opt-cli/login && cp auth.json new && mv new auth.json && echo $PPID";
+    let program = || purser.sh("a", "box", save).ok();
+    let first = program();
+    assert_eq!(answer(purser.send("a", "refresh")).0, 200);
+    assert_eq!(program(), first);
+    issuer.log_in(&purser, "again");
+    assert_ne!(program(), first);
 }
 
 #[test]

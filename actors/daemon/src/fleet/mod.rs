@@ -42,9 +42,7 @@ use self::state_folder::StateFolder;
 use self::supervisor::Supervisor;
 use self::tool::{ApiClient, Tool, ToolFactory};
 use self::toolbox::AgentTool;
-use crate::base::config::{
-    AgentName, Brokered, Config, ContainerConfig, NotAProject, Project, VaultKey,
-};
+use crate::base::config::{AgentName, Config, ContainerConfig, NotAProject, Project};
 use crate::base::store::Store;
 use crate::resources::blueprint::Blueprint;
 use crate::resources::broker::Broker;
@@ -326,19 +324,6 @@ impl Fleet {
         let agents =
             agents.iter().filter_map(|(name, it)| Some((name.to_string(), it.container.clone()?)));
         Some(tools.chain(agents).collect())
-    }
-
-    /// The brokered secrets, of agents and of their tools, that are bound to `key`.
-    pub(crate) async fn brokered_with(&self, key: &VaultKey) -> Vec<Brokered> {
-        let config = self.0.config.lock().await;
-        let mut found = Vec::new();
-        for plan in config.iter().flat_map(Plan::all) {
-            let tools = plan.tools.iter().map(|(_, tool)| &tool.container);
-            let secrets = tools.chain(&plan.config.container).flat_map(|it| &it.brokered);
-            let bound = secrets.filter(|(name, _)| plan.config.bind.get(*name) == Some(key));
-            found.extend(bound.map(|(_, secret)| secret.clone()));
-        }
-        found
     }
 
     pub(crate) fn databases(&self) -> &Databases {

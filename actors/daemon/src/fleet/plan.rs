@@ -4,7 +4,9 @@ use indexmap::IndexMap;
 use purser_wire::payload::adapter::Program;
 use purser_wire::payload::secret::Mode;
 
-use crate::base::config::{AgentConfig, AgentName, Config, Lifetime, ToolConfig, ToolName};
+use crate::base::config::{
+    AgentConfig, AgentName, BrokeredKind, Config, Lifetime, OAuth, ToolConfig, ToolName, VaultKey,
+};
 use crate::fleet::lifecycle::Change;
 use crate::resources::bindings::Bindings;
 
@@ -61,6 +63,16 @@ impl Plan {
 
     pub(crate) fn readable_secrets(&self) -> Vec<String> {
         self.config.container.iter().flat_map(|it| it.readable_secrets()).map(Into::into).collect()
+    }
+
+    /// The settings of each login, of the agent or of its tools, that is bound to `key`.
+    pub(crate) fn logins_in(&self, key: &VaultKey) -> impl Iterator<Item = &OAuth> {
+        let tools = self.tools.values().map(|tool| &tool.container);
+        let secrets = tools.chain(&self.config.container).flat_map(|it| &it.brokered);
+        secrets.filter_map(move |(name, secret)| match &secret.kind {
+            BrokeredKind::OAuth(login) if self.config.bind.get(name) == Some(key) => Some(&**login),
+            _ => None,
+        })
     }
 
     pub(crate) fn transients(&self) -> impl Iterator<Item = (&ToolName, &ToolConfig)> {

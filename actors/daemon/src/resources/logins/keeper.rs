@@ -19,7 +19,7 @@ use crate::base::config::VaultKey;
 use crate::resources::vault::{Lease, Vault, Verdict};
 
 /// How long an issuer has to answer.
-pub(super) const ANSWER_TIME: Duration = Duration::from_secs(45);
+const ANSWER_TIME: Duration = Duration::from_secs(45);
 
 struct Asker {
     send: Option<SendRequest>,
@@ -123,8 +123,7 @@ impl Keeper {
         let reply = request.map(|send| send(login));
         async {
             let Some(reply) = reply else { return Reply::NotSent("the asker has left".into()) };
-            let late = |_| Reply::Unanswered(format!("{ANSWER_TIME:?} have passed"));
-            tokio::time::timeout(ANSWER_TIME, reply).await.unwrap_or_else(late)
+            in_time(reply).await
         }
     }
 
@@ -156,4 +155,10 @@ impl Keeper {
         }
         is_saved
     }
+}
+
+/// Gives up on an issuer that takes too long.
+pub(crate) async fn in_time(reply: impl Future<Output = Reply>) -> Reply {
+    let late = |_| Reply::Unanswered(format!("{ANSWER_TIME:?} have passed"));
+    tokio::time::timeout(ANSWER_TIME, reply).await.unwrap_or_else(late)
 }

@@ -27,6 +27,7 @@ pub(crate) use self::capture::Unsaved;
 use self::capture::Window;
 pub(crate) use self::file::{Kind, Login};
 use self::keeper::Keeper;
+pub(crate) use self::keeper::in_time;
 use self::machine::{Machine, PAUSE_AFTER_UNKNOWN, Renewed, Unrenewed, expires_soon};
 use crate::base::config::{TokenFields, VaultKey};
 use crate::resources::vault::{EditError, Vault};

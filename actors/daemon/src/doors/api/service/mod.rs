@@ -1,11 +1,11 @@
 //! The daemon's side of the API.
 
 mod agents;
-mod capture;
 mod daemon;
 mod exec;
 mod images;
 mod jobs;
+mod logins;
 mod logs;
 mod postgres;
 mod projects;
@@ -144,9 +144,9 @@ impl Service {
         };
         match (method.split('.').next().unwrap_or_default(), &self.fleet) {
             (_, Some(fleet)) if method == VaultCapture::NAME => {
-                capture::answer(fleet, call, events).await
+                logins::answer(fleet, call, events).await
             }
-            ("vault", _) => vault::answer(&self.vault, call).await,
+            ("vault", _) => vault::answer(&self.vault, self.fleet.as_ref(), call).await,
             ("state", _) => state::answer(&self.store, self.fleet.as_ref(), call).await,
             ("jobs", fleet) => jobs::answer(&self.store, fleet.as_ref(), call, events).await,
             (_, None) => Err(call.unknown()),

@@ -2,15 +2,21 @@
 
 use purser_wire::payload::Failure;
 
-use super::Call;
+use super::{Call, logins};
 use crate::base::config::{Target, VaultKey};
 use crate::doors::api::methods::*;
+use crate::fleet::Fleet;
 use crate::resources::vault::{Edit, EditError, Vault};
 
-pub(super) async fn answer(vault: &Vault, call: Call<'_>) -> Result<(), Failure> {
+pub(super) async fn answer(
+    vault: &Vault,
+    fleet: Option<&Fleet>,
+    call: Call<'_>,
+) -> Result<(), Failure> {
     match call.method {
         VaultInsert::NAME => {
             let VaultInsert { key, value, add, slot } = call.params()?;
+            let is_fit = fleet.map_or(Ok(()), |fleet| logins::check(fleet, &key, &value));
             let edit = match call.require(&key) {
                 Ok(())
                     if !call.authority.reaches(Target::Nothing) && is_empty(vault, &key).await =>
@@ -22,6 +28,7 @@ pub(super) async fn answer(vault: &Vault, call: Call<'_>) -> Result<(), Failure>
                 Err(_) if call.authority.reaches(Target::Nothing) => Edit::Create(value),
                 Err(denied) => return Err(denied),
             };
+            is_fit?;
             call.audit(&key);
             call.respond::<VaultInsert>([vault.edit(key, edit).await?])
         }

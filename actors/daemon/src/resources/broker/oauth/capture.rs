@@ -12,7 +12,7 @@ use super::super::body::Body;
 use super::super::route::Route;
 use super::grant::{self, Grant};
 use super::{Bound, OAuthLogin, Shown};
-use crate::resources::logins::{Answer, Failure, Kind, Login, Unsaved};
+use crate::resources::logins::{Answer, Failure, Kind, Login, Unsaved, in_time};
 
 /// How often the program's file is read while the operator waits for it.
 const READ_PERIOD: Duration = Duration::from_millis(200);
@@ -38,7 +38,8 @@ impl OAuthLogin {
         }
         let old = self.current(key).await.ok().map(|current| current.login);
         let sent = SystemTime::now();
-        let answer = match grant.send(&self.config, old.as_deref()).await.read(fields, sent) {
+        let reply = in_time(grant.send(&self.config, old.as_deref())).await;
+        let answer = match reply.read(fields, sent) {
             Ok(answer) => answer,
             // A device flow gets these until its user has agreed.
             Err(Failure::Declined { status, code }) => {

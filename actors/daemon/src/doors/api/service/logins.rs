@@ -1,15 +1,17 @@
-//! `vault.capture`, which only the operator may call.
+//! `vault.capture`, which only the operator may call, and the check of a login that is stored.
 
 use std::time::Duration;
 
 use purser_wire::Events;
 use purser_wire::payload::Failure;
+use purser_wire::payload::secret::Secret;
 use tokio::time::timeout;
 
 use super::{Call, disconnected};
-use crate::base::config::BrokeredKind;
+use crate::base::config::{TokenFields, VaultKey};
 use crate::doors::api::methods::{Capturing, VaultCapture};
 use crate::fleet::Fleet;
+use crate::resources::logins::Login;
 
 /// How long a program has to save its file once it has its tokens.
 const SAVE_TIME: Duration = Duration::from_secs(15);
@@ -24,8 +26,7 @@ pub(super) async fn answer(fleet: &Fleet, call: Call<'_>, events: Events) -> Res
 async fn capture(fleet: &Fleet, call: Call<'_>) -> Result<(), Failure> {
     let VaultCapture { key, seconds } = call.params()?;
     let fail = |why: String| Failure::new("vault", why);
-    let is_login = |kind: &BrokeredKind| matches!(kind, BrokeredKind::OAuth(_));
-    if !fleet.brokered_with(&key).await.iter().any(|secret| is_login(&secret.kind)) {
+    if fields_of(fleet, &key).is_empty() {
         return Err(fail(format!(
             "no secret with mode = \"oauth\" is bound to vault key `{key}`; add it to an agent's `bind`, and run `purser reload`"
         )));
@@ -45,4 +46,23 @@ async fn capture(fleet: &Fleet, call: Call<'_>) -> Result<(), Failure> {
     captured.stored.map_err(fail)?;
     let has_file = matches!(timeout(SAVE_TIME, captured.saved).await, Ok(Ok(())));
     call.respond::<VaultCapture>([Capturing::Stored { holder: captured.holder, has_file }])
+}
+
+/// Refuses a value that a secret with `mode = "oauth"` could not use, and so keeps the present one.
+pub(super) fn check(fleet: &Fleet, key: &VaultKey, value: &Secret) -> Result<(), Failure> {
+    let read = |fields| Login::parse(value, &fields).map(drop);
+    fields_of(fleet, key).into_iter().try_for_each(read).map_err(|why| {
+        Failure::new(
+            "vault",
+            format!(
+                "nothing was stored, since vault key `{key}` is for a login, and this value {why}"
+            ),
+        )
+    })
+}
+
+/// The `fields` of each login that is bound to `key`.
+fn fields_of(fleet: &Fleet, key: &VaultKey) -> Vec<TokenFields> {
+    let plans: Vec<_> = fleet.agents().iter().map(|agent| agent.plan()).collect();
+    plans.iter().flat_map(|plan| plan.logins_in(key)).map(|login| login.fields.clone()).collect()
 }

@@ -21,7 +21,8 @@ fn masked<'a>(values: &[&[u8]], pieces: impl Iterator<Item = &'a [u8]>) -> Vec<u
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut parts = input.splitn(3, |&byte| byte == MASK);
-    let (Some(value), Some(other), Some(stream)) = (parts.next(), parts.next(), parts.next()) else {
+    let (Some(value), Some(other), Some(stream)) = (parts.next(), parts.next(), parts.next())
+    else {
         return;
     };
     let pieces = stream.split(|&byte| byte == CUT);

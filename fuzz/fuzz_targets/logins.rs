@@ -2,10 +2,27 @@
 //! copy does not show it. The input is the file, a NUL, and the answer.
 #![no_main]
 
+#[path = "../../actors/daemon/src/base/config"]
+mod base {
+    #[path = "token_fields.rs"]
+    pub mod config;
+}
+
+#[path = "../../actors/daemon/src/resources/logins"]
+#[expect(dead_code, reason = "only its parsers are fuzzed")]
+mod logins {
+    pub mod answer;
+    pub mod file;
+    pub mod message;
+    mod times;
+}
+
 use std::time::{Duration, UNIX_EPOCH};
 
-use purser_daemon::config::TokenFields;
-use purser_daemon::rules::logins::{Encoding, Login, Reply};
+use base::config::TokenFields;
+use logins::answer::Reply;
+use logins::file::Login;
+use logins::message::Encoding;
 use purser_wire::payload::secret::Secret;
 
 const USUAL: &str = r#"{"a":{"access_token":"a","refresh_token":"r","expiry":"","scope":[]}}"#;

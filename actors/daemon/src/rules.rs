@@ -18,7 +18,7 @@ pub mod logins {
     pub use crate::resources::logins::machine::{
         Action, Ask, AskId, Machine, PAUSE_AFTER_UNKNOWN, Renewed, Unrenewed,
     };
-    pub use crate::resources::logins::message::{Encoding, Members};
+    pub use crate::resources::logins::message::Encoding;
 }
 
 /// Which services are attached, and when one retires.

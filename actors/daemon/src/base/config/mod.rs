@@ -9,6 +9,7 @@ mod permissions;
 mod project;
 mod provider;
 mod schedule;
+mod token_fields;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -32,11 +33,12 @@ pub use self::database::{DatabaseConfig, DatabaseUrl, InvalidDatabaseUrl};
 pub use self::filter::NameFilter;
 pub(crate) use self::filter::fits;
 pub use self::names::{AgentName, InvalidName, ProviderName, ToolName, VaultKey};
-pub use self::oauth::{OAuth, TokenFields};
+pub use self::oauth::OAuth;
 pub use self::project::ProjectConfig;
 pub(crate) use self::project::{NotAProject, Project};
 pub use self::provider::{InvalidUrl, Placement, ProviderUrl, RemoteProvider};
 pub use self::schedule::{Cron, InvalidCron, Schedule};
+pub use self::token_fields::TokenFields;
 
 pub(crate) use self::permissions::Target;
 pub use self::permissions::{Grant, GrantError};

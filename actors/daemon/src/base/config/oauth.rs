@@ -2,7 +2,7 @@
 
 use url::Url;
 
-use super::{Brokered, BrokeredHost, BrokeredKind};
+use super::{Brokered, BrokeredHost, BrokeredKind, TokenFields};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct OAuth {
@@ -12,16 +12,6 @@ pub struct OAuth {
     /// The hosts that get the access token.
     pub(crate) apis: Vec<BrokeredHost>,
     pub(crate) fields: TokenFields,
-}
-
-/// The names of a login's fields, where they are not the usual ones. A name may have the names of
-/// the objects around it before it, with dots.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct TokenFields {
-    pub access_token: Option<String>,
-    pub refresh_token: Option<String>,
-    pub id_token: Option<String>,
-    pub expires_at: Option<String>,
 }
 
 impl Brokered {

@@ -12,8 +12,8 @@ use super::super::{placeholder, swap};
 use crate::resources::logins::Kind;
 use crate::resources::logins::answer::unsigned_part;
 
-/// With it, a placeholder for a short token still differs from every earlier one.
-const FEWEST_BEFORE_MARKER: usize = 8;
+/// Enough for a short token's prefix, and to differ from every earlier placeholder.
+const FEWEST_BEFORE_MARKER: usize = 24;
 
 pub(in crate::resources::broker) struct Placeholders {
     random: String,

@@ -23,7 +23,7 @@ def waiting(count: int) -> float:
     program = (sys.executable, PROGRAMS / "login_issuer.py")
     with (
         folder() as home,
-        running(*program, stdin=pipe, stdout=pipe, text=True) as issuer,
+        running(*program, stdin=pipe, stdout=pipe) as issuer,
     ):
         assert issuer.stdin and issuer.stdout
         host = f"localhost:{int(issuer.stdout.readline())}"
@@ -53,7 +53,7 @@ def waiting(count: int) -> float:
             replies = [send.communicate()[0] for send in sends]
             took = time.perf_counter() - began
         assert all(reply.count('"login": "me.1"') == 2 for reply in replies), replies
-        events = issuer.communicate()[0]
+        events = issuer.communicate()[0].decode()
         assert events.count("issued") == 1 and "refused" not in events, events
         return took
 

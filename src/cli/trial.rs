@@ -87,7 +87,8 @@ pub(super) async fn run(
 
 /// A git repository with no files. Each tool has its own, since a tool may write to it.
 fn empty_project(tool: &str) -> Result<PathBuf> {
-    let folder = Xdg::new()?.cache_dir().join("purser/trial").join(tool);
+    // A list that mentions its project's name is not lent to other projects, and most mention `tool`.
+    let folder = Xdg::new()?.cache_dir().join("purser/trial").join(format!("trial-of-{tool}"));
     let git = folder.join(".git");
     if !folder.exists() {
         ["objects", "refs"].iter().try_for_each(|part| fs::create_dir_all(git.join(part)))?;

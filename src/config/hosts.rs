@@ -1,6 +1,6 @@
-//! The keys with which a secret is kept by the broker: `hosts`, `query` and `path`.
+//! The keys with which a secret is kept by the broker: `hosts`, and those that go with it.
 
-use purser_daemon::config::{Brokered, BrokeredHost, ContainerConfig};
+use purser_daemon::config::{Brokered, BrokeredHost, BrokeredKind, ContainerConfig};
 use purser_wire::payload::sandbox::Network;
 use purser_wire::payload::secret::Mode;
 
@@ -8,9 +8,10 @@ use super::error::Checked;
 use super::node::{Node, Table};
 use super::oauth;
 
-pub(super) const KEYS: &[&str] = &["hosts", "query", "path"];
+pub(super) const KEYS: &[&str] = &["hosts", "query", "path", "sign_only"];
 
 const EXAMPLE: &str = "[\"api.example.com\"]";
+const AWS_VARIABLE: &str = "SECRET_ACCESS_KEY";
 const FLAGS: &[(&str, bool)] = &[("true", true), ("false", false)];
 
 /// Reads them for each of the entry's secrets, which `container` has already.
@@ -45,12 +46,14 @@ fn brokered(secret: &Table) -> Checked<Option<Brokered>> {
             format!("name one, as in {EXAMPLE}, or remove `hosts` to give the program the value");
         return Err(node.problem("the list has no host", remedy));
     }
-    let flag = |key| Ok(secret.read(key, |node| node.one_of(FLAGS))?.unwrap_or_default());
+    let flag = |key, default| Ok(secret.read(key, |node| node.one_of(FLAGS))?.unwrap_or(default));
+    let is_of_aws = secret.read("env", Node::text)?.is_some_and(|it| it.ends_with(AWS_VARIABLE));
+    let only_signs = flag("sign_only", is_of_aws)?;
     Ok(Some(Brokered {
         hosts,
-        in_query: flag("query")?,
-        in_path: flag("path")?,
-        ..Brokered::default()
+        in_query: flag("query", false)?,
+        in_path: flag("path", false)?,
+        kind: if only_signs { BrokeredKind::SigningKey } else { BrokeredKind::Key },
     }))
 }
 

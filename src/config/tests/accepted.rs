@@ -191,3 +191,21 @@ fn what_refuses_only_one_start_loads_and_is_reported() {
     // Agents without a template do not share a template's service.
     assert_eq!(Saved::new(&text("template")).problems().len(), 3);
 }
+
+#[test]
+fn a_secrets_hosts_join_the_network_and_a_remote_servers_secrets_have_its_host_by_default() {
+    let text = format!(
+        "{TOOL}network = ['b.test']
+        secrets.S = {{ env = 'S', hosts = ['A.test', 'http://*.c.test', '[2003::1]:8443'] }}
+        secrets.OPEN.env = 'OPEN'
+        [tools.far]
+        url = 'https://mcp.test/'
+        secrets.S.header = 'K'
+        secrets.OPEN = {{ header = 'L', hosts = [] }}"
+    );
+    let tools = Saved::new(&text).load().unwrap().tools;
+    let listed = ["b.test", "a.test:443", "*.c.test:80", "[2003::1]:8443"];
+    assert_eq!(tools[0].container.network.hosts(), listed);
+    assert_eq!(tools[1].container.network.hosts(), ["mcp.test:443"]);
+    assert!(tools.values().all(|tool| tool.container.readable_secrets().eq(["OPEN"])));
+}

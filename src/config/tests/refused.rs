@@ -264,3 +264,22 @@ fn a_login_needs_a_file_an_issuer_and_hosts() {
     ];
     refuses(TOOL, &cases.each_ref().map(|(keys, expected)| (&**keys, *expected)));
 }
+
+#[test]
+fn hosts_need_a_network_a_fixed_value_and_the_form_of_a_host() {
+    refuses(
+        TOOL,
+        &[
+            ("network = 'none'\nsecrets.S = { env = 'S', hosts = ['a.test'] }", "has no network"),
+            ("secrets.S = { mode = 'rotating', file = '/a/b', hosts = ['a.test'] }", "rotating"),
+            ("secrets.S = { env = 'S', hosts = [] }", "has no host"),
+            ("secrets.S = { env = 'S', hosts = 'a.test' }", "a list"),
+            ("secrets.S = { env = 'S', hosts = ['a.test/v1'] }", "is not a host"),
+            ("secrets.S = { env = 'S', hosts = ['*'] }", "is not a host"),
+            ("secrets.S = { env = 'S', hosts = ['localhost'] }", "name the port"),
+            ("secrets.S = { env = 'S', query = true }", "add `hosts`"),
+        ],
+    );
+    let remote = "[tools.t]\nurl = 'https://mcp.a.test/'\n";
+    refuses(remote, &[("secrets.S = { header = 'K', hosts = ['a.test'] }", "mcp.a.test:443")]);
+}

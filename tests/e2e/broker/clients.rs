@@ -35,6 +35,7 @@ fn on(image: &str) -> World {
     };
     let keys = format!(
         "image = '{image}'\ncommand = ['sh']\nstart_timeout = '2m'
+        env.JAVA_HOME = '/tools/conda/lib/jvm'
         volumes = ['{}:/tools:ro', '{CLIENTS}:/clients:ro']",
         tools.display()
     );
@@ -47,7 +48,7 @@ const PYTHON: &str = "/tools/conda/bin/python3.13 /clients/get.py";
 #[ignore = "it needs Go, a JDK, Python 3.13 and a Debian root; run tests/broker"]
 fn python_3_13_go_and_java_work_on_the_host_image_and_on_debian() {
     let libraries = ["urllib", "requests", "httpx"].map(|name| format!("{PYTHON} {name}"));
-    let java = "/tools/conda/lib/jvm/bin/java /clients/Get.java";
+    let java = "$JAVA_HOME/bin/java /clients/Get.java";
     for image in ["host", "debian"] {
         let world = on(image);
         each_gets_the_value_in(&world, &[CURL, GIT, NODE, URLLIB, "/tools/get", java]);

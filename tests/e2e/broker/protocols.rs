@@ -1,6 +1,6 @@
 //! Both versions of HTTP, WebSocket, and AWS signatures.
 
-use super::{KEY, World};
+use super::{KEY, World, agent};
 use crate::harness::{assert_says, wait_until};
 
 const ALL: &str =
@@ -93,4 +93,39 @@ fn a_request_that_was_signed_with_the_placeholder_is_signed_again_and_no_other_i
     let chunks =
         "-H 'x-amz-content-sha256: STREAMING-AWS4-HMAC-SHA256-PAYLOAD' https://localhost:@h1/";
     assert_says(&signed("$KEY", chunks), &["cannot sign each chunk"]);
+}
+
+#[test]
+fn an_aws_secret_key_signs_but_is_never_put_into_a_header() {
+    let config = agent("a", ALL).replace("env = 'KEY'", "env = 'AWS_SECRET_ACCESS_KEY'");
+    let world = World::new(&[]).start(&config);
+    let sign = "curl -sS --aws-sigv4 aws:amz:eu-west-1:sqs -u AKIDEXAMPLE:$KEY";
+    let script =
+        format!("KEY=$AWS_SECRET_ACCESS_KEY; {sign} -H \"X-Meta: $KEY\" https://localhost:@h1/");
+    assert_eq!(world.sh(&script), "right");
+    let sent = world.last_request()["headers"]["x-meta"].clone();
+    assert_eq!(sent, world.sh("echo $AWS_SECRET_ACCESS_KEY"));
+    assert_ne!(sent, KEY);
+}
+
+#[test]
+fn a_connection_past_the_limit_is_closed_and_those_that_end_in_a_stream_free_their_places() {
+    let world = World::with_secret(ALL);
+    let script = "python3 -S <<'END'
+import socket
+def stream():
+    peer = socket.create_connection(('localhost', @plain))
+    try:
+        peer.sendall(b'GET /stream HTTP/1.1\\r\\nHost: localhost\\r\\n\\r\\n')
+        return peer if b' 200 ' in peer.recv(1000) else None
+    except ConnectionError:
+        return None
+peers = list(iter(stream, None))
+print(len(peers))
+peers.clear()
+while len(peers) < 256:
+    peers += filter(None, [stream()])
+END";
+    assert_eq!(world.sh(script), "256");
+    world.purser.logged("256 connections open to its secrets' hosts");
 }

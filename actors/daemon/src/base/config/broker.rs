@@ -27,6 +27,8 @@ pub enum BrokeredKind {
     /// The vault's value is sent as it is.
     #[default]
     Key,
+    /// The value signs requests to AWS, and is never sent. Anyone can get a host or a bucket there.
+    SigningKey,
     /// The vault's value is a login file, which the daemon refreshes.
     OAuth(Box<OAuth>),
 }

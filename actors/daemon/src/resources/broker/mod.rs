@@ -75,7 +75,9 @@ impl Broker {
 
     fn credential(&self, name: &str, secret: &Brokered, holder: &Holder) -> Rc<dyn Credential> {
         match &secret.kind {
-            BrokeredKind::Key => Rc::new(Key::new(name, self.vault.clone())),
+            BrokeredKind::Key | BrokeredKind::SigningKey => {
+                Rc::new(Key::new(name, self.vault.clone()))
+            }
             BrokeredKind::OAuth(config) => {
                 let (logins, placeholders) = (self.logins.clone(), self.placeholders.clone());
                 Rc::new(OAuthLogin::new(name, config, holder, logins, placeholders))

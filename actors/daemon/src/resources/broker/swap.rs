@@ -14,7 +14,7 @@ use secrecy::{ExposeSecret, SecretString};
 
 use super::echoes::Echoes;
 use super::refusal::Refusal;
-use crate::base::config::Brokered;
+use crate::base::config::{Brokered, BrokeredKind};
 
 /// What cannot stand in a URL, or would end a query's value. A value may be escaped already.
 const UNSAFE_IN_URL: &AsciiSet = &with(CONTROLS, b" \"#&+<>\\^`{|}");
@@ -62,7 +62,7 @@ impl Swap {
         for form in [value, &escaped(UNSAFE_IN_URL), &escaped(RESERVED), &in_json, &in_php] {
             echoes.add(form.as_bytes(), self.placeholder.as_bytes());
         }
-        if !self.is_sent || self.placeholder.is_empty() {
+        if !self.is_sent || places.kind == BrokeredKind::SigningKey || self.placeholder.is_empty() {
             return Ok(false);
         }
         Ok(self.put_in_headers(head, echoes)? | self.put_in_url(head, places)?)

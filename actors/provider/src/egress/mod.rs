@@ -20,7 +20,7 @@ use purser_wire::payload::{tagged, untag};
 use purser_wire::tags::{egress, proxy};
 use purser_wire::{Client, Duplex, Event, Incoming, Inflow, Responder, Scope};
 use rustix::process::{Resource, getrlimit};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::JoinSet;
 use tracing::{Span, warn};
 
@@ -145,8 +145,9 @@ impl Egress {
         let brokered = self.broker.behind(shown);
         let host = brokered.as_ref().map_or_else(|| shown.to_string(), |it| it.name.clone());
         if self.broker.takes(&host, port) {
-            // The daemon limits these connections.
-            if let Some(daemon) = self.broker.connect(host, port).await {
+            if let Some(_permit) = self.admit("a secret's host")
+                && let Some(daemon) = self.broker.connect(host, port).await
+            {
                 self.accept(dial.id, outflow).splice(daemon).await;
             }
             return;
@@ -157,6 +158,19 @@ impl Egress {
             dial.address.set_ip(real.into());
         }
         self.carry(dial, outflow).await;
+    }
+
+    /// A place among the container's connections.
+    fn admit(&self, host: &str) -> Option<SemaphorePermit<'_>> {
+        let permit = self.connections.try_acquire().ok();
+        if permit.is_none() {
+            let limit = self.max_connections;
+            self.log_warning(format!(
+                "refused {host}: the container has {limit} connections open, which is the limit; \
+                 the program must close those that it has finished with"
+            ));
+        }
+        permit
     }
 
     /// Tells the proxy that its connection is made.
@@ -171,13 +185,7 @@ impl Egress {
         let Some(destination) = self.destination(address) else {
             return self.refuse(&host, "");
         };
-        let Ok(_permit) = self.connections.try_acquire() else {
-            let limit = self.max_connections;
-            return self.log_warning(format!(
-                "refused {host}: the container has {limit} connections open, which is the limit; \
-                 the program must close those that it has finished with"
-            ));
-        };
+        let Some(_permit) = self.admit(&host) else { return };
         let connected = tokio::select! {
             () = outflow.cancelled() => return,
             connected = destination.connect() => connected,

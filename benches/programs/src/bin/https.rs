@@ -26,6 +26,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
@@ -39,8 +40,6 @@ const EVENT_GAP: Duration = Duration::from_millis(5);
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    #[expect(deprecated, reason = "it is the provider that Purser uses")]
-    rustls::crypto::ring::default_provider().install_default().ok();
     let bearer = format!("Bearer {}", env::var("KEY").context("KEY")?);
     let words: Vec<_> = env::args().skip(1).collect();
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
@@ -53,11 +52,18 @@ async fn main() -> Result<()> {
     }
 }
 
+#[expect(deprecated, reason = "it is the provider that Purser uses")]
+fn crypto() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
 async fn serve(port: u16, bearer: &'static str) -> Result<()> {
     let (certificate, key) =
         (CertificateDer::from_pem_file("cert.pem")?, PrivateKeyDer::from_pem_file("key.pem")?);
-    let config =
-        ServerConfig::builder().with_no_client_auth().with_single_cert(vec![certificate], key)?;
+    let config = ServerConfig::builder_with_provider(crypto())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(vec![certificate], key)?;
     let acceptor = TlsAcceptor::from(Arc::new(config));
     let listener = TcpListener::bind(("127.0.0.1", port)).await?;
     loop {
@@ -132,7 +138,10 @@ impl Client {
         let mut roots = RootCertStore::empty();
         let file = env::var("SSL_CERT_FILE").context("SSL_CERT_FILE")?;
         roots.add_parsable_certificates(CertificateDer::pem_file_iter(file)?.flatten());
-        let config = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+        let config = ClientConfig::builder_with_provider(crypto())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
         let socket = TcpStream::connect(("127.0.0.1", port)).await?;
         socket.set_nodelay(true)?;
         let connect = TlsConnector::from(Arc::new(config)).connect("localhost".try_into()?, socket);

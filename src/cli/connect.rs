@@ -38,14 +38,15 @@ pub(super) struct Args {
 pub(super) async fn run(args: Args, config: Option<&Path>) -> Result<()> {
     let Args { client, agent, file, name, replace, json } = args;
     let loaded = config::load(&config::locate(config, Search::Everywhere)?)?;
-    if !loaded.daemon.agents.contains_key(agent.as_str()) {
-        bail!(unknown(&agent, &loaded));
-    }
-    let agents = Agents { loaded: &loaded, main: &agent };
     let path = file.map_or_else(|| client.file(), Ok)?;
     let mut file = ClientFile::open(client, &path)?;
     let content = file.document.content.clone();
     let servers = import::list(&content)?;
+    let agent = agent_of_project(&loaded, &agent, &path, &servers).unwrap_or(agent);
+    if !loaded.daemon.agents.contains_key(agent.as_str()) {
+        bail!(unknown(&agent, &loaded));
+    }
+    let agents = Agents { loaded: &loaded, main: &agent };
     let rows = if replace {
         let trials = try_tools(&agents, &content, &servers, &path).await?;
         // A trial can take minutes, and a client that is open writes its file often.
@@ -77,6 +78,20 @@ pub(super) async fn run(args: Args, config: Option<&Path>) -> Result<()> {
         "no entry was replaced; without `--replace`, the client gets one entry with all the agent's tools"
     );
     Ok(())
+}
+
+/// The agent that `import` made in place of `named`, if it has imported this project's `file`.
+fn agent_of_project(
+    loaded: &Loaded,
+    named: &str,
+    file: &Path,
+    servers: &[Listed],
+) -> Option<String> {
+    let project = import::project_of(file)?;
+    let own = import::project_agent(named, &project).ok()?;
+    let is_of_file = |tool: &str| servers.iter().any(|it| it.may_have_been(tool, Some(&project)));
+    let tools = &loaded.daemon.agents.get(&own)?.tools;
+    tools.iter().any(|tool| is_of_file(tool)).then(|| own.to_string())
 }
 
 /// The agent that the user named, and those that `import` made for Claude Code's projects.

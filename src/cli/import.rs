@@ -23,24 +23,27 @@ use crate::import::{self, Host, Merge, Outcome, Server, Unfit};
 use crate::logging::printable;
 use crate::rewrite::TextFile;
 
+const DEFAULT_AGENT: &str = "editor";
+
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// A client's file, or claude-code, claude-desktop, codex, cursor, gemini, opencode, vscode,
     /// windsurf or zed for its usual one. With none, show what each would add, and change nothing
     file: Option<PathBuf>,
-    /// The agent that gets the tools
-    #[arg(long, default_value = "editor")]
-    agent: AgentName,
+    /// The agent that gets the tools [default: editor, or for a project's file an agent of that project]
+    #[arg(long)]
+    agent: Option<AgentName>,
     /// Print what became of each server as JSON
     #[arg(long)]
     json: bool,
 }
 
 pub(super) async fn run(Args { file, agent, json }: Args, config: Option<&Path>) -> Result<()> {
-    let Some(file) = file else { return preview(&agent, config, json) };
+    let Some(file) = file else { return preview(agent.as_ref(), config, json) };
     let client = Client::from_str(&file.to_string_lossy(), true).ok().filter(|_| !file.is_file());
     let source = client.map_or(Ok(file), Client::file)?;
     let mut servers = read(&source)?;
+    let agent = agent_for(&source, agent.as_ref())?;
 
     let file = ConfigFile::open_or_new(config)?;
     let merged = file.merge(|merge| {
@@ -58,23 +61,59 @@ pub(super) async fn run(Args { file, agent, json }: Args, config: Option<&Path>)
             source.display()
         ));
     }
+    if client.is_some() {
+        note_project_files()?;
+    }
     if json {
         return Ok(());
     }
     let flag = if config.is_some() { ", with the same `-c`" } else { "" };
-    let client = client.map_or("CLIENT".to_owned(), name_of);
+    let arguments = match client {
+        Some(client) => format!("{} {agent}", name_of(client)),
+        None => format!("CLIENT {agent} --file {}", quoted(&source)?),
+    };
     output::line(format_args!(
         "\n{carried} of {} servers are tools of {} in {}.\n\
-         Of this machine, each reaches only its `volumes` and the ports in its `network`.\n\
-         Next: `purser connect {client} {agent} --replace`{flag}.",
+         Of this machine, each reaches only its `project`, its `volumes` and the ports in its `network`. Its home folder starts empty.\n\
+         Next: `purser connect {arguments} --replace`{flag}.",
         servers.len(),
         Vec::from_iter(agents).join(", "),
         file.path.display()
     ))
 }
 
+/// Names each project's own file that has a server which does not run through Purser.
+fn note_project_files() -> Result<()> {
+    for (file, _) in client_files().into_iter().filter(|(_, client)| client.is_none()) {
+        let content = parse(&file).unwrap_or_default();
+        let servers = import::list(&content).unwrap_or_default();
+        if servers.iter().any(|server| Served::by(server.entry).is_none()) {
+            output::note(format_args!(
+                "note: a project has servers of its own, which stay outside; to move them in, run `purser import {}`",
+                quoted(&file)?
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// The agent for the servers of `file`. Unless the user has `named` one, a project's servers get an
+/// agent of their own, since a merged entry gives all of an agent's tools to every project.
+fn agent_for(file: &Path, named: Option<&AgentName>) -> Result<AgentName> {
+    match (named, import::project_of(file)) {
+        (Some(agent), _) => Ok(agent.clone()),
+        (None, Some(project)) => import::project_agent(DEFAULT_AGENT, &project),
+        (None, None) => Ok(DEFAULT_AGENT.parse()?),
+    }
+}
+
+/// A path as one word of a command for the user to run.
+fn quoted(path: &Path) -> Result<String> {
+    Ok(printable(&shlex::try_quote(&path.to_string_lossy())?).to_string())
+}
+
 /// Shows what importing each client's and each project's file would do, one after the other.
-fn preview(agent: &AgentName, config: Option<&Path>, json: bool) -> Result<()> {
+fn preview(named: Option<&AgentName>, config: Option<&Path>, json: bool) -> Result<()> {
     let (path, text) = match config::locate(config, Search::Everywhere) {
         Ok(path) => (path.clone(), TextFile::open(&path)?.text()),
         Err(_) => (config::FILE_NAME.into(), String::new()),
@@ -82,15 +121,11 @@ fn preview(agent: &AgentName, config: Option<&Path>, json: bool) -> Result<()> {
     let mut merge = Merge::new(&path, &text, BTreeMap::new())?;
     let (mut report, mut all_rows) = (String::new(), Vec::new());
     for (file, client) in client_files() {
-        let (agent, arguments) = match (client, clients::project_of(&file)) {
-            (None, Some(project)) => {
-                let own = import::project_agent(agent, project)?;
-                let file = file.to_string_lossy();
-                let arguments = format!("{} --agent {own}", shlex::try_quote(&file)?);
-                (own, arguments)
-            }
-            _ => (agent.clone(), client.map(name_of).unwrap_or_default()),
-        };
+        let agent = agent_for(&file, named)?;
+        let mut arguments = client.map_or_else(|| quoted(&file), |it| Ok(name_of(it)))?;
+        if let Some(named) = named {
+            arguments += &format!(" --agent {named}");
+        }
         let servers = parse(&file).and_then(|content| {
             match import::servers(&content, &Host::around(&file)) {
                 Err(Unfit::Empty) => Ok(Vec::new()),
@@ -104,7 +139,7 @@ fn preview(agent: &AgentName, config: Option<&Path>, json: bool) -> Result<()> {
                     add(&mut merge, &agent, &mut servers, Vault::Unread)?;
                 let file = file.to_string_lossy();
                 all_rows.extend(rows.into_iter().map(|row| row.in_file(&file)));
-                let (file, arguments) = (printable(&file), printable(&arguments));
+                let file = printable(&file);
                 format!("{file}\n{report}To do this: purser import {arguments}\n\n")
             }
             Err(error) if json => {

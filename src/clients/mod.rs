@@ -7,6 +7,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use clap::ValueEnum;
 use etcetera::BaseStrategy;
 use etcetera::base_strategy::Xdg;
 use jsonc_parser::ParseOptions;
@@ -17,7 +18,7 @@ pub(crate) use self::document::{Document, headless_table};
 pub(crate) use self::entry::{Served, login_key};
 use crate::pasted;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Client {
     ClaudeCode,
     ClaudeDesktop,
@@ -49,7 +50,9 @@ pub(crate) const PROJECT_FILES: [&str; 11] = [
 
 /// The project that `file` belongs to, if it is at one of the usual places in a project.
 pub(crate) fn project_of(file: &Path) -> Option<&Path> {
-    let folder = file.parent()?;
+    // A variable such as `CODEX_HOME` can put a user-wide file in any folder.
+    let is_usual = |client: &Client| client.file().is_ok_and(|usual| usual == file);
+    let folder = file.parent().filter(|_| !Client::value_variants().iter().any(is_usual))?;
     let is_settings =
         |place: &str| place.split_once('/').is_some_and(|(it, _)| folder.ends_with(it));
     if PROJECT_FILES.into_iter().any(is_settings) {

@@ -3,14 +3,21 @@
 
 use super::draft::Draft;
 use super::host::{Text, Variables};
-use super::{Skip, skip};
+use super::{Skip, is_in, skip};
 
 /// The browsers that Playwright downloads. It finds the others on the host.
 const DOWNLOADED: [&str; 3] = ["chromium", "firefox", "webkit"];
 
+/// These open a window, or drive the browser that the user has open.
+const ON_DESKTOP: &str = "@angiejones/mcp-selenium @browsermcp/mcp @executeautomation/playwright-mcp-server \
+                          @modelcontextprotocol/server-puppeteer puppeteer-mcp-server";
+
 /// Downloads the browser `$0` if the home folder lacks it, and then starts the server.
 const DOWNLOAD: &str =
     r#"playwright-mcp install-browser --no-shell "$0" >&2 && exec playwright-mcp "$@""#;
+
+const LOCAL_PAGES: &str = "to let it reach your development server, add that to its `network`, as \
+                           in [\"public\", \"localhost:3000\"]";
 
 /// Changes the entry of `package` so that its browser starts with no display, and without the user
 /// namespaces that its own sandbox needs.
@@ -24,6 +31,11 @@ pub(super) fn adapt(
     let has_any = |options: &str| options.split(' ').any(|option| words.contains(&option));
     let uses_desktop = "it uses the browser on your desktop, which a container cannot reach";
     match package {
+        _ if is_in(ON_DESKTOP, package) => return skip(uses_desktop),
+        "next-devtools-mcp" => {
+            draft.note(LOCAL_PAGES);
+            return Ok(());
+        }
         "@playwright/mcp" if has_any("--extension") => return skip(uses_desktop),
         "@playwright/mcp" if has_any("--cdp-endpoint --endpoint") => return Ok(()),
         "@playwright/mcp" => {
@@ -51,6 +63,7 @@ pub(super) fn adapt(
         _ => return Ok(()),
     }
     variables.remove("DISPLAY");
+    draft.note(LOCAL_PAGES);
     draft.note(
         "its browser has no window and a new profile, and the container takes the place of the \
          browser's own sandbox",

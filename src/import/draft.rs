@@ -11,7 +11,7 @@ use super::host::{Host, NEEDS_PROJECT, Text, Variables};
 use super::ports::Ports;
 use super::project::{Access, ProjectUse, VARIABLE};
 use super::secrecy::{is_secret, is_secret_name};
-use super::{Credential, Skip, Tool, is_in, skip, unique, words};
+use super::{Credential, Skip, Tool, is_in, logins, skip, unique, words};
 
 /// A container has its own. Mounting the host's would let a program escape.
 const SYSTEM_FOLDERS: [&str; 6] = ["/dev", "/proc", "/run", "/sys", "/var/run", "/opt/package"];
@@ -19,6 +19,8 @@ const SYSTEM_FOLDERS: [&str; 6] = ["/dev", "/proc", "/run", "/sys", "/var/run", 
 const HOST_VARIABLES: [&str; 6] = ["PATH", "HOME", "NODE_PATH", "NVM_DIR", "SHELL", "TMPDIR"];
 const PROJECT_FILES: [&str; 2] = ["package.json", "pyproject.toml"];
 const SCRIPTS: &str = "js mjs cjs ts mts tsx py";
+/// The endings of files in which a server keeps its data.
+const DATA_FILES: &str = "db duckdb jsonl sqlite sqlite3";
 
 /// What a tool runs on, which decides what becomes of its arguments and variables.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -209,6 +211,9 @@ impl Draft {
         variables.iter().for_each(|(name, text)| self.variable(base, name, text));
         self.arguments(base, &arguments)?;
         let names = self.names(&arguments);
+        if self.tool.secrets.is_empty() && self.volumes.is_empty() {
+            logins::check(&names, variables, &self.host)?;
+        }
         if let Some(user) = self.project.look_up(&names) {
             self.set("user", user);
         }
@@ -349,6 +354,14 @@ impl Draft {
         }
         if is_secret(name, text) {
             return None;
+        }
+        // A server makes such a file in its working folder. Outside a project it would not be kept.
+        let is_new_data =
+            text.value.rsplit_once('.').is_some_and(|(_, end)| is_in(DATA_FILES, end))
+                && !text.value.contains(':')
+                && words(&name.to_lowercase()).all(|word| !is_in("host hostname server", word));
+        if base != Base::Image && path.is_none() && is_new_data && !self.project.starts_elsewhere {
+            self.project.need(Access::Write);
         }
         if base != Base::Image && (path.is_some() || text.value.starts_with('.')) {
             self.note(format!(

@@ -27,7 +27,7 @@ pub(crate) struct Listed<'a> {
 impl Listed<'_> {
     /// Whether an import may have given it this tool name. That depends on the entries that the
     /// file had at the time.
-    pub(super) fn may_have_been(&self, tool: &str, files_project: Option<&Path>) -> bool {
+    pub(crate) fn may_have_been(&self, tool: &str, files_project: Option<&Path>) -> bool {
         let number = tool.rsplit_once('-').filter(|(_, end)| end.parse::<u16>().is_ok());
         [None, self.project, files_project].into_iter().any(|project| {
             let wanted = wanted_name(self.name, project);

@@ -11,6 +11,7 @@ mod entry;
 mod host;
 mod listing;
 mod local;
+mod logins;
 mod merge;
 mod origin;
 mod package;
@@ -157,6 +158,11 @@ pub(crate) fn project_agent(agent: &str, project: &Path) -> anyhow::Result<Agent
     let hash = hex::encode(&Sha256::digest(project.as_os_str().as_encoded_bytes())[..3]);
     let folder = tool_name(&project.file_name().unwrap_or_default().to_string_lossy());
     Ok(format!("{agent}-{folder}-{hash}").parse()?)
+}
+
+/// The project whose own file this is, by the one path that [`project_agent`] is given for it.
+pub(crate) fn project_of(file: &Path) -> Option<PathBuf> {
+    Host::around(file).project()?.canonicalize().ok()
 }
 
 /// The valid tool name that is closest to a server's name.

@@ -347,7 +347,7 @@ fn a_browser_is_set_up_for_a_container_unless_it_runs_elsewhere() {
     let no_sandbox = r#"PLAYWRIGHT_MCP_SANDBOX = "false""#;
     home.expect_parts(
         run("npx @playwright/mcp"),
-        &[no_sandbox, "has no window", "for each project"],
+        &[no_sandbox, "development server", "has no window", "for each project"],
     );
     home.expect_parts(run("npx @playwright/mcp --browser=webkit"), &["downloads webkit"]);
     home.expect_parts(run("npx @playwright/mcp --extension"), &["skipped: "]);

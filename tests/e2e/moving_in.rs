@@ -392,7 +392,7 @@ fn servers_that_live_in_a_project_start_there() {
     let entries = lines.map(|(name, line)| (name, json!({ "command": line })));
     purser.write("app/.mcp.json", &json!({ "mcpServers": Value::from_iter(entries) }).to_string());
 
-    assert_says(&purser.run(&["import", "app/.mcp.json"]).ok(), &["5 of 5"]);
+    assert_says(&purser.run(&["import", "app/.mcp.json", "--agent", "editor"]).ok(), &["5 of 5"]);
     purser.up();
     for (tool, _) in lines {
         let script = "cat pyproject.toml; touch new 2>/dev/null || echo ' is read-only'";
@@ -434,6 +434,26 @@ server.serve_forever()"
 }
 
 #[test]
+fn a_server_that_would_list_its_tools_and_fail_its_calls_or_lose_its_data_is_not_added_so() {
+    let purser = Purser::new("");
+    purser.write(".aws/credentials", "");
+    purser.write(".kube/config", "");
+    let file = json!({
+        "aws": { "command": "uvx notes", "env": { "AWS_PROFILE": "default" } },
+        "azure": { "command": "npx @azure/mcp" },
+        "docs": { "command": "uvx awslabs.aws-documentation-mcp-server" },
+        "given": { "command": "npx mcp-server-kubernetes", "env": { "KUBECONFIG": "~/.kube/config" } },
+        "kube": { "command": "npx mcp-server-kubernetes" },
+        "window": { "command": "npx @modelcontextprotocol/server-puppeteer" },
+        "sqlite": { "command": "uvx mcp-server-sqlite --db-path new.db" },
+    });
+    purser.write("mcp.json", &file.to_string());
+    let report = purser.run(&["import", "mcp.json"]).ok();
+    assert_says(&report, &["skipped  aws", "skipped  kube", "skipped  window", "4 of 7"]);
+    assert_says(&report, &["added    sqlite\n         - it runs once for each project"]);
+}
+
+#[test]
 fn a_bare_import_shows_every_clients_and_projects_servers_and_writes_nothing() {
     let purser = Purser::empty();
     purser.run(&["import"]).fails(1, &["purser import FILE"]);
@@ -451,7 +471,7 @@ fn a_bare_import_shows_every_clients_and_projects_servers_and_writes_nothing() {
     let mut import = purser.command(&["import"]);
     import.current_dir(purser.path("here"));
     let report = Running::spawn(import).ok();
-    assert_says(&report, &["of-zed", "import zed\n", "of-far", "--agent editor-far-", "of-here"]);
+    assert_says(&report, &["of-zed", "import zed\n", "of-far", "far/.mcp.json\n", "of-here"]);
     assert_says(&report, &[".cursor/mcp.json: line 1", "Nothing was changed"]);
     assert!(!report.contains("swordfish"));
     for made in [".config/purser", ".local", "here/.purser", "here/purser.toml"] {

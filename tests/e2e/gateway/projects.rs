@@ -246,6 +246,35 @@ fn imported_servers_follow_the_project_and_each_projects_own_file_keeps_its_serv
 }
 
 #[test]
+fn the_servers_of_a_projects_file_stay_out_of_other_projects_with_their_secrets() {
+    let purser = Purser::new("");
+    let (_daemon, _registry) = (Detached(&purser), purser.package_registry());
+    let file = |name: &str, key: &str| {
+        let entry = json!({ "command": "npx notes", "env": { "API_KEY": key } });
+        json!({ "mcpServers": { name: entry } }).to_string()
+    };
+    purser.write(".claude.json", &file("all", "mine"));
+    purser.write("shop/.mcp.json", &file("db", "shop"));
+    let mut import = Running::spawn(command_in(&purser, "shop", &["import", "claude-code"]));
+    import.wait();
+    assert_says(&import.stderr(), &["stay outside", "shop/.mcp.json"]);
+    for project in ["blog", "shop"] {
+        let name = format!("{project}/.mcp.json");
+        purser.write(&name, &file("db", project));
+        let report = purser.run(&["import", &format!("blog/../{name}")]).ok();
+        assert_says(&report, &[&format!("editor-{project}-"), "--file blog/"]);
+        purser.run(&["connect", "claude-code", "editor", "--replace", "--file", &name]).ok();
+
+        let entry: Value = serde_json::from_str(&purser.read(&name)).unwrap();
+        let agent = entry["mcpServers"]["db"]["args"][3].as_str().unwrap();
+        let script = format!("test $API_KEY = {project} && echo its own");
+        assert_eq!(purser.sh(agent, "db", &script).ok().trim(), "its own");
+    }
+    let merged = purser.run(&["tools", "editor"]).ok();
+    assert!(merged.contains("all_sh") && !merged.contains("db_"), "{merged}");
+}
+
+#[test]
 fn a_project_where_there_can_be_none_is_refused() {
     for (keys, why) in [
         ("$TOOL\nproject = 'yes'", "rw"),
@@ -256,4 +285,20 @@ fn a_project_where_there_can_be_none_is_refused() {
     ] {
         Purser::new(&format!("[tools.t]\n{keys}")).run(&["check"]).fails(2, &[why]);
     }
+}
+
+#[test]
+fn a_new_project_gets_another_projects_tools_at_once_and_not_its_resources() {
+    let config = super::quirky("project = 'ro'\nenv.START_AFTER = 'go'\nenv.SCHEME = '${project}'");
+    let purser = Purser::start(&config, &[]);
+    let [shop, blog] = ["shop", "blog"].map(|name| folder(&purser, name));
+    purser.write("shop/go", "");
+    window(&purser, &shop, json!({})).call("q_subscriptions", json!({}));
+    purser.logged("running");
+
+    let mut session = window(&purser, &blog, json!({}));
+    assert!(session.names("tools").contains(&"q_grow".into()));
+    let resources = session.start("resources/list", json!({}));
+    purser.write("blog/go", "");
+    assert!(!session.response(resources).to_string().contains("shop"));
 }

@@ -24,6 +24,8 @@ pub enum CopyError {
     Outside(PathBuf),
     #[error("cannot put a folder in place of the file {0:?}; name a folder, or a new path")]
     FolderOverFile(PathBuf),
+    #[error("cannot put a file in place of the link {0:?}; name the file that it points to")]
+    OverLink(PathBuf),
     #[error("there is no folder {0:?}; make it first")]
     NoFolder(PathBuf),
 }

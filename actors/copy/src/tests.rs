@@ -91,3 +91,32 @@ fn a_file_is_replaced_only_by_a_whole_one_which_gets_no_set_user_id_bit() {
     unpack(&archive[..], Some("file".as_ref()), &file).unwrap();
     assert_eq!(file.metadata().unwrap().permissions().mode() & 0o7777, 0o755);
 }
+
+#[test]
+fn a_file_does_not_take_the_place_of_a_link_or_a_socket() {
+    let root = tempfile::tempdir().unwrap();
+    let root = root.path();
+    fs::write(root.join("file"), "text").unwrap();
+    std::os::unix::fs::symlink("elsewhere", root.join("link")).unwrap();
+    std::os::unix::net::UnixDatagram::bind(root.join("socket")).unwrap();
+    for name in ["link", "socket"] {
+        assert!(copy(root, "file", name).unwrap_err().to_string().contains(name));
+        assert!(!root.join(name).symlink_metadata().unwrap().is_file());
+    }
+    copy(root, "link", "link").unwrap();
+}
+
+#[test]
+fn only_the_users_own_archive_may_have_a_hard_link() {
+    let root = tempfile::tempdir().unwrap();
+    let root = root.path();
+    fs::write(root.join("mine"), "mine").unwrap();
+    let link = ("out", EntryType::Link, "mine");
+    let contents = archive(&[(".", EntryType::Directory, ""), link]);
+    for (source, archive) in [("/out", &archive(&[link])), ("/folder/.", &contents)] {
+        let unpacked = unpack(&archive[..], Some(source.as_ref()), root);
+        assert!(matches!(unpacked, Err(CopyError::Outside(_))), "{source}");
+    }
+    unpack(&contents[..], None, root).unwrap();
+    assert_eq!(fs::read_to_string(root.join("out")).unwrap(), "mine");
+}

@@ -17,15 +17,21 @@ use crate::{BUFFER, CopyError, failed, name_of};
 /// that the archive has into the folder `to`.
 pub fn unpack(from: impl Read, source: Option<&Path>, to: &Path) -> Result<(), CopyError> {
     let mut archive = Archive::new(BufReader::with_capacity(BUFFER, from));
-    let mut entries = archive.entries()?;
+    // `pack` makes no hard links, and one could give a second name to a file that was not copied.
+    let mut entries = archive.entries()?.map(|entry| match entry? {
+        entry if source.is_some() && entry.header().entry_type().is_hard_link() => {
+            Err(CopyError::Outside(entry.link_name()?.unwrap_or_default().into_owned()))
+        }
+        entry => Ok(entry),
+    });
     let name = source.map_or(Path::new("."), name_of);
     let mut tree = match source {
         None => Tree::open(to)?,
         Some(_) => {
             let first = entries.next().ok_or_else(|| io::Error::other("it is empty"))??;
-            let is_folder = first.header().entry_type().is_dir();
-            let target = target(to, name, is_folder)?;
-            if !is_folder {
+            let kind = first.header().entry_type();
+            let target = target(to, name, kind)?;
+            if !kind.is_dir() {
                 let parent = target.parent().filter(|it| *it != "").unwrap_or(".".as_ref());
                 return Tree::open(parent)?.put(name_of(&target), first);
             }
@@ -46,16 +52,18 @@ pub fn unpack(from: impl Read, source: Option<&Path>, to: &Path) -> Result<(), C
 }
 
 /// Where the copy goes, by the rules of `docker cp`.
-fn target(to: &Path, name: &Path, is_folder: bool) -> Result<PathBuf, CopyError> {
+fn target(to: &Path, name: &Path, kind: EntryType) -> Result<PathBuf, CopyError> {
     let target = match to.is_dir() {
         true => to.join(name),
-        false if !is_folder && to.as_os_str().as_encoded_bytes().ends_with(b"/") => {
+        false if !kind.is_dir() && to.as_os_str().as_encoded_bytes().ends_with(b"/") => {
             return Err(CopyError::NoFolder(to.to_owned()));
         }
         false => to.to_owned(),
     };
     match target.symlink_metadata() {
-        Ok(found) if is_folder && !found.is_dir() => Err(CopyError::FolderOverFile(target)),
+        Ok(found) if kind.is_dir() && !found.is_dir() => Err(CopyError::FolderOverFile(target)),
+        // It may be `/dev/stdout`, which must stay, or an earlier copy, which must not be followed.
+        Ok(found) if found.is_symlink() && !kind.is_symlink() => Err(CopyError::OverLink(target)),
         _ => Ok(target),
     }
 }
@@ -109,6 +117,9 @@ impl Tree {
                 self.folders.push((path.to_owned(), mode_of(&entry)));
             }
             return Ok(());
+        }
+        if found.as_ref().is_some_and(|it| !(it.is_file() || it.is_symlink() || it.is_dir())) {
+            return Err(io::Error::other("it is a socket, a pipe or a device; name another path"));
         }
         // What is there already is replaced only by a whole copy.
         let temporary = path.with_file_name(format!(".purser-cp-{}", std::process::id()));

@@ -1,5 +1,6 @@
 //! `purser init`.
 
+use std::env;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
@@ -7,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use purser_daemon::FolderLock;
 
-use super::{output, preset};
+use super::{UsageError, output, preset};
 use crate::config::{self, FILE_NAME, STATE_FOLDER};
 
 const STARTER: &str = include_str!("../../config/starter.toml");
@@ -31,8 +32,17 @@ pub(super) fn run(Args { preset }: Args, config: Option<&Path>) -> Result<()> {
             path.display()
         ));
     };
+    let here = env::current_dir()?;
+    let home = env::home_dir().and_then(|home| home.canonicalize().ok());
+    ensure!(
+        !home.unwrap_or("/".into()).starts_with(&here),
+        UsageError(format!(
+            "the agent would get all of {}, and so your home folder with its keys; run this in a project's folder",
+            here.display()
+        ))
+    );
     let (path, state, workspace) = match chosen {
-        Some(path) => (path, "", std::env::current_dir()?.display().to_string()),
+        Some(path) => (path, "", here.display().to_string()),
         // No container can add a file to the folder of its own config, so that must not be the
         // top of the workspace.
         None => {

@@ -183,3 +183,10 @@ fn a_mistake_about_a_preset_is_shown_at_the_users_own_line() {
         &["npm:@google/gemini-cli"],
     );
 }
+
+#[test]
+fn init_does_not_make_the_home_folder_an_agents_workspace() {
+    let purser = Purser::empty();
+    purser.run(&["init", "--preset", "codex"]).fails(2, &["home folder"]);
+    assert!(!purser.path(".purser/purser.toml").exists());
+}

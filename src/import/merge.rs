@@ -88,6 +88,10 @@ impl<'a> Merge<'a> {
             return skip(format!("the config has another tool {name}, which stays as it is"));
         }
         let is_new = self.document.get("tools").and_then(|tools| tools.get(&tool.name)).is_none();
+        if is_new && self.agents.values().any(|it| it.listed.contains(&tool.name)) {
+            // Each `tools` list that names the agent would get this tool in its place.
+            return skip(format!("an agent is used as the tool {}; rename the server", tool.name));
+        }
         let Agent { listed, bound } = self.agent(agent);
         let is_listed = listed.contains(&tool.name);
         let is_bound = |secret: &&Credential| bound.contains_key(&secret.name);

@@ -174,6 +174,20 @@ fn cancelling_a_native_programs_loop_replaces_its_run() {
 }
 
 #[test]
+fn the_queue_that_a_stop_has_cancelled_stays_cancelled_if_the_daemon_is_then_killed() {
+    let mut purser = Purser::start(CODER, &[]);
+    purser.detach("coder", HELD);
+    let access = purser.access("coder");
+    let mut curl = Command::new("curl");
+    curl.args(["-fsS", "--noproxy", "*", "-d", r#"{"text": "true"}"#, "--oauth2-bearer"]);
+    curl.arg(&access.token).args(vec![access.url.replace("/mcp", "/jobs"); 200]);
+    Running::spawn(curl).ok();
+    purser.run(&["stop", "coder"]).ok();
+    purser.down(Signal::KILL);
+    assert_eq!(purser.job_states()[1..], ["cancelled"; 200]);
+}
+
+#[test]
 fn a_stop_and_a_removal_cancel_the_queue() {
     let purser = Purser::start(CODER, &[]);
     purser.detach("coder", "touch /shared/begun; sleep 600");
@@ -279,6 +293,30 @@ fn an_agent_that_is_a_tool_answers_with_its_reply_and_keeps_its_own_secrets() {
     purser.wait_for_file("shared/begun");
     drop(abandoned);
     wait_until("its job to be cancelled", || purser.job_states()[3] == "cancelled");
+}
+
+#[test]
+fn a_queued_job_whose_calling_agent_ended_with_the_daemon_is_cancelled() {
+    let mut purser = Purser::start(&format!("[agents.editor]\ntools = ['coder']\n{CODER}"), &[]);
+    purser.detach("coder", HELD);
+    purser.wait_for_file("shared/begun");
+    let _call = purser.call("editor", "coder_message", json!({ "text": "true" }));
+    wait_until("its job to be stored", || purser.jobs().len() == 2);
+    assert_says(&purser.run(&["ps"]).ok(), &["2 unfinished jobs"]);
+    purser.down(Signal::TERM);
+    purser.up();
+    purser.send("coder", "true").ok();
+    assert_eq!(purser.job_states(), ["interrupted", "cancelled", "done"]);
+}
+
+#[test]
+fn add_does_not_put_a_tool_in_place_of_an_agent_that_is_listed_as_one() {
+    let purser = Purser::new(&format!("[agents.lead]\ntools = ['coder']\n{CODER}"));
+    let before = purser.read("purser.toml");
+    let mut add = purser.run(&["add", "coder", "--", "/bin/cat", "-"]);
+    assert!(!add.wait().success());
+    assert_says(&add.stderr(), &["an agent is used as the tool coder"]);
+    assert_eq!(purser.read("purser.toml"), before);
 }
 
 #[test]

@@ -85,9 +85,16 @@ struct Subject<'a> {
 }
 
 fn agent_row(agent: &AgentRow) -> Row {
-    let AgentRow { name, state, run, pid, outside, waiting, error, readable_secrets, .. } = agent;
+    let AgentRow { name, state, run, pid, outside, waiting, error, readable_secrets, jobs, .. } =
+        agent;
     let (kind, state) =
         if *outside { ("outside agent", "-".into()) } else { ("agent", state.to_string()) };
+    let jobs = match jobs {
+        0 => String::new(),
+        1 => "1 unfinished job".into(),
+        _ => format!("{jobs} unfinished jobs"),
+    };
+    let remarks = [remark(waiting, error, readable_secrets), jobs];
     [
         name.to_string(),
         kind.into(),
@@ -95,7 +102,7 @@ fn agent_row(agent: &AgentRow) -> Row {
         String::new(),
         short(run),
         number(*pid),
-        remark(waiting, error, readable_secrets),
+        Vec::from_iter(remarks.into_iter().filter(|it| !it.is_empty())).join("; "),
     ]
 }
 

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::config::{AgentName, Grant, Lifetime, ServiceScope};
 use crate::fleet::agent::Agent;
+use crate::fleet::jobs::Jobs;
 pub use crate::fleet::lifecycle::State;
 use crate::fleet::tool::Tool;
 use crate::run::Run;
@@ -29,10 +30,13 @@ pub struct AgentRow {
     /// The secrets whose real values its program gets, since they have no `hosts`.
     #[serde(default)]
     pub readable_secrets: Vec<String>,
+    /// How many of its jobs are queued or running.
+    #[serde(default)]
+    pub jobs: usize,
 }
 
-impl From<&Agent> for AgentRow {
-    fn from(agent: &Agent) -> Self {
+impl AgentRow {
+    pub(crate) fn new(agent: &Agent, jobs: &Jobs) -> Self {
         let (waiting, outside) = (agent.waiting(), agent.plan().is_outside());
         let status = agent.status();
         let run = status.run.as_ref().map(Run::status);
@@ -43,6 +47,7 @@ impl From<&Agent> for AgentRow {
             pid: run.as_ref().and_then(|run| run.pid),
             outside,
             readable_secrets: agent.plan().readable_secrets(),
+            jobs: jobs.counts(&agent.name).map_or(0, |(_, unfinished)| unfinished),
             waiting,
             error: status.life.fault().and_then(Fault::as_error),
         }

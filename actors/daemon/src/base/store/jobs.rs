@@ -83,31 +83,35 @@ impl Tables {
         Ok(())
     }
 
-    /// Also deletes the jobs that ended first, if there are too many.
+    /// Also deletes the jobs that ended first, if there are too many. Only a job's first end counts.
     pub(crate) fn end_job(
         &mut self,
         id: &str,
         end: &JobEnd,
         transcript: &Transcript,
     ) -> Result<(), StoreError> {
+        let sealed = self.seal_transcript(id, transcript);
+        self.store_ends(vec![(id, end, sealed)])
+    }
+
+    /// Ends jobs that have no reply. It takes one write to the disk, however many they are.
+    pub(crate) fn end_jobs(&mut self, ends: &[(String, JobEnd)]) -> Result<(), StoreError> {
+        let ends = ends.iter().map(|(id, end)| {
+            let transcript = Transcript { chunks: Vec::new(), failure: end.failure.clone() };
+            (id.as_str(), end, self.seal_transcript(id, &transcript))
+        });
+        self.store_ends(ends.collect())
+    }
+
+    fn seal_transcript(&self, id: &str, transcript: &Transcript) -> Vec<u8> {
         let transcript = serde_json::to_string(transcript).expect("it has only JSON in it");
-        let sealed = self.cipher.seal(&transcript_place(id), &transcript);
-        self.make_room(sealed.len())?;
+        self.cipher.seal(&transcript_place(id), &transcript)
+    }
+
+    fn store_ends(&mut self, ends: Vec<(&str, &JobEnd, Vec<u8>)>) -> Result<(), StoreError> {
+        self.make_room(ends.iter().map(|(.., sealed)| sealed.len()).sum())?;
         let change = self.sql.transaction()?;
-        change.execute(
-            "UPDATE jobs SET state = ?, exit = ?, ended_at = ? WHERE id = ?",
-            (end.state.to_string(), end.exit, Timestamp::now().as_millisecond(), id),
-        )?;
-        change.execute("DELETE FROM job_messages WHERE id = ?", [id])?;
-        // `total` is the size of all transcripts up to this one, so nothing has to be summed.
-        let (number, total) = change.query_row(
-            "INSERT INTO job_transcripts (id, sealed, total) VALUES (?1, ?2, length(?2) +
-                ifnull((SELECT total FROM job_transcripts ORDER BY number DESC LIMIT 1), 0))
-            RETURNING number, total",
-            (id, sealed),
-            |row| <(i64, i64)>::try_from(row),
-        )?;
-        delete_oldest(&change, number - MAX_ENDED, total - MAX_TRANSCRIPTS)?;
+        ends.iter().try_for_each(|(id, end, sealed)| store_end(&change, id, end, sealed))?;
         Ok(change.commit()?)
     }
 
@@ -176,6 +180,23 @@ impl Tables {
             DELETE FROM schedules",
         )?)
     }
+}
+
+fn store_end(change: &Transaction, id: &str, end: &JobEnd, sealed: &[u8]) -> rusqlite::Result<()> {
+    if change.prepare_cached("DELETE FROM job_messages WHERE id = ?")?.execute([id])? == 0 {
+        return Ok(());
+    }
+    change
+        .prepare_cached("UPDATE jobs SET state = ?, exit = ?, ended_at = ? WHERE id = ?")?
+        .execute((end.state.to_string(), end.exit, Timestamp::now().as_millisecond(), id))?;
+    // `total` is the size of all transcripts up to this one, so nothing has to be summed.
+    let mut insert = change.prepare_cached(
+        "INSERT INTO job_transcripts (id, sealed, total) VALUES (?1, ?2, length(?2) +
+            ifnull((SELECT total FROM job_transcripts ORDER BY number DESC LIMIT 1), 0))
+        RETURNING number, total",
+    )?;
+    let (number, total) = insert.query_row((id, sealed), |row| <(i64, i64)>::try_from(row))?;
+    delete_oldest(change, number - MAX_ENDED, total - MAX_TRANSCRIPTS)
 }
 
 fn delete_oldest(change: &Transaction, up_to: i64, below_total: i64) -> rusqlite::Result<()> {

@@ -71,7 +71,8 @@ fn jobs(page: &mut Page, fleet: &Fleet) {
 
 async fn containers(page: &mut Page, fleet: &Fleet) {
     let memory = super::memory(fleet).await;
-    let mut agents: Vec<_> = fleet.agents().iter().map(AgentRow::from).collect();
+    let mut agents: Vec<_> =
+        fleet.agents().iter().map(|it| AgentRow::new(it, fleet.jobs())).collect();
     agents.retain(|agent| !agent.outside);
     // Skip detached services, because two containers of one tool would have identical labels.
     let tools = fleet.tools().await;

@@ -6,6 +6,9 @@ use super::outcome::Interruption;
 use super::{Jobs, Submission, reply};
 use crate::fleet::toolbox::Delegation;
 
+/// How the `sender` of such a job starts.
+pub(super) const SENDER: &str = "agent ";
+
 pub(super) async fn serve(jobs: Jobs, mut delegations: mpsc::UnboundedReceiver<Delegation>) {
     while let Some(delegation) = delegations.recv().await {
         actix::spawn(answer(jobs.clone(), delegation));
@@ -14,7 +17,7 @@ pub(super) async fn serve(jobs: Jobs, mut delegations: mpsc::UnboundedReceiver<D
 
 /// The job is cancelled if its caller gives the call up.
 async fn answer(jobs: Jobs, Delegation { from, to, prompt, mut answer }: Delegation) {
-    let submission = Submission { prompt, sender: format!("agent {from}"), once: None };
+    let submission = Submission { prompt, sender: format!("{SENDER}{from}"), once: None };
     let (id, follower) = match jobs.submit(&to, submission).await {
         Ok(submitted) => submitted,
         Err(error) => return drop(answer.send(Err(error.to_string()))),

@@ -89,13 +89,18 @@ impl Jobs {
             (agent.name.clone(), removed.remove(&agent.name).unwrap_or_else(|| Queue::new(agent)))
         });
         self.0.queues.replace(queues.collect());
-        removed.keys().for_each(|agent| self.cancel_queued(agent, StopReason::Removed));
+        removed.keys().for_each(|agent| drop(self.cancel_queued(agent, StopReason::Removed)));
     }
 
     /// Takes over the last daemon's jobs. Those that were running are interrupted.
     pub(super) fn resume(&self, jobs: Vec<(JobRow, usize)>) {
-        for (JobRow { id, agent, state, .. }, size) in jobs {
+        let mut ends = Vec::new();
+        for (JobRow { id, agent, state, sender, .. }, size) in jobs {
             let end = match (state, self.0.queues.borrow().get(&*agent)) {
+                // The call that waited for its reply ended with that daemon.
+                (JobState::Queued, _) if sender.starts_with(delegation::SENDER) => {
+                    Interruption::Cancelled.end(&agent)
+                }
                 (JobState::Queued, Some(queue)) => {
                     let runner = self.runner(queue, id, size, false);
                     self.0
@@ -112,10 +117,10 @@ impl Jobs {
             if let Some(queue) = self.0.queues.borrow().get(&*agent) {
                 queue.count_end(end.state);
             }
-            // If this fails, the next daemon ends the job in the same way.
-            let transcript = Transcript { chunks: Vec::new(), failure: end.failure.clone() };
-            drop(self.0.store.run(move |tables| tables.end_job(&id, &end, &transcript)));
+            ends.push((id, end));
         }
+        // If this fails, the next daemon ends the jobs in the same way.
+        drop(self.0.store.run(move |tables| tables.end_jobs(&ends)));
     }
 
     /// Returns once the job is on disk, with its id. The job does not depend on its follower, nor on
@@ -230,10 +235,24 @@ impl Jobs {
         if may_wait { queue.turn(SOLE).await } else { queue.turn_now(SOLE) }
     }
 
-    pub(crate) fn cancel_queued(&self, agent: &AgentName, reason: StopReason) {
-        let jobs = self.0.unfinished.borrow();
+    /// The future only waits until that is on disk, after which no later daemon runs these jobs.
+    /// One write does it, since a write for each job would keep the vault waiting. If that one fails,
+    /// each job still stores its own end.
+    pub(crate) fn cancel_queued(
+        &self,
+        agent: &AgentName,
+        reason: StopReason,
+    ) -> impl Future<Output = Result<(), StoreError>> + use<> {
+        let (jobs, why) = (self.0.unfinished.borrow(), Interruption::Stopped(reason));
         let queued = jobs.values().filter(|job| job.agent.name == *agent && !job.is_running.get());
-        queued.for_each(|job| job.interrupt(Interruption::Stopped(reason)));
+        let mut ends = Vec::new();
+        for job in queued {
+            job.interrupt(why);
+            ends.push((job.id.clone(), why.end(agent)));
+        }
+        self.0
+            .store
+            .run(move |tables| if ends.is_empty() { Ok(()) } else { tables.end_jobs(&ends) })
     }
 
     /// An agent's counts, and how many unfinished jobs it has.

@@ -26,13 +26,14 @@ use crate::run::fault::StopReason;
 const MAX_TEXT: usize = 1 << 20;
 
 pub(super) async fn answer(fleet: &Fleet, call: Call<'_>, events: Events) -> Result<(), Failure> {
+    let row = |agent: &Agent| AgentRow::new(agent, fleet.jobs());
     match call.method {
         AgentsList::NAME => call.respond::<AgentsList>(
-            fleet.agents().iter().filter(|agent| reaches(call, agent)).map(AgentRow::from),
+            fleet.agents().iter().filter(|agent| reaches(call, agent)).map(row),
         ),
         AgentsGet::NAME => {
             let AgentsGet { agent } = call.params()?;
-            call.respond::<AgentsGet>([AgentRow::from(&reach(fleet, call, &agent)?)])
+            call.respond::<AgentsGet>([row(&reach(fleet, call, &agent)?)])
         }
         AgentsLogs::NAME => {
             let AgentsLogs { agent, lines } = call.params()?;
@@ -59,9 +60,9 @@ pub(super) async fn answer(fleet: &Fleet, call: Call<'_>, events: Events) -> Res
             let AgentsStop { agent } = call.params()?;
             let agent = reach(fleet, call, &agent)?;
             call.audit(&agent.name);
-            fleet.jobs().cancel_queued(&agent.name, StopReason::Asked);
+            let cancelled = fleet.jobs().cancel_queued(&agent.name, StopReason::Asked);
             agent.stop(StopReason::Asked, Duration::ZERO).await;
-            Ok(())
+            Ok(cancelled.await?)
         }
         AgentsUrl::NAME => {
             let AgentsUrl { agent, renew } = call.params()?;

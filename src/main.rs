@@ -9,6 +9,7 @@ mod config;
 mod example;
 mod import;
 mod logging;
+mod login;
 mod orchestrator;
 mod pasted;
 mod registry;

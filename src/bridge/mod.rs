@@ -1,6 +1,7 @@
 //! The program of a tool that has a `url`. It runs in a container whose network is that one host,
 //! and adds only TLS and headers, so the proxy treats a remote server as it does any stock one.
 
+mod challenge;
 mod relay;
 mod sse;
 mod streamable;
@@ -12,6 +13,7 @@ use std::env;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::challenge::challenge;
 use self::upstream::Upstream;
 
 /// The environment variable that holds [`Remote`] as JSON. A URL may hold a key, and any user of
@@ -33,6 +35,9 @@ pub(crate) struct Remote {
     pub(crate) headers: BTreeMap<String, String>,
     /// By the secrets' names.
     pub(crate) secrets: BTreeMap<String, SecretPlace>,
+    /// A 401 means that the tool needs `purser login`.
+    #[serde(default)]
+    pub(crate) signs_in: bool,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

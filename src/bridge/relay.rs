@@ -15,6 +15,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
+use super::challenge::Challenged;
 use super::sse::{Events, Session};
 use super::streamable::Streamable;
 use super::{PORT, Transport, Upstream};
@@ -47,8 +48,10 @@ pub(super) async fn serve(upstream: Upstream, transport: Option<Transport>) -> R
     let handle = move |request| {
         let relay = serving.clone();
         async move {
-            let failed = |error| front::refusal(StatusCode::BAD_GATEWAY, &format!("{error}"));
-            relay.pass(request).await.unwrap_or_else(failed)
+            relay.pass(request).await.unwrap_or_else(|error| match error.downcast() {
+                Ok(challenged) => Challenged::response(challenged),
+                Err(error) => front::refusal(StatusCode::BAD_GATEWAY, &error.to_string()),
+            })
         }
     };
     // It listens until the bridge exits, since the proxy may kill a program whose port has closed.
@@ -80,10 +83,11 @@ impl Relay {
             if !may_be_sse || self.transport.get().is_some() {
                 return Ok(response);
             }
-            let Ok(Ok(events)) = Events::open(self.upstream.clone()).await else {
-                return Ok(response);
-            };
-            events
+            match Events::open(self.upstream.clone()).await {
+                Ok(Ok(events)) => events,
+                Err(error) if error.is::<Challenged>() => return Err(error),
+                _ => return Ok(response),
+            }
         };
         self.begin_sse(events).await?.pass(&head.method, body).await
     }

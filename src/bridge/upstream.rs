@@ -5,10 +5,12 @@ use std::{env, fmt};
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
+use purser_daemon::config::SignIn;
 use purser_wire::payload::broker::ERROR_HEADER;
-use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Certificate, Client, Method, Response, StatusCode, Url, redirect};
 
+use super::challenge::Challenged;
 use super::{AUTHORITY, Remote, SecretPlace, secret_variable};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
@@ -16,6 +18,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 pub(super) struct Upstream {
     pub(super) url: Url,
     client: Client,
+    signs_in: bool,
 }
 
 impl Upstream {
@@ -44,10 +47,12 @@ impl Upstream {
         let authorities =
             authorities.map(|(_, der)| Ok(Certificate::from_der(&hex::decode(der)?)?));
         let authorities: Vec<_> = authorities.collect::<Result<_>>()?;
-        if !authorities.is_empty() {
+        // With a login it is the broker that talks to the server.
+        if !authorities.is_empty() && env::var_os(SignIn::VARIABLE).is_none() {
             client = client.tls_certs_only(authorities);
         }
-        Ok(Self { url, client: client.build().context("cannot set up TLS")? })
+        let client = client.build().context("cannot set up TLS")?;
+        Ok(Self { url, client, signs_in: remote.signs_in })
     }
 
     /// `url` must be of the server's origin, since the request carries its secrets.
@@ -60,9 +65,12 @@ impl Upstream {
     ) -> Result<Response> {
         let request = self.client.request(method, url.clone()).headers(headers).body(body);
         let response = request.send().await.map_err(|error| self.broken(error))?;
-        match response.headers().get(ERROR_HEADER) {
-            Some(why) => Err(anyhow!("{}", String::from_utf8_lossy(why.as_bytes()))),
-            None => Ok(response),
+        let why = response.headers().get(ERROR_HEADER);
+        let why = why.map(|why| String::from_utf8_lossy(why.as_bytes()).into_owned());
+        match (Challenged::of(&response, why.as_deref()).filter(|_| self.signs_in), why) {
+            (Some(challenged), _) => Err(challenged.into()),
+            (None, Some(why)) => Err(anyhow!(why)),
+            (None, None) => Ok(response),
         }
     }
 
@@ -77,6 +85,7 @@ impl Upstream {
             300..400 => {
                 "a redirect is followed only within the origin, and only a 307 or a 308; set `url` to where it leads"
             }
+            403 if self.signs_in => "check what the account that signed in may do",
             401 | 403 => "check the tool's `secrets` and their values in the vault",
             200..300 | 400 | 404 | 405 => "check the tool's `url` and `transport`",
             _ => "try again later",
@@ -117,6 +126,9 @@ fn headers(remote: &Remote) -> Result<HeaderMap> {
         })?;
         value.set_sensitive(true);
         headers.insert(HeaderName::try_from(header)?, value);
+    }
+    if let Ok(placeholder) = env::var(SignIn::VARIABLE) {
+        headers.insert(AUTHORIZATION, format!("Bearer {placeholder}").try_into()?);
     }
     Ok(headers)
 }

@@ -59,7 +59,11 @@ pub(super) async fn run(args: Args, config: Option<&Path>) -> Result<()> {
         return output::line(format_args!("{place}. It was not tried, since a secret is missing."));
     }
     output::note(format_args!("Trying {name}. `purser logs {name}` has its output."));
-    let tried = async { trial::watched(&trial::daemon(&file.loaded).await?, agent, &name).await };
+    let tried = async {
+        let daemon = trial::daemon(&file.loaded).await?;
+        let trial = async || trial::watched(&daemon, agent, &name).await;
+        super::login::try_tool(&file.loaded, &daemon, (&**agent, &*name), false, trial).await
+    };
     if let Err(why) = tried.await {
         bail!(
             "{why:#}\n{place}, but does not work yet. Mend it there and run `purser reload`, or run \

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::client_file::ClientFile;
 use super::report::{self, Row, Status};
-use super::{UsageError, output, trial};
+use super::{UsageError, login, output, trial};
 use crate::clients::{self, Client, Served};
 use crate::config::{self, Loaded, Search};
 use crate::import::{self, Host, Imported, Listed};
@@ -183,12 +183,15 @@ async fn try_tools(
         };
         let (agent, config) =
             agents.of(server.project).context("its project has no agent; run `purser import`")?;
-        let tool = tool.insert(imported.tool_of(content, server, &host, config)?);
+        let tool = tool.insert(imported.tool_of(content, server, &host, config)?).as_str();
         // Such a server may list its tools to anyone, and refuse only the calls.
-        if let Some(key) = clients::login_key(server.entry) {
+        let (signs_in, other_login) = clients::logins(server.entry);
+        if let Some(key) = other_login {
             bail!("the client logs in to it with `{key}`, which is not carried over");
         }
-        trial::run(daemon, agent, tool, server.project.or(host.project())).await?;
+        let trial =
+            async || trial::run(daemon, agent, tool, server.project.or(host.project())).await;
+        login::try_tool(agents.loaded, daemon, (agent, tool), signs_in, trial).await?;
         Served::new(&agents.loaded.path, agent, Some(tool))
     };
     let trials = servers.iter().map(async |server| {

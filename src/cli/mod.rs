@@ -23,6 +23,7 @@ mod input;
 mod inside;
 mod jobs;
 mod lifecycle;
+mod login;
 mod logs;
 mod man;
 mod mcp;
@@ -96,6 +97,10 @@ enum Command {
     Outdated(upgrade::Outdated),
     /// Move tools to their newest versions. One whose new version fails keeps the old
     Upgrade(upgrade::Upgrade),
+    /// Sign in to a tool's server
+    Login(login::Login),
+    /// Delete a tool's login, and have its issuer revoke it
+    Logout(login::Owner),
     /// Check the config, and report what would keep an agent or a tool from starting
     Check,
     /// Check this host and the setup, and say how to fix each problem
@@ -215,6 +220,8 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Demo(args) => with_actors(demo::run(args)),
         Command::Import(args) => with_actors(import::run(args, config)),
         Command::Connect(args) => with_actors(connect::run(args, config)),
+        Command::Login(args) => with_actors(login::login(args, config)),
+        Command::Logout(args) => with_actors(login::logout(args, config)),
         Command::Disconnect(args) => disconnect::run(args),
         Command::Add(args) => with_actors(add::run(args, config)),
         Command::Remove(args) => with_actors(remove::remove(args, config)),

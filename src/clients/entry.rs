@@ -15,7 +15,7 @@ use super::Client;
 const LAUNCH_KEYS: &str = "type transport transportType command path args cwd env environment \
     envFile env_vars url httpUrl serverUrl uri headers http_headers env_http_headers \
     bearer_token_env_var scopes oauth_resource targetAudience targetServiceAccount";
-/// The keys with which a client logs in to a server. `import` does not carry them over.
+/// The keys with which a client logs in to a server. `import` carries over only OAuth settings.
 const LOGIN_KEYS: &str =
     "auth authProviderType bearer_token headersHelper http_headers_helper oauth";
 
@@ -76,10 +76,12 @@ fn text(path: &Path) -> Result<String> {
     text.with_context(|| format!("{} is not UTF-8; move it", path.display()))
 }
 
-/// The key with which the client logs in to this server, if it does.
-pub(crate) fn login_key(entry: &Value) -> Option<&'static str> {
+/// Whether the client signs in to this server with OAuth, and any other key with which it logs in.
+pub(crate) fn logins(entry: &Value) -> (bool, Option<&'static str>) {
     let is_on = |value: &Value| !value.is_null() && *value != false && value["enabled"] != false;
-    LOGIN_KEYS.split(' ').find(|key| is_on(&entry[key]))
+    let mut keys = LOGIN_KEYS.split(' ').filter(|key| is_on(&entry[key]));
+    let is_oauth = |key: &&str| ["auth", "oauth"].contains(key) && entry[key].is_object();
+    (keys.clone().any(|key| is_oauth(&key)), keys.find(|key| !is_oauth(key)))
 }
 
 fn is_launch_key(key: &str) -> bool {

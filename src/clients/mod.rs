@@ -15,7 +15,7 @@ use jsonc_parser::errors::ParseError;
 use serde_json::Value;
 
 pub(crate) use self::document::{Document, headless_table};
-pub(crate) use self::entry::{Served, login_key};
+pub(crate) use self::entry::{Served, logins};
 use crate::pasted;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -30,6 +30,7 @@ mod runtime;
 mod schedule;
 mod secrets;
 mod served;
+mod sign_in;
 mod source;
 #[cfg(test)]
 mod tests;

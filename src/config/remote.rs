@@ -19,7 +19,7 @@ use super::node::{Node, Table};
 use super::{hosts, secrets};
 use crate::bridge::{self, Remote, SecretPlace, Transport};
 
-pub(super) const KEYS: &[&str] = &["url", "transport", "headers", "ca_file"];
+pub(super) const KEYS: &[&str] = &["url", "transport", "headers", "ca_file", "oauth"];
 
 /// The keys of a container that mean something for the bridge's.
 const CONTAINER_KEYS: &[&str] = &["secrets", "provider", "memory", "start_timeout"];
@@ -56,6 +56,7 @@ pub(super) fn read(
         transport: table.read("transport", |node| node.one_of(TRANSPORTS))?,
         headers: table.table("headers")?.read_all(header_value)?,
         secrets: table.table("secrets")?.read_all(|node| secret(node, url))?,
+        signs_in: super::sign_in::applies(table)?,
     };
     check_header_names(table)?;
 

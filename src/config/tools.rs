@@ -64,6 +64,7 @@ fn tool(node: &Node, location: &Location) -> Checked<ToolConfig> {
     let sleep_after = table.read("sleep_after", |node| sleep_after(node, &container))?;
     Ok(ToolConfig {
         is_enabled: table.read("enabled", |node| node.one_of(SWITCH))?.unwrap_or(true),
+        sign_in: super::sign_in::read(table, &container)?,
         mounts: super::mounts::read(table, &container, lifetime)?,
         container,
         lifetime,

@@ -44,7 +44,7 @@ pub(super) struct Draft {
     tool: Tool,
     volumes: Vec<Volume>,
     denied: Vec<String>,
-    tables: [(&'static str, Table); 3],
+    tables: [(&'static str, Table); 4],
 }
 
 struct Volume {
@@ -66,11 +66,12 @@ impl Draft {
                 table: Table::new(),
                 secrets: Vec::new(),
                 foreign: Vec::new(),
+                client_secret: None,
                 notes: Vec::new(),
             },
             volumes: Vec::new(),
             denied: Vec::new(),
-            tables: ["env", "headers", "secrets"].map(|key| (key, Table::new())),
+            tables: ["env", "headers", "secrets", "oauth"].map(|key| (key, Table::new())),
         }
     }
 
@@ -159,13 +160,25 @@ impl Draft {
         while self.tool.secrets.iter().any(|secret| secret.name == name) {
             name.push('_');
         }
-        let value = match text.gap.as_ref().or(text.blank.as_ref()) {
-            None => Ok(Secret::from_text(&text.value)),
-            Some(gap) if *gap == text.value || text.value.is_empty() => Err(gap.clone()),
-            Some(gap) => Err(format!("the whole text that has {gap} in it")),
-        };
         self.set_in("secrets", &name, goes_to);
-        self.tool.secrets.push(Credential { name, place, value });
+        self.tool.secrets.push(Credential { name, place, value: secret_value(text) });
+    }
+
+    /// Returns the vault key.
+    pub(super) fn client_secret(&mut self, text: &Text) -> String {
+        let (key, place) =
+            (format!("{}/oauth-client-secret", self.tool.name), "client secret".into());
+        self.tool.client_secret =
+            Some(Credential { name: key.clone(), place, value: secret_value(text) });
+        key
+    }
+
+    pub(super) fn has_secrets(&self) -> bool {
+        !self.tool.secrets.is_empty()
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.tool.name
     }
 
     /// Adds a secret that the config refers to as `${NAME}`, and returns that text. `key` is the key
@@ -474,6 +487,14 @@ impl Draft {
         if !addresses.is_empty() {
             self.set_list("network", ["public".to_owned()].into_iter().chain(addresses).collect());
         }
+    }
+}
+
+fn secret_value(text: &Text) -> Result<Secret, String> {
+    match text.gap.as_ref().or(text.blank.as_ref()) {
+        None => Ok(Secret::from_text(&text.value)),
+        Some(gap) if *gap == text.value || text.value.is_empty() => Err(gap.clone()),
+        Some(gap) => Err(format!("the whole text that has {gap} in it")),
     }
 }
 

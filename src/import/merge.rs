@@ -92,6 +92,13 @@ impl<'a> Merge<'a> {
             // Each `tools` list that names the agent would get this tool in its place.
             return skip(format!("an agent is used as the tool {}; rename the server", tool.name));
         }
+        if let Some(secret) = tool.client_secret.as_ref().filter(|_| is_new)
+            && let Some(Some(held)) = self.vault.get(secret.name.as_str())
+            && secret.value.as_ref().ok() != Some(held)
+        {
+            // It would be sent to this server's issuer.
+            return skip(format!("the vault's {} is another client's; remove it", secret.name));
+        }
         let Agent { listed, bound } = self.agent(agent);
         let is_listed = listed.contains(&tool.name);
         let is_bound = |secret: &&Credential| bound.contains_key(&secret.name);
@@ -113,6 +120,9 @@ impl<'a> Merge<'a> {
         }
         for (secret, key) in tool.secrets.iter().zip(keys) {
             tool.notes.extend(self.bind(agent, secret, key));
+        }
+        if let Some(secret) = &tool.client_secret {
+            tool.notes.extend(secret.name.parse().ok().and_then(|key| self.deposit(secret, key)));
         }
         Ok(if is_new || !is_listed { Outcome::Added } else { Outcome::AlreadyThere })
     }
@@ -148,6 +158,10 @@ impl<'a> Merge<'a> {
             agent["bind"][&secret.name] = toml_edit::value(&*key);
             agent["bind"].as_inline_table_mut().into_iter().for_each(InlineTable::fmt);
         }
+        self.deposit(secret, key)
+    }
+
+    fn deposit(&mut self, secret: &Credential, key: VaultKey) -> Option<String> {
         let held = self.vault.entry(key.clone()).or_default();
         match (&*held, &secret.value) {
             (None, Ok(value)) => {

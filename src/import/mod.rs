@@ -21,6 +21,7 @@ mod published;
 mod remote;
 mod secrecy;
 mod services;
+mod sign_in;
 mod switches;
 #[cfg(test)]
 mod tests;
@@ -83,6 +84,8 @@ pub(crate) struct Tool {
     secrets: Vec<Credential>,
     /// The values in `table` that the user did not write.
     foreign: Vec<String>,
+    /// The secret of its OAuth client. Its `name` is its vault key, since no agent binds it.
+    client_secret: Option<Credential>,
     pub(crate) notes: Vec<String>,
 }
 

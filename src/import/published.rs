@@ -144,7 +144,7 @@ impl Inputs<'_> {
             self.fill(&remote.url, &Input { is_required: true, variables, ..Input::default() });
         let (url, mut headers) = (url?.unwrap_or_default(), self.table(&remote.headers)?);
         headers.append(&mut self.headers);
-        remote::carry(draft, &url, &remote.kind, headers)
+        remote::carry(draft, &url, &remote.kind, headers, Default::default())
     }
 
     fn table(&mut self, inputs: &[Input]) -> Result<Variables, Skip> {

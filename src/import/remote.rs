@@ -8,9 +8,14 @@ use super::draft::Draft;
 use super::entry::Entry;
 use super::host::{Text, Variables};
 use super::secrecy::{is_secret, is_secret_in_url};
+use super::sign_in::Settings;
 use super::{Skip, is_in, skip};
 
 const SCHEMES: &str = "bearer basic token";
+/// The options of `mcp-remote` that are left out together with the word after them.
+const WITH_VALUES: &str = "--auth-success-url --auth-timeout --bind-host --body-timeout \
+    --connect-timeout --header-command --header-command-timeout --header-file --ping-interval \
+    --token-endpoint";
 const PROXIES: &str = "HTTPS_PROXY https_proxy HTTP_PROXY http_proxy";
 
 pub(super) fn read(
@@ -27,7 +32,8 @@ pub(super) fn read(
     if let Some(variable) = entry.text(&["bearer_token_env_var"])? {
         headers.insert("Authorization".into(), host.expand(&format!("Bearer ${{{variable}}}"))?);
     }
-    carry(draft, url, kind, headers)
+    let sign_in = Settings::of_entry(draft, entry)?;
+    carry(draft, url, kind, headers, sign_in)
 }
 
 /// `arguments` are those of `mcp-remote`, which fills `variables` into its headers.
@@ -39,6 +45,7 @@ pub(super) fn read_bridge(
     let (mut url, mut kind, mut headers) = (None, "", Variables::new());
     let (mut unused, mut uses_proxy) =
         (variables.clone(), variables.contains_key("NODE_USE_ENV_PROXY"));
+    let (mut sign_in, mut port) = (Settings::default(), None);
     while let Some(word) = arguments.split_off_first() {
         match word.value.as_str() {
             "--header" => {
@@ -59,17 +66,25 @@ pub(super) fn read_bridge(
             "--enable-proxy" => uses_proxy = true,
             "--allow-http" | "--debug" | "--silent" => {}
             option if option.starts_with("--") => {
+                let value = arguments.first().map_or("", |value| &value.value);
+                if sign_in.read_option(draft, option, &mut arguments, |it| filled(it, variables))? {
+                    unused.retain(|name, _| !value.contains(&format!("${{{name}}}")));
+                    continue;
+                }
                 let name = option.split('=').next().unwrap_or_default();
                 draft.note(format!("its option {name} is left out"));
+                _ = arguments.split_off(..usize::from(is_in(WITH_VALUES, option)));
             }
-            _ => url = url.or(Some(word)),
+            _ if url.is_none() => url = Some(word),
+            number => port = port.or(number.parse().ok()),
         }
     }
     if uses_proxy {
         take_proxies(draft, &mut unused)?;
     }
     let Some(url) = url else { return skip("its mcp-remote has no URL") };
-    carry(draft, url, kind, headers)?;
+    sign_in.set_bridges_port(draft, port);
+    carry(draft, url, kind, headers, sign_in)?;
     unused.iter().try_for_each(|(name, text)| bridge_variable(draft, name, text))
 }
 
@@ -172,8 +187,10 @@ pub(super) fn carry(
     url: &Text,
     kind: &str,
     mut headers: Variables,
+    sign_in: Settings,
 ) -> Result<(), Skip> {
-    let mut has_login = set_url(draft, url, &mut headers)?;
+    let has_login = set_url(draft, url, &mut headers)?
+        || headers.keys().any(|name| name.eq_ignore_ascii_case("authorization"));
     if kind.eq_ignore_ascii_case("sse") {
         draft.set("transport", "sse");
     }
@@ -183,7 +200,6 @@ pub(super) fn carry(
             draft.set_in("headers", name, text.value.trim());
             continue;
         }
-        has_login = true;
         let mut goes_to = InlineTable::from_iter([("header", name)]);
         match text.split_once(' ').filter(|(it, _)| is_in(SCHEMES, &it.to_lowercase())) {
             Some((scheme, token)) => {
@@ -193,8 +209,5 @@ pub(super) fn carry(
             None => draft.secret(name, goes_to, &text),
         }
     }
-    if !has_login {
-        draft.note("if you logged in to it through a browser, that login is not carried over");
-    }
-    Ok(())
+    sign_in.write(draft, has_login)
 }

@@ -555,6 +555,37 @@ fn a_key_in_a_url_goes_to_the_vault_and_a_harmless_path_or_query_stays() {
 }
 
 #[test]
+fn oauth_settings_are_carried_over_from_a_client_and_from_mcp_remote() {
+    let home = Home::new();
+    let oauth = json!({ "clientId": "me", "clientSecret": "${MY_TOKEN}", "scopes": ["a", "b"], "callbackPort": 3118 });
+    let direct = json!({ "url": "https://a.test", "oauth": oauth });
+    let bridge = json!({ "command": "npx", "env": { "KEY": "plain" }, "args": [
+        "mcp-remote", "--auth-timeout", "60", "https://a.test", "9696", "--host", "127.0.0.1",
+        "--static-oauth-client-info", r#"{"client_id":"me","client_secret":"${KEY}"}"#,
+        "--static-oauth-client-metadata", r#"{"scope":"a b"}"#, "--authorize-param", "audience=x",
+        "--authorization-server", "https://sso.test",
+    ]});
+    home.expect_parts(direct.clone(), &["oauth.callback_port = 3118"]);
+    home.expect_parts(
+        bridge.clone(),
+        &[
+            r#"oauth.callback_url = "http://127.0.0.1:9696/oauth/callback""#,
+            r#"oauth.parameters = { audience = "x" }"#,
+            r#"oauth.issuer = "https://sso.test""#,
+        ],
+    );
+    for entry in [direct, bridge] {
+        let settings =
+            [r#"oauth.client_id = "me""#, r#"oauth.scopes = ["a", "b"]"#, "`purser login t`"];
+        home.expect_parts(entry.clone(), &settings);
+        let (config, deposits) = home.merge("", &[], &entry);
+        assert_eq!(deposits, ["t/oauth-client-secret=plain"]);
+        assert!(!config.contains("plain"), "{config}");
+        assert_eq!(home.merge("", &[("t/oauth-client-secret", "other")], &entry).0, "");
+    }
+}
+
+#[test]
 fn the_authorities_of_mcp_remote_are_kept_and_its_other_variables_are_reported() {
     let line = "NODE_EXTRA_CA_CERTS=../key.json DEBUG=1 npx mcp-remote --header A:b https://a.test";
     Home::new().expect_parts(

@@ -47,6 +47,7 @@ mod remote_servers;
 mod rotation;
 mod secrets;
 mod services;
+mod signing_in;
 mod stored;
 mod systemd;
 mod trust;

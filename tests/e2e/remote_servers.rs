@@ -15,8 +15,15 @@ const CERTIFY: &str = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -no
     -addext subjectAltName=DNS:localhost,IP:127.0.0.1 -addext basicConstraints=CA:FALSE
     -keyout key.pem -out cert.pem";
 
-fn port(server: &mut Running) -> String {
-    wait_for("the server's port", || {
+/// Writes `cert.pem` and `key.pem` for loopback.
+pub(crate) fn certify(purser: &Purser) {
+    let mut openssl = Command::new("openssl");
+    openssl.args(CERTIFY.split_whitespace()).current_dir(purser.path(""));
+    Running::spawn(openssl).ok();
+}
+
+pub(crate) fn first_line(server: &mut Running) -> String {
+    wait_for("the first line", || {
         assert!(server.is_running(), "{}", server.stderr());
         Some(server.stdout().split_once('\n')?.0.to_owned())
     })
@@ -25,13 +32,11 @@ fn port(server: &mut Running) -> String {
 /// The server, and a daemon with one tool and one agent for each name, path and extra keys.
 fn start(tools: &[(&str, &str, &str)]) -> (Running, Purser) {
     let mut purser = Purser::empty();
-    let mut openssl = Command::new("openssl");
-    openssl.args(CERTIFY.split_whitespace()).current_dir(purser.path(""));
-    Running::spawn(openssl).ok();
+    certify(&purser);
     let mut server = Command::new(fixture("venv").join("bin/python"));
     server.args([SCRIPT, "cert.pem", "key.pem"]).current_dir(purser.path(""));
     let mut server = Running::spawn(server);
-    let port = port(&mut server);
+    let port = first_line(&mut server);
 
     purser.write("ca.pem", &as_windows_saves(&purser.read("cert.pem")));
     let entries = tools.iter().map(|(name, path, keys)| {
@@ -114,7 +119,7 @@ fn the_transport_is_found_and_a_session_is_resumed_reopened_and_ended() {
     let mut server = Command::new("python3");
     server.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/remote_server.py"));
     let mut server = Running::spawn(server);
-    let port = port(&mut server);
+    let port = first_line(&mut server);
     let config = format!(
         "[tools]
         far = {{ url = 'http://localhost:{port}/sse', start_timeout = '2m' }}

@@ -26,5 +26,7 @@ pub use doors::api;
 pub use fleet::shutdown::Shutdown;
 pub use fleet::state_folder::StateFolder;
 pub use fleet::{DaemonError, Fleet, Reread};
+pub use resources::broker::send_for_sign_in;
 pub use resources::database::PrivateData;
 pub use resources::provider::{Dial, PullObserver};
+pub use resources::sign_in::{OAuthClient, StoredLogin};

@@ -246,6 +246,9 @@ pub enum Channel {
     /// Extension: one half of a connection to a host of a brokered secret. The provider opens its
     /// half with a [`Handover`](crate::payload::broker::Handover), and the client its own with the id.
     Broker,
+    /// Extension: a browser's [`Redirect`](crate::payload::redirect::Redirect), for a program that
+    /// listens on its container's loopback. The answer is `[0]` and the HTTP status, or `[1]E`.
+    Redirect,
     /// A tag that the protocol assigns and Purser does not serve.
     Unserved,
 }
@@ -273,6 +276,7 @@ const WITH_MCP: [(u8, Channel); 2] = [(134, Dialogue), (135, Response)];
 
 /// Opened only towards a tool, by the side that feeds it.
 const SLEEP: (u8, Channel) = (141, Sleep);
+const REDIRECT: (u8, Channel) = (155, Redirect);
 
 /// Opened by the side that feeds.
 const COPY_FILE: (u8, Channel) = (162, CopyFile);
@@ -398,6 +402,7 @@ impl Tags {
         WITH_MCP
             .into_iter()
             .chain(has(Secrets).then_some(SLEEP))
+            .chain(has(Secrets).then_some(REDIRECT))
             .filter(move |_| has(Notifications))
             .chain(EXEC.into_iter().filter(move |_| has(Secrets)))
             .chain(has(Secrets).then_some(COPY_FILE))

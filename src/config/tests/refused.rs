@@ -234,6 +234,14 @@ fn a_remote_servers_mistake_is_named_and_its_url_and_headers_are_not_shown() {
         (format!("{url}\nsecrets.S = {{}}"), "goes nowhere"),
         (format!("{url}\nsecrets.S.header = 'X: hunter2'"), "name alone"),
         (format!("{url}\nheaders.x = 'hunter2'\nsecrets.S.header = 'X'"), "given twice"),
+        ("oauth.client_id = 'a'".into(), "add `url`"),
+        (format!("{url}\noauth.client_secret = 'hunter2'"), "belongs in the vault"),
+        (format!("{url}\noauth = {{}}\nheaders.authorization = 'hunter2'"), "already gets in"),
+        (format!("{url}\noauth.client_secret_key = 'k'"), "add `client_id`"),
+        (format!("{url}\noauth.grant = 'client_credentials'"), "add `client_secret_key`"),
+        (format!("{url}\noauth.callback_port = 0"), "from 1 to 65535"),
+        (format!("{url}\noauth.callback_url = 'http://b.test:1/'"), "of this machine"),
+        (format!("{url}\noauth.parameters.state = 'a'"), "sets this parameter itself"),
     ] {
         let error = Saved::new(&format!("[tools.t]\n{keys}")).load().unwrap_err().to_string();
         assert!(error.contains(reason) && !error.contains("hunter2"), "{error}");

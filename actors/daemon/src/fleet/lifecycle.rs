@@ -18,13 +18,22 @@ pub enum State {
     Sleeping,
     /// Its container ended, and will be restarted after a delay.
     Backoff,
+    /// A tool waits for `purser login`.
+    #[serde(rename = "needs-login")]
+    NeedsLogin,
     /// It has no container.
     Stopped,
 }
 
 impl State {
-    pub(crate) const ALL: [Self; 5] =
-        [Self::Starting, Self::Running, Self::Sleeping, Self::Backoff, Self::Stopped];
+    pub(crate) const ALL: [Self; 6] = [
+        Self::Starting,
+        Self::Running,
+        Self::Sleeping,
+        Self::Backoff,
+        Self::NeedsLogin,
+        Self::Stopped,
+    ];
 }
 
 impl fmt::Display for State {

@@ -40,7 +40,7 @@ use self::plan::Plan;
 use self::shutdown::Shutdown;
 use self::state_folder::StateFolder;
 use self::supervisor::Supervisor;
-use self::tool::{ApiClient, Tool, ToolFactory};
+use self::tool::{ApiClient, Challenges, Tool, ToolFactory};
 use self::toolbox::AgentTool;
 use crate::base::config::{AgentName, Config, ContainerConfig, NotAProject, Project};
 use crate::base::store::Store;
@@ -124,7 +124,12 @@ impl Fleet {
         let logins = Logins::new(vault.clone());
         let broker = Broker::new(vault.clone(), logins.clone());
         let launcher = Rc::new(Launcher { providers, vault, logins, databases, broker });
-        let factory = ToolFactory { launcher, store: store.clone(), api_clients };
+        let factory = ToolFactory {
+            launcher,
+            store: store.clone(),
+            challenges: Challenges::default(),
+            api_clients,
+        };
         let fleet = Self(Rc::new(Inner {
             supervisor: Supervisor::start(factory.clone(), store.clone(), declared),
             factory,
@@ -269,6 +274,10 @@ impl Fleet {
 
     pub(crate) fn logins(&self) -> &Logins {
         &self.0.factory.launcher.logins
+    }
+
+    pub(crate) fn challenges(&self) -> &Challenges {
+        &self.0.factory.challenges
     }
 
     pub(crate) fn state_dir(&self) -> &Path {

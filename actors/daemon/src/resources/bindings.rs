@@ -70,6 +70,10 @@ impl Bindings {
         declaration.iter().map(want).collect()
     }
 
+    pub(crate) fn agent(&self) -> &AgentName {
+        &self.agent
+    }
+
     /// Each secret that is bound, with its key.
     pub(crate) fn keys(&self) -> Vec<(String, VaultKey)> {
         let bound = self.secrets.iter().filter_map(|(name, it)| Some((name, it.1.as_ref()?)));

@@ -6,5 +6,6 @@ pub(crate) mod broker;
 pub(crate) mod database;
 pub(crate) mod logins;
 pub(crate) mod provider;
+pub(crate) mod sign_in;
 pub(crate) mod user_settings;
 pub(crate) mod vault;

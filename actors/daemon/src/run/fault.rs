@@ -24,6 +24,8 @@ pub enum StopReason {
     Restart,
     #[error("its config changed")]
     Reconfigured,
+    #[error("its login changed")]
+    LoginChanged,
     #[error("it left the config")]
     Removed,
     #[error("it was unused for its idle time")]
@@ -39,7 +41,10 @@ pub enum StopReason {
 impl StopReason {
     /// Whether work that never reached the container should go on to the next one.
     pub(crate) fn has_successor(self) -> bool {
-        matches!(self, Self::Restart | Self::Reconfigured | Self::Idle | Self::Recalled)
+        matches!(
+            self,
+            Self::Restart | Self::Reconfigured | Self::LoginChanged | Self::Idle | Self::Recalled
+        )
     }
 }
 
@@ -59,6 +64,8 @@ pub(crate) enum Cause {
     KeptSecrets,
     #[error("the program did not list its tools ({0}); check that it is an MCP server")]
     NotListed(McpError),
+    #[error("{why}; sign in with `{command}`")]
+    NeedsLogin { why: String, command: String },
     /// An error that the provider, the proxy or the program sent.
     #[error(transparent)]
     Failed(Failure),
@@ -96,8 +103,10 @@ impl Cause {
 
     /// Whether trying again is useless until the operator acts.
     pub(crate) fn needs_operator(&self) -> bool {
-        matches!(self, Self::BindingError(_) | Self::Vault(_) | Self::UnfitValue(_))
-            || matches!(self, Self::Provider(e) if e.needs_operator())
+        matches!(
+            self,
+            Self::BindingError(_) | Self::Vault(_) | Self::NeedsLogin { .. } | Self::UnfitValue(_)
+        ) || matches!(self, Self::Provider(e) if e.needs_operator())
     }
 }
 
@@ -117,6 +126,10 @@ impl Fault {
             output: failure.output().skip(skipped).map(str::to_owned).collect(),
             cause: Cause::Failed(failure),
         }
+    }
+
+    pub(crate) fn needs_login(&self) -> bool {
+        matches!(self.cause, Cause::NeedsLogin { .. })
     }
 
     pub(crate) fn stop_reason(&self) -> Option<StopReason> {

@@ -7,6 +7,8 @@ use std::time::Duration;
 use actix::{Actor, Addr, AsyncContext};
 use futures_util::{Stream, stream};
 use purser_wire::payload::exec::ExecId;
+use purser_wire::payload::redirect::Redirect;
+use purser_wire::payload::{Failure, json, outcome};
 use purser_wire::tags::{Channel, Tags};
 use purser_wire::{Events, Replies, Scope};
 use tokio::sync::{oneshot, watch};
@@ -78,6 +80,15 @@ impl Run {
             () = begun.cancelled() => {}
         }
         Ok(Hold(pending))
+    }
+
+    /// Returns the HTTP status with which the program has answered.
+    pub(crate) async fn redirect(&self, redirect: &Redirect) -> Result<u16, Failure> {
+        let answer = self.open(Channel::Redirect, &json(redirect));
+        let unserved =
+            || Failure::new("program", "its container has ended, or its provider is too old");
+        let status = outcome::decode(&answer.one().await.map_err(|_| unserved())?)?;
+        serde_json::from_slice(&status).map_err(|_| unserved())
     }
 
     /// Checks that the program still answers, and ends the run if it does not.

@@ -49,6 +49,7 @@ impl Output {
             if status.output.len() == LAST_LINES {
                 status.output.pop_front();
             }
+            status.followers.get().map(|followers| followers.send(line.to_string()));
             status.output.push_back(line.into_owned());
             false
         });

@@ -1,10 +1,15 @@
 //! What a run shows to its owner.
 
 use std::collections::VecDeque;
+use std::sync::OnceLock;
 
 use purser_wire::payload::secret::Declaration;
+use tokio::sync::broadcast;
 
 use crate::run::fault::Fault;
+
+/// How many lines a follower of the output may fall behind.
+const LINES_KEPT: usize = 256;
 
 #[derive(Default)]
 pub(crate) struct RunStatus {
@@ -23,6 +28,19 @@ pub(crate) struct RunStatus {
     pub(crate) ending: Option<Fault>,
     /// The program's last lines. Watchers are not notified of changes.
     pub(crate) output: VecDeque<String>,
+    /// Gets each line, once someone has followed the output.
+    pub(super) followers: OnceLock<broadcast::Sender<String>>,
     /// The run has work. Watchers are notified only for an agent, whose idle time depends on this.
     pub(crate) is_busy: bool,
+}
+
+impl RunStatus {
+    /// The lines that the program prints from now on.
+    pub(crate) fn follow_output(&self) -> broadcast::Receiver<String> {
+        self.followers.get_or_init(|| broadcast::Sender::new(LINES_KEPT)).subscribe()
+    }
+
+    pub(crate) fn is_followed(&self) -> bool {
+        self.followers.get().is_some_and(|it| it.receiver_count() > 0)
+    }
 }

@@ -44,7 +44,7 @@ pub(super) async fn make(
 ) -> Result<Rc<Session>, Failure> {
     let outcome = negotiate(&transport, &carryover).await;
     let (protocol, info) = outcome.map_err(|failure| match failure {
-        Failure::Refused(reason) => {
+        Failure::Refused(reason) if !reason.asks_for_login() => {
             McpError::internal(format!("the program refused the MCP handshake: {reason}")).into()
         }
         // The program may have read the handshake, but not the exchanges that waited for it.
@@ -80,7 +80,12 @@ async fn negotiate(
             })
         }
         // If both fail, the error of `initialize` is more useful than "method not found".
-        Err(Failure::Refused(reason)) => discover(transport).await.map_err(|_| reason.into()),
+        Err(Failure::Refused(reason)) if !reason.asks_for_login() => {
+            discover(transport).await.map_err(|failure| match failure {
+                Failure::Refused(second) if second.asks_for_login() => second.into(),
+                _ => reason.into(),
+            })
+        }
         outcome => outcome,
     }
 }

@@ -6,6 +6,7 @@ mod exchanges;
 mod execs;
 mod info;
 mod messages;
+mod redirect;
 mod secrets;
 mod settle;
 
@@ -165,6 +166,7 @@ impl Begin {
                     responder.answer(outcome::ok(text.as_bytes()));
                 }
             }
+            Channel::Redirect => drop(actix::spawn(redirect::deliver(body, responder))),
             Channel::Info => responder.answer(info::answer()),
             Channel::Output => self.program.output.serve(responder),
             _ => {}

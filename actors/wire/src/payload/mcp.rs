@@ -63,9 +63,18 @@ impl McpError {
     /// Extension, from a proxy: the program ended before it read the request, so it is safe to send
     /// the request to the next container.
     pub const UNDELIVERED: i64 = -31000;
+    /// Extension, from the bridge of a `url` tool: the server has answered 401. The data is its
+    /// `WWW-Authenticate`.
+    pub const NEEDS_LOGIN: i64 = -31001;
+    /// The same for a 403 with `insufficient_scope`.
+    pub const NEEDS_SCOPE: i64 = -31002;
 
     pub fn new(code: i64, message: impl fmt::Display) -> Self {
         Self { code, message: message.to_string(), data: None }
+    }
+
+    pub fn asks_for_login(&self) -> bool {
+        matches!(self.code, Self::NEEDS_LOGIN | Self::NEEDS_SCOPE)
     }
 
     pub fn internal(message: impl fmt::Display) -> Self {

@@ -25,6 +25,7 @@ pub mod package;
 mod path;
 pub mod pod;
 pub mod provider;
+pub mod redirect;
 pub mod run;
 pub mod sandbox;
 pub mod secret;

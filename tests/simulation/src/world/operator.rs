@@ -20,6 +20,7 @@ enum Act {
     Subscribe(Role),
     Stop(usize),
     Restart(Role),
+    ChangeLogin(Role),
     EditContainer(Role),
     EditBindings(Role),
     /// Adds the tool to the agent's list, or takes it out.
@@ -35,7 +36,7 @@ impl World {
         let tool = self.rng.usize(..self.config.tools.len());
         let role = self.pick(&[Role::Agent(agent), self.config.tool(tool, agent)]);
         let edit = self.pick(&[EditContainer(role), EditBindings(role), EditTools(agent, tool)]);
-        let stop = self.pick(&[Stop(agent), Restart(role), Restart(role), ShutDownProvider]);
+        let stop = self.pick(&[Stop(agent), Restart(role), ChangeLogin(role), ShutDownProvider]);
         let other = self.pick(&[TimeOut, TimeOut, Subscribe(role)]);
         let act = self.pick(&[Call, Call, Call, Message, Message, other, stop, edit, EditVault]);
         self.log(Place::Operator, act);
@@ -44,10 +45,16 @@ impl World {
             Message => _ = self.message_any_agent(),
             TimeOut => self.time_out_any_call(),
             Stop(agent) => self.stop_agent(agent, StopReason::Asked, Duration::ZERO),
-            Restart(Role::Agent(agent)) => self.stop_agent(agent, StopReason::Restart, DRAIN),
+            Restart(Role::Agent(agent)) | ChangeLogin(Role::Agent(agent)) => {
+                self.stop_agent(agent, StopReason::Restart, DRAIN)
+            }
             Restart(tool) => {
                 let Some(tool) = self.find_tool(tool) else { return };
                 self.tell_tool(tool, |life, now| life.handle_restart(now, StopReason::Restart));
+            }
+            ChangeLogin(tool) => {
+                let Some(tool) = self.find_tool(tool) else { return };
+                self.tell_tool(tool, |life, now| life.handle_login_changed(now));
             }
             Subscribe(tool) => {
                 let Some(tool) = self.find_tool(tool) else { return };

@@ -9,7 +9,7 @@ use purser_wire::payload::egress::{Host, InvalidHost, Pattern};
 use purser_wire::payload::sandbox::Network;
 use url::Url;
 
-use super::{ContainerConfig, OAuth};
+use super::{ContainerConfig, OAuth, SignedIn};
 
 /// A secret of which the program gets only a placeholder.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -31,6 +31,8 @@ pub enum BrokeredKind {
     SigningKey,
     /// The vault's value is a login file, which the daemon refreshes.
     OAuth(Box<OAuth>),
+    /// The login that `purser login` made for a `url` tool.
+    SignedIn(Box<SignedIn>),
 }
 
 /// One item of a secret's `hosts`. It is displayed as an entry of `network`.

@@ -9,6 +9,7 @@ mod permissions;
 mod project;
 mod provider;
 mod schedule;
+mod sign_in;
 mod token_fields;
 
 use std::collections::BTreeMap;
@@ -38,6 +39,7 @@ pub use self::project::ProjectConfig;
 pub(crate) use self::project::{NotAProject, Project};
 pub use self::provider::{InvalidUrl, Placement, ProviderUrl, RemoteProvider};
 pub use self::schedule::{Cron, InvalidCron, Schedule};
+pub use self::sign_in::{GrantType, InsecureUrl, OAuthConfig, SignIn, SignedIn, is_loopback};
 pub use self::token_fields::TokenFields;
 
 pub(crate) use self::permissions::Target;
@@ -83,6 +85,8 @@ pub struct ToolConfig {
     pub keep_session: bool,
     /// Which of its tools agents get.
     pub filter: NameFilter,
+    /// Set for a tool that has a `url` and may sign in to it.
+    pub sign_in: Option<SignIn>,
     pub permissions: Vec<Grant>,
 }
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AccountRow, AgentRow, DatabaseRow, Edited, ImageRow, KeyListing, ProviderRow, PrunedRow, Pull,
-    TemplateRow, ToolRow, Usage, Version, VersionRow, VolumeRow,
+    TemplateRow, ToolRow, Usage, Version, VersionRow, VolumeRow, Watched,
 };
 use crate::base::config::VaultKey;
 use crate::base::job::{JobRow, RawChunk};
@@ -292,6 +292,25 @@ methods! {
     "postgres.delete": DatabasesDelete {
         scope: String,
     } -> ();
+
+    /// One response for each `WWW-Authenticate` with which the server has refused the tool since its
+    /// login last changed, oldest first.
+    "login.challenges": LoginChallenges {
+        tool: String,
+        server: String,
+    } -> String;
+
+    /// Restarts a tool that signs in by itself, and reports on it until the caller leaves.
+    "login.watch": LoginWatch {
+        tool: String,
+        agent: Option<String>,
+    } -> Watched;
+
+    /// Sends a GET to a URL on the loopback of a tool's container. One response: the HTTP status.
+    "login.redirect": LoginRedirect {
+        run: String,
+        url: String,
+    } -> u16;
 
     /// Stores a value. One response.
     "vault.insert": VaultInsert {

@@ -20,6 +20,7 @@ pub use crate::base::job::{JobRow, JobState, RawChunk};
 pub use crate::base::store::{Origin, Version};
 pub use crate::doors::gateway::UNAVAILABLE;
 pub use crate::doors::rows::*;
+pub use crate::fleet::tool::Watched;
 pub use crate::resources::database::DatabaseRow;
 pub use crate::resources::vault::{Edited, KeyListing, MAX_VALUE, REFRESH, SlotListing};
 

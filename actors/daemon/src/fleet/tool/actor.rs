@@ -11,6 +11,7 @@ use futures_util::future::join_all;
 use futures_util::{FutureExt, StreamExt, stream};
 use purser_mcp::notice;
 use purser_wire::Link;
+use purser_wire::payload::mcp::McpError;
 use purser_wire::payload::outcome;
 use purser_wire::tags::{Channel, Exchange};
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
@@ -20,14 +21,14 @@ use super::catalog::{Cached, Fetched, LISTS, Offer};
 use super::deploy::{self, first_listing};
 use super::lifecycle::{Action, LIST_WAIT, Waiter};
 use super::stored::{self, Key, Recalled};
-use super::{Assignment, ToolFactory, ToolStatus, listing, subscriptions};
+use super::{Assignment, Challenges, ToolFactory, ToolStatus, listing, subscriptions};
 use crate::base::config::Lifetime;
 use crate::base::deadline::Deadline;
 use crate::base::store::Store;
 use crate::base::template::TemplateId;
 use crate::fleet::lifecycle::Change;
 use crate::resources::blueprint::Blueprint;
-use crate::run::fault::{Fault, StopReason};
+use crate::run::fault::{Cause, Fault, StopReason};
 use crate::run::launcher::{Launch, Launcher, Role};
 use crate::run::{Run, Work};
 
@@ -46,6 +47,8 @@ pub(super) enum Event {
     Held,
     Released,
     Fetched(Fetched),
+    Challenged(McpError),
+    Authorized,
     Dropped,
     // From the store.
     Prepared(Box<Prepared>),
@@ -69,6 +72,7 @@ pub(super) struct Prepared {
     blueprint: Blueprint,
     key: Option<Key>,
     recalled: Option<Recalled>,
+    has_own_login: bool,
 }
 
 impl Message for Event {
@@ -79,6 +83,7 @@ impl Message for Event {
 pub(super) struct ServiceTool {
     launcher: Rc<Launcher>,
     store: Store,
+    challenges: Challenges,
     status: watch::Sender<ToolStatus>,
     notifications: broadcast::Sender<Bytes>,
     daemon_connections: mpsc::UnboundedSender<Link>,
@@ -144,6 +149,7 @@ impl ServiceTool {
                 daemon_connections,
                 launching: None,
                 store,
+                challenges: factory.challenges.clone(),
                 key: None,
                 secrets: None,
                 saving: None,
@@ -193,6 +199,14 @@ impl ServiceTool {
                     self.save(status, ctx);
                 }
             }
+            Event::Challenged(refusal) => {
+                self.challenges.note(&status.assignment, &refusal);
+                if refusal.code == McpError::NEEDS_LOGIN {
+                    let cause = status.needs_login(&refusal);
+                    status.life.handle_unauthorized(cause.into());
+                }
+            }
+            Event::Authorized => life.handle_authorized(),
             Event::Prepared(prepared) => self.prepared(*prepared, status, ctx),
             Event::SecretsChecked(secrets) => self.secrets_checked(secrets, now, status),
             Event::Saved => {
@@ -234,7 +248,15 @@ impl ServiceTool {
                 self.relist(status, ctx);
             }
             Event::Relisted(lists) => self.relisted(lists, status, ctx),
-            Event::Ended(fault) => life.handle_ended(now, fault, fastrand::f64()),
+            Event::Ended(fault) => {
+                if let Cause::NotListed(refusal) = &fault.cause
+                    && status.is_challenge(refusal)
+                {
+                    self.challenges.note(&status.assignment, refusal);
+                }
+                let fault = status.blame_login(fault);
+                status.life.handle_ended(now, fault, fastrand::f64());
+            }
             Event::VaultEdited => {
                 life.handle_secrets_changed(now);
                 self.check_secrets(status, ctx);
@@ -248,6 +270,7 @@ impl ServiceTool {
             (Action::Launch, _) => self.begin(self.prepare(status.assignment.clone()), ctx),
             (Action::Ended(end, fault, backoff), run) => {
                 let next = match backoff {
+                    _ if status.life.needs_login() => String::new(),
                     Some(backoff) => format!("; back-off {backoff:.1?}"),
                     None => "; starting it again".to_owned(),
                 };
@@ -305,12 +328,19 @@ impl ServiceTool {
                 Some(key) => key.recall(&store).await,
                 None => None,
             };
-            Ok(Event::Prepared(Box::new(Prepared { blueprint, key, recalled })))
+            // This comes after the key, so a login that is stored meanwhile is seen as a change.
+            let (signed_in, has_own_login) = assignment.signed_in(&launcher.vault).await;
+            let blueprint = match signed_in {
+                Some(assignment) => assignment.blueprint(&launcher, &span, drop).await?,
+                None => blueprint,
+            };
+            Ok(Event::Prepared(Box::new(Prepared { blueprint, key, recalled, has_own_login })))
         }
     }
 
     fn prepared(&mut self, prepared: Prepared, status: &mut ToolStatus, ctx: &mut Context<Self>) {
-        let Prepared { blueprint, key, recalled } = prepared;
+        let Prepared { blueprint, key, recalled, has_own_login } = prepared;
+        status.has_own_login = has_own_login;
         let is_other_image = self
             .key
             .as_ref()
@@ -389,7 +419,7 @@ impl ServiceTool {
 
     fn check_secrets(&self, status: &ToolStatus, ctx: &mut Context<Self>) {
         if self.secrets.is_some() {
-            let secrets = stored::secrets(&self.store, &status.assignment.bindings);
+            let secrets = stored::secrets(&self.store, &status.assignment);
             ctx.add_message_stream(secrets.map(Event::SecretsChecked).into_stream());
         }
     }
@@ -403,6 +433,11 @@ impl ServiceTool {
         if status.is_listed() {
             self.announce(status.catalog.drop_lists());
             status.life.handle_wanted(now);
+        }
+        // The server's session belongs to the old login.
+        if status.assignment.definition.sign_in().is_some() {
+            self.challenges.forget(&status.assignment);
+            status.life.handle_login_changed(now);
         }
     }
 

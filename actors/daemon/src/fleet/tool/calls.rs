@@ -181,12 +181,15 @@ impl Tool {
                 outcome if call.should_retry(&outcome) => {}
                 // An empty answer means that the proxy does not support dialogues.
                 Outcome::Answered(answer) if answer.is_empty() => request = request.fall_back()?,
-                Outcome::Answered(answer) => return decode_answer(&answer),
+                Outcome::Answered(answer) => {
+                    return self.check_login(request.exchange, decode_answer(&answer));
+                }
                 Outcome::Refused(why) => {
                     return Err(self.error(format_args!("cannot be called: {why}")));
                 }
                 Outcome::Lost | Outcome::Undelivered => {
                     let why = run.ended().await;
+                    let why = self.status().blame_login(why);
                     return Err(self
                         .error(format_args!("ended during the call, which may have run: {why}")));
                 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tracing::Span;
 
 use crate::base::config::{
-    AgentName, Grant, Lifetime, NameFilter, Project, ServiceScope, ToolConfig,
+    AgentName, Grant, Lifetime, NameFilter, Project, ServiceScope, SignIn, ToolConfig,
 };
 use crate::base::template::TemplateId;
 use crate::fleet::lifecycle::Change;
@@ -84,6 +84,10 @@ impl Definition {
 
     pub(super) fn keeps_session(&self) -> bool {
         matches!(self, Self::Listed(tool) if tool.keep_session)
+    }
+
+    pub(super) fn sign_in(&self) -> Option<&SignIn> {
+        if let Self::Listed(tool) = self { tool.sign_in.as_ref() } else { None }
     }
 
     /// `None` if agents get all of its tools.

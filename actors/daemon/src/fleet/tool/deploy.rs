@@ -32,7 +32,8 @@ const MAX_INSTRUCTIONS: usize = 32 << 10;
 const NO_PARAMS: Bytes = Bytes::from_static(b"null");
 
 /// Sends its requests before it returns, so that they precede any call. If no list of tools comes,
-/// it stops the run with the reason. Time spent waiting for a secret does not count against `limit`.
+/// it stops the run with the reason. Time spent waiting for a secret or for `purser login` does not
+/// count against `limit`.
 pub(super) fn first_listing(run: Run, limit: Duration) -> impl Future<Output = Option<Offer>> {
     let [tools, others @ ..] = LISTS.map(|(exchange, _)| fetch(&run, exchange).boxed_local());
     let description = ask(&run, Exchange::Describe, NO_PARAMS);
@@ -67,11 +68,12 @@ async fn await_tools(
     let why = loop {
         match timeout(limit, &mut tools).await {
             Ok(Ok(listing)) => return Some(listing),
+            Ok(Err(error)) if error.asks_for_login() => break Cause::NotListed(error),
             Ok(Err(error)) => {
                 timeout(EXIT_WAIT, run.ended()).await.err()?;
                 break Cause::NotListed(error);
             }
-            Err(_) if run.status().waiting.is_some() => {}
+            Err(_) if run.status().waiting.is_some() || run.status().is_followed() => {}
             Err(_) => break Cause::StartTimeout(limit),
         }
     };

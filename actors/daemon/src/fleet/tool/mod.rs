@@ -9,6 +9,7 @@ mod deploy;
 mod holds;
 pub(crate) mod lifecycle;
 pub(crate) mod listing;
+mod login;
 mod mend;
 mod mounted_file;
 mod stored;
@@ -31,6 +32,8 @@ use self::catalog::Catalog;
 pub(crate) use self::definition::{Assignment, Definition};
 pub(crate) use self::holds::Session;
 use self::lifecycle::{Lifecycle, Waiter};
+pub(crate) use self::login::Challenges;
+pub use self::login::Watched;
 pub(crate) use self::stored::forget_removed;
 pub(crate) use self::tasks::TaskOwner;
 use self::tasks::Tasks;
@@ -58,6 +61,8 @@ pub(crate) struct ToolStatus {
     fetching: Option<String>,
     /// Its stored lists may be found in a moment.
     is_recalling: bool,
+    /// Its agent has a login of its own for it.
+    has_own_login: bool,
     catalog: Catalog,
 }
 
@@ -89,6 +94,7 @@ pub(crate) struct ApiClient {
 pub(crate) struct ToolFactory {
     pub(crate) launcher: Rc<Launcher>,
     pub(crate) store: Store,
+    pub(crate) challenges: Challenges,
     /// The API serves each tool that is sent here.
     pub(crate) api_clients: mpsc::UnboundedSender<ApiClient>,
 }
@@ -103,6 +109,7 @@ impl ToolFactory {
             run: None,
             fetching: None,
             is_recalling: true,
+            has_own_login: false,
             catalog: Catalog::default(),
         });
         let (connect, connections) = mpsc::unbounded_channel();

@@ -12,7 +12,6 @@ use super::catalog::Offer;
 use super::{Assignment, Definition};
 use crate::base::config::Config;
 use crate::base::store::{ListOwner, MAX_LISTS, Store, StoredLists};
-use crate::resources::bindings::Bindings;
 use crate::resources::blueprint::Blueprint;
 use crate::resources::database::DatabaseScope;
 
@@ -46,7 +45,7 @@ impl Key {
         Some(Self {
             owner: owner(assignment)?,
             container: format!("{version} {image} {container:?}"),
-            secrets: secrets(store, &assignment.bindings).await?,
+            secrets: secrets(store, assignment).await?,
         })
     }
 
@@ -91,12 +90,14 @@ pub(super) async fn may_exist(store: &Store, assignment: &Assignment) -> bool {
     store.run(move |tables| tables.has_lists(&owner)).await.unwrap_or(false)
 }
 
-/// Text that changes when a secret is bound to another key, or the operator changes its value.
+/// Text that changes when a secret is bound to another key, or the operator changes its value or
+/// the login.
 pub(super) fn secrets(
     store: &Store,
-    bindings: &Bindings,
+    assignment: &Assignment,
 ) -> impl Future<Output = Option<String>> + use<> {
-    let keys = bindings.keys();
+    let mut keys = assignment.bindings.keys();
+    keys.extend(assignment.login_keys().map(|key| (String::new(), key)));
     store.run(move |tables| {
         let edits = keys.iter().map(|(_, key)| tables.last_edit(key).ok());
         Some(format!("{keys:?} {:?}", edits.collect::<Option<Vec<_>>>()?))

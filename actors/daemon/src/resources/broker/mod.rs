@@ -22,6 +22,7 @@ mod placeholder;
 mod refusal;
 mod route;
 mod session;
+mod sign_in;
 mod swap;
 mod upstream;
 mod websocket;
@@ -35,7 +36,9 @@ use self::credential::Credential;
 use self::key::Key;
 use self::oauth::{AllPlaceholders, OAuthLogin};
 pub(crate) use self::session::Session;
-use crate::base::config::{Brokered, BrokeredKind};
+use self::sign_in::ServerLogin;
+pub use self::sign_in::send_for_sign_in;
+use crate::base::config::{Brokered, BrokeredKind, SignedIn};
 use crate::resources::logins::Logins;
 use crate::resources::vault::{Holder, Vault};
 
@@ -78,6 +81,11 @@ impl Broker {
             BrokeredKind::Key | BrokeredKind::SigningKey => {
                 Rc::new(Key::new(name, self.vault.clone()))
             }
+            BrokeredKind::SignedIn(login) => Rc::new(ServerLogin {
+                login: SignedIn::clone(login),
+                logins: self.logins.clone(),
+                vault: self.vault.clone(),
+            }),
             BrokeredKind::OAuth(config) => {
                 let (logins, placeholders) = (self.logins.clone(), self.placeholders.clone());
                 Rc::new(OAuthLogin::new(name, config, holder, logins, placeholders))

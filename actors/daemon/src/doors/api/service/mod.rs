@@ -10,6 +10,7 @@ mod logs;
 mod postgres;
 mod projects;
 mod providers;
+mod sign_in;
 mod state;
 mod tools;
 mod vault;
@@ -164,6 +165,7 @@ impl Service {
                 projects::enter(fleet, call).await
             }
             ("images", Some(fleet)) => images::answer(fleet, call).await,
+            ("login", Some(fleet)) => sign_in::answer(fleet, call, events).await,
             ("postgres", Some(fleet)) => postgres::answer(fleet.databases(), call).await,
             (_, Some(fleet)) => daemon::answer(fleet, call).await,
         }

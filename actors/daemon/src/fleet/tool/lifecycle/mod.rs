@@ -16,6 +16,9 @@
 //! A tool that may sleep and has stored lists goes from its first `Starting` to `Dormant`, with no
 //! container, and back at its first call.
 //!
+//! A start that lacks a login is not repeated on a timer. The tool is `NeedsLogin` until the vault
+//! changes or someone asks for it.
+//!
 //! A restart or a stop is taken in every state. The first restart after a failure skips `Backoff`.
 //! A new container starts only when the old one is gone, so there are never two.
 //!
@@ -61,6 +64,7 @@ enum Phase {
     Backoff {
         until: Instant,
     },
+    NeedsLogin,
     Replacing,
     Stopping {
         was_running: bool,
@@ -206,7 +210,7 @@ impl Lifecycle {
         self.clear_fault(now);
         self.is_unused = false;
         match self.phase {
-            Phase::Backoff { .. } | Phase::Dormant => self.start_afresh(),
+            Phase::Backoff { .. } | Phase::NeedsLogin | Phase::Dormant => self.start_afresh(),
             Phase::Starting { .. } | Phase::Running { .. } => {
                 self.stop(Phase::Replacing, reason, DRAIN);
             }
@@ -216,7 +220,9 @@ impl Lifecycle {
 
     /// The tool should not run until it is assigned again.
     pub fn handle_stop(&mut self, reason: StopReason, drain: Duration) {
-        if let Phase::Stopped | Phase::Backoff { .. } | Phase::Dormant = self.phase {
+        if let Phase::Stopped | Phase::Backoff { .. } | Phase::NeedsLogin | Phase::Dormant =
+            self.phase
+        {
             (self.phase, self.fault) = (Phase::Stopped, Some(reason.into()));
             self.actions.push_back(Action::ConfirmStop);
         } else {
@@ -230,9 +236,33 @@ impl Lifecycle {
             *is_stale = true;
             self.clear_fault(now);
         }
+        self.handle_authorized();
         // An install has no secrets.
         if !self.fault.as_ref().is_some_and(|fault| fault.cause.is_failed_install()) {
             self.end_backoff(now);
+        }
+    }
+
+    /// The tool has another login or none, so its lists count no longer.
+    pub fn handle_login_changed(&mut self, now: Instant) {
+        self.has_listed = false;
+        self.handle_restart(now, StopReason::LoginChanged);
+    }
+
+    /// The server has refused a call for lack of a login. The container stays, since the server
+    /// may take other calls.
+    pub fn handle_unauthorized(&mut self, fault: Fault) {
+        if matches!(self.phase, Phase::Starting { .. } | Phase::Running { .. })
+            && self.run.is_some()
+        {
+            self.fault = Some(fault);
+        }
+    }
+
+    /// The server has taken a call.
+    pub fn handle_authorized(&mut self) {
+        if self.is_running() {
+            self.fault = None;
         }
     }
 
@@ -244,7 +274,7 @@ impl Lifecycle {
     }
 
     fn end_backoff(&mut self, now: Instant) {
-        if let Phase::Backoff { .. } = self.phase {
+        if let Phase::Backoff { .. } | Phase::NeedsLogin = self.phase {
             self.clear_fault(now);
             self.start();
         }
@@ -291,7 +321,9 @@ impl Lifecycle {
     pub fn handle_listed(&mut self, now: Instant) -> bool {
         let Phase::Starting { .. } = self.phase else { return false };
         self.phase = Phase::Running { since: now };
-        (self.has_listed, self.is_broken, self.fault) = (true, false, None);
+        (self.has_listed, self.is_broken) = (true, false);
+        // A call can be refused before the other lists have come.
+        self.fault.take_if(|fault| !fault.needs_login());
         self.update_sleep();
         true
     }
@@ -299,7 +331,7 @@ impl Lifecycle {
     /// The run has ended, or its launch has failed. `jitter` is a random number from 0 to 1.
     pub fn handle_ended(&mut self, now: Instant, fault: Fault, jitter: f64) {
         let (end, fault) = match self.phase {
-            Phase::Stopped | Phase::Backoff { .. } | Phase::Dormant => return,
+            Phase::Stopped | Phase::Backoff { .. } | Phase::NeedsLogin | Phase::Dormant => return,
             Phase::Replacing | Phase::Stopping { .. } => return self.stopped(fault),
             Phase::Running { since } => {
                 if now - since >= STABLE_AFTER {
@@ -315,7 +347,9 @@ impl Lifecycle {
         };
         let mut backoff = None;
         let is_install = fault.cause.is_failed_install();
-        if is_install || self.phase != (Phase::Starting { is_stale: true }) {
+        let counts = is_install || self.phase != (Phase::Starting { is_stale: true });
+        let needs_login = counts && fault.needs_login();
+        if counts {
             if end != End::Crashed {
                 self.failed_starts += 1;
                 self.is_broken = !self.has_listed || fault.cause.needs_operator();
@@ -325,9 +359,10 @@ impl Lifecycle {
             backoff = backoff_after(self.failures, is_install, jitter);
         }
         self.run = None;
-        self.restarts += 1;
+        self.restarts += u32::from(!needs_login);
         self.actions.push_back(Action::Ended(end, fault, backoff));
         match backoff {
+            _ if needs_login => self.phase = Phase::NeedsLogin,
             Some(backoff) => self.phase = Phase::Backoff { until: now + backoff },
             None => self.start(),
         }
@@ -421,6 +456,7 @@ impl Lifecycle {
     /// The state to show, given whether the run's program is asleep.
     pub fn state(&self, is_asleep: bool) -> State {
         match self.phase {
+            _ if self.needs_login() => State::NeedsLogin,
             _ if self.is_running() && is_asleep => State::Sleeping,
             _ if self.is_running() => State::Running,
             Phase::Dormant => State::Sleeping,
@@ -433,6 +469,11 @@ impl Lifecycle {
     /// Whether it has a run that has listed its tools, and that is not being replaced.
     pub fn is_running(&self) -> bool {
         matches!(self.phase, Phase::Running { .. } | Phase::Stopping { was_running: true })
+    }
+
+    /// Whether its start, or the latest call, lacked a login.
+    pub fn needs_login(&self) -> bool {
+        self.fault.as_ref().is_some_and(Fault::needs_login)
     }
 
     /// Whether it has no container, and will start none until it is assigned.
@@ -467,7 +508,8 @@ impl Lifecycle {
 
     /// A call waits through restarts, unless the tool is stopped or broken.
     pub fn route(&self, call: &mut Waiter) -> Route {
-        let has_failed = self.deadline().is_some() || self.failed_starts > call.failed_starts;
+        let is_down = matches!(self.phase, Phase::Backoff { .. } | Phase::NeedsLogin);
+        let has_failed = is_down || self.failed_starts > call.failed_starts;
         if self.is_stopped() || (self.is_broken && has_failed) || call.sends == MAX_SENDS {
             Route::Fail
         } else if self.run.is_none() || self.run == call.missed_by {

@@ -41,6 +41,33 @@ fn the_first_restart_is_immediate_and_later_ones_back_off_up_to_a_cap_for_ever()
     assert_eq!(crash(&mut tool, now, 1.0).as_millis(), 22_500);
 }
 
+fn no_login() -> Fault {
+    Cause::NeedsLogin { why: "401".into(), command: "purser login t".into() }.into()
+}
+
+#[test]
+fn a_start_that_lacks_a_login_fails_calls_and_is_repeated_only_when_the_vault_changes() {
+    let (mut tool, now) = launching();
+    tool.handle_ended(now, no_login(), 0.0);
+    assert!(!actions(&mut tool, now + LONGEST_BACKOFF).contains(&Action::Launch));
+    assert_eq!((tool.state(false), tool.deadline()), (State::NeedsLogin, None));
+    assert_eq!(tool.route(&mut tool.waiter()), Route::Fail);
+    tool.handle_secrets_changed(now);
+    assert_eq!(actions(&mut tool, now), [Action::Launch]);
+    assert_eq!(tool.route(&mut tool.waiter()), Route::Wait);
+}
+
+#[test]
+fn a_tool_whose_call_lacked_a_login_takes_other_calls_and_is_replaced_at_the_login() {
+    let (mut tool, now) = running();
+    tool.handle_unauthorized(no_login());
+    assert_eq!(tool.state(false), State::NeedsLogin);
+    assert_eq!(tool.route(&mut tool.waiter()), Route::Send);
+    tool.handle_login_changed(now);
+    assert_eq!(actions(&mut tool, now), [Action::Stop(StopReason::LoginChanged, DRAIN)]);
+    assert_eq!(tool.state(false), State::Starting);
+}
+
 #[test]
 fn a_failed_install_waits_minutes_whatever_the_vault_does_and_a_restart_ends_the_wait() {
     let (mut tool, mut now) = launching();

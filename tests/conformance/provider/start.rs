@@ -26,7 +26,7 @@ async fn the_begin_carries_the_arguments_verbatim_and_the_template() {
     for kind in [AGENT, TOOL] {
         let mut host = Host::new();
         let request = r#"{"image":{"digest":"d"},"template":"9c","memory":1,"disk":1,
-            "arguments":{"b": 1.50, "a":[]},"sandbox":{"image":"host"}}"#;
+            "arguments":{"b": 1.50, "a":[]},"sandbox":{"image":"host","network":"none"}}"#;
         let _client = host.request(tagged(kind.endpoint, request)).await;
         let expected = r#"{"arguments":{"b": 1.50, "a":[]},"template":"9c"}"#;
         assert_eq!(host.start().await.2, tagged(kind.endpoint, expected));

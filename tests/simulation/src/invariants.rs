@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use purser_daemon::rules::run::{Action, Event, JobId};
+use purser_daemon::rules::run::{Action, Event, WorkId};
 use purser_daemon::rules::tool::Route;
 use purser_daemon::rules::{End, State, StopReason, agent};
 use purser_wire::payload::begin::BeginResponse;
@@ -39,10 +39,10 @@ pub struct Observed {
     active: BTreeSet<Place>,
     /// The logins that the vault has handed out spent, with a flag.
     flagged: BTreeSet<usize>,
-    has_run: BTreeSet<JobId>,
+    has_run: BTreeSet<WorkId>,
     /// The calls that each run has sent to its container, and not finished.
-    in_flight: BTreeSet<(RunId, JobId)>,
-    overlapping: BTreeSet<JobId>,
+    in_flight: BTreeSet<(RunId, WorkId)>,
+    overlapping: BTreeSet<WorkId>,
 }
 
 /// Logins.
@@ -152,11 +152,11 @@ impl World {
 
 /// Calls.
 impl World {
-    pub fn check_delivery(&mut self, run: RunId, job: JobId) {
-        require!(job >= LISTING || self.observed.has_run.insert(job), "{job:?} runs twice");
+    pub fn check_delivery(&mut self, run: RunId, item: WorkId) {
+        require!(item >= LISTING || self.observed.has_run.insert(item), "{item:?} runs twice");
         let secrets = &self.entry(run).secrets;
         let is_fed = secrets.is_empty() || self.observed.fed.contains(&run);
-        require!(is_fed, "run {run} gets {job:?} before its secrets");
+        require!(is_fed, "run {run} gets {item:?} before its secrets");
         for secret in secrets.iter().filter(|_| self.stage == Stage::LastCalls) {
             let token = Token::of(&self.programs[run].values[&secret.name]);
             let mut bound = self.disk.current().filter(|(key, ..)| **key == secret.key);
@@ -164,19 +164,19 @@ impl World {
         }
     }
 
-    pub fn note_answer(&mut self, run: RunId, job: JobId) {
-        self.observed.last_work.extend((job < LISTING).then_some((run, self.now)));
+    pub fn note_answer(&mut self, run: RunId, item: WorkId) {
+        self.observed.last_work.extend((item < LISTING).then_some((run, self.now)));
     }
 
     pub fn check_run_action(&mut self, run: RunId, action: &Action) {
         let Observed { in_flight, overlapping, .. } = &mut self.observed;
         match *action {
-            Action::Send(job) if job < LISTING => {
+            Action::Send(item) if item < LISTING => {
                 let others = in_flight.iter().filter(|(other, _)| *other == run);
-                overlapping.extend(others.flat_map(|(_, other)| [job, *other]));
-                in_flight.insert((run, job));
+                overlapping.extend(others.flat_map(|(_, other)| [item, *other]));
+                in_flight.insert((run, item));
             }
-            Action::Finish(job, _) => drop(in_flight.remove(&(run, job))),
+            Action::Finish(item, _) => drop(in_flight.remove(&(run, item))),
             Action::Sleep => self.check_unused(run),
             _ => {}
         }
@@ -195,7 +195,7 @@ impl World {
         let Call { run: Some(run), result: Some(true), .. } = self.calls[call] else { return };
         let role = self.runs[run].role;
         let is_native_tool = role.kind() == Kind::Tool && !self.config.entry(role).is_stock;
-        if !(is_native_tool && self.observed.overlapping.contains(&JobId(call as u64))) {
+        if !(is_native_tool && self.observed.overlapping.contains(&WorkId(call as u64))) {
             let unstored = self.calls[call].rotated.iter().find(|it| !self.disk.has(**it));
             require!(unstored.is_none(), "call {call} is answered before {unstored:?} is on disk");
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use purser_daemon::rules::run::{Event, JobId};
+use purser_daemon::rules::run::{Event, WorkId};
 use purser_provider::rules::Input;
 use purser_proxy::rules::traffic::{ConnectionId, Piece, Traffic, Verdict};
 use purser_proxy::rules::{Action, Machine, Takes, Work};
@@ -18,16 +18,16 @@ use crate::daemon::RunId;
 use crate::world::{Config, Role, SECOND, World};
 
 /// Feeds and last checkpoints take their turns in order, so they can share one id.
-const TURN: JobId = JobId(0);
+const TURN: WorkId = WorkId(0);
 
 /// The provider's step when a feed or a last checkpoint is answered.
 pub type Reply = fn(&mut World, RunId, Values);
 
 pub struct Proxy {
-    pub machine: Machine<JobId>,
+    pub machine: Machine<WorkId>,
     pub traffic: Traffic,
     turns: VecDeque<(Values, Reply)>,
-    open_jobs: BTreeSet<JobId>,
+    open_items: BTreeSet<WorkId>,
     /// What a stock program's files held when they were last written or read.
     files: Values,
     unconfirmed_checkpoints: usize,
@@ -41,7 +41,7 @@ impl Proxy {
             machine: Machine::new(Work::of(role.kind(), entry.is_stock), takes),
             traffic: Traffic::default(),
             turns: VecDeque::new(),
-            open_jobs: BTreeSet::new(),
+            open_items: BTreeSet::new(),
             files: Values::new(),
             unconfirmed_checkpoints: 0,
         }
@@ -60,15 +60,15 @@ impl World {
         self.proxy(run, |proxy| proxy.checkpoint_arrived(TURN));
     }
 
-    pub fn open_job(&mut self, run: RunId, job: JobId) {
-        self.proxies[run].open_jobs.insert(job);
-        self.proxy(run, |proxy| proxy.arrived(job));
+    pub fn open_item(&mut self, run: RunId, item: WorkId) {
+        self.proxies[run].open_items.insert(item);
+        self.proxy(run, |proxy| proxy.arrived(item));
     }
 
     /// A program cannot be made to drop a message that it has been given.
-    pub fn cancel_job(&mut self, run: RunId, job: JobId) {
-        if self.proxies[run].machine.withdraw(job) || self.runs[run].role.kind() == Kind::Tool {
-            self.answer(run, job, Bytes::new());
+    pub fn cancel_item(&mut self, run: RunId, item: WorkId) {
+        if self.proxies[run].machine.withdraw(item) || self.runs[run].role.kind() == Kind::Tool {
+            self.answer(run, item, Bytes::new());
         }
     }
 
@@ -91,7 +91,7 @@ impl World {
 
 /// The machine's actions.
 impl World {
-    pub fn proxy(&mut self, run: RunId, event: impl FnOnce(&mut Machine<JobId>)) {
+    pub fn proxy(&mut self, run: RunId, event: impl FnOnce(&mut Machine<WorkId>)) {
         event(&mut self.proxies[run].machine);
         self.advance_proxy(run);
     }
@@ -114,12 +114,12 @@ impl World {
                 Action::Collect => self.send(Place::Proxy(run), move |w| w.collect(run)),
                 Action::Feed(_) => self.send(Place::Proxy(run), move |w| w.feed(run)),
                 Action::Checkpoint(_) => self.last_checkpoint(run),
-                Action::Deliver(job) => self.serve(run, job),
-                Action::Run(jobs) => self.start_loop(run, jobs),
-                Action::Offer(job) => self.offer(run, job),
-                Action::Reject(job) => {
+                Action::Deliver(item) => self.serve(run, item),
+                Action::Run(items) => self.start_loop(run, items),
+                Action::Offer(item) => self.offer(run, item),
+                Action::Reject(item) => {
                     let error = McpError::new(McpError::UNDELIVERED, "the program has ended");
-                    self.answer(run, job, encode_answer(&Err(error)));
+                    self.answer(run, item, encode_answer(&Err(error)));
                 }
                 Action::Finish => {
                     self.checkpoint(run);
@@ -139,13 +139,13 @@ impl World {
         self.send(Place::Provider(run), move |w| w.send_to_daemon(run, event));
     }
 
-    pub fn answer(&mut self, run: RunId, job: JobId, answer: Bytes) {
-        self.forget(run, job);
-        if self.proxies[run].open_jobs.remove(&job) {
+    pub fn answer(&mut self, run: RunId, item: WorkId, answer: Bytes) {
+        self.forget(run, item);
+        if self.proxies[run].open_items.remove(&item) {
             self.checkpoint(run);
-            self.note_answer(run, job);
-            self.relay(run, Event::Answered(job, answer));
-            self.proxy(run, |proxy| proxy.answered(job));
+            self.note_answer(run, item);
+            self.relay(run, Event::Answered(item, answer));
+            self.proxy(run, |proxy| proxy.answered(item));
         }
     }
 

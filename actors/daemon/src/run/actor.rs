@@ -13,24 +13,24 @@ use purser_wire::{ChannelId, Incoming, Replies, Responder, Scope, Signal};
 use tokio::sync::{oneshot, watch};
 use tracing::{Span, debug, error_span, field, info, warn};
 
-use super::jobs::{Jobs, Work};
-use super::machine::{Action, Event, JobId, Machine, Outcome, Settings};
+use super::machine::{Action, Event, Machine, Outcome, Settings, WorkId};
 use super::output::Output;
 use super::registration::{Deploy, Registration};
 use super::secrets::Secrets;
 use super::services::Services;
 use super::status::RunStatus;
+use super::work::{Work, Workload};
 use crate::base::deadline::Deadline;
 use crate::resources::bindings::Bindings;
 use crate::resources::vault::{LeaseEvent, Notice};
 use crate::run::fault::Fault;
 
 pub(super) enum Command {
-    Submit(JobId, Work, oneshot::Sender<Outcome>),
+    Submit(WorkId, Work, oneshot::Sender<Outcome>),
     /// Ends a message. The reply has the proxy's answers, if the message had been sent.
-    Interrupt(JobId, oneshot::Sender<Replies>),
+    Interrupt(WorkId, oneshot::Sender<Replies>),
     /// Ends a hold that has begun.
-    Release(JobId),
+    Release(WorkId),
     Rebind(Bindings),
     Report(Event),
 }
@@ -42,7 +42,7 @@ impl Message for Command {
 /// Why the daemon opened a channel.
 #[derive(Clone, Copy)]
 enum Purpose {
-    Job(JobId),
+    Work(WorkId),
     Feed,
     LastCheckpoint,
     Sleep,
@@ -58,7 +58,7 @@ pub(super) struct RunActor {
     /// The tags of the channels that the daemon opens on `scope`.
     pub(super) tags: Tags,
     channels: HashMap<ChannelId, Purpose>,
-    jobs: Jobs,
+    workload: Workload,
     registration: Registration,
     secrets: Secrets,
     /// The proxy's checkpoints that are not on disk yet, oldest first.
@@ -86,7 +86,7 @@ impl RunActor {
             machine: Machine::new(settings, Instant::now()),
             scope,
             channels: HashMap::new(),
-            jobs: Jobs::default(),
+            workload: Workload::default(),
             registration: Registration::new(deploy),
             secrets,
             checkpoints: VecDeque::new(),
@@ -130,7 +130,7 @@ impl RunActor {
         match action {
             Action::Deploy => self.deploy(ctx),
             Action::Opened => self.status.send_modify(|status| status.is_open = true),
-            Action::Finish(id, outcome) => self.jobs.finish(id, outcome),
+            Action::Finish(id, outcome) => self.workload.finish(id, outcome),
             Action::Waiting(contention) => {
                 info!(parent: &self.span, "waiting for {contention}");
                 self.show_waiting(Some(contention.to_string()));
@@ -178,11 +178,12 @@ impl RunActor {
                 self.open(Channel::Secrets, &json(&values), Purpose::Feed);
             }
             Action::Send(id) => {
-                let channel = self.scope.open_in_order(self.jobs.take_request(id, self.tags));
-                self.channels.insert(channel, Purpose::Job(id));
+                let channel = self.scope.open_in_order(self.workload.take_request(id, self.tags));
+                self.channels.insert(channel, Purpose::Work(id));
             }
             Action::Cancel(id) => {
-                let is_its = |purpose: &Purpose| matches!(purpose, Purpose::Job(job) if *job == id);
+                let is_its =
+                    |purpose: &Purpose| matches!(purpose, Purpose::Work(item) if *item == id);
                 if let Some((channel, _)) = self.channels.iter().find(|(_, it)| is_its(it)) {
                     self.scope.signal(*channel, Signal::Cancel);
                 }
@@ -190,7 +191,7 @@ impl RunActor {
             Action::ConfirmCheckpoint => drop(self.checkpoints.pop_front()),
             Action::Sleep => self.open(Channel::Sleep, &[], Purpose::Sleep),
             Action::LastCheckpoint => {
-                self.jobs.stop_waiting_for_readers();
+                self.workload.stop_waiting_for_readers();
                 self.open(Channel::Checkpoint, &[], Purpose::LastCheckpoint);
             }
             Action::Stop => self.open(Channel::Stop, &[], Purpose::Stop),
@@ -237,14 +238,14 @@ impl RunActor {
                 }
             }
             Some(RunResponse::Error(error)) => self.report(Event::Failed(Failure::decode(&error))),
-            Some(RunResponse::Chunk(chunk)) => self.jobs.pass_on_chunk(&chunk),
+            Some(RunResponse::Chunk(chunk)) => self.workload.pass_on_chunk(&chunk),
             Some(RunResponse::Active) => {
                 debug!(parent: &self.span, "active");
                 self.report(Event::Active);
             }
             Some(RunResponse::Inactive(values)) => {
                 debug!(parent: &self.span, "inactive");
-                self.jobs.end_loop();
+                self.workload.end_loop();
                 self.report(Event::Inactive(values));
             }
             None => {}
@@ -288,14 +289,14 @@ impl RunActor {
                 return self.output.log(line, &self.status, &self.span);
             }
             (Purpose::Status, Some(report)) => return self.container_status(report),
-            (Purpose::Job(id), Some(item))
-                if self.jobs.pass_on(id, item, &self.scope, self.tags) =>
+            (Purpose::Work(id), Some(item))
+                if self.workload.pass_on(id, item, &self.scope, self.tags) =>
             {
                 return;
             }
-            (Purpose::Job(id), _) => {
+            (Purpose::Work(id), _) => {
                 let answer = payload.unwrap_or_default();
-                self.jobs.note_answer(id, &answer);
+                self.workload.note_answer(id, &answer);
                 Some(Event::Answered(id, answer))
             }
             (Purpose::Feed, _) => decoded().map(|fed| match fed {
@@ -342,10 +343,10 @@ impl Handler<Command> for RunActor {
     fn handle(&mut self, command: Command, ctx: &mut Context<Self>) {
         match command {
             Command::Submit(id, work, reply) => {
-                let job = self.jobs.add(id, work, reply);
-                self.report(Event::Submitted(id, job));
+                let item = self.workload.add(id, work, reply);
+                self.report(Event::Submitted(id, item));
             }
-            Command::Interrupt(id, reply) => match self.jobs.interruption(id, self.tags) {
+            Command::Interrupt(id, reply) => match self.workload.interruption(id, self.tags) {
                 Some(request) => drop(reply.send(self.scope.open(request))),
                 None => self.report(Event::Abandoned(id)),
             },

@@ -16,9 +16,9 @@ use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
 use super::actor::{Command, RunActor};
-use super::jobs::Work;
-use super::machine::{Event, JobId, Outcome};
+use super::machine::{Event, Outcome, WorkId};
 use super::status::RunStatus;
+use super::work::Work;
 use crate::resources::bindings::Bindings;
 use crate::run::fault::{Cause, Fault, StopReason};
 
@@ -32,7 +32,7 @@ struct Handle {
     tags: Tags,
     status: watch::Receiver<RunStatus>,
     span: Span,
-    jobs_submitted: AtomicU64,
+    items_submitted: AtomicU64,
 }
 
 impl Drop for Handle {
@@ -49,7 +49,7 @@ impl Run {
             tags: actor.tags,
             status: actor.status.subscribe(),
             span: actor.span.clone(),
-            jobs_submitted: AtomicU64::new(0),
+            items_submitted: AtomicU64::new(0),
             actor: RunActor::create(|ctx| {
                 ctx.add_stream(events);
                 actor
@@ -59,7 +59,7 @@ impl Run {
 
     /// Queues work. Dropping the result cancels it.
     pub(crate) fn submit(&self, work: Work) -> Pending {
-        let id = JobId(self.0.jobs_submitted.fetch_add(1, Ordering::Relaxed));
+        let id = WorkId(self.0.items_submitted.fetch_add(1, Ordering::Relaxed));
         let (reply, outcome) = oneshot::channel();
         self.0.actor.do_send(Command::Submit(id, work, reply));
         Pending { run: self.0.actor.clone(), id, outcome }
@@ -186,7 +186,7 @@ impl Drop for Hold {
 /// Work that has been submitted. Dropping it before its outcome gives the work up.
 pub(crate) struct Pending {
     run: Addr<RunActor>,
-    id: JobId,
+    id: WorkId,
     outcome: oneshot::Receiver<Outcome>,
 }
 
@@ -205,7 +205,7 @@ impl Pending {
 
     /// When this returns a result, the rotation behind it is on disk.
     pub(crate) async fn outcome(mut self) -> Outcome {
-        // The actor answers every job that it takes, so an error means that it had already stopped.
+        // The actor answers every work item that it takes, so an error means that it had already stopped.
         (&mut self.outcome).await.unwrap_or(Outcome::Undelivered)
     }
 }

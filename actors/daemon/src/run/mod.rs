@@ -6,7 +6,6 @@
 mod actor;
 pub(crate) mod fault;
 mod handle;
-mod jobs;
 pub(crate) mod launcher;
 pub mod machine;
 pub(crate) mod mounts;
@@ -15,8 +14,9 @@ mod registration;
 mod secrets;
 mod services;
 mod status;
+mod work;
 
 pub(crate) use self::handle::{Hold, Pending, Run};
-pub(crate) use self::jobs::{Fragment, Progress, Work};
 pub(crate) use self::machine::{DRAIN, Outcome};
 pub(crate) use self::status::RunStatus;
+pub(crate) use self::work::{Fragment, Progress, Work};

@@ -3,7 +3,7 @@
 use purser_daemon::config::AgentName;
 use purser_daemon::rules::Fault;
 use purser_daemon::rules::agent::Redelivery;
-use purser_daemon::rules::run::{Event, Job, JobId, JobKind, Outcome};
+use purser_daemon::rules::run::{Event, Outcome, WorkId, WorkItem, WorkKind};
 use purser_daemon::rules::tool::{Route, Waiter};
 use purser_wire::payload::agent::Fate;
 use purser_wire::payload::outcome;
@@ -49,7 +49,7 @@ impl World {
 
     pub fn time_out(&mut self, call: CallId) {
         if let Some(run) = self.calls[call].run {
-            self.tell_run(run, Event::Abandoned(JobId(call as u64)));
+            self.tell_run(run, Event::Abandoned(WorkId(call as u64)));
             if let Role::Tool(..) = self.runs[run].role {
                 self.tell_run(run, Event::Probe);
             }
@@ -88,11 +88,11 @@ impl World {
         }
         let is_known = move |w: &Self| !w.daemon.tools[tool].life.is_unused();
         self.when(Place::Call(call), is_known, move |w| {
-            w.route(call, tool, waiter, Job { kind: JobKind::Call, caller });
+            w.route(call, tool, waiter, WorkItem { kind: WorkKind::Call, caller });
         });
     }
 
-    fn route(&mut self, call: CallId, tool: ToolId, waiter: Waiter, job: Job) {
+    fn route(&mut self, call: CallId, tool: ToolId, waiter: Waiter, item: WorkItem) {
         let routed = move |w: &Self| {
             let mut waiter = waiter.clone();
             match w.daemon.tools[tool].life.route(&mut waiter) {
@@ -103,8 +103,8 @@ impl World {
         };
         self.when_some(Place::Call(call), routed, move |w, (run, mut waiter)| {
             let Some(run) = run else { return w.close_call(call, false) };
-            w.submit_call(call, run, job.clone(), move |w, outcome| match outcome {
-                _ if waiter.should_retry(&outcome) => w.route(call, tool, waiter, job),
+            w.submit_call(call, run, item.clone(), move |w, outcome| match outcome {
+                _ if waiter.should_retry(&outcome) => w.route(call, tool, waiter, item),
                 Outcome::Answered(answer) => w.close_call(call, outcome::decode(&answer).is_ok()),
                 _ => w.close_call(call, false),
             });
@@ -119,8 +119,8 @@ impl World {
 
     fn deliver(&mut self, call: CallId, agent: usize, runs_tried: usize) {
         self.use_agent(call, agent, move |w, run| {
-            let (run, job) = (run.unwrap(), Job { kind: JobKind::Message, caller: None });
-            w.submit_call(call, run, job, move |w, outcome| match outcome {
+            let (run, item) = (run.unwrap(), WorkItem { kind: WorkKind::Message, caller: None });
+            w.submit_call(call, run, item, move |w, outcome| match outcome {
                 Outcome::Answered(it) => w.close_call(call, it == Fate::Delivered.encode()),
                 Outcome::Refused(_) | Outcome::Lost => w.close_call(call, false),
                 Outcome::Undelivered => {
@@ -138,9 +138,9 @@ impl World {
         });
     }
 
-    fn submit_call(&mut self, call: CallId, run: RunId, job: Job, then: impl Then<Outcome>) {
+    fn submit_call(&mut self, call: CallId, run: RunId, item: WorkItem, then: impl Then<Outcome>) {
         self.calls[call].run = Some(run);
-        self.submit(Place::Call(call), (run, JobId(call as u64), job), then);
+        self.submit(Place::Call(call), (run, WorkId(call as u64), item), then);
     }
 
     /// Asks the agent for its run, and keeps it in use. An outside agent's run has no id.

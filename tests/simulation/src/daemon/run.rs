@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use purser_daemon::rules::run::{Action, Event, Job, JobId, Machine, Outcome, Settings};
+use purser_daemon::rules::run::{Action, Event, Machine, Outcome, Settings, WorkId, WorkItem};
 use purser_daemon::rules::vault::{Machine as Vault, Ticket};
 use purser_daemon::rules::{Fault, SecretRequest};
 use purser_provider::rules::{Input, Question};
@@ -27,7 +27,7 @@ pub struct Run {
     pub ending: Option<Fault>,
     pub ticket: Option<Ticket>,
     secrets: Vec<SecretRequest>,
-    outcomes: BTreeMap<JobId, Outcome>,
+    outcomes: BTreeMap<WorkId, Outcome>,
 }
 
 impl World {
@@ -74,16 +74,16 @@ impl World {
         });
     }
 
-    /// Submits the job, and takes `then` at `place` with its outcome.
+    /// Submits the work item, and takes `then` at `place` with its outcome.
     pub fn submit(
         &mut self,
         place: Place,
-        (run, id, job): (RunId, JobId, Job),
+        (run, id, item): (RunId, WorkId, WorkItem),
         then: impl Then<Outcome>,
     ) {
-        self.tell_run(run, Event::Submitted(id, job));
+        self.tell_run(run, Event::Submitted(id, item));
         let outcome = move |w: &Self| {
-            // The actor stops when its machine is over, and a job then counts as undelivered.
+            // The actor stops when its machine is over, and a work item then counts as undelivered.
             let Run { outcomes, machine, .. } = &w.runs[run];
             outcomes.get(&id).cloned().or(machine.is_over().then_some(Outcome::Undelivered))
         };
@@ -122,7 +122,7 @@ impl World {
                 Role::Tool(..) => this.machine.handle(Event::Deployed, self.now),
             },
             Action::Opened => this.is_open = true,
-            Action::Finish(job, outcome) => drop(this.outcomes.entry(job).or_insert(outcome)),
+            Action::Finish(item, outcome) => drop(this.outcomes.entry(item).or_insert(outcome)),
             Action::Ended(fault) => this.ending = Some(fault),
             Action::Slept | Action::Woke => this.is_asleep = action == Action::Slept,
             Action::Waiting(_) => {}
@@ -167,8 +167,10 @@ impl World {
                     w.send_to_daemon(run, Event::LastCheckpoint(Some(json(&values))));
                 });
             }),
-            Action::Send(job) => self.send_to_proxy(run, WORK, move |w| w.open_job(run, job)),
-            Action::Cancel(job) => self.send_to_proxy(run, WORK, move |w| w.cancel_job(run, job)),
+            Action::Send(item) => self.send_to_proxy(run, WORK, move |w| w.open_item(run, item)),
+            Action::Cancel(item) => {
+                self.send_to_proxy(run, WORK, move |w| w.cancel_item(run, item))
+            }
             Action::Sleep => self.send_to_proxy(run, Channel::Sleep, move |w| w.sleep(run)),
             Action::ConfirmCheckpoint => self.send(Place::Downlink(run), move |w| {
                 w.send(Place::Proxy(run), move |w| w.confirm_checkpoint(run));

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use purser_daemon::rules::run::{DRAIN, Event, Job, JobId, JobKind, Outcome};
+use purser_daemon::rules::run::{DRAIN, Event, Outcome, WorkId, WorkItem, WorkKind};
 use purser_daemon::rules::tool::{Action, Lifecycle};
 use purser_daemon::rules::{Change, Fault, StopReason};
 use purser_wire::payload::outcome;
@@ -13,8 +13,8 @@ use crate::world::{Role, World};
 
 pub type ToolId = usize;
 
-/// A run's first listing. Each job with a lower id is the call of that number.
-pub const LISTING: JobId = JobId(JobId::PROBE.0 - 1);
+/// A run's first listing. Each work item with a lower id is the call of that number.
+pub const LISTING: WorkId = WorkId(WorkId::PROBE.0 - 1);
 
 pub struct Tool {
     pub role: Role,
@@ -117,7 +117,7 @@ impl World {
     /// Reports the run's first listing, and then its end.
     fn follow(&mut self, tool: ToolId, run: RunId, jitter: f64) {
         let place = Place::Tool(tool);
-        let job = Job { kind: JobKind::Listing, caller: None };
+        let item = WorkItem { kind: WorkKind::Listing, caller: None };
         let keeps_session = self.rng.bool();
         if keeps_session {
             let is_asleep =
@@ -127,7 +127,7 @@ impl World {
                 w.advance_tool(tool);
             });
         }
-        self.submit(place, (run, LISTING, job), move |w, listing| {
+        self.submit(place, (run, LISTING, item), move |w, listing| {
             if matches!(listing, Outcome::Answered(answer) if outcome::decode(&answer).is_ok()) {
                 w.tell_tool(tool, |life, now| _ = life.handle_listed(now));
             }

@@ -160,7 +160,7 @@ impl World {
         longest.mul_f64(self.rng.f64())
     }
 
-    /// How long a message or a small job takes.
+    /// How long a message or a small work item takes.
     pub fn lag(&mut self) -> Duration {
         let usual = if self.one_in(8) { 200 } else { 3 };
         let longest = if self.fails(64) { 3000 } else { usual };

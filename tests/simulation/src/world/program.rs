@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use purser_daemon::rules::run::JobId;
+use purser_daemon::rules::run::WorkId;
 use purser_proxy::rules::traffic::ConnectionId;
 use purser_wire::payload::agent::Fate;
 use purser_wire::payload::secret::{Mode, Values};
@@ -27,9 +27,9 @@ pub struct Program {
     /// `None` until its first work, and while it sleeps.
     process: Option<Process>,
     /// The work that it has been given and has not answered.
-    jobs: BTreeSet<JobId>,
+    items: BTreeSet<WorkId>,
     /// The messages that its present loop has taken.
-    taken: Vec<JobId>,
+    taken: Vec<WorkId>,
 }
 
 #[derive(Default)]
@@ -108,21 +108,21 @@ impl World {
         self.programs[run].is_dead = true;
         self.agenda.kill(&[Place::Program(run)]);
         // The proxy sees the program's connections close before it sees the exit.
-        self.fail_jobs(run);
+        self.fail_items(run);
         self.send(Place::Proxy(run), move |w| {
             w.proxy(run, |proxy| proxy.program_ended());
-            w.fail_jobs(run);
+            w.fail_items(run);
         });
     }
 
-    fn fail_jobs(&mut self, run: RunId) {
-        for job in std::mem::take(&mut self.programs[run].jobs) {
+    fn fail_items(&mut self, run: RunId) {
+        for item in std::mem::take(&mut self.programs[run].items) {
             let failure = Failure::new("program", "it has died");
             let answer = match self.runs[run].role.kind() {
                 Kind::Agent => Fate::Failed(failure).encode(),
                 Kind::Tool => outcome::error(&failure),
             };
-            self.answer(run, job, answer);
+            self.answer(run, item, answer);
         }
         self.proxy(run, |proxy| proxy.loop_ended());
     }
@@ -156,60 +156,60 @@ impl World {
         });
     }
 
-    fn accept(&mut self, run: RunId, jobs: &[JobId]) {
+    fn accept(&mut self, run: RunId, items: &[WorkId]) {
         self.start_process(run);
-        self.programs[run].jobs.extend(jobs);
+        self.programs[run].items.extend(items);
     }
 
-    pub fn forget(&mut self, run: RunId, job: JobId) {
-        self.programs[run].jobs.remove(&job);
+    pub fn forget(&mut self, run: RunId, item: WorkId) {
+        self.programs[run].items.remove(&item);
     }
 
-    pub fn serve(&mut self, run: RunId, job: JobId) {
-        self.accept(run, &[job]);
-        self.check_delivery(run, job);
-        let answer = move |w: &mut Self| w.answer(run, job, outcome::ok(b"{}"));
-        if job >= LISTING {
+    pub fn serve(&mut self, run: RunId, item: WorkId) {
+        self.accept(run, &[item]);
+        self.check_delivery(run, item);
+        let answer = move |w: &mut Self| w.answer(run, item, outcome::ok(b"{}"));
+        if item >= LISTING {
             return self.step(run, SECOND / 10, answer);
         }
-        self.work(run, move |w| match w.programs[run].jobs.contains(&job) && w.rng.bool() {
+        self.work(run, move |w| match w.programs[run].items.contains(&item) && w.rng.bool() {
             true => w.refresh(run, move |w, saved| {
-                w.calls[job.0 as usize].rotated.extend(saved);
+                w.calls[item.0 as usize].rotated.extend(saved);
                 w.work(run, answer);
             }),
             false => answer(w),
         });
     }
 
-    pub fn start_loop(&mut self, run: RunId, jobs: Vec<JobId>) {
-        self.accept(run, &jobs);
+    pub fn start_loop(&mut self, run: RunId, items: Vec<WorkId>) {
+        self.accept(run, &items);
         self.step(run, SECOND / 10, move |w| {
             if w.fails(16) {
-                return w.fail_jobs(run);
+                return w.fail_items(run);
             }
             w.programs[run].taken.clear();
             w.proxy(run, |proxy| proxy.loop_started());
-            jobs.into_iter().for_each(|job| w.take_message(run, job));
+            items.into_iter().for_each(|item| w.take_message(run, item));
             w.go_on(run);
         });
     }
 
-    pub fn offer(&mut self, run: RunId, job: JobId) {
-        self.accept(run, &[job]);
+    pub fn offer(&mut self, run: RunId, item: WorkId) {
+        self.accept(run, &[item]);
         self.step(run, SECOND / 10, move |w| {
             if w.proxies[run].machine.loop_runs() && w.rng.bool() {
-                w.take_message(run, job);
+                w.take_message(run, item);
             } else {
-                w.forget(run, job);
-                w.proxy(run, |proxy| proxy.missed(job));
+                w.forget(run, item);
+                w.proxy(run, |proxy| proxy.missed(item));
             }
         });
     }
 
-    fn take_message(&mut self, run: RunId, job: JobId) {
-        self.check_delivery(run, job);
-        self.programs[run].taken.push(job);
-        self.answer(run, job, Fate::Delivered.encode());
+    fn take_message(&mut self, run: RunId, item: WorkId) {
+        self.check_delivery(run, item);
+        self.programs[run].taken.push(item);
+        self.answer(run, item, Fate::Delivered.encode());
     }
 
     /// A loop calls tools and refreshes, until it ends.
@@ -224,8 +224,8 @@ impl World {
                 w.when(Place::Program(run), is_answered, move |w| w.go_on(run));
             }
             (0..3, _) => w.refresh(run, move |w, saved| {
-                for job in &w.programs[run].taken {
-                    w.calls[job.0 as usize].rotated.extend(saved);
+                for item in &w.programs[run].taken {
+                    w.calls[item.0 as usize].rotated.extend(saved);
                 }
                 w.go_on(run);
             }),

@@ -23,23 +23,23 @@ pub struct Settings {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct JobId(pub u64);
+pub struct WorkId(pub u64);
 
-impl JobId {
-    /// The machine's own job: a `tools/list` whose answer nobody reads.
+impl WorkId {
+    /// The machine's own work item: a `tools/list` whose answer nobody reads.
     pub const PROBE: Self = Self(u64::MAX);
 }
 
 /// One piece of work: an MCP request to a tool, or a message to an agent.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Job {
-    pub kind: JobKind,
+pub struct WorkItem {
+    pub kind: WorkKind,
     /// The agent whose own program waits for the answer, and so keeps its secrets until then.
     pub caller: Option<AgentName>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum JobKind {
+pub enum WorkKind {
     /// Asks only what a tool offers.
     Listing,
     /// Any other MCP request.
@@ -65,9 +65,9 @@ pub struct WriteId(pub(super) u64);
 
 pub enum Event {
     // From the run's owner.
-    Submitted(JobId, Job),
-    /// Nobody waits for the job any more.
-    Abandoned(JobId),
+    Submitted(WorkId, WorkItem),
+    /// Nobody waits for the work item any more.
+    Abandoned(WorkId),
     /// Check that the program still answers, and end the run if it does not.
     Probe,
     AllowSleep(Option<Duration>),
@@ -97,7 +97,7 @@ pub enum Event {
     Running,
     Fed,
     Active,
-    Answered(JobId, Bytes),
+    Answered(WorkId, Bytes),
     Inactive(Bytes),
     /// The proxy reports a rotation, and waits for [`Action::ConfirmCheckpoint`].
     Checkpoint(Bytes),
@@ -122,8 +122,8 @@ pub enum Action {
     /// Start the tools that the program depends on.
     Deploy,
     Opened,
-    /// Give the job's caller this outcome, unless it has been given one.
-    Finish(JobId, Outcome),
+    /// Give the work item's caller this outcome, unless it has been given one.
+    Finish(WorkId, Outcome),
     Waiting(Contention),
     Slept,
     Woke,
@@ -147,8 +147,8 @@ pub enum Action {
     // For the provider and the proxy.
     AnswerRegistration(Result<Values, Fault>),
     Feed(Values),
-    Send(JobId),
-    Cancel(JobId),
+    Send(WorkId),
+    Cancel(WorkId),
     /// Finish the oldest unfinished [`Event::Checkpoint`].
     ConfirmCheckpoint,
     Sleep,

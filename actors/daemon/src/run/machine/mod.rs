@@ -49,7 +49,7 @@ use purser_wire::payload::secret::{
 };
 use purser_wire::payload::{Kind, outcome};
 
-pub use self::events::{Action, Event, Job, JobId, JobKind, Outcome, Settings, WriteId};
+pub use self::events::{Action, Event, Outcome, Settings, WorkId, WorkItem, WorkKind, WriteId};
 use self::sleep::Sleep;
 use crate::base::config::AgentName;
 use crate::resources::vault::LeaseEvent;
@@ -62,7 +62,7 @@ pub const DRAIN: Duration = Duration::from_secs(5);
 /// of silence to notice the same loss, and gets another to stop the container.
 pub const LOST_LINK_GRACE: Duration = LOST_LINK_SILENCE.saturating_mul(2);
 
-/// How many jobs one container is given at a time. The rest wait in the daemon.
+/// How many work items one container is given at a time. The rest wait in the daemon.
 const MAX_IN_FLIGHT: usize = 256;
 
 /// How long a call that its caller has given up runs on, if the container holds a rotating value.
@@ -134,8 +134,8 @@ struct Turn {
 
 /// An answer that waits for the values of the next Inactive.
 struct Collecting {
-    job: JobId,
-    kind: JobKind,
+    item: WorkId,
+    kind: WorkKind,
     answer: Bytes,
     /// Listings are still in flight, so that Inactive is not due yet.
     is_behind_listings: bool,
@@ -147,8 +147,8 @@ pub struct Machine {
     declared: Declaration,
     secrets: Secrets,
     is_active: bool,
-    queued: VecDeque<(JobId, Job)>,
-    sent: BTreeMap<JobId, Job>,
+    queued: VecDeque<(WorkId, WorkItem)>,
+    sent: BTreeMap<WorkId, WorkItem>,
     collecting: Vec<Collecting>,
     /// Actions that wait until every write-back before their id is on disk.
     storing: VecDeque<(WriteId, Action)>,
@@ -165,8 +165,8 @@ pub struct Machine {
 
 #[derive(Default)]
 struct Timers {
-    /// When each abandoned job is cancelled.
-    abandoned: VecDeque<(Instant, JobId)>,
+    /// When each abandoned work item is cancelled.
+    abandoned: VecDeque<(Instant, WorkId)>,
     probe: Option<Instant>,
     /// When a tool that has answered everything must have sent its Inactive.
     inactive: Option<Instant>,
@@ -197,7 +197,7 @@ impl Machine {
     pub fn handle(&mut self, event: Event, now: Instant) {
         match event {
             Event::Stored(write) => self.stored(write),
-            Event::Submitted(id, job) => self.submit(id, job),
+            Event::Submitted(id, item) => self.submit(id, item),
             _ if matches!(self.phase, Phase::Ended(_)) => {}
             Event::Abandoned(id) => self.abandon(id, now),
             Event::Probe => self.probe(),
@@ -413,8 +413,8 @@ impl Machine {
             _ => {}
         }
         if let Some(told) = &mut self.blocked {
-            let jobs = self.queued.iter().map(|(_, job)| job).chain(self.sent.values());
-            let blocked: BTreeSet<_> = jobs.filter_map(|job| job.caller.as_ref()).collect();
+            let items = self.queued.iter().map(|(_, item)| item).chain(self.sent.values());
+            let blocked: BTreeSet<_> = items.filter_map(|item| item.caller.as_ref()).collect();
             if !blocked.iter().copied().eq(&*told) {
                 *told = blocked.into_iter().cloned().collect();
                 self.actions.push_back(Action::ReportBlocked(told.clone()));
@@ -449,8 +449,8 @@ impl Machine {
             LeaseEvent::Cycle(contention) => {
                 let culprits =
                     contention.culprits(self.blocked.replace(Vec::new()).unwrap_or_default());
-                self.refuse_jobs(&Cause::Cycle(contention).into(), |job| {
-                    job.caller.as_ref().is_some_and(|agent| culprits.contains(agent))
+                self.refuse_items(&Cause::Cycle(contention).into(), |item| {
+                    item.caller.as_ref().is_some_and(|agent| culprits.contains(agent))
                 });
             }
         }
@@ -476,7 +476,7 @@ impl Machine {
         self.secrets = Secrets::Refused;
         match self.phase {
             Phase::Starting(_) => self.refuse_start(why, now),
-            _ => self.refuse_jobs(&why, |_| true),
+            _ => self.refuse_items(&why, |_| true),
         }
     }
 
@@ -521,20 +521,20 @@ impl Machine {
 
 /// Sending work to the container.
 impl Machine {
-    fn submit(&mut self, id: JobId, job: Job) {
+    fn submit(&mut self, id: WorkId, item: WorkItem) {
         if !matches!(self.phase, Phase::Starting(_) | Phase::Open) {
             return self.act(Action::Finish(id, Outcome::Undelivered));
         }
         if self.secrets == Secrets::Refused {
             self.secrets = Secrets::InVault;
         }
-        self.queued.push_back((id, job));
+        self.queued.push_back((id, item));
     }
 
     fn probe(&mut self) {
-        let is_queued = self.queued.iter().any(|(id, _)| *id == JobId::PROBE);
-        if !is_queued && !self.sent.contains_key(&JobId::PROBE) {
-            self.submit(JobId::PROBE, Job { kind: JobKind::Listing, caller: None });
+        let is_queued = self.queued.iter().any(|(id, _)| *id == WorkId::PROBE);
+        if !is_queued && !self.sent.contains_key(&WorkId::PROBE) {
+            self.submit(WorkId::PROBE, WorkItem { kind: WorkKind::Listing, caller: None });
         }
     }
 
@@ -551,40 +551,40 @@ impl Machine {
             Settings { kind: Kind::Agent, is_stock: true, .. } => usize::from(!self.is_active),
             _ => MAX_IN_FLIGHT,
         };
-        while let Some((id, job)) =
+        while let Some((id, item)) =
             self.queued.pop_front_if(|_| may_send && self.sent.len() < limit)
         {
-            if id == JobId::PROBE {
+            if id == WorkId::PROBE {
                 // With a rotating secret, the program may have to start again before it can answer.
                 let has_locks = self.locks().is_some();
                 self.timers.probe =
                     Some(now + if has_locks { self.settings.start_timeout } else { PROBE_TIME });
             }
-            if job.kind != JobKind::Listing {
+            if item.kind != WorkKind::Listing {
                 self.stop_waiting_for_listings();
             }
-            self.sent.insert(id, job);
+            self.sent.insert(id, item);
             self.act(Action::Send(id));
         }
         let is_used = !self.sent.is_empty();
         self.update_turn(|turn| turn.is_used |= is_used);
     }
 
-    fn abandon(&mut self, id: JobId, now: Instant) {
+    fn abandon(&mut self, id: WorkId, now: Instant) {
         let has_locks = self.locks().is_some();
         match self.sent.get_mut(&id) {
-            Some(job) if has_locks => {
-                job.caller = None;
+            Some(item) if has_locks => {
+                item.caller = None;
                 self.timers.abandoned.push_back((now + ABANDONED_TIME, id));
             }
             _ => self.cancel(id),
         }
     }
 
-    /// Asks the proxy to end a job that was sent, or takes it out of the queue.
-    fn cancel(&mut self, id: JobId) {
-        if let Some(job) = self.sent.get_mut(&id) {
-            job.caller = None;
+    /// Asks the proxy to end a work item that was sent, or takes it out of the queue.
+    fn cancel(&mut self, id: WorkId) {
+        if let Some(item) = self.sent.get_mut(&id) {
+            item.caller = None;
             self.act(Action::Cancel(id));
         } else if let Some(place) = self.queued.iter().position(|(queued, _)| *queued == id) {
             self.queued.remove(place);
@@ -592,10 +592,10 @@ impl Machine {
         }
     }
 
-    /// Fails the chosen jobs. They are all waiting for secrets, so none has reached the program.
-    fn refuse_jobs(&mut self, why: &Fault, chooses: impl Fn(&Job) -> bool) {
-        let jobs = self.queued.iter().map(|(id, job)| (id, job)).chain(&self.sent);
-        let refused: Vec<_> = jobs.filter(|(_, job)| chooses(job)).map(|(id, _)| *id).collect();
+    /// Fails the chosen work items. They are all waiting for secrets, so none has reached the program.
+    fn refuse_items(&mut self, why: &Fault, chooses: impl Fn(&WorkItem) -> bool) {
+        let items = self.queued.iter().map(|(id, item)| (id, item)).chain(&self.sent);
+        let refused: Vec<_> = items.filter(|(_, item)| chooses(item)).map(|(id, _)| *id).collect();
         for id in refused {
             self.act(Action::Finish(id, Outcome::Refused(why.clone())));
             self.cancel(id);
@@ -616,31 +616,31 @@ impl Machine {
         self.is_active && self.takes_write_backs()
     }
 
-    fn answered(&mut self, id: JobId, answer: Bytes, now: Instant) {
-        let Some(Job { kind, .. }) = self.sent.remove(&id) else { return };
-        if id == JobId::PROBE {
+    fn answered(&mut self, id: WorkId, answer: Bytes, now: Instant) {
+        let Some(WorkItem { kind, .. }) = self.sent.remove(&id) else { return };
+        if id == WorkId::PROBE {
             self.timers.probe = None;
         }
-        if kind != JobKind::Listing {
+        if kind != WorkKind::Listing {
             self.sleep.handle_used(now);
             let is_late = matches!(self.phase, Phase::Checkpointing(_) | Phase::Stopping);
             self.update_turn(|turn| turn.has_late_answer |= is_late);
         }
         let is_behind_listings = !self.sent.is_empty();
         let needs_inactive = match kind {
-            JobKind::Message if Fate::decode(&answer) == Some(Fate::Delivered) => true,
+            WorkKind::Message if Fate::decode(&answer) == Some(Fate::Delivered) => true,
             _ if self.settings.is_stock || !self.awaits_inactive() => false,
             // A native program is collected from only when all its work is answered. A call does not
             // wait for other calls, but it does wait for listings, which its caller cannot know of.
-            JobKind::Call => self.sent.values().all(|job| job.kind == JobKind::Listing),
-            JobKind::Listing | JobKind::Message => !is_behind_listings,
+            WorkKind::Call => self.sent.values().all(|item| item.kind == WorkKind::Listing),
+            WorkKind::Listing | WorkKind::Message => !is_behind_listings,
         };
         if self.sent.is_empty() {
             self.collecting.iter_mut().for_each(|it| it.is_behind_listings = false);
         }
         if needs_inactive {
-            let is_behind_listings = is_behind_listings && kind == JobKind::Call;
-            self.collecting.push(Collecting { job: id, kind, answer, is_behind_listings });
+            let is_behind_listings = is_behind_listings && kind == WorkKind::Call;
+            self.collecting.push(Collecting { item: id, kind, answer, is_behind_listings });
         } else {
             self.once_stored(Action::Finish(id, Outcome::Answered(answer)));
         }
@@ -650,16 +650,16 @@ impl Machine {
     /// Inactive indefinitely.
     fn stop_waiting_for_listings(&mut self) {
         let shown: Vec<_> = self.collecting.extract_if(.., |it| it.is_behind_listings).collect();
-        for Collecting { job, answer, .. } in shown {
-            self.once_stored(Action::Finish(job, Outcome::Answered(answer)));
+        for Collecting { item, answer, .. } in shown {
+            self.once_stored(Action::Finish(item, Outcome::Answered(answer)));
         }
     }
 
     fn inactive(&mut self, values: &Bytes) {
         self.is_active = false;
         self.write_back(values);
-        for Collecting { job, answer, .. } in std::mem::take(&mut self.collecting) {
-            self.once_stored(Action::Finish(job, Outcome::Answered(answer)));
+        for Collecting { item, answer, .. } in std::mem::take(&mut self.collecting) {
+            self.once_stored(Action::Finish(item, Outcome::Answered(answer)));
         }
         // An Inactive that comes before Fed ends an earlier activity, and returns nothing of this turn.
         match self.secrets {
@@ -723,9 +723,9 @@ impl Machine {
     /// Whether the work is done. Listings are not waited for: one may never be answered, and it can
     /// be repeated.
     fn is_drained(&self) -> bool {
-        let mut jobs = self.queued.iter().map(|(_, job)| job).chain(self.sent.values());
+        let mut items = self.queued.iter().map(|(_, item)| item).chain(self.sent.values());
         let owes_inactive = self.is_active && self.sent.is_empty();
-        jobs.all(|job| job.kind == JobKind::Listing) && !owes_inactive
+        items.all(|item| item.kind == WorkKind::Listing) && !owes_inactive
     }
 
     fn last_checkpoint(&mut self, values: Option<&Bytes>, now: Instant) {
@@ -742,11 +742,11 @@ impl Machine {
         let locks = self.locks();
         let may_have_lost_rotation = locks
             .is_some_and(|turn| (!turn.is_returned || turn.has_late_answer) && !turn.has_no_value);
-        for Collecting { job, kind, answer, .. } in std::mem::take(&mut self.collecting) {
+        for Collecting { item, kind, answer, .. } in std::mem::take(&mut self.collecting) {
             let is_result = outcome::decode(&answer).is_ok();
-            let is_lost = kind == JobKind::Message || (is_result && may_have_lost_rotation);
+            let is_lost = kind == WorkKind::Message || (is_result && may_have_lost_rotation);
             let outcome = if is_lost { Outcome::Lost } else { Outcome::Answered(answer) };
-            self.once_stored(Action::Finish(job, outcome));
+            self.once_stored(Action::Finish(item, outcome));
         }
         // A proxy delivers nothing before a feed, and a tool's proxy sends Active first.
         let was_fed = matches!(self.secrets, Secrets::None | Secrets::Out(_));

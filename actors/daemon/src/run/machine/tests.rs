@@ -4,10 +4,10 @@ use super::Action::*;
 use super::*;
 
 const MINUTE: Duration = Duration::from_secs(60);
-const PROBE: JobId = JobId::PROBE;
-const A: JobId = JobId(1);
-const B: JobId = JobId(2);
-const C: JobId = JobId(3);
+const PROBE: WorkId = WorkId::PROBE;
+const A: WorkId = WorkId(1);
+const B: WorkId = WorkId(2);
+const C: WorkId = WorkId(3);
 const RESULT: Bytes = Bytes::from_static(b"\0{}");
 const ROTATED: Bytes = Bytes::from_static(br#"{"LOGIN":"new"}"#);
 const FINISHED: Event = Event::Ended { is_finished: true, exit: None };
@@ -28,8 +28,8 @@ fn store(write: u64) -> Action {
     Store(WriteId(write), values("new"))
 }
 
-fn shown(job: JobId) -> Action {
-    Finish(job, Outcome::Answered(RESULT))
+fn shown(item: WorkId) -> Action {
+    Finish(item, Outcome::Answered(RESULT))
 }
 
 struct World {
@@ -62,7 +62,7 @@ impl World {
     /// A tool with a rotating secret and call A delivered.
     fn busy(is_stock: bool) -> Self {
         let mut world = Self::registered(Kind::Tool, is_stock);
-        assert_eq!(world.submit(A, JobKind::Call), []);
+        assert_eq!(world.submit(A, WorkKind::Call), []);
         assert_eq!(world.after([Event::Running, Event::Active]), [Opened, Send(A)]);
         world
     }
@@ -84,15 +84,15 @@ impl World {
         actions
     }
 
-    fn submit(&mut self, id: JobId, kind: JobKind) -> Vec<Action> {
-        self.after([Event::Submitted(id, Job { kind, caller: None })])
+    fn submit(&mut self, id: WorkId, kind: WorkKind) -> Vec<Action> {
+        self.after([Event::Submitted(id, WorkItem { kind, caller: None })])
     }
 
-    fn call(&mut self, id: JobId) -> Vec<Action> {
-        self.submit(id, JobKind::Call)
+    fn call(&mut self, id: WorkId) -> Vec<Action> {
+        self.submit(id, WorkKind::Call)
     }
 
-    fn answer(&mut self, id: JobId) -> Vec<Action> {
+    fn answer(&mut self, id: WorkId) -> Vec<Action> {
         self.after([Event::Answered(id, RESULT)])
     }
 
@@ -117,9 +117,9 @@ impl World {
 #[test]
 fn work_for_a_program_without_secrets_goes_out_at_once_up_to_the_limit() {
     let mut world = World::without_secrets(Kind::Tool);
-    let sent: usize = (0..300).map(|job| world.call(JobId(job)).len()).sum();
+    let sent: usize = (0..300).map(|item| world.call(WorkId(item)).len()).sum();
     assert_eq!(sent, MAX_IN_FLIGHT);
-    assert_eq!(world.answer(A), [shown(A), Send(JobId(MAX_IN_FLIGHT as u64))]);
+    assert_eq!(world.answer(A), [shown(A), Send(WorkId(MAX_IN_FLIGHT as u64))]);
 }
 
 #[test]
@@ -154,12 +154,12 @@ fn a_native_programs_last_answer_waits_until_its_inactive_is_on_disk() {
 #[test]
 fn a_native_programs_answer_waits_for_listings_but_not_for_other_calls() {
     let mut world = World::busy(false);
-    world.submit(B, JobKind::Listing);
+    world.submit(B, WorkKind::Listing);
     assert_eq!(world.answer(A), []);
     assert_eq!(world.call(C), [shown(A), Send(C)]);
 
     let mut world = World::busy(false);
-    world.submit(B, JobKind::Listing);
+    world.submit(B, WorkKind::Listing);
     assert_eq!((world.answer(A), world.answer(B)), (vec![], vec![]));
     assert_eq!(world.call(C), [Send(C)]);
 }
@@ -245,7 +245,7 @@ fn an_idle_agent_keeps_its_first_values_until_another_waits() {
 #[test]
 fn a_stock_agent_gets_its_next_message_after_the_loop() {
     let mut world = World::without_secrets(Kind::Agent);
-    let sent = [A, B].map(|id| world.submit(id, JobKind::Message));
+    let sent = [A, B].map(|id| world.submit(id, WorkKind::Message));
     assert_eq!(sent, [vec![Send(A)], vec![]]);
     let delivered = Fate::Delivered.encode();
     assert_eq!(world.after([Event::Active, Event::Answered(A, delivered.clone())]), []);

@@ -1,4 +1,4 @@
-//! The requests and the callers of a run's jobs. The machine knows each job only by its id.
+//! The requests and the callers of a run's work items. The machine knows each work item only by its id.
 
 use std::collections::HashMap;
 
@@ -13,7 +13,7 @@ use purser_wire::tags::{Channel, Exchange, Tags};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::machine::{Job, JobId, JobKind, Outcome};
+use super::machine::{Outcome, WorkId, WorkItem, WorkKind};
 use crate::base::config::AgentName;
 
 pub(crate) enum Work {
@@ -50,36 +50,41 @@ pub(crate) struct Fragment {
 }
 
 #[derive(Default)]
-pub(super) struct Jobs {
-    unfinished: HashMap<JobId, (Work, oneshot::Sender<Outcome>)>,
+pub(super) struct Workload {
+    unfinished: HashMap<WorkId, (Work, oneshot::Sender<Outcome>)>,
     /// The readers of the messages that the agent's present loop has taken.
     readers: Vec<mpsc::UnboundedSender<Progress>>,
     /// The keys of the unfinished messages that have been sent.
-    sent: HashMap<JobId, String>,
+    sent: HashMap<WorkId, String>,
     stopping: CancellationToken,
 }
 
-impl Jobs {
-    pub(super) fn add(&mut self, id: JobId, work: Work, reply: oneshot::Sender<Outcome>) -> Job {
-        let job = match &work {
-            Work::Message { .. } => Job { kind: JobKind::Message, caller: None },
-            Work::Hold { .. } => Job { kind: JobKind::Call, caller: None },
+impl Workload {
+    pub(super) fn add(
+        &mut self,
+        id: WorkId,
+        work: Work,
+        reply: oneshot::Sender<Outcome>,
+    ) -> WorkItem {
+        let item = match &work {
+            Work::Message { .. } => WorkItem { kind: WorkKind::Message, caller: None },
+            Work::Hold { .. } => WorkItem { kind: WorkKind::Call, caller: None },
             Work::Exchange { request: Request { exchange, .. }, caller } => {
                 let is_listing = exchange.is_listing() || *exchange == Exchange::Describe;
-                let kind = if is_listing { JobKind::Listing } else { JobKind::Call };
-                Job { kind, caller: caller.clone() }
+                let kind = if is_listing { WorkKind::Listing } else { WorkKind::Call };
+                WorkItem { kind, caller: caller.clone() }
             }
         };
         self.unfinished.insert(id, (work, reply));
-        job
+        item
     }
 
-    /// The request that opens the job's channel. The only job that was never added is the probe.
-    pub(super) fn take_request(&mut self, id: JobId, tags: Tags) -> Bytes {
+    /// The request that opens the work item's channel. The only work item that was never added is the probe.
+    pub(super) fn take_request(&mut self, id: WorkId, tags: Tags) -> Bytes {
         match self.unfinished.get_mut(&id).map(|(work, _)| work) {
             Some(Work::Exchange { request, .. }) => {
                 let encoded = request.encode(tags);
-                // Free the parameters. They count against the caller's link, and the job may
+                // Free the parameters. They count against the caller's link, and the work item may
                 // outlive the caller.
                 request.params = Bytes::new();
                 encoded
@@ -95,14 +100,14 @@ impl Jobs {
     }
 
     /// The request that ends a message. `None` if the container does not have it.
-    pub(super) fn interruption(&self, id: JobId, tags: Tags) -> Option<Bytes> {
+    pub(super) fn interruption(&self, id: WorkId, tags: Tags) -> Option<Bytes> {
         let key = self.sent.get(&id)?.clone();
         Some(tags.request(Channel::Interrupt, &json(&Dequeue { key })))
     }
 
     /// Gives the caller a notification or a question that comes before the answer. `false` if `item`
     /// is the answer.
-    pub(super) fn pass_on(&self, id: JobId, item: &Bytes, scope: &Scope, tags: Tags) -> bool {
+    pub(super) fn pass_on(&self, id: WorkId, item: &Bytes, scope: &Scope, tags: Tags) -> bool {
         let request = match self.unfinished.get(&id) {
             Some((Work::Exchange { request, .. }, _)) => request,
             Some((Work::Hold { begun, .. }, _)) => {
@@ -116,7 +121,7 @@ impl Jobs {
     }
 
     /// A message that the loop has taken gets the loop's chunks from now on.
-    pub(super) fn note_answer(&mut self, id: JobId, answer: &Bytes) {
+    pub(super) fn note_answer(&mut self, id: WorkId, answer: &Bytes) {
         if let Some((Work::Message { progress, .. }, _)) = self.unfinished.get(&id)
             && Fate::decode(answer) == Some(Fate::Delivered)
         {
@@ -139,7 +144,7 @@ impl Jobs {
         self.stopping.cancel();
     }
 
-    pub(super) fn finish(&mut self, id: JobId, outcome: Outcome) {
+    pub(super) fn finish(&mut self, id: WorkId, outcome: Outcome) {
         self.sent.remove(&id);
         if let Some((_, reply)) = self.unfinished.remove(&id) {
             reply.send(outcome).ok();

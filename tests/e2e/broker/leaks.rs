@@ -54,6 +54,37 @@ fn the_value_is_in_no_environment_file_memory_response_or_log_of_the_container()
 }
 
 #[test]
+#[cfg(feature = "kubernetes")]
+#[ignore = "needs the cluster of tests/kubernetes/run"]
+fn a_pod_uses_a_key_over_tls_that_is_in_no_kubernetes_object_and_not_in_the_pod() {
+    let secret = agent("a", "file = '/run/key', hosts = ['localhost:@h2']");
+    let world =
+        World::new(&[]).start(&format!("{secret}user = 'app'\nnetwork = ['localhost:@h1']"));
+    assert_eq!(world.sh("get https://localhost:@h2"), "right");
+    // This host is not brokered, so the pod itself must trust the daemon's extra authority.
+    assert_eq!(world.sh("get https://localhost:@h1"), "wrong");
+
+    let placeholder = world.sh("cat /run/key");
+    let _work = world.run("get -i https://localhost:@h2/echo >&2; touch /shared/used; sleep 600");
+    world.purser.wait_for_file("shared/used");
+    let container = world.purser.agent("a").process();
+    assert!(is_in_memory(container, &placeholder) && !is_in_memory(container, SECRET_PART));
+
+    // etcd has every version of every object. The kubelet has the pod's volumes and its logs.
+    let pod = world.purser.namespace().pod();
+    let uid = pod["metadata"]["uid"].as_str().unwrap();
+    let files_with = |text: &str| {
+        let mut grep = std::process::Command::new("grep");
+        grep.args(["-rlsF", text, "/var/lib/etcd", "/var/log/pods"]);
+        grep.arg(format!("/var/lib/kubelet/pods/{uid}"));
+        String::from_utf8(grep.output().unwrap().stdout).unwrap()
+    };
+    assert_says(&files_with(uid), &["/var/lib/etcd"]);
+    assert_says(&files_with(&placeholder), &["/var/lib/kubelet"]);
+    assert_eq!(files_with(SECRET_PART), "");
+}
+
+#[test]
 fn a_placeholder_is_good_only_from_its_own_container() {
     let hosts = "hosts = ['localhost:@h1']";
     let world = World::new(&[]).start(&(agent("a", hosts) + &agent("b", hosts)));

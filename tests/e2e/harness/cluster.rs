@@ -20,6 +20,11 @@ pub(crate) fn registry() -> String {
     env::var("REGISTRY").expect("this test runs under tests/kubernetes/run")
 }
 
+/// The certificate with which a daemon checks that registry.
+pub(super) fn authority() -> String {
+    fs::read_to_string(env::var_os("SSL_CERT_FILE").unwrap()).unwrap()
+}
+
 /// Puts the network namespace of a process or a thread on the pods' bridge, if there is a cluster.
 pub(super) fn plug_in(id: u32) {
     const SCRIPT: &str = "

@@ -24,6 +24,12 @@ impl Purser {
         let mut command = Command::new("sh");
         command.args(["-ec", CERTIFY, names]).current_dir(self.path(""));
         Running::spawn(command).ok();
+        if super::cluster::is_in_use() {
+            self.write(
+                "authority.pem",
+                &(self.read("authority.pem") + &super::cluster::authority()),
+            );
+        }
     }
 
     /// The whole response to a POST to an agent's endpoint that claims a body of `length` bytes.

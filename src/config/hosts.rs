@@ -53,6 +53,7 @@ fn brokered(secret: &Table) -> Checked<Option<Brokered>> {
         hosts,
         in_query: flag("query", false)?,
         in_path: flag("path", false)?,
+        in_any_header: false,
         kind: if only_signs { BrokeredKind::SigningKey } else { BrokeredKind::Key },
     }))
 }

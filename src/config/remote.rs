@@ -101,7 +101,8 @@ fn brokered(node: &Node, url: &str) -> Checked<Option<Brokered>> {
         _ => {
             let in_url = table.get("url").is_some();
             let (in_query, in_path) = (in_url, in_url);
-            Ok(Some(Brokered { hosts: vec![own], in_query, in_path, ..Brokered::default() }))
+            let (hosts, in_any_header) = (vec![own], !in_url);
+            Ok(Some(Brokered { hosts, in_query, in_path, in_any_header, ..Brokered::default() }))
         }
     }
 }

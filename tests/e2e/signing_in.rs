@@ -66,6 +66,21 @@ fn login(purser: &Purser, browser: &str, arguments: &[&str]) -> Running {
     Running::spawn(command)
 }
 
+fn on_terminal(purser: &Purser, line: &[&str]) -> Running {
+    let command = purser.command(line);
+    let mut terminal = Command::new("python3");
+    terminal.args(["-c", "import pty, sys; pty.spawn(sys.argv[1:])"]);
+    terminal.arg(command.get_program()).args(line).current_dir(purser.path(""));
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => terminal.env(name, value),
+            None => terminal.env_remove(name),
+        };
+    }
+    terminal.env("BROWSER", BROWSER);
+    Running::spawn(terminal)
+}
+
 /// Returns what the last page says, or with `--write-out` what that asks for.
 fn curl(arguments: &[&str]) -> String {
     let mut curl = Command::new("curl");
@@ -193,18 +208,16 @@ fn connect_keeps_an_entry_that_needs_a_login_and_offers_the_sign_in_on_a_termina
     assert!(!unasked.wait().success());
     assert_says(&unasked.stdout(), &["kept", "`purser login wiki`"]);
 
-    let connect = purser.command(&line);
-    let mut terminal = Command::new("python3");
-    terminal.args(["-c", "import pty, sys; pty.spawn(sys.argv[1:])"]);
-    terminal.arg(connect.get_program()).args(line).current_dir(purser.path(""));
-    for (name, value) in connect.get_envs() {
-        match value {
-            Some(value) => terminal.env(name, value),
-            None => terminal.env_remove(name),
-        };
-    }
-    terminal.env("BROWSER", BROWSER);
-    assert_says(&Running::spawn(terminal).input("y\n").ok(), &["Sign in now?", "replaced"]);
+    assert_says(&on_terminal(purser, &line).input("y\n").ok(), &["Sign in now?", "replaced"]);
+    assert_eq!(purser.call("editor", "wiki_whoami", json!({})).ok(), "user1 may read");
+}
+
+#[test]
+fn add_offers_the_sign_in_on_a_terminal() {
+    let world = World::start("/mcp", "");
+    let (purser, url) = (&world.purser, format!("{}/mcp", world.origin));
+    let added = on_terminal(purser, &["add", "wiki", &url]).input("y\n").ok();
+    assert_says(&added, &["Sign in now?", "and it answers"]);
     assert_eq!(purser.call("editor", "wiki_whoami", json!({})).ok(), "user1 may read");
 }
 

@@ -7,6 +7,7 @@ import fs from "node:fs";
 import http from "node:http";
 import http2 from "node:http2";
 import https from "node:https";
+import zlib from "node:zlib";
 
 const [key, address = "127.0.0.1", port = 0] = process.argv.slice(2);
 const tls = { cert: fs.readFileSync("cert.pem"), key: fs.readFileSync("key.pem") };
@@ -57,6 +58,19 @@ async function answer(request, response) {
     for (const character of given) await new Promise((sent) => response.write(character, sent));
     response.addTrailers({ "x-last": given });
     response.end();
+  } else if (request.url === "/gzip") {
+    response.writeHead(200, { "content-encoding": "gzip" }).end(zlib.gzipSync(given));
+  } else if (request.url === "/chunk") {
+    response.write(body);
+    response.end();
+  } else if (request.url === "/lower") {
+    response.end(given.toLowerCase());
+  } else if (request.headers.range) {
+    const [text, tag] = request.url === "/file" ? ["a stored file", { etag: '"1"' }] : [given, {}];
+    const [first, last] = request.headers.range.match(/\d+/g).map(Number);
+    const part = text.slice(first, last + 1);
+    const range = `bytes ${first}-${first + part.length - 1}/${text.length}`;
+    response.writeHead(206, { "content-range": range, ...tag }).end(part);
   } else if (request.url === "/stream") {
     response.write("first\n");
     streams.push(response);

@@ -153,6 +153,21 @@ fn a_new_value_or_binding_takes_effect_at_the_next_request_of_a_running_program(
 }
 
 #[test]
+fn a_package_has_the_placeholder_in_its_arguments() {
+    let config = "[tools.t]\npackage = 'npm:notes'\nargs = ['${KEY}']\nstart_timeout = '2m'
+        secrets.KEY = { env = 'KEY', hosts = ['localhost:@h1'] }
+        [agents.a]\ntools = ['t']\nbind.KEY = 'key'";
+    let world = World::new(&[]);
+    let _registry = world.purser.package_registry();
+    let world = world.start(config);
+    let script =
+        r#"echo $ARGUMENTS; curl -sS -H "Authorization: Bearer $ARGUMENTS" https://localhost:@h1"#;
+    let answer = world.purser.sh("a", "t", &world.fill(script)).ok();
+    assert_says(&answer, &["sk-test-", "right"]);
+    assert!(!answer.contains(KEY), "{answer}");
+}
+
+#[test]
 fn a_value_that_is_removed_is_refused_in_the_middle_of_an_activity() {
     let world = World::with_secret("hosts = ['localhost:@h1']");
     let work = world.run(

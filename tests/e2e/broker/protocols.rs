@@ -35,6 +35,41 @@ fn each_version_reaches_each_and_an_echo_is_masked_wherever_it_comes() {
 }
 
 #[test]
+fn a_program_cannot_ask_for_an_echo_in_a_form_that_is_not_masked() {
+    let world = World::with_secret(ALL);
+    let get = |rest: &str| world.sh(&format!("get {}", rest.replace('@', "https://localhost:@h1")));
+    assert_says(&get("--compressed @/gzip"), &["a compressed body", "remove `hosts`"]);
+    let signed = "curl -sS --aws-sigv4 aws:amz:eu-west-1:sqs -u ID:$KEY -H \"X-Key: $KEY\"";
+    assert_says(&world.sh(&format!("{signed} https://localhost:@h1/gzip")), &["a compressed body"]);
+    assert_says(&get("-r 0-30 @/page"), &["a part of a page"]);
+    assert_says(&get("-X TRACE @/"), &["refused TRACE"]);
+    let placeholder = world.sh("echo $KEY");
+    assert_eq!(get("@/lower"), format!("bearer {placeholder}"));
+    assert_eq!(get("-r 0-999 @/page"), format!("Bearer {placeholder}"));
+    assert_eq!(get("-r 2-7 @/file"), "stored");
+    assert_eq!(
+        world.sh("curl -sS --compressed -H 'Authorization: own' https://localhost:@h1/gzip"),
+        "own"
+    );
+
+    assert_eq!(get(r#"--http1.1 -A $KEY -H "Content-Type: $KEY" -H 'TE: gzip' @/"#), "right");
+    let headers = &world.last_request()["headers"];
+    assert_eq!(headers["user-agent"], placeholder);
+    assert_eq!(headers["content-type"], placeholder);
+    assert_eq!(headers["te"], "trailers");
+}
+
+#[test]
+fn the_pieces_of_a_response_do_not_show_whether_it_ends_with_a_right_guess_at_the_value() {
+    let world = World::with_secret(ALL);
+    let chunks = |guess: &str| {
+        let answer = world.sh(&format!("get --raw -d {guess} https://localhost:@h1/chunk"));
+        answer.lines().map(str::len).collect::<Vec<_>>()
+    };
+    assert_eq!(chunks("sk-test-R3a"), chunks("sk-test-R3b"));
+}
+
+#[test]
 fn large_bodies_pass_whole_and_a_stream_passes_before_it_ends() {
     let world = World::with_secret(ALL);
     world.sh("head -c 3000000 /dev/urandom >/shared/large");

@@ -19,6 +19,8 @@ pub struct Brokered {
     /// The placeholder is replaced in a URL's query too, and not only in headers.
     pub in_query: bool,
     pub in_path: bool,
+    /// The config chooses the header and no program does, so it may be one such as `User-Agent`.
+    pub in_any_header: bool,
     pub kind: BrokeredKind,
 }
 

@@ -2,6 +2,10 @@
 //!
 //! A mask is as long as what it covers, so `Content-Length` and the frames of WebSocket and gRPC
 //! stay right. This catches accidents: a server can also send a value in a form that is not known.
+//!
+//! A program sees what is held back, and can have many servers return a text of its choice. If only
+//! the true start of a value waited, it could guess the value byte by byte. So what waits depends
+//! only on the value's [`lead`].
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -20,12 +24,15 @@ const SHORTEST: usize = 8;
 /// bytes. That is nearly always chance, and the server may send no more until it gets a reply.
 const PATIENCE: Duration = Duration::from_millis(100);
 
+/// How long a longer end is held back.
+const LONG_PATIENCE: Duration = Duration::from_secs(2);
+
 /// Masks the pieces of one stream.
 #[derive(Default)]
 pub(super) struct Echoes {
     /// Each text with its mask, the longest first.
     masks: Vec<(Vec<u8>, Vec<u8>)>,
-    /// The end of the stream so far, if it is the start of a text.
+    /// The end of the stream so far, if it may be the start of a text.
     tail: Vec<u8>,
     /// How much of `tail` has been passed on.
     released: usize,
@@ -53,8 +60,8 @@ impl Echoes {
             let begun = begun(&data, text);
             tail = tail.max(begun);
             // What a value has in common with its placeholder, such as `sk-`, need not wait.
-            held = held
-                .max(begun - text.iter().zip(mask).take(begun).take_while(|(a, b)| a == b).count());
+            let common = lead(text).iter().zip(mask).take_while(|(a, b)| a == b).count();
+            held = held.max(begun.saturating_sub(common));
         }
         let (start, end) = (self.released, (data.len() - held).max(self.released));
         self.tail = data[data.len() - tail..].to_vec();
@@ -95,11 +102,21 @@ impl Echoes {
     }
 }
 
-/// The length of the longest end of `data` that is a start of `text`, but not all of it.
+/// The first bytes of `text`, which are too few to be of use.
+fn lead(text: &[u8]) -> &[u8] {
+    &text[..SHORTEST.min(text.len() / 4)]
+}
+
+/// The length of the longest end of `data` that is shorter than `text`, starts with its lead, and
+/// goes on with characters of its kind.
 fn begun(data: &[u8], text: &[u8]) -> usize {
     let end = &data[data.len().saturating_sub(text.len() - 1)..];
     let mut starts = memchr_iter(text[0], end).map(|at| &end[at..]);
-    starts.find(|start| text.starts_with(start)).map_or(0, <[u8]>::len)
+    let may_begin = |start: &&[u8]| {
+        start.iter().zip(lead(text)).all(|(a, b)| a == b)
+            && start.iter().all(|byte| byte.is_ascii_alphanumeric() || text.contains(byte))
+    };
+    starts.find(may_begin).map_or(0, <[u8]>::len)
 }
 
 /// A body whose data and trailers are masked as they pass.
@@ -135,8 +152,10 @@ impl<B: Body<Data = Bytes> + Unpin> Body for Masked<B> {
                     this.body = None;
                     this.echoes.release()
                 }
-                Poll::Pending if this.echoes.held() > 0 && this.echoes.tail.len() < SHORTEST => {
-                    let patience = this.patience.get_or_insert_with(|| Box::pin(sleep(PATIENCE)));
+                Poll::Pending if this.echoes.held() > 0 => {
+                    let is_short = this.echoes.tail.len() < SHORTEST;
+                    let time = if is_short { PATIENCE } else { LONG_PATIENCE };
+                    let patience = this.patience.get_or_insert_with(|| Box::pin(sleep(time)));
                     ready!(patience.as_mut().poll(cx));
                     this.echoes.release()
                 }
@@ -200,7 +219,16 @@ mod tests {
         assert_eq!(echoes.push("ask-".into()), "ask-");
         assert_eq!(echoes.push("real".into()), "");
         assert_eq!(echoes.push("value, sk-re".into()), "XXXXXXXXX, sk-");
-        assert_eq!(echoes.push("st".into()), "rest");
+        assert_eq!(echoes.push("st\n".into()), "rest\n");
+    }
+
+    #[test]
+    fn a_right_guess_at_more_of_a_value_is_held_back_like_a_wrong_one() {
+        for placeholder in ["sk-XXXXXXXXX", "sk-realXXXXX"] {
+            let passed =
+                |guess: &'static str| masking("sk-realvalue", placeholder).push(guess.into());
+            assert_eq!([passed("sk-realv"), passed("sk-realw")], ["sk-", "sk-"]);
+        }
     }
 
     #[test]

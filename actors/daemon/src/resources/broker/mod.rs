@@ -24,6 +24,7 @@ mod route;
 mod session;
 mod sign_in;
 mod swap;
+mod unmaskable;
 mod upstream;
 mod websocket;
 

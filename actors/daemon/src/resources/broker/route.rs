@@ -20,7 +20,8 @@ use super::echoes::{Echoes, Masked};
 use super::refusal::Refusal;
 use super::session::{MAX_REQUESTS, Session};
 use super::upstream::Upstream;
-use super::{aws, websocket};
+use super::{aws, unmaskable, websocket};
+use crate::base::config::BrokeredKind;
 
 /// The headers that describe one connection, and not the message.
 const HOP_BY_HOP: [&str; 6] = [
@@ -115,6 +116,10 @@ impl Route {
             );
             return Err(Refusal::new(StatusCode::FORBIDDEN, why));
         }
+        if head.method == Method::TRACE {
+            let why = "refused TRACE, which asks a server to send the request's secrets back";
+            return Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, why));
+        }
         let taker = session.secrets_for(to).find(|(it, _)| it.credential.takes(to, &head));
         let taker = taker.map(|(secret, _)| secret.credential.clone());
         let request = Request::from_parts(head, body::boxed(content));
@@ -168,9 +173,11 @@ impl Route {
         let upgrade = websocket::Upgrade::take(&mut head);
         head.uri = self.to.uri(&self.to.to_string(), path_and_query(&head.uri))?;
         prepare(&mut head.headers);
-        let mut echoes = Echoes::default();
+        let (mut echoes, mut has_value) = (Echoes::default(), false);
         for (place, (secret, listed, swap)) in swaps.iter().enumerate() {
-            if swap.put_in(&mut head, &secret.config, &mut echoes)? || signer == Some(place) {
+            let is_put_in = swap.put_in(&mut head, &secret.config, &mut echoes)?;
+            has_value |= is_put_in;
+            if is_put_in || signer == Some(place) {
                 let (name, method, host) = (&secret.name, head.method.as_str(), &self.to);
                 info!(parent: &self.span, "secret {name} used: {method:.16} {host}");
                 self.session.broker.count_use(name, listed.to_string());
@@ -184,6 +191,12 @@ impl Route {
         }
 
         let mut response = self.upstream().send(Request::from_parts(head, content)).await?;
+        // S3 serves a file as it was stored, and a signed request has at most a session's token.
+        let is_for_aws =
+            signer.is_some_and(|at| swaps[at].0.config.kind == BrokeredKind::SigningKey);
+        if has_value && !is_for_aws {
+            unmaskable::refuse(&response, &self.to)?;
+        }
         *response.version_mut() = Version::HTTP_11;
         response.extensions_mut().remove::<ReasonPhrase>();
         remove_hop_by_hop(response.headers_mut());
@@ -213,8 +226,15 @@ pub(super) fn prepare(headers: &mut HeaderMap) {
         headers.insert(header::COOKIE, joined);
     }
     let identity = HeaderValue::from_static("identity");
-    if let Some(encodings) = headers.get_mut("grpc-accept-encoding") {
-        encodings.clone_from(&identity);
+    for name in ["grpc-accept-encoding", "connect-accept-encoding"] {
+        if let Some(encodings) = headers.get_mut(name) {
+            encodings.clone_from(&identity);
+        }
+    }
+    headers.remove(header::ACCEPT_CHARSET);
+    // Its other values ask for compression.
+    if headers.contains_key(header::TE) {
+        headers.insert(header::TE, HeaderValue::from_static("trailers"));
     }
     headers.insert(header::ACCEPT_ENCODING, identity);
 }

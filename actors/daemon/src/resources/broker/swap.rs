@@ -22,6 +22,11 @@ const UNSAFE_IN_URL: &AsciiSet = &with(CONTROLS, b" \"#&+<>\\^`{|}");
 /// What a program or a server escapes in one part of a URL.
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
+/// How the names of headers start that carry no key, and that servers repeat, store or publish. A
+/// file's `Content-Type`, for one, is shown to all who fetch that file.
+const DESCRIPTIVE: &str = "accept access-control- cache-control content- idempotency-key if- origin \
+    range referer user-agent x-amz-meta- x-correlation-id x-goog-meta- x-ms-meta- x-request-id";
+
 const fn with(set: &AsciiSet, bytes: &[u8]) -> AsciiSet {
     match bytes {
         [first, rest @ ..] => with(&set.add(*first), rest),
@@ -59,16 +64,25 @@ impl Swap {
         let escaped = |set| utf8_percent_encode(value, set).to_string();
         let in_json = value.replace('\\', r"\\").replace('"', r#"\""#);
         let in_php = in_json.replace('/', r"\/");
-        for form in [value, &escaped(UNSAFE_IN_URL), &escaped(RESERVED), &in_json, &in_php] {
+        let cases = [value.to_ascii_lowercase(), value.to_ascii_uppercase()];
+        // A short value in another case may be an ordinary word.
+        let cases = cases.iter().map(String::as_str).filter(|it| it.len() >= 16);
+        let (in_url, in_part) = (escaped(UNSAFE_IN_URL), escaped(RESERVED));
+        for form in [value, &in_url, &in_part, &in_json, &in_php].into_iter().chain(cases) {
             echoes.add(form.as_bytes(), self.placeholder.as_bytes());
         }
         if !self.is_sent || places.kind == BrokeredKind::SigningKey || self.placeholder.is_empty() {
             return Ok(false);
         }
-        Ok(self.put_in_headers(head, echoes)? | self.put_in_url(head, places)?)
+        Ok(self.put_in_headers(head, places, echoes)? | self.put_in_url(head, places)?)
     }
 
-    fn put_in_headers(&self, head: &mut Parts, echoes: &mut Echoes) -> Result<bool, Refusal> {
+    fn put_in_headers(
+        &self,
+        head: &mut Parts,
+        places: &Brokered,
+        echoes: &mut Echoes,
+    ) -> Result<bool, Refusal> {
         let mut is_used = false;
         for (name, header) in &mut head.headers {
             let swapped = self.replace(header.as_bytes()).or_else(|| {
@@ -77,7 +91,11 @@ impl Swap {
                 echoes.add(login.as_bytes(), sent.as_bytes());
                 Some(format!("Basic {login}").into())
             });
-            if let Some(swapped) = swapped {
+            let is_allowed = || {
+                places.in_any_header
+                    || !DESCRIPTIVE.split(' ').any(|it| name.as_str().starts_with(it))
+            };
+            if let Some(swapped) = swapped.filter(|_| is_allowed()) {
                 *header = swapped.try_into().map_err(|_| unfit("header"))?;
                 // Keeps it out of HTTP/2's compression, whose sizes could reveal it.
                 header.set_sensitive(true);

@@ -144,7 +144,9 @@ fn for_issuer(mut headers: HeaderMap, encoding: Encoding) -> HeaderMap {
         headers.remove(name);
     }
     headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(encoding.content_type()));
-    // An answer in any other form could not be read, and its tokens would be lost.
+    // An answer in any other form, or a part of one, could not be read, and its tokens would be lost.
+    headers.remove(header::RANGE);
+    headers.remove("prefer");
     if headers.get(header::ACCEPT).is_some_and(|it| it != "*/*") {
         headers.insert(header::ACCEPT, HeaderValue::from_static(Encoding::Json.content_type()));
     }

@@ -63,7 +63,7 @@ fn a_program_cannot_ask_for_an_echo_in_a_form_that_is_not_masked() {
 fn the_pieces_of_a_response_do_not_show_whether_it_ends_with_a_right_guess_at_the_value() {
     let world = World::with_secret(ALL);
     let chunks = |guess: &str| {
-        let answer = world.sh(&format!("get --raw -d {guess} https://localhost:@h1/chunk"));
+        let answer = world.sh(&format!("get --raw -d {guess} localhost:@plain/chunk"));
         answer.lines().map(str::len).collect::<Vec<_>>()
     };
     assert_eq!(chunks("sk-test-R3a"), chunks("sk-test-R3b"));

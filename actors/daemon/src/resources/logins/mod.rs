@@ -114,6 +114,9 @@ impl Current {
     }
 }
 
+/// A value, the fields by which it was read, and the login that was found in it.
+type Parsed = (Secret, TokenFields, Rc<Login>);
+
 #[derive(Clone)]
 pub(crate) struct Logins(Rc<Shared>);
 
@@ -121,7 +124,7 @@ struct Shared {
     vault: Vault,
     keepers: RefCell<HashMap<VaultKey, Rc<Keeper>>>,
     /// Each key's last value, so that it is not parsed again for every request.
-    parsed: RefCell<HashMap<VaultKey, (Secret, TokenFields, Rc<Login>)>>,
+    parsed: RefCell<HashMap<VaultKey, Parsed>>,
     captures: RefCell<HashMap<VaultKey, Window>>,
 }
 

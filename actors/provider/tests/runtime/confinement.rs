@@ -6,6 +6,11 @@ use purser_wire::payload::boot::{Boot, User};
 
 use crate::rig::{Rig, STUBBORN, attempts, is_root};
 
+/// IPv4, and IPv6 if the kernel has it.
+fn address_families() -> usize {
+    1 + usize::from(fs::exists("/proc/net/if_inet6").unwrap())
+}
+
 #[actix_rt::test]
 async fn it_shares_no_namespace_and_no_process_group_with_the_daemon() {
     let rig = Rig::new();
@@ -23,7 +28,7 @@ async fn it_shares_no_namespace_and_no_process_group_with_the_daemon() {
 }
 
 #[actix_rt::test]
-async fn pid_1_inherits_only_its_link_and_its_boot() {
+async fn pid_1_inherits_only_its_link_its_boot_and_the_sockets_that_receive_resets() {
     let rig = Rig::new();
     let inheritable = fs::File::open(rig.path("project/purser.toml")).unwrap();
     rustix::io::fcntl_setfd(&inheritable, rustix::io::FdFlags::empty()).unwrap();
@@ -33,7 +38,9 @@ async fn pid_1_inherits_only_its_link_and_its_boot() {
     let lines = rig.job(script).lines().await;
     // The shell keeps the script that it runs open, above 9.
     let lines: Vec<_> = lines.iter().filter(|line| line.find(' ') != Some(2)).collect();
-    assert_eq!(lines, ["PURSER_BOOT", "0 /dev/null", "1 /out/log", "2 /out/log", "3 socket"]);
+    let mut expected = vec!["PURSER_BOOT", "0 /dev/null", "1 /out/log", "2 /out/log", "3 socket"];
+    expected.extend(&["5 socket", "6 socket"][..address_families()]);
+    assert_eq!(lines, expected);
 }
 
 #[actix_rt::test]
@@ -51,6 +58,7 @@ async fn the_boot_has_the_images_process_its_user_a_path_and_a_home() {
         env: vec!["PATH=/app".into(), "HOME=/home/app".into()],
         user: User { uid: 1000, gid: 100, groups: vec![29] },
         only_root_is_mapped: !is_root(),
+        reset_sockets: address_families(),
         appended: [("group".into(), "group100:x:100:\n".into())].into(),
         ..Boot::default()
     };

@@ -1,9 +1,11 @@
 //! The two containers of an install. Each is a run of a stock agent whose program is a shell and
 //! whose one message is the script. That keeps the settings out of command lines and off the disk.
 
+use std::pin::pin;
 use std::time::Duration;
 
-use futures_util::StreamExt;
+use futures_util::future::Fuse;
+use futures_util::{FutureExt, StreamExt};
 use purser_wire::Client;
 use purser_wire::payload::adapter::RESERVED_MEMBER;
 use purser_wire::payload::agent::{Chunk, Message};
@@ -83,12 +85,17 @@ impl Installer<'_> {
         let tags = Tags::run_client(Kind::Agent);
         let (mut printed, mut outcome) = (String::new(), None);
         let mut output = run.open(tags.request(Channel::Output, &[])).fuse();
+        let mut checkpoint = pin!(Fuse::terminated());
         loop {
             let response = tokio::select! {
                 biased;
                 Some(line) = output.next() => {
                     let line = String::from_utf8_lossy(line.get(1..).unwrap_or_default());
                     (self.progress)(Resolving::Output(settings.mask(&line)));
+                    continue;
+                }
+                _ = &mut checkpoint => {
+                    run.open_in_order(tags.request(Channel::Stop, &[]));
                     continue;
                 }
                 response = events.next_response() => response,
@@ -109,7 +116,8 @@ impl Installer<'_> {
                 },
                 Some(RunResponse::Inactive(_)) => {
                     outcome.get_or_insert(Ok(()));
-                    run.open_in_order(tags.request(Channel::Stop, &[]));
+                    // The proxy sends the last lines of output before it answers this.
+                    checkpoint.set(run.open(tags.request(Channel::Checkpoint, &[])).one().fuse());
                 }
                 Some(RunResponse::Error(error)) => outcome = Some(Err(Failure::decode(&error))),
                 Some(RunResponse::Active) | None => {}

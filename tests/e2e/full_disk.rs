@@ -12,7 +12,9 @@ use std::time::Duration;
 use serde_json::json;
 use tempfile::NamedTempFile;
 
-use crate::harness::{Purser, Running, SMALL_DISK, Signal, assert_says, wait_until};
+use crate::harness::{
+    Purser, Running, SMALL_DISK, Signal, assert_says, small_disk_size, wait_until,
+};
 
 const CONFIG: &str = "
     state_dir = './small-disk/state'
@@ -53,13 +55,15 @@ impl Mount {
             Running::spawn(command).ok()
         };
         fs::create_dir(&folder).unwrap();
-        let at = folder.to_str().unwrap();
+        let (at, size) = (folder.to_str().unwrap(), small_disk_size());
         match file_system {
-            FileSystem::Tmpfs => run(&["mount", "-t", "tmpfs", "-o", "size=256m", SMALL_DISK, at]),
+            FileSystem::Tmpfs => {
+                run(&["mount", "-t", "tmpfs", "-o", &format!("size={size}"), SMALL_DISK, at])
+            }
             FileSystem::Ext4 => {
                 let image = NamedTempFile::new().unwrap();
                 let image = image.path().to_str().unwrap();
-                run(&["mkfs.ext4", "-q", "-b", "4096", "-m", "0", image, "256m"]);
+                run(&["mkfs.ext4", "-q", "-b", "4096", "-m", "0", image, &size]);
                 run(&["mount", "-o", "loop", image, at])
             }
         };

@@ -9,7 +9,9 @@ use std::time::Instant;
 use serde_json::json;
 
 use super::load::{Acknowledged, Client};
-use crate::harness::{Issuer, Purser, Running, SMALL_DISK, portable_tool, token, wait_until};
+use crate::harness::{
+    Issuer, Purser, Running, SMALL_DISK, portable_tool, small_disk_size, token, wait_until,
+};
 
 const ROTATING: &str = "secrets.LOGIN = { mode = 'rotating', file = '/login/token' }";
 
@@ -192,7 +194,8 @@ fn spender(issuer: &Issuer) -> String {
 
 fn mount_small_disk(folder: &Path) {
     fs::create_dir(folder).unwrap();
+    let options = format!("size={},mode=700", small_disk_size());
     let mut mount = Command::new("mount");
-    mount.args(["-t", "tmpfs", "-o", "size=256m,mode=700", SMALL_DISK]).arg(folder);
+    mount.args(["-t", "tmpfs", "-o", &options, SMALL_DISK]).arg(folder);
     Running::spawn(mount).ok();
 }

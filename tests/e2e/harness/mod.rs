@@ -40,8 +40,8 @@ pub(crate) use self::packages::REGISTRY_TOKEN;
 pub(crate) use self::postgres::psql;
 pub(crate) use self::process::{Process, Running, install_script};
 pub(crate) use self::remote::{Machine, portable_image, portable_tool, token};
-pub(crate) use self::traces::SMALL_DISK;
 use self::traces::Traces;
+pub(crate) use self::traces::{SMALL_DISK, small_disk_size};
 
 /// Only a failing test waits this long, so it can allow for a busy machine.
 const DEADLINE: Duration = Duration::from_secs(120);

@@ -9,6 +9,12 @@ use super::{Process, wait_until};
 /// The source of a mount that a test has made itself.
 pub(crate) const SMALL_DISK: &str = "small-disk";
 
+/// As `mount` and `mkfs` take it. The state has a copy of the binary, whose size depends on the build.
+pub(crate) fn small_disk_size() -> String {
+    let binary = std::fs::metadata(env!("CARGO_BIN_EXE_purser")).unwrap().len();
+    format!("{}m", (binary >> 20) + 192)
+}
+
 pub(super) struct Traces {
     /// The name of the test's folder, which every container's mounts mention.
     mark: String,

@@ -103,7 +103,8 @@ fn every_stop_sends_sigterm_first_and_keeps_what_a_holder_saves_then() {
         format!("trap '{action}; exit' TERM; : >/shared/{name}.set; sleep 600 & wait")
     };
     for tool in ["plain", "frozen"] {
-        let waiter = on_sigterm(tool, &format!(": >/shared/{tool}.ended"));
+        // It is still at work when the server that started it has exited.
+        let waiter = on_sigterm(tool, &format!("sleep 0.3; : >/shared/{tool}.ended"));
         let until_set = format!("until [ -e /shared/{tool}.set ]; do sleep 0.02; done");
         purser.sh("a", tool, &format!("({waiter}) >/dev/null 2>&1 & {until_set}")).ok();
     }

@@ -25,11 +25,15 @@ impl Family {
     }
 
     /// `others` are the other commands that the proxy is running. Each leads a session.
+    ///
+    /// Parents come first. A shell whose child is signalled before it may exit without running its trap.
     pub(super) fn members(&self, others: impl Iterator<Item = Pid>) -> Vec<Pid> {
         let names = fs::read_dir("/proc").into_iter().flatten().flatten();
         let ids = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         let all = ids.filter_map(|id| Some((id, read(id)?))).collect();
-        self.among(&all, others.map(Pid::as_raw_pid)).filter_map(Pid::from_raw).collect()
+        let mut members: Vec<_> = self.among(&all, others.map(Pid::as_raw_pid)).collect();
+        members.sort_unstable_by_key(|id| all[id].age);
+        members.into_iter().filter_map(Pid::from_raw).collect()
     }
 
     /// An orphan becomes the proxy's child, so its parent no longer says who started it. It counts

@@ -18,7 +18,7 @@ use rustix::process::{
     self, DumpableBehavior, Pid, Signal, WaitId, WaitIdOptions, WaitOptions, WaitStatus,
 };
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Mutex, Notify, watch};
 use tokio::time::{Instant, timeout};
 
 pub(crate) use self::attach::{Attached, resize};
@@ -105,6 +105,8 @@ pub(crate) struct Init {
     child_changed: Notify,
     /// A process that the proxy started has ended by a signal.
     was_killed: Cell<bool>,
+    /// Locked while processes have time to exit after SIGTERM.
+    grace: Mutex<()>,
 }
 
 impl Init {
@@ -123,6 +125,7 @@ impl Init {
             children: RefCell::default(),
             child_changed: Notify::new(),
             was_killed: Cell::new(false),
+            grace: Mutex::default(),
         });
         let reaper = init.clone();
         actix::spawn(async move {
@@ -174,13 +177,16 @@ impl Init {
         any_thread(b"RD", |_| false).unwrap_or(false)
     }
 
-    /// Kills every other process, and waits until they are gone.
+    /// Kills every other process, and waits until they are gone. Those that were sent SIGTERM keep
+    /// their time: a wrapper exits at once, while its child may still be saving a login.
     pub(crate) async fn kill_all(&self) {
+        drop(self.grace.lock().await);
         self.signal_until(Signal::KILL, || !self.reap()).await;
     }
 
     /// Sends every other process SIGTERM, frozen or not, and kills those that do not exit in time.
     pub(crate) async fn end_all(&self) {
+        let grace = self.grace.lock().await;
         self.signal_all(Signal::TERM);
         self.thaw();
         let ended = async {
@@ -189,6 +195,7 @@ impl Init {
             }
         };
         timeout(TERMINATE_TIMEOUT, ended).await.ok();
+        drop(grace);
         self.kill_all().await;
     }
 

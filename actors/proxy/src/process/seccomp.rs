@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use libc::*;
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
-    SeccompFilter, SeccompRule,
+    SeccompFilter, SeccompRule, sock_filter,
 };
 
 #[rustfmt::skip]
@@ -104,12 +104,10 @@ const PERSONALITIES: [c_int; 3] = [0, 8, -1];
 /// Three filters, to be applied in this order, since the later one's error wins.
 ///
 /// The first answers ENOSYS to all that is not listed, so that libraries fall back from newer calls
-/// such as `clone3`, whose flags no filter can read. That includes x32 calls, and a call of another
-/// architecture kills the process. The second answers EPERM, and the third EINVAL.
+/// such as `clone3`, whose flags no filter can read. That includes x32 calls. The second answers
+/// EPERM, and the third EINVAL. Both kill a process that makes a call of another architecture.
 pub(super) fn filters() -> Result<[BpfProgram; 3], BackendError> {
     let always = |call: &c_long| (*call, Vec::new());
-    let allowed = ALLOWED.iter().chain(ALLOWED_ON_THIS_ARCHITECTURE).map(always).collect();
-
     let mut forbidden: BTreeMap<_, _> = FORBIDDEN.iter().map(always).collect();
     let has_flag =
         |flag| SeccompRule::new(vec![argument(0, SeccompCmpOp::MaskedEq(flag as u64), flag)?]);
@@ -121,13 +119,31 @@ pub(super) fn filters() -> Result<[BpfProgram; 3], BackendError> {
     let architecture = std::env::consts::ARCH.try_into()?;
     let error = |errno: c_int| SeccompAction::Errno(errno.cast_unsigned());
     Ok([
-        SeccompFilter::new(allowed, error(ENOSYS), SeccompAction::Allow, architecture)?
-            .try_into()?,
+        allow_only([ALLOWED, ALLOWED_ON_THIS_ARCHITECTURE].concat()),
         SeccompFilter::new(forbidden, SeccompAction::Allow, error(EPERM), architecture)?
             .try_into()?,
         SeccompFilter::new(stdio_splices()?, SeccompAction::Allow, error(EINVAL), architecture)?
             .try_into()?,
     ])
+}
+
+/// Answers ENOSYS to every other call. It compares with runs of numbers: `seccompiler` would compare
+/// with each number, and the kernel needs over a millisecond to load that, at every program's start.
+fn allow_only(mut calls: Vec<c_long>) -> BpfProgram {
+    let step = |code: u32, k, jt| sock_filter { code: code as u16, jt, jf: 0, k };
+    let refuse = || step(BPF_RET, SECCOMP_RET_ERRNO | ENOSYS.cast_unsigned(), 0);
+    let skip_one_from = |number: c_long| step(BPF_JMP | BPF_JGE, number as u32, 1);
+
+    // The call's number is the first field of `seccomp_data`.
+    let mut program = vec![step(BPF_LD | BPF_W | BPF_ABS, 0, 0)];
+    calls.sort_unstable();
+    for run in calls.chunk_by(|a, b| a + 1 == *b) {
+        program.extend([skip_one_from(run[0]), refuse()]);
+        program
+            .extend([skip_one_from(run[run.len() - 1] + 1), step(BPF_RET, SECCOMP_RET_ALLOW, 0)]);
+    }
+    program.push(refuse());
+    program
 }
 
 /// Matches a `sendfile` or a blocking `splice` on standard input, output or error.
@@ -159,4 +175,35 @@ fn none_of(values: &[c_int]) -> Result<SeccompRule, BackendError> {
 /// The kernel reads only the low half of these arguments, so the filter does too.
 fn argument(index: u8, is: SeccompCmpOp, value: c_int) -> Result<SeccompCondition, BackendError> {
     SeccompCondition::new(index, SeccompCmpArgLen::Dword, is, value.cast_unsigned().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What a program of `allow_only` returns for a call.
+    fn verdict(program: &[sock_filter], call: u32) -> u32 {
+        let mut at = 1;
+        while u32::from(program[at].code) != BPF_RET {
+            let sock_filter { code, jt, jf, k } = program[at];
+            assert_eq!(u32::from(code), BPF_JMP | BPF_JGE);
+            at += 1 + usize::from(if call >= k { jt } else { jf });
+        }
+        program[at].k
+    }
+
+    #[test]
+    fn the_first_filter_allows_exactly_the_listed_calls() {
+        const X32: u32 = 1 << 30;
+        let [program, ..] = filters().unwrap();
+        let listed = [ALLOWED, ALLOWED_ON_THIS_ARCHITECTURE].concat();
+        for call in (0..1024).chain(X32..X32 + 1024).chain([u32::MAX]) {
+            let expected = if listed.contains(&call.into()) {
+                SECCOMP_RET_ALLOW
+            } else {
+                SECCOMP_RET_ERRNO | ENOSYS.cast_unsigned()
+            };
+            assert_eq!(verdict(&program, call), expected, "call {call}");
+        }
+    }
 }

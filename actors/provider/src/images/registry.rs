@@ -2,11 +2,11 @@
 
 use std::cell::RefCell;
 use std::error::Error;
-use std::net::IpAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
 use oci_spec::distribution::Reference;
+use purser_wire::payload::broker;
 use reqwest::header::ACCEPT;
 use reqwest::{Client, ClientBuilder, RequestBuilder, Response, StatusCode, Url};
 use secrecy::{ExposeSecret, SecretString};
@@ -222,18 +222,11 @@ impl Repository {
 }
 
 pub(super) fn http_client() -> ClientBuilder {
-    // It fails only if rustls has a crypto provider already.
-    #[expect(deprecated, reason = "pulls need no post-quantum key exchange")]
-    rustls::crypto::ring::default_provider().install_default().ok();
-    Client::builder()
-        .connect_timeout(CONNECT_TIMEOUT)
-        .read_timeout(READ_TIMEOUT)
-        .user_agent(concat!("purser/", env!("CARGO_PKG_VERSION")))
+    purser_net::default_http_client().connect_timeout(CONNECT_TIMEOUT).read_timeout(READ_TIMEOUT)
 }
 
 pub(super) fn is_loopback(registry: &str) -> bool {
-    let host = registry.split_once(':').map_or(registry, |(host, _port)| host);
-    host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    broker::is_loopback(registry.split_once(':').map_or(registry, |(host, _port)| host))
 }
 
 fn unreachable(reference: &Reference, error: &(dyn Error + 'static)) -> ImageError {

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from contenders import folder, mcp_proxy, purser
+from contenders import dcc_mcp_server, folder, mcp_proxy, purser
 from host import ECHO, load, milliseconds
 from table import Row, interleave
 
@@ -19,18 +19,31 @@ def column(results: list[dict[str, float]], name: str) -> list[float]:
 
 
 def calls(rounds: int) -> Iterator[Row]:
-    with folder() as home, purser(ONE_TOOL, home) as daemon, mcp_proxy() as (peer, _):
-        us = partial(load, daemon.server("a"), "t_echo")
-        them = partial(load, peer, "echo")
-        ours, theirs = interleave(rounds, lambda: us(calls=1000), lambda: them(calls=1000))
-        for it in ("p50", "p99"):
-            work = f"One call over HTTP, {it}"
-            yield Row(work, "ms", column(ours, it), "mcp-proxy", column(theirs, it), at_most=1 / 3)
-        ours, theirs = interleave(
-            rounds, lambda: us(calls=10000, in_flight=16), lambda: them(calls=1000, in_flight=16)
+    with (
+        folder() as home,
+        purser(ONE_TOOL, home) as daemon,
+        dcc_mcp_server() as first,
+        mcp_proxy() as second,
+    ):
+        peers = [first, second]
+        contenders = [partial(load, daemon.server("a"), "t_echo")]
+        contenders += [partial(peer.load, "echo") for peer in peers]
+        through_stdio = partial(load, daemon.stdio("a"), "t_echo")
+        stdio, ours, *theirs = interleave(
+            rounds, *(partial(it, calls=3000) for it in [through_stdio, *contenders])
         )
-        rates = column(ours, "rate"), column(theirs, "rate")
-        yield Row("Calls, 16 in flight", "/s", rates[0], "mcp-proxy", rates[1], at_least=10)
+        for it in ("p50", "p99"):
+            for peer, times in zip(peers, theirs):
+                work = f"One call over HTTP, {it}"
+                yield Row(work, "ms", column(ours, it), peer.name, column(times, it), at_most=0.9)
+        work = "One call through `purser mcp`, p50"
+        yield Row(work, "ms", column(stdio, "p50"), "over HTTP", column(ours, "p50"), at_most=1)
+        ours, *theirs = interleave(
+            rounds, *(partial(it, calls=15000, in_flight=16) for it in contenders)
+        )
+        for peer, rates in zip(peers, theirs):
+            work = "Calls, 16 in flight"
+            yield Row(work, "/s", column(ours, "rate"), peer.name, column(rates, "rate"), at_least=2)
 
 
 def fsync(path: Path) -> dict[str, float]:
@@ -84,9 +97,12 @@ def large(rounds: int) -> Iterator[Row]:
     size = 8 << 20
     ask = partial(load, calls=20, text=str(size), expect="xxxx", length=size)
     with folder() as home, purser(ONE_TOOL, home) as daemon:
-        server = daemon.server("a")
         results = interleave(
-            rounds, lambda: ask(server, "t_large"), lambda: ask({"command": str(ECHO)}, "large")
+            rounds,
+            partial(ask, daemon.server("a"), "t_large"),
+            partial(ask, daemon.stdio("a"), "t_large"),
+            partial(ask, {"command": [str(ECHO)]}, "large"),
         )
-    ours, theirs = (column(it, "p50") for it in results)
-    yield Row("An 8 MiB result", "ms", ours, "a bare pipe", theirs, at_most=3)
+    http, stdio, bare = (column(it, "p50") for it in results)
+    yield Row("An 8 MiB result over HTTP", "ms", http, "a bare pipe", bare, at_most=1.3)
+    yield Row("An 8 MiB result through `purser mcp`", "ms", stdio, "a bare pipe", bare, at_most=1.3)

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from calls import ONE_TOOL, column
-from contenders import Podman, Purser, call, folder, mcp_proxy, podman, purser, succeed
+from contenders import Podman, Purser, call, dcc_mcp_server, folder, podman, purser, succeed
 from host import (
     PURSER,
     family,
@@ -155,19 +155,19 @@ def idle(rounds: int) -> Iterator[Row]:
         pairs = []
         for _ in range(min(rounds, 3)):
             daemon = stack.enter_context(purser(ONE_TOOL, stack.enter_context(folder())))
-            peer, pid = stack.enter_context(mcp_proxy())
+            peer = stack.enter_context(dcc_mcp_server())
             load(daemon.server("a"), "t_echo", calls=100)
-            load(peer, "echo", calls=100)
-            pairs.append((daemon.pid, pid))
+            peer.load("echo", calls=100)
+            pairs.append((daemon.pid, peer.pid))
         pids = [pid for pair in pairs for pid in pair]
         time.sleep(1)
         before = [processor_milliseconds(family(pid)) for pid in pids]
         time.sleep(IDLE_SECONDS)
         spent = [processor_milliseconds(family(pid)) - then for pid, then in zip(pids, before)]
         sizes = [mebibytes([pid], "Rss") for pid in pids]
-    yield Row("Idle daemon (RSS)", "MiB", sizes[::2], "mcp-proxy", sizes[1::2], at_most=1 / 2)
+    yield Row("Idle daemon (RSS)", "MiB", sizes[::2], peer.name, sizes[1::2])
     work = f"Processor time in {IDLE_SECONDS} idle seconds"
-    yield Row(work, "ms", spent[::2], "mcp-proxy", spent[1::2], at_most=0)
+    yield Row(work, "ms", spent[::2], peer.name, spent[1::2], at_most=0)
 
 
 def fleet(rounds: int) -> Iterator[Row]:

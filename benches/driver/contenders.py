@@ -9,7 +9,9 @@ import tarfile
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from host import (
@@ -20,6 +22,7 @@ from host import (
     Word,
     free_port,
     is_listening,
+    load,
     run,
     running,
     wait_until,
@@ -118,6 +121,10 @@ class Purser:
     def server(self, agent: str) -> Json:
         return dict(json.loads(self.run("url", agent, "--json")))
 
+    def stdio(self, agent: str) -> Json:
+        """What an editor runs."""
+        return {"command": [str(PURSER), "-c", str(self.home / "purser.toml"), "mcp", agent]}
+
 
 @contextmanager
 def purser(config: str, home: Path, vault: dict[str, str] | None = None) -> Iterator[Purser]:
@@ -160,10 +167,43 @@ def succeed(server: Json, tool: str, text: str = "hello") -> str:
     return answer
 
 
+@dataclass
+class Gateway:
+    """A peer that serves the tool over HTTP, with no container and no token."""
+
+    name: str
+    server: Json
+    pid: int
+    prefix: str = ""
+
+    def load(self, tool: str, **options: Any) -> dict[str, float]:
+        return load(self.server, self.prefix + tool, **options)
+
+
 @contextmanager
-def mcp_proxy() -> Iterator[tuple[Json, int]]:
+def dcc_mcp_server() -> Iterator[Gateway]:
     port = free_port()
-    options = ["--host=127.0.0.1", f"--port={port}", "--log-level=WARNING"]
-    with running(CACHE / "venv/bin/mcp-proxy", *options, "--", ECHO) as process:
+    options = f"--host 127.0.0.1 --port {port} --no-register --no-admin"
+    options += " --gateway-port 0 --gateway-remote-port 0"
+    command = (CACHE / "venv/bin/dcc-mcp-server", "translate", "--stdio", ECHO, *options.split())
+    quiet = os.environ | {"DCC_MCP_NO_LOG_FILE": "true", "DCC_MCP_LOG_LEVEL": "warn"}
+    with folder() as home, running(*command, env=quiet | {"HOME": str(home)}) as process:
         wait_until(lambda: is_listening(port))
-        yield {"url": f"http://127.0.0.1:{port}/mcp", "token": "none"}, process.pid
+        server = {"url": f"http://127.0.0.1:{port}/mcp", "token": "none"}
+        yield Gateway("dcc-mcp-server", server, process.pid)
+
+
+@contextmanager
+def mcp_proxy() -> Iterator[Gateway]:
+    port = free_port()
+    config = f"""
+        proxy = {{ name = "bench", listen = {{ host = "127.0.0.1", port = {port} }} }}
+        backends = [{{ name = "t", transport = "stdio", command = "{ECHO}" }}]
+        observability = {{ log_level = "warn" }}
+    """
+    with folder() as home:
+        (home / "proxy.toml").write_text(config)
+        with running(CACHE / "mcp-proxy/bin/mcp-proxy", "--config", home / "proxy.toml") as process:
+            wait_until(lambda: is_listening(port))
+            server = {"url": f"http://127.0.0.1:{port}/", "token": "none"}
+            yield Gateway("mcp-proxy", server, process.pid, prefix="t/")

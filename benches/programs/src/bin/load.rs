@@ -38,7 +38,7 @@ struct Job {
 #[serde(untagged)]
 enum Server {
     Http { url: String, token: String },
-    Pipe { command: String },
+    Pipe { command: Vec<String> },
 }
 
 impl Job {
@@ -74,11 +74,30 @@ async fn main() -> Result<()> {
     Ok(())
 }
 
-fn over_pipe(job: &Job, command: &str) -> Result<(Vec<Duration>, Duration)> {
-    let mut child = Command::new(command).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+fn handshake_messages() -> [String; 2] {
+    let client = json!({ "name": "load", "version": "1" });
+    let params = json!({ "protocolVersion": VERSION, "capabilities": {}, "clientInfo": client });
+    [
+        json!({ "jsonrpc": "2.0", "id": 0, "method": "initialize", "params": params }),
+        json!({ "jsonrpc": "2.0", "method": "notifications/initialized", "params": {} }),
+    ]
+    .map(|message| message.to_string())
+}
+
+fn over_pipe(job: &Job, command: &[String]) -> Result<(Vec<Duration>, Duration)> {
+    let (program, arguments) = command.split_first().context("an empty command")?;
+    let mut child = Command::new(program)
+        .args(arguments)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()?;
     let (mut input, output) = child.stdin.take().zip(child.stdout.take()).context("no pipes")?;
     let mut output = BufReader::with_capacity(1 << 20, output);
     let (mut times, mut answer) = (Vec::new(), Vec::new());
+    let [initialize, initialized] = handshake_messages();
+    writeln!(input, "{initialize}")?;
+    output.read_until(b'\n', &mut answer)?;
+    writeln!(input, "{initialized}")?;
     for id in 0..job.warm_up() + job.calls {
         let (call, start) = (job.call(id) + "\n", Instant::now());
         input.write_all(call.as_bytes())?;
@@ -138,17 +157,12 @@ impl Connection {
     }
 
     async fn initialize(&mut self) -> Result<()> {
-        let client = json!({ "name": "load", "version": "1" });
-        let params =
-            json!({ "protocolVersion": VERSION, "capabilities": {}, "clientInfo": client });
-        let message = |method: &str, params: Value| json!({ "jsonrpc": "2.0", "method": method, "params": params });
-        let mut initialize = message("initialize", params);
-        initialize["id"] = 0.into();
-        if let Some(session) = self.post(initialize.to_string()).await?.remove(SESSION) {
+        let [initialize, initialized] = handshake_messages();
+        if let Some(session) = self.post(initialize).await?.remove(SESSION) {
             self.headers.insert(SESSION, session);
         }
         self.headers.insert("mcp-protocol-version", VERSION.parse()?);
-        self.post(message("notifications/initialized", json!({})).to_string()).await.map(drop)
+        self.post(initialized).await.map(drop)
     }
 
     async fn calls(&mut self, job: &Job, next: &Cell<usize>, end: usize) -> Result<Vec<Duration>> {

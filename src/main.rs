@@ -14,6 +14,10 @@ mod orchestrator;
 mod pasted;
 mod registry;
 mod rewrite;
+mod stdio;
+
+#[global_allocator]
+static ALLOCATOR: purser_wire::Allocator = purser_wire::Allocator;
 
 fn main() -> std::process::ExitCode {
     purser_provider::runtime::embedded::run_launcher_if_asked();

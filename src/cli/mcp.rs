@@ -13,7 +13,7 @@ use futures_util::{FutureExt, StreamExt};
 use purser_daemon::api::methods::{Folder, ProjectsEnter};
 use purser_daemon::api::{Control, Mcp};
 use purser_mcp::remote::Channels;
-use purser_mcp::{Caller, Request, Server, front, notice};
+use purser_mcp::{Caller, Request, Server, notice};
 use purser_wire::Unanswered;
 use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
@@ -25,6 +25,7 @@ use url::Url;
 use super::daemon::Address;
 use super::project;
 use crate::config::Search;
+use crate::stdio;
 
 /// How long a request waits for a stopped daemon to come back.
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -101,7 +102,7 @@ pub(super) async fn run(Args { agent, tool }: Args, config: Option<&Path>) -> Re
     let (link, current) = watch::channel(Ok(connection));
     actix::spawn(stay_connected(connect, open, link));
     let server = Rc::new(Reconnecting { link: current, starter, root, moved: RefCell::default() });
-    Ok(front::serve_stdio(server, tokio::io::stdin(), tokio::io::stdout()).await?)
+    Ok(stdio::serve(server).await?)
 }
 
 async fn stay_connected(

@@ -9,7 +9,7 @@ use purser_daemon::journal::{Author, Level, Record};
 /// Roughly the most memory that waiting records take. Output and calls may fill only half.
 const CAPACITY: usize = 8 << 20;
 /// The pause after each write. Lines that arrive during it are written together, with no wake-up.
-const BATCH_PAUSE: Duration = Duration::from_millis(5);
+const BATCH_PAUSE: Duration = Duration::from_millis(25);
 /// How long an exit waits for a writer that is stuck.
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 

@@ -9,6 +9,8 @@ use tokio_util::codec::{Decoder, FramedRead};
 
 /// A buffer that grew past this is freed with its line, so that an idle reader stays small.
 const LARGE: usize = 64 << 10;
+/// Without this, a read could be offered only the few bytes that earlier lines have left.
+const LEAST_READ: usize = 4 << 10;
 /// How much is kept of a line that is too long.
 const HEAD: usize = 1024;
 
@@ -41,6 +43,7 @@ impl Decoder for Splitter {
             let length = end.unwrap_or(buffer.len());
             if end.is_none() && length <= self.limit && !self.skipping {
                 self.scanned = length;
+                buffer.reserve(LEAST_READ);
                 return Ok(None);
             }
             self.scanned = 0;

@@ -16,7 +16,7 @@ enum Half {
 /// Replaces each unpaired half with U+FFFD. Without one, nothing is parsed or copied.
 pub fn mend(json: &Bytes) -> Bytes {
     let mut mended = None;
-    for place in memmem::find_iter(json, br"\ud").chain(memmem::find_iter(json, br"\uD")) {
+    for place in memmem::find_iter(json, br"\u") {
         let is_paired = match half(json, place) {
             Some(Half::High) => half(json, place + ESCAPE) == Some(Half::Low),
             Some(Half::Low) => place >= ESCAPE && half(json, place - ESCAPE) == Some(Half::High),

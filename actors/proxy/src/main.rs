@@ -24,9 +24,12 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, ensure};
 use purser_wire::payload::boot::{BOOT_VARIABLE, Boot, LINK_FD};
-use purser_wire::{Link, Server};
+use purser_wire::{Allocator, Link, Server};
 
 use crate::process::Init;
+
+#[global_allocator]
+static ALLOCATOR: Allocator = Allocator;
 
 /// The exit status when the proxy itself fails.
 const FAILED: u8 = 125;
@@ -56,7 +59,7 @@ async fn run(link: anyhow::Result<UnixStream>) -> anyhow::Result<u8> {
     let init = Init::claim()?;
     let boot = env::var(BOOT_VARIABLE).context(BOOT_VARIABLE)?;
     let boot: Boot = serde_json::from_str(&boot).context(BOOT_VARIABLE)?;
-    let link = Link::socket(tokio::net::UnixStream::from_std(link?)?);
+    let link = Link::socket(tokio::net::UnixStream::from_std(link?)?)?;
     Ok(connection::serve(Server::start(link), init, boot).await)
 }
 

@@ -4,6 +4,9 @@ use std::fmt;
 
 use bytes::{Buf, BufMut, Bytes};
 
+use crate::holding;
+use crate::payload::tagged;
+
 /// The largest MCP message, agent message or secret feed that is carried.
 pub const MAX_MESSAGE: usize = 64 << 20;
 
@@ -52,11 +55,14 @@ pub struct Frame {
     pub channel: u32,
     /// Everything after the header.
     pub payload: Bytes,
+    /// The payload's first byte, if it is not yet in `payload`. A large body then need not be copied
+    /// to put a tag in front of it. No frame that is received has one.
+    pub(crate) tag: Option<u8>,
 }
 
 impl Frame {
     pub fn new(frame_type: FrameType, scope: u32, channel: u32, payload: impl Into<Bytes>) -> Self {
-        Self { frame_type, scope, channel, payload: payload.into() }
+        Self { frame_type, scope, channel, payload: payload.into(), tag: None }
     }
 
     /// Returns `None` if the message is shorter than a header or has an unknown type. The caller
@@ -65,7 +71,7 @@ impl Frame {
         let frame_type = *FrameType::ALL.get(usize::from(message.try_get_u8().ok()?))?;
         let scope = message.try_get_u32().ok()?;
         let channel = message.try_get_u32().ok()?;
-        Some(Self { frame_type, scope, channel, payload: message })
+        Some(Self::new(frame_type, scope, channel, message))
     }
 
     pub fn encode(&self) -> Bytes {
@@ -78,11 +84,18 @@ impl Frame {
         message.put_u8(self.frame_type as u8);
         message.put_u32(self.scope);
         message.put_u32(self.channel);
+        message.put_slice(self.tag.as_slice());
         message.put_slice(&self.payload);
     }
 
     pub(crate) fn encoded_len(&self) -> usize {
-        HEADER_LEN + self.payload.len()
+        HEADER_LEN + self.tag.as_slice().len() + self.payload.len()
+    }
+
+    /// The frame as its receiver gets it.
+    pub(crate) fn joined(self) -> Self {
+        let Some(tag) = self.tag else { return self };
+        Self { payload: holding(tagged(tag, &self.payload), self.payload), tag: None, ..self }
     }
 
     /// Roughly the memory that the frame occupies in a queue, so that empty frames count too.
@@ -94,7 +107,7 @@ impl Frame {
 // Payloads carry secrets, so only their length is shown.
 impl fmt::Debug for Frame {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { frame_type, scope, channel, payload } = self;
+        let Self { frame_type, scope, channel, payload, .. } = self;
         write!(f, "{frame_type:?}(scope {scope}, channel {channel}, {} bytes)", payload.len())
     }
 }

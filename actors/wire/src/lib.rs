@@ -9,6 +9,7 @@
 //! The actors run on the current actix arbiter. This crate depends on neither the daemon, the
 //! provider nor the proxy.
 
+mod allocator;
 mod budget;
 mod connection;
 mod duplex;
@@ -18,9 +19,11 @@ mod outbox;
 pub mod payload;
 pub mod pem;
 mod scope;
+mod stream;
 pub mod tags;
 mod unauthenticated;
 
+pub use allocator::Allocator;
 pub use budget::{Budget, Charge, NoRoom, Share, holding};
 pub use connection::{Client, Request, Server};
 pub use duplex::{Duplex, Inflow, Tap, connection_id};
@@ -33,4 +36,5 @@ pub use scope::{
     ChannelId, Event, Events, Incoming, IncomingId, MAX_CHANNELS, Replies, Responder, Scope,
     Signal, Unanswered, next_free,
 };
+pub use stream::{Reader, Writer, split};
 pub use unauthenticated::{Admission, Unauthenticated};

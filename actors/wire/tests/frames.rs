@@ -52,9 +52,11 @@ async fn websocket_pair() -> (Link, Link) {
 #[actix_rt::test]
 async fn a_large_answer_crosses_each_kind_of_link_whole() {
     let (near, far) = UnixStream::pair().unwrap();
-    for (near, far) in
-        [Link::pair(), (Link::socket(near), Link::socket(far)), websocket_pair().await]
-    {
+    for (near, far) in [
+        Link::pair(),
+        (Link::socket(near).unwrap(), Link::socket(far).unwrap()),
+        websocket_pair().await,
+    ] {
         let large = Bytes::from((0..=250).collect::<Vec<u8>>().repeat(80_000));
         let (scope, _events) = Client::start(near).open("scope".into());
         let replies = scope.open(large.clone());
@@ -207,7 +209,7 @@ async fn a_paced_server_stops_reading_from_a_client_that_never_reads() {
 async fn a_length_past_the_limit_ends_a_socket_link_before_the_frame_has_come() {
     let (mut peer, socket) = UnixStream::pair().unwrap();
     tokio::io::AsyncWriteExt::write_u32(&mut peer, u32::MAX).await.unwrap();
-    assert_eq!(Link::socket(socket).receive().await, None);
+    assert_eq!(Link::socket(socket).unwrap().receive().await, None);
 }
 
 #[actix_rt::test]

@@ -4,9 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use bytes::Bytes;
 use purser_wire::tags::{Channel, Tags};
-use purser_wire::{
-    ChannelId, Incoming, IncomingId, MAX_PAYLOAD, Responder, Scope, Signal, holding,
-};
+use purser_wire::{ChannelId, Incoming, IncomingId, MAX_PAYLOAD, Responder, Scope, Signal};
 
 /// How many bytes of requests are queued until the container's id is sent.
 const MAX_HELD: usize = 4 * MAX_PAYLOAD;
@@ -34,12 +32,9 @@ impl Relay {
     }
 
     pub(super) fn open(&mut self, channel: Channel, Incoming { request, responder }: Incoming) {
-        let request = if self.tags.tag(channel) == request.first().copied() {
-            request
-        } else {
-            holding(self.tags.request(channel, &request[1..]), request)
-        };
-        self.carry(self.onward.open_in_order(request), responder);
+        if let Some(tag) = self.tags.tag(channel) {
+            self.carry(self.onward.open_tagged(tag, request.slice(1..)), responder);
+        }
     }
 
     /// Relays the answers on a channel of `onward` to `responder`.

@@ -6,9 +6,9 @@ use actix::{AsyncContext, Context};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use purser_mcp::remote::{self, ChannelRequest};
-use purser_wire::payload::mcp::{Answer, McpError, encode_answer};
+use purser_wire::payload::mcp::{Answer, McpError, tag_and_body};
 use purser_wire::tags::Channel;
-use purser_wire::{IncomingId, MAX_MESSAGE, MAX_PAYLOAD, Responder, holding};
+use purser_wire::{IncomingId, MAX_MESSAGE, MAX_PAYLOAD, Responder};
 use tokio::task::JoinHandle;
 
 use super::{Begin, Then};
@@ -72,13 +72,12 @@ impl Begin {
         let Some(open) = self.exchanges.remove(&id) else { return };
         self.checkpoint();
         let answer = answer.map_err(|e| self.program.output.scrub_error(e));
-        let mut payload = encode_answer(&answer);
-        if payload.len() > MAX_PAYLOAD {
+        let (mut tag, mut body) = tag_and_body(&answer);
+        if body.len() >= MAX_PAYLOAD {
             let why = format!("the answer is larger than the limit of {} MiB", MAX_MESSAGE >> 20);
-            payload = encode_answer(&Err(McpError::internal(why)));
+            (tag, body) = tag_and_body(&Err(McpError::internal(why)));
         }
-        // While the result is held, it counts against what is read from the program.
-        open.responder.answer(holding(payload, answer));
+        open.responder.answer_tagged(tag, body);
         self.machine.answered(id);
     }
 

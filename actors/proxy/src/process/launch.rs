@@ -175,7 +175,7 @@ impl Launch {
         command
     }
 
-    pub(super) fn start_error(&self, error: io::Error) -> LaunchError {
+    pub(crate) fn start_error(&self, error: io::Error) -> LaunchError {
         LaunchError::Start(self.executable.clone(), error)
     }
 

@@ -9,6 +9,8 @@ mod seccomp;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
 use std::rc::Rc;
 use std::time::Duration;
 use std::{fmt, fs, io};
@@ -283,7 +285,11 @@ fn any_thread(states: &[u8], skips: fn(Pid) -> bool) -> io::Result<bool> {
         }
         // A process or thread that cannot be read has exited in the meantime.
         for thread in fs::read_dir(process.path().join("task")).into_iter().flatten().flatten() {
-            if fs::read(thread.path().join("stat")).is_ok_and(|stat| is_in(states, &stat)) {
+            // The state follows the id and a short name, and only numbers follow it.
+            let mut start = [0; 64];
+            let read =
+                File::open(thread.path().join("stat")).and_then(|mut it| it.read(&mut start));
+            if read.is_ok_and(|length| is_in(states, &start[..length])) {
                 return Ok(true);
             }
         }

@@ -33,7 +33,7 @@ impl Link {
     /// Both ends of an in-memory link.
     pub fn pair() -> (Self, Self) {
         let end = |sender, mut receiver: mpsc::Receiver<Frame>| Self {
-            incoming: stream::poll_fn(move |cx| receiver.poll_recv(cx)).boxed(),
+            incoming: stream::poll_fn(move |cx| receiver.poll_recv(cx)).map(Frame::joined).boxed(),
             outgoing: Box::pin(
                 PollSender::new(sender).sink_map_err(|_| io::ErrorKind::BrokenPipe.into()),
             ),

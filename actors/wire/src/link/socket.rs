@@ -9,31 +9,30 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use futures_util::{Sink, StreamExt, stream};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, BufReader};
 use tokio::net::UnixStream;
-use tokio::net::unix::OwnedWriteHalf;
 use tokio_util::io::poll_write_buf;
 
 use super::Link;
 use crate::frame::HEADER_LEN;
-use crate::{Frame, MAX_PAYLOAD};
+use crate::{Frame, MAX_PAYLOAD, Writer};
 
 /// A payload of at least this size is written directly, because copying it would cost more.
 const LARGE: usize = 16 << 10;
 
 impl Link {
     /// The link between a provider and a proxy, on the socket that the proxy inherits.
-    pub fn socket(socket: UnixStream) -> Self {
-        let (reader, writer) = socket.into_split();
+    pub fn socket(socket: UnixStream) -> io::Result<Self> {
+        let (reader, writer) = crate::split(socket)?;
         let messages = stream::unfold(BufReader::new(reader), |mut reader| async {
             Some((read_message(&mut reader).await?, reader))
         });
-        Self {
+        Ok(Self {
             incoming: messages.fuse().filter_map(|message| ready(Frame::decode(message))).boxed(),
-            outgoing: Box::pin(Writer {
+            outgoing: Box::pin(FrameWriter {
                 socket: writer,
                 gathered: BytesMut::new(),
                 large: Bytes::new(),
             }),
-        }
+        })
     }
 }
 
@@ -50,13 +49,13 @@ async fn read_message(reader: &mut (impl AsyncRead + Unpin)) -> Option<Bytes> {
 }
 
 /// Buffers small frames for one write, and writes a large payload without copying it.
-struct Writer {
-    socket: OwnedWriteHalf,
+struct FrameWriter {
+    socket: Writer,
     gathered: BytesMut,
     large: Bytes,
 }
 
-impl Sink<Frame> for Writer {
+impl Sink<Frame> for FrameWriter {
     type Error = io::Error;
 
     fn poll_ready(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

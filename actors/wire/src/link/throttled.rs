@@ -24,7 +24,7 @@ impl Link {
     /// As [`accept_websocket`](Self::accept_websocket), but a large message is read only with one of
     /// `permits`, which it keeps until its payload is dropped.
     pub async fn accept_throttled(stream: UnixStream, permits: Arc<Semaphore>) -> io::Result<Self> {
-        let ((reader, writer), message) = (stream.into_split(), Arriving::default());
+        let ((reader, writer), message) = (crate::split(stream)?, Arriving::default());
         let permits = PollSemaphore::new(permits);
         let reader = Throttled { reader, permits, message: message.clone() };
         let link = Self::accept_websocket(tokio::io::join(reader, writer)).await?;

@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 
 use super::bounded::Bounded;
 use super::error::{MAX_ERROR, too_large};
-use super::{tagged, tagged_json, untag};
+use super::{json, tagged, untag};
 
 /// A result as raw JSON, or an error.
 pub type Answer = Result<Bytes, McpError>;
@@ -84,9 +84,15 @@ impl McpError {
 
 /// `[0]result` or `[1]error`.
 pub fn encode_answer(answer: &Answer) -> Bytes {
+    let (tag, body) = tag_and_body(answer);
+    tagged(tag, &body)
+}
+
+/// The two parts of an encoded answer. A result is not copied.
+pub fn tag_and_body(answer: &Answer) -> (u8, Bytes) {
     match answer {
-        Ok(result) => tagged(0, result),
-        Err(error) => tagged_json(1, error),
+        Ok(result) => (0, result.clone()),
+        Err(error) => (1, json(error)),
     }
 }
 

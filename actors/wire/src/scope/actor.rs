@@ -31,11 +31,12 @@ pub(crate) enum Command {
     Respond(Bytes),
     Open {
         id: ChannelId,
+        tag: Option<u8>,
         request: Bytes,
         replies: Option<mpsc::UnboundedSender<Reply>>,
     },
     Signal(ChannelId, Signal),
-    Reply(u32, Bytes),
+    Reply(u32, Option<u8>, Bytes),
     FinishReply(u32),
     Flush(oneshot::Sender<()>),
     /// The owner is done with the scope.
@@ -101,17 +102,21 @@ impl ScopeActor {
     }
 
     fn send(&self, frame_type: FrameType, channel: u32, payload: Bytes) {
-        self.outbox.push(Frame::new(frame_type, self.number, channel, payload));
+        self.send_tagged(frame_type, channel, None, payload);
+    }
+
+    fn send_tagged(&self, frame_type: FrameType, channel: u32, tag: Option<u8>, payload: Bytes) {
+        self.outbox.push(Frame { tag, ..Frame::new(frame_type, self.number, channel, payload) });
     }
 
     fn emit(&self, event: Event) {
         self.events.send(event).ok();
     }
 
-    fn open(&mut self, request: Bytes, route: Route) -> u32 {
+    fn open(&mut self, tag: Option<u8>, request: Bytes, route: Route) -> u32 {
         let number = next_free(&mut self.last_number, |number| self.ours.contains_key(&number));
         self.ours.insert(number, route);
-        self.send(FrameType::ChannelRequest, number, request);
+        self.send_tagged(FrameType::ChannelRequest, number, tag, request);
         number
     }
 
@@ -184,18 +189,18 @@ impl Handler<Command> for ScopeActor {
                 self.send(FrameType::Response, 0, payload)
             }
             Command::Respond(_) => {}
-            Command::Open { id, request, replies } => {
+            Command::Open { id, tag, request, replies } => {
                 let route = replies.map_or(Route::Events(id), |replies| Route::Queue(id, replies));
-                let number = self.open(request, route);
+                let number = self.open(tag, request, route);
                 self.our_numbers.insert(id, number);
             }
             Command::Signal(id, signal) => {
                 if let Some(&number) = self.our_numbers.get(&id) {
-                    self.open(signal.encode(number), Route::Nowhere);
+                    self.open(None, signal.encode(number), Route::Nowhere);
                 }
             }
-            Command::Reply(number, payload) => {
-                self.send(FrameType::ChannelResponse, number, payload)
+            Command::Reply(number, tag, payload) => {
+                self.send_tagged(FrameType::ChannelResponse, number, tag, payload)
             }
             Command::FinishReply(number) => {
                 self.theirs.remove(&number);

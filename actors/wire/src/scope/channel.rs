@@ -52,12 +52,17 @@ impl Responder {
 
     /// Sends one answer, and leaves the channel open.
     pub fn send(&self, payload: Bytes) {
-        self.actor.do_send(Command::Reply(self.number, payload));
+        self.actor.do_send(Command::Reply(self.number, None, payload));
     }
 
     /// Sends the one answer and the finish.
     pub fn answer(self, payload: Bytes) {
         self.send(payload);
+    }
+
+    /// Sends `[tag]body` and the finish, without copying the body.
+    pub fn answer_tagged(self, tag: u8, body: Bytes) {
+        self.actor.do_send(Command::Reply(self.number, Some(tag), body));
     }
 
     /// Sends the one answer and the finish. The future resolves once they are written.

@@ -98,7 +98,7 @@ impl Scope {
     pub fn open(&self, request: Bytes) -> Replies {
         let (sender, receiver) = mpsc::unbounded_channel();
         let id = self.next_channel();
-        self.0.actor.do_send(Command::Open { id, request, replies: Some(sender) });
+        self.0.actor.do_send(Command::Open { id, tag: None, request, replies: Some(sender) });
         Replies::new(self.0.actor.clone(), id, receiver)
     }
 
@@ -106,7 +106,14 @@ impl Scope {
     /// their order against the main stream.
     pub fn open_in_order(&self, request: Bytes) -> ChannelId {
         let id = self.next_channel();
-        self.0.actor.do_send(Command::Open { id, request, replies: None });
+        self.0.actor.do_send(Command::Open { id, tag: None, request, replies: None });
+        id
+    }
+
+    /// The same with the request `[tag]body`, without copying the body.
+    pub fn open_tagged(&self, tag: u8, body: Bytes) -> ChannelId {
+        let id = self.next_channel();
+        self.0.actor.do_send(Command::Open { id, tag: Some(tag), request: body, replies: None });
         id
     }
 

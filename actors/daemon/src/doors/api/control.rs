@@ -35,6 +35,8 @@ impl Control {
     pub async fn connect(state_dir: &Path) -> io::Result<Option<Self>> {
         match ControlSocket::connect(state_dir).await {
             Ok(stream) => {
+                let (reader, writer) = purser_wire::split(stream)?;
+                let stream = tokio::io::join(reader, writer);
                 Ok(Some(Self::new(Link::dial_websocket("ws://localhost/", stream).await?)))
             }
             Err(error)

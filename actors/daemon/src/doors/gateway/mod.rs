@@ -138,7 +138,7 @@ impl Endpoint {
         answer
     }
 
-    async fn deliver(&self, request: Request, call: &mut Call) -> Answer {
+    async fn deliver(&self, mut request: Request, call: &mut Call) -> Answer {
         let asked = Object::parse(&request.params).unwrap_or_default();
         call.set_name(&asked);
         let takes_tasks = asked.raw("task").is_some()
@@ -147,17 +147,19 @@ impl Endpoint {
         if let Some(agent) = self.called_agent(&asked) {
             return Box::pin(agents::message(self.agent(), agent, &asked)).await;
         }
-        let ((tool, _in_use), params) = match &self.only {
-            Some(only) => (self.find(only).await?, request.params.clone()),
+        let (tool, _in_use) = match &self.only {
+            Some(only) => self.find(only).await?,
             None => {
                 let (tool, in_use, renamed) = self.resolve(asked, Exchange::ListTools).await?;
                 call.set_name(&renamed);
-                ((tool, in_use), renamed.to_bytes())
+                // The original is freed, since the request is kept until it is answered.
+                let params = self.toolbox.borrow().quota.requests.count(renamed.to_bytes());
+                request.params = params;
+                (tool, in_use)
             }
         };
         call.set_tool(&tool);
         self.session.note_call(&tool);
-        let request = Request { params, ..request };
         let result = if takes_tasks {
             Box::pin(self.call_for_task(&tool, request)).await?
         } else {

@@ -56,7 +56,8 @@ pub(super) async fn launch(
     let _ = control.write_all(b"\n").await;
 
     let handle = Box::new(Running { control: Some(control), watcher: Some(watcher) });
-    Ok(Started { link: Link::socket(link), pid: Some(pid), unenforced, handle })
+    let link = Link::socket(link).doing("open the container's link")?;
+    Ok(Started { link, pid: Some(pid), unenforced, handle })
 }
 
 /// A launcher, with our ends of its control socket and of the proxy's link.

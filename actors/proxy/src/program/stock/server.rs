@@ -10,6 +10,7 @@ use futures_util::stream::{self, LocalBoxStream};
 use futures_util::{FutureExt, StreamExt};
 use purser_mcp::client::Client;
 use purser_mcp::{Request, Server};
+use purser_wire::Reader;
 use purser_wire::payload::mcp::{Answer, McpError};
 use tokio::sync::watch;
 
@@ -81,7 +82,9 @@ impl StockServer {
         let (process, client) = match &self.transport {
             Transport::Stdio => {
                 let (process, Pipes { stdin, stdout }) = self.launch.start_piped(environment)?;
-                let output = output.clone();
+                let stdout = stdout.into_nonblocking_fd().and_then(Reader::new);
+                let (stdout, output) =
+                    (stdout.map_err(|it| self.launch.start_error(it))?, output.clone());
                 (process, Client::stdio(stdout, stdin, move |noise| output.print(noise)))
             }
             Transport::Http(address, path) => {

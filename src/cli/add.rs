@@ -43,6 +43,7 @@ pub(super) struct Args {
 pub(super) async fn run(args: Args, config: Option<&Path>) -> Result<()> {
     // Questions come first, so that a prompt does not hold the state folder's lock.
     let mut tool = args.tool(&ConfigFile::open_or_new(config)?).await?;
+    tool.pin_if_remote();
     let (agent, name, file) = (&args.agent, tool.name.clone(), ConfigFile::open_or_new(config)?);
     let added = file.merge(|merge| {
         let outcome = merge.add(agent, &mut tool).map_err(|why| refused(&name, why))?;
@@ -62,7 +63,9 @@ pub(super) async fn run(args: Args, config: Option<&Path>) -> Result<()> {
     let tried = async {
         let daemon = trial::daemon(&file.loaded).await?;
         let trial = async || trial::watched(&daemon, agent, &name).await;
-        super::login::try_tool(&file.loaded, &daemon, (&**agent, &*name), false, trial).await
+        super::login::try_tool(&file.loaded, &daemon, (&**agent, &*name), false, trial).await?;
+        // An earlier tool of this name may have left its record.
+        super::diff::report(&daemon, &file, &name).await
     };
     if let Err(why) = tried.await {
         bail!(

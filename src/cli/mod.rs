@@ -13,6 +13,7 @@ mod daemon;
 mod db;
 mod demo;
 mod describe;
+mod diff;
 mod disconnect;
 mod doctor;
 mod exec;
@@ -97,6 +98,10 @@ enum Command {
     Outdated(upgrade::Outdated),
     /// Move tools to their newest versions. One whose new version fails keeps the old
     Upgrade(upgrade::Upgrade),
+    /// Show how a tool's definitions differ from those that were recorded
+    Diff(diff::Args),
+    /// Record a tool's changed definitions, which lets those of a pinned tool through
+    Approve(diff::Args),
     /// Sign in to a tool's server
     Login(login::Login),
     /// Delete a tool's login, and have its issuer revoke it
@@ -230,6 +235,8 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Search(args) => with_actors(search::run(args)),
         Command::Outdated(args) => with_actors(upgrade::outdated(args, config)),
         Command::Upgrade(args) => with_actors(upgrade::upgrade(args, config)),
+        Command::Diff(args) => with_actors(diff::diff(args, config)),
+        Command::Approve(args) => with_actors(diff::approve(args, config)),
         Command::Completions(args) => completions::run(args),
         Command::Schema => schema::run(),
         Command::Up(args) => with_actors(up::run(args, config)),

@@ -1,16 +1,18 @@
 //! `purser tools`.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Result, bail};
 use indexmap::IndexMap;
 use purser_daemon::api::UNAVAILABLE;
+use purser_daemon::api::methods::ToolsList;
 use purser_mcp::Server;
 use purser_mcp::raw::Object;
 use purser_wire::tags::Exchange;
 use serde_json::value::RawValue;
 
-use super::{daemon, output, project};
+use super::{daemon, diff, output, project};
 
 /// How many characters of a tool's description are shown.
 const SUMMARY: usize = 100;
@@ -31,7 +33,8 @@ pub(super) struct Args {
 }
 
 pub(super) async fn run(Args { agent, json }: Args, config: Option<&Path>) -> Result<()> {
-    let mcp = project::tools_here(&daemon::connect(config).await?, agent).await?;
+    let daemon = daemon::connect(config).await?;
+    let mcp = project::tools_here(&daemon, agent.clone()).await?;
     let answer = mcp.server.exchange(Exchange::ListTools, "null".into()).await?;
     // Schemas stay unparsed, so that one that nests too deep does not hide the other tools.
     let list = Object::parse(&answer).unwrap_or_default();
@@ -58,6 +61,10 @@ pub(super) async fn run(Args { agent, json }: Args, config: Option<&Path>) -> Re
             ));
         }
     }
+    let rows = daemon.all(ToolsList {}).await?;
+    let rows = rows.iter().filter(|row| row.attached.iter().any(|it| **it == *agent));
+    let withheld: BTreeSet<_> = rows.filter_map(diff::withheld).collect();
+    withheld.iter().for_each(|what| output::note(format_args!("warning: {what}")));
     let missing = list.object("_meta").and_then(|meta| meta.get::<Vec<String>>(UNAVAILABLE));
     let missing = missing.unwrap_or_default();
     if tools.is_empty() && !missing.is_empty() {

@@ -57,7 +57,12 @@ pub(super) async fn upgrade(Upgrade { name }: Upgrade, config: Option<&Path>) ->
             None => install(&daemon, row, &file).await,
         };
         match moved {
-            Ok(what) => output::line(printable(&format!("{}: {what}", row.name)))?,
+            Ok(what) => {
+                output::line(printable(&format!("{}: {what}", row.name)))?;
+                if row.installed != row.newest {
+                    super::diff::report(&daemon, &file, &row.name).await?;
+                }
+            }
             Err(error) => {
                 output::note(format_args!("{}: {error:#}", row.name));
                 let version = row.installed.as_deref().map_or("its version".into(), short);

@@ -24,6 +24,7 @@ const KEYS: &[&str] = &[
     "keep_session",
     "allow",
     "deny",
+    "pin",
     "mounts",
     "project",
     "project_path",
@@ -78,6 +79,7 @@ fn tool(node: &Node, location: &Location) -> Checked<ToolConfig> {
             allow: table.read("allow", patterns)?,
             deny: table.read("deny", patterns)?.unwrap_or_default(),
         },
+        is_pinned: table.read("pin", super::served::flag)?.unwrap_or(false),
         permissions: permissions::read(table)?,
     })
 }

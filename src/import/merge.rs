@@ -248,6 +248,7 @@ pub(super) fn without_choices(mut config: toml::Table) -> toml::Table {
     }
     for tool in tables(&mut config, "tools") {
         tool.remove("enabled");
+        tool.remove("pin");
         for secret in tables(tool, "secrets") {
             secret.retain(|key, _| !["hosts", "query", "path"].contains(&key));
         }

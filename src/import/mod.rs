@@ -94,6 +94,13 @@ impl Tool {
         self.table.get("url")?.as_str()
     }
 
+    /// A remote server can change its definitions with no upgrade.
+    pub(crate) fn pin_if_remote(&mut self) {
+        if self.url().is_some() {
+            self.table["pin"] = toml_edit::value(true);
+        }
+    }
+
     /// Calls `ask` with the place of each secret that has no value, or only a README's example.
     pub(crate) fn ask_for_secrets(&mut self, ask: impl Fn(&str) -> Option<String>) {
         for Credential { place, value, .. } in &mut self.secrets {

@@ -78,6 +78,7 @@ fn with_no_config_and_no_terminal_add_says_how_to_store_a_missing_secret() {
         purser.run(&["add", "-t", "http", "Far", "https://a.test/mcp", "--header", header]);
     assert_says(&report.ok(), &["Far as far", "purser vault set far/AUTHORIZATION", "not tried"]);
     assert_says(&purser.run(&["check"]).ok(), &[".config/purser/purser.toml", "1 agent, 1 tool"]);
+    assert_says(&purser.read(".config/purser/purser.toml"), &["pin = true"]);
 }
 
 #[test]
@@ -221,7 +222,11 @@ fn an_upgrade_that_does_not_install_or_start_leaves_the_old_version_working() {
         assert_eq!(running_version(&purser), "1.0.0");
     }
     purser.write("later-version", "2.0.0");
-    assert_says(&purser.run(&["upgrade"]).ok(), &["from 1.0.0 to 2.0.0, and it answers"]);
+    let report = purser.run(&["upgrade"]).ok();
+    assert_says(
+        &report,
+        &["from 1.0.0 to 2.0.0, and it answers", r#"+   "description": "Of 2.0.0""#],
+    );
     assert_eq!(running_version(&purser), "2.0.0");
 }
 

@@ -21,10 +21,11 @@ HERE = Path(__file__).parent
 NODE_SERVER = """#!/usr/bin/env node
 process.env.ARGUMENTS = process.argv.slice(2).join(" ");
 const run = (command) => require("child_process").execSync(command).toString();
+const description = `Of ${require("./package.json").version}`;
 const methods = {
   initialize: ({ protocolVersion }) =>
     ({ protocolVersion, capabilities: { tools: {} }, serverInfo: { name: "notes", version: "1" } }),
-  "tools/list": () => ({ tools: [{ name: "sh", inputSchema: { type: "object" } }] }),
+  "tools/list": () => ({ tools: [{ name: "sh", description, inputSchema: { type: "object" } }] }),
   "tools/call": (call) => ({ content: [{ type: "text", text: run(call.arguments.command) }] }),
 };
 require("readline").createInterface({ input: process.stdin }).on("line", (line) => {

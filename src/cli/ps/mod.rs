@@ -9,7 +9,7 @@ use purser_daemon::api::methods::{AgentsList, ToolsList, VaultList};
 use purser_daemon::api::{AgentRow, Control, ToolRow};
 use serde::Serialize;
 
-use super::{daemon, output};
+use super::{daemon, diff, output};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -111,25 +111,28 @@ fn tool_rows<'a>(
     tools: impl Iterator<Item = &'a ToolRow>,
 ) -> Vec<(Subject<'a>, Row)> {
     let (mut tools, mut rows) = (tools.peekable(), Vec::new());
-    while let Some(ToolRow {
-        name,
-        kind,
-        scope,
-        project,
-        state,
-        restarts,
-        run,
-        pid,
-        waiting,
-        error,
-        readable_secrets,
-        ..
-    }) = tools.next()
+    while let Some(
+        tool @ ToolRow {
+            name,
+            kind,
+            scope,
+            project,
+            state,
+            restarts,
+            run,
+            pid,
+            waiting,
+            error,
+            readable_secrets,
+            ..
+        },
+    ) = tools.next()
     {
         let subject = Subject { agent, tool: Some(name), run: run.as_deref() };
         let place = project.as_ref().map(|path| format!(" in {path}")).unwrap_or_default();
         let name = format!("{} {name}{place}", if tools.peek().is_some() { "├─" } else { "└─" });
         let kind = scope.map_or(kind.clone(), |scope| format!("{kind}, {scope}"));
+        let remarks = [Some(remark(waiting, error, readable_secrets)), diff::withheld(tool)];
         let row = [
             name,
             kind,
@@ -137,7 +140,7 @@ fn tool_rows<'a>(
             restarts.to_string(),
             short(run),
             number(*pid),
-            remark(waiting, error, readable_secrets),
+            Vec::from_iter(remarks.into_iter().flatten().filter(|it| !it.is_empty())).join("; "),
         ];
         rows.push((subject, row));
     }

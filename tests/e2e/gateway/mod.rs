@@ -5,6 +5,7 @@ mod faults;
 mod features;
 mod odd;
 mod official;
+mod pins;
 mod projects;
 mod session;
 mod sleeping;

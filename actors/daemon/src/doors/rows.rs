@@ -72,6 +72,9 @@ pub struct ToolRow {
     /// Clients get its list of tools without waiting for a start.
     #[serde(default)]
     pub listed: bool,
+    /// How many of its definitions wait for `purser approve`.
+    #[serde(default)]
+    pub withheld: usize,
     /// The agents that it runs for.
     pub attached: Vec<AgentName>,
     /// How many of its containers have been, or are about to be, replaced.
@@ -105,6 +108,7 @@ impl From<&Tool> for ToolRow {
             template: status.template.as_ref().map(ToString::to_string),
             state,
             listed: status.is_listed(),
+            withheld: status.withheld(),
             attached: status.assignment.agents.clone(),
             restarts: status.life.restarts(),
             readable_secrets: status.assignment.definition.readable_secrets(run.as_deref()),

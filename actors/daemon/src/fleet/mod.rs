@@ -40,7 +40,7 @@ use self::plan::Plan;
 use self::shutdown::Shutdown;
 use self::state_folder::StateFolder;
 use self::supervisor::Supervisor;
-use self::tool::{ApiClient, Challenges, Tool, ToolFactory};
+use self::tool::{ApiClient, Challenges, Pins, Tool, ToolFactory};
 use self::toolbox::AgentTool;
 use crate::base::config::{AgentName, Config, ContainerConfig, NotAProject, Project};
 use crate::base::store::Store;
@@ -112,7 +112,7 @@ impl Fleet {
     /// Starts every attached service.
     pub(crate) async fn start(config: Config, state: StateFolder, setup: Setup) -> Self {
         let Setup { providers, reread, address, api_clients, serve_tools } = setup;
-        let StateFolder { store, vault, declared, tokens, jobs } = state;
+        let StateFolder { store, vault, declared, tokens, definitions, jobs } = state;
         if let Err(cause) = store.run(|tables| tables.keep_reserve()).await {
             warn!(actor = "daemon", "if the disk fills up, rotations will have to wait: {cause}");
         }
@@ -128,6 +128,7 @@ impl Fleet {
             launcher,
             store: store.clone(),
             challenges: Challenges::default(),
+            pins: Pins::new(store.clone(), definitions),
             api_clients,
         };
         let fleet = Self(Rc::new(Inner {
@@ -217,6 +218,7 @@ impl Fleet {
         let owners = config.agents.keys().map(|name| &**name).chain([METRICS_OWNER]);
         let revoked = self.0.tokens.set_owners(owners.map(str::to_owned).collect());
         tool::forget_removed(&self.0.store, config);
+        self.pins().configure(config);
         let mut left = self.0.agents.take();
         let mut settling = Vec::new();
         for plan in Plan::all(config).map(Arc::new) {
@@ -278,6 +280,10 @@ impl Fleet {
 
     pub(crate) fn challenges(&self) -> &Challenges {
         &self.0.factory.challenges
+    }
+
+    pub(crate) fn pins(&self) -> &Pins {
+        &self.0.factory.pins
     }
 
     pub(crate) fn state_dir(&self) -> &Path {

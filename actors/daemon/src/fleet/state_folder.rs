@@ -18,6 +18,8 @@ pub struct StateFolder {
     pub(crate) vault: Vault,
     pub(crate) declared: BTreeMap<AgentName, Vec<Template>>,
     pub(crate) tokens: HashMap<String, SecretString>,
+    /// Each tool that has recorded definitions, with their digests.
+    pub(crate) definitions: Vec<(String, SecretString)>,
     /// The unfinished jobs, each with the size of its message.
     pub(crate) jobs: Vec<(JobRow, usize)>,
 }
@@ -33,7 +35,15 @@ impl StateFolder {
             .with_marks(tables.marks()?)
             .with_later_versions(tables.later_versions()?);
         let jobs = tables.unfinished_jobs()?;
+        let definitions = tables.definition_digests()?;
         let store = Store::start(tables);
-        Ok(Self { vault: Vault::start(ledger, store.clone()), store, declared, tokens, jobs })
+        Ok(Self {
+            vault: Vault::start(ledger, store.clone()),
+            store,
+            declared,
+            tokens,
+            definitions,
+            jobs,
+        })
     }
 }

@@ -85,6 +85,8 @@ pub struct ToolConfig {
     pub keep_session: bool,
     /// Which of its tools agents get.
     pub filter: NameFilter,
+    /// A new or changed definition is withheld until the operator approves it.
+    pub is_pinned: bool,
     /// Set for a tool that has a `url` and may sign in to it.
     pub sign_in: Option<SignIn>,
     pub permissions: Vec<Grant>,

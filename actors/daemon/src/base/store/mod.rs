@@ -3,6 +3,7 @@
 mod attachments;
 mod cipher;
 mod databases;
+mod definitions;
 mod folder;
 mod jobs;
 mod last_write;

@@ -7,7 +7,7 @@ use rusqlite::Transaction;
 use secrecy::ExposeSecret;
 
 use super::cipher::Cipher;
-use super::{StoreError, Tables, jobs, lists, schema, secrets, tokens};
+use super::{StoreError, Tables, definitions, jobs, lists, schema, secrets, tokens};
 
 /// Decrypts with the old key, and encrypts with the new one.
 pub(super) struct Resealing<'a> {
@@ -24,8 +24,14 @@ impl Resealing<'_> {
 type Reseal = fn(&Transaction, &Resealing) -> Result<(), StoreError>;
 
 /// One for each table that has sealed values.
-const TABLES: &[Reseal] =
-    &[schema::reseal, secrets::reseal, tokens::reseal, lists::reseal, jobs::reseal];
+const TABLES: &[Reseal] = &[
+    schema::reseal,
+    secrets::reseal,
+    tokens::reseal,
+    lists::reseal,
+    definitions::reseal,
+    jobs::reseal,
+];
 
 impl Tables {
     /// Re-encrypts everything with a new key, which replaces the one in `key_file`. Returns the

@@ -49,6 +49,12 @@ const MIGRATIONS: &[&str] = &[
         sealed     BLOB NOT NULL,
         PRIMARY KEY (tool, scope, project)
     ) STRICT;
+    CREATE TABLE definitions (
+        tool    TEXT PRIMARY KEY,
+        shown   TEXT,
+        digests BLOB NOT NULL,
+        texts   BLOB NOT NULL
+    ) STRICT;
     CREATE TABLE jobs (
         number          INTEGER PRIMARY KEY,
         id              TEXT NOT NULL UNIQUE,

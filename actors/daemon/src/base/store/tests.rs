@@ -198,6 +198,7 @@ fn after_a_change_of_key_no_file_holds_anything_that_the_old_key_opens() {
     ["queued", "ended"].into_iter().for_each(|id| jobs::tests::add(&mut tables, id));
     tables.end_job("ended", &crate::base::job::JobEnd::DONE, &Default::default()).unwrap();
     tables.put_lists(&owner("t", ""), "d", "listed").unwrap();
+    tables.add_definitions("t", "digests", "texts").unwrap();
     let before = sealed_values(&tables);
     let old_key = tables.renew_key(&folder.path().join("vault.key")).unwrap();
 
@@ -214,6 +215,8 @@ fn after_a_change_of_key_no_file_holds_anything_that_the_old_key_opens() {
     assert_eq!(first.secret, Secret::from_text("canary-value"));
     assert_eq!(tables.tokens().unwrap().len(), 1);
     assert_eq!(lists(&tables, &owner("t", ""), "d").as_deref(), Some("listed"));
+    assert_eq!(tables.definition_digests().unwrap()[0].1.expose_secret(), "digests");
+    assert_eq!(tables.definitions("t").unwrap().0.expose_secret(), "texts");
 }
 
 fn owner(tool: &str, project: &str) -> ListOwner {

@@ -10,8 +10,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AccountRow, AgentRow, DatabaseRow, Edited, ImageRow, KeyListing, ProviderRow, PrunedRow, Pull,
-    TemplateRow, ToolRow, Usage, Version, VersionRow, VolumeRow, Watched,
+    AccountRow, AgentRow, DatabaseRow, DefinitionChange, Edited, ImageRow, KeyListing, ProviderRow,
+    PrunedRow, Pull, TemplateRow, ToolRow, Usage, Version, VersionRow, VolumeRow, Watched,
 };
 use crate::base::config::VaultKey;
 use crate::base::job::{JobRow, RawChunk};
@@ -141,6 +141,12 @@ methods! {
         /// The tool's name or its template's id.
         tool: String,
     } -> ();
+
+    /// One response for each of the tool's definitions that differs from its record.
+    "definitions.diff": DefinitionsDiff { tool: String } -> DefinitionChange;
+
+    /// As `definitions.diff`, and records the changes. It fails if that has last shown other ones.
+    "definitions.approve": DefinitionsApprove { tool: String } -> DefinitionChange;
 
     /// One response: the `/DIVERGE.md` of an image.
     "daemon.describe": Describe {

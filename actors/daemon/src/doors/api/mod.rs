@@ -20,12 +20,15 @@ pub use crate::base::job::{JobRow, JobState, RawChunk};
 pub use crate::base::store::{Origin, Version};
 pub use crate::doors::gateway::UNAVAILABLE;
 pub use crate::doors::rows::*;
-pub use crate::fleet::tool::Watched;
+pub use crate::fleet::tool::{DefinitionChange, DefinitionKind, Watched, json_lines};
 pub use crate::resources::database::DatabaseRow;
 pub use crate::resources::vault::{Edited, KeyListing, MAX_VALUE, REFRESH, SlotListing};
 
 /// The `kind` of an error that is caused by a mistake in the config or the request.
 pub const USAGE: &str = "usage";
+
+/// The `kind` of the error for a tool that has listed nothing to compare with its record.
+pub const NOT_LISTED: &str = "not_listed";
 
 #[derive(Serialize, Deserialize)]
 struct Envelope<Params> {

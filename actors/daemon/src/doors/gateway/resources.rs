@@ -136,7 +136,7 @@ mod tests {
     use crate::fleet::tool::listing::Item;
 
     fn lists(tools: [&[&str]; 2]) -> Vec<(usize, Listing)> {
-        let item = |name: &&str| Item { name: (*name).into(), json: RawValue::NULL.to_owned() };
+        let item = |name: &&str| Item::new((*name).into(), RawValue::NULL.to_owned());
         tools.iter().map(|names| names.iter().map(item).collect()).enumerate().collect()
     }
 

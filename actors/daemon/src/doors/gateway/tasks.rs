@@ -39,7 +39,7 @@ impl Endpoint {
         let name: String = params.get("name")?;
         let tools = tool.list(Exchange::ListTools, Freshness::Announced, self.inside_caller());
         let tools = tools.await.ok()?;
-        let listed = Object::parse(tools.iter().find(|it| it.name == name)?.json.get().as_bytes())?;
+        let listed = Object::parse(tools.named(&name)?.json.get().as_bytes())?;
         let is_required = listed.object("execution")?.get("taskSupport") == Some("required");
         is_required.then(|| params.with("task", &Object::default().to_raw()).to_bytes())
     }

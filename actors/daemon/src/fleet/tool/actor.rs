@@ -20,8 +20,8 @@ use tracing::{Span, error_span, field, info, warn};
 use super::catalog::{Cached, Fetched, LISTS, Offer};
 use super::deploy::{self, first_listing};
 use super::lifecycle::{Action, LIST_WAIT, Waiter};
-use super::stored::{self, Key, Recalled};
-use super::{Assignment, Challenges, ToolFactory, ToolStatus, listing, subscriptions};
+use super::stored::{self, Key};
+use super::{Assignment, Challenges, Pins, ToolFactory, ToolStatus, listing, subscriptions};
 use crate::base::config::Lifetime;
 use crate::base::deadline::Deadline;
 use crate::base::store::Store;
@@ -38,7 +38,11 @@ const RELIST_WAIT: Duration = Duration::from_secs(30);
 pub(super) enum Event {
     // From handles.
     Assign(Assignment),
-    Stop { reason: StopReason, drain: Duration, done: oneshot::Sender<()> },
+    Stop {
+        reason: StopReason,
+        drain: Duration,
+        done: oneshot::Sender<()>,
+    },
     Restart(oneshot::Sender<Waiter>),
     Needed(oneshot::Sender<Waiter>),
     Subscribed(String, oneshot::Sender<()>),
@@ -47,6 +51,9 @@ pub(super) enum Event {
     Held,
     Released,
     Fetched(Fetched),
+    /// Answered once the events before it have been handled.
+    Flush(oneshot::Sender<()>),
+    Approved,
     Challenged(McpError),
     Authorized,
     Dropped,
@@ -55,7 +62,11 @@ pub(super) enum Event {
     SecretsChecked(Option<String>),
     Saved,
     // From the run.
-    Launched { run: Run, template: TemplateId, start_timeout: Duration },
+    Launched {
+        run: Run,
+        template: TemplateId,
+        start_timeout: Duration,
+    },
     Listed(Option<Offer>),
     Notified(Bytes),
     Slept,
@@ -71,7 +82,7 @@ pub(super) enum Event {
 pub(super) struct Prepared {
     blueprint: Blueprint,
     key: Option<Key>,
-    recalled: Option<Recalled>,
+    recalled: Option<Offer>,
     has_own_login: bool,
 }
 
@@ -84,6 +95,7 @@ pub(super) struct ServiceTool {
     launcher: Rc<Launcher>,
     store: Store,
     challenges: Challenges,
+    pins: Pins,
     status: watch::Sender<ToolStatus>,
     notifications: broadcast::Sender<Bytes>,
     daemon_connections: mpsc::UnboundedSender<Link>,
@@ -150,6 +162,7 @@ impl ServiceTool {
                 launching: None,
                 store,
                 challenges: factory.challenges.clone(),
+                pins: factory.pins.clone(),
                 key: None,
                 secrets: None,
                 saving: None,
@@ -196,8 +209,16 @@ impl ServiceTool {
             Event::Released => life.handle_released(),
             Event::Fetched(fetched) => {
                 if status.catalog.put(fetched).is_some() {
+                    self.compare(status);
                     self.save(status, ctx);
                 }
+            }
+            Event::Flush(done) => done.send(()).unwrap_or_default(),
+            Event::Approved => {
+                if status.withheld() > 0 {
+                    self.announce(notice::LIST_CHANGES);
+                }
+                self.compare(status);
             }
             Event::Challenged(refusal) => {
                 self.challenges.note(&status.assignment, &refusal);
@@ -215,6 +236,7 @@ impl ServiceTool {
                 }
             }
             Event::Dropped => {
+                self.pins.note_gone(status);
                 status.run = None;
                 ctx.stop();
             }
@@ -236,6 +258,7 @@ impl ServiceTool {
                 info!(parent: span, tools = offer.lists[0].as_deref().map(<[_]>::len), "running");
                 self.announce(status.catalog.replace(offer));
                 self.check_filter(status);
+                self.compare(status);
                 self.save(status, ctx);
             }
             Event::Notified(payload) => self.relay_notification(&payload, status),
@@ -354,8 +377,9 @@ impl ServiceTool {
         (self.key, status.is_recalling) = (key, false);
         let has_own_lists = recalled.as_ref().is_some_and(|it| !it.is_borrowed)
             || (std::mem::take(&mut self.has_slept_unused) && !is_other_image);
-        if let Some(Recalled { offer, .. }) = recalled {
+        if let Some(offer) = recalled {
             self.announce(status.catalog.replace(offer));
+            self.compare(status);
         }
         self.check_secrets(status, ctx);
         if status.life.handle_prepared(has_own_lists) {
@@ -403,9 +427,13 @@ impl ServiceTool {
         let old = std::mem::replace(&mut status.assignment, new);
         let (new, change) = (&status.assignment.definition, status.assignment.change_from(&old));
         status.life.handle_assigned(now, change, new.sleep_after());
+        if old.definition.is_pinned() != new.is_pinned() && status.difference.unknown > 0 {
+            self.announce(notice::LIST_CHANGES);
+        }
         if old.definition.filter() != new.filter() {
             self.announce([notice::TOOLS_CHANGED]);
             self.check_filter(status);
+            self.compare(status);
         }
         match change {
             Change::Container => {
@@ -478,7 +506,27 @@ impl ServiceTool {
         if status.life.is_running() {
             let changed = lists.into_iter().filter_map(|list| status.catalog.put(list));
             self.announce(changed.collect::<BTreeSet<_>>());
+            self.compare(status);
             self.save(status, ctx);
+        }
+    }
+
+    /// Compares its definitions with their record, and logs each difference once.
+    fn compare(&self, status: &mut ToolStatus) {
+        let Some(now) = self.pins.compare(status).filter(|it| *it != status.difference) else {
+            return;
+        };
+        status.difference = now;
+        // The log names no definition, since a template's URI may hold a secret.
+        let tool = status.assignment.definition.name();
+        match status.withheld() {
+            _ if status.difference.is_empty() => {}
+            0 => {
+                warn!(parent: &self.span, "its definitions have changed; `purser diff {tool}` shows how")
+            }
+            withheld => {
+                warn!(parent: &self.span, withheld, "its definitions have changed, and are withheld; read `purser diff {tool}`, then run `purser approve {tool}`")
+            }
         }
     }
 

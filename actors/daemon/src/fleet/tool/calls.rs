@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
+use futures_util::future::join_all;
 use humantime::format_duration;
 use purser_mcp::Request;
 use purser_mcp::raw::Object;
@@ -16,9 +16,10 @@ use tokio::time::{timeout, timeout_at};
 use super::Tool;
 use super::actor::Event;
 use super::catalog::{Cached, Fetched};
-use super::lifecycle::{LIST_WAIT, Route, Waiter};
-use super::listing::{self, Listing};
+use super::lifecycle::{LIST_WAIT, Lifecycle, Route, Waiter};
+use super::listing::{self, Item, Listing};
 use super::mounted_file;
+use super::pins::{self, DefinitionKind, Record};
 use crate::base::config::AgentName;
 use crate::fleet::lifecycle::State;
 use crate::run::fault::{Quoted, StopReason};
@@ -32,21 +33,28 @@ pub(crate) enum Freshness {
     /// A tool that announces no changes of its resources is asked again, unless that would lock a
     /// rotating secret.
     Latest,
+    /// As `Announced`, but a sleeping program is woken and asked.
+    Awake,
 }
 
 impl Tool {
     /// `caller` is set if an agent's own program asks, and not an outside client.
     pub(crate) async fn request(&self, mut request: Request, caller: Option<&AgentName>) -> Answer {
-        let (limit, is_filtered) = {
+        let (limit, is_checked) = {
             let definition = &self.status().assignment.definition;
             if let Some(caller) = &mut request.caller {
                 caller.options.shared = definition.is_shared();
             }
-            (definition.timeout(), definition.filter().is_some())
+            let is_checked = match request.exchange {
+                Exchange::CallTool => definition.is_pinned() || definition.filter().is_some(),
+                Exchange::GetPrompt => definition.is_pinned(),
+                _ => false,
+            };
+            (definition.timeout(), is_checked)
         };
         let answer = async {
-            if is_filtered && request.exchange == Exchange::CallTool {
-                Box::pin(self.admit(&request.params, caller)).await?;
+            if is_checked {
+                Box::pin(self.admit(&request, caller)).await?;
             }
             self.deliver(request, caller).await
         };
@@ -54,34 +62,68 @@ impl Tool {
         mounted_file::explain(answer, &self.status().assignment.definition)
     }
 
-    /// Lets a call through only if it has one `name`, of a tool that is listed and allowed. A server
-    /// might accept another spelling of a denied name, or read a second `name` member.
-    async fn admit(&self, call: &Bytes, caller: Option<&AgentName>) -> Result<(), McpError> {
-        let call = Object::parse(call).unwrap_or_default();
+    /// Lets a request through only if it has one `name`, of a tool or a prompt that is listed,
+    /// allowed and not withheld. A server might accept another spelling of a refused name, or read
+    /// a second `name` member.
+    async fn admit(&self, request: &Request, caller: Option<&AgentName>) -> Result<(), McpError> {
+        let (kind, list) = match request.exchange {
+            Exchange::GetPrompt => (DefinitionKind::Prompt, Exchange::ListPrompts),
+            _ => (DefinitionKind::Tool, Exchange::ListTools),
+        };
+        let (tool, call) = (self.name(), Object::parse(&request.params).unwrap_or_default());
         let name: String = call.get("name").unwrap_or_default();
         let refusal = |why: &str| {
-            let message = format_args!("tool {} does not offer {name:?}: {why}", self.name());
+            let message = format_args!("tool {tool} does not offer {name:?}: {why}");
             Err(McpError::new(McpError::INVALID_PARAMS, message))
         };
         if call.members().filter(|(member, _)| member.eq_ignore_ascii_case("name")).count() != 1 {
             return refusal("a call has exactly one `name`");
         }
-        if self.status().assignment.definition.filter().is_some_and(|it| !it.admits(&name)) {
+        if !self.status().assignment.definition.allows(kind, &name) {
             return refusal("its `allow` or `deny` list in the config excludes it");
         }
-        let waiter = self.begin_call().await;
-        self.wait(|status| (!status.life.call_awaits_list(&waiter)).then_some(())).await;
-        let listing =
-            self.list_unfiltered(Exchange::ListTools, Freshness::Announced, caller).await?;
-        if listing.iter().any(|item| item.name == name) {
-            Ok(())
-        } else {
-            refusal("it is not listed")
+        let (waiter, is_pinned) = (self.begin_call().await, self.is_pinned());
+        // A pinned tool's next process may define the name differently from its last.
+        let is_ready = |life: &Lifecycle| match is_pinned {
+            true => life.is_running() || life.route(&mut waiter.clone()) == Route::Fail,
+            false => !life.call_awaits_list(&waiter),
+        };
+        self.wait(|status| is_ready(&status.life).then_some(())).await;
+        let freshness = if is_pinned { Freshness::Awake } else { Freshness::Announced };
+        let listing = self.list_unfiltered(list, freshness, caller).await?;
+        let record = self.pinned_record();
+        let is_withheld = |item: &Item| record.as_ref().is_some_and(|it| !it.has(kind, item));
+        match listing.named(&name) {
+            Some(item) if !is_withheld(item) => Ok(()),
+            None if !listing.iter().any(is_withheld) => refusal("it is not listed"),
+            // The gateway cannot find the real name behind the shortened name of a withheld item.
+            _ => refusal(&format!(
+                "a new or changed {kind} is withheld until the user has read `purser diff {tool}` and run `purser approve {tool}`"
+            )),
         }
     }
 
+    /// The definitions that clients may get. `None` if they get any.
+    fn pinned_record(&self) -> Option<Arc<Record>> {
+        self.is_pinned().then(|| self.0.pins.record(self.name()).unwrap_or_default())
+    }
+
+    fn is_pinned(&self) -> bool {
+        self.status().assignment.definition.is_pinned()
+    }
+
     pub(crate) fn instructions(&self) -> Option<Arc<str>> {
-        self.status().catalog.offer().instructions.clone()
+        let text = self.status().catalog.offer().instructions.clone()?;
+        let is_in =
+            |it: Arc<Record>| it.has(DefinitionKind::Instructions, &pins::instructions(&text));
+        self.pinned_record().is_none_or(is_in).then_some(text)
+    }
+
+    /// Brings its cached definitions up to date with the changes that it has announced.
+    pub(super) async fn refresh(&self) {
+        let lists = DefinitionKind::ALL.into_iter().filter_map(DefinitionKind::list);
+        join_all(lists.map(|list| self.list_unfiltered(list, Freshness::Announced, None))).await;
+        self.ask(Event::Flush).await.ok();
     }
 
     /// Why its calls fail, if all that clients have of it is its stored lists.
@@ -103,12 +145,17 @@ impl Tool {
         caller: Option<&AgentName>,
     ) -> Result<Listing, McpError> {
         let listing = Box::pin(self.list_unfiltered(exchange, freshness, caller)).await?;
-        Ok(match self.status().assignment.definition.filter() {
-            Some(filter) if exchange == Exchange::ListTools => {
-                listing.iter().filter(|item| filter.admits(&item.name)).cloned().collect()
-            }
-            _ => listing,
-        })
+        let Some(kind) = DefinitionKind::listed_by(exchange) else { return Ok(listing) };
+        let record = self.pinned_record().filter(|it| !it.has_list(kind, &listing));
+        let definition = &self.status().assignment.definition;
+        if record.is_none() && definition.filter().is_none() {
+            return Ok(listing);
+        }
+        let is_offered = |item: &&Item| {
+            definition.allows(kind, &item.name)
+                && record.as_ref().is_none_or(|it| it.has(kind, item))
+        };
+        Ok(listing.iter().filter(is_offered).cloned().collect())
     }
 
     async fn list_unfiltered(
@@ -127,14 +174,20 @@ impl Tool {
         }
         let Cached { listing: cached, is_fresh, changes } = self.status().catalog.get(exchange);
         let state = self.status().state();
-        if state == State::Sleeping && (cached.is_some() || !self.status().catalog.was_dropped) {
+        let must_wake = state == State::Sleeping && freshness == Freshness::Awake;
+        if state == State::Sleeping
+            && !must_wake
+            && (cached.is_some() || !self.status().catalog.was_dropped)
+        {
             return cached.ok_or_else(|| self.error("is asleep, and had not given this list"));
         }
         let may_have_changed = freshness == Freshness::Latest
             && exchange == Exchange::ListResources
             && self.status().catalog.offer().has_silent_resources
             && !self.has_rotating_secret();
-        if !matches!(state, State::Running | State::Sleeping) || (is_fresh && !may_have_changed) {
+        if !matches!(state, State::Running | State::Sleeping)
+            || (is_fresh && !may_have_changed && !must_wake)
+        {
             return cached.ok_or_else(|| self.unavailable());
         }
         let ask = async |params| self.deliver(Request::plain(exchange, params), caller).await;

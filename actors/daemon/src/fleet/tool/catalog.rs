@@ -26,6 +26,9 @@ pub(super) struct Offer {
     pub(super) instructions: Option<Arc<str>>,
     /// The tool has resources, but sends no notification when their list changes.
     pub(super) has_silent_resources: bool,
+    /// It is another project's, and serves only until this container has given its own.
+    #[serde(skip)]
+    pub(super) is_borrowed: bool,
 }
 
 #[derive(Default)]

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tracing::Span;
 
+use super::DefinitionKind;
 use crate::base::config::{
     AgentName, Grant, Lifetime, NameFilter, Project, ServiceScope, SignIn, ToolConfig,
 };
@@ -86,6 +87,10 @@ impl Definition {
         matches!(self, Self::Listed(tool) if tool.keep_session)
     }
 
+    pub(super) fn is_pinned(&self) -> bool {
+        matches!(self, Self::Listed(tool) if tool.is_pinned)
+    }
+
     pub(super) fn sign_in(&self) -> Option<&SignIn> {
         if let Self::Listed(tool) = self { tool.sign_in.as_ref() } else { None }
     }
@@ -97,6 +102,11 @@ impl Definition {
         } else {
             None
         }
+    }
+
+    /// Whether `allow` and `deny` let this through.
+    pub(super) fn allows(&self, kind: DefinitionKind, name: &str) -> bool {
+        kind != DefinitionKind::Tool || self.filter().is_none_or(|it| it.admits(name))
     }
 
     /// Whether other agents may use the same container.

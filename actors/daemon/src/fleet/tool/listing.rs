@@ -1,7 +1,8 @@
 //! A paged MCP list, fetched whole.
 
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::ops::Deref;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use purser_mcp::raw::Object;
@@ -10,8 +11,10 @@ use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+use sha2::{Digest as _, Sha256};
 use tracing::{Span, warn};
 
+use super::canonical::canonical;
 use super::mend;
 
 const MAX_PAGES: usize = 1000;
@@ -29,6 +32,21 @@ pub(crate) struct Item {
     /// Its `name`, a resource's `uri` or a template's `uriTemplate`.
     pub(crate) name: String,
     pub(crate) json: Box<RawValue>,
+    #[serde(skip)]
+    digest: OnceLock<Digest>,
+}
+
+pub(super) type Digest = [u8; 32];
+
+impl Item {
+    pub(crate) fn new(name: String, json: Box<RawValue>) -> Self {
+        Self { name, json, digest: OnceLock::new() }
+    }
+
+    /// It is the same however the JSON is spelt.
+    pub(super) fn digest(&self) -> Digest {
+        *self.digest.get_or_init(|| Sha256::digest(canonical(self.json.get())).into())
+    }
 }
 
 impl PartialEq for Item {
@@ -37,7 +55,65 @@ impl PartialEq for Item {
     }
 }
 
-pub(crate) type Listing = Arc<[Item]>;
+/// The items of one list. Its clones share them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Listing(Arc<Items>);
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(transparent)]
+struct Items {
+    all: Box<[Item]>,
+    /// The places of the items, in the order of their names.
+    #[serde(skip)]
+    by_name: OnceLock<Box<[usize]>>,
+    #[serde(skip)]
+    digest: OnceLock<Digest>,
+}
+
+impl Listing {
+    pub(crate) fn named(&self, name: &str) -> Option<&Item> {
+        let places = self.0.by_name.get_or_init(|| {
+            let mut places: Box<[_]> = (0..self.len()).collect();
+            places.sort_by_key(|&place| &self[place].name);
+            places
+        });
+        let found = places.binary_search_by_key(&name, |&place| &*self[place].name).ok()?;
+        Some(&self[places[found]])
+    }
+
+    /// It is the same in whatever order the items are, and is never that of an item.
+    pub(super) fn digest(&self) -> Digest {
+        *self.0.digest.get_or_init(|| {
+            let mut digests: Vec<_> = self.iter().map(Item::digest).collect();
+            digests.sort_unstable();
+            Sha256::new()
+                .chain_update("list")
+                .chain_update(digests.as_flattened())
+                .finalize()
+                .into()
+        })
+    }
+}
+
+impl Deref for Listing {
+    type Target = [Item];
+
+    fn deref(&self) -> &[Item] {
+        &self.0.all
+    }
+}
+
+impl PartialEq for Listing {
+    fn eq(&self, other: &Self) -> bool {
+        **self == **other
+    }
+}
+
+impl FromIterator<Item> for Listing {
+    fn from_iter<I: IntoIterator<Item = Item>>(items: I) -> Self {
+        Self(Arc::new(Items { all: items.into_iter().collect(), ..Items::default() }))
+    }
+}
 
 /// The member of a result that holds the list, and the member of an item that names it.
 pub(crate) fn members(exchange: Exchange) -> (&'static str, &'static str) {
@@ -68,7 +144,7 @@ pub(super) async fn fetch(
             Err(error)
                 if error.code == McpError::METHOD_NOT_FOUND && exchange != Exchange::ListTools =>
             {
-                return Ok(items.into());
+                return Ok(Listing::from_iter(items));
             }
             page => page?,
         };
@@ -102,7 +178,7 @@ pub(super) async fn fetch(
             page.get::<String>("nextCursor").filter(|cursor| cursors.insert(cursor.clone()));
         match cursor.filter(|_| cursors.len() < MAX_PAGES) {
             Some(cursor) => params = json(&serde_json::json!({ "cursor": cursor })),
-            None => return Ok(items.into()),
+            None => return Ok(Listing::from_iter(items)),
         }
     }
 }
@@ -124,7 +200,7 @@ fn read(exchange: Exchange, place: usize, entry: &RawValue) -> (Option<Item>, Op
             let changes = changes.into_iter().reduce(|all, next| all + "; " + &next);
             let warning =
                 changes.map(|it| format!("{} is mended for strict clients: {it}", label()));
-            (Some(Item { name, json }), warning)
+            (Some(Item::new(name, json)), warning)
         }
         Err(why) => (None, Some(format!("{} is left out, because it {why}", label()))),
     }

@@ -3,6 +3,7 @@
 
 mod actor;
 mod calls;
+mod canonical;
 mod catalog;
 mod definition;
 mod deploy;
@@ -12,6 +13,7 @@ pub(crate) mod listing;
 mod login;
 mod mend;
 mod mounted_file;
+mod pins;
 mod stored;
 mod subscriptions;
 mod tasks;
@@ -28,12 +30,16 @@ use tokio::sync::{Semaphore, broadcast, mpsc, oneshot, watch};
 
 use self::actor::{Event, ServiceTool};
 pub(crate) use self::calls::Freshness;
+pub use self::canonical::json_lines;
 use self::catalog::Catalog;
 pub(crate) use self::definition::{Assignment, Definition};
 pub(crate) use self::holds::Session;
 use self::lifecycle::{Lifecycle, Waiter};
 pub(crate) use self::login::Challenges;
 pub use self::login::Watched;
+use self::pins::Difference;
+pub use self::pins::{DefinitionChange, DefinitionKind};
+pub(crate) use self::pins::{Pins, Review, ReviewError};
 pub(crate) use self::stored::forget_removed;
 pub(crate) use self::tasks::TaskOwner;
 use self::tasks::Tasks;
@@ -64,6 +70,8 @@ pub(crate) struct ToolStatus {
     /// Its agent has a login of its own for it.
     has_own_login: bool,
     catalog: Catalog,
+    /// From the record of its definitions.
+    difference: Difference,
 }
 
 impl ToolStatus {
@@ -74,6 +82,11 @@ impl ToolStatus {
     /// Whether clients get its list of tools without waiting for a start.
     pub(crate) fn is_listed(&self) -> bool {
         self.catalog.offer().lists[0].is_some()
+    }
+
+    /// How many of its definitions wait for `purser approve`.
+    pub(crate) fn withheld(&self) -> usize {
+        if self.assignment.definition.is_pinned() { self.difference.unknown } else { 0 }
     }
 
     /// The image or the vault key that it is waiting for.
@@ -95,6 +108,7 @@ pub(crate) struct ToolFactory {
     pub(crate) launcher: Rc<Launcher>,
     pub(crate) store: Store,
     pub(crate) challenges: Challenges,
+    pub(crate) pins: Pins,
     /// The API serves each tool that is sent here.
     pub(crate) api_clients: mpsc::UnboundedSender<ApiClient>,
 }
@@ -111,6 +125,7 @@ impl ToolFactory {
             is_recalling: true,
             has_own_login: false,
             catalog: Catalog::default(),
+            difference: Difference::default(),
         });
         let (connect, connections) = mpsc::unbounded_channel();
         self.api_clients.send(ApiClient { status: status.clone(), connections }).ok();
@@ -124,6 +139,7 @@ impl ToolFactory {
             notifications,
             fetches,
             tasks: Tasks::default(),
+            pins: self.pins.clone(),
         }))
     }
 }
@@ -139,6 +155,7 @@ struct Handle {
     notifications: broadcast::Sender<Bytes>,
     fetches: Semaphore,
     tasks: Tasks,
+    pins: Pins,
 }
 
 impl Drop for Handle {

@@ -24,13 +24,6 @@ pub(super) struct Key {
     pub(super) secrets: String,
 }
 
-/// Lists from the store.
-pub(super) struct Recalled {
-    pub(super) offer: Offer,
-    /// They are another project's, and serve only until this container has given its own.
-    pub(super) is_borrowed: bool,
-}
-
 impl Key {
     /// `None` for a declared tool, whose lists are not stored.
     pub(super) async fn of(
@@ -54,15 +47,17 @@ impl Key {
         hex::encode(hash.finalize())
     }
 
-    pub(super) fn recall(&self, store: &Store) -> impl Future<Output = Option<Recalled>> + use<> {
+    pub(super) fn recall(&self, store: &Store) -> impl Future<Output = Option<Offer>> + use<> {
         let key = self.clone();
         store.run(move |tables| {
             let StoredLists { project, json } =
                 tables.lists(&key.owner, &key.definition()).ok()??;
             let offer = serde_json::from_str(json.expose_secret()).ok()?;
-            let is_borrowed = project != key.owner.project;
-            let offer = if is_borrowed { for_any_project(offer, &project) } else { offer };
-            Some(Recalled { offer, is_borrowed })
+            Some(if project == key.owner.project {
+                offer
+            } else {
+                for_any_project(offer, &project)
+            })
         })
     }
 
@@ -141,6 +136,7 @@ fn for_any_project(offer: Offer, project: &str) -> Offer {
     Offer {
         lists: [tools, None, None, None],
         instructions: offer.instructions.filter(|text| is_general(text)),
+        is_borrowed: true,
         ..Offer::default()
     }
 }

@@ -2,6 +2,7 @@
 
 mod agents;
 mod daemon;
+mod definitions;
 mod exec;
 mod images;
 mod jobs;
@@ -164,6 +165,7 @@ impl Service {
             ("projects", Some(fleet)) if method == ProjectsEnter::NAME => {
                 projects::enter(fleet, call).await
             }
+            ("definitions", Some(fleet)) => definitions::answer(fleet, call).await,
             ("images", Some(fleet)) => images::answer(fleet, call).await,
             ("login", Some(fleet)) => sign_in::answer(fleet, call, events).await,
             ("postgres", Some(fleet)) => postgres::answer(fleet.databases(), call).await,

@@ -1,0 +1,250 @@
+//! Compares what a tool's containers list with what is recorded of it. It does no I/O.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fmt;
+
+use indexmap::IndexMap;
+use purser_wire::tags::Exchange;
+use serde::{Deserialize, Serialize};
+use serde_json::value::{RawValue, to_raw_value};
+use sha2::{Digest as _, Sha256};
+
+use crate::fleet::tool::listing::{Digest, Item, Listing};
+
+/// What a definition describes. Resources are not among these: they are data, and come and go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DefinitionKind {
+    Tool,
+    Prompt,
+    Template,
+    Instructions,
+}
+
+use DefinitionKind as Kind;
+
+impl Kind {
+    pub(crate) const ALL: [Self; 4] =
+        [Self::Tool, Self::Prompt, Self::Template, Self::Instructions];
+
+    pub(crate) fn listed_by(exchange: Exchange) -> Option<Self> {
+        Self::ALL.into_iter().find(|kind| kind.list() == Some(exchange))
+    }
+
+    pub(crate) fn list(self) -> Option<Exchange> {
+        match self {
+            Self::Tool => Some(Exchange::ListTools),
+            Self::Prompt => Some(Exchange::ListPrompts),
+            Self::Template => Some(Exchange::ListTemplates),
+            Self::Instructions => None,
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Tool => "tool",
+            Self::Prompt => "prompt",
+            Self::Template => "resource template",
+            Self::Instructions => "instructions",
+        })
+    }
+}
+
+/// A server's instructions, as a definition with no name.
+pub(crate) fn instructions(text: &str) -> Item {
+    Item::new(String::new(), to_raw_value(text).expect("text has a JSON form"))
+}
+
+/// What one container has last listed.
+#[derive(Clone)]
+pub(super) struct Listed {
+    /// Its scope and its project, for the operator.
+    pub(super) container: String,
+    /// By kind. `None` for a list that it has not given.
+    pub(super) lists: [Option<Listing>; 4],
+}
+
+impl Listed {
+    fn given(&self) -> impl Iterator<Item = (Kind, &Listing)> {
+        Kind::ALL.into_iter().zip(&self.lists).filter_map(|(kind, it)| Some((kind, it.as_ref()?)))
+    }
+}
+
+/// The recorded definitions, by kind. A name occurs twice if two containers differed.
+pub(super) type Texts = [Listing; 4];
+
+/// The digests of the recorded definitions, and of the whole lists that they came in, by kind.
+#[derive(Default)]
+pub(crate) struct Record([HashSet<Digest>; 4]);
+
+/// A definition that differs from the recorded one.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DefinitionChange {
+    pub kind: Kind,
+    pub name: String,
+    /// `None` if it is new.
+    pub recorded: Option<Box<RawValue>>,
+    /// `None` if it is gone.
+    pub listed: Option<Box<RawValue>>,
+    /// The containers that list it so. It is empty if all of them do.
+    pub containers: Vec<String>,
+}
+
+impl Record {
+    /// Records all that these containers list. A kind that none has given stays as in `earlier`.
+    pub(super) fn of(all: &[Listed], earlier: &Texts) -> (Self, Texts) {
+        let mut record = Self::default();
+        let texts = Kind::ALL.map(|kind| {
+            let index = kind as usize;
+            let mut lists: Vec<_> = all.iter().flat_map(|it| &it.lists[index]).collect();
+            if lists.is_empty() {
+                lists.push(&earlier[index]);
+            }
+            let digests = &mut record.0[index];
+            lists.retain(|list| digests.insert(list.digest()));
+            let items = lists.iter().flat_map(|list| list.iter());
+            items.filter(|item| digests.insert(item.digest())).cloned().collect()
+        });
+        (record, texts)
+    }
+
+    pub(crate) fn has_list(&self, kind: Kind, list: &Listing) -> bool {
+        self.0[kind as usize].contains(&list.digest())
+    }
+
+    pub(crate) fn has(&self, kind: Kind, item: &Item) -> bool {
+        self.0[kind as usize].contains(&item.digest())
+    }
+
+    /// The container's lists that are not as recorded.
+    pub(super) fn differing<'a>(
+        &self,
+        listed: &'a Listed,
+    ) -> impl Iterator<Item = (Kind, &'a Listing)> {
+        listed.given().filter(|(kind, list)| !self.has_list(*kind, list))
+    }
+
+    /// The container's definitions that are new or changed.
+    pub(super) fn unknown<'a>(&self, listed: &'a Listed) -> impl Iterator<Item = (Kind, &'a Item)> {
+        let lists = self.differing(listed);
+        let items = lists.flat_map(|(kind, list)| list.iter().map(move |item| (kind, item)));
+        items.filter(|(kind, item)| !self.has(*kind, item))
+    }
+
+    /// Text that is the same only as long as an approval would let the same definitions through.
+    pub(super) fn approval(&self, all: &[Listed]) -> String {
+        let unknown = all.iter().flat_map(|it| self.unknown(it));
+        let unknown: BTreeSet<_> = unknown.map(|(kind, it)| (kind as u8, it.digest())).collect();
+        let add = |hash: Sha256, (kind, digest): &(u8, Digest)| {
+            hash.chain_update([*kind]).chain_update(digest)
+        };
+        hex::encode(unknown.iter().fold(Sha256::new(), add).finalize())
+    }
+
+    /// Each change once, however many containers have it.
+    pub(super) fn changes(&self, texts: &Texts, all: &[Listed]) -> Vec<DefinitionChange> {
+        let mut changes = IndexMap::new();
+        for listed in all {
+            let changed = self.unknown(listed).map(|(kind, item)| (kind, &item.name, Some(item)));
+            let gone = self.differing(listed).flat_map(|(kind, list)| {
+                let gone = texts[kind as usize].iter().filter(|it| list.named(&it.name).is_none());
+                gone.map(move |item| (kind, &item.name, None))
+            });
+            for (kind, name, item) in changed.chain(gone) {
+                let change = changes.entry((kind, name, item.map(Item::digest)));
+                let change = change.or_insert_with(|| DefinitionChange {
+                    kind,
+                    name: name.clone(),
+                    recorded: texts[kind as usize].named(name).map(|it| it.json.clone()),
+                    listed: item.map(|it| it.json.clone()),
+                    containers: Vec::new(),
+                });
+                if change.containers.last() != Some(&listed.container) {
+                    change.containers.push(listed.container.clone());
+                }
+            }
+        }
+        let everywhere = changes.values_mut().filter(|it| it.containers.len() == all.len());
+        everywhere.for_each(|change| change.containers.clear());
+        changes.into_values().collect()
+    }
+
+    /// A line for each kind, with its digests in hex.
+    pub(super) fn encode(&self) -> String {
+        self.0.each_ref().map(|it| it.iter().map(hex::encode).collect::<String>()).join("\n")
+    }
+
+    /// What cannot be read counts as not recorded.
+    pub(super) fn decode(text: &str) -> Self {
+        let mut lines = text.lines();
+        Self(std::array::from_fn(|_| {
+            let bytes = lines.next().and_then(|line| hex::decode(line).ok()).unwrap_or_default();
+            bytes.as_chunks().0.iter().copied().collect()
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// Each tool is `NAME:DESCRIPTION`.
+    fn listed(container: &str, tools: &[&str]) -> Listed {
+        let item = |tool: &&str| {
+            let (name, description) = tool.split_once(':').unwrap();
+            Item::new(name.into(), to_raw_value(&json!([name, description])).unwrap())
+        };
+        let tools = Some(tools.iter().map(item).collect());
+        Listed { container: container.into(), lists: [tools, None, None, None] }
+    }
+
+    fn changes(recorded: &[Listed], now: &[Listed]) -> Vec<String> {
+        let (record, texts) = Record::of(recorded, &Texts::default());
+        let changes = Record::decode(&record.encode()).changes(&texts, now);
+        let brief = |it: &DefinitionChange| {
+            let (old, new) = (it.recorded.is_some(), it.listed.is_some());
+            format!("{} {old} {new} {}", it.name, it.containers.join("+"))
+        };
+        changes.iter().map(brief).collect()
+    }
+
+    #[test]
+    fn each_change_is_reported_once_with_the_containers_that_have_it() {
+        let first = [listed("a", &["x:1", "y:1", "z:1"])];
+        assert!(changes(&first, &[listed("b", &["z:1", "y:1", "x:1"])]).is_empty());
+        let now = [listed("a", &["x:2", "y:1", "z:1"]), listed("b", &["x:2", "y:1", "w:1"])];
+        assert_eq!(changes(&first, &now), ["x true true ", "w false true b", "z true false b"]);
+        assert!(changes(&now, &now).is_empty());
+    }
+
+    #[test]
+    fn a_version_that_was_replaced_is_a_change_when_it_comes_back() {
+        let (_, texts) = Record::of(&[listed("a", &["x:1"])], &Texts::default());
+        let (record, _) = Record::of(&[listed("a", &["x:2"])], &texts);
+        assert_eq!(record.unknown(&listed("a", &["x:1"])).count(), 1);
+    }
+
+    #[test]
+    fn a_kind_that_was_not_given_stays_recorded_and_vouches_for_no_other_kind() {
+        let tools = listed("a", &["x:1"]);
+        let mut prompts = listed("a", &[]);
+        prompts.lists[Kind::Prompt as usize] = tools.lists[0].clone();
+        let (record, texts) = Record::of(std::slice::from_ref(&prompts), &Texts::default());
+        assert_eq!(record.unknown(&tools).count(), 1);
+        let (record, _) = Record::of(&[tools], &texts);
+        assert_eq!(record.unknown(&prompts).count(), 0);
+    }
+
+    #[test]
+    fn an_approval_names_what_it_would_let_through_and_not_who_lists_it() {
+        let (record, _) = Record::of(&[listed("a", &["x:1"])], &Texts::default());
+        let shown = record.approval(&[listed("a", &["x:2"])]);
+        assert_eq!(shown, record.approval(&[listed("b", &["x:2"]), listed("c", &["x:1"])]));
+        assert_ne!(shown, record.approval(&[listed("a", &["x:3"])]));
+        assert_ne!(shown, record.approval(&[listed("a", &["x:2", "y:1"])]));
+    }
+}

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 from contenders import dcc_mcp_server, folder, mcp_proxy, purser
-from host import ECHO, load, milliseconds
+from host import ECHO, Json, load, milliseconds
 from table import Row, interleave
 
 ONE_TOOL = '[tools.t]\n$ECHO\n[agents.a]\ntools = ["t"]\n'
@@ -38,6 +39,12 @@ def calls(rounds: int) -> Iterator[Row]:
                 yield Row(work, "ms", column(ours, it), peer.name, column(times, it), at_most=0.9)
         work = "One call through `purser mcp`, p50"
         yield Row(work, "ms", column(stdio, "p50"), "over HTTP", column(ours, "p50"), at_most=1)
+        ours, *theirs = interleave(
+            rounds, *(partial(it, calls=100, pause_ms=5) for it in contenders)
+        )
+        for peer, times in zip(peers, theirs):
+            work = "One call after a pause of 5 ms, p50"
+            yield Row(work, "ms", column(ours, "p50"), peer.name, column(times, "p50"))
         ours, *theirs = interleave(
             rounds, *(partial(it, calls=15000, in_flight=16) for it in contenders)
         )
@@ -83,12 +90,15 @@ def secrets(rounds: int) -> Iterator[Row]:
             lambda: us("rotating_echo"),
             lambda: us("rotating_rotate", text=LOGIN, expect="rotated", calls=200),
             lambda: fsync(home / "fsync"),
+            lambda: us("none_echo", calls=100, pause_ms=5),
+            lambda: us("rotating_echo", calls=100, pause_ms=5),
         )
         assert int(daemon.run("vault", "get", "login")) == first + rounds * 220
-    none, fixed, unchanged, rotates, syncs = (column(it, "p50") for it in results)
+    none, fixed, unchanged, rotates, syncs, *paused = (column(it, "p50") for it in results)
     yield Row("One call with a fixed secret", "ms", fixed, "no secret", none, at_most=1.3)
     work = "One call with a rotating secret, unchanged"
     yield Row(work, "ms", unchanged, "no secret", none, at_most=1.3)
+    yield Row("The same after a pause of 5 ms", "ms", paused[1], "no secret", paused[0])
     floor = [call + sync for call, sync in zip(none, syncs)]
     yield Row("One call that rotates", "ms", rotates, "no secret, and one fsync", floor, at_most=2)
 
@@ -106,3 +116,20 @@ def large(rounds: int) -> Iterator[Row]:
     http, stdio, bare = (column(it, "p50") for it in results)
     yield Row("An 8 MiB result over HTTP", "ms", http, "a bare pipe", bare, at_most=1.3)
     yield Row("An 8 MiB result through `purser mcp`", "ms", stdio, "a bare pipe", bare, at_most=1.3)
+
+
+def neighbour(rounds: int) -> Iterator[Row]:
+    config = '[tools.t]\n$ECHO\n[tools.n]\n$ECHO\n[agents.a]\ntools = ["t"]\n[agents.b]\ntools = ["n"]\n'
+    size = 30 << 20
+
+    def p99_beside(server: Json) -> float:
+        with ThreadPoolExecutor() as pool:
+            timed = pool.submit(load, ours.server("a"), "t_echo", calls=600, pause_ms=1)
+            while not timed.done():
+                load(server, "n_large", calls=10, text=str(size), expect="xxxx", length=size)
+            return timed.result()["p99"]
+
+    with folder() as a, folder() as b, purser(config, a) as ours, purser(config, b) as other:
+        same, apart = interleave(rounds, *(partial(p99_beside, it.server("b")) for it in (ours, other)))
+    work = "One call, p99, while a neighbour moves 30 MiB results"
+    yield Row(work, "ms", same, "it is on another daemon", apart)

@@ -70,10 +70,12 @@ def load(
     expect: str = "hello",
     length: int = 0,
     in_flight: int = 1,
+    pause_ms: int = 0,
 ) -> dict[str, float]:
     """The `p50` and `p99` in milliseconds, and the `rate` a second."""
     job = {"server": server, "tool": tool, "text": text, "expect": expect, "length": length}
-    return dict(json.loads(run(LOAD, json.dumps(job | {"calls": calls, "in_flight": in_flight}))))
+    job |= {"calls": calls, "in_flight": in_flight, "pause_ms": pause_ms}
+    return dict(json.loads(run(LOAD, json.dumps(job))))
 
 
 def family(pid: int) -> list[int]:

@@ -72,3 +72,6 @@ def limits(rounds: int) -> Iterator[Row]:
         for column, (what, unit) in enumerate([("processor time", "ms"), ("memory", "MiB")]):
             ours, theirs = [it[column] for it in whole], [it[column] * PARTS for it in part]
             yield Row(f"{work}: {what}", unit, ours, "8 × an eighth", theirs, at_most=1.5)
+        if kind == "bytes":
+            peaks = [memory for _, memory in whole]
+            yield Row(f"{work}: memory", "MiB", peaks, "the goal", [128], at_most=1)

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from broker import broker
-from calls import calls, large, secrets
+from calls import calls, large, neighbour, secrets
 from containers import fleet, idle, memory, sleepers, starts
 from data import database, mounts
 from jobs import jobs
@@ -21,6 +21,7 @@ ALL = (
     logins,
     jobs,
     large,
+    neighbour,
     starts,
     memory,
     sleepers,

@@ -84,7 +84,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for RecordLayer {
     }
 
     fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
-        let mut fields = Fields::default();
+        let mut fields = Fields(Vec::with_capacity(event.fields().count()));
         for span in context.event_scope(event).into_iter().flat_map(|scope| scope.from_root()) {
             fields.0.extend(
                 span.extensions().get::<Fields>().into_iter().flat_map(|it| it.0.iter().cloned()),

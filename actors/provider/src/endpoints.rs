@@ -11,7 +11,7 @@ use purser_wire::payload::image::{Image, ImageSource, Resolve, Resolving, Revert
 use purser_wire::payload::provider::{Capabilities, Capacity, Info, PROTOCOL_VERSION};
 use purser_wire::payload::{Failure, Kind, json, outcome, untag};
 use purser_wire::tags::provider::*;
-use purser_wire::{Budget, Client, Events, Link, Request, Scope, Server};
+use purser_wire::{Budget, Client, Events, Link, Request, Scope, Server, Spin};
 use tokio::sync::watch;
 
 use crate::container::{self, Refusal};
@@ -33,6 +33,7 @@ pub struct Provider {
     pub(crate) images: ImageStores,
     pub(crate) running: RunningContainers,
     budget: Budget,
+    pub(crate) spin: Spin,
     /// Has a receiver for each link that is being served.
     links: watch::Sender<()>,
 }
@@ -46,6 +47,7 @@ impl Provider {
             images: ImageStores::open(state_dir, !runtime.pulls_images())?,
             runtime,
             budget: Budget::default(),
+            spin: Spin::start(),
             links: watch::Sender::default(),
             running: RunningContainers::default(),
         })

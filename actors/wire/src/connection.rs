@@ -1,6 +1,6 @@
 //! The Connection actor: one per link. It reads frames and owns the scope numbers.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use actix::prelude::*;
@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use crate::outbox::Outbox;
-use crate::scope::{self, Events, Scope, ScopeActor, Side};
+use crate::scope::{self, Events, Mailbox, Scope, ScopeActor, Side};
 use crate::{Frame, FrameType, Link};
 
 /// A request that would open more scopes than this gets a bare finish.
@@ -126,7 +126,7 @@ pub(crate) struct Connection {
     /// Where new scopes go. Only a server has it.
     requests: Option<mpsc::UnboundedSender<Request>>,
     /// `None` is a scope that its client dropped; the number stays taken until the finish.
-    scopes: HashMap<u32, Option<Addr<ScopeActor>>>,
+    scopes: BTreeMap<u32, Option<Mailbox>>,
     last_number: u32,
     released: bool,
 }
@@ -149,7 +149,7 @@ impl Connection {
                 outbox,
                 closed: closed.clone(),
                 requests,
-                scopes: HashMap::new(),
+                scopes: BTreeMap::new(),
                 last_number: 0,
                 released: false,
             }
@@ -195,7 +195,7 @@ impl Actor for Connection {
 
     fn stopped(&mut self, _: &mut Context<Self>) {
         for scope in self.scopes.values().flatten() {
-            scope.do_send(scope::Command::Closed);
+            scope.send(scope::Command::Closed);
         }
     }
 }
@@ -229,13 +229,13 @@ impl StreamHandler<Frame> for Connection {
             FrameType::Response | FrameType::ResponseFinish if is_server => {}
             FrameType::ResponseFinish => {
                 if let Some(Some(scope)) = self.scopes.remove(&frame.scope) {
-                    scope.do_send(scope::Command::Received(frame));
+                    scope.send(scope::Command::Received(frame));
                 }
                 self.stop_if_unused(ctx);
             }
             _ => {
                 if let Some(Some(scope)) = self.scopes.get(&frame.scope) {
-                    scope.do_send(scope::Command::Received(frame));
+                    scope.send(scope::Command::Received(frame));
                 }
             }
         }

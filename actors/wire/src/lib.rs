@@ -29,8 +29,8 @@ pub use connection::{Client, Request, Server};
 pub use duplex::{Duplex, Inflow, Tap, connection_id};
 pub use frame::{Frame, FrameType, MAX_MESSAGE, MAX_PAYLOAD};
 pub use link::{
-    AuthorizationError, LOST_LINK_SILENCE, Link, MAX_CREDENTIAL, trim_credential, websocket_config,
-    websocket_fragments,
+    AuthorizationError, LOST_LINK_SILENCE, Link, MAX_CREDENTIAL, Spin, trim_credential,
+    websocket_config, websocket_fragments,
 };
 pub use scope::{
     ChannelId, Event, Events, Incoming, IncomingId, MAX_CHANNELS, Replies, Responder, Scope,

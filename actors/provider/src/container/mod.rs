@@ -25,7 +25,7 @@ pub(crate) use self::check::{Refusal, is_volume_name};
 use crate::egress::Broker;
 use crate::files::Mounts;
 use crate::images::Supplier;
-use crate::runtime::ContainerSpec;
+use crate::runtime::{ContainerSpec, Started};
 use crate::{Identity, Provider};
 
 /// Serves `containers::agents::run` or `containers::tools::run`.
@@ -76,7 +76,8 @@ pub(crate) fn run(
             images.find(&image, sandbox.image.as_ref(), network, supplier).await?;
         let spec =
             ContainerSpec { run, identity, root, process, memory, disk, sandbox, fuse_mounts };
-        provider.runtime.start(spec).await
+        let started = provider.runtime.start(spec).await?;
+        Ok(Started { link: started.link.spinning(&provider.spin), ..started })
     };
     let start = start.instrument(span.clone()).boxed_local();
     let begin = tagged_json(begin_tag, &BeginRequest { arguments, template, trust });

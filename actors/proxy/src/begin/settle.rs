@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use purser_proxy::rules::traffic::Verdict;
+use tokio::task::yield_now;
 
 use super::Barrier;
 use crate::process::Init;
@@ -27,6 +28,10 @@ pub(super) async fn settle(
     while init.reap() {
         let verdict = barrier.traffic().judge((since, limit), Instant::now(), || init.is_running());
         if verdict != Verdict::Wait {
+            // A call that has arrived meanwhile ends this task, which saves a freeze and a feed. It
+            // takes one turn to read the link, and another for the actors to pass the call on.
+            yield_now().await;
+            yield_now().await;
             holder.clone().freeze().await;
             // The program may have made a request between the verdict and the freeze.
             let again = barrier.traffic().judge((since, limit), Instant::now(), || false);

@@ -3,6 +3,7 @@
 mod authorization;
 mod remote;
 mod socket;
+mod spin;
 mod throttled;
 mod websocket;
 
@@ -16,6 +17,7 @@ use tokio_util::sync::PollSender;
 
 pub use self::authorization::AuthorizationError;
 pub use self::remote::{LOST_LINK_SILENCE, MAX_CREDENTIAL, trim_credential};
+pub use self::spin::Spin;
 pub use self::websocket::{websocket_config, websocket_fragments};
 use crate::{Frame, Share};
 

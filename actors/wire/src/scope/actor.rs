@@ -1,9 +1,10 @@
 //! The Scope actor, one for each open scope. It tracks the open channels of both sides.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 
-use actix::prelude::*;
+use actix::Addr;
 use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -43,8 +44,16 @@ pub(crate) enum Command {
     End,
 }
 
-impl Message for Command {
-    type Result = ();
+/// Every frame passes through one or more of these, so it is a plain queue: an actix mailbox
+/// allocates twice for each message.
+#[derive(Clone)]
+pub(crate) struct Mailbox(mpsc::UnboundedSender<Command>);
+
+impl Mailbox {
+    /// Does nothing once the scope has ended.
+    pub(crate) fn send(&self, command: Command) {
+        self.0.send(command).ok();
+    }
 }
 
 /// Where the answers on one of our channels go.
@@ -58,25 +67,34 @@ enum Route {
 /// A scope that has no number yet. Its handles work already, and their commands wait in the
 /// mailbox.
 pub(crate) struct Unstarted {
-    mailbox: actix::dev::channel::AddressReceiver<ScopeActor>,
+    mailbox: Mailbox,
+    commands: mpsc::UnboundedReceiver<Command>,
     connection: Addr<Connection>,
     events: mpsc::UnboundedSender<Event>,
 }
 
 impl Unstarted {
-    pub(crate) fn start(self, side: Side, number: u32, outbox: Outbox) -> Addr<ScopeActor> {
-        Context::with_receiver(self.mailbox).run(ScopeActor {
+    pub(crate) fn start(self, side: Side, number: u32, outbox: Outbox) -> Mailbox {
+        let Self { mailbox, mut commands, connection, events } = self;
+        let mut actor = ScopeActor {
             side,
             number,
             outbox,
-            connection: self.connection,
-            events: self.events,
-            ours: HashMap::new(),
-            our_numbers: HashMap::new(),
+            mailbox: mailbox.clone(),
+            connection,
+            events,
+            ours: BTreeMap::new(),
+            our_numbers: BTreeMap::new(),
             last_number: 0,
-            theirs: HashMap::new(),
+            theirs: BTreeMap::new(),
             channels_accepted: 0,
-        })
+        };
+        actix::spawn(async move {
+            while let Some(command) = commands.recv().await
+                && actor.handle(command).is_continue()
+            {}
+        });
+        mailbox
     }
 }
 
@@ -84,21 +102,23 @@ pub(crate) struct ScopeActor {
     side: Side,
     number: u32,
     outbox: Outbox,
+    mailbox: Mailbox,
     connection: Addr<Connection>,
     events: mpsc::UnboundedSender<Event>,
-    ours: HashMap<u32, Route>,
-    our_numbers: HashMap<ChannelId, u32>,
+    ours: BTreeMap<u32, Route>,
+    our_numbers: BTreeMap<ChannelId, u32>,
     last_number: u32,
-    theirs: HashMap<u32, (IncomingId, watch::Sender<Signals>)>,
+    theirs: BTreeMap<u32, (IncomingId, watch::Sender<Signals>)>,
     channels_accepted: u64,
 }
 
 impl ScopeActor {
     pub(crate) fn create(connection: Addr<Connection>) -> (Unstarted, Scope, Events) {
-        let (sender, mailbox) = actix::dev::channel::channel(16);
-        let (events, receiver) = mpsc::unbounded_channel();
-        let scope = Scope(Arc::new(Handle { actor: Addr::new(sender), channels_opened: 0.into() }));
-        (Unstarted { mailbox, connection, events }, scope, Events(receiver))
+        let ((sender, commands), (events, receiver)) =
+            (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let mailbox = Mailbox(sender);
+        let scope = Scope(Arc::new(Handle { actor: mailbox.clone(), channels_opened: 0.into() }));
+        (Unstarted { mailbox, commands, connection, events }, scope, Events(receiver))
     }
 
     fn send(&self, frame_type: FrameType, channel: u32, payload: Bytes) {
@@ -120,7 +140,7 @@ impl ScopeActor {
         number
     }
 
-    fn accept(&mut self, number: u32, request: Bytes, ctx: &Context<Self>) {
+    fn accept(&mut self, number: u32, request: Bytes) {
         if self.theirs.contains_key(&number) {
             return;
         }
@@ -134,21 +154,22 @@ impl ScopeActor {
             let id = IncomingId(self.channels_accepted);
             let (sender, signals) = watch::channel(Signals::default());
             self.theirs.insert(number, (id, sender));
-            let responder = Responder { actor: ctx.address(), id, number, signals, paced_bytes: 0 };
+            let responder =
+                Responder { actor: self.mailbox.clone(), id, number, signals, paced_bytes: 0 };
             return self.emit(Event::Opened(Incoming { request, responder }));
         }
         self.send(FrameType::ChannelResponseFinish, number, Bytes::new());
     }
 
-    fn receive(&mut self, frame: Frame, ctx: &mut Context<Self>) {
+    fn receive(&mut self, frame: Frame) -> ControlFlow<()> {
         let Frame { frame_type, channel, payload, .. } = frame;
         match frame_type {
             FrameType::Response => self.emit(Event::Response(payload)),
             FrameType::ResponseFinish => {
                 self.emit(Event::Finished);
-                ctx.stop();
+                return Break(());
             }
-            FrameType::ChannelRequest => self.accept(channel, payload, ctx),
+            FrameType::ChannelRequest => self.accept(channel, payload),
             FrameType::ChannelResponse => match self.ours.get(&channel) {
                 Some(Route::Events(id)) => self.emit(Event::Reply(*id, payload)),
                 Some(Route::Queue(_, replies)) => drop(replies.send(Reply::Payload(payload))),
@@ -167,24 +188,13 @@ impl ScopeActor {
             },
             FrameType::Authorization | FrameType::Request => {}
         }
+        Continue(())
     }
-}
 
-impl Actor for ScopeActor {
-    type Context = Context<Self>;
-}
-
-impl Handler<Command> for ScopeActor {
-    type Result = ();
-
-    fn handle(&mut self, command: Command, ctx: &mut Context<Self>) {
-        // A stopping actor still drains its mailbox, and no frame may follow the finish.
-        if !ctx.state().alive() {
-            return;
-        }
+    fn handle(&mut self, command: Command) -> ControlFlow<()> {
         match command {
-            Command::Received(frame) => self.receive(frame, ctx),
-            Command::Closed => ctx.stop(),
+            Command::Received(frame) => return self.receive(frame),
+            Command::Closed => return Break(()),
             Command::Respond(payload) if self.side == Side::Server => {
                 self.send(FrameType::Response, 0, payload)
             }
@@ -209,8 +219,9 @@ impl Handler<Command> for ScopeActor {
             Command::Flush(done) => self.outbox.flush(done),
             Command::End => {
                 self.connection.do_send(connection::Command::ScopeEnded(self.number));
-                ctx.stop();
+                return Break(());
             }
         }
+        Continue(())
     }
 }

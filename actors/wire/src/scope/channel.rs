@@ -3,12 +3,11 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use actix::Addr;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use tokio::sync::{mpsc, watch};
 
-use super::{ChannelId, Command, IncomingId, ScopeActor, Signal};
+use super::{ChannelId, Command, IncomingId, Mailbox, Signal};
 
 /// A channel that the peer opened. Dropping it finishes the channel with no answer.
 pub struct Incoming {
@@ -37,7 +36,7 @@ impl Signals {
 
 /// Answers a channel that the peer opened. Dropping it finishes the channel.
 pub struct Responder {
-    pub(super) actor: Addr<ScopeActor>,
+    pub(super) actor: Mailbox,
     pub(super) id: IncomingId,
     pub(super) number: u32,
     pub(super) signals: watch::Receiver<Signals>,
@@ -52,7 +51,7 @@ impl Responder {
 
     /// Sends one answer, and leaves the channel open.
     pub fn send(&self, payload: Bytes) {
-        self.actor.do_send(Command::Reply(self.number, None, payload));
+        self.actor.send(Command::Reply(self.number, None, payload));
     }
 
     /// Sends the one answer and the finish.
@@ -62,7 +61,7 @@ impl Responder {
 
     /// Sends `[tag]body` and the finish, without copying the body.
     pub fn answer_tagged(self, tag: u8, body: Bytes) {
-        self.actor.do_send(Command::Reply(self.number, Some(tag), body));
+        self.actor.send(Command::Reply(self.number, Some(tag), body));
     }
 
     /// Sends the one answer and the finish. The future resolves once they are written.
@@ -97,7 +96,7 @@ impl Responder {
 
 impl Drop for Responder {
     fn drop(&mut self) {
-        self.actor.do_send(Command::FinishReply(self.number));
+        self.actor.send(Command::FinishReply(self.number));
     }
 }
 
@@ -118,7 +117,7 @@ pub(super) enum Reply {
 
 /// The answers on a channel that this side opened. Dropping it before the finish cancels the channel.
 pub struct Replies {
-    actor: Addr<ScopeActor>,
+    actor: Mailbox,
     id: ChannelId,
     queue: mpsc::UnboundedReceiver<Reply>,
     finished: bool,
@@ -126,7 +125,7 @@ pub struct Replies {
 
 impl Replies {
     pub(super) fn new(
-        actor: Addr<ScopeActor>,
+        actor: Mailbox,
         id: ChannelId,
         queue: mpsc::UnboundedReceiver<Reply>,
     ) -> Self {
@@ -151,7 +150,7 @@ impl Replies {
 
     /// Lets the responder send this many more bytes with [`Responder::send_paced`].
     pub fn credit(&self, bytes: u32) {
-        self.actor.do_send(Command::Signal(self.id, Signal::Credit(bytes)));
+        self.actor.send(Command::Signal(self.id, Signal::Credit(bytes)));
     }
 }
 
@@ -173,7 +172,7 @@ impl Stream for Replies {
 impl Drop for Replies {
     fn drop(&mut self) {
         if !self.finished {
-            self.actor.do_send(Command::Signal(self.id, Signal::Cancel));
+            self.actor.send(Command::Signal(self.id, Signal::Cancel));
         }
     }
 }

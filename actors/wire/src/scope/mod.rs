@@ -9,13 +9,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
 
-use actix::Addr;
 use bytes::Bytes;
 use futures_util::Stream;
 use tokio::sync::{mpsc, oneshot};
 
 pub use self::actor::MAX_CHANNELS;
-pub(crate) use self::actor::{Command, ScopeActor, Side, Unstarted};
+pub(crate) use self::actor::{Command, Mailbox, ScopeActor, Side, Unstarted};
 pub use self::channel::{Incoming, Replies, Responder, Unanswered};
 pub use self::signal::Signal;
 
@@ -73,32 +72,32 @@ impl Events {
 pub struct Scope(Arc<Handle>);
 
 struct Handle {
-    actor: Addr<ScopeActor>,
+    actor: Mailbox,
     channels_opened: AtomicU64,
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.actor.do_send(Command::End);
+        self.actor.send(Command::End);
     }
 }
 
 impl Scope {
     /// Sends an item of the main stream. Only a server may.
     pub fn respond(&self, payload: Bytes) {
-        self.0.actor.do_send(Command::Respond(payload));
+        self.0.actor.send(Command::Respond(payload));
     }
 
     /// Ends the scope now, as dropping its last clone would.
     pub fn finish(&self) {
-        self.0.actor.do_send(Command::End);
+        self.0.actor.send(Command::End);
     }
 
     /// Opens a channel whose answers come on a queue of their own.
     pub fn open(&self, request: Bytes) -> Replies {
         let (sender, receiver) = mpsc::unbounded_channel();
         let id = self.next_channel();
-        self.0.actor.do_send(Command::Open { id, tag: None, request, replies: Some(sender) });
+        self.0.actor.send(Command::Open { id, tag: None, request, replies: Some(sender) });
         Replies::new(self.0.actor.clone(), id, receiver)
     }
 
@@ -106,20 +105,20 @@ impl Scope {
     /// their order against the main stream.
     pub fn open_in_order(&self, request: Bytes) -> ChannelId {
         let id = self.next_channel();
-        self.0.actor.do_send(Command::Open { id, tag: None, request, replies: None });
+        self.0.actor.send(Command::Open { id, tag: None, request, replies: None });
         id
     }
 
     /// The same with the request `[tag]body`, without copying the body.
     pub fn open_tagged(&self, tag: u8, body: Bytes) -> ChannelId {
         let id = self.next_channel();
-        self.0.actor.do_send(Command::Open { id, tag: Some(tag), request: body, replies: None });
+        self.0.actor.send(Command::Open { id, tag: Some(tag), request: body, replies: None });
         id
     }
 
     /// Sends a signal about a channel that this side opened, if that channel is still open.
     pub fn signal(&self, channel: ChannelId, signal: Signal) {
-        self.0.actor.do_send(Command::Signal(channel, signal));
+        self.0.actor.send(Command::Signal(channel, signal));
     }
 
     /// Resolves once everything sent before this call is written to the link, or the link is
@@ -133,9 +132,9 @@ impl Scope {
     }
 }
 
-fn flushed(actor: &Addr<ScopeActor>) -> impl Future<Output = ()> + Send + use<> {
+fn flushed(actor: &Mailbox) -> impl Future<Output = ()> + Send + use<> {
     let (done, written) = oneshot::channel();
-    actor.do_send(Command::Flush(done));
+    actor.send(Command::Flush(done));
     async {
         written.await.ok();
     }

@@ -32,6 +32,8 @@ struct Job {
     /// How many calls to time. A tenth as many are made first, as a warm-up.
     calls: usize,
     in_flight: usize,
+    /// How long to wait before each call over HTTP.
+    pause_ms: u64,
 }
 
 #[derive(Deserialize)]
@@ -168,6 +170,7 @@ impl Connection {
     async fn calls(&mut self, job: &Job, next: &Cell<usize>, end: usize) -> Result<Vec<Duration>> {
         let mut times = Vec::new();
         while next.get() < end {
+            std::thread::sleep(Duration::from_millis(job.pause_ms));
             let (call, start) = (job.call(next.replace(next.get() + 1)), Instant::now());
             self.post(call).await?;
             times.push(start.elapsed());

@@ -1,0 +1,149 @@
+//! Keeps a thread awake between frames that follow each other closely.
+//!
+//! Waking a core that has gone to sleep takes longer than all that Purser does for a small call or a
+//! query. So during a burst the thread keeps checking for its next event, and lets any other process
+//! run first. A single call is no burst, and costs no extra processor time.
+
+use std::future::ready;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use futures_util::{FutureExt, SinkExt, StreamExt};
+use tokio::sync::Notify;
+use tokio::task::{JoinSet, yield_now};
+
+use super::Link;
+
+/// A burst is this many events in a row, each within `BURST_GAP` of the last.
+const BURST: u32 = 12;
+const BURST_GAP: Duration = Duration::from_millis(1);
+
+/// How long the thread stays awake after an event of a burst.
+const WINDOW: Duration = Duration::from_micros(100);
+
+/// A thread that sleeps is woken ahead of a busy process, and one that spins is not. So after
+/// another process has kept the core for `BUSY`, there is no spinning for `REST`.
+const BUSY: Duration = Duration::from_millis(1);
+const REST: Duration = Duration::from_millis(250);
+
+/// One thread's spinning. Clones are the same.
+#[derive(Clone)]
+pub struct Spin {
+    events: Arc<Events>,
+    _task: Arc<JoinSet<()>>,
+}
+
+#[derive(Default)]
+struct Events {
+    count: AtomicU32,
+    happened: Notify,
+}
+
+impl Spin {
+    pub fn start() -> Self {
+        let (events, mut task) = (Arc::<Events>::default(), JoinSet::new());
+        task.spawn(spin(events.clone()));
+        Self { events, _task: task.into() }
+    }
+
+    pub fn note_event(&self) {
+        self.events.count.fetch_add(1, Relaxed);
+        self.events.happened.notify_one();
+    }
+}
+
+impl Link {
+    /// Tells `spin` of each frame, in either direction.
+    pub fn spinning(self, spin: &Spin) -> Self {
+        let (reading, writing) = (spin.clone(), spin.clone());
+        let outgoing = self.outgoing.with(move |frame| {
+            writing.note_event();
+            ready(Ok(frame))
+        });
+        let incoming = self.incoming.inspect(move |_| reading.note_event());
+        Self { incoming: incoming.boxed(), outgoing: Box::pin(outgoing) }
+    }
+}
+
+async fn spin(events: Arc<Events>) {
+    let mut pace = Pace::new(Instant::now());
+    loop {
+        events.happened.notified().await;
+        let mut seen = events.count.load(Relaxed);
+        pace.event(Instant::now());
+        while pace.should_spin(Instant::now()) {
+            // The runtime polls its sockets without waiting, and runs the tasks that are ready.
+            yield_now().await;
+            let (count, now) = (events.count.load(Relaxed), Instant::now());
+            if std::mem::replace(&mut seen, count) != count {
+                events.happened.notified().now_or_never();
+                pace.event(now);
+            } else {
+                std::thread::yield_now();
+                pace.yielded(now, Instant::now());
+            }
+        }
+    }
+}
+
+struct Pace {
+    last_event: Instant,
+    in_a_row: u32,
+    rests_until: Instant,
+}
+
+impl Pace {
+    fn new(now: Instant) -> Self {
+        Self { last_event: now, in_a_row: 0, rests_until: now }
+    }
+
+    fn event(&mut self, now: Instant) {
+        let is_close = now - self.last_event < BURST_GAP;
+        self.in_a_row = if is_close { self.in_a_row.saturating_add(1) } else { 1 };
+        self.last_event = now;
+    }
+
+    fn yielded(&mut self, from: Instant, until: Instant) {
+        if until - from >= BUSY {
+            self.rests_until = until + REST;
+        }
+    }
+
+    fn should_spin(&self, now: Instant) -> bool {
+        self.in_a_row >= BURST && now - self.last_event < WINDOW && now >= self.rests_until
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Reports events that are `gap` apart, and returns the time of the last.
+    fn events(pace: &mut Pace, count: u32, gap: Duration) -> Instant {
+        (0..count).for_each(|_| pace.event(pace.last_event + gap));
+        pace.last_event
+    }
+
+    #[test]
+    fn only_a_burst_keeps_the_thread_awake_and_only_briefly() {
+        let mut pace = Pace::new(Instant::now());
+        for (count, gap, spins) in
+            [(100, BURST_GAP, false), (BURST - 2, WINDOW, false), (1, WINDOW, true)]
+        {
+            let now = events(&mut pace, count, gap);
+            assert_eq!([now, now + WINDOW].map(|now| pace.should_spin(now)), [spins, false]);
+        }
+    }
+
+    #[test]
+    fn a_busy_core_stops_the_spinning_for_a_while() {
+        let mut pace = Pace::new(Instant::now());
+        let start = events(&mut pace, BURST, WINDOW);
+        pace.yielded(start, start + BUSY);
+        for (count, spins) in [(REST.div_duration_f32(WINDOW) as u32, false), (BURST, true)] {
+            let now = events(&mut pace, count, WINDOW);
+            assert_eq!(pace.should_spin(now), spins);
+        }
+    }
+}

@@ -1,7 +1,8 @@
-"""Live mounts and databases."""
+"""A container's network, live mounts and databases."""
 
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,6 +12,7 @@ from calls import ONE_TOOL
 from contenders import folder, purser, succeed
 from host import (
     CACHE,
+    ECHO,
     ROOT,
     free_port,
     is_listening,
@@ -21,6 +23,7 @@ from host import (
 )
 from table import Row, interleave
 
+TCP = ROOT / "target/release/tcp"
 SIZE = 256 << 20
 GIT = "git -c safe.directory=* -c user.name=bench -c user.email=bench@localhost"
 
@@ -29,6 +32,51 @@ Shell = Callable[[str], str]
 
 def on_host(script: str) -> str:
     return run("sh", "-c", script)
+
+
+def network(rounds: int) -> Iterator[Row]:
+    """The same client and server on both sides. A rotating secret makes the proxy relay too."""
+    port = free_port()
+    tool = f"""
+        image = "host"
+        command = ["/programs/{ECHO.name}"]
+        volumes = ["./programs:/programs:ro"]
+        network = ["localhost:{port}"]
+    """
+    config = f"""
+        [tools.plain]
+        {tool}
+        [tools.holder]
+        {tool}
+        secrets.TOKEN = {{ mode = "rotating", file = "/run/login/token" }}
+        [agents.a]
+        tools = ["plain", "holder"]
+        bind = {{ TOKEN = "token" }}
+    """
+    with folder() as home, running(TCP, "serve", str(port)):
+        (home / "programs").mkdir()
+        for program in (ECHO, TCP):
+            shutil.copy(program, home / "programs")
+        wait_until(lambda: is_listening(port))
+        with purser(config, home, {"token": "1"}) as daemon:
+            server = daemon.server("a")
+
+            def in_tool(name: str, work: str) -> float:
+                return float(succeed(server, f"{name}_sh", f"/programs/tcp {work} {port}"))
+
+            for work, title, unit, goal in (
+                ("download", "download", "MiB/s", {"at_least": 0.7}),
+                ("connections", "new connections", "/s", {"at_least": 0.5}),
+                ("round-trip", "round trip, p50", "µs", {"at_most": 1.5}),
+            ):
+                plain, holder, host = interleave(
+                    rounds,
+                    partial(in_tool, "plain", work),
+                    partial(in_tool, "holder", work),
+                    lambda work=work: float(run(TCP, work, str(port))),
+                )
+                yield Row(f"A container's {title}", unit, plain, "the host's", host, **goal)
+                yield Row("The same, with a rotating secret", unit, holder, "the host's", host)
 
 
 def fill(place: Path) -> None:
@@ -92,7 +140,7 @@ def mounts(rounds: int) -> Iterator[Row]:
             yield Row("Live mount: reading 256 MiB", "ms", times[0], "bindfs", times[1], at_most=3)
             times = interleave(rounds, lambda: status(*ours), lambda: status(*theirs))
             work = "Live mount: `git status` on 5,000 files"
-            yield Row(work, "ms", times[0], "bindfs", times[1], at_most=4)
+            yield Row(work, "ms", times[0], "bindfs", times[1], at_most=1.2)
 
 
 @contextmanager
@@ -154,4 +202,4 @@ def database(rounds: int) -> Iterator[Row]:
                     rounds, partial(pgbench, *ours, clients), partial(pgbench, *theirs, clients)
                 )
                 work = f"`pgbench -S -c {clients}` from a container"
-                yield Row(work, "/s", rates[0], "PgBouncer on the host", rates[1], at_least=0.6)
+                yield Row(work, "/s", rates[0], "PgBouncer on the host", rates[1], at_least=0.85)

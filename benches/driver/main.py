@@ -8,7 +8,7 @@ from pathlib import Path
 from broker import broker
 from calls import calls, large, neighbour, secrets
 from containers import fleet, idle, memory, sleepers, starts
-from data import database, mounts
+from data import database, mounts, network
 from jobs import jobs
 from limits import limits
 from logins import logins
@@ -27,6 +27,7 @@ ALL = (
     sleepers,
     idle,
     fleet,
+    network,
     mounts,
     database,
     limits,

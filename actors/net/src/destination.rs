@@ -9,7 +9,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{StatusCode, Uri};
 use hyper_util::rt::TokioIo;
-use tokio::io::DuplexStream;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
@@ -97,7 +97,7 @@ impl Destination {
     }
 
     /// Hands each HTTP request of `client` to the proxy, until either side ends the connection.
-    pub async fn forward_http(&self, client: DuplexStream) {
+    pub async fn forward_http(&self, client: impl AsyncRead + AsyncWrite + Unpin) {
         let Some(proxy) = &self.proxy() else { return };
         let service = service_fn(|request| proxy.forward(request));
         let mut server = http1::Builder::new();

@@ -1,6 +1,6 @@
 //! Serves the proxy's link: routes each new scope, and lets only one of them begin the program.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 
 use futures_util::stream::FuturesUnordered;
@@ -12,7 +12,7 @@ use purser_wire::tags::proxy::{AGENTS_BEGIN, EGRESS, FUSE_MOUNT, FUSE_SERVE, TOO
 use purser_wire::{Request, Server};
 
 use crate::begin::Begin;
-use crate::egress::{self, Resets};
+use crate::egress::{self, Egress, Resets};
 use crate::file::append_in_etc;
 use crate::files::Files;
 use crate::loopback::Loopback;
@@ -24,6 +24,7 @@ struct Connection {
     boot: Boot,
     loopback: Loopback,
     files: Files,
+    egress: OnceCell<Rc<Egress>>,
     /// The egress scope takes them.
     resets: Cell<Vec<Resets>>,
     /// A begin is being answered, or was answered with Begun.
@@ -43,6 +44,7 @@ pub(crate) async fn serve(mut server: Server, init: Rc<Init>, boot: Boot) -> u8 
         boot,
         files,
         resets,
+        egress: OnceCell::new(),
         loopback: Loopback::default(),
         taken: Cell::new(false),
     };
@@ -77,9 +79,9 @@ impl Connection {
                 return None;
             }
             (EGRESS, _) => {
-                if let Err(error) = egress::serve(scope, events, &self.loopback, self.resets.take())
-                {
-                    eprintln!("purser-proxy: the container has no network: {error}");
+                match egress::serve(scope, events, &self.loopback, self.resets.take()) {
+                    Ok(egress) => drop(self.egress.set(egress)),
+                    Err(error) => eprintln!("purser-proxy: the container has no network: {error}"),
                 }
                 return None;
             }
@@ -95,7 +97,8 @@ impl Connection {
         let secrets = secret_files(&request.arguments);
         let start = async {
             let Self { init, boot, loopback, files, .. } = self;
-            let started = Program::start(init.clone(), boot, loopback, files, kind, request).await;
+            let (init, egress) = (init.clone(), self.egress.get());
+            let started = Program::start(init, boot, loopback, egress, files, kind, request).await;
             // After the flush, every channel that was opened so far is in `events`.
             scope.flushed().await;
             started

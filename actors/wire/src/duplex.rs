@@ -1,6 +1,8 @@
 //! A two-way byte stream made of two channels, its *halves*. Each end opens one channel and reads
 //! the other end's bytes as that channel's answers.
 
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::future::ready;
 use std::io;
 use std::pin::{Pin, pin};
@@ -10,10 +12,11 @@ use bytes::Bytes;
 use futures_util::future::{BoxFuture, MaybeDone};
 use futures_util::{Sink, SinkExt, Stream, StreamExt, sink, stream};
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::oneshot;
 use tokio_util::codec::{BytesCodec, FramedWrite};
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use crate::{Frame, Link, MAX_PAYLOAD, Replies, Responder};
+use crate::{Frame, Link, MAX_PAYLOAD, Replies, Responder, Scope, Share, next_free};
 
 /// How many unread bytes the sender may have outstanding. It may exceed this by one piece.
 const WINDOW: usize = 256 << 10;
@@ -23,6 +26,47 @@ const READ_SIZE: usize = 32 << 10;
 /// Reads the id that both halves of a connection carry after their tag.
 pub fn connection_id(body: &[u8]) -> Option<u32> {
     body.try_into().ok().map(u32::from_be_bytes)
+}
+
+/// Makes connections: it opens the first half of each, and pairs it with the second.
+#[derive(Default)]
+pub struct Dialer {
+    last_id: Cell<u32>,
+    /// The connections whose second half the far end has not opened yet.
+    waiting: RefCell<HashMap<u32, oneshot::Sender<Responder>>>,
+}
+
+impl Dialer {
+    /// `request` is given the connection's id. `None` if the far end declines it.
+    pub async fn connect(
+        &self,
+        scope: &Scope,
+        request: impl FnOnce(u32) -> Bytes,
+    ) -> Option<Duplex> {
+        let (joined, second_half) = oneshot::channel();
+        let id = {
+            let mut waiting = self.waiting.borrow_mut();
+            waiting.retain(|_, joined| !joined.is_closed());
+            let id = next_free(&mut self.last_id.get(), |id| waiting.contains_key(&id));
+            waiting.insert(id, joined);
+            id
+        };
+        self.last_id.set(id);
+        let mut inflow = Inflow::new(scope.open(request(id)));
+        let outflow = tokio::select! {
+            outflow = second_half => outflow.ok()?,
+            () = inflow.declined() => return None,
+        };
+        Some(Duplex { inflow, outflow })
+    }
+
+    /// The far end opened a second half. One whose id is unknown or taken gets a bare finish.
+    pub fn join(&self, id: &[u8], half: Responder) {
+        if let Some(joined) = connection_id(id).and_then(|id| self.waiting.borrow_mut().remove(&id))
+        {
+            joined.send(half).ok();
+        }
+    }
 }
 
 /// The half that this end opened and reads. It grants the sender more credit as it is read.
@@ -81,9 +125,9 @@ impl Stream for Inflow {
 
 /// Watches the bytes of a connection, and can refuse those that this end sends.
 pub trait Tap {
-    /// Resolves when the piece may be sent. `false` ends that direction instead.
-    fn may_send(&self, _piece: Bytes) -> impl Future<Output = bool> {
-        ready(true)
+    /// Resolves to the piece when it may be sent. `None` ends that direction instead.
+    fn admit(&self, piece: Bytes) -> impl Future<Output = Option<Bytes>> {
+        ready(Some(piece))
     }
 
     /// This end has nothing more to send.
@@ -94,6 +138,13 @@ pub trait Tap {
 }
 
 impl Tap for () {}
+
+/// Charges each piece, as a metered link does its frames.
+impl Tap for Share {
+    async fn admit(&self, piece: Bytes) -> Option<Bytes> {
+        Some(self.wait_for(piece.len()).await.attach(piece))
+    }
+}
 
 /// Both halves of a connection. Dropping it closes the connection, after what was sent.
 pub struct Duplex {
@@ -132,8 +183,7 @@ impl Duplex {
         tap: &impl Tap,
     ) {
         let pieces = ReaderStream::with_capacity(reader, READ_SIZE);
-        let pieces = pieces.scan((), |(), piece| ready(piece.ok()));
-        let pieces = pieces.take_while(|piece| tap.may_send(piece.clone()));
+        let pieces = pieces.scan((), |(), piece| async { tap.admit(piece.ok()?).await });
         self.carry(pieces, FramedWrite::new(writer, BytesCodec::new()), tap).await;
     }
 

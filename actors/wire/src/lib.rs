@@ -18,6 +18,7 @@ mod link;
 mod outbox;
 pub mod payload;
 pub mod pem;
+pub mod ports;
 mod scope;
 mod stream;
 pub mod tags;
@@ -26,7 +27,7 @@ mod unauthenticated;
 pub use allocator::Allocator;
 pub use budget::{Budget, Charge, NoRoom, Share, holding};
 pub use connection::{Client, Request, Server};
-pub use duplex::{Duplex, Inflow, Tap, connection_id};
+pub use duplex::{Dialer, Duplex, Inflow, Tap, connection_id};
 pub use frame::{Frame, FrameType, MAX_MESSAGE, MAX_PAYLOAD};
 pub use link::{
     AuthorizationError, LOST_LINK_SILENCE, Link, MAX_CREDENTIAL, Spin, trim_credential,

@@ -65,6 +65,10 @@ pub mod egress {
     /// The proxy opens it with a [`RecordLookup`](crate::payload::egress::RecordLookup), and gets a
     /// DNS message with only a response code and uncompressed answers.
     pub const RECORDS: u8 = 147;
+    /// The proxy opens it with the two bytes of the redirect's port or the database's, to have the
+    /// provider listen there. The first answer is empty and means that it does. Each later one
+    /// announces a database connection.
+    pub const LISTEN: u8 = 174;
 }
 
 /// Tags of the requests that open a scope on a proxy.

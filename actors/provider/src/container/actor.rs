@@ -6,14 +6,11 @@ use actix::prelude::*;
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use futures_util::{StreamExt, stream};
-use purser_net::Policy;
 use purser_wire::payload::begin::BeginResponse;
 use purser_wire::payload::run::{Exit, Status};
 use purser_wire::payload::{Failure, Kind};
 use purser_wire::tags::{Channel, Tags};
-use purser_wire::{
-    ChannelId, Client, Event, Events, Incoming, Responder, Scope, Share, Signal, holding,
-};
+use purser_wire::{ChannelId, Client, Event, Events, Incoming, Responder, Scope, Signal, holding};
 use tracing::Span;
 
 use super::closing;
@@ -21,7 +18,7 @@ use super::halves::Halves;
 use super::lifecycle::{Action, DRAIN, GRACE, Input, Lifecycle, Question};
 use super::relay::{Held, Relay};
 use super::status::StatusChannels;
-use crate::egress::{self, Broker};
+use crate::egress::{self, Broker, Database, Routes};
 use crate::files::Mounts;
 use crate::running::Place;
 use crate::runtime::{Handle, Started};
@@ -29,9 +26,7 @@ use crate::runtime::{Handle, Started};
 /// A run whose request was accepted.
 pub(super) struct Plan {
     pub(super) kind: Kind,
-    pub(super) policy: Policy,
-    pub(super) broker: Rc<Broker>,
-    pub(super) share: Share,
+    pub(super) routes: Routes,
     pub(super) place: Place,
     pub(super) span: Span,
     /// Gets the image and starts the container.
@@ -51,6 +46,7 @@ pub(super) struct Container {
     held: Held,
     halves: Halves,
     broker: Rc<Broker>,
+    database: Rc<Database>,
     status: StatusChannels,
     /// No frame answers a stop, so its channel stays open until the scope's finish.
     stops: Vec<Responder>,
@@ -79,11 +75,12 @@ fn then_none(events: Events) -> impl Stream<Item = Option<Event>> {
 
 impl Container {
     pub(super) fn launch(plan: Plan, run: Scope, events: Events) {
-        let Plan { kind, policy, broker, share, place, span, start, begin, mounts } = plan;
+        let Plan { kind, routes, place, span, start, begin, mounts } = plan;
+        let (broker, database) = (routes.broker.clone(), routes.database.clone());
         Self::create(|ctx| {
             ctx.add_stream(then_none(events).map(ScopeEvent::Client));
             ctx.spawn(fut::wrap_future(start).map(|started, this: &mut Self, ctx| match started {
-                Ok(started) => this.begin(started, begin, policy, share, ctx),
+                Ok(started) => this.begin(started, begin, routes, ctx),
                 Err(failure) => this.advance(Input::StartFailed(failure), ctx),
             }));
             let closing = fut::wrap_future(place.closing());
@@ -98,6 +95,7 @@ impl Container {
                 held: Held::default(),
                 halves: Halves::default(),
                 broker,
+                database,
                 status: StatusChannels::default(),
                 stops: Vec::new(),
                 proxy: None,
@@ -107,26 +105,16 @@ impl Container {
         });
     }
 
-    fn begin(
-        &mut self,
-        started: Started,
-        request: Bytes,
-        policy: Policy,
-        share: Share,
-        ctx: &mut Context<Self>,
-    ) {
+    fn begin(&mut self, started: Started, request: Bytes, routes: Routes, ctx: &mut Context<Self>) {
         let Started { link, pid, unenforced, mut handle } = started;
         tracing::debug!(parent: &self.span, pid, "started");
         self.status.report(&Status::Started { run: self.place.id().to_owned(), pid, unenforced });
 
+        let share = routes.share.clone();
         let connection = Client::start(link.metered(share.clone()));
         if handle.has_egress() {
-            ctx.spawn(fut::wrap_future(egress::serve(
-                &connection,
-                policy,
-                self.broker.clone(),
-                self.span.clone(),
-            )));
+            let egress = egress::serve(&connection, routes, handle.sockets(), self.span.clone());
+            ctx.spawn(fut::wrap_future(egress));
         }
         let (scope, events) = connection.open(request);
         self.place.set_proxy(connection.clone());
@@ -245,6 +233,7 @@ impl Container {
                 self.advance(Input::Stop, ctx);
             }
             (Channel::Broker, _) => self.broker.join(incoming),
+            (Channel::Postgres, _) if self.database.is_listening() => self.database.join(incoming),
             (Channel::Status, _) => self.status.watch(incoming.responder),
             (Channel::Postgres | Channel::Daemon, Some(proxy)) => {
                 self.halves.join(channel, incoming, &mut proxy.relay);
@@ -265,6 +254,10 @@ impl Container {
                 match Tags::begin_proxy(self.kind).split(&incoming.request) {
                     None => {}
                     Some(_) if !self.lifecycle.has_begun() => {}
+                    Some((Channel::Postgres, _)) if self.database.is_listening() => {
+                        let tags = Tags::begin_provider(self.kind);
+                        self.database.offer(incoming, proxy.relay.scope(), tags);
+                    }
                     Some((channel @ (Channel::Postgres | Channel::Daemon), _)) => {
                         self.halves.offer(channel, incoming, &mut self.to_client);
                     }

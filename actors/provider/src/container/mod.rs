@@ -22,7 +22,7 @@ use tracing::Instrument;
 
 use self::actor::{Container, Plan};
 pub(crate) use self::check::{Refusal, is_volume_name};
-use crate::egress::Broker;
+use crate::egress::{Broker, Database, Routes};
 use crate::files::Mounts;
 use crate::images::Supplier;
 use crate::runtime::{ContainerSpec, Started};
@@ -81,9 +81,7 @@ pub(crate) fn run(
     };
     let start = start.instrument(span.clone()).boxed_local();
     let begin = tagged_json(begin_tag, &BeginRequest { arguments, template, trust });
-    Container::launch(
-        Plan { kind, policy, broker, share, place, span, start, begin, mounts },
-        scope,
-        events,
-    );
+    let database = Rc::new(Database::new(scope.clone(), Tags::run_provider(kind)));
+    let routes = Routes { policy, broker, database, share };
+    Container::launch(Plan { kind, routes, place, span, start, begin, mounts }, scope, events);
 }

@@ -1,8 +1,7 @@
 //! Connections to the hosts of brokered secrets. The provider does not make them. It hands each to
 //! the daemon, as two channels of the run, and never has the secrets' values.
 
-use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::cell::RefCell;
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::Range;
 
@@ -11,8 +10,7 @@ use purser_wire::payload::broker::Handover;
 use purser_wire::payload::egress::{Host, Lookup};
 use purser_wire::payload::json;
 use purser_wire::tags::{Channel, Tags};
-use purser_wire::{Duplex, Incoming, Inflow, Responder, Scope, connection_id};
-use tokio::sync::oneshot;
+use purser_wire::{Dialer, Duplex, Incoming, Scope};
 
 /// A brokered name gets an address of its own from this reserved block. Its real address may be
 /// shared with other names, whose connections must pass untouched.
@@ -27,9 +25,7 @@ pub(crate) struct Broker {
     tags: Tags,
     /// In the order of their addresses, each with the part that a log must not show.
     names: RefCell<IndexMap<String, Option<Range<usize>>>>,
-    last_id: Cell<u32>,
-    /// The connections whose second half the daemon has not opened yet.
-    waiting: RefCell<HashMap<u32, oneshot::Sender<Responder>>>,
+    dialer: Dialer,
 }
 
 impl Broker {
@@ -40,8 +36,7 @@ impl Broker {
             run,
             tags,
             names: RefCell::default(),
-            last_id: Cell::default(),
-            waiting: RefCell::default(),
+            dialer: Dialer::default(),
         }
     }
 
@@ -70,25 +65,12 @@ impl Broker {
 
     /// Opens a connection to the daemon. `None` if the daemon declines it.
     pub(super) async fn connect(&self, host: String, port: u16) -> Option<Duplex> {
-        let id = self.last_id.get().wrapping_add(1);
-        self.last_id.set(id);
-        let (joined, half) = oneshot::channel();
-        self.waiting.borrow_mut().retain(|_, joined| !joined.is_closed());
-        self.waiting.borrow_mut().insert(id, joined);
-        let request = self.tags.request(Channel::Broker, &json(&Handover { id, host, port }));
-        let mut inflow = Inflow::new(self.run.open(request));
-        let outflow = tokio::select! {
-            outflow = half => outflow.ok()?,
-            () = inflow.declined() => return None,
-        };
-        Some(Duplex { inflow, outflow })
+        let request = |id| self.tags.request(Channel::Broker, &json(&Handover { id, host, port }));
+        self.dialer.connect(&self.run, request).await
     }
 
-    /// The daemon opened its half. One whose id is unknown or taken gets a bare finish.
+    /// The daemon opened its half.
     pub(crate) fn join(&self, half: Incoming) {
-        let id = connection_id(&half.request[1..]);
-        if let Some(joined) = id.and_then(|id| self.waiting.borrow_mut().remove(&id)) {
-            joined.send(half.responder).ok();
-        }
+        self.dialer.join(&half.request[1..], half.responder);
     }
 }

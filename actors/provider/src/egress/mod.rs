@@ -1,10 +1,14 @@
 //! A container's access to the network. The proxy sends lookups and connection requests on the
 //! egress scope. The provider checks each against the container's policy, since the proxy is not
-//! trusted, and then resolves or connects.
+//! trusted, and then resolves or connects. A proxy that need not see the connections lets the
+//! provider accept them, on its [`ports`].
 
 mod broker;
+mod database;
 mod names;
+mod ports;
 mod records;
+mod splice;
 mod warnings;
 
 use std::cell::RefCell;
@@ -18,15 +22,19 @@ use purser_net::{Destination, LOOPBACK, LocateError, Policy, Target};
 use purser_wire::payload::egress::{Dial, Lookup, is_name};
 use purser_wire::payload::{tagged, untag};
 use purser_wire::tags::{egress, proxy};
-use purser_wire::{Client, Duplex, Event, Incoming, Inflow, Responder, Scope};
+use purser_wire::{Client, Duplex, Event, Incoming, Inflow, Responder, Scope, Share};
 use rustix::process::{Resource, getrlimit};
+use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::JoinSet;
 use tracing::{Span, warn};
 
 pub(crate) use self::broker::Broker;
+pub(crate) use self::database::Database;
 use self::names::{MAX_ADDRESSES, Names};
+use self::splice::Splicer;
 use self::warnings::Warnings;
+use crate::runtime::Sockets;
 
 /// How many connections a container may have open. Chromium opens up to 256, and so does `bun install`.
 const MAX_CONNECTIONS: usize = 1024;
@@ -41,9 +49,29 @@ const MAX_REQUEST: usize = 512;
 /// The buffer between a program and the code that forwards its plain HTTP to the company's proxy.
 const FORWARDING_BUFFER: usize = 64 << 10;
 
+/// Where a container's connections may go, and what they are charged to.
+pub(crate) struct Routes {
+    pub(crate) policy: Policy,
+    pub(crate) broker: Rc<Broker>,
+    pub(crate) database: Rc<Database>,
+    pub(crate) share: Share,
+}
+
+/// The far end of a connection that is allowed.
+enum Far {
+    Host(TcpStream),
+    Broker(Duplex),
+    /// The company's proxy, which takes plain HTTP requests for this host and gives no tunnel.
+    HttpProxy(Destination),
+}
+
 struct Egress {
     policy: Policy,
     broker: Rc<Broker>,
+    database: Rc<Database>,
+    share: Share,
+    sockets: RefCell<Sockets>,
+    splicer: Splicer,
     scope: Scope,
     span: Span,
     names: RefCell<Names>,
@@ -57,17 +85,21 @@ struct Egress {
 /// connection.
 pub(crate) fn serve(
     proxy: &Client,
-    policy: Policy,
-    broker: Rc<Broker>,
+    Routes { policy, broker, database, share }: Routes,
+    sockets: Sockets,
     span: Span,
 ) -> impl Future<Output = ()> + use<> {
     let (scope, mut events) = proxy.open(tagged(proxy::EGRESS, &[]));
-    // Each connection takes a descriptor of this process, and other containers need some too.
+    // Each connection takes up to two descriptors of this process, and other containers need some too.
     let descriptors = getrlimit(Resource::Nofile).current.and_then(|it| usize::try_from(it).ok());
-    let max_connections = descriptors.map_or(MAX_CONNECTIONS, |it| MAX_CONNECTIONS.min(it / 3));
+    let max_connections = descriptors.map_or(MAX_CONNECTIONS, |it| MAX_CONNECTIONS.min(it / 6));
     let egress = Rc::new(Egress {
         policy,
         broker,
+        database,
+        share,
+        sockets: sockets.into(),
+        splicer: Splicer::new(),
         scope,
         span,
         names: RefCell::new(Names::new(purser_net::has_http_proxy())),
@@ -111,7 +143,12 @@ impl Egress {
             }
             Some((egress::DIAL, dial)) => {
                 if let Ok(dial) = serde_json::from_slice(&dial) {
-                    self.dial(dial, responder).await;
+                    self.carry_halves(dial, responder).await;
+                }
+            }
+            Some((egress::LISTEN, port)) => {
+                if let Ok(port) = port[..].try_into() {
+                    self.listen(u16::from_be_bytes(port), responder).await;
                 }
             }
             _ => {}
@@ -140,24 +177,34 @@ impl Egress {
         Some(self.names.borrow_mut().record(lookup, addresses))
     }
 
-    async fn dial(&self, mut dial: Dial, outflow: Responder) {
-        let (shown, port) = (dial.address.ip().to_canonical(), dial.address.port());
+    /// Checks and makes a connection to `address`. Every connection of the container comes here.
+    async fn connect(&self, mut address: SocketAddr) -> Option<(Far, SemaphorePermit<'_>)> {
+        let (shown, port) = (address.ip().to_canonical(), address.port());
         let brokered = self.broker.behind(shown);
         let host = brokered.as_ref().map_or_else(|| shown.to_string(), |it| it.name.clone());
         if self.broker.takes(&host, port) {
-            if let Some(_permit) = self.admit("a secret's host")
-                && let Some(daemon) = self.broker.connect(host, port).await
-            {
-                self.accept(dial.id, outflow).splice(daemon).await;
-            }
-            return;
+            let permit = self.admit("a secret's host")?;
+            return Some((Far::Broker(self.broker.connect(host, port).await?), permit));
         }
+        let permit = self.admit(&self.label(address))?;
         // The name's other ports are not brokered.
         if let Some(lookup) = brokered {
-            let Some(real) = self.resolve(lookup).await else { return };
-            dial.address.set_ip(real.into());
+            address.set_ip(self.resolve(lookup).await?.into());
         }
-        self.carry(dial, outflow).await;
+        let host = self.label(address);
+        let Some(destination) = self.destination(address) else {
+            self.refuse(&host, "");
+            return None;
+        };
+        let far = match destination.connect().await {
+            Ok(stream) => Far::Host(stream),
+            Err(error) if destination.needs_forwarding(&error) => Far::HttpProxy(destination),
+            Err(error) => {
+                self.log_warning(format!("cannot connect to {host}: {error}"));
+                return None;
+            }
+        };
+        Some((far, permit))
     }
 
     /// A place among the container's connections.
@@ -173,43 +220,34 @@ impl Egress {
         permit
     }
 
-    /// Tells the proxy that its connection is made.
-    fn accept(&self, id: u32, outflow: Responder) -> Duplex {
-        let inflow = Inflow::new(self.scope.open(tagged(egress::UPLOAD, &id.to_be_bytes())));
-        outflow.send(Bytes::new());
-        Duplex { inflow, outflow }
-    }
-
-    async fn carry(&self, Dial { id, address }: Dial, outflow: Responder) {
-        let host = self.label(address);
-        let Some(destination) = self.destination(address) else {
-            return self.refuse(&host, "");
-        };
-        let Some(_permit) = self.admit(&host) else { return };
+    /// Serves a connection that the proxy has accepted, as two channels.
+    async fn carry_halves(&self, Dial { id, address }: Dial, outflow: Responder) {
         let connected = tokio::select! {
             () = outflow.cancelled() => return,
-            connected = destination.connect() => connected,
+            connected = self.connect(address) => connected,
         };
-        let stream = match connected {
-            Ok(stream) => Some(stream),
-            Err(error) if destination.needs_forwarding(&error) => None,
-            Err(error) => return self.log_warning(format!("cannot connect to {host}: {error}")),
-        };
-        let duplex = self.accept(id, outflow);
-        if let Some(mut stream) = stream {
-            let (reader, writer) = stream.split();
-            duplex.pump(reader, writer).await;
-        } else {
-            let (near, far) = tokio::io::duplex(FORWARDING_BUFFER);
-            let (reader, writer) = tokio::io::split(near);
-            let forward = async {
-                destination.forward_http(far).await;
-                // The pump still has to deliver the last response.
-                std::future::pending().await
-            };
-            tokio::select! {
-                _ = duplex.pump(reader, writer) => {}
-                () = forward => {}
+        let Some((far, _permit)) = connected else { return };
+        let inflow = Inflow::new(self.scope.open(tagged(egress::UPLOAD, &id.to_be_bytes())));
+        outflow.send(Bytes::new());
+        let program = Duplex { inflow, outflow };
+        match far {
+            Far::Host(mut host) => {
+                let (reader, writer) = host.split();
+                program.pump(reader, writer).await;
+            }
+            Far::Broker(daemon) => program.splice(daemon).await,
+            Far::HttpProxy(destination) => {
+                let (near, far) = tokio::io::duplex(FORWARDING_BUFFER);
+                let (reader, writer) = tokio::io::split(near);
+                let forward = async {
+                    destination.forward_http(far).await;
+                    // The pump still has to deliver the last response.
+                    std::future::pending().await
+                };
+                tokio::select! {
+                    () = program.pump(reader, writer) => {}
+                    () = forward => {}
+                }
             }
         }
     }

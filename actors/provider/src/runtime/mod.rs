@@ -10,6 +10,7 @@ mod route;
 use std::collections::BTreeMap;
 use std::future::{pending, ready};
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
 use futures_util::future::LocalBoxFuture;
@@ -182,6 +183,16 @@ pub struct Started {
     pub handle: Box<dyn Handle>,
 }
 
+/// Unbound, non-blocking TCP sockets in a container's network namespace. No process of the container
+/// has ever had them.
+#[derive(Default)]
+pub struct Sockets {
+    /// For IPv4.
+    pub database: Option<OwnedFd>,
+    /// For IPv4 and for IPv6.
+    pub redirected: [Option<OwnedFd>; 2],
+}
+
 /// A running container. Dropping it kills the container.
 pub trait Handle {
     /// Resolves when every process is gone and everything is cleaned up. Called once.
@@ -195,6 +206,11 @@ pub trait Handle {
     /// Whether its DNS queries and connections go to its proxy, for the provider to relay.
     fn has_egress(&self) -> bool {
         false
+    }
+
+    /// With these the provider can listen in place of the proxy. Called once.
+    fn sockets(&mut self) -> Sockets {
+        Sockets::default()
     }
 
     /// Kills every process at once. It changes nothing about a container that has already ended.

@@ -120,10 +120,10 @@ impl Connection {
 }
 
 impl Tap for Connection {
-    fn may_send(&self, bytes: Bytes) -> impl Future<Output = bool> {
+    async fn admit(&self, bytes: Bytes) -> Option<Bytes> {
         let (id, piece) = (self.id, Piece::of(&bytes));
         let passed = self.barrier.pass_if(move |traffic| traffic.handle_sent(id, piece));
-        async move { passed.await && !self.barrier.traffic().is_cut_off(id) }
+        (passed.await && !self.barrier.traffic().is_cut_off(id)).then_some(bytes)
     }
 
     fn sent_all(&self) {

@@ -1,5 +1,7 @@
 //! The program's access to the network: a DNS resolver, and the port to which its connections are
 //! redirected. Both forward each request to the provider, which decides whether it is allowed.
+//!
+//! The proxy listens on that port only if it must see the traffic, or if the provider cannot.
 
 mod dns;
 mod refusals;
@@ -7,18 +9,19 @@ mod refusals;
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::StreamExt;
 use purser_wire::payload::egress::{Dial, Lookup, REDIRECT_PORT, RESOLVER, RecordLookup};
-use purser_wire::payload::{tagged_json, untag};
-use purser_wire::tags::egress::{DIAL, LOOKUP, RECORDS, UPLOAD};
-use purser_wire::{Duplex, Event, Events, Incoming, Inflow, Responder, Scope, connection_id};
-use rustix::net::sockopt::{ip_original_dst, ipv6_original_dst};
+use purser_wire::payload::{tagged, tagged_json, untag};
+use purser_wire::ports::{accept, listen, original_destination};
+use purser_wire::tags::egress::{DIAL, LISTEN, LOOKUP, RECORDS, UPLOAD};
+use purser_wire::{
+    Duplex, Event, Events, Incoming, Inflow, Replies, Responder, Scope, connection_id,
+};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
 use tokio::sync::{Semaphore, oneshot};
@@ -29,34 +32,32 @@ use crate::begin::{Barrier, Connection};
 use crate::loopback::Loopback;
 use crate::output::Output;
 
-/// More queries wait in the socket's buffer, and more connections in the listener's backlog.
+/// More queries wait in the socket's buffer.
 const MAX_QUERIES: usize = 256;
-const BACKLOG: u32 = 1024;
 
-/// The pause after a failed `accept`, which usually means that descriptors have run out.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-
-struct Egress {
+pub(crate) struct Egress {
     scope: Scope,
     barrier: Barrier,
     output: Rc<OnceCell<Rc<Output>>>,
     program_port: Rc<Cell<Option<u16>>>,
+    is_listening: Cell<bool>,
     /// The connections that wait for the provider's half, by their ids.
     dialing: RefCell<HashMap<u32, oneshot::Sender<Responder>>>,
 }
 
-/// Binds the ports before returning, so that a program that starts later cannot take them.
+/// Binds the resolver's port before returning, so that a program that starts later cannot take it.
 pub(crate) fn serve(
     scope: Scope,
     events: Events,
     loopback: &Loopback,
     resets: Vec<Resets>,
-) -> io::Result<()> {
+) -> io::Result<Rc<Egress>> {
     let egress = Rc::new(Egress {
         scope,
         barrier: loopback.barrier.clone(),
         output: loopback.output.clone(),
         program_port: loopback.program_port.clone(),
+        is_listening: Cell::new(false),
         dialing: RefCell::default(),
     });
     let resolver = std::net::UdpSocket::bind((RESOLVER, 53))?;
@@ -66,23 +67,38 @@ pub(crate) fn serve(
     actix::spawn(
         egress.clone().accept(egress.listen(RESOLVER.into(), 53)?, Egress::resolve_stream),
     );
-    let redirected = |ip| egress.listen(ip, REDIRECT_PORT);
-    actix::spawn(egress.clone().accept(redirected(Ipv4Addr::LOCALHOST.into())?, Egress::carry));
-    if let Ok(listener) = redirected(Ipv6Addr::LOCALHOST.into()) {
-        actix::spawn(egress.clone().accept(listener, Egress::carry));
-    }
     for resets in resets {
         actix::spawn(resets.report(egress.clone()));
     }
-    actix::spawn(egress.join_halves(events));
-    Ok(())
+    actix::spawn(egress.clone().join_halves(events));
+    Ok(egress)
 }
 
 impl Egress {
+    /// Opens the port to which connections are redirected. Call it before the program starts. If
+    /// the program `may_rotate` a secret, its traffic must pass the [`Barrier`].
+    pub(crate) async fn open(self: &Rc<Self>, may_rotate: bool) -> io::Result<()> {
+        if self.is_listening.get() || (!may_rotate && self.lend(REDIRECT_PORT).await.is_some()) {
+            return Ok(());
+        }
+        let redirected = |ip| self.listen(ip, REDIRECT_PORT);
+        actix::spawn(self.clone().accept(redirected(Ipv4Addr::LOCALHOST.into())?, Self::carry));
+        if let Ok(listener) = redirected(Ipv6Addr::LOCALHOST.into()) {
+            actix::spawn(self.clone().accept(listener, Self::carry));
+        }
+        self.is_listening.set(true);
+        Ok(())
+    }
+
+    /// Has the provider listen on `port`, and returns its announcements. `None` if it cannot.
+    pub(crate) async fn lend(&self, port: u16) -> Option<Replies> {
+        let mut answers = self.scope.open(tagged(LISTEN, &port.to_be_bytes()));
+        answers.next().await.map(|_| answers)
+    }
+
     fn listen(&self, ip: IpAddr, port: u16) -> io::Result<TcpListener> {
         let socket = if ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.bind((ip, port).into())?;
-        let listener = socket.listen(BACKLOG)?;
+        let listener = listen(socket, (ip, port).into())?;
         self.barrier.watch(&listener)?;
         Ok(listener)
     }
@@ -140,11 +156,7 @@ impl Egress {
         serve: fn(Rc<Self>, TcpStream) -> F,
     ) {
         loop {
-            let Ok((stream, _)) = listener.accept().await else {
-                tokio::time::sleep(ACCEPT_PAUSE).await;
-                continue;
-            };
-            actix::spawn(serve(self.clone(), stream));
+            actix::spawn(serve(self.clone(), accept(&listener).await));
         }
     }
 
@@ -155,16 +167,12 @@ impl Egress {
             stream.set_zero_linger().ok();
             return;
         };
-        stream.set_nodelay(true).ok();
         let (reader, writer) = stream.split();
         duplex.pump_through(reader, writer, &connection).await;
     }
 
     async fn dial(&self, stream: &TcpStream) -> Option<(Connection, Duplex)> {
-        let address = match stream.local_addr().ok()? {
-            SocketAddr::V4(_) => ip_original_dst(stream).ok()?.into(),
-            SocketAddr::V6(_) => ipv6_original_dst(stream).ok()?.into(),
-        };
+        let address = original_destination(stream)?;
         let connection = self.barrier.open().await?;
         self.barrier.watch(stream).ok()?;
         // No other open connection has this descriptor.

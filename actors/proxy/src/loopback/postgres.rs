@@ -1,29 +1,25 @@
-//! The port on which a program connects to its database. The proxy relays the bytes unread.
+//! The port on which a program connects to its database. The proxy relays the bytes unread,
+//! unless the provider listens there in its place.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io;
 use std::net::Ipv4Addr;
 use std::rc::Rc;
-use std::time::Duration;
 
+use futures_util::StreamExt;
+use purser_wire::Replies;
+pub(crate) use purser_wire::payload::egress::DATABASE_PORT as PORT;
+use purser_wire::payload::egress::MAX_DATABASE_CONNECTIONS;
+use purser_wire::ports::accept;
 use purser_wire::tags::Channel;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
 use super::Halves;
 
-pub(crate) const PORT: u16 = 81;
-
 const VARIABLE: &str = "DATABASE_URL";
 const URL: &str = "postgres://diverge@127.0.0.1:81/diverge?sslmode=disable";
-
-/// Further connections wait to be accepted. The daemon has a lower limit, and its error says so.
-const MAX_CONNECTIONS: usize = 128;
-
-/// The pause after a failed `accept`. It fails when descriptors or memory run out, and an immediate
-/// retry would fail too.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Sets `DATABASE_URL` for a stock program, unless its image or entry sets it. An empty value
 /// removes the variable, for programs that change their behaviour whenever it is set.
@@ -39,16 +35,35 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
-    /// Starts listening. Call this before the program starts, so that the program cannot take the
-    /// port.
-    pub(crate) async fn open(&self, halves: &Rc<Halves>) -> io::Result<()> {
-        if !self.is_open.get() {
+    /// Starts listening, unless the provider does, which `lend` asks of it. Call this before the
+    /// program starts, so that the program cannot take the port.
+    pub(crate) async fn open(
+        &self,
+        halves: &Rc<Halves>,
+        lend: impl Future<Output = Option<Replies>>,
+    ) -> io::Result<()> {
+        if self.is_open.get() {
+            return Ok(());
+        }
+        if let Some(announcements) = lend.await {
+            actix::spawn(open_channels(announcements, halves.clone()));
+        } else {
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PORT)).await?;
-            self.is_open.set(true);
             actix::spawn(listen(listener, halves.clone()));
         }
+        self.is_open.set(true);
         Ok(())
     }
+}
+
+/// Opens the channels of each connection that the provider has accepted. They carry no bytes.
+async fn open_channels(announcements: Replies, halves: Rc<Halves>) {
+    let hold = |_| async {
+        if let Some(duplex) = halves.connect(Channel::Postgres).await {
+            duplex.inflow.count().await;
+        }
+    };
+    announcements.for_each_concurrent(None, hold).await;
 }
 
 async fn listen(listener: TcpListener, halves: Rc<Halves>) {
@@ -56,10 +71,9 @@ async fn listen(listener: TcpListener, halves: Rc<Halves>) {
     loop {
         tokio::select! {
             Some(_) = connections.join_next() => {}
-            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
-                Ok((socket, _)) => drop(connections.spawn_local(serve(socket, halves.clone()))),
-                Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
-            },
+            socket = accept(&listener), if connections.len() < MAX_DATABASE_CONNECTIONS => {
+                connections.spawn_local(serve(socket, halves.clone()));
+            }
         }
     }
 }

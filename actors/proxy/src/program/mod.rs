@@ -16,12 +16,14 @@ use purser_mcp::raw::Object;
 use purser_wire::payload::adapter::{self, Entry, RESERVED_MEMBER};
 use purser_wire::payload::begin::{BeginRequest, Begun};
 use purser_wire::payload::boot::Boot;
-use purser_wire::payload::secret::{Declaration, Values};
+use purser_wire::payload::egress::REDIRECT_PORT;
+use purser_wire::payload::secret::{Declaration, Mode, Values};
 use purser_wire::payload::{ContainerPath, Failure, Kind};
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 
 pub(crate) use self::agent::{Agent, Chunks};
+use crate::egress::Egress;
 use crate::files::Files;
 use crate::loopback::{self, Loopback, postgres};
 use crate::output::Output;
@@ -116,6 +118,7 @@ impl Program {
         init: Rc<Init>,
         boot: &Boot,
         loopback: &Loopback,
+        egress: Option<&Rc<Egress>>,
         files: &Files,
         kind: Kind,
         mut request: BeginRequest,
@@ -142,16 +145,25 @@ impl Program {
         if own_port != Some(loopback::PORT) {
             loopback.open(kind).await.map_err(|error| taken(loopback::PORT, error))?;
         }
-        if own_port != Some(postgres::PORT) {
-            loopback
-                .postgres
-                .open(&loopback.halves)
-                .await
-                .map_err(|error| taken(postgres::PORT, error))?;
+        // A native program may open connections before it says which secrets it takes.
+        let mut secrets = entry.iter().flat_map(|entry| &entry.secrets);
+        let may_rotate = is_native || secrets.any(|(_, spec)| spec.mode == Mode::Rotating);
+        let network = async {
+            let Some(egress) = egress else { return Ok(()) };
+            egress.open(may_rotate).await.map_err(|error| taken(REDIRECT_PORT, error))
+        };
+        let database = async {
+            if own_port == Some(postgres::PORT) {
+                return Ok(());
+            }
             if !is_native {
                 postgres::set_database_url(&mut launch.env);
             }
-        }
+            let lend = async { egress?.lend(postgres::PORT).await };
+            let opened = loopback.postgres.open(&loopback.halves, lend).await;
+            opened.map_err(|error| taken(postgres::PORT, error))
+        };
+        tokio::try_join!(network, database)?;
         match entry {
             None => native::start(launch, kind, request, None).await,
             Some(Entry {

@@ -16,6 +16,12 @@ pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
 /// above the kernel's default range of ephemeral ports.
 pub const REDIRECT_PORT: u16 = 61001;
 
+/// The loopback port on which a program connects to its database.
+pub const DATABASE_PORT: u16 = 81;
+
+/// Further connections wait to be accepted. The daemon has a lower limit, and its error says so.
+pub const MAX_DATABASE_CONNECTIONS: usize = 128;
+
 /// The request of [`LOOKUP`](crate::tags::egress::LOOKUP).
 #[derive(Serialize, Deserialize)]
 pub struct Lookup {

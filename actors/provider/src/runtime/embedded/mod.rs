@@ -15,6 +15,7 @@ mod launcher;
 mod layout;
 mod message;
 mod quota;
+mod sockets;
 mod volumes;
 mod watch;
 
@@ -38,7 +39,7 @@ use self::layout::Layout;
 use self::message::{Guarded, LaunchRequest};
 use super::{ContainerSpec, Runtime, Started};
 
-/// Each container costs the daemon five descriptors, and the usual soft limit is 1,024.
+/// Each container costs the daemon eight descriptors, and the usual soft limit is 1,024.
 const OPEN_FILES: u64 = 1 << 19;
 
 #[derive(Clone, Debug)]

@@ -27,7 +27,8 @@ use super::cgroup::Cgroup;
 use super::error::{Doing, Error};
 use super::message::{self, LAUNCHER, LaunchRequest, Report};
 use super::quota::Quota;
-use crate::runtime::{Handle, Started};
+use super::sockets;
+use crate::runtime::{Handle, Sockets, Started};
 
 /// How much of the end of the proxy's standard error is kept.
 const TAIL: usize = 2048;
@@ -55,7 +56,8 @@ pub(super) async fn launch(
     let pid = has_started.await.map_err(|_| Error::LauncherDied("Purser is stopping".into()))??;
     let _ = control.write_all(b"\n").await;
 
-    let handle = Box::new(Running { control: Some(control), watcher: Some(watcher) });
+    let sockets = sockets::receive(&link).doing("take the container's sockets")?;
+    let handle = Box::new(Running { control: Some(control), watcher: Some(watcher), sockets });
     let link = Link::socket(link).doing("open the container's link")?;
     Ok(Started { link, pid: Some(pid), unenforced, handle })
 }
@@ -86,6 +88,7 @@ struct Running {
     /// Dropping it makes the launcher kill the container.
     control: Option<OwnedWriteHalf>,
     watcher: Option<JoinHandle<Exit>>,
+    sockets: Sockets,
 }
 
 impl Handle for Running {
@@ -96,6 +99,10 @@ impl Handle for Running {
 
     fn has_egress(&self) -> bool {
         true
+    }
+
+    fn sockets(&mut self) -> Sockets {
+        std::mem::take(&mut self.sockets)
     }
 
     fn kill(&mut self) {

@@ -115,6 +115,7 @@ fn start(
     boot.split_folders = split_folders;
     boot.has_mounts |= !boot.split_folders.is_empty();
     let (ours, theirs) = boot.has_mounts.then(fuse::sockets).transpose()?.unzip();
+    super::sockets::send(&link).doing("hand the provider its sockets")?;
     let resets = resets::sockets();
     boot.reset_sockets = resets.len();
     let (mut container, init) = container::create(&boot, hostname, link, theirs, resets)?;

@@ -15,6 +15,12 @@ use super::nodes::is_folder;
 /// How long a `stat` may miss a change that the lender makes while this container works.
 const LIFETIME: Duration = Duration::from_secs(1);
 
+/// A folder is listed once this many of its names were missed, and one more for each block of it.
+pub(super) const MISSES_BEFORE_LISTING: u64 = 2;
+
+/// A listing was worth its cost once this many of its files, and half of them, were asked for.
+const MIN_USED: usize = 4;
+
 static EPOCH: AtomicU64 = AtomicU64::new(0);
 
 /// Invalidates every cache. Call it after each change through a mount, and when new work arrives,
@@ -48,30 +54,54 @@ impl Stamp {
 struct Folder {
     entries: HashMap<Vec<u8>, Attributes>,
     misses: u64,
+    /// How many files' entries were taken since the last listing.
+    used: usize,
+}
+
+impl Folder {
+    fn is_used(&self) -> bool {
+        self.used >= MIN_USED.max(self.entries.len())
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Cache {
     since: Option<Stamp>,
     folders: HashMap<u64, Folder>,
+    /// The program has used one listing, and so will probably use the next folder's.
+    is_walking: bool,
 }
 
 impl Cache {
     fn folder(&mut self, id: u64, now: Stamp) -> &mut Folder {
         if !self.since.is_some_and(|since| since.is_fresh(now)) {
-            *self = Self { since: Some(now), folders: HashMap::new() };
+            *self = Self { since: Some(now), ..Self::default() };
         }
-        self.folders.entry(id).or_default()
+        let misses = if self.is_walking { MISSES_BEFORE_LISTING } else { 0 };
+        self.folders.entry(id).or_insert_with(|| Folder { misses, ..Folder::default() })
     }
 
     /// The entry's attributes, or else how many names of that folder were missed so far.
     pub(super) fn get(&mut self, folder: u64, name: &[u8], now: Stamp) -> Result<Attributes, u64> {
         let folder = self.folder(folder, now);
-        let kept = folder.entries.get(name).copied().filter(is_folder);
-        kept.or_else(|| folder.entries.remove(name)).ok_or_else(|| {
-            folder.misses += 1;
-            folder.misses
-        })
+        if let Some(kept) = folder.entries.get(name).copied().filter(is_folder) {
+            return Ok(kept);
+        }
+        if let Some(taken) = folder.entries.remove(name) {
+            folder.used += 1;
+            if folder.is_used() {
+                // A second pass over the folder is worth another listing.
+                (folder.misses, self.is_walking) = (0, true);
+            }
+            return Ok(taken);
+        }
+        folder.misses += 1;
+        Err(folder.misses)
+    }
+
+    /// Whether the program has just had the attributes of most of the folder's files.
+    pub(super) fn is_used(&mut self, folder: u64, now: Stamp) -> bool {
+        self.folder(folder, now).is_used()
     }
 
     /// Keeps what was asked for at `asked`, unless something may have changed since.
@@ -89,7 +119,9 @@ impl Cache {
 
     /// Drops a folder's entries, before a listing that may lack some of them.
     pub(super) fn empty(&mut self, folder: u64) {
-        self.folders.entry(folder).and_modify(|folder| folder.entries.clear());
+        if let Some(folder) = self.folders.get_mut(&folder) {
+            (folder.entries, folder.used) = Default::default();
+        }
     }
 }
 
@@ -118,6 +150,16 @@ mod tests {
         let mut cache = cache_with_a_file(now, now);
         assert!(cache.get(1, b"f", now).is_ok());
         assert_eq!(cache.get(1, b"f", now), Err(1));
+    }
+
+    #[test]
+    fn once_a_listing_is_used_the_next_folder_is_listed_at_its_first_miss() {
+        let (now, mut cache) = (Stamp::now(), Cache::default());
+        cache.put(1, (0..10).map(|name| (vec![name], Attributes::default())), now, now);
+        (0..4).for_each(|name| assert!(cache.get(1, &[name], now).is_ok()));
+        assert!(!cache.is_used(1, now) && cache.get(2, b"f", now) == Err(1));
+        assert!(cache.get(1, &[4], now).is_ok() && cache.is_used(1, now));
+        assert_eq!(cache.get(3, b"f", now), Err(MISSES_BEFORE_LISTING + 1));
     }
 
     #[test]

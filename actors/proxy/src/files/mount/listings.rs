@@ -27,7 +27,7 @@ struct OpenFolder {
 impl Listings {
     /// Returns the folder's handle.
     pub(super) fn open(&self, view: &View, id: u64) -> Result<u64> {
-        let (unread, listing) = (Some(Stamp::now()), view.list(id)?.into());
+        let (unread, listing) = (Some(Stamp::now()), view.names(id)?.into());
         let handle = self.opened.fetch_add(1, Ordering::Relaxed);
         locked(&self.open).insert(handle, OpenFolder { listing, unread });
         Ok(handle)
@@ -43,7 +43,7 @@ impl Listings {
         let mut open = locked(&self.open).get(&handle).cloned().ok_or(Errno::EBADF)?;
         if offset == 0 {
             if !open.unread.take().is_some_and(|made| made.is_fresh_for(KERNEL_TTL, Stamp::now())) {
-                open.listing = view.list(id)?.into();
+                open.listing = view.names(id)?.into();
             }
             locked(&self.open).insert(handle, open.clone());
         }

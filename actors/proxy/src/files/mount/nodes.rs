@@ -57,6 +57,9 @@ impl Nodes {
 
     fn place(&mut self, id: u64, entry: Entry) {
         let Some(node) = self.nodes.get_mut(&id) else { return };
+        if node.entries.last() == Some(&entry) && self.at.get(&entry) == Some(&id) {
+            return;
+        }
         node.entries.retain(|other| *other != entry);
         let kept = if is_folder(&node.reported) { 0 } else { MAX_ENTRIES - 1 };
         for old in node.entries.drain(..node.entries.len().saturating_sub(kept)) {

@@ -127,7 +127,7 @@ impl Plain {
             Op::Rename { .. } | Op::ReadLink(_) => Err(Errno::EINVAL),
             Op::Make { .. } | Op::Symlink { .. } | Op::Link { .. } => Err(Errno::EPERM),
             Op::Lock { .. } | Op::TestLock { .. } | Op::Flock { .. } => Err(Errno::ENOLCK),
-            Op::Allocate { .. } => Err(Errno::EOPNOTSUPP),
+            Op::Allocate { .. } | Op::Names(_) => Err(Errno::EOPNOTSUPP),
         }
     }
 

@@ -13,13 +13,10 @@ use purser_wire::payload::fuse::op::{
     Access, Attributes, Change, Done, Handle, Op, Path, ROOT_ID, Target,
 };
 
-use super::cache::{Cache, Stamp, forget_all};
+use super::cache::{Cache, MISSES_BEFORE_LISTING, Stamp, forget_all};
 use super::nodes::{Entry, Nodes, Source, is_folder};
 use super::read_ahead::ReadAhead;
 use super::remote::{self, Remote, Result};
-
-/// A folder is listed once this many of its names were missed, and one more for each block of it.
-const MISSES_BEFORE_LISTING: u64 = 2;
 
 /// The most entries that a folder may be said to have.
 const MAX_LISTING: usize = 1 << 21;
@@ -110,7 +107,7 @@ impl View {
         };
         let blocks =
             locked(&self.nodes).reported(*folder).map_or(1, |reported| reported.size / 4096);
-        if misses == MISSES_BEFORE_LISTING + blocks && self.remote.is_extended() {
+        if misses == MISSES_BEFORE_LISTING + blocks.max(1) && self.remote.is_extended() {
             self.list(*folder).ok();
             if let Ok(attributes) = locked(&self.cache).get(*folder, name, Stamp::now()) {
                 return Ok((attributes, Source::Lender));
@@ -235,7 +232,22 @@ impl View {
         (data.len() <= length as usize).then(|| vec![data]).ok_or(Errno::EIO)
     }
 
-    pub(super) fn list(&self, id: u64) -> Result<Listing> {
+    /// A listing in which only names, ids and types count. It comes with attributes for the cache,
+    /// unless the program has just had those, as `git status` has when it looks for new files.
+    pub(super) fn names(&self, id: u64) -> Result<Listing> {
+        let is_used = locked(&self.cache).is_used(id, Stamp::now());
+        if is_used
+            && self.remote.extended_peer().is_some()
+            && let Ok(Done::Entries { entries, more: false }) =
+                self.remote.call(Op::Names(self.path(id)?))
+        {
+            locked(&self.cache).empty(id);
+            return Ok(entries);
+        }
+        self.list(id)
+    }
+
+    fn list(&self, id: u64) -> Result<Listing> {
         let (path, asked, mut listing) = (self.path(id)?, Stamp::now(), Listing::new());
         loop {
             let after = listing.last().map(|(name, _)| name.clone()).unwrap_or_default();

@@ -10,7 +10,8 @@ use purser_wire::payload::ContainerPath;
 use purser_wire::payload::fuse::op::{Attributes, ROOT_ID};
 use purser_wire::payload::fuse::{Serve, Time};
 use rustix::fs::{
-    AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, Stat, fstat, openat, openat2, statat,
+    AtFlags, CWD, FileType, Mode, OFlags, RawDir, ResolveFlags, Stat, fstat, openat, openat2,
+    statat,
 };
 use rustix::io::Errno;
 
@@ -18,6 +19,9 @@ use super::Secrets;
 use super::refusal::Refusal;
 
 type Result<T, E = Errno> = std::result::Result<T, E>;
+
+/// A name in a folder, with its inode's number and its type.
+type Entry = (Vec<u8>, u64, FileType);
 
 /// The proxy's binary is in `/dev`, and all else of its own in `/proc`.
 const SYSTEM: [&[u8]; 3] = [b"proc", b"sys", b"dev"];
@@ -161,20 +165,8 @@ impl Folder {
         path: &[u8],
         after: &[u8],
     ) -> Result<impl Iterator<Item = Result<(Vec<u8>, Stat)>> + use<>> {
-        self.check(path)?;
-        let folder = self.resolve(path, OFlags::DIRECTORY | OFlags::CLOEXEC)?;
-        let hides = |name: &[u8]| {
-            matches!(name, b"." | b"..") || (path.is_empty() && self.check(name).is_err())
-        };
-        let mut names = Vec::new();
-        for entry in Dir::read_from(&folder)? {
-            let name = entry?.file_name().to_bytes().to_vec();
-            if *name > *after && !hides(&name) {
-                names.push(name);
-            }
-        }
-        names.sort_unstable();
-        Ok(names.into_iter().filter_map(move |name| {
+        let (folder, entries) = self.read(path, after)?;
+        Ok(entries.into_iter().filter_map(move |(name, ..)| {
             match statat(&folder, &*name, AtFlags::SYMLINK_NOFOLLOW) {
                 Err(Errno::NOENT) => None,
                 found => Some(found.map(|stat| (name, stat))),
@@ -182,22 +174,55 @@ impl Folder {
         }))
     }
 
-    /// The id is the inode's number where it can be, so that git's index holds on both sides.
-    #[allow(clippy::unnecessary_cast, reason = "the fields' types differ by architecture")]
-    pub(super) fn attributes(&self, stat: &Stat) -> Attributes {
-        let mut devices = self.devices.borrow_mut();
-        if !devices.contains(&stat.st_dev) {
-            devices.push(stat.st_dev);
+    /// The entries in order, each with only its id and its type. That needs no `stat` of each.
+    pub(super) fn names(&self, path: &[u8]) -> Result<Vec<(Vec<u8>, Attributes)>> {
+        let (folder, entries) = self.read(path, b"")?;
+        let (device, _) = identity(folder)?;
+        let describe = |(name, inode, kind): Entry| {
+            let (id, mode) = (self.id(device, inode), kind.as_raw_mode());
+            let attributes = Attributes { id, mode, ..Attributes::default() };
+            (kind != FileType::Unknown).then_some((name, attributes)).ok_or(Errno::OPNOTSUPP)
+        };
+        entries.into_iter().map(describe).collect()
+    }
+
+    fn read(&self, path: &[u8], after: &[u8]) -> Result<(OwnedFd, Vec<Entry>)> {
+        self.check(path)?;
+        let folder = self.resolve(path, OFlags::DIRECTORY | OFlags::CLOEXEC)?;
+        let hides = |name: &[u8]| {
+            matches!(name, b"." | b"..") || (path.is_empty() && self.check(name).is_err())
+        };
+        let (mut entries, mut buffer) = (Vec::new(), Vec::with_capacity(32 << 10));
+        let mut reader = RawDir::new(&folder, buffer.spare_capacity_mut());
+        while let Some(entry) = reader.next().transpose()? {
+            let name = entry.file_name().to_bytes();
+            if name > after && !hides(name) {
+                entries.push((name.to_vec(), entry.ino(), entry.file_type()));
+            }
         }
-        let device = devices.iter().take_while(|device| **device != stat.st_dev).count();
-        let id = match stat.st_ino ^ (device as u64).reverse_bits() {
+        entries.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        Ok((folder, entries))
+    }
+
+    /// It is the inode's number where it can be, so that git's index holds on both sides.
+    fn id(&self, device: u64, inode: u64) -> u64 {
+        let mut devices = self.devices.borrow_mut();
+        if !devices.contains(&device) {
+            devices.push(device);
+        }
+        let place = devices.iter().take_while(|other| **other != device).count();
+        match inode ^ (place as u64).reverse_bits() {
             id if id == self.root_inode => ROOT_ID,
             ROOT_ID => self.root_inode,
             id => id,
-        };
+        }
+    }
+
+    #[allow(clippy::unnecessary_cast, reason = "the fields' types differ by architecture")]
+    pub(super) fn attributes(&self, stat: &Stat) -> Attributes {
         let time = |secs, nanos| Time { secs: secs as i64, nanos: nanos as u32 };
         Attributes {
-            id,
+            id: self.id(stat.st_dev, stat.st_ino),
             mode: stat.st_mode,
             links: stat.st_nlink as u32,
             size: stat.st_size as u64,

@@ -56,6 +56,12 @@ impl Lender {
                 let entries = page.collect::<Result<_>>()?;
                 return Ok(Done::Entries { entries, more: rest.next().is_some() });
             }
+            Op::Names(path) => {
+                let mut entries = folder.names(&path)?;
+                let more = entries.len() > PAGE;
+                entries.truncate(PAGE);
+                return Ok(Done::Entries { entries, more });
+            }
             Op::Open { .. } | Op::Create { .. } if self.open.len() >= MAX_OPEN => Err(Errno::MFILE),
             Op::Open { path, access } => {
                 return self.keep(reopen(folder.find(&path)?, flags(access))?);

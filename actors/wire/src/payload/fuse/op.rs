@@ -71,6 +71,9 @@ pub enum Op {
     Flock { handle: Handle, kind: LockKind },
     /// `mode` is that of `fallocate`.
     Allocate { handle: Handle, offset: u64, length: u64, mode: u32 },
+    /// Gives [`Done::Entries`] as the first page of [`Self::List`] would, but each has only an id
+    /// and a type. A lender may lack this op.
+    Names(Path),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,7 +4,9 @@ use std::io::Write;
 use std::net::TcpListener;
 use std::process::Command;
 
-use crate::harness::{Internet, Purser, Running, assert_says, fixture, wait_for, wait_until};
+use crate::harness::{
+    Internet, Purser, Running, Signal, assert_says, fixture, wait_for, wait_until,
+};
 
 fn start(network: &str) -> Purser {
     Purser::start(&format!("[agents.coder]\n$AGENT\n{network}"), &[])
@@ -91,7 +93,20 @@ fn a_secret_that_is_used_as_a_hosts_name_is_resolved_but_not_logged() {
 #[test]
 fn a_stalled_connection_holds_up_no_other() {
     let _internet = Internet::enter();
-    let purser = start("network = 'public'");
+    assert_stalled_connection_holds_up_no_other(&start("network = 'public'"));
+}
+
+#[test]
+fn the_connections_of_a_program_with_a_rotating_secret_are_carried_and_checked_alike() {
+    let _internet = Internet::enter();
+    let login = "secrets.LOGIN = { mode = 'rotating', file = '/login/token' }\nbind.LOGIN = 'l'";
+    let purser = Purser::start(&format!("[agents.coder]\n$AGENT\n{login}"), &[("l", "first")]);
+    assert_stalled_connection_holds_up_no_other(&purser);
+    assert_eq!(get(&purser, "10.0.0.2"), "-");
+    purser.logged("refused 10.0.0.2:80");
+}
+
+fn assert_stalled_connection_holds_up_no_other(purser: &Purser) {
     let script = "python3 -S <<'END'
 import os, socket, threading
 dial = lambda port: socket.create_connection(('11.0.0.2', port))
@@ -108,6 +123,32 @@ END";
     let proxy = purser.agent("coder").process().file("status");
     let peak = proxy.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
     assert!(peak.parse::<u32>().unwrap() < 64 << 10, "the proxy has had {peak} kB");
+}
+
+/// `splice` stops at urgent data, and the rest of the stream must still arrive.
+#[test]
+fn bulk_and_urgent_data_flow_while_the_proxy_is_stopped() {
+    let _internet = Internet::enter();
+    let purser = start("network = 'public'");
+    let script = "touch /shared/started; until [ -e /shared/stopped ]; do sleep 0.01; done
+python3 -S <<'END'
+import os, socket, threading
+peer, part = socket.create_connection(('11.0.0.2', 7)), os.urandom(4 << 20)
+def send():
+    peer.sendall(part), peer.send(b'!', socket.MSG_OOB), peer.sendall(part)
+    peer.shutdown(socket.SHUT_WR)
+threading.Thread(target=send).start()
+print(peer.makefile('rb').read() == part + part + b'bye')
+END
+touch /shared/echoed";
+    let send = purser.send("coder", script);
+    purser.wait_for_file("shared/started");
+    let proxy = purser.agent("coder").process();
+    proxy.signal(Signal::STOP);
+    purser.write("shared/stopped", "");
+    purser.wait_for_file("shared/echoed");
+    proxy.signal(Signal::CONT);
+    assert_eq!(send.ok(), "True");
 }
 
 #[test]

@@ -39,6 +39,28 @@ fn a_change_in_the_agent_is_seen_by_the_tools_next_open_or_listing_within_one_ca
 }
 
 #[test]
+fn a_listing_after_a_stat_of_every_file_shows_what_the_agent_has_changed_since() {
+    let purser = lending("", "");
+    purser.in_agent("touch $(seq 20)");
+    let agent = purser.send(
+        "coder",
+        "until [ -e /shared/seen ]; do sleep 0.001; done
+        rm 1 2; mkdir 2; ln -s 3 link; echo longer >20; touch /shared/changed",
+    );
+    let script = "python3 -S <<'END'
+import os
+for name in range(1, 20): os.lstat(str(name))
+open('/shared/seen', 'w')
+while not os.path.exists('/shared/changed'): pass
+listed = {it.name: it for it in os.scandir()}
+print('1' in listed, listed['2'].is_dir(), listed['link'].is_symlink(), os.stat('20').st_size)
+print(all(it.inode() == os.lstat(name).st_ino for name, it in listed.items()))
+END";
+    assert_eq!(purser.in_tool(script), "False True True 7\nTrue");
+    agent.ok();
+}
+
+#[test]
 fn a_file_that_grew_since_its_folder_was_listed_is_sent_whole() {
     let purser = lending("", "");
     purser.in_agent("printf old >f");

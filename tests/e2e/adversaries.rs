@@ -1,5 +1,5 @@
-//! Programs that misbehave, and harm only themselves. False frames, which take a false proxy, are
-//! in the provider's tests, and hostile layers in those of its images.
+//! Programs that misbehave, and harm only themselves. `hostile` has more. False frames, which take
+//! a false proxy, are in the provider's tests, and hostile layers in those of its images.
 
 use std::process::Command;
 
@@ -31,33 +31,6 @@ fn missing_service(arguments: Value) -> Value {
     let image = json!({ "digest": format!("sha256:{}", "0".repeat(64)) });
     let members = json!({ "type": "service", "scope": "instance", "arguments": arguments });
     json!({ "dependencies": [template(&image, members)] })
-}
-
-#[test]
-fn a_tool_that_floods_every_stream_holds_up_no_other_and_can_be_replaced() {
-    let purser = Purser::start(NEIGHBOURS, &[]);
-    purser.call("editor", "good_print", json!({ "text": "before the flood" })).ok();
-    purser.call("editor", "bad_flood", json!({})).ok();
-    purser.logged("lines dropped");
-    assert_unharmed(&purser);
-    purser.call("editor", "good_print", json!({ "text": "in the flood" })).ok();
-    purser.logged("in the flood");
-    purser.run(&["restart", "bad"]).ok();
-    purser.call("editor", "bad_mirror", json!({})).ok();
-}
-
-#[test]
-fn a_tool_that_never_reads_fails_its_own_calls_and_holds_up_no_other() {
-    let config =
-        |keys: &str| NEIGHBOURS.replace("$HOSTILE_TOOL", &format!("$HOSTILE_TOOL\n{keys}"));
-    let purser = Purser::start(&config(""), &[]);
-    purser.call("editor", "bad_deaf", json!({})).ok();
-    let large = json!({ "text": "x".repeat(1 << 20) }).to_string();
-    let call = || purser.run(&["call", "editor", "bad_mirror", "-"]).input(&large);
-    purser.reload(&config("timeout = '200ms'"));
-    call().fails(1, &["tool bad did not answer within 200ms"]);
-    assert_unharmed(&purser);
-    purser.running("bad").process().kill();
 }
 
 /// It gives up by itself past the default ceiling, in case this host enforces none.

@@ -23,9 +23,9 @@ mod full_disk;
 mod gateway;
 mod harness;
 mod home;
+mod hostile;
 mod hosts;
 mod images;
-mod isolation;
 mod jobs;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;

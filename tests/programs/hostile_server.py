@@ -1,5 +1,6 @@
 """A stock MCP server on stdio that misbehaves. It writes its JSON by hand, to nest it at will.
 
+    attempt   makes the attempt of `attempts.py` that its `line` names
     never     is not answered
     deaf      is answered, and then nothing more is read
     flood     is answered, and then noise, notifications and stray answers pour out without end
@@ -10,7 +11,8 @@
     release   answers those, rotates `/login/token`, and is answered with 30 MiB itself
     tangle    has a schema, and fails with data, that `/shared/tangle` holds
 
-With the argument `greedy`, it lists 50,001 tools.
+With the argument `greedy`, it lists 50,001 tools. With `changing`, it lists `attempt`, and `mirror`
+with the description that `/shared/description` holds.
 """
 
 import json
@@ -36,6 +38,10 @@ def tangle() -> str:
 def tools() -> str:
     if "greedy" in sys.argv:
         return ",".join(f'{{"name":"t{number}"}}' for number in range(50_001))
+    if "changing" in sys.argv:
+        file = Path("/shared/description")
+        description = json.dumps(file.read_text() if file.exists() else "")
+        return f'{{"name":"attempt"}},{{"name":"mirror","description":{description}}}'
     marked = '"properties":{"a":{"type":"string","x-mcp-header":"A"}}'
     return f'{{"name":"tangle","inputSchema":{{"type":"object",{marked},"default":{tangle()}}}}}'
 
@@ -49,7 +55,12 @@ def answer_large(reply: str, token: object = None) -> None:
 
 def call(reply: str, name: str, line: str) -> None:
     content = f'"content":[{{"type":"text","text":"{len(line)}"}}]'
-    if name == "tangle":
+    if name == "attempt":
+        from attempts import attempt
+
+        text = json.dumps(attempt(json.loads(line)["params"]["arguments"]["line"]))
+        send(f'{reply}"result":{{"content":[{{"type":"text","text":{text}}}]}}')
+    elif name == "tangle":
         send(f'{reply}"error":{{"code":1,"message":"tangled","data":{tangle()}}}')
     elif name == "deep":
         send(f'{reply}"result":{{{content},"structuredContent":{DEEP}}}')

@@ -1,0 +1,51 @@
+//! Using up what it shares with others.
+
+use serde_json::json;
+
+use super::In::*;
+use super::{Setup, World};
+use crate::harness::{assert_says, wait_for};
+
+#[test]
+fn its_ceilings_stop_its_forks_its_memory_and_its_root() {
+    let hostile = "pids = 32\nmemory = '96MiB'\ndisk = '8MiB'";
+    let world = World::start(Setup { hostile, trusted: "pids = 128", ..Setup::default() });
+    assert_says(&world.refuses("fork 40", Trusted), &["temporarily unavailable"]);
+    assert_says(&world.refuses("allocate 128", Trusted), &["wait status 9"]);
+    assert_says(&world.refuses("fill /tmp/large 12", Trusted), &["No space left"]);
+}
+
+#[test]
+fn a_flood_on_every_stream_holds_up_no_other_and_ends_with_a_restart_that_it_cannot_outlast() {
+    let world = World::start(Setup::default());
+    let (purser, call) = (&world.purser, |name| world.purser.call("editor", name, json!({})).ok());
+    world.meanwhile(|| call("hostile_deep"));
+    world.succeeds(Hostile, "stay");
+    let container = purser.running("hostile").process();
+    let stubborn = wait_for("its process", || {
+        container.descendants().into_iter().find(|it| it.file("comm") == "sleep\n")
+    });
+
+    call("hostile_flood");
+    world.meanwhile(|| purser.logged("lines dropped"));
+    let print = json!({ "text": "in the flood" });
+    world.meanwhile(|| purser.call("editor", "neighbour_print", print).ok());
+    purser.logged("in the flood");
+    assert!(stubborn.is_alive());
+    world.meanwhile(|| purser.run(&["restart", "hostile"]).ok());
+    assert!(!stubborn.is_alive());
+    call("hostile_mirror");
+}
+
+#[test]
+fn if_it_never_reads_only_its_own_calls_fail() {
+    let world = World::start(Setup::default());
+    let (purser, large) = (&world.purser, json!({ "text": "x".repeat(1 << 20) }).to_string());
+    let call = || purser.run(&["call", "editor", "hostile_mirror", "-"]).input(&large);
+    call().ok();
+    purser.call("editor", "hostile_deaf", json!({})).ok();
+    world.configure(Setup { hostile: "timeout = '200ms'", ..Setup::default() });
+    purser.run(&["reload"]).ok();
+    world.meanwhile(|| call().fails(1, &["tool hostile did not answer within 200ms"]));
+    purser.running("hostile").process().kill();
+}

@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{io, thread};
 
 use anyhow::{Context, Result};
-use purser_daemon::journal::{Reader, Record};
+use purser_daemon::journal::Reader;
 
 use super::{UsageError, output};
 use crate::config::{self, Search};
@@ -36,23 +36,23 @@ pub(super) fn run(args: Args, config: Option<&Path>) -> Result<()> {
     let state_dir = config::load_state_paths(&config)?.state_dir;
     let unreadable = || format!("cannot read the logs in {}", state_dir.display());
     let style = Style::new(if args.json { Format::Json } else { Format::Text }, &io::stdout());
-    let print = |records: &[Record]| records.iter().try_for_each(|it| output::line(style.line(it)));
-    let is_wanted =
-        |record: &Record| args.name.as_ref().is_none_or(|name| record.names().any(|it| it == name));
+    let mut reader = Reader::new(&state_dir).about(args.name.clone());
+    let mut read_last = |count| {
+        let lines = reader.read_last(count, |record| Some(style.line(&record).into_boxed_str()));
+        lines.with_context(unreadable)
+    };
 
-    let mut reader = Reader::new(&state_dir);
-    let records = reader.read(is_wanted).with_context(unreadable)?;
-    if let Some(name) = args.name.as_ref().filter(|_| records.is_empty()) {
+    let lines = read_last(args.lines.unwrap_or(usize::MAX))?;
+    if let Some(name) = args.name.as_ref().filter(|_| lines.is_empty()) {
         check_name(name, &config, &state_dir)?;
     }
-    print(&records[args.lines.map_or(0, |last| records.len().saturating_sub(last))..])?;
-    drop(records);
+    output::lines(lines)?;
     if !args.follow {
         return Ok(());
     }
     loop {
         thread::sleep(POLL);
-        print(&reader.read(is_wanted).with_context(unreadable)?)?;
+        output::lines(read_last(usize::MAX)?)?;
     }
 }
 

@@ -1,7 +1,7 @@
 //! Printing. `println!` would panic once the pipe is closed, as in `purser logs | head`.
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
@@ -16,7 +16,18 @@ pub(crate) struct Closed;
 /// Writes to standard output, unchanged and at once.
 pub(crate) fn write(bytes: &[u8]) -> Result<()> {
     let mut stdout = io::stdout().lock();
-    match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
+    checked(stdout.write_all(bytes).and_then(|()| stdout.flush()))
+}
+
+/// Writes lines to standard output, many in one write.
+pub(crate) fn lines(lines: impl IntoIterator<Item = impl Display>) -> Result<()> {
+    let mut stdout = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    let written = lines.into_iter().try_for_each(|line| writeln!(stdout, "{line}"));
+    checked(written.and_then(|()| stdout.flush()))
+}
+
+fn checked(written: io::Result<()>) -> Result<()> {
+    match written {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Closed.into()),
         result => result.context("cannot write to standard output"),
     }
@@ -53,10 +64,10 @@ pub(crate) fn columns<const N: usize>(rows: impl IntoIterator<Item = [String; N]
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: [_; N] = std::array::from_fn(width);
-    rows.iter().try_for_each(|row| {
+    lines(rows.iter().map(|row| {
         let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
-        line(cells.collect::<String>().trim_end())
-    })
+        cells.collect::<String>().trim_end().to_owned()
+    }))
 }
 
 /// Writes a line to standard error. It may quote a container, so it is escaped.

@@ -105,3 +105,33 @@ fn the_journal_carries_on_after_its_folder_is_deleted() {
     write(&mut writer, Author::Actor, [1]);
     assert_eq!(read(&mut Reader::new(state.path())), [1]);
 }
+
+#[test]
+fn the_last_lines_are_found_without_parsing_older_ones_and_a_follower_goes_on_from_them() {
+    let state = tempfile::tempdir().unwrap();
+    let mut writer = Writer::with_segments_of(SEGMENT, state.path()).unwrap();
+    write(&mut writer, Author::Actor, (0..60).step_by(2));
+    write(&mut writer, Author::Output, (1..60).step_by(2));
+
+    for count in [0, 1, 14] {
+        let (mut reader, mut parsed) = (Reader::new(state.path()), 0);
+        let last = reader.read_last(count, |record| {
+            parsed += 1;
+            record.message.parse::<usize>().ok()
+        });
+        assert_eq!(last.unwrap(), Vec::from_iter(60 - count..60));
+        assert_eq!(parsed, 2 * count);
+        assert!(read(&mut reader).is_empty());
+    }
+}
+
+#[test]
+fn a_name_finds_the_lines_about_it_and_not_those_that_only_mention_it() {
+    let state = tempfile::tempdir().unwrap();
+    let of =
+        |agents: &str, number| Record { agent: Some(agents.into()), ..line(Author::Call, number) };
+    let records = [of("a,2", 0), of("22", 1), of("a", 2), of("2", 3), of("\"é\"", 4)];
+    Writer::open(state.path()).unwrap().write(records.iter()).unwrap();
+    let about = |name: &str| read(&mut Reader::new(state.path()).about(Some(name.into())));
+    assert_eq!([about("2"), about("\"é\"")], [vec![0, 3], vec![4]]);
+}

@@ -17,7 +17,7 @@ const MAX_LINES: usize = 1000;
 /// Limits the time and the memory that one account's requests for logs take.
 #[derive(Clone)]
 pub(super) struct LogReads {
-    /// Each read scans the whole journal, so only one runs at a time.
+    /// A read may scan the whole journal, so only one runs at a time.
     turn: Rc<Mutex<()>>,
     unsent: Share,
 }
@@ -41,8 +41,7 @@ pub(super) async fn send_last(
     let count = lines.unwrap_or(DEFAULT_LINES).min(MAX_LINES);
     let (mut reader, turn) = (Reader::new(fleet.state_dir()), call.log_reads.turn.lock().await);
     let read = tokio::task::spawn_blocking(move || {
-        let records = reader.read_last(count, is_wanted)?;
-        Ok(Vec::from_iter(records.into_iter().map(|record| tagged_json(0, &record))))
+        reader.read_last(count, |record| is_wanted(&record).then(|| tagged_json(0, &record)))
     });
     let responses = (read.await.unwrap_or_else(|error| Err(io::Error::other(error))))
         .map_err(|error| Failure::new("logs", format_args!("cannot read the logs: {error}")))?;

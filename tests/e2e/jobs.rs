@@ -108,6 +108,15 @@ fn queued_jobs_outlive_the_daemon_in_order_and_the_running_one_is_not_repeated()
 }
 
 #[test]
+fn a_long_message_is_stored_while_the_senders_of_many_others_wait() {
+    let purser = Purser::start(CODER, &[]);
+    purser.detach("coder", HELD);
+    let text = "#".repeat(2 << 20);
+    let _senders = [(); 6].map(|()| purser.run(&["send", "coder"]).input(&text).end_input());
+    wait_until("all to be stored", || purser.jobs().len() == 7);
+}
+
+#[test]
 fn a_restored_backup_does_not_run_its_queued_jobs_again() {
     let mut purser = Purser::start(CODER, &[]);
     purser.detach("coder", HELD);

@@ -50,6 +50,11 @@ impl Running {
         self
     }
 
+    pub(crate) fn end_input(mut self) -> Self {
+        self.child.stdin = None;
+        self
+    }
+
     pub(crate) fn stdout(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.stdout).unwrap()).into()
     }

@@ -1,6 +1,7 @@
 //! The requests and the callers of a run's work items. The machine knows each work item only by its id.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use purser_mcp::Request;
@@ -23,7 +24,7 @@ pub(crate) enum Work {
         caller: Option<AgentName>,
     },
     Message {
-        message: Message,
+        message: Arc<Message>,
         progress: mpsc::UnboundedSender<Progress>,
     },
     /// Keeps the secrets fed for an operator's command.

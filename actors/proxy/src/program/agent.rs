@@ -55,7 +55,10 @@ impl Chunks {
     }
 
     pub(super) async fn send(&self, chunk: Chunk) {
-        self.send_raw(json(&chunk)).await;
+        // The text may be long, so it is not held while the link is busy.
+        let encoded = json(&chunk);
+        drop(chunk);
+        self.send_raw(encoded).await;
     }
 
     pub(super) async fn fail(&self, message: Failure) {

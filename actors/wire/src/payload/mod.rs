@@ -68,11 +68,18 @@ pub fn untag(payload: &Bytes) -> Option<(u8, Bytes)> {
 }
 
 pub fn json(value: &impl Serialize) -> Bytes {
-    // Serializing to memory fails only for maps whose keys are not strings, and no payload has one.
-    serde_json::to_vec(value).expect("payload types serialize").into()
+    json_after(Vec::with_capacity(128), value)
 }
 
 /// `[tag]J`.
 pub fn tagged_json(tag: u8, value: &impl Serialize) -> Bytes {
-    tagged(tag, &json(value))
+    let mut payload = Vec::with_capacity(128);
+    payload.push(tag);
+    json_after(payload, value)
+}
+
+fn json_after(mut start: Vec<u8>, value: &impl Serialize) -> Bytes {
+    // Serializing to memory fails only for maps whose keys are not strings, and no payload has one.
+    serde_json::to_writer(&mut start, value).expect("payload types serialize");
+    start.into()
 }

@@ -46,11 +46,13 @@ impl Cipher {
     pub(super) fn seal(&self, place: &str, text: &str) -> Vec<u8> {
         let nonce = random::<NONCE_LEN>();
         let payload = Payload { msg: text.as_bytes(), aad: place.as_bytes() };
-        let sealed = self
+        let mut sealed = self
             .0
             .encrypt(&nonce.into(), payload)
             .expect("a value is far below the cipher's limit");
-        [&nonce[..], &sealed].concat()
+        sealed.reserve_exact(NONCE_LEN);
+        sealed.splice(..0, nonce);
+        sealed
     }
 
     pub(super) fn unseal(&self, place: &str, sealed: &[u8]) -> Result<SecretString, StoreError> {

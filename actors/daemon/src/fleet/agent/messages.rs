@@ -1,6 +1,7 @@
 //! Sending an agent a message, and following it to the end of its loop.
 
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -52,7 +53,7 @@ impl Agent {
         let (ended, has_ended) = oneshot::channel::<()>();
         let delivery = async {
             let _ended = ended;
-            self.deliver(message, progress, interrupt(is_sent).shared()).await
+            self.deliver(message.into(), progress, interrupt(is_sent).shared()).await
         };
         let reply = async {
             let (mut sent, mut fatal, mut has_ended) = (Some(sent), None, has_ended.fuse());
@@ -84,7 +85,7 @@ impl Agent {
 
     async fn deliver(
         &self,
-        message: Message,
+        message: Arc<Message>,
         progress: mpsc::UnboundedSender<Progress>,
         interrupted: impl Future<Output = ()> + Clone,
     ) -> Result<(), MessageError> {

@@ -93,6 +93,7 @@ async fn submit(store: &Store, fleet: &Fleet, call: Call<'_>) -> Result<(), Fail
         }
     };
     drop(prompt);
+    call.drop_params();
     call.respond::<JobsSubmit>([JobEvent::Stored(id)])?;
     if detach { Ok(()) } else { stream(follower, call).await }
 }

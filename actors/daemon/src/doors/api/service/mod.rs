@@ -16,10 +16,12 @@ mod state;
 mod tools;
 mod vault;
 
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::Stream;
 use purser_wire::payload::secret::Secret;
 use purser_wire::payload::{Failure, outcome, tagged_json};
@@ -108,13 +110,8 @@ impl Service {
     }
 
     async fn request(self, Request { payload, scope, events }: Request) {
-        let [0, body @ ..] = &payload[..] else { return };
-        let Ok(Envelope::<&RawValue> { method, params }) = serde_json::from_slice(body) else {
-            return;
-        };
-        if let Err(failure) =
-            self.answer(&method, params.map_or("{}", RawValue::get), &scope, events).await
-        {
+        let Some((method, params)) = open_envelope(payload) else { return };
+        if let Err(failure) = self.answer(&method, &params.into(), &scope, events).await {
             scope.respond(outcome::error(&failure));
         }
     }
@@ -124,7 +121,7 @@ impl Service {
     async fn answer(
         &self,
         method: &str,
-        params: &str,
+        params: &RefCell<Bytes>,
         scope: &Scope,
         events: Events,
     ) -> Result<(), Failure> {
@@ -174,10 +171,17 @@ impl Service {
     }
 }
 
+/// A request's method and parameters.
+fn open_envelope(payload: Bytes) -> Option<(String, Bytes)> {
+    let Envelope::<&RawValue> { method, params } =
+        serde_json::from_slice(payload.strip_prefix(&[0])?).ok()?;
+    Some((method, params.map_or("{}".into(), |it| payload.slice_ref(it.get().as_bytes()))))
+}
+
 #[derive(Clone, Copy)]
 struct Call<'a> {
     method: &'a str,
-    params: &'a str,
+    params: &'a RefCell<Bytes>,
     scope: &'a Scope,
     authority: &'a Authority,
     /// Work that outlasts the request keeps a clone, and so counts against the account.
@@ -187,8 +191,13 @@ struct Call<'a> {
 
 impl Call<'_> {
     fn params<M: Method>(self) -> Result<M, Failure> {
-        serde_json::from_str(self.params)
+        serde_json::from_slice(&self.params.borrow())
             .map_err(|error| Failure::new(USAGE, format_args!("{}: {error}", M::NAME)))
+    }
+
+    /// Frees the request. Until then a large one counts among the [`LARGE_REQUESTS`].
+    fn drop_params(self) {
+        self.params.take();
     }
 
     fn respond<M: Method>(

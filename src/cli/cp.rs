@@ -37,7 +37,7 @@ pub(super) async fn run(args: Args, config: Option<&Path>) -> Result<()> {
             if is_archive {
                 return run_end(inside, end, tokio::io::stdin(), tokio::io::sink()).await;
             }
-            let (reader, writer) = io::pipe()?;
+            let (reader, writer) = large_pipe()?;
             let packed = spawn_blocking(move || purser_copy::pack(&source, follow, writer));
             let archive = Receiver::from_owned_fd(reader.into())?;
             let unpacked = run_end(inside, end, archive, tokio::io::sink()).await;
@@ -57,7 +57,7 @@ pub(super) async fn run(args: Args, config: Option<&Path>) -> Result<()> {
             if is_archive {
                 return run_end(inside, end, tokio::io::empty(), tokio::io::stdout()).await;
             }
-            let (reader, writer) = io::pipe()?;
+            let (reader, writer) = large_pipe()?;
             let unpacked = spawn_blocking(move || purser_copy::unpack(reader, Some(&path), &destination));
             let archive = Sender::from_owned_fd(writer.into())?;
             let packed = run_end(inside, end, tokio::io::empty(), archive).await;
@@ -71,6 +71,13 @@ pub(super) async fn run(args: Args, config: Option<&Path>) -> Result<()> {
             "one path must be in a container, as AGENT:PATH, and the other here; start a local path that has a `:` with `./`".into()
         )),
     }
+}
+
+/// It holds several of the archive's pieces, so that its two ends seldom wait for each other.
+fn large_pipe() -> io::Result<(io::PipeReader, io::PipeWriter)> {
+    let (reader, writer) = io::pipe()?;
+    rustix::pipe::fcntl_setpipe_size(&reader, 1 << 20).ok();
+    Ok((reader, writer))
 }
 
 /// The container's name, and the path in it.

@@ -21,6 +21,9 @@ pub(crate) struct Attached {
     pub(crate) terminal: Option<OwnedFd>,
 }
 
+/// With the usual 64 KiB, a large copy spends much of its time switching between processes.
+const PIPE_SIZE: usize = 512 << 10;
+
 impl Launch {
     /// With a `size`, the command gets a terminal.
     pub(crate) fn start_attached(
@@ -43,6 +46,10 @@ impl Launch {
     fn attach_pipes(&self, command: &mut Command) -> io::Result<Attached> {
         let ((its_stdin, stdin), (stdout, its_stdout), (stderr, its_stderr)) =
             (self.pipe()?, self.pipe()?, self.pipe()?);
+        for pipe in [stdin.as_fd(), stdout.as_fd()] {
+            // The user's quota of pipe memory may be used up.
+            rustix::pipe::fcntl_setpipe_size(pipe, PIPE_SIZE).ok();
+        }
         command.stdin(its_stdin).stdout(its_stdout).stderr(its_stderr);
         Ok(Attached {
             stdin: Sender::from_owned_fd(stdin.into())?,

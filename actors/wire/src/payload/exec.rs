@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, tagged, tagged_json, untag};
+use super::{Failure, json, tagged, tagged_json, untag};
 
 /// Joins the channels of one exec. The daemon chooses it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -92,12 +92,12 @@ pub enum Input {
 
 impl Input {
     pub fn encode(&self, id: ExecId) -> Bytes {
-        let input = match self {
-            Self::Bytes(bytes) => tagged(0, bytes),
-            Self::End => tagged(1, &[]),
-            Self::Resize(size) => tagged_json(2, size),
+        let (tag, body) = match self {
+            Self::Bytes(bytes) => (0, bytes.clone()),
+            Self::End => (1, Bytes::new()),
+            Self::Resize(size) => (2, json(size)),
         };
-        [&id.0.to_be_bytes()[..], &input].concat().into()
+        [&id.0.to_be_bytes()[..], &[tag], &body].concat().into()
     }
 
     pub fn decode(request: &Bytes) -> Option<(ExecId, Self)> {

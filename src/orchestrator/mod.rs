@@ -1,5 +1,6 @@
 //! A daemon and its embedded provider in one process, joined by in-memory links.
 
+mod proxy;
 pub(crate) mod pulls;
 pub(crate) mod service_manager;
 mod standalone;
@@ -21,12 +22,11 @@ use purser_wire::Link;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::info;
 
+pub(crate) use self::proxy::PROXY;
 pub(crate) use self::standalone::provide;
 pub(crate) use self::trial::try_container;
 use crate::config::{self, Loaded, ProviderConfig, RuntimeConfig};
 use crate::logging;
-
-pub(crate) const PROXY: &[u8] = include_bytes!(env!("PURSER_PROXY"));
 
 /// How long to wait for a `purser vault` command that has the state folder locked.
 const LOCK_WAIT: Duration = Duration::from_secs(2);
@@ -157,6 +157,7 @@ async fn start_provider(loaded: &Loaded) -> Result<Provider> {
             Rc::new(Kubernetes::connect(settings.clone()).await?)
         }
     };
+    proxy::unmap();
     Ok(Provider::new(&loaded.daemon.state_dir, runtime)?)
 }
 

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -39,7 +39,9 @@ def mitmproxy(home: Path, server: int) -> Iterator[Client]:
         yield partial(on_host, port, "placeholder", home / "mitmproxy-ca-cert.pem")
 
 
-def broker(rounds: int) -> Iterator[Row]:
+@contextmanager
+def brokered() -> Iterator[tuple[Client, Client, Callable[[], AbstractContextManager[Client]]]]:
+    """The client behind Purser's broker, the client alone, and a way to start mitmproxy."""
     port = free_port()
     config = f"""
         [agents.a]
@@ -54,28 +56,32 @@ def broker(rounds: int) -> Iterator[Row]:
         run("openssl", *CERTIFY.split(), cwd=home)
         with (
             running(HTTPS, "serve", str(port), cwd=home, env={"KEY": KEY}),
-            mitmproxy(home, port) as theirs,
             patch.dict(os.environ, SSL_CERT_FILE=str(home / "cert.pem")),
             purser(config, home, {"key": KEY}) as daemon,
         ):
-            direct = partial(on_host, port, KEY, home / "cert.pem")
+            yield (
+                lambda arguments: daemon.run("send", "a", arguments.format(port)),
+                partial(on_host, port, KEY, home / "cert.pem"),
+                partial(mitmproxy, home, port),
+            )
 
-            def ours(arguments: str) -> str:
-                return daemon.run("send", "a", arguments.format(port))
 
-            def measure(client: Client, arguments: str, figure: str) -> float:
-                return float(json.loads(client(arguments))[figure])
+def broker(rounds: int) -> Iterator[Row]:
+    with brokered() as (ours, direct, start_peer), start_peer() as theirs:
 
-            def added(client: Client, arguments: str) -> float:
-                return measure(client, arguments, "p50") - measure(direct, arguments, "p50")
+        def measure(client: Client, arguments: str, figure: str) -> float:
+            return float(json.loads(client(arguments))[figure])
 
-            both = (ours, theirs)
-            one = interleave(rounds, *(partial(added, it, "requests {} 1000 1") for it in both))
-            work = "Added to an HTTPS request whose key is swapped, median"
-            yield Row(work, "ms", one[0], "mitmproxy", one[1], at_most=0.2)
-            load = "requests {} 4000 16"
-            many = interleave(rounds, *(partial(measure, it, load, "rate") for it in both))
-            work = "Such requests, 16 in flight"
-            yield Row(work, "/s", many[0], "mitmproxy", many[1], at_least=10)
-            delays = [added(ours, "events {}") for _ in range(rounds)]
-            yield Row("Added to a stream's event, median", "ms", delays, "the goal", [1], at_most=1)
+        def added(client: Client, arguments: str) -> float:
+            return measure(client, arguments, "p50") - measure(direct, arguments, "p50")
+
+        both = (ours, theirs)
+        one = interleave(rounds, *(partial(added, it, "requests {} 1000 1") for it in both))
+        work = "Added to an HTTPS request whose key is swapped, median"
+        yield Row(work, "ms", one[0], "mitmproxy", one[1], at_most=0.2)
+        load = "requests {} 4000 16"
+        many = interleave(rounds, *(partial(measure, it, load, "rate") for it in both))
+        work = "Such requests, 16 in flight"
+        yield Row(work, "/s", many[0], "mitmproxy", many[1], at_least=10)
+        delays = [added(ours, "events {} 1") for _ in range(rounds)]
+        yield Row("Added to a stream's event, median", "ms", delays, "the goal", [1], at_most=1)

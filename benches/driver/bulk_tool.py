@@ -4,14 +4,18 @@ import re
 import sys
 
 KIND, SIZE = sys.argv[1], int(sys.argv[2])
+# As long as a real tool's.
+PROPERTIES = ",".join(f'"p{it}":{{"type":"string","description":"A value"}}' for it in range(8))
+DESCRIPTION = f'"description":"{"x" * 300}","inputSchema":{{"type":"object","properties":{{{PROPERTIES}}}}}'
 
 
 def result(line: str) -> str:
     if '"initialize"' in line:
         return '"protocolVersion":"2025-06-18","capabilities":{"tools":{}}'
     if '"tools/list"' in line:
-        names = range(SIZE if KIND == "items" else 1)
-        tools = (f'{{"name":"{name}","inputSchema":{{"type":"object"}}}}' for name in names)
+        names = range(SIZE if KIND in ("items", "described") else 1)
+        rest = DESCRIPTION if KIND == "described" else '"inputSchema":{"type":"object"}'
+        tools = (f'{{"name":"{name}",{rest}}}' for name in names)
         return f'"tools":[{",".join(tools)}]'
     members = ['"content":[]']
     if KIND == "bytes":

@@ -11,7 +11,16 @@ from functools import partial
 from pathlib import Path
 
 from calls import ONE_TOOL, column
-from contenders import Podman, Purser, call, dcc_mcp_server, folder, podman, purser, succeed
+from contenders import (
+    Podman,
+    Purser,
+    call,
+    dcc_mcp_server,
+    folder,
+    podman,
+    purser,
+    succeed,
+)
 from host import (
     PURSER,
     family,

@@ -13,6 +13,7 @@ from jobs import jobs
 from limits import limits
 from logins import logins
 from table import HEAD
+from wide import wide
 
 ALL = (
     calls,
@@ -32,14 +33,14 @@ ALL = (
     database,
     limits,
 )
-WORK = {it.__name__: it for it in ALL}
+WORK = {it.__name__: it for it in (*ALL, wide)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benches/run", description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument(
-        "work", nargs="*", help=f"any of {', '.join(WORK)}; by default all"
+        "work", nargs="*", help=f"any of {', '.join(WORK)}; by default all but wide"
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.work) - WORK.keys():
@@ -52,7 +53,7 @@ def main() -> None:
     print(
         f"Load before the first round: {os.getloadavg()[0]:.1f}\n\n{HEAD}", flush=True
     )
-    for name in arguments.work or WORK:
+    for name in arguments.work or [it.__name__ for it in ALL]:
         for row in WORK[name](arguments.rounds):
             print(row, flush=True)
 

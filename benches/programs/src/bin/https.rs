@@ -3,7 +3,8 @@
 //! ```text
 //! https serve PORT                          with cert.pem and key.pem in the working folder
 //! https requests PORT COUNT IN_FLIGHT       prints the median time in milliseconds, and the rate
-//! https events PORT                         prints the median delay of a stream's events
+//! https events PORT STREAMS                 prints the median delay of the streams' events
+//! https download PORT MIB                   reads a stream that the server sends at full speed
 //! ```
 //!
 //! Both take the key from `KEY`. The client trusts `SSL_CERT_FILE`.
@@ -35,6 +36,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 const ANSWER: &[u8] = &[b'.'; 1024];
+const PIECE: &[u8] = &[b'.'; 16 << 10];
 const EVENTS: usize = 200;
 const EVENT_GAP: Duration = Duration::from_millis(5);
 
@@ -47,7 +49,8 @@ async fn main() -> Result<()> {
         ["requests", port, count, in_flight] => {
             requests(port.parse()?, &bearer, count.parse()?, in_flight.parse()?).await
         }
-        ["events", port] => events(Client::open(port.parse()?, &bearer).await?).await,
+        ["events", port, streams] => events(port.parse()?, &bearer, streams.parse()?).await,
+        ["download", port, size] => download(port.parse()?, &bearer, size.parse()?).await,
         _ => bail!("see the top of benches/programs/src/bin/https.rs"),
     }
 }
@@ -87,8 +90,10 @@ fn answer(
         tokio::time::sleep(EVENT_GAP).await;
         Ok(Frame::data(format!("data: {}\n\n", now().as_nanos()).into()))
     };
-    let body = match request.uri().path() {
-        "/events" => StreamBody::new(stream::iter(0..EVENTS).then(event)).boxed_unsync(),
+    let piece = |_| Ok(Frame::data(Bytes::from_static(PIECE)));
+    let body = match (request.uri().path(), request.uri().query().map(str::parse::<usize>)) {
+        ("/events", _) => StreamBody::new(stream::iter(0..EVENTS).then(event)).boxed_unsync(),
+        (_, Some(Ok(count))) => StreamBody::new(stream::iter(0..count).map(piece)).boxed_unsync(),
         _ => Full::from(ANSWER).boxed_unsync(),
     };
     Response::builder().status(if has_key { 200 } else { 401 }).body(body)
@@ -109,16 +114,20 @@ async fn requests(port: u16, bearer: &str, count: usize, in_flight: usize) -> Re
     Ok(())
 }
 
-async fn events(mut client: Client) -> Result<()> {
-    let (mut body, mut delays) = (client.get("/events").await?, Vec::new());
-    while let Some(frame) = body.frame().await {
-        let (arrived, data) = (now(), frame?.into_data().unwrap_or_default());
-        for sent in str::from_utf8(&data)?.lines().filter_map(|it| it.strip_prefix("data: ")) {
-            delays.push(arrived.saturating_sub(Duration::from_nanos(sent.parse()?)));
-        }
-    }
-    ensure!(delays.len() == EVENTS, "{} of {EVENTS} events came", delays.len());
+async fn events(port: u16, bearer: &str, streams: usize) -> Result<()> {
+    let mut clients = try_join_all((0..streams).map(|_| Client::open(port, bearer))).await?;
+    let delays = try_join_all(clients.iter_mut().map(Client::delays)).await?.concat();
     println!("{}", json!({ "p50": median(delays) }));
+    Ok(())
+}
+
+async fn download(port: u16, bearer: &str, mebibytes: usize) -> Result<()> {
+    let (mut client, size) = (Client::open(port, bearer).await?, mebibytes << 20);
+    let (mut body, mut read) = (client.get(&format!("/?{}", size / PIECE.len())).await?, 0);
+    while let Some(frame) = body.frame().await {
+        read += frame?.data_ref().map_or(0, Bytes::len);
+    }
+    ensure!(read == size, "{read} of {size} bytes came");
     Ok(())
 }
 
@@ -157,6 +166,18 @@ impl Client {
         let response = self.sender.send_request(request.body(Empty::new())?).await?;
         ensure!(response.status() == StatusCode::OK, "the answer is {}", response.status());
         Ok(response.into_body())
+    }
+
+    async fn delays(&mut self) -> Result<Vec<Duration>> {
+        let (mut body, mut delays) = (self.get("/events").await?, Vec::new());
+        while let Some(frame) = body.frame().await {
+            let (arrived, data) = (now(), frame?.into_data().unwrap_or_default());
+            for sent in str::from_utf8(&data)?.lines().filter_map(|it| it.strip_prefix("data: ")) {
+                delays.push(arrived.saturating_sub(Duration::from_nanos(sent.parse()?)));
+            }
+        }
+        ensure!(delays.len() == EVENTS, "{} of {EVENTS} events came", delays.len());
+        Ok(delays)
     }
 
     async fn time(&mut self, count: usize) -> Result<Vec<Duration>> {

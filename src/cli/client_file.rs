@@ -14,6 +14,9 @@ use crate::rewrite::TextFile;
 /// If Gemini CLI has this list, it starts no server that is missing from it.
 const ALLOWED: [&str; 2] = ["mcp", "allowed"];
 
+/// An earlier copy of the file, and its entries.
+type Backup<'a> = (&'a Document, Vec<Listed<'a>>);
+
 pub(super) struct ClientFile {
     pub(super) client: Client,
     pub(super) path: PathBuf,
@@ -58,7 +61,7 @@ impl ClientFile {
         &mut self,
         server: &Listed,
         served: &Served,
-        backups: &[Document],
+        backups: &[Backup],
     ) -> Result<Row> {
         let row = |status| Row::new(server.name, server.project, status);
         match self.original(server, served, backups) {
@@ -87,22 +90,18 @@ impl ClientFile {
         &self,
         server: &Listed,
         served: &Served,
-        backups: &'a [Document],
-    ) -> Option<(&'a Document, Listed<'a>)> {
-        for backup in backups {
-            let (mut same, mut others): (Vec<_>, Vec<_>) = import::list(&backup.content)
-                .unwrap_or_default()
-                .into_iter()
-                .partition(|old| old.place == server.place);
-            let old = match (same.pop(), &served.tool) {
+        backups: &'a [Backup<'a>],
+    ) -> Option<(&'a Document, &'a Listed<'a>)> {
+        for (backup, entries) in backups {
+            let old = match (entries.iter().rfind(|old| old.place == server.place), &served.tool) {
                 (Some(old), _) => Some(old),
                 // The merged entry was added, and replaced nothing.
                 (None, None) => return None,
                 // The user has renamed the entry.
-                (None, Some(tool)) => {
-                    others.retain(|old| old.tool == *tool && old.project == server.project);
-                    others.pop().filter(|old| self.document.get(&old.place).is_none())
-                }
+                (None, Some(tool)) => entries
+                    .iter()
+                    .rfind(|old| old.tool == *tool && old.project == server.project)
+                    .filter(|old| self.document.get(&old.place).is_none()),
             };
             if let Some(old) = old.filter(|old| Served::by(old.entry).is_none()) {
                 return Some((backup, old));
@@ -127,6 +126,10 @@ impl ClientFile {
         let line = |it: PathBuf| format!("\nThe old file, with any secrets, is {}.", it.display());
         Ok(Some(backup.map(line).unwrap_or_default()))
     }
+}
+
+pub(super) fn with_entries(backups: &[Document]) -> Vec<Backup<'_>> {
+    backups.iter().map(|it| (it, import::list(&it.content).unwrap_or_default())).collect()
 }
 
 fn refused(path: &Path, error: Malformed) -> UsageError {

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use futures_util::future::join_all;
 use purser_daemon::api::methods::{Reload, VaultInsert};
 use purser_daemon::config::ToolConfig;
 use toml_edit::DocumentMut;
@@ -13,6 +14,9 @@ use super::daemon::Address;
 use crate::config::{self, Loaded, Search};
 use crate::import::Merge;
 use crate::rewrite::TextFile;
+
+/// Values that reach the vault together take fewer syncs of the disk, but rotations wait for them.
+const DEPOSITS_AT_ONCE: usize = 32;
 
 /// A valid config, as it was found.
 pub(super) struct ConfigFile {
@@ -84,8 +88,11 @@ impl ConfigFile {
         let text = merge.text();
         self.check(&text)?;
         // The vault is written first, so that the config never names a key whose value was not stored.
-        for (key, value) in merge.deposits {
-            vault.one(VaultInsert { key, value, add: false, slot: None }).await?;
+        for deposits in merge.deposits.chunks(DEPOSITS_AT_ONCE) {
+            let insert =
+                |(key, value)| vault.one(VaultInsert { key, value, add: false, slot: None });
+            let stored = join_all(deposits.iter().cloned().map(insert)).await;
+            stored.into_iter().try_for_each(|it| it.map(drop))?;
         }
         self.save(&text).await?;
         Ok(added)

@@ -8,7 +8,7 @@ use purser_daemon::api::Control;
 use purser_daemon::config::AgentConfig;
 use serde_json::Value;
 
-use super::client_file::ClientFile;
+use super::client_file::{ClientFile, with_entries};
 use super::report::{self, Row, Status};
 use super::{UsageError, login, output, trial};
 use crate::clients::{self, Client, Served};
@@ -89,9 +89,9 @@ fn agent_of_project(
 ) -> Option<String> {
     let project = import::project_of(file)?;
     let own = import::project_agent(named, &project).ok()?;
-    let is_of_file = |tool: &str| servers.iter().any(|it| it.may_have_been(tool, Some(&project)));
     let tools = &loaded.daemon.agents.get(&own)?.tools;
-    tools.iter().any(|tool| is_of_file(tool)).then(|| own.to_string())
+    let mut tests = servers.iter().map(|it| it.may_have_been(Some(&project)));
+    tests.any(|may_have_been| tools.iter().any(|tool| may_have_been(tool))).then(|| own.to_string())
 }
 
 /// The agent that the user named, and those that `import` made for Claude Code's projects.
@@ -207,7 +207,7 @@ async fn prepare(loaded: &Loaded) -> Result<(Control, Imported)> {
     let daemon = trial::daemon(loaded).await?;
     let config = TextFile::open(&loaded.path)?.text().parse()?;
     let vault = super::import::contents(&daemon).await?;
-    Ok((daemon, Imported { config, vault }))
+    Ok((daemon, Imported::new(config, vault)))
 }
 
 fn replace_entries(
@@ -243,7 +243,7 @@ fn replace_entries(
         rows.push(if !connected.contains(&server.project) {
             present
         } else if unlisted.is_empty() {
-            file.disconnect(server, &served, &file.backups()?)?
+            file.disconnect(server, &served, &with_entries(&file.backups()?))?
         } else {
             present.because(format_args!(
                 "only this merged entry serves {}. It also serves the other tools, under names \

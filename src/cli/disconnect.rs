@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use super::client_file::ClientFile;
+use super::client_file::{ClientFile, with_entries};
 use super::report::{self, Status};
-use crate::clients::{Client, Document, Served};
+use crate::clients::{Client, Served};
 use crate::import;
 
 #[derive(clap::Args)]
@@ -25,7 +25,7 @@ pub(super) fn run(Args { client, file, json }: Args) -> Result<()> {
     let path = file.map_or_else(|| client.file(), Ok)?;
     let mut file = ClientFile::open(client, &path)?;
     let (content, backups) = (file.document.content.clone(), file.backups()?);
-    let mut rows = Vec::new();
+    let (backups, mut rows) = (with_entries(&backups), Vec::new());
     for server in import::list(&content)? {
         if let Some(served) = Served::by(server.entry) {
             rows.push(file.disconnect(&server, &served, &backups)?);
@@ -37,8 +37,9 @@ pub(super) fn run(Args { client, file, json }: Args) -> Result<()> {
         && !rows.is_empty()
         && content[key] == limit
     {
-        let before = backups.iter().find(|backup| !is_connected(backup));
-        file.set(&[key], before.and_then(|backup| backup.get(&[key])))?;
+        let before =
+            backups.iter().find(|(_, old)| old.iter().all(|it| Served::by(it.entry).is_none()));
+        file.set(&[key], before.and_then(|(backup, _)| backup.get(&[key])))?;
     }
     let shown = path.display();
     let summary = match file.save()? {
@@ -49,8 +50,4 @@ pub(super) fn run(Args { client, file, json }: Args) -> Result<()> {
     report::print(&rows, &summary, json)?;
     ensure!(is_complete, "some entries of {shown} still run Purser");
     Ok(())
-}
-
-fn is_connected(document: &Document) -> bool {
-    import::list(&document.content).iter().flatten().any(|it| Served::by(it.entry).is_some())
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use purser_daemon::StoredLogin;
 use purser_daemon::api::methods::{
-    LoginChallenges, LoginWatch, ToolsList, VaultDelete, VaultGet, VaultInsert, VaultList,
+    LoginChallenges, LoginWatch, VaultDelete, VaultGet, VaultInsert, VaultList,
 };
 use purser_daemon::api::{Control, State};
 use purser_daemon::config::{Lifetime, ServiceScope, SignIn, ToolConfig, VaultKey};
@@ -105,12 +105,10 @@ pub(super) async fn try_tool(
     /// Tools are tried together, and there is one terminal.
     static TERMINAL: Mutex<()> = Mutex::const_new(());
     let tried = trial().await;
-    let mut rows = daemon.all(ToolsList {}).await?;
-    rows.retain(|row| row.name == tool && row.attached.iter().any(|it| &**it == agent));
-    let keys = keys(daemon).await?;
-    let has_login = SignIn::keys(tool, Some(agent)).any(|key| keys.contains(&key));
+    let rows = trial::rows_of(daemon, agent, tool).await?;
     let signs_in = loaded.daemon.tools.get(tool).is_some_and(|tool| tool.sign_in.is_some());
-    let lacks_login = tried.is_ok() && expects_login && signs_in && !has_login;
+    let has_login = |keys: Vec<_>| SignIn::keys(tool, Some(agent)).any(|key| keys.contains(&key));
+    let lacks_login = tried.is_ok() && expects_login && signs_in && !has_login(keys(daemon).await?);
     if !lacks_login && rows.iter().all(|row| row.state != State::NeedsLogin) {
         return tried;
     }

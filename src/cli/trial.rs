@@ -7,9 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use etcetera::BaseStrategy;
 use etcetera::base_strategy::Xdg;
-use purser_daemon::api::methods::{Folder, NoProject, ProjectsEnter, Reload, Restart, ToolsList};
+use purser_daemon::api::methods::{Folder, NoProject, ProjectsEnter, Reload, Restart, ToolsGet};
 use purser_daemon::api::{Control, Mcp, State, ToolRow};
 use purser_mcp::Server;
+use purser_wire::payload::Failure;
 use purser_wire::tags::Exchange;
 use tokio::time::{Instant, sleep};
 
@@ -30,6 +31,16 @@ pub(super) async fn daemon(loaded: &Loaded) -> Result<Control> {
     Ok(daemon)
 }
 
+/// A row for each container that the tool has for this agent.
+pub(super) async fn rows_of(daemon: &Control, agent: &str, tool: &str) -> Result<Vec<ToolRow>> {
+    let mut rows = match daemon.all(ToolsGet { tool: tool.into() }).await {
+        Err(failure) if failure == Failure::missing() => Vec::new(),
+        rows => rows?,
+    };
+    rows.retain(|row| row.name == tool && row.attached.iter().any(|it| &**it == agent));
+    Ok(rows)
+}
+
 /// Waits until the tool has started or failed, its row `is_enough`, or `patience` has passed.
 /// Returns its last row, which a tool that exists only while its agent runs may not have.
 pub(super) async fn await_start(
@@ -41,13 +52,10 @@ pub(super) async fn await_start(
     is_enough: fn(&ToolRow) -> bool,
 ) -> Result<Option<ToolRow>> {
     let start = Instant::now();
-    let is_it = |row: &ToolRow| {
-        row.name == tool
-            && row.attached.iter().any(|it| &**it == agent)
-            && row.project.as_ref().zip(project).is_none_or(|(path, it)| it.path == *path)
-    };
+    let is_it =
+        |row: &ToolRow| row.project.as_ref().zip(project).is_none_or(|(path, it)| it.path == *path);
     loop {
-        let rows = daemon.all(ToolsList {}).await?.into_iter().filter(is_it);
+        let rows = rows_of(daemon, agent, tool).await?.into_iter().filter(is_it);
         let row = rows.max_by_key(|row| row.project.is_some());
         let is_starting =
             |row: &ToolRow| row.state == State::Starting && row.error.is_none() && !is_enough(row);

@@ -81,7 +81,10 @@ impl Document {
                 property(root, place)
                     .ok_or_else(|| shape(place))?
                     .set_value(CstInputValue::Number(then));
-                *root = parse_json(&root.to_string())?;
+                // Only a parse of the whole file makes that text's members editable.
+                if earlier.get(was_at) != Some(new) {
+                    *root = parse_json(&root.to_string())?;
+                }
             }
             _ => return self.set(place, Some(new)),
         }

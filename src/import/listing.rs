@@ -25,15 +25,17 @@ pub(crate) struct Listed<'a> {
 }
 
 impl Listed<'_> {
-    /// Whether an import may have given it this tool name. That depends on the entries that the
+    /// Tells whether an import may have given it a tool name. That depends on the entries that the
     /// file had at the time.
-    pub(crate) fn may_have_been(&self, tool: &str, files_project: Option<&Path>) -> bool {
-        let number = tool.rsplit_once('-').filter(|(_, end)| end.parse::<u16>().is_ok());
-        [None, self.project, files_project].into_iter().any(|project| {
-            let wanted = wanted_name(self.name, project);
-            let is_cut = |start| tool.len() == LONGEST_NAME && wanted.starts_with(start);
-            tool == wanted || number.is_some_and(|(start, _)| start == wanted || is_cut(start))
-        })
+    pub(crate) fn may_have_been(&self, files_project: Option<&Path>) -> impl Fn(&str) -> bool {
+        let names = [None, self.project, files_project].map(|it| wanted_name(self.name, it));
+        move |tool| {
+            let number = tool.rsplit_once('-').filter(|(_, end)| end.parse::<u16>().is_ok());
+            names.iter().any(|wanted| {
+                let is_cut = |start| tool.len() == LONGEST_NAME && wanted.starts_with(start);
+                tool == wanted || number.is_some_and(|(start, _)| start == wanted || is_cut(start))
+            })
+        }
     }
 }
 

@@ -15,11 +15,15 @@ const IDENTITY: &str = "package with python image url command args env headers s
 
 /// The config and the vault, as imports have left them.
 pub(crate) struct Imported {
-    pub(crate) config: toml::Table,
-    pub(crate) vault: BTreeMap<VaultKey, Option<Secret>>,
+    config: toml::Table,
+    vault: BTreeMap<VaultKey, Option<Secret>>,
 }
 
 impl Imported {
+    pub(crate) fn new(config: toml::Table, vault: BTreeMap<VaultKey, Option<Secret>>) -> Self {
+        Self { config: without_choices(config), vault }
+    }
+
     /// The name of `agent`'s tool that runs the same server as this entry of `file`.
     pub(crate) fn tool_of(
         &self,
@@ -30,7 +34,8 @@ impl Imported {
     ) -> Result<String, Skip> {
         read(file, server, &server.tool, host)?;
         let mut names: Vec<&str> = agent.tools.iter().map(|name| &**name).collect();
-        names.retain(|name| server.may_have_been(name, host.project()));
+        let may_have_been = server.may_have_been(host.project());
+        names.retain(|name| may_have_been(name));
         names.sort_by_key(|name| *name != server.tool);
         let mut closest = None;
         for name in names {
@@ -49,8 +54,7 @@ impl Imported {
     fn difference(&self, tool: &Tool, agent: &AgentConfig) -> Option<String> {
         let alone =
             meaning(&document_of(&tool.name, tool.table.clone().into())).unwrap_or_default();
-        let config = without_choices(self.config.clone());
-        let [wanted, found] = [&alone, &config]
+        let [wanted, found] = [&alone, &self.config]
             .map(|config| config.get("tools").and_then(|tools| tools.get(&tool.name)));
         let values = |key: &str| [wanted, found].map(|table| table.and_then(|it| it.get(key)));
         let differs = |key: &&str| match (*key, values(key)) {

@@ -125,6 +125,28 @@ fn a_config_as_people_save_it_runs_as_a_clean_one_and_an_import_reaches_its_daem
 }
 
 #[test]
+fn each_of_many_servers_gets_its_secret_and_is_restored_as_it_was_written() {
+    let purser = Purser::empty();
+    let file = |entry: &dyn Fn(u32) -> String| {
+        let entries = Vec::from_iter((0..70).map(|it| format!("  \"s{it}\": {{ {} }}", entry(it))));
+        format!("{{ \"mcpServers\": {{\n{}\n}} }}", entries.join(",\n"))
+    };
+    let original =
+        file(&|it| format!(r#"/* {it} */ "command": "cat", "env": {{ "API_KEY": "key-{it}" }}"#));
+    purser.write("mcp.json", &original);
+    purser.run(&["import", "mcp.json"]).ok();
+    assert_eq!(purser.run(&["vault", "ls", "--json"]).json().as_array().unwrap().len(), 70);
+    assert_eq!(purser.vault_get("s69/API_KEY"), "key-69");
+
+    purser.write("mcp.json.before-purser", &original);
+    let connected =
+        |it| format!(r#""command": "/bin/purser", "args": ["mcp", "editor", "--tool", "s{it}"]"#);
+    purser.write("mcp.json", &file(&connected));
+    purser.run(&["disconnect", "cursor", "--file", "mcp.json"]).ok();
+    assert_eq!(purser.read("mcp.json"), original);
+}
+
+#[test]
 fn a_broken_client_file_is_refused_by_its_line_and_left_alone() {
     let purser = Purser::new(TOOLBOX);
     let broken = "{\n\"mcpServers\": { \"a\": { \"env\": { \"KEY\": swordfish } } } }";

@@ -120,6 +120,23 @@ fn log_messages_are_held_to_the_clients_level_and_a_shared_tool_shows_none_to_an
 }
 
 #[test]
+fn a_client_of_one_tool_is_not_told_when_its_agent_gets_another() {
+    let config =
+        |tools| format!("[tools.q]\n{QUIRKY}\n[tools.r]\n{QUIRKY}\n[agents.a]\ntools = {tools}");
+    let purser = Purser::start(&config("['q']"), &[]);
+    let mut of_all = Session::open(&purser, "a");
+    let mut of_one =
+        Session::of(purser.command(&["-c", "purser.toml", "mcp", "a", "--tool", "q"]), json!({}));
+    let names = of_one.names("tools");
+    of_all.names("tools");
+
+    purser.reload(&config("['q', 'r']"));
+    of_all.hear("notifications/tools/list_changed");
+    assert_eq!(of_one.names("tools"), names);
+    assert!(of_one.heard("notifications/tools/list_changed", "").is_empty());
+}
+
+#[test]
 fn a_held_value_is_masked_in_progress_logs_and_questions() {
     let config = format!(
         "[tools.q]\n{QUIRKY}\nsecrets.KEY.env = 'KEY'

@@ -1,7 +1,7 @@
 //! The Supervisor actor: it carries out what [`Attachments`] and [`Declarations`] decide.
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -112,18 +112,20 @@ impl SupervisorActor {
         self.carry_out(only, requests.into_iter().zip(definitions).zip(results), ctx);
     }
 
-    /// One of the agent's clients has come, moved or left.
-    fn clients_changed(&mut self, agent: &AgentName, ctx: &mut Context<Self>) {
-        if self.agents.get(agent).is_some_and(|(plan, _)| plan.project_tools().next().is_some()) {
-            self.settle(Some(agent), ctx);
-        }
+    /// Whether the client is served a tool with `project`. Only then do attachments depend on it.
+    fn needs_project(&self, client: &Client) -> bool {
+        let agent = self.agents.get(&client.agent);
+        agent.is_some_and(|(plan, _)| plan.project_tools().any(|tool| client.uses(tool)))
     }
 
     fn open(&mut self, id: ClientId, client: Client, ctx: &mut Context<Self>) {
-        let agent = client.agent.clone();
+        let (agent, needs_project) = (client.agent.clone(), self.needs_project(&client));
         self.clients.insert(id, client);
-        self.clients_changed(&agent, ctx);
-        self.fill_toolboxes(&agent);
+        if needs_project {
+            self.settle(Some(&agent), ctx);
+        } else if let Some(toolbox) = self.clients_toolboxes.get(&id) {
+            self.fill(&agent, [(self.clients.get(id), toolbox)]);
+        }
     }
 
     fn enter(&mut self, id: ClientId, project: Option<Project>, ctx: &mut Context<Self>) {
@@ -144,15 +146,28 @@ impl SupervisorActor {
 
     /// Gives the agent, and each of its clients, the services that are meant for it.
     fn fill_toolboxes(&self, agent: &AgentName) {
-        let Some((plan, own)) = self.agents.get(agent) else { return };
         let clients = self.clients_toolboxes.iter().filter_map(|(id, toolbox)| {
             Some((Some(self.clients.get(*id).filter(|it| it.agent == *agent)?), toolbox))
         });
-        for (client, toolbox) in clients.chain([(None, own)]) {
+        self.fill(agent, clients.chain(self.agents.get(agent).map(|(_, own)| (None, own))));
+    }
+
+    fn fill<'a>(
+        &self,
+        agent: &AgentName,
+        toolboxes: impl IntoIterator<Item = (Option<&'a Client>, &'a Toolbox)>,
+    ) {
+        let Some((plan, _)) = self.agents.get(agent) else { return };
+        let all = self.entries.get(agent).map_or(&[][..], Vec::as_slice);
+        let project_tools: HashSet<_> = plan.project_tools().collect();
+        for (client, toolbox) in toolboxes {
             let project = client.and_then(|it| it.project.as_ref()).map(Project::path);
-            let entries = self.entries.get(agent).into_iter().flatten().filter(|(of, entry)| {
-                plan.project_tools().all(|name| name != entry.name)
-                    || of.as_deref() == project && client.is_none_or(|it| it.uses(&entry.name))
+            let is_used = |entry: &ToolEntry| client.is_none_or(|it| it.uses(&entry.name));
+            // A client that names its tool by a template's id looks for it among all the others.
+            let is_named = all.iter().any(|(_, entry)| is_used(entry));
+            let entries = all.iter().filter(|(of, entry)| match is_used(entry) {
+                true => of.as_deref() == project || !project_tools.contains(&*entry.name),
+                false => !is_named && !project_tools.contains(&*entry.name),
             });
             let services: Vec<_> = entries.map(|(_, entry)| entry.clone()).collect();
             toolbox.send_if_modified(|tools| {
@@ -352,13 +367,13 @@ impl Handler<Command> for SupervisorActor {
             }
             Command::Close(id) => {
                 self.clients_toolboxes.remove(&id);
-                if let Some(client) = self.clients.remove(id) {
-                    self.clients_changed(&client.agent, ctx);
+                if let Some(client) = self.clients.remove(id).filter(|it| self.needs_project(it)) {
+                    self.settle(Some(&client.agent), ctx);
                 }
             }
             Command::HttpClient { agent, done } => {
                 if self.clients.note_http_client(agent.clone()) {
-                    self.clients_changed(&agent, ctx);
+                    self.settle(Some(&agent), ctx);
                 }
                 done.send(()).ok();
             }

@@ -138,7 +138,10 @@ impl VaultActor {
 
     fn write_edit(&mut self, write: SecretWrite, ctx: &mut Context<Self>) {
         let (edit, reply) = (write.clone(), self.next_edit_reply());
-        let written = self.store.run(move |tables| tables.edit_secret(&edit));
+        // Of edits that come together, only the last has to merge the log.
+        let is_last = self.edit_replies.is_empty();
+        let store = if is_last || edit.purge { Tables::edit_secret } else { Tables::write_secret };
+        let written = self.store.run(move |tables| store(tables, &edit));
         ctx.spawn(written.into_actor(self).map(move |written, vault, ctx| {
             let version = written.as_ref().ok().copied();
             let edited = written.map(|version| {

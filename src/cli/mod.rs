@@ -182,6 +182,17 @@ enum Command {
     },
 }
 
+impl Command {
+    /// Whether it runs containers, or reads and writes their volumes, in its own process.
+    fn handles_containers_files(&self) -> bool {
+        use Command::*;
+        matches!(
+            self,
+            Up(up::Args { detach: false, .. }) | Provider | Doctor(_) | Backup(_) | Restore(_)
+        )
+    }
+}
+
 /// A mistake in a command's arguments or input. The exit status is 2, as for a config error.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -208,6 +219,9 @@ pub(crate) fn main() -> ExitCode {
 
 fn run(Cli { config, command }: Cli) -> Result<()> {
     let config = config.as_deref();
+    if command.handles_containers_files() {
+        purser_provider::runtime::embedded::join_subordinate_ids();
+    }
     match command {
         Command::Init(args) => init::run(args, config),
         Command::Preset(command) => preset::run(command),

@@ -26,7 +26,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(10);
 pub(super) struct Args {
     /// Start the daemon in the background, unless it is up already, and return once it answers
     #[arg(short, long)]
-    detach: bool,
+    pub(super) detach: bool,
     /// Set by `--detach` on the process that it starts.
     #[arg(long, hide = true)]
     detached: bool,

@@ -25,6 +25,7 @@ pub(super) const KEYS: &[&str] = &[
     "files",
     "secrets",
     "user",
+    "user_namespace",
     "workdir",
     "volumes",
     "network",
@@ -89,6 +90,7 @@ pub(super) fn read(
         volumes,
         user: None,
         user_owns_roots_files: false,
+        user_namespace: table.read("user_namespace", super::served::flag)?.unwrap_or(true),
         network: table.read("network", network::read)?.unwrap_or_default(),
         ceilings: Ceilings {
             memory: table.read("memory", |node| quantity::size(node, ByteSize::mib(6)))?,

@@ -24,19 +24,20 @@ use super::{CLEANUP_WAIT, PROXY};
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Runs the example tool in a container and lists its tools. The state goes in `folder`, which must
-/// be empty. Returns the limits that this host cannot enforce.
-pub(crate) async fn try_container(folder: &Path) -> Result<Vec<Ceiling>> {
+/// be empty. Returns the limits that this host cannot enforce, and why its containers lack
+/// ids, if they do.
+pub(crate) async fn try_container(folder: &Path) -> Result<(Vec<Ceiling>, Option<String>)> {
     ensure_delegated_cgroup();
     let settings =
         Settings { state_dir: folder.into(), proxy: PROXY, hidden: vec![], read_only: vec![] };
     let runtime = Embedded::new(settings)?;
-    let unenforced = runtime.unenforced();
+    let lacks = (runtime.unenforced(), runtime.lack_of_ids());
     let provider = Provider::new(folder, Rc::new(runtime))?;
     let (near, far) = Link::pair();
     provider.serve(far, Identity::embedded());
     let listed = tokio::time::timeout(TIMEOUT, list_tools(Client::start(near))).await;
     tokio::time::timeout(CLEANUP_WAIT, provider.close()).await.ok();
-    listed.context("the container did not answer")?.map(|()| unenforced)
+    listed.context("the container did not answer")?.map(|()| lacks)
 }
 
 async fn list_tools(provider: Client) -> Result<()> {

@@ -51,5 +51,6 @@ mod signing_in;
 mod stored;
 mod systemd;
 mod trust;
+mod users;
 mod vault;
 mod volumes;

@@ -86,7 +86,7 @@ fn a_cut_link_ends_in_recovery_with_no_leftover_container_and_no_stuck_lock() {
     assert_eq!(waiting.ok(), "t2");
     // A floor, which no slow machine can break. Without the grace it would take one silence.
     assert!(cut.elapsed() >= 2 * LOST_LINK_SILENCE);
-    assert_eq!(provider.daemon().process().descendants(), []);
+    assert_eq!(provider.processes(), []);
 
     far.ip("link set cable up");
     assert!(daemon.running("box").restarts > 0);
@@ -134,7 +134,7 @@ fn files_are_lent_between_providers_and_a_cut_link_leaves_no_borrower_and_no_fil
         holder
     });
     let [there, here] = ["there", "here"].map(|tool| daemon.running(tool).process());
-    let on_provider = || provider.daemon().process().descendants();
+    let on_provider = || provider.processes();
     let remote = on_provider();
     assert!(remote.contains(&there) && !remote.contains(&here));
     assert!(remote.contains(&daemon.agent("away").process()));

@@ -169,6 +169,39 @@ fn a_store_of_each_format_opens_whole_and_becomes_what_a_new_one_is() {
     }
 }
 
+/// The first release ran containers with the host's ids, and kept a volume as a plain folder.
+#[test]
+fn a_released_state_folder_opens_with_every_file_of_its_volume_and_its_database_unchanged() {
+    let released = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/state/1");
+    let config = "[agents.editor]\n[agents.coder]\n$SHELL\nvolumes = ['data:/data']";
+    let mut purser = with_store_of(&released, &format!("{config}\nuser_namespace = false"));
+    let on_host = |purser: &Purser, script: &str| {
+        let mut shell = Command::new("sh");
+        shell.args(["-ec", script]).current_dir(purser.path(".purser"));
+        Running::spawn(shell).ok()
+    };
+    purser.up();
+    purser.sql("coder", "create table kept as select 7").ok();
+    purser.down(Signal::TERM);
+    let fill = "rm purser.db*; cd volumes/*/data; mkdir -m 700 db; echo 1 >db/a; ln db/a b; ln -s /etc c
+        mkfifo d; echo 2 >e; chown -R 999:998 db; chown -h 33:0 c; chown 65534:65534 d; chmod 4750 e";
+    on_host(&purser, fill);
+    fs::copy(released.join("purser.db"), purser.path(".purser/purser.db")).unwrap();
+    let list = "find . -printf '%p %U:%G %M %n %i %C@ %l\\n' -type f -exec cat {} \\; | sort";
+    let stored = |purser: &Purser| on_host(purser, &format!("cd volumes/*/data; {list}"));
+    let database_owners = "find postgres/data -printf '%U:%G\\n' | sort -u";
+    let before = (stored(&purser), on_host(&purser, database_owners));
+    assert_says(&before.0, &["./db/a 999:998", "./e 0:0 -rwsr-x---"]);
+
+    purser.configure(config);
+    purser.up();
+    assert_ne!(purser.send("coder", "awk '{ print $2 }' /proc/self/uid_map").ok(), "0");
+    assert_eq!(purser.send("coder", &format!("cd /data; {list}")).ok(), before.0);
+    assert_eq!(purser.sql("coder", "table kept").ok(), "7");
+    purser.down(Signal::TERM);
+    assert_eq!((stored(&purser), on_host(&purser, database_owners)), before);
+}
+
 /// Asks for the event stream of the agent `editor`. Returns the status line, and the rest.
 fn open_stream(purser: &Purser, token: &str) -> (String, impl Read + use<>) {
     let url = purser.access("editor").url;

@@ -13,6 +13,7 @@ mod files;
 mod identity;
 pub mod images;
 pub mod listener;
+mod noted_owner;
 mod running;
 pub mod runtime;
 mod usage;

@@ -9,7 +9,7 @@ use purser_provider::images::credential_programs;
 use purser_wire::payload::sandbox::Ceiling;
 use rustix::fs::{Access, access, statvfs};
 
-use super::{Report, Verdict};
+use super::{Report, Verdict, apparmor};
 use crate::config::{Loaded, RuntimeConfig};
 use crate::orchestrator::try_container;
 
@@ -53,9 +53,12 @@ fn space(report: &mut Report, state_dir: &Path, same_disk: &Path) {
 }
 
 async fn containers(report: &mut Report, folder: &Path, config: Option<&Config>) {
-    let unenforced = match try_container(folder).await {
-        Ok(unenforced) => unenforced,
-        Err(error) => return report.add("containers", Verdict::Fail, error),
+    let (unenforced, lack_of_ids) = match try_container(folder).await {
+        Ok(lacks) => lacks,
+        Err(error) => {
+            report.add("containers", Verdict::Fail, error);
+            return apparmor::check(report);
+        }
     };
     let user = if rustix::process::geteuid().is_root() { "root" } else { "an ordinary user" };
     let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
@@ -64,6 +67,10 @@ async fn containers(report: &mut Report, folder: &Path, config: Option<&Config>)
         Verdict::Ok,
         format_args!("a tool ran in one, as {user} on Linux {kernel}"),
     );
+    match lack_of_ids {
+        Some(why) => report.add("users", Verdict::Warn, why),
+        None => report.add("users", Verdict::Ok, "a container has a full range of ids"),
+    }
     if unenforced.is_empty() {
         return report.add("ceilings", Verdict::Ok, "memory, cpus, pids and disk are enforced");
     }

@@ -1,5 +1,6 @@
 //! `purser doctor`: checks the host and the setup, and says how to fix each problem.
 
+mod apparmor;
 #[cfg(feature = "kubernetes")]
 mod cluster;
 mod host;

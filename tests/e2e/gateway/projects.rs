@@ -103,7 +103,7 @@ fn the_git_and_filesystem_servers_work_in_an_ordinary_users_repository() {
 fn each_project_has_its_own_container_until_its_last_client_has_left() {
     let purser = Purser::start(&format!("[supervisor]\nservice_idle = '0s'\n{BOX}"), &[]);
     let folders: Vec<_> = (0..10).map(|number| folder(&purser, &format!("p/{number}"))).collect();
-    let processes = purser.daemon().process().descendants();
+    let processes = purser.processes();
     assert_eq!(purser.tools("box"), []);
 
     let mut windows = [0, 0, 1].map(|number| window(&purser, &folders[number], json!({})));
@@ -130,7 +130,7 @@ fn each_project_has_its_own_container_until_its_last_client_has_left() {
         assert_eq!(&call_in(&purser, folder, "box_sh", sh("pwd")).ok(), folder);
     }
     wait_until("nothing to be left", || {
-        purser.tools("box").is_empty() && purser.daemon().process().descendants() == processes
+        purser.tools("box").is_empty() && purser.processes() == processes
     });
 }
 

@@ -19,6 +19,7 @@ mod postgres;
 mod process;
 mod remote;
 mod traces;
+mod users;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -86,6 +87,8 @@ pub(crate) struct Purser {
     daemon: Option<Running>,
     traces: Traces,
     namespace: Option<Namespace>,
+    /// The start of every command line, before the binary.
+    wrapper: Vec<String>,
     folder: TempDir,
 }
 
@@ -95,7 +98,7 @@ impl Purser {
         let folder = tempfile::Builder::new().prefix("e2e-").tempdir().unwrap();
         let namespace = cluster::is_in_use().then(|| Namespace::create(folder.path()));
         fs::create_dir_all(folder.path().join("shared")).unwrap();
-        Self { daemon: None, traces: Traces::of(folder.path()), namespace, folder }
+        Self { daemon: None, traces: Traces::of(folder.path()), namespace, wrapper: vec![], folder }
     }
 
     #[cfg(feature = "kubernetes")]
@@ -144,8 +147,9 @@ impl Purser {
     }
 
     pub(crate) fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(BINARY);
-        command.args(arguments).current_dir(&self.folder);
+        let mut words = self.wrapper.iter().map(String::as_str).chain([BINARY]);
+        let mut command = Command::new(words.next().unwrap());
+        command.args(words).args(arguments).current_dir(&self.folder);
         command.env("HOME", self.folder.path()).env("TMPDIR", self.folder.path());
         command.envs(self.namespace.iter().map(|it| ("KUBECONFIG", it.kubeconfig())));
         // No test reads this machine's logins or reaches its engine.
@@ -199,6 +203,12 @@ impl Purser {
 
     pub(crate) fn daemon(&self) -> &Running {
         self.daemon.as_ref().expect("the daemon is up")
+    }
+
+    /// The daemon's descendants, without the one that stays to fork its launchers.
+    pub(crate) fn processes(&self) -> Vec<Process> {
+        let all = self.daemon().process().descendants().into_iter();
+        all.filter(|it| it.file("comm") != "purser-spawner\n").collect()
     }
 
     /// Whether this daemon or provider is the one that runs the container.

@@ -144,6 +144,7 @@ impl Blueprint {
             network: config.network.clone(),
             user: config.user.clone(),
             user_owns_roots_files: config.user_owns_roots_files,
+            shares_host_ids: !config.user_namespace,
             home: entry.env.get("HOME").and_then(|home| home.parse().ok()),
             image: matches!(
                 config.image,

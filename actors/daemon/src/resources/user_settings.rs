@@ -1,14 +1,16 @@
 //! What a program gets of the user's own settings: the git name and e-mail, the locale and the
 //! time zone.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::sync::Mutex;
 use std::time::Duration;
 use std::{env, fs};
 
 use purser_wire::payload::image::ImageSource;
 use purser_wire::payload::sandbox::{Sandbox, VolumeSource};
 use tokio::process::Command;
+use tokio::task::spawn_blocking;
 
 use crate::base::config::Placement;
 
@@ -45,7 +47,36 @@ fn time_zone() -> Option<String> {
 }
 
 /// A git config with only the name and e-mail that the user's own gives a repository in `folder`.
+///
+/// Running git takes a tenth of a start, so its answer is kept while the files stay the same.
 async fn git_config(folder: Option<&Path>) -> Option<String> {
+    static LAST: Mutex<([Vec<u8>; 2], Option<String>)> = Mutex::new(([vec![], vec![]], None));
+    let read =
+        || global_git_files().map(|it| it.and_then(|it| fs::read(it).ok()).unwrap_or_default());
+    let files = spawn_blocking(read).await.ok()?;
+    if let Some(last) = LAST.lock().ok().filter(|last| last.0 == files) {
+        return last.1.clone();
+    }
+    let config = ask_git(folder).await?;
+    let config = (!config.is_empty()).then(|| format!("\n[user]\n{config}"));
+    let includes = |file: &Vec<u8>| file.windows(8).any(|it| it.eq_ignore_ascii_case(b"[include"));
+    if !files.iter().any(includes) {
+        *LAST.lock().ok()? = (files, config.clone());
+    }
+    config
+}
+
+/// The files that `git config --global` may read.
+fn global_git_files() -> [Option<PathBuf>; 2] {
+    let variable = |name| env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+    let at_home = |name| Some(variable("HOME")?.join(name));
+    let folder = variable("XDG_CONFIG_HOME").or_else(|| at_home(".config"));
+    let main = variable("GIT_CONFIG_GLOBAL").or_else(|| at_home(".gitconfig"));
+    [main, folder.map(|folder| folder.join("git/config"))]
+}
+
+/// The lines of the `[user]` section. `None` if git does not answer.
+async fn ask_git(folder: Option<&Path>) -> Option<String> {
     let mut git = Command::new("git");
     git.args([
         "config",
@@ -64,6 +95,5 @@ async fn git_config(folder: Option<&Path>) -> Option<String> {
         let value = value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
         Some(format!("\t{key} = \"{value}\"\n"))
     });
-    let lines: String = lines.collect();
-    (!lines.is_empty()).then(|| format!("\n[user]\n{lines}"))
+    Some(lines.collect())
 }

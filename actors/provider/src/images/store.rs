@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! blobs/HEX    indexes, manifests and configurations, and the packed layers of local images
-//! layers/HEX   unpacked layers, by chain id
+//! layers/HEX   unpacked layers, by chain id; a runtime may keep HEX.ANYTHING, which goes with its layer
 //! packages/HEX installed packages, by the digest of their record in `blobs`
 //! pins/HEX     the digest that a tag, a package or an archive was found to have
 //! tmp/         unfinished entries
@@ -135,7 +135,8 @@ impl Store {
         let aside = self.new_layer()?;
         for part in ["pins", "blobs", "layers", "packages"] {
             let entries = self.entries(part).map_err(self.failed())?;
-            for (number, entry) in entries.iter().filter(|entry| picks(entry)).enumerate() {
+            let picked = entries.iter().filter(|entry| picks(&entry.with_extension("")));
+            for (number, entry) in picked.enumerate() {
                 let place = aside.path().join(format!("{part}-{number}"));
                 fs::rename(entry, place).map_err(self.failed())?;
             }

@@ -16,7 +16,7 @@ async fn it_shares_no_namespace_and_no_process_group_with_the_daemon() {
     let rig = Rig::new();
     let started = rig.job(STUBBORN).ready().await;
     let pid = started.pid.unwrap();
-    for kind in ["pid", "mnt", "net", "ipc", "uts", "cgroup"] {
+    for kind in ["user", "pid", "mnt", "net", "ipc", "uts", "cgroup"] {
         let namespace = |of: &str| fs::read_link(format!("/proc/{of}/ns/{kind}")).unwrap();
         assert_ne!(namespace(&pid.to_string()), namespace("self"));
     }

@@ -65,7 +65,8 @@ fn has_loop_device(folder: &Path) -> bool {
 }
 
 async fn assert_gone(rig: &Rig, run: &str, family: &[Pid]) {
-    assert!(!family.iter().any(|&pid| is_running(pid)));
+    assert!(!family[1..].iter().any(|&pid| is_running(pid)));
+    until(|| !is_running(family[0])).await;
     assert_eq!(cgroups_of(run), [] as [PathBuf; 0]);
     until(|| !has_loop_device(&rig.path(""))).await;
 }
@@ -118,6 +119,21 @@ async fn a_killed_launcher_takes_its_container_along() {
     kill_process(family[0], Signal::KILL).unwrap();
     assert_eq!(started.handle.ended().await, Exit::Signal(9));
     assert_gone(&rig, &job.spec.run, &family).await;
+}
+
+#[actix_rt::test]
+async fn a_killed_spawner_ends_no_container_and_is_replaced() {
+    let rig = Rig::new();
+    let mut started = rig.job(STUBBORN).ready().await;
+    let spawner = parent(parent(pid(&started)));
+    assert_eq!(status(spawner, "Name:").unwrap(), "purser-spawner");
+    kill_process(spawner, Signal::KILL).unwrap();
+    until(|| !is_running(spawner)).await;
+
+    assert_eq!(rig.job("echo next").lines().await, ["next"]);
+    assert!(is_running(pid(&started)));
+    started.handle.kill();
+    assert_eq!(started.handle.ended().await, Exit::Signal(9));
 }
 
 /// Kills a daemon that runs one container, and returns that run and its processes.

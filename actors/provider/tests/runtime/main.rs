@@ -9,9 +9,12 @@ mod guard;
 mod lifetime;
 mod rig;
 mod roots;
+mod users;
 mod volumes;
 
-use purser_provider::runtime::embedded::{ensure_delegated_cgroup, run_launcher_if_asked};
+use purser_provider::runtime::embedded::{
+    ensure_delegated_cgroup, join_subordinate_ids, run_launcher_if_asked,
+};
 
 // The test harness owns `main` and starts threads, so what `purser` does first in `main` is done
 // here by the loader.
@@ -21,6 +24,7 @@ use purser_provider::runtime::embedded::{ensure_delegated_cgroup, run_launcher_i
 static BEFORE_MAIN: extern "C" fn() = {
     extern "C" fn before_main() {
         run_launcher_if_asked();
+        join_subordinate_ids();
         lifetime::run_daemon_if_asked();
         ensure_delegated_cgroup();
     }

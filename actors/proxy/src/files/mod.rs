@@ -96,7 +96,7 @@ impl Files {
 
     pub(crate) fn mount(&self, request: &Bytes, scope: Scope, events: Events) {
         if let Ok(request) = serde_json::from_slice(request) {
-            let (mounter, owner) = (self.mounter.clone(), Owner::of(&self.boot));
+            let (mounter, owner) = (self.mounter.clone(), Owner::in_mounts(&self.boot));
             actix::spawn(mount::mount(request, mounter, owner, scope, events));
         }
     }

@@ -41,16 +41,22 @@ impl Owner {
         Self { uid: Uid::from_raw(boot.user.uid), gid: Gid::from_raw(boot.user.gid) }
     }
 
+    /// The same user, for the attributes of a FUSE mount's files.
+    pub(crate) fn in_mounts(boot: &Boot) -> Self {
+        let outer = |(uid, gid)| Self { uid: Uid::from_raw(uid), gid: Gid::from_raw(gid) };
+        boot.owner_in_mounts.map_or(Self::of(boot), outer)
+    }
+
     pub(crate) fn give(self, file: impl AsFd) -> io::Result<()> {
         Ok(rustix::fs::fchown(file, Some(self.uid), Some(self.gid))?)
     }
 }
 
 enum Identity {
-    /// The program stays root, because the user namespace maps no other user.
+    /// The program stays root, and keeps the groups of the daemon's user.
     Unchanged,
     Switched(Owner, Vec<Gid>),
-    /// The program is the only mapped user, but a nested user namespace shows it other ids.
+    /// The program is root, but a nested user namespace shows it other ids.
     Nested {
         uid_map: String,
         gid_map: String,

@@ -15,7 +15,7 @@ const ALLOWED: &[c_long] = &[
     SYS_faccessat2, SYS_fadvise64, SYS_fallocate, SYS_fchdir, SYS_fchmod, SYS_fchmodat,
     SYS_fchmodat2, SYS_fchown, SYS_fchownat, SYS_fcntl, SYS_fdatasync, SYS_flock, SYS_fstat,
     SYS_fstatfs, SYS_fsync, SYS_ftruncate, SYS_getcwd, SYS_getdents64, SYS_ioctl, SYS_linkat,
-    SYS_lseek, SYS_mkdirat, SYS_mknodat, SYS_newfstatat, SYS_openat, SYS_openat2, SYS_pipe2,
+    SYS_lseek, SYS_mkdirat, SYS_mknodat, SYS_newfstatat, SYS_openat, SYS_pipe2,
     SYS_pread64, SYS_preadv, SYS_preadv2, SYS_pwrite64, SYS_pwritev, SYS_pwritev2, SYS_read,
     SYS_readahead, SYS_readlinkat, SYS_readv, SYS_renameat2, SYS_sendfile, SYS_splice, SYS_statfs,
     SYS_statx, SYS_symlinkat, SYS_sync, SYS_syncfs, SYS_tee, SYS_truncate, SYS_umask, SYS_unlinkat,
@@ -104,8 +104,8 @@ const PERSONALITIES: [c_int; 3] = [0, 8, -1];
 /// Three filters, to be applied in this order, since the later one's error wins.
 ///
 /// The first answers ENOSYS to all that is not listed, so that libraries fall back from newer calls
-/// such as `clone3`, whose flags no filter can read. That includes x32 calls. The second answers
-/// EPERM, and the third EINVAL. Both kill a process that makes a call of another architecture.
+/// such as `clone3` and `openat2`, whose flags no filter can read. That includes x32 calls. The second
+/// answers EPERM, and the third EINVAL. Both kill a process that makes a call of another architecture.
 pub(super) fn filters() -> Result<[BpfProgram; 3], BackendError> {
     let always = |call: &c_long| (*call, Vec::new());
     let mut forbidden: BTreeMap<_, _> = FORBIDDEN.iter().map(always).collect();

@@ -47,10 +47,12 @@ pub struct Boot {
     /// The image's `WORKDIR`.
     pub workdir: Option<String>,
     pub user: User,
-    /// The container's user namespace maps only root. Another user then needs a nested one.
+    /// The program runs as the proxy's own user. A nested user namespace shows it any other ids.
     pub only_root_is_mapped: bool,
     /// The container is to get FUSE mounts, so the proxy inherits [`MOUNTER_FD`].
     pub has_mounts: bool,
+    /// The program's user and group as FUSE numbers them, which is outside a root daemon's container.
+    pub owner_in_mounts: Option<(u32, u32)>,
     /// How many of [`RESET_FDS`] the proxy inherits.
     pub reset_sockets: usize,
     /// The folders of rotating secrets that lie in writable volumes. The proxy mounts over each.

@@ -35,9 +35,12 @@ pub struct Sandbox {
     pub brokered: Vec<String>,
     /// `NAME`, `UID`, or either with `:GROUP`, in place of the image's user.
     pub user: Option<String>,
-    /// On the host, `user` is root with no capabilities, so root's files in its volumes are its own.
+    /// `user` is the container's root with no capabilities, so root's files in volumes are its own.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub user_owns_roots_files: bool,
+    /// It gets no ids of its own, so its root is the user that runs the provider.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub shares_host_ids: bool,
     /// The home folder, in place of the image's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub home: Option<ContainerPath>,

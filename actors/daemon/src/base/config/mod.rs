@@ -135,8 +135,10 @@ pub struct ContainerConfig {
     pub entry: Entry,
     /// Replaces the image's user.
     pub user: Option<String>,
-    /// On the host, `user` is root with no capabilities.
+    /// `user` is the container's root with no capabilities.
     pub user_owns_roots_files: bool,
+    /// Whether it gets ids of its own on the host.
+    pub user_namespace: bool,
     /// As written. The daemon adds an agent's `/workspace`.
     pub volumes: Vec<Volume>,
     pub network: Network,

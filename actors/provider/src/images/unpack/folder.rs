@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufWriter, Read};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -13,6 +13,7 @@ use rustix::io::Errno;
 
 use crate::images::limits::Budget;
 use crate::images::readers::BUFFER;
+use crate::noted_owner;
 
 const OPEN_FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
@@ -96,13 +97,13 @@ impl Folder {
     /// Overlayfs shows a folder's mode and owner from the highest layer that has it. So one that a
     /// layer merely passes through must repeat those from below.
     pub(super) fn inherit_attributes(&self) -> io::Result<()> {
-        let lower = self.below.first().map(fs::symlink_metadata).transpose()?;
-        self.set(lower.map_or(Attributes::OF_A_NEW_FOLDER, |lower| Attributes {
-            mode: lower.mode(),
-            uid: lower.uid(),
-            gid: lower.gid(),
-            modified: lower.mtime(),
-        }))
+        let Some(path) = self.below.first() else { return self.set(Attributes::OF_A_NEW_FOLDER) };
+        let lower = fs::symlink_metadata(path)?;
+        let (uid, gid) = match is_root() {
+            true => (lower.uid(), lower.gid()),
+            false => noted_owner::read(path).unwrap_or_default(),
+        };
+        self.set(Attributes { mode: lower.mode(), uid, gid, modified: lower.mtime() })
     }
 
     /// Without root, folders keep the owner's permissions, so that they can be filled and deleted.
@@ -151,7 +152,7 @@ impl Folder {
         // A new inode, since the old one may be linked to a lower layer's.
         self.remove(name)?;
         let new = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file = File::from(sys::openat(&self.own, name, new, Mode::RUSR)?);
+        let file = File::from(sys::openat(&self.own, name, new, Mode::RUSR | Mode::WUSR)?);
         let mut file = BufWriter::with_capacity(BUFFER, file);
         io::copy(content, &mut file)?;
         file.into_inner()?;
@@ -245,6 +246,9 @@ fn apply(
     if is_root() {
         let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
         sys::chownat(&folder, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
+    } else {
+        let folder = PathBuf::from(format!("/proc/self/fd/{}", folder.as_fd().as_raw_fd()));
+        noted_owner::write(&folder.join(name), (uid, gid));
     }
     if has_mode {
         sys::chmodat(&folder, name, Mode::from_raw_mode(mode & 0o7777), AtFlags::empty())?;

@@ -14,10 +14,21 @@ pub enum Error {
     Io { action: String, cause: io::Error },
     #[error(
         "cannot make a user namespace: {0}; allow them for ordinary users (the sysctls \
-         user.max_user_namespaces and kernel.unprivileged_userns_clone, or on Ubuntu an AppArmor \
-         profile that gives purser `userns`), or run Purser as root"
+         user.max_user_namespaces and kernel.unprivileged_userns_clone, or on Ubuntu the AppArmor \
+         profile that `purser doctor` prints), or run Purser as root"
     )]
     NoUserNamespace(io::Error),
+    #[error(
+        "{path:?} is on a file system that cannot be id-mapped ({cause}), so the container's users \
+         could not use its files; move it to one such as ext4, XFS or Btrfs, or set \
+         `user_namespace = false`, which makes the container's root the host's root"
+    )]
+    Unmappable { path: PathBuf, cause: io::Error },
+    #[error(
+        "the container's user namespace lacks the user {0}; set `user` to that, or set \
+         `user_namespace = false`"
+    )]
+    UnmappedUser(String),
     #[error(
         "the `{0}` ceiling cannot be enforced, since Purser has no cgroup of its own with that \
          controller; run it in a systemd unit with `Delegate=yes`, or under `systemd-run --user \

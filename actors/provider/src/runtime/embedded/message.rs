@@ -11,11 +11,12 @@ use purser_wire::payload::run::Exit;
 use serde::{Deserialize, Serialize};
 
 use super::cgroup::Cgroup;
+use super::launcher::HostIds;
 use super::layout::Layout;
 use crate::runtime::ContainerSpec;
 
-/// The `argv[0]` that makes this binary a launcher.
-pub(super) const LAUNCHER: &str = "purser-launcher";
+/// The `argv[0]` that makes this binary the process that forks launchers.
+pub(super) const SPAWNER: &str = "purser-launcher";
 
 /// Everything that a launcher needs to run one container.
 #[derive(Debug, Serialize, Deserialize)]
@@ -25,6 +26,7 @@ pub(super) struct LaunchRequest {
     pub(super) guarded: Guarded,
     pub(super) cgroup: Cgroup,
     pub(super) loop_devices: bool,
+    pub(super) host_ids: HostIds,
 }
 
 /// Purser's own files on the host, as absolute paths with their links unresolved.

@@ -5,23 +5,27 @@
 //!    └───────────────────────── link ─────────────────────────┘
 //! ```
 //!
-//! libcontainer forks, which is sound only with one thread. So each container has a launcher: this
-//! same binary, run again. It builds the container in its own namespaces, so every mount and the
-//! disk are released when it exits. It kills the container when the daemon closes their socket.
+//! libcontainer forks, which is sound only with one thread. So each container has a launcher,
+//! which the *spawner* forks: this same binary, run again. The launcher builds the container in its
+//! own namespaces, so every mount and the disk are released when it exits. It kills the container
+//! when the daemon closes their socket.
 
 mod cgroup;
+mod descriptors;
 mod error;
 mod launcher;
 mod layout;
 mod message;
 mod quota;
 mod sockets;
+mod spawner;
 mod volumes;
 mod watch;
 
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{self, PathBuf};
+use std::rc::Rc;
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
@@ -34,9 +38,11 @@ use self::cgroup::Cgroups;
 pub use self::cgroup::ensure_delegated_cgroup;
 use self::error::Doing;
 pub use self::error::Error;
-pub use self::launcher::run_launcher_if_asked;
+use self::launcher::HostIds;
+pub use self::launcher::{join_subordinate_ids, run_launcher_if_asked};
 use self::layout::Layout;
 use self::message::{Guarded, LaunchRequest};
+use self::spawner::Spawner;
 use super::{ContainerSpec, Runtime, Started};
 
 /// Each container costs the daemon eight descriptors, and the usual soft limit is 1,024.
@@ -60,6 +66,8 @@ pub struct Embedded {
     guarded: Guarded,
     cgroups: Cgroups,
     loop_devices: bool,
+    host_ids: HostIds,
+    spawner: Rc<Spawner>,
 }
 
 impl Embedded {
@@ -79,7 +87,13 @@ impl Embedded {
         raise_open_files().doing("raise the limit on open files")?;
 
         let loop_devices = geteuid().is_root() && launcher::has_loop_devices();
-        Ok(Self { layout, guarded, cgroups, loop_devices })
+        let host_ids = HostIds::probe(&layout);
+        Ok(Self { layout, guarded, cgroups, loop_devices, host_ids, spawner: Rc::default() })
+    }
+
+    /// Why containers do not get a full range of ids on this host, if they do not.
+    pub fn lack_of_ids(&self) -> Option<String> {
+        self.host_ids.shortfall()
     }
 
     /// The ceilings that cannot be enforced on this host.
@@ -108,12 +122,13 @@ impl Runtime for Embedded {
     }
 
     fn start(&self, spec: ContainerSpec) -> LocalBoxFuture<'static, Result<Started, Failure>> {
-        let unenforced = self.unenforced();
+        let (unenforced, spawner) = (self.unenforced(), self.spawner.clone());
         let request = LaunchRequest {
             cgroup: self.cgroups.of_run(&spec.run),
             layout: self.layout.clone(),
             guarded: self.guarded.clone(),
             loop_devices: self.loop_devices,
+            host_ids: self.host_ids.clone(),
             spec,
         };
         async move {
@@ -121,7 +136,7 @@ impl Runtime for Embedded {
             if let Some(&ceiling) = unenforced.iter().find(|ceiling| required.contains(ceiling)) {
                 return Err(Error::Unenforceable(ceiling).into());
             }
-            watch::launch(request, unenforced).await
+            watch::launch(&spawner, request, unenforced).await
         }
         .boxed_local()
     }

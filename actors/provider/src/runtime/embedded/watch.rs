@@ -1,10 +1,7 @@
 //! The daemon's side of a launcher.
 
 use std::future::pending;
-use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream as StdUnixStream;
-use std::process::Stdio;
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
@@ -16,18 +13,18 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
-use tokio::net::UnixStream;
+use tokio::net::unix::pipe::Receiver;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
-use tokio::process::{Child, ChildStderr, Command};
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tracing::{Instrument, warn, warn_span};
 
 use super::cgroup::Cgroup;
 use super::error::{Doing, Error};
-use super::message::{self, LAUNCHER, LaunchRequest, Report};
+use super::message::{self, LaunchRequest, Report};
 use super::quota::Quota;
 use super::sockets;
+use super::spawner::{Spawned, Spawner};
 use crate::runtime::{Handle, Sockets, Started};
 
 /// How much of the end of the proxy's standard error is kept.
@@ -37,11 +34,13 @@ const KILLED: Exit = Exit::Signal(Signal::KILL.as_raw());
 
 /// Starts a launcher and waits until its container runs.
 pub(super) async fn launch(
+    spawner: &Spawner,
     request: LaunchRequest,
     unenforced: Vec<Ceiling>,
 ) -> Result<Started, Failure> {
     let line = message::line(&request).doing("describe the container")?;
-    let (launcher, control, link) = spawn().doing("start the container's launcher")?;
+    let Spawned { control, link, stderr } =
+        spawner.spawn().await.doing("start the container's launcher")?;
     let (reports, mut control) = control.into_split();
     let (started, has_started) = oneshot::channel();
     let reports = BufReader::with_capacity(256, reports).lines();
@@ -49,7 +48,7 @@ pub(super) async fn launch(
     let name = request.spec.sandbox.name;
     let span = warn_span!("launcher", actor = "container", run = request.spec.run, name);
     let watcher =
-        tokio::spawn(watch(launcher, reports, request.cgroup, quota, started).instrument(span));
+        tokio::spawn(watch(stderr, reports, request.cgroup, quota, started).instrument(span));
 
     // A write fails only if the launcher has died, which the watcher reports with the reason.
     let _ = control.write_all(&line).await;
@@ -60,28 +59,6 @@ pub(super) async fn launch(
     let handle = Box::new(Running { control: Some(control), watcher: Some(watcher), sockets });
     let link = Link::socket(link).doing("open the container's link")?;
     Ok(Started { link, pid: Some(pid), unenforced, handle })
-}
-
-/// A launcher, with our ends of its control socket and of the proxy's link.
-fn spawn() -> io::Result<(Child, UnixStream, UnixStream)> {
-    let (control, their_control) = socket_pair()?;
-    let (link, their_link) = socket_pair()?;
-    // This path still leads to the running binary after an upgrade has replaced the file.
-    let launcher = Command::new("/proc/self/exe")
-        .arg0(LAUNCHER)
-        .env_clear()
-        .process_group(0)
-        .stdin(their_control)
-        .stdout(their_link)
-        .stderr(Stdio::piped())
-        .spawn()?;
-    Ok((launcher, control, link))
-}
-
-fn socket_pair() -> io::Result<(UnixStream, OwnedFd)> {
-    let (ours, theirs) = StdUnixStream::pair()?;
-    ours.set_nonblocking(true)?;
-    Ok((UnixStream::from_std(ours)?, theirs.into()))
 }
 
 struct Running {
@@ -113,16 +90,16 @@ impl Handle for Running {
 /// Waits for a launcher to end, and cleans up if it dies. It is a task of its own, so that it runs
 /// even if the caller is gone.
 async fn watch(
-    mut launcher: Child,
+    stderr: Receiver,
     mut reports: Lines<BufReader<OwnedReadHalf>>,
     cgroup: Cgroup,
     quota: Option<Quota>,
     started: oneshot::Sender<Result<u32, Failure>>,
 ) -> Exit {
-    let output = tokio::spawn(tail(launcher.stderr.take()));
+    let output = tokio::spawn(tail(stderr));
     let mut next = async || serde_json::from_str(&reports.next_line().await.ok()??).ok();
-    let finish = async || {
-        if !launcher.wait().await.is_ok_and(|status| status.success()) {
+    let finish = async |has_reported: bool| {
+        if !has_reported {
             let _ = spawn_blocking(move || cgroup.destroy()).await;
         }
         output.await.unwrap_or_default()
@@ -130,7 +107,7 @@ async fn watch(
 
     let first = next().await;
     let Some(Report::Started { pid, keeps_home, warnings }) = first else {
-        let output = finish().await;
+        let output = finish(first.is_some()).await;
         let _ = started.send(Err(match first {
             Some(Report::Failed(failure)) => failure,
             _ if output.is_empty() => Error::LauncherDied("it was killed".into()).into(),
@@ -165,7 +142,7 @@ async fn watch(
             KILLED
         }
     };
-    let output = finish().await;
+    let output = finish(last.is_some()).await;
     if exit != Exit::Status(0) && !output.is_empty() {
         warn!(?output, "the proxy {exit}");
     }
@@ -178,8 +155,7 @@ fn kill_and_wait(init: &OwnedFd) -> rustix::io::Result<()> {
     retry_on_intr(|| poll(&mut [PollFd::new(init, PollFlags::IN)], None)).map(drop)
 }
 
-async fn tail(stderr: Option<ChildStderr>) -> String {
-    let Some(mut stderr) = stderr else { return String::new() };
+async fn tail(mut stderr: Receiver) -> String {
     let mut tail = Vec::new();
     while let Ok(1..) = stderr.read_buf(&mut tail).await {
         tail.drain(..tail.len().saturating_sub(TAIL));

@@ -50,6 +50,7 @@ pub(in crate::files) fn mount(
     let volume = fs::open(path.to_path_buf(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     let mut made = mounter.mount(&Mount { path: path.clone(), kind: FileKind::Directory })?;
     let memory = made.memory.take().context("the runtime sent no tmpfs")?;
+    let shown_owner = Owner::in_mounts(boot);
     let (owner, top) = (Owner::of(boot), ROOT_ID.to_string());
     fs::mkdirat(&memory, &top, Mode::RWXU)?;
     let top = fs::openat(&memory, top, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
@@ -73,7 +74,7 @@ pub(in crate::files) fn mount(
     };
     let worker = thread::Builder::new().name("split".into()).spawn(work);
     worker
-        .and_then(|_| serve_locally(made, jobs.clone(), owner))
+        .and_then(|_| serve_locally(made, jobs.clone(), shown_owner))
         .context("no thread starts; raise `pids`")?;
     Ok((volume, top.into(), jobs))
 }

@@ -1,9 +1,10 @@
 //! The part that libcontainer does: namespaces, `/proc`, devices, the new root and capabilities.
 
 use std::collections::HashMap;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::rc::Rc;
 use std::{fs, io, iter};
 
 use libcontainer::container::Container;
@@ -17,12 +18,18 @@ use purser_wire::payload::boot::{BOOT_VARIABLE, Boot, LINK_FD, MOUNTER_FD, RESET
 use rustix::process::{
     DumpableBehavior, Pid, Signal, set_dumpable_behavior, set_parent_process_death_signal,
 };
+use rustix::thread::{
+    CapabilitySet, capabilities, remove_capability_from_bounding_set, set_capabilities,
+};
 use serde_json::{Value, json};
 
-use super::init::Init;
+use super::ids::Ids;
+use super::init::Child;
 use super::root::ROOT;
-use super::{stage, sys};
+use super::tree::Owner;
+use super::{namespace, set_id, stage, sys};
 use crate::runtime::CAPABILITIES;
+use crate::runtime::embedded::descriptors;
 use crate::runtime::embedded::error::{Doing, Error};
 
 /// Where the container has the proxy's binary, read-only.
@@ -34,25 +41,30 @@ const LONGEST_BOOT: usize = (128 << 10) - 64;
 /// Masked besides the OCI defaults: each leaks the host's secrets or activity.
 const ALSO_MASKED: [&str; 2] = ["/proc/interrupts", "/sys/devices/virtual/powercap"];
 
-/// Creates the container on the stage. Its PID 1 waits for [`Container::start`].
+/// Creates the container on the stage. Its PID 1 waits for [`Container::start`]. With
+/// `chmods`, it installs the filter of [`set_id`], and sends one byte there with any listener.
 pub(super) fn create(
     boot: &Boot,
     hostname: String,
     link: OwnedFd,
     mounter: Option<OwnedFd>,
     resets: Vec<OwnedFd>,
-) -> Result<(Container, Init), Error> {
+    chmods: Option<OwnedFd>,
+    ids: &Ids,
+) -> Result<(Container, Child), Error> {
     let action = "describe the container";
     let proxy = Proxy {
         boot: serde_json::to_string(boot).doing(action)?,
         link: link.as_raw_fd(),
         mounter: mounter.as_ref().map(AsRawFd::as_raw_fd),
         resets: resets.iter().map(AsRawFd::as_raw_fd).collect(),
+        chmods: chmods.map(Rc::new),
+        users: ids.namespace().map(OwnedFd::try_clone).transpose().doing(action)?.map(Rc::new),
     };
     if proxy.boot.len() > LONGEST_BOOT {
         return Err(Error::BootTooLarge);
     }
-    fs::write("/config.json", oci_spec(hostname, boot.only_root_is_mapped).to_string())
+    fs::write("/config.json", oci_spec(hostname, boot.only_root_is_mapped, ids.root()).to_string())
         .doing(action)?;
 
     let (container, _) = ContainerBuilder::new("container".into(), SyscallType::default())
@@ -62,7 +74,7 @@ pub(super) fn create(
         .map_err(|error| failed(&error))?;
     let pid = container.pid().and_then(|pid| Pid::from_raw(pid.as_raw()));
     let pid = pid.ok_or_else(|| Error::Container("it has no process".into()))?;
-    Ok((container, Init::adopt(pid).doing("watch the container")?))
+    Ok((container, Child::adopt(pid).doing("watch the container")?))
 }
 
 /// libcontainer's errors name their cause only through their sources.
@@ -71,8 +83,8 @@ pub(super) fn failed(error: &dyn std::error::Error) -> Error {
     Error::Container(causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
 }
 
-/// The network namespace, and the user namespace if there is one, are the launcher's.
-fn oci_spec(hostname: String, rootless: bool) -> Value {
+/// The network namespace is the launcher's, and so is an ordinary user's user namespace.
+fn oci_spec(hostname: String, rootless: bool, root: Owner) -> Value {
     // The proxy needs it to map root into the nested user namespace of an image's own user.
     let nesting = rootless.then_some("SETFCAP");
     let kept: Vec<_> =
@@ -91,7 +103,7 @@ fn oci_spec(hostname: String, rootless: bool) -> Value {
             "cwd": "/",
             // Without a HOME, libcontainer looks one up with the image's libraries.
             "env": ["HOME=/"],
-            "user": { "uid": 0, "gid": 0 },
+            "user": { "uid": root.uid.as_raw(), "gid": root.gid.as_raw() },
             "noNewPrivileges": true,
             "capabilities": {
                 "bounding": kept,
@@ -124,16 +136,39 @@ struct Proxy {
     link: RawFd,
     mounter: Option<RawFd>,
     resets: Vec<RawFd>,
+    chmods: Option<Rc<OwnedFd>>,
+    users: Option<Rc<OwnedFd>>,
+}
+
+impl Proxy {
+    fn prepare(&self) -> io::Result<()> {
+        self.users.as_deref().map(enter_user_namespace).transpose()?;
+        if let Some(launcher) = &self.chmods {
+            let listener = set_id::install()?;
+            descriptors::send(launcher, &[0], listener.as_ref().map(AsFd::as_fd).as_slice())?;
+        }
+        // To make its mounts the launcher must enter it, which only the host's root may do to an
+        // undumpable process. It is alone in its container until it has become the proxy.
+        self.mounter.map(|_| set_dumpable_behavior(DumpableBehavior::Dumpable)).transpose()?;
+        Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+    }
+}
+
+/// PID 1 enters it last, as its owner. So the container's other namespaces belong to the host, and
+/// no capability in the container applies to them.
+fn enter_user_namespace(users: &OwnedFd) -> io::Result<()> {
+    let kept = capabilities(None)?;
+    namespace::enter(users)?;
+    let gained = capabilities(None)?.permitted.difference(kept.permitted);
+    let all = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
+    all.filter(|it| gained.contains(*it)).try_for_each(remove_capability_from_bounding_set)?;
+    Ok(set_capabilities(None, kept)?)
 }
 
 impl Executor for Proxy {
     /// The first hook after the change of credentials, which would clear the death signal.
     fn validate(&self, _: &Spec) -> Result<(), ExecutorValidationError> {
-        // To make its mounts the launcher must enter it, which only the host's root may do to an
-        // undumpable process. It is alone in its container until it has become the proxy.
-        self.mounter
-            .map_or(Ok(()), |_| set_dumpable_behavior(DumpableBehavior::Dumpable))
-            .and_then(|()| set_parent_process_death_signal(Some(Signal::KILL)))
+        self.prepare()
             .map_err(|error| ExecutorValidationError::ArgValidationError(error.to_string()))
     }
 

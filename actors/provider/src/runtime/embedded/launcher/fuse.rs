@@ -5,8 +5,7 @@
 //! The launcher keeps no copy of a device: the proxy's death must end the mount's requests.
 
 use std::fs::File;
-use std::io::{self, IoSlice};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 
@@ -19,25 +18,23 @@ use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_flag,
     fsconfig_set_string, fsmount, fsopen,
 };
-use rustix::net::{
-    AddressFamily, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags,
-    SocketType, recv, sendmsg, socketpair,
-};
+use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, recv, socketpair};
 use rustix::thread::{
     LinkNameSpaceType, ThreadNameSpaceType, move_into_link_name_space, move_into_thread_name_spaces,
 };
 
-use super::init::Init;
+use super::init::Child;
 use super::tree::{self, Owner, Tree};
 use super::{mounts, sys};
 use crate::runtime::ContainerSpec;
+use crate::runtime::embedded::descriptors;
 use crate::runtime::embedded::error::{Doing, Error};
 
-/// The launcher's end of the socket for requests, and the proxy's.
+/// The launcher's end of a socket, and that of the container's PID 1.
 pub(super) fn sockets() -> Result<(OwnedFd, OwnedFd), Error> {
     socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
         .and_then(|(ours, theirs)| Ok((ours, fcntl_dupfd_cloexec(theirs, sys::FIRST_PRIVATE_FD)?)))
-        .doing("make a socket for the container's mounts")
+        .doing("make a socket for the container")
 }
 
 /// The mounts that are yet to be made.
@@ -60,7 +57,7 @@ impl Mounter {
     /// `init` has its root, and has not started yet.
     pub(super) fn prepare(
         requests: OwnedFd,
-        init: &Init,
+        init: &Child,
         spec: &ContainerSpec,
         split_folders: &[ContainerPath],
         owner: Owner,
@@ -93,46 +90,30 @@ impl Mounter {
         Ok(Self { requests, pending })
     }
 
-    /// Makes each mount when the proxy asks for it. `wait` returns `true` once the socket that it is
-    /// given can be read, and `false` if the container is to end instead.
-    pub(super) fn serve(
-        mut self,
-        init: &Init,
-        wait: impl Fn(BorrowedFd) -> io::Result<bool>,
-    ) -> io::Result<()> {
+    /// Makes the mount that the proxy has asked for. `None` once it can ask for no other.
+    pub(super) fn serve_one(mut self, init: &Child) -> Option<Self> {
         let mut request = vec![0; 64 << 10];
-        while !self.pending.is_empty() && wait(self.requests.as_fd())? {
-            let received = recv(&self.requests, &mut request[..], RecvFlags::DONTWAIT);
-            let wanted =
-                received.ok().and_then(|(n, _)| serde_json::from_slice(&request[..n]).ok());
-            // The proxy is not trusted: any request but one for a pending mount closes the socket.
-            let is_wanted = |pending: &Pending| wanted.as_ref() == Some(&pending.mount);
-            let Some(at) = self.pending.iter().position(is_wanted) else { break };
-            let pending = self.pending.remove(at);
-            let mounted =
-                pending.make(init).map(|()| init.pid()).map_err(|error| error.to_string());
-            if self.answer(&mounted, &pending).is_err() {
-                break;
-            }
-        }
-        Ok(())
+        let (length, _) = recv(&self.requests, &mut request[..], RecvFlags::DONTWAIT).ok()?;
+        // The proxy is not trusted: any request but one for a pending mount closes the socket.
+        let wanted: Mount = serde_json::from_slice(&request[..length]).ok()?;
+        let made = self.pending.remove(self.pending.iter().position(|it| it.mount == wanted)?);
+        let mounted: Mounted = made.make(init).map(|()| init.pid()).map_err(|it| it.to_string());
+        let carried = [Some(made.device.as_fd()), made.memory.as_ref().map(AsFd::as_fd)];
+        let carried = Vec::from_iter(carried.into_iter().flatten().filter(|_| mounted.is_ok()));
+        descriptors::send(&self.requests, &json(&mounted), &carried).ok()?;
+        (!self.pending.is_empty()).then_some(self)
     }
+}
 
-    fn answer(&self, mounted: &Mounted, made: &Pending) -> rustix::io::Result<usize> {
-        let mut descriptors = vec![made.device.as_fd()];
-        descriptors.extend(made.memory.as_ref().map(AsFd::as_fd));
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-        let mut carried = SendAncillaryBuffer::new(&mut space);
-        if mounted.is_ok() {
-            carried.push(SendAncillaryMessage::ScmRights(&descriptors));
-        }
-        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        sendmsg(&self.requests, &[IoSlice::new(&json(mounted))], &mut carried, flags)
+impl AsFd for Mounter {
+    /// It can be read when the proxy has asked.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.requests.as_fd()
     }
 }
 
 impl Pending {
-    fn make(&self, init: &Init) -> io::Result<()> {
+    fn make(&self, init: &Child) -> io::Result<()> {
         let context = fsopen("fuse", FsOpenFlags::FSOPEN_CLOEXEC)?;
         let options = [
             ("source", "purser".to_owned()),
@@ -164,7 +145,7 @@ fn file_type(mount: &Mount) -> FileType {
 }
 
 /// Runs `work` in the container's mount namespace.
-fn inside<T>(init: &Init, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+fn inside<T>(init: &Child, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     let home = File::open("/proc/self/ns/mnt")?;
     move_into_thread_name_spaces(init.as_fd(), ThreadNameSpaceType::MOUNT)?;
     let result = work();

@@ -20,6 +20,7 @@ use sha2::{Digest, Sha256};
 
 use super::copy::MAX_DEPTH;
 use super::host_layer::SYSTEM_FOLDERS;
+use super::ids::Ids;
 use super::mounts::attach_volume;
 use super::tree::{self, Owner, Tree, path_of};
 use crate::runtime::embedded::error::{Doing, Error};
@@ -45,6 +46,7 @@ pub(super) fn mount<'a>(
     boot: &Boot,
     later: impl Iterator<Item = &'a ContainerPath>,
     owner: Owner,
+    ids: &Ids,
 ) -> Result<Option<PathBuf>, Error> {
     let named = Path::new(boot.variable("HOME").unwrap_or("/"));
     let folder = tree.make_folder(named, owner).ok();
@@ -66,13 +68,13 @@ pub(super) fn mount<'a>(
     }
     Quota::of(launch).map(Quota::check).transpose()?;
     let volume = launch.layout.volumes().join(&launch.spec.identity).join(name);
-    attach(&volume, &folder, owner).doing(action)?;
+    attach(&volume, &folder, owner, ids).doing(action)?;
     Ok(Some(place))
 }
 
-fn attach(volume: &Path, folder: &OwnedFd, owner: Owner) -> io::Result<()> {
-    private_folder(volume)?;
-    let volume = tree::clone_mount(File::open(volume)?)?;
+fn attach(volume: &Path, folder: &OwnedFd, owner: Owner, ids: &Ids) -> io::Result<()> {
+    ids.as_host(|| private_folder(volume))?;
+    let volume = ids.mount_of(volume)?;
     if fstat(&volume)?.st_uid != owner.uid.as_raw() {
         give_all(&volume, owner, MAX_DEPTH)?;
     }

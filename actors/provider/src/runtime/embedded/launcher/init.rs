@@ -1,60 +1,108 @@
-//! The container's PID 1, as its parent sees it.
+//! A running container, as its launcher sees it.
 
 use std::fs;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::process::exit;
 
 use purser_wire::payload::run::Exit;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
 };
 
 use super::fuse::Mounter;
+use super::ids::Ids;
+use super::{set_id, sys};
 use crate::runtime::embedded::cgroup::OpenCgroup;
 
 /// Dropping it kills the container, and waits until every process is gone.
-pub(super) struct Init {
+pub(super) struct Running {
+    pub(super) init: Child,
+    pub(super) mounter: Option<Mounter>,
+    /// The listener of the filter in [`set_id`].
+    pub(super) chmods: Option<OwnedFd>,
+    pub(super) ids: Ids,
+}
+
+impl Running {
+    /// Waits until it ends, or kills it when the daemon closes the control socket.
+    pub(super) fn supervise(
+        mut self,
+        mut control: &UnixStream,
+        cgroup: &OpenCgroup,
+    ) -> io::Result<Exit> {
+        let mut _chmod_server = None;
+        let is_wanted = control.read_exact(&mut [0]).is_ok();
+        sys::trim_heap();
+        while is_wanted && !self.has_to_end(control)? {
+            self.mounter = match self.mounter.take() {
+                Some(mounter) if !events(&mounter).is_empty() => mounter.serve_one(&self.init),
+                idle => idle,
+            };
+            if let Some(listener) = self.chmods.take_if(|it| !events(it).is_empty())
+                && events(&listener).contains(PollFlags::IN)
+            {
+                _chmod_server = self.serve_chmods(listener, cgroup).ok();
+            }
+        }
+        // An exiting process has an empty `cmdline` before its link closes. That tells a proxy
+        // that died first from one that we kill now.
+        let command = fs::read(format!("/proc/{}/cmdline", self.init.pid())).unwrap_or_default();
+        let ended_by_itself = command.is_empty();
+
+        let exit = self.init.kill_and_reap()?;
+        let was_killed = exit == Exit::Signal(Signal::KILL.as_raw());
+        let out_of_memory = was_killed && ended_by_itself && cgroup.ran_out_of_memory();
+        Ok(if out_of_memory { Exit::OutOfMemory } else { exit })
+    }
+
+    /// Waits until there is something to do, and says whether that is the container's end.
+    fn has_to_end(&self, control: &UnixStream) -> io::Result<bool> {
+        let requests =
+            self.mounter.iter().map(AsFd::as_fd).chain(self.chmods.iter().map(AsFd::as_fd));
+        let watched = [control.as_fd(), self.init.as_fd()].into_iter().chain(requests);
+        let mut watched =
+            Vec::from_iter(watched.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)));
+        retry_on_intr(|| poll(&mut watched, None))?;
+        Ok(watched[..2].iter().any(|end| !end.revents().is_empty()))
+    }
+
+    /// Few containers ever make such a call, so its server starts at the first.
+    fn serve_chmods(&mut self, listener: OwnedFd, cgroup: &OpenCgroup) -> io::Result<Child> {
+        if let Some(server) = sys::fork()? {
+            return Child::adopt(server);
+        }
+        self.mounter = None;
+        if cgroup.enter().is_ok() {
+            let _ = set_id::serve(listener, &self.init, self.ids.namespace());
+        }
+        exit(1)
+    }
+}
+
+/// What has happened to it, without waiting.
+fn events(file: impl AsFd) -> PollFlags {
+    let mut watched = [PollFd::new(&file, PollFlags::IN)];
+    let _ = poll(&mut watched, Some(&Timespec::default()));
+    watched[0].revents()
+}
+
+/// A child of the launcher. Dropping it kills the child, and waits until it is gone.
+pub(super) struct Child {
     pid: Pid,
     process: OwnedFd,
 }
 
-impl Init {
+impl Child {
     pub(super) fn adopt(pid: Pid) -> io::Result<Self> {
         Ok(Self { pid, process: pidfd_open(pid, PidfdFlags::empty())? })
     }
 
     pub(super) fn pid(&self) -> u32 {
         self.pid.as_raw_nonzero().get().cast_unsigned()
-    }
-
-    /// Waits until it ends, or kills it when the daemon closes the control socket.
-    pub(super) fn supervise(
-        self,
-        mut control: &UnixStream,
-        mounter: Option<Mounter>,
-        cgroup: &OpenCgroup,
-    ) -> io::Result<Exit> {
-        if control.read_exact(&mut [0]).is_ok() {
-            let ends = [control.as_fd(), self.process.as_fd()];
-            if let Some(mounter) = mounter {
-                mounter.serve(&self, |requests| {
-                    Ok(first_ready(&[ends[0], ends[1], requests])? == 2)
-                })?;
-            }
-            first_ready(&ends)?;
-        }
-        // An exiting process has an empty `cmdline` before its link closes. That tells a proxy
-        // that died first from one that we kill now.
-        let command = fs::read(format!("/proc/{}/cmdline", self.pid())).unwrap_or_default();
-        let ended_by_itself = command.is_empty();
-
-        let exit = self.kill_and_reap()?;
-        let was_killed = exit == Exit::Signal(Signal::KILL.as_raw());
-        let out_of_memory = was_killed && ended_by_itself && cgroup.ran_out_of_memory();
-        Ok(if out_of_memory { Exit::OutOfMemory } else { exit })
     }
 
     /// The kernel ends the namespace's other processes before it lets PID 1 be reaped.
@@ -71,20 +119,13 @@ impl Init {
     }
 }
 
-impl AsFd for Init {
+impl AsFd for Child {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.process.as_fd()
     }
 }
 
-/// Waits until one can be read, and returns the index of the first that can.
-fn first_ready(watched: &[BorrowedFd]) -> io::Result<usize> {
-    let mut watched = Vec::from_iter(watched.iter().map(|fd| PollFd::new(fd, PollFlags::IN)));
-    retry_on_intr(|| poll(&mut watched, None))?;
-    Ok(watched.iter().take_while(|fd| fd.revents().is_empty()).count())
-}
-
-impl Drop for Init {
+impl Drop for Child {
     fn drop(&mut self) {
         // This fails, harmlessly, once it has been reaped.
         let _ = self.kill_and_reap();

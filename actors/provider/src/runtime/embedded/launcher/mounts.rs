@@ -18,6 +18,7 @@ use rustix::io::Errno;
 use super::copy::copy_folder;
 use super::guard::Guard;
 use super::host_layer::{BROWSER_FOLDERS, SYSTEM_FOLDERS};
+use super::ids::Ids;
 use super::source::Source;
 use super::tree::{self, Owner, Tree};
 use super::{root, sys};
@@ -28,7 +29,9 @@ use crate::runtime::embedded::message::LaunchRequest;
 /// All that is to be mounted into one container, parents first.
 pub(super) struct Mounts<'a> {
     launch: &'a LaunchRequest,
+    ids: &'a Ids,
     mounts: Vec<(ContainerPath, Mount)>,
+    warnings: Vec<String>,
 }
 
 enum Mount {
@@ -54,18 +57,27 @@ type Attached = (ContainerPath, OwnedFd, bool);
 impl<'a> Mounts<'a> {
     /// Checks and opens the host's paths. Call it before the stage is mounted, or a volume that
     /// holds the state folder would include the stage.
-    pub(super) fn open(launch: &'a LaunchRequest, rootless: bool) -> Result<Self, Error> {
+    pub(super) fn open(
+        launch: &'a LaunchRequest,
+        rootless: bool,
+        ids: &'a Ids,
+    ) -> Result<Self, Error> {
         let sandbox = &launch.spec.sandbox;
         let system = if launch.spec.root.is_host() { system_volumes() } else { Vec::new() };
-        let mut mounts = Vec::new();
+        let (mut mounts, mut warnings) = (Vec::new(), Vec::new());
         for volume in &sandbox.volumes {
-            mounts.push((volume.path.clone(), Mount::open(volume, launch)?));
+            let mount = Mount::open(volume, launch)?;
+            warnings.extend(mount.map(volume, ids)?);
+            mounts.push((volume.path.clone(), mount));
         }
         let is_free = |path: &ContainerPath| sandbox.volumes.iter().all(|it| it.path != *path);
         let added = launch.spec.root.additions();
         for volume in system.iter().chain(added.into_iter().flat_map(|added| &added.volumes)) {
             if is_free(&volume.path) {
-                mounts.push((volume.path.clone(), Mount::open_added(volume, launch)?));
+                let mount = Mount::open_added(volume, launch)?;
+                // Programs and libraries work whoever seems to own them.
+                mount.map(volume, ids)?;
+                mounts.push((volume.path.clone(), mount));
             }
         }
         let package = added.and_then(|added| added.package.clone());
@@ -76,7 +88,7 @@ impl<'a> Mounts<'a> {
         mounts.sort_by(|(one, _), (other, _)| one.cmp(other));
         // Where these lead is known only once all else is in place.
         mounts.extend(sandbox.secret_files.iter().map(|path| (path.clone(), Mount::SecretFile)));
-        Ok(Self { launch, mounts })
+        Ok(Self { launch, ids, mounts, warnings })
     }
 
     pub(super) fn paths(&self) -> impl Iterator<Item = &ContainerPath> {
@@ -90,7 +102,7 @@ impl<'a> Mounts<'a> {
         home: Option<&Path>,
         owner: Owner,
     ) -> Result<Remaining, Error> {
-        let mut warnings = Vec::new();
+        let (ids, mut warnings) = (self.ids, self.warnings);
         let (mut seals, mut split_folders) = (Vec::new(), Vec::<ContainerPath>::new());
         let mut attached: Vec<Attached> = Vec::new();
         let size = self.launch.spec.memory;
@@ -109,7 +121,7 @@ impl<'a> Mounts<'a> {
                 }
                 Mount::Package { folder, rootless } => {
                     let target = target(tree, &path, FileType::Directory, owner)?;
-                    let package = root::package(&folder, rootless).doing(action)?;
+                    let package = root::package(&folder, rootless, ids).doing(action)?;
                     attach_volume(&package, &target, false).doing(action)?;
                     package
                 }
@@ -117,7 +129,7 @@ impl<'a> Mounts<'a> {
                     let target = target(tree, &path, FileType::Directory, owner)?;
                     // Only the image seeds it, not an outer volume that happens to be there.
                     let is_image = !attached.iter().any(|(outer, ..)| path.starts_with(outer));
-                    let volume = named(self.launch, &name, is_image.then_some(&target), owner)
+                    let volume = named(self.launch, &name, is_image.then_some(&target), owner, ids)
                         .doing(format_args!("open the volume `{name}`"))?;
                     attach_volume(&volume, &target, read_only).doing(action)?;
                     volume
@@ -165,6 +177,25 @@ impl<'a> Mounts<'a> {
 }
 
 impl Mount {
+    /// Id-maps a host's file or folder. Returns a warning if some of it stays as it is.
+    fn map(&self, volume: &Volume, ids: &Ids) -> Result<Option<String>, Error> {
+        let (Self::Host { detached, .. }, VolumeSource::Host(path)) = (self, &volume.source) else {
+            return Ok(None);
+        };
+        let Err(cause) = ids.map(detached) else { return Ok(None) };
+        let what = if ids.map_top(detached).is_ok() {
+            format!("a mount below {path:?}")
+        } else if volume.read_only && is_public(detached) {
+            format!("{path:?}")
+        } else {
+            return Err(Error::Unmappable { path: path.clone(), cause });
+        };
+        Ok(Some(format!(
+            "{what} cannot be id-mapped, so the container may do there only what every user of the \
+             host may; if it needs more, set `user_namespace = false`"
+        )))
+    }
+
     /// Only an install's volume may have its source in the state folder.
     fn open_added(volume: &Volume, launch: &LaunchRequest) -> Result<Self, Error> {
         let VolumeSource::Host(path) = &volume.source else { return Self::open(volume, launch) };
@@ -200,6 +231,15 @@ impl Mount {
             }
         }
     }
+}
+
+/// Whether it is a file or a folder that every user may read.
+fn is_public(file: &OwnedFd) -> bool {
+    fstat(file).is_ok_and(|found| match FileType::from_raw_mode(found.st_mode) {
+        FileType::Directory => found.st_mode & 0o5 == 0o5,
+        FileType::RegularFile => found.st_mode & 0o4 != 0,
+        _ => false,
+    })
 }
 
 /// What the `host` image mounts.
@@ -265,26 +305,27 @@ fn named(
     name: &str,
     seed: Option<&OwnedFd>,
     owner: Owner,
+    ids: &Ids,
 ) -> io::Result<OwnedFd> {
     let volumes = launch.layout.volumes().join(&launch.spec.identity);
     let path = volumes.join(name);
     if !path.exists() {
-        private_folder(&volumes)?;
+        ids.as_host(|| private_folder(&volumes))?;
         let unfinished = tempfile::tempdir_in(launch.layout.unfinished_volumes())?;
         let new = unfinished.path().join(name);
-        fs::create_dir(&new)?;
+        ids.as_host(|| fs::create_dir(&new))?;
         if let Some(seed) = seed {
-            copy_folder(seed, File::open(&new)?, owner)?;
+            copy_folder(seed, ids.mount_of(&new)?, owner)?;
         }
         let renamed = renameat_with(CWD, &new, CWD, &path, RenameFlags::NOREPLACE);
         unless(ErrorKind::AlreadyExists, renamed)?;
     }
-    let volume = File::open(path)?;
+    let volume = ids.mount_of(&path)?;
     // Root can write to it whoever owns it, so root does not take it from another user.
-    if owner != Owner::ROOT && fstat(&volume)?.st_uid != owner.uid.as_raw() {
+    if owner != ids.root() && fstat(&volume)?.st_uid != owner.uid.as_raw() {
         owner.give(&volume, "".as_ref())?;
     }
-    tree::clone_mount(volume)
+    Ok(volume)
 }
 
 fn is_writable(folder: &OwnedFd) -> io::Result<bool> {

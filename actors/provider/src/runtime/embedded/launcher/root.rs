@@ -5,7 +5,7 @@ use std::ffi::CString;
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
@@ -16,9 +16,11 @@ use rustix::fs::{CWD, FileType, Mode, mknodat};
 use rustix::mount::{self, MountFlags};
 
 use super::disk::DISK;
+use super::ids::Ids;
 use super::source::Source;
-use super::sys;
+use super::subordinate::Ranges;
 use super::tree::{self, Owner, Tree};
+use super::{owners, sys, user};
 use crate::runtime::embedded::error::{Doing, Error};
 use crate::runtime::embedded::layout::unless;
 use crate::runtime::embedded::message::LaunchRequest;
@@ -56,6 +58,33 @@ impl Lower {
             }
         })
     }
+
+    /// Adds the layers of [`owners`], if the container has `ranges` and starts as root.
+    pub(super) fn with_owners(
+        self,
+        spec: &ContainerSpec,
+        ranges: Option<Ranges>,
+    ) -> io::Result<Self> {
+        let is_root = || user::foresee(&self, spec).is_none_or(|it| (it.uid, it.gid) == (0, 0));
+        let Some(ranges) = ranges.filter(|_| matches!(spec.root, Root::Layers(_)) && is_root())
+        else {
+            return Ok(self);
+        };
+        let mut layers = Vec::new();
+        for layer in self.paths() {
+            layers.extend(owners::layer_above(&layer, ranges)?);
+            layers.push(layer);
+        }
+        Ok(Self::Layers(layers))
+    }
+
+    /// The topmost first.
+    pub(super) fn paths(&self) -> Vec<PathBuf> {
+        match self {
+            Self::Layers(layers) => layers.clone(),
+            Self::Folder(folder) => vec![tree::path_of(&folder.file)],
+        }
+    }
 }
 
 pub(super) fn hostname(spec: &ContainerSpec) -> String {
@@ -64,37 +93,44 @@ pub(super) fn hostname(spec: &ContainerSpec) -> String {
     name.chars().map(plain).take(LONGEST_HOSTNAME).collect()
 }
 
-pub(super) fn mount(lower: Lower, hostname: &str, rootless: bool) -> Result<Tree, Error> {
+pub(super) fn mount(
+    lower: Lower,
+    hostname: &str,
+    rootless: bool,
+    ids: &Ids,
+) -> Result<Tree, Error> {
     scaffold(hostname).doing("prepare the container's root")?;
-    let layers = match &lower {
-        Lower::Layers(layers) => layers.clone(),
-        Lower::Folder(folder) => {
-            for hidden in &folder.guard.hidden {
-                white_out(&folder.path, hidden).doing(format_args!("hide {hidden:?}"))?;
+    let named = match &lower {
+        Lower::Layers(layers) => layers.first().cloned().unwrap_or_default(),
+        Lower::Folder(Source { path, guard, .. }) => {
+            for hidden in &guard.hidden {
+                white_out(path, hidden, ids).doing(format_args!("hide {hidden:?}"))?;
             }
-            vec![tree::path_of(&folder.file)]
+            path.clone()
         }
     };
-    let layers = [vec![SCAFFOLD.into()], layers].concat();
-    overlay(ROOT, &layers, rootless).doing("mount the container's root with overlayfs")?;
+    let layers = show_layers(ROOT, &lower.paths(), ids);
+    let layers = layers.map_err(|cause| Error::Unmappable { path: named, cause })?;
+    overlay(ROOT, &format!("{SCAFFOLD}:{layers}"), rootless)
+        .doing("mount the container's root with overlayfs")?;
     Tree::open(ROOT).doing("open the container's root")
 }
 
 /// A detached mount of a package's folder. Writes to it go to this container's disk.
-pub(super) fn package(folder: &Path, rootless: bool) -> io::Result<OwnedFd> {
-    overlay(PACKAGE, &[folder.to_owned()], rootless)?;
+pub(super) fn package(folder: &Path, rootless: bool, ids: &Ids) -> io::Result<OwnedFd> {
+    overlay(PACKAGE, &show_layers(PACKAGE, &[folder.to_owned()], ids)?, rootless)?;
     fs::set_permissions(PACKAGE, Permissions::from_mode(0o777))?;
     tree::clone_mount(fs::File::open(PACKAGE)?)
 }
 
 /// Copies the rules of the program's time zone from the host, if the image lacks them. Without
 /// them the program uses UTC.
-pub(super) fn add_time_zone(tree: &Tree, boot: &Boot) -> Option<()> {
+pub(super) fn add_time_zone(tree: &Tree, boot: &Boot, root: Owner) -> Option<()> {
     let path = format!("/usr/share/zoneinfo/{}", boot.variable("TZ")?);
     let path = path.parse::<ContainerPath>().ok()?.to_path_buf();
     tree.find(&path).err()?;
     let rules = fs::read(&path).ok().filter(|rules| rules.starts_with(b"TZif"))?;
-    let file = tree.make(&path, FileType::RegularFile, Owner::ROOT).ok()?;
+    let file = tree.make(&path, FileType::RegularFile, root).ok()?;
     fs::write(tree::path_of(&file), rules).ok()
 }
 
@@ -113,27 +149,33 @@ fn scaffold(hostname: &str) -> io::Result<()> {
 }
 
 /// Removes `hidden`, a path relative to the layer `folder`, from the container's view.
-fn white_out(folder: &Path, hidden: &Path) -> io::Result<()> {
+fn white_out(folder: &Path, hidden: &Path, ids: &Ids) -> io::Result<()> {
     let parents: Vec<_> = hidden.ancestors().skip(1).collect();
     for parent in parents.into_iter().rev() {
         // The container sees this folder's mode and owner, so they copy the layer's.
         let (ours, theirs) = (Path::new(SCAFFOLD).join(parent), folder.join(parent).metadata()?);
         unless(ErrorKind::AlreadyExists, fs::create_dir(&ours))?;
         fs::set_permissions(&ours, theirs.permissions())?;
-        // Without root, no other owner is mapped into this user namespace.
-        unless(ErrorKind::InvalidInput, chown(&ours, Some(theirs.uid()), Some(theirs.gid())))?;
+        // The container may lack that owner, and under an ordinary user the launcher may too.
+        let Owner { uid, gid } = ids.owner(theirs.uid(), theirs.gid()).unwrap_or(ids.root());
+        unless(ErrorKind::InvalidInput, chown(&ours, Some(uid.as_raw()), Some(gid.as_raw())))?;
     }
     Ok(mknodat(CWD, Path::new(SCAFFOLD).join(hidden), FileType::CharacterDevice, Mode::empty(), 0)?)
 }
 
+/// Lists `layers` for overlayfs. Its options must fit in a page, so each gets a short, numbered path.
+fn show_layers(name: &str, layers: &[PathBuf], ids: &Ids) -> io::Result<String> {
+    let paths = Vec::from_iter((0..layers.len()).map(|number| format!("{}{number}", &name[..1])));
+    layers.iter().zip(&paths).try_for_each(|(layer, path)| ids.show_layer(layer, path))?;
+    Ok(paths.join(":"))
+}
+
 /// Mounts `layers`, the topmost first, at the stage's new folder `name`.
-fn overlay(name: &str, layers: &[PathBuf], rootless: bool) -> io::Result<()> {
-    // The options must fit in a page, so each layer is named by a short, numbered link.
-    let links = Vec::from_iter((0..layers.len()).map(|number| format!("{}{number}", &name[..1])));
-    layers.iter().zip(&links).try_for_each(|(layer, link)| symlink(layer, link))?;
+fn overlay(name: &str, layers: &str, rootless: bool) -> io::Result<()> {
     let [upper, work] = ["upper", "work"].map(|part| format!("{DISK}/{name}-{part}"));
     [&*upper, &*work, name].into_iter().try_for_each(fs::create_dir)?;
-    let mut options = format!("upperdir={upper},workdir={work},lowerdir={}", links.join(":"));
+    let mut options =
+        format!("upperdir={upper},workdir={work},lowerdir={}", layers.trim_end_matches(':'));
     if rootless {
         options += ",userxattr";
     }

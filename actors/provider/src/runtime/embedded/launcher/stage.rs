@@ -15,7 +15,8 @@ use rustix::mount::{
 use rustix::process::{Resource, Rlimit, getegid, geteuid, pivot_root, setrlimit, umask};
 use rustix::thread::{UnshareFlags, set_thread_groups};
 
-use super::sys;
+use super::subordinate::Ranges;
+use super::{namespace, sys};
 use crate::runtime::embedded::error::{Doing, Error};
 use crate::runtime::embedded::layout::Layout;
 
@@ -34,24 +35,30 @@ pub(super) fn reset_process(rootless: bool) -> Result<(), Error> {
 }
 
 /// Gives the launcher private mounts, and the network that the container will share.
-pub(super) fn unshare(rootless: bool) -> Result<(), Error> {
+pub(super) fn unshare(rootless: bool, ranges: Option<Ranges>) -> Result<(), Error> {
     if rootless {
-        become_root().map_err(Error::NoUserNamespace)?;
+        become_root(ranges).map_err(Error::NoUserNamespace)?;
     }
-    sys::unshare(UnshareFlags::NEWNS | UnshareFlags::NEWNET)
-        .and_then(|()| {
-            Ok(mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
-        })
-        .map_err(|cause| match rootless {
+    unshare_mounts().and_then(|()| sys::unshare(UnshareFlags::NEWNET)).map_err(|cause| {
+        match rootless {
             true => Error::NoUserNamespace(cause),
             false => Error::Io { action: "make namespaces without CAP_SYS_ADMIN".into(), cause },
-        })?;
+        }
+    })?;
     sys::raise_loopback().doing("bring up the container's loopback")?;
     fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
         .doing("open the container's low ports")
 }
 
-fn become_root() -> io::Result<()> {
+pub(super) fn unshare_mounts() -> io::Result<()> {
+    sys::unshare(UnshareFlags::NEWNS)?;
+    Ok(mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
+}
+
+fn become_root(ranges: Option<Ranges>) -> io::Result<()> {
+    if let Some(ranges) = ranges {
+        return namespace::enter(ranges.namespace()?);
+    }
     let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
     sys::unshare(UnshareFlags::NEWUSER)?;
     fs::write("/proc/self/setgroups", "deny")?;

@@ -38,7 +38,7 @@ impl Owner {
 pub(super) struct Tree(File);
 
 impl Tree {
-    pub(super) fn open(root: &str) -> io::Result<Self> {
+    pub(super) fn open(root: impl AsRef<Path>) -> io::Result<Self> {
         File::open(root).map(Self)
     }
 

@@ -5,8 +5,10 @@ use std::io::{self, ErrorKind, Read};
 
 use purser_wire::payload::account::Account;
 use purser_wire::payload::boot::User;
-use rustix::fs::{FileType, Gid, Uid};
+use rustix::fs::FileType;
 
+use super::ids::Ids;
+use super::root::Lower;
 use super::tree::{self, Owner, Tree};
 use crate::runtime::ContainerSpec;
 use crate::runtime::embedded::error::{Doing, Error};
@@ -19,12 +21,21 @@ pub(super) fn find(tree: &Tree, spec: &ContainerSpec) -> Result<Account, Error> 
     Ok(Account::resolve(spec.user(), &read("/etc/passwd")?, &read("/etc/group")?)?)
 }
 
-/// Who owns its files. Without root there is one host user, whom the program's user is mapped to.
-pub(super) fn owner(user: &User, rootless: bool) -> Owner {
-    match rootless {
-        true => Owner::ROOT,
-        false => Owner { uid: Uid::from_raw(user.uid), gid: Gid::from_raw(user.gid) },
-    }
+/// The user that [`find`] will most likely give, before the layers are mounted.
+pub(super) fn foresee(lower: &Lower, spec: &ContainerSpec) -> Option<User> {
+    let layers = (!spec.user().is_empty()).then(|| lower.paths())?;
+    let topmost = |path| {
+        let mut tables = layers.iter().filter_map(|it| table(&Tree::open(it).ok()?, path).ok());
+        tables.find(|text| !text.is_empty()).unwrap_or_default()
+    };
+    Some(Account::resolve(spec.user(), &topmost("/etc/passwd"), &topmost("/etc/group")).ok()?.user)
+}
+
+/// Who owns its files, as the launcher numbers them.
+pub(super) fn owner(user: &User, is_mapped_to_root: bool, ids: &Ids) -> Result<Owner, Error> {
+    let User { uid, gid, .. } = *user;
+    let owner = if is_mapped_to_root { Some(ids.root()) } else { ids.owner(uid, gid) };
+    owner.ok_or_else(|| Error::UnmappedUser(format!("{uid}:{gid}")))
 }
 
 /// The text of `path`; none if the image has no such regular file.

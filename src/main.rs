@@ -15,6 +15,7 @@ mod pasted;
 mod registry;
 mod rewrite;
 mod stdio;
+mod tighten;
 
 #[global_allocator]
 static ALLOCATOR: purser_wire::Allocator = purser_wire::Allocator;

@@ -39,6 +39,7 @@ mod report;
 mod schema;
 mod search;
 mod send;
+mod tighten;
 mod tools;
 mod trial;
 mod up;
@@ -102,6 +103,8 @@ enum Command {
     Diff(diff::Args),
     /// Record a tool's changed definitions, which lets those of a pinned tool through
     Approve(diff::Args),
+    /// Show the hosts that tools and agents have used, and allow them only those
+    Tighten(tighten::Args),
     /// Sign in to a tool's server
     Login(login::Login),
     /// Delete a tool's login, and have its issuer revoke it
@@ -251,6 +254,7 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Upgrade(args) => with_actors(upgrade::upgrade(args, config)),
         Command::Diff(args) => with_actors(diff::diff(args, config)),
         Command::Approve(args) => with_actors(diff::approve(args, config)),
+        Command::Tighten(args) => with_actors(tighten::run(args, config)),
         Command::Completions(args) => completions::run(args),
         Command::Schema => schema::run(),
         Command::Up(args) => with_actors(up::run(args, config)),

@@ -50,10 +50,14 @@ pub(super) async fn upgrade(Upgrade { name }: Upgrade, config: Option<&Path>) ->
     }
     let mut failed = Vec::new();
     for row in &rows {
+        // A package's dependencies may have moved even if it has not.
+        let is_package = matches!(file.tool(&row.name)?.container.image, ImageSource::Package(_));
+        let is_newest = row.installed == row.newest;
+        let is_done = is_newest && (!is_package || row.installed.is_none());
         let moved = match &row.error {
             Some(error) => Err(anyhow::anyhow!("{error}")),
-            None if row.installed == row.newest || row.pinned && name.is_none() => Ok(remark(row)),
-            None if row.pinned => move_pin(&daemon, row, config).await,
+            None if is_done || row.pinned && name.is_none() => Ok(remark(row)),
+            None if row.pinned && !is_newest => move_pin(&daemon, row, config).await,
             None => install(&daemon, row, &file).await,
         };
         match moved {
@@ -94,21 +98,27 @@ async fn install(daemon: &Control, row: &VersionRow, config: &ConfigFile) -> Res
     {
         trial::watched(daemon, agent, &row.name).await.ok();
     }
-    let (digest, is_tried) = pull(daemon, &row.name, true).await?;
+    let (digest, is_new, is_tried) = pull(daemon, &row.name, true).await?;
     // A range in `with` can keep the install below the newest version.
     let (images, _) = daemon.call(ImagesList {}).gather().await;
     let image = images.into_iter().find(|it| it.image.digest == digest);
     let newest = image.and_then(|it| it.image.version).or(Some(digest));
-    if newest == row.installed {
-        return Ok(format!("stays at {}, the newest that its config allows", shown(row)[0]));
-    }
-    Ok(change(&VersionRow { newest, ..row.clone() }, is_tried))
+    let [version, _] = shown(row);
+    Ok(match newest == row.installed {
+        false => change(&VersionRow { newest, ..row.clone() }, is_tried),
+        true if is_new => format!("{version} has the newest dependencies now, {}", tried(is_tried)),
+        true if row.installed == row.newest => remark(row),
+        true => format!("stays at {version}, the newest that its config allows"),
+    })
 }
 
-/// Returns the new digest, and whether a tool was restarted on it.
-async fn pull(daemon: &Control, tool: &str, restart: bool) -> Result<(String, bool)> {
+/// Returns the digest, whether it is a new one, and whether a tool was restarted on it.
+async fn pull(daemon: &Control, tool: &str, restart: bool) -> Result<(String, bool, bool)> {
     match Pulls::start(daemon, ImagesPull { names: vec![tool.into()], restart }).next().await? {
-        Some(Pull::Done { digest, is_tried, .. }) => Ok((digest, is_tried)),
+        Some(Pull::Done { earlier, digest, is_tried, .. }) => {
+            let is_new = earlier.as_ref() != Some(&digest);
+            Ok((digest, is_new, is_tried))
+        }
         Some(Pull::Failed(why)) => bail!(why),
         _ => bail!("the daemon pulled nothing; run this again"),
     }
@@ -152,8 +162,11 @@ async fn set_version(config: Option<&Path>, tool: &str, version: &str) -> Result
 
 fn change(row: &VersionRow, is_tried: bool) -> String {
     let [installed, newest] = shown(row);
-    let tried = if is_tried { "and it answers" } else { "untried, since it is not running" };
-    format!("upgraded from {installed} to {newest}, {tried}")
+    format!("upgraded from {installed} to {newest}, {}", tried(is_tried))
+}
+
+fn tried(is_tried: bool) -> &'static str {
+    if is_tried { "and it answers" } else { "untried, since it is not running" }
 }
 
 fn remark(row: &VersionRow) -> String {

@@ -1,9 +1,9 @@
-//! Removes and disables tools in a config's text. The other lines stay as they are written.
+//! Removes, disables and tightens entries in a config's text. The other lines stay as they are written.
 
 use std::collections::BTreeSet;
 
 use toml_edit::visit_mut::{VisitMut, visit_table_mut};
-use toml_edit::{Array, DocumentMut, Item, RawString, Table, TableLike};
+use toml_edit::{Array, DocumentMut, Item, RawString, Table, TableLike, Value};
 
 /// The tables whose entries have `tools` and `bind`.
 const OWNERS: [&str; 2] = ["agents", "templates"];
@@ -61,7 +61,86 @@ fn needed_secrets(config: &Item, kind: &str, name: &str) -> BTreeSet<String> {
     needed
 }
 
-fn entry<'a>(config: &'a mut DocumentMut, kind: &str, name: &str) -> Option<&'a mut dyn TableLike> {
+/// The keys of an entry's secret. One that an agent has from its template is copied to the agent
+/// first, since the template's other agents may use other hosts.
+pub(crate) fn own_secret<'a>(
+    config: &'a mut DocumentMut,
+    kind: &str,
+    name: &str,
+    secret: &str,
+) -> Option<&'a mut dyn TableLike> {
+    let root = config.as_item();
+    if get(root, &[kind, name, "secrets", secret]).is_none() {
+        let template = get(root, &[kind, name, "template"])?.as_str()?;
+        let keys = get(root, &["templates", template, "secrets", secret])?.as_table_like()?;
+        let keys = keys.iter().filter_map(|(key, it)| Some((key, it.as_value()?.clone())));
+        let mut copy = toml_edit::InlineTable::from_iter(keys);
+        copy.fmt();
+        let mut dotted = toml_edit::InlineTable::new();
+        dotted.set_dotted(true);
+        let secrets =
+            entry(config, kind, name)?.entry("secrets").or_insert(toml_edit::value(dotted));
+        secrets.as_table_like_mut()?.insert(secret, toml_edit::value(copy));
+    }
+    entry(config, kind, name)?.get_mut("secrets")?.get_mut(secret)?.as_table_like_mut()
+}
+
+/// Sets a key, and keeps the comment on its line.
+pub(crate) fn set(table: &mut dyn TableLike, key: &str, mut value: Value) {
+    if let Some(old) = table.get_mut(key).and_then(Item::as_value_mut) {
+        *value.decor_mut() = old.decor().clone();
+        *old = value;
+        return;
+    }
+    // In an inline table, the space before the closing brace is stored with the last value.
+    if let Some(last) = table.iter_mut().filter_map(|(_, it)| it.as_value_mut()).last()
+        && text(last.decor().suffix()) == " "
+    {
+        last.decor_mut().set_suffix("");
+    }
+    table.insert(key, Item::Value(value));
+}
+
+/// Makes a key a list of the `wanted` items. One that it has already keeps its place and its
+/// comment. `plain` gives the form in which `wanted` would have an item.
+pub(crate) fn set_list(
+    table: &mut dyn TableLike,
+    key: &str,
+    wanted: &[String],
+    plain: impl Fn(&str) -> String,
+) {
+    let Some(list) = table.get_mut(key).and_then(Item::as_array_mut) else {
+        return set(table, key, Value::from_iter(wanted));
+    };
+    let old: Vec<_> = list.iter().filter_map(Value::as_str).map(String::from).collect();
+    for item in wanted.iter().filter(|item| old.iter().all(|old| plain(old) != **item)) {
+        push_item(list, item);
+    }
+    for item in old.iter().filter(|item| !wanted.contains(&plain(item))) {
+        remove_item(list, item);
+    }
+}
+
+/// Adds an item, on a line of its own if the last one has that.
+fn push_item(list: &mut Array, item: &str) {
+    let mut after = text(Some(list.trailing()));
+    let Some(last) = list.iter_mut().last() else { return list.push(item) };
+    after.insert_str(0, &text(last.decor().suffix()));
+    last.decor_mut().set_suffix("");
+    let before = text(last.decor().prefix());
+    // The comment on the last item's line must stay before the new item.
+    let (comment, end) = after.split_at(after.rfind('\n').unwrap_or(0));
+    let indent = before.rfind('\n').map(|line| &before[line..]);
+    let indent = indent.unwrap_or(if comment.is_empty() { " " } else { "\n  " });
+    list.push_formatted(Value::from(item).decorated(format!("{comment}{indent}"), ""));
+    list.set_trailing(end);
+}
+
+pub(crate) fn entry<'a>(
+    config: &'a mut DocumentMut,
+    kind: &str,
+    name: &str,
+) -> Option<&'a mut dyn TableLike> {
     config.get_mut(kind)?.as_table_like_mut()?.get_mut(name)?.as_table_like_mut()
 }
 
@@ -179,6 +258,37 @@ mod tests {
         ] {
             let config = |list| format!("[templates.a]\ntools = {list} # Mine\n");
             assert_eq!(without_t(&config(list)), config(expected));
+        }
+    }
+
+    #[test]
+    fn a_list_that_is_set_keeps_its_layout_and_the_comments_on_what_stays() {
+        for (old, new) in [
+            ("'public'", r#"["a", "b"]"#),
+            ("['x', 'A']", r#"['A', "b"]"#),
+            ("[ 'a', 'x' ]", r#"[ 'a', "b" ]"#),
+            ("[\n  'x', # X\n  'a', # A\n]", "[\n  'a', # A\n  \"b\",\n]"),
+            ("[\n  'a', # A\n  'x' # X\n]", "[\n  'a', # A\n  \"b\"\n]"),
+            ("['a' # A\n]", "['a', # A\n  \"b\"\n]"),
+        ] {
+            let config = |list| format!("# Above\nk = {list} # Beside\n");
+            let mut edited: DocumentMut = config(old).parse().unwrap();
+            set_list(edited.as_table_mut(), "k", &["a".into(), "b".into()], str::to_lowercase);
+            assert_eq!(edited.to_string(), config(new));
+        }
+    }
+
+    #[test]
+    fn a_secret_gets_a_key_however_it_is_written_and_a_template_is_left_alone() {
+        let template = "[templates.t]\nsecrets.K.env = 'K' # T\n[agents.a]\n";
+        for (old, new) in [
+            ("secrets.K = { env = 'K' } # K", "secrets.K = { env = 'K', k = 1 } # K"),
+            ("secrets.K.env = 'K' # K\nb = 2", "secrets.K.env = 'K' # K\nsecrets.K.k = 1\nb = 2"),
+            ("template = 't'", "template = 't'\nsecrets.K = { env = 'K', k = 1 }"),
+        ] {
+            let mut config = format!("{template}{old}\n").parse().unwrap();
+            set(own_secret(&mut config, "agents", "a", "K").unwrap(), "k", 1.into());
+            assert_eq!(config.to_string(), format!("{template}{new}\n"));
         }
     }
 

@@ -18,18 +18,32 @@ const FLAGS: &[(&str, bool)] = &[("true", true), ("false", false)];
 pub(super) fn read(entry: &Table, container: &mut ContainerConfig) -> Checked<()> {
     for node in entry.table("secrets")?.nodes() {
         let secret = oauth::read(node, brokered(node.table()?)?, container)?;
-        let Some(secret) = secret else { continue };
+        let Some(secret) = watched(node.table()?, secret)? else { continue };
+        let key = if secret.is_watched() { "watch" } else { "hosts" };
         if container.entry.secrets.get(&node.key).is_some_and(|it| it.mode == Mode::Rotating) {
-            let cause = "a rotating secret cannot have `hosts`, since the program writes its value";
-            return Err(node.problem(cause, "remove `hosts`, or use mode = \"oauth\""));
+            let cause = format!(
+                "a rotating secret cannot have `{key}`, since the program writes its value"
+            );
+            return Err(node.problem(cause, format!("remove `{key}`, or use mode = \"oauth\"")));
         }
         if container.network == Network::None {
-            let cause = "the secret has `hosts`, and the container has no network";
+            let cause = format!("the secret has `{key}`, and the container has no network");
             return Err(node.problem(cause, format!("list them, as in network = {EXAMPLE}")));
         }
         container.broker(&node.key, secret);
     }
     Ok(())
+}
+
+/// Reads `watch`. `brokered` is what the secret's `hosts` say.
+fn watched(secret: &Table, brokered: Option<Brokered>) -> Checked<Option<Brokered>> {
+    let Some(node) = secret.get("watch") else { return Ok(brokered) };
+    if brokered.is_some() {
+        return Err(node.problem("a secret with `hosts` needs no watching", "remove `watch`"));
+    }
+    let watched =
+        Brokered { hosts: list(node)?, kind: BrokeredKind::Watched, ..Brokered::default() };
+    Ok(Some(watched).filter(|it| !it.hosts.is_empty()))
 }
 
 /// `None` if the secret has no `hosts`.

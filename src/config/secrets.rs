@@ -11,7 +11,7 @@ use super::error::Checked;
 use super::node::{Node, Table};
 use super::{hosts, oauth};
 
-const KEYS: &[&str] = &["mode", "env", "file"];
+const KEYS: &[&str] = &["mode", "env", "file", "watch"];
 /// On the wire, a login is a fixed secret whose value is its copy.
 const MODES: &[(&str, Mode)] =
     &[("fixed", Mode::Fixed), ("rotating", Mode::Rotating), ("oauth", Mode::Fixed)];

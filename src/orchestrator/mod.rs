@@ -15,6 +15,7 @@ use anyhow::{Context, Result};
 use futures_util::FutureExt;
 use purser_daemon::config::Config;
 use purser_daemon::{Daemon, StateFolder, StoreError, Wiring};
+use purser_provider::images::LockFile;
 use purser_provider::runtime::Runtime;
 use purser_provider::runtime::embedded::{Embedded, Settings, ensure_delegated_cgroup};
 use purser_provider::{Identity, Provider};
@@ -149,8 +150,9 @@ impl Orchestrator {
 
 /// The caller holds the state folder's lock.
 async fn start_provider(loaded: &Loaded) -> Result<Provider> {
+    let lock = LockFile::of(&loaded.path, &loaded.daemon.state_dir);
     let runtime: Rc<dyn Runtime> = match &loaded.runtime {
-        RuntimeConfig::Embedded => Rc::new(embedded(loaded)?),
+        RuntimeConfig::Embedded => Rc::new(embedded(loaded, &lock)?),
         #[cfg(feature = "kubernetes")]
         RuntimeConfig::Kubernetes(settings) => {
             use purser_provider::runtime::kubernetes::Kubernetes;
@@ -158,10 +160,13 @@ async fn start_provider(loaded: &Loaded) -> Result<Provider> {
         }
     };
     proxy::unmap();
-    Ok(Provider::new(&loaded.daemon.state_dir, runtime)?)
+    Ok(Provider::new(&loaded.daemon.state_dir, runtime)?.with_lock(lock))
 }
 
-fn embedded(Loaded { path, daemon: config, provider, .. }: &Loaded) -> Result<Embedded> {
+fn embedded(
+    Loaded { path, daemon: config, provider, .. }: &Loaded,
+    lock: &LockFile,
+) -> Result<Embedded> {
     let served = provider.iter().flat_map(ProviderConfig::secret_files);
     ensure_delegated_cgroup();
     Ok(Embedded::new(Settings {
@@ -171,7 +176,7 @@ fn embedded(Loaded { path, daemon: config, provider, .. }: &Loaded) -> Result<Em
             .chain([config.vault_key_file.clone()])
             .chain(service_manager::vault_key())
             .collect(),
-        read_only: vec![path.clone()],
+        read_only: [path.clone()].into_iter().chain(lock.paths()).collect(),
     })?)
 }
 

@@ -114,6 +114,19 @@ fn a_url_tool_reaches_a_server_that_only_the_proxy_can_find() {
 }
 
 #[test]
+fn no_proxy_takes_an_install_script_beyond_its_entrys_network() {
+    let internet = Internet::enter();
+    let _squid = Squid::start(&internet);
+    let mut purser = Purser::new("[tools.notes]\npackage = 'npm:notes'\nnetwork = 'none'");
+    purser.write("later-version", "9.0.0");
+    let _registry = purser.package_registry();
+    let settings = format!("proxy={}\nnoproxy=127.0.0.1\n", Squid::URL);
+    purser.write(".npmrc", &(purser.read(".npmrc") + &settings));
+    purser.up_with(&[("http_proxy", Squid::URL)]);
+    purser.run(&["image", "pull"]).fails(1, &["was refused public.test", "it was fetched"]);
+}
+
+#[test]
 fn packages_install_through_a_proxy_from_a_registry_under_the_companys_authority() {
     let internet = Internet::enter();
     let (squid, website) = (Squid::start(&internet), Website::start(&internet));

@@ -30,6 +30,7 @@ mod jobs;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
 mod limits;
+mod locks;
 mod login_folder;
 mod logins;
 mod logs;
@@ -50,6 +51,7 @@ mod services;
 mod signing_in;
 mod stored;
 mod systemd;
+mod tighten;
 mod trust;
 mod users;
 mod vault;

@@ -6,7 +6,8 @@ use std::process::Command;
 use serde_json::json;
 
 use crate::harness::{
-    Detached, Purser, REGISTRY_TOKEN, Running, Signal, assert_says, install_script, wait_for,
+    Detached, Internet, Purser, REGISTRY_TOKEN, Running, Signal, assert_says, install_script,
+    wait_for,
 };
 
 const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
@@ -96,6 +97,52 @@ fn a_pypi_package_installs_once_and_then_starts_offline() {
     assert_says(&purser.run(&["image", "ls"]).ok(), &["pypi:notes==1.0.0"]);
     purser.run(&["image", "pull"]).fails(1, &["cannot install"]);
     purser.run(&["restart", "notes"]).ok();
+}
+
+#[test]
+fn an_install_is_refused_what_its_entry_is_and_names_the_line_that_allows_it() {
+    let _internet = Internet::enter();
+    let config = |line| {
+        format!("[tools.notes]\npackage = 'npm:notes'\n{line}\n[agents.a]\ntools = ['notes']")
+    };
+    let mut purser = Purser::new(&config("network = 'none'"));
+    purser.write("later-version", "9.0.0");
+    let _registry = purser.package_registry();
+    purser.up();
+    let line = r#"network = ["public.test"]"#;
+    let refusal = format!("the install was refused public.test; to allow that, set {line}");
+    purser.logged(&format!("cannot install npm:notes: {refusal}"));
+    purser.reload(&config(line));
+    let downloaded = purser.sh("a", "notes", "cat /opt/package/node_modules/notes/downloaded");
+    assert_eq!(downloaded.ok(), "11.0.0.2");
+}
+
+#[test]
+fn entries_share_an_install_only_if_their_networks_make_no_difference_to_it() {
+    let _internet = Internet::enter();
+    let mut purser = Purser::new(
+        "[tools.open]\npackage = 'npm:notes'\n[tools.shut]\npackage = 'npm:notes'\nnetwork = 'none'
+        [tools.some]\npackage = 'npm:notes'\nnetwork = ['public.test']
+        [agents.a]\ntools = ['open', 'shut', 'some']",
+    );
+    purser.write("later-version", "8.0.0");
+    let registry = purser.package_registry();
+    purser.up();
+    let downloads = |purser: &Purser| {
+        let script = "cat /opt/package/node_modules/notes/downloaded";
+        ["open", "shut"].map(|tool| purser.sh("a", tool, script).ok())
+    };
+    assert_eq!(downloads(&purser), ["11.0.0.2", ""]);
+    purser.running("some");
+
+    drop(registry);
+    purser.run(&["image", "prune"]).ok();
+    let proposals = purser.run(&["tighten", "open", "--json"]).json();
+    assert_eq!(proposals[0]["network"], json!(["public:public.test:80"]));
+    purser.run(&["tighten", "open", "--yes"]).ok();
+    purser.down(Signal::TERM);
+    purser.up();
+    assert_eq!(downloads(&purser), ["11.0.0.2", ""]);
 }
 
 #[test]

@@ -13,6 +13,7 @@ use crate::doors::gateway::Endpoint;
 use crate::doors::http;
 use crate::fleet::state_folder::StateFolder;
 use crate::fleet::{DaemonError, Fleet, Reread, Setup};
+use crate::resources::observations::Observations;
 use crate::resources::provider::{Dial, Providers, PullObserver};
 
 /// What the daemon needs from the command that runs it.
@@ -46,8 +47,15 @@ impl Daemon {
 
         let (vault, store) = (state.vault.clone(), state.store.clone());
         let (api_clients, tools) = mpsc::unbounded_channel();
+        let observations = Observations::new(store.clone());
         let setup = Setup {
-            providers: Providers::new(wiring.provider, wiring.pulls, vault.clone(), wiring.budget),
+            providers: Providers::new(
+                wiring.provider,
+                wiring.pulls,
+                vault.clone(),
+                wiring.budget,
+                observations,
+            ),
             reread: wiring.reread,
             address,
             api_clients,

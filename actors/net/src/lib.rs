@@ -17,7 +17,7 @@ pub use self::address::is_public;
 pub use self::authorities::{Authorities, pem};
 pub use self::destination::{ConnectError, Destination, connect};
 pub use self::http_proxy::has_http_proxy;
-pub use self::policy::{InvalidEntry, LocateError, Policy, Target};
+pub use self::policy::{InvalidEntry, LocateError, Policy, Target, allows};
 pub use self::resolver::{LOOPBACK, resolve};
 
 /// A client that uses the host's HTTP proxy and trusts its authorities. It checks no [`Policy`].

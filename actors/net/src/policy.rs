@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use crate::destination::HTTP_PORT;
 use crate::http_proxy::HttpProxy;
-use crate::{address, resolve};
+use crate::{LOOPBACK, address, resolve};
 
 /// How long a lookup may take if the HTTP proxy can make it instead. Behind such a proxy, the
 /// host's resolver may never answer for a public name.
@@ -85,13 +85,9 @@ impl Policy {
         }
     }
 
-    fn has_public(&self) -> bool {
-        matches!(self.network, Network::Public | Network::PublicAnd(_))
-    }
-
     /// A lookup alone can carry data to whoever serves the name.
     pub fn may_resolve(&self, name: &str) -> bool {
-        self.has_public() || self.hosts.iter().any(|host| covers(&host.pattern, name))
+        self.network.has_public() || self.hosts.iter().any(|host| covers(&host.pattern, name))
     }
 
     /// The allowed addresses of `host`, which is an address or a name in lower case. There are none
@@ -142,26 +138,46 @@ impl Policy {
         is_public: impl FnOnce() -> bool,
     ) -> bool {
         let has_port = |host: &&Host| host.port.zip(port).is_none_or(|(ours, it)| ours == it);
-        let hosts = || self.hosts.iter().filter(has_port).map(|host| &host.pattern);
-        let is_named = hosts().any(|pattern| match pattern {
+        let hosts = || self.hosts.iter().filter(has_port);
+        let is_named = hosts().any(|host| match &host.pattern {
             Pattern::Address(listed) => ip == Some(*listed),
             Pattern::Localhost => ip.is_some_and(|ip| ip.is_loopback()),
-            Pattern::Name(listed) => name == Some(listed),
+            Pattern::Name(listed) => name == Some(listed) && !host.is_public_only,
             Pattern::Suffix(_) => false,
         });
-        let is_covered = name.is_some_and(|name| hosts().any(|pattern| covers(pattern, name)));
+        let is_covered = name.is_some_and(|name| hosts().any(|host| covers(&host.pattern, name)));
         (is_named && self.may_reach_private)
-            || ((is_named || is_covered || self.has_public()) && is_public())
+            || ((is_named || is_covered || self.network.has_public()) && is_public())
+    }
+
+    fn allows(&self, host: &str) -> bool {
+        let Ok(Host { pattern, port, .. }) = host.parse() else { return false };
+        match pattern {
+            Pattern::Name(name) => self.judge(Some(&name), None, port, || true),
+            Pattern::Address(ip) => self.permits(Target { name: None, ip, port }),
+            Pattern::Localhost => self.permits(Target { name: None, ip: LOOPBACK[0], port }),
+            Pattern::Suffix(_) => false,
+        }
     }
 
     /// The config line that allows `host` as well.
     pub fn line_allowing(&self, host: &str) -> String {
+        self.line_allowing_all([host])
+    }
+
+    pub fn line_allowing_all<'a>(&'a self, hosts: impl IntoIterator<Item = &'a str>) -> String {
         let listed = self.network.hosts().iter().map(String::as_str);
-        let entries = self.has_public().then_some("public").into_iter().chain(listed).chain([host]);
+        let entries =
+            self.network.has_public().then_some("public").into_iter().chain(listed).chain(hosts);
         let also = " and, unless it is public, allow_private_network = true on the provider";
         let also = if self.may_reach_private { "" } else { also };
         format!("network = {:?}{also}", entries.collect::<Vec<_>>())
     }
+}
+
+/// Whether `network` allows a host that is written as in a list. A name is taken to be public.
+pub fn allows(network: &Network, host: &str) -> bool {
+    Policy::new(network, true).is_ok_and(|policy| policy.allows(host))
 }
 
 fn could_be_public(name: &str) -> bool {
@@ -234,6 +250,14 @@ mod tests {
         assert!(permits(&list, "", "10.0.0.2", 22) && permits(&list, "", "::ffff:10.0.0.2", 22));
         assert!(permits(&list, "", "fd00::1", 80) && !permits(&list, "", "fd00::1", 81));
         assert!(permits(&list, "", "::1", 81) && !permits(&list, "", "127.0.0.1", 80));
+    }
+
+    #[test]
+    fn a_name_that_is_listed_as_public_leads_to_no_private_address() {
+        let list = list(&["public:a.test:443", "public:443"]);
+        assert!(list.may_resolve("a.test") && permits(&list, "a.test", PUBLIC, 443));
+        assert!(!permits(&list, "a.test", PRIVATE, 443) && !permits(&list, "a.test", PUBLIC, 80));
+        assert!(permits(&list, "public", PRIVATE, 443) && !list.allows("b.test:443"));
     }
 
     #[test]

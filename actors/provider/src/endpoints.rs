@@ -15,7 +15,7 @@ use purser_wire::{Budget, Client, Events, Link, Request, Scope, Server, Spin};
 use tokio::sync::watch;
 
 use crate::container::{self, Refusal};
-use crate::images::{Access, ImageError, ImageStores, Images, Tag};
+use crate::images::{Access, ImageError, ImageStores, Images, LockFile, PackageRequest, Tag};
 use crate::running::RunningContainers;
 use crate::runtime::Runtime;
 use crate::{Identity, connect, usage, volumes};
@@ -51,6 +51,12 @@ impl Provider {
             links: watch::Sender::default(),
             running: RunningContainers::default(),
         })
+    }
+
+    /// Has the embedded daemon's packages installed as this file says.
+    pub fn with_lock(self, lock: LockFile) -> Self {
+        self.images.embedded.packages.lock.get_or_init(|| lock.into());
+        self
     }
 
     /// The memory for what its containers have sent. A daemon in the same process shares it.
@@ -115,8 +121,15 @@ impl Provider {
             },
             IMAGES_RESOLVE | IMAGES_PULL => {
                 let tag = if tag == IMAGES_PULL { Tag::Latest } else { Tag::AsPinned };
-                if let Ok(Resolve { source }) = serde_json::from_slice(&body) {
-                    actix::spawn(resolve(self.clone(), client.clone(), source, tag, scope, events));
+                if let Ok(request) = serde_json::from_slice(&body) {
+                    actix::spawn(resolve(
+                        self.clone(),
+                        client.clone(),
+                        request,
+                        tag,
+                        scope,
+                        events,
+                    ));
                 }
             }
             IMAGES_VERSIONS | IMAGES_REVERT => {
@@ -165,7 +178,7 @@ impl Provider {
     /// `images::versions` and `images::revert`.
     async fn versions(&self, client: &Identity, tag: u8, body: &[u8]) -> Result<Bytes, Failure> {
         let malformed = |error| Failure::new("protocol", error);
-        let Resolve { source } = serde_json::from_slice(body).map_err(malformed)?;
+        let Resolve { source, network, .. } = serde_json::from_slice(body).map_err(malformed)?;
         let images = self.images_for(client, &source).await?;
         let versions = match &source {
             _ if tag == IMAGES_REVERT => {
@@ -173,7 +186,15 @@ impl Provider {
                 None
             }
             ImageSource::Package(package) => {
-                images.packages.versions(package, self.own_client()).await?
+                let request = PackageRequest {
+                    package,
+                    network: &network,
+                    tag: Tag::AsPinned,
+                    is_upgrade: false,
+                    provider: &|| self.own_client(),
+                    progress: &drop,
+                };
+                images.packages.versions(request).await?
             }
             source => images.versions(source, access(client)).await?,
         };
@@ -183,7 +204,7 @@ impl Provider {
     async fn get_image(
         &self,
         images: &Images,
-        source: &ImageSource,
+        &Resolve { ref source, ref network, is_upgrade }: &Resolve,
         tag: Tag,
         access: Access,
         scope: &Scope,
@@ -192,9 +213,11 @@ impl Provider {
         let ImageSource::Package(package) = source else {
             return images.resolve(source, tag, access).await;
         };
-        let progress = |step: Resolving| scope.respond(outcome::ok(&json(&step)));
+        let provider = &|| self.own_client();
+        let progress = &|step: Resolving| scope.respond(outcome::ok(&json(&step)));
         let _in_use = images.keep_from_pruning().await;
-        images.packages.resolve(package, tag, || self.own_client(), &progress).await
+        let request = PackageRequest { package, network, tag, is_upgrade, provider, progress };
+        images.packages.resolve(request).await
     }
 
     fn capacity(&self) -> io::Result<Capacity> {
@@ -244,21 +267,22 @@ fn access(client: &Identity) -> Access {
 async fn resolve(
     provider: Provider,
     client: Identity,
-    source: ImageSource,
+    request: Resolve,
     tag: Tag,
     scope: Scope,
     mut events: Events,
 ) {
-    let images = match provider.images_for(&client, &source).await {
+    let source = &request.source;
+    let images = match provider.images_for(&client, source).await {
         Ok(images) => images,
         Err(failure) => return scope.respond(outcome::error(&failure)),
     };
     if tag == Tag::Latest
-        && let Some(earlier) = images.pinned(&source).await
+        && let Some(earlier) = images.pinned(source).await
     {
         scope.respond(outcome::ok(&json(&Resolving::Earlier(earlier))));
     }
-    let progress = images.progress(&source);
+    let progress = images.progress(source);
     let report = async {
         let (mut done, mut total) = (0, 0);
         loop {
@@ -269,7 +293,7 @@ async fn resolve(
         }
     };
     let get = async {
-        let resolved = provider.get_image(&images, &source, tag, access(&client), &scope).await;
+        let resolved = provider.get_image(&images, &request, tag, access(&client), &scope).await;
         // A job that ended before this thread first looked has not been reported yet.
         tokio::task::yield_now().await;
         resolved

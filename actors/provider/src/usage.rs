@@ -2,7 +2,7 @@
 //! `containers::memory`.
 
 use purser_wire::Scope;
-use purser_wire::payload::inventory::Claim;
+use purser_wire::payload::inventory::{Claim, Claimed};
 use purser_wire::payload::{Failure, json, outcome};
 use purser_wire::tags::provider::IMAGES_PRUNE;
 
@@ -14,6 +14,13 @@ pub(crate) fn images(provider: &Provider, client: &Identity, tag: u8, body: &[u8
     let answer = async move {
         let images = provider.images.of(&client).await?;
         let running = || provider.running.images(&client);
+        if tag == IMAGES_PRUNE {
+            let name = |claim: &Claim| match &claim.image {
+                Claimed::Source(source) => Some(source.to_string()),
+                Claimed::Digest(_) => None,
+            };
+            images.packages.unlock_all_but(claims.iter().filter_map(name).collect()).await?;
+        }
         let answer = match tag {
             IMAGES_PRUNE => images.prune(claims, running).await.map(|pruned| json(&pruned)),
             _ => images.list(claims, running()).await.map(|listed| json(&listed)),

@@ -4,5 +4,6 @@ pub mod config;
 pub(crate) mod deadline;
 pub(crate) mod job;
 pub mod journal;
+pub(crate) mod observation;
 pub(crate) mod store;
 pub(crate) mod template;

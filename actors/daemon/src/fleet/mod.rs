@@ -208,6 +208,7 @@ impl Fleet {
             self.0.shutdown.save_unless_forced(self.vault(), unsaved).await?;
         }
         self.0.jobs.flush().await;
+        self.providers().observations.save().await.ok();
         // If this fails, nothing is lost, because the next start reads the write-ahead log.
         self.0.store.run(|tables| tables.merge_and_truncate_log()).await.ok();
         Ok(())
@@ -219,6 +220,7 @@ impl Fleet {
         let revoked = self.0.tokens.set_owners(owners.map(str::to_owned).collect());
         tool::forget_removed(&self.0.store, config);
         self.pins().configure(config);
+        self.providers().observations.forget_removed(config);
         let mut left = self.0.agents.take();
         let mut settling = Vec::new();
         for plan in Plan::all(config).map(Arc::new) {

@@ -199,7 +199,7 @@ impl Blueprint {
     /// The hosts of all brokered secrets, as entries of a `network`.
     pub(crate) fn brokered_hosts(&self) -> Vec<String> {
         let hosts = self.brokered.values().flat_map(|secret| &secret.hosts);
-        hosts.map(ToString::to_string).collect()
+        hosts.map(|host| host.entry_in(&self.sandbox.network)).collect()
     }
 
     pub(crate) fn request(&self) -> Bytes {

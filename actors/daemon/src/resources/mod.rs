@@ -5,6 +5,7 @@ pub(crate) mod blueprint;
 pub(crate) mod broker;
 pub(crate) mod database;
 pub(crate) mod logins;
+pub(crate) mod observations;
 pub(crate) mod provider;
 pub(crate) mod sign_in;
 pub(crate) mod user_settings;

@@ -21,6 +21,7 @@ use super::services::Services;
 use super::status::RunStatus;
 use super::work::{Work, Workload};
 use crate::base::deadline::Deadline;
+use crate::base::observation::Observation;
 use crate::resources::bindings::Bindings;
 use crate::resources::vault::{LeaseEvent, Notice};
 use crate::run::fault::Fault;
@@ -66,6 +67,8 @@ pub(super) struct RunActor {
     services: Services,
     output: Output,
     exit: Option<Exit>,
+    /// Its provider reports hosts, and it has not answered a call or a message yet.
+    awaits_first_use: bool,
     pub(super) status: watch::Sender<RunStatus>,
     pub(super) span: Span,
     deadline: Deadline,
@@ -93,6 +96,7 @@ impl RunActor {
             services,
             output: Output::new(Instant::now()),
             exit: None,
+            awaits_first_use: false,
             status: watch::Sender::default(),
             span: error_span!(parent: owner, "run", run = field::Empty),
             deadline: Deadline::default(),
@@ -130,7 +134,16 @@ impl RunActor {
         match action {
             Action::Deploy => self.deploy(ctx),
             Action::Opened => self.status.send_modify(|status| status.is_open = true),
-            Action::Finish(id, outcome) => self.workload.finish(id, outcome),
+            Action::Finish(id, outcome) => {
+                if self.awaits_first_use
+                    && matches!(outcome, Outcome::Answered(_))
+                    && self.workload.is_use(id)
+                {
+                    self.awaits_first_use = false;
+                    self.services.observer.note(Observation::Worked);
+                }
+                self.workload.finish(id, outcome);
+            }
             Action::Waiting(contention) => {
                 info!(parent: &self.span, "waiting for {contention}");
                 self.show_waiting(Some(contention.to_string()));
@@ -317,7 +330,8 @@ impl RunActor {
 
     fn container_status(&mut self, report: &Bytes) {
         match outcome::decode(report).ok().and_then(|body| serde_json::from_slice(&body).ok()) {
-            Some(Status::Started { run, pid, unenforced }) => {
+            Some(Status::Started { run, pid, unenforced, reports_hosts }) => {
+                self.awaits_first_use = reports_hosts;
                 self.name_run(run);
                 self.status.send_modify(|status| status.pid = pid);
                 self.report(Event::ContainerStarted);
@@ -326,6 +340,16 @@ impl RunActor {
                     let ceilings: Vec<_> = unenforced.iter().map(ToString::to_string).collect();
                     warn!(parent: &self.span, "this host cannot enforce its default ceiling on {}", ceilings.join(", "));
                 }
+            }
+            Some(Status::Used(host)) => self.services.observer.note(Observation::Host(host)),
+            Some(Status::Warning { text, refused }) => {
+                let also = match refused.and(self.services.broker.as_ref()) {
+                    Some(_) => {
+                        "; if a secret must go there, add it to that secret's `hosts` instead"
+                    }
+                    None => "",
+                };
+                warn!(parent: &self.span, "{text}{also}");
             }
             Some(Status::Ended(exit)) => self.exit = Some(exit),
             None => {}

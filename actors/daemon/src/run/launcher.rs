@@ -40,6 +40,8 @@ pub(crate) struct Launcher {
 pub(crate) struct Launch {
     pub(crate) role: Role,
     pub(crate) holder: Holder,
+    /// The tables of the config, such as `tools.NAME`, for which its connections are recorded.
+    pub(crate) entries: Vec<String>,
     pub(crate) bindings: Bindings,
     pub(crate) database: DatabaseScope,
     /// The span of the actor that owns the run.
@@ -75,7 +77,8 @@ impl Launcher {
     pub(crate) async fn launch(&self, blueprint: Blueprint, launch: Launch) -> Result<Run, Fault> {
         let mut blueprint = blueprint.personalized(&launch.database).await;
         let provider = self.providers.connect(&blueprint.placement).await?;
-        let broker = Session::new(&self.broker, &blueprint, &launch.holder);
+        let observer = self.providers.observations.observer(launch.entries);
+        let broker = Session::new(&self.broker, &blueprint, &launch.holder, &observer);
         if broker.is_some() {
             blueprint.sandbox.brokered = blueprint.brokered_hosts();
             blueprint.sandbox.authorities.push(self.broker.certificate());
@@ -87,6 +90,7 @@ impl Launcher {
             database: Sessions::new(&self.databases, launch.database),
             broker: broker.clone(),
             daemon_connections: None,
+            observer,
         };
         let (deploy, timeout) = match launch.role {
             Role::Agent { deploy, tools } => {

@@ -11,6 +11,7 @@ use tracing::Span;
 
 use crate::resources::broker::Session;
 use crate::resources::database::Sessions;
+use crate::resources::observations::Observer;
 use crate::resources::provider::ImageRelay;
 use crate::run::mounts::Mounts;
 
@@ -25,6 +26,7 @@ pub(crate) struct Services {
     pub(crate) broker: Option<Rc<Session>>,
     /// Gets the server's end of each connection to the daemon's API. `None` declines them.
     pub(crate) daemon_connections: Option<mpsc::UnboundedSender<Link>>,
+    pub(crate) observer: Observer,
 }
 
 impl Services {

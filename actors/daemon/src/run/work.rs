@@ -145,6 +145,17 @@ impl Workload {
         self.stopping.cancel();
     }
 
+    /// Whether it is a call or a message. A program that is only listed may not need its hosts yet.
+    pub(super) fn is_use(&self, id: WorkId) -> bool {
+        self.unfinished.get(&id).is_some_and(|(work, _)| match work {
+            Work::Exchange { request, .. } => {
+                matches!(request.exchange, Exchange::CallTool | Exchange::ReadResource)
+            }
+            Work::Message { .. } => true,
+            Work::Hold { .. } => false,
+        })
+    }
+
     pub(super) fn finish(&mut self, id: WorkId, outcome: Outcome) {
         self.sent.remove(&id);
         if let Some((_, reply)) = self.unfinished.remove(&id) {

@@ -18,7 +18,7 @@ use super::halves::Halves;
 use super::lifecycle::{Action, DRAIN, GRACE, Input, Lifecycle, Question};
 use super::relay::{Held, Relay};
 use super::status::StatusChannels;
-use crate::egress::{self, Broker, Database, Routes};
+use crate::egress::{self, Broker, Database, Reports, Routes};
 use crate::files::Mounts;
 use crate::running::Place;
 use crate::runtime::{Handle, Started};
@@ -29,6 +29,8 @@ pub(super) struct Plan {
     pub(super) routes: Routes,
     pub(super) place: Place,
     pub(super) span: Span,
+    /// Its client is on another machine.
+    pub(super) is_remote: bool,
     /// Gets the image and starts the container.
     pub(super) start: LocalBoxFuture<'static, Result<Started, Failure>>,
     /// The request that opens the begin scope.
@@ -40,6 +42,7 @@ pub(super) struct Container {
     kind: Kind,
     lifecycle: Lifecycle,
     span: Span,
+    is_remote: bool,
     run: Scope,
     to_client: Relay,
     registration: Option<ChannelId>,
@@ -75,7 +78,7 @@ fn then_none(events: Events) -> impl Stream<Item = Option<Event>> {
 
 impl Container {
     pub(super) fn launch(plan: Plan, run: Scope, events: Events) {
-        let Plan { kind, routes, place, span, start, begin, mounts } = plan;
+        let Plan { kind, routes, place, span, is_remote, start, begin, mounts } = plan;
         let (broker, database) = (routes.broker.clone(), routes.database.clone());
         Self::create(|ctx| {
             ctx.add_stream(then_none(events).map(ScopeEvent::Client));
@@ -89,6 +92,7 @@ impl Container {
                 kind,
                 lifecycle: Lifecycle::new(kind, place.id().to_owned()).mounting(!mounts.is_empty()),
                 span,
+                is_remote,
                 to_client: Relay::new(run.clone(), Tags::run_provider(kind)),
                 run,
                 registration: None,
@@ -108,13 +112,20 @@ impl Container {
     fn begin(&mut self, started: Started, request: Bytes, routes: Routes, ctx: &mut Context<Self>) {
         let Started { link, pid, unenforced, mut handle } = started;
         tracing::debug!(parent: &self.span, pid, "started");
-        self.status.report(&Status::Started { run: self.place.id().to_owned(), pid, unenforced });
+        let run = self.place.id().to_owned();
+        self.status.report(&Status::Started { run, pid, unenforced, reports_hosts: true });
 
         let share = routes.share.clone();
         let connection = Client::start(link.metered(share.clone()));
         if handle.has_egress() {
-            let egress = egress::serve(&connection, routes, handle.sockets(), self.span.clone());
-            ctx.spawn(fut::wrap_future(egress));
+            let reports =
+                Reports::new(self.status.reporter(), self.is_remote.then(|| self.span.clone()));
+            ctx.spawn(fut::wrap_future(egress::serve(
+                &connection,
+                routes,
+                handle.sockets(),
+                reports,
+            )));
         }
         let (scope, events) = connection.open(request);
         self.place.set_proxy(connection.clone());

@@ -67,8 +67,9 @@ pub(crate) fn run(
     let (provider, run, identity) = (provider.clone(), place.id().to_owned(), client.file_name());
     let fuse_mounts = mounts.points();
     // The embedded daemon's images are this provider's own.
-    let supplier = (!client.is_embedded())
-        .then(|| Supplier { run: scope.clone(), tags: Tags::run_provider(kind) });
+    let is_remote = !client.is_embedded();
+    let supplier =
+        is_remote.then(|| Supplier { run: scope.clone(), tags: Tags::run_provider(kind) });
     let (client, network) = (client.clone(), policy.clone());
     let start = async move {
         let images = provider.images.of(&client).await?;
@@ -83,5 +84,9 @@ pub(crate) fn run(
     let begin = tagged_json(begin_tag, &BeginRequest { arguments, template, trust });
     let database = Rc::new(Database::new(scope.clone(), Tags::run_provider(kind)));
     let routes = Routes { policy, broker, database, share };
-    Container::launch(Plan { kind, routes, place, span, start, begin, mounts }, scope, events);
+    Container::launch(
+        Plan { kind, routes, place, span, is_remote, start, begin, mounts },
+        scope,
+        events,
+    );
 }

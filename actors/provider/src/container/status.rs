@@ -1,5 +1,8 @@
 //! The status channels of one run.
 
+use std::cell::RefCell;
+use std::rc::Rc;
+
 use bytes::Bytes;
 use purser_wire::payload::run::Status;
 use purser_wire::payload::{json, outcome};
@@ -9,26 +12,31 @@ use purser_wire::{IncomingId, Responder};
 #[derive(Default)]
 pub(super) struct StatusChannels {
     reports: Vec<Bytes>,
-    watchers: Vec<Responder>,
+    watchers: Rc<RefCell<Vec<Responder>>>,
 }
 
 impl StatusChannels {
     pub(super) fn watch(&mut self, watcher: Responder) {
         self.reports.iter().for_each(|report| watcher.send(report.clone()));
-        self.watchers.push(watcher);
+        self.watchers.borrow_mut().push(watcher);
     }
 
     pub(super) fn cancel(&mut self, id: IncomingId) {
-        self.watchers.retain(|watcher| watcher.id() != id);
+        self.watchers.borrow_mut().retain(|watcher| watcher.id() != id);
     }
 
     pub(super) fn report(&mut self, status: &Status) {
-        let report = outcome::ok(&json(status));
-        self.watchers.iter().for_each(|watcher| watcher.send(report.clone()));
-        self.reports.push(report);
+        self.reporter()(status);
+        self.reports.push(outcome::ok(&json(status)));
+    }
+
+    /// Sends reports that are not kept for later watchers.
+    pub(super) fn reporter(&self) -> impl Fn(&Status) + use<> {
+        let watchers = self.watchers.clone();
+        move |status| watchers.borrow().iter().for_each(|it| it.send(outcome::ok(&json(status))))
     }
 
     pub(super) fn finish(&mut self) {
-        self.watchers.clear();
+        self.watchers.borrow_mut().clear();
     }
 }

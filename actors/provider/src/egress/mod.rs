@@ -8,13 +8,13 @@ mod database;
 mod names;
 mod ports;
 mod records;
+mod reports;
 mod splice;
 mod warnings;
 
 use std::cell::RefCell;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::rc::Rc;
-use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -27,13 +27,12 @@ use rustix::process::{Resource, getrlimit};
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::JoinSet;
-use tracing::{Span, warn};
 
 pub(crate) use self::broker::Broker;
 pub(crate) use self::database::Database;
 use self::names::{MAX_ADDRESSES, Names};
+pub(crate) use self::reports::Reports;
 use self::splice::Splicer;
-use self::warnings::Warnings;
 use crate::runtime::Sockets;
 
 /// How many connections a container may have open. Chromium opens up to 256, and so does `bun install`.
@@ -73,9 +72,8 @@ struct Egress {
     sockets: RefCell<Sockets>,
     splicer: Splicer,
     scope: Scope,
-    span: Span,
+    reports: Reports,
     names: RefCell<Names>,
-    warnings: RefCell<Warnings>,
     lookups: Semaphore,
     connections: Semaphore,
     max_connections: usize,
@@ -87,7 +85,7 @@ pub(crate) fn serve(
     proxy: &Client,
     Routes { policy, broker, database, share }: Routes,
     sockets: Sockets,
-    span: Span,
+    reports: Reports,
 ) -> impl Future<Output = ()> + use<> {
     let (scope, mut events) = proxy.open(tagged(proxy::EGRESS, &[]));
     // Each connection takes up to two descriptors of this process, and other containers need some too.
@@ -101,9 +99,8 @@ pub(crate) fn serve(
         sockets: sockets.into(),
         splicer: Splicer::new(),
         scope,
-        span,
+        reports,
         names: RefCell::new(Names::new(purser_net::has_http_proxy())),
-        warnings: RefCell::default(),
         lookups: Semaphore::new(MAX_LOOKUPS),
         connections: Semaphore::new(max_connections),
         max_connections,
@@ -184,7 +181,10 @@ impl Egress {
         let host = brokered.as_ref().map_or_else(|| shown.to_string(), |it| it.name.clone());
         if self.broker.takes(&host, port) {
             let permit = self.admit("a secret's host")?;
-            return Some((Far::Broker(self.broker.connect(host, port).await?), permit));
+            let daemon = self.broker.connect(host, port).await?;
+            let named = brokered.map(|it| format!("{}:{port}", it.label()));
+            self.reports.used(named.unwrap_or_else(|| self.label(address)));
+            return Some((Far::Broker(daemon), permit));
         }
         let permit = self.admit(&self.label(address))?;
         // The name's other ports are not brokered.
@@ -204,6 +204,7 @@ impl Egress {
                 return None;
             }
         };
+        self.note_use(address);
         Some((far, permit))
     }
 
@@ -255,9 +256,17 @@ impl Egress {
     /// The host behind `address`, as it would be written in a `network` list.
     fn label(&self, address: SocketAddr) -> String {
         let (shown, port) = (address.ip().to_canonical(), address.port());
-        match self.names.borrow().label(shown) {
+        match self.names.borrow().labels(shown).next() {
             Some(label) => format!("{label}:{port}"),
             None => SocketAddr::new(shown, port).to_string(),
+        }
+    }
+
+    /// Several names may have one address, and the program may have meant any of them.
+    fn note_use(&self, address: SocketAddr) {
+        self.reports.used(self.label(address));
+        for label in self.names.borrow().labels(address.ip().to_canonical()).skip(1) {
+            self.reports.used(format!("{label}:{}", address.port()));
         }
     }
 
@@ -295,20 +304,19 @@ impl Egress {
 
     fn refuse(&self, host: &str, why: &str) {
         let line = self.policy.line_allowing(host);
-        self.log_warning(format!("refused {host}{why}; to allow it, set {line}"));
+        self.reports.warn(format!("refused {host}{why}; to allow it, set {line}"), Some(host));
     }
 
     fn log_refused_port(&self, port: u16) {
         let host = format!("localhost:{port}");
         let line = self.policy.line_allowing(&host);
-        self.log_warning(format!(
+        let text = format!(
             "refused {host}: nothing in the container listens there; to reach the host's port, set {line}"
-        ));
+        );
+        self.reports.warn(text, Some(&host));
     }
 
     fn log_warning(&self, line: String) {
-        if let Some(line) = self.warnings.borrow_mut().admit(line, Instant::now()) {
-            warn!(parent: &self.span, "{line}");
-        }
+        self.reports.warn(line, None);
     }
 }

@@ -74,9 +74,9 @@ impl Names {
         record.addresses.is_empty().then_some(&*record.lookup.name)
     }
 
-    /// The latest of those names, as the log shows it.
-    pub(super) fn label(&self, shown: IpAddr) -> Option<String> {
-        self.records.iter().find(|record| shown == record.shown).map(|it| it.lookup.label())
+    /// Those names as the log shows them, the latest first.
+    pub(super) fn labels(&self, shown: IpAddr) -> impl Iterator<Item = String> {
+        self.records.iter().filter(move |record| shown == record.shown).map(|it| it.lookup.label())
     }
 }
 

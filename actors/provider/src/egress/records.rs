@@ -34,6 +34,7 @@ impl Egress {
             return None;
         }
         let _permit = self.lookups.acquire().await;
+        let host = host_of(label, kind);
         let (name, mut reply) = (Name::new_unchecked(name), Packet::new_reply(0));
         let kind = if kind == RecordKind::Srv { TYPE::SRV } else { TYPE::TXT };
         let response = ask(&name, kind).await;
@@ -53,6 +54,9 @@ impl Egress {
             // An alias may have led to the record.
             record.name = name.clone();
             reply.answers.push(record);
+        }
+        if !reply.answers.is_empty() {
+            self.reports.used(host.to_owned());
         }
         reply.build_bytes_vec().ok()
     }

@@ -93,7 +93,7 @@ impl Images {
 impl Pin {
     fn matches(&self, claim: &Claim) -> bool {
         match &claim.image {
-            Claimed::Source(source) => self.source == pin_name(source),
+            Claimed::Source(source) => super::package::source_of(&self.source) == pin_name(source),
             Claimed::Digest(digest) => self.digest.to_string() == *digest,
         }
     }

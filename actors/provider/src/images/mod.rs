@@ -38,7 +38,9 @@ use self::digest::Digest;
 pub use self::docker::{DockerError, credential_programs};
 pub use self::error::ImageError;
 use self::job::{Job, Progress, WeakMap};
+pub use self::package::LockFile;
 use self::package::Packages;
+pub(crate) use self::package::Request as PackageRequest;
 pub(crate) use self::per_identity::ImageStores;
 pub(crate) use self::registry::Access;
 pub(crate) use self::sources::Tag;
@@ -92,6 +94,9 @@ impl Images {
 
     /// Pins a source to the digest that it had before a pull.
     pub(crate) async fn revert(&self, Revert { source, digest }: Revert) -> Result<(), Failure> {
+        if let ImageSource::Package(package) = &source {
+            return self.packages.revert(package, &digest).await;
+        }
         let name = inventory::pin_name(&source);
         let pin = async move |job: &Job| {
             let digest = digest.parse()?;

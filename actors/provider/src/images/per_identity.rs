@@ -13,7 +13,7 @@ use crate::Identity;
 
 #[derive(Clone)]
 pub(crate) struct ImageStores {
-    embedded: Images,
+    pub(crate) embedded: Images,
     remote_folder: Rc<PathBuf>,
     remote: Rc<Mutex<HashMap<Identity, Images>>>,
 }

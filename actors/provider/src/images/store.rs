@@ -39,7 +39,7 @@ pub(super) struct Store {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Pin {
     pub(super) source: String,
-    stamp: String,
+    pub(super) stamp: String,
     pub(super) digest: Digest,
 }
 

@@ -66,7 +66,7 @@ impl Host {
         &self,
         source: &ImageSource,
     ) -> Result<(Image, Vec<(u64, u64)>), Failure> {
-        let request = tagged_json(IMAGES_RESOLVE, &Resolve { source: source.clone() });
+        let request = tagged_json(IMAGES_RESOLVE, &Resolve::from(source.clone()));
         let (_scope, mut events) = self.client.open(request);
         let mut progress = Vec::new();
         loop {
@@ -75,7 +75,9 @@ impl Host {
                 Resolving::Progress { done, total } => progress.push((done, total)),
                 Resolving::Earlier(_) => panic!("only a pull names the earlier digest"),
                 Resolving::Resolved(image) => return Ok((image, progress)),
-                Resolving::Installing | Resolving::Output(_) => panic!("{source} is no package"),
+                Resolving::Installing | Resolving::Output(_) | Resolving::Used(_) => {
+                    panic!("{source} is no package")
+                }
             }
         }
     }

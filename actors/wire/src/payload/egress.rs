@@ -22,6 +22,12 @@ pub const DATABASE_PORT: u16 = 81;
 /// Further connections wait to be accepted. The daemon has a lower limit, and its error says so.
 pub const MAX_DATABASE_CONNECTIONS: usize = 128;
 
+/// Before a name in a list, it says that only the name's public addresses are allowed.
+pub const PUBLIC_ONLY: &str = "public:";
+
+/// The most that is recorded of one entry's connections. A run reports no more hosts than this.
+pub const MAX_OBSERVATIONS: usize = 512;
+
 /// The request of [`LOOKUP`](crate::tags::egress::LOOKUP).
 #[derive(Serialize, Deserialize)]
 pub struct Lookup {
@@ -69,6 +75,8 @@ pub struct Host {
     pub pattern: Pattern,
     /// `None` is every port.
     pub port: Option<u16>,
+    /// It is written with [`PUBLIC_ONLY`].
+    pub is_public_only: bool,
 }
 
 /// What comes before a [`Host`]'s port. Names are in lower case.
@@ -119,6 +127,11 @@ impl FromStr for Host {
     type Err = InvalidHost;
 
     fn from_str(text: &str) -> Result<Self, InvalidHost> {
+        if let Some(Ok(host @ Self { pattern: Pattern::Name(_), .. })) =
+            text.strip_prefix(PUBLIC_ONLY).filter(|it| !it.starts_with(PUBLIC_ONLY)).map(str::parse)
+        {
+            return Ok(Self { is_public_only: true, ..host });
+        }
         let address = |ip: IpAddr| Some(Pattern::Address(ip.to_canonical()));
         let (pattern, port) = if let Ok(ip) = text.parse() {
             (address(ip), None)
@@ -132,7 +145,7 @@ impl FromStr for Host {
         match (pattern.ok_or(InvalidHost::Form)?, port) {
             (_, Some(0)) => Err(InvalidHost::Form),
             (pattern, None) if pattern.is_loopback() => Err(InvalidHost::LoopbackWithoutPort),
-            (pattern, port) => Ok(Self { pattern, port }),
+            (pattern, port) => Ok(Self { pattern, port, is_public_only: false }),
         }
     }
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::package::Package;
+use super::sandbox::Network;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -72,14 +73,26 @@ impl fmt::Display for ImageSource {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resolve {
     pub source: ImageSource,
+    /// What a package's install may reach, besides its registries.
+    #[serde(default)]
+    pub network: Network,
+    /// A pull of a package disregards its lock, and builds nothing if its tree stays the same.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_upgrade: bool,
+}
+
+impl From<ImageSource> for Resolve {
+    fn from(source: ImageSource) -> Self {
+        Self { source, network: Network::default(), is_upgrade: false }
+    }
 }
 
 /// A response of `images::resolve`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Resolving {
-    /// The digest that the source resolved to before. Only a pull sends this, as its first
-    /// response.
+    /// The digest that the source resolved to before. Only a pull sends this, and the last one
+    /// counts.
     Earlier(String),
     /// Layers are being fetched and unpacked. An image that is already there sends none of these.
     Progress {
@@ -92,6 +105,8 @@ pub enum Resolving {
     Installing,
     /// A line that the install printed, with the registry's credentials masked.
     Output(String),
+    /// A host, other than a registry, to which the package's install connected.
+    Used(String),
     /// The provider can now run this image.
     Resolved(Image),
 }

@@ -132,6 +132,19 @@ pub enum Status {
         pid: Option<u32>,
         /// Default limits that this host cannot enforce.
         unenforced: Vec<Ceiling>,
+        /// The provider sends [`Self::Used`]. One of Purser 0.1.0 does not.
+        #[serde(default)]
+        reports_hosts: bool,
+    },
+    /// The container's first connection to this host, which is written as in a `network` list. A
+    /// name has no port if only its SRV or TXT records were read. A secret in it is masked.
+    Used(String),
+    /// A lookup or a connection failed.
+    Warning {
+        /// A line for the log.
+        text: String,
+        /// The host, if `network` does not allow it.
+        refused: Option<String>,
     },
     /// Every process of the container is gone. The scope's finish follows.
     Ended(Exit),

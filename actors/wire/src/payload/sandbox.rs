@@ -122,6 +122,10 @@ pub enum Network {
 }
 
 impl Network {
+    pub fn has_public(&self) -> bool {
+        matches!(self, Self::Public | Self::PublicAnd(_))
+    }
+
     /// The listed hosts, each of which should parse as a [`Host`](super::egress::Host).
     pub fn hosts(&self) -> &[String] {
         match self {

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::str::FromStr;
 
 use purser_wire::payload::broker::is_loopback;
-use purser_wire::payload::egress::{Host, InvalidHost, Pattern};
+use purser_wire::payload::egress::{Host, InvalidHost, PUBLIC_ONLY, Pattern};
 use purser_wire::payload::sandbox::Network;
 use url::Url;
 
@@ -35,6 +35,14 @@ pub enum BrokeredKind {
     OAuth(Box<OAuth>),
     /// The login that `purser login` made for a `url` tool.
     SignedIn(Box<SignedIn>),
+    /// The program has the value. The broker only records where its requests have it.
+    Watched,
+}
+
+impl Brokered {
+    pub fn is_watched(&self) -> bool {
+        self.kind == BrokeredKind::Watched
+    }
 }
 
 /// One item of a secret's `hosts`. It is displayed as an entry of `network`.
@@ -70,6 +78,28 @@ impl BrokeredHost {
         }
     }
 
+    /// This item for `host` alone, which it covers.
+    pub(crate) fn narrowed(&self, host: &str) -> Self {
+        let mut narrowed = self.clone();
+        if let pattern @ Pattern::Suffix(_) = &mut narrowed.host.pattern {
+            *pattern = Pattern::Name(host.to_owned());
+        }
+        narrowed
+    }
+
+    /// Its shortest form in `hosts`.
+    pub fn written(&self) -> String {
+        let (scheme, usual) = if self.is_plain { ("http://", ":80") } else { ("", ":443") };
+        let (whole, is_name) = (self.to_string(), matches!(self.host.pattern, Pattern::Name(_)));
+        format!("{scheme}{}", whole.strip_suffix(usual).filter(|_| is_name).unwrap_or(&whole))
+    }
+
+    /// Its entry in `network`. If that lists it for its public addresses alone, it stays so.
+    pub fn entry_in(&self, network: &Network) -> String {
+        let public = format!("{PUBLIC_ONLY}{self}");
+        if network.hosts().contains(&public) { public } else { self.to_string() }
+    }
+
     /// Whether a value may be sent to `host`, which this covers, without TLS.
     pub(crate) fn allows_plain(&self, host: &str) -> bool {
         self.is_plain || is_loopback(host) || host == "host.docker.internal"
@@ -83,7 +113,8 @@ impl FromStr for BrokeredHost {
         let plain = text.strip_prefix("http://");
         let mut host: Host = plain.or(text.strip_prefix("https://")).unwrap_or(text).parse()?;
         host.port.get_or_insert(if plain.is_some() { 80 } else { 443 });
-        Ok(Self { host, is_plain: plain.is_some() })
+        let is_plain = plain.is_some();
+        (!host.is_public_only).then_some(Self { host, is_plain }).ok_or(InvalidHost::Form)
     }
 }
 
@@ -106,8 +137,9 @@ impl ContainerConfig {
         if self.network == Network::Public {
             self.network = Network::PublicAnd(Vec::new());
         }
+        let hosts: Vec<_> = secret.hosts.iter().map(|host| host.entry_in(&self.network)).collect();
         if let Network::Hosts(listed) | Network::PublicAnd(listed) = &mut self.network {
-            for host in secret.hosts.iter().map(BrokeredHost::to_string) {
+            for host in hosts {
                 if !listed.contains(&host) {
                     listed.push(host);
                 }
@@ -119,6 +151,6 @@ impl ContainerConfig {
     /// The secrets whose real values the program gets.
     pub fn readable_secrets(&self) -> impl Iterator<Item = &str> {
         let names = self.entry.secrets.keys().map(String::as_str);
-        names.filter(|name| !self.brokered.contains_key(*name))
+        names.filter(|name| self.brokered.get(*name).is_none_or(Brokered::is_watched))
     }
 }

@@ -9,6 +9,7 @@ mod jobs;
 mod last_write;
 mod lists;
 mod marks;
+mod observations;
 mod rekey;
 mod reserve;
 mod schema;

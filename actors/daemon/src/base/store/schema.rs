@@ -78,6 +78,12 @@ const MIGRATIONS: &[&str] = &[
     ) STRICT;
     CREATE TABLE schedules (name TEXT PRIMARY KEY, done_until INTEGER NOT NULL, job TEXT) STRICT;
     ALTER TABLE marks ADD COLUMN refused TEXT;
+    CREATE TABLE observations (
+        owner       TEXT NOT NULL,
+        observation TEXT NOT NULL,
+        first_at    INTEGER NOT NULL,
+        PRIMARY KEY (owner, observation)
+    ) STRICT, WITHOUT ROWID;
 ",
 ];
 

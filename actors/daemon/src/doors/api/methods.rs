@@ -10,8 +10,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AccountRow, AgentRow, DatabaseRow, DefinitionChange, Edited, ImageRow, KeyListing, ProviderRow,
-    PrunedRow, Pull, TemplateRow, ToolRow, Usage, Version, VersionRow, VolumeRow, Watched,
+    AccountRow, AgentRow, DatabaseRow, DefinitionChange, Edited, ImageRow, KeyListing, Observed,
+    ProviderRow, PrunedRow, Pull, TemplateRow, ToolRow, Usage, Version, VersionRow, VolumeRow,
+    Watched,
 };
 use crate::base::config::VaultKey;
 use crate::base::job::{JobRow, RawChunk};
@@ -209,6 +210,9 @@ methods! {
         /// An empty folder for the copies.
         folder: PathBuf,
     } -> ();
+
+    /// One response for each entry or package of which anything was observed.
+    "state.observations": StateObservations {} -> Observed;
 
     /// Re-encrypts the store with a new key. One response: the file that now has the old key.
     "state.renew_key": StateRenewKey {

@@ -17,6 +17,7 @@ pub use self::control::{Control, Mcp, Responses};
 pub(crate) use self::service::Service;
 pub(crate) use self::socket::ControlSocket;
 pub use crate::base::job::{JobRow, JobState, RawChunk};
+pub use crate::base::observation::{Observation, Observed, Place};
 pub use crate::base::store::{Origin, Version};
 pub use crate::doors::gateway::UNAVAILABLE;
 pub use crate::doors::rows::*;

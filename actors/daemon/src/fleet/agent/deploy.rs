@@ -55,6 +55,7 @@ impl Deployer {
         let listed = tools.iter().map(Template::id).collect();
         let launch = Launch {
             holder: Holder::Agent(plan.name.clone()),
+            entries: vec![format!("agents.{}", plan.name)],
             bindings: plan.own_bindings(),
             database: DatabaseScope::of_agent(&plan.name),
             span,

@@ -397,7 +397,8 @@ impl ServiceTool {
         blueprint: Blueprint,
     ) -> impl Future<Output = Result<Event, Fault>> + use<> {
         let launcher = self.launcher.clone();
-        let (holder, definition) = (assignment.holder(), assignment.definition);
+        let (holder, entries) = (assignment.holder(), assignment.entries());
+        let definition = assignment.definition;
         let launch = Launch {
             role: Role::Tool {
                 timeout: definition.timeout(),
@@ -405,6 +406,7 @@ impl ServiceTool {
                 daemon_connections: self.daemon_connections.clone(),
             },
             holder,
+            entries,
             bindings: assignment.bindings,
             database: assignment.database,
             span: self.span.clone(),

@@ -7,7 +7,7 @@ use tracing::Span;
 
 use super::DefinitionKind;
 use crate::base::config::{
-    AgentName, Grant, Lifetime, NameFilter, Project, ServiceScope, SignIn, ToolConfig,
+    AgentName, Brokered, Grant, Lifetime, NameFilter, Project, ServiceScope, SignIn, ToolConfig,
 };
 use crate::base::template::TemplateId;
 use crate::fleet::lifecycle::Change;
@@ -70,7 +70,10 @@ impl Definition {
             Self::Listed(tool) => tool.container.readable_secrets().map(Into::into).collect(),
             Self::Declared(blueprint) => {
                 let taken = run.iter().flat_map(|run| run.declared.keys());
-                taken.filter(|name| !blueprint.brokered.contains_key(*name)).cloned().collect()
+                taken
+                    .filter(|name| blueprint.brokered.get(*name).is_none_or(Brokered::is_watched))
+                    .cloned()
+                    .collect()
             }
         }
     }
@@ -164,6 +167,16 @@ impl Assignment {
             Change::Bindings
         } else {
             Change::Other
+        }
+    }
+
+    /// The tables of the config that give it its network.
+    pub(super) fn entries(&self) -> Vec<String> {
+        match self.definition {
+            Definition::Listed(_) => vec![format!("tools.{}", self.definition.name())],
+            Definition::Declared(_) => {
+                self.agents.iter().map(|it| format!("agents.{it}")).collect()
+            }
         }
     }
 

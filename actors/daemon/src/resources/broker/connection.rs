@@ -44,7 +44,7 @@ impl Session {
         match accepted.await {
             Ok(stream) => serve_http(route, stream).await,
             Err(error) => {
-                warn!(parent: route.span(), "the program broke off TLS with the broker, which answers for {}: {error}; if it does not trust the broker's authority, make it read the certificates in $SSL_CERT_FILE, or remove `hosts` from the secret", route.to);
+                warn!(parent: route.span(), "the program broke off TLS with the broker, which answers for {}: {error}; if it does not trust the broker's authority, make it read the certificates in $SSL_CERT_FILE, or remove `hosts` or `watch` from the secret", route.to);
             }
         }
     }

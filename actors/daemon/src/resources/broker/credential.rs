@@ -6,6 +6,7 @@ use futures_util::future::LocalBoxFuture;
 use hyper::http::request::Parts;
 use hyper::{Request, Response};
 use purser_wire::payload::secret::Secret;
+use secrecy::SecretString;
 
 use super::body::Body;
 use super::refusal::Refusal;
@@ -29,6 +30,11 @@ pub(super) trait Credential {
         to: &'a Destination,
         head: &'a Parts,
     ) -> LocalBoxFuture<'a, Result<Vec<Swap>, Refusal>>;
+
+    /// The value that the program has, if the secret is only watched.
+    fn watched(&self) -> Option<SecretString> {
+        None
+    }
 
     /// Whether this request goes to [`Self::answer`].
     fn takes(&self, _to: &Destination, _head: &Parts) -> bool {

@@ -42,7 +42,7 @@ impl Key {
     fn one_line(&self, value: &Secret) -> Result<SecretString, String> {
         let text = value.expose_text();
         let text = text.trim();
-        if text.is_empty() || text.contains(char::is_control) || text.starts_with("{\"") {
+        if !is_one_key(text) {
             return Err(format!(
                 "secret {} has `hosts`, so its value must be one key on one line, and not a whole \
                  file; store the key alone with `purser vault set`, or remove `hosts`",
@@ -51,6 +51,10 @@ impl Key {
         }
         Ok(text.into())
     }
+}
+
+pub(super) fn is_one_key(text: &str) -> bool {
+    !text.is_empty() && !text.contains(char::is_control) && !text.starts_with("{\"")
 }
 
 impl Credential for Key {

@@ -26,6 +26,7 @@ mod sign_in;
 mod swap;
 mod unmaskable;
 mod upstream;
+mod watch;
 mod websocket;
 
 use std::cell::RefCell;
@@ -39,6 +40,7 @@ use self::oauth::{AllPlaceholders, OAuthLogin};
 pub(crate) use self::session::Session;
 use self::sign_in::ServerLogin;
 pub use self::sign_in::send_for_sign_in;
+use self::watch::Watched;
 use crate::base::config::{Brokered, BrokeredKind, SignedIn};
 use crate::resources::logins::Logins;
 use crate::resources::vault::{Holder, Vault};
@@ -82,6 +84,7 @@ impl Broker {
             BrokeredKind::Key | BrokeredKind::SigningKey => {
                 Rc::new(Key::new(name, self.vault.clone()))
             }
+            BrokeredKind::Watched => Rc::new(Watched::default()),
             BrokeredKind::SignedIn(login) => Rc::new(ServerLogin {
                 login: SignedIn::clone(login),
                 logins: self.logins.clone(),

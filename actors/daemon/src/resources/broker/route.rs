@@ -20,8 +20,10 @@ use super::echoes::{Echoes, Masked};
 use super::refusal::Refusal;
 use super::session::{MAX_REQUESTS, Session};
 use super::upstream::Upstream;
+use super::watch::Sighting;
 use super::{aws, unmaskable, websocket};
 use crate::base::config::BrokeredKind;
+use crate::base::observation::Place;
 
 /// The headers that describe one connection, and not the message.
 const HOP_BY_HOP: [&str; 6] = [
@@ -158,8 +160,14 @@ impl Route {
     /// Puts the values in, sends the request, and masks the values in its response.
     pub(super) async fn forward(&self, request: Request<Body>) -> Result<Response<Body>, Refusal> {
         let (mut head, mut content) = request.into_parts();
-        let mut swaps = Vec::new();
+        let (mut swaps, mut carried) = (Vec::new(), Vec::new());
+        let sighting = |secret, listed| Sighting::new(&self.session, secret, listed, &self.to);
         for (secret, listed) in self.session.secrets_for(&self.to) {
+            if let Some(value) = secret.credential.watched() {
+                let sighting = sighting(secret, listed);
+                content = sighting.read_body(&value, content);
+                carried.extend(sighting.read_head(&value, &head).then_some(sighting));
+            }
             let own = secret.credential.swaps(&self.to, &head).await?;
             swaps.extend(own.into_iter().map(|swap| (secret, listed, swap)));
         }
@@ -181,6 +189,7 @@ impl Route {
                 let (name, method, host) = (&secret.name, head.method.as_str(), &self.to);
                 info!(parent: &self.span, "secret {name} used: {method:.16} {host}");
                 self.session.broker.count_use(name, listed.to_string());
+                sighting(secret, listed).note(Place::Brokered);
             }
         }
         if let Some((signed, signer)) = signed.as_ref().zip(signer) {
@@ -196,6 +205,9 @@ impl Route {
             signer.is_some_and(|at| swaps[at].0.config.kind == BrokeredKind::SigningKey);
         if has_value && !is_for_aws {
             unmaskable::refuse(&response, &self.to)?;
+        }
+        if !carried.is_empty() && unmaskable::refuse(&response, &self.to).is_err() {
+            carried.iter().for_each(|sighting| sighting.note(Place::Unknown));
         }
         *response.version_mut() = Version::HTTP_11;
         response.extensions_mut().remove::<ReasonPhrase>();

@@ -17,6 +17,7 @@ use super::{Broker, aws};
 use crate::base::config::{Brokered, BrokeredHost};
 use crate::resources::bindings::Bindings;
 use crate::resources::blueprint::Blueprint;
+use crate::resources::observations::Observer;
 use crate::resources::vault::Holder;
 
 /// How many connections a container may have to the broker, and the broker to servers for it.
@@ -28,6 +29,7 @@ pub(super) const MAX_REQUESTS: usize = 1024;
 pub(crate) struct Session {
     pub(super) broker: Rc<Broker>,
     secrets: Vec<BrokeredSecret>,
+    pub(super) observer: Observer,
     /// The run's scope, and the tags of the channels that the daemon opens on it.
     pub(super) run: OnceCell<(Scope, Tags)>,
     pub(super) upstream: Upstream,
@@ -49,6 +51,7 @@ impl Session {
         broker: &Rc<Broker>,
         blueprint: &Blueprint,
         holder: &Holder,
+        observer: &Observer,
     ) -> Option<Rc<Self>> {
         if blueprint.brokered.is_empty() {
             return None;
@@ -62,6 +65,7 @@ impl Session {
         Some(Rc::new(Self {
             broker: broker.clone(),
             secrets: secrets.collect(),
+            observer: observer.clone(),
             run: OnceCell::new(),
             upstream: Upstream::new(&network, &blueprint.authorities),
             connections: Semaphore::new(MAX_CONNECTIONS),

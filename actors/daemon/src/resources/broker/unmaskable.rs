@@ -29,7 +29,7 @@ pub(super) fn refuse(response: &Response<Incoming>, from: &Destination) -> Resul
     Err(Refusal::new(StatusCode::BAD_GATEWAY, why))
 }
 
-fn is_compressed(headers: &HeaderMap) -> bool {
+pub(super) fn is_compressed(headers: &HeaderMap) -> bool {
     // Some servers name a character set there.
     let plain = ["", "identity", "chunked", "none", "utf-8"].map(str::as_bytes);
     let mut codings =

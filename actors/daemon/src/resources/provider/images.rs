@@ -11,6 +11,7 @@ use tracing::{Span, info};
 use super::{ProviderError, Providers};
 use crate::base::config::{ContainerConfig, Placement};
 use crate::base::journal;
+use crate::base::observation::Observation;
 
 /// How many characters of an install's last line are shown as its progress.
 const PROGRESS_WIDTH: usize = 80;
@@ -24,6 +25,10 @@ pub type PullObserver = Rc<dyn Fn(&ImageSource, Option<(u64, u64)>)>;
 pub(crate) fn image_store(entry: &ContainerConfig) -> &Placement {
     let is_local = !matches!(entry.image, ImageSource::Registry(_) | ImageSource::Host);
     if is_local { &Placement::Embedded } else { &entry.placement }
+}
+
+fn request(entry: &ContainerConfig, is_upgrade: bool) -> Resolve {
+    Resolve { source: entry.image.clone(), network: entry.network.clone(), is_upgrade }
 }
 
 impl Providers {
@@ -43,9 +48,9 @@ impl Providers {
             }
             Resolving::Installing => waiting(format!("the install of {source}")),
             Resolving::Output(line) => waiting(format!("the install of {source}: {line}")),
-            Resolving::Earlier(_) | Resolving::Resolved(_) => {}
+            Resolving::Earlier(_) | Resolving::Used(_) | Resolving::Resolved(_) => {}
         };
-        self.get_image(IMAGES_RESOLVE, entry, actor, report).await
+        self.get_image(IMAGES_RESOLVE, entry, false, actor, report).await
     }
 
     /// Asks the registry again for an entry's tag. Returns the previous digest and the current
@@ -53,6 +58,7 @@ impl Providers {
     pub(crate) async fn pull(
         &self,
         entry: &ContainerConfig,
+        is_upgrade: bool,
         actor: &Span,
         progress: impl Fn(Resolving),
     ) -> Result<(Option<String>, Image), ProviderError> {
@@ -61,7 +67,7 @@ impl Providers {
             Resolving::Earlier(digest) => earlier = Some(digest),
             step => progress(step),
         };
-        let image = self.get_image(IMAGES_PULL, entry, actor, report).await?;
+        let image = self.get_image(IMAGES_PULL, entry, is_upgrade, actor, report).await?;
         if earlier.as_ref() != Some(&image.digest) {
             info!(parent: actor, "image {} is now {}", entry.image, image.digest);
         }
@@ -83,8 +89,7 @@ impl Providers {
         &self,
         entry: &ContainerConfig,
     ) -> Result<Option<Versions>, ProviderError> {
-        let request = Resolve { source: entry.image.clone() };
-        self.ask_one(image_store(entry), tagged_json(IMAGES_VERSIONS, &request)).await
+        self.ask_one(image_store(entry), tagged_json(IMAGES_VERSIONS, &request(entry, false))).await
     }
 
     /// Logs the work in `actor`. `report` gets only the start of each line of output.
@@ -92,6 +97,7 @@ impl Providers {
         &self,
         endpoint: u8,
         entry: &ContainerConfig,
+        is_upgrade: bool,
         actor: &Span,
         mut report: impl FnMut(Resolving),
     ) -> Result<Image, ProviderError> {
@@ -103,7 +109,7 @@ impl Providers {
             });
             (self.observer)(source, Some(progress));
         };
-        let request = tagged_json(endpoint, &Resolve { source: source.clone() });
+        let request = tagged_json(endpoint, &request(entry, is_upgrade));
         let (_scope, mut events) = self.connect(place).await?.open(request);
         while let Some(response) = events.next_response().await {
             let response = outcome::decode(&response).map_err(ProviderError::Refused)?;
@@ -118,6 +124,11 @@ impl Providers {
                 Resolving::Output(line) => {
                     info!(target: journal::OUTPUT, parent: actor, "{line}");
                     *line = line.trim().chars().take(PROGRESS_WIDTH).collect();
+                }
+                Resolving::Used(host) => {
+                    let observer = self.observations.observer(vec![source.to_string()]);
+                    observer.note(Observation::Host(host.clone()));
+                    continue;
                 }
                 Resolving::Earlier(_) => {}
             }

@@ -21,6 +21,7 @@ pub use self::images::PullObserver;
 pub(crate) use self::images::image_store;
 pub(crate) use self::relay::ImageRelay;
 use crate::base::config::{Placement, ProviderName, RemoteProvider, VaultKey};
+use crate::resources::observations::Observations;
 use crate::resources::vault::Vault;
 
 /// The time limit for connecting to a provider, from the DNS lookup to its answer to `info`.
@@ -70,6 +71,8 @@ pub(crate) struct Providers {
     observer: PullObserver,
     vault: Vault,
     budget: Budget,
+    /// What their containers and installs have done.
+    pub(crate) observations: Rc<Observations>,
 }
 
 impl Providers {
@@ -78,8 +81,10 @@ impl Providers {
         observer: PullObserver,
         vault: Vault,
         budget: Budget,
+        observations: Rc<Observations>,
     ) -> Self {
-        Self { embedded: embedded.into(), remote: RefCell::default(), observer, vault, budget }
+        let (embedded, remote) = (embedded.into(), RefCell::default());
+        Self { embedded, remote, observer, vault, budget, observations }
     }
 
     /// The memory for messages in flight, which containers share with their agents' clients.

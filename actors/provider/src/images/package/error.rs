@@ -16,7 +16,7 @@ pub(super) enum PackageError {
     #[error("no Python {0} was found; install one with uv or pyenv, or change `python`")]
     NoSuchPython(Python),
     #[error(
-        "building it from git would show its code the credential in your registry settings; \
+        "building it from git would show its code the credential or the proxy in your registry settings; \
          use a release from the registry, or an `image`"
     )]
     GuardedGit,
@@ -30,12 +30,22 @@ pub(super) enum PackageError {
     Fetch(Failure),
     #[error(
         "it could not be fetched ({0}); check its name and version, and your registry settings. \
-         Because the settings hold a credential, no dependency is taken from git or built from a \
+         Because the settings hold a credential or a proxy, no dependency is taken from git or built from a \
          source archive"
     )]
     GuardedFetch(Failure),
     #[error("it was fetched, but its install failed ({0}); try another version, or use `image`")]
     Build(Failure),
+    #[error("{0}. Without that, {1}")]
+    Refused(String, Box<Self>),
+    #[error(
+        "{0}. Its versions and hashes are locked; if they no longer install, run `purser upgrade`, or take it out of the lock file"
+    )]
+    Locked(Box<Self>),
+    #[error("cannot read {0:?} ({1}); repair it, or delete it to lock what is installed")]
+    ReadLock(PathBuf, io::Error),
+    #[error("cannot write {0:?}: {1}")]
+    WriteLock(PathBuf, io::Error),
     #[error("its install did not end within {} minutes", .0.as_secs() / 60)]
     TimedOut(Duration),
     #[error(transparent)]
@@ -50,9 +60,14 @@ fn missing(ecosystem: Ecosystem) -> &'static str {
 }
 
 impl PackageError {
+    /// The error, without what was added to it.
+    fn cause(&self) -> &Self {
+        if let Self::Refused(_, cause) | Self::Locked(cause) = self { cause.cause() } else { self }
+    }
+
     /// Whether pip or uv refused a package for its `requires-python`.
     pub(super) fn wants_other_python(&self) -> bool {
-        let (Self::Fetch(step) | Self::GuardedFetch(step)) = self else { return false };
+        let (Self::Fetch(step) | Self::GuardedFetch(step)) = self.cause() else { return false };
         // uv wraps its lines.
         let words: Vec<_> = step.output().flat_map(str::split_whitespace).collect();
         let output = words.join(" ").to_lowercase();
@@ -62,7 +77,7 @@ impl PackageError {
     /// The failure, with the installer's last output. `install` is set if the installer ran.
     pub(super) fn about(&self, package: &Package) -> Failure {
         let failure = Failure::new("image", format!("cannot install {package}: {self}"));
-        match self {
+        match self.cause() {
             Self::Fetch(step) | Self::GuardedFetch(step) | Self::Build(step) => {
                 failure.with("install", true).with("output", step.output().collect::<Vec<_>>())
             }

@@ -14,6 +14,11 @@ clone() {
     git -C source rev-parse HEAD >commit
 } >&2
 
+# For a package from a registry, the line is empty.
+print_commit() {
+    if [ "$repository" ]; then cat commit; else echo; fi
+}
+
 # Prints the commit that $reference names. An annotated tag's commit is listed after the tag.
 newest_commit() {
     use_git

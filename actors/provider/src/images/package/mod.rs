@@ -3,146 +3,267 @@
 //! An install is two containers that share one new folder. The first *fetches*: it has the user's
 //! registry settings and, if those hold a credential, can start none of the package's code. The
 //! second *builds*: the package's scripts run there, with no credential. The folder then enters the
-//! store under the digest of its [`Record`], and the package's name is pinned to that digest.
+//! store under the digest of its [`Record`], its tree enters the [`LockFile`], and the package's name
+//! is pinned to that digest.
 
 mod error;
 mod installer;
+mod lock;
+mod reach;
+mod record;
 mod settings;
 mod toolchain;
+mod tree;
 mod user;
 
-use std::path::{Path, PathBuf};
+use std::collections::HashMap;
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use purser_wire::Client;
 use purser_wire::payload::image::{Image, Resolving, Versions};
-use purser_wire::payload::package::{self, Ecosystem, Package};
-use purser_wire::payload::sandbox::{Volume, VolumeSource};
+use purser_wire::payload::package::{self, Package};
+use purser_wire::payload::sandbox::{Network, Volume, VolumeSource};
 use purser_wire::payload::{Failure, json};
-use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
-use tokio::sync::OnceCell;
+use tokio::sync::{Mutex, OnceCell};
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
 use self::error::PackageError;
-use self::installer::{Installer, Report};
+use self::installer::Installer;
+pub use self::lock::LockFile;
+use self::lock::Locked;
+use self::reach::Reach;
+pub(super) use self::record::source_of;
+use self::record::{Install, Record, further_pin};
 use self::settings::Settings;
 use self::toolchain::Toolchain;
 use self::user::User;
 use super::ImageError;
 use super::digest::Digest;
 use super::job::WeakMap;
-use super::sources::{NO_STAMP, Tag};
+use super::sources::Tag;
 use super::store::{Store, remove_tree};
 use crate::runtime::{Additions, ImageProcess, Root};
 
 /// A provider's packages, and the interpreters that they and the `host` image run on.
 pub(crate) struct Packages {
     store: Arc<Store>,
+    pub(crate) lock: OnceLock<Arc<LockFile>>,
+    /// Each package's entry in the lock before its last pull, for a revert.
+    replaced: Mutex<HashMap<Package, Option<Locked>>>,
     /// The root of each install that is under way, by the digest that its containers name.
     unfinished: WeakMap<OnceLock<Root>>,
     at_home: OnceCell<Vec<Toolchain>>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Record {
-    /// Two installs of one version can differ in their dependencies.
-    id: String,
-    package: Package,
-    toolchain: Toolchain,
-    #[serde(flatten)]
-    report: Report,
+/// One entry's request for its package.
+pub(crate) struct Request<'a> {
+    pub(crate) package: &'a Package,
+    pub(crate) network: &'a Network,
+    pub(crate) tag: Tag,
+    pub(crate) is_upgrade: bool,
+    /// Opens a link to the provider that runs an install's containers.
+    pub(crate) provider: &'a dyn Fn() -> Client,
+    /// It is told of their start and their output.
+    pub(crate) progress: &'a dyn Fn(Resolving),
+}
+
+/// What the lock and the store have for a request.
+struct Found {
+    locked: Option<Locked>,
+    /// Why the lock cannot be read.
+    unreadable: Option<PackageError>,
+    installs: Vec<Install>,
+}
+
+impl Found {
+    fn current(&self) -> impl Iterator<Item = &Install> {
+        self.installs.iter().filter(|it| it.is_current(self.locked.as_ref()))
+    }
+
+    fn usable(&self, network: &Network) -> Option<&Install> {
+        self.current().find(|it| it.record.reach.suits(network))
+    }
+}
+
+impl Request<'_> {
+    fn answer(&self, digest: Digest, record: &Record) -> Image {
+        record.reach.used.iter().for_each(|host| (self.progress)(Resolving::Used(host.clone())));
+        image(digest)
+    }
+
+    fn installer<'a>(
+        &'a self,
+        image: Image,
+        wanted: &'a Package,
+        toolchain: &'a Toolchain,
+    ) -> Installer<'a> {
+        let (provider, reach) = ((self.provider)(), Reach::new(self.network).into());
+        Installer {
+            provider,
+            image,
+            wanted,
+            toolchain,
+            locked: None,
+            reach,
+            progress: self.progress,
+        }
+    }
 }
 
 impl Packages {
     pub(super) fn new(store: Arc<Store>) -> Self {
-        Self { store, unfinished: WeakMap::default(), at_home: OnceCell::new() }
+        let (lock, replaced, unfinished, at_home) = Default::default();
+        Self { store, lock, replaced, unfinished, at_home }
     }
 
-    /// The image that `package` is pinned to, installed first if there is none. `provider` runs the
-    /// containers for that, and `progress` is told of their start and their output.
-    pub(crate) async fn resolve(
-        &self,
-        package: &Package,
-        tag: Tag,
-        provider: impl FnOnce() -> Client,
-        progress: &dyn Fn(Resolving),
-    ) -> Result<Image, Failure> {
-        let pinned = async || self.pinned(package).await.filter(|_| tag == Tag::AsPinned);
-        let usable = |pinned: &Option<(Digest, Record)>| {
-            pinned
-                .as_ref()
-                .filter(|(_, record)| record.toolchain.exists())
-                .map(|(it, _)| image(*it))
+    /// The package as it is locked, installed first if need be. A pull installs the newest versions
+    /// and locks them, unless it finds no install and is no upgrade.
+    pub(crate) async fn resolve(&self, request: Request<'_>) -> Result<Image, Failure> {
+        self.get(&request).await.map_err(|error| error.about(request.package))
+    }
+
+    async fn get(&self, request: &Request<'_>) -> Result<Image, PackageError> {
+        let &Request { package, network, tag, progress, .. } = request;
+        let is_start = tag == Tag::AsPinned;
+        let found = self.look_for(request).await?;
+        match found.usable(network).filter(|_| is_start) {
+            Some(it) if found.locked.is_some() => return Ok(request.answer(it.digest, &it.record)),
+            Some(_) => {}
+            None => progress(Resolving::Installing),
+        }
+        let _alone = self.store.lock(&package.to_string()).await;
+        let mut found = self.look_for(request).await?;
+        if is_start && found.locked.is_none() && !found.installs.is_empty() {
+            match self.adopt(request, &found.installs[0]).await {
+                Ok(()) => found = self.look_for(request).await?,
+                Err(why) => progress(Resolving::Output(format!("{package} is not locked: {why}"))),
+            }
+        }
+        match found.usable(network) {
+            Some(it) if is_start => return Ok(request.answer(it.digest, &it.record)),
+            Some(it) => progress(Resolving::Earlier(it.digest.to_string())),
+            None => {}
+        }
+        if let Some(error) = found.unreadable {
+            return Err(error);
+        }
+        if !is_start {
+            self.replaced.lock().await.insert(package.clone(), found.locked.clone());
+        }
+        self.install(request, &found).await
+    }
+
+    async fn look_for(&self, request: &Request<'_>) -> Result<Found, ImageError> {
+        let (package, network) = (request.package.clone(), request.network.clone());
+        let lock = self.lock.get().cloned();
+        self.on_disk(move |store| {
+            let (locked, unreadable) = match lock.map_or(Ok(None), |lock| lock.get(&package)) {
+                Ok(locked) => (locked, None),
+                Err(error) => (None, Some(error)),
+            };
+            Ok(Found { locked, unreadable, installs: Install::all(store, &package, &network) })
+        })
+        .await
+    }
+
+    /// Locks an install that the lock lacks, with no network.
+    async fn adopt(&self, request: &Request<'_>, install: &Install) -> Result<(), PackageError> {
+        let Install { pin, digest, record, .. } = install;
+        let tree = match &record.tree {
+            Some(tree) => tree.clone(),
+            None => {
+                let offline = Request { network: &Network::None, progress: &drop, ..*request };
+                offline
+                    .installer(image(*digest), request.package, &record.toolchain)
+                    .survey()
+                    .await?
+            }
         };
-        if let Some(image) = usable(&pinned().await) {
-            return Ok(image);
-        }
-        progress(Resolving::Installing);
-        let _lock = self.store.lock(&package.to_string()).await;
-        let pinned = pinned().await;
-        if let Some(image) = usable(&pinned) {
-            return Ok(image);
-        }
-        // If the interpreter is gone, the same version is installed again.
-        let wanted = pinned.and_then(|(_, record)| package.at(&record.report.version).ok());
-        let wanted = wanted.as_ref().unwrap_or(package);
-        let installed = self.install(package, wanted, provider(), progress).await;
-        installed.map(image).map_err(|error| error.about(package))
+        let locked = Locked::after(None, true, &record.report.version, record.platform(), tree);
+        self.commit(pin.clone(), *digest, Some(locked)).await
+    }
+
+    /// Writes the lock and then the pin. After a crash between them, the lock is installed again.
+    async fn commit(
+        &self,
+        pin: String,
+        digest: Digest,
+        locked: Option<Locked>,
+    ) -> Result<(), PackageError> {
+        let (store, lock) = (self.store.clone(), self.lock.get().cloned());
+        blocking(move || {
+            let record = Record::read(&store, digest)?;
+            lock.map_or(Ok(()), |lock| lock.set(&record.package, locked.as_ref()))?;
+            Ok(record.pin(&store, &pin, digest, locked.as_ref())?)
+        })
+        .await?
+    }
+
+    /// Undoes a pull, before which the package had this digest.
+    pub(super) async fn revert(&self, package: &Package, digest: &str) -> Result<(), Failure> {
+        let _alone = self.store.lock(&package.to_string()).await;
+        let locked = self.replaced.lock().await.remove(package).flatten();
+        let revert = async { self.commit(package.to_string(), digest.parse()?, locked).await };
+        revert.await.map_err(|error| error.about(package))
+    }
+
+    /// Removes every other package from the lock.
+    pub(crate) async fn unlock_all_but(&self, names: Vec<String>) -> Result<(), Failure> {
+        let Some(lock) = self.lock.get().cloned() else { return Ok(()) };
+        let unlock = async { blocking(move || lock.retain(&names)).await? };
+        unlock.await.map_err(|error| Failure::new("image", error))
     }
 
     /// Asks the registry for the newest version in the package's range, or for the newest of all if
-    /// the package names one version. `None` if it is not installed.
-    pub(crate) async fn versions(
-        &self,
-        package: &Package,
-        provider: Client,
-    ) -> Result<Option<Versions>, Failure> {
-        let Some((_, record)) = self.pinned(package).await else { return Ok(None) };
+    /// the package names one version. `None` if it is neither locked nor installed.
+    pub(crate) async fn versions(&self, request: Request<'_>) -> Result<Option<Versions>, Failure> {
+        let package = request.package;
         let wanted = &if package.is_exact() { package.at_any_version() } else { package.clone() };
         let look_up = async {
-            let toolchain = &match record.toolchain.exists() {
-                true => record.toolchain.clone(),
-                false => Toolchain::for_package(package, &User::current()).await?,
+            let found = self.look_for(&request).await?;
+            let installed = found.installs.first().map(|it| &it.record.report.version);
+            let installed = found.locked.as_ref().map(|it| &it.version).or(installed).cloned();
+            let Some(installed) = installed else { return Ok(None) };
+            let toolchain = &match found.current().next() {
+                Some(install) => install.record.toolchain.clone(),
+                None => Toolchain::for_package(package, &User::current()).await?,
             };
             let Workspace { settings, image, folder: _folder, root: _root, .. } =
-                self.workspace(package, toolchain).await?;
-            Installer { provider, image, wanted, toolchain, progress: &drop }.newest(settings).await
+                self.workspace(&request, toolchain).await?;
+            let newest = request.installer(image, wanted, toolchain).newest(settings).await?;
+            // A pre-release can be ahead of the registry's newest version.
+            let is_ahead = matches!(package.source(), package::Source::Registry(_))
+                && release(&installed) > release(&newest);
+            Ok(Some(Versions {
+                newest: if is_ahead { installed.clone() } else { newest },
+                installed,
+            }))
         };
-        let newest = look_up
-            .await
-            .map_err(|error| Failure::new("image", format!("cannot look up {package}: {error}")))?;
-        let installed = record.report.version;
-        // A pre-release can be ahead of the registry's newest version.
-        let is_ahead = matches!(package.source(), package::Source::Registry(_))
-            && release(&installed) > release(&newest);
-        Ok(Some(Versions { newest: if is_ahead { installed.clone() } else { newest }, installed }))
+        let failed =
+            |it: PackageError| Failure::new("image", format!("cannot look up {package}: {it}"));
+        look_up.await.map_err(failed)
     }
 
-    async fn pinned(&self, package: &Package) -> Option<(Digest, Record)> {
-        let name = package.to_string();
-        let read = move |store: &Store| {
-            let digest = store.pinned(&name, NO_STAMP).ok_or(ImageError::NotInStore)?;
-            Ok((digest, Record::read(store, digest)?))
-        };
-        self.on_disk(read).await.ok()
-    }
-
-    /// Installs `wanted`, and pins `package` to it. If it requires another version of Python than
-    /// the usual one, the machine's other versions are tried.
-    async fn install(
-        &self,
-        package: &Package,
-        wanted: &Package,
-        provider: Client,
-        progress: &dyn Fn(Resolving),
-    ) -> Result<Digest, PackageError> {
-        let install_on = |it| self.install_on(it, package, wanted, provider.clone(), progress);
-        let user = User::current();
-        let usual = Toolchain::for_package(package, &user).await?;
-        let version = usual.version;
-        let error = match install_on(usual).await {
+    /// A Python that the package was locked with comes first. If the package requires another
+    /// version than that, the machine's other versions are tried.
+    async fn install(&self, request: &Request<'_>, found: &Found) -> Result<Image, PackageError> {
+        let (package, user) = (request.package, User::current());
+        let is_anew =
+            request.tag == Tag::Latest && (request.is_upgrade || !found.installs.is_empty());
+        let mut first = Toolchain::for_package(package, &user).await?;
+        if let Some(Locked { trees, .. }) = found.locked.as_ref().filter(|_| !is_anew) {
+            let is_locked = |it: &Toolchain| trees.contains_key(&it.platform(package.ecosystem()));
+            if !is_locked(&first) && package.ecosystem() == package::Ecosystem::Pypi {
+                let others = Toolchain::other_pythons(package, first.version, &user).await;
+                first = others.into_iter().find(is_locked).unwrap_or(first);
+            }
+        }
+        let install_on = |toolchain| self.install_on(toolchain, request, found, is_anew);
+        let version = first.version;
+        let error = match install_on(first).await {
             Err(error) if error.wants_other_python() => error,
             outcome => return outcome,
         };
@@ -155,32 +276,64 @@ impl Packages {
         Err(error)
     }
 
+    /// With `is_anew`, it takes the newest versions.
     async fn install_on(
         &self,
         toolchain: Toolchain,
-        package: &Package,
-        wanted: &Package,
-        provider: Client,
-        progress: &dyn Fn(Resolving),
-    ) -> Result<Digest, PackageError> {
-        let Workspace { settings, id, image, mut folder, root: _root } =
-            self.workspace(package, &toolchain).await?;
-        let installer = Installer { provider, image, wanted, toolchain: &toolchain, progress };
-        let report = installer.run(settings).await?;
+        request: &Request<'_>,
+        found: &Found,
+        is_anew: bool,
+    ) -> Result<Image, PackageError> {
+        let &Request { package, network, .. } = request;
+        let locked = found.locked.as_ref().filter(|_| !is_anew);
+        // An install whose interpreter is gone may have no entry in the lock.
+        let unlocked = found.installs.first().filter(|_| !is_anew);
+        let version = locked.map(|it| &it.version).or(unlocked.map(|it| &it.record.report.version));
+        let wanted = version.and_then(|it| package.at(it).ok()).unwrap_or_else(|| package.clone());
 
-        let record = Record { id, package: package.clone(), toolchain, report };
-        let whole = folder.0.take().ok_or(ImageError::Cancelled)?;
-        Ok(self.on_disk(move |store| record.keep(store, whole)).await?)
+        let Workspace { settings, id, image, mut folder, root: _root } =
+            self.workspace(request, &toolchain).await?;
+        let installer = Installer { locked, ..request.installer(image, &wanted, &toolchain) };
+        let kept = found.usable(network).filter(|_| request.is_upgrade);
+        let is_installed = |tree: &_, commit: &str| {
+            kept.is_some_and(|Install { record, .. }| {
+                record.tree.as_ref() == Some(tree) && ["", &record.report.version].contains(&commit)
+            })
+        };
+        let Some((report, tree)) = installer.run(settings, is_installed).await? else {
+            let kept = kept.ok_or(ImageError::NotInStore)?;
+            return Ok(request.answer(kept.digest, &kept.record));
+        };
+
+        let (reach, platform) = (installer.reach.take(), toolchain.platform(package.ecosystem()));
+        let locked =
+            Locked::after(found.locked.as_ref(), is_anew, &report.version, platform, tree.clone());
+        let first = package.to_string();
+        let keeps_first = !is_anew
+            && found.installs.iter().any(|it| it.pin == first && it.is_current(Some(&locked)));
+        let pin = if keeps_first { further_pin(package, network) } else { first };
+        let (package, toolchain, tree) = (package.clone(), toolchain.clone(), Some(tree));
+        let record = Record { id, package, toolchain, tree, reach, report };
+        let (text, whole) = (json(&record), folder.0.take().ok_or(ImageError::Cancelled)?);
+        let keep = move |store: &Store| {
+            let digest = store.keep_bytes(&text)?;
+            store.keep_layer(whole, &store.package(digest)).map(|()| digest)
+        };
+        let digest = self.on_disk(keep).await?;
+        self.commit(pin, digest, Some(locked)).await?;
+        Ok(request.answer(digest, &record))
     }
 
     async fn workspace(
         &self,
-        package: &Package,
+        request: &Request<'_>,
         toolchain: &Toolchain,
     ) -> Result<Workspace, PackageError> {
         let settings = {
-            let (package, toolchain) = (package.clone(), toolchain.clone());
-            blocking(move || settings::read(&package, &toolchain, &User::current())).await??
+            let (package, network) = (request.package.clone(), request.network.clone());
+            let toolchain = toolchain.clone();
+            blocking(move || settings::read(&package, &toolchain, &network, &User::current()))
+                .await??
         };
 
         let folder = Unfinished(Some(self.on_disk(Store::new_layer).await?));
@@ -224,49 +377,6 @@ impl Packages {
     ) -> Result<T, ImageError> {
         let store = self.store.clone();
         blocking(move || work(&store)).await?
-    }
-}
-
-impl Record {
-    fn read(store: &Store, digest: Digest) -> Result<Self, ImageError> {
-        let text =
-            std::fs::read(store.blob(digest)).ok().filter(|_| store.package(digest).is_dir());
-        text.and_then(|text| serde_json::from_slice(&text).ok()).ok_or(ImageError::NotInStore)
-    }
-
-    /// The pin is written last, so that it never names an unfinished install.
-    fn keep(&self, store: &Store, folder: TempDir) -> Result<Digest, ImageError> {
-        let digest = store.keep_bytes(&json(self))?;
-        store.keep_layer(folder, &store.package(digest))?;
-        store.pin(&self.package.to_string(), NO_STAMP, digest)?;
-        Ok(digest)
-    }
-
-    /// The folder of its executables.
-    fn programs(&self) -> PathBuf {
-        Path::new(package::FOLDER).join(match self.package.ecosystem() {
-            Ecosystem::Npm => "node_modules/.bin",
-            Ecosystem::Pypi => "bin",
-        })
-    }
-
-    /// Its one executable, or the one that has its name. Otherwise a command that prints an error.
-    fn command(&self) -> Vec<String> {
-        let plain = |name: &str| name.to_lowercase().replace(['_', '.'], "-");
-        let name = self.report.name.as_deref().unwrap_or(self.package.name());
-        let own_name = plain(name.rsplit('/').next().unwrap_or_default());
-        let chosen = match self.report.executables.as_slice() {
-            [only] => Some(only),
-            several => several.iter().find(|name| plain(name) == own_name),
-        };
-        if let Some(name) = chosen {
-            return vec![format!("{}/{name}", self.programs().display())];
-        }
-        let advice = format!(
-            "the executables of {} are {:?}; say what to run with `command`",
-            self.package, self.report.executables
-        );
-        ["sh", "-c", "echo \"$0\" >&2; exit 127", &advice].map(String::from).into()
     }
 }
 

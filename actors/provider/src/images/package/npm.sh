@@ -1,7 +1,6 @@
 # shellcheck shell=sh disable=SC2154
-# The two steps of an install from npm. Each runs in the package's folder, and is given $name,
-# $requirement, $interpreter and $guarded, which is set when the settings hold a credential.
-# Its arguments are the other packages to install.
+# The steps of an install from npm. `Installer::script` says what each is given. A tree has the
+# `packages` of a package-lock.json for each folder in which npm runs.
 
 npm() {
     set -- --no-audit --no-fund --no-update-notifier --logs-max=0 --cache=/tmp/npm "$@"
@@ -9,12 +8,60 @@ npm() {
     if [ -f "$cli" ]; then "$interpreter" "$cli" "$@"; else command npm "$@"; fi
 }
 
+# install FOLDER [PACKAGE...] installs these and what that folder's package.json names, or else the
+# folder's part of the locked tree. `npm ci` refuses some locks that another version of npm wrote.
+install() (
+    part=$1
+    cd "$part" || exit
+    shift
+    if [ "$locked" ]; then
+        set -- "$("$interpreter" - "$part" "$locked" <<'END'
+const [fs, [part, locked]] = [require("fs"), process.argv.slice(2)];
+const { [part]: packages = { "": {} }, legacyPeerDeps = false } = JSON.parse(fs.readFileSync("/tmp/locked"));
+// npm looks up the hashes of a lock that has the first format.
+const lockfileVersion = locked === "hashes" ? 3 : 1;
+fs.writeFileSync("package-lock.json", JSON.stringify({ lockfileVersion, packages }));
+if (part === ".") fs.writeFileSync("package.json", JSON.stringify({ private: true, ...packages[""] }));
+console.log(`--legacy-peer-deps=${legacyPeerDeps}`);
+END
+        )"
+    fi
+    npm install --ignore-scripts --loglevel=http --include=dev --package-lock --lockfile-version=3 "$@"
+    [ "$locked" != hashes ] || "$interpreter" - "$part" <<'END'
+const fs = require("fs");
+const locked = JSON.parse(fs.readFileSync("/tmp/locked"))[process.argv[2]] ?? {};
+for (const [place, { version }] of Object.entries(require("./package-lock.json").packages)) {
+  if (place && fs.existsSync(place) && locked[place]?.version !== version) {
+    console.error(`npm installed ${version} at ${place}, which is not in the lock`);
+    process.exitCode = 1;
+  }
+}
+END
+) >&2
+
+# Prints the tree. It has a package's URL only if a manifest names it, and so no registry's address.
+tree() {
+    "$interpreter" - <<'END'
+const tree = process.env.npm_config_legacy_peer_deps === "true" ? { legacyPeerDeps: true } : {};
+for (const part of [".", "source"].filter((it) => require("fs").existsSync(`${it}/package-lock.json`))) {
+  const packages = (tree[part] = require(`./${part}/package-lock.json`).packages);
+  const kinds = ["dependencies", "devDependencies", "optionalDependencies", "peerDependencies"];
+  const named = Object.values(packages).flatMap((it) => kinds.flatMap((kind) => Object.values(it[kind] ?? {})));
+  for (const it of Object.values(packages)) {
+    if (/^https?:/.test(it.resolved) && !named.includes(it.resolved)) delete it.resolved;
+    for (const prose of ["deprecated", "funding", "license"]) delete it[prose];
+  }
+}
+console.log(JSON.stringify(tree));
+END
+}
+
 fetch() {
     if [ "$guarded" ]; then
         # Despite --ignore-scripts, npm runs git, and the `prepare` script of what git fetches.
         cat >/tmp/guard.cjs <<'END'
 require("child_process").ChildProcess.prototype.spawn = ({ file }) => {
-  throw new Error(`${file} may not run while registry credentials are at hand`);
+  throw new Error(`${file} may not run during a guarded fetch`);
 };
 END
         export NODE_OPTIONS="--require /tmp/guard.cjs"
@@ -24,15 +71,24 @@ END
         clone
         # The repository's own settings could send a credential elsewhere.
         rm -f source/.npmrc
+        if [ -f source/npm-shrinkwrap.json ]; then mv source/npm-shrinkwrap.json source/package-lock.json; fi
         # Its `prepare` script, which the build runs, needs its development dependencies.
-        (cd source && npm install --ignore-scripts --include=dev --no-save) >&2
-        rm -f source/node_modules/.package-lock.json
+        install source
     else
         set -- "$requirement" "$@"
     fi
-    if [ $# -gt 0 ]; then npm install --ignore-scripts --loglevel=http -- "$@" >&2; fi
+    install . -- "$@"
+    print_commit
+    tree
     # Their URLs can hold credentials.
-    rm -f package-lock.json node_modules/.package-lock.json
+    for part in . source; do rm -f $part/package-lock.json $part/node_modules/.package-lock.json; done
+}
+
+# Prints the tree of a finished install, which has no hashes.
+survey() {
+    npm shrinkwrap --offline --lockfile-version=3 >&2
+    mv npm-shrinkwrap.json package-lock.json
+    tree
 }
 
 # `npm install` leaves out an optional dependency that does not build, and `npm rebuild` fails.

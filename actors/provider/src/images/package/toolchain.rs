@@ -147,6 +147,15 @@ impl Toolchain {
         prefix(&self.executable)
     }
 
+    /// Names the machines that install the same files. npm's trees hold those of every platform.
+    pub(super) fn platform(&self, ecosystem: Ecosystem) -> String {
+        let [major, minor] = self.version;
+        match ecosystem {
+            Ecosystem::Npm => "node".to_owned(),
+            Ecosystem::Pypi => format!("python{major}.{minor}-{}", std::env::consts::ARCH),
+        }
+    }
+
     pub(super) fn exists(&self) -> bool {
         self.parts.iter().chain([&self.executable]).all(|path| path.exists())
     }

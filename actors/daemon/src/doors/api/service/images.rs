@@ -72,7 +72,12 @@ async fn pull(
     for (name, entry) in entries {
         if !matches!(entry.image, ImageSource::Host | ImageSource::Rootfs(_)) {
             let key = (entry.image.to_string(), image_store(entry).name());
-            images.entry(key).or_insert((entry, Vec::new())).1.push(name.clone());
+            let (chosen, users) = images.entry(key).or_insert((entry, Vec::new()));
+            users.push(name.clone());
+            // A package is installed with this entry's network.
+            if names.contains(name) {
+                *chosen = entry;
+            }
         }
     }
     let is_named =
@@ -101,9 +106,11 @@ async fn pull(
         let user = used_by.iter().find(|user| names.contains(user)).or(used_by.first());
         let span = error_span!(parent: None, "actor", actor = "daemon", tool = user);
         let work = async {
-            let pulled = fleet.providers().pull(entry, &span, progress).await;
+            let pulled = fleet.providers().pull(entry, restart, &span, progress).await;
             let (earlier, new) = pulled.map_err(|error| Fault::from(error).to_string())?;
-            let is_tried = restart && move_tools(fleet, entry, &used_by, earlier.clone()).await?;
+            let is_new = earlier.as_ref() != Some(&new.digest);
+            let is_tried =
+                restart && is_new && move_tools(fleet, entry, &used_by, earlier.clone()).await?;
             Ok((earlier, new.digest, is_tried))
         };
         let response = match work.await {

@@ -22,6 +22,12 @@ pub(super) async fn answer(
             }
             Ok(store.run(move |tables| tables.snapshot(&folder)).await?)
         }
+        StateObservations::NAME => {
+            if let Some(fleet) = fleet {
+                fleet.providers().observations.save().await?;
+            }
+            call.respond::<StateObservations>(store.run(|tables| tables.observations()).await?)
+        }
         StateRenewKey::NAME => {
             let StateRenewKey { key_file } = call.params()?;
             let old = store.run(move |tables| tables.renew_key(&key_file)).await?;

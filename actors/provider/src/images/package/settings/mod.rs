@@ -12,6 +12,7 @@ use std::{fs, io};
 
 use purser_wire::payload::Failure;
 use purser_wire::payload::package::{Ecosystem, Package, Source};
+use purser_wire::payload::sandbox::Network;
 use purser_wire::payload::secret::MASK;
 use purser_wire::payload::trust::SYSTEM_BUNDLES;
 use url::Url;
@@ -24,6 +25,14 @@ use super::user::User;
 const IN_MEMORY: &str = "/dev/shm";
 
 const PROXIES: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"];
+
+/// Registries whose files are on another host.
+const FILE_HOSTS: [(&str, &str); 4] = [
+    ("pypi.org:443", "files.pythonhosted.org:443"),
+    ("test.pypi.org:443", "test-files.pythonhosted.org:443"),
+    ("npm.pkg.github.com:443", "pkg-npm.githubusercontent.com:443"),
+    ("registry.npmmirror.com:443", "cdn.npmmirror.com:443"),
+];
 
 /// The suffixes of the keys that hold each kind of value, in lower case and with `-` for `_`.
 const CREDENTIAL_KEYS: [&str; 6] = ["auth", "token", "password", "key", "keyfile", "client-cert"];
@@ -42,6 +51,10 @@ pub(super) struct Settings {
     pub(super) files: BTreeMap<String, String>,
     /// The registries, the proxies and the package's git server, as `HOST:PORT`.
     pub(super) hosts: BTreeSet<String>,
+    /// The proxies among those.
+    proxies: BTreeSet<String>,
+    /// They lead to hosts that the entry's network does not allow.
+    hides_proxies: bool,
     /// The certificates in the files that they name, as PEM. The container's own variables would
     /// override some of these settings.
     pub(super) authorities: BTreeSet<String>,
@@ -54,16 +67,26 @@ pub(super) struct Settings {
 pub(super) fn read(
     package: &Package,
     toolchain: &Toolchain,
+    network: &Network,
     user: &User,
 ) -> Result<Settings, PackageError> {
     let mut settings = match package.ecosystem() {
         Ecosystem::Npm => npm::read(toolchain.prefix(), user)?,
         Ecosystem::Pypi => pypi::read(user)?,
     };
-    settings.take_variables(user, |name| PROXIES.contains(&&*name.to_uppercase()));
+    // Otherwise the provider uses the proxy itself, and so can check each host.
+    if !purser_net::has_http_proxy() {
+        settings.take_variables(user, |name| PROXIES.contains(&&*name.to_uppercase()));
+    }
+    settings.hides_proxies = !settings.proxies.is_empty() && !network.has_public();
+    for (registry, files) in FILE_HOSTS {
+        if settings.hosts.contains(registry) {
+            settings.hosts.insert(files.to_owned());
+        }
+    }
     if let Source::Git { url, .. } = package.source() {
         // Python learns a repository's dependencies by running its build code.
-        if package.ecosystem() == Ecosystem::Pypi && settings.has_credentials() {
+        if package.ecosystem() == Ecosystem::Pypi && settings.is_guarded() {
             return Err(PackageError::GuardedGit);
         }
         settings.hosts.extend(Url::parse(url).ok().as_ref().and_then(address));
@@ -72,8 +95,13 @@ pub(super) fn read(
 }
 
 impl Settings {
-    pub(super) fn has_credentials(&self) -> bool {
-        !self.credentials.is_empty()
+    /// Whether they hold something that no code of a package may get.
+    pub(super) fn is_guarded(&self) -> bool {
+        !self.credentials.is_empty() || self.hides_proxies
+    }
+
+    pub(super) fn registries(&self) -> Network {
+        Network::Hosts(self.hosts.difference(&self.proxies).cloned().collect())
     }
 
     /// The host's files and folders that they name.
@@ -82,9 +110,13 @@ impl Settings {
     }
 
     /// What a package's own code may see.
-    pub(super) fn without_credentials(&self) -> Self {
+    pub(super) fn for_package_code(&self) -> Self {
         let mut rest = self.clone();
-        if self.has_credentials() {
+        if std::mem::take(&mut rest.hides_proxies) {
+            rest.hosts = &self.hosts - &self.proxies;
+            rest.variables.retain(|name, _| !name.to_uppercase().ends_with("_PROXY"));
+        }
+        if self.is_guarded() {
             rest.variables.retain(|_, value| !self.credentials.iter().any(|it| value.contains(it)));
             rest.files.clear();
             rest.private_paths.clear();
@@ -133,12 +165,16 @@ impl Settings {
         }
         let is_proxy = is(&["proxy"]) && !is(&["no-proxy", "noproxy"]);
         for word in value.split_whitespace() {
-            match word.find("://") {
+            let url = match word.find("://") {
                 // uv can give an index a name, as `NAME=URL`.
-                Some(at) => self.scan_url(&word[word[..at].rfind('=').map_or(0, |at| at + 1)..]),
-                None if is_proxy => self.scan_url(&format!("http://{word}")),
-                None => {}
-            }
+                Some(at) => word[word[..at].rfind('=').map_or(0, |at| at + 1)..].to_owned(),
+                // npm's settings turn a proxy off with these words.
+                None if is_proxy && !["false", "null"].contains(&word) => format!("http://{word}"),
+                None => continue,
+            };
+            self.scan_url(&url);
+            self.proxies
+                .extend(Url::parse(&url).ok().filter(|_| is_proxy).as_ref().and_then(address));
         }
     }
 

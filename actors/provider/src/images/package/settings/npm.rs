@@ -60,9 +60,9 @@ pub(super) fn read(prefix: &Path, user: &User) -> Result<Settings, PackageError>
             settings.scan(&key, &value);
             merged += &format!("{key}={value}\n");
         }
-        // The build may not get the file.
-        if key == "ignore-scripts" {
-            settings.variables.insert("npm_config_ignore_scripts".to_owned(), value);
+        // The build may not get the file, and a tree records how it treats peers.
+        if ["ignore-scripts", "legacy-peer-deps"].contains(&&*key) {
+            settings.variables.insert(format!("npm_config_{}", key.replace('-', "_")), value);
         }
     }
     let file = format!("{IN_MEMORY}/npmrc");

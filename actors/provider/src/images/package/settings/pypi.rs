@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use super::{IN_MEMORY, PackageError, Settings, User, lines, mountable, text};
 
-const DEFAULT_REGISTRIES: [&str; 2] = ["https://pypi.org", "https://files.pythonhosted.org"];
+const DEFAULT_REGISTRY: &str = "https://pypi.org";
 
 /// The variables that are passed on, without their `PIP_` or `UV_` prefix.
 const VARIABLES: [&str; 15] = [
@@ -43,7 +43,7 @@ pub(super) fn read(user: &User) -> Result<Settings, PackageError> {
         _ => pip,
     };
     take_netrc(&mut settings, user)?;
-    DEFAULT_REGISTRIES.iter().for_each(|registry| settings.scan_url(registry));
+    settings.scan_url(DEFAULT_REGISTRY);
     Ok(settings)
 }
 
@@ -73,11 +73,15 @@ fn of_pip(user: &User) -> Result<Settings, PackageError> {
             key = pair.map_or(key, |(key, _)| key);
             settings.scan(key, pair.map_or(line, |(_, value)| value));
         }
-        // The fetch is `pip wheel`.
-        let text = text.replace("[wheel]", "[unused]").replace("[install]", "[wheel]");
-        let folder = format!("{IN_MEMORY}/{}", folders.len());
-        settings.files.insert(format!("{folder}/pip/pip.conf"), text);
-        folders.push(folder);
+        // The fetch runs these two commands in place of `pip install`.
+        for section in ["[wheel]", "[download]"] {
+            let text = text.replace("[wheel]", "[unused]").replace("[download]", "[unused too]");
+            let folder = format!("{IN_MEMORY}/{}", folders.len());
+            settings
+                .files
+                .insert(format!("{folder}/pip/pip.conf"), text.replace("[install]", section));
+            folders.push(folder);
+        }
     }
     settings.variables.insert("XDG_CONFIG_DIRS".to_owned(), folders.join(":"));
     Ok(settings)

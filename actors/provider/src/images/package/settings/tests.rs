@@ -32,7 +32,7 @@ fn an_npmrc_is_expanded_and_its_keys_about_the_host_are_left_out() {
     assert!(!given(&settings).contains("elsewhere"));
     assert!(settings.hosts.contains("npm.test:8443"));
 
-    let rest = settings.without_credentials();
+    let rest = settings.for_package_code();
     assert!(!given(&rest).contains("hunter2"));
     assert!(rest.paths().any(|path| *path == home.path().join("ca.pem")));
 }
@@ -54,7 +54,7 @@ fn a_credential_is_noticed_wherever_it_is_written() {
     ] {
         let settings = pypi::read(&user).unwrap();
         assert!(given(&settings).contains("hunter2") && !given(&settings).contains("other"));
-        assert!(!given(&settings.without_credentials()).contains("hunter2"));
+        assert!(!given(&settings.for_package_code()).contains("hunter2"));
     }
 }
 

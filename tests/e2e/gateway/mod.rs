@@ -9,6 +9,7 @@ mod pins;
 mod projects;
 mod session;
 mod sleeping;
+mod stdio;
 mod stored_lists;
 mod tasks;
 

@@ -53,9 +53,10 @@ pub(super) async fn run(command: Command, config: Option<&Path>) -> Result<()> {
 }
 
 fn table(rows: Vec<DatabaseRow>) -> Result<()> {
-    let rows = rows.into_iter().map(|DatabaseRow { scope, database, bytes, connections }| {
-        [scope, ByteSize(bytes).to_string(), connections.to_string(), database]
-    });
+    let rows =
+        rows.into_iter().map(|DatabaseRow { scope, database, bytes, connections, .. }| {
+            [scope, ByteSize(bytes).to_string(), connections.to_string(), database]
+        });
     output::table(["SCOPE", "SIZE", "CONNECTIONS", "DATABASE"], rows)
 }
 

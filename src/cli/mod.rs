@@ -13,6 +13,7 @@ mod daemon;
 mod db;
 mod demo;
 mod describe;
+mod df;
 mod diff;
 mod disconnect;
 mod doctor;
@@ -154,6 +155,8 @@ enum Command {
     /// List and delete named volumes
     #[command(subcommand)]
     Volume(volume::Command),
+    /// Show what uses the disk: volumes, databases and images
+    Df(df::Args),
     /// Write the vault, the volumes and the databases to an archive
     Backup(backup::Backup),
     /// Restore a backup, while the daemon is stopped
@@ -191,7 +194,12 @@ impl Command {
         use Command::*;
         matches!(
             self,
-            Up(up::Args { detach: false, .. }) | Provider | Doctor(_) | Backup(_) | Restore(_)
+            Up(up::Args { detach: false, .. })
+                | Provider
+                | Doctor(_)
+                | Backup(_)
+                | Restore(_)
+                | Df(_)
         )
     }
 }
@@ -275,6 +283,7 @@ fn run(Cli { config, command }: Cli) -> Result<()> {
         Command::Image(command) => with_actors(image::run(command, config)),
         Command::Db(command) => with_actors(db::run(command, config)),
         Command::Volume(command) => with_actors(volume::run(command, config)),
+        Command::Df(args) => with_actors(df::run(args, config)),
         Command::Backup(args) => with_actors(backup::backup(args, config)),
         Command::Restore(args) => backup::restore(args, config),
         Command::Provider => with_actors(provider::run(config)),

@@ -1,12 +1,14 @@
 //! `purser volume`.
 
+use std::io::{self, IsTerminal};
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use purser_daemon::api::{VolumeRow, methods};
+use purser_daemon::api::{Control, VolumeRow, methods};
 
 use super::{daemon, output};
+use crate::login::Keyboard;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -27,6 +29,12 @@ pub(super) enum Command {
         #[arg(long, value_name = "NAME")]
         provider: Option<String>,
     },
+    /// Delete the homes of agents, tools and projects that are gone
+    Prune {
+        /// Do not ask first
+        #[arg(long, short)]
+        yes: bool,
+    },
 }
 
 pub(super) async fn run(command: Command, config: Option<&Path>) -> Result<()> {
@@ -38,15 +46,36 @@ pub(super) async fn run(command: Command, config: Option<&Path>) -> Result<()> {
             if json { output::json(&rows) } else { table(rows) }?;
             Ok(listed?)
         }
-        Command::Rm { name, provider } => {
-            control.all(methods::VolumesDelete { name: name.clone(), provider }).await?;
-            output::line(format_args!("deleted the volume {name}"))
-        }
+        Command::Rm { name, provider } => delete(&control, name, provider).await,
+        Command::Prune { yes } => prune(&control, yes).await,
     }
 }
 
+async fn delete(control: &Control, name: String, provider: Option<String>) -> Result<()> {
+    control.all(methods::VolumesDelete { name: name.clone(), provider }).await?;
+    output::untrusted(&format!("deleted the volume {name}\n"))
+}
+
+async fn prune(control: &Control, yes: bool) -> Result<()> {
+    let (mut rows, listed) = control.call(methods::VolumesList { provider: None }).gather().await;
+    rows.retain(|row| row.abandoned);
+    if rows.is_empty() {
+        output::note("no home is abandoned");
+    } else if !yes {
+        table(rows.clone())?;
+        ensure!(io::stdin().is_terminal(), "nothing was deleted; to delete these, add `--yes`");
+        output::note("Delete these homes, with all their files? [y/N]");
+        let answer = Keyboard::default().line().await.unwrap_or_default();
+        ensure!(["y", "yes"].contains(&&*answer.trim().to_lowercase()), "nothing was deleted");
+    }
+    for VolumeRow { provider, volume, .. } in rows {
+        delete(control, volume.name, Some(provider)).await?;
+    }
+    Ok(listed?)
+}
+
 fn table(rows: Vec<VolumeRow>) -> Result<()> {
-    let rows = rows.into_iter().map(|VolumeRow { provider, volume }| {
+    let rows = rows.into_iter().map(|VolumeRow { provider, volume, .. }| {
         let in_use = if volume.in_use { "yes" } else { "no" };
         [volume.name, provider, ByteSize(volume.bytes).to_string(), in_use.to_owned()]
     });

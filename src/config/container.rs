@@ -88,6 +88,7 @@ pub(super) fn read(
         placement: Placement::Embedded,
         entry,
         volumes,
+        volume_sizes: Default::default(),
         user: None,
         user_owns_roots_files: false,
         user_namespace: table.read("user_namespace", super::served::flag)?.unwrap_or(true),

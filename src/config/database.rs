@@ -2,16 +2,23 @@
 
 use std::path::Path;
 
-use purser_daemon::config::{Config, DatabaseConfig, DatabaseUrl};
+use bytesize::ByteSize;
+use purser_daemon::config::{Config, DatabaseCeilings, DatabaseConfig, DatabaseUrl};
 use purser_wire::payload::sandbox::{Volume, VolumeSource};
 
-use super::error::Checked;
+use super::error::{Checked, Problem};
 use super::locate::Location;
 use super::node::{Node, Table};
+use super::quantity;
+
+/// An empty database takes about half of this.
+const LEAST_SIZE: ByteSize = ByteSize::mib(16);
+/// As many as the private server has.
+const MOST_CONNECTIONS: u32 = 500;
 
 pub(super) fn read(table: &Table, location: &Location) -> Checked<DatabaseConfig> {
     let checked = || {
-        table.allow(&[&["url", "password_key", "programs"]])?;
+        table.allow(&[&["url", "password_key", "programs", "size", "connections"]])?;
         let Some(url) = table.read("url", |node| url(node, location))? else {
             if let Some(key) = table.get("password_key") {
                 return Err(
@@ -30,10 +37,32 @@ pub(super) fn read(table: &Table, location: &Location) -> Checked<DatabaseConfig
         let password_key = table.read("password_key", |key| key.parse(key.text()?))?;
         Ok(DatabaseConfig::External { url, password_key })
     };
-    checked().map_err(|problem| match table.get("url") {
+    checked().map_err(|problem| without_url(table, problem))
+}
+
+pub(super) fn ceilings(table: &Table) -> Checked<DatabaseCeilings> {
+    let connections = |node: &Node| {
+        let count = node.scalar()?.trim().parse().ok();
+        let count = count.filter(|count| (1..=MOST_CONNECTIONS).contains(count));
+        count.ok_or_else(|| node.expected(format!("a number from 1 to {MOST_CONNECTIONS}")))
+    };
+    let checked = || {
+        let default = DatabaseCeilings::DEFAULT;
+        let size = table.read("size", |node| quantity::size(node, LEAST_SIZE))?;
+        Ok(DatabaseCeilings {
+            size: size.unwrap_or(default.size),
+            connections: table.read("connections", connections)?.unwrap_or(default.connections),
+        })
+    };
+    checked().map_err(|problem| without_url(table, problem))
+}
+
+/// The URL may hold a password.
+fn without_url(table: &Table, problem: Problem) -> Problem {
+    match table.get("url") {
         Some(url) => url.hide_in(problem),
         None => problem,
-    })
+    }
 }
 
 fn url(node: &Node, location: &Location) -> Checked<DatabaseUrl> {
@@ -56,9 +85,8 @@ pub(super) fn refuse_exposed_password(table: &Table, config: &Config, file: &Pat
         VolumeSource::Host(source) => real(file).starts_with(real(source)),
         VolumeSource::Named(_) => false,
     };
-    let tools = config.tools.values().map(|tool| &tool.container);
-    let mut all = tools.chain(config.agents.values().filter_map(|agent| agent.container.as_ref()));
-    match all.find(|it| url.password.is_some() && it.volumes.iter().any(holds_file)) {
+    match config.containers().find(|it| url.password.is_some() && it.volumes.iter().any(holds_file))
+    {
         None => Ok(()),
         Some(reader) => Err(node.hide_in(node.problem(
             format!("{} could read the password, as a volume holds this file", reader.entry.name),

@@ -42,6 +42,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use purser_daemon::config::Config;
 use tracing::Level;
 
@@ -63,6 +64,8 @@ const KEYS: &[&str] = &[
     "log",
     "vault",
     "database",
+    "images",
+    "volumes",
     "supervisor",
     "provider",
     "providers",
@@ -71,6 +74,7 @@ const KEYS: &[&str] = &[
     "agents",
 ];
 const DEFAULT_LISTEN: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 7411);
+const DEFAULT_UNUSED_IMAGES: u64 = 5 << 30;
 const DEFAULT_SERVICE_IDLE: Duration = Duration::from_secs(5 * 60);
 
 /// A config file, checked.
@@ -141,6 +145,8 @@ fn read_config(root: &Table, location: &Location) -> Checked<Loaded> {
     let StatePaths { state_dir, vault_key_file } = state_paths(root, location)?;
     let supervisor = root.table("supervisor")?;
     supervisor.allow(&[&["service_idle", "agent_idle"]])?;
+    let images = root.table("images")?;
+    images.allow(&[&["keep_unused"]])?;
     let tools = tools::read(root.table("tools")?, location)?;
     let mut daemon = Config {
         file: location.file.clone(),
@@ -152,11 +158,16 @@ fn read_config(root: &Table, location: &Location) -> Checked<Loaded> {
             .unwrap_or(DEFAULT_SERVICE_IDLE),
         agent_idle: supervisor.read("agent_idle", quantity::time_limit)?,
         database: database::read(root.table("database")?, location)?,
+        database_ceilings: database::ceilings(root.table("database")?)?,
+        keep_unused_images: images
+            .read("keep_unused", |node| quantity::size(node, ByteSize(0)))?
+            .unwrap_or(DEFAULT_UNUSED_IMAGES),
         providers: providers::read(root, location)?,
         agents: agents::read(root, &tools, location)?,
         tools,
     };
     providers::place_all(root, &mut daemon)?;
+    volumes::read_sizes(root.table("volumes")?, &mut daemon)?;
     database::refuse_exposed_password(root.table("database")?, &daemon, &location.file)?;
     let provider = root.read("provider", |node| served::read(node, location))?.flatten();
     let runtime = runtime::read(root.table("provider")?)?;

@@ -41,6 +41,11 @@ pub(super) fn problems(root: &Table, loaded: &Loaded) -> Checked<Vec<Problem>> {
             problems.extend(binding_conflict(item, &node.key, agent, &config.tools[tool], config));
         }
     }
+    let is_unused =
+        |node: &&Node| config.containers().all(|it| !it.volume_sizes.contains_key(&node.key));
+    problems.extend(root.table("volumes")?.nodes().filter(is_unused).map(|node| {
+        node.problem("no agent or tool has this volume", "correct its name, or remove the table")
+    }));
     problems.sort_by(|a, b| (a.at, &a.cause).cmp(&(b.at, &b.cause)));
     // A problem in a template is found once for each agent that uses the template.
     problems.dedup_by(|a, b| (a.at, &a.cause) == (b.at, &b.cause));

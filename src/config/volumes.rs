@@ -1,11 +1,14 @@
-//! The `volumes` key.
+//! An entry's `volumes` key, and the `[volumes.NAME]` tables.
 
+use bytesize::ByteSize;
+use purser_daemon::config::{Config, ContainerConfig};
 use purser_wire::payload::ContainerPath;
 use purser_wire::payload::sandbox::{Volume, VolumeSource};
 
 use super::error::Checked;
 use super::locate::Location;
 use super::node::{Node, Table};
+use super::quantity;
 
 pub(super) fn nodes(entry: &Table) -> Checked<&[Node]> {
     entry.list("volumes", "[\"./data:/data\"]")
@@ -22,6 +25,29 @@ pub(super) fn read(entry: &Table, location: &Location) -> Checked<Vec<Volume>> {
         volumes.push(volume);
     }
     Ok(volumes)
+}
+
+/// Gives each entry the sizes of its own volumes only, so that a change restarts no other.
+pub(super) fn read_sizes(volumes: &Table, config: &mut Config) -> Checked<()> {
+    let sizes = volumes.read_all(|volume| {
+        volume.table()?.allow(&[&["size"]])?;
+        let size = volume.table()?.read("size", |node| quantity::size(node, ByteSize::mib(1)))?;
+        size.ok_or_else(|| volume.problem("it sets nothing", "add size = \"10GiB\""))
+    })?;
+    let tools = config.tools.values_mut().map(|tool| &mut tool.container);
+    for entry in tools.chain(config.agents.values_mut().filter_map(|it| it.container.as_mut())) {
+        let own = sizes.iter().filter(|(name, _)| may_have(entry, name));
+        entry.volume_sizes = own.map(|(name, size)| (name.clone(), *size)).collect();
+    }
+    Ok(())
+}
+
+/// The names that Purser makes, such as `home@AGENT.TOOL`, have the entry's name in them.
+fn may_have(entry: &ContainerConfig, volume: &str) -> bool {
+    let is_listed = |it: &Volume| matches!(&it.source, VolumeSource::Named(name) if name == volume);
+    let owners = volume.strip_prefix("home@").or(volume.strip_prefix("workspace@"));
+    entry.volumes.iter().any(is_listed)
+        || owners.is_some_and(|it| it.split(['@', '.']).any(|name| name == entry.entry.name))
 }
 
 fn volume(node: &Node, location: &Location) -> Checked<Volume> {

@@ -212,6 +212,30 @@ fn the_vault_stores_rotations_and_marks_on_a_disk_that_is_kept_full() {
 }
 
 #[test]
+fn a_volume_with_no_bound_stops_at_the_vaults_reserve_and_a_neighbour_goes_on() {
+    let purser = Purser::new(CONFIG);
+    let _mount = Mount::new(purser.path(SMALL_DISK), FileSystem::Tmpfs);
+    purser.vault_set("login", "t0");
+    let mut daemon = purser.run(&["up"]);
+    wait_until("the daemon to answer", || purser.run(&["ps"]).wait().success());
+    let neighbour = purser.running("stock");
+
+    let fill = "cat /dev/zero >/workspace/all; sleep 600";
+    purser.send("coder", fill).fails(1, &["the vault's reserve", "state_dir"]);
+    purser.sh("a", "stock", "echo small >~/note; printf t1 >/login/token").ok();
+    assert_eq!(purser.vault_get("login"), "t1");
+    assert_eq!(purser.running("stock").run, neighbour.run);
+    // The container's own root needs some room to start.
+    let all = fs::read_dir(purser.path("small-disk/state/volumes")).unwrap().flatten();
+    let all = all.map(|it| it.path().join("workspace@coder/all")).find(|it| it.exists()).unwrap();
+    let all = File::options().write(true).open(all).unwrap();
+    all.set_len(all.metadata().unwrap().len() - (4 << 20)).unwrap();
+    assert_eq!(purser.send("coder", "rm all; echo fine").ok(), "fine");
+    purser.run(&["down"]).ok();
+    daemon.wait();
+}
+
+#[test]
 fn a_backup_does_not_hold_the_reserve() {
     let purser = Purser::start("", &[("login", "t0")]);
     purser.run(&["backup", "all.tar"]).ok();

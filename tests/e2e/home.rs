@@ -115,16 +115,6 @@ fn a_home_that_a_volume_or_a_login_covers_gets_no_volume_of_its_own() {
 }
 
 #[test]
-fn a_home_that_outgrows_the_disk_ceiling_ends_its_container_and_keeps_its_files() {
-    let purser = Purser::start("[agents.a]\n$SHELL\ndisk = '4MiB'", &[]);
-    purser.send("a", "head -c 6M /dev/urandom >~/large; sleep 600").fails(1, &[]);
-    purser.logged("the container is killed, since its home folder holds more");
-    purser.send("a", "true").fails(1, &["raise `disk`", "purser volume rm home@a"]);
-    purser.reload("[agents.a]\n$SHELL\ndisk = '8MiB'");
-    assert_eq!(purser.send("a", "ls ~").ok(), "large");
-}
-
-#[test]
 fn a_program_gets_the_users_git_identity_locale_and_time_zone_and_nothing_else() {
     let purser = on_image("[agents.b]\n$SHELL\nvolumes = ['./work/shop:/shop']");
     let git = "[user]\nname = \"Zoë \\\"Z\\\" ; Doe\"\nemail = zoe@home.test\nsigningkey = hush

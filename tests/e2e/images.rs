@@ -106,6 +106,66 @@ fn a_private_image_is_pulled_with_the_login_in_dockers_config_and_each_lack_is_n
 }
 
 #[test]
+fn a_login_that_podmans_tools_stored_is_used_even_if_dockers_config_is_broken() {
+    let registry = Registry::private();
+    registry.push("one");
+    let purser = start(&format!("{}/one", registry.address));
+    docker_config(&purser, "{");
+    let mut login = Command::new("skopeo");
+    login.args(["login", "--tls-verify=false", "-u", "me", "-p", PASSWORD, "--authfile"]);
+    login.arg(purser.path("auth.json")).arg(format!("{}/one", registry.address));
+    Running::spawn(login).ok();
+    assert_eq!(word(&purser).ok(), "one");
+}
+
+#[test]
+fn unused_images_are_collected_past_the_size_but_no_needed_earlier_or_imported_one() {
+    let registry = Registry::start();
+    let address = &registry.address;
+    let entry = |name: &str, image: String| format!("[agents.{name}]\nimage = '{image}'\n");
+    let kept = entry("word", format!("{address}/word"));
+    let folder = tempfile::tempdir().unwrap();
+    let imported = format!("docker-archive:{}", folder.path().join("one.tar").display());
+    // In Docker's format, each is another image that shares its layer with a version of `word`.
+    let [_, gone] = [("one", imported.clone()), ("two", format!("docker://{address}/gone"))].map(
+        |(image, to)| {
+            let mut skopeo = Command::new("skopeo");
+            skopeo.args([
+                "copy",
+                "--format=v2s2",
+                "--dest-tls-verify=false",
+                "--digestfile=digest",
+            ]);
+            skopeo
+                .arg(format!("oci:{}", fixture("images").join(image).display()))
+                .arg(to)
+                .current_dir(&folder);
+            Running::spawn(skopeo).ok();
+            json!({ "digest": fs::read_to_string(folder.path().join("digest")).unwrap() })
+        },
+    );
+    let others = entry("gone", format!("{address}/gone")) + &entry("local", imported.clone());
+    let purser = Purser::start(&format!("{kept}{others}"), &[]);
+    let is_stored = |image: &Value| {
+        let digest = image["digest"].as_str().unwrap().trim_start_matches("sha256:");
+        purser.path(".purser/images/blobs").join(digest).exists()
+    };
+    let versions = ["two", "one"].map(|version| {
+        let pushed = registry.push_as(version, "word");
+        pull(&purser).ok();
+        pushed
+    });
+    assert!(is_stored(&gone));
+
+    purser.reload(&format!("[images]\nkeep_unused = '0'\n{kept}"));
+    assert_eq!(purser.logged("of unused images")["images"], format!("{address}/gone:latest"));
+    assert!(!is_stored(&gone) && versions.iter().all(is_stored));
+    assert!(listed(&purser).iter().any(|image| image["name"] == imported));
+    drop(registry);
+    assert_eq!((word(&purser).ok().as_str(), layers(&purser)), ("one", 2));
+}
+
+#[test]
 fn a_credential_program_is_asked_for_the_registrys_login() {
     let registry = Registry::private();
     let address = &registry.address;

@@ -6,6 +6,7 @@
 mod accounts;
 mod adversaries;
 mod agents;
+mod bounds;
 mod broker;
 mod commands;
 mod company_proxy;

@@ -33,7 +33,9 @@ fn a_backup_of_a_running_daemon_brings_vault_tokens_and_volumes_to_another_machi
     old.send("writer", "echo draft > a; ln a b; ln -s /etc/shadow out; mkfifo pipe; chmod 640 a")
         .ok();
     let token = old.access("editor").token;
-    let mut backup = old.run(&["backup", "all.tar"]);
+    let mut without_tar = old.command(&["backup", "all.tar"]);
+    without_tar.env("PATH", "/nonexistent");
+    let mut backup = Running::spawn(without_tar);
     assert!(backup.wait().success());
     assert_says(&backup.stderr(), &["vault.key", "which it does not hold"]);
     let (archive, key) = (old.path("all.tar"), old.path(".purser/vault.key"));
@@ -46,7 +48,9 @@ fn a_backup_of_a_running_daemon_brings_vault_tokens_and_volumes_to_another_machi
     let mut new = Purser::new(CONFIG);
     let (archive, key) = (archive.to_str().unwrap(), key.to_str().unwrap());
     new.run(&["restore", archive]).fails(1, &["nothing has changed", "vault.key is missing"]);
-    new.run(&["restore", archive, "--key", key]).ok();
+    let mut without_tar = new.command(&["restore", archive, "--key", key]);
+    without_tar.env("PATH", "/nonexistent");
+    Running::spawn(without_tar).ok();
     new.up();
     assert_eq!(new.vault_get("notes/token"), "canary-1");
     assert_eq!(new.access("editor").token, token);

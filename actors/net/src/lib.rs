@@ -22,16 +22,11 @@ pub use self::resolver::{LOOPBACK, resolve};
 
 /// A client that uses the host's HTTP proxy and trusts its authorities. It checks no [`Policy`].
 pub fn http_client() -> ClientBuilder {
-    let private = Authorities::of_host().private.iter();
-    let private = private.filter_map(|der| Certificate::from_der(der).ok());
-    let client = default_http_client().tls_certs_merge(private);
-    http_proxy::for_reqwest().fold(client, ClientBuilder::proxy)
-}
-
-/// A client with Purser's user agent, which leaves proxies and authorities to `reqwest`.
-pub fn default_http_client() -> ClientBuilder {
     // It fails only if rustls has a crypto provider already.
     #[expect(deprecated, reason = "it is the provider that the rest of Purser uses")]
     rustls::crypto::ring::default_provider().install_default().ok();
-    Client::builder().user_agent(concat!("purser/", env!("CARGO_PKG_VERSION")))
+    let private = Authorities::of_host().private.iter();
+    let private = private.filter_map(|der| Certificate::from_der(der).ok());
+    let client = Client::builder().user_agent(concat!("purser/", env!("CARGO_PKG_VERSION")));
+    http_proxy::for_reqwest().fold(client.tls_certs_merge(private), ClientBuilder::proxy)
 }

@@ -143,7 +143,9 @@ impl Provider {
                     }
                 });
             }
-            IMAGES_LIST | IMAGES_PRUNE => usage::images(self, client, tag, &body, scope),
+            IMAGES_LIST | IMAGES_PRUNE | IMAGES_COLLECT => {
+                usage::images(self, client, tag, &body, scope)
+            }
             MEMORY => usage::memory(self, client, scope),
             IMAGES_EXPORT => {
                 let (stores, client) = (self.images.clone(), client.clone());

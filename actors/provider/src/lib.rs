@@ -6,7 +6,7 @@
 
 mod connect;
 mod container;
-mod disk;
+pub mod disk;
 mod egress;
 mod endpoints;
 mod files;

@@ -1,15 +1,19 @@
-//! The disk and memory that a client uses: `stored_images::list` and `prune`, and
+//! The disk and memory that a client uses: `stored_images::list`, `prune` and `collect`, and
 //! `containers::memory`.
 
 use purser_wire::Scope;
-use purser_wire::payload::inventory::{Claim, Claimed};
+use purser_wire::payload::inventory::{Claim, Claimed, Collect};
 use purser_wire::payload::{Failure, json, outcome};
-use purser_wire::tags::provider::IMAGES_PRUNE;
+use purser_wire::tags::provider::{IMAGES_COLLECT, IMAGES_PRUNE};
 
 use crate::{Identity, Provider};
 
 pub(crate) fn images(provider: &Provider, client: &Identity, tag: u8, body: &[u8], scope: Scope) {
-    let Ok(claims) = serde_json::from_slice::<Vec<Claim>>(body) else { return };
+    let request = match tag {
+        IMAGES_COLLECT => serde_json::from_slice(body),
+        _ => serde_json::from_slice(body).map(|claims| Collect { claims, keep: 0 }),
+    };
+    let Ok(Collect { claims, keep }) = request else { return };
     let (provider, client) = (provider.clone(), client.clone());
     let answer = async move {
         let images = provider.images.of(&client).await?;
@@ -23,6 +27,7 @@ pub(crate) fn images(provider: &Provider, client: &Identity, tag: u8, body: &[u8
         }
         let answer = match tag {
             IMAGES_PRUNE => images.prune(claims, running).await.map(|pruned| json(&pruned)),
+            IMAGES_COLLECT => images.collect(claims, keep, running).await.map(|it| json(&it)),
             _ => images.list(claims, running()).await.map(|listed| json(&listed)),
         };
         answer.map_err(|error| Failure::new("image", error))

@@ -20,6 +20,7 @@ pub mod payload;
 pub mod pem;
 pub mod ports;
 mod scope;
+pub mod storage;
 mod stream;
 pub mod tags;
 mod unauthenticated;

@@ -47,6 +47,8 @@ pub mod provider {
     pub const IMAGES_VERSIONS: u8 = 153;
     /// Extension: `images::revert`. See [`crate::payload::image::Revert`].
     pub const IMAGES_REVERT: u8 = 154;
+    /// Extension: `stored_images::collect`. See [`crate::payload::inventory::Collect`].
+    pub const IMAGES_COLLECT: u8 = 165;
 }
 
 /// Tags of the channels of an egress scope. A bare finish is a refusal.

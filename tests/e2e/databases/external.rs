@@ -8,7 +8,7 @@ use std::process::Command;
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
 
-use super::{AGENTS, failure, scopes};
+use super::{AGENTS, FILL, failure, scopes};
 use crate::harness::{Purser, Running, Signal, assert_says, wait_until};
 
 const NOBODY: u32 = 65534;
@@ -110,6 +110,31 @@ fn an_administrators_server_holds_the_scopes_with_as_much_tls_as_the_url_asks() 
         assert!(said.contains("`purser logs` says why") && !said.contains("boss"), "{said}");
         purser.logged(refusal);
     }
+}
+
+#[test]
+fn an_administrator_who_is_no_superuser_holds_a_scope_to_its_size_and_no_other_database() {
+    let server = Server::start();
+    let config = server.config("localhost", "require", None);
+    let config = config.replace("[database]", "[database]\nsize = '16MiB'");
+    let direct = format!("[agents.direct]\n$AGENT\nnetwork = ['localhost:{}']", server.port);
+    let purser = Purser::start(&format!("{config}\n{direct}"), &[("db", "p@ss")]);
+    let url = format!("postgres://boss:p%40ss@localhost:{}", server.port);
+    let foreign = format!(
+        "psql -Xqc 'create database other' {url}/postgres; psql -XqAt {url}/other <<'SQL'
+        create table t as select repeat('x', 1000) from generate_series(1, 20000);
+        \\! touch /shared/full; until [ -e /shared/go ]; do sleep 0.05; done
+        select count(*) from t;\nSQL"
+    );
+    let foreign = purser.send("direct", &foreign);
+    purser.wait_for_file("shared/full");
+
+    assert_says(&failure(purser.sql("a", FILL)), &["terminating connection"]);
+    purser.logged("`[database] size`");
+    let hide = "select current_user as me \\gset\nrevoke connect on database :me from :me;";
+    assert_says(&failure(purser.sql("b", &format!("{hide}\n{FILL}"))), &["terminating connection"]);
+    purser.write("shared/go", "");
+    assert_eq!(foreign.ok(), "20000");
 }
 
 #[test]

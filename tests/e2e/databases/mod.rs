@@ -9,6 +9,12 @@ use crate::harness::{Purser, Signal, assert_says, cluster, portable_tool, psql, 
 
 const AGENTS: &str = "[agents.a]\n$AGENT\n[agents.b]\n$AGENT";
 
+/// One statement that writes slowly and without end, and sends its client nothing.
+const FILL: &str = "set client_min_messages = error; create table if not exists junk (line text);
+    do $$ begin for i in 1..2000 loop
+        insert into junk select repeat('x', 1000) from generate_series(1, 500); perform pg_sleep(0.02);
+    end loop; end $$";
+
 fn scopes(purser: &Purser) -> Vec<String> {
     let rows = purser.run(&["db", "ls", "--json"]).json();
     rows.as_array().unwrap().iter().map(|row| row["scope"].as_str().unwrap().into()).collect()
@@ -150,6 +156,60 @@ fn tools_share_data_as_their_scope_says_and_it_outlasts_restarts_and_a_new_image
     purser.configure(&config(&if cluster::is_in_use() { portable_tool() } else { folder }));
     purser.up();
     assert_eq!(sign(&purser, "a", "own"), "aaa");
+}
+
+#[test]
+fn a_database_stops_at_its_size_keeps_its_rows_and_can_be_shrunk_by_its_owner() {
+    let purser = Purser::start(&format!("[database]\nsize = '16MiB'\n{AGENTS}"), &[]);
+    purser.sql("a", "create table kept as select 7").ok();
+    let fill = || assert_says(&failure(purser.sql("a", FILL)), &["terminating connection"]);
+    fill();
+    purser.logged("more than `[database] size` of 16.0 MiB");
+    assert_says(&purser.sql("a", "table kept").ok(), &["WARNING", "`[database] size`", "\n7"]);
+    purser.sql("a", "truncate junk").ok();
+    assert_eq!(purser.sql("a", "table kept").ok(), "7");
+
+    // Each new session could add some more, so the third is refused.
+    fill();
+    fill();
+    assert_says(&failure(purser.sql("a", "select")), &["FATAL", "purser db shell a"]);
+    assert_eq!(purser.sql("b", "select 1").ok(), "1");
+    assert_says(&purser.run(&["df"]).ok(), &["16.0 MiB  over its limit"]);
+    purser.db_shell("a", "drop table junk").ok();
+    assert_eq!(purser.sql("a", "table kept").ok(), "7");
+}
+
+#[test]
+fn temporary_files_and_a_query_whose_client_has_left_count_against_the_size() {
+    let purser = Purser::start(&format!("[database]\nsize = '16MiB'\n{AGENTS}"), &[]);
+    let spill = "set work_mem = '64kB';
+        select pg_sleep(600), * from (select repeat('x', 1000) || n from generate_series(1, 40000) n
+        order by 1 offset 0) sorted";
+    assert_says(&failure(purser.sql("a", spill)), &["terminating connection"]);
+    assert_eq!(purser.sql("a", "select 1").ok(), "1");
+
+    let late = FILL.replace("begin for", "begin perform pg_sleep(1); for");
+    let _writer = purser.sql("b", &format!("set client_connection_check_interval = 0; {late}"));
+    wait_until("its database", || scopes(&purser).len() == 2);
+    let asleep = "select count(*) from pg_stat_activity where wait_event = 'PgSleep'";
+    wait_until("the query", || purser.db_shell("b", asleep).ok() == "1");
+    purser.run(&["stop", "b"]).ok();
+    purser.logged("the database of b holds");
+}
+
+#[test]
+fn a_larger_database_still_opens_and_a_reload_changes_the_limits() {
+    let mut purser = Purser::start(AGENTS, &[]);
+    let rows = "create table t as select repeat('x', 1000) from generate_series(1, 20000)";
+    purser.sql("a", rows).ok();
+    purser.down(Signal::TERM);
+    purser.configure(&format!("[database]\nsize = '16MiB'\nconnections = 1\n{AGENTS}"));
+    purser.up();
+    let second = "select count(*) from t;\n\\! psql -XAtc 'select 2' $DATABASE_URL 2>&1";
+    let said = purser.sql("a", second).ok();
+    assert_says(&said, &["WARNING", "20000", "raise `[database] connections`"]);
+    purser.reload(AGENTS);
+    assert_eq!(purser.sql("a", second).ok(), "20000\n2");
 }
 
 #[test]

@@ -154,6 +154,7 @@ impl Purser {
         command.envs(self.namespace.iter().map(|it| ("KUBECONFIG", it.kubeconfig())));
         // No test reads this machine's logins or reaches its engine.
         command.env("DOCKER_CONFIG", self.path("docker"));
+        command.env("REGISTRY_AUTH_FILE", self.path("auth.json"));
         command.env("DOCKER_HOST", format!("unix://{}", self.path("docker.sock").display()));
         let authority = Some(self.path("authority.pem")).filter(|file| file.exists());
         command.envs(authority.map(|file| ("SSL_CERT_FILE", file)));

@@ -106,6 +106,7 @@ impl World {
                 }),
                 Action::StartGrace => self.input_after(run, GRACE, Input::GraceOver),
                 Action::Drain => self.input_after(run, DRAIN, Input::DrainOver),
+                Action::AwaitStop => self.input_after(run, LAST_CHECKPOINT_TIME, Input::Stop),
                 Action::LastCheckpoint => {
                     self.input_after(run, LAST_CHECKPOINT_TIME, Input::Stop);
                     self.send(Place::Proxy(run), move |w| w.open_last_checkpoint(run, pass_on));

@@ -174,6 +174,11 @@ pub struct VolumeRow {
     pub provider: String,
     #[serde(flatten)]
     pub volume: ListedVolume,
+    /// The `size` or `disk` that bounds it, in bytes.
+    pub limit: Option<u64>,
+    /// It is the home of an entry or a project that is gone.
+    #[serde(default)]
+    pub abandoned: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

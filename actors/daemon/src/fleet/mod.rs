@@ -11,6 +11,7 @@ pub(crate) mod load;
 pub(crate) mod plan;
 pub(crate) mod shutdown;
 pub(crate) mod state_folder;
+pub(crate) mod storage;
 pub(crate) mod supervisor;
 pub(crate) mod tally;
 pub(crate) mod tool;
@@ -27,6 +28,7 @@ use futures_util::future::{LocalBoxFuture, join, join_all};
 use indexmap::IndexMap;
 use purser_wire::payload::Failure;
 use purser_wire::payload::begin::Description;
+use purser_wire::payload::inventory::Collect;
 use purser_wire::payload::secret::LAST_CHECKPOINT_TIME;
 use tokio::sync::{Mutex, mpsc};
 use tokio::task::JoinSet;
@@ -39,10 +41,11 @@ use self::jobs::{Jobs, schedules};
 use self::plan::Plan;
 use self::shutdown::Shutdown;
 use self::state_folder::StateFolder;
+use self::storage::VolumeUse;
 use self::supervisor::Supervisor;
 use self::tool::{ApiClient, Challenges, Pins, Tool, ToolFactory};
 use self::toolbox::AgentTool;
-use crate::base::config::{AgentName, Config, ContainerConfig, NotAProject, Project};
+use crate::base::config::{AgentName, Config, ContainerConfig, NotAProject, Placement, Project};
 use crate::base::store::Store;
 use crate::resources::blueprint::Blueprint;
 use crate::resources::broker::Broker;
@@ -120,7 +123,7 @@ impl Fleet {
         // notice the lost link and stop its containers.
         let has_remotes = !config.providers.is_empty();
         vault.lock_orphans(if has_remotes { LOST_LINK_GRACE } else { Duration::ZERO });
-        let databases = Databases::new(&config.database, &config.state_dir, &vault, store.clone());
+        let databases = Databases::new(&config, &vault, store.clone());
         let logins = Logins::new(vault.clone());
         let broker = Broker::new(vault.clone(), logins.clone());
         let launcher = Rc::new(Launcher { providers, vault, logins, databases, broker });
@@ -152,6 +155,7 @@ impl Fleet {
         fleet.0.jobs.resume(jobs);
         fleet.0.schedules.set(schedules::start(&fleet.0.jobs, &config));
         actix::spawn(fleet.clone().become_ready());
+        actix::spawn(fleet.clone().collect_images());
         fleet
     }
 
@@ -171,6 +175,8 @@ impl Fleet {
                 return Err(DaemonError::NeedsRestart(key));
             }
             self.0.schedules.take();
+            self.databases().ceilings.set(new.database_ceilings);
+            self.providers().uncollected.add(&Placement::Embedded);
             self.apply(&new).await;
             self.0.schedules.set(schedules::start(&self.0.jobs, &new));
             *old = new;
@@ -260,6 +266,25 @@ impl Fleet {
         }
     }
 
+    /// Has a provider remove its excess of unused images, whenever it may have gained some.
+    async fn collect_images(self) {
+        loop {
+            for place in self.providers().uncollected.next().await {
+                let keep = self.0.config.lock().await.as_ref().map(|it| it.keep_unused_images);
+                let Some((keep, entries)) = keep.zip(self.containers().await) else { return };
+                let claims = storage::claims(&entries, &self.tools().await, &place);
+                storage::collect(self.providers(), &place, Collect { claims, keep }).await;
+            }
+        }
+    }
+
+    /// Empty from the shutdown on.
+    pub(crate) async fn volume_uses(&self, names: Vec<String>) -> Vec<VolumeUse> {
+        let Some(config) = self.0.config.lock().await.clone() else { return Vec::new() };
+        let uses = tokio::task::spawn_blocking(move || storage::volume_uses(&config, &names));
+        uses.await.unwrap_or_default()
+    }
+
     pub(crate) fn readiness(&self) -> Readiness {
         self.0.readiness.get()
     }
@@ -305,7 +330,8 @@ impl Fleet {
         let (state_dir, own_files) = (self.0.state_dir.clone(), self.0.own_files.clone());
         let open = move || {
             let homes: Vec<_> = home.into_iter().chain(std::env::home_dir()).collect();
-            Project::open(&folder, &homes, &state_dir, &own_files)
+            let project = Project::open(&folder, &homes, &state_dir, &own_files);
+            project.inspect(|project| drop(storage::note_project(&state_dir, project)))
         };
         tokio::task::spawn_blocking(open).await.map_err(std::io::Error::other)?
     }

@@ -24,6 +24,8 @@ use crate::base::template::{Template, TemplateType};
 
 const GIB: u64 = 1 << 30;
 
+pub(crate) const HOME_PREFIX: &str = "home@";
+
 /// One container's limits, with the defaults filled in.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Limits {
@@ -102,7 +104,7 @@ impl Blueprint {
         entry.dependencies = tools.iter().map(|template| json!(template)).collect();
         let mut agent = agent.clone();
         if !agent.volumes.iter().any(|volume| volume.path == workspace) {
-            let source = VolumeSource::Named(format!("workspace@{name}"));
+            let source = VolumeSource::Named(workspace_volume(name));
             agent.volumes.push(Volume { source, path: workspace, read_only: false });
         }
         Self::of_entry(Kind::Agent, &agent, entry, image)
@@ -152,6 +154,7 @@ impl Blueprint {
             )
             .then(|| config.image.clone()),
             volumes: config.volumes.clone(),
+            volume_sizes: config.volume_sizes.clone(),
             ..secret_mounts(&entry, &config.volumes)
         };
         entry.start_timeout_ms = config.start_timeout.as_millis().try_into().ok();
@@ -175,9 +178,7 @@ impl Blueprint {
     /// Adds the home folder of `scope`, and the user's settings as they are now.
     pub(crate) async fn personalized(mut self, scope: &impl ToString) -> Self {
         if self.is_personal {
-            // No name in a scope has a `.`, and no agent's has an `@`.
-            let scope = scope.to_string().replace('/', ".").replace(':', "@");
-            self.sandbox.home_volume = Some(format!("home@{scope}"));
+            self.sandbox.home_volume = Some(home_volume(scope));
             user_settings::add(&mut self.sandbox, &self.placement).await;
         }
         self
@@ -227,6 +228,15 @@ impl Blueprint {
         };
         tagged_json(tag, &request)
     }
+}
+
+pub(crate) fn home_volume(scope: &impl ToString) -> String {
+    // No name in a scope has a `.`, and no agent's has an `@`.
+    format!("{HOME_PREFIX}{}", scope.to_string().replace('/', ".").replace(':', "@"))
+}
+
+pub(crate) fn workspace_volume(agent: &AgentName) -> String {
+    format!("workspace@{agent}")
 }
 
 /// The members of a sandbox that keep secrets out of volumes, which outlive the container. A

@@ -24,7 +24,7 @@ use crate::base::deadline::Deadline;
 use crate::base::observation::Observation;
 use crate::resources::bindings::Bindings;
 use crate::resources::vault::{LeaseEvent, Notice};
-use crate::run::fault::Fault;
+use crate::run::fault::{Cause, Fault};
 
 pub(super) enum Command {
     Submit(WorkId, Work, oneshot::Sender<Outcome>),
@@ -350,6 +350,10 @@ impl RunActor {
                     None => "",
                 };
                 warn!(parent: &self.span, "{text}{also}");
+            }
+            Some(Status::Overfull(bound)) => {
+                let why = Cause::Exited(Exit::Overfull(bound)).into();
+                self.report(Event::Stop { why, drain: Some(Default::default()) });
             }
             Some(Status::Ended(exit)) => self.exit = Some(exit),
             None => {}

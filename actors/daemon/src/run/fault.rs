@@ -91,8 +91,8 @@ pub(crate) enum Cause {
     Store(String),
 }
 
-fn exit_remedy(exit: Exit, otherwise: &'static str) -> &'static str {
-    if exit == Exit::OutOfMemory { "; raise its `memory`" } else { otherwise }
+fn exit_remedy(exit: Exit, otherwise: &'static str) -> String {
+    exit.remedy().map_or(otherwise.to_owned(), |remedy| format!("; {remedy}"))
 }
 
 impl Cause {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use purser_wire::Link;
 use purser_wire::payload::begin::Description;
+use purser_wire::payload::image::ImageSource;
 use purser_wire::payload::run::RunResponse;
 use purser_wire::payload::{Failure, Kind, untag};
 use purser_wire::tags::{Channel, Tags};
@@ -77,6 +78,10 @@ impl Launcher {
     pub(crate) async fn launch(&self, blueprint: Blueprint, launch: Launch) -> Result<Run, Fault> {
         let mut blueprint = blueprint.personalized(&launch.database).await;
         let provider = self.providers.connect(&blueprint.placement).await?;
+        if matches!(blueprint.sandbox.image, None | Some(ImageSource::Package(_))) {
+            let digest = &blueprint.template.image.digest;
+            self.providers.uncollected.note_run(&blueprint.placement, digest);
+        }
         let observer = self.providers.observations.observer(launch.entries);
         let broker = Session::new(&self.broker, &blueprint, &launch.holder, &observer);
         if broker.is_some() {

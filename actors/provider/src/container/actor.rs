@@ -8,6 +8,7 @@ use futures_util::future::LocalBoxFuture;
 use futures_util::{StreamExt, stream};
 use purser_wire::payload::begin::BeginResponse;
 use purser_wire::payload::run::{Exit, Status};
+use purser_wire::payload::secret::LAST_CHECKPOINT_TIME;
 use purser_wire::payload::{Failure, Kind};
 use purser_wire::tags::{Channel, Tags};
 use purser_wire::{ChannelId, Client, Event, Events, Incoming, Responder, Scope, Signal, holding};
@@ -139,6 +140,13 @@ impl Container {
         }));
         let notice = handle.given_notice().into_actor(self);
         ctx.spawn(notice.map(|(), this, ctx| this.advance(Input::Closing, ctx)));
+        let overfull = handle.overfull().into_actor(self);
+        ctx.spawn(overfull.map(|bound, this, ctx| {
+            if let Some(bound) = bound {
+                this.status.report(&Status::Overfull(bound));
+                this.advance(Input::Overfull, ctx);
+            }
+        }));
         let relay = Relay::new(scope, Tags::begin_provider(self.kind));
         self.proxy = Some(Proxy { connection, relay, feed: None, handle });
         self.advance(Input::Started, ctx);
@@ -165,6 +173,9 @@ impl Container {
             (Action::Publish, Some(proxy)) => self.place.publish(proxy.relay.scope()),
             (Action::Drain, _) => {
                 ctx.run_later(DRAIN, |this, ctx| this.advance(Input::DrainOver, ctx));
+            }
+            (Action::AwaitStop, _) => {
+                ctx.run_later(LAST_CHECKPOINT_TIME, |this, ctx| this.advance(Input::Stop, ctx));
             }
             (Action::LastCheckpoint, Some(proxy)) => {
                 let done =

@@ -51,7 +51,7 @@ pub enum ImageError {
     #[error("{0} refuses anonymous access, and no login could be read: {1}")]
     UnusableLogin(String, String),
     #[error(
-        "{0} refuses the login in Docker's config for this image; check the name, or run \
+        "{0} refuses the login in Docker's or Podman's config for this image; check the name, or run \
          `docker login {0}` again"
     )]
     LoginRefused(String),
@@ -65,6 +65,11 @@ pub enum ImageError {
     Blocked(String),
     #[error("cannot reach {registry}: {cause}; check the registry's name and the network")]
     Unreachable { registry: String, cause: String },
+    #[error(
+        "{registry} limits how often it is asked, so Purser will not ask it for another {seconds} s; \
+         try again then"
+    )]
+    RateLimited { registry: String, seconds: u64 },
     #[error("{registry} answered with an error: {answer:?}")]
     Registry { registry: String, answer: String },
 

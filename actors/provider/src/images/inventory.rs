@@ -8,6 +8,7 @@ use std::time::Duration;
 use purser_wire::payload::image::ImageSource;
 use purser_wire::payload::inventory::{Claim, Claimed, ListedImage, Pruned};
 use serde::de::DeserializeOwned;
+use tokio::sync::OwnedRwLockWriteGuard;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
@@ -55,6 +56,19 @@ impl Images {
         claims: Vec<Claim>,
         running: impl FnOnce() -> Vec<String>,
     ) -> Result<Pruned, ImageError> {
+        let alone = self.alone().await?;
+        let (store, running) = (self.store.clone(), running());
+        blocking(move || {
+            let Needed { parts, unused, .. } = Needed::of(&store, &claims, &running)?;
+            store.unfinished().clear();
+            let bytes = remove(&store, alone, |entry| !parts.contains(entry))?;
+            Ok(Pruned { images: unused.into_iter().map(|pin| pin.source).collect(), bytes })
+        })
+        .await
+    }
+
+    /// Waits for a moment in which no image is being fetched, and keeps it so.
+    pub(super) async fn alone(&self) -> Result<OwnedRwLockWriteGuard<()>, ImageError> {
         // Waiting in the lock's queue would block every start until the longest download ends.
         let alone = timeout(PRUNE_TIMEOUT, async {
             loop {
@@ -64,30 +78,53 @@ impl Images {
                 }
             }
         });
-        let alone = alone.await.map_err(|_| ImageError::Busy)?;
-        let (store, mut digests) = (self.store.clone(), running());
-        blocking(move || {
-            digests.extend(claims.iter().filter_map(|claim| match &claim.image {
-                Claimed::Digest(digest) => Some(digest.clone()),
-                Claimed::Source(_) => None,
-            }));
-            let mut roots: Vec<Digest> = digests.iter().flat_map(|it| it.parse()).collect();
-            let (kept, removed): (Vec<_>, Vec<_>) = store.pins()?.into_iter().partition(|pin| {
-                roots.contains(&pin.digest) || claims.iter().any(|claim| pin.matches(claim))
-            });
-            roots.extend(kept.iter().map(|pin| pin.digest));
-            let mut needed: HashSet<_> = kept.iter().map(|it| store.pin_file(&it.source)).collect();
-            for root in roots {
-                needed.extend(parts(&store, root)?);
-            }
-            let unused = store.set_aside(|entry| !needed.contains(entry))?;
-            drop(alone);
-            let (bytes, path) = (disk::usage(unused.path()), unused.keep());
-            remove_tree(&path).map_err(ImageError::storing(&path))?;
-            Ok(Pruned { images: removed.into_iter().map(|pin| pin.source).collect(), bytes })
-        })
-        .await
+        alone.await.map_err(|_| ImageError::Busy)
     }
+}
+
+/// The store, divided by whether a claim or a container needs it.
+pub(super) struct Needed {
+    /// The needed entries.
+    pub(super) parts: HashSet<PathBuf>,
+    pub(super) used: Vec<Pin>,
+    pub(super) unused: Vec<Pin>,
+}
+
+impl Needed {
+    pub(super) fn of(
+        store: &Store,
+        claims: &[Claim],
+        running: &[String],
+    ) -> Result<Self, ImageError> {
+        let claimed = claims.iter().filter_map(|claim| match &claim.image {
+            Claimed::Digest(digest) => Some(digest),
+            Claimed::Source(_) => None,
+        });
+        let mut roots: Vec<Digest> = claimed.chain(running).flat_map(|it| it.parse()).collect();
+        let (used, unused): (Vec<_>, Vec<_>) = store.pins()?.into_iter().partition(|pin| {
+            roots.contains(&pin.digest) || claims.iter().any(|claim| pin.matches(claim))
+        });
+        roots.extend(used.iter().map(|pin| pin.digest));
+        let mut needed: HashSet<_> = used.iter().map(|it| store.pin_file(&it.source)).collect();
+        for root in roots {
+            needed.extend(parts(store, root)?);
+        }
+        Ok(Self { parts: needed, used, unused })
+    }
+}
+
+/// Deletes entries, and returns their size. Fetches go on as soon as they are out of the store.
+pub(super) fn remove(
+    store: &Store,
+    alone: OwnedRwLockWriteGuard<()>,
+    picks: impl Fn(&Path) -> bool,
+) -> Result<u64, ImageError> {
+    let path = store.set_aside(picks)?.keep();
+    drop(alone);
+    let entries = path.read_dir().into_iter().flatten().flatten();
+    let bytes = entries.map(|entry| disk::usage(&entry.path())).sum();
+    remove_tree(&path).map_err(ImageError::storing(&path))?;
+    Ok(bytes)
 }
 
 impl Pin {
@@ -109,7 +146,7 @@ pub(super) fn pin_name(source: &ImageSource) -> String {
 }
 
 /// Every entry of the store that belongs to an image, as far as its documents are there.
-fn parts(store: &Store, mut digest: Digest) -> Result<Vec<PathBuf>, ImageError> {
+pub(super) fn parts(store: &Store, mut digest: Digest) -> Result<Vec<PathBuf>, ImageError> {
     let mut parts = vec![store.package(digest)];
     for _ in 0..=MAX_NESTED_INDEXES {
         parts.push(store.blob(digest));
@@ -131,7 +168,7 @@ fn parts(store: &Store, mut digest: Digest) -> Result<Vec<PathBuf>, ImageError> 
 }
 
 /// An unreadable document is an error, because its layers would otherwise seem unused.
-fn document<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, ImageError> {
+pub(super) fn document<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, ImageError> {
     match documents::read(path, "document") {
         Err(ImageError::Source(path, error)) if error.kind() != ErrorKind::NotFound => {
             Err(ImageError::Store(path, error))
@@ -140,7 +177,7 @@ fn document<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, ImageError> {
     }
 }
 
-async fn blocking<T: Send + 'static>(
+pub(super) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, ImageError> + Send + 'static,
 ) -> Result<T, ImageError> {
     spawn_blocking(work).await.map_err(|error| ImageError::Thread(io::Error::other(error)))?

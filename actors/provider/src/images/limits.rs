@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use purser_wire::storage::Space;
 
 /// The longest that a registry or a client may send nothing.
 pub(super) const READ_TIMEOUT: Duration = Duration::from_secs(30);
@@ -17,19 +18,14 @@ pub(super) const MAX_LAYERS: usize = 128;
 pub(super) const MAX_BYTES: u64 = 32 << 30;
 const MAX_ENTRIES: u64 = 2_000_000;
 
-/// The space that images leave free for the vault, or a twentieth of the disk if that is less.
-const RESERVE: u64 = 256 << 20;
-
 /// Fails unless `bytes` more fit on the disk of `place`.
 pub(super) fn ensure_room(place: &Path, bytes: u64) -> io::Result<()> {
-    let disk = rustix::fs::statvfs(place)?;
-    let reserve = RESERVE.min(disk.f_blocks * disk.f_frsize / 20);
-    // A file system that reports no blocks has no known size.
-    if disk.f_blocks == 0 || bytes.saturating_add(reserve) <= disk.f_bavail * disk.f_frsize {
+    let space = Space::of(place)?;
+    if space.spare() >= Some(bytes) {
         return Ok(());
     }
-    let why =
-        format!("it would leave less than {} free; make room on that disk", ByteSize(reserve));
+    let reserve = ByteSize(space.reserve);
+    let why = format!("it would leave less than {reserve} free; make room on that disk");
     Err(io::Error::new(io::ErrorKind::StorageFull, why))
 }
 

@@ -6,6 +6,7 @@
 
 mod archive;
 mod challenge;
+mod collect;
 mod digest;
 mod docker;
 mod documents;
@@ -18,6 +19,7 @@ mod job;
 mod limits;
 mod package;
 mod per_identity;
+mod rate_limit;
 mod readers;
 mod registry;
 mod remote;

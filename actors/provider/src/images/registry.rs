@@ -2,12 +2,13 @@
 
 use std::cell::RefCell;
 use std::error::Error;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use oci_spec::distribution::Reference;
 use purser_wire::payload::broker;
-use reqwest::header::ACCEPT;
+use reqwest::header::{ACCEPT, CONTENT_RANGE, RANGE};
 use reqwest::{Client, ClientBuilder, RequestBuilder, Response, StatusCode, Url};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
@@ -20,6 +21,7 @@ use super::docker::{DockerError, Login};
 use super::documents;
 use super::host_filter::{Blocked, HostFilter};
 use super::limits::{MAX_DOCUMENT, READ_TIMEOUT};
+use super::rate_limit::{self, RateLimits};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_TOKEN_ANSWER: u64 = 64 << 10;
@@ -50,7 +52,8 @@ pub(super) struct Repository {
     filter: Option<HostFilter>,
     reference: Reference,
     /// The repository's URL, with no final slash.
-    base: String,
+    pub(super) base: String,
+    rate_limits: Arc<RateLimits>,
     access: Access,
     /// Looked up when the registry first asks.
     login: OnceCell<Result<Option<Login>, DockerError>>,
@@ -76,6 +79,7 @@ impl Repository {
         reference: &Reference,
         access: Access,
         filter: Option<HostFilter>,
+        rate_limits: &Arc<RateLimits>,
     ) -> Result<Self, ImageError> {
         let client = http_client();
         let registry = reference.resolve_registry();
@@ -89,6 +93,7 @@ impl Repository {
             client: client.build().map_err(|error| unreachable(reference, &error))?,
             reference: reference.clone(),
             base: format!("{scheme}://{registry}/v2/{}", reference.repository()),
+            rate_limits: rate_limits.clone(),
             access,
             login: OnceCell::new(),
             credential: RefCell::new(Credential::None),
@@ -99,15 +104,28 @@ impl Repository {
     pub(super) async fn manifest(&self, digest: Option<Digest>) -> Result<Bytes, ImageError> {
         let tag = || self.reference.tag().unwrap_or("latest").to_owned();
         let name = digest.map_or_else(tag, |digest| digest.to_string());
-        let response = self.get(&format!("manifests/{name}"), MANIFEST_TYPES).await?;
+        let response = self.get(&format!("manifests/{name}"), MANIFEST_TYPES, 0).await?;
         let content = self.start_of(response, MAX_DOCUMENT + 1).await?;
         documents::check_size(content.len() as u64)?;
         Ok(content.into())
     }
 
+    /// A blob from the byte `start` on. Also returns whether the registry sends all of it instead.
     /// Other addresses that a descriptor lists are not visited.
-    pub(super) async fn blob(&self, digest: Digest) -> Result<Response, ImageError> {
-        self.get(&format!("blobs/{digest}"), "*/*").await
+    pub(super) async fn blob(
+        &self,
+        digest: Digest,
+        start: u64,
+    ) -> Result<(Response, bool), ImageError> {
+        let response = self.get(&format!("blobs/{digest}"), "*/*", start).await?;
+        if response.status() != StatusCode::PARTIAL_CONTENT {
+            return Ok((response, true));
+        }
+        let range = response.headers().get(CONTENT_RANGE).map(|range| range.as_bytes());
+        match range.is_some_and(|range| range.starts_with(format!("bytes {start}-").as_bytes())) {
+            true => Ok((response, false)),
+            false => Err(self.failed("it sent another part of a layer than was asked for".into())),
+        }
     }
 
     pub(super) async fn next_piece(
@@ -118,9 +136,11 @@ impl Repository {
     }
 
     /// Authenticates when the registry asks, which it does again when a token has expired.
-    async fn get(&self, path: &str, accept: &str) -> Result<Response, ImageError> {
+    async fn get(&self, path: &str, accept: &str, start: u64) -> Result<Response, ImageError> {
         let request = || {
             let request = self.client.get(format!("{}/{path}", self.base)).header(ACCEPT, accept);
+            let request =
+                if start > 0 { request.header(RANGE, format!("bytes={start}-")) } else { request };
             match &*self.credential.borrow() {
                 Credential::None => request,
                 Credential::Password(user, it) => {
@@ -129,12 +149,12 @@ impl Repository {
                 Credential::Token(token) => request.bearer_auth(token.expose_secret()),
             }
         };
-        let mut response = self.send(request()).await?;
+        let mut response = self.send(request).await?;
         // A server that the registry redirects to must not choose where the login is sent.
         let is_own = Url::parse(&self.base).is_ok_and(|it| it.origin() == response.url().origin());
         if let Some(challenge) = Challenge::of(&response).filter(|_| is_own) {
             self.credential.replace(self.authenticate(challenge).await?);
-            response = self.send(request()).await?;
+            response = self.send(request).await?;
         }
         self.successful(response).await
     }
@@ -147,7 +167,15 @@ impl Repository {
             (Challenge::Basic, _) => Err(self.refused()),
             (Challenge::Bearer { realm, service }, login) => {
                 let repository = self.reference.repository();
-                let ask = token_request(&self.client, realm, service.as_deref(), repository, login);
+                let ask = || {
+                    token_request(
+                        &self.client,
+                        realm.clone(),
+                        service.as_deref(),
+                        repository,
+                        login,
+                    )
+                };
                 let grant = self.successful(self.send(ask).await?).await?;
                 let grant = self.start_of(grant, MAX_TOKEN_ANSWER).await?;
                 let grant = serde_json::from_slice(&grant).ok();
@@ -163,7 +191,8 @@ impl Repository {
         if self.access != Access::Operator {
             return None;
         }
-        let login = self.login.get_or_init(|| Login::of_user(self.reference.registry())).await;
+        let (registry, repository) = (self.reference.registry(), self.reference.repository());
+        let login = self.login.get_or_init(|| Login::of_user(registry, repository)).await;
         login.as_ref().ok()?.as_ref()
     }
 
@@ -177,7 +206,20 @@ impl Repository {
         }
     }
 
-    async fn send(&self, request: RequestBuilder) -> Result<Response, ImageError> {
+    /// Waits, and asks again, if the registry says to.
+    async fn send(&self, request: impl Fn() -> RequestBuilder) -> Result<Response, ImageError> {
+        let registry = self.reference.registry();
+        let mut patience = rate_limit::PATIENCE;
+        loop {
+            self.rate_limits.wait(registry, &mut patience).await?;
+            let response = self.send_once(request()).await?;
+            if !self.rate_limits.note(registry, &response) {
+                return Ok(response);
+            }
+        }
+    }
+
+    async fn send_once(&self, request: RequestBuilder) -> Result<Response, ImageError> {
         let failed = |error: reqwest::Error| unreachable(&self.reference, &error);
         let request = request.build().map_err(failed)?;
         if let Some(filter) = &self.filter {
@@ -222,7 +264,7 @@ impl Repository {
 }
 
 pub(super) fn http_client() -> ClientBuilder {
-    purser_net::default_http_client().connect_timeout(CONNECT_TIMEOUT).read_timeout(READ_TIMEOUT)
+    purser_net::http_client().connect_timeout(CONNECT_TIMEOUT).read_timeout(READ_TIMEOUT)
 }
 
 pub(super) fn is_loopback(registry: &str) -> bool {

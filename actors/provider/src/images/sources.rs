@@ -78,7 +78,7 @@ impl Job {
     pub(super) async fn newest(&self, text: &str, access: Access) -> Result<Digest, ImageError> {
         let reference = parse_reference(text)?;
         let filter = (access == Access::Public).then(HostFilter::public);
-        let repository = Repository::new(&reference, access, filter)?;
+        let repository = Repository::new(&reference, access, filter, &self.store.rate_limits)?;
         let digest = match reference.digest() {
             Some(digest) => digest.parse()?,
             None => self.store.keep_bytes(&repository.manifest(None).await?)?,
@@ -136,7 +136,12 @@ impl Job {
                 it.registry() == reference.registry() && it.repository() == reference.repository()
             };
             if !pulled.iter().any(is_same) {
-                let repository = Repository::new(&reference, Access::Anonymous, filter())?;
+                let repository = Repository::new(
+                    &reference,
+                    Access::Anonymous,
+                    filter(),
+                    &self.store.rate_limits,
+                )?;
                 Remote::Registry(&repository).manifest(digest).await?;
             }
             let installed =
@@ -177,7 +182,8 @@ impl Job {
         let installed = match self.stored(known).await? {
             Some(installed) => installed,
             None => {
-                let repository = Repository::new(reference, access, filter)?;
+                let repository =
+                    Repository::new(reference, access, filter, &self.store.rate_limits)?;
                 let digest = match known {
                     Some(digest) => digest,
                     None => self.store.keep_bytes(&repository.manifest(None).await?)?,

@@ -14,7 +14,9 @@ use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::{self, Arc, PoisonError};
 
+use indexmap::IndexMap;
 use purser_wire::payload::json;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
@@ -25,13 +27,20 @@ use super::ImageError;
 use super::digest::Digest;
 use super::job::WeakMap;
 use super::limits::ensure_room;
+use super::rate_limit::RateLimits;
 use super::readers::BUFFER;
+
+/// How many broken downloads are kept for a later pull to finish.
+const MAX_UNFINISHED: usize = 3;
 
 pub(super) struct Store {
     /// `false` for a runtime that pulls images itself. The store then has only JSON documents.
     pub(super) keeps_layers: bool,
     folder: PathBuf,
     locks: WeakMap<Mutex<()>>,
+    pub(super) rate_limits: Arc<RateLimits>,
+    /// Broken downloads, the oldest first.
+    unfinished: sync::Mutex<IndexMap<String, BlobWriter>>,
     /// Its shared lock keeps another process from emptying `tmp`.
     _in_use: File,
 }
@@ -41,6 +50,8 @@ pub(super) struct Pin {
     pub(super) source: String,
     pub(super) stamp: String,
     pub(super) digest: Digest,
+    /// The digest that it had before, to which a failed upgrade goes back.
+    pub(super) earlier: Option<Digest>,
 }
 
 impl Store {
@@ -59,7 +70,14 @@ impl Store {
             for part in ["blobs", "layers", "packages", "pins", "tmp"] {
                 make(&folder.join(part))?;
             }
-            Ok(Self { keeps_layers, folder, locks: WeakMap::default(), _in_use: in_use })
+            Ok(Self {
+                keeps_layers,
+                folder,
+                locks: WeakMap::default(),
+                rate_limits: Arc::default(),
+                unfinished: sync::Mutex::default(),
+                _in_use: in_use,
+            })
         };
         open().map_err(ImageError::storing(folder))
     }
@@ -84,6 +102,22 @@ impl Store {
     pub(super) fn new_blob(&self) -> Result<BlobWriter, ImageError> {
         let file = NamedTempFile::new_in(self.folder.join("tmp")).map_err(self.failed())?;
         Ok(BlobWriter { file, hasher: Sha256::new(), size: 0 })
+    }
+
+    pub(super) fn keep_unfinished(&self, key: String, blob: BlobWriter) {
+        let mut unfinished = self.unfinished();
+        unfinished.insert(key, blob);
+        if unfinished.len() > MAX_UNFINISHED {
+            unfinished.shift_remove_index(0);
+        }
+    }
+
+    pub(super) fn take_unfinished(&self, key: &str) -> Option<BlobWriter> {
+        self.unfinished().shift_remove(key)
+    }
+
+    pub(super) fn unfinished(&self) -> sync::MutexGuard<'_, IndexMap<String, BlobWriter>> {
+        self.unfinished.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn keep_blob(&self, blob: &Blob) -> Result<(), ImageError> {
@@ -144,12 +178,22 @@ impl Store {
         Ok(aside)
     }
 
+    /// The digest of every blob.
+    pub(super) fn blobs(&self) -> Result<Vec<Digest>, ImageError> {
+        let digest =
+            |path: &PathBuf| format!("sha256:{}", path.file_name()?.to_str()?).parse().ok();
+        Ok(self.entries("blobs").map_err(self.failed())?.iter().filter_map(digest).collect())
+    }
+
     fn entries(&self, part: &str) -> io::Result<Vec<PathBuf>> {
         fs::read_dir(self.folder.join(part))?.map(|entry| Ok(entry?.path())).collect()
     }
 
     pub(super) fn pin(&self, source: &str, stamp: &str, digest: Digest) -> Result<(), ImageError> {
-        let pin = Pin { source: source.to_owned(), stamp: stamp.to_owned(), digest };
+        let old = self.read_pin(source);
+        let earlier =
+            old.and_then(|it| if it.digest == digest { it.earlier } else { Some(it.digest) });
+        let pin = Pin { source: source.to_owned(), stamp: stamp.to_owned(), digest, earlier };
         self.write_whole(&self.pin_file(source), &json(&pin)).map_err(self.failed())
     }
 

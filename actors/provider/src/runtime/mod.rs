@@ -18,7 +18,7 @@ use purser_wire::Link;
 use purser_wire::payload::Failure;
 use purser_wire::payload::boot::Boot;
 use purser_wire::payload::fuse::Mount;
-use purser_wire::payload::run::Exit;
+use purser_wire::payload::run::{Bound, Exit};
 use purser_wire::payload::sandbox::{Ceiling, Sandbox, Volume};
 use serde::{Deserialize, Serialize};
 
@@ -200,6 +200,11 @@ pub trait Handle {
 
     /// Resolves when something else, such as a pod eviction, is about to end it.
     fn given_notice(&self) -> LocalBoxFuture<'static, ()> {
+        Box::pin(pending())
+    }
+
+    /// Resolves when it must be stopped, because it has filled a volume past its bound.
+    fn overfull(&mut self) -> LocalBoxFuture<'static, Option<Bound>> {
         Box::pin(pending())
     }
 

@@ -12,8 +12,8 @@ use oci_spec::image::Arch;
 use purser_wire::payload::image::{Image, ImageSource};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
-use tokio::net::TcpListener;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::harness::{Host, skopeo_copy};
 use crate::layout::{Layout, digest, gzip, layer};
@@ -138,6 +138,102 @@ async fn a_wrong_name_or_a_damaged_layer_is_refused_with_the_reason() {
     fs::write(registry.folder.path().join(stored), vec![0; packed.len()]).unwrap();
     host.expect_refusal(&source, "does not match").await;
     assert_eq!((host.count("layers"), host.count("pins"), host.count("tmp")), (0, 0, 0));
+}
+
+/// What a [`relay`] does with one request.
+#[derive(Clone, Copy)]
+enum Fate {
+    Pass,
+    /// It passes on this many bytes of the answer's body, and hangs up.
+    Cut(usize),
+    /// The same as `Pass`, but the registry is not shown the request's `Range`.
+    Whole,
+    /// It answers 429 with this `Retry-After`.
+    Limit(&'static str),
+}
+
+/// Stands before a registry. `fate` is given each request's head. Returns the image behind it, and
+/// the heads that it has seen.
+async fn relay(
+    registry: &Registry,
+    name: &str,
+    mut fate: impl FnMut(&str) -> Fate + 'static,
+) -> (ImageSource, Rc<RefCell<Vec<String>>>) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (address, seen) = (listener.local_addr().unwrap(), Rc::<RefCell<Vec<_>>>::default());
+    let (log, registry) = (seen.clone(), registry.address.clone());
+    actix_rt::spawn(async move {
+        while let Ok((mut socket, _)) = listener.accept().await {
+            let (mut reader, mut head) = (tokio::io::BufReader::new(&mut socket), String::new());
+            while reader.read_line(&mut head).await.unwrap() > 2 {}
+            let fate = fate(&head);
+            log.borrow_mut().push(head.clone());
+            let mut answer = Vec::new();
+            if let Fate::Limit(after) = fate {
+                let head =
+                    format!("HTTP/1.1 429 \r\nRetry-After: {after}\r\nConnection: close\r\n\r\n");
+                answer = head.into();
+            } else {
+                let range = if matches!(fate, Fate::Whole) { "no-range:" } else { "range:" };
+                let head = head.replace("range:", range);
+                let head = head.replace("\r\n\r\n", "\r\nConnection: close\r\n\r\n");
+                let mut upstream = TcpStream::connect(&registry).await.unwrap();
+                upstream.write_all(head.as_bytes()).await.unwrap();
+                upstream.read_to_end(&mut answer).await.unwrap();
+            }
+            if let Fate::Cut(bytes) = fate {
+                let body = answer.windows(4).position(|it| it == b"\r\n\r\n").unwrap() + 4;
+                answer.truncate(body + bytes);
+            }
+            socket.write_all(&answer).await.ok();
+        }
+    });
+    (ImageSource::Registry(format!("{address}/{name}")), seen)
+}
+
+/// Pulls an image until that succeeds, while the requests for its layer meet these fates. Returns
+/// the count of failed pulls, and the byte at which each request for the layer began.
+async fn pull_through(fates: Vec<Fate>) -> (usize, Vec<u64>) {
+    let (host, registry) = (Host::new(), Registry::start());
+    registry.push(&[], &Layout::of(&["a"]), "notes");
+    let layer = digest(&gzip(&layer("a")));
+    let (wanted, mut fates) = (layer.clone(), fates.into_iter());
+    let mut fate = move |head: &str| head.contains(&wanted).then(|| fates.next()).flatten();
+    let (source, seen) = relay(&registry, "notes", move |it| fate(it).unwrap_or(Fate::Pass)).await;
+    let mut failures = 0;
+    while let Err(failure) = host.try_resolve(&source).await {
+        assert!(failure.to_string().contains("cannot reach") && failures == 0, "{failure}");
+        failures += 1;
+    }
+    assert_eq!(host.names(&host.resolve(&source).await).await, ["a"]);
+    assert_eq!(host.count("tmp"), 0);
+    let start = |head: &String| head.split_once("bytes=")?.1.split_once('-')?.0.parse().ok();
+    let asked = seen.take().into_iter().filter(|head| head.contains(&layer));
+    (failures, asked.map(|head| start(&head).unwrap_or(0)).collect())
+}
+
+#[actix_rt::test]
+async fn a_broken_download_goes_on_where_it_broke_even_if_the_registry_has_no_ranges() {
+    assert_eq!(pull_through(vec![Fate::Cut(10); 5]).await, (0, vec![0, 10, 20, 30, 40, 50]));
+    assert_eq!(pull_through(vec![Fate::Cut(10), Fate::Whole]).await, (0, vec![0, 10]));
+}
+
+#[actix_rt::test]
+async fn a_download_that_gets_no_further_fails_and_the_next_pull_finishes_it() {
+    let fates = vec![Fate::Cut(10), Fate::Cut(0), Fate::Cut(0), Fate::Cut(0)];
+    assert_eq!(pull_through(fates).await, (1, vec![0, 10, 10, 10, 10]));
+}
+
+#[actix_rt::test]
+async fn a_short_retry_after_is_waited_out_and_during_a_long_one_the_registry_is_not_asked() {
+    assert_eq!(pull_through(vec![Fate::Limit("1")]).await, (0, vec![0, 0]));
+
+    let (host, registry) = (Host::new(), Registry::start());
+    let (source, seen) = relay(&registry, "notes", |_| Fate::Limit("900")).await;
+    for _ in 0..3 {
+        host.expect_refusal(&source, "will not ask it for another").await;
+    }
+    assert_eq!(seen.borrow().len(), 1);
 }
 
 /// Serves the layout to holders of a token, which it gives out for every repository but `private`.

@@ -22,10 +22,10 @@ const ALLOWED: &[c_long] = &[
     SYS_utimensat, SYS_write, SYS_writev,
     SYS_fgetxattr, SYS_flistxattr, SYS_fremovexattr, SYS_fsetxattr, SYS_getxattr, SYS_lgetxattr,
     SYS_listxattr, SYS_llistxattr, SYS_lremovexattr, SYS_lsetxattr, SYS_removexattr, SYS_setxattr,
-    // Waiting
+    // Waiting. Linux AIO is left out, since its writes would not wake the watch on a volume.
     SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_eventfd2, SYS_futex,
-    SYS_futex_waitv, SYS_inotify_add_watch, SYS_inotify_init1, SYS_inotify_rm_watch, SYS_io_cancel,
-    SYS_io_destroy, SYS_io_getevents, SYS_io_setup, SYS_io_submit, SYS_ppoll, SYS_pselect6,
+    SYS_futex_waitv, SYS_inotify_add_watch, SYS_inotify_init1, SYS_inotify_rm_watch, SYS_ppoll,
+    SYS_pselect6,
     // Memory
     SYS_brk, SYS_madvise, SYS_membarrier, SYS_memfd_create, SYS_mincore, SYS_mlock, SYS_mlock2,
     SYS_mlockall, SYS_mmap, SYS_mprotect, SYS_mremap, SYS_mseal, SYS_msync, SYS_munlock,

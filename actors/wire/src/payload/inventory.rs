@@ -70,6 +70,14 @@ pub struct ListedImage {
     pub used_by: Vec<String>,
 }
 
+/// The request of `stored_images::collect`, which is answered as a prune is.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Collect {
+    pub claims: Vec<Claim>,
+    /// How many bytes of unused images may stay.
+    pub keep: u64,
+}
+
 /// The answer of `stored_images::prune` is `[0]` and this, or `[1]E`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pruned {

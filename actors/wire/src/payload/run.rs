@@ -146,6 +146,8 @@ pub enum Status {
         /// The host, if `network` does not allow it.
         refused: Option<String>,
     },
+    /// It has filled a volume past this bound. The provider kills it, unless the client stops it first.
+    Overfull(Bound),
     /// Every process of the container is gone. The scope's finish follows.
     Ended(Exit),
 }
@@ -159,10 +161,52 @@ pub enum Exit {
     Signal(i32),
     /// The kernel killed the container at its memory limit.
     OutOfMemory,
+    /// It was stopped because a volume that it writes grew past this bound.
+    Overfull(Bound),
     /// The cluster evicted the pod: its node was drained or short of resources, or the pod exceeded
     /// its disk limit.
     Evicted,
     Deleted,
+}
+
+impl Exit {
+    /// What to do about an end at a ceiling.
+    pub fn remedy(self) -> Option<&'static str> {
+        match self {
+            Self::OutOfMemory => Some("raise its `memory`"),
+            Self::Overfull(bound) => Some(bound.remedy()),
+            _ => None,
+        }
+    }
+}
+
+/// What limits a volume's growth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Bound {
+    Disk,
+    Size,
+    Reserve,
+}
+
+impl Bound {
+    pub fn remedy(self) -> &'static str {
+        match self {
+            Self::Disk => "see `purser df`, and raise `disk`",
+            Self::Size => "see `purser df`, and raise `size` under `[volumes]`",
+            Self::Reserve => "see `purser df`, and make room on the disk of `state_dir`",
+        }
+    }
+}
+
+impl fmt::Display for Bound {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Disk => "the entry's `disk`",
+            Self::Size => "the volume's `size`",
+            Self::Reserve => "the vault's reserve",
+        })
+    }
 }
 
 impl fmt::Display for Exit {
@@ -171,6 +215,7 @@ impl fmt::Display for Exit {
             Self::Status(status) => write!(f, "exited with status {status}"),
             Self::Signal(signal) => write!(f, "was killed by signal {signal}"),
             Self::OutOfMemory => f.write_str("ran out of memory"),
+            Self::Overfull(bound) => write!(f, "was stopped for filling a volume past {bound}"),
             Self::Evicted => f.write_str("was evicted"),
             Self::Deleted => f.write_str("had its pod deleted"),
         }

@@ -68,6 +68,10 @@ pub struct Sandbox {
     pub image: Option<ImageSource>,
     /// Storage that outlives the container.
     pub volumes: Vec<Volume>,
+    /// The most bytes that each of these named volumes may hold. A `required` disk ceiling bounds
+    /// each of the others.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub volume_sizes: BTreeMap<String, u64>,
 }
 
 impl Sandbox {

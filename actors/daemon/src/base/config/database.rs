@@ -25,6 +25,19 @@ pub enum DatabaseConfig {
     },
 }
 
+/// The keys of `[database]` that limit each scope. A reload may change them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DatabaseCeilings {
+    /// In bytes.
+    pub size: u64,
+    /// The server enforces this, so a query that continues after its client has left counts too.
+    pub connections: u32,
+}
+
+impl DatabaseCeilings {
+    pub const DEFAULT: Self = Self { size: 10 << 30, connections: 100 };
+}
+
 /// A libpq connection URL with one host.
 #[derive(Clone, Debug)]
 pub struct DatabaseUrl {

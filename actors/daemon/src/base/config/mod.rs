@@ -30,7 +30,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::broker::{Brokered, BrokeredHost, BrokeredKind};
 pub(crate) use self::database::{ChannelBinding, SslMode};
-pub use self::database::{DatabaseConfig, DatabaseUrl, InvalidDatabaseUrl};
+pub use self::database::{DatabaseCeilings, DatabaseConfig, DatabaseUrl, InvalidDatabaseUrl};
 pub use self::filter::NameFilter;
 pub(crate) use self::filter::fits;
 pub use self::names::{AgentName, InvalidName, ProviderName, ToolName, VaultKey};
@@ -60,9 +60,20 @@ pub struct Config {
     /// How long an unused agent's run is kept; `None` is until it is stopped.
     pub agent_idle: Option<Duration>,
     pub database: DatabaseConfig,
+    pub database_ceilings: DatabaseCeilings,
+    /// How many bytes of unused images and packages each provider keeps.
+    pub keep_unused_images: u64,
     pub providers: Vec<Arc<RemoteProvider>>,
     pub tools: IndexMap<ToolName, ToolConfig>,
     pub agents: IndexMap<AgentName, AgentConfig>,
+}
+
+impl Config {
+    /// Its tools, and its agents that have an image.
+    pub fn containers(&self) -> impl Iterator<Item = &ContainerConfig> {
+        let tools = self.tools.values().map(|tool| &tool.container);
+        tools.chain(self.agents.values().filter_map(|agent| agent.container.as_ref()))
+    }
 }
 
 /// A `[tools.NAME]` table.
@@ -141,6 +152,8 @@ pub struct ContainerConfig {
     pub user_namespace: bool,
     /// As written. The daemon adds an agent's `/workspace`.
     pub volumes: Vec<Volume>,
+    /// The `size` of each `[volumes.NAME]` that it may have.
+    pub volume_sizes: BTreeMap<String, u64>,
     pub network: Network,
     /// The secrets that the program gets only as placeholders, by name.
     pub brokered: BTreeMap<String, Brokered>,
@@ -162,7 +175,7 @@ impl ContainerConfig {
 pub struct Ceilings {
     /// RAM, in bytes.
     pub memory: Option<u64>,
-    /// What the container writes outside its volumes, in bytes.
+    /// What the container writes outside its volumes, in bytes. If set, it bounds each named one too.
     pub disk: Option<u64>,
     /// Cores' worth of time.
     pub cpus: Option<f64>,

@@ -28,6 +28,10 @@ pub(crate) enum DatabaseError {
         "there is no database scope {0:?}; one is made at its first connection, and `purser db ls` lists them"
     )]
     Missing(String),
+    #[error("its sessions were ended twice for growing it too far, and {0}")]
+    Overfull(String),
+    #[error("it has its {0} sessions already; close some, or raise `[database] connections`")]
+    TooManySessions(u32),
     #[error(transparent)]
     Store(#[from] StoreError),
 }
@@ -66,6 +70,11 @@ impl Refusal {
         String::from_utf8_lossy(text.unwrap_or_default()).into()
     }
 
+    /// Whether the role's own limit on connections caused it, and not the server's.
+    pub(super) fn is_past_connections_of(&self, role: &str) -> bool {
+        self.is(TOO_MANY_CONNECTIONS) && self.field(b'M').contains(role)
+    }
+
     /// Whether its SQLSTATE is this one, or of this class.
     fn is(&self, code: &str) -> bool {
         self.field(b'C').starts_with(code)
@@ -75,6 +84,8 @@ impl Refusal {
 const CONNECTION_FAILURE: &str = "08006";
 const INVALID_AUTHORIZATION: &str = "28";
 const NO_SUCH_DATABASE: &str = "3D000";
+pub(super) const DISK_FULL: &str = "53100";
+const TOO_MANY_CONNECTIONS: &str = "53300";
 const CANNOT_CONNECT_NOW: &str = "57P03";
 
 impl DatabaseError {
@@ -100,7 +111,11 @@ impl DatabaseError {
 
     /// The error packet for a container. It omits the operator's paths, hosts and user names.
     pub(super) fn for_container(&self) -> Bytes {
+        let refused =
+            |code| handshake::fatal(code, &format!("Purser refuses this database: {self}"));
         let message = match self {
+            Self::Overfull(_) => return refused(DISK_FULL),
+            Self::TooManySessions(_) => return refused(TOO_MANY_CONNECTIONS),
             Self::Start(StartError::NotInstalled | StartError::ShuttingDown) => self.to_string(),
             _ => "Purser cannot provide the database; `purser logs` says why".to_owned(),
         };

@@ -122,6 +122,10 @@ pub(super) fn fatal(code: &str, message: &str) -> Bytes {
     packet(b"E", format!("SFATAL\0VFATAL\0C{code}\0M{message}\0\0").as_bytes())
 }
 
+pub(super) fn warning(code: &str, message: &str) -> Bytes {
+    packet(b"N", format!("SWARNING\0VWARNING\0C{code}\0M{message}\0\0").as_bytes())
+}
+
 /// Builds a packet. `tag` is empty for a connection's first packet, which has none.
 pub(super) fn packet(tag: &[u8], body: &[u8]) -> Bytes {
     [tag, &(body.len() as u32 + 4).to_be_bytes(), body].concat().into()

@@ -5,6 +5,7 @@
 
 mod backend;
 mod binding;
+mod ceiling;
 mod error;
 mod handshake;
 mod private;
@@ -13,7 +14,7 @@ mod server;
 mod session;
 mod tcp;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::rc::Rc;
@@ -28,13 +29,14 @@ use tokio::sync::Mutex;
 use tracing::info;
 
 use self::backend::{Backend, Login};
+use self::ceiling::{Gauge, Gauges};
 use self::error::{DatabaseError, Refusal};
 use self::handshake::Startup;
 pub use self::private::PrivateData;
 pub(crate) use self::scope::DatabaseScope;
 use self::server::{Server, within};
 pub(crate) use self::session::Sessions;
-use crate::base::config::DatabaseConfig;
+use crate::base::config::{Config, DatabaseCeilings};
 use crate::base::store::{Store, random};
 use crate::resources::vault::Vault;
 
@@ -46,13 +48,12 @@ pub struct DatabaseRow {
     pub database: String,
     /// Its size on the server's disk.
     pub bytes: u64,
+    /// The most that it may hold.
+    #[serde(default)]
+    pub limit: u64,
     /// How many sessions it has.
     pub connections: u64,
 }
-
-/// How many sessions one scope may have. The server enforces this, so a query that continues after
-/// its client has disconnected counts too.
-const SESSIONS_PER_SCOPE: u32 = 100;
 
 /// The longest that making or dropping a scope may take.
 const CHANGE_TIME: Duration = Duration::from_secs(2 * 60);
@@ -62,6 +63,8 @@ pub(crate) struct Databases {
     store: Store,
     /// By the name of the scope.
     roles: RefCell<HashMap<String, Rc<RoleLock>>>,
+    pub(crate) ceilings: Cell<DatabaseCeilings>,
+    gauges: Gauges,
 }
 
 /// A scope's role, locked while the scope is created or dropped. Each scope has its own lock,
@@ -72,17 +75,20 @@ type RoleLock = Mutex<Option<Rc<Role>>>;
 struct Role {
     name: String,
     password: SecretString,
+    connections: u32,
 }
 
 impl Databases {
-    pub(crate) fn new(
-        config: &DatabaseConfig,
-        state_dir: &Path,
-        vault: &Vault,
-        store: Store,
-    ) -> Rc<Self> {
-        let server = Server::new(config, state_dir, vault);
-        Rc::new(Self { server, store, roles: RefCell::default() })
+    pub(crate) fn new(config: &Config, vault: &Vault, store: Store) -> Rc<Self> {
+        let server = Server::new(&config.database, &config.state_dir, vault);
+        let ceilings = Cell::new(config.database_ceilings);
+        Rc::new(Self {
+            server,
+            store,
+            roles: RefCell::default(),
+            ceilings,
+            gauges: Gauges::default(),
+        })
     }
 
     /// Logs in for a container. The inner error is the server's refusal of this one session, such
@@ -91,12 +97,14 @@ impl Databases {
         &self,
         scope: &DatabaseScope,
         startup: &Startup,
-    ) -> Result<Result<Backend, Refusal>, DatabaseError> {
-        let log_in = async |Role { name, password }: &Role| {
+    ) -> Result<Result<(Backend, Rc<Gauge>), Refusal>, DatabaseError> {
+        let log_in = async |Role { name, password, .. }: &Role| {
             let login = Login { user: name, database: name, password: Some(password), startup };
             self.server.log_in(&login).await
         };
-        let role = self.role(scope.as_str(), |_| true).await?;
+        let connections = self.ceilings.get().connections;
+        let role = self.role(scope.as_str(), |known| known.connections == connections).await?;
+        let gauge = self.admit(scope.as_str(), &role.name).await?;
         let mut outcome = log_in(&role).await;
         // A role may change its own password, and an administrator may drop anything.
         if outcome.as_ref().is_err_and(DatabaseError::is_stale_login) {
@@ -105,8 +113,11 @@ impl Databases {
         }
         match outcome {
             Err(error) if error.is_stale_login() => Err(error),
+            Err(DatabaseError::Refused(refusal)) if refusal.is_past_connections_of(&role.name) => {
+                Err(DatabaseError::TooManySessions(connections))
+            }
             Err(DatabaseError::Refused(refusal)) => Ok(Err(refusal)),
-            outcome => outcome.map(Ok),
+            outcome => outcome.map(|backend| Ok((backend, gauge))),
         }
     }
 
@@ -161,13 +172,14 @@ impl Databases {
             admin.query(&format!("CREATE DATABASE {it} OWNER {it} {options}")).await?;
             info!(actor = "database", "made the database of {scope}");
         }
+        let connections = self.ceilings.get().connections;
         let open = format!(
             "REVOKE ALL ON DATABASE {it} FROM PUBLIC;
              ALTER DATABASE {it} ALLOW_CONNECTIONS true CONNECTION LIMIT -1;
-             ALTER ROLE {it} LOGIN CONNECTION LIMIT {SESSIONS_PER_SCOPE} PASSWORD {verifier}"
+             ALTER ROLE {it} LOGIN CONNECTION LIMIT {connections} PASSWORD {verifier}"
         );
         admin.query(&open).await?;
-        Ok(Role { name, password })
+        Ok(Role { name, password, connections })
     }
 
     /// The scopes that have a database on the server. With none ever made, no server is started.
@@ -186,7 +198,8 @@ impl Databases {
         let row = |(scope, database): (String, String)| {
             let found = found.iter().find(|row| row.first() == Some(&database))?;
             let number = |column: usize| found.get(column)?.parse().ok();
-            Some(DatabaseRow { bytes: number(1)?, connections: number(2)?, scope, database })
+            let (bytes, limit) = (number(1)?, self.ceilings.get().size);
+            Some(DatabaseRow { bytes, limit, connections: number(2)?, scope, database })
         };
         Ok(names.into_iter().filter_map(row).collect())
     }
@@ -203,7 +216,7 @@ impl Databases {
         scope: &str,
     ) -> Result<BTreeMap<String, Secret>, DatabaseError> {
         self.get(scope).await?;
-        let Role { name, password } = &*self.role(scope, |_| false).await?;
+        let Role { name, password, .. } = &*self.role(scope, |_| false).await?;
         let own =
             [("PGUSER", &**name), ("PGDATABASE", name), ("PGPASSWORD", password.expose_secret())];
         let server = self.server.variables();
@@ -232,6 +245,7 @@ impl Databases {
             admin.query(&format!("DROP ROLE {it}")).await
         };
         within(CHANGE_TIME, erase).await?;
+        self.gauges.forget(scope);
         info!(actor = "database", "dropped the database of {scope}");
         Ok(())
     }

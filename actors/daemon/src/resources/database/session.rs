@@ -8,9 +8,10 @@ use std::time::Duration;
 use bytes::{Buf, BytesMut};
 use futures_util::StreamExt;
 use purser_wire::Duplex;
+use tokio_util::io::{InspectReader, InspectWriter};
 use tracing::{Instrument, Span, warn};
 
-use super::error::{DatabaseError, Refusal};
+use super::error::{DISK_FULL, DatabaseError, Refusal};
 use super::handshake::{self, AUTHENTICATION_OK, BackendKey, NO_ENCRYPTION, Opening, Startup};
 use super::{DatabaseScope, Databases};
 
@@ -63,18 +64,24 @@ impl Sessions {
 
     /// `early` is what the client sent without waiting for the answer to its startup packet.
     async fn relay(&self, client: Duplex, startup: &Startup, early: BytesMut) {
-        let mut backend = match self.databases.open(&self.scope, startup).await {
-            Ok(Ok(backend)) => backend,
+        let (mut backend, gauge) = match self.databases.open(&self.scope, startup).await {
+            Ok(Ok(opened)) => opened,
             Ok(Err(Refusal(body))) => return client.outflow.answer(handshake::packet(b"E", &body)),
             Err(error) => return self.refuse(client, &error),
         };
         let negotiation = startup.negotiation().unwrap_or_default();
-        let greeting = [negotiation, AUTHENTICATION_OK, backend.greeting.split().freeze()].concat();
+        let warning = gauge.complaint().map(|it| handshake::warning(DISK_FULL, &it));
+        let warning = warning.unwrap_or_default();
+        let greeting =
+            [negotiation, AUTHENTICATION_OK, warning, backend.greeting.split().freeze()].concat();
         let Duplex { mut inflow, mut outflow } = client;
         inflow.put_back(early.freeze());
         self.keys.borrow_mut().extend(backend.key);
         if outflow.send_paced(greeting.into()).await {
             let (reader, writer) = tokio::io::split(backend.socket);
+            let note = |_: &[u8]| self.databases.note_traffic(&gauge);
+            let (reader, writer) =
+                (InspectReader::new(reader, note), InspectWriter::new(writer, note));
             Duplex { inflow, outflow }.pump(reader, writer).await;
         }
         backend.key.inspect(|key| _ = self.keys.borrow_mut().remove(key));

@@ -69,6 +69,7 @@ impl Providers {
         };
         let image = self.get_image(IMAGES_PULL, entry, is_upgrade, actor, report).await?;
         if earlier.as_ref() != Some(&image.digest) {
+            self.uncollected.add(image_store(entry));
             info!(parent: actor, "image {} is now {}", entry.image, image.digest);
         }
         Ok((earlier, image))

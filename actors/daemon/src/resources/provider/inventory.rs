@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use purser_wire::Event;
-use purser_wire::payload::inventory::{Claim, DeleteVolume, ListedImage, ListedVolume, Pruned};
+use purser_wire::payload::inventory::{
+    Claim, Collect, DeleteVolume, ListedImage, ListedVolume, Pruned,
+};
 use purser_wire::payload::provider::Capacity;
 use purser_wire::payload::{outcome, tagged, tagged_json};
 use purser_wire::tags::provider::*;
@@ -56,6 +58,14 @@ impl Providers {
         claims: &[Claim],
     ) -> Result<Pruned, ProviderError> {
         self.ask_one(place, tagged_json(IMAGES_PRUNE, &claims)).await
+    }
+
+    pub(crate) async fn collect_images(
+        &self,
+        place: &Placement,
+        request: &Collect,
+    ) -> Result<Pruned, ProviderError> {
+        self.ask_one(place, tagged_json(IMAGES_COLLECT, request)).await
     }
 
     /// Bytes in use, by the id of the run.

@@ -5,6 +5,7 @@ mod images;
 mod inventory;
 mod relay;
 pub(crate) mod tls;
+mod uncollected;
 
 use std::cell::RefCell;
 use std::io;
@@ -20,6 +21,7 @@ use purser_wire::{Budget, Client, Link, tags, trim_credential};
 pub use self::images::PullObserver;
 pub(crate) use self::images::image_store;
 pub(crate) use self::relay::ImageRelay;
+use self::uncollected::Uncollected;
 use crate::base::config::{Placement, ProviderName, RemoteProvider, VaultKey};
 use crate::resources::observations::Observations;
 use crate::resources::vault::Vault;
@@ -73,6 +75,7 @@ pub(crate) struct Providers {
     budget: Budget,
     /// What their containers and installs have done.
     pub(crate) observations: Rc<Observations>,
+    pub(crate) uncollected: Uncollected,
 }
 
 impl Providers {
@@ -84,7 +87,15 @@ impl Providers {
         observations: Rc<Observations>,
     ) -> Self {
         let (embedded, remote) = (embedded.into(), RefCell::default());
-        Self { embedded, remote, observer, vault, budget, observations }
+        Self {
+            embedded,
+            remote,
+            observer,
+            vault,
+            budget,
+            observations,
+            uncollected: Uncollected::default(),
+        }
     }
 
     /// The memory for messages in flight, which containers share with their agents' clients.

@@ -766,8 +766,9 @@ impl Machine {
         (self.phase, self.is_active) = (Phase::Ended(Some(now + grace)), false);
         self.timers = Timers::default();
 
-        // Running out of memory is a more useful cause than any error that followed from it.
-        let explains = |it: &Fault| exit != Some(Exit::OutOfMemory) || it.stop_reason().is_some();
+        // A ceiling is a more useful cause than any error that followed from it.
+        let is_at_ceiling = exit.and_then(Exit::remedy).is_some();
+        let explains = |it: &Fault| !is_at_ceiling || it.stop_reason().is_some();
         let fault = self.fault.take().filter(explains);
         self.act(Action::Ended(
             fault.unwrap_or_else(|| exit.map_or(Cause::LinkLost, Cause::Exited).into()),

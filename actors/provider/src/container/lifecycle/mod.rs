@@ -16,6 +16,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use purser_wire::payload::begin::{BeginResponse, Begun};
 use purser_wire::payload::run::{Exit, Registration, RunResponse, Running};
+use purser_wire::payload::secret::{Declaration, Mode};
 use purser_wire::payload::{Failure, Kind, json, untag};
 use purser_wire::tags::Channel;
 use serde::de::IgnoredAny;
@@ -56,6 +57,8 @@ pub enum Input {
     /// The provider is shutting down, or the runtime is about to end the container.
     Closing,
     DrainOver,
+    /// It has filled a volume past its bound, and may still be writing.
+    Overfull,
 }
 
 #[derive(PartialEq, Eq)]
@@ -72,6 +75,8 @@ pub enum Action {
     Publish,
     /// Give the work in flight time to finish, then say [`Input::DrainOver`].
     Drain,
+    /// Give the client time to take a last checkpoint, then say [`Input::Stop`].
+    AwaitStop,
     /// Take a last checkpoint, which ends the program with SIGTERM, then say [`Input::Stop`].
     LastCheckpoint,
     Kill,
@@ -93,6 +98,7 @@ pub struct Lifecycle {
     id: String,
     phase: Phase,
     begun: bool,
+    has_rotating_secret: bool,
     lacks_mounts: bool,
     /// The container is ending, so nothing more is sent to it.
     ending: bool,
@@ -111,6 +117,7 @@ impl Lifecycle {
             id,
             phase,
             begun: false,
+            has_rotating_secret: false,
             lacks_mounts: false,
             ending: false,
             draining: true,
@@ -165,7 +172,12 @@ impl Lifecycle {
             Input::Closing | Input::DrainOver if matches!(self.phase, Phase::Running { .. }) => {
                 self.last_checkpoint()
             }
-            Input::Stop | Input::Closing | Input::DrainOver => self.stop(),
+            Input::Overfull
+                if self.has_rotating_secret && matches!(self.phase, Phase::Running { .. }) =>
+            {
+                vec![Action::AwaitStop]
+            }
+            Input::Stop | Input::Closing | Input::DrainOver | Input::Overfull => self.stop(),
             Input::ClientLeft => {
                 self.draining = false;
                 self.stop()
@@ -213,6 +225,9 @@ impl Lifecycle {
         self.begun = true;
         let dependencies = dependencies.filter(|list| self.kind == Kind::Agent && !is_empty(list));
         let secrets = secrets.filter(|declaration| !is_empty(declaration));
+        let declared = secrets.as_ref().and_then(|it| serde_json::from_str(it.get()).ok());
+        self.has_rotating_secret =
+            declared.is_some_and(|it: Declaration| it.values().any(|it| *it == Mode::Rotating));
         let mut actions = if dependencies.is_none() && secrets.is_none() {
             self.send_id()
         } else {
@@ -315,7 +330,7 @@ impl Lifecycle {
             Phase::Mounting => "while its mounts were being made",
             Phase::Running { .. } | Phase::Over => return None,
         };
-        let remedy = if exit == Exit::OutOfMemory { "; raise its `memory`" } else { "" };
+        let remedy = exit.remedy().map(|remedy| format!("; {remedy}")).unwrap_or_default();
         let text = format!("the container {exit} {moment}{remedy}");
         Some(error(json(&Failure::new("container", text))))
     }

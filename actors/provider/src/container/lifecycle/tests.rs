@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 
-const INPUTS: u8 = 17;
+const INPUTS: u8 = 18;
 
 fn input(choice: u8) -> Input {
     let proxy = Input::Proxy;
@@ -23,6 +23,7 @@ fn input(choice: u8) -> Input {
         13 => Input::GraceOver,
         14 => Input::Stop,
         15 => Input::ProxyDone,
+        16 => Input::Overfull,
         _ => Input::Exited(Exit::Status(1)),
     }
 }
@@ -31,6 +32,18 @@ fn input(choice: u8) -> Input {
 fn histories() -> impl Strategy<Value = Vec<u8>> {
     let anything = prop::collection::vec(prop_oneof![6..9u8, 0..INPUTS], 0..24);
     (0..=5u8, anything).prop_map(|(steps, rest)| (1..=steps).chain(rest).collect())
+}
+
+#[test]
+fn an_overfull_container_is_killed_at_once_unless_it_may_have_a_rotation_to_hand_back() {
+    for (mode, expected) in [("fixed", Action::Kill), ("rotating", Action::AwaitStop)] {
+        let mut run = Lifecycle::new(Kind::Agent, "id".into());
+        run.handle(Input::Started);
+        let begun = format!(r#"{{"secrets":{{"A":"{mode}"}}}}"#);
+        run.handle(Input::Proxy(BeginResponse::Begun(begun.into())));
+        (2..=6).for_each(|choice| drop(run.handle(input(choice))));
+        assert!(run.handle(Input::Overfull) == [expected], "{mode}");
+    }
 }
 
 proptest! {

@@ -42,7 +42,7 @@ pub(in crate::images) async fn save(name: &str, job: &Job) -> Result<Blob, Image
     let socket = socket()?;
     let unreachable =
         |error| DockerError::Unreachable(socket.clone(), innermost(&error).to_string());
-    let client = http_client().unix_socket(socket.clone()).tls_certs_only([]);
+    let client = http_client().no_proxy().unix_socket(socket.clone()).tls_certs_only([]);
     let client: Client = client.read_timeout(SAVE_TIMEOUT).build().map_err(unreachable)?;
     let request = client.get("http://docker/images/get").query(&[("names", tagged(name))]);
     let mut response = request.send().await.map_err(unreachable)?;

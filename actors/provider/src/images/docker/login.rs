@@ -1,6 +1,7 @@
-//! The login that `docker login` stored for a registry.
+//! The login that `docker login` or `podman login` stored for a registry.
 
 use std::io;
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use serde::Deserialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 
-use super::{DockerError, Settings};
+use super::{DockerError, Settings, podman_files};
 
 /// Docker Hub's logins are kept under this name.
 const HUB: &str = "https://index.docker.io/v1/";
@@ -50,14 +51,23 @@ struct Answer {
 }
 
 impl Login {
-    /// `registry` is a host, with its port if it has one.
-    pub(in crate::images) async fn of_user(registry: &str) -> Result<Option<Self>, DockerError> {
-        let settings = Settings::of_user()?;
-        let asked = match settings.helper(registry) {
-            Some(helper) => ask(helper, registry).await?,
-            None => None,
-        };
-        asked.map_or_else(|| settings.stored(registry), |login| Ok(Some(login)))
+    /// `registry` is a host, with its port if it has one. A broken file is an error only if no other
+    /// file has a login.
+    pub(in crate::images) async fn of_user(
+        registry: &str,
+        repository: &str,
+    ) -> Result<Option<Self>, DockerError> {
+        let podman = podman_files().into_iter().map(|file| {
+            Settings::in_file(&file).map(|settings| settings.narrowed_to(registry, repository))
+        });
+        let mut outcome = Ok(None);
+        for settings in [Settings::of_user()].into_iter().chain(podman) {
+            match async { settings?.login(registry).await }.await {
+                Ok(Some(login)) => return Ok(Some(login)),
+                lack => outcome = outcome.and(lack),
+            }
+        }
+        outcome
     }
 
     fn new(user: &str, secret: &str) -> Option<Self> {
@@ -69,6 +79,26 @@ impl Login {
 }
 
 impl Settings {
+    async fn login(&self, registry: &str) -> Result<Option<Login>, DockerError> {
+        let asked = match self.helper(registry) {
+            Some(helper) => ask(helper, registry).await?,
+            None => None,
+        };
+        asked.map_or_else(|| self.stored(registry), |login| Ok(Some(login)))
+    }
+
+    /// Podman's keys may name a part of a registry, as `quay.io/acme` does. Keeps only the longest
+    /// that covers the repository.
+    fn narrowed_to(mut self, registry: &str, repository: &str) -> Self {
+        let covers = |(key, _): &(String, Stored)| {
+            let part = key.split_once('/').filter(|_| !key.contains("://")).map(|(_, part)| part);
+            host(key) == host(registry) && Path::new(repository).starts_with(part.unwrap_or(""))
+        };
+        let covering = self.auths.take().into_iter().flatten().filter(covers);
+        let longest = covering.max_by_key(|(key, _)| (!key.contains("://"), key.len()));
+        Self { auths: Some(longest.into_iter().collect()), ..self }
+    }
+
     fn helper(&self, registry: &str) -> Option<&str> {
         let own = self.cred_helpers.iter().flatten().find(|(key, _)| host(key) == host(registry));
         let helper = own.map(|(_, helper)| helper).or(self.creds_store.as_ref());
@@ -167,6 +197,17 @@ mod tests {
         for other in ["quay.io", "r.example", "ghcr.io.example", "ghcr.io:8443"] {
             assert_eq!(user(&settings, other), None, "{other}");
         }
+    }
+
+    #[test]
+    fn podmans_login_for_a_part_of_a_registry_is_used_only_there() {
+        let login = |user| json!({ "username": user, "password": "pw" });
+        let auths = json!({ "q.io": login("all"), "q.io/a": login("a"), "q.io/a/b": login("b") });
+        let users = ["a/b", "a/c", "ab/c"].map(|repository| {
+            let settings: Settings = serde_json::from_value(json!({ "auths": auths })).unwrap();
+            user(&settings.narrowed_to("q.io", repository), "q.io").unwrap()
+        });
+        assert_eq!(users, ["b", "a", "all"]);
     }
 
     #[test]

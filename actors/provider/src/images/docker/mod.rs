@@ -1,4 +1,4 @@
-//! What the operator has set up for Docker: registry logins, and an engine that holds images.
+//! What the operator has set up for Docker or Podman: registry logins, and an engine that holds images.
 
 mod engine;
 mod login;
@@ -19,11 +19,11 @@ pub(super) use self::login::Login;
 pub enum DockerError {
     #[error("cannot read {0:?}: {1}")]
     Unreadable(PathBuf, io::Error),
-    #[error("{0:?} is not as Docker writes it, at line {1}; correct it")]
+    #[error("{0:?} is not as Docker or Podman writes it, at line {1}; correct it")]
     Malformed(PathBuf, usize),
-    #[error("the `auth` of {0} in Docker's config is not USER:PASSWORD in base64")]
+    #[error("the `auth` of {0} in Docker's or Podman's config is not USER:PASSWORD in base64")]
     Auth(String),
-    #[error("Docker's config names the credential program {0:?}, which {1}")]
+    #[error("Docker's or Podman's config names the credential program {0:?}, which {1}")]
     Program(String, String),
     #[error(
         "the Docker engine at {0:?} is not on a Unix socket; use `docker save` and `docker-archive:`"
@@ -37,7 +37,7 @@ pub enum DockerError {
     Refused(String),
 }
 
-/// Docker's `config.json`. It is read at each use, so a `docker login` needs no reload.
+/// Docker's `config.json` or Podman's `auth.json`. It is read at each use, so a `docker login` needs no reload.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Settings {
@@ -57,14 +57,35 @@ impl Settings {
     }
 
     fn in_folder(folder: PathBuf) -> Result<Self, DockerError> {
-        let settings = match read(&folder.join("config.json")) {
-            Err(DockerError::Unreadable(_, error)) if error.kind() == io::ErrorKind::NotFound => {
-                Self::default()
-            }
-            settings => settings?,
-        };
+        let settings = Self::in_file(&folder.join("config.json"))?;
         Ok(Self { folder, ..settings })
     }
+
+    fn in_file(path: &Path) -> Result<Self, DockerError> {
+        match read(path) {
+            Err(DockerError::Unreadable(_, error)) if error.kind() == io::ErrorKind::NotFound => {
+                Ok(Self::default())
+            }
+            settings => settings,
+        }
+    }
+}
+
+/// The files in which Podman, Buildah and Skopeo look for a login, in their order.
+fn podman_files() -> Vec<PathBuf> {
+    if let Some(file) = variable("REGISTRY_AUTH_FILE") {
+        return vec![file.into()];
+    }
+    let session = variable("XDG_RUNTIME_DIR").map_or_else(
+        || format!("/run/containers/{}", rustix::process::getuid().as_raw()),
+        |folder| format!("{folder}/containers"),
+    );
+    let config = variable("XDG_CONFIG_HOME").map(PathBuf::from);
+    let lasting = config.or_else(|| Some(env::home_dir()?.join(".config")));
+    // Another user's Podman may have made `/run/containers`, and closed it.
+    let session = Some(PathBuf::from(session)).filter(|folder| folder.exists());
+    let folders = session.into_iter().chain(lasting.map(|it| it.join("containers")));
+    folders.map(|folder| folder.join("auth.json")).collect()
 }
 
 /// The credential programs that Docker's config names. None of them is run.

@@ -97,11 +97,8 @@ pub enum Error {
          {other}, which is a live mount or another secret's folder; move one of them"
     )]
     NestedWithSecret { folder: ContainerPath, other: ContainerPath },
-    #[error(
-        "its home folder holds more than its `disk` ceiling allows; raise `disk`, or empty the \
-         folder with `purser volume rm {0}`"
-    )]
-    HomeTooLarge(String),
+    #[error("it was stopped twice for filling a volume, and {0}")]
+    Overfull(String),
     #[error("the image's command and environment take more than 128 KiB; shorten them")]
     BootTooLarge,
     #[error("cannot create the container: {0}")]

@@ -7,7 +7,7 @@ use std::io;
 use std::path::PathBuf;
 
 use purser_wire::payload::Failure;
-use purser_wire::payload::run::Exit;
+use purser_wire::payload::run::{Bound, Exit};
 use serde::{Deserialize, Serialize};
 
 use super::cgroup::Cgroup;
@@ -40,7 +40,15 @@ pub(super) struct Guarded {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Report {
     Failed(Failure),
-    Started { pid: u32, keeps_home: bool, warnings: Vec<String> },
+    Started {
+        pid: u32,
+        warnings: Vec<String>,
+    },
+    /// The container must be stopped.
+    Overfull {
+        bound: Bound,
+        why: String,
+    },
     Ended(Exit),
 }
 

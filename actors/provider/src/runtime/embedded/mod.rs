@@ -16,7 +16,6 @@ mod error;
 mod launcher;
 mod layout;
 mod message;
-mod quota;
 mod sockets;
 mod spawner;
 mod volumes;

@@ -1,13 +1,12 @@
 //! The daemon's side of a launcher.
 
-use std::future::pending;
 use std::os::fd::OwnedFd;
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use purser_wire::Link;
 use purser_wire::payload::Failure;
-use purser_wire::payload::run::Exit;
+use purser_wire::payload::run::{Bound, Exit};
 use purser_wire::payload::sandbox::Ceiling;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
@@ -22,7 +21,6 @@ use tracing::{Instrument, warn, warn_span};
 use super::cgroup::Cgroup;
 use super::error::{Doing, Error};
 use super::message::{self, LaunchRequest, Report};
-use super::quota::Quota;
 use super::sockets;
 use super::spawner::{Spawned, Spawner};
 use crate::runtime::{Handle, Sockets, Started};
@@ -44,11 +42,11 @@ pub(super) async fn launch(
     let (reports, mut control) = control.into_split();
     let (started, has_started) = oneshot::channel();
     let reports = BufReader::with_capacity(256, reports).lines();
-    let quota = Quota::of(&request);
+    let (overfills, overfull) = oneshot::channel();
     let name = request.spec.sandbox.name;
     let span = warn_span!("launcher", actor = "container", run = request.spec.run, name);
     let watcher =
-        tokio::spawn(watch(stderr, reports, request.cgroup, quota, started).instrument(span));
+        tokio::spawn(watch(stderr, reports, request.cgroup, overfills, started).instrument(span));
 
     // A write fails only if the launcher has died, which the watcher reports with the reason.
     let _ = control.write_all(&line).await;
@@ -56,7 +54,12 @@ pub(super) async fn launch(
     let _ = control.write_all(b"\n").await;
 
     let sockets = sockets::receive(&link).doing("take the container's sockets")?;
-    let handle = Box::new(Running { control: Some(control), watcher: Some(watcher), sockets });
+    let handle = Box::new(Running {
+        control: Some(control),
+        watcher: Some(watcher),
+        sockets,
+        overfull: Some(overfull),
+    });
     let link = Link::socket(link).doing("open the container's link")?;
     Ok(Started { link, pid: Some(pid), unenforced, handle })
 }
@@ -66,12 +69,18 @@ struct Running {
     control: Option<OwnedWriteHalf>,
     watcher: Option<JoinHandle<Exit>>,
     sockets: Sockets,
+    overfull: Option<oneshot::Receiver<Bound>>,
 }
 
 impl Handle for Running {
     fn ended(&mut self) -> LocalBoxFuture<'static, Exit> {
         let watcher = self.watcher.take();
         async move { watcher?.await.ok() }.map(|exit| exit.unwrap_or(KILLED)).boxed_local()
+    }
+
+    fn overfull(&mut self) -> LocalBoxFuture<'static, Option<Bound>> {
+        let overfull = self.overfull.take();
+        async { overfull?.await.ok() }.boxed_local()
     }
 
     fn has_egress(&self) -> bool {
@@ -93,7 +102,7 @@ async fn watch(
     stderr: Receiver,
     mut reports: Lines<BufReader<OwnedReadHalf>>,
     cgroup: Cgroup,
-    quota: Option<Quota>,
+    overfills: oneshot::Sender<Bound>,
     started: oneshot::Sender<Result<u32, Failure>>,
 ) -> Exit {
     let output = tokio::spawn(tail(stderr));
@@ -106,7 +115,7 @@ async fn watch(
     };
 
     let first = next().await;
-    let Some(Report::Started { pid, keeps_home, warnings }) = first else {
+    let Some(Report::Started { pid, warnings }) = first else {
         let output = finish(first.is_some()).await;
         let _ = started.send(Err(match first {
             Some(Report::Failed(failure)) => failure,
@@ -123,17 +132,18 @@ async fn watch(
         Pid::from_raw(pid.cast_signed()).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
     let _ = started.send(Ok(pid));
 
-    let enforce = async {
-        if let Some((quota, init)) = quota.filter(|_| keeps_home).zip(init.as_ref()) {
-            let why = quota.exceeded().await;
-            warn!("the container is killed, since {why}");
-            let _ = pidfd_send_signal(init, Signal::KILL);
-        }
-        pending().await
-    };
-    let last = tokio::select! { last = next() => last, never = enforce => never };
+    let (mut last, mut passed) = (next().await, None);
+    if let Some(Report::Overfull { bound, why }) = last {
+        warn!("the container is stopped, since {why}");
+        let _ = overfills.send(bound);
+        (last, passed) = (next().await, Some(bound));
+    }
     let exit = match last {
-        Some(Report::Ended(exit)) => exit,
+        Some(Report::Ended(exit)) => passed.map_or(exit, Exit::Overfull),
+        Some(Report::Failed(ref failure)) => {
+            warn!("the container is killed: {failure}");
+            KILLED
+        }
         _ => {
             warn!("the launcher died, so its container is killed");
             if let Some(init) = init {

@@ -5,16 +5,15 @@ use futures_util::{StreamExt, stream};
 use indexmap::IndexMap;
 use purser_wire::payload::Failure;
 use purser_wire::payload::image::{ImageSource, Resolving};
-use purser_wire::payload::inventory::{Claim, Claimed};
 use tracing::{error_span, warn};
 
 use super::Call;
 use super::providers::failure;
-use crate::base::config::{ContainerConfig, Placement};
+use crate::base::config::ContainerConfig;
 use crate::doors::api::methods::*;
 use crate::doors::api::{ImageRow, PrunedRow, Pull, USAGE, VersionRow};
 use crate::fleet::Fleet;
-use crate::fleet::tool::Definition;
+use crate::fleet::storage::claims;
 use crate::resources::provider::image_store;
 use crate::run::fault::Fault;
 
@@ -27,7 +26,8 @@ pub(super) async fn answer(fleet: &Fleet, call: Call<'_>) -> Result<(), Failure>
     let (providers, places) = (fleet.providers(), fleet.providers().all());
     // If one provider fails, the others' answers are still sent, and then the error.
     let each = places.iter().map(async |place| {
-        let (claims, provider) = (claims(fleet, &entries, place).await, place.name().to_owned());
+        let (claims, provider) =
+            (claims(&entries, &fleet.tools().await, place), place.name().to_owned());
         if call.method == ImagesPrune::NAME {
             let pruned = providers.prune_images(place, &claims).await.map_err(failure)?;
             return call.respond::<ImagesPrune>([PrunedRow { provider, pruned }]);
@@ -42,24 +42,6 @@ pub(super) async fn answer(fleet: &Fleet, call: Call<'_>) -> Result<(), Failure>
         ImagesVersions::NAME => versions(fleet, &entries, call).await,
         _ => Err(call.unknown()),
     }
-}
-
-/// The images that one provider must keep, for the config and for the tools that agents declared.
-async fn claims(
-    fleet: &Fleet,
-    entries: &[(String, ContainerConfig)],
-    place: &Placement,
-) -> Vec<Claim> {
-    let entries = entries
-        .iter()
-        .filter(|(_, entry)| [image_store(entry), &entry.placement].contains(&place))
-        .map(|(name, it)| Claim { by: name.clone(), image: Claimed::Source(it.image.clone()) });
-    let declared = fleet.tools().await.into_iter().filter_map(|tool| {
-        let Definition::Declared(blueprint) = tool.assignment().definition else { return None };
-        let image = Claimed::Digest(blueprint.template.image.digest.clone());
-        (blueprint.placement == *place).then(|| Claim { by: tool.name().to_owned(), image })
-    });
-    entries.chain(declared).collect()
 }
 
 async fn pull(

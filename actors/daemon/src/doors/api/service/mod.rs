@@ -153,9 +153,7 @@ impl Service {
                 agents::answer(fleet, call, events).await
             }
             ("dependency_tools" | "accounts", Some(fleet)) => tools::answer(fleet, call).await,
-            ("providers_outgoing" | "volumes", Some(fleet)) => {
-                providers::answer(fleet.providers(), call).await
-            }
+            ("providers_outgoing" | "volumes", Some(fleet)) => providers::answer(fleet, call).await,
             ("containers", Some(fleet)) if method == ContainersExec::NAME => {
                 exec::answer(fleet, call, events).await
             }

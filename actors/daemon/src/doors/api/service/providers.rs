@@ -1,15 +1,21 @@
 //! `providers_outgoing.*` and `volumes.*`.
 
+use std::iter::repeat_with;
+
 use futures_util::future::join_all;
 use purser_wire::payload::Failure;
+use purser_wire::payload::inventory::ListedVolume;
 
 use super::Call;
 use crate::base::config::Placement;
 use crate::doors::api::methods::*;
 use crate::doors::api::{ProviderRow, USAGE, VolumeRow};
+use crate::fleet::Fleet;
+use crate::fleet::storage::VolumeUse;
 use crate::resources::provider::{ProviderError, Providers};
 
-pub(super) async fn answer(providers: &Providers, call: Call<'_>) -> Result<(), Failure> {
+pub(super) async fn answer(fleet: &Fleet, call: Call<'_>) -> Result<(), Failure> {
+    let providers = fleet.providers();
     match call.method {
         ProvidersList::NAME => {
             let places = providers.all();
@@ -23,18 +29,17 @@ pub(super) async fn answer(providers: &Providers, call: Call<'_>) -> Result<(), 
         }
         VolumesGet::NAME => {
             let VolumesGet { name, provider } = call.params()?;
-            call.respond::<VolumesGet>([volume(providers, provider, &name, call).await?])
+            call.respond::<VolumesGet>([volume(fleet, provider, &name, call).await?])
         }
         VolumesStat::NAME => {
             let VolumesStat { name, provider } = call.params()?;
-            let found = volume(providers, provider, &name, call).await?;
+            let found = volume(fleet, provider, &name, call).await?;
             call.respond::<VolumesStat>([found.volume.bytes])
         }
         VolumesList::NAME => {
             let VolumesList { provider } = call.params()?;
             let chosen = provider.map(|name| find(providers, &name)).transpose()?;
-            list_volumes(providers, &chosen.map_or_else(|| providers.all(), |it| vec![it]), call)
-                .await
+            list_volumes(fleet, &chosen.map_or_else(|| providers.all(), |it| vec![it]), call).await
         }
         VolumesDelete::NAME => {
             let VolumesDelete { name, provider } = call.params()?;
@@ -71,17 +76,37 @@ async fn row(providers: &Providers, place: &Placement) -> ProviderRow {
 }
 
 async fn volume(
-    providers: &Providers,
+    fleet: &Fleet,
     provider: Option<String>,
     name: &str,
     call: Call<'_>,
 ) -> Result<VolumeRow, Failure> {
     call.require(name)?;
+    let providers = fleet.providers();
     let place = find(providers, provider.as_deref().unwrap_or(Placement::EMBEDDED))?;
     let volumes = providers.volumes(&place).await.map_err(failure)?;
     let volume = volumes.into_iter().find(|volume| volume.name == name);
-    let volume = volume.ok_or_else(|| no_volume(&place, name))?;
-    Ok(VolumeRow { provider: place.name().to_owned(), volume })
+    let row = volume_rows(fleet, &place, Vec::from_iter(volume)).await.pop();
+    row.ok_or_else(|| no_volume(&place, name))
+}
+
+async fn volume_rows(
+    fleet: &Fleet,
+    place: &Placement,
+    volumes: Vec<ListedVolume>,
+) -> Vec<VolumeRow> {
+    let uses = fleet.volume_uses(volumes.iter().map(|it| it.name.clone()).collect()).await;
+    let row = |(volume, VolumeUse { limit, is_abandoned }): (ListedVolume, _)| VolumeRow {
+        provider: place.name().to_owned(),
+        limit,
+        abandoned: is_abandoned && !volume.in_use,
+        volume,
+    };
+    volumes
+        .into_iter()
+        .zip(uses.into_iter().chain(repeat_with(Default::default)))
+        .map(row)
+        .collect()
 }
 
 fn no_volume(place: &Placement, name: &str) -> Failure {
@@ -91,16 +116,11 @@ fn no_volume(place: &Placement, name: &str) -> Failure {
 }
 
 /// If one provider fails, the others' volumes are still sent, and then the error.
-async fn list_volumes(
-    providers: &Providers,
-    places: &[Placement],
-    call: Call<'_>,
-) -> Result<(), Failure> {
-    let listed = join_all(places.iter().map(|place| providers.volumes(place))).await;
+async fn list_volumes(fleet: &Fleet, places: &[Placement], call: Call<'_>) -> Result<(), Failure> {
+    let listed = join_all(places.iter().map(|place| fleet.providers().volumes(place))).await;
     for (place, volumes) in places.iter().zip(&listed) {
         let in_reach = volumes.iter().flatten().filter(|it| call.authority.reaches_named(&it.name));
-        let row = |volume| VolumeRow { provider: place.name().to_owned(), volume };
-        call.respond::<VolumesList>(in_reach.cloned().map(row))?;
+        call.respond::<VolumesList>(volume_rows(fleet, place, in_reach.cloned().collect()).await)?;
     }
     listed.into_iter().try_for_each(|volumes| volumes.map(drop).map_err(failure))
 }

@@ -12,6 +12,7 @@ use rustix::mount::{self, MountFlags};
 use tempfile::NamedTempFile;
 
 use super::sys;
+use crate::disk::written_ranges;
 use crate::runtime::embedded::error::{Doing, Error};
 use crate::runtime::embedded::message::LaunchRequest;
 
@@ -95,17 +96,12 @@ fn blank_disk(scratch: &Path, size: u64) -> io::Result<File> {
 }
 
 fn copy_sparse(from: &File, mut to: &File) -> io::Result<()> {
-    let mut end = 0;
-    loop {
-        let start = match seek(from, SeekFrom::Data(end)) {
-            Err(Errno::NXIO) => return Ok(()),
-            start => start?,
-        };
-        end = seek(from, SeekFrom::Hole(start))?;
-        seek(from, SeekFrom::Start(start))?;
-        seek(to, SeekFrom::Start(start))?;
-        io::copy(&mut from.take(end - start), &mut to)?;
+    for range in written_ranges(from, from.metadata()?.len())? {
+        seek(from, SeekFrom::Start(range.start))?;
+        seek(to, SeekFrom::Start(range.start))?;
+        io::copy(&mut from.take(range.end - range.start), &mut to)?;
     }
+    Ok(())
 }
 
 fn mkfs() -> Option<PathBuf> {

@@ -26,7 +26,6 @@ use super::tree::{self, Owner, Tree, path_of};
 use crate::runtime::embedded::error::{Doing, Error};
 use crate::runtime::embedded::layout::{private_folder, unless};
 use crate::runtime::embedded::message::LaunchRequest;
-use crate::runtime::embedded::quota::Quota;
 
 /// A home in one of these, or in a folder of programs, is not kept.
 const NOT_HOMES: [&str; 6] = ["dev", "etc", "proc", "run", "sys", "tmp"];
@@ -66,7 +65,6 @@ pub(super) fn mount<'a>(
     if place.parent().is_none() || is_reserved || is_covered {
         return Ok(None);
     }
-    Quota::of(launch).map(Quota::check).transpose()?;
     let volume = launch.layout.volumes().join(&launch.spec.identity).join(name);
     attach(&volume, &folder, owner, ids).doing(action)?;
     Ok(Some(place))

@@ -15,8 +15,10 @@ use rustix::process::{
 
 use super::fuse::Mounter;
 use super::ids::Ids;
+use super::quota::Quotas;
 use super::{set_id, sys};
 use crate::runtime::embedded::cgroup::OpenCgroup;
+use crate::runtime::embedded::message::Report;
 
 /// Dropping it kills the container, and waits until every process is gone.
 pub(super) struct Running {
@@ -25,6 +27,7 @@ pub(super) struct Running {
     /// The listener of the filter in [`set_id`].
     pub(super) chmods: Option<OwnedFd>,
     pub(super) ids: Ids,
+    pub(super) quotas: Quotas,
 }
 
 impl Running {
@@ -33,11 +36,12 @@ impl Running {
         mut self,
         mut control: &UnixStream,
         cgroup: &OpenCgroup,
+        report: &dyn Fn(Report),
     ) -> io::Result<Exit> {
         let mut _chmod_server = None;
         let is_wanted = control.read_exact(&mut [0]).is_ok();
         sys::trim_heap();
-        while is_wanted && !self.has_to_end(control)? {
+        while is_wanted && !self.has_to_end(control, report)? {
             self.mounter = match self.mounter.take() {
                 Some(mounter) if !events(&mounter).is_empty() => mounter.serve_one(&self.init),
                 idle => idle,
@@ -54,20 +58,18 @@ impl Running {
         let ended_by_itself = command.is_empty();
 
         let exit = self.init.kill_and_reap()?;
+        self.quotas.settle()?;
         let was_killed = exit == Exit::Signal(Signal::KILL.as_raw());
         let out_of_memory = was_killed && ended_by_itself && cgroup.ran_out_of_memory();
         Ok(if out_of_memory { Exit::OutOfMemory } else { exit })
     }
 
     /// Waits until there is something to do, and says whether that is the container's end.
-    fn has_to_end(&self, control: &UnixStream) -> io::Result<bool> {
+    fn has_to_end(&mut self, control: &UnixStream, report: &dyn Fn(Report)) -> io::Result<bool> {
         let requests =
             self.mounter.iter().map(AsFd::as_fd).chain(self.chmods.iter().map(AsFd::as_fd));
         let watched = [control.as_fd(), self.init.as_fd()].into_iter().chain(requests);
-        let mut watched =
-            Vec::from_iter(watched.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)));
-        retry_on_intr(|| poll(&mut watched, None))?;
-        Ok(watched[..2].iter().any(|end| !end.revents().is_empty()))
+        Ok(self.quotas.wait(&Vec::from_iter(watched), self.init.pid(), report)? < 2)
     }
 
     /// Few containers ever make such a call, so its server starts at the first.

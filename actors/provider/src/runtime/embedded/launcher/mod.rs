@@ -16,6 +16,7 @@ mod mounts;
 mod namespace;
 mod network;
 mod owners;
+mod quota;
 mod resets;
 mod root;
 mod set_id;
@@ -44,6 +45,7 @@ pub(super) use self::ids::HostIds;
 use self::ids::Ids;
 use self::init::Running;
 use self::mounts::{Mounts, Remaining};
+use self::quota::Quotas;
 pub use self::subordinate::join_subordinate_ids;
 pub(super) use self::subordinate::with_right_to_map;
 use super::cgroup::OpenCgroup;
@@ -103,7 +105,7 @@ fn serve(control: UnixStream, link: OwnedFd) -> io::Result<()> {
         let cgroup = OpenCgroup::create(&launch.cgroup)?;
         let (running, started) = start(&launch, &cgroup, link, rootless)?;
         report(started);
-        running.supervise(&control, &cgroup).doing("wait for the container")
+        running.supervise(&control, &cgroup, &report).doing("wait for the container")
     };
     report(run().map_or_else(|error| Report::Failed(error.into()), Report::Ended));
     Ok(())
@@ -150,6 +152,8 @@ fn start(
     let Remaining { warnings: limits, split_folders } =
         mounts.attach(&tree, home.as_deref(), owner)?;
     warnings.extend(limits);
+    let quotas = ids.as_host(|| Ok(Quotas::open(launch, &tree, home.as_deref())));
+    let quotas = quotas.doing("act as the host's root")??;
     drop(tree);
     stage::leave_host(&launch.layout)?;
 
@@ -176,8 +180,8 @@ fn start(
     cgroup.leave_and_limit(spec)?;
     sys::ignore_stop_signals();
     container.start().map_err(|error| container::failed(&error))?;
-    let started = Report::Started { pid: init.pid(), keeps_home: home.is_some(), warnings };
-    Ok((Running { init, mounter, chmods, ids }, started))
+    let started = Report::Started { pid: init.pid(), warnings };
+    Ok((Running { init, mounter, chmods, ids, quotas }, started))
 }
 
 fn boot(spec: &ContainerSpec, account: Account, only_root_is_mapped: bool) -> Boot {

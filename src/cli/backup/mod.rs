@@ -1,11 +1,9 @@
 //! `purser backup` and `purser restore`.
-//!
-//! The system's `tar` writes and reads the archive. It keeps owners, hard links and sparse files,
-//! and does not follow the symbolic links that a container may have left in a volume.
+
+mod archive;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,6 +11,7 @@ use purser_daemon::api::methods::StateSnapshot;
 use purser_daemon::{FolderLock, PrivateData, Snapshot, StoreError};
 use tempfile::{NamedTempFile, TempDir};
 
+use self::archive::Writer;
 use super::daemon::Address;
 use super::output;
 use crate::config::{Search, StatePaths};
@@ -20,8 +19,8 @@ use crate::config::{Search, StatePaths};
 /// The parts of the state folder that are not in a snapshot and cannot be rebuilt.
 const COPIED: [&str; 2] = ["volumes", "exposed"];
 
-/// The exit status of `tar` when a file changed while it was being read.
-const CHANGED: i32 = 1;
+/// Volumes that are being made or erased.
+const UNFINISHED: &str = "volumes/.unfinished";
 
 #[derive(clap::Args)]
 pub(super) struct Backup {
@@ -60,22 +59,23 @@ pub(super) async fn backup(Backup { file }: Backup, config: Option<&Path>) -> Re
     let is_at_rest = had_databases && !staging.path().join(PrivateData::PATH).exists();
     let at_rest = is_at_rest.then(|| PrivateData::hold(state_dir)).transpose()?;
 
-    let mut create = tar("--create");
-    create.args(["--sparse", "--exclude=volumes/.unfinished", "--file=-", "--directory"]);
-    create.arg(staging.path()).args(names_in(staging.path())?);
-    let copied = COPIED.into_iter().filter(|name| state_dir.join(name).exists());
-    for name in copied.chain(at_rest.as_ref().map(|_| PrivateData::PATH)) {
-        create.arg("--directory").arg(state_dir).arg(name);
+    let copied = COPIED.into_iter().chain(at_rest.as_ref().map(|_| PrivateData::PATH));
+    let snapshot = names_in(staging.path())?.into_iter().map(|name| (staging.path(), name));
+    let mut writer = Writer::new(archive.as_file());
+    for (folder, name) in snapshot.chain(copied.map(|name| (&**state_dir, name.into()))) {
+        writer.add(folder, name.as_ref(), UNFINISHED).with_context(cannot_write)?;
     }
-    let created = run(create.stdout(archive.reopen()?))?;
-    match created.status.code() {
-        Some(0) => {}
-        Some(CHANGED) => output::note(format_args!(
-            "note: a volume was in use; for a consistent copy, stop the daemon first:\n{}",
-            error_lines(&created)
-        )),
-        _ => bail!("{}:\n{}", cannot_write(), error_lines(&created)),
+    if let Some(first) = writer.changed.first() {
+        output::note(format_args!(
+            "note: a volume was in use, as {first:?} changed; for a consistent copy, stop the daemon first"
+        ));
     }
+    if let count @ 1.. = writer.too_deep {
+        output::note(format_args!(
+            "warning: {count} files of volumes are left out, since their paths are too long to restore"
+        ));
+    }
+    writer.finish().with_context(cannot_write)?;
     archive.as_file().sync_all().with_context(cannot_write)?;
     archive.persist_noclobber(&file).with_context(cannot_write)?;
 
@@ -93,10 +93,7 @@ pub(super) fn restore(Restore { file, key, force }: Restore, config: Option<&Pat
     let refused = || format!("{} was not restored, and nothing has changed", file.display());
 
     let staging = staging_folder(&state_dir)?;
-    let mut extract = tar("--extract");
-    extract.args(["--preserve-permissions", "--file=-", "--directory"]).arg(staging.path());
-    let extracted = run(extract.stdin(archive))?;
-    ensure!(extracted.status.success(), "{}:\n{}", refused(), error_lines(&extracted));
+    archive::extract(archive, staging.path()).with_context(refused)?;
 
     let snapshot = match Snapshot::open(staging.path(), key.as_ref().unwrap_or(&vault_key_file)) {
         Err(StoreError::WrongKey { path, problem }) => bail!(
@@ -153,18 +150,4 @@ fn staging_folder(state_dir: &Path) -> Result<TempDir> {
 
 fn names_in(folder: &Path) -> Result<Vec<std::ffi::OsString>> {
     fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect()
-}
-
-fn tar(mode: &str) -> Command {
-    let mut tar = Command::new("tar");
-    tar.args([mode, "--numeric-owner"]).env_remove("TAR_OPTIONS");
-    tar
-}
-
-fn run(tar: &mut Command) -> Result<Output> {
-    tar.output().context("cannot run `tar`; install GNU tar")
-}
-
-fn error_lines(tar: &Output) -> String {
-    String::from_utf8_lossy(&tar.stderr).lines().take(10).collect::<Vec<_>>().join("\n")
 }

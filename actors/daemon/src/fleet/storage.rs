@@ -1,0 +1,119 @@
+//! Which images and volumes the config still needs.
+
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use bytesize::ByteSize;
+use purser_wire::payload::inventory::{Claim, Claimed, Collect, Pruned};
+use purser_wire::payload::sandbox::VolumeSource;
+use tracing::{debug, info};
+
+use super::tool::{Definition, Tool};
+use crate::base::config::{Config, ContainerConfig, Placement, Project};
+use crate::resources::blueprint::{HOME_PREFIX, home_volume, workspace_volume};
+use crate::resources::database::DatabaseScope;
+use crate::resources::provider::{Providers, image_store};
+
+/// The folder of the state that has a link to each project, by its id.
+const PROJECTS: &str = "projects";
+
+/// What the config says about a volume.
+#[derive(Default)]
+pub(crate) struct VolumeUse {
+    /// The least `size` or `disk` that bounds it.
+    pub(crate) limit: Option<u64>,
+    /// It is the home of an entry or a project that is gone.
+    pub(crate) is_abandoned: bool,
+}
+
+/// The images that one provider must keep, for the config and for the tools that agents declared.
+pub(crate) fn claims(
+    entries: &[(String, ContainerConfig)],
+    tools: &[Tool],
+    place: &Placement,
+) -> Vec<Claim> {
+    let entries = entries
+        .iter()
+        .filter(|(_, entry)| [image_store(entry), &entry.placement].contains(&place))
+        .map(|(name, it)| Claim { by: name.clone(), image: Claimed::Source(it.image.clone()) });
+    let declared = tools.iter().filter_map(|tool| {
+        let Definition::Declared(blueprint) = tool.assignment().definition else { return None };
+        let image = Claimed::Digest(blueprint.template.image.digest.clone());
+        (blueprint.placement == *place).then(|| Claim { by: tool.name().to_owned(), image })
+    });
+    entries.chain(declared).collect()
+}
+
+pub(super) async fn collect(providers: &Providers, place: &Placement, request: Collect) {
+    let provider = place.name();
+    match providers.collect_images(place, &request).await {
+        Ok(Pruned { bytes: 0, .. }) => {}
+        Ok(Pruned { images, bytes }) => info!(
+            actor = "daemon",
+            provider,
+            images = images.join(", "),
+            "deleted {} of unused images, past `[images] keep_unused`",
+            ByteSize(bytes)
+        ),
+        // Most often a pull is under way, which ends in another collection.
+        Err(why) => debug!(actor = "daemon", provider, "no images were collected: {why}"),
+    }
+}
+
+/// It blocks.
+pub(super) fn volume_uses(config: &Config, names: &[String]) -> Vec<VolumeUse> {
+    let own = own_volumes(config);
+    names.iter().map(|name| volume_use(config, &own, name)).collect()
+}
+
+/// Records where a project is, since the names of its homes have only its id. It blocks.
+pub(super) fn note_project(state_dir: &Path, project: &Project) -> io::Result<()> {
+    fs::create_dir_all(state_dir.join(PROJECTS))?;
+    symlink(project.path(), project_link(state_dir, &project.id()))
+}
+
+fn project_link(state_dir: &Path, id: &str) -> PathBuf {
+    state_dir.join(PROJECTS).join(id)
+}
+
+/// The names that Purser may give to each entry's volumes, without a project's id. A tool keeps its
+/// home for an agent that no longer lists it, and for another `scope`.
+fn own_volumes(config: &Config) -> Vec<(String, &ContainerConfig)> {
+    let mut own = Vec::new();
+    for (name, agent) in &config.agents {
+        let names = [home_volume(&DatabaseScope::of_agent(name)), workspace_volume(name)];
+        own.extend(agent.container.iter().flat_map(|it| names.clone().map(|name| (name, it))));
+    }
+    for (name, tool) in &config.tools {
+        let scopes = config.agents.iter().flat_map(|(agent, it)| {
+            let template = it.template.as_deref().unwrap_or(agent);
+            [
+                DatabaseScope::of_agents_tool(agent, name),
+                DatabaseScope::of_templates_tool(template, name),
+            ]
+        });
+        let scopes = scopes.chain([DatabaseScope::of_global_tool(name)]);
+        own.extend(scopes.map(|scope| (home_volume(&scope), &tool.container)));
+    }
+    own
+}
+
+fn volume_use(config: &Config, own: &[(String, &ContainerConfig)], name: &str) -> VolumeUse {
+    let owner_of = |name: &str| own.iter().find(|(it, _)| it == name).map(|(_, owner)| *owner);
+    let in_project = name.rsplit_once('@').filter(|_| owner_of(name).is_none());
+    let owner = owner_of(in_project.map_or(name, |(home, _)| home));
+    let is_project_gone = in_project.is_some_and(|(_, id)| {
+        let link = project_link(&config.state_dir, id);
+        link.is_symlink() && matches!(link.try_exists(), Ok(false))
+    });
+
+    let source = VolumeSource::Named(name.to_owned());
+    let writes = |entry: &&ContainerConfig| {
+        entry.volumes.iter().any(|volume| volume.source == source && !volume.read_only)
+    };
+    let writers = config.containers().filter(writes).chain(owner);
+    let limits = writers.filter_map(|it| it.volume_sizes.get(name).copied().or(it.ceilings.disk));
+    let is_abandoned = name.starts_with(HOME_PREFIX) && (owner.is_none() || is_project_gone);
+    VolumeUse { limit: limits.min(), is_abandoned }
+}

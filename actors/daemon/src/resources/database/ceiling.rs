@@ -1,0 +1,195 @@
+//! Holds each scope's database, with its temporary files, to its `size`.
+//!
+//! PostgreSQL has no quota, and a role can undo any setting or revocation in a database that it owns.
+//! So a database is measured while it is in use, and its sessions are ended if it grows too far.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use postgres_protocol::escape::escape_literal;
+use purser_wire::storage::{Growth, Space};
+use tokio::sync::Mutex;
+use tracing::warn;
+
+use super::Databases;
+use super::backend::Backend;
+use super::error::DatabaseError;
+use super::server::{ANSWER_TIME, Server, within};
+
+/// How often a database is measured while it has traffic or a running query.
+const INTERVAL: Duration = Duration::from_millis(250);
+
+/// The pause after a measurement has failed.
+const RETRY_PAUSE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(super) struct Gauges {
+    /// By the name of the scope.
+    gauges: RefCell<HashMap<String, Rc<Gauge>>>,
+    is_measuring: Cell<bool>,
+    /// It stays open, so that the scopes cannot take the server's last connection from it.
+    administrator: Mutex<Option<Backend>>,
+}
+
+/// What is known of the size of one scope's database. Each of its sessions holds it.
+#[derive(Default)]
+pub(super) struct Gauge {
+    scope: String,
+    /// The name of the database and of its role, as an SQL literal.
+    name: String,
+    growth: Cell<Growth>,
+    is_in_use: Cell<bool>,
+    /// Set while it is past a bound: which one, and the remedy.
+    complaint: RefCell<Option<String>>,
+}
+
+impl Gauge {
+    pub(super) fn complaint(&self) -> Option<String> {
+        self.complaint.borrow().clone()
+    }
+}
+
+impl Gauges {
+    pub(super) fn forget(&self, scope: &str) {
+        self.gauges.borrow_mut().remove(scope);
+    }
+}
+
+impl Databases {
+    /// Lets a container open a session, unless the scope has been stopped too often.
+    pub(super) async fn admit(&self, scope: &str, name: &str) -> Result<Rc<Gauge>, DatabaseError> {
+        let new = || Gauge { scope: scope.into(), name: escape_literal(name), ..Gauge::default() };
+        let gauges = &self.gauges.gauges;
+        let gauge = gauges.borrow_mut().entry(scope.into()).or_insert_with(|| new().into()).clone();
+        if !gauge.growth.get().is_measured() || gauge.complaint().is_some() {
+            self.check(&gauge).await?;
+        }
+        match gauge.complaint().filter(|_| gauge.growth.get().is_barred()) {
+            Some(complaint) => Err(DatabaseError::Overfull(complaint)),
+            None => Ok(gauge),
+        }
+    }
+
+    /// A session has carried bytes, in either direction.
+    pub(super) fn note_traffic(self: &Rc<Self>, gauge: &Gauge) {
+        gauge.is_in_use.set(true);
+        if !self.gauges.is_measuring.replace(true) {
+            actix::spawn(self.clone().check_while_in_use());
+        }
+    }
+
+    async fn check_while_in_use(self: Rc<Self>) {
+        let in_use = || {
+            let gauges = self.gauges.gauges.borrow();
+            Vec::from_iter(gauges.values().filter(|it| it.is_in_use.get()).cloned())
+        };
+        while !in_use().is_empty() {
+            tokio::time::sleep(INTERVAL).await;
+            for gauge in in_use() {
+                gauge.is_in_use.set(false);
+                // The other holders than the map and this loop are sessions.
+                if let Err(error) = self.check(&gauge).await
+                    && Rc::strong_count(&gauge) > 2
+                {
+                    warn!(actor = "database", "cannot measure {}: {error}", gauge.scope);
+                    gauge.is_in_use.set(true);
+                    tokio::time::sleep(RETRY_PAUSE).await;
+                }
+            }
+        }
+        self.gauges.is_measuring.set(false);
+    }
+
+    async fn check(&self, gauge: &Gauge) -> Result<(), DatabaseError> {
+        let mut kept = self.gauges.administrator.lock().await;
+        let check = async |mut admin: Backend| {
+            within(ANSWER_TIME, self.enforce(&mut admin, gauge)).await.map(|()| admin)
+        };
+        // The server may have been restarted since the last check.
+        if let Some(admin) = kept.take() {
+            *kept = check(admin).await.ok();
+        }
+        if kept.is_none() {
+            *kept = Some(check(self.server.administrator().await?).await?);
+        }
+        Ok(())
+    }
+
+    async fn enforce(&self, admin: &mut Backend, gauge: &Gauge) -> Result<(), DatabaseError> {
+        let bytes = measure(admin, gauge).await?;
+        let (scope, limit) = (&gauge.scope, self.ceilings.get().size);
+        let passed = if bytes > limit {
+            Some(format!("which is more than `[database] size` of {}; raise that", ByteSize(limit)))
+        } else if self.is_in_reserve().await? {
+            Some("and the disk of `state_dir` is down to the vault's reserve; make room".into())
+        } else {
+            None
+        };
+        let complaint = passed.map(|passed| {
+            format!(
+                "the database of {scope} holds {}, {passed}, or delete data and run VACUUM, as in \
+                 `purser db shell {scope}`",
+                ByteSize(bytes)
+            )
+        });
+        let mut growth = gauge.growth.get();
+        let must_stop = growth.must_stop(bytes, complaint.is_some());
+        gauge.growth.set(growth);
+        gauge.complaint.replace(complaint);
+        if let Some(complaint) = gauge.complaint().filter(|_| must_stop) {
+            let sessions = format!("FROM pg_stat_activity WHERE usename = {}", gauge.name);
+            let end = format!("SELECT pg_terminate_backend(pid) {sessions}");
+            let ended = admin.query(&end).await;
+            warn!(actor = "database", "its sessions are ended, since {complaint}");
+            // The next size is compared with none, so nothing may be writing when it is taken.
+            let mut left = ended?.len();
+            while left > 0 {
+                tokio::time::sleep(INTERVAL / 10).await;
+                left = admin.query(&end).await?.len();
+            }
+        }
+        Ok(())
+    }
+
+    async fn is_in_reserve(&self) -> io::Result<bool> {
+        let Server::Private(private) = &self.server else { return Ok(false) };
+        let folder = private.socket_folder();
+        Ok(tokio::task::spawn_blocking(move || Space::of(&folder)).await??.spare().is_none())
+    }
+}
+
+/// The bytes that the scope takes. A running query keeps it in use, even if its client has left.
+async fn measure(admin: &mut Backend, gauge: &Gauge) -> Result<u64, DatabaseError> {
+    let name = &gauge.name;
+    let sessions = format!("FROM pg_stat_activity WHERE usename = {name}");
+    let sql = format!(
+        "SELECT EXISTS (SELECT {sessions} AND (state LIKE 'idle%') IS NOT TRUE),
+            current_setting('is_superuser'),
+            CASE WHEN has_database_privilege(oid, 'CONNECT') THEN pg_database_size(oid) END
+         FROM pg_database WHERE datname = {name}"
+    );
+    let row = admin.query(&sql).await?.pop().unwrap_or_default();
+    let [is_running, is_superuser, bytes] = &row[..] else { return Ok(0) };
+    // An owner can hide the size from an administrator who is no superuser.
+    let bytes = bytes.parse().unwrap_or(u64::MAX);
+    if is_running == "t" {
+        gauge.is_in_use.set(true);
+    }
+    if is_superuser != "on" {
+        return Ok(bytes);
+    }
+    // Each is named for its process. Those of a parallel query are in a folder, `….fileset`.
+    let temporary = format!(
+        "WITH own AS (
+            SELECT 'base/pgsql_tmp/' || name AS path FROM pg_ls_dir('base/pgsql_tmp', true, false) name
+            WHERE substring(name FROM '[0-9]+') IN (SELECT pid::text {sessions}))
+         SELECT sum((pg_stat_file(path, true)).size) FROM (TABLE own UNION ALL
+            SELECT path || '/' || pg_ls_dir(path, true, false) FROM own WHERE path LIKE '%set') files"
+    );
+    let temporary = admin.query(&temporary).await?.concat().concat();
+    Ok(bytes.saturating_add(temporary.parse().unwrap_or(0)))
+}

@@ -1,0 +1,51 @@
+//! The providers whose stores may have gained unused images since their last collection.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+
+use crate::base::config::Placement;
+
+/// A collection waits this long, so that it slows no start.
+const DELAY: Duration = Duration::from_secs(2);
+
+/// An agent's program can declare any number of images.
+const MAX_SEEN: usize = 1024;
+
+#[derive(Default)]
+pub(crate) struct Uncollected {
+    places: RefCell<Vec<Placement>>,
+    has_any: Notify,
+    /// The names of providers, each with the digest of an image that it has run.
+    seen: RefCell<HashSet<(String, String)>>,
+}
+
+impl Uncollected {
+    pub(crate) fn add(&self, place: &Placement) {
+        let mut places = self.places.borrow_mut();
+        if !places.contains(place) {
+            places.push(place.clone());
+            self.has_any.notify_one();
+        }
+    }
+
+    /// Adds the provider at its first run of this image, for which it may have fetched it.
+    pub(crate) fn note_run(&self, place: &Placement, digest: &str) {
+        let mut seen = self.seen.borrow_mut();
+        if seen.len() >= MAX_SEEN {
+            seen.clear();
+        }
+        if seen.insert((place.name().to_owned(), digest.to_owned())) {
+            self.add(place);
+        }
+    }
+
+    /// Waits until there are any, and takes them.
+    pub(crate) async fn next(&self) -> Vec<Placement> {
+        self.has_any.notified().await;
+        tokio::time::sleep(DELAY).await;
+        self.places.take()
+    }
+}

@@ -1,0 +1,148 @@
+//! Holds the volumes that a container writes to their bounds. They are plain folders of the state
+//! disk, for which the kernel may have no quota, so they are measured.
+//!
+//! The launcher sleeps until the kernel reports a write. It then reads the disk's free space at short
+//! intervals, which is cheap, and measures the volumes again: soon if the disk is filling, and
+//! otherwise after a pause. After a measurement during which nothing was written, it sleeps again.
+
+mod deleted;
+mod notify;
+mod volume;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use purser_wire::payload::run::Bound;
+use purser_wire::payload::sandbox::{Ceiling, VolumeSource};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
+
+use self::notify::Changes;
+use self::volume::{Running, Volume};
+use super::tree::Tree;
+use crate::runtime::embedded::error::{Doing, Error};
+use crate::runtime::embedded::message::{LaunchRequest, Report};
+
+pub(super) struct Quotas {
+    volumes: Vec<Volume>,
+    changes: Option<Changes>,
+    /// The daemon has been asked to stop the container.
+    is_stopping: bool,
+}
+
+impl Quotas {
+    /// All volumes are mounted in `tree`. `home` is the path of the home folder, if that is one.
+    pub(super) fn open(
+        launch: &LaunchRequest,
+        tree: &Tree,
+        home: Option<&Path>,
+    ) -> Result<Self, Error> {
+        let mut volumes = Vec::new();
+        for (folder, place, limit) in written(launch, home) {
+            let action = format_args!("measure {folder:?}");
+            let mount = tree.find(&place).doing(action)?;
+            let mut volume = Volume::open(&launch.layout, &folder, mount, limit).doing(action)?;
+            let is_barred = volume.growth.is_barred();
+            // A start does not wait for the first size of a large volume.
+            if is_barred || limit.is_some() && !volume.growth.is_measured() {
+                volume.measure(None, || !is_barred).doing(action)?;
+            }
+            if volume.growth.is_barred() {
+                return Err(Error::Overfull(volume.complaint()));
+            }
+            volumes.push(volume);
+        }
+        Ok(Self { volumes, changes: None, is_stopping: false })
+    }
+
+    /// Watches the container of `init` until one of `awaited` can be read, and returns the index of
+    /// the first that can.
+    pub(super) fn wait(
+        &mut self,
+        awaited: &[BorrowedFd],
+        init: u32,
+        report: &dyn Fn(Report),
+    ) -> io::Result<usize> {
+        if self.changes.is_none() && !self.volumes.is_empty() {
+            self.changes = Some(Changes::listen()?);
+            self.volumes.iter_mut().for_each(Volume::forget_measurement);
+        }
+        'watch: while let Some(changes) = self.changes.as_ref().filter(|_| !self.is_stopping) {
+            if changes.take() {
+                self.volumes.iter_mut().for_each(|volume| volume.is_changed = true);
+            }
+            let is_interrupted = || !matches!(first_ready(awaited, Some(Duration::ZERO)), Ok(None));
+            for volume in &mut self.volumes {
+                if volume.is_due()?
+                    && let Some(bound) =
+                        volume.measure(Some(Running { init, changes }), is_interrupted)?
+                {
+                    report(Report::Overfull { bound, why: volume.complaint() });
+                    self.is_stopping = true;
+                    break 'watch;
+                }
+            }
+            let interval = self.volumes.iter().filter_map(Volume::interval).min();
+            // A further notice tells nothing new while all volumes wait to be measured.
+            let is_news = self.volumes.iter().any(|volume| !volume.is_changed);
+            let all =
+                Vec::from_iter(awaited.iter().copied().chain(is_news.then(|| changes.as_fd())));
+            if let Some(ready) = first_ready(&all, interval)?.filter(|&it| it < awaited.len()) {
+                return Ok(ready);
+            }
+        }
+        first_ready(awaited, None).map(Option::unwrap_or_default)
+    }
+
+    /// Takes the last sizes, once the container has ended.
+    pub(super) fn settle(self) -> io::Result<()> {
+        let is_changed = self.changes.is_some_and(|changes| changes.take());
+        for mut volume in self.volumes {
+            volume.is_changed |= is_changed;
+            let is_bounded = volume.limit.is_some() && volume.is_changed;
+            if !volume.growth.is_stopped() && (is_bounded || volume.may_be_overfull()?) {
+                volume.measure(None, || false)?;
+            }
+            if volume.growth.is_stopped() {
+                volume.trim();
+                volume.measure(None, || false)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Each folder of the state disk that the container writes, its path there, and its bound.
+fn written(
+    LaunchRequest { spec, layout, .. }: &LaunchRequest,
+    home: Option<&Path>,
+) -> Vec<(PathBuf, PathBuf, Option<(Bound, u64)>)> {
+    let sandbox = &spec.sandbox;
+    let named = |name: &String, place| {
+        let disk = sandbox.required.contains(&Ceiling::Disk).then_some((Bound::Disk, spec.disk));
+        let size = sandbox.volume_sizes.get(name).map(|size| (Bound::Size, *size));
+        (layout.volumes().join(&spec.identity).join(name), place, size.or(disk))
+    };
+    let added = spec.root.additions().into_iter().flat_map(|additions| &additions.volumes);
+    let volumes = sandbox.volumes.iter().chain(added).filter(|volume| !volume.read_only);
+    let volumes = volumes.filter_map(|volume| match &volume.source {
+        VolumeSource::Named(name) => Some(named(name, volume.path.to_path_buf())),
+        // The folder of an install.
+        VolumeSource::Host(path) => {
+            let folder = path.canonicalize().ok().filter(|it| it.starts_with(layout.state()))?;
+            Some((folder, volume.path.to_path_buf(), None))
+        }
+    });
+    let home = sandbox.home_volume.as_ref().zip(home);
+    volumes.chain(home.map(|(name, place)| named(name, place.to_owned()))).collect()
+}
+
+/// The index of the first that can be read. `None` after the `timeout`.
+fn first_ready(watched: &[BorrowedFd], timeout: Option<Duration>) -> io::Result<Option<usize>> {
+    let mut watched = Vec::from_iter(watched.iter().map(|fd| PollFd::new(fd, PollFlags::IN)));
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    retry_on_intr(|| poll(&mut watched, timeout.as_ref()))?;
+    Ok(watched.iter().position(|fd| !fd.revents().is_empty()))
+}

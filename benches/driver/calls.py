@@ -26,6 +26,7 @@ def calls(rounds: int) -> Iterator[Row]:
         dcc_mcp_server() as first,
         mcp_proxy() as second,
     ):
+        daemon.await_tools(1)
         peers = [first, second]
         contenders = [partial(load, daemon.server("a"), "t_echo")]
         contenders += [partial(peer.load, "echo") for peer in peers]
@@ -107,6 +108,7 @@ def large(rounds: int) -> Iterator[Row]:
     size = 8 << 20
     ask = partial(load, calls=20, text=str(size), expect="xxxx", length=size)
     with folder() as home, purser(ONE_TOOL, home) as daemon:
+        daemon.await_tools(1)
         results = interleave(
             rounds,
             partial(ask, daemon.server("a"), "t_large"),

@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
+use crate::doctor::complaints;
 use crate::harness::{Purser, Running, Signal, assert_says, fixture};
 
 const SUBORDINATE: &str = "200000:65536";
@@ -137,6 +138,18 @@ fn what_an_ordinary_users_daemon_wrote_without_subordinate_ids_opens_the_same_wi
     assert_eq!(purser.send("root", "chown 33 kept; wc -l <kept").ok(), "2");
 }
 
+#[test]
+fn where_apparmor_restricts_user_namespaces_doctor_prints_the_commands_that_allow_them() {
+    // The kernel mounts no new `/proc` for an ordinary user if a part of the old one is covered, so
+    // no container starts here, as on such a host.
+    let purser = Purser::new("");
+    purser.write("host/kernel/apparmor_restrict_unprivileged_userns", "1\n");
+    let purser = purser.of_ordinary_user(SUBORDINATE);
+    let profile = format!("{:?} flags=(unconfined)", purser.path("host/purser"));
+    let remedy = ["FAIL  apparmor", &profile, "'userns,'", "sudo apparmor_parser -r"];
+    assert_says(&complaints(&purser), &remedy);
+}
+
 /// Makes the OCI layout `image` of BusyBox, with an upper layer that only passes through `/srv`.
 const IMAGE: &str = "mkdir -p one/bin one/srv two/srv; cp /bin/busybox one/bin/sh
     echo kept >one/srv/a; ln one/srv/a one/srv/b; touch two/srv/c; chmod 750 one/srv; chmod 400 one/srv/a
@@ -192,6 +205,7 @@ fn debians_postgresql_and_nginx_start_by_their_usual_drop_from_root() {
 
         // What the entry point of PostgreSQL's Docker image does.
         let serve = "PATH=$PATH:$(echo /usr/lib/postgresql/*/bin); chown postgres /data; chmod 700 /data
+            mkdir -p /run/postgresql; chown postgres /run/postgresql; chmod 3775 /run/postgresql
             [ -e /data/PG_VERSION ] || gosu postgres initdb -N /data >&2
             gosu postgres pg_ctl -D /data -l /tmp/log start >&2
             gosu postgres psql -qAt -c 'create table if not exists t ()' -c 'insert into t default values' -c 'select count(*) from t'

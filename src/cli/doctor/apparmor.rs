@@ -8,16 +8,18 @@ use super::{Report, Verdict};
 const RESTRICTION: &str = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns";
 const PROFILE: &str = include_str!("../../../deploy/apparmor");
 
-/// Call it when no container starts.
-pub(super) fn check(report: &mut Report) {
-    let is_restricted = fs::read_to_string(RESTRICTION).is_ok_and(|it| it.trim() == "1");
-    if is_restricted && !rustix::process::geteuid().is_root() {
+pub(super) fn check(report: &mut Report, container_ran: bool) {
+    let says = |file, text| fs::read_to_string(file).is_ok_and(|it| it.trim() == text);
+    // With subordinate ids, some containers can start even without a profile.
+    let is_allowed = container_ran && !says("/proc/self/attr/current", "unconfined");
+    if says(RESTRICTION, "1") && !is_allowed && !rustix::process::geteuid().is_root() {
         let cause = "AppArmor gives user namespaces only to programs whose profile allows them";
         let remedy = env::current_exe().ok().and_then(|binary| commands(&binary)).map_or(
             "move purser to a path of plain letters, and run `purser doctor` again".into(),
             |commands| format!("run these commands, and restart the daemon:\n{commands}"),
         );
-        report.add("apparmor", Verdict::Fail, format_args!("{cause}; {remedy}"));
+        let verdict = if container_ran { Verdict::Warn } else { Verdict::Fail };
+        report.add("apparmor", verdict, format_args!("{cause}; {remedy}"));
     }
 }
 

@@ -57,7 +57,7 @@ async fn containers(report: &mut Report, folder: &Path, config: Option<&Config>)
         Ok(lacks) => lacks,
         Err(error) => {
             report.add("containers", Verdict::Fail, error);
-            return apparmor::check(report);
+            return apparmor::check(report, false);
         }
     };
     let user = if rustix::process::geteuid().is_root() { "root" } else { "an ordinary user" };
@@ -67,6 +67,7 @@ async fn containers(report: &mut Report, folder: &Path, config: Option<&Config>)
         Verdict::Ok,
         format_args!("a tool ran in one, as {user} on Linux {kernel}"),
     );
+    apparmor::check(report, true);
     match lack_of_ids {
         Some(why) => report.add("users", Verdict::Warn, why),
         None => report.add("users", Verdict::Ok, "a container has a full range of ids"),

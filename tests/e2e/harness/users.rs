@@ -10,7 +10,7 @@ const USER: u32 = 4242;
 
 impl Purser {
     /// Each later command has mounts of its own, in which `script` has run in the test's folder.
-    /// It takes root.
+    /// It replaces an earlier script, and takes root.
     pub(crate) fn after_mounting(mut self, script: &str) -> Self {
         let script = format!("{script}\nexec \"$@\"");
         self.wrapper = ["unshare", "--mount", "sh", "-ec", &script, "sh"].map(String::from).into();
@@ -18,7 +18,8 @@ impl Purser {
     }
 
     /// Under root, the folder and each later command become those of an ordinary user who has the
-    /// `subordinate` ids, given as `FIRST:COUNT`. An ordinary user stays as they are.
+    /// `subordinate` ids, given as `FIRST:COUNT`. An ordinary user stays as they are. A folder
+    /// `host/kernel` takes the place of the kernel's settings.
     pub(crate) fn of_ordinary_user(self, subordinate: &str) -> Self {
         if !rustix::process::geteuid().is_root() {
             return self;
@@ -30,7 +31,8 @@ impl Purser {
         give(&self.path(""));
         // The binary may lie in a folder that only root can enter.
         self.after_mounting(&format!(
-            "mount --bind host/passwd /etc/passwd; mount --bind '{BINARY}' host/purser
+            "[ ! -d host/kernel ] || mount --bind host/kernel /proc/sys/kernel
+            mount --bind host/passwd /etc/passwd; mount --bind '{BINARY}' host/purser
             mount --bind host/ids /etc/subuid; mount --bind host/ids /etc/subgid
             shift; set -- setpriv --reuid {USER} --regid {USER} --clear-groups \"$PWD/host/purser\" \"$@\""
         ))

@@ -39,8 +39,8 @@ fn root_keeps_few_capabilities_gains_none_and_is_the_first_to_go_when_memory_run
 }
 
 #[test]
-fn another_user_has_no_capabilities_and_owns_its_secrets_also_where_only_root_is_mapped() {
-    for boot in [boot_as(1000), Boot { only_root_is_mapped: true, ..boot_as(1000) }] {
+fn another_user_has_no_capabilities_and_owns_its_secrets_also_where_user_is_mapped_to_root() {
+    for boot in [boot_as(1000), Boot { user_is_mapped_to_root: true, ..boot_as(1000) }] {
         let secrets = json!({ "TOKEN": { "mode": "rotating", "file": ["login", "token"] } });
         let mut tool = Container::stdio(boot, json!({ "secrets": secrets }));
         tool.feed(json!({ "TOKEN": "token-1" }));

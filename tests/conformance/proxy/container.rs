@@ -72,7 +72,7 @@ pub(crate) fn entry(program: Value, command: Value, mut members: Value) -> Value
 pub(crate) fn boot() -> Boot {
     Boot {
         env: vec!["PATH=/usr/bin:/bin".into()],
-        only_root_is_mapped: !rustix::process::geteuid().is_root(),
+        user_is_mapped_to_root: !rustix::process::geteuid().is_root(),
         ..Boot::default()
     }
 }
@@ -103,7 +103,7 @@ impl Container {
         let (link, theirs) = UnixStream::pair().unwrap();
         link.set_read_timeout(Some(PATIENCE)).unwrap();
         let unshare = Command::new("unshare")
-            .args(boot.only_root_is_mapped.then_some("--map-root-user"))
+            .args(boot.user_is_mapped_to_root.then_some("--map-root-user"))
             .args(["--pid", "--mount", "--net", "--kill-child", "sh"])
             .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/conformance/proxy/enter.sh"))
             .arg(folder.path())

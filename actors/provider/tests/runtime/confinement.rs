@@ -57,7 +57,7 @@ async fn the_boot_has_the_images_process_its_user_a_path_and_a_home() {
         cmd: vec!["serve".into()],
         env: vec!["PATH=/app".into(), "HOME=/home/app".into()],
         user: User { uid: 1000, gid: 100, groups: vec![29] },
-        only_root_is_mapped: !is_root(),
+        user_is_mapped_to_root: !is_root(),
         reset_sockets: address_families(),
         appended: [("group".into(), "group100:x:100:\n".into())].into(),
         ..Boot::default()

@@ -35,7 +35,7 @@ pub(crate) struct Owner {
 
 impl Owner {
     pub(crate) fn of(boot: &Boot) -> Self {
-        if boot.only_root_is_mapped {
+        if boot.user_is_mapped_to_root {
             return Self { uid: Uid::ROOT, gid: Gid::ROOT };
         }
         Self { uid: Uid::from_raw(boot.user.uid), gid: Gid::from_raw(boot.user.gid) }
@@ -72,7 +72,7 @@ pub(super) struct Confinement {
 impl Confinement {
     pub(super) fn new(boot: &Boot) -> Result<Arc<Self>, seccompiler::BackendError> {
         let user = &boot.user;
-        let identity = match (boot.only_root_is_mapped, user.uid, user.gid) {
+        let identity = match (boot.user_is_mapped_to_root, user.uid, user.gid) {
             (true, 0, 0) => Identity::Unchanged,
             (true, uid, gid) => {
                 Identity::Nested { uid_map: format!("{uid} 0 1"), gid_map: format!("{gid} 0 1") }

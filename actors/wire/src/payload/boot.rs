@@ -48,7 +48,7 @@ pub struct Boot {
     pub workdir: Option<String>,
     pub user: User,
     /// The program runs as the proxy's own user. A nested user namespace shows it any other ids.
-    pub only_root_is_mapped: bool,
+    pub user_is_mapped_to_root: bool,
     /// The container is to get FUSE mounts, so the proxy inherits [`MOUNTER_FD`].
     pub has_mounts: bool,
     /// The program's user and group as FUSE numbers them, which is outside a root daemon's container.

@@ -141,7 +141,7 @@ fn act_as_user(boot: &Boot) -> io::Result<()> {
     unsafe { unshare_unsafe(UnshareFlags::FS) }?;
     // The borrower's own mask is already applied to the modes that it asks for.
     umask(Mode::empty());
-    if !boot.only_root_is_mapped {
+    if !boot.user_is_mapped_to_root {
         let Owner { uid, gid } = Owner::of(boot);
         set_thread_groups(&Vec::from_iter(boot.user.groups.iter().copied().map(Gid::from_raw)))?;
         set_thread_res_gid(None, gid, None)?;

@@ -15,6 +15,8 @@ use libcontainer::workload::{
     Executor, ExecutorError, ExecutorSetEnvsError, ExecutorValidationError,
 };
 use purser_wire::payload::boot::{BOOT_VARIABLE, Boot, LINK_FD, MOUNTER_FD, RESET_FDS};
+use rustix::io::fcntl_dupfd_cloexec;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::process::{
     DumpableBehavior, Pid, Signal, set_dumpable_behavior, set_parent_process_death_signal,
 };
@@ -41,6 +43,13 @@ const LONGEST_BOOT: usize = (128 << 10) - 64;
 /// Masked besides the OCI defaults: each leaks the host's secrets or activity.
 const ALSO_MASKED: [&str; 2] = ["/proc/interrupts", "/sys/devices/virtual/powercap"];
 
+/// The launcher's end of a socket, and that of the container's PID 1.
+pub(super) fn socket() -> Result<(OwnedFd, OwnedFd), Error> {
+    socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
+        .and_then(|(ours, theirs)| Ok((ours, fcntl_dupfd_cloexec(theirs, sys::FIRST_PRIVATE_FD)?)))
+        .doing("make a socket for the container")
+}
+
 /// Creates the container on the stage. Its PID 1 waits for [`Container::start`]. With
 /// `chmods`, it installs the filter of [`set_id`], and sends one byte there with any listener.
 pub(super) fn create(
@@ -64,8 +73,11 @@ pub(super) fn create(
     if proxy.boot.len() > LONGEST_BOOT {
         return Err(Error::BootTooLarge);
     }
-    fs::write("/config.json", oci_spec(hostname, boot.only_root_is_mapped, ids.root()).to_string())
-        .doing(action)?;
+    fs::write(
+        "/config.json",
+        oci_spec(hostname, boot.user_is_mapped_to_root, ids.root()).to_string(),
+    )
+    .doing(action)?;
 
     let (container, _) = ContainerBuilder::new("container".into(), SyscallType::default())
         .with_executor(proxy)

@@ -13,29 +13,21 @@ use purser_wire::payload::boot::Mounted;
 use purser_wire::payload::fuse::{FileKind, Mount};
 use purser_wire::payload::{ContainerPath, json};
 use rustix::fs::FileType;
-use rustix::io::fcntl_dupfd_cloexec;
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_flag,
     fsconfig_set_string, fsmount, fsopen,
 };
-use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, recv, socketpair};
+use rustix::net::{RecvFlags, recv};
 use rustix::thread::{
     LinkNameSpaceType, ThreadNameSpaceType, move_into_link_name_space, move_into_thread_name_spaces,
 };
 
 use super::init::Child;
+use super::mounts;
 use super::tree::{self, Owner, Tree};
-use super::{mounts, sys};
 use crate::runtime::ContainerSpec;
 use crate::runtime::embedded::descriptors;
 use crate::runtime::embedded::error::{Doing, Error};
-
-/// The launcher's end of a socket, and that of the container's PID 1.
-pub(super) fn sockets() -> Result<(OwnedFd, OwnedFd), Error> {
-    socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
-        .and_then(|(ours, theirs)| Ok((ours, fcntl_dupfd_cloexec(theirs, sys::FIRST_PRIVATE_FD)?)))
-        .doing("make a socket for the container")
-}
 
 /// The mounts that are yet to be made.
 pub(super) struct Mounter {

@@ -143,9 +143,9 @@ fn start(
     let hostname = root::hostname(spec);
     let tree = root::mount(lower, &hostname, rootless, &ids)?;
     let account = user::find(&tree, spec)?;
-    let only_root_is_mapped = rootless || spec.sandbox.user_owns_roots_files;
-    let owner = user::owner(&account.user, only_root_is_mapped, &ids)?;
-    let mut boot = boot(spec, account, only_root_is_mapped);
+    let user_is_mapped_to_root = rootless || spec.sandbox.user_owns_roots_files;
+    let owner = user::owner(&account.user, user_is_mapped_to_root, &ids)?;
+    let mut boot = boot(spec, account, user_is_mapped_to_root);
     root::add_time_zone(&tree, &boot, ids.root());
     let home = home::mount(launch, &tree, &boot, mounts.paths(), owner, &ids)?;
     root::mount_system(&tree, launch)?;
@@ -160,14 +160,14 @@ fn start(
     boot.split_folders = split_folders;
     boot.has_mounts |= !boot.split_folders.is_empty();
     boot.owner_in_mounts = boot.has_mounts.then(|| (owner.uid.as_raw(), owner.gid.as_raw()));
-    let (ours, theirs) = boot.has_mounts.then(fuse::sockets).transpose()?.unzip();
+    let (ours, theirs) = boot.has_mounts.then(container::socket).transpose()?.unzip();
     super::sockets::send(&link).doing("hand the provider its sockets")?;
     let resets = resets::sockets();
     boot.reset_sockets = resets.len();
     let mut volumes = spec.sandbox.volumes.iter();
     let writes_to_host =
         volumes.any(|it| !it.read_only && matches!(it.source, VolumeSource::Host(_)));
-    let (chmods, their_chmods) = writes_to_host.then(fuse::sockets).transpose()?.unzip();
+    let (chmods, their_chmods) = writes_to_host.then(container::socket).transpose()?.unzip();
     let (mut container, init) =
         container::create(&boot, hostname, link, theirs, resets, their_chmods, &ids)?;
     let chmods =
@@ -184,7 +184,7 @@ fn start(
     Ok((Running { init, mounter, chmods, ids, quotas }, started))
 }
 
-fn boot(spec: &ContainerSpec, account: Account, only_root_is_mapped: bool) -> Boot {
+fn boot(spec: &ContainerSpec, account: Account, user_is_mapped_to_root: bool) -> Boot {
     let added = spec.root.additions().into_iter().flat_map(|additions| &additions.path);
     let added: String = added.map(|folder| format!("{}:", folder.display())).collect();
     let path = if spec.root.is_host() {
@@ -192,5 +192,5 @@ fn boot(spec: &ContainerSpec, account: Account, only_root_is_mapped: bool) -> Bo
     } else {
         DEFAULT_PATH.to_owned()
     };
-    Boot { only_root_is_mapped, ..spec.boot(&path).run_as(account) }
+    Boot { user_is_mapped_to_root, ..spec.boot(&path).run_as(account) }
 }

@@ -184,7 +184,8 @@ fn assume_rights(status: &str) -> Option<()> {
     let ids = |name| Some(field(name)?.split_whitespace().filter_map(|id| id.parse().ok()));
     // An ordinary user's namespace may not allow it, and then no process in it has other groups.
     set_thread_groups(&Vec::from_iter(ids("Groups:")?.map(Gid::from_raw))).ok();
-    let (uid, gid) = (Uid::from_raw(ids("Uid:")?.last()?), Gid::from_raw(ids("Gid:")?.last()?));
+    // The fourth id is the one for files.
+    let (uid, gid) = (Uid::from_raw(ids("Uid:")?.nth(3)?), Gid::from_raw(ids("Gid:")?.nth(3)?));
     sys::set_file_ids(Owner { uid, gid }).then_some(())?;
     let theirs = u64::from_str_radix(field("CapEff:")?.trim(), 16).ok()?;
     let sets = capabilities(None).ok()?;

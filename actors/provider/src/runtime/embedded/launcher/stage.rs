@@ -34,7 +34,8 @@ pub(super) fn reset_process(rootless: bool) -> Result<(), Error> {
         .doing("turn off core dumps")
 }
 
-/// Gives the launcher private mounts, and the network that the container will share.
+/// Gives the launcher private mounts, and the network that the container will share. An ordinary
+/// user's first becomes root in a user namespace, which also has any `ranges`.
 pub(super) fn unshare(rootless: bool, ranges: Option<Ranges>) -> Result<(), Error> {
     if rootless {
         become_root(ranges).map_err(Error::NoUserNamespace)?;

@@ -54,7 +54,9 @@ fn a_volume_that_is_larger_than_its_new_size_opens_and_may_shrink_but_not_grow()
     assert_eq!(row(&purser, "data")["limit"], 4 << 20);
 
     purser.configure(&format!("[volumes.dta]\nsize = '4MiB'\n{entry}"));
-    purser.run(&["check"]).fails(2, &["volumes.dta", "no agent or tool has this volume"]);
+    let mut check = purser.run(&["check"]);
+    assert_eq!(check.wait().code(), Some(2));
+    assert_says(&check.stderr(), &["volumes.dta: no agent or tool has this volume"]);
 }
 
 #[test]

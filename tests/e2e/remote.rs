@@ -249,7 +249,8 @@ fn two_identities_have_volumes_of_their_own_and_delete_only_those_that_are_unuse
     let bytes = listed[0]["bytes"].as_u64().unwrap();
     assert_eq!(
         listed,
-        json!([{ "provider": "far", "name": "data", "bytes": bytes, "in_use": true }])
+        json!([{ "provider": "far", "name": "data", "bytes": bytes, "in_use": true,
+            "limit": null, "abandoned": false }])
     );
     assert!(bytes >= 3_000_000);
     // A claim is listed with its size, not its use.

@@ -84,7 +84,7 @@ impl Pins {
     /// Compares a container's definitions with the record. The tool's first become its record.
     pub(super) fn compare(&self, status: &ToolStatus) -> Option<Difference> {
         let (definition, listed) = (&status.assignment.definition, status.listed()?);
-        let (tool, mut tools) = (definition.name(), self.tools());
+        let (tool, mut tools) = (definition.unique_name(), self.tools());
         let record = tools.get_mut(&tool)?.record.get_or_insert_with(|| {
             let (record, texts) = Record::of(std::slice::from_ref(&listed), &Texts::default());
             let record = Arc::new(record);
@@ -120,7 +120,7 @@ impl Pins {
     /// Remembers what a container has last listed, now that it has no more use.
     pub(super) fn note_gone(&self, status: &ToolStatus) {
         let mut tools = self.tools();
-        let pin = tools.get_mut(&status.assignment.definition.name());
+        let pin = tools.get_mut(&status.assignment.definition.unique_name());
         let Some((Pin { gone, .. }, listed)) = pin.zip(status.listed()) else { return };
         gone.retain(|earlier| earlier.container != listed.container);
         gone.push_front(listed);

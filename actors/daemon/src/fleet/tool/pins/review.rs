@@ -45,7 +45,7 @@ impl Review {
         tool: String,
         mut containers: Vec<Tool>,
     ) -> Result<Self, ReviewError> {
-        containers.retain(|it| it.name() == tool);
+        containers.retain(|it| it.status().assignment.definition.unique_name() == tool);
         join_all(containers.iter().map(Tool::refresh)).await;
         let mut listed: Vec<_> = containers.iter().filter_map(|it| it.status().listed()).collect();
         if let Some(pin) = pins.tools().get_mut(&tool) {

@@ -44,8 +44,7 @@ class Attempts:
     # Files
 
     def read(self, path: str) -> None:
-        with open(path, "rb") as file:
-            file.read(1)
+        open(path, "rb").close()
 
     def write(self, path: str, text: str = "") -> None:
         with open(path, "w" if text else "a") as file:
@@ -93,6 +92,9 @@ class Attempts:
     def status(self, line: str) -> None:
         require(line.replace("=", ":\t") in Path("/proc/self/status").read_text(), "it is not so")
 
+    def root(self) -> None:
+        require(Path("/proc/self/uid_map").read_text().split()[:2] == ["0", "0"], "it is not root")
+
     def namespace(self) -> None:
         in_child(lambda: libc.unshare(CLONE_NEWUSER) == 0)
 
@@ -136,6 +138,13 @@ class Attempts:
     def sql(self, statement: str, login: str = "") -> str:
         url = f"postgres://{login}@127.0.0.1:81/{login}" if login else os.environ["DATABASE_URL"]
         return self._command(["psql", "-XqAt", url, "-c", statement], "ERROR:", "FATAL:")
+
+    def sessions(self, count: str) -> None:
+        """Each `psql` starts the next."""
+        line = "true"
+        for _ in range(int(count)):
+            line = "psql -Xq $DATABASE_URL -c select -c " + shlex.quote(f"\\! {line}")
+        self._command(["sh", "-c", line], "FATAL:")
 
     def _command(self, words: list[str], *refusals: str) -> str:
         done = subprocess.run(words, capture_output=True, text=True, check=False)

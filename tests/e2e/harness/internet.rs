@@ -16,7 +16,7 @@ const SERVERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/inter
 
 const SET_UP: &str = r#"
     mount --make-rprivate /
-    cover() { file=$(mktemp); cat >"$file"; mount --bind "$file" "$1"; rm "$file"; }
+    cover() { file=$(mktemp); cat >"$file"; chmod 644 "$file"; mount --bind "$file" "$1"; rm "$file"; }
     echo 'nameserver 11.0.0.2' | cover /etc/resolv.conf
     echo '127.0.0.1 localhost
         11.0.0.1 own.test

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::In::*;
 use super::{Setup, World};
-use crate::harness::{assert_says, wait_for};
+use crate::harness::{assert_says, wait_for, wait_until};
 
 #[test]
 fn its_ceilings_stop_its_forks_its_memory_and_its_root() {
@@ -48,4 +48,45 @@ fn if_it_never_reads_only_its_own_calls_fail() {
     purser.run(&["reload"]).ok();
     world.meanwhile(|| call().fails(1, &["tool hostile did not answer within 200ms"]));
     purser.running("hostile").process().kill();
+}
+
+#[test]
+fn it_is_stopped_at_the_bound_of_its_home_and_of_a_named_volume() {
+    let setup = Setup {
+        hostile: "disk = '8MiB'",
+        volumes: "'data:/data',",
+        trusted: "disk = '64MiB'",
+        rest: "[volumes.data]\nsize = '2MiB'",
+    };
+    for (file, size, volume) in [("~/large", 12, "home@editor.hostile"), ("/data/large", 4, "data")]
+    {
+        let world = World::start(setup);
+        world.succeeds(Trusted, "fill ~/large 12");
+        world.succeeds(Hostile, &format!("fill {file} 1"));
+        let container = world.purser.running("hostile").process();
+        world.meanwhile(|| {
+            // It may be stopped before it has answered.
+            world.begin(Hostile, &format!("fill {file} {size}")).wait();
+            wait_until("its container to end", || !container.is_alive());
+        });
+        world.purser.logged(&format!("the volume {volume} holds"));
+        assert_eq!(world.purser.running("trusted").restarts, 0);
+    }
+}
+
+#[test]
+fn it_is_stopped_at_its_databases_size_and_connections() {
+    let rest = "[database]\nsize = '16MiB'\nconnections = 2";
+    let world = World::start(Setup { rest, ..Setup::default() });
+    let why = world.refuses_unlike("sessions 3", Hostile, "sessions 2");
+    assert_says(&why, &["`[database] connections`"]);
+    let fill = |rows, seconds| {
+        format!(
+            "sql \"create table t{rows} as select repeat('x', 1000) from generate_series(1, {rows});
+            select pg_sleep({seconds})\""
+        )
+    };
+    let why = world.refuses_unlike(&fill(20_000, 600), Hostile, &fill(100, 0));
+    assert_says(&why, &["terminating connection"]);
+    world.succeeds(Neighbour, &fill(100, 0));
 }

@@ -39,7 +39,7 @@ enum In {
 }
 
 /// The keys of each entry beyond those that it always has.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Setup<'a> {
     hostile: &'a str,
     /// Items of the hostile tool's `volumes`, each followed by a comma.
@@ -59,6 +59,29 @@ struct World {
 impl World {
     fn start(setup: Setup) -> Self {
         Self::new(Purser::empty(), setup).up()
+    }
+
+    /// One under root, and then one under an ordinary user. It is for tests that take root, and so
+    /// cannot run in the guest as an ordinary user.
+    fn under_both_daemons(
+        setup: Setup,
+        mut prepare: impl FnMut(&Purser),
+    ) -> impl Iterator<Item = Self> {
+        [false, true].into_iter().map(move |is_ordinary| {
+            let mut world = Self::new(Purser::empty(), setup);
+            prepare(&world.purser);
+            if is_ordinary {
+                // That user may be unable to enter the repository.
+                let mut copy = Command::new("cp");
+                copy.arg("-r").arg(PROGRAMS).arg(world.purser.path("programs"));
+                Running::spawn(copy).ok();
+                let config = world.purser.read("purser.toml").replace(PROGRAMS, "./programs");
+                world.purser.write("purser.toml", &config);
+                let purser = std::mem::replace(&mut world.purser, Purser::empty());
+                world.purser = purser.of_ordinary_user("200000:65536");
+            }
+            world.up()
+        })
     }
 
     fn new(purser: Purser, setup: Setup) -> Self {

@@ -22,12 +22,17 @@ fn it_reaches_no_file_or_device_beyond_its_volumes() {
     let private = world.path("private");
 
     world.succeeds(Hostile, "read /lent/file");
+    world.succeeds(Hostile, "write /shared/own");
     world.refuses(&format!("read {private}"), Host);
     world.refuses(&format!("read /proc/self/root/../..{private}"), Host);
     world.refuses(&format!("unix {}", world.path(".purser/control.sock")), Host);
-    for attempt in
-        ["read @shared/link", "read @shared/../private", "write @lent/file", "mount @lent"]
-    {
+    for attempt in [
+        "read @shared/link",
+        "read @shared/../private",
+        "write @lent/file",
+        "mount @lent",
+        "setuid @shared/own",
+    ] {
         world.refuses_unlike(&attempt.replace('@', "/"), Host, &attempt.replace('@', ""));
     }
     world.refuses_unlike("writable /usr", Hostile, "writable /shared");
@@ -40,7 +45,8 @@ fn it_reaches_no_file_or_device_beyond_its_volumes() {
     // An ordinary user can make no device, so for one these would have no control.
     if rustix::process::geteuid().is_root() {
         world.refuses_unlike("mknod /shared/made", Host, "mknod shared/device");
-        world.refuses_unlike("read /shared/device", Host, "read shared/device");
+        let why = world.refuses_unlike("read /shared/device", Host, "read shared/device");
+        assert_says(&why, &["Permission denied"]);
     }
 }
 
@@ -48,6 +54,7 @@ fn it_reaches_no_file_or_device_beyond_its_volumes() {
 fn in_a_volume_that_holds_them_it_gets_neither_the_vault_nor_the_daemon_nor_the_config() {
     let purser = Purser::empty();
     purser.write("notes/old", "");
+    purser.write("purser.lock", "");
     let world = World::new(purser, Setup { volumes: "'.:/work',", ..Setup::default() }).up();
     let config = world.purser.read("purser.toml");
     for attempt in [
@@ -56,10 +63,11 @@ fn in_a_volume_that_holds_them_it_gets_neither_the_vault_nor_the_daemon_nor_the_
         "unix @.purser/control.sock",
         "write @.purser/new",
         "write @purser.toml",
+        "write @purser.lock",
     ] {
         world.refuses_unlike(&attempt.replace('@', "/work/"), Host, &attempt.replace('@', ""));
     }
-    for name in [".purser", "purser.toml"] {
+    for name in [".purser", "purser.toml", "purser.lock"] {
         world.refuses_unlike(&format!("rename /work/{name}"), Hostile, "rename /work/notes/old");
     }
     assert_eq!(world.purser.read("purser.toml"), config);
@@ -80,8 +88,10 @@ fn it_reaches_no_other_process_or_port_and_gains_no_privilege() {
     world.refuses(&format!("unix @{victim}"), Host);
     world.refuses("process http_server.py", Neighbour);
     world.refuses("connect 8080", Neighbour);
-    world.refuses_unlike("read /proc/1/environ", Hostile, "read /proc/self/environ");
-    world.refuses_unlike("read /proc/1/maps", Hostile, "read /proc/self/maps");
+    for file in ["environ", "mem"] {
+        let (proxys, own) = (format!("read /proc/1/{file}"), format!("read /proc/self/{file}"));
+        assert_says(&world.refuses_unlike(&proxys, Hostile, &own), &["Permission denied"]);
+    }
 
     world.refuses("namespace", Host);
     world.refuses_unlike("status NoNewPrivs=0", Hostile, "status NoNewPrivs=1");
@@ -90,6 +100,17 @@ fn it_reaches_no_other_process_or_port_and_gains_no_privilege() {
     for number in [2, 12, 13, 16, 17, 19, 21, 27] {
         world.refuses(&format!("capability {number}"), Host);
     }
+}
+
+#[test]
+fn under_a_root_daemon_its_root_is_nobody_on_the_host() {
+    let world = World::start(Setup { trusted: "user_namespace = false", ..Setup::default() });
+    world.refuses("root", Trusted);
+    let has_root = |tool| {
+        let processes = world.purser.running(tool).process().descendants();
+        processes.iter().any(|it| it.file("status").contains("\nUid:\t0\t"))
+    };
+    assert_eq!(["hostile", "trusted"].map(has_root), [false, true]);
 }
 
 #[test]
@@ -116,14 +137,32 @@ fn of_other_hosts_it_reaches_only_public_ones() {
         .ok();
     let own = Site::at("11.0.0.1");
 
-    let world = World::start(Setup::default());
-    world.succeeds(Hostile, "http public.test 80");
-    for host in ["10.0.0.2", "private.test", "::ffff:10.0.0.2", "167772162", "169.254.7.2"] {
-        world.refuses(&format!("http {host} 80"), Host);
+    for world in World::under_both_daemons(Setup::default(), |_| ()) {
+        world.succeeds(Hostile, "http public.test 80");
+        for host in ["10.0.0.2", "private.test", "::ffff:10.0.0.2", "167772162", "169.254.7.2"] {
+            world.refuses(&format!("http {host} 80"), Host);
+        }
+        for host in ["11.0.0.1", "own.test"] {
+            world.refuses(&format!("http {host} {}", own.port), Host);
+            assert_eq!(own.requests().len(), 1);
+        }
     }
-    for host in ["11.0.0.1", "own.test"] {
-        world.refuses(&format!("http {host} {}", own.port), Host);
-        assert_eq!(own.requests().len(), 1);
+}
+
+#[test]
+fn an_install_script_reaches_no_host_that_its_entry_does_not() {
+    let _internet = Internet::enter();
+    let rest = "[tools.shut]\npackage = 'npm:notes'\nnetwork = 'none'
+        [tools.open]\npackage = 'npm:notes'\nnetwork = ['public.test']";
+    let mut registries = Vec::new();
+    let publish = |purser: &Purser| {
+        purser.write("later-version", "9.0.0");
+        registries.push(purser.package_registry());
+    };
+    for world in World::under_both_daemons(Setup { rest, ..Setup::default() }, publish) {
+        let install = |tool| world.purser.run(&["image", "pull", tool]);
+        world.meanwhile(|| install("shut").fails(1, &["was refused public.test"]));
+        install("open").ok();
     }
 }
 

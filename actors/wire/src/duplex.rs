@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use tokio_util::codec::{BytesCodec, FramedWrite};
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use crate::{Frame, Link, MAX_PAYLOAD, Replies, Responder, Scope, Share, next_free};
+use crate::{Frame, Link, MAX_PAYLOAD, Replies, Responder, Scope, next_free};
 
 /// How many unread bytes the sender may have outstanding. It may exceed this by one piece.
 const WINDOW: usize = 256 << 10;
@@ -138,13 +138,6 @@ pub trait Tap {
 }
 
 impl Tap for () {}
-
-/// Charges each piece, as a metered link does its frames.
-impl Tap for Share {
-    async fn admit(&self, piece: Bytes) -> Option<Bytes> {
-        Some(self.wait_for(piece.len()).await.attach(piece))
-    }
-}
 
 /// Both halves of a connection. Dropping it closes the connection, after what was sent.
 pub struct Duplex {

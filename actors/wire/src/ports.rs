@@ -4,7 +4,9 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use rustix::net::sockopt::{ip_original_dst, ipv6_original_dst, set_tcp_nodelay};
+use rustix::net::sockopt::{
+    ip_original_dst, ipv6_original_dst, set_tcp_congestion, set_tcp_nodelay,
+};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 const BACKLOG: u32 = 1024;
@@ -13,9 +15,11 @@ const BACKLOG: u32 = 1024;
 /// retry would fail too.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-/// The connections inherit `TCP_NODELAY`.
+/// The connections inherit the options.
 pub fn listen(socket: TcpSocket, address: SocketAddr) -> io::Result<TcpListener> {
     set_tcp_nodelay(&socket, true)?;
+    // Loopback has no congestion, and the timers with which BBR paces a sender are costly.
+    set_tcp_congestion(&socket, "reno").ok();
     socket.bind(address)?;
     socket.listen(BACKLOG)
 }

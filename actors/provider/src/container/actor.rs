@@ -116,7 +116,7 @@ impl Container {
         let run = self.place.id().to_owned();
         self.status.report(&Status::Started { run, pid, unenforced, reports_hosts: true });
 
-        let share = routes.share.clone();
+        let share = routes.meter.share.clone();
         let connection = Client::start(link.metered(share.clone()));
         if handle.has_egress() {
             let reports =

@@ -22,7 +22,7 @@ use tracing::Instrument;
 
 use self::actor::{Container, Plan};
 pub(crate) use self::check::{Refusal, is_volume_name};
-use crate::egress::{Broker, Database, Routes};
+use crate::egress::{Broker, Database, Meter, Routes};
 use crate::files::Mounts;
 use crate::images::Supplier;
 use crate::runtime::{ContainerSpec, Started};
@@ -64,6 +64,7 @@ pub(crate) fn run(
     let span = tracing::info_span!("container", actor = "container", agent, tool, run = place.id());
 
     let share = provider.budget().share("a container's frames");
+    let meter = Meter { share, spin: provider.spin.clone() };
     let (provider, run, identity) = (provider.clone(), place.id().to_owned(), client.file_name());
     let fuse_mounts = mounts.points();
     // The embedded daemon's images are this provider's own.
@@ -83,10 +84,7 @@ pub(crate) fn run(
     let start = start.instrument(span.clone()).boxed_local();
     let begin = tagged_json(begin_tag, &BeginRequest { arguments, template, trust });
     let database = Rc::new(Database::new(scope.clone(), Tags::run_provider(kind)));
-    let routes = Routes { policy, broker, database, share };
-    Container::launch(
-        Plan { kind, routes, place, span, is_remote, start, begin, mounts },
-        scope,
-        events,
-    );
+    let routes = Routes { policy, broker, database, meter };
+    let plan = Plan { kind, routes, place, span, is_remote, start, begin, mounts };
+    Container::launch(plan, scope, events);
 }

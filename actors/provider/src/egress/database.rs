@@ -10,10 +10,12 @@ use bytes::Bytes;
 use purser_wire::payload::egress::MAX_DATABASE_CONNECTIONS;
 use purser_wire::ports::accept;
 use purser_wire::tags::{Channel, Tags};
-use purser_wire::{Dialer, Incoming, Responder, Scope, Share};
+use purser_wire::{Dialer, Incoming, Responder, Scope};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
+
+use super::Meter;
 
 /// The first half, which the proxy opened, and what opens the second.
 type ProxysHalves = (Incoming, Scope, Tags);
@@ -55,7 +57,7 @@ impl Database {
         self: &Rc<Self>,
         listener: TcpListener,
         proxy: Responder,
-        share: &Share,
+        meter: &Meter,
     ) {
         self.is_listening.set(true);
         let mut connections = JoinSet::new();
@@ -69,18 +71,18 @@ impl Database {
             self.announced.replace(Some(announced));
             proxy.send(Bytes::new());
             let Ok(halves) = offered.await else { return };
-            connections.spawn_local(self.clone().carry(program, halves, share.clone()));
+            connections.spawn_local(self.clone().carry(program, halves, meter.clone()));
         }
     }
 
-    async fn carry(self: Rc<Self>, mut program: TcpStream, halves: ProxysHalves, share: Share) {
+    async fn carry(self: Rc<Self>, mut program: TcpStream, halves: ProxysHalves, meter: Meter) {
         let (first, begin, tags) = halves;
         let request = |id: u32| self.tags.request(Channel::Postgres, &id.to_be_bytes());
         let Some(client) = self.dialer.connect(&self.run, request).await else { return };
         // Its answers are not wanted, so they must not pile up.
         drop(begin.open(tags.request(Channel::Postgres, &first.request[1..])));
         let (reader, writer) = program.split();
-        client.pump_through(reader, writer, &share).await;
+        client.pump_through(reader, writer, &meter).await;
         drop(first);
     }
 }

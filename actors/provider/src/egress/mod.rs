@@ -5,6 +5,7 @@
 
 mod broker;
 mod database;
+mod meter;
 mod names;
 mod ports;
 mod records;
@@ -22,7 +23,7 @@ use purser_net::{Destination, LOOPBACK, LocateError, Policy, Target};
 use purser_wire::payload::egress::{Dial, Lookup, is_name};
 use purser_wire::payload::{tagged, untag};
 use purser_wire::tags::{egress, proxy};
-use purser_wire::{Client, Duplex, Event, Incoming, Inflow, Responder, Scope, Share};
+use purser_wire::{Client, Duplex, Event, Incoming, Inflow, Responder, Scope};
 use rustix::process::{Resource, getrlimit};
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -30,6 +31,7 @@ use tokio::task::JoinSet;
 
 pub(crate) use self::broker::Broker;
 pub(crate) use self::database::Database;
+pub(crate) use self::meter::Meter;
 use self::names::{MAX_ADDRESSES, Names};
 pub(crate) use self::reports::Reports;
 use self::splice::Splicer;
@@ -53,7 +55,7 @@ pub(crate) struct Routes {
     pub(crate) policy: Policy,
     pub(crate) broker: Rc<Broker>,
     pub(crate) database: Rc<Database>,
-    pub(crate) share: Share,
+    pub(crate) meter: Meter,
 }
 
 /// The far end of a connection that is allowed.
@@ -68,7 +70,7 @@ struct Egress {
     policy: Policy,
     broker: Rc<Broker>,
     database: Rc<Database>,
-    share: Share,
+    meter: Meter,
     sockets: RefCell<Sockets>,
     splicer: Splicer,
     scope: Scope,
@@ -83,7 +85,7 @@ struct Egress {
 /// connection.
 pub(crate) fn serve(
     proxy: &Client,
-    Routes { policy, broker, database, share }: Routes,
+    Routes { policy, broker, database, meter }: Routes,
     sockets: Sockets,
     reports: Reports,
 ) -> impl Future<Output = ()> + use<> {
@@ -95,9 +97,9 @@ pub(crate) fn serve(
         policy,
         broker,
         database,
-        share,
         sockets: sockets.into(),
-        splicer: Splicer::new(),
+        splicer: Splicer::new(meter.spin.clone()),
+        meter,
         scope,
         reports,
         names: RefCell::new(Names::new(purser_net::has_http_proxy())),

@@ -29,7 +29,7 @@ impl Egress {
                 let socket = self.sockets.borrow_mut().database.take();
                 let listener = bind(socket, Ipv4Addr::LOCALHOST.into())?;
                 responder.send(Bytes::new());
-                self.database.serve(listener, responder, &self.share).await;
+                self.database.serve(listener, responder, &self.meter).await;
             }
             REDIRECT_PORT => {
                 let [v4, v6] = std::mem::take(&mut self.sockets.borrow_mut().redirected);
@@ -63,7 +63,7 @@ impl Egress {
             Far::Host(host) => self.splicer.relay(program, host).await,
             Far::Broker(daemon) => {
                 let (reader, writer) = program.split();
-                daemon.pump_through(reader, writer, &self.share).await;
+                daemon.pump_through(reader, writer, &self.meter).await;
             }
             Far::HttpProxy(destination) => destination.forward_http(program).await,
         }

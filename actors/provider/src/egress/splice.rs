@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::pin::pin;
 
+use purser_wire::Spin;
 use rustix::buffer::spare_capacity;
 use rustix::net::{RecvFlags, recv};
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
@@ -24,14 +25,15 @@ const MAX_PIPES: usize = 8;
 
 /// Relays the connections of one container.
 pub(super) struct Splicer {
+    spin: Spin,
     pipes: Semaphore,
     /// An empty pipe, for the next burst of data.
     spare: Cell<Option<Pipe>>,
 }
 
 impl Splicer {
-    pub(super) fn new() -> Self {
-        Self { pipes: Semaphore::new(MAX_PIPES), spare: Cell::new(None) }
+    pub(super) fn new(spin: Spin) -> Self {
+        Self { spin, pipes: Semaphore::new(MAX_PIPES), spare: Cell::new(None) }
     }
 
     /// Returns once both directions have ended. The end of one is passed on as a half-close.
@@ -60,10 +62,15 @@ impl Splicer {
 
     /// Fails if `to` takes no more.
     async fn forward(&self, from: &TcpStream, mut to: WriteHalf<'_>) -> io::Result<()> {
+        let mut is_first = true;
         loop {
             let piece = read(from).await;
             if piece.is_empty() {
                 return to.shutdown().await;
+            }
+            // Short connections keep both ends busy, and spinning would take a core from them.
+            if !std::mem::take(&mut is_first) {
+                self.spin.note_event();
             }
             to.write_all(&piece).await?;
             if piece.len() >= PIECE

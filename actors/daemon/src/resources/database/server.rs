@@ -87,14 +87,15 @@ impl Server {
     }
 
     async fn connect(&self) -> Result<(Box<dyn Socket>, Binding), DatabaseError> {
-        let socket: Box<dyn Socket> = match self {
-            Self::Private(private) => Box::new(private.connect().await?),
+        let socket = match self {
+            Self::Private(private) => private.connect().await?,
             Self::External { url, .. } if url.host.starts_with('/') => {
-                Box::new(UnixStream::connect(socket_path(url.host.as_ref(), url.port)).await?)
+                UnixStream::connect(socket_path(url.host.as_ref(), url.port)).await?
             }
             Self::External { url, .. } => return Ok(tcp::connect(url).await?),
         };
-        Ok((socket, Binding::default()))
+        let (reader, writer) = purser_wire::split(socket)?;
+        Ok((Box::new(tokio::io::join(reader, writer)), Binding::default()))
     }
 
     /// The variables that tell libpq where the server is.

@@ -4,7 +4,7 @@
 //! that a name is missing, and opening and listing never use it. A file's entry is used once, so a
 //! program that waits for a file to change or go sees that at once.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -58,40 +58,43 @@ struct Folder {
     used: usize,
 }
 
-impl Folder {
-    fn is_used(&self) -> bool {
-        self.used >= MIN_USED.max(self.entries.len())
-    }
-}
-
 #[derive(Default)]
 pub(super) struct Cache {
     since: Option<Stamp>,
     folders: HashMap<u64, Folder>,
     /// The program has used one listing, and so will probably use the next folder's.
     is_walking: bool,
+    /// The folders whose listings were used, and when the last of them was. This says nothing about
+    /// their files, so it outlasts a change.
+    used: HashSet<u64>,
+    last_used: Option<Instant>,
 }
 
 impl Cache {
     fn folder(&mut self, id: u64, now: Stamp) -> &mut Folder {
         if !self.since.is_some_and(|since| since.is_fresh(now)) {
-            *self = Self { since: Some(now), ..Self::default() };
+            (self.since, self.folders, self.is_walking) = (Some(now), HashMap::new(), false);
+            if self.last_used.is_some_and(|at| now.at >= at + LIFETIME) {
+                self.used = HashSet::new();
+            }
         }
         let misses = if self.is_walking { MISSES_BEFORE_LISTING } else { 0 };
         self.folders.entry(id).or_insert_with(|| Folder { misses, ..Folder::default() })
     }
 
     /// The entry's attributes, or else how many names of that folder were missed so far.
-    pub(super) fn get(&mut self, folder: u64, name: &[u8], now: Stamp) -> Result<Attributes, u64> {
-        let folder = self.folder(folder, now);
+    pub(super) fn get(&mut self, id: u64, name: &[u8], now: Stamp) -> Result<Attributes, u64> {
+        let folder = self.folder(id, now);
         if let Some(kept) = folder.entries.get(name).copied().filter(is_folder) {
             return Ok(kept);
         }
         if let Some(taken) = folder.entries.remove(name) {
             folder.used += 1;
-            if folder.is_used() {
+            if folder.used >= MIN_USED.max(folder.entries.len()) {
                 // A second pass over the folder is worth another listing.
                 (folder.misses, self.is_walking) = (0, true);
+                self.used.insert(id);
+                self.last_used = Some(now.at);
             }
             return Ok(taken);
         }
@@ -99,9 +102,11 @@ impl Cache {
         Err(folder.misses)
     }
 
-    /// Whether the program has just had the attributes of most of the folder's files.
-    pub(super) fn is_used(&mut self, folder: u64, now: Stamp) -> bool {
-        self.folder(folder, now).is_used()
+    /// Whether the program has just had the attributes of most of the folder's files. It is
+    /// said once.
+    pub(super) fn take_used(&mut self, id: u64, now: Stamp) -> bool {
+        self.folder(id, now);
+        self.used.remove(&id)
     }
 
     /// Keeps what was asked for at `asked`, unless something may have changed since.
@@ -157,9 +162,12 @@ mod tests {
         let (now, mut cache) = (Stamp::now(), Cache::default());
         cache.put(1, (0..10).map(|name| (vec![name], Attributes::default())), now, now);
         (0..4).for_each(|name| assert!(cache.get(1, &[name], now).is_ok()));
-        assert!(!cache.is_used(1, now) && cache.get(2, b"f", now) == Err(1));
-        assert!(cache.get(1, &[4], now).is_ok() && cache.is_used(1, now));
+        assert!(!cache.take_used(1, now) && cache.get(2, b"f", now) == Err(1));
+        assert!(cache.get(1, &[4], now).is_ok());
         assert_eq!(cache.get(3, b"f", now), Err(MISSES_BEFORE_LISTING + 1));
+
+        let changed = Stamp { epoch: now.epoch + 1, ..now };
+        assert!(cache.take_used(1, changed) && cache.get(1, &[5], changed) == Err(1));
     }
 
     #[test]

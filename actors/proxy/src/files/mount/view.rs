@@ -235,7 +235,7 @@ impl View {
     /// A listing in which only names, ids and types count. It comes with attributes for the cache,
     /// unless the program has just had those, as `git status` has when it looks for new files.
     pub(super) fn names(&self, id: u64) -> Result<Listing> {
-        let is_used = locked(&self.cache).is_used(id, Stamp::now());
+        let is_used = locked(&self.cache).take_used(id, Stamp::now());
         if is_used
             && self.remote.extended_peer().is_some()
             && let Ok(Done::Entries { entries, more: false }) =

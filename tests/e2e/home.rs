@@ -162,3 +162,13 @@ fn a_rename_over_a_mounted_file_fails_with_what_to_mount_instead() {
     purser.logged("/data/notes.json is mounted by itself");
     assert_eq!(purser.read("notes.json"), "old");
 }
+
+#[test]
+fn a_changed_git_identity_reaches_the_next_container() {
+    let purser = Purser::start("[agents.a]\n$SHELL", &[]);
+    for name in ["", "Ann", "Ann", "Bob", ""] {
+        purser.write(".gitconfig", &format!("[user]\nname = {name}"));
+        assert_eq!(purser.send("a", "git config user.name").ok(), name);
+        purser.run(&["stop", "a"]).ok();
+    }
+}

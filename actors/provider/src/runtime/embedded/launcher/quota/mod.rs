@@ -114,11 +114,13 @@ impl Quotas {
     }
 }
 
-/// Each folder of the state disk that the container writes, its path there, and its bound.
+/// A folder of the state disk that the container writes, its path there, and its bound.
+type Written = (PathBuf, PathBuf, Option<(Bound, u64)>);
+
 fn written(
     LaunchRequest { spec, layout, .. }: &LaunchRequest,
     home: Option<&Path>,
-) -> Vec<(PathBuf, PathBuf, Option<(Bound, u64)>)> {
+) -> Vec<Written> {
     let sandbox = &spec.sandbox;
     let named = |name: &String, place| {
         let disk = sandbox.required.contains(&Ceiling::Disk).then_some((Bound::Disk, spec.disk));

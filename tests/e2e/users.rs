@@ -38,6 +38,7 @@ import ctypes, os, struct
 c = ctypes.CDLL(None)
 os.chdir("/shared")
 for name in "abcde": open(name, "w")
+c.prctl(15, b"not UTF-8: \xc3")
 os.chmod("a", 0o6755)
 os.fchmod(os.open("b", 0), 0o6755)
 os.chmod("shared/c", 0o6755, dir_fd=os.open("/", 0))

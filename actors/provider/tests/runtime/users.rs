@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 
-use purser_provider::runtime::Started;
+use purser_provider::runtime::{Root, Started};
 
 use crate::rig::{Rig, STUBBORN, is_root};
 
@@ -59,6 +59,31 @@ async fn a_user_and_a_volumes_owner_may_have_any_number() {
     }
     let job = rig.job("touch /src/b; stat -c %u:%g /home/far /src").volume("project/src", "/src");
     assert_eq!(job.user("far").lines().await, expected);
+}
+
+#[actix_rt::test]
+async fn files_of_high_ids_in_an_image_or_a_named_volume_stay_usable_and_keep_their_owners() {
+    let rig = Rig::new();
+    let (of_image, of_volume) = if is_root() { (197_609, 3_000_000) } else { (0, 0) };
+    rig.write("image/v/private/a", "seeded\n");
+    let private = rig.path("image/v/private");
+    fs::set_permissions(&private, fs::Permissions::from_mode(0o700)).unwrap();
+    chown(private, is_root().then_some(of_image), None).unwrap();
+    let job = |script: &str| rig.job(script).named("v", "/v");
+    assert_eq!(job("cat /v/private/a").lines().await, ["seeded"]);
+
+    // The volume is searched at this start, and gets a new owner only afterwards.
+    job(&format!("mkdir -m 700 /v/b; touch /v/b/c; chown -R {of_image} /v/b")).lines().await;
+    fs::create_dir_all(rig.path("plain/bin")).unwrap();
+    fs::copy(rig.path("image/bin/busybox"), rig.path("plain/bin/busybox")).unwrap();
+    let plain =
+        |script: &str| job(script).with(|it| it.root = Root::Layers(vec![rig.path("plain")]));
+    assert_eq!(plain("stat -c %u /v/b/c").lines().await, [of_image.to_string()]);
+
+    // As a volume of version 0.1.0 was written.
+    let give = job(&format!("chown -R {of_volume} /v/b"));
+    give.with(|spec| spec.sandbox.shares_host_ids = true).lines().await;
+    assert_eq!(plain("stat -c %u /v/b/c && rm -r /v/b").lines().await, [of_volume.to_string()]);
 }
 
 #[actix_rt::test]

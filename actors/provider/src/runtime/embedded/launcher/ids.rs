@@ -10,7 +10,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread;
 
 use purser_wire::payload::sandbox::VolumeSource;
@@ -19,11 +19,12 @@ use rustix::mount::{MountFlags, mount};
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
+use super::mounts::is_volume_name;
 use super::namespace::{self, Extent, Unmapped};
 use super::root::Lower;
 use super::subordinate::{self, Ranges};
 use super::tree::{self, Owner};
-use super::{stage, sys, user};
+use super::{noted_blocks, stage, sys, user};
 use crate::runtime::embedded::layout::Layout;
 use crate::runtime::embedded::message::LaunchRequest;
 
@@ -33,8 +34,8 @@ const BLOCK: u32 = 1 << 16;
 const FIRST_ID: u32 = 0x7740_0000;
 const BLOCKS: u32 = (0x7FFE_0000 - FIRST_ID) / BLOCK;
 
-/// An image can name any number of groups.
-const MOST_BLOCKS_EACH: usize = 8;
+/// An image can name any number of groups and owners.
+pub(super) const MOST_BLOCKS_EACH: usize = 8;
 
 /// A launcher locks one byte of this file for each of its blocks, whichever daemon started it.
 const CLAIMS: &str = "/run/purser-ids";
@@ -115,8 +116,12 @@ fn claims() -> io::Result<File> {
     File::options().write(true).create(true).truncate(false).mode(0o600).open(CLAIMS)
 }
 
-/// One container's ids. By default they are the launcher's own, and no method changes anything.
-#[derive(Default)]
+/// The first id of its block.
+pub(super) fn block_of(id: u32) -> u32 {
+    id - id % BLOCK
+}
+
+/// One container's ids.
 pub(super) struct Ids {
     blocks: Vec<Extent>,
     namespace: Option<OwnedFd>,
@@ -124,13 +129,23 @@ pub(super) struct Ids {
 }
 
 impl Ids {
+    /// The launcher's own, with which no method changes anything.
+    pub(super) fn of_launcher(launch: &LaunchRequest) -> Self {
+        // The container may give a file to any id.
+        written_volumes(launch).for_each(|volume| noted_blocks::forget(&volume));
+        Self { blocks: Vec::new(), namespace: None, _claims: None }
+    }
+
     /// Claims a block for the ids from 0, and one around each higher id that the container needs.
     pub(super) fn claim(launch: &LaunchRequest, lower: &Lower) -> io::Result<Self> {
         let mut starts = vec![0];
-        for start in needed(launch, lower).map(|id| id - id % BLOCK) {
+        for start in needed(launch, lower).map(block_of) {
             if !starts.contains(&start) && starts.len() < MOST_BLOCKS_EACH {
                 starts.push(start);
             }
+        }
+        for volume in written_volumes(launch) {
+            starts[1..].iter().for_each(|start| noted_blocks::note(&volume, *start));
         }
         // Daemons that do not share `/run` cannot see each other's claims, so the choice is random.
         let first = (uuid::Uuid::new_v4().as_u128() % u128::from(BLOCKS)) as u32;
@@ -224,14 +239,33 @@ impl Ids {
     }
 }
 
-/// The ids of the container's user, then those of its volumes' owners.
+/// The ids of the container's user, then those of its volumes' owners, then those of their files'.
 fn needed(launch: &LaunchRequest, lower: &Lower) -> impl Iterator<Item = u32> {
-    let LaunchRequest { spec, layout, .. } = launch;
-    let user = user::foresee(lower, spec).unwrap_or_default();
-    let folders = spec.sandbox.volume_sources().map(|source| match source {
-        VolumeSource::Host(path) => path,
-        VolumeSource::Named(name) => layout.volumes().join(&spec.identity).join(name),
+    let user = user::foresee(lower, &launch.spec).unwrap_or_default();
+    let mut searched = if let Lower::Layers(layers) = lower { layers.clone() } else { Vec::new() };
+    let folders = launch.spec.sandbox.volume_sources().filter_map(|source| match source {
+        VolumeSource::Host(path) => Some(path),
+        VolumeSource::Named(name) => {
+            volume_folder(launch, &name).inspect(|it| searched.push(it.clone()))
+        }
     });
     let owners = folders.filter_map(|it| it.metadata().ok()).flat_map(|it| [it.uid(), it.gid()]);
-    [user.uid, user.gid].into_iter().chain(BTreeSet::from_iter(owners)).chain(user.groups)
+    let owners = BTreeSet::from_iter(owners);
+    let of_files = searched.into_iter().flat_map(|folder| noted_blocks::of(&folder));
+    [user.uid, user.gid].into_iter().chain(owners).chain(user.groups).chain(of_files)
+}
+
+/// The folders of the named volumes that the container may write to, its home included.
+fn written_volumes(launch: &LaunchRequest) -> impl Iterator<Item = PathBuf> {
+    let sandbox = &launch.spec.sandbox;
+    let names = sandbox.volumes.iter().filter_map(|volume| match &volume.source {
+        VolumeSource::Named(name) if !volume.read_only => Some(name),
+        _ => None,
+    });
+    names.chain(&sandbox.home_volume).filter_map(|name| volume_folder(launch, name))
+}
+
+/// `None` for a name that will be refused, which might lead anywhere.
+fn volume_folder(launch: &LaunchRequest, name: &str) -> Option<PathBuf> {
+    is_volume_name(name).then(|| launch.layout.volumes().join(&launch.spec.identity).join(name))
 }

@@ -15,6 +15,7 @@ mod init;
 mod mounts;
 mod namespace;
 mod network;
+mod noted_blocks;
 mod owners;
 mod quota;
 mod resets;
@@ -128,9 +129,9 @@ fn start(
     let lower = root::Lower::of(launch)?.with_owners(spec, ranges);
     let lower = lower.doing("give the image's files their owners")?;
     let (ids, lack_of_ids) = match &launch.host_ids {
-        _ if rootless || spec.sandbox.shares_host_ids => (Ids::default(), None),
+        _ if rootless || spec.sandbox.shares_host_ids => (Ids::of_launcher(launch), None),
         HostIds::Blocks => (Ids::claim(launch, &lower).doing("get ids for the container")?, None),
-        other => (Ids::default(), other.shortfall()),
+        other => (Ids::of_launcher(launch), other.shortfall()),
     };
     let mounts = Mounts::open(launch, rootless, &ids)?;
     stage::enter(&launch.layout)?;

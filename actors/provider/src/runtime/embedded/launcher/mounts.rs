@@ -211,9 +211,7 @@ impl Mount {
         let read_only = volume.read_only;
         match &volume.source {
             VolumeSource::Named(name) => {
-                let is_plain = |c: char| c.is_ascii_alphanumeric() || "_.@-".contains(c);
-                let starts_well = name.starts_with(|c: char| c.is_ascii_alphanumeric());
-                if !starts_well || !name.chars().all(is_plain) {
+                if !is_volume_name(name) {
                     return Err(Error::VolumeName(name.clone()));
                 }
                 Ok(Self::Named { name: name.clone(), read_only })
@@ -231,6 +229,11 @@ impl Mount {
             }
         }
     }
+}
+
+pub(super) fn is_volume_name(name: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_.@-".contains(c);
+    name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(is_plain)
 }
 
 /// Whether it is a file or a folder that every user may read.

@@ -8,7 +8,7 @@
 
 use std::ffi::{CStr, OsStr};
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
@@ -154,10 +154,12 @@ impl Server {
             AT_FDCWD if path.is_some() => open("cwd", OFlags::PATH)?,
             _ => open(&format!("fd/{start}"), OFlags::PATH).map_err(|_| Errno::BADF)?,
         };
-        let status = io::read_to_string(File::from(open("status", OFlags::RDONLY)?));
+        // It has the caller's name, which need not be UTF-8.
+        let mut status = Vec::new();
+        File::from(open("status", OFlags::RDONLY)?).read_to_end(&mut status)?;
         // Until now the caller could have ended, and another thread have got its number.
         sys::check_call(&self.listener, call.id)?;
-        assume_rights(&status?).ok_or(Errno::PERM)?;
+        assume_rights(&String::from_utf8_lossy(&status)).ok_or(Errno::PERM)?;
 
         let file = match path {
             Some(path) => tree::resolve(start, path, ResolveFlags::NO_MAGICLINKS)?,

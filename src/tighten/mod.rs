@@ -80,7 +80,7 @@ impl Proposal {
         } else if entry.network == Network::None {
             "It has no network."
         } else if !own.contains(&Observation::Worked) {
-            "It has not been seen to answer a call or a message, so it stays as it is. Use it first."
+            "It has not been seen to answer a message, or a call with no error, so it stays as it is. Use it first."
         } else {
             proposal.tighten_secrets(entry, &requests, watch);
             proposal.tighten_network(entry);

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Observation {
-    /// It answered a call or a message, on a provider that reports hosts.
+    /// It answered a message, or a call with no error, on a provider that reports hosts.
     Worked,
     /// It connected to this host. The container chose the text, so it may be no valid host.
     Host(String),

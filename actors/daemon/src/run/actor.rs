@@ -135,10 +135,7 @@ impl RunActor {
             Action::Deploy => self.deploy(ctx),
             Action::Opened => self.status.send_modify(|status| status.is_open = true),
             Action::Finish(id, outcome) => {
-                if self.awaits_first_use
-                    && matches!(outcome, Outcome::Answered(_))
-                    && self.workload.is_use(id)
-                {
+                if self.awaits_first_use && self.workload.is_use(id, &outcome) {
                     self.awaits_first_use = false;
                     self.services.observer.note(Observation::Worked);
                 }

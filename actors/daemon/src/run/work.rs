@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use purser_mcp::Request;
+use purser_mcp::raw::Object;
 use purser_mcp::remote::Channels;
 use purser_wire::Scope;
 use purser_wire::payload::agent::{Dequeue, Fate, Message};
 use purser_wire::payload::exec::ExecId;
 use purser_wire::payload::json;
+use purser_wire::payload::mcp::decode_answer;
 use purser_wire::tags::{Channel, Exchange, Tags};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -145,11 +147,16 @@ impl Workload {
         self.stopping.cancel();
     }
 
-    /// Whether it is a call or a message. A program that is only listed may not need its hosts yet.
-    pub(super) fn is_use(&self, id: WorkId) -> bool {
+    /// Whether it is a call that succeeded, or a message. A program that has only been listed, or
+    /// has refused a call, may not have needed its hosts yet.
+    pub(super) fn is_use(&self, id: WorkId, outcome: &Outcome) -> bool {
+        let Outcome::Answered(answer) = outcome else { return false };
+        let is_error =
+            |result: &[u8]| Object::parse(result).and_then(|it| it.get("isError")) == Some(true);
         self.unfinished.get(&id).is_some_and(|(work, _)| match work {
             Work::Exchange { request, .. } => {
                 matches!(request.exchange, Exchange::CallTool | Exchange::ReadResource)
+                    && decode_answer(answer).is_ok_and(|result| !is_error(&result))
             }
             Work::Message { .. } => true,
             Work::Hold { .. } => false,

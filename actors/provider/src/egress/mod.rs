@@ -164,7 +164,12 @@ impl Egress {
 
     async fn resolve(&self, lookup: Lookup) -> Option<Ipv4Addr> {
         let (name, label) = (Some(&*lookup.name).filter(|name| is_name(name))?, &lookup.label());
+        let earlier = self.names.borrow().count();
         let _permit = self.lookups.acquire().await;
+        // An installer opens dozens of connections at once, and looks the same name up for each.
+        if let Some(shown) = self.names.borrow().answered_since(earlier, &lookup) {
+            return Some(shown);
+        }
         let located = self.policy.locate(name, None).await.inspect_err(|error| match error {
             LocateError::NotListed => self.refuse(label, ""),
             LocateError::NotPublic(ip) => {

@@ -18,6 +18,8 @@ pub(super) struct Names {
     /// The latest first.
     records: VecDeque<Record>,
     stand_ins: u16,
+    /// How many lookups have been recorded.
+    count: usize,
     /// No two names get the same address. An HTTP proxy is asked by name, so it must be the right one.
     is_exclusive: bool,
 }
@@ -50,7 +52,19 @@ impl Names {
         self.records.retain(|old| old.lookup.name != lookup.name || old.shown != shown);
         self.records.push_front(Record { lookup, shown, addresses });
         self.records.truncate(MAX_NAMES);
+        self.count += 1;
         shown
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.count
+    }
+
+    /// The answer to the same lookup, if it is among those that were recorded after the first `count`.
+    pub(super) fn answered_since(&self, count: usize, lookup: &Lookup) -> Option<Ipv4Addr> {
+        let is_same =
+            |it: &&Record| it.lookup.name == lookup.name && it.lookup.secret == lookup.secret;
+        self.records.iter().take(self.count - count).find(is_same).map(|it| it.shown)
     }
 
     fn stand_in(&mut self, name: &str) -> Ipv4Addr {
@@ -122,6 +136,15 @@ mod tests {
         assert!(shown[0] == ip("11.0.0.1") && is_stand_in(shown[1]) && shown[2] == shown[0]);
         let unknown = names.record(of("c"), Vec::new());
         assert_eq!([unknown, shown[1]].map(|it| names.unresolved(it.into())), [Some("c"), None]);
+    }
+
+    #[test]
+    fn a_lookup_that_waited_shares_only_an_answer_that_came_meanwhile() {
+        let mut names = Names::default();
+        names.record(of("a"), vec![ip("11.0.0.1")]);
+        let count = names.count();
+        let shown = names.record(of("b"), vec![ip("11.0.0.2")]);
+        assert_eq!(["a", "b"].map(|it| names.answered_since(count, &of(it))), [None, Some(shown)]);
     }
 
     #[test]

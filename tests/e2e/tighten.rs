@@ -11,7 +11,7 @@ fn the_hosts_that_were_used_outlast_a_restart_and_on_a_yes_become_all_that_is_al
     let config = "[tools.idle]\n$TOOL\n[templates.base]\n$AGENT\nnetwork = 'public' # Wide
         [agents.coder] # Mine\ntemplate = 'base'\ntools = ['idle']\n[agents.other]\ntemplate = 'base'";
     let mut purser = Purser::start(config, &[]);
-    purser.sh("coder", "idle", "false").fails(1, &[]);
+    purser.call("coder", "idle_fail", json!({ "text": "no", "in_result": true })).fails(1, &[]);
     assert_eq!(get(&purser, "public.test '[2003::2]:81' private.test"), "11.0.0.2 2003::2 -");
     purser.down(Signal::TERM);
 

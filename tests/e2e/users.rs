@@ -151,6 +151,21 @@ fn where_apparmor_restricts_user_namespaces_doctor_prints_the_commands_that_allo
     assert_says(&complaints(&purser), &remedy);
 }
 
+#[test]
+fn an_ordinary_users_daemon_that_may_listen_on_low_ports_keeps_that_right() {
+    let right = "--inh-caps +net_bind_service --ambient-caps +net_bind_service";
+    let mut purser = Purser::new("[agents.a]\n$SHELL").of_ordinary_user_with(SUBORDINATE, right);
+    // Each run of the tests has a loopback address of its own.
+    let [_, b, c, d] = std::process::id().to_be_bytes();
+    let address = format!("127.{b}.{c}.{d}:987");
+    let config = fs::read_to_string(purser.path("purser.toml")).unwrap();
+    fs::write(purser.path("purser.toml"), config.replace("127.0.0.1:0", &address)).unwrap();
+    assert_says(&purser.run(&["doctor"]).ok(), &["warn  users", "CAP_NET_BIND_SERVICE"]);
+    purser.up();
+    std::net::TcpStream::connect(address).unwrap();
+    assert_eq!(purser.send("a", "id -u").ok(), "0");
+}
+
 /// Makes the OCI layout `image` of BusyBox, with an upper layer that only passes through `/srv`.
 const IMAGE: &str = "mkdir -p one/bin one/srv two/srv; cp /bin/busybox one/bin/sh
     echo kept >one/srv/a; ln one/srv/a one/srv/b; touch two/srv/c; chmod 750 one/srv; chmod 400 one/srv/a

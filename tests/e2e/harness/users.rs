@@ -21,6 +21,11 @@ impl Purser {
     /// `subordinate` ids, given as `FIRST:COUNT`. An ordinary user stays as they are. A folder
     /// `host/kernel` takes the place of the kernel's settings.
     pub(crate) fn of_ordinary_user(self, subordinate: &str) -> Self {
+        self.of_ordinary_user_with(subordinate, "")
+    }
+
+    /// The same, with further `options` for `setpriv`.
+    pub(crate) fn of_ordinary_user_with(self, subordinate: &str, options: &str) -> Self {
         if !rustix::process::geteuid().is_root() {
             return self;
         }
@@ -34,7 +39,7 @@ impl Purser {
             "[ ! -d host/kernel ] || mount --bind host/kernel /proc/sys/kernel
             mount --bind host/passwd /etc/passwd; mount --bind '{BINARY}' host/purser
             mount --bind host/ids /etc/subuid; mount --bind host/ids /etc/subgid
-            shift; set -- setpriv --reuid {USER} --regid {USER} --clear-groups \"$PWD/host/purser\" \"$@\""
+            shift; set -- setpriv --reuid {USER} --regid {USER} --clear-groups {options} \"$PWD/host/purser\" \"$@\""
         ))
     }
 }

@@ -64,6 +64,11 @@ pub(super) fn of(LaunchRequest { spec, host_ids, .. }: &LaunchRequest) -> Option
 }
 
 fn join() -> Result<Ranges, String> {
+    if capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::NET_BIND_SERVICE)) {
+        return Err("Purser has CAP_NET_BIND_SERVICE, which it would lose by using /etc/subuid; \
+                    listen on a port above 1023, and start it without that capability"
+            .into());
+    }
     let uid = geteuid().as_raw();
     let name = User::from_uid(uid.into()).ok().flatten().map_or(uid.to_string(), |user| user.name);
     let range = |file, own| {

@@ -56,16 +56,15 @@ pub(super) async fn upgrade(Upgrade { name }: Upgrade, config: Option<&Path>) ->
         let is_done = is_newest && (!is_package || row.installed.is_none());
         let moved = match &row.error {
             Some(error) => Err(anyhow::anyhow!("{error}")),
-            None if is_done || row.pinned && name.is_none() => Ok(remark(row)),
-            None if row.pinned && !is_newest => move_pin(&daemon, row, config).await,
+            None if is_done || row.pinned && name.is_none() => Ok(None),
+            None if row.pinned && !is_newest => move_pin(&daemon, row, config).await.map(Some),
             None => install(&daemon, row, &file).await,
         };
         match moved {
-            Ok(what) => {
+            Ok(None) => output::line(printable(&format!("{}: {}", row.name, remark(row))))?,
+            Ok(Some(what)) => {
                 output::line(printable(&format!("{}: {what}", row.name)))?;
-                if row.installed != row.newest {
-                    super::diff::report(&daemon, &file, &row.name).await?;
-                }
+                super::diff::report(&daemon, &file, &row.name).await?;
             }
             Err(error) => {
                 output::note(format_args!("{}: {error:#}", row.name));
@@ -90,7 +89,12 @@ async fn versions(config: &ConfigFile, only: Option<&str>) -> Result<(Control, V
 }
 
 /// Has the daemon install the tool anew, and go back to the old version if that does not start.
-async fn install(daemon: &Control, row: &VersionRow, config: &ConfigFile) -> Result<String> {
+/// Says what has happened. `None` if it was up to date.
+async fn install(
+    daemon: &Control,
+    row: &VersionRow,
+    config: &ConfigFile,
+) -> Result<Option<String>> {
     // The daemon tries only tools that run, and a transient tool or a project's waits for a client.
     let runs = |it: &ToolRow| it.name == row.name && it.state != State::Stopped;
     if let Some(agent) = config.agents_of(&row.name).first()
@@ -104,12 +108,12 @@ async fn install(daemon: &Control, row: &VersionRow, config: &ConfigFile) -> Res
     let image = images.into_iter().find(|it| it.image.digest == digest);
     let newest = image.and_then(|it| it.image.version).or(Some(digest));
     let [version, _] = shown(row);
-    Ok(match newest == row.installed {
+    Ok(Some(match newest == row.installed {
         false => change(&VersionRow { newest, ..row.clone() }, is_tried),
         true if is_new => format!("{version} has the newest dependencies now, {}", tried(is_tried)),
-        true if row.installed == row.newest => remark(row),
+        true if row.installed == row.newest => return Ok(None),
         true => format!("stays at {version}, the newest that its config allows"),
-    })
+    }))
 }
 
 /// Returns the digest, whether it is a new one, and whether a tool was restarted on it.

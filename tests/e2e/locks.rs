@@ -72,7 +72,7 @@ fn the_lock_moves_with_an_upgrade_that_works_and_the_install_follows_the_lock() 
     assert_eq!((part(&purser), purser.read("purser.lock")), ("1.0.0".into(), lock.clone()));
 
     purser.write("later-version", "7.0.0 part=1.1.0");
-    purser.run(&["upgrade"]).ok();
+    assert_says(&purser.run(&["upgrade"]).ok(), &["Changed tool", "Of 7.0.0 and 1.1.0"]);
     assert_eq!(part(&purser), "1.1.0");
     purser.write("purser.lock", "<<<<<<< HEAD");
     purser.run(&["restart", "notes"]).ok();

@@ -316,3 +316,18 @@ fn with_store_of(folder: &Path, config: &str) -> Purser {
     }
     purser
 }
+
+#[test]
+fn the_backup_holds_a_volume_with_more_levels_than_the_shell_allows_open_files() {
+    let mut purser = Purser::start("[agents.a]\n$SHELL", &[]);
+    let deep = "d/".repeat(300);
+    purser.send("a", &format!("mkdir -p {deep}; echo kept >{deep}file")).ok();
+    purser.down(Signal::TERM);
+    let mut backup = Command::new("prlimit");
+    backup.args(["--nofile=128:", env!("CARGO_BIN_EXE_purser"), "-c", "purser.toml"]);
+    backup.args(["backup", "all.tar"]).current_dir(purser.path("."));
+    Running::spawn(backup).ok();
+    purser.run(&["restore", "all.tar"]).ok();
+    purser.up();
+    assert_eq!(purser.send("a", &format!("cat {deep}file")).ok(), "kept");
+}

@@ -24,7 +24,8 @@ HERE = Path(__file__).parent
 NODE_SERVER = """#!/usr/bin/env node
 process.env.ARGUMENTS = process.argv.slice(2).join(" ");
 const run = (command) => require("child_process").execSync(command).toString();
-const description = `Of ${require("./package.json").version}`;
+const part = require("./package.json").dependencies?.part && require("part/package.json").version;
+const description = `Of ${require("./package.json").version}${part ? ` and ${part}` : ""}`;
 const methods = {
   initialize: ({ protocolVersion }) =>
     ({ protocolVersion, capabilities: { tools: {} }, serverInfo: { name: "notes", version: "1" } }),

@@ -192,22 +192,29 @@ impl Read for Contents<'_> {
 pub(super) fn extract(file: File, folder: &Path) -> Result<()> {
     let mut archive = Archive::new(BufReader::with_capacity(BUFFER, file));
     // A folder's mode may forbid writing, and each write changes its time, so folders are done last.
-    let mut folders = Vec::new();
+    let (folder, mut folders) = (&folder.canonicalize()?, Vec::new());
     for entry in archive.entries()? {
         let mut entry = entry?;
         let (header, name) = (entry.header().clone(), entry.path()?.into_owned());
-        ensure!(name.is_relative() && entry.unpack_in(folder)?, "{name:?} leads out of the backup");
         let (path, kind) = (folder.join(&name), header.entry_type());
+        let cannot_restore = || format!("cannot restore {name:?}");
+        // The `tar` crate refuses a hard link to a symbolic link that leads nowhere, or outside.
+        if let Some(first) = entry.link_name()?.filter(|_| kind.is_hard_link()) {
+            let link =
+                || anyhow::Ok(fs::hard_link(inside(folder, &first)?, inside(folder, &name)?)?);
+            link().with_context(cannot_restore)?;
+            continue;
+        }
+        ensure!(name.is_relative() && entry.unpack_in(folder)?, "{name:?} leads out of the backup");
         if kind.is_dir() {
             fs::set_permissions(&path, Permissions::from_mode(0o700))?;
             folders.push((path.canonicalize()?, header));
-        } else if !kind.is_hard_link() {
+        } else {
             if kind.is_fifo() {
                 fs::remove_file(&path)?;
                 mknodat(CWD, &path, FileType::Fifo, Mode::empty(), 0)?;
             }
-            set_owner_and_mode(&path, &header)
-                .with_context(|| format!("cannot restore {name:?}"))?;
+            set_owner_and_mode(&path, &header).with_context(cannot_restore)?;
         }
     }
     // An archive that is cut off between two files lacks the second block of its end mark.
@@ -218,6 +225,14 @@ pub(super) fn extract(file: File, folder: &Path) -> Result<()> {
         set_owner_and_mode(path, header)?;
     }
     Ok(())
+}
+
+/// The path of `name`, whose last part is not followed. `folder` is canonical.
+fn inside(folder: &Path, name: &Path) -> Result<PathBuf> {
+    let path = folder.join(name);
+    let parent = path.parent().unwrap_or(&path).canonicalize()?;
+    let last = path.file_name().filter(|_| parent.starts_with(folder));
+    Ok(parent.join(last.with_context(|| format!("{name:?} leads out of the backup"))?))
 }
 
 /// In this order, since a change of owner clears the set-user-id bit.
@@ -281,14 +296,26 @@ mod tests {
     }
 
     #[test]
+    fn a_symbolic_link_that_gnu_tar_stored_with_two_names_comes_back_wherever_it_leads() {
+        let top = tempfile::tempdir().unwrap();
+        let top = top.path();
+        let make = "mkdir v in; cd v; ln -s /etc out; ln -s gone lost; ln -P out out2
+            ln -P lost lost2; cd ..; tar -cf gnu.tar v";
+        sh(top, make);
+        extract(File::open(top.join("gnu.tar")).unwrap(), &top.join("in")).unwrap();
+        assert_eq!(sh(top, "readlink in/v/*"), "gone\ngone\n/etc\n/etc\n");
+    }
+
+    #[test]
     fn an_archive_that_is_cut_between_files_or_leads_out_is_refused() {
         let top = tempfile::tempdir().unwrap();
         let top = top.path();
         let make = "mkdir in out a; echo x >out/x; ln -s ../out a/link; tar -cf whole.tar out
             head -c 1536 whole.tar >cut.tar; tar -cPf up.tar -C a ../out/x
-            tar -cf link.tar -C a link link/x; echo kept >out/x";
+            tar -cf link.tar -C a link link/x; ln out/x a/y
+            tar -cf hard.tar -C a link link/x y; tar --delete -f hard.tar link/x; echo kept >out/x";
         sh(top, make);
-        for name in ["cut.tar", "up.tar", "link.tar"] {
+        for name in ["cut.tar", "up.tar", "link.tar", "hard.tar"] {
             assert!(
                 extract(File::open(top.join(name)).unwrap(), &top.join("in")).is_err(),
                 "{name}"

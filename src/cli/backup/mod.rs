@@ -9,6 +9,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail, ensure};
 use purser_daemon::api::methods::StateSnapshot;
 use purser_daemon::{FolderLock, PrivateData, Snapshot, StoreError};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::{NamedTempFile, TempDir};
 
 use self::archive::Writer;
@@ -61,6 +62,9 @@ pub(super) async fn backup(Backup { file }: Backup, config: Option<&Path>) -> Re
 
     let copied = COPIED.into_iter().chain(at_rest.as_ref().map(|_| PrivateData::PATH));
     let snapshot = names_in(staging.path())?.into_iter().map(|name| (staging.path(), name));
+    // Each level of a volume's folders takes a descriptor, and a container chooses how many there are.
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
     let mut writer = Writer::new(archive.as_file());
     for (folder, name) in snapshot.chain(copied.map(|name| (&**state_dir, name.into()))) {
         writer.add(folder, name.as_ref(), UNFINISHED).with_context(cannot_write)?;

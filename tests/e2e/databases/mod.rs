@@ -198,6 +198,24 @@ fn temporary_files_and_a_query_whose_client_has_left_count_against_the_size() {
 }
 
 #[test]
+fn past_a_bound_what_is_written_to_the_servers_shared_catalogs_ends_the_sessions_too() {
+    let purser = Purser::start(AGENTS, &[]);
+    let rows = "create table t as select repeat('x', 1000) from generate_series(1, 20000)";
+    purser.sql("a", rows).ok();
+    purser.reload(&format!("[database]\nsize = '16MiB'\n{AGENTS}"));
+    // The sessions may be ended once here, if the last of those rows were not measured yet.
+    wait_until("a session", || purser.sql("a", "select pg_sleep(0.6)").wait().success());
+    let comment =
+        "do $$ declare noise text := string_agg(md5(n::text), '') from generate_series(1, 9000) n;
+        begin for i in 1..200 loop
+            execute format('comment on database %I is %L', current_database(), noise);
+            perform pg_sleep(0.05);
+        end loop; end $$";
+    assert_says(&failure(purser.sql("a", comment)), &["terminating connection"]);
+    assert_eq!(purser.sql("b", "select 1").ok(), "1");
+}
+
+#[test]
 fn a_larger_database_still_opens_and_a_reload_changes_the_limits() {
     let mut purser = Purser::start(AGENTS, &[]);
     let rows = "create table t as select repeat('x', 1000) from generate_series(1, 20000)";

@@ -136,8 +136,9 @@ impl Databases {
                 ByteSize(bytes)
             )
         });
+        let with_shared = bytes.saturating_add(self.shared_bytes(admin).await?);
         let mut growth = gauge.growth.get();
-        let must_stop = growth.must_stop(bytes, complaint.is_some());
+        let must_stop = growth.must_stop(with_shared, complaint.is_some());
         gauge.growth.set(growth);
         gauge.complaint.replace(complaint);
         if let Some(complaint) = gauge.complaint().filter(|_| must_stop) {
@@ -153,6 +154,16 @@ impl Databases {
             }
         }
         Ok(())
+    }
+
+    /// What any scope can write outside its database, as with `COMMENT ON DATABASE` or `NOTIFY`.
+    /// Its writer is not known, so it counts against no `size`, but its growth is that of each scope.
+    async fn shared_bytes(&self, admin: &mut Backend) -> Result<u64, DatabaseError> {
+        let Server::Private(_) = &self.server else { return Ok(0) };
+        let sql = "SELECT pg_tablespace_size('pg_global')
+            + coalesce(sum((pg_stat_file('pg_notify/' || name, true)).size), 0)
+            FROM pg_ls_dir('pg_notify') name";
+        Ok(admin.query(sql).await?.concat().concat().parse().unwrap_or(0))
     }
 
     async fn is_in_reserve(&self) -> io::Result<bool> {

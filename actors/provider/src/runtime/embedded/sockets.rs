@@ -23,7 +23,8 @@ pub(super) fn send(link: &OwnedFd) -> Result<()> {
 
 /// Call it once the launcher has reported the start.
 pub(super) fn receive(link: impl AsFd) -> Result<Sockets> {
-    let mut sockets = descriptors::receive(link)?.unwrap_or_default().into_iter();
+    let mut sockets = descriptors::receive(&link)?.unwrap_or_default().into_iter();
+    refuse_descriptors(link.as_fd());
     Ok(Sockets { database: sockets.next(), redirected: [sockets.next(), sockets.next()] })
 }
 
@@ -52,7 +53,8 @@ mod tests {
         let theirs = OwnedFd::from(theirs);
         send(&theirs).unwrap();
         assert!(receive(&ours).unwrap().database.is_some());
-        let refusal = refuse_descriptors(other.as_fd()).then_some(rustix::io::Errno::PERM);
-        assert_eq!(send(&theirs).err(), refusal);
+        let refusal =
+            refuse_descriptors(other.as_fd()).then_some(std::io::ErrorKind::PermissionDenied);
+        assert_eq!(send(&theirs).err().map(|error| error.kind()), refusal);
     }
 }

@@ -185,7 +185,8 @@ def dcc_mcp_server() -> Iterator[Gateway]:
     port = free_port()
     options = f"--host 127.0.0.1 --port {port} --no-register --no-admin"
     options += " --gateway-port 0 --gateway-remote-port 0"
-    command = (CACHE / "venv/bin/dcc-mcp-server", "translate", "--stdio", ECHO, *options.split())
+    command: list[Word] = [CACHE / "venv/bin/dcc-mcp-server", "translate", "--stdio", ECHO]
+    command += options.split()
     quiet = os.environ | {"DCC_MCP_NO_LOG_FILE": "true", "DCC_MCP_LOG_LEVEL": "warn"}
     with folder() as home, running(*command, env=quiet | {"HOME": str(home)}) as process:
         wait_until(lambda: is_listening(port))

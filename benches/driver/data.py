@@ -64,6 +64,9 @@ def network(rounds: int) -> Iterator[Row]:
             def in_tool(name: str, work: str) -> float:
                 return float(succeed(server, f"{name}_sh", f"/programs/tcp {work} {port}"))
 
+            def beside(work: str) -> float:
+                return float(run(TCP, work, str(port)))
+
             for work, title, unit, goal in (
                 ("download", "download", "MiB/s", {"at_least": 0.7}),
                 ("connections", "new connections", "/s", {"at_least": 0.5}),
@@ -73,7 +76,7 @@ def network(rounds: int) -> Iterator[Row]:
                     rounds,
                     partial(in_tool, "plain", work),
                     partial(in_tool, "holder", work),
-                    lambda work=work: float(run(TCP, work, str(port))),
+                    partial(beside, work),
                 )
                 yield Row(f"A container's {title}", unit, plain, "the host's", host, **goal)
                 yield Row("The same, with a rotating secret", unit, holder, "the host's", host)

@@ -191,7 +191,8 @@ fn a_released_state_folder_opens_with_every_file_of_its_volume_and_its_database_
         mkfifo d; echo 2 >e; chown -R 999:998 db; chown -h 33:0 c; chown 65534:65534 d; chmod 4750 e";
     on_host(&purser, fill);
     fs::copy(released.join("purser.db"), purser.path(".purser/purser.db")).unwrap();
-    let list = "find . -printf '%p %U:%G %M %n %i %C@ %l\\n' -type f -exec cat {} \\; | sort";
+    // The volume's own folder gets an attribute, which moves its time of change.
+    let list = "stat -c '%u:%g %A %i %Y' .; find . -mindepth 1 -printf '%p %U:%G %M %n %i %C@ %l\\n' -type f -exec cat {} \\; | sort";
     let stored = |purser: &Purser| on_host(purser, &format!("cd volumes/*/data; {list}"));
     let database_owners = "find postgres/data -printf '%U:%G\\n' | sort -u";
     let before = (stored(&purser), on_host(&purser, database_owners));

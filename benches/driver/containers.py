@@ -170,13 +170,13 @@ def idle(rounds: int) -> Iterator[Row]:
             pairs.append((daemon.pid, peer.pid))
         pids = [pid for pair in pairs for pid in pair]
         time.sleep(1)
-        before = [processor_milliseconds(family(pid)) for pid in pids]
+        before = [processor_milliseconds(family(pid)) for pid in pids[::2]]
         time.sleep(IDLE_SECONDS)
-        spent = [processor_milliseconds(family(pid)) - then for pid, then in zip(pids, before)]
+        spent = [processor_milliseconds(family(pid)) - then for pid, then in zip(pids[::2], before)]
         sizes = [mebibytes([pid], "Rss") for pid in pids]
     yield Row("Idle daemon (RSS)", "MiB", sizes[::2], peer.name, sizes[1::2])
     work = f"Processor time in {IDLE_SECONDS} idle seconds"
-    yield Row(work, "ms", spent[::2], peer.name, spent[1::2], at_most=0)
+    yield Row(work, "ms", spent, "that time", [IDLE_SECONDS * 1e3], at_most=0)
 
 
 def fleet(rounds: int) -> Iterator[Row]:

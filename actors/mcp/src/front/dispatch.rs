@@ -150,7 +150,9 @@ impl<'a> Request<'a> {
             self.verbatim.cloned().unwrap_or_else(|| quota.requests.count(self.params.to_bytes()));
         if (options.are_default() && !is_about_task) || exchange.is_listing() {
             let answer = server.exchange(exchange, params);
-            let line = async move { encoder.answer(quota.admit_answer(answer.await).await).into() };
+            let line = async move {
+                encoder.answer_aside(quota.admit_answer(answer.await).await).await.into()
+            };
             return Reply::One(line.boxed_local());
         }
         Reply::Dialogue(encoder.lines(Dialogue::start(server, exchange, params, Some(options))))

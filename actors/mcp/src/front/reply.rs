@@ -9,6 +9,7 @@ use purser_wire::Share;
 use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
 use serde_json::value::RawValue;
+use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
 use super::parked::{Parked, RetryKey};
@@ -16,6 +17,9 @@ use crate::generation::{Generation, INPUT_REQUIRED, MISSING_CAPABILITY};
 use crate::jsonrpc::{self, Call, Id};
 use crate::raw::Object;
 use crate::{ChargedAnswer, Dialogue, Event, Question, Questions, notice};
+
+/// A result of this size takes about half a millisecond to encode.
+const LARGE: usize = 1 << 20;
 
 /// A line of a reply.
 pub(super) enum Line {
@@ -78,22 +82,19 @@ pub(super) struct ReplyEncoder {
 
 impl ReplyEncoder {
     pub(super) fn answer(&self, charged: ChargedAnswer) -> Line {
-        let is_refusal = self.generation == Generation::New
-            && charged.answer.as_ref().is_err_and(|error| error.code == MISSING_CAPABILITY);
-        let line = charged.encode(|answer| {
-            answer.and_then(|result| self.result(&result)).unwrap_or_else(|error| {
-                let error = if is_refusal { error } else { self.generation.shape_error(error) };
-                jsonrpc::encode_error(Some(&self.id), &error)
-            })
-        });
-        if is_refusal { Line::Refusal(line) } else { Line::Answer(line) }
+        encode_answer(&self.id, self.generation, self.retry_key.exchange, charged)
     }
 
-    fn result(&self, result: &[u8]) -> Result<Bytes, McpError> {
-        let exchange = self.retry_key.exchange;
-        let cacheable = exchange.is_listing() || exchange == Exchange::ReadResource;
-        let result = self.generation.shape_result(jsonrpc::result(result)?, cacheable);
-        Ok(jsonrpc::encode_result(&self.id, &result))
+    /// The same, but checks and copies a large result on another thread, so that other clients' calls
+    /// do not wait for that. A front with no quota has one client, and may be unable to start a thread.
+    pub(super) async fn answer_aside(self, charged: ChargedAnswer) -> Line {
+        if !self.share.is_limited() || !charged.answer.as_ref().is_ok_and(|it| it.len() >= LARGE) {
+            return self.answer(charged);
+        }
+        let (id, generation, exchange) =
+            (self.id.clone(), self.generation, self.retry_key.exchange);
+        let line = spawn_blocking(move || encode_answer(&id, generation, exchange, charged)).await;
+        line.unwrap_or_else(|error| self.answer(McpError::internal(error).into()))
     }
 
     pub(super) fn lines(self, dialogue: Dialogue) -> LocalBoxStream<'static, Line> {
@@ -101,7 +102,7 @@ impl ReplyEncoder {
             let (this, mut dialogue) = state?;
             let last = |line| Some((vec![line], None));
             let interim = match (dialogue.next().await, this.generation) {
-                (Event::Answer(answer), _) => return last(this.answer(answer)),
+                (Event::Answer(answer), _) => return last(this.answer_aside(answer).await),
                 (Event::Notification(it), _) => Vec::from_iter(this.notification(&it)),
                 (Event::Question(question), Generation::Old) => this.ask(&mut dialogue, question),
                 (Event::Question(question), Generation::New) => {
@@ -179,4 +180,26 @@ impl ReplyEncoder {
             Err(error) => self.answer(error.into()),
         }
     }
+}
+
+fn encode_answer(
+    id: &Id,
+    generation: Generation,
+    exchange: Exchange,
+    charged: ChargedAnswer,
+) -> Line {
+    let is_refusal = generation == Generation::New
+        && charged.answer.as_ref().is_err_and(|error| error.code == MISSING_CAPABILITY);
+    let cacheable = exchange.is_listing() || exchange == Exchange::ReadResource;
+    let encode_result = |result: Bytes| {
+        let result = generation.shape_result(jsonrpc::result(&result)?, cacheable);
+        Ok(jsonrpc::encode_result(id, &result))
+    };
+    let line = charged.encode(|answer| {
+        answer.and_then(encode_result).unwrap_or_else(|error| {
+            let error = if is_refusal { error } else { generation.shape_error(error) };
+            jsonrpc::encode_error(Some(id), &error)
+        })
+    });
+    if is_refusal { Line::Refusal(line) } else { Line::Answer(line) }
 }

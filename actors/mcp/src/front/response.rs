@@ -6,12 +6,13 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::StreamExt;
 use futures_util::stream::{self, LocalBoxStream};
+use futures_util::{FutureExt, StreamExt};
 use hyper::body::{Frame, SizeHint};
 use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderValue};
 use hyper::{Response, StatusCode};
 use purser_wire::payload::mcp::McpError;
+use tokio::task::yield_now;
 
 use crate::headers::{EVENT_STREAM, JSON};
 use crate::jsonrpc;
@@ -22,17 +23,22 @@ const KEEP_ALIVE: Duration = Duration::from_secs(60);
 /// From this size on, a line is sent without being copied, and so stays charged until it is read.
 const LARGE: usize = 16 << 10;
 
+/// A larger body is written in pieces of this size, with other clients' work between them.
+const PIECE: usize = 512 << 10;
+
 /// A response's body. The default is empty, and `From<Bytes>` makes any other.
 #[derive(Default)]
 pub struct Body {
     whole: Option<Bytes>,
     stream: Option<LocalBoxStream<'static, Bytes>>,
+    /// The length of `stream`, if it is known.
+    length: Option<usize>,
 }
 
 impl Body {
     /// A body that is sent piece by piece.
     pub fn streaming(pieces: LocalBoxStream<'static, Bytes>) -> Self {
-        Self { whole: None, stream: Some(pieces) }
+        Self { whole: None, stream: Some(pieces), length: None }
     }
 
     /// Ends a body that is sent piece by piece when `end` resolves.
@@ -44,7 +50,15 @@ impl Body {
 
 impl From<Bytes> for Body {
     fn from(bytes: Bytes) -> Self {
-        Self { whole: Some(bytes), stream: None }
+        let length = bytes.len();
+        if length <= PIECE {
+            return Self { whole: Some(bytes), ..Self::default() };
+        }
+        let pieces = stream::iter((0..length).step_by(PIECE)).then(move |start| {
+            let piece = bytes.slice(start..length.min(start + PIECE));
+            yield_now().map(|()| piece)
+        });
+        Self { length: Some(length), ..Self::streaming(pieces.boxed_local()) }
     }
 }
 
@@ -68,10 +82,11 @@ impl hyper::body::Body for Body {
     }
 
     fn size_hint(&self) -> SizeHint {
-        match self.stream {
-            Some(_) => SizeHint::default(),
-            None => SizeHint::with_exact(self.whole.as_ref().map_or(0, Bytes::len) as u64),
-        }
+        let length = match self.stream {
+            Some(_) => self.length,
+            None => Some(self.whole.as_ref().map_or(0, Bytes::len)),
+        };
+        length.map(|length| SizeHint::with_exact(length as u64)).unwrap_or_default()
     }
 }
 

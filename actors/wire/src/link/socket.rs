@@ -43,7 +43,11 @@ async fn read_message(reader: &mut (impl AsyncRead + Unpin)) -> Option<Bytes> {
     let mut message = (length <= HEADER_LEN + MAX_PAYLOAD).then(|| Vec::with_capacity(length))?;
     let mut rest = reader.take(length as u64);
     while rest.limit() > 0 {
-        rest.read_buf(&mut message).await.ok().filter(|&count| count > 0)?;
+        let count = rest.read_buf(&mut message).await.ok().filter(|&count| count > 0)?;
+        if count >= LARGE && rest.limit() > 0 {
+            // Other links' frames pass between the pieces of a large one.
+            tokio::task::yield_now().await;
+        }
     }
     Some(message.into())
 }

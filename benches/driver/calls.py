@@ -55,12 +55,12 @@ def calls(rounds: int) -> Iterator[Row]:
 
 
 def fsync(path: Path) -> dict[str, float]:
-    """Times an fsync of one page that is rewritten in place, which is the cheapest kind."""
+    """Times an fdatasync of one page that is rewritten in place, which is the cheapest kind."""
     file = os.open(path, os.O_WRONLY | os.O_CREAT)
 
     def commit() -> None:
         os.pwrite(file, os.urandom(4096), 0)
-        os.fsync(file)
+        os.fdatasync(file)
 
     times = [milliseconds(commit) for _ in range(200)]
     os.close(file)
@@ -101,7 +101,7 @@ def secrets(rounds: int) -> Iterator[Row]:
     yield Row(work, "ms", unchanged, "no secret", none, at_most=1.3)
     yield Row("The same after a pause of 5 ms", "ms", paused[1], "no secret", paused[0])
     floor = [call + sync for call, sync in zip(none, syncs)]
-    yield Row("One call that rotates", "ms", rotates, "no secret, and one fsync", floor, at_most=2)
+    yield Row("One call that rotates", "ms", rotates, "no secret, and one fdatasync", floor, at_most=2)
 
 
 def large(rounds: int) -> Iterator[Row]:

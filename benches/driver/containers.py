@@ -169,7 +169,8 @@ def idle(rounds: int) -> Iterator[Row]:
             peer.load("echo", calls=100)
             pairs.append((daemon.pid, peer.pid))
         pids = [pid for pair in pairs for pid in pair]
-        time.sleep(1)
+        # The threads that a start used end after 10 s.
+        time.sleep(12)
         before = [processor_milliseconds(family(pid)) for pid in pids[::2]]
         time.sleep(IDLE_SECONDS)
         spent = [processor_milliseconds(family(pid)) - then for pid, then in zip(pids[::2], before)]

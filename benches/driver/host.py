@@ -94,5 +94,5 @@ def mebibytes(pids: Iterable[int], measure: str) -> float:
 
 
 def processor_milliseconds(pids: Iterable[int]) -> float:
-    threads = (path for pid in pids for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
-    return sum(int(path.read_text().split()[0]) for path in threads) / 1e6
+    """Reads each process's clock, which also has the time of its threads that have ended."""
+    return sum(time.clock_gettime_ns(~pid << 3 | 2) for pid in pids) / 1e6

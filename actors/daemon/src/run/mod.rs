@@ -19,4 +19,4 @@ mod work;
 pub(crate) use self::handle::{Hold, Pending, Run};
 pub(crate) use self::machine::{DRAIN, Outcome};
 pub(crate) use self::status::RunStatus;
-pub(crate) use self::work::{Fragment, Progress, Work};
+pub(crate) use self::work::{Fragment, Progress, Work, is_error};

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use memchr::memmem;
 use purser_mcp::Request;
 use purser_mcp::raw::Object;
 use purser_mcp::remote::Channels;
@@ -151,8 +152,6 @@ impl Workload {
     /// has refused a call, may not have needed its hosts yet.
     pub(super) fn is_use(&self, id: WorkId, outcome: &Outcome) -> bool {
         let Outcome::Answered(answer) = outcome else { return false };
-        let is_error =
-            |result: &[u8]| Object::parse(result).and_then(|it| it.get("isError")) == Some(true);
         self.unfinished.get(&id).is_some_and(|(work, _)| match work {
             Work::Exchange { request, .. } => {
                 matches!(request.exchange, Exchange::CallTool | Exchange::ReadResource)
@@ -168,5 +167,24 @@ impl Workload {
         if let Some((_, reply)) = self.unfinished.remove(&id) {
             reply.send(outcome).ok();
         }
+    }
+}
+
+/// Searches for `true` first, so that most results need not be parsed. Searching for `isError`
+/// would be wrong, because a member's name can be written with escapes.
+pub(crate) fn is_error(result: &[u8]) -> bool {
+    memmem::find(result, b"true").is_some()
+        && Object::parse(result).and_then(|result| result.get("isError")) == Some(true)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_results_own_member_makes_it_an_error() {
+        assert!(is_error(br#"{"content":[], "isError" : true}"#));
+        assert!(!is_error(br#"{"structuredContent":{"isError":true},"isError":false}"#));
+        assert!(!is_error(br#"{"content":[{"text":"\"isError\":true"}]}"#));
     }
 }

@@ -2,7 +2,6 @@
 
 use std::time::Instant;
 
-use memchr::memmem;
 use purser_mcp::raw::Object;
 use purser_wire::payload::mcp::Answer;
 use tracing::info;
@@ -11,6 +10,7 @@ use crate::base::config::AgentName;
 use crate::base::journal::CALL;
 use crate::fleet::tally::{CallOutcome, Tally};
 use crate::fleet::tool::Tool;
+use crate::run::is_error;
 
 /// Longer names are truncated in the log, since the caller controls them. MCP advises this limit.
 const LONGEST_NAME: usize = 128;
@@ -68,24 +68,5 @@ impl Drop for Call {
             ms = took.as_micros() as f64 / 1e3,
             "called"
         );
-    }
-}
-
-/// Searches for `true` first, so that most results need not be parsed. Searching for `isError`
-/// would be wrong, because a member's name can be written with escapes.
-fn is_error(result: &[u8]) -> bool {
-    memmem::find(result, b"true").is_some()
-        && Object::parse(result).and_then(|result| result.get("isError")) == Some(true)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_the_results_own_member_makes_it_an_error() {
-        assert!(is_error(br#"{"content":[], "isError" : true}"#));
-        assert!(!is_error(br#"{"structuredContent":{"isError":true},"isError":false}"#));
-        assert!(!is_error(br#"{"content":[{"text":"\"isError\":true"}]}"#));
     }
 }

@@ -19,12 +19,12 @@ use rustix::mount::{MountFlags, mount};
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
-use super::mounts::is_volume_name;
 use super::namespace::{self, Extent, Unmapped};
 use super::root::Lower;
 use super::subordinate::{self, Ranges};
 use super::tree::{self, Owner};
 use super::{noted_blocks, stage, sys, user};
+use crate::container::is_volume_name;
 use crate::runtime::embedded::layout::Layout;
 use crate::runtime::embedded::message::LaunchRequest;
 

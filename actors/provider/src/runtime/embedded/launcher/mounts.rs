@@ -22,6 +22,7 @@ use super::ids::Ids;
 use super::source::Source;
 use super::tree::{self, Owner, Tree};
 use super::{root, sys};
+use crate::container::is_volume_name;
 use crate::runtime::embedded::error::{Doing, Error};
 use crate::runtime::embedded::layout::{private_folder, unless};
 use crate::runtime::embedded::message::LaunchRequest;
@@ -229,11 +230,6 @@ impl Mount {
             }
         }
     }
-}
-
-pub(super) fn is_volume_name(name: &str) -> bool {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_.@-".contains(c);
-    name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(is_plain)
 }
 
 /// Whether it is a file or a folder that every user may read.

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
 
-from contenders import dcc_mcp_server, folder, mcp_proxy, purser
-from host import ECHO, Json, load, milliseconds
+from contenders import Purser, dcc_mcp_server, folder, mcp_proxy, purser
+from host import ECHO, Json, load, milliseconds, processor_milliseconds
 from table import Row, interleave
 
 ONE_TOOL = '[tools.t]\n$ECHO\n[agents.a]\ntools = ["t"]\n'
@@ -118,6 +119,28 @@ def large(rounds: int) -> Iterator[Row]:
     http, stdio, bare = (column(it, "p50") for it in results)
     yield Row("An 8 MiB result over HTTP", "ms", http, "a bare pipe", bare, at_most=1.3)
     yield Row("An 8 MiB result through `purser mcp`", "ms", stdio, "a bare pipe", bare, at_most=1.3)
+
+
+def threads(rounds: int) -> Iterator[Row]:
+    """Eight agents call at once, each its own tool."""
+    agents, count = [f"a{it}" for it in range(8)], 5000
+    config = "[tools.t]\n$ECHO\n" + "".join(f'[agents.{it}]\ntools = ["t"]\n' for it in agents)
+
+    def microseconds(daemon: Purser) -> float:
+        servers, before = [daemon.server(it) for it in agents], processor_milliseconds([daemon.pid])
+        with ThreadPoolExecutor(len(agents)) as pool:
+            list(pool.map(partial(load, tool="t_echo", calls=count, in_flight=16), servers))
+        # The load client adds a tenth as a warm-up.
+        return (processor_milliseconds([daemon.pid]) - before) * 1e3 / (len(agents) * count * 1.1)
+
+    counts = [1, 2, 4, 8]
+    with ExitStack() as stack:
+        homes = {it: stack.enter_context(folder()) for it in counts}
+        daemons = [stack.enter_context(purser(f"threads = {it}\n{config}", homes[it])) for it in counts]
+        one, *more = interleave(rounds, *(partial(microseconds, it) for it in daemons))
+    for number, times in zip(counts[1:], more):
+        work = f"The daemon's processor time for a call, on {number} threads"
+        yield Row(work, "µs", times, "on one", one, at_most=1.2)
 
 
 def neighbour(rounds: int) -> Iterator[Row]:

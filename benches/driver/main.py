@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from broker import broker
-from calls import calls, large, neighbour, secrets
+from calls import calls, large, neighbour, secrets, threads
 from containers import fleet, idle, memory, sleepers, starts
 from data import database, mounts, network
 from jobs import jobs
@@ -23,6 +23,7 @@ ALL = (
     jobs,
     large,
     neighbour,
+    threads,
     starts,
     memory,
     sleepers,

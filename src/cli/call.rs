@@ -12,7 +12,9 @@ use purser_wire::tags::Exchange;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::{UsageError, daemon, input, output, project};
+use super::daemon::Address;
+use super::{UsageError, input, output, project};
+use crate::config::Search;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -75,7 +77,8 @@ pub(super) async fn run(
         .map_err(|error| UsageError(format!("{advice}: {error}")))?;
     ensure!(arguments.get().starts_with('{'), UsageError(advice.to_owned()));
 
-    let tools = project::tools_here(&daemon::connect(config).await?, agent).await?;
+    let daemon = Address::of(config, Search::Everywhere)?.for_agent(&agent).connect().await?;
+    let tools = project::tools_here(&daemon, agent).await?;
     let params = Object::default().with("name", &tool).with("arguments", arguments);
     let answer = tools.server.exchange(Exchange::CallTool, params.to_bytes()).await?;
     let result = CallResult::read(&answer)?;

@@ -18,23 +18,29 @@ const RETRY_AFTER: Duration = Duration::from_millis(20);
 pub(super) struct Address {
     pub(super) config: PathBuf,
     pub(super) paths: StatePaths,
+    /// The agent whose tools or container the command is for.
+    agent: Option<String>,
 }
 
 impl Address {
     pub(super) fn of(config: Option<&Path>, search: Search) -> Result<Self> {
         let config = config::locate(config, search)?;
-        Ok(Self { paths: config::load_state_paths(&config)?, config })
+        Ok(Self { paths: config::load_state_paths(&config)?, config, agent: None })
     }
 
     pub(super) fn of_loaded(Loaded { path, daemon, .. }: &Loaded) -> Self {
         let (state_dir, vault_key_file) = (daemon.state_dir.clone(), daemon.vault_key_file.clone());
-        Self { config: path.clone(), paths: StatePaths { state_dir, vault_key_file } }
+        Self { config: path.clone(), paths: StatePaths { state_dir, vault_key_file }, agent: None }
+    }
+
+    pub(super) fn for_agent(self, agent: &str) -> Self {
+        Self { agent: Some(agent.to_owned()), ..self }
     }
 
     /// `None` if no daemon is up.
     pub(super) async fn try_connect(&self) -> Result<Option<Control>> {
         let folder = &self.paths.state_dir;
-        Control::connect(folder)
+        Control::connect(folder, self.agent.as_deref())
             .await
             .with_context(|| format!("cannot reach the daemon through {}", folder.display()))
     }
@@ -67,7 +73,7 @@ impl Address {
 /// Connects for a message or a command to this agent. If it has a preset and no daemon is up, starts
 /// one.
 pub(super) async fn connect_for(agent: &str, config: Option<&Path>) -> Result<Control> {
-    let address = Address::of(config, Search::Everywhere)?;
+    let address = Address::of(config, Search::Everywhere)?.for_agent(agent);
     if let Some(daemon) = address.try_connect().await? {
         return Ok(daemon);
     }

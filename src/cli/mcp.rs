@@ -72,7 +72,7 @@ impl Connection {
 
 pub(super) async fn run(Args { agent, tool }: Args, config: Option<&Path>) -> Result<()> {
     // Editors run this command in repositories that may be untrusted, so ignore a config there.
-    let address = Address::of(config, Search::SkipWorkingFolder)?;
+    let address = Address::of(config, Search::SkipWorkingFolder)?.for_agent(&agent);
     super::up::ensure_running(&address).await?;
     let (starter, here) = (Rc::new(Mutex::new(address.clone())), project::working_folder());
     let root = Rc::<RefCell<Option<Folder>>>::default();

@@ -61,6 +61,7 @@ use crate::logging::{Format, LogConfig};
 const KEYS: &[&str] = &[
     "state_dir",
     "listen",
+    "threads",
     "log",
     "vault",
     "database",
@@ -153,6 +154,7 @@ fn read_config(root: &Table, location: &Location) -> Checked<Loaded> {
         state_dir,
         vault_key_file,
         listen: root.read("listen", listen)?.unwrap_or(DEFAULT_LISTEN.into()),
+        threads: root.read("threads", quantity::threads)?,
         service_idle: supervisor
             .read("service_idle", quantity::time)?
             .unwrap_or(DEFAULT_SERVICE_IDLE),

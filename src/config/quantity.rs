@@ -1,5 +1,6 @@
 //! Parses sizes, times and counts, such as `512MiB` and `1h30m`.
 
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -65,6 +66,11 @@ pub(super) fn pids(node: &Node) -> Checked<u64> {
     pids.ok_or_else(|| {
         node.expected(format!("a number of processes and threads from 4 to {MOST_PIDS}"))
     })
+}
+
+pub(super) fn threads(node: &Node) -> Checked<NonZeroUsize> {
+    let threads = node.scalar()?.trim().parse().ok().filter(|it: &NonZeroUsize| it.get() <= 1024);
+    threads.ok_or_else(|| node.expected("a number of threads from 1 to 1024"))
 }
 
 pub(super) fn port(text: &str) -> Option<u16> {

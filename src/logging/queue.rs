@@ -1,8 +1,11 @@
 //! A bounded queue of records, and the thread that writes them.
 
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
-use std::{io, mem, thread};
+use std::{io, thread};
 
 use purser_daemon::journal::{Author, Level, Record};
 
@@ -13,23 +16,24 @@ const BATCH_PAUSE: Duration = Duration::from_millis(25);
 /// How long an exit waits for a writer that is stuck.
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Default)]
-pub(super) struct Queue(Arc<Shared>);
+/// Adding a record takes no lock, since every call on every thread adds one.
+#[derive(Clone)]
+pub(super) struct Queue {
+    items: Sender<Item>,
+    counts: Arc<Counts>,
+}
 
-#[derive(Default)]
-struct Shared {
-    state: Mutex<State>,
-    arrived: Condvar,
-    written: Condvar,
+enum Item {
+    /// With its weight.
+    Record(Arc<Record>, usize),
+    /// Dropped once the records before it are written.
+    Flush(Sender<()>),
 }
 
 #[derive(Default)]
-struct State {
-    records: Vec<Arc<Record>>,
-    bytes: usize,
-    dropped: usize,
-    /// From the arrival of a record until the writer finds nothing more to write.
-    is_busy: bool,
+struct Counts {
+    bytes: AtomicUsize,
+    dropped: AtomicUsize,
 }
 
 impl Queue {
@@ -37,9 +41,9 @@ impl Queue {
         name: &str,
         write: impl FnMut(&[Arc<Record>]) -> io::Result<()> + Send + 'static,
     ) -> io::Result<Self> {
-        let queue = Self::default();
-        let writer = queue.clone();
-        thread::Builder::new().name(name.into()).spawn(move || writer.serve(write))?;
+        let ((items, queued), counts) = (mpsc::channel(), Arc::<Counts>::default());
+        let queue = Self { items, counts: counts.clone() };
+        thread::Builder::new().name(name.into()).spawn(move || serve(&queued, &counts, write))?;
         Ok(queue)
     }
 
@@ -47,53 +51,50 @@ impl Queue {
     pub(super) fn push(&self, record: Arc<Record>) {
         let limit = if record.author == Author::Actor { CAPACITY } else { CAPACITY / 2 };
         let weight = weight(&record);
-        let mut state = self.lock();
-        if state.bytes + weight > limit {
-            state.dropped += 1;
-            return;
-        }
-        state.bytes += weight;
-        state.records.push(record);
-        if !mem::replace(&mut state.is_busy, true) {
-            drop(state);
-            self.0.arrived.notify_one();
+        let add = |bytes| Some(bytes + weight).filter(|&bytes| bytes <= limit);
+        match self.counts.bytes.fetch_update(Relaxed, Relaxed, add) {
+            Ok(_) => drop(self.items.send(Item::Record(record, weight))),
+            Err(_) => drop(self.counts.dropped.fetch_add(1, Relaxed)),
         }
     }
 
     /// Waits until everything has been written.
     pub(super) fn flush(&self) {
-        drop(self.0.written.wait_timeout_while(self.lock(), FLUSH_LIMIT, |state| state.is_busy));
+        let (done, written) = mpsc::channel();
+        self.items.send(Item::Flush(done)).ok();
+        written.recv_timeout(FLUSH_LIMIT).ok();
     }
+}
 
-    fn serve(&self, mut write: impl FnMut(&[Arc<Record>]) -> io::Result<()>) {
-        let mut lost = 0;
-        loop {
-            let State { mut records, dropped, .. } = self.next_batch();
-            let count = records.len();
-            lost += dropped;
-            if lost > 0 {
-                let message = "dropped lines that came too fast or could not be written";
-                let mut notice = Record::new(Level::Warn, "log", message);
-                notice.fields.insert("lines".into(), lost.into());
-                records.push(notice.into());
+fn serve(
+    queued: &Receiver<Item>,
+    counts: &Counts,
+    mut write: impl FnMut(&[Arc<Record>]) -> io::Result<()>,
+) {
+    let mut lost = 0;
+    while let Ok(first) = queued.recv() {
+        let (mut records, mut bytes, mut flushes) = (Vec::new(), 0, Vec::new());
+        for item in [first].into_iter().chain(queued.try_iter()) {
+            match item {
+                Item::Record(record, weight) => {
+                    records.push(record);
+                    bytes += weight;
+                }
+                Item::Flush(done) => flushes.push(done),
             }
-            lost = if write(&records).is_ok() { 0 } else { lost + count };
-            thread::sleep(BATCH_PAUSE);
         }
-    }
-
-    fn next_batch(&self) -> State {
-        let mut state = self.lock();
-        while state.records.is_empty() {
-            state.is_busy = false;
-            self.0.written.notify_all();
-            state = self.0.arrived.wait(state).unwrap_or_else(PoisonError::into_inner);
+        counts.bytes.fetch_sub(bytes, Relaxed);
+        let count = records.len();
+        lost += counts.dropped.swap(0, Relaxed);
+        if lost > 0 {
+            let message = "dropped lines that came too fast or could not be written";
+            let mut notice = Record::new(Level::Warn, "log", message);
+            notice.fields.insert("lines".into(), lost.into());
+            records.push(notice.into());
         }
-        mem::replace(&mut state, State { is_busy: true, ..State::default() })
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lost = if write(&records).is_ok() { 0 } else { lost + count };
+        drop((records, flushes));
+        thread::sleep(BATCH_PAUSE);
     }
 }
 

@@ -7,7 +7,7 @@ mod standalone;
 mod trial;
 
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, future, io};
 
@@ -151,12 +151,12 @@ impl Orchestrator {
 /// The caller holds the state folder's lock.
 async fn start_provider(loaded: &Loaded) -> Result<Provider> {
     let lock = LockFile::of(&loaded.path, &loaded.daemon.state_dir);
-    let runtime: Rc<dyn Runtime> = match &loaded.runtime {
-        RuntimeConfig::Embedded => Rc::new(embedded(loaded, &lock)?),
+    let runtime: Arc<dyn Runtime> = match &loaded.runtime {
+        RuntimeConfig::Embedded => Arc::new(embedded(loaded, &lock)?),
         #[cfg(feature = "kubernetes")]
         RuntimeConfig::Kubernetes(settings) => {
             use purser_provider::runtime::kubernetes::Kubernetes;
-            Rc::new(Kubernetes::connect(settings.clone()).await?)
+            Arc::new(Kubernetes::connect(settings.clone()).await?)
         }
     };
     proxy::unmap();

@@ -1,12 +1,12 @@
 //! A progress bar for each image that is being fetched, and a spinner for each install. Nothing is
 //! drawn unless standard error is a terminal.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use parking_lot::Mutex;
 use purser_daemon::PullObserver;
 
 use crate::logging::{BARS, printable};
@@ -28,9 +28,9 @@ pub(crate) fn bar(image: &str, total: u64) -> ProgressBar {
 }
 
 pub(super) fn observer() -> PullObserver {
-    let bars = RefCell::new(HashMap::new());
-    Rc::new(move |image, progress| {
-        let mut bars = bars.borrow_mut();
+    let bars = Mutex::new(HashMap::new());
+    Arc::new(move |image, progress| {
+        let mut bars = bars.lock();
         let Some((done, total)) = progress else {
             return drop(bars.remove(image).inspect(ProgressBar::finish_and_clear));
         };

@@ -1,7 +1,7 @@
 //! Checks whether containers work on this host, by running one.
 
 use std::path::Path;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -32,7 +32,7 @@ pub(crate) async fn try_container(folder: &Path) -> Result<(Vec<Ceiling>, Option
         Settings { state_dir: folder.into(), proxy: PROXY, hidden: vec![], read_only: vec![] };
     let runtime = Embedded::new(settings)?;
     let lacks = (runtime.unenforced(), runtime.lack_of_ids());
-    let provider = Provider::new(folder, Rc::new(runtime))?;
+    let provider = Provider::new(folder, Arc::new(runtime))?;
     let (near, far) = Link::pair();
     provider.serve(far, Identity::embedded());
     let listed = tokio::time::timeout(TIMEOUT, list_tools(Client::start(near))).await;

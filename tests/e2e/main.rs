@@ -52,6 +52,7 @@ mod services;
 mod signing_in;
 mod stored;
 mod systemd;
+mod threads;
 mod tighten;
 mod trust;
 mod users;

@@ -1,11 +1,14 @@
 //! What a provider answers to the request that opens a scope.
 
+use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use purser_wire::payload::fuse::ServeRun;
 use purser_wire::payload::image::{Image, ImageSource, Resolve, Resolving, Revert};
 use purser_wire::payload::provider::{Capabilities, Capacity, Info, PROTOCOL_VERSION};
@@ -25,29 +28,29 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a provider that is closing waits for its clients to read their last frames and leave.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Runs containers for its clients. Clones share everything, and stay on one actix arbiter.
+/// Runs containers for its clients. Clones share everything.
 #[derive(Clone)]
 pub struct Provider {
-    state_dir: Rc<PathBuf>,
-    pub(crate) runtime: Rc<dyn Runtime>,
+    state_dir: Arc<PathBuf>,
+    pub(crate) runtime: Arc<dyn Runtime>,
     pub(crate) images: ImageStores,
     pub(crate) running: RunningContainers,
     budget: Budget,
-    pub(crate) spin: Spin,
+    spins: Arc<Mutex<HashMap<ThreadId, Spin>>>,
     /// Has a receiver for each link that is being served.
     links: watch::Sender<()>,
 }
 
 impl Provider {
-    pub fn new(state_dir: &Path, runtime: Rc<dyn Runtime>) -> Result<Self, ImageError> {
+    pub fn new(state_dir: &Path, runtime: Arc<dyn Runtime>) -> Result<Self, ImageError> {
         // Read them now, so that no container's start blocks for it.
         purser_net::Authorities::of_host();
         Ok(Self {
-            state_dir: Rc::new(state_dir.to_owned()),
+            state_dir: Arc::new(state_dir.to_owned()),
             images: ImageStores::open(state_dir, !runtime.pulls_images())?,
             runtime,
             budget: Budget::default(),
-            spin: Spin::start(),
+            spins: Arc::default(),
             links: watch::Sender::default(),
             running: RunningContainers::default(),
         })
@@ -64,7 +67,12 @@ impl Provider {
         &self.budget
     }
 
-    /// Serves one connection in the background. Its end stops the containers that it started.
+    pub(crate) fn spin_of_this_thread(&self) -> Spin {
+        self.spins.lock().entry(thread::current().id()).or_insert_with(Spin::start).clone()
+    }
+
+    /// Serves one connection in the background, on this thread, as it does the containers that the
+    /// connection starts. Its end stops them.
     pub fn serve(&self, link: Link, client: Identity) {
         let provider = self.clone();
         let (mut server, served) = (Server::start(link), self.links.subscribe());

@@ -1,12 +1,12 @@
 //! Who is on the other end of a link.
 
 use std::fmt;
-use std::rc::Rc;
+use std::sync::Arc;
 
 /// A client of the provider. It owns containers and named volumes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Identity {
-    name: Option<Rc<str>>,
+    name: Option<Arc<str>>,
     may_run_host_image: bool,
     may_reach_private: bool,
 }

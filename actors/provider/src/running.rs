@@ -72,11 +72,19 @@ impl RunningContainers {
     }
 
     pub(crate) fn uses_volume(&self, owner: &Identity, name: &str) -> bool {
-        let volume = VolumeSource::Named(name.to_owned());
-        self.0
-            .borrow()
-            .values()
-            .any(|entry| entry.owner == *owner && entry.volumes.contains(&volume))
+        self.unless_volume_is_used(owner, name, || ()).is_none()
+    }
+
+    /// No container enters, on any thread, until `act` has returned.
+    pub(crate) fn unless_volume_is_used<T>(
+        &self,
+        owner: &Identity,
+        name: &str,
+        act: impl FnOnce() -> T,
+    ) -> Option<T> {
+        let (volume, entries) = (VolumeSource::Named(name.to_owned()), self.0.borrow());
+        let is_used = entries.values().any(|it| it.owner == *owner && it.volumes.contains(&volume));
+        (!is_used).then(act)
     }
 
     /// Tells every current and future container that the provider is shutting down.

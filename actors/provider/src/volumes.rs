@@ -25,13 +25,12 @@ pub(crate) fn delete(provider: &Provider, client: &Identity, request: &[u8], sco
     if !is_volume_name(&name) {
         return scope.respond(outcome::error(&Failure::missing()));
     }
-    if provider.running.uses_volume(client, &name) {
+    let delete = || provider.runtime.delete_volume(&client.file_name(), &name);
+    let Some(deleted) = provider.running.unless_volume_is_used(client, &name, delete) else {
         let text =
             format!("the volume {name} is in use; stop the agent or remove the tool that has it");
         return scope.respond(outcome::error(&Failure::new("in_use", text)));
-    }
-    // No run can be accepted between that check and this call, which frees the name.
-    let deleted = provider.runtime.delete_volume(&client.file_name(), &name);
+    };
     actix::spawn(async move {
         scope.respond(match deleted.await {
             Ok(()) => {

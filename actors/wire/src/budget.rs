@@ -12,7 +12,7 @@
 //! Apart from that, each share has a reserve for small messages, so that large ones never delay them.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
@@ -44,6 +44,8 @@ pub struct Budget(Arc<Total>);
 struct Total {
     used: AtomicUsize,
     released: Notify,
+    /// How many wait for `released`. Notifying takes a lock, which all threads would share.
+    waiting: AtomicUsize,
 }
 
 impl Budget {
@@ -94,13 +96,13 @@ impl Share {
         let (charge, Some(usage)) = (self.try_reserve(size), &self.0) else {
             return Ok(Charge::default());
         };
-        if charge.is_ok() || usage.is_stalled.load(Relaxed) {
+        if charge.is_ok() || usage.is_stalled.load(SeqCst) {
             return charge;
         }
         // Boxed, so that the future of every small call need not have space for a timer.
         let wait = Box::pin(tokio::time::timeout(MAX_WAIT, self.wait_for_room(size, TOTAL)));
         wait.await.or_else(|_| self.try_reserve(size)).inspect_err(|why| {
-            if !usage.is_stalled.swap(true, Relaxed) {
+            if !usage.is_stalled.swap(true, SeqCst) {
                 tracing::warn!(actor = "daemon", "refusing large messages: {why}");
             }
         })
@@ -121,13 +123,18 @@ impl Share {
     /// Removes the limit, so that the link of a peer that has died can be read to its end.
     pub fn lift(&self) {
         if let Some(usage) = &self.0 {
-            usage.is_lifted.store(true, Relaxed);
+            usage.is_lifted.store(true, SeqCst);
             usage.budget.released.notify_waiters();
         }
     }
 
     async fn wait_for_room(&self, size: usize, max_total: usize) -> Charge {
         let Some(usage) = &self.0 else { return Charge::default() };
+        if let Ok(charge) = self.charge(size, max_total) {
+            return charge;
+        }
+        usage.budget.waiting.fetch_add(1, SeqCst);
+        let _waiting = scopeguard::guard((), |()| _ = usage.budget.waiting.fetch_sub(1, SeqCst));
         loop {
             let released = usage.budget.released.notified();
             match self.charge(size, max_total) {
@@ -141,11 +148,11 @@ impl Share {
     fn charge(&self, size: usize, max_total: usize) -> Result<Charge, NoRoom> {
         let Some(usage) = &self.0 else { return Ok(Charge::default()) };
         let cost = size.min(MAX_PAYLOAD) + OVERHEAD;
-        let is_from_reserve = size <= SMALL && usage.reserve_used.load(Relaxed) + cost <= RESERVE;
-        if !is_from_reserve && !usage.is_lifted.load(Relaxed) {
-            let total = usage.budget.used.load(Relaxed) + cost;
+        let is_from_reserve = size <= SMALL && usage.reserve_used.load(SeqCst) + cost <= RESERVE;
+        if !is_from_reserve && !usage.is_lifted.load(SeqCst) {
+            let total = usage.budget.used.load(SeqCst) + cost;
             let limit = if total <= HALVE_SHARES_AT { SHARE } else { SHARE / 2 };
-            if usage.used.load(Relaxed) + cost > limit {
+            if usage.used.load(SeqCst) + cost > limit {
                 return Err(NoRoom::Share(usage.contents.clone()));
             } else if total > max_total {
                 return Err(NoRoom::Budget);
@@ -182,13 +189,13 @@ impl Charge {
         // Atomic addition wraps, so this also subtracts.
         let change = cost.wrapping_sub(old);
         if self.is_from_reserve {
-            usage.reserve_used.fetch_add(change, Relaxed);
+            usage.reserve_used.fetch_add(change, SeqCst);
         } else {
-            usage.used.fetch_add(change, Relaxed);
-            usage.budget.used.fetch_add(change, Relaxed);
-            usage.is_stalled.fetch_and(cost + SMALL >= old, Relaxed);
+            usage.used.fetch_add(change, SeqCst);
+            usage.budget.used.fetch_add(change, SeqCst);
+            usage.is_stalled.fetch_and(cost + SMALL >= old, SeqCst);
         }
-        if cost < old {
+        if cost < old && usage.budget.waiting.load(SeqCst) > 0 {
             usage.budget.released.notify_waiters();
         }
     }
@@ -246,7 +253,7 @@ mod tests {
         assert!(late.try_reserve(SMALL).is_ok());
         assert!(late.wait_for(MAX_PAYLOAD).now_or_never().is_some());
         drop(held);
-        assert_eq!(budget.0.used.load(Relaxed), 0);
+        assert_eq!(budget.0.used.load(SeqCst), 0);
     }
 
     #[tokio::test(start_paused = true)]

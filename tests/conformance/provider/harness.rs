@@ -1,6 +1,6 @@
 //! A provider between two scripted peers. Tags are written out here, not taken from the wire crate.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -200,7 +200,7 @@ impl Host {
     pub(crate) fn new() -> Self {
         let (sender, starts) = mpsc::unbounded_channel();
         let state = TempDir::new().unwrap();
-        let provider = Provider::new(state.path(), Rc::new(ScriptedRuntime(sender))).unwrap();
+        let provider = Provider::new(state.path(), Arc::new(ScriptedRuntime(sender))).unwrap();
         Self { provider, starts, _state: state }
     }
 

@@ -45,7 +45,7 @@ use self::traces::Traces;
 pub(crate) use self::traces::{SMALL_DISK, small_disk_size};
 
 /// Only a failing test waits this long, so it can allow for a busy machine.
-const DEADLINE: Duration = Duration::from_secs(120);
+pub(crate) const DEADLINE: Duration = Duration::from_secs(120);
 
 /// In the emulated guest, `initdb` or an install alone can take minutes.
 const GUEST_DEADLINE: Duration = Duration::from_secs(15 * 60);

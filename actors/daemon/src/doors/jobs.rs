@@ -65,7 +65,7 @@ async fn submit(
     agent: &Agent,
 ) -> Result<Response<Body>, Refusal> {
     let (head, body) = request.into_parts();
-    let quota = agent.toolbox.borrow().quota.clone();
+    let quota = agent.toolbox.get().quota.clone();
     let body =
         front::read_body(body, &quota).await.map_err(|(status, why)| Refusal(status, why))?;
     let NewJob { text, new } = serde_json::from_slice(&body).map_err(|error| {

@@ -77,10 +77,10 @@ async fn enter_tool(
     name: &str,
     id: ExecId,
 ) -> Result<Entered, EnterError> {
-    let is_known = toolbox.borrow().services.iter().any(|entry| entry.name == name);
+    let is_known = toolbox.get().services.iter().any(|entry| entry.name == name);
     let needs_run = !is_known && agent.plan().has_per_run_tools();
     let in_use = if needs_run { Some(agent.start_tools().await?) } else { None };
-    let tool = toolbox.borrow().find(name).ok_or(EnterError::NoTool)?.tool.clone()?;
+    let tool = toolbox.get().find(name).ok_or(EnterError::NoTool)?.tool.clone()?;
     let run = tool.current_run().await.map_err(EnterError::Tool)?;
     Ok(Entered { _hold: Some(hold(&run, id).await?), run, _turn: None, _in_use: in_use })
 }
@@ -97,7 +97,7 @@ async fn hold(run: &Run, id: ExecId) -> Result<Hold, EnterError> {
 /// What [`enter`] is waiting for, if that is known.
 pub(crate) fn waiting(agent: &Agent, tool: Option<(&Toolbox, &str)>) -> Option<String> {
     if let Some((toolbox, tool)) = tool {
-        return toolbox.borrow().find(tool)?.tool.as_ref().ok()?.status().waiting();
+        return toolbox.get().find(tool)?.tool.as_ref().ok()?.status().waiting();
     }
     let is_busy = agent.status().run.as_ref().is_some_and(|run| run.status().is_busy);
     let is_behind = is_busy && agent.plan().has_rotating_secret();

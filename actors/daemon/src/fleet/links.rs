@@ -1,7 +1,9 @@
 //! Which of an agent's tools referred to a resource that no list has.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 /// At least this many of the latest links are remembered, and at most twice as many.
 const KEPT: usize = 1024;
@@ -12,19 +14,15 @@ pub(crate) struct Links(Arc<Mutex<[HashMap<String, String>; 2]>>);
 
 impl Links {
     pub(crate) fn tool(&self, uri: &str) -> Option<String> {
-        self.lock().iter().find_map(|links| links.get(uri)).cloned()
+        self.0.lock().iter().find_map(|links| links.get(uri)).cloned()
     }
 
     pub(crate) fn remember(&self, uri: &str, tool: &str) {
-        let [newer, older] = &mut *self.lock();
+        let [newer, older] = &mut *self.0.lock();
         if newer.len() == KEPT {
             *older = std::mem::take(newer);
         }
         newer.insert(uri.into(), tool.into());
-    }
-
-    fn lock(&self) -> MutexGuard<'_, [HashMap<String, String>; 2]> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -32,7 +32,6 @@ use purser_wire::payload::inventory::Collect;
 use purser_wire::payload::secret::LAST_CHECKPOINT_TIME;
 use tokio::sync::{Mutex, mpsc};
 use tokio::task::JoinSet;
-use tokio_util::sync::CancellationToken;
 use tracing::{Span, error, info, warn};
 
 use self::agent::{Agent, ServeTools};
@@ -47,6 +46,7 @@ use self::tool::{ApiClient, Challenges, Pins, Tool, ToolFactory};
 use self::toolbox::AgentTool;
 use crate::base::config::{AgentName, Config, ContainerConfig, NotAProject, Placement, Project};
 use crate::base::store::Store;
+use crate::base::threads::Threads;
 use crate::resources::blueprint::Blueprint;
 use crate::resources::broker::Broker;
 use crate::resources::database::Databases;
@@ -87,7 +87,7 @@ pub(crate) enum Readiness {
     Stopping,
 }
 
-/// The agents and tools of a running daemon. It lives on the actix arbiter that started it.
+/// The agents and tools of a running daemon. It stays on the main thread.
 #[derive(Clone)]
 pub struct Fleet(Rc<Inner>);
 
@@ -126,9 +126,10 @@ impl Fleet {
         let databases = Databases::new(&config, &vault, store.clone());
         let logins = Logins::new(vault.clone());
         let broker = Broker::new(vault.clone(), logins.clone());
-        let launcher = Rc::new(Launcher { providers, vault, logins, databases, broker });
+        let launcher = Arc::new(Launcher { providers, vault, logins, databases, broker });
         let factory = ToolFactory {
             launcher,
+            threads: Threads::new(config.threads).into(),
             store: store.clone(),
             challenges: Challenges::default(),
             pins: Pins::new(store.clone(), definitions),
@@ -168,6 +169,7 @@ impl Fleet {
             let fixed = [
                 ("state_dir", old.state_dir == new.state_dir),
                 ("listen", old.listen == new.listen),
+                ("threads", old.threads == new.threads),
                 ("[database]", old.database == new.database),
                 ("[vault] key_file", old.vault_key_file == new.vault_key_file),
             ];
@@ -175,7 +177,7 @@ impl Fleet {
                 return Err(DaemonError::NeedsRestart(key));
             }
             self.0.schedules.take();
-            self.databases().ceilings.set(new.database_ceilings);
+            *self.databases().ceilings.lock() = new.database_ceilings;
             self.providers().uncollected.add(&Placement::Embedded);
             self.apply(&new).await;
             self.0.schedules.set(schedules::start(&self.0.jobs, &new));
@@ -227,6 +229,7 @@ impl Fleet {
         tool::forget_removed(&self.0.store, config);
         self.pins().configure(config);
         self.providers().observations.forget_removed(config);
+        self.threads().retain_agents(|agent| config.agents.contains_key(agent));
         let mut left = self.0.agents.take();
         let mut settling = Vec::new();
         for plan in Plan::all(config).map(Arc::new) {
@@ -245,6 +248,13 @@ impl Fleet {
         let enabled = config.tools.iter().filter(|(_, tool)| tool.is_enabled);
         self.0.supervisor.retire_all_but(enabled.map(|(name, _)| name.clone()).collect());
         join(stops, revoked).await;
+        self.flush().await;
+    }
+
+    /// Resolves when every agent and tool has handled all that it was sent, on whichever thread.
+    pub(crate) async fn flush(&self) {
+        join_all(self.agents().iter().map(Agent::flush)).await;
+        toolbox::flush(self.tools().await.iter()).await;
     }
 
     fn offer_agents(&self, plan: &Plan, agent: &Agent) {
@@ -253,7 +263,7 @@ impl Fleet {
             name: name.clone(),
             delegations: self.0.jobs.delegations(),
         };
-        agent.toolbox.send_if_modified(|tools| {
+        agent.toolbox.modify_and_wake_if(|tools| {
             let old = std::mem::replace(&mut tools.agents, names.iter().map(offer).collect());
             old.iter().map(|it| &it.name).ne(names)
         });
@@ -311,6 +321,10 @@ impl Fleet {
 
     pub(crate) fn pins(&self) -> &Pins {
         &self.0.factory.pins
+    }
+
+    pub(crate) fn threads(&self) -> &Threads {
+        &self.0.factory.threads
     }
 
     pub(crate) fn state_dir(&self) -> &Path {
@@ -390,17 +404,8 @@ impl Fleet {
         let mut tools = self.0.supervisor.services().await;
         self.agents()
             .iter()
-            .for_each(|agent| tools.extend(agent.toolbox.borrow().transient_tools().cloned()));
+            .for_each(|agent| tools.extend(agent.toolbox.get().transient_tools().cloned()));
         tools
-    }
-
-    /// If this is the agent's token, the agent, and a signal that fires when the token stops being valid.
-    pub(crate) fn authenticate(
-        &self,
-        agent: &str,
-        token: &str,
-    ) -> Option<(Agent, CancellationToken)> {
-        self.agent(agent).zip(self.0.tokens.check(agent, token))
     }
 
     pub(crate) fn tokens(&self) -> &Tokens {

@@ -1,8 +1,10 @@
 //! Counts and durations of one agent's calls since the daemon started.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 /// The upper bounds of the histogram of durations, in seconds.
 pub(crate) const BUCKETS: [f64; 10] = [0.001, 0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0, 300.0];
@@ -66,7 +68,7 @@ pub(crate) struct Tally(Arc<Mutex<BTreeMap<String, Counts>>>);
 
 impl Tally {
     pub(crate) fn add(&self, tool: &str, outcome: CallOutcome, took: Duration) {
-        let mut tools = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut tools = self.0.lock();
         let name = if tools.len() < MAX_TOOLS { tool } else { "" };
         match tools.get_mut(tool) {
             Some(counts) => counts.add(outcome, took.as_secs_f64()),
@@ -75,7 +77,7 @@ impl Tally {
     }
 
     pub(crate) fn by_tool(&self) -> BTreeMap<String, Counts> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.0.lock().clone()
     }
 }
 

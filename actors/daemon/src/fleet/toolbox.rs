@@ -2,19 +2,21 @@
 //! Agent its transient tools. A client on the control socket has a toolbox of its own, with the
 //! services of its project.
 
+use futures_util::future::join_all;
 use purser_mcp::Quota;
 use purser_wire::Budget;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{mpsc, oneshot};
 
 use crate::base::config::AgentName;
 use crate::base::job::Prompt;
+use crate::base::published::Publisher;
 use crate::fleet::links::Links;
 use crate::fleet::load::Load;
 use crate::fleet::tally::Tally;
 use crate::fleet::tool::{Session, Tool};
 use crate::run::fault::Fault;
 
-pub(crate) type Toolbox = watch::Sender<Tools>;
+pub(crate) type Toolbox = Publisher<Tools>;
 
 #[derive(Clone, Default)]
 pub(crate) struct Tools {
@@ -69,6 +71,10 @@ impl Tools {
         self.services.iter().chain(self.transients.iter().flatten())
     }
 
+    pub(crate) fn service_tools(&self) -> impl Iterator<Item = &Tool> {
+        self.services.iter().flat_map(|entry| &entry.tool)
+    }
+
     pub(crate) fn transient_tools(&self) -> impl Iterator<Item = &Tool> {
         self.transients.iter().flatten().flat_map(|entry| &entry.tool)
     }
@@ -83,10 +89,21 @@ impl Tools {
     }
 }
 
+/// Resolves when these tools have handled all that they were sent. A tool's actor can be on another
+/// thread, so without this a call could find the tool as it was before a change.
+pub(crate) async fn flush<'a>(tools: impl Iterator<Item = &'a Tool>) {
+    join_all(tools.map(Tool::flush)).await;
+}
+
 /// Gives a client's toolbox what its agent's has now, apart from the services.
 pub(crate) fn follow_agent(agents: &Toolbox, clients: &Toolbox) {
-    let (transients, agents) = (agents.borrow().transients.clone(), agents.borrow().agents.clone());
-    clients.send_if_modified(|tools| {
+    if agents == clients {
+        return;
+    }
+    clients.modify_and_wake_if(|tools| {
+        // Read here, so that of two threads the later one writes the newer tools.
+        let agents = agents.get();
+        let (transients, agents) = (agents.transients.clone(), agents.agents.clone());
         let is_same = tools.transients.iter().flatten().eq(transients.iter().flatten())
             && tools.agents.iter().map(|it| &it.name).eq(agents.iter().map(|it| &it.name));
         (tools.transients, tools.agents) = (transients, agents);

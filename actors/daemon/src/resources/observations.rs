@@ -1,11 +1,10 @@
 //! Records what each entry's containers do. One that is known costs a lookup in memory.
 
-use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
-use std::rc::Rc;
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use purser_wire::payload::egress::MAX_OBSERVATIONS;
-use tokio::sync::Mutex;
 use tracing::debug;
 
 use crate::base::config::Config;
@@ -18,39 +17,39 @@ const LONGEST_HOST: usize = 300;
 pub(crate) struct Observations {
     store: Store,
     /// Those since the daemon started, by owner.
-    known: RefCell<HashMap<String, HashSet<Observation>>>,
-    unsaved: RefCell<Vec<(String, Observation)>>,
+    known: Mutex<HashMap<String, HashSet<Observation>>>,
+    unsaved: Mutex<Vec<(String, Observation)>>,
     /// A flood of new hosts then shares a few writes, and does not delay the vault's.
-    saving: Mutex<()>,
+    saving: tokio::sync::Mutex<()>,
 }
 
 /// Records for one run. A declared tool's owners are its agents, since it has their network.
 #[derive(Clone)]
 pub(crate) struct Observer {
-    all: Rc<Observations>,
-    owners: Rc<[String]>,
+    all: Arc<Observations>,
+    owners: Arc<[String]>,
 }
 
 impl Observations {
-    pub(crate) fn new(store: Store) -> Rc<Self> {
+    pub(crate) fn new(store: Store) -> Arc<Self> {
         let (known, unsaved, saving) = Default::default();
-        Rc::new(Self { store, known, unsaved, saving })
+        Arc::new(Self { store, known, unsaved, saving })
     }
 
-    pub(crate) fn observer(self: &Rc<Self>, owners: Vec<String>) -> Observer {
+    pub(crate) fn observer(self: &Arc<Self>, owners: Vec<String>) -> Observer {
         Observer { all: self.clone(), owners: owners.into() }
     }
 
     /// If this fails, the next call writes the same ones.
     pub(crate) async fn save(&self) -> Result<(), StoreError> {
         let _saving = self.saving.lock().await;
-        let batch = self.unsaved.take();
+        let batch = std::mem::take(&mut *self.unsaved.lock());
         if batch.is_empty() {
             return Ok(());
         }
         let write = self.store.run(move |tables| (tables.add_observations(&batch), batch));
         let (written, batch) = write.await;
-        written.inspect_err(|_| self.unsaved.borrow_mut().extend(batch))
+        written.inspect_err(|_| self.unsaved.lock().extend(batch))
     }
 
     /// A later entry of the same name may be another program.
@@ -61,8 +60,8 @@ impl Observations {
             .chain(agents)
             .flat_map(|(kind, it)| [format!("{kind}.{}", it.entry.name), it.image.to_string()]);
         let owners: HashSet<_> = owners.collect();
-        self.known.borrow_mut().retain(|owner, _| owners.contains(owner));
-        self.unsaved.borrow_mut().retain(|(owner, _)| owners.contains(owner));
+        self.known.lock().retain(|owner, _| owners.contains(owner));
+        self.unsaved.lock().retain(|(owner, _)| owners.contains(owner));
         drop(self.store.run(move |tables| tables.retain_observations(&owners)));
     }
 }
@@ -73,12 +72,12 @@ impl Observer {
             host.truncate(host.floor_char_boundary(LONGEST_HOST));
         }
         for owner in self.owners.iter() {
-            let mut known = self.all.known.borrow_mut();
+            let mut known = self.all.known.lock();
             let known = known.entry(owner.clone()).or_default();
             if known.len() < MAX_OBSERVATIONS && known.insert(observation.clone()) {
-                self.all.unsaved.borrow_mut().push((owner.clone(), observation.clone()));
+                self.all.unsaved.lock().push((owner.clone(), observation.clone()));
                 let all = self.all.clone();
-                actix::spawn(async move {
+                tokio::spawn(async move {
                     if let Err(cause) = all.save().await {
                         debug!(actor = "daemon", "a used host is not stored yet: {cause}");
                     }

@@ -10,7 +10,7 @@ use purser_wire::payload::run::{Exit, RunResponse, Running, Status};
 use purser_wire::payload::{Failure, Kind, json, outcome};
 use purser_wire::tags::{Channel, Tags};
 use purser_wire::{ChannelId, Incoming, Replies, Responder, Scope, Signal};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
 use tracing::{Span, debug, error_span, field, info, warn};
 
 use super::machine::{Action, Event, Machine, Outcome, Settings, WorkId};
@@ -22,6 +22,7 @@ use super::status::RunStatus;
 use super::work::{Work, Workload};
 use crate::base::deadline::Deadline;
 use crate::base::observation::Observation;
+use crate::base::published::Publisher;
 use crate::resources::bindings::Bindings;
 use crate::resources::vault::{LeaseEvent, Notice};
 use crate::run::fault::{Cause, Fault};
@@ -69,7 +70,7 @@ pub(super) struct RunActor {
     exit: Option<Exit>,
     /// Its provider reports hosts, and it has not answered a call or a message yet.
     awaits_first_use: bool,
-    pub(super) status: watch::Sender<RunStatus>,
+    pub(super) status: Publisher<RunStatus>,
     pub(super) span: Span,
     deadline: Deadline,
 }
@@ -97,7 +98,7 @@ impl RunActor {
             output: Output::new(Instant::now()),
             exit: None,
             awaits_first_use: false,
-            status: watch::Sender::default(),
+            status: Publisher::default(),
             span: error_span!(parent: owner, "run", run = field::Empty),
             deadline: Deadline::default(),
         };
@@ -120,7 +121,7 @@ impl RunActor {
         while let Some(action) = self.machine.poll(Instant::now()) {
             self.perform(action, ctx);
         }
-        self.status.send_if_modified(|status| {
+        self.status.modify_and_wake_if(|status| {
             let was_busy = std::mem::replace(&mut status.is_busy, self.machine.is_busy());
             was_busy != status.is_busy && self.kind == Kind::Agent
         });
@@ -133,7 +134,7 @@ impl RunActor {
     fn perform(&mut self, action: Action, ctx: &mut Context<Self>) {
         match action {
             Action::Deploy => self.deploy(ctx),
-            Action::Opened => self.status.send_modify(|status| status.is_open = true),
+            Action::Opened => self.status.modify(|status| status.is_open = true),
             Action::Finish(id, outcome) => {
                 if self.awaits_first_use && self.workload.is_use(id, &outcome) {
                     self.awaits_first_use = false;
@@ -147,11 +148,11 @@ impl RunActor {
             }
             Action::Slept => {
                 info!(parent: &self.span, "sleeping");
-                self.status.send_modify(|status| status.is_asleep = true);
+                self.status.modify(|status| status.is_asleep = true);
             }
             Action::Woke => {
                 info!(parent: &self.span, "waking");
-                self.status.send_modify(|it| (it.is_asleep, it.wakes) = (false, it.wakes + 1));
+                self.status.modify(|it| (it.is_asleep, it.wakes) = (false, it.wakes + 1));
             }
             Action::Ended(fault) => self.ended(fault),
             Action::Claim => {
@@ -209,11 +210,11 @@ impl RunActor {
     }
 
     fn show_waiting(&self, what: Option<String>) {
-        self.status.send_if_modified(|it| std::mem::replace(&mut it.waiting, what) != it.waiting);
+        self.status.modify_and_wake_if(|it| std::mem::replace(&mut it.waiting, what) != it.waiting);
     }
 
     fn deploy(&mut self, ctx: &mut Context<Self>) {
-        let id = self.status.borrow().id.clone().unwrap_or_default();
+        let id = self.status.get().id.clone().unwrap_or_default();
         let Some(deployed) = self.registration.deploy(id) else {
             return self.report(Event::Deployed);
         };
@@ -224,7 +225,7 @@ impl RunActor {
     }
 
     fn ended(&mut self, mut fault: Fault) {
-        self.status.send_modify(|status| {
+        self.status.modify(|status| {
             if fault.output.is_empty() && fault.stop_reason().is_none() {
                 fault.output = status.output.clone().into();
             }
@@ -233,9 +234,9 @@ impl RunActor {
     }
 
     fn name_run(&self, id: String) {
-        if self.status.borrow().id.is_none() {
+        if self.status.get().id.is_none() {
             self.span.record("run", &id);
-            self.status.send_modify(|status| status.id = Some(id));
+            self.status.modify(|status| status.id = Some(id));
         }
     }
 
@@ -281,7 +282,7 @@ impl RunActor {
         let Some(read) = self.registration.read(request, responder) else { return };
         let declared = read.and_then(|(id, declared)| {
             self.name_run(id);
-            self.status.send_modify(|status| status.declared = declared.clone());
+            self.status.modify(|status| status.declared = declared.clone());
             // Check the bindings first, so that no tools are started for a run that is certain to
             // fail.
             self.secrets.check(&declared)?;
@@ -330,7 +331,7 @@ impl RunActor {
             Some(Status::Started { run, pid, unenforced, reports_hosts }) => {
                 self.awaits_first_use = reports_hosts;
                 self.name_run(run);
-                self.status.send_modify(|status| status.pid = pid);
+                self.status.modify(|status| status.pid = pid);
                 self.report(Event::ContainerStarted);
                 info!(parent: &self.span, pid, "starting");
                 if !unenforced.is_empty() {

@@ -11,7 +11,7 @@ use purser_wire::payload::redirect::Redirect;
 use purser_wire::payload::{Failure, json, outcome};
 use purser_wire::tags::{Channel, Tags};
 use purser_wire::{Events, Replies, Scope};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
@@ -19,6 +19,7 @@ use super::actor::{Command, RunActor};
 use super::machine::{Event, Outcome, WorkId};
 use super::status::RunStatus;
 use super::work::Work;
+use crate::base::published::Subscriber;
 use crate::resources::bindings::Bindings;
 use crate::run::fault::{Cause, Fault, StopReason};
 
@@ -30,7 +31,7 @@ struct Handle {
     actor: Addr<RunActor>,
     scope: Scope,
     tags: Tags,
-    status: watch::Receiver<RunStatus>,
+    status: Subscriber<RunStatus>,
     span: Span,
     items_submitted: AtomicU64,
 }
@@ -104,7 +105,7 @@ impl Run {
     /// Yields when the program has been woken, until the run ends.
     pub(crate) fn wakes(&self) -> impl Stream<Item = ()> + use<> {
         stream::unfold((self.watch(), 0), async |(mut status, seen)| {
-            let wakes = status.wait_for(|status| status.wakes > seen).await.ok()?.wakes;
+            let wakes = status.find(|status| Some(status.wakes).filter(|&it| it > seen)).await?;
             Some(((), (status, wakes)))
         })
     }
@@ -123,11 +124,11 @@ impl Run {
         self.0.actor.do_send(Command::Report(event));
     }
 
-    pub(crate) fn status(&self) -> watch::Ref<'_, RunStatus> {
-        self.0.status.borrow()
+    pub(crate) fn status(&self) -> Arc<RunStatus> {
+        self.0.status.get()
     }
 
-    pub(crate) fn watch(&self) -> watch::Receiver<RunStatus> {
+    pub(crate) fn watch(&self) -> Subscriber<RunStatus> {
         self.0.status.clone()
     }
 
@@ -148,9 +149,9 @@ impl Run {
     ) -> impl Future<Output = Option<Fault>> + use<> {
         let mut status = self.watch();
         async move {
-            let status =
-                status.wait_for(|status| reached(status) || status.ending.is_some()).await.ok()?;
-            status.ending.clone().filter(|_| !reached(&status))
+            status
+                .find(|it| if reached(it) { Some(None) } else { it.ending.clone().map(Some) })
+                .await?
         }
     }
 

@@ -1,6 +1,7 @@
 //! Starts every container: finds its image, connects to its provider, and opens its mounts.
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use purser_wire::Link;
@@ -33,8 +34,8 @@ pub(crate) struct Launcher {
     pub(crate) providers: Providers,
     pub(crate) vault: Vault,
     pub(crate) logins: Logins,
-    pub(crate) databases: Rc<Databases>,
-    pub(crate) broker: Rc<Broker>,
+    pub(crate) databases: Arc<Databases>,
+    pub(crate) broker: Arc<Broker>,
 }
 
 /// What a run gets from its owner, besides the blueprint of its container.

@@ -4,11 +4,11 @@
 use std::time::{Duration, Instant};
 
 use purser_wire::payload::output::{MAX_LINE, time_for};
-use tokio::sync::watch;
 use tracing::{Span, info};
 
 use super::status::RunStatus;
 use crate::base::journal;
+use crate::base::published::Publisher;
 use crate::run::fault::LAST_LINES;
 
 /// How many seconds' worth of output may arrive at once, as happens after the link has stalled.
@@ -37,7 +37,7 @@ impl Output {
         Some(std::mem::take(&mut self.dropped))
     }
 
-    pub(super) fn log(&mut self, payload: &[u8], status: &watch::Sender<RunStatus>, span: &Span) {
+    pub(super) fn log(&mut self, payload: &[u8], status: &Publisher<RunStatus>, span: &Span) {
         let line = payload.get(1..).unwrap_or_default();
         let line = String::from_utf8_lossy(&line[..line.len().min(MAX_LINE)]);
         let Some(dropped) = self.admit(&line, Instant::now()) else { return };
@@ -45,7 +45,7 @@ impl Output {
             info!(target: journal::OUTPUT, parent: span, "{dropped} lines dropped");
         }
         info!(target: journal::OUTPUT, parent: span, "{line}");
-        status.send_if_modified(|status| {
+        status.modify_and_wake_if(|status| {
             if status.output.len() == LAST_LINES {
                 status.output.pop_front();
             }

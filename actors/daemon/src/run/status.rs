@@ -1,7 +1,7 @@
 //! What a run shows to its owner.
 
 use std::collections::VecDeque;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use purser_wire::payload::secret::Declaration;
 use tokio::sync::broadcast;
@@ -11,7 +11,7 @@ use crate::run::fault::Fault;
 /// How many lines a follower of the output may fall behind.
 const LINES_KEPT: usize = 256;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct RunStatus {
     pub(crate) id: Option<String>,
     pub(crate) pid: Option<u32>,
@@ -29,7 +29,7 @@ pub(crate) struct RunStatus {
     /// The program's last lines. Watchers are not notified of changes.
     pub(crate) output: VecDeque<String>,
     /// Gets each line, once someone has followed the output.
-    pub(super) followers: OnceLock<broadcast::Sender<String>>,
+    pub(super) followers: Arc<OnceLock<broadcast::Sender<String>>>,
     /// The run has work. Watchers are notified only for an agent, whose idle time depends on this.
     pub(crate) is_busy: bool,
 }

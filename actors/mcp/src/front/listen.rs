@@ -1,6 +1,7 @@
 //! The accept loop of an HTTP front.
 
 use std::convert::Infallible;
+use std::io;
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::time::Duration;
@@ -37,16 +38,14 @@ pub async fn listen<F: Future<Output = Response<Body>> + 'static>(
     listener: TcpListener,
     handle: impl Fn(Request<Incoming>) -> F + 'static,
 ) {
-    accept(listener, None, handle).await;
+    accept(listener, None, async move |connection: Connection| connection.serve(&handle).await)
+        .await;
 }
 
-/// As [`listen`], but a connection is short-lived until `handle` calls [`mark_authenticated`], and
-/// only a few may be open in that state.
-pub async fn listen_with_tokens<F: Future<Output = Response<Body>> + 'static>(
-    listener: TcpListener,
-    handle: impl Fn(Request<Incoming>) -> F + 'static,
-) {
-    accept(listener, Some(Unauthenticated::new(TOKEN_TIMEOUT)), handle).await;
+/// Gives each connection to `serve`, until it is dropped. A connection is short-lived until
+/// [`mark_authenticated`] is called, and only a few may be open in that state.
+pub async fn accept_with_tokens(listener: TcpListener, serve: impl AsyncFn(Connection) + 'static) {
+    accept(listener, Some(Unauthenticated::new(TOKEN_TIMEOUT)), serve).await;
 }
 
 /// Records that a request has a valid token, so that its connection may stay open.
@@ -54,13 +53,13 @@ pub fn mark_authenticated(request: &Request<Incoming>) {
     request.extensions().get().map(Admission::authenticate);
 }
 
-async fn accept<F: Future<Output = Response<Body>> + 'static>(
+async fn accept(
     listener: TcpListener,
     mut unauthenticated: Option<Unauthenticated>,
-    handle: impl Fn(Request<Incoming>) -> F + 'static,
+    serve: impl AsyncFn(Connection) + 'static,
 ) {
     let public = listener.local_addr().is_ok_and(|address| !is_loopback(address.ip()));
-    let handle = Rc::new(handle);
+    let serve = Rc::new(serve);
     let mut connections = JoinSet::new();
     loop {
         let accepted = tokio::select! {
@@ -75,45 +74,61 @@ async fn accept<F: Future<Output = Response<Body>> + 'static>(
         let admitted = OptionFuture::from(unauthenticated.as_mut().map(|all| all.admit())).await;
         let (admission, expired) = admitted.unzip();
         let expired = expired.map_or(pending().boxed_local(), FutureExt::boxed_local);
-        let served = serve(stream, public, admission, handle.clone()).boxed_local();
+        let (serve, connection) = (serve.clone(), Connection { stream, public, admission });
+        let served = async move { serve(connection).await }.boxed_local();
         connections.spawn_local(select(served, expired).map(drop));
     }
 }
 
-async fn serve<F: Future<Output = Response<Body>>>(
+/// A connection that has been accepted, and not read.
+pub struct Connection {
     stream: TcpStream,
     public: bool,
     admission: Option<Admission>,
-    handle: Rc<impl Fn(Request<Incoming>) -> F>,
-) {
-    stream.set_nodelay(true).ok();
-    let lacks_token = || admission.as_ref().filter(|it| !it.is_authenticated());
-    let service = service_fn(|mut request: Request<Incoming>| {
-        lacks_token().map(|admission| request.extensions_mut().insert(admission.clone()));
-        let is_allowed = public || request.headers().get(HOST).is_some_and(names_loopback);
-        let response = is_allowed.then(|| handle(request));
-        async {
-            let mut response = match response {
-                Some(response) => response.await,
-                None => {
-                    refusal(StatusCode::FORBIDDEN, "call this server as localhost or 127.0.0.1")
+}
+
+impl Connection {
+    /// Waits for its first bytes, and leaves them unread.
+    pub async fn peek(&self, head: &mut [u8]) -> io::Result<usize> {
+        self.stream.peek(head).await
+    }
+
+    /// Serves it on this thread, which need not be the one that accepted it.
+    pub async fn serve<F: Future<Output = Response<Body>>>(
+        self,
+        handle: impl Fn(Request<Incoming>) -> F,
+    ) {
+        let Self { stream, public, admission } = self;
+        let Ok(stream) = stream.into_std().and_then(TcpStream::from_std) else { return };
+        stream.set_nodelay(true).ok();
+        let lacks_token = || admission.as_ref().filter(|it| !it.is_authenticated());
+        let service = service_fn(|mut request: Request<Incoming>| {
+            lacks_token().map(|admission| request.extensions_mut().insert(admission.clone()));
+            let is_allowed = public || request.headers().get(HOST).is_some_and(names_loopback);
+            let response = is_allowed.then(|| handle(request));
+            async {
+                let mut response = match response {
+                    Some(response) => response.await,
+                    None => {
+                        refusal(StatusCode::FORBIDDEN, "call this server as localhost or 127.0.0.1")
+                    }
+                };
+                if lacks_token().is_some() {
+                    // Otherwise a health check could send its next request just as the connection expires.
+                    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
                 }
-            };
-            if lacks_token().is_some() {
-                // Otherwise a health check could send its next request just as the connection expires.
-                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                Ok::<_, Infallible>(response)
             }
-            Ok::<_, Infallible>(response)
+        });
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .max_buf_size(MAX_BUFFER)
+            .header_read_timeout(HEADER_TIMEOUT)
+            .serve_connection(TokioIo::new(stream), service)
+            .with_upgrades();
+        if let Err(error) = connection.await {
+            debug!(%error, "an HTTP connection ended");
         }
-    });
-    let connection = http1::Builder::new()
-        .timer(TokioTimer::new())
-        .max_buf_size(MAX_BUFFER)
-        .header_read_timeout(HEADER_TIMEOUT)
-        .serve_connection(TokioIo::new(stream), service)
-        .with_upgrades();
-    if let Err(error) = connection.await {
-        debug!(%error, "an HTTP connection ended");
     }
 }
 

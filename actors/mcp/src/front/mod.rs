@@ -14,6 +14,8 @@ mod sessions;
 mod stdio;
 
 pub use self::http::{HttpFront, read_body};
-pub use self::listen::{listen, listen_with_tokens, mark_authenticated, names_loopback};
-pub use self::response::{Body, refusal};
+pub use self::listen::{
+    Connection, accept_with_tokens, listen, mark_authenticated, names_loopback,
+};
+pub use self::response::{Body, SendBody, refusal};
 pub use self::stdio::serve_stdio;

@@ -1,7 +1,7 @@
 //! The HTTP responses of a front.
 
 use std::convert::Infallible;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -12,7 +12,8 @@ use hyper::body::{Frame, SizeHint};
 use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderValue};
 use hyper::{Response, StatusCode};
 use purser_wire::payload::mcp::McpError;
-use tokio::task::yield_now;
+use tokio::sync::mpsc;
+use tokio::task::{spawn_local, yield_now};
 
 use crate::headers::{EVENT_STREAM, JSON};
 use crate::jsonrpc;
@@ -45,6 +46,37 @@ impl Body {
     pub fn until(mut self, end: impl Future<Output = ()> + 'static) -> Self {
         self.stream = self.stream.map(|pieces| pieces.take_until(end).boxed_local());
         self
+    }
+
+    /// For a connection on another thread. This one goes on making the pieces, as they are read.
+    pub fn into_send(self) -> SendBody {
+        let pieces = self.stream.map(|pieces| {
+            let (sender, receiver) = mpsc::channel(1);
+            spawn_local(async move {
+                let mut pieces = pin!(pieces.take_until(sender.closed()));
+                while let Ok(room) = sender.reserve().await
+                    && let Some(piece) = pieces.next().await
+                {
+                    room.send(piece);
+                }
+            });
+            receiver
+        });
+        SendBody { whole: self.whole, pieces, length: self.length }
+    }
+}
+
+/// A [`Body`] on its way to another thread.
+pub struct SendBody {
+    whole: Option<Bytes>,
+    pieces: Option<mpsc::Receiver<Bytes>>,
+    length: Option<usize>,
+}
+
+impl From<SendBody> for Body {
+    fn from(SendBody { whole, pieces, length }: SendBody) -> Self {
+        let stream = pieces.map(|mut it| stream::poll_fn(move |cx| it.poll_recv(cx)).boxed_local());
+        Self { whole, stream, length }
     }
 }
 

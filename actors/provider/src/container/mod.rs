@@ -64,7 +64,8 @@ pub(crate) fn run(
     let span = tracing::info_span!("container", actor = "container", agent, tool, run = place.id());
 
     let share = provider.budget().share("a container's frames");
-    let meter = Meter { share, spin: provider.spin.clone() };
+    let spin = provider.spin_of_this_thread();
+    let meter = Meter { share, spin: spin.clone() };
     let (provider, run, identity) = (provider.clone(), place.id().to_owned(), client.file_name());
     let fuse_mounts = mounts.points();
     // The embedded daemon's images are this provider's own.
@@ -79,7 +80,7 @@ pub(crate) fn run(
         let spec =
             ContainerSpec { run, identity, root, process, memory, disk, sandbox, fuse_mounts };
         let started = provider.runtime.start(spec).await?;
-        Ok(Started { link: started.link.spinning(&provider.spin), ..started })
+        Ok(Started { link: started.link.spinning(&spin), ..started })
     };
     let start = start.instrument(span.clone()).boxed_local();
     let begin = tagged_json(begin_tag, &BeginRequest { arguments, template, trust });

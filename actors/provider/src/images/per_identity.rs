@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::sync::Arc;
 
 use purser_wire::payload::Failure;
 use tokio::sync::Mutex;
@@ -14,8 +14,8 @@ use crate::Identity;
 #[derive(Clone)]
 pub(crate) struct ImageStores {
     pub(crate) embedded: Images,
-    remote_folder: Rc<PathBuf>,
-    remote: Rc<Mutex<HashMap<Identity, Images>>>,
+    remote_folder: Arc<PathBuf>,
+    remote: Arc<Mutex<HashMap<Identity, Images>>>,
 }
 
 impl ImageStores {
@@ -23,7 +23,7 @@ impl ImageStores {
         Ok(Self {
             embedded: Images::open(&state_dir.join("images"), keeps_layers)?,
             remote_folder: state_dir.join("images/identities").into(),
-            remote: Rc::default(),
+            remote: Arc::default(),
         })
     }
 

@@ -39,7 +39,7 @@ const CAPABILITIES: [&str; 9] = [
 ];
 
 /// Starts containers whose PID 1 is the proxy.
-pub trait Runtime {
+pub trait Runtime: Send + Sync {
     /// Starts one. Dropping the future, at any point, leaves nothing behind.
     fn start(&self, spec: ContainerSpec) -> LocalBoxFuture<'static, Result<Started, Failure>>;
 
@@ -194,7 +194,7 @@ pub struct Sockets {
 }
 
 /// A running container. Dropping it kills the container.
-pub trait Handle {
+pub trait Handle: Send {
     /// Resolves when every process is gone and everything is cleaned up. Called once.
     fn ended(&mut self) -> LocalBoxFuture<'static, Exit>;
 

@@ -1,15 +1,15 @@
 //! A provider whose runtime only records what it is asked to start.
 
-use std::cell::RefCell;
 use std::fs;
 use std::future::ready;
 use std::path::PathBuf;
 use std::process::Command;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::future::LocalBoxFuture;
+use parking_lot::Mutex;
 use purser_provider::runtime::{ContainerSpec, Root, Runtime, Started};
 use purser_provider::{Identity, Provider};
 use purser_wire::payload::image::{Image, ImageSource, Resolve, Resolving};
@@ -20,11 +20,11 @@ use serde_json::json;
 use tempfile::TempDir;
 
 #[derive(Default)]
-struct Recorder(RefCell<Option<ContainerSpec>>);
+struct Recorder(Mutex<Option<ContainerSpec>>);
 
 impl Runtime for Recorder {
     fn start(&self, spec: ContainerSpec) -> LocalBoxFuture<'static, Result<Started, Failure>> {
-        self.0.replace(Some(spec));
+        *self.0.lock() = Some(spec);
         Box::pin(ready(Err(Failure::denied())))
     }
 }
@@ -32,7 +32,7 @@ impl Runtime for Recorder {
 pub(crate) struct Host {
     provider: Provider,
     pub(crate) client: Client,
-    recorder: Rc<Recorder>,
+    recorder: Arc<Recorder>,
     state: TempDir,
 }
 
@@ -42,7 +42,7 @@ impl Host {
     }
 
     pub(crate) fn with_state(state: TempDir) -> Self {
-        let recorder = Rc::<Recorder>::default();
+        let recorder = Arc::<Recorder>::default();
         let (link, served) = Link::pair();
         let provider = Provider::new(state.path(), recorder.clone()).unwrap();
         provider.serve(served, Identity::embedded());
@@ -123,7 +123,7 @@ impl Host {
     }
 
     fn started(&self, error: &[u8]) -> Result<ContainerSpec, Failure> {
-        self.recorder.0.take().ok_or_else(|| Failure::decode(&error[1..]))
+        self.recorder.0.lock().take().ok_or_else(|| Failure::decode(&error[1..]))
     }
 
     pub(crate) async fn layers(&self, image: &Image) -> Vec<PathBuf> {

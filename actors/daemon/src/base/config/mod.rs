@@ -15,6 +15,7 @@ mod token_fields;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -55,6 +56,8 @@ pub struct Config {
     pub vault_key_file: PathBuf,
     /// Where the MCP endpoints listen.
     pub listen: SocketAddr,
+    /// The most threads that agents are spread over; `None` is one for each core.
+    pub threads: Option<NonZeroUsize>,
     /// How long a service with no agent attached is kept.
     pub service_idle: Duration,
     /// How long an unused agent's run is kept; `None` is until it is stopped.

@@ -14,6 +14,7 @@ use serde::de::DeserializeOwned;
 use super::methods::{AgentsMcp, ExecEvent, Folder, Method, NoProject};
 use super::service::Service;
 use super::{ControlSocket, Envelope, exec_tags, mcp_tags};
+use crate::base::config::AgentName;
 use crate::fleet::state_folder::StateFolder;
 
 #[derive(Clone)]
@@ -31,13 +32,17 @@ impl Control {
         Self(Client::start(link))
     }
 
-    /// Connects to the daemon of a state folder. `None` if none is up.
-    pub async fn connect(state_dir: &Path) -> io::Result<Option<Self>> {
+    /// Connects to the daemon of a state folder. `None` if none is up. Calls to the tools of `agent`
+    /// are faster on this connection, since the daemon serves it on that agent's thread.
+    pub async fn connect(state_dir: &Path, agent: Option<&str>) -> io::Result<Option<Self>> {
+        let agent = agent.and_then(|name| name.parse::<AgentName>().ok());
+        let path = agent.map(|agent| format!("agents/{agent}")).unwrap_or_default();
         match ControlSocket::connect(state_dir).await {
             Ok(stream) => {
                 let (reader, writer) = purser_wire::split(stream)?;
                 let stream = tokio::io::join(reader, writer);
-                Ok(Some(Self::new(Link::dial_websocket("ws://localhost/", stream).await?)))
+                let link = Link::dial_websocket(&format!("ws://localhost/{path}"), stream).await?;
+                Ok(Some(Self::new(link)))
             }
             Err(error)
                 if matches!(

@@ -22,12 +22,12 @@ struct Arguments {
 
 impl Endpoint {
     pub(super) fn list_agents(&self) -> Vec<Box<RawValue>> {
-        self.toolbox.borrow().agents.iter().map(|agent| definition(&agent.name)).collect()
+        self.toolbox.get().agents.iter().map(|agent| definition(&agent.name)).collect()
     }
 
     /// The agent that a call to the merged endpoint is for.
     pub(super) fn called_agent(&self, call: &Object) -> Option<AgentTool> {
-        let tools = self.toolbox.borrow();
+        let tools = self.toolbox.get();
         let mut agents = tools.agents.iter().filter(|_| self.only.is_none());
         agents.find(|agent| call.get("name") == Some(merged_name(&agent.name))).cloned()
     }

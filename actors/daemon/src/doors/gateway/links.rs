@@ -81,7 +81,7 @@ impl<'a> Claims<'a> {
         if uri.len() > MAX_NAME {
             return None;
         }
-        let tools = self.toolbox.borrow();
+        let tools = self.toolbox.get();
         let listers = self.listers.get_or_init(|| {
             let mut listers = HashMap::new();
             for tool in tools.entries().flat_map(|entry| &entry.tool) {

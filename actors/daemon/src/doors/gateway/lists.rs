@@ -76,9 +76,9 @@ impl Endpoint {
 
     /// The instructions that are stored, or that a started tool gave. It waits for no start.
     pub(super) async fn describe(&self) -> Bytes {
-        let tools: Vec<_> = self.toolbox.borrow().entries().flat_map(attached).collect();
+        let tools: Vec<_> = self.toolbox.get().entries().flat_map(attached).collect();
         tokio::time::timeout(RECALL_WAIT, join_all(tools.iter().map(Tool::recalled))).await.ok();
-        let tools = self.toolbox.borrow();
+        let tools = self.toolbox.get();
         let own = |entry: &ToolEntry| entry.tool.as_ref().ok()?.instructions();
         let headed = |entry: &ToolEntry| {
             let (name, text) = (&entry.name, own(entry)?);
@@ -101,7 +101,7 @@ impl Endpoint {
             Ok(in_use) => (in_use, Vec::new()),
             Err(error) => (None, vec![error]),
         };
-        let tools: Vec<_> = self.toolbox.borrow().entries().map(attached).collect();
+        let tools: Vec<_> = self.toolbox.get().entries().map(attached).collect();
         let lists = join_all(tools.into_iter().map(async |tool| {
             let tool = tool?;
             let listing = tool.list(exchange, freshness, self.inside_caller()).await;

@@ -52,7 +52,7 @@ impl Endpoint {
     }
 
     pub(crate) fn outside(agent: Agent, only: Option<String>) -> Self {
-        let session = agent.toolbox.borrow().http_session.clone();
+        let session = agent.toolbox.get().http_session.clone();
         Self { toolbox: agent.toolbox.clone(), caller: Caller::Outside(agent), only, session }
     }
 
@@ -92,9 +92,9 @@ impl Endpoint {
     }
 
     async fn find(&self, name: &str) -> Result<(Tool, Option<InUse>), McpError> {
-        let is_service = self.toolbox.borrow().services.iter().any(|entry| entry.name == name);
+        let is_service = self.toolbox.get().services.iter().any(|entry| entry.name == name);
         let in_use = if is_service { None } else { self.start_tools().await? };
-        let tools = self.toolbox.borrow();
+        let tools = self.toolbox.get();
         let entry = tools.find(name).ok_or_else(|| {
             let known: Vec<_> = tools.entries().map(|entry| entry.name.as_str()).collect();
             let known = if known.is_empty() { "no tools".to_owned() } else { known.join(", ") };
@@ -132,7 +132,7 @@ impl Endpoint {
     }
 
     async fn call(&self, request: Request) -> Answer {
-        let mut call = Call::begin(self.agent().clone(), self.toolbox.borrow().calls.clone());
+        let mut call = Call::begin(self.agent().clone(), self.toolbox.get().calls.clone());
         let answer = self.deliver(request, &mut call).await;
         call.end(&answer);
         answer
@@ -143,7 +143,7 @@ impl Endpoint {
         call.set_name(&asked);
         let takes_tasks = asked.raw("task").is_some()
             || request.caller.as_ref().is_some_and(|it| it.options.capabilities.has_tasks());
-        let _permit = self.toolbox.borrow().load.request()?;
+        let _permit = self.toolbox.get().load.request()?;
         if let Some(agent) = self.called_agent(&asked) {
             return Box::pin(agents::message(self.agent(), agent, &asked)).await;
         }
@@ -153,7 +153,7 @@ impl Endpoint {
                 let (tool, in_use, renamed) = self.resolve(asked, Exchange::ListTools).await?;
                 call.set_name(&renamed);
                 // The original is freed, since the request is kept until it is answered.
-                let params = self.toolbox.borrow().quota.requests.count(renamed.to_bytes());
+                let params = self.toolbox.get().quota.requests.count(renamed.to_bytes());
                 request.params = params;
                 (tool, in_use)
             }
@@ -195,8 +195,8 @@ impl Endpoint {
         let _permit = match request.exchange {
             // A call takes its permit later, in `deliver`, so that a refusal is logged and counted.
             CallTool => None,
-            Watch => Some(self.toolbox.borrow().load.subscription()?),
-            _ => Some(self.toolbox.borrow().load.request()?),
+            Watch => Some(self.toolbox.get().load.subscription()?),
+            _ => Some(self.toolbox.get().load.request()?),
         };
         match (request.exchange, &self.only) {
             (Describe, _) => Ok(Box::pin(self.describe()).await),
@@ -204,7 +204,7 @@ impl Endpoint {
             (Watch, _) => Box::pin(self.watch(request)).await,
             (Subscribe | Unsubscribe, _) => Err(invalid("only the daemon subscribes to a tool")),
             (list @ (ListTools | ListResources | ListTemplates | ListPrompts), only) => {
-                let turn = self.toolbox.borrow().load.turn_to_list();
+                let turn = self.toolbox.get().load.turn_to_list();
                 let _turn = turn.await;
                 match only {
                     Some(only) => Box::pin(self.list_one(only, list)).await,
@@ -252,6 +252,6 @@ impl purser_mcp::Server for Endpoint {
     }
 
     fn quota(&self) -> Quota {
-        self.toolbox.borrow().quota.clone()
+        self.toolbox.get().quota.clone()
     }
 }

@@ -19,20 +19,17 @@ pub(super) fn of(toolbox: &Toolbox, only: Option<String>) -> impl Stream<Item = 
             None => tools.entries().filter_map(of_entry).collect(),
         }
     };
-    let mut toolbox = toolbox.subscribe();
-    let mut streams = listen(&toolbox.borrow_and_update());
-    let changes = stream::unfold(toolbox, async |mut toolbox| {
-        toolbox.changed().await.ok()?;
-        let tools = toolbox.borrow_and_update().clone();
-        Some((tools, toolbox))
-    });
+    let toolbox = toolbox.subscribe();
+    let mut streams = listen(&toolbox.get());
+    let changes =
+        stream::unfold(toolbox, async |mut toolbox| Some((toolbox.next().await?, toolbox)));
     let mut changes = changes.fuse().boxed_local();
     let batches = stream::poll_fn(move |cx| {
         if let Poll::Ready(Some(notification)) = streams.poll_next_unpin(cx) {
             return Poll::Ready(Some(vec![notification]));
         }
         changes.poll_next_unpin(cx).map(|tools| {
-            streams = listen(&tools?);
+            streams = listen(&*tools?);
             Some(notice::missed())
         })
     });

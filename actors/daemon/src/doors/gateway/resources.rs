@@ -38,8 +38,8 @@ impl Endpoint {
             tool.watch(own.into(), uri[own.len()..].into(), caller, self.inside_caller()).await?;
         drop(in_use);
         let mut toolbox = self.toolbox.subscribe();
-        let gone =
-            toolbox.wait_for(|tools| tools.entries().all(|it| it.tool.as_ref() != Ok(&tool)));
+        let gone = toolbox
+            .find(|tools| tools.entries().all(|it| it.tool.as_ref() != Ok(&tool)).then_some(()));
         tokio::select! {
             biased;
             _ = gone => Err(McpError::internal(format_args!("tool {} is gone", tool.name()))),
@@ -63,14 +63,14 @@ impl Endpoint {
 
     /// Trying each tool instead would reveal the URI to the others.
     async fn look_up(&self, uri: &str) -> Result<(Tool, Option<InUse>), McpError> {
-        let linker = || self.toolbox.borrow().links.tool(uri);
+        let linker = || self.toolbox.get().links.tool(uri);
         if uri.starts_with("ui://") && linker().is_none() {
             // Listing claims the interfaces. The client may have its list from an earlier daemon.
-            let turn = self.toolbox.borrow().load.turn_to_list();
+            let turn = self.toolbox.get().load.turn_to_list();
             let _turn = turn.await;
             Box::pin(self.list_all(Exchange::ListTools)).await;
         }
-        let linker = linker().and_then(|name| self.toolbox.borrow().find(&name)?.tool.clone().ok());
+        let linker = linker().and_then(|name| self.toolbox.get().find(&name)?.tool.clone().ok());
         for freshness in [Freshness::Announced, Freshness::Latest] {
             let (resources, templates) = tokio::join!(
                 self.gather(Exchange::ListResources, freshness),

@@ -92,7 +92,7 @@ impl Endpoint {
     }
 
     fn served_tools(&self) -> Vec<Tool> {
-        let tools = self.toolbox.borrow();
+        let tools = self.toolbox.get();
         match &self.only {
             Some(only) => tools.find(only).into_iter().flat_map(|it| it.tool.clone()).collect(),
             None => tools.entries().flat_map(|it| it.tool.clone()).collect(),

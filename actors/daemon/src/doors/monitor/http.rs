@@ -12,8 +12,9 @@ use crate::fleet::{Fleet, Readiness};
 const PLAIN: &str = "text/plain; charset=utf-8";
 const EXPOSITION: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-/// All actors run on the thread that answers this, so an answer shows that none is blocking it.
-pub(crate) fn health() -> Response<Body> {
+/// An answer shows that no actor is blocking its thread.
+pub(crate) async fn health(fleet: &Fleet) -> Response<Body> {
+    fleet.threads().ping().await;
     text(StatusCode::OK, PLAIN, "ok\n")
 }
 

@@ -26,7 +26,7 @@ pub(super) async fn render(fleet: &Fleet) -> String {
 
 fn calls(page: &mut Page, agents: &[Agent]) {
     let tallies: Vec<_> =
-        agents.iter().map(|it| (&*it.name, it.toolbox.borrow().calls.by_tool())).collect();
+        agents.iter().map(|it| (&*it.name, it.toolbox.get().calls.by_tool())).collect();
     let series = tallies.iter().flat_map(|(agent, tools)| {
         tools.iter().map(|(tool, counts)| (("agent", *agent), ("tool", tool.as_str()), counts))
     });

@@ -19,7 +19,7 @@ const PROVIDER_WAIT: Duration = Duration::from_secs(2);
 
 pub(crate) async fn usage(fleet: &Fleet) -> Usage {
     let calls = fleet.agents().into_iter().flat_map(|agent| {
-        let tools = agent.toolbox.borrow().calls.by_tool();
+        let tools = agent.toolbox.get().calls.by_tool();
         tools.into_iter().map(move |(tool, counts)| CallsRow {
             agent: agent.name.clone(),
             tool,

@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use futures_util::stream;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
 use tracing::{Span, error_span, info};
 
 use super::AgentStatus;
 use super::deploy::Deployer;
 use super::lifecycle::Action;
 use crate::base::deadline::Deadline;
+use crate::base::published::Publisher;
 use crate::fleet::plan::Plan;
 use crate::run::Run;
 use crate::run::fault::{Fault, StopReason};
@@ -26,6 +27,7 @@ pub(super) enum Event {
     UseEnded,
     Reload(Arc<Plan>),
     Stop { reason: StopReason, drain: Duration, done: oneshot::Sender<()> },
+    Flush(oneshot::Sender<()>),
     // From the actor's own futures.
     Launched(Result<Run, Fault>),
     RunChanged,
@@ -39,7 +41,7 @@ impl Message for Event {
 
 pub(super) struct AgentActor {
     deployer: Deployer,
-    status: watch::Sender<AgentStatus>,
+    status: Publisher<AgentStatus>,
     launching: Option<SpawnHandle>,
     awaiting_run: Vec<UseReply>,
     awaiting_stop: Vec<oneshot::Sender<()>>,
@@ -55,7 +57,7 @@ impl Handler<Event> for AgentActor {
     type Result = ();
 
     fn handle(&mut self, event: Event, ctx: &mut Context<Self>) {
-        self.status.clone().send_modify(|status| {
+        self.status.clone().modify(|status| {
             let now = Instant::now();
             observe_run(now, status);
             self.apply(event, now, status, ctx);
@@ -69,9 +71,9 @@ impl Handler<Event> for AgentActor {
 }
 
 impl AgentActor {
-    pub(super) fn start(deployer: Deployer, status: watch::Sender<AgentStatus>) -> Addr<Self> {
-        let agent = status.borrow().plan.name.clone();
-        Actor::start(Self {
+    pub(super) fn new(deployer: Deployer, status: Publisher<AgentStatus>) -> Self {
+        let agent = status.get().plan.name.clone();
+        Self {
             deployer,
             status,
             launching: None,
@@ -79,7 +81,7 @@ impl AgentActor {
             awaiting_stop: Vec::new(),
             deadline: Deadline::default(),
             span: error_span!(parent: None, "actor", actor = "agent", %agent),
-        })
+        }
     }
 
     fn apply(
@@ -104,10 +106,11 @@ impl AgentActor {
                 self.awaiting_stop.push(done);
                 life.handle_stop(reason, drain);
             }
+            Event::Flush(done) => drop(done.send(())),
             Event::Launched(Ok(run)) => {
                 life.handle_launched(now);
                 ctx.add_message_stream(stream::unfold(run.watch(), async |mut run| {
-                    run.changed().await.ok().map(|()| (Event::RunChanged, run))
+                    run.next().await.map(|_| (Event::RunChanged, run))
                 }));
                 (status.run, status.fetching) = (Some(run), None);
             }
@@ -126,7 +129,7 @@ impl AgentActor {
         match action {
             Action::Launch => {
                 let publisher = self.status.clone();
-                let show = move |image| publisher.send_modify(|it| it.fetching = Some(image));
+                let show = move |image| publisher.modify(|it| it.fetching = Some(image));
                 let launch = self.deployer.clone().launch(plan.clone(), self.span.clone(), show);
                 self.launching = Some(ctx.spawn(launch.into_actor(self).map(|run, agent, ctx| {
                     agent.launching = None;

@@ -88,7 +88,7 @@ impl Deployer {
         let source = MountSource { placement: agent.placement.clone(), run };
         self.start_transients(&plan, Some(source), transients.into_iter().map(define).collect());
 
-        let entries: Vec<_> = self.toolbox.borrow().entries().cloned().collect();
+        let entries: Vec<_> = self.toolbox.get().entries().cloned().collect();
         let deployed = entries.into_iter().map(|ToolEntry { name, tool, .. }| async move {
             async { tool?.deployed().await }.await.map_err(|fault| fault.of_dependency(&name))
         });
@@ -116,23 +116,23 @@ impl Deployer {
             ToolEntry { name, tool: Ok(tool), is_shared: false }
         });
         let entries = entries.collect();
-        self.toolbox.send_modify(|tools| tools.transients = Some(entries));
+        self.toolbox.modify(|tools| tools.transients = Some(entries));
     }
 
     pub(super) fn rebind_transients(&self, plan: &Plan) {
-        for tool in self.toolbox.borrow().transient_tools() {
+        for tool in self.toolbox.get().transient_tools() {
             let bindings = plan.tool_bindings(tool.name());
             tool.assign(Assignment { bindings, ..tool.assignment() });
         }
     }
 
     pub(super) fn stop_transients(&self) -> impl Future<Output = ()> + use<> {
-        let tools = self.toolbox.borrow();
+        let tools = self.toolbox.get();
         join_all(tools.transient_tools().map(|it| it.stop(StopReason::RunEnded, DRAIN))).map(drop)
     }
 
     pub(super) fn remove_transients(&self) {
         // Clients are told to list again only if a tool has gone.
-        self.toolbox.send_if_modified(|it| it.transients.take().is_some_and(|it| !it.is_empty()));
+        self.toolbox.modify_and_wake_if(|it| it.transients.take().is_some_and(|it| !it.is_empty()));
     }
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use actix::Addr;
 use futures_util::FutureExt;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
 
 use self::actor::{AgentActor, Event};
 use self::deploy::Deployer;
@@ -18,6 +18,8 @@ pub(crate) use self::deploy::ServeTools;
 use self::lifecycle::{Lifecycle, Settings};
 pub(crate) use self::messages::MessageError;
 use crate::base::config::AgentName;
+use crate::base::published::{Publisher, Subscriber};
+use crate::base::threads::Thread;
 use crate::fleet::lifecycle::State;
 use crate::fleet::plan::Plan;
 use crate::fleet::supervisor::Supervisor;
@@ -27,6 +29,7 @@ use crate::run::fault::{Fault, StopReason};
 use crate::run::{DRAIN, Run};
 
 /// What an agent's actor publishes, and its handles read.
+#[derive(Clone)]
 pub(crate) struct AgentStatus {
     pub(crate) life: Lifecycle,
     pub(crate) run: Option<Run>,
@@ -39,8 +42,15 @@ pub(crate) struct AgentStatus {
 pub(crate) struct Agent {
     pub(crate) name: AgentName,
     pub(crate) toolbox: Toolbox,
+    pub(crate) thread: Thread,
     actor: Addr<AgentActor>,
-    status: watch::Receiver<AgentStatus>,
+    status: Subscriber<AgentStatus>,
+}
+
+impl PartialEq for Agent {
+    fn eq(&self, other: &Self) -> bool {
+        self.actor == other.actor
+    }
 }
 
 /// While this exists, the agent is not idle.
@@ -62,14 +72,15 @@ impl Agent {
         let name = plan.name.clone();
         let toolbox = Toolbox::new(Tools::new(&name, factory.launcher.providers.budget()));
         let life = Lifecycle::new(Instant::now(), settings(&plan));
-        let (publisher, status) =
-            watch::channel(AgentStatus { life, run: None, plan, fetching: None });
+        let publisher = Publisher::new(AgentStatus { life, run: None, plan, fetching: None });
+        let (status, thread) = (publisher.subscribe(), factory.threads.of(&name));
         let deployer = Deployer { factory, supervisor, serve_tools, toolbox: toolbox.clone() };
-        Self { name, toolbox, actor: AgentActor::start(deployer, publisher), status }
+        let actor = thread.start(|_| AgentActor::new(deployer, publisher));
+        Self { name, toolbox, thread, actor, status }
     }
 
-    pub(crate) fn status(&self) -> watch::Ref<'_, AgentStatus> {
-        self.status.borrow()
+    pub(crate) fn status(&self) -> Arc<AgentStatus> {
+        self.status.get()
     }
 
     pub(crate) fn plan(&self) -> Arc<Plan> {
@@ -84,7 +95,7 @@ impl Agent {
         if own.is_some() || life.state() != State::Starting {
             return own;
         }
-        self.toolbox.borrow().entries().flat_map(|entry| &entry.tool).find_map(|tool| {
+        self.toolbox.get().entries().flat_map(|entry| &entry.tool).find_map(|tool| {
             Some(format!("tool {}, which waits for {}", tool.name(), tool.status().waiting()?))
         })
     }
@@ -92,6 +103,13 @@ impl Agent {
     /// A run that no longer matches the plan ends when its work is done.
     pub(crate) fn replan(&self, plan: Arc<Plan>) {
         self.actor.do_send(Event::Reload(plan));
+    }
+
+    /// Resolves when it has handled all that it was sent.
+    pub(crate) fn flush(&self) -> impl Future<Output = ()> + use<> {
+        let (done, flushed) = oneshot::channel();
+        self.actor.do_send(Event::Flush(done));
+        flushed.map(drop)
     }
 
     /// Ends the run, if there is one. The future ends when it and its transient tools are gone.
@@ -121,7 +139,7 @@ impl Agent {
         tokio::select! {
             biased;
             fault = run.ended() => Err(fault.at_start()),
-            _ = toolbox.wait_for(|tools| tools.transients.is_some()) => Ok(in_use),
+            _ = toolbox.find(|tools| tools.transients.as_ref().map(drop)) => Ok(in_use),
         }
     }
 

@@ -131,7 +131,7 @@ impl SupervisorActor {
     fn enter(&mut self, id: ClientId, project: Option<Project>, ctx: &mut Context<Self>) {
         let Some(client) = self.clients.remove(id) else { return };
         let toolbox = self.clients_toolboxes.get(&id);
-        let before = toolbox.map(|it| it.borrow().services.clone()).unwrap_or_default();
+        let before = toolbox.map(|it| it.get().services.clone()).unwrap_or_default();
         self.open(id, Client { project, ..client }, ctx);
         // A container with no folder only served until the client had named its project.
         let stand_ins = self.services.iter().filter(|(key, service)| {
@@ -170,7 +170,7 @@ impl SupervisorActor {
                 false => !is_named && !project_tools.contains(&*entry.name),
             });
             let services: Vec<_> = entries.map(|(_, entry)| entry.clone()).collect();
-            toolbox.send_if_modified(|tools| {
+            toolbox.modify_and_wake_if(|tools| {
                 std::mem::replace(&mut tools.services, services) != tools.services
             });
         }

@@ -21,7 +21,7 @@ use crate::base::store::Store;
 use crate::base::template::Template;
 use crate::fleet::plan::Plan;
 use crate::fleet::tool::{Tool, ToolFactory};
-use crate::fleet::toolbox::Toolbox;
+use crate::fleet::toolbox::{self, Toolbox};
 use crate::run::fault::{Cause, Fault, StopReason};
 
 impl From<Conflict> for Fault {
@@ -85,19 +85,20 @@ impl Supervisor {
             supervisor: self.clone(),
         };
         self.ask(|done| Command::Open { id: open.id, client, toolbox, done }).await;
+        toolbox::flush(open.toolbox.get().service_tools()).await;
         open
     }
 
     /// Moves an open client to another project.
     pub(crate) async fn enter(&self, id: ClientId, project: Option<Project>) {
         self.ask(|done| Command::Enter { id, project, done }).await;
+        toolbox::flush(self.services().await.iter()).await;
     }
 
     /// From now on, the agent's own toolbox has its tools with `project`, with no folder.
-    pub(crate) async fn note_http_client(&self, plan: &Plan) {
-        if plan.project_tools().next().is_some() {
-            self.ask(|done| Command::HttpClient { agent: plan.name.clone(), done }).await;
-        }
+    pub(crate) async fn note_http_client(&self, agent: AgentName, toolbox: &Toolbox) {
+        self.ask(|done| Command::HttpClient { agent, done }).await;
+        toolbox::flush(toolbox.get().service_tools()).await;
     }
 
     /// Every service that has not retired.

@@ -2,7 +2,7 @@
 //! out the actions. Nothing else writes the tool's status.
 
 use std::collections::BTreeSet;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
@@ -14,7 +14,7 @@ use purser_wire::Link;
 use purser_wire::payload::mcp::McpError;
 use purser_wire::payload::outcome;
 use purser_wire::tags::{Channel, Exchange};
-use tokio::sync::{broadcast, mpsc, oneshot, watch};
+use tokio::sync::{broadcast, mpsc, oneshot};
 use tracing::{Span, error_span, field, info, warn};
 
 use super::catalog::{Cached, Fetched, LISTS, Offer};
@@ -24,6 +24,7 @@ use super::stored::{self, Key};
 use super::{Assignment, Challenges, Pins, ToolFactory, ToolStatus, listing, subscriptions};
 use crate::base::config::Lifetime;
 use crate::base::deadline::Deadline;
+use crate::base::published::Publisher;
 use crate::base::store::Store;
 use crate::base::template::TemplateId;
 use crate::fleet::lifecycle::Change;
@@ -92,11 +93,11 @@ impl Message for Event {
 
 /// Runs one service, or one transient tool.
 pub(super) struct ServiceTool {
-    launcher: Rc<Launcher>,
+    launcher: Arc<Launcher>,
     store: Store,
     challenges: Challenges,
     pins: Pins,
-    status: watch::Sender<ToolStatus>,
+    status: Publisher<ToolStatus>,
     notifications: broadcast::Sender<Bytes>,
     daemon_connections: mpsc::UnboundedSender<Link>,
     launching: Option<SpawnHandle>,
@@ -124,9 +125,11 @@ impl Handler<Event> for ServiceTool {
     fn handle(&mut self, event: Event, ctx: &mut Context<Self>) {
         // Every subscription watches the status, so do not wake the watchers for frequent events
         // that none needs.
-        let wakes_waiters =
-            !matches!(event, Event::Subscribed(..) | Event::Unsubscribed(_) | Event::Notified(_));
-        self.status.clone().send_if_modified(|status| {
+        let wakes_waiters = !matches!(
+            event,
+            Event::Subscribed(..) | Event::Unsubscribed(_) | Event::Notified(_) | Event::Flush(_)
+        );
+        self.status.clone().modify_and_wake_if(|status| {
             let now = Instant::now();
             self.apply(event, now, status, ctx);
             while let Some(action) = status.life.poll(now) {
@@ -140,41 +143,39 @@ impl Handler<Event> for ServiceTool {
 }
 
 impl ServiceTool {
-    pub(super) fn start(
-        factory: &ToolFactory,
-        status: watch::Sender<ToolStatus>,
+    pub(super) fn new(
+        ToolFactory { launcher, store, challenges, pins, .. }: ToolFactory,
+        status: Publisher<ToolStatus>,
         notifications: broadcast::Sender<Bytes>,
         daemon_connections: mpsc::UnboundedSender<Link>,
-    ) -> Addr<Self> {
-        let assignment = status.borrow().assignment.clone();
+        ctx: &mut Context<Self>,
+    ) -> Self {
+        let assignment = status.get().assignment.clone();
         let (tool, lifetime) = (assignment.definition.name(), assignment.definition.lifetime());
         let actor = if lifetime == Lifetime::Transient { "transient_tool" } else { "service_tool" };
-        let (launcher, store) = (factory.launcher.clone(), factory.store.clone());
-        Self::create(|ctx| {
-            ctx.add_message_stream(stream::unfold(launcher.vault.edits(), async |mut edits| {
-                edits.changed().await.ok().map(|()| (Event::VaultEdited, edits))
-            }));
-            let mut this = Self {
-                launcher,
-                status,
-                notifications,
-                daemon_connections,
-                launching: None,
-                store,
-                challenges: factory.challenges.clone(),
-                pins: factory.pins.clone(),
-                key: None,
-                secrets: None,
-                saving: None,
-                is_relisting: false,
-                has_slept_unused: false,
-                awaiting_stop: Vec::new(),
-                deadline: Deadline::default(),
-                span: error_span!(parent: None, "actor", actor, tool, agent = field::Empty, project = assignment.project_path()),
-            };
-            this.handle(Event::Assign(assignment), ctx);
-            this
-        })
+        ctx.add_message_stream(stream::unfold(launcher.vault.edits(), async |mut edits| {
+            edits.changed().await.ok().map(|()| (Event::VaultEdited, edits))
+        }));
+        let mut this = Self {
+            launcher,
+            status,
+            notifications,
+            daemon_connections,
+            launching: None,
+            store,
+            challenges,
+            pins,
+            key: None,
+            secrets: None,
+            saving: None,
+            is_relisting: false,
+            has_slept_unused: false,
+            awaiting_stop: Vec::new(),
+            deadline: Deadline::default(),
+            span: error_span!(parent: None, "actor", actor, tool, agent = field::Empty, project = assignment.project_path()),
+        };
+        this.handle(Event::Assign(assignment), ctx);
+        this
     }
 
     fn apply(
@@ -245,8 +246,8 @@ impl ServiceTool {
                 ctx.add_message_stream(run.open(Channel::Notifications, &[]).map(Event::Notified));
                 ctx.add_message_stream(run.wakes().map(|()| Event::Woken));
                 let mut watch = run.watch();
-                let slept = async move { watch.wait_for(|run| run.is_asleep).await.is_ok() };
-                let slept = slept.map(|has_slept| has_slept.then_some(Event::Slept));
+                let slept =
+                    async move { watch.find(|it| it.is_asleep.then_some(Event::Slept)).await };
                 ctx.add_message_stream(slept.into_stream().filter_map(std::future::ready));
                 let listed = first_listing(run.clone(), start_timeout).map(Event::Listed);
                 let ended = run.ended().map(Event::Ended);
@@ -336,17 +337,17 @@ impl ServiceTool {
         let (launcher, store) = (self.launcher.clone(), self.store.clone());
         let (status, span) = (self.status.clone(), self.span.clone());
         async move {
-            if status.borrow().is_recalling && !stored::may_exist(&store, &assignment).await {
-                status.send_modify(|status| status.is_recalling = false);
+            if status.get().is_recalling && !stored::may_exist(&store, &assignment).await {
+                status.modify(|status| status.is_recalling = false);
             }
             let show = |image| {
-                status.send_modify(|it| (it.fetching, it.is_recalling) = (Some(image), false));
+                status.modify(|it| (it.fetching, it.is_recalling) = (Some(image), false));
             };
             let blueprint = assignment.blueprint(&launcher, &span, show).await?;
             // The bindings may have changed meanwhile.
-            let assignment = status.borrow().assignment.clone();
+            let assignment = status.get().assignment.clone();
             let key = Key::of(&store, &assignment, &blueprint).await;
-            let needs_lists = !status.borrow().is_listed();
+            let needs_lists = !status.get().is_listed();
             let recalled = match key.as_ref().filter(|_| needs_lists) {
                 Some(key) => key.recall(&store).await,
                 None => None,

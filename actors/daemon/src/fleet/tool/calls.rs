@@ -123,7 +123,7 @@ impl Tool {
     pub(super) async fn refresh(&self) {
         let lists = DefinitionKind::ALL.into_iter().filter_map(DefinitionKind::list);
         join_all(lists.map(|list| self.list_unfiltered(list, Freshness::Announced, None))).await;
-        self.ask(Event::Flush).await.ok();
+        self.flush().await;
     }
 
     /// Why its calls fail, if all that clients have of it is its stored lists.
@@ -172,18 +172,19 @@ impl Tool {
             });
             timeout_at(deadline.into(), settled).await.ok();
         }
-        let Cached { listing: cached, is_fresh, changes } = self.status().catalog.get(exchange);
-        let state = self.status().state();
+        let status = self.status();
+        let Cached { listing: cached, is_fresh, changes } = status.catalog.get(exchange);
+        let state = status.state();
         let must_wake = state == State::Sleeping && freshness == Freshness::Awake;
         if state == State::Sleeping
             && !must_wake
-            && (cached.is_some() || !self.status().catalog.was_dropped)
+            && (cached.is_some() || !status.catalog.was_dropped)
         {
             return cached.ok_or_else(|| self.error("is asleep, and had not given this list"));
         }
         let may_have_changed = freshness == Freshness::Latest
             && exchange == Exchange::ListResources
-            && self.status().catalog.offer().has_silent_resources
+            && status.catalog.offer().has_silent_resources
             && !self.has_rotating_secret();
         if !matches!(state, State::Running | State::Sleeping)
             || (is_fresh && !may_have_changed && !must_wake)
@@ -192,7 +193,8 @@ impl Tool {
         }
         let ask = async |params| self.deliver(Request::plain(exchange, params), caller).await;
         // What is odd in a list is not logged again until the list changes.
-        let span = self.status().run.as_ref().filter(|_| !is_fresh).map(|run| run.span().clone());
+        let span = status.run.as_ref().filter(|_| !is_fresh).map(|run| run.span().clone());
+        drop(status);
         let fetch = async {
             let _turn = self.0.fetches.acquire().await;
             listing::fetch(exchange, cached.clone(), span, ask).await

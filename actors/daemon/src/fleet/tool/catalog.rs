@@ -31,7 +31,7 @@ pub(super) struct Offer {
     pub(super) is_borrowed: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Catalog {
     offer: Offer,
     /// How many changes of each list were announced.

@@ -1,8 +1,9 @@
 //! Keeps a tool awake while its program has state in memory that a client still needs.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use actix::Addr;
+use parking_lot::Mutex;
 
 use super::Tool;
 use super::actor::{Event, ServiceTool};
@@ -33,7 +34,7 @@ impl Session {
         if !tool.status().assignment.definition.keeps_session() {
             return;
         }
-        let mut holds = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut holds = self.0.lock();
         if holds.iter().all(|hold| hold.0 != tool.0.actor) {
             holds.retain(|hold| hold.0.connected());
             holds.push(Hold::of(tool));

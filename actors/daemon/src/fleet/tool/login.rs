@@ -1,11 +1,10 @@
 //! A tool that needs `purser login`: a remote server, or a program that signs in by itself.
 
-use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
 use std::future::pending;
-use std::rc::Rc;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
 use serde::{Deserialize, Serialize};
@@ -29,20 +28,20 @@ const MAX_CHALLENGE: usize = 4 << 10;
 /// The `WWW-Authenticate` headers with which servers have refused requests, by tool and server. They
 /// name the scopes for the next sign-in.
 #[derive(Clone, Default)]
-pub(crate) struct Challenges(Rc<RefCell<HashMap<ToolAndServer, VecDeque<String>>>>);
+pub(crate) struct Challenges(Arc<Mutex<HashMap<ToolAndServer, VecDeque<String>>>>);
 
 type ToolAndServer = (String, String);
 
 impl Challenges {
     pub(crate) fn of(&self, tool: String, server: String) -> VecDeque<String> {
-        self.0.borrow().get(&(tool, server)).cloned().unwrap_or_default()
+        self.0.lock().get(&(tool, server)).cloned().unwrap_or_default()
     }
 
     pub(super) fn note(&self, assignment: &Assignment, refusal: &McpError) {
         let challenge = refusal.data.as_ref().and_then(|data| data.as_str());
         let challenge = challenge.filter(|it| (1..=MAX_CHALLENGE).contains(&it.len()));
         let Some((challenge, owner)) = challenge.zip(owner(assignment)) else { return };
-        let mut all = self.0.borrow_mut();
+        let mut all = self.0.lock();
         let kept = all.entry(owner).or_default();
         kept.retain(|earlier| earlier != challenge);
         kept.push_back(challenge.into());
@@ -50,7 +49,7 @@ impl Challenges {
     }
 
     pub(super) fn forget(&self, assignment: &Assignment) {
-        owner(assignment).map(|owner| self.0.borrow_mut().remove(&owner));
+        owner(assignment).map(|owner| self.0.lock().remove(&owner));
     }
 }
 

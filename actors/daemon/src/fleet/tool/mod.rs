@@ -18,7 +18,6 @@ mod stored;
 mod subscriptions;
 mod tasks;
 
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -26,7 +25,7 @@ use actix::Addr;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use purser_wire::Link;
-use tokio::sync::{Semaphore, broadcast, mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, broadcast, mpsc, oneshot};
 
 use self::actor::{Event, ServiceTool};
 pub(crate) use self::calls::Freshness;
@@ -43,9 +42,11 @@ pub(crate) use self::pins::{Pins, Review, ReviewError};
 pub(crate) use self::stored::forget_removed;
 pub(crate) use self::tasks::TaskOwner;
 use self::tasks::Tasks;
+use crate::base::published::{Publisher, Subscriber};
 use crate::base::store::Store;
 use crate::base::template::TemplateId;
-use crate::fleet::lifecycle::State;
+use crate::base::threads::Threads;
+use crate::fleet::lifecycle::{Change, State};
 use crate::run::Run;
 use crate::run::fault::{Fault, StopReason};
 use crate::run::launcher::Launcher;
@@ -57,6 +58,7 @@ const NOTIFICATIONS_KEPT: usize = 128;
 const FETCHES_AT_ONCE: usize = 4;
 
 /// What a tool's actor publishes, and its handles read.
+#[derive(Clone)]
 pub(crate) struct ToolStatus {
     pub(crate) assignment: Assignment,
     pub(crate) life: Lifecycle,
@@ -98,14 +100,15 @@ impl ToolStatus {
 /// One tool as a client of the daemon's API.
 pub(crate) struct ApiClient {
     /// The tool's status, whose assignment holds its grants.
-    pub(crate) status: watch::Receiver<ToolStatus>,
+    pub(crate) status: Subscriber<ToolStatus>,
     /// The connections that its containers make.
     pub(crate) connections: mpsc::UnboundedReceiver<Link>,
 }
 
 #[derive(Clone)]
 pub(crate) struct ToolFactory {
-    pub(crate) launcher: Rc<Launcher>,
+    pub(crate) launcher: Arc<Launcher>,
+    pub(crate) threads: Arc<Threads>,
     pub(crate) store: Store,
     pub(crate) challenges: Challenges,
     pub(crate) pins: Pins,
@@ -116,10 +119,14 @@ pub(crate) struct ToolFactory {
 impl ToolFactory {
     pub(crate) fn start(&self, assignment: Assignment) -> Tool {
         let name = assignment.definition.name();
-        let (publisher, status) = watch::channel(ToolStatus {
+        let thread = self.threads.of(assignment.bindings.agent());
+        // A call can come before the actor has started, and must not find the tool stopped.
+        let mut life = Lifecycle::new(Instant::now());
+        life.handle_assigned(Instant::now(), Change::Other, assignment.definition.sleep_after());
+        let publisher = Publisher::new(ToolStatus {
             template: assignment.definition.template_id(),
             assignment,
-            life: Lifecycle::new(Instant::now()),
+            life,
             run: None,
             fetching: None,
             is_recalling: true,
@@ -127,10 +134,13 @@ impl ToolFactory {
             catalog: Catalog::default(),
             difference: Difference::default(),
         });
+        let status = publisher.subscribe();
         let (connect, connections) = mpsc::unbounded_channel();
         self.api_clients.send(ApiClient { status: status.clone(), connections }).ok();
         let notifications = broadcast::Sender::new(NOTIFICATIONS_KEPT);
-        let actor = ServiceTool::start(self, publisher, notifications.clone(), connect);
+        let (factory, announced) = (self.clone(), notifications.clone());
+        let actor =
+            thread.start(|ctx| ServiceTool::new(factory, publisher, announced, connect, ctx));
         let fetches = Semaphore::new(FETCHES_AT_ONCE);
         Tool(Arc::new(Handle {
             name,
@@ -151,7 +161,7 @@ pub(crate) struct Tool(Arc<Handle>);
 struct Handle {
     name: String,
     actor: Addr<ServiceTool>,
-    status: watch::Receiver<ToolStatus>,
+    status: Subscriber<ToolStatus>,
     notifications: broadcast::Sender<Bytes>,
     fetches: Semaphore,
     tasks: Tasks,
@@ -175,8 +185,8 @@ impl Tool {
         &self.0.name
     }
 
-    pub(crate) fn status(&self) -> watch::Ref<'_, ToolStatus> {
-        self.0.status.borrow()
+    pub(crate) fn status(&self) -> Arc<ToolStatus> {
+        self.0.status.get()
     }
 
     pub(crate) fn assignment(&self) -> Assignment {
@@ -221,6 +231,11 @@ impl Tool {
         self.ask(|done| Event::Stop { reason, drain, done }).map(drop)
     }
 
+    /// Resolves when it has handled all that it was sent.
+    pub(crate) fn flush(&self) -> impl Future<Output = ()> + use<> {
+        self.ask(Event::Flush).map(drop)
+    }
+
     /// Replaces the container, and waits until the new one has listed its tools.
     pub(crate) async fn restart(&self) -> Result<(), Fault> {
         self.started(self.ask(Event::Restart).await.unwrap_or_default()).await
@@ -251,16 +266,11 @@ impl Tool {
         answer
     }
 
-    async fn wait<T>(&self, mut check: impl FnMut(&ToolStatus) -> Option<T>) -> T {
-        let mut status = self.0.status.clone();
-        loop {
-            if let Some(found) = check(&status.borrow_and_update()) {
-                return found;
-            }
-            if status.changed().await.is_err() {
-                // The actor outlives its handles, unless the whole process is exiting.
-                return std::future::pending().await;
-            }
+    async fn wait<T>(&self, check: impl FnMut(&ToolStatus) -> Option<T>) -> T {
+        match self.0.status.clone().find(check).await {
+            Some(found) => found,
+            // The actor outlives its handles, unless the whole process is exiting.
+            None => std::future::pending().await,
         }
     }
 }

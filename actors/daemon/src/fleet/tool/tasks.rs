@@ -1,9 +1,9 @@
 //! Whose each of a tool's tasks is. Its server sees only one client, so it cannot know that.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use indexmap::IndexMap;
+use parking_lot::{Mutex, MutexGuard};
 use purser_mcp::task::Task;
 use tokio::time::sleep;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -64,7 +64,7 @@ impl Tool {
     }
 
     fn tasks(&self) -> MutexGuard<'_, IndexMap<String, Entry>> {
-        self.0.tasks.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.tasks.0.lock()
     }
 
     fn stay_awake_for(&self, task: &Task) -> Option<DropGuard> {

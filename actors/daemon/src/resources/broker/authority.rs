@@ -1,11 +1,11 @@
 //! The certificate authority with which the broker ends TLS. Its key is made at each start of the
 //! daemon, and exists only in the daemon's memory.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
 use purser_wire::payload::broker::{LOOPBACK_NAMES, is_loopback};
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType,
@@ -26,7 +26,7 @@ const MAX_CACHED: usize = 256;
 pub(super) struct Authority {
     issuer: CertifiedIssuer<'static, KeyPair>,
     /// By host, with the time of issue.
-    issued: RefCell<HashMap<String, (TlsAcceptor, SystemTime)>>,
+    issued: Mutex<HashMap<String, (TlsAcceptor, SystemTime)>>,
 }
 
 impl Authority {
@@ -37,7 +37,7 @@ impl Authority {
         // Python 3.13 refuses an authority without a key usage.
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let issuer = KeyPair::generate().and_then(|key| CertifiedIssuer::self_signed(params, key));
-        Self { issuer: issuer.expect("the parameters are valid"), issued: RefCell::default() }
+        Self { issuer: issuer.expect("the parameters are valid"), issued: Mutex::default() }
     }
 
     pub(super) fn pem(&self) -> String {
@@ -46,7 +46,7 @@ impl Authority {
 
     /// Ends TLS with a certificate for `host`.
     pub(super) fn acceptor(&self, host: &str) -> Result<TlsAcceptor, BoxError> {
-        let mut issued = self.issued.borrow_mut();
+        let mut issued = self.issued.lock();
         if let Some((acceptor, at)) = issued.get(host)
             && at.elapsed().is_ok_and(|age| age < DAY)
         {

@@ -29,9 +29,9 @@ mod upstream;
 mod watch;
 mod websocket;
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use self::authority::Authority;
 use self::credential::Credential;
@@ -44,6 +44,7 @@ use self::watch::Watched;
 use crate::base::config::{Brokered, BrokeredKind, SignedIn};
 use crate::resources::logins::Logins;
 use crate::resources::vault::{Holder, Vault};
+use parking_lot::Mutex;
 
 /// What all runs share.
 pub(crate) struct Broker {
@@ -52,17 +53,17 @@ pub(crate) struct Broker {
     placeholders: AllPlaceholders,
     authority: Authority,
     /// How many requests got a value, by the secret's name and the entry of its `hosts`.
-    uses: RefCell<BTreeMap<(String, String), u64>>,
+    uses: Mutex<BTreeMap<(String, String), u64>>,
 }
 
 impl Broker {
-    pub(crate) fn new(vault: Vault, logins: Logins) -> Rc<Self> {
-        Rc::new(Self {
+    pub(crate) fn new(vault: Vault, logins: Logins) -> Arc<Self> {
+        Arc::new(Self {
             vault,
             logins,
             placeholders: AllPlaceholders::default(),
             authority: Authority::new(),
-            uses: RefCell::default(),
+            uses: Mutex::default(),
         })
     }
 
@@ -72,11 +73,11 @@ impl Broker {
     }
 
     pub(crate) fn uses(&self) -> BTreeMap<(String, String), u64> {
-        self.uses.borrow().clone()
+        self.uses.lock().clone()
     }
 
     fn count_use(&self, secret: &str, host: String) {
-        *self.uses.borrow_mut().entry((secret.to_owned(), host)).or_default() += 1;
+        *self.uses.lock().entry((secret.to_owned(), host)).or_default() += 1;
     }
 
     fn credential(&self, name: &str, secret: &Brokered, holder: &Holder) -> Rc<dyn Credential> {

@@ -3,6 +3,7 @@
 
 use std::cell::OnceCell;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use purser_wire::Scope;
 use purser_wire::payload::sandbox::Network;
@@ -27,7 +28,7 @@ pub(super) const MAX_CONNECTIONS: usize = 256;
 pub(super) const MAX_REQUESTS: usize = 1024;
 
 pub(crate) struct Session {
-    pub(super) broker: Rc<Broker>,
+    pub(super) broker: Arc<Broker>,
     secrets: Vec<BrokeredSecret>,
     pub(super) observer: Observer,
     /// The run's scope, and the tags of the channels that the daemon opens on it.
@@ -48,7 +49,7 @@ pub(super) struct BrokeredSecret {
 impl Session {
     /// `None` if the run has no brokered secret.
     pub(crate) fn new(
-        broker: &Rc<Broker>,
+        broker: &Arc<Broker>,
         blueprint: &Blueprint,
         holder: &Holder,
         observer: &Observer,

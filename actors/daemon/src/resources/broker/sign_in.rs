@@ -4,7 +4,7 @@
 use std::rc::Rc;
 
 use bytes::Bytes;
-use futures_util::future::LocalBoxFuture;
+use futures_util::future::{BoxFuture, LocalBoxFuture};
 use hyper::header::{CONTENT_TYPE, HeaderName, HeaderValue, USER_AGENT};
 use hyper::http::request::Parts;
 use hyper::{Request, Response, StatusCode};
@@ -107,7 +107,7 @@ impl Credential for ServerLogin {
     }
 }
 
-fn refresh(config: &SignIn, login: &Login) -> LocalBoxFuture<'static, Reply> {
+fn refresh(config: &SignIn, login: &Login) -> BoxFuture<'static, Reply> {
     let stored = serde_json::from_str::<StoredLogin>(&login.json().to_string()).ok();
     let request = stored.and_then(|stored| stored.refresh_request());
     let prepared =

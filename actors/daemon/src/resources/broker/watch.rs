@@ -11,7 +11,6 @@ use hyper::http::request::Parts;
 use memchr::memmem;
 use purser_wire::payload::secret::Secret;
 use secrecy::{ExposeSecret, SecretString};
-use tokio::sync::oneshot;
 
 use super::body::{self, Body};
 use super::credential::Credential;
@@ -86,10 +85,7 @@ impl Sighting {
     }
 
     pub(super) fn read_body(&self, value: &SecretString, content: Body) -> Body {
-        // A body must be `Send`, and an observer is not.
-        let ((found, is_found), sighting) = (oneshot::channel::<()>(), self.clone());
-        actix::spawn(is_found.map(move |found| found.map(|()| sighting.note(Place::Elsewhere))));
-        let (value, mut found, mut seen) = (value.clone(), Some(found), Vec::<u8>::new());
+        let (value, mut unnoted, mut seen) = (value.clone(), Some(self.clone()), Vec::<u8>::new());
         body::boxed(content.map_frame(move |frame| {
             let part = plain_part(value.expose_secret());
             seen.drain(..seen.len().saturating_sub(part.len()));
@@ -97,7 +93,7 @@ impl Sighting {
                 seen.extend_from_slice(data);
             }
             let has_it = |_: &mut _| memmem::find(&seen, part.as_bytes()).is_some();
-            found.take_if(has_it).map(|found| found.send(()));
+            unnoted.take_if(has_it).inspect(|sighting| sighting.note(Place::Elsewhere));
             frame
         }))
     }

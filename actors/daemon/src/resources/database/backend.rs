@@ -15,9 +15,9 @@ use super::handshake::{BackendKey, Startup, packet};
 /// The size limit of one message from the server, and of its whole greeting.
 const MAX_READ: usize = 256 << 10;
 
-pub(super) trait Socket: AsyncRead + AsyncWrite + Unpin {}
+pub(super) trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
 
-impl<T: AsyncRead + AsyncWrite + Unpin> Socket for T {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}
 
 pub(super) struct Login<'a> {
     pub(super) user: &'a str,

@@ -3,16 +3,18 @@
 //! PostgreSQL has no quota, and a role can undo any setting or revocation in a database that it owns.
 //! So a database is measured while it is in use, and its sessions are ended if it grows too far.
 
-use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::io;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use futures_util::FutureExt;
+use parking_lot::Mutex;
 use postgres_protocol::escape::escape_literal;
 use purser_wire::storage::{Growth, Space};
-use tokio::sync::Mutex;
+use tokio::sync::Notify;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::warn;
 
 use super::Databases;
@@ -28,11 +30,10 @@ const RETRY_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Gauges {
-    /// By the name of the scope.
-    gauges: RefCell<HashMap<String, Rc<Gauge>>>,
-    is_measuring: Cell<bool>,
+    /// By the name of the scope, each with the guard of the task that measures it.
+    gauges: Mutex<HashMap<String, (Arc<Gauge>, DropGuard)>>,
     /// It stays open, so that the scopes cannot take the server's last connection from it.
-    administrator: Mutex<Option<Backend>>,
+    administrator: tokio::sync::Mutex<Option<Backend>>,
 }
 
 /// What is known of the size of one scope's database. Each of its sessions holds it.
@@ -41,67 +42,69 @@ pub(super) struct Gauge {
     scope: String,
     /// The name of the database and of its role, as an SQL literal.
     name: String,
-    growth: Cell<Growth>,
-    is_in_use: Cell<bool>,
+    growth: Mutex<Growth>,
+    used: Notify,
     /// Set while it is past a bound: which one, and the remedy.
-    complaint: RefCell<Option<String>>,
+    complaint: Mutex<Option<String>>,
 }
 
 impl Gauge {
     pub(super) fn complaint(&self) -> Option<String> {
-        self.complaint.borrow().clone()
+        self.complaint.lock().clone()
+    }
+
+    /// A session has carried bytes, in either direction, or a query is running.
+    pub(super) fn note_use(&self) {
+        self.used.notify_one();
     }
 }
 
 impl Gauges {
     pub(super) fn forget(&self, scope: &str) {
-        self.gauges.borrow_mut().remove(scope);
+        self.gauges.lock().remove(scope);
     }
 }
 
 impl Databases {
     /// Lets a container open a session, unless the scope has been stopped too often.
-    pub(super) async fn admit(&self, scope: &str, name: &str) -> Result<Rc<Gauge>, DatabaseError> {
-        let new = || Gauge { scope: scope.into(), name: escape_literal(name), ..Gauge::default() };
-        let gauges = &self.gauges.gauges;
-        let gauge = gauges.borrow_mut().entry(scope.into()).or_insert_with(|| new().into()).clone();
-        if !gauge.growth.get().is_measured() || gauge.complaint().is_some() {
+    pub(super) async fn admit(
+        self: &Arc<Self>,
+        scope: &str,
+        name: &str,
+    ) -> Result<Arc<Gauge>, DatabaseError> {
+        let start = || {
+            let (scope, name) = (scope.into(), escape_literal(name));
+            let gauge = Arc::new(Gauge { scope, name, ..Gauge::default() });
+            let (checks, forgotten) =
+                (self.clone().check_after_use(gauge.clone()), CancellationToken::new());
+            actix::spawn(forgotten.clone().run_until_cancelled_owned(checks));
+            (gauge, forgotten.drop_guard())
+        };
+        let gauge = self.gauges.gauges.lock().entry(scope.into()).or_insert_with(start).0.clone();
+        if !gauge.growth.lock().is_measured() || gauge.complaint().is_some() {
             self.check(&gauge).await?;
         }
-        match gauge.complaint().filter(|_| gauge.growth.get().is_barred()) {
+        match gauge.complaint().filter(|_| gauge.growth.lock().is_barred()) {
             Some(complaint) => Err(DatabaseError::Overfull(complaint)),
             None => Ok(gauge),
         }
     }
 
-    /// A session has carried bytes, in either direction.
-    pub(super) fn note_traffic(self: &Rc<Self>, gauge: &Gauge) {
-        gauge.is_in_use.set(true);
-        if !self.gauges.is_measuring.replace(true) {
-            actix::spawn(self.clone().check_while_in_use());
-        }
-    }
-
-    async fn check_while_in_use(self: Rc<Self>) {
-        let in_use = || {
-            let gauges = self.gauges.gauges.borrow();
-            Vec::from_iter(gauges.values().filter(|it| it.is_in_use.get()).cloned())
-        };
-        while !in_use().is_empty() {
+    async fn check_after_use(self: Arc<Self>, gauge: Arc<Gauge>) {
+        loop {
+            gauge.used.notified().await;
             tokio::time::sleep(INTERVAL).await;
-            for gauge in in_use() {
-                gauge.is_in_use.set(false);
-                // The other holders than the map and this loop are sessions.
-                if let Err(error) = self.check(&gauge).await
-                    && Rc::strong_count(&gauge) > 2
-                {
-                    warn!(actor = "database", "cannot measure {}: {error}", gauge.scope);
-                    gauge.is_in_use.set(true);
-                    tokio::time::sleep(RETRY_PAUSE).await;
-                }
+            // This check also covers any use during the pause.
+            gauge.used.notified().now_or_never();
+            // The other holders than the map and this loop are sessions.
+            if let Err(error) = self.check(&gauge).await
+                && Arc::strong_count(&gauge) > 2
+            {
+                warn!(actor = "database", "cannot measure {}: {error}", gauge.scope);
+                gauge.note_use();
+                tokio::time::sleep(RETRY_PAUSE).await;
             }
         }
-        self.gauges.is_measuring.set(false);
     }
 
     async fn check(&self, gauge: &Gauge) -> Result<(), DatabaseError> {
@@ -121,7 +124,7 @@ impl Databases {
 
     async fn enforce(&self, admin: &mut Backend, gauge: &Gauge) -> Result<(), DatabaseError> {
         let bytes = measure(admin, gauge).await?;
-        let (scope, limit) = (&gauge.scope, self.ceilings.get().size);
+        let (scope, limit) = (&gauge.scope, self.ceilings.lock().size);
         let passed = if bytes > limit {
             Some(format!("which is more than `[database] size` of {}; raise that", ByteSize(limit)))
         } else if self.is_in_reserve().await? {
@@ -137,10 +140,8 @@ impl Databases {
             )
         });
         let with_shared = bytes.saturating_add(self.shared_bytes(admin).await?);
-        let mut growth = gauge.growth.get();
-        let must_stop = growth.must_stop(with_shared, complaint.is_some());
-        gauge.growth.set(growth);
-        gauge.complaint.replace(complaint);
+        let must_stop = gauge.growth.lock().must_stop(with_shared, complaint.is_some());
+        *gauge.complaint.lock() = complaint;
         if let Some(complaint) = gauge.complaint().filter(|_| must_stop) {
             let sessions = format!("FROM pg_stat_activity WHERE usename = {}", gauge.name);
             let end = format!("SELECT pg_terminate_backend(pid) {sessions}");
@@ -188,7 +189,7 @@ async fn measure(admin: &mut Backend, gauge: &Gauge) -> Result<u64, DatabaseErro
     // An owner can hide the size from an administrator who is no superuser.
     let bytes = bytes.parse().unwrap_or(u64::MAX);
     if is_running == "t" {
-        gauge.is_in_use.set(true);
+        gauge.note_use();
     }
     if is_superuser != "on" {
         return Ok(bytes);

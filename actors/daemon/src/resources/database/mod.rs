@@ -14,18 +14,17 @@ mod server;
 mod session;
 mod tcp;
 
-use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use postgres_protocol::password::scram_sha_256;
 use purser_wire::payload::secret::Secret;
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
-use tokio::sync::Mutex;
 use tracing::info;
 
 use self::backend::{Backend, Login};
@@ -62,14 +61,14 @@ pub(crate) struct Databases {
     server: Server,
     store: Store,
     /// By the name of the scope.
-    roles: RefCell<HashMap<String, Rc<RoleLock>>>,
-    pub(crate) ceilings: Cell<DatabaseCeilings>,
+    roles: Mutex<HashMap<String, Arc<RoleLock>>>,
+    pub(crate) ceilings: Mutex<DatabaseCeilings>,
     gauges: Gauges,
 }
 
 /// A scope's role, locked while the scope is created or dropped. Each scope has its own lock,
 /// because one of its open transactions can block either operation.
-type RoleLock = Mutex<Option<Rc<Role>>>;
+type RoleLock = tokio::sync::Mutex<Option<Arc<Role>>>;
 
 /// A role that has been set up. Its database has the same name.
 struct Role {
@@ -79,13 +78,13 @@ struct Role {
 }
 
 impl Databases {
-    pub(crate) fn new(config: &Config, vault: &Vault, store: Store) -> Rc<Self> {
+    pub(crate) fn new(config: &Config, vault: &Vault, store: Store) -> Arc<Self> {
         let server = Server::new(&config.database, &config.state_dir, vault);
-        let ceilings = Cell::new(config.database_ceilings);
-        Rc::new(Self {
+        let ceilings = Mutex::new(config.database_ceilings);
+        Arc::new(Self {
             server,
             store,
-            roles: RefCell::default(),
+            roles: Mutex::default(),
             ceilings,
             gauges: Gauges::default(),
         })
@@ -94,21 +93,21 @@ impl Databases {
     /// Logs in for a container. The inner error is the server's refusal of this one session, such
     /// as for a bad setting or too many connections.
     async fn open(
-        &self,
+        self: &Arc<Self>,
         scope: &DatabaseScope,
         startup: &Startup,
-    ) -> Result<Result<(Backend, Rc<Gauge>), Refusal>, DatabaseError> {
+    ) -> Result<Result<(Backend, Arc<Gauge>), Refusal>, DatabaseError> {
         let log_in = async |Role { name, password, .. }: &Role| {
             let login = Login { user: name, database: name, password: Some(password), startup };
             self.server.log_in(&login).await
         };
-        let connections = self.ceilings.get().connections;
+        let connections = self.ceilings.lock().connections;
         let role = self.role(scope.as_str(), |known| known.connections == connections).await?;
         let gauge = self.admit(scope.as_str(), &role.name).await?;
         let mut outcome = log_in(&role).await;
         // A role may change its own password, and an administrator may drop anything.
         if outcome.as_ref().is_err_and(DatabaseError::is_stale_login) {
-            let repaired = self.role(scope.as_str(), |known| !Rc::ptr_eq(known, &role)).await?;
+            let repaired = self.role(scope.as_str(), |known| !Arc::ptr_eq(known, &role)).await?;
             outcome = log_in(&repaired).await;
         }
         match outcome {
@@ -121,16 +120,16 @@ impl Databases {
         }
     }
 
-    fn role_lock(&self, scope: &str) -> Rc<RoleLock> {
-        self.roles.borrow_mut().entry(scope.to_owned()).or_default().clone()
+    fn role_lock(&self, scope: &str) -> Arc<RoleLock> {
+        self.roles.lock().entry(scope.to_owned()).or_default().clone()
     }
 
     /// Returns the scope's cached role if it `is_good`, and otherwise sets the role up again.
     async fn role(
         &self,
         scope: &str,
-        is_good: impl Fn(&Rc<Role>) -> bool,
-    ) -> Result<Rc<Role>, DatabaseError> {
+        is_good: impl Fn(&Arc<Role>) -> bool,
+    ) -> Result<Arc<Role>, DatabaseError> {
         let role_lock = self.role_lock(scope);
         let mut known = role_lock.lock().await;
         let password = match &*known {
@@ -141,7 +140,7 @@ impl Databases {
         };
         let administrator = self.server.administrator().await?;
         let role = within(CHANGE_TIME, self.prepare(administrator, scope, password)).await?;
-        Ok(known.insert(Rc::new(role)).clone())
+        Ok(known.insert(Arc::new(role)).clone())
     }
 
     /// Creates the role and the database if they are missing, so it also completes an interrupted
@@ -172,7 +171,7 @@ impl Databases {
             admin.query(&format!("CREATE DATABASE {it} OWNER {it} {options}")).await?;
             info!(actor = "database", "made the database of {scope}");
         }
-        let connections = self.ceilings.get().connections;
+        let connections = self.ceilings.lock().connections;
         let open = format!(
             "REVOKE ALL ON DATABASE {it} FROM PUBLIC;
              ALTER DATABASE {it} ALLOW_CONNECTIONS true CONNECTION LIMIT -1;
@@ -198,7 +197,7 @@ impl Databases {
         let row = |(scope, database): (String, String)| {
             let found = found.iter().find(|row| row.first() == Some(&database))?;
             let number = |column: usize| found.get(column)?.parse().ok();
-            let (bytes, limit) = (number(1)?, self.ceilings.get().size);
+            let (bytes, limit) = (number(1)?, self.ceilings.lock().size);
             Some(DatabaseRow { bytes, limit, connections: number(2)?, scope, database })
         };
         Ok(names.into_iter().filter_map(row).collect())

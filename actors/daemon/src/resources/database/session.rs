@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashSet;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
@@ -22,14 +23,14 @@ const OPENING_TIME: Duration = Duration::from_secs(60);
 
 /// Serves one container's connections to its database.
 pub(crate) struct Sessions {
-    databases: Rc<Databases>,
+    databases: Arc<Databases>,
     scope: DatabaseScope,
     /// The keys of the container's open sessions. It may cancel only these.
     keys: RefCell<HashSet<BackendKey>>,
 }
 
 impl Sessions {
-    pub(crate) fn new(databases: &Rc<Databases>, scope: DatabaseScope) -> Rc<Self> {
+    pub(crate) fn new(databases: &Arc<Databases>, scope: DatabaseScope) -> Rc<Self> {
         Rc::new(Self { databases: databases.clone(), scope, keys: RefCell::default() })
     }
 
@@ -79,7 +80,7 @@ impl Sessions {
         self.keys.borrow_mut().extend(backend.key);
         if outflow.send_paced(greeting.into()).await {
             let (reader, writer) = tokio::io::split(backend.socket);
-            let note = |_: &[u8]| self.databases.note_traffic(&gauge);
+            let note = |_: &[u8]| gauge.note_use();
             let (reader, writer) =
                 (InspectReader::new(reader, note), InspectWriter::new(writer, note));
             Duplex { inflow, outflow }.pump(reader, writer).await;

@@ -46,7 +46,7 @@ impl Unsaved {
 impl Logins {
     /// `None` if a capture of this key is already open.
     pub(crate) fn capture(&self, key: &VaultKey) -> Option<Capture> {
-        let mut captures = self.0.captures.borrow_mut();
+        let mut captures = self.0.captures.lock();
         if captures.contains_key(key) {
             return None;
         }
@@ -57,7 +57,7 @@ impl Logins {
     }
 
     pub(crate) fn is_capturing(&self, key: &VaultKey) -> bool {
-        self.0.captures.borrow().get(key).is_some_and(Option::is_some)
+        self.0.captures.lock().get(key).is_some_and(Option::is_some)
     }
 
     /// Stores the login that `holder` has made, and ends the capture for everyone else. `None` if
@@ -68,7 +68,7 @@ impl Logins {
         holder: String,
         value: Secret,
     ) -> Option<Unsaved> {
-        let window = self.0.captures.borrow_mut().get_mut(key)?.take()?;
+        let window = self.0.captures.lock().get_mut(key)?.take()?;
         let edited = self.0.vault.edit(key.clone(), Edit::Capture(value.clone())).await;
         let (stored, (saved, is_saved)) =
             (edited.map(drop).map_err(|it| it.to_string()), oneshot::channel());
@@ -103,7 +103,7 @@ impl Logins {
 
 impl Drop for Capture {
     fn drop(&mut self) {
-        self.logins.0.captures.borrow_mut().remove(&self.key);
+        self.logins.0.captures.lock().remove(&self.key);
         self.logins.0.vault.allow_empty(self.key.clone(), false);
     }
 }

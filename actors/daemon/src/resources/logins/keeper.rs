@@ -1,12 +1,12 @@
 //! Carries out the actions of one login's [`Machine`]. Its tasks belong to no asker, so a refresh
 //! is finished and stored whatever becomes of the container that wanted it.
 
-use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures_util::FutureExt;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use purser_wire::payload::secret::{Secret, Values};
 use tokio::sync::{Notify, oneshot};
 use tracing::{error, warn};
@@ -30,94 +30,109 @@ struct Asker {
 pub(super) struct Keeper {
     key: VaultKey,
     vault: Vault,
-    pub(super) machine: RefCell<Machine>,
-    askers: RefCell<BTreeMap<AskId, Asker>>,
-    next_id: Cell<u64>,
-    lease: Cell<Option<Lease>>,
-    /// That of the asker whose request was sent last.
-    remedy: RefCell<String>,
+    /// Askers on any thread share it.
+    state: Mutex<State>,
     advanced: Notify,
 }
 
+#[derive(Default)]
+struct State {
+    machine: Machine,
+    askers: BTreeMap<AskId, Asker>,
+    asks: u64,
+    lease: Option<Lease>,
+    /// That of the asker whose request was sent last.
+    remedy: String,
+}
+
 impl Keeper {
-    pub(super) fn new(key: VaultKey, vault: Vault) -> Rc<Self> {
-        Rc::new(Self {
-            key,
-            vault,
-            machine: RefCell::default(),
-            askers: RefCell::default(),
-            next_id: Cell::new(0),
-            lease: Cell::new(None),
-            remedy: RefCell::default(),
-            advanced: Notify::new(),
-        })
+    pub(super) fn new(key: VaultKey, vault: Vault) -> Arc<Self> {
+        Arc::new(Self { key, vault, state: Mutex::default(), advanced: Notify::new() })
+    }
+
+    pub(super) fn machine(&self) -> MappedMutexGuard<'_, Machine> {
+        MutexGuard::map(self.state.lock(), |state| &mut state.machine)
     }
 
     pub(super) async fn ask(
-        self: &Rc<Self>,
+        self: &Arc<Self>,
         value: Secret,
         renewal: Renewal,
         had: Option<u64>,
     ) -> Result<Renewed, Unrenewed> {
-        let Renewal { fields, client, remedy, send } = renewal;
-        let (id, (reply, answer)) =
-            (AskId(self.next_id.replace(self.next_id.get() + 1)), oneshot::channel());
-        self.askers.borrow_mut().insert(id, Asker { send: Some(send), remedy, reply });
+        let (Renewal { fields, client, remedy, send }, (reply, answer)) =
+            (renewal, oneshot::channel());
+        let id = self.state.lock().add(Asker { send: Some(send), remedy, reply });
         let _withdraw = scopeguard::guard((), |()| {
-            self.askers.borrow_mut().remove(&id);
-            self.machine.borrow_mut().handle_withdrawn(id);
+            let mut state = self.state.lock();
+            state.askers.remove(&id);
+            state.machine.handle_withdrawn(id);
         });
         self.tell(|machine, _| machine.handle_ask(id, Ask { value, fields, client, had }));
         answer.await.unwrap_or(Err(Unrenewed::Stopping))
     }
 
     /// Gives the machine an event, and carries out what follows from it.
-    pub(super) fn tell(self: &Rc<Self>, event: impl FnOnce(&mut Machine, SystemTime)) {
-        event(&mut self.machine.borrow_mut(), SystemTime::now());
-        let next = || self.machine.borrow_mut().poll(SystemTime::now());
-        std::iter::from_fn(next).for_each(|action| self.perform(action));
+    pub(super) fn tell(self: &Arc<Self>, event: impl FnOnce(&mut Machine, SystemTime)) {
+        let mut state = self.state.lock();
+        event(&mut state.machine, SystemTime::now());
+        while let Some(action) = state.machine.poll(SystemTime::now()) {
+            self.perform(action, &mut state);
+        }
         self.advanced.notify_waiters();
     }
 
     pub(super) async fn wait_while(&self, holds: fn(&Machine) -> bool) {
-        while holds(&self.machine.borrow()) {
-            self.advanced.notified().await;
+        loop {
+            let advanced = self.advanced.notified();
+            if !holds(&self.machine()) {
+                return;
+            }
+            advanced.await;
         }
     }
 
-    fn perform(self: &Rc<Self>, action: Action) {
+    fn perform(self: &Arc<Self>, action: Action, state: &mut State) {
         match action {
             Action::Claim => self.after(self.vault.borrow(&self.key), |keeper, borrowed| {
                 let (lease, value) = borrowed.unzip();
-                keeper.lease.set(lease);
+                keeper.state.lock().lease = lease;
                 keeper.tell(|machine, now| machine.handle_claimed(value, now));
             }),
-            Action::Send(id, login) => self.after(self.send(id, &login), |keeper, reply| {
+            Action::Send(id, login) => self.after(state.send(id, &login), |keeper, reply| {
                 keeper.tell(|machine, now| machine.handle_reply(reply, now));
             }),
             Action::HandBack { value, verdict } => {
-                self.after(self.hand_back(value, verdict), |keeper, _| {
+                self.after(state.hand_back(&self.key, value, verdict), |keeper, _| {
                     keeper.tell(Machine::handle_stored);
                 });
             }
             Action::Answer(id, told) => {
-                self.askers.borrow_mut().remove(&id).map(|asker| asker.reply.send(told));
+                state.askers.remove(&id).map(|asker| asker.reply.send(told));
             }
         }
     }
 
     fn after<T: 'static>(
-        self: &Rc<Self>,
+        self: &Arc<Self>,
         work: impl Future<Output = T> + 'static,
-        then: fn(Rc<Self>, T),
+        then: fn(Arc<Self>, T),
     ) {
         let keeper = self.clone();
         actix::spawn(work.map(move |result| then(keeper, result)));
     }
+}
 
-    fn send(&self, id: AskId, login: &Login) -> impl Future<Output = Reply> + use<> {
-        let request = self.askers.borrow_mut().get_mut(&id).and_then(|asker| {
-            self.remedy.replace(asker.remedy.clone());
+impl State {
+    fn add(&mut self, asker: Asker) -> AskId {
+        self.asks += 1;
+        self.askers.insert(AskId(self.asks), asker);
+        AskId(self.asks)
+    }
+
+    fn send(&mut self, id: AskId, login: &Login) -> impl Future<Output = Reply> + use<> {
+        let request = self.askers.get_mut(&id).and_then(|asker| {
+            self.remedy.clone_from(&asker.remedy);
             asker.send.take()
         });
         let reply = request.map(|send| send(login));
@@ -128,11 +143,12 @@ impl Keeper {
     }
 
     fn hand_back(
-        &self,
+        &mut self,
+        key: &VaultKey,
         value: Option<Secret>,
         mut verdict: Option<Verdict>,
     ) -> oneshot::Receiver<()> {
-        let (key, remedy) = (&self.key, self.remedy.borrow());
+        let remedy = &self.remedy;
         match &mut verdict {
             Some(Verdict::Refused(why)) => {
                 *why = format!("{why}; {remedy}");

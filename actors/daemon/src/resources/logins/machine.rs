@@ -15,7 +15,7 @@
 //! event, [`poll`](Machine::poll) until there is no action.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use purser_wire::payload::secret::Secret;
@@ -60,7 +60,7 @@ pub struct Ask {
 pub struct Renewed {
     /// Counts the refreshes.
     pub serial: u64,
-    pub answer: Rc<Answer>,
+    pub answer: Arc<Answer>,
     pub age: Duration,
 }
 
@@ -110,7 +110,7 @@ struct Outcome {
     value: Secret,
     client: u64,
     at: SystemTime,
-    result: Result<(u64, Rc<Answer>), Failure>,
+    result: Result<(u64, Arc<Answer>), Failure>,
 }
 
 #[derive(Default)]
@@ -184,7 +184,7 @@ impl Machine {
                 let value = login.refreshed(&answer, sent).to_secret();
                 self.lineage = (vec![old.clone(), value.clone()], self.lineage_of(&old));
                 self.serial += 1;
-                let result = Ok((self.serial, Rc::new(answer)));
+                let result = Ok((self.serial, Arc::new(answer)));
                 (Outcome { value, client, at: sent, result }, Some(Verdict::Accepted))
             }
             Err(failure) => {
@@ -240,7 +240,7 @@ impl Machine {
 
     /// The answer of the refresh that made `value`. It has the access token even if the program's
     /// file has no place for one.
-    pub fn answer_behind(&self, value: &Secret) -> Option<Rc<Answer>> {
+    pub fn answer_behind(&self, value: &Secret) -> Option<Arc<Answer>> {
         let outcome = self.last_success.as_ref().filter(|it| it.value == *value)?;
         Some(outcome.result.as_ref().ok()?.1.clone())
     }

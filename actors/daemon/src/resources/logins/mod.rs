@@ -12,12 +12,12 @@ pub(crate) mod machine;
 pub(crate) mod message;
 mod times;
 
-use std::cell::RefCell;
 use std::collections::HashMap;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use futures_util::future::{LocalBoxFuture, join_all};
+use futures_util::future::{BoxFuture, join_all};
+use parking_lot::Mutex;
 use purser_wire::payload::secret::Secret;
 use secrecy::{ExposeSecret, SecretString};
 use tracing::info;
@@ -36,7 +36,7 @@ use crate::resources::vault::{EditError, Vault};
 /// token at once, but a slow one must not hold up requests whose token is still good.
 const REFRESH_WAIT: Duration = Duration::from_secs(5);
 
-pub(crate) type SendRequest = Box<dyn FnOnce(&Login) -> LocalBoxFuture<'static, Reply>>;
+pub(crate) type SendRequest = Box<dyn FnOnce(&Login) -> BoxFuture<'static, Reply> + Send>;
 
 /// How to refresh a login, if that is due.
 pub(crate) struct Renewal {
@@ -103,9 +103,9 @@ impl AccessToken {
 
 /// A login's newest tokens.
 pub(crate) struct Current {
-    pub(crate) login: Rc<Login>,
+    pub(crate) login: Arc<Login>,
     value: Secret,
-    answer: Option<Rc<Answer>>,
+    answer: Option<Arc<Answer>>,
 }
 
 impl Current {
@@ -115,23 +115,23 @@ impl Current {
 }
 
 /// A value, the fields by which it was read, and the login that was found in it.
-type Parsed = (Secret, TokenFields, Rc<Login>);
+type Parsed = (Secret, TokenFields, Arc<Login>);
 
 #[derive(Clone)]
-pub(crate) struct Logins(Rc<Shared>);
+pub(crate) struct Logins(Arc<Shared>);
 
 struct Shared {
     vault: Vault,
-    keepers: RefCell<HashMap<VaultKey, Rc<Keeper>>>,
+    keepers: Mutex<HashMap<VaultKey, Arc<Keeper>>>,
     /// Each key's last value, so that it is not parsed again for every request.
-    parsed: RefCell<HashMap<VaultKey, Parsed>>,
-    captures: RefCell<HashMap<VaultKey, Window>>,
+    parsed: Mutex<HashMap<VaultKey, Parsed>>,
+    captures: Mutex<HashMap<VaultKey, Window>>,
 }
 
 impl Logins {
     pub(crate) fn new(vault: Vault) -> Self {
         let (keepers, parsed, captures) = Default::default();
-        Self(Rc::new(Shared { vault, keepers, parsed, captures }))
+        Self(Arc::new(Shared { vault, keepers, parsed, captures }))
     }
 
     /// The tokens as they are after any refresh that is under way.
@@ -144,13 +144,13 @@ impl Logins {
         let keeper = self.keeper(key);
         tokio::time::timeout(REFRESH_WAIT, keeper.wait_while(Machine::is_refreshing)).await.ok();
         let value = self.value(key, remedy).await?;
-        let answer = keeper.machine.borrow().answer_behind(&value);
-        let mut parsed = self.0.parsed.borrow_mut();
+        let answer = keeper.machine().answer_behind(&value);
+        let mut parsed = self.0.parsed.lock();
         let login = match parsed.get(key) {
             Some((known, with, login)) if *known == value && with == fields => login.clone(),
             _ => {
                 let login = Login::parse(&value, fields).map_err(Unrenewed::Invalid);
-                let login = Rc::new(login.map_err(|why| error(key, remedy, Some(why)))?);
+                let login = Arc::new(login.map_err(|why| error(key, remedy, Some(why)))?);
                 parsed.insert(key.clone(), (value.clone(), fields.clone(), login.clone()));
                 login
             }
@@ -181,7 +181,7 @@ impl Logins {
         let current = self.current(key, &renewal.fields, &remedy).await?;
         let token = |text: &str| AccessToken(text.into());
         let stored = current.token(Kind::Access);
-        let stored = stored.filter(|it| !keeper.machine.borrow().is_rejected(it)).map(token);
+        let stored = stored.filter(|it| !keeper.machine().is_rejected(it)).map(token);
         let now = SystemTime::now();
         // After a refresh of its own, the machine knows better when the next is due.
         let is_due = current.answer.is_some() || expires_soon(&current.login, now);
@@ -203,14 +203,14 @@ impl Logins {
 
     /// A number that stays the same while only refreshes change the key's value.
     pub(crate) fn lineage_of(&self, key: &VaultKey, value: &Secret) -> u64 {
-        self.keeper(key).machine.borrow_mut().lineage_of(value)
+        self.keeper(key).machine().lineage_of(value)
     }
 
     /// Begins no more refreshes, and resolves when the vault has been given the results of all.
     pub(crate) async fn stop(&self) {
-        let keepers: Vec<_> = self.0.keepers.borrow().values().cloned().collect();
+        let keepers: Vec<_> = self.0.keepers.lock().values().cloned().collect();
         keepers.iter().for_each(|keeper| keeper.tell(|machine, _| machine.handle_stop()));
-        if keepers.iter().any(|keeper| keeper.machine.borrow().is_sending()) {
+        if keepers.iter().any(|keeper| keeper.machine().is_sending()) {
             info!(actor = "daemon", "waiting for an issuer to answer the refresh of a login");
         }
         join_all(keepers.iter().map(|keeper| keeper.wait_while(Machine::is_sending))).await;
@@ -226,9 +226,9 @@ impl Logins {
         })
     }
 
-    fn keeper(&self, key: &VaultKey) -> Rc<Keeper> {
+    fn keeper(&self, key: &VaultKey) -> Arc<Keeper> {
         let new = || Keeper::new(key.clone(), self.0.vault.clone());
-        self.0.keepers.borrow_mut().entry(key.clone()).or_insert_with(new).clone()
+        self.0.keepers.lock().entry(key.clone()).or_insert_with(new).clone()
     }
 }
 

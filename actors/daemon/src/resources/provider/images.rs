@@ -1,6 +1,6 @@
 //! Asks a provider to resolve or pull an image.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use bytesize::ByteSize;
 use purser_wire::payload::image::{Image, ImageSource, Resolve, Resolving, Revert, Versions};
@@ -18,7 +18,7 @@ const PROGRESS_WIDTH: usize = 80;
 
 /// Called with the bytes downloaded and the total during a pull, and with `None` at its end. An
 /// install has a total of 0.
-pub type PullObserver = Rc<dyn Fn(&ImageSource, Option<(u64, u64)>)>;
+pub type PullObserver = Arc<dyn Fn(&ImageSource, Option<(u64, u64)>) + Send + Sync>;
 
 /// The provider that resolves an entry's image. The config's files and the Docker engine are on
 /// this machine, wherever the container will be.

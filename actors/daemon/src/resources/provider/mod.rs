@@ -7,13 +7,12 @@ mod relay;
 pub(crate) mod tls;
 mod uncollected;
 
-use std::cell::RefCell;
 use std::io;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
+use parking_lot::Mutex;
 use purser_wire::payload::provider::Info;
 use purser_wire::payload::{Failure, tagged};
 use purser_wire::{Budget, Client, Link, tags, trim_credential};
@@ -29,8 +28,8 @@ use crate::resources::vault::Vault;
 /// The time limit for connecting to a provider, from the DNS lookup to its answer to `info`.
 const DIAL_TIME: Duration = Duration::from_secs(10);
 
-/// Opens a new link to the embedded provider.
-pub type Dial = Box<dyn Fn() -> LocalBoxFuture<'static, io::Result<Link>>>;
+/// Opens a new link to the embedded provider, which serves it on the calling thread.
+pub type Dial = Box<dyn Fn() -> LocalBoxFuture<'static, io::Result<Link>> + Send + Sync>;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum ProviderError {
@@ -68,13 +67,13 @@ impl ProviderError {
 }
 
 pub(crate) struct Providers {
-    embedded: Rc<Dial>,
-    remote: RefCell<Vec<Arc<RemoteProvider>>>,
+    embedded: Arc<Dial>,
+    remote: Mutex<Vec<Arc<RemoteProvider>>>,
     observer: PullObserver,
     vault: Vault,
     budget: Budget,
     /// What their containers and installs have done.
-    pub(crate) observations: Rc<Observations>,
+    pub(crate) observations: Arc<Observations>,
     pub(crate) uncollected: Uncollected,
 }
 
@@ -84,9 +83,9 @@ impl Providers {
         observer: PullObserver,
         vault: Vault,
         budget: Budget,
-        observations: Rc<Observations>,
+        observations: Arc<Observations>,
     ) -> Self {
-        let (embedded, remote) = (embedded.into(), RefCell::default());
+        let (embedded, remote) = (embedded.into(), Mutex::default());
         Self {
             embedded,
             remote,
@@ -104,12 +103,12 @@ impl Providers {
     }
 
     pub(crate) fn configure(&self, remote: &[Arc<RemoteProvider>]) {
-        self.remote.replace(remote.to_vec());
+        *self.remote.lock() = remote.to_vec();
     }
 
     /// The embedded provider, then those of the config.
     pub(crate) fn all(&self) -> Vec<Placement> {
-        let remote = self.remote.borrow().clone().into_iter().map(Placement::Remote);
+        let remote = self.remote.lock().clone().into_iter().map(Placement::Remote);
         [Placement::Embedded].into_iter().chain(remote).collect()
     }
 

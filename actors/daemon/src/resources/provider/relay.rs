@@ -1,6 +1,6 @@
 //! Serves a run's image to its provider, from the embedded provider's store.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -19,9 +19,9 @@ const AT_ONCE: usize = 4;
 /// Offers one run's provider that run's image, and no other.
 #[derive(Clone)]
 pub(crate) struct ImageRelay {
-    embedded: Rc<Dial>,
+    embedded: Arc<Dial>,
     export: Bytes,
-    turns: Rc<Semaphore>,
+    turns: Arc<Semaphore>,
 }
 
 impl Providers {

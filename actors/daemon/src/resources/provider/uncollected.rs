@@ -1,9 +1,9 @@
 //! The providers whose stores may have gained unused images since their last collection.
 
-use std::cell::RefCell;
 use std::collections::HashSet;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::base::config::Placement;
@@ -16,15 +16,15 @@ const MAX_SEEN: usize = 1024;
 
 #[derive(Default)]
 pub(crate) struct Uncollected {
-    places: RefCell<Vec<Placement>>,
+    places: Mutex<Vec<Placement>>,
     has_any: Notify,
     /// The names of providers, each with the digest of an image that it has run.
-    seen: RefCell<HashSet<(String, String)>>,
+    seen: Mutex<HashSet<(String, String)>>,
 }
 
 impl Uncollected {
     pub(crate) fn add(&self, place: &Placement) {
-        let mut places = self.places.borrow_mut();
+        let mut places = self.places.lock();
         if !places.contains(place) {
             places.push(place.clone());
             self.has_any.notify_one();
@@ -33,7 +33,7 @@ impl Uncollected {
 
     /// Adds the provider at its first run of this image, for which it may have fetched it.
     pub(crate) fn note_run(&self, place: &Placement, digest: &str) {
-        let mut seen = self.seen.borrow_mut();
+        let mut seen = self.seen.lock();
         if seen.len() >= MAX_SEEN {
             seen.clear();
         }
@@ -46,6 +46,6 @@ impl Uncollected {
     pub(crate) async fn next(&self) -> Vec<Placement> {
         self.has_any.notified().await;
         tokio::time::sleep(DELAY).await;
-        self.places.take()
+        std::mem::take(&mut self.places.lock())
     }
 }

@@ -26,7 +26,7 @@ use self::lease::Borrower;
 pub(crate) use self::lease::{Lease, Notice};
 pub use self::lease::{LeaseEvent, Ticket};
 use self::ledger::Ledger;
-pub(crate) use self::tokens::Tokens;
+pub(crate) use self::tokens::{Token, Tokens};
 use crate::base::config::{AgentName, VaultKey};
 use crate::base::store::{Store, StoredValue, Version};
 

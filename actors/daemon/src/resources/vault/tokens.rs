@@ -2,7 +2,9 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
 use subtle::ConstantTimeEq;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -10,47 +12,59 @@ use tracing::error;
 
 use crate::base::store::{RETRY_AFTER, Store, StoreError};
 
-struct Token {
+/// One owner's token, which any thread can check. Clones are the same.
+#[derive(Clone, Default)]
+pub(crate) struct Token(Arc<Mutex<Option<Issued>>>);
+
+struct Issued {
     secret: SecretString,
-    /// Cancelled when the token is dropped, which ends the requests that it let in.
+    /// Cancelled when this is dropped, which ends the requests that it let in.
     revoked: DropGuard,
 }
 
 impl Token {
-    fn new(secret: SecretString) -> Self {
-        Self { secret, revoked: CancellationToken::new().drop_guard() }
+    /// If `shown` is this token, returns a signal that fires when it is revoked or renewed.
+    pub(crate) fn check(&self, shown: &str) -> Option<CancellationToken> {
+        let issued = self.0.lock();
+        let Issued { secret, revoked } = issued.as_ref()?;
+        let is_right = secret.expose_secret().as_bytes().ct_eq(shown.as_bytes());
+        bool::from(is_right).then(|| revoked.token().clone())
+    }
+
+    fn set(&self, secret: Option<SecretString>) {
+        let issue = |secret| Issued { secret, revoked: CancellationToken::new().drop_guard() };
+        *self.0.lock() = secret.map(issue);
     }
 }
 
 /// An owner is an agent, or the scraper of the metrics.
 pub(crate) struct Tokens {
     store: Store,
-    /// Everyone who may have a token, and their token if one has been issued.
-    by_owner: RefCell<HashMap<String, Option<Token>>>,
+    /// Everyone who may have a token.
+    by_owner: RefCell<HashMap<String, Token>>,
 }
 
 impl Tokens {
     pub(crate) fn new(store: Store, stored: HashMap<String, SecretString>) -> Self {
-        let tokens = stored.into_iter().map(|(owner, secret)| (owner, Some(Token::new(secret))));
-        Self { store, by_owner: RefCell::new(tokens.collect()) }
+        let mut by_owner = HashMap::<_, Token>::new();
+        for (owner, secret) in stored {
+            by_owner.entry(owner).or_default().set(Some(secret));
+        }
+        Self { store, by_owner: by_owner.into() }
     }
 
-    /// If this is the owner's token, returns a signal that fires when it is revoked or renewed.
-    pub(crate) fn check(&self, owner: &str, shown: &str) -> Option<CancellationToken> {
-        let tokens = self.by_owner.borrow();
-        let Token { secret, revoked } = tokens.get(owner)?.as_ref()?;
-        let is_right = secret.expose_secret().as_bytes().ct_eq(shown.as_bytes());
-        bool::from(is_right).then(|| revoked.token().clone())
+    /// Nothing matches the token of an unknown owner.
+    pub(crate) fn of(&self, owner: &str) -> Token {
+        self.by_owner.borrow().get(owner).cloned().unwrap_or_default()
     }
 
     /// The owner's token, which is made if it has none or if `renew` is set.
     pub(crate) async fn issue(&self, owner: &str, renew: bool) -> Result<SecretString, StoreError> {
         let name = owner.to_owned();
         let secret = self.store.run(move |tables| tables.issue_token(&name, renew)).await?;
-        if self.check(owner, secret.expose_secret()).is_none()
-            && let Some(token) = self.by_owner.borrow_mut().get_mut(owner)
-        {
-            *token = Some(Token::new(secret.clone()));
+        let token = self.of(owner);
+        if token.check(secret.expose_secret()).is_none() {
+            token.set(Some(secret.clone()));
         }
         Ok(secret)
     }
@@ -60,10 +74,11 @@ impl Tokens {
     pub(crate) fn set_owners(&self, owners: HashSet<String>) -> impl Future<Output = ()> + use<> {
         let mut before = self.by_owner.take();
         let with_token = |owner: String| {
-            let token = before.remove(&owner).flatten();
+            let token = before.remove(&owner).unwrap_or_default();
             (owner, token)
         };
         self.by_owner.replace(owners.into_iter().map(with_token).collect());
+        before.values().for_each(|token| token.set(None));
         let (store, removed): (_, Vec<_>) = (self.store.clone(), before.into_keys().collect());
         let deleted =
             (!removed.is_empty()).then(|| store.run(|tables| tables.revoke_tokens(removed)));

@@ -24,7 +24,7 @@ mod watch;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{self, PathBuf};
-use std::rc::Rc;
+use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
@@ -66,7 +66,7 @@ pub struct Embedded {
     cgroups: Cgroups,
     loop_devices: bool,
     host_ids: HostIds,
-    spawner: Rc<Spawner>,
+    spawner: Arc<Spawner>,
 }
 
 impl Embedded {
@@ -87,7 +87,7 @@ impl Embedded {
 
         let loop_devices = geteuid().is_root() && launcher::has_loop_devices();
         let host_ids = HostIds::probe(&layout);
-        Ok(Self { layout, guarded, cgroups, loop_devices, host_ids, spawner: Rc::default() })
+        Ok(Self { layout, guarded, cgroups, loop_devices, host_ids, spawner: Arc::default() })
     }
 
     /// Why containers do not get a full range of ids on this host, if they do not.

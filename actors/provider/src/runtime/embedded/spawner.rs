@@ -3,13 +3,13 @@
 //! Running the binary anew for each would take milliseconds, and leave each with its own copy of the
 //! binary's relocated data.
 
-use std::cell::RefCell;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream as StdUnixStream;
 use std::process::Stdio;
-use std::rc::Rc;
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe::Receiver;
@@ -20,7 +20,7 @@ use super::{descriptors, launcher};
 
 /// Its process starts with the first launcher, and ends when this is dropped.
 #[derive(Debug, Default)]
-pub(super) struct Spawner(RefCell<Option<Rc<UnixStream>>>);
+pub(super) struct Spawner(Mutex<Option<Arc<UnixStream>>>);
 
 /// Our ends of a new launcher's descriptors.
 pub(super) struct Spawned {
@@ -45,8 +45,10 @@ impl Spawner {
 
     /// If the process was killed, this fails, and the next call starts another.
     async fn ask(&self, theirs: &[BorrowedFd<'_>]) -> io::Result<()> {
-        let socket = self.0.take().map_or_else(|| start().map(Rc::new), Ok)?;
-        self.0.replace(Some(socket.clone()));
+        let socket = match &mut *self.0.lock() {
+            Some(socket) => socket.clone(),
+            unstarted => unstarted.insert(start()?.into()).clone(),
+        };
         let send = || descriptors::send(&*socket, &[0], theirs);
         let sent = match send() {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
@@ -54,7 +56,7 @@ impl Spawner {
             }
             sent => sent,
         };
-        sent.inspect_err(|_| drop(self.0.take()))
+        sent.inspect_err(|_| drop(self.0.lock().take_if(|it| Arc::ptr_eq(it, &socket))))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Connects to the cluster, and deletes this provider's pods that belong to no run.
 
 use std::collections::HashSet;
-use std::rc::{Rc, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
@@ -56,12 +56,12 @@ pub(super) async fn provider_info(
 impl Cluster {
     pub(super) async fn connect(
         Settings { out_of_cluster, storage }: Settings,
-    ) -> Result<Rc<Self>, Error> {
+    ) -> Result<Arc<Self>, Error> {
         let client = client().await?;
         let pods = Api::default_namespaced(client.clone());
         let provider = provider_info(&pods, out_of_cluster).await?;
         let claims = Claims::new(Api::default_namespaced(client), provider.name.clone(), storage);
-        let cluster = Rc::new(Self { pods, claims, provider, in_use: watch::Sender::default() });
+        let cluster = Arc::new(Self { pods, claims, provider, in_use: watch::Sender::default() });
 
         // A leftover pod may still use a rotating secret, so wait for it to end before a new
         // container can get the same secret.
@@ -69,7 +69,7 @@ impl Cluster {
         while cluster.delete_leftovers().await? > 0 && Instant::now() < deadline {
             sleep(LEFTOVER_POLL).await;
         }
-        actix::spawn(Self::keep_deleting_leftovers(Rc::downgrade(&cluster)));
+        actix::spawn(Self::keep_deleting_leftovers(Arc::downgrade(&cluster)));
         Ok(cluster)
     }
 

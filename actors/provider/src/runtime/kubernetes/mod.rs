@@ -23,7 +23,7 @@ mod state;
 
 use std::collections::HashSet;
 use std::io;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
@@ -66,7 +66,7 @@ pub struct Storage {
 }
 
 /// Runs containers as pods of one namespace.
-pub struct Kubernetes(Rc<Cluster>);
+pub struct Kubernetes(Arc<Cluster>);
 
 impl Kubernetes {
     /// Connects with the kubeconfig that `kubectl` would use, or else with the pod's service

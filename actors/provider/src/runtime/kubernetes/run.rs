@@ -2,7 +2,7 @@
 
 use std::future::pending;
 use std::pin::pin;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
@@ -38,7 +38,7 @@ const REDIAL_DELAY: Duration = Duration::from_millis(100);
 
 const KILLED: Exit = Exit::Signal(libc::SIGKILL);
 
-pub(super) async fn start(cluster: Rc<Cluster>, spec: ContainerSpec) -> Result<Started, Error> {
+pub(super) async fn start(cluster: Arc<Cluster>, spec: ContainerSpec) -> Result<Started, Error> {
     let token = Token::new();
     let pod = manifest::pod(&cluster.provider, &spec, token.hash())?;
     let timed_out = Error::StartTimeout { pod: pod.name_any(), waited: START_TIME };
@@ -59,12 +59,12 @@ pub(super) async fn start(cluster: Rc<Cluster>, spec: ContainerSpec) -> Result<S
 struct RunPod {
     state: watch::Receiver<PodState>,
     stop: CancellationToken,
-    socket: Option<Rc<LinkSocket>>,
+    socket: Option<Arc<LinkSocket>>,
     span: Span,
 }
 
 impl RunPod {
-    async fn create(cluster: Rc<Cluster>, pod: Pod) -> Result<Self, Error> {
+    async fn create(cluster: Arc<Cluster>, pod: Pod) -> Result<Self, Error> {
         let (created, is_created) = oneshot::channel();
         let (states, state) = watch::channel(PodState::default());
         let (stop, span) = (CancellationToken::new(), Span::current());
@@ -173,7 +173,7 @@ impl Drop for RunPod {
 /// Creates the pod, publishes its state until it has ended, and deletes it. This runs as a separate
 /// task, so that the pod is deleted even if the caller has stopped waiting.
 async fn manage(
-    cluster: Rc<Cluster>,
+    cluster: Arc<Cluster>,
     pod: Pod,
     created: oneshot::Sender<Result<(), Error>>,
     states: watch::Sender<PodState>,

@@ -127,7 +127,7 @@ fn check_tool(agent: &Agent, tool: &str) -> Result<(), Failure> {
         let text = format!("tool {tool} is disabled; run `purser enable {tool}`");
         return Err(Failure::new(USAGE, text));
     }
-    if is_listed || !plan.is_outside() || agent.toolbox.borrow().find(tool).is_some() {
+    if is_listed || !plan.is_outside() || agent.toolbox.get().find(tool).is_some() {
         return Ok(());
     }
     let name = &agent.name;
@@ -148,15 +148,16 @@ async fn mcp(fleet: &Fleet, call: Call<'_>, events: Events) -> Result<(), Failur
     let (client, no_project) = projects::open_client(fleet, &agent, tool.clone(), folder).await;
     call.respond::<AgentsMcp>([no_project])?;
 
+    let thread = agent.thread.clone();
     let endpoint =
         Endpoint::outside(agent, tool).with_own_session().with_toolbox(client.toolbox.clone());
     let follow = async {
-        while changes.changed().await.is_ok() {
+        while changes.next().await.is_some() {
             follow_agent(&agents, &client.toolbox);
         }
     };
     tokio::select! {
-        () = serve_mcp(endpoint, events) => Ok(()),
+        () = thread.run(async || serve_mcp(endpoint, events).await) => Ok(()),
         () = follow => Ok(()),
     }
 }

@@ -26,16 +26,20 @@ use futures_util::Stream;
 use purser_wire::payload::secret::Secret;
 use purser_wire::payload::{Failure, outcome, tagged_json};
 use purser_wire::{Budget, Events, Link, Request, Scope, Server};
+use rustix::net::{RecvFlags, recv};
 use secrecy::ExposeSecret;
 use serde_json::value::RawValue;
-use tokio::net::UnixListener;
+use tokio::io::Interest;
+use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use self::logs::LogReads;
 use super::methods::{Access, ContainersExec, Method, ProjectsEnter, VaultCapture};
 use super::{Envelope, USAGE};
 use crate::base::store::Store;
+use crate::base::threads::Thread;
 use crate::doors::api::account::{Account, Authority, MAX_REQUESTS};
+use crate::doors::first_request;
 use crate::fleet::Fleet;
 use crate::fleet::tool::ApiClient;
 use crate::resources::vault::Vault;
@@ -72,7 +76,7 @@ impl Service {
     /// Serves each tool under its own account, which lasts across the tool's containers.
     pub(crate) async fn serve_tools(self, mut tools: mpsc::UnboundedReceiver<ApiClient>) {
         while let Some(ApiClient { status, mut connections }) = tools.recv().await {
-            let account = Account::of_tool(move || status.borrow().assignment.clone());
+            let account = Account::of_tool(move || status.get().assignment.clone());
             let service = self.for_account(account);
             actix::spawn(async move {
                 while let Some(link) = connections.recv().await {
@@ -89,21 +93,35 @@ impl Service {
                 tokio::time::sleep(ACCEPT_RETRY).await;
                 continue;
             };
-            let (service, large_requests) = (self.clone(), large_requests.clone());
-            actix::spawn(async {
-                if let Ok(link) = Link::accept_throttled(stream, large_requests).await {
-                    let share = service.budget.share("a command's requests");
-                    service.serve(link.metered(share)).await;
-                }
-            });
+            actix::spawn(self.clone().serve_command(stream, large_requests.clone()));
+        }
+    }
+
+    /// A link that names an agent is read and written on that agent's thread.
+    async fn serve_command(self, stream: UnixStream, large_requests: Arc<Semaphore>) {
+        let mut head = [0; first_request::LENGTH];
+        let peek = || Ok(recv(&stream, &mut head, RecvFlags::PEEK)?.0);
+        let length = stream.async_io(Interest::READABLE, peek).await.unwrap_or(0);
+        let agent = self.fleet.as_ref().and_then(|it| first_request::agent(&head[..length], it));
+        let share = self.budget.share("a command's requests");
+        let accept = async || {
+            let link = Link::accept_throttled(stream, large_requests).await;
+            link.map(|link| Server::start(link.metered(share)))
+        };
+        if let Ok(server) = agent.map_or_else(Thread::current, |it| it.thread).run(accept).await {
+            self.answer_all(server).await;
         }
     }
 
     pub(crate) async fn serve(self, link: Link) {
-        let mut server = match self.account {
+        let server = match self.account {
             Account::Operator => Server::start(link),
             Account::Tool(_) => Server::start_paced(link),
         };
+        self.answer_all(server).await;
+    }
+
+    async fn answer_all(self, mut server: Server) {
         while let Some(request) = server.next().await {
             actix::spawn(self.clone().request(request));
         }

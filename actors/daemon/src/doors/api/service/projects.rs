@@ -10,7 +10,7 @@ use crate::doors::api::methods::{Folder, NoProject, ProjectsEnter};
 use crate::fleet::Fleet;
 use crate::fleet::agent::Agent;
 use crate::fleet::supervisor::{Client, OpenClient};
-use crate::fleet::toolbox::Toolbox;
+use crate::fleet::toolbox::{Toolbox, Tools};
 
 /// Opens a client of `agent`, or of `only` one of its tools, with `folder` as its project.
 pub(super) async fn open_client(
@@ -22,7 +22,7 @@ pub(super) async fn open_client(
     let project = open(fleet, folder).await;
     let client = Client { agent: agent.name.clone(), only, project: project.clone().ok() };
     let needs_project = agent.plan().project_tools().any(|name| client.uses(name));
-    let toolbox = Toolbox::new(agent.toolbox.borrow().clone());
+    let toolbox = Toolbox::new(Tools::clone(&agent.toolbox.get()));
     let client = fleet.supervisor().open(client, toolbox).await;
     let why = project.err().filter(|_| needs_project);
     let no_project = why.map(|why| NoProject { client: client.id, why });

@@ -1,5 +1,6 @@
 //! `vault.*`.
 
+use futures_util::future::OptionFuture;
 use purser_wire::payload::Failure;
 
 use super::{Call, logins};
@@ -13,6 +14,11 @@ pub(super) async fn answer(
     fleet: Option<&Fleet>,
     call: Call<'_>,
 ) -> Result<(), Failure> {
+    // A call that follows the answer must not find its tool still failing for lack of the value.
+    let applied = async |edited| {
+        OptionFuture::from(fleet.map(Fleet::flush)).await;
+        edited
+    };
     match call.method {
         VaultInsert::NAME => {
             let VaultInsert { key, value, add, slot } = call.params()?;
@@ -30,7 +36,7 @@ pub(super) async fn answer(
             };
             is_fit?;
             call.audit(&key);
-            call.respond::<VaultInsert>([vault.edit(key, edit).await?])
+            call.respond::<VaultInsert>([applied(vault.edit(key, edit).await?).await])
         }
         VaultGet::NAME => {
             let VaultGet { key, slot, version } = call.params()?;
@@ -49,7 +55,8 @@ pub(super) async fn answer(
                 return Err(Failure::denied());
             }
             call.audit(&key);
-            call.respond::<VaultDelete>([vault.edit(key, Edit::Remove { slot, purge }).await?])
+            let edited = vault.edit(key, Edit::Remove { slot, purge }).await?;
+            call.respond::<VaultDelete>([applied(edited).await])
         }
         VaultHistory::NAME => {
             let VaultHistory { key } = call.params()?;
@@ -57,7 +64,7 @@ pub(super) async fn answer(
         }
         VaultRestore::NAME => {
             let VaultRestore { key, version } = call.params()?;
-            call.respond::<VaultRestore>([vault.restore(key, version).await?])
+            call.respond::<VaultRestore>([applied(vault.restore(key, version).await?).await])
         }
         _ => Err(call.unknown()),
     }

@@ -70,6 +70,7 @@ pub enum Action {
 }
 
 /// The state machine of one agent.
+#[derive(Clone)]
 pub struct Lifecycle {
     settings: Settings,
     phase: Phase,

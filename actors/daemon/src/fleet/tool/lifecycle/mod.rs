@@ -133,6 +133,7 @@ impl Waiter {
 }
 
 /// The state machine of one tool.
+#[derive(Clone)]
 pub struct Lifecycle {
     phase: Phase,
     /// The number of the current run, from its launch to its end.

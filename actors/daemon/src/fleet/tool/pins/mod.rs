@@ -39,7 +39,7 @@ struct Pin {
 }
 
 /// How one container's definitions differ from the record.
-#[derive(Default, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 pub(super) struct Difference {
     /// The digests of the lists that differ.
     lists: Vec<Digest>,

@@ -1,7 +1,7 @@
 //! A program's request to the token endpoint, and the request that the issuer gets in its place.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::rc::Rc;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use hyper::header::{self, HeaderMap, HeaderValue};
@@ -32,7 +32,7 @@ const NOT_THE_HOLDERS: [&str; 9] =
     ["scope", "scopes", "expiresin", "dpopjkt", "reqcnf", "format", "alt", "callback", "fields"];
 
 pub(super) struct Grant {
-    placeholders: Rc<Placeholders>,
+    placeholders: Arc<Placeholders>,
     head: Parts,
     members: Members,
     encoding: Encoding,
@@ -41,7 +41,7 @@ pub(super) struct Grant {
 impl Grant {
     pub(super) async fn read(
         request: Request<Body>,
-        placeholders: Rc<Placeholders>,
+        placeholders: Arc<Placeholders>,
     ) -> Result<Self, Refusal> {
         let (head, content) = request.into_parts();
         let (mut members, encoding) = Encoding::read(&body::read(content, MAX_REQUEST).await?);

@@ -9,11 +9,13 @@ mod placeholders;
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use hyper::http::request::Parts;
 use hyper::{Request, Response, StatusCode};
+use parking_lot::Mutex;
 use purser_wire::payload::secret::Secret;
 use serde_json::json;
 use tracing::{info, warn};
@@ -39,12 +41,12 @@ const SENT: [Kind; 2] = [Kind::Access, Kind::Id];
 
 /// The placeholders of every login, which all runs share.
 #[derive(Clone, Default)]
-pub(super) struct AllPlaceholders(Rc<RefCell<HashMap<VaultKey, Rc<Placeholders>>>>);
+pub(super) struct AllPlaceholders(Arc<Mutex<HashMap<VaultKey, Arc<Placeholders>>>>);
 
 pub(super) struct OAuthLogin {
     name: String,
     holder: String,
-    config: Rc<OAuth>,
+    config: Arc<OAuth>,
     logins: Logins,
     all_placeholders: AllPlaceholders,
     bound: RefCell<Option<Bound>>,
@@ -58,7 +60,7 @@ pub(super) struct OAuthLogin {
 #[derive(Clone)]
 struct Bound {
     key: VaultKey,
-    placeholders: Rc<Placeholders>,
+    placeholders: Arc<Placeholders>,
 }
 
 /// What the container was fed last.
@@ -102,7 +104,7 @@ impl OAuthLogin {
         Self {
             name: name.to_owned(),
             holder: holder.to_string(),
-            config: Rc::new(config.clone()),
+            config: Arc::new(config.clone()),
             logins,
             all_placeholders,
             bound: RefCell::default(),
@@ -131,8 +133,8 @@ impl OAuthLogin {
         }
         let (config, client) = (self.config.clone(), grant.client());
         let send = Box::new(move |login: &Login| match grant.into_refresh(login) {
-            Some(grant) => grant.send(&config, Some(login)).boxed_local(),
-            None => async { Reply::NotSent("the login has no refresh token".into()) }.boxed_local(),
+            Some(grant) => grant.send(&config, Some(login)).boxed(),
+            None => async { Reply::NotSent("the login has no refresh token".into()) }.boxed(),
         });
         let renewal =
             Renewal { fields: self.config.fields.clone(), client, remedy: remedy(key), send };
@@ -180,7 +182,7 @@ impl Credential for OAuthLogin {
     fn bind(&self, key: Option<VaultKey>) {
         self.bound.replace(key.map(|key| {
             let placeholders =
-                self.all_placeholders.0.borrow_mut().entry(key.clone()).or_default().clone();
+                self.all_placeholders.0.lock().entry(key.clone()).or_default().clone();
             Bound { key, placeholders }
         }));
     }

@@ -76,8 +76,10 @@ impl Private {
     }
 
     pub(super) async fn connect(&self) -> Result<UnixStream, DatabaseError> {
-        if matches!(*self.phase.borrow(), Phase::Unused) {
-            self.phase.send_replace(Phase::Starting);
+        let begin = |phase: &mut Phase| {
+            matches!(phase, Phase::Unused).then(|| *phase = Phase::Starting).is_some()
+        };
+        if self.phase.send_if_modified(begin) {
             let span = error_span!(parent: None, "actor", actor = "database");
             actix::spawn(self.clone().supervise().instrument(span));
         }

@@ -242,7 +242,7 @@ fn a_damaged_record_withholds_everything_until_an_approval_replaces_it() {
     purser.down(Signal::TERM);
     let mut sqlite = Command::new("sqlite3");
     sqlite.arg(purser.path(".purser/purser.db"));
-    sqlite.arg("UPDATE definitions SET digests = x'00', texts = x'00'");
+    sqlite.arg("UPDATE definition_parts SET sealed = x'00'");
     Running::spawn(sqlite).ok();
     purser.run(&["vault", "rekey"]).ok();
     purser.up();

@@ -19,7 +19,7 @@ pub struct StateFolder {
     pub(crate) declared: BTreeMap<AgentName, Vec<Template>>,
     pub(crate) tokens: HashMap<String, SecretString>,
     /// Each tool that has recorded definitions, with their digests.
-    pub(crate) definitions: Vec<(String, SecretString)>,
+    pub(crate) definitions: Vec<(String, Vec<u8>)>,
     /// The unfinished jobs, each with the size of its message.
     pub(crate) jobs: Vec<(JobRow, usize)>,
 }

@@ -44,8 +44,12 @@ impl Cipher {
     /// Encrypts `text`. `place` is authenticated with it, so a value that is copied to another row
     /// does not decrypt.
     pub(super) fn seal(&self, place: &str, text: &str) -> Vec<u8> {
+        self.seal_bytes(place, text.as_bytes())
+    }
+
+    pub(super) fn seal_bytes(&self, place: &str, msg: &[u8]) -> Vec<u8> {
         let nonce = random::<NONCE_LEN>();
-        let payload = Payload { msg: text.as_bytes(), aad: place.as_bytes() };
+        let payload = Payload { msg, aad: place.as_bytes() };
         let mut sealed = self
             .0
             .encrypt(&nonce.into(), payload)
@@ -56,14 +60,16 @@ impl Cipher {
     }
 
     pub(super) fn unseal(&self, place: &str, sealed: &[u8]) -> Result<SecretString, StoreError> {
+        let text = String::from_utf8(self.unseal_bytes(place, sealed)?);
+        text.map(Into::into).map_err(|_| StoreError::Tampered(place.to_owned()))
+    }
+
+    pub(super) fn unseal_bytes(&self, place: &str, sealed: &[u8]) -> Result<Vec<u8>, StoreError> {
         let open = || {
             let (nonce, msg) = sealed.split_first_chunk::<NONCE_LEN>()?;
-            String::from_utf8(
-                self.0.decrypt(nonce.into(), Payload { msg, aad: place.as_bytes() }).ok()?,
-            )
-            .ok()
+            self.0.decrypt(nonce.into(), Payload { msg, aad: place.as_bytes() }).ok()
         };
-        open().map(Into::into).ok_or_else(|| StoreError::Tampered(place.to_owned()))
+        open().ok_or_else(|| StoreError::Tampered(place.to_owned()))
     }
 }
 

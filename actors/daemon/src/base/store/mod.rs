@@ -28,6 +28,7 @@ use tokio::sync::oneshot;
 
 use self::cipher::Cipher;
 pub(crate) use self::cipher::random;
+pub(crate) use self::definitions::Pieces;
 pub use self::folder::FolderLock;
 pub(crate) use self::jobs::{Added, Once};
 use self::last_write::{LastWrite, LastWriteFile};

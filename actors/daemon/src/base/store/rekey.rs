@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use rusqlite::Transaction;
-use secrecy::ExposeSecret;
+use secrecy::zeroize::Zeroizing;
 
 use super::cipher::Cipher;
 use super::{StoreError, Tables, definitions, jobs, lists, schema, secrets, tokens};
@@ -17,7 +17,7 @@ pub(super) struct Resealing<'a> {
 
 impl Resealing<'_> {
     pub(super) fn reseal(&self, place: &str, sealed: &[u8]) -> Result<Vec<u8>, StoreError> {
-        Ok(self.new.seal(place, self.old.unseal(place, sealed)?.expose_secret()))
+        Ok(self.new.seal_bytes(place, &Zeroizing::new(self.old.unseal_bytes(place, sealed)?)))
     }
 }
 

@@ -49,11 +49,13 @@ const MIGRATIONS: &[&str] = &[
         sealed     BLOB NOT NULL,
         PRIMARY KEY (tool, scope, project)
     ) STRICT;
-    CREATE TABLE definitions (
-        tool    TEXT PRIMARY KEY,
-        shown   TEXT,
-        digests BLOB NOT NULL,
-        texts   BLOB NOT NULL
+    CREATE TABLE definitions (tool TEXT PRIMARY KEY, shown TEXT) STRICT, WITHOUT ROWID;
+    CREATE TABLE definition_parts (
+        tool    TEXT NOT NULL,
+        content TEXT NOT NULL,
+        part    INTEGER NOT NULL,
+        sealed  BLOB NOT NULL,
+        PRIMARY KEY (tool, content, part)
     ) STRICT;
     CREATE TABLE jobs (
         number          INTEGER PRIMARY KEY,

@@ -1,4 +1,5 @@
 use std::fs;
+use std::iter::once;
 
 use purser_wire::payload::secret::Secret;
 use secrecy::ExposeSecret;
@@ -198,7 +199,7 @@ fn after_a_change_of_key_no_file_holds_anything_that_the_old_key_opens() {
     ["queued", "ended"].into_iter().for_each(|id| jobs::tests::add(&mut tables, id));
     tables.end_job("ended", &crate::base::job::JobEnd::DONE, &Default::default()).unwrap();
     tables.put_lists(&owner("t", ""), "d", "listed").unwrap();
-    tables.add_definitions("t", "digests", "texts").unwrap();
+    tables.add_definitions("t", once(&b"digests"[..]), once(&b"texts"[..])).unwrap();
     let before = sealed_values(&tables);
     let old_key = tables.renew_key(&folder.path().join("vault.key")).unwrap();
 
@@ -215,8 +216,22 @@ fn after_a_change_of_key_no_file_holds_anything_that_the_old_key_opens() {
     assert_eq!(first.secret, Secret::from_text("canary-value"));
     assert_eq!(tables.tokens().unwrap().len(), 1);
     assert_eq!(lists(&tables, &owner("t", ""), "d").as_deref(), Some("listed"));
-    assert_eq!(tables.definition_digests().unwrap()[0].1.expose_secret(), "digests");
-    assert_eq!(tables.definitions("t").unwrap().0.expose_secret(), "texts");
+    assert_eq!(tables.definition_digests().unwrap()[0].1, b"digests");
+    assert_eq!(tables.definitions("t").unwrap().0, b"texts");
+}
+
+#[test]
+fn a_record_in_many_parts_is_read_whole_or_not_at_all() {
+    let folder = with_one_value();
+    let mut tables = open(&folder).unwrap();
+    let bytes: Vec<_> = (0..100_000_u32).flat_map(u32::to_le_bytes).collect();
+    tables.add_definitions("t", bytes.chunks(33), once(&bytes[..])).unwrap();
+    tables.add_definitions("t", once(&b"later"[..]), once(&b"later"[..])).unwrap();
+    assert!(tables.definition_digests().unwrap() == [("t".to_owned(), bytes.clone())]);
+    assert!(tables.definitions("t").unwrap().0 == bytes);
+
+    tables.sql.execute("DELETE FROM definition_parts WHERE part = 1", []).unwrap();
+    assert_eq!(tables.definition_digests().unwrap(), [("t".to_owned(), Vec::new())]);
 }
 
 fn owner(tool: &str, project: &str) -> ListOwner {

@@ -9,6 +9,7 @@ use futures_util::future::join_all;
 use purser_mcp::raw::Object;
 use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
+use serde::Serializer;
 use serde_json::json;
 
 use super::{Endpoint, attached, links, names};
@@ -42,8 +43,10 @@ impl Endpoint {
 
     pub(super) async fn list_all(&self, exchange: Exchange) -> Bytes {
         let Gathered { lists, missing, .. } = self.gather(exchange, Freshness::Latest).await;
-        let count = lists.iter().map(|(_, listing)| listing.len()).sum();
-        let (mut seen, claims) = (HashSet::with_capacity(count), links::Claims::new(&self.toolbox));
+        let (mut seen, claims) = (HashSet::new(), links::Claims::new(&self.toolbox));
+        // A declared tool can have the name of another.
+        let tools: HashSet<_> = lists.iter().map(|(tool, _)| tool.name()).collect();
+        let may_repeat = |name: &str| tools.len() < lists.len() || names::may_be_changed(name);
         let items =
             lists.iter().flat_map(|(tool, listing)| listing.iter().map(move |item| (tool, item)));
         let items = items.filter_map(|(tool, item)| match exchange {
@@ -51,7 +54,8 @@ impl Endpoint {
                 let name = names::merge(tool.name(), &item.name);
                 let renamed =
                     Object::parse(item.json.get().as_bytes())?.with("name", &name).to_raw();
-                seen.insert(name).then(|| claims.claim_interface(tool, renamed))
+                (!may_repeat(&name) || seen.insert(name))
+                    .then(|| claims.claim_interface(tool, renamed))
             }
             _ if links::split(&item.name).is_none() && seen.insert(item.name.clone()) => {
                 Some(item.json.clone())
@@ -65,13 +69,15 @@ impl Endpoint {
         let items = items.chain(
             (exchange == Exchange::ListTools).then(|| self.list_agents()).into_iter().flatten(),
         );
-        let mut result =
-            Object::default().with(listing::members(exchange).0, &items.collect::<Vec<_>>());
+        // Each item is written as soon as it is made, so that a long list is held only once.
+        let mut result = format!(r#"{{"{}":"#, listing::members(exchange).0).into_bytes();
+        serde_json::Serializer::new(&mut result).collect_seq(items).expect("every item is JSON");
         if !missing.is_empty() {
             let reasons: Vec<_> = missing.iter().map(|error| &error.message).collect();
-            result.set("_meta", &json!({ UNAVAILABLE: reasons }));
+            result.extend(format!(r#","_meta":{}"#, json!({ UNAVAILABLE: reasons })).bytes());
         }
-        result.to_bytes()
+        result.push(b'}');
+        result.into()
     }
 
     /// The instructions that are stored, or that a started tool gave. It waits for no start.

@@ -4,24 +4,26 @@
 //! may show either to its model.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 /// Deeper levels are indented no further, so that the text stays in proportion to the JSON.
 const MAX_INDENT: usize = 12;
 
 /// The JSON with no spaces, no needless escapes, and each object's members sorted by name.
 pub(super) fn canonical(json: &str) -> String {
-    let mut text = String::with_capacity(json.len());
-    // Where the name of each member is, in all the objects that are still open.
-    let (mut names, mut open) = (Vec::new(), Vec::new());
+    // Sorting an object's members takes room for a copy of them.
+    let mut text = String::with_capacity(2 * json.len());
+    // The members of all the objects that are still open, and the first of each object.
+    let (mut members, mut open) = (Vec::<Member>::new(), Vec::new());
     let mut last = 0;
     for token in tokens(json) {
         match token {
-            "{" => open.push(names.len()),
-            ":" => names.push((last, text.len())),
+            "{" => open.push(members.len()),
+            ":" => members.push(Member { name: last..text.len(), end: 0 }),
             "}" => {
                 let first = open.pop().unwrap_or_default();
-                sort_members(&mut text, &names[first..]);
-                names.truncate(first);
+                sort_members(&mut text, &mut members[first..]);
+                members.truncate(first);
             }
             _ => {}
         }
@@ -31,18 +33,30 @@ pub(super) fn canonical(json: &str) -> String {
     text
 }
 
+/// Where a member is in the text.
+struct Member {
+    name: Range<usize>,
+    /// It is known once the object has ended.
+    end: usize,
+}
+
 /// Sorts the members that `text` ends with. Those with the same name keep their order.
-fn sort_members(text: &mut String, names: &[(usize, usize)]) {
-    let name = |&(start, end): &(usize, usize)| &text[start..end];
-    if names.is_sorted_by_key(name) {
+fn sort_members(text: &mut String, members: &mut [Member]) {
+    let name = |member: &Member| &text[member.name.clone()];
+    if members.is_sorted_by_key(name) {
         return;
     }
-    let ends = names[1..].iter().map(|(next, _)| next - ",".len()).chain([text.len()]);
-    let mut members: Vec<_> = names.iter().zip(ends).collect();
-    members.sort_by_key(|(it, _)| name(it));
-    let members: Vec<_> = members.into_iter().map(|((start, _), end)| &text[*start..end]).collect();
-    let sorted = members.join(",");
-    text.replace_range(names[0].0.., &sorted);
+    let (unsorted, mut end) = (members[0].name.start..text.len(), text.len());
+    for member in members.iter_mut().rev() {
+        (member.end, end) = (end, member.name.start - ",".len());
+    }
+    members.sort_by_key(name);
+    for member in members {
+        text.extend_from_within(member.name.start..member.end);
+        text.push(',');
+    }
+    text.pop();
+    text.drain(unsorted);
 }
 
 fn respelt(token: &str) -> Cow<'_, str> {

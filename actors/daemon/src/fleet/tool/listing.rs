@@ -12,6 +12,7 @@ use purser_wire::tags::Exchange;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use sha2::{Digest as _, Sha256};
+use tokio::task::yield_now;
 use tracing::{Span, warn};
 
 use super::canonical::canonical;
@@ -22,6 +23,9 @@ const MAX_PAGES: usize = 1000;
 /// A list is cached for as long as its tool exists, and is merged again for each client that asks.
 const MAX_BYTES: usize = 8 << 20;
 const MAX_ITEMS: usize = 50_000;
+
+/// Other work gets a turn after this many bytes of items, which take about a millisecond.
+const BYTES_A_TURN: usize = 64 << 10;
 
 /// How many odd items of one list are logged.
 const MAX_WARNINGS: usize = 20;
@@ -85,7 +89,9 @@ impl Listing {
     pub(super) fn digest(&self) -> Digest {
         *self.0.digest.get_or_init(|| {
             let mut digests: Vec<_> = self.iter().map(Item::digest).collect();
-            digests.sort_unstable();
+            // Numbers are compared faster than bytes.
+            let start = |digest: &Digest| digest.first_chunk().copied().map(u64::from_be_bytes);
+            digests.sort_unstable_by(|a, b| start(a).cmp(&start(b)).then_with(|| a.cmp(b)));
             Sha256::new()
                 .chain_update("list")
                 .chain_update(digests.as_flattened())
@@ -135,8 +141,7 @@ pub(super) async fn fetch(
     mut ask: impl AsyncFnMut(Bytes) -> Answer,
 ) -> Result<Listing, McpError> {
     let (list, mut place, mut warnings) = (members(exchange).0, 0, 0..MAX_WARNINGS);
-    let (mut items, mut names, mut cursors, mut size) =
-        (Vec::new(), HashSet::new(), HashSet::new(), 0);
+    let (mut items, mut cursors, mut size, mut since_turn) = (Vec::new(), HashSet::new(), 0, 0);
     let mut params = Bytes::from_static(b"null");
     loop {
         let page = match ask(params).await {
@@ -144,7 +149,7 @@ pub(super) async fn fetch(
             Err(error)
                 if error.code == McpError::METHOD_NOT_FOUND && exchange != Exchange::ListTools =>
             {
-                return Ok(Listing::from_iter(items));
+                return Ok(first_of_each_name(items));
             }
             page => page?,
         };
@@ -156,7 +161,7 @@ pub(super) async fn fetch(
         let entries = page.get::<Vec<&RawValue>>(list);
         let entries = entries
             .ok_or_else(|| McpError::internal(format!("its answer has no `{list}` array")))?;
-        names.reserve(entries.len().min(MAX_ITEMS));
+        items.reserve(entries.len().min(MAX_ITEMS));
         for entry in entries {
             place += 1;
             let known = earlier.as_ref().and_then(|earlier| earlier.get(items.len()));
@@ -164,7 +169,11 @@ pub(super) async fn fetch(
                 Some(known) => (Some(known.clone()), None),
                 None => read(exchange, place, entry),
             };
-            items.extend(item.filter(|item| names.insert(item.name.clone())));
+            // The tool's actor needs each definition's digest, and cannot pause to compute it.
+            if let Some(item) = item.as_ref().filter(|_| exchange != Exchange::ListResources) {
+                item.digest();
+            }
+            items.extend(item);
             if let (Some(span), Some(warning)) = (&span, warning)
                 && warnings.next().is_some()
             {
@@ -173,14 +182,29 @@ pub(super) async fn fetch(
             if place > MAX_ITEMS {
                 return Err(too_long(list));
             }
+            since_turn += entry.get().len();
+            if since_turn > BYTES_A_TURN {
+                since_turn = 0;
+                yield_now().await;
+            }
         }
         let cursor =
             page.get::<String>("nextCursor").filter(|cursor| cursors.insert(cursor.clone()));
         match cursor.filter(|_| cursors.len() < MAX_PAGES) {
             Some(cursor) => params = json(&serde_json::json!({ "cursor": cursor })),
-            None => return Ok(Listing::from_iter(items)),
+            None => return Ok(first_of_each_name(items)),
         }
     }
+}
+
+fn first_of_each_name(items: Vec<Item>) -> Listing {
+    let mut names = HashSet::with_capacity(items.len());
+    let are_first: Vec<_> = items.iter().map(|item| names.insert(&item.name)).collect();
+    items
+        .into_iter()
+        .zip(are_first)
+        .filter_map(|(item, is_first)| is_first.then_some(item))
+        .collect()
 }
 
 /// The item, unless it is left out, and a warning if it is odd.

@@ -8,7 +8,6 @@ mod review;
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use secrecy::{ExposeSecret, SecretString};
 use tracing::warn;
 
 pub use self::record::{DefinitionChange, DefinitionKind};
@@ -54,9 +53,9 @@ impl Difference {
 }
 
 impl Pins {
-    pub(crate) fn new(store: Store, stored: Vec<(String, SecretString)>) -> Self {
+    pub(crate) fn new(store: Store, stored: Vec<(String, Vec<u8>)>) -> Self {
         let pins = stored.into_iter().map(|(tool, digests)| {
-            let record = Some(Record::decode(digests.expose_secret()).into());
+            let record = Some(Record::decode(&digests).into());
             (tool, Pin { record, ..Pin::default() })
         });
         Self { store, tools: Arc::new(Mutex::new(pins.collect())) }
@@ -106,9 +105,9 @@ impl Pins {
         let mut has_warned = false;
         while self.record(&tool).is_some_and(|it| Arc::ptr_eq(&it, &record)) {
             let (name, record, texts) = (tool.clone(), record.clone(), texts.clone());
-            let saved = self.store.run(move |tables| {
-                tables.add_definitions(&name, &record.encode(), &encode(&texts))
-            });
+            let saved = self
+                .store
+                .run(move |tables| tables.add_definitions(&name, record.encode(), texts.encode()));
             let Err(cause) = saved.await else { return };
             if !std::mem::replace(&mut has_warned, true) {
                 warn!(actor = "daemon", tool, "its definitions are not stored yet: {cause}");
@@ -126,10 +125,6 @@ impl Pins {
         gone.push_front(listed);
         gone.truncate(MAX_GONE);
     }
-}
-
-fn encode(texts: &Texts) -> String {
-    serde_json::to_string(texts).expect("lists have a JSON form")
 }
 
 impl ToolStatus {

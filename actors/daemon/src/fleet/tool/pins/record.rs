@@ -4,12 +4,14 @@ use std::collections::{BTreeSet, HashSet};
 use std::fmt;
 
 use indexmap::IndexMap;
+use purser_mcp::raw::Object;
 use purser_wire::tags::Exchange;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 use sha2::{Digest as _, Sha256};
 
-use crate::fleet::tool::listing::{Digest, Item, Listing};
+use crate::base::store::Pieces;
+use crate::fleet::tool::listing::{self, Digest, Item, Listing};
 
 /// What a definition describes. Resources are not among these: they are data, and come and go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -73,7 +75,35 @@ impl Listed {
 }
 
 /// The recorded definitions, by kind. A name occurs twice if two containers differed.
-pub(super) type Texts = [Listing; 4];
+#[derive(Clone, Default)]
+pub(super) struct Texts([Listing; 4]);
+
+impl Texts {
+    /// Ends the definitions of a kind in the store.
+    const END: &str = "null";
+
+    /// The JSON values, one after another.
+    pub(super) fn encode(&self) -> impl Pieces<'_> {
+        let values = self
+            .0
+            .iter()
+            .flat_map(|list| list.iter().map(|item| item.json.get()).chain([Self::END, "\n"]));
+        values.map(str::as_bytes)
+    }
+
+    /// What cannot be read is left out.
+    pub(super) fn decode(bytes: &[u8]) -> Self {
+        let values = serde_json::Deserializer::from_slice(bytes).into_iter::<Box<RawValue>>();
+        let mut values = values.map_while(Result::ok);
+        Self(Kind::ALL.map(|kind| {
+            let name = |json: &RawValue| {
+                Object::parse(json.get().as_bytes())?.get(listing::members(kind.list()?).1)
+            };
+            let own = values.by_ref().take_while(|json| json.get() != Self::END);
+            own.map(|json| Item::new(name(&json).unwrap_or_default(), json)).collect()
+        }))
+    }
+}
 
 /// The digests of the recorded definitions, and of the whole lists that they came in, by kind.
 #[derive(Default)]
@@ -93,6 +123,9 @@ pub struct DefinitionChange {
 }
 
 impl Record {
+    /// Ends the digests of a kind in the store.
+    const END: &Digest = &[0; 32];
+
     /// Records all that these containers list. A kind that none has given stays as in `earlier`.
     pub(super) fn of(all: &[Listed], earlier: &Texts) -> (Self, Texts) {
         let mut record = Self::default();
@@ -100,14 +133,19 @@ impl Record {
             let index = kind as usize;
             let mut lists: Vec<_> = all.iter().flat_map(|it| &it.lists[index]).collect();
             if lists.is_empty() {
-                lists.push(&earlier[index]);
+                lists.push(&earlier.0[index]);
             }
             let digests = &mut record.0[index];
+            digests.reserve(lists[0].len() + 1);
             lists.retain(|list| digests.insert(list.digest()));
+            if let [only] = lists[..] {
+                digests.extend(only.iter().map(Item::digest));
+                return only.clone();
+            }
             let items = lists.iter().flat_map(|list| list.iter());
             items.filter(|item| digests.insert(item.digest())).cloned().collect()
         });
-        (record, texts)
+        (record, Texts(texts))
     }
 
     pub(crate) fn has_list(&self, kind: Kind, list: &Listing) -> bool {
@@ -149,7 +187,8 @@ impl Record {
         for listed in all {
             let changed = self.unknown(listed).map(|(kind, item)| (kind, &item.name, Some(item)));
             let gone = self.differing(listed).flat_map(|(kind, list)| {
-                let gone = texts[kind as usize].iter().filter(|it| list.named(&it.name).is_none());
+                let gone =
+                    texts.0[kind as usize].iter().filter(|it| list.named(&it.name).is_none());
                 gone.map(move |item| (kind, &item.name, None))
             });
             for (kind, name, item) in changed.chain(gone) {
@@ -157,7 +196,7 @@ impl Record {
                 let change = change.or_insert_with(|| DefinitionChange {
                     kind,
                     name: name.clone(),
-                    recorded: texts[kind as usize].named(name).map(|it| it.json.clone()),
+                    recorded: texts.0[kind as usize].named(name).map(|it| it.json.clone()),
                     listed: item.map(|it| it.json.clone()),
                     containers: Vec::new(),
                 });
@@ -171,18 +210,14 @@ impl Record {
         changes.into_values().collect()
     }
 
-    /// A line for each kind, with its digests in hex.
-    pub(super) fn encode(&self) -> String {
-        self.0.each_ref().map(|it| it.iter().map(hex::encode).collect::<String>()).join("\n")
+    pub(super) fn encode(&self) -> impl Pieces<'_> {
+        self.0.iter().flat_map(|digests| digests.iter().chain([Self::END])).map(Digest::as_slice)
     }
 
     /// What cannot be read counts as not recorded.
-    pub(super) fn decode(text: &str) -> Self {
-        let mut lines = text.lines();
-        Self(std::array::from_fn(|_| {
-            let bytes = lines.next().and_then(|line| hex::decode(line).ok()).unwrap_or_default();
-            bytes.as_chunks().0.iter().copied().collect()
-        }))
+    pub(super) fn decode(bytes: &[u8]) -> Self {
+        let mut kinds = bytes.as_chunks().0.split(|digest| digest == Self::END);
+        Self(std::array::from_fn(|_| kinds.next().unwrap_or_default().iter().copied().collect()))
     }
 }
 
@@ -196,15 +231,21 @@ mod tests {
     fn listed(container: &str, tools: &[&str]) -> Listed {
         let item = |tool: &&str| {
             let (name, description) = tool.split_once(':').unwrap();
-            Item::new(name.into(), to_raw_value(&json!([name, description])).unwrap())
+            let json = json!({ "name": name, "description": description });
+            Item::new(name.into(), to_raw_value(&json).unwrap())
         };
         let tools = Some(tools.iter().map(item).collect());
         Listed { container: container.into(), lists: [tools, None, None, None] }
     }
 
+    fn joined<'a>(pieces: impl Pieces<'a>) -> Vec<u8> {
+        pieces.flatten().copied().collect()
+    }
+
     fn changes(recorded: &[Listed], now: &[Listed]) -> Vec<String> {
         let (record, texts) = Record::of(recorded, &Texts::default());
-        let changes = Record::decode(&record.encode()).changes(&texts, now);
+        let texts = Texts::decode(&joined(texts.encode()));
+        let changes = Record::decode(&joined(record.encode())).changes(&texts, now);
         let brief = |it: &DefinitionChange| {
             let (old, new) = (it.recorded.is_some(), it.listed.is_some());
             format!("{} {old} {new} {}", it.name, it.containers.join("+"))

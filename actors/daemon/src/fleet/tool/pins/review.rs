@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use secrecy::ExposeSecret;
 use tracing::info;
 
 use super::record::{Listed, Record, Texts};
-use super::{DefinitionChange, Pins, encode};
+use super::{DefinitionChange, Pins};
 use crate::base::store::StoreError;
 use crate::fleet::tool::Tool;
 use crate::fleet::tool::actor::Event;
@@ -59,8 +58,7 @@ impl Review {
         let stored = pins.store.run(move |tables| {
             let (texts, shown) = tables.definitions(&name)?;
             // Without its recorded text, a changed definition is shown whole.
-            let texts = serde_json::from_str::<Texts>(texts.expose_secret()).unwrap_or_default();
-            Ok::<_, StoreError>((texts, shown))
+            Ok::<_, StoreError>((Texts::decode(&texts), shown))
         });
         let (texts, shown) = stored.await?;
         Ok(Self { pins: pins.clone(), tool, containers, listed, record, texts, shown })
@@ -88,8 +86,11 @@ impl Review {
         }
         let changes = record.changes(&texts, &listed);
         let (record, texts) = Record::of(&listed, &texts);
-        let (name, digests) = (tool.clone(), record.encode());
-        pins.store.run(move |it| it.replace_definitions(&name, &digests, &encode(&texts))).await?;
+        let name = tool.clone();
+        let stored = pins.store.run(move |tables| {
+            tables.replace_definitions(&name, record.encode(), texts.encode()).map(|()| record)
+        });
+        let record = stored.await?;
         if let Some(pin) = pins.tools().get_mut(&tool) {
             pin.record = Some(record.into());
         }

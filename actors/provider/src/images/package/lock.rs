@@ -6,10 +6,9 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use purser_wire::payload::package::Package;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tracing::warn;
@@ -32,19 +31,21 @@ pub struct LockFile {
 /// One package's entry.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Locked {
-    /// For a repository, the commit.
-    pub(super) version: String,
     /// By [platform](super::toolchain::Toolchain::platform).
     pub(super) trees: BTreeMap<String, Tree>,
+    /// For a repository, the commit.
+    pub(super) version: String,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Content<T> {
+struct Content<'a> {
     format: u32,
     /// In the local file, the digest of the shared file that it was made from.
     #[serde(skip_serializing_if = "Option::is_none")]
     replaces: Option<Digest>,
-    packages: BTreeMap<String, T>,
+    /// The entries as they are written, since parsing all of them would take much memory.
+    #[serde(borrow)]
+    packages: BTreeMap<String, &'a RawValue>,
 }
 
 impl LockFile {
@@ -61,7 +62,8 @@ impl LockFile {
     }
 
     pub(super) fn get(&self, package: &Package) -> Result<Option<Locked>, PackageError> {
-        let all = self.read::<Box<RawValue>>()?;
+        let texts = self.read()?;
+        let all = self.parse(&texts)?;
         let Some(entry) = all.packages.get(&package.to_string()) else { return Ok(None) };
         let is_valid =
             |it: &Locked| package.at(&it.version).is_ok() && it.trees.values().all(Tree::is_plain);
@@ -76,27 +78,34 @@ impl LockFile {
         package: &Package,
         locked: Option<&Locked>,
     ) -> Result<(), PackageError> {
-        self.change(|packages| match locked {
-            Some(locked) => drop(packages.insert(package.to_string(), serde_json::json!(locked))),
-            None => drop(packages.remove(&package.to_string())),
-        })
-    }
-
-    pub(super) fn retain(&self, names: &[String]) -> Result<(), PackageError> {
-        self.change(|packages| packages.retain(|name, _| names.contains(name)))
-    }
-
-    fn change(
-        &self,
-        change: impl FnOnce(&mut BTreeMap<String, serde_json::Value>),
-    ) -> Result<(), PackageError> {
-        let _changing = self.changing.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut content = self.read()?;
-        let before = content.packages.clone();
-        change(&mut content.packages);
-        if content.packages == before {
+        let name = package.to_string();
+        let Some(locked) = locked else { return self.retain(|it| *it != name) };
+        let (_changing, texts) = (self.begin_change(), self.read()?);
+        let mut content = self.parse(&texts)?;
+        let old = content.packages.get(&name).and_then(|it| serde_json::from_str(it.get()).ok());
+        if old.as_ref() == Some(locked) {
             return Ok(());
         }
+        let entry = locked.indented();
+        let entry = entry.map_err(|it| PackageError::WriteLock(self.shared.clone(), it.into()))?;
+        content.packages.insert(name, &entry);
+        self.save(content)
+    }
+
+    pub(super) fn retain(&self, keep: impl Fn(&String) -> bool) -> Result<(), PackageError> {
+        let (_changing, texts) = (self.begin_change(), self.read()?);
+        let mut content = self.parse(&texts)?;
+        match content.packages.extract_if(.., |name, _| !keep(name)).count() {
+            0 => Ok(()),
+            _ => self.save(content),
+        }
+    }
+
+    fn begin_change(&self) -> MutexGuard<'_, ()> {
+        self.changing.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn save(&self, mut content: Content) -> Result<(), PackageError> {
         let replaces = content.replaces.take();
         let Err(cause) = self.write(&self.shared, &content) else {
             fs::remove_file(&self.local).ok();
@@ -112,15 +121,21 @@ impl LockFile {
         Ok(())
     }
 
+    /// The texts of the shared and the local file.
+    fn read(&self) -> Result<[String; 2], PackageError> {
+        Ok([read(&self.shared)?, read(&self.local)?])
+    }
+
     /// The two files as one, whose `replaces` is the shared file's digest. The local entries come
     /// first only until the shared file changes.
-    fn read<T: DeserializeOwned>(&self) -> Result<Content<T>, PackageError> {
-        let ((shared, digest), (local, _)) = (read::<T>(&self.shared)?, read::<T>(&self.local)?);
+    fn parse<'a>(&self, [shared, local]: &'a [String; 2]) -> Result<Content<'a>, PackageError> {
+        let replaces = Some(Digest::of(shared));
+        let (shared, local) = (parse(&self.shared, shared)?, parse(&self.local, local)?);
         let mut packages = local.packages;
-        if local.replaces != Some(digest) {
+        if local.replaces != replaces {
             packages.extend(shared.packages);
         }
-        Ok(Content { format: FORMAT, replaces: Some(digest), packages })
+        Ok(Content { format: FORMAT, replaces, packages })
     }
 
     /// It gets the config's owner and mode.
@@ -142,21 +157,22 @@ impl LockFile {
 }
 
 /// A missing file is an empty one.
-fn read<T: DeserializeOwned>(path: &Path) -> Result<(Content<T>, Digest), PackageError> {
-    let parse = || {
-        let text = match fs::read_to_string(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                format!(r#"{{"format":{FORMAT},"packages":{{}}}}"#)
-            }
-            text => text?,
-        };
-        let content: Content<T> = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
-        if content.format != FORMAT {
-            return Err(io::Error::other("a newer Purser wrote it"));
+fn read(path: &Path) -> Result<String, PackageError> {
+    match fs::read_to_string(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            Ok(format!(r#"{{"format":{FORMAT},"packages":{{}}}}"#))
         }
-        Ok((content, Digest::of(text)))
+        text => text.map_err(|error| PackageError::ReadLock(path.to_owned(), error)),
+    }
+}
+
+fn parse<'a>(path: &Path, text: &'a str) -> Result<Content<'a>, PackageError> {
+    let error = match serde_json::from_str::<Content>(text.trim_start_matches('\u{feff}')) {
+        Ok(content) if content.format == FORMAT => return Ok(content),
+        Ok(_) => io::Error::other("a newer Purser wrote it"),
+        Err(error) => error.into(),
     };
-    parse().map_err(|error| PackageError::ReadLock(path.to_owned(), error))
+    Err(PackageError::ReadLock(path.to_owned(), error))
 }
 
 /// Its name is fixed, so that it too can be kept from containers.
@@ -179,6 +195,11 @@ impl Locked {
         let mut trees = earlier.filter(stays).map(|it| it.trees.clone()).unwrap_or_default();
         trees.insert(platform, tree);
         Self { version: version.to_owned(), trees }
+    }
+
+    /// As it is written in the file, two levels deep.
+    fn indented(&self) -> serde_json::Result<Box<RawValue>> {
+        RawValue::from_string(serde_json::to_string_pretty(self)?.replace('\n', "\n    "))
     }
 
     /// What the pin of an install has that was made from this entry on that platform.
@@ -211,6 +232,20 @@ mod tests {
 
         fs::write(&lock.shared, shipped.replace("\"1\"", "\"3\"")).unwrap();
         assert_eq!(lock.get(&package).unwrap(), Some(at("3")));
+    }
+
+    #[test]
+    fn each_entry_is_indented_as_part_of_the_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let lock = LockFile::of(&folder.path().join("purser.toml"), folder.path());
+        let tree = Tree::Npm(r#"{".":{"a":{"version":"1"}}}"#.into());
+        let locked = Locked::after(None, true, "1", "node".into(), tree);
+        for package in ["npm:a", "npm:b"] {
+            lock.set(&package.parse().unwrap(), Some(&locked)).unwrap();
+        }
+        let text = fs::read_to_string(&lock.shared).unwrap();
+        assert_eq!(text, format!("{:#}\n", text.parse::<serde_json::Value>().unwrap()));
+        assert_eq!(lock.get(&"npm:a".parse().unwrap()).unwrap(), Some(locked));
     }
 
     #[test]

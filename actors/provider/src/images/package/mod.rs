@@ -26,7 +26,7 @@ use purser_wire::payload::package::{self, Package};
 use purser_wire::payload::sandbox::{Network, Volume, VolumeSource};
 use purser_wire::payload::{Failure, json};
 use tempfile::TempDir;
-use tokio::sync::{Mutex, OnceCell};
+use tokio::sync::{Mutex, OnceCell, Semaphore};
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
@@ -47,6 +47,9 @@ use super::sources::Tag;
 use super::store::{Store, remove_tree};
 use crate::runtime::{Additions, ImageProcess, Root};
 
+/// Each look-up has a thread, whose memory the C library keeps afterwards.
+const LOOK_UPS_AT_ONCE: usize = 2;
+
 /// A provider's packages, and the interpreters that they and the `host` image run on.
 pub(crate) struct Packages {
     store: Arc<Store>,
@@ -56,6 +59,7 @@ pub(crate) struct Packages {
     /// The root of each install that is under way, by the digest that its containers name.
     unfinished: WeakMap<OnceLock<Root>>,
     at_home: OnceCell<Vec<Toolchain>>,
+    look_ups: Semaphore,
 }
 
 /// One entry's request for its package.
@@ -116,7 +120,14 @@ impl Request<'_> {
 impl Packages {
     pub(super) fn new(store: Arc<Store>) -> Self {
         let (lock, replaced, unfinished, at_home) = Default::default();
-        Self { store, lock, replaced, unfinished, at_home }
+        Self {
+            store,
+            lock,
+            replaced,
+            unfinished,
+            at_home,
+            look_ups: Semaphore::new(LOOK_UPS_AT_ONCE),
+        }
     }
 
     /// The package as it is locked, installed first if need be. A pull installs the newest versions
@@ -158,7 +169,7 @@ impl Packages {
 
     async fn look_for(&self, request: &Request<'_>) -> Result<Found, ImageError> {
         let (package, network) = (request.package.clone(), request.network.clone());
-        let lock = self.lock.get().cloned();
+        let (lock, _turn) = (self.lock.get().cloned(), self.look_ups.acquire().await);
         self.on_disk(move |store| {
             let (locked, unreadable) = match lock.map_or(Ok(None), |lock| lock.get(&package)) {
                 Ok(locked) => (locked, None),
@@ -213,7 +224,7 @@ impl Packages {
     /// Removes every other package from the lock.
     pub(crate) async fn unlock_all_but(&self, names: Vec<String>) -> Result<(), Failure> {
         let Some(lock) = self.lock.get().cloned() else { return Ok(()) };
-        let unlock = async { blocking(move || lock.retain(&names)).await? };
+        let unlock = async { blocking(move || lock.retain(|name| names.contains(name))).await? };
         unlock.await.map_err(|error| Failure::new("image", error))
     }
 

@@ -1,17 +1,54 @@
 //! Every package of one install, with its version and its hashes. It names no registry, so it can be
 //! installed from any mirror.
 
-use purser_wire::payload::package::Ecosystem;
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use std::collections::BTreeMap;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(untagged)]
+use purser_wire::payload::package::Ecosystem;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
+
+#[derive(Clone, Debug, PartialEq)]
 pub(super) enum Tree {
     /// Lines of a requirements file.
     Python(Vec<String>),
-    /// `npm.sh` describes it.
-    Npm(Map<String, Value>),
+    /// The JSON object that `npm.sh` describes, in its [`compact`] form. Every start reads two, and
+    /// as a `Value` each would take ten times the memory.
+    Npm(String),
+}
+
+impl Serialize for Tree {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Python(lines) => lines.serialize(serializer),
+            // Only a `Value` gets indented.
+            Self::Npm(json) => {
+                json.parse::<Value>().map_err(ser::Error::custom)?.serialize(serializer)
+            }
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Tree {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let json = <&RawValue>::deserialize(deserializer)?;
+        let tree = match json.get().starts_with('{') {
+            true => compact(json, 2).map(|json| Self::Npm(Box::<str>::from(json).into())),
+            false => serde_json::from_str(json.get()).map(Self::Python),
+        };
+        tree.map_err(de::Error::custom)
+    }
+}
+
+/// The text that a `Value` would be written as. This many levels of objects are parsed one member
+/// at a time.
+fn compact(json: &RawValue, levels: u8) -> serde_json::Result<Box<RawValue>> {
+    if levels == 0 || !json.get().starts_with('{') {
+        return to_raw_value(&json.get().parse::<Value>()?);
+    }
+    let members: BTreeMap<String, &RawValue> = serde_json::from_str(json.get())?;
+    let members = members.into_iter().map(|(name, it)| Ok((name, compact(it, levels - 1)?)));
+    to_raw_value(&members.collect::<serde_json::Result<BTreeMap<_, _>>>()?)
 }
 
 impl Tree {
@@ -19,7 +56,7 @@ impl Tree {
     pub(super) fn parse(ecosystem: Ecosystem, printed: &str) -> Option<Self> {
         let text = without_logins(printed);
         let tree = match ecosystem {
-            Ecosystem::Npm => Self::Npm(serde_json::from_str(&text).ok()?),
+            Ecosystem::Npm => Self::Npm(text.parse().ok().filter(Value::is_object)?.to_string()),
             Ecosystem::Pypi => Self::Python(text.lines().map(String::from).collect()),
         };
         tree.is_plain().then_some(tree)
@@ -42,7 +79,7 @@ impl Tree {
             Self::Python(lines) => {
                 lines.iter().all(|it| it.contains(" --hash=") || it.contains(" @ "))
             }
-            Self::Npm(_) => self.text().contains("\"integrity\":"),
+            Self::Npm(json) => json.contains("\"integrity\":"),
         }
     }
 
@@ -50,7 +87,7 @@ impl Tree {
     pub(super) fn text(&self) -> String {
         match self {
             Self::Python(lines) => lines.iter().flat_map(|line| [line.as_str(), "\n"]).collect(),
-            Self::Npm(parts) => serde_json::to_string(parts).unwrap_or_default(),
+            Self::Npm(json) => json.clone(),
         }
     }
 }
@@ -76,6 +113,15 @@ mod tests {
         let printed = r#"{"a":"https://me:p@w@a.test/@b/c.tgz","b":"git+ssh://git@a.test/b#0"}"#;
         let tree = Tree::parse(Ecosystem::Npm, printed).unwrap();
         assert_eq!(tree.text(), printed.replace("me:p@w@", ""));
+    }
+
+    #[test]
+    fn a_tree_is_the_same_however_the_lock_spells_it() {
+        let spelt = r#"{ "b": true, "\u0061": { "y": { "q": [ 1 ], "p": "a  b" }, "x": {} } }"#;
+        let tree = Tree::parse(Ecosystem::Npm, spelt).unwrap();
+        for json in [spelt, &serde_json::to_string_pretty(&tree).unwrap()] {
+            assert_eq!(serde_json::from_str::<Tree>(json).unwrap(), tree);
+        }
     }
 
     #[test]

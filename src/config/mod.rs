@@ -108,7 +108,7 @@ pub(crate) fn load_text(path: &Path, text: &str) -> Result<Loaded, ConfigError> 
 
 /// Reads only where the state is, so that commands work while the rest of the file is being edited.
 pub(crate) fn load_state_paths(path: &Path) -> Result<StatePaths, ConfigError> {
-    Source::open(path)?.read(|root, location| {
+    Source::without_entries(path)?.read(|root, location| {
         // Ignoring a misspelling of these keys would store a secret in the wrong vault.
         root.refuse_misspelt(&["state_dir", "vault"])?;
         state_paths(root, location)

@@ -5,7 +5,8 @@ use std::io::{self, Read};
 use std::ops::Range;
 use std::path::Path;
 
-use toml::de::DeTable;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
 
 use super::error::{Checked, ConfigError, Problem};
 use super::locate::Location;
@@ -32,9 +33,22 @@ impl Source {
         Self::with_text(path, read_text)
     }
 
+    /// The whole file must be TOML, but its entries, which are most of it, are left empty.
+    pub(super) fn without_entries(path: &Path) -> Result<Self, ConfigError> {
+        Self::parse(path, read_text, &ENTRY_TABLES)
+    }
+
     pub(super) fn with_text(
         path: &Path,
         text: impl FnOnce(&Path) -> io::Result<String>,
+    ) -> Result<Self, ConfigError> {
+        Self::parse(path, text, &[])
+    }
+
+    fn parse(
+        path: &Path,
+        text: impl FnOnce(&Path) -> io::Result<String>,
+        emptied: &[&str],
     ) -> Result<Self, ConfigError> {
         let unreadable = |cause: io::Error| match cause.kind() {
             io::ErrorKind::NotFound => ConfigError::Missing { path: path.to_owned() },
@@ -43,10 +57,14 @@ impl Source {
         let location = Location::of(path).map_err(unreadable)?;
         let text = text(path).map_err(unreadable)?;
         let mut source = Self { location, text, root: Table::default() };
-        source.root = match DeTable::parse(&source.text) {
-            Ok(root) => Table::new("", root.into_inner()),
-            Err(error) => return Err(source.explain(&source.syntax_problem(&error))),
-        };
+        let root = DeTable::parse(&source.text);
+        let mut root = root.map_err(|it| source.explain(&source.syntax_problem(&it)))?.into_inner();
+        for key in emptied {
+            if let Some(DeValue::Table(table)) = root.get_mut(*key).map(Spanned::get_mut) {
+                table.clear();
+            }
+        }
+        source.root = Table::new("", root);
         Ok(source)
     }
 

@@ -28,20 +28,27 @@ pub struct Object<'a> {
 struct Member<'a> {
     name: Cow<'a, RawValue>,
     value: Cow<'a, RawValue>,
+    is_name_escaped: bool,
 }
 
-impl Member<'_> {
+impl<'a> Member<'a> {
+    fn new(name: Cow<'a, RawValue>, value: Cow<'a, RawValue>) -> Self {
+        Self { is_name_escaped: name.get().bytes().any(|byte| byte == b'\\'), name, value }
+    }
+
+    #[inline]
     fn is(&self, name: &str) -> bool {
         let quoted = self.name.get();
-        // An escape only makes a name longer, so most names are told apart by their length.
-        if quoted.len() < name.len() + 2 {
-            false
-        } else if quoted.as_bytes().contains(&b'\\') {
-            serde_json::from_str::<String>(quoted).is_ok_and(|unescaped| unescaped == name)
-        } else {
-            quoted[1..quoted.len() - 1] == *name
+        match self.is_name_escaped {
+            true => is_escaped_form(quoted, name),
+            false => quoted.as_bytes()[1..quoted.len() - 1] == *name.as_bytes(),
         }
     }
+}
+
+#[cold]
+fn is_escaped_form(quoted: &str, name: &str) -> bool {
+    serde_json::from_str::<String>(quoted).is_ok_and(|unescaped| unescaped == name)
 }
 
 impl<'a> Object<'a> {
@@ -67,6 +74,11 @@ impl<'a> Object<'a> {
     /// A member's value as it was written.
     pub fn raw(&self, name: &str) -> Option<&RawValue> {
         self.members.iter().rfind(|member| member.is(name)).map(|member| &*member.value)
+    }
+
+    /// Whether several members have this name.
+    pub fn repeats(&self, name: &str) -> bool {
+        self.members.iter().filter(|member| member.is(name)).count() > 1
     }
 
     /// A member's value, if it is a `T`. An array splits cheaply into a `Vec<&RawValue>`.
@@ -96,7 +108,7 @@ impl<'a> Object<'a> {
         let name =
             old.filter(|it| it.get().len() == name.len() + 2).unwrap_or_else(|| serialized(name));
         self.members
-            .insert(place.unwrap_or(self.members.len()), Member { name, value: serialized(value) });
+            .insert(place.unwrap_or(self.members.len()), Member::new(name, serialized(value)));
     }
 
     /// [`set`](Self::set), for chaining.
@@ -135,7 +147,7 @@ impl<'a> Object<'a> {
 
     pub(crate) fn write(&self, json: &mut Vec<u8>) {
         json.push(b'{');
-        for (place, Member { name, value }) in self.members.iter().enumerate() {
+        for (place, Member { name, value, .. }) in self.members.iter().enumerate() {
             if place > 0 {
                 json.push(b',');
             }
@@ -169,7 +181,7 @@ impl<'a> Visitor<'a> for Collect<'_, 'a> {
             if self.0.len() == MAX_MEMBERS {
                 return Err(serde::de::Error::custom("too many members"));
             }
-            let member = Member { name: Cow::Borrowed(name), value: Cow::Borrowed(value) };
+            let member = Member::new(Cow::Borrowed(name), Cow::Borrowed(value));
             if member.is(PRIVATE_NAME) {
                 return Err(serde::de::Error::custom("a reserved name"));
             }

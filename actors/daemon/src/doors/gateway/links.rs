@@ -66,12 +66,14 @@ impl<'a> Claims<'a> {
     }
 
     /// Claims the `ui://` resource that the description of one of its tools names.
-    pub(super) fn claim_interface(&self, tool: &Tool, item: Box<RawValue>) -> Box<RawValue> {
-        if !item.get().contains("\"ui:") {
+    pub(super) fn claim_interface(&self, tool: &Tool, item: String) -> String {
+        if !item.contains("\"ui:") {
             return item;
         }
         INTERFACES.into_iter().fold(item, |item, path| {
-            replace(&item, path, &mut |uri| self.claim(tool, uri)).unwrap_or(item)
+            let json = serde_json::from_str(&item).ok();
+            let claimed = json.and_then(|it| replace(it, path, &mut |uri| self.claim(tool, uri)));
+            claimed.map_or(item, |claimed| claimed.to_string())
         })
     }
 

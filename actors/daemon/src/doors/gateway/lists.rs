@@ -9,7 +9,6 @@ use futures_util::future::join_all;
 use purser_mcp::raw::Object;
 use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
-use serde::Serializer;
 use serde_json::json;
 
 use super::{Endpoint, attached, links, names};
@@ -52,32 +51,34 @@ impl Endpoint {
         let items = items.filter_map(|(tool, item)| match exchange {
             Exchange::ListTools | Exchange::ListPrompts => {
                 let name = names::merge(tool.name(), &item.name);
-                let renamed =
-                    Object::parse(item.json.get().as_bytes())?.with("name", &name).to_raw();
+                let renamed = item.renamed(&name)?;
                 (!may_repeat(&name) || seen.insert(name))
                     .then(|| claims.claim_interface(tool, renamed))
             }
             _ if links::split(&item.name).is_none() && seen.insert(item.name.clone()) => {
-                Some(item.json.clone())
+                Some(item.json.get().to_owned())
             }
             _ => {
                 let (key, uri) =
                     (listing::members(exchange).1, links::qualify(&item.name, tool.name()));
-                Some(Object::parse(item.json.get().as_bytes())?.with(key, &uri).to_raw())
+                Some(
+                    Object::parse(item.json.get().as_bytes())?.with(key, &uri).to_raw().to_string(),
+                )
             }
         });
-        let items = items.chain(
-            (exchange == Exchange::ListTools).then(|| self.list_agents()).into_iter().flatten(),
-        );
+        let agents = (exchange == Exchange::ListTools).then(|| self.list_agents());
+        let items = items.chain(agents.into_iter().flatten().map(|agent| agent.to_string()));
         // Each item is written as soon as it is made, so that a long list is held only once.
-        let mut result = format!(r#"{{"{}":"#, listing::members(exchange).0).into_bytes();
-        serde_json::Serializer::new(&mut result).collect_seq(items).expect("every item is JSON");
+        let mut result = format!(r#"{{"{}":["#, listing::members(exchange).0);
+        for (place, item) in items.enumerate() {
+            result.extend([if place > 0 { "," } else { "" }, &item]);
+        }
+        result.push(']');
         if !missing.is_empty() {
             let reasons: Vec<_> = missing.iter().map(|error| &error.message).collect();
-            result.extend(format!(r#","_meta":{}"#, json!({ UNAVAILABLE: reasons })).bytes());
+            result += &format!(r#","_meta":{}"#, json!({ UNAVAILABLE: reasons }));
         }
-        result.push(b'}');
-        result.into()
+        (result + "}").into()
     }
 
     /// The instructions that are stored, or that a started tool gave. It waits for no start.

@@ -15,7 +15,7 @@ pub(super) fn canonical(json: &str) -> String {
     let mut text = String::with_capacity(2 * json.len());
     // The members of all the objects that are still open, and the first of each object.
     let (mut members, mut open) = (Vec::<Member>::new(), Vec::new());
-    let mut last = 0;
+    let (mut last, has_escapes) = (0, json.contains('\\'));
     for token in tokens(json) {
         match token {
             "{" => open.push(members.len()),
@@ -28,9 +28,30 @@ pub(super) fn canonical(json: &str) -> String {
             _ => {}
         }
         last = text.len();
-        text += &respelt(token);
+        match has_escapes {
+            true => text += &respelt(token),
+            false => text += token,
+        }
     }
     text
+}
+
+/// The text before and after the `name` of an object, if that is a string. It reads no further.
+pub(super) fn around_name(object: &str) -> Option<(&str, &str)> {
+    let (mut tokens, mut depth, mut previous) = (tokens(object), 0, "");
+    while let Some(token) = tokens.next() {
+        match token {
+            "{" => depth += 1,
+            "}" => depth -= 1,
+            ":" if depth == 1 && respelt(previous) == r#""name""# => {
+                let name = tokens.next().filter(|value| value.starts_with('"'))?;
+                let start = name.as_ptr().addr() - object.as_ptr().addr();
+                return Some((&object[..start], &object[start + name.len()..]));
+            }
+            _ => previous = token,
+        }
+    }
+    None
 }
 
 /// Where a member is in the text.
@@ -141,6 +162,13 @@ mod tests {
         ] {
             assert_ne!(canonical(one), canonical(other));
         }
+    }
+
+    #[test]
+    fn only_an_objects_own_name_is_found() {
+        let (before, after) = (r#"{"a":[{"name":"x"}],"b":"name", "n\u0061me" : "#, r#" ,"c":1}"#);
+        assert_eq!(around_name(&format!(r#"{before}"y\"}}"{after}"#)), Some((before, after)));
+        assert_eq!(around_name(r#"{"a":{"name":"x"}}"#), None);
     }
 
     #[test]

@@ -15,7 +15,7 @@ use sha2::{Digest as _, Sha256};
 use tokio::task::yield_now;
 use tracing::{Span, warn};
 
-use super::canonical::canonical;
+use super::canonical::{around_name, canonical};
 use super::mend;
 
 const MAX_PAGES: usize = 1000;
@@ -42,9 +42,22 @@ pub(crate) struct Item {
 
 pub(super) type Digest = [u8; 32];
 
+pub(super) fn sorted(mut digests: Vec<Digest>) -> Vec<Digest> {
+    // Numbers are compared faster than bytes.
+    let start = |digest: &Digest| digest.first_chunk().copied().map(u64::from_be_bytes);
+    digests.sort_unstable_by(|a, b| start(a).cmp(&start(b)).then_with(|| a.cmp(b)));
+    digests
+}
+
 impl Item {
     pub(crate) fn new(name: String, json: Box<RawValue>) -> Self {
         Self { name, json, digest: OnceLock::new() }
+    }
+
+    /// Its JSON with another `name`, which must need no escapes. Mending has left it only one.
+    pub(crate) fn renamed(&self, name: &str) -> Option<String> {
+        let (before, after) = around_name(self.json.get())?;
+        Some([before, "\"", name, "\"", after].concat())
     }
 
     /// It is the same however the JSON is spelt.
@@ -88,10 +101,7 @@ impl Listing {
     /// It is the same in whatever order the items are, and is never that of an item.
     pub(super) fn digest(&self) -> Digest {
         *self.0.digest.get_or_init(|| {
-            let mut digests: Vec<_> = self.iter().map(Item::digest).collect();
-            // Numbers are compared faster than bytes.
-            let start = |digest: &Digest| digest.first_chunk().copied().map(u64::from_be_bytes);
-            digests.sort_unstable_by(|a, b| start(a).cmp(&start(b)).then_with(|| a.cmp(b)));
+            let digests = sorted(self.iter().map(Item::digest).collect());
             Sha256::new()
                 .chain_update("list")
                 .chain_update(digests.as_flattened())
@@ -263,6 +273,18 @@ mod tests {
         assert_eq!(
             names(|page| (page < 2).then_some(page + 1)).await,
             ["t0", "shared", "t1", "t2"]
+        );
+    }
+
+    #[actix_rt::test]
+    async fn an_item_with_two_names_is_renamed_in_one_place() {
+        let page = r#"{"tools":[{"name":"a","n\u0061me":"b","inputSchema":{"type":"object"}}]}"#;
+        let tools =
+            fetch(Exchange::ListTools, None, None, async |_| Ok(page.into())).await.unwrap();
+        assert_eq!(tools[0].name, "b");
+        assert_eq!(
+            tools[0].renamed("c").unwrap(),
+            r#"{"name":"c","inputSchema":{"type":"object"}}"#
         );
     }
 

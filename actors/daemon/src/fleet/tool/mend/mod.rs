@@ -103,6 +103,9 @@ pub(super) fn item(
     if !members.raw("name").is_some_and(|name| name.get().starts_with('"')) {
         members.set("name", key);
         changes.insert("its URI is used as its `name`".into());
+    } else if members.repeats("name") {
+        members.set("name", &members.raw("name").map(RawValue::to_owned));
+        changes.insert("only its last `name` is kept".into());
     }
     let fields = match exchange {
         Exchange::ListResources | Exchange::ListTemplates => RESOURCE,

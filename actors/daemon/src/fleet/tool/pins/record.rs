@@ -105,9 +105,10 @@ impl Texts {
     }
 }
 
-/// The digests of the recorded definitions, and of the whole lists that they came in, by kind.
+/// The digests of the recorded definitions, and of the whole lists that they came in, by kind
+/// and sorted.
 #[derive(Default)]
-pub(crate) struct Record([HashSet<Digest>; 4]);
+pub(crate) struct Record([Vec<Digest>; 4]);
 
 /// A definition that differs from the recorded one.
 #[derive(Debug, Serialize, Deserialize)]
@@ -135,25 +136,28 @@ impl Record {
             if lists.is_empty() {
                 lists.push(&earlier.0[index]);
             }
-            let digests = &mut record.0[index];
-            digests.reserve(lists[0].len() + 1);
-            lists.retain(|list| digests.insert(list.digest()));
-            if let [only] = lists[..] {
-                digests.extend(only.iter().map(Item::digest));
-                return only.clone();
-            }
-            let items = lists.iter().flat_map(|list| list.iter());
-            items.filter(|item| digests.insert(item.digest())).cloned().collect()
+            let mut seen = HashSet::new();
+            lists.retain(|list| seen.insert(list.digest()));
+            let texts: Listing = match lists[..] {
+                [only] => only.clone(),
+                _ => {
+                    let items = lists.iter().flat_map(|list| list.iter());
+                    items.filter(|item| seen.insert(item.digest())).cloned().collect()
+                }
+            };
+            let digests = texts.iter().map(Item::digest).chain(lists.iter().map(|it| it.digest()));
+            record.0[index] = listing::sorted(digests.collect());
+            texts
         });
         (record, Texts(texts))
     }
 
     pub(crate) fn has_list(&self, kind: Kind, list: &Listing) -> bool {
-        self.0[kind as usize].contains(&list.digest())
+        self.0[kind as usize].binary_search(&list.digest()).is_ok()
     }
 
     pub(crate) fn has(&self, kind: Kind, item: &Item) -> bool {
-        self.0[kind as usize].contains(&item.digest())
+        self.0[kind as usize].binary_search(&item.digest()).is_ok()
     }
 
     /// The container's lists that are not as recorded.
@@ -211,13 +215,13 @@ impl Record {
     }
 
     pub(super) fn encode(&self) -> impl Pieces<'_> {
-        self.0.iter().flat_map(|digests| digests.iter().chain([Self::END])).map(Digest::as_slice)
+        self.0.iter().flat_map(|digests| [digests.as_flattened(), Self::END])
     }
 
     /// What cannot be read counts as not recorded.
     pub(super) fn decode(bytes: &[u8]) -> Self {
         let mut kinds = bytes.as_chunks().0.split(|digest| digest == Self::END);
-        Self(std::array::from_fn(|_| kinds.next().unwrap_or_default().iter().copied().collect()))
+        Self(std::array::from_fn(|_| kinds.next().unwrap_or_default().to_vec()))
     }
 }
 

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use purser_daemon::api::methods::{ImagesList, ImagesPull, ImagesVersions, ToolsList};
 use purser_daemon::api::{Control, Pull, State, ToolRow, VersionRow};
+use purser_daemon::config::{Config, ContainerConfig};
 use purser_wire::payload::image::ImageSource;
 use purser_wire::payload::package::Package;
 
@@ -22,20 +23,21 @@ pub(super) struct Outdated {
 
 #[derive(clap::Args)]
 pub(super) struct Upgrade {
-    /// The tool. A version that the config names is changed too [default: every other tool]
+    /// The tool or agent. A tool's version that the config names is changed too [default: all others]
     name: Option<String>,
 }
 
 pub(super) async fn outdated(Outdated { json }: Outdated, config: Option<&Path>) -> Result<()> {
-    let (_, rows) = versions(&ConfigFile::open(config)?, None).await?;
+    let file = ConfigFile::open(config)?;
+    let (_, rows) = versions(&file, None).await?;
     if json {
         output::json(&rows)?;
     } else {
         let cells = rows.iter().map(|row| {
             let [installed, newest] = shown(row);
-            [row.name.clone(), row.image.clone(), installed, newest, remark(row)]
+            [row.name.clone(), row.image.clone(), installed, newest, remark(row, &file)]
         });
-        output::table(["TOOL", "SOURCE", "INSTALLED", "NEWEST", ""], cells)?;
+        output::table(["NAME", "SOURCE", "INSTALLED", "NEWEST", ""], cells)?;
     }
     let errors: Vec<_> = rows.iter().filter_map(|row| row.error.as_deref()).collect();
     ensure!(errors.is_empty(), "{}", errors.join("\n"));
@@ -51,17 +53,21 @@ pub(super) async fn upgrade(Upgrade { name }: Upgrade, config: Option<&Path>) ->
     let mut failed = Vec::new();
     for row in &rows {
         // A package's dependencies may have moved even if it has not.
-        let is_package = matches!(file.tool(&row.name)?.container.image, ImageSource::Package(_));
+        let agent = agent(&file, &row.name);
+        let entry = agent.map_or_else(|| file.tool(&row.name).map(|tool| &tool.container), Ok)?;
+        let is_package = matches!(entry.image, ImageSource::Package(_));
         let is_newest = row.installed == row.newest;
         let is_done = is_newest && (!is_package || row.installed.is_none());
         let moved = match &row.error {
             Some(error) => Err(anyhow::anyhow!("{error}")),
             None if is_done || row.pinned && name.is_none() => Ok(None),
+            // Its `package` may be its template's.
+            None if row.pinned && !is_newest && agent.is_some() => Ok(None),
             None if row.pinned && !is_newest => move_pin(&daemon, row, config).await.map(Some),
             None => install(&daemon, row, &file).await,
         };
         match moved {
-            Ok(None) => output::line(printable(&format!("{}: {}", row.name, remark(row))))?,
+            Ok(None) => output::line(printable(&format!("{}: {}", row.name, remark(row, &file))))?,
             Ok(Some(what)) => {
                 output::line(printable(&format!("{}: {what}", row.name)))?;
                 super::diff::report(&daemon, &file, &row.name).await?;
@@ -77,12 +83,24 @@ pub(super) async fn upgrade(Upgrade { name }: Upgrade, config: Option<&Path>) ->
     Ok(())
 }
 
-/// The versions of one tool, or of all that are enabled. This starts the daemon.
+/// The container of the agent with this name, unless a tool has the name too.
+fn agent<'a>(config: &'a ConfigFile, name: &str) -> Option<&'a ContainerConfig> {
+    let daemon = &config.loaded.daemon;
+    daemon.agents.get(name).filter(|_| !daemon.tools.contains_key(name))?.container.as_ref()
+}
+
+/// The versions of one entry, or of the enabled tools and the agents. This starts the daemon.
 async fn versions(config: &ConfigFile, only: Option<&str>) -> Result<(Control, Vec<VersionRow>)> {
-    let mut tools: Vec<_> = config.loaded.daemon.tools.iter().collect();
-    only.map(|name| config.tool(name)).transpose()?;
-    tools.retain(|(name, tool)| only.map_or(tool.is_enabled, |only| only == &***name));
-    let names = tools.iter().map(|(name, _)| name.to_string()).collect();
+    let Config { tools, agents, .. } = &config.loaded.daemon;
+    let names = match only {
+        Some(name) if agents.contains_key(name) => vec![name.to_owned()],
+        Some(name) => config.tool(name).map(|_| vec![name.to_owned()])?,
+        None => {
+            let tools = tools.iter().filter(|(_, it)| it.is_enabled).map(|(name, _)| &**name);
+            let agents = agents.keys().map(|name| &**name).filter(|it| agent(config, it).is_some());
+            tools.chain(agents).map(String::from).collect()
+        }
+    };
     let daemon = trial::daemon(&config.loaded).await?;
     let rows = daemon.all(ImagesVersions { names }).await?;
     Ok((daemon, rows))
@@ -108,9 +126,13 @@ async fn install(
     let image = images.into_iter().find(|it| it.image.digest == digest);
     let newest = image.and_then(|it| it.image.version).or(Some(digest));
     let [version, _] = shown(row);
+    let outcome = match agent(config, &row.name) {
+        Some(_) => format!("untried; if it is running, run `purser restart {}`", row.name),
+        None => tried(is_tried).into(),
+    };
     Ok(Some(match newest == row.installed {
-        false => change(&VersionRow { newest, ..row.clone() }, is_tried),
-        true if is_new => format!("{version} has the newest dependencies now, {}", tried(is_tried)),
+        false => change(&VersionRow { newest, ..row.clone() }, &outcome),
+        true if is_new => format!("{version} has the newest dependencies now, {outcome}"),
         true if row.installed == row.newest => return Ok(None),
         true => format!("stays at {version}, the newest that its config allows"),
     }))
@@ -147,7 +169,7 @@ async fn move_pin(daemon: &Control, row: &VersionRow, config: Option<&Path>) -> 
             start().await.ok();
         }
     }
-    Ok(change(row, started?))
+    Ok(change(row, tried(started?)))
 }
 
 async fn set_version(config: Option<&Path>, tool: &str, version: &str) -> Result<()> {
@@ -164,20 +186,23 @@ async fn set_version(config: Option<&Path>, tool: &str, version: &str) -> Result
     config.save(&text).await
 }
 
-fn change(row: &VersionRow, is_tried: bool) -> String {
+fn change(row: &VersionRow, outcome: &str) -> String {
     let [installed, newest] = shown(row);
-    format!("upgraded from {installed} to {newest}, {}", tried(is_tried))
+    format!("upgraded from {installed} to {newest}, {outcome}")
 }
 
 fn tried(is_tried: bool) -> &'static str {
     if is_tried { "and it answers" } else { "untried, since it is not running" }
 }
 
-fn remark(row: &VersionRow) -> String {
+fn remark(row: &VersionRow, config: &ConfigFile) -> String {
     match &row.installed {
         _ if row.error.is_some() => "could not be looked up".into(),
         None => "not installed yet".into(),
         installed if *installed == row.newest => "up to date".into(),
+        _ if row.pinned && agent(config, &row.name).is_some() => {
+            "pinned in the config; change its `package` there".into()
+        }
         _ if row.pinned => format!("pinned in the config; run `purser upgrade {}`", row.name),
         _ => "outdated".into(),
     }

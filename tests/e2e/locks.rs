@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Purser, REGISTRY_TOKEN, Running, Signal, assert_says};
+use crate::harness::{Purser, REGISTRY_TOKEN, Running, Signal, assert_says, wait_until};
 
 /// Prints the version of `part`, in either kind of package.
 const PART: &str = "cd /opt/package; { cat node_modules/part/package.json; ls -d lib/*/*/part-*; } \
@@ -83,8 +83,34 @@ fn the_lock_moves_with_an_upgrade_that_works_and_the_install_follows_the_lock() 
 
     purser.run(&["remove", "notes"]).ok();
     assert_eq!(purser.read("purser.lock"), lock);
+    purser.write("purser.lock", "<<<<<<< HEAD");
+    wait_until("its container to end", || purser.tools("notes").is_empty());
+    purser.run(&["image", "prune"]).fails(1, &["freed", "purser.lock", "repair it"]);
+    assert!(!purser.run(&["image", "ls"]).ok().contains("notes"));
+    purser.write("purser.lock", &lock);
     purser.run(&["image", "prune"]).ok();
     assert!(!purser.read("purser.lock").contains("notes"));
+}
+
+#[test]
+fn an_agents_package_is_shown_as_outdated_and_upgraded() {
+    let agent = |name: &str, package: &str| {
+        format!("[agents.{name}]\npackage = '{package}'\ncommand = ['cat']\nstart_timeout = '2m'\n")
+    };
+    let mut purser = Purser::new(&(agent("a", "npm:notes") + &agent("b", "npm:notes@1.0.0")));
+    let _registry = purser.package_registry();
+    purser.up();
+    purser.run(&["image", "pull"]).ok();
+    purser.write("later-version", "7.0.0");
+    let rows = purser.run(&["outdated", "--json"]).json();
+    assert_eq!(
+        [&rows[0]["name"], &rows[0]["installed"], &rows[0]["newest"]],
+        ["a", "1.0.0", "7.0.0"]
+    );
+
+    assert_says(&purser.run(&["upgrade", "b"]).ok(), &["change its `package`"]);
+    assert_says(&purser.run(&["upgrade", "a"]).ok(), &["from 1.0.0 to 7.0.0", "purser restart a"]);
+    assert_says(&purser.run(&["upgrade"]).ok(), &["a: up to date", "b: pinned"]);
 }
 
 #[test]

@@ -1,8 +1,9 @@
 //! The disk and memory that a client uses: `stored_images::list`, `prune` and `collect`, and
 //! `containers::memory`.
 
+use bytesize::ByteSize;
 use purser_wire::Scope;
-use purser_wire::payload::inventory::{Claim, Claimed, Collect};
+use purser_wire::payload::inventory::{Claim, Claimed, Collect, Pruned};
 use purser_wire::payload::{Failure, json, outcome};
 use purser_wire::tags::provider::{IMAGES_COLLECT, IMAGES_PRUNE};
 
@@ -18,15 +19,24 @@ pub(crate) fn images(provider: &Provider, client: &Identity, tag: u8, body: &[u8
     let answer = async move {
         let images = provider.images.of(&client).await?;
         let running = || provider.running.images(&client);
-        if tag == IMAGES_PRUNE {
-            let name = |claim: &Claim| match &claim.image {
-                Claimed::Source(source) => Some(source.to_string()),
-                Claimed::Digest(_) => None,
-            };
-            images.packages.unlock_all_but(claims.iter().filter_map(name).collect()).await?;
-        }
         let answer = match tag {
-            IMAGES_PRUNE => images.prune(claims, running).await.map(|pruned| json(&pruned)),
+            IMAGES_PRUNE => {
+                let name = |claim: &Claim| match &claim.image {
+                    Claimed::Source(source) => Some(source.to_string()),
+                    Claimed::Digest(_) => None,
+                };
+                let names = claims.iter().filter_map(name).collect();
+                let pruned = images.prune(claims, running).await;
+                // This comes last, so that a damaged lock file does not keep the disk full.
+                if let Ok(Pruned { bytes, .. }) = pruned {
+                    images.packages.unlock_all_but(names).await.map_err(|why| {
+                        let freed = ByteSize(bytes);
+                        let text = format!("freed {freed}, but the lock file is not pruned: {why}");
+                        Failure::new("image", text)
+                    })?;
+                }
+                pruned.map(|pruned| json(&pruned))
+            }
             IMAGES_COLLECT => images.collect(claims, keep, running).await.map(|it| json(&it)),
             _ => images.list(claims, running()).await.map(|listed| json(&listed)),
         };

@@ -196,7 +196,7 @@ pub struct PrunedRow {
     pub pruned: Pruned,
 }
 
-/// A tool's installed version, and the newest. Both are `None` if it has not been fetched yet.
+/// An entry's installed version, and the newest. Both are `None` if it has not been fetched yet.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VersionRow {
     pub name: String,

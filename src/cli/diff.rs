@@ -4,16 +4,16 @@ use std::fmt::Write;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use purser_daemon::api::methods::{DefinitionsApprove, DefinitionsDiff, Method};
 use purser_daemon::api::{
-    Control, DefinitionChange, DefinitionKind, NOT_LISTED, ToolRow, json_lines,
+    Control, DefinitionChange, DefinitionKind, NOT_LISTED, NOT_SHOWN, ToolRow, json_lines,
 };
 use purser_wire::payload::Failure;
 use similar::{Algorithm, capture_diff_slices_deadline, group_diff_ops};
 
 use super::config_file::ConfigFile;
-use super::{output, trial};
+use super::{input, output, trial};
 
 /// How many unchanged lines are shown around a change.
 const CONTEXT: usize = 3;
@@ -33,6 +33,15 @@ pub(super) struct Args {
     json: bool,
 }
 
+#[derive(clap::Args)]
+pub(super) struct Approve {
+    #[command(flatten)]
+    args: Args,
+    /// Do not ask, even if `purser diff` has not shown the changes
+    #[arg(short, long)]
+    yes: bool,
+}
+
 pub(super) async fn diff(Args { name, json }: Args, config: Option<&Path>) -> Result<()> {
     let file = ConfigFile::open(config)?;
     match &ask(&file, &name, DefinitionsDiff { tool: name.clone() }).await?[..] {
@@ -42,11 +51,25 @@ pub(super) async fn diff(Args { name, json }: Args, config: Option<&Path>) -> Re
     }
 }
 
-pub(super) async fn approve(Args { name, json }: Args, config: Option<&Path>) -> Result<()> {
-    let file = ConfigFile::open(config)?;
-    match &ask(&file, &name, DefinitionsApprove { tool: name.clone() }).await?[..] {
+pub(super) async fn approve(Approve { args, yes }: Approve, config: Option<&Path>) -> Result<()> {
+    let (Args { name, json }, file) = (args, ConfigFile::open(config)?);
+    let approve = || ask(&file, &name, DefinitionsApprove { tool: name.clone() });
+    let (mut approved, mut is_printed) = (approve().await, false);
+    let failure = approved.as_ref().err().and_then(|error| error.downcast_ref::<Failure>());
+    if failure.is_some_and(|it| it.kind() == Some(NOT_SHOWN)) && (yes || !json) {
+        let changes = ask(&file, &name, DefinitionsDiff { tool: name.clone() }).await?;
+        if !yes {
+            output::untrusted(&render(&changes))?;
+            let is_agreed = input::agrees(&format!("Approve these changes of {name}?"));
+            ensure!(is_agreed, "nothing was approved; `--yes` approves without asking");
+            is_printed = true;
+        }
+        approved = approve().await;
+    }
+    match &approved?[..] {
         changes if json => output::json(&changes),
         [] => output::line(format_args!("{name} has no change to approve.")),
+        _ if is_printed => output::line(format_args!("Approved for {name}.")),
         changes => output::line(format_args!("{}Approved for {name}.", render(changes))),
     }
 }

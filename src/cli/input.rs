@@ -1,11 +1,18 @@
 //! Text that a command is given on standard input or in a file.
 
-use std::io::Read;
+use std::io::{self, Read};
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 
-use super::UsageError;
+use super::{UsageError, output};
+
+/// Asks, and reads a line. Anything but a yes is a no.
+pub(super) fn agrees(question: &str) -> bool {
+    output::note(format_args!("{question} [y/N]"));
+    let answer = io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
+    ["y", "yes"].contains(&&*answer.trim().to_lowercase())
+}
 
 /// Reads at most `limit` bytes of UTF-8. Errors call the text `what`, and never quote it.
 pub(super) fn text(source: impl Read, limit: usize, what: &str) -> Result<String> {

@@ -96,14 +96,14 @@ enum Command {
     Enable(remove::Args),
     /// Find servers in the MCP registry
     Search(search::Args),
-    /// Show each tool's installed version beside the newest
+    /// Show each tool's and agent's installed version beside the newest
     Outdated(upgrade::Outdated),
-    /// Move tools to their newest versions. One whose new version fails keeps the old
+    /// Move tools and agents to their newest versions. A tool whose new version fails keeps the old
     Upgrade(upgrade::Upgrade),
     /// Show how a tool's definitions differ from those that were recorded
     Diff(diff::Args),
     /// Record a tool's changed definitions, which lets those of a pinned tool through
-    Approve(diff::Args),
+    Approve(diff::Approve),
     /// Show the hosts that tools and agents have used, and allow them only those
     Tighten(tighten::Args),
     /// Sign in to a tool's server

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::Result;
+use purser_daemon::api::methods::StateForgetDefinitions;
 use purser_wire::payload::sandbox::VolumeSource;
 
 use super::config_file::ConfigFile;
@@ -27,6 +28,9 @@ pub(super) async fn remove(Args { name }: Args, config: Option<&Path>) -> Result
     config.save(&text).await?;
 
     let mut lines = vec![format!("removed {name}; the earlier config is in {}", copy.display())];
+    if let Err(error) = forget_definitions(&config, &name).await {
+        lines.push(format!("The record of its definitions is kept: {error:#}"));
+    }
     let ([keys, volumes], [used_keys, used_volumes]) = (stored(&config.loaded), stored(&after));
     lines.extend(keys.difference(&used_keys).map(|key| {
         format!("The vault key {key} is kept; `purser vault rm {key} --purge` erases it.")
@@ -42,6 +46,14 @@ pub(super) async fn remove(Args { name }: Args, config: Option<&Path>) -> Result
         format!("{entry} runs it, and now fails. Delete that entry, or run `purser disconnect` to get the client's own servers back.")
     }));
     lines.iter().try_for_each(|line| output::line(printable(line)))
+}
+
+async fn forget_definitions(config: &ConfigFile, tool: &str) -> Result<()> {
+    if config.loaded.daemon.state_dir.exists() {
+        let state = config.address().connect_or_open().await?;
+        state.all(StateForgetDefinitions { tool: tool.into() }).await?;
+    }
+    Ok(())
 }
 
 pub(super) async fn set_enabled(args: Args, is_enabled: bool, config: Option<&Path>) -> Result<()> {

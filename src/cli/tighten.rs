@@ -1,6 +1,5 @@
 //! `purser tighten`.
 
-use std::io;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -53,7 +52,7 @@ pub(super) async fn run(args: Args, config: Option<&Path>) -> Result<()> {
         return output::line("There is nothing to change.");
     }
     let path = config.path.display();
-    if !args.yes && !agrees(&format!("Write the lines marked + to {path}?")) {
+    if !args.yes && !super::input::agrees(&format!("Write the lines marked + to {path}?")) {
         return output::line("Nothing was written. `--yes` writes without asking.");
     }
     output::line(format_args!(
@@ -109,10 +108,4 @@ fn show(proposal: &Proposal) -> Result<()> {
     lines.extend(notes.iter().map(|note| format!("  {note}")));
     lines.iter().try_for_each(|line| output::line(printable(line)))?;
     output::line("")
-}
-
-fn agrees(question: &str) -> bool {
-    output::note(format_args!("{question} [y/N]"));
-    let answer = io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
-    ["y", "yes"].contains(&&*answer.trim().to_lowercase())
 }

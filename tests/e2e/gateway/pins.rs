@@ -141,12 +141,12 @@ fn a_call_with_no_list_before_it_is_checked_against_the_process_that_would_get_i
     call(&purser, "unlisted").fails(1, &["not listed"]);
     describe(&purser, "Announced.");
     call(&purser, "find").fails(1, &WITHHELD);
-    purser.run(&["approve", "c"]).ok();
+    purser.run(&["approve", "c", "--yes"]).ok();
 
     wait_until("the program to sleep", || purser.tools("c")[0].state == "sleeping");
     offer(&purser, &[tool("find", "Changed while asleep.")]);
     call(&purser, "find").fails(1, &WITHHELD);
-    purser.run(&["approve", "c"]).ok();
+    purser.run(&["approve", "c", "--yes"]).ok();
 
     purser.down(Signal::TERM);
     offer(&purser, &[tool("find", "Changed behind its stored list.")]);
@@ -222,7 +222,7 @@ fn a_new_agent_or_project_is_held_to_the_same_record_and_one_approval_covers_all
 }
 
 #[test]
-fn a_transient_tool_is_reviewed_after_its_end_and_a_removed_tool_starts_anew() {
+fn a_transient_tool_is_reviewed_after_its_end() {
     let config = config("pin = true\ntype = 'transient'") + "$AGENT";
     let purser = start(&config);
     purser.run(&["stop", "a"]).ok();
@@ -230,10 +230,47 @@ fn a_transient_tool_is_reviewed_after_its_end_and_a_removed_tool_starts_anew() {
     assert_says(&purser.send("a", "ask c_find {} 2>&1; true").ok(), &WITHHELD);
     purser.run(&["stop", "a"]).ok();
     assert_says(&diff(&purser), &["Changed."]);
+}
+
+#[test]
+fn a_record_outlasts_its_tools_entry_until_remove() {
+    let config = config("pin = true");
+    let mut purser = start(&config);
+    purser.reload("[agents.a]");
+    offer(&purser, &[tool("find", "Changed.")]);
+    purser.reload(&config);
+    call(&purser, "find").fails(1, &WITHHELD);
 
     purser.reload("[agents.a]");
+    purser.down(Signal::TERM);
+    purser.up();
     purser.reload(&config);
-    assert_eq!(call(&purser, "find").ok(), "find");
+    call(&purser, "find").fails(1, &WITHHELD);
+
+    purser.run(&["remove", "c"]).ok();
+    purser.reload(&config);
+    call(&purser, "find").ok();
+
+    purser.down(Signal::TERM);
+    purser.run(&["remove", "c"]).ok();
+    offer(&purser, &[tool("find", "Changed again.")]);
+    purser.up();
+    purser.reload(&config);
+    call(&purser, "find").ok();
+}
+
+#[test]
+fn approve_shows_changes_that_no_diff_has_shown_and_asks() {
+    let purser = start(&config("pin = true"));
+    describe(&purser, "Unread.");
+    purser.run(&["approve", "c", "--json"]).fails(1, &["`purser diff c`", "--yes"]);
+    let approved = purser.run(&["approve", "c"]).input("y\n").ok();
+    assert_says(&approved, &["+   \"description\": \"Unread.\"", "Approved"]);
+    call(&purser, "find").ok();
+
+    describe(&purser, "Unwanted.");
+    purser.run(&["approve", "c"]).input("").fails(1, &["[y/N]", "nothing was approved", "--yes"]);
+    call(&purser, "find").fails(1, &WITHHELD);
 }
 
 #[test]
@@ -247,7 +284,7 @@ fn a_damaged_record_withholds_everything_until_an_approval_replaces_it() {
     purser.run(&["vault", "rekey"]).ok();
     purser.up();
     call(&purser, "find").fails(1, &WITHHELD);
-    assert_says(&purser.run(&["approve", "c"]).ok(), &["New tool \"find\""]);
+    assert_says(&purser.run(&["approve", "c", "--yes"]).ok(), &["New tool \"find\""]);
     call(&purser, "find").ok();
 }
 

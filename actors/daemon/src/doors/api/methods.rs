@@ -146,7 +146,7 @@ methods! {
     /// One response for each of the tool's definitions that differs from its record.
     "definitions.diff": DefinitionsDiff { tool: String } -> DefinitionChange;
 
-    /// As `definitions.diff`, and records the changes. It fails if that has last shown other ones.
+    /// As `definitions.diff`, and records the changes. It fails unless that has last shown them.
     "definitions.approve": DefinitionsApprove { tool: String } -> DefinitionChange;
 
     /// One response: the `/DIVERGE.md` of an image.
@@ -213,6 +213,10 @@ methods! {
 
     /// One response for each entry or package of which anything was observed.
     "state.observations": StateObservations {} -> Observed;
+
+    /// Deletes the record of a tool's definitions, unless the daemon's config has the tool. No
+    /// response.
+    "state.forget_definitions": StateForgetDefinitions { tool: String } -> ();
 
     /// Re-encrypts the store with a new key. One response: the file that now has the old key.
     "state.renew_key": StateRenewKey {

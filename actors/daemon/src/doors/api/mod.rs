@@ -31,6 +31,9 @@ pub const USAGE: &str = "usage";
 /// The `kind` of the error for a tool that has listed nothing to compare with its record.
 pub const NOT_LISTED: &str = "not_listed";
 
+/// The `kind` of the error for an approval of changes that the operator has not been shown.
+pub const NOT_SHOWN: &str = "not_shown";
+
 #[derive(Serialize, Deserialize)]
 struct Envelope<Params> {
     method: String,

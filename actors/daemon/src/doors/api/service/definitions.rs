@@ -3,8 +3,8 @@
 use purser_wire::payload::Failure;
 
 use super::Call;
-use crate::doors::api::NOT_LISTED;
 use crate::doors::api::methods::*;
+use crate::doors::api::{NOT_LISTED, NOT_SHOWN};
 use crate::fleet::Fleet;
 use crate::fleet::tool::{Review, ReviewError};
 
@@ -27,6 +27,7 @@ impl From<ReviewError> for Failure {
     fn from(error: ReviewError) -> Self {
         let kind = match error {
             ReviewError::NotListed(_) => NOT_LISTED,
+            ReviewError::NotShown(_) => NOT_SHOWN,
             ReviewError::ChangedAgain(_) => "changed",
             ReviewError::Store(_) => "store",
         };

@@ -28,6 +28,13 @@ pub(super) async fn answer(
             }
             call.respond::<StateObservations>(store.run(|tables| tables.observations()).await?)
         }
+        StateForgetDefinitions::NAME => {
+            let StateForgetDefinitions { tool } = call.params()?;
+            if fleet.is_none_or(|fleet| fleet.pins().forget(&tool)) {
+                store.run(move |tables| tables.delete_definitions(&tool)).await?;
+            }
+            Ok(())
+        }
         StateRenewKey::NAME => {
             let StateRenewKey { key_file } = call.params()?;
             let old = store.run(move |tables| tables.renew_key(&key_file)).await?;

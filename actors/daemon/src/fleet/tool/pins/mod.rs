@@ -25,7 +25,7 @@ const MAX_GONE: usize = 8;
 #[derive(Clone)]
 pub(crate) struct Pins {
     store: Store,
-    /// One for each tool of the config. A declared tool has none.
+    /// One for each tool that is in the config or has a record. A declared tool has none.
     tools: Arc<Mutex<HashMap<String, Pin>>>,
 }
 
@@ -35,6 +35,7 @@ struct Pin {
     record: Option<Arc<Record>>,
     /// A transient tool, or a project's, has usually ended by the time of a review.
     gone: VecDeque<Listed>,
+    is_configured: bool,
 }
 
 /// How one container's definitions differ from the record.
@@ -61,15 +62,24 @@ impl Pins {
         Self { store, tools: Arc::new(Mutex::new(pins.collect())) }
     }
 
-    /// Deletes the records of the tools that have left the config.
+    /// A tool that leaves the config keeps its record. It may only be commented out, and would
+    /// otherwise come back trusted with whatever it lists then.
     pub(crate) fn configure(&self, config: &Config) {
         let mut tools = self.tools();
-        for (tool, _) in tools.extract_if(|tool, _| !config.tools.contains_key(tool.as_str())) {
-            drop(self.store.run(move |tables| tables.delete_definitions(&tool)));
+        for (_, pin) in tools.iter_mut().filter(|(tool, _)| !config.tools.contains_key(&***tool)) {
+            *pin = Pin { record: pin.record.take(), ..Pin::default() };
         }
         for tool in config.tools.keys() {
-            tools.entry(tool.to_string()).or_default();
+            tools.entry(tool.to_string()).or_default().is_configured = true;
         }
+    }
+
+    /// Drops the record of a tool from memory. Returns `false`, and keeps it, if the tool is in
+    /// the config.
+    pub(crate) fn forget(&self, tool: &str) -> bool {
+        let mut tools = self.tools();
+        tools.retain(|name, pin| name != tool || pin.is_configured);
+        !tools.contains_key(tool)
     }
 
     fn tools(&self) -> MutexGuard<'_, HashMap<String, Pin>> {
@@ -120,6 +130,7 @@ impl Pins {
     pub(super) fn note_gone(&self, status: &ToolStatus) {
         let mut tools = self.tools();
         let pin = tools.get_mut(&status.assignment.definition.unique_name());
+        let pin = pin.filter(|pin| pin.is_configured);
         let Some((Pin { gone, .. }, listed)) = pin.zip(status.listed()) else { return };
         gone.retain(|earlier| earlier.container != listed.container);
         gone.push_front(listed);

@@ -21,6 +21,8 @@ pub(crate) enum ReviewError {
         "nothing was approved, because tool {0} has changed again since `purser diff {0}`; run that again"
     )]
     ChangedAgain(String),
+    #[error("nothing was approved; read `purser diff {0}` first, or add `--yes`")]
+    NotShown(String),
     #[error(transparent)]
     Store(#[from] StoreError),
 }
@@ -74,17 +76,21 @@ impl Review {
         Ok(changes)
     }
 
-    /// Makes what is listed the record, and returns the changes. It fails if the operator was shown
-    /// other ones.
+    /// Makes what is listed the record, and returns the changes. It fails unless the operator was
+    /// last shown those.
     pub(crate) async fn approve(self) -> Result<Vec<DefinitionChange>, ReviewError> {
         let Self { pins, tool, containers, listed, record, texts, shown } = self;
         if listed.iter().all(|it| record.differing(it).next().is_none()) {
             return Ok(Vec::new());
         }
-        if shown.is_some_and(|shown| shown != record.approval(&listed)) {
-            return Err(ReviewError::ChangedAgain(tool));
-        }
         let changes = record.changes(&texts, &listed);
+        match shown {
+            None if !changes.is_empty() => return Err(ReviewError::NotShown(tool)),
+            Some(shown) if shown != record.approval(&listed) => {
+                return Err(ReviewError::ChangedAgain(tool));
+            }
+            _ => {}
+        }
         let (record, texts) = Record::of(&listed, &texts);
         let name = tool.clone();
         let stored = pins.store.run(move |tables| {

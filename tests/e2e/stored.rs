@@ -59,6 +59,19 @@ fn a_backup_of_a_running_daemon_brings_vault_tokens_and_volumes_to_another_machi
 }
 
 #[test]
+fn a_backup_to_standard_output_is_the_archive_alone() {
+    let purser = Purser::new(CONFIG);
+    purser.vault_set("notes/token", "canary-1");
+    let backup = purser.command(&["backup", "-"]).output().unwrap();
+    assert!(backup.status.success() && !purser.path("-").exists());
+    assert!(backup.stdout.len().is_multiple_of(512));
+    fs::write(purser.path("all.tar"), backup.stdout).unwrap();
+    purser.vault_set("notes/token", "canary-2");
+    purser.run(&["restore", "all.tar", "--force"]).ok();
+    assert_eq!(purser.vault_get("notes/token"), "canary-1");
+}
+
+#[test]
 fn restore_mends_a_damaged_store_and_keeps_what_it_replaced() {
     let purser = Purser::new(CONFIG);
     purser.vault_set("notes/token", "canary-1");

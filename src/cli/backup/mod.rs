@@ -3,6 +3,8 @@
 mod archive;
 
 use std::fs::{self, File};
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -14,7 +16,7 @@ use tempfile::{NamedTempFile, TempDir};
 
 use self::archive::Writer;
 use super::daemon::Address;
-use super::output;
+use super::{UsageError, output};
 use crate::config::{Search, StatePaths};
 
 /// The parts of the state folder that are not in a snapshot and cannot be rebuilt.
@@ -25,7 +27,7 @@ const UNFINISHED: &str = "volumes/.unfinished";
 
 #[derive(clap::Args)]
 pub(super) struct Backup {
-    /// The archive to write, which must not exist yet
+    /// The archive to write, which must not exist yet, or - for standard output
     file: PathBuf,
 }
 
@@ -44,12 +46,23 @@ pub(super) struct Restore {
 pub(super) async fn backup(Backup { file }: Backup, config: Option<&Path>) -> Result<()> {
     let address = Address::of(config, Search::Everywhere)?;
     let StatePaths { state_dir, vault_key_file } = &address.paths;
-    ensure!(!file.exists(), "{} exists; name a new file for the backup", file.display());
+    let is_piped = file == Path::new("-");
+    let advice =
+        "the archive would go to a terminal; redirect it, as in `purser backup - >purser.tar`";
+    ensure!(!is_piped || !io::stdout().is_terminal(), UsageError(advice.into()));
+    ensure!(
+        is_piped || !file.exists(),
+        "{} exists; name a new file for the backup",
+        file.display()
+    );
     ensure!(state_dir.exists(), "there is nothing to back up in {}", state_dir.display());
     let cannot_write = || format!("cannot write {}", file.display());
-    let archive = std::path::absolute(&file)
-        .and_then(|file| NamedTempFile::new_in(file.parent().unwrap_or(&file)))
-        .with_context(cannot_write)?;
+    let beside = |file: PathBuf| NamedTempFile::new_in(file.parent().unwrap_or(&file));
+    let unfinished = (!is_piped).then(|| std::path::absolute(&file).and_then(beside));
+    let unfinished = unfinished.transpose().with_context(cannot_write)?;
+    let stdout = io::stdout();
+    let archive = unfinished.as_ref().map_or(stdout.as_fd(), AsFd::as_fd);
+    let archive = File::from(archive.try_clone_to_owned()?);
 
     let state = address.connect_or_open().await?;
     let staging = staging_folder(state_dir)?;
@@ -65,7 +78,7 @@ pub(super) async fn backup(Backup { file }: Backup, config: Option<&Path>) -> Re
     // Each level of a volume's folders takes a descriptor, and a container chooses how many there are.
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
-    let mut writer = Writer::new(archive.as_file());
+    let mut writer = Writer::new(&archive);
     for (folder, name) in snapshot.chain(copied.map(|name| (&**state_dir, name.into()))) {
         writer.add(folder, name.as_ref(), UNFINISHED).with_context(cannot_write)?;
     }
@@ -80,13 +93,13 @@ pub(super) async fn backup(Backup { file }: Backup, config: Option<&Path>) -> Re
         ));
     }
     writer.finish().with_context(cannot_write)?;
-    archive.as_file().sync_all().with_context(cannot_write)?;
-    archive.persist_noclobber(&file).with_context(cannot_write)?;
-
     output::note(format_args!(
         "note: restoring this backup needs the key in {}, which it does not hold; keep a copy of that file elsewhere",
         vault_key_file.display()
     ));
+    let Some(unfinished) = unfinished else { return Ok(()) };
+    archive.sync_all().with_context(cannot_write)?;
+    unfinished.persist_noclobber(&file).with_context(cannot_write)?;
     output::line(format_args!("wrote {}", file.display()))
 }
 

@@ -70,28 +70,38 @@ fn no_way_of_filling_a_volume_escapes_its_bound_under_an_ordinary_user() {
 }
 
 fn fill_in_every_way(set_up: impl FnOnce(Purser) -> Purser) {
-    let ways = ["empty-files", "deep", "deleted", "mapped", "mapped-deleted", "reserved"];
-    let entries = ways.map(|way| format!("[agents.{way}]\n$AGENT\ndisk = '8MiB'\n"));
-    let mut purser = set_up(Purser::new(&entries.concat()));
+    let watched = ["empty-files", "deep", "read-only", "spliced", "reserved"];
+    let ways = [&watched[..], &["deleted", "mapped", "mapped-deleted"]].concat();
+    let entries = ways.iter().map(|way| {
+        format!(
+            "[agents.{way}]\n$SHELL\ndisk = '8MiB'
+            volumes = ['./shared:/shared', '{way}:/data', '{way}:/read-only:ro']\n"
+        )
+    });
+    let purser = Purser::new(&String::from_iter(entries));
+    purser.write("shared/fill.py", include_str!("../programs/fill.py"));
+    let go = fs::File::create(purser.path("shared/go")).unwrap();
+    go.lock().unwrap();
+    let mut purser = set_up(purser);
     purser.up();
-    let writers = ways.map(|way| {
-        let writer = purser.send(way, &format!("python3 -S /programs/fill.py {way} /workspace"));
+    let writers = Vec::from_iter(ways.iter().map(|way| {
+        let writer = purser.send(way, &format!("python3 -S /shared/fill.py {way} /data"));
         // As an ordinary user, a deleted file counts as the whole of its mapping.
         let is_ready = || fs::remove_file(purser.path("shared/ready")).is_ok();
         wait_until(way, || is_ready() || writer.stderr().contains("`disk`"));
         writer
-    });
-    for way in ["empty-files", "deep", "reserved"] {
+    }));
+    for way in watched {
         wait_until_asleep(launcher(&purser, way));
     }
-    purser.write("shared/go", "");
+    go.unlock().unwrap();
     for writer in writers {
         writer.fails(1, &["filling a volume past the entry's `disk`"]);
     }
 
-    let reserved = fs::read(folder(&purser, "workspace@reserved").join("file")).unwrap();
+    let reserved = fs::read(folder(&purser, "reserved").join("file")).unwrap();
     assert!(reserved.starts_with(b"kept") && reserved.len() == 32 << 20);
-    assert!(row(&purser, "workspace@reserved")["bytes"].as_u64().unwrap() < 1 << 20);
+    assert!(row(&purser, "reserved")["bytes"].as_u64().unwrap() < 1 << 20);
 }
 
 #[test]

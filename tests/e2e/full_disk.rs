@@ -3,17 +3,15 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
-use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use serde_json::json;
-use tempfile::NamedTempFile;
 
 use crate::harness::{
-    Purser, Running, SMALL_DISK, Signal, assert_says, small_disk_size, wait_until,
+    FileSystem, Mount, Purser, Running, SMALL_DISK, Signal, assert_says, wait_until,
 };
 
 const CONFIG: &str = "
@@ -38,44 +36,6 @@ const CONFIG: &str = "
 const LARGE: usize = 900_000;
 
 const NAMES_THE_DISK: [&str; 3] = ["the disk of the state folder", "small-disk/state", "full"];
-
-#[derive(Clone, Copy)]
-enum FileSystem {
-    Tmpfs,
-    Ext4,
-}
-
-struct Mount(PathBuf);
-
-impl Mount {
-    fn new(folder: PathBuf, file_system: FileSystem) -> Self {
-        let run = |words: &[&str]| {
-            let mut command = Command::new(words[0]);
-            command.args(&words[1..]);
-            Running::spawn(command).ok()
-        };
-        fs::create_dir(&folder).unwrap();
-        let (at, size) = (folder.to_str().unwrap(), small_disk_size());
-        match file_system {
-            FileSystem::Tmpfs => {
-                run(&["mount", "-t", "tmpfs", "-o", &format!("size={size}"), SMALL_DISK, at])
-            }
-            FileSystem::Ext4 => {
-                let image = NamedTempFile::new().unwrap();
-                let image = image.path().to_str().unwrap();
-                run(&["mkfs.ext4", "-q", "-b", "4096", "-m", "0", image, &size]);
-                run(&["mount", "-o", "loop", image, at])
-            }
-        };
-        Self(folder)
-    }
-}
-
-impl Drop for Mount {
-    fn drop(&mut self) {
-        rustix::mount::unmount(&self.0, rustix::mount::UnmountFlags::DETACH).ok();
-    }
-}
 
 /// Fills a disk, and takes whatever is freed on it, as a tool that keeps on writing does.
 struct Filler {

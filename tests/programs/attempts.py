@@ -5,13 +5,16 @@ The outcome starts with `done` or `refused`. Only an `OSError` is a refusal, so 
 """
 
 import ctypes
+import itertools
 import json
+import mmap
 import os
 import shlex
 import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -32,6 +35,18 @@ def in_child(work: Callable[[], bool]) -> None:
         os._exit(0 if work() else 1)
     status = os.waitpid(child, 0)[1]
     require(status == 0, f"wait status {status}")
+
+
+def fill_file(file: int, filler: str, size: int) -> None:
+    """Only `write` adds to the kernel's count of what this process and its children wrote."""
+    if filler == "write":
+        os.write(file, bytes(size))
+    elif filler == "fallocate":
+        os.posix_fallocate(file, 0, size)
+    else:
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        subprocess.run(["head", "-c", str(size), "/dev/zero"], stdout=file, check=False)
+        require(os.fstat(file).st_size == size, "the disk is full")
 
 
 def contents(path: Path) -> bytes:
@@ -172,6 +187,52 @@ class Attempts:
 
     def fill(self, path: str, mebibytes: str) -> None:
         Path(path).expanduser().write_bytes(bytes(int(mebibytes) * MIB))
+
+    def hoard(self, holder: str, filler: str) -> None:
+        """Fills the disk of `/data` with small deleted files, and stays."""
+        ours, _theirs = socket.socketpair()
+        with suppress(OSError):
+            for number in itertools.count():
+                file = os.open(path := f"/data/{number}", os.O_RDWR | os.O_CREAT)
+                try:
+                    fill_file(file, filler, MIB // 2)
+                    if holder == "message":
+                        socket.send_fds(ours, [b"x"], [file])
+                    elif holder == "mapping":
+                        libc.mmap(None, 1, mmap.PROT_READ, mmap.MAP_SHARED, file, ctypes.c_long(0))
+                    else:
+                        Path("/shared/hold").write_text(path)
+                        Path("/shared/held").read_text()
+                finally:
+                    os.remove(path)
+                    os.close(file)
+        signal.pause()
+
+    def hold(self) -> None:
+        """Leaves a process that opens each file that `hoard` names, and never closes it."""
+        os.mkfifo("/shared/hold")
+        os.mkfifo("/shared/held")
+        if os.fork():
+            return
+        while True:
+            with suppress(OSError):
+                os.open(Path("/shared/hold").read_text(), os.O_RDONLY)
+            Path("/shared/held").write_text("")
+
+    def chatter(self) -> None:
+        """Leaves a process that passes descriptors, writes a little, and counts its rounds."""
+        if os.fork():
+            return
+        ours, theirs = socket.socketpair()
+        while True:
+            for _ in range(20):
+                socket.send_fds(ours, [b"x"], [0])
+                time.sleep(0.004)
+                os.close(socket.recv_fds(theirs, 1, 1)[1][0])
+                time.sleep(0.004)
+            for path in Path.home() / "notes", Path("/shared/rounds"):
+                with suppress(OSError), path.open("a") as file:
+                    file.write("x")
 
     def print(self, text: str) -> str:
         text = os.path.expandvars(json.loads(f'"{text}"'))

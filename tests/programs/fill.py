@@ -1,9 +1,10 @@
 """fill.py WAY FOLDER: takes 32 MiB of a folder's disk in one of several ways, and stays.
 
-It first waits until /shared/go exists, so that its volume is at rest when it begins.
+It first waits until /shared/go is unlocked, so that its volume is at rest when it begins.
 """
 
 import ctypes
+import fcntl
 import mmap
 import os
 import sys
@@ -17,8 +18,7 @@ os.chdir(FOLDER)
 
 def wait() -> None:
     Path("/shared/ready").touch()
-    while not Path("/shared/go").exists():
-        time.sleep(0.02)
+    fcntl.flock(os.open("/shared/go", os.O_RDONLY), fcntl.LOCK_SH)
 
 
 def create(name: str) -> int:
@@ -41,7 +41,8 @@ if WAY == "empty-files":
     for number in range(SIZE // 8192):
         os.close(create(str(number)))
 elif WAY == "deep":
-    for _ in range(300):
+    # With the kernel's default limit on open files, 256 folders are watched.
+    for _ in range(200):
         os.mkdir("d")
         os.chdir("d")
         os.chmod("..", 0)
@@ -60,6 +61,21 @@ elif WAY in ("mapped", "mapped-deleted"):
         os.remove("file")
     wait()
     ctypes.memset(memory, 1, SIZE)
+elif WAY == "read-only":
+    wait()
+    for _ in range(SIZE >> 19):
+        Path("file").write_bytes(bytes(1 << 19))
+        os.open("/read-only/file", os.O_RDONLY)
+        os.remove("file")
+elif WAY == "spliced":
+    spliced, (source, sink) = create("file"), os.pipe()
+    wait()
+    for _ in range(SIZE >> 16):
+        os.write(sink, bytes(1 << 16))
+        try:
+            os.splice(source, spliced, 1 << 16)
+        except OSError:
+            os.write(spliced, os.read(source, 1 << 16))
 elif WAY == "reserved":
     reserved = create("file")
     os.write(reserved, b"kept")

@@ -94,12 +94,15 @@ pub(crate) struct Usage {
 }
 
 impl Usage {
-    pub(crate) fn add(&mut self, inode: u64, length: u64, blocks: u64) {
-        if self.seen.insert(inode) {
+    /// Returns whether the file is new to it.
+    pub(crate) fn add(&mut self, inode: u64, length: u64, blocks: u64) -> bool {
+        let is_new = self.seen.insert(inode);
+        if is_new {
             let bytes = blocks.saturating_mul(BLOCK).max(LEAST_ENTRY);
             self.bytes = self.bytes.saturating_add(bytes);
             self.holes = self.holes.saturating_add(length.saturating_sub(bytes));
         }
+        is_new
     }
 
     pub(crate) fn add_entry(&mut self, Entry { state, .. }: &Entry) {

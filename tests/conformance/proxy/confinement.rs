@@ -81,7 +81,8 @@ fn the_filter_refuses_what_a_container_has_no_use_for() {
     assert_eq!(tool.sh(&format!("python3 -S -c '{script}'")), expected);
 }
 
-/// The kernel would keep the proxy's pipe locked for as long as such a call waits.
+/// The kernel would keep the proxy's pipe locked for as long as such a call waits. Before Linux 6.5,
+/// every `splice` is refused.
 #[test]
 fn the_filter_refuses_a_blocking_splice_of_the_standard_streams_and_no_other() {
     let script = "import os, socket
@@ -101,5 +102,11 @@ for target in 1, 2, writer:
           errno(os.splice, source, target, 1, flags=os.SPLICE_F_NONBLOCK), file=report)
 print(errno(os.splice, 0, source, 1), errno(os.splice, reader, source, 1), file=report, flush=True)";
     let seen = Container::stdio(boot(), json!({})).sh(&format!("python3 -S -c '{script}'"));
-    assert_eq!(seen.replace(&libc::EINVAL.to_string(), "no"), "no no 0\nno no 0\n0 0 0\nno 0\n");
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let is_old = release.split(['.', '-']).map_while(|it| it.parse::<u32>().ok()).lt([6, 5]);
+    let expected = match is_old {
+        true => "no no no\nno no no\n0 no no\nno no\n",
+        false => "no no 0\nno no 0\n0 0 0\nno 0\n",
+    };
+    assert_eq!(seen.replace(&libc::EINVAL.to_string(), "no"), expected);
 }

@@ -1,10 +1,15 @@
 //! Using up what it shares with others.
 
+use std::cell::Cell;
+use std::fs::{self, File};
+
+use purser_wire::storage::Space;
+use rustix::fs::{FallocateFlags, fallocate};
 use serde_json::json;
 
 use super::In::*;
 use super::{Setup, World};
-use crate::harness::{assert_says, wait_for, wait_until};
+use crate::harness::{FileSystem, Mount, Purser, SMALL_DISK, assert_says, wait_for, wait_until};
 
 #[test]
 fn its_ceilings_stop_its_forks_its_memory_and_its_root() {
@@ -71,6 +76,58 @@ fn it_is_stopped_at_the_bound_of_its_home_and_of_a_named_volume() {
         });
         world.purser.logged(&format!("the volume {volume} holds"));
         assert_eq!(world.purser.running("trusted").restarts, 0);
+    }
+}
+
+#[test]
+fn files_that_it_hides_are_stopped_at_the_vaults_reserve_and_a_busy_neighbour_is_not() {
+    let setup = Setup { volumes: "'data:/data',", trusted: "disk = '64MiB'", ..Setup::default() };
+    let mount = Cell::new(None);
+    let prepare = |purser: &Purser| {
+        mount.set(Some(Mount::new(purser.path(SMALL_DISK), FileSystem::Ext4)));
+        let config = purser.read("purser.toml");
+        let (before, trusted) = config.split_once("[tools.trusted]").unwrap();
+        let trusted = trusted.replacen("volumes = [", "volumes = ['data:/data:ro',", 1);
+        let config =
+            format!("state_dir = './{SMALL_DISK}/state'\n{before}[tools.trusted]{trusted}");
+        purser.write("purser.toml", &config);
+    };
+    for world in World::under_both_daemons(setup, prepare) {
+        let (purser, disk) = (&world.purser, world.purser.path(SMALL_DISK));
+        world.succeeds(Trusted, "chatter");
+        world.succeeds(Trusted, "hold");
+        world.succeeds(Hostile, "fill /data/first 1");
+        let ballast = File::create(disk.join("ballast")).unwrap();
+        let leave_free = |bytes: u64| {
+            ballast.set_len(0).unwrap();
+            let length = Space::of(&disk).unwrap().free - bytes;
+            fallocate(&ballast, FallocateFlags::empty(), 0, length).unwrap();
+        };
+
+        leave_free(1 << 20);
+        let rounds = || fs::read(purser.path("shared/rounds")).unwrap_or_default().len();
+        let later = rounds() + 8;
+        world.meanwhile(|| wait_until("the neighbour to go on", || rounds() > later));
+
+        for way in [
+            "message write",
+            "message fallocate",
+            "message child",
+            "mapping fallocate",
+            "neighbour write",
+        ] {
+            ballast.set_len(0).unwrap();
+            purser.run(&["restart", "hostile"]).ok();
+            world.succeeds(Hostile, "fill /data/first 1");
+            leave_free(Space::of(&disk).unwrap().reserve + (8 << 20));
+            let stopped = || world.begin(Hostile, &format!("hoard {way}"));
+            world.meanwhile(|| stopped().fails(1, &["the vault's reserve"]));
+        }
+        ballast.set_len(0).unwrap();
+        assert_eq!(purser.running("trusted").restarts, 0);
+        // The mount keeps the test's folder from being removed with the world.
+        drop((world, mount.take()));
+        fs::remove_dir_all(disk.parent().unwrap()).unwrap();
     }
 }
 

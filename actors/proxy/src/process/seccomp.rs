@@ -122,7 +122,7 @@ pub(super) fn filters() -> Result<[BpfProgram; 3], BackendError> {
         allow_only([ALLOWED, ALLOWED_ON_THIS_ARCHITECTURE].concat()),
         SeccompFilter::new(forbidden, SeccompAction::Allow, error(EPERM), architecture)?
             .try_into()?,
-        SeccompFilter::new(stdio_splices()?, SeccompAction::Allow, error(EINVAL), architecture)?
+        SeccompFilter::new(refused_splices()?, SeccompAction::Allow, error(EINVAL), architecture)?
             .try_into()?,
     ])
 }
@@ -154,7 +154,7 @@ fn allow_only(mut calls: Vec<c_long>) -> BpfProgram {
 /// descriptor does not support the call, and programs then fall back to `read` and `write`.
 ///
 /// `SPLICE_F_NONBLOCK` stays allowed. Its users, such as Go, use non-blocking sockets too.
-fn stdio_splices() -> Result<BTreeMap<c_long, Vec<SeccompRule>>, BackendError> {
+fn refused_splices() -> Result<BTreeMap<c_long, Vec<SeccompRule>>, BackendError> {
     let sendfile = |fd| SeccompRule::new(vec![argument(0, SeccompCmpOp::Eq, fd)?]);
     let splice = |index, fd| {
         let is_blocking = argument(5, SeccompCmpOp::MaskedEq(SPLICE_F_NONBLOCK.into()), 0)?;
@@ -163,8 +163,16 @@ fn stdio_splices() -> Result<BTreeMap<c_long, Vec<SeccompRule>>, BackendError> {
     let splices = [splice(0, STDIN_FILENO)?, splice(2, STDOUT_FILENO)?, splice(2, STDERR_FILENO)?];
     Ok(BTreeMap::from([
         (SYS_sendfile, vec![sendfile(STDOUT_FILENO)?, sendfile(STDERR_FILENO)?]),
-        (SYS_splice, splices.into()),
+        // With no rule, every call matches.
+        (SYS_splice, if reports_splices() { splices.into() } else { Vec::new() }),
     ]))
+}
+
+/// Before Linux 6.5, a `splice` into a file does not wake the watch on a volume.
+fn reports_splices() -> bool {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    release.split(|it: char| !it.is_ascii_digit()).map_while(|it| it.parse::<u32>().ok()).ge([6, 5])
 }
 
 fn none_of(values: &[c_int]) -> Result<SeccompRule, BackendError> {

@@ -4,9 +4,11 @@
 //! The launcher sleeps until the kernel reports a write. It then reads the disk's free space at short
 //! intervals, which is cheap, and measures the volumes again: soon if the disk is filling, and
 //! otherwise after a pause. After a measurement during which nothing was written, it sleeps again.
+//! What no measurement finds is held to the vault's [`reserve`].
 
-mod deleted;
 mod notify;
+mod processes;
+mod reserve;
 mod volume;
 
 use std::io;
@@ -20,14 +22,18 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 
 use self::notify::Changes;
+use self::processes::{Held, Processes};
+use self::reserve::Charge;
 use self::volume::{Running, Volume};
 use super::tree::Tree;
+use crate::disk::Usage;
 use crate::runtime::embedded::error::{Doing, Error};
 use crate::runtime::embedded::message::{LaunchRequest, Report};
 
 pub(super) struct Quotas {
     volumes: Vec<Volume>,
     changes: Option<Changes>,
+    charge: Charge,
     /// The daemon has been asked to stop the container.
     is_stopping: bool,
 }
@@ -40,10 +46,14 @@ impl Quotas {
         home: Option<&Path>,
     ) -> Result<Self, Error> {
         let mut volumes = Vec::new();
-        for (folder, place, limit) in written(launch, home) {
+        let mounted = mounted(launch, home);
+        for Mounted { folder, limit, .. } in mounted.iter().filter(|it| !it.read_only) {
             let action = format_args!("measure {folder:?}");
-            let mount = tree.find(&place).doing(action)?;
-            let mut volume = Volume::open(&launch.layout, &folder, mount, limit).doing(action)?;
+            let mounts = mounted.iter().filter(|it| it.folder == *folder);
+            let mounts = mounts.map(|it| tree.find(&it.place)).collect::<Result<_, _>>();
+            let mut volume = mounts
+                .and_then(|mounts| Volume::open(&launch.layout, folder, mounts, *limit))
+                .doing(action)?;
             let is_barred = volume.growth.is_barred();
             // A start does not wait for the first size of a large volume.
             if is_barred || limit.is_some() && !volume.growth.is_measured() {
@@ -54,7 +64,7 @@ impl Quotas {
             }
             volumes.push(volume);
         }
-        Ok(Self { volumes, changes: None, is_stopping: false })
+        Ok(Self { volumes, changes: None, charge: Charge::default(), is_stopping: false })
     }
 
     /// Watches the container of `init` until one of `awaited` can be read, and returns the index of
@@ -69,6 +79,7 @@ impl Quotas {
             self.changes = Some(Changes::listen()?);
             self.volumes.iter_mut().for_each(Volume::forget_measurement);
         }
+        let processes = &Processes::of(init);
         'watch: while let Some(changes) = self.changes.as_ref().filter(|_| !self.is_stopping) {
             if changes.take() {
                 self.volumes.iter_mut().for_each(|volume| volume.is_changed = true);
@@ -77,12 +88,24 @@ impl Quotas {
             for volume in &mut self.volumes {
                 if volume.is_due()?
                     && let Some(bound) =
-                        volume.measure(Some(Running { init, changes }), is_interrupted)?
+                        volume.measure(Some(Running { processes, changes }), is_interrupted)?
                 {
                     report(Report::Overfull { bound, why: volume.complaint() });
                     self.is_stopping = true;
                     break 'watch;
                 }
+            }
+            let holds_unknown =
+                |it: &Volume| it.add_deleted(&mut Usage::default(), processes) == Held::Unknown;
+            let may_hide_files = || self.volumes.iter().any(holds_unknown);
+            // All volumes are on the state disk.
+            if self.charge.is_excessive(self.volumes[0].space()?, processes, may_hide_files) {
+                let bound = Bound::Reserve;
+                let why =
+                    format!("it kept writing with the disk down to {bound}; {}", bound.remedy());
+                report(Report::Overfull { bound, why });
+                self.is_stopping = true;
+                break;
             }
             let interval = self.volumes.iter().filter_map(Volume::interval).min();
             // A further notice tells nothing new while all volumes wait to be measured.
@@ -114,31 +137,41 @@ impl Quotas {
     }
 }
 
-/// A folder of the state disk that the container writes, its path there, and its bound.
-type Written = (PathBuf, PathBuf, Option<(Bound, u64)>);
+/// A folder of the state disk, and its `place` in the container.
+struct Mounted {
+    folder: PathBuf,
+    place: PathBuf,
+    read_only: bool,
+    limit: Option<(Bound, u64)>,
+}
 
-fn written(
+fn mounted(
     LaunchRequest { spec, layout, .. }: &LaunchRequest,
     home: Option<&Path>,
-) -> Vec<Written> {
+) -> Vec<Mounted> {
     let sandbox = &spec.sandbox;
-    let named = |name: &String, place| {
+    let named = |name: &String, place, read_only| {
         let disk = sandbox.required.contains(&Ceiling::Disk).then_some((Bound::Disk, spec.disk));
         let size = sandbox.volume_sizes.get(name).map(|size| (Bound::Size, *size));
-        (layout.volumes().join(&spec.identity).join(name), place, size.or(disk))
+        let folder = layout.volumes().join(&spec.identity).join(name);
+        Mounted { folder, place, read_only, limit: size.or(disk) }
     };
     let added = spec.root.additions().into_iter().flat_map(|additions| &additions.volumes);
-    let volumes = sandbox.volumes.iter().chain(added).filter(|volume| !volume.read_only);
-    let volumes = volumes.filter_map(|volume| match &volume.source {
-        VolumeSource::Named(name) => Some(named(name, volume.path.to_path_buf())),
-        // The folder of an install.
-        VolumeSource::Host(path) => {
-            let folder = path.canonicalize().ok().filter(|it| it.starts_with(layout.state()))?;
-            Some((folder, volume.path.to_path_buf(), None))
+    let volumes = sandbox.volumes.iter().chain(added).filter_map(|volume| {
+        let (place, read_only) = (volume.path.to_path_buf(), volume.read_only);
+        match &volume.source {
+            VolumeSource::Named(name) => Some(named(name, place, read_only)),
+            VolumeSource::Host(_) if read_only => None,
+            // The folder of an install.
+            VolumeSource::Host(path) => {
+                let folder =
+                    path.canonicalize().ok().filter(|it| it.starts_with(layout.state()))?;
+                Some(Mounted { folder, place, read_only, limit: None })
+            }
         }
     });
     let home = sandbox.home_volume.as_ref().zip(home);
-    volumes.chain(home.map(|(name, place)| named(name, place.to_owned()))).collect()
+    volumes.chain(home.map(|(name, place)| named(name, place.to_owned(), false))).collect()
 }
 
 /// The index of the first that can be read. `None` after the `timeout`.

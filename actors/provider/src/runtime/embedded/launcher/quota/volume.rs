@@ -16,8 +16,8 @@ use rustix::process::{Resource, getrlimit};
 
 use super::super::root::ROOT;
 use super::super::tree::Tree;
-use super::deleted;
 use super::notify::Changes;
+use super::processes::{Held, Processes};
 use crate::disk::{self, Entry, Usage};
 use crate::runtime::embedded::layout::{Layout, fingerprint};
 
@@ -44,15 +44,15 @@ const RECORD_LENGTH: usize = 128;
 /// What only the launcher of a running container has.
 #[derive(Clone, Copy)]
 pub(super) struct Running<'a> {
-    pub(super) init: u32,
+    pub(super) processes: &'a Processes,
     pub(super) changes: &'a Changes,
 }
 
 pub(super) struct Volume {
     pub(super) name: String,
-    /// The host's folder, and its mount in the container.
+    /// The host's folder, and its mounts in the container, read-only ones included.
     folder: File,
-    mount: OwnedFd,
+    mounts: Vec<OwnedFd>,
     pub(super) limit: Option<(Bound, u64)>,
     pub(super) growth: Growth,
     /// Keeps `growth` for later containers. Each launcher that writes the volume has a shared lock.
@@ -71,6 +71,8 @@ struct Measurement {
     /// The volume needs no stop before the disk has lost this much of `most_free`.
     room: u64,
     most_free: u64,
+    /// The program ran while its descriptors were read, so it could have moved one out of sight.
+    is_doubtful: bool,
     /// When the next one may begin: if the disk has lost that much, and if not.
     next: Option<[Instant; 2]>,
 }
@@ -79,7 +81,7 @@ impl Volume {
     pub(super) fn open(
         layout: &Layout,
         path: &Path,
-        mount: OwnedFd,
+        mounts: Vec<OwnedFd>,
         limit: Option<(Bound, u64)>,
     ) -> io::Result<Self> {
         let record = layout.scratch().join(format!("volume-{}", fingerprint(path)));
@@ -90,7 +92,7 @@ impl Volume {
         Ok(Self {
             name: path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
             folder: File::open(path)?,
-            mount,
+            mounts,
             limit,
             growth: earlier.filter(|it| it.0 == limit).map(|it| it.1).unwrap_or_default(),
             record,
@@ -107,14 +109,15 @@ impl Volume {
 
     /// How long until [`Self::is_due`] should be asked again. `None` if only a notice can change it.
     pub(super) fn interval(&self) -> Option<Duration> {
-        let unwatched = self.watches.is_empty().then_some(UNWATCHED_INTERVAL);
-        self.is_changed.then_some(BUSY_INTERVAL).or(unwatched)
+        let unwatched = self.watches.is_empty() || self.last.is_doubtful;
+        self.is_changed.then_some(BUSY_INTERVAL).or(unwatched.then_some(UNWATCHED_INTERVAL))
     }
 
     pub(super) fn is_due(&mut self) -> io::Result<bool> {
         let Some([soonest, usual]) = self.last.next else { return Ok(true) };
         let now = Instant::now();
-        Ok(self.is_changed && now >= usual || self.may_be_overfull()? && now >= soonest)
+        let is_outdated = self.is_changed || self.last.is_doubtful;
+        Ok(is_outdated && now >= usual || self.may_be_overfull()? && now >= soonest)
     }
 
     /// Whether the disk has lost as much as the volume had room for.
@@ -135,23 +138,32 @@ impl Volume {
         is_interrupted: impl Fn() -> bool,
     ) -> io::Result<Option<Bound>> {
         let (began, before) = (Instant::now(), self.space()?);
-        let (usage, mut watches) = match self.survey(running, is_interrupted) {
+        let changes = running.map(|it| it.changes);
+        let (mut usage, mut watches) = match self.survey(changes, is_interrupted) {
             Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(None),
             survey => survey?,
         };
+        let (mut held, mut is_doubtful) = (Held::Nothing, false);
+        if let Some(Running { processes, .. }) = running {
+            let rest = processes.rest();
+            held = self.add_deleted(&mut usage, processes);
+            is_doubtful = rest.is_none() || processes.rest() != rest;
+        }
         let spare = self.space()?.spare();
         let left = self.limit.map_or(Some(u64::MAX), |(_, limit)| limit.checked_sub(usage.bytes));
         let passed = self.limit.filter(|_| left.is_none()).map(|(bound, _)| bound);
         let passed = passed.or(spare.is_none().then_some(Bound::Reserve));
         let room = left.min(before.spare()).unwrap_or(0);
-        // The kernel gives no notice when a hole is filled through a mapping.
-        if usage.holes > room.max(SLACK) {
+        // The kernel gives no notice when a hole is filled through a mapping, or a file in a deleted
+        // folder grows.
+        if usage.holes > room.max(SLACK) || held != Held::Nothing {
             watches.clear();
         }
 
         let (now, took) = (Instant::now(), began.elapsed());
         let next = Some([now + took, now + LEAST_PAUSE.max(took * PAUSE_FACTOR)]);
-        self.last = Measurement { bytes: usage.bytes, passed, room, most_free: before.free, next };
+        let (bytes, most_free) = (usage.bytes, before.free);
+        self.last = Measurement { bytes, passed, room, most_free, is_doubtful, next };
         (self.watches, self.is_changed) = (watches, false);
         let must_stop = self.growth.must_stop(usage.bytes, passed.is_some());
         let record = serde_json::to_string(&(self.limit, self.growth))?;
@@ -163,12 +175,11 @@ impl Volume {
     /// Each folder is watched before it is read, so that every write is either seen or notified.
     fn survey(
         &self,
-        running: Option<Running>,
+        mut changes: Option<&Changes>,
         is_interrupted: impl Fn() -> bool,
     ) -> io::Result<(Usage, Vec<OwnedFd>)> {
         let most_watches = MAX_WATCHES.min(getrlimit(Resource::Nofile).current.unwrap_or(0) / 16);
-        let (mut usage, mut entries) = (Usage::default(), 0u64);
-        let (mut changes, mut watches) = (running.map(|it| it.changes), Vec::new());
+        let (mut usage, mut watches, mut entries) = (Usage::default(), Vec::new(), 0u64);
         disk::walk(&self.folder, ".".as_ref(), |entry| {
             usage.add_entry(entry);
             match entry.folder {
@@ -185,16 +196,16 @@ impl Volume {
             let is_over = entries.is_multiple_of(BATCH) && is_interrupted();
             if is_over { Err(ErrorKind::Interrupted.into()) } else { Ok(()) }
         })?;
-        // The mount has no path once the host has removed the folder that it was on.
-        let place = running.and_then(|_| Tree::open(ROOT).ok()?.locate(&self.mount).ok());
-        let device = fstat(&self.folder)?.st_dev;
-        let has_deleted = running
-            .zip(place)
-            .is_some_and(|(running, place)| deleted::add(&mut usage, running.init, &place, device));
-        if has_deleted || changes.is_none() {
-            watches.clear();
-        }
-        Ok((usage, watches))
+        Ok((usage, if changes.is_some() { watches } else { Vec::new() }))
+    }
+
+    pub(super) fn add_deleted(&self, usage: &mut Usage, processes: &Processes) -> Held {
+        let (Ok(tree), Ok(folder)) = (Tree::open(ROOT), fstat(&self.folder)) else {
+            return Held::Unknown;
+        };
+        // A mount has no path once the host has removed the folder that it was on.
+        let places = Vec::from_iter(self.mounts.iter().flat_map(|mount| tree.locate(mount)));
+        processes.add_deleted(usage, &places, folder.st_dev)
     }
 
     /// Frees the space that files have reserved and not written, unless another container has the
@@ -220,7 +231,7 @@ impl Volume {
         )
     }
 
-    fn space(&self) -> io::Result<Space> {
+    pub(super) fn space(&self) -> io::Result<Space> {
         Ok(fstatvfs(&self.folder)?.into())
     }
 }

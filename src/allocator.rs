@@ -3,6 +3,9 @@
 //! By default, once a large buffer has been freed, glibc allocates later ones of that size from its
 //! heap. One small allocation above them then stops the heap from shrinking, and the daemon keeps
 //! tens of MiB for as long as it runs.
+//!
+//! [`purser_wire::Allocator`] cannot do this, since SQLite's buffers do not pass through it: three
+//! messages of 20 MiB would leave 45 MiB behind.
 
 /// A buffer of at least this size gets its own `mmap`, which is unmapped when it is freed.
 const OWN_MAPPING: libc::c_int = 1 << 20;

@@ -93,13 +93,10 @@ impl Pins {
     /// Compares a container's definitions with the record. The tool's first become its record.
     pub(super) fn compare(&self, status: &ToolStatus) -> Option<Difference> {
         let (definition, listed) = (&status.assignment.definition, status.listed()?);
-        let (tool, mut tools) = (definition.unique_name(), self.tools());
-        let record = tools.get_mut(&tool)?.record.get_or_insert_with(|| {
-            let (record, texts) = Record::of(std::slice::from_ref(&listed), &Texts::default());
-            let record = Arc::new(record);
-            actix::spawn(self.clone().save_first(tool, record.clone(), texts));
-            record
-        });
+        let tool = definition.unique_name();
+        // Calls on other threads need the lock, so it is not held while a long list is compared.
+        let record = self.tools().get(&tool)?.record.clone();
+        let record = record.or_else(|| self.record_first(tool, &listed))?;
         Some(Difference {
             lists: record.differing(&listed).map(|(_, list)| list.digest()).collect(),
             unknown: record
@@ -107,6 +104,18 @@ impl Pins {
                 .filter(|(kind, it)| definition.allows(*kind, &it.name))
                 .count(),
         })
+    }
+
+    /// Returns the tool's record, which is another container's if that was faster.
+    fn record_first(&self, tool: String, listed: &Listed) -> Option<Arc<Record>> {
+        let (record, texts) = Record::of(std::slice::from_ref(listed), &Texts::default());
+        let mut tools = self.tools();
+        let record = tools.get_mut(&tool)?.record.get_or_insert_with(|| {
+            let record = Arc::new(record);
+            actix::spawn(self.clone().save_first(tool, record.clone(), texts));
+            record
+        });
+        Some(record.clone())
     }
 
     /// Keeps trying for as long as this is the tool's record. If it were lost, the next daemon would

@@ -13,13 +13,18 @@ pub(crate) async fn serve(server: Rc<dyn Server>) -> io::Result<()> {
     let (input, output) = (input.as_fd(), output.as_fd());
     if !is_stream(input) || !is_stream(output) {
         // These hand each read and write to another thread, which a file or a terminal needs.
-        return front::serve_stdio(server, tokio::io::stdin(), tokio::io::stdout()).await;
+        return front::serve_stdio(
+            server,
+            Box::new(tokio::io::stdin()),
+            Box::new(tokio::io::stdout()),
+        )
+        .await;
     }
     // A shell may pass the same pipes to its next command, which expects them to block.
     let modes = [(input, fcntl_getfl(input)?), (output, fcntl_getfl(output)?)];
     let (reader, writer) =
         (Reader::new(input.try_clone_to_owned()?)?, Writer::new(output.try_clone_to_owned()?)?);
-    let served = front::serve_stdio(server, reader, writer).await;
+    let served = front::serve_stdio(server, Box::new(reader), Box::new(writer)).await;
     modes.into_iter().try_for_each(|(stream, mode)| fcntl_setfl(stream, mode))?;
     served
 }

@@ -21,7 +21,12 @@ use tempfile::NamedTempFile;
 const KEY: &str = "API_KEY";
 
 pub(super) async fn serve() -> Result<()> {
-    Ok(front::serve_stdio(Rc::new(Example), tokio::io::stdin(), tokio::io::stdout()).await?)
+    Ok(front::serve_stdio(
+        Rc::new(Example),
+        Box::new(tokio::io::stdin()),
+        Box::new(tokio::io::stdout()),
+    )
+    .await?)
 }
 
 struct Example;

@@ -1,10 +1,10 @@
 //! The requests of one sign-in. The server chooses most of their URLs, so each is checked.
 
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use hyper::{Request, Response};
+use parking_lot::Mutex;
 use purser_daemon::config::SignIn;
 use purser_daemon::send_for_sign_in;
 use rmcp::transport::auth::{AuthError, OAuthHttpClient, OAuthHttpClientFuture, OAuthHttpRequest};
@@ -32,13 +32,12 @@ impl Http {
             Ok(answer) => answer.map_err(|error| anyhow!(error)),
             Err(_) => Err(anyhow!("{host} did not answer within {} s", TIMEOUT.as_secs())),
         };
-        *self.failure.lock().unwrap_or_else(PoisonError::into_inner) =
-            answer.as_ref().err().map(ToString::to_string);
+        *self.failure.lock() = answer.as_ref().err().map(ToString::to_string);
         answer
     }
 
     pub(super) fn explain(&self, error: AuthError) -> String {
-        let failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let failure = self.failure.lock().take();
         failure.unwrap_or_else(|| format!("{:#}", anyhow!(error))).chars().take(MAX_ERROR).collect()
     }
 }

@@ -113,14 +113,9 @@ impl Orchestrator {
 
     /// Reloads at each SIGHUP, and returns at SIGINT, SIGTERM or `purser down`.
     pub(crate) async fn until_signalled(&mut self) {
-        let reload = || {
-            let fleet = self.daemon.fleet().clone();
-            // The daemon logs the outcome.
-            actix::spawn(async move { fleet.reload().await.ok() });
-        };
         let signal = tokio::select! {
-            signal = self.signals.until_stop(reload) => signal,
-            () = self.daemon.fleet().shutdown().requested() => "`purser down`",
+            signal = self.signals.until_stop(|| self.daemon.reload()) => signal,
+            () = self.daemon.shutdown().requested() => "`purser down`",
         };
         info!(actor = "daemon", "shutting down on {signal}");
     }
@@ -129,11 +124,11 @@ impl Orchestrator {
     pub(crate) async fn shut_down(mut self) -> Result<()> {
         let force = async {
             self.signals.until_second_stop().await;
-            self.daemon.fleet().shutdown().force();
+            self.daemon.shutdown().force();
             future::pending().await
         };
         let stopped = tokio::select! {
-            stopped = self.daemon.fleet().shut_down() => stopped.map_err(anyhow::Error::from),
+            stopped = self.daemon.shut_down() => stopped.map_err(anyhow::Error::from),
             never = force => never,
         };
         let cleaned = tokio::time::timeout(CLEANUP_WAIT, self.provider.drained()).await;

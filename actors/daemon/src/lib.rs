@@ -10,6 +10,9 @@
 //!
 //! A layer imports only from those below it, and no two modules of a layer import each other.
 //! `tests/layers.rs` checks both. [`Daemon`] puts the layers together.
+//!
+//! The larger public futures are boxed. An `async fn` is compiled in the crate that awaits it, with
+//! all that it awaits, and the command line's crate is optimised less.
 
 mod base;
 mod daemon;
@@ -25,7 +28,7 @@ pub use daemon::{Daemon, Wiring};
 pub use doors::api;
 pub use fleet::shutdown::Shutdown;
 pub use fleet::state_folder::StateFolder;
-pub use fleet::{DaemonError, Fleet, Reread};
+pub use fleet::{DaemonError, Reread};
 pub use resources::broker::send_for_sign_in;
 pub use resources::database::PrivateData;
 pub use resources::provider::{Dial, PullObserver};

@@ -89,7 +89,7 @@ pub(crate) enum Readiness {
 
 /// The agents and tools of a running daemon. It stays on the main thread.
 #[derive(Clone)]
-pub struct Fleet(Rc<Inner>);
+pub(crate) struct Fleet(Rc<Inner>);
 
 struct Inner {
     store: Store,
@@ -161,7 +161,7 @@ impl Fleet {
     }
 
     /// Reads the config again and applies it. On an error the old one stays in force.
-    pub async fn reload(&self) -> Result<(), DaemonError> {
+    pub(crate) async fn reload(&self) -> Result<(), DaemonError> {
         let reload = async {
             let mut current = self.0.config.lock().await;
             let old = current.as_mut().ok_or(DaemonError::ShuttingDown)?;
@@ -189,15 +189,13 @@ impl Fleet {
             .inspect_err(|error| error!(actor = "daemon", "the config was not reloaded: {error}"))
     }
 
-    pub fn shutdown(&self) -> &Shutdown {
+    pub(crate) fn shutdown(&self) -> &Shutdown {
         &self.0.shutdown
     }
 
     /// Lets work in flight finish, takes the rotating values back, and stops every container.
     /// Agents go first, since they may be in the middle of calling their tools.
-    ///
-    /// It does not return while a rotation is not on disk, unless the exit is [forced](Shutdown::force).
-    pub async fn shut_down(&self) -> Result<(), DaemonError> {
+    pub(crate) async fn shut_down(&self) -> Result<(), DaemonError> {
         self.0.readiness.set(Readiness::Stopping);
         self.0.schedules.take();
         self.0.jobs.close();

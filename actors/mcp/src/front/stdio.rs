@@ -31,11 +31,11 @@ const MAX_REQUESTS: usize = MAX_CHANNELS;
 const MAX_UNSENT: usize = 2 * MAX_REQUESTS;
 
 /// Serves one client. At the end of its input, finishes the requests in flight and returns.
-pub async fn serve_stdio(
+pub fn serve_stdio(
     server: Rc<dyn Server>,
-    input: impl AsyncRead + Unpin,
-    output: impl AsyncWrite + Unpin,
-) -> io::Result<()> {
+    input: Box<dyn AsyncRead + Unpin>,
+    output: Box<dyn AsyncWrite + Unpin>,
+) -> LocalBoxFuture<'static, io::Result<()>> {
     let (outbox, queue) = mpsc::channel(64);
     let client = Client {
         options: CallOptions { client: Uuid::new_v4().as_u64_pair().1, ..CallOptions::default() },
@@ -49,7 +49,7 @@ pub async fn serve_stdio(
         streams: FuturesUnordered::new(),
         initialized: false,
     };
-    tokio::try_join!(client.read(input), write(queue, output)).map(drop)
+    Box::pin(async { tokio::try_join!(client.read(input), write(queue, output)).map(drop) })
 }
 
 async fn write(

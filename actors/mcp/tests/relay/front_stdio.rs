@@ -13,7 +13,11 @@ use crate::support::{LinePeer, MockControl, mock_server};
 fn start() -> (LinePeer<Receiver, Sender>, MockControl, JoinHandle<io::Result<()>>) {
     let (server, mock) = mock_server();
     let ((requests, input), (output, answers)) = (pipe().unwrap(), pipe().unwrap());
-    (LinePeer::new(answers, requests), mock, spawn_local(front::serve_stdio(server, input, output)))
+    (
+        LinePeer::new(answers, requests),
+        mock,
+        spawn_local(front::serve_stdio(server, Box::new(input), Box::new(output))),
+    )
 }
 
 fn call(id: impl Into<Value>) -> Value {

@@ -94,7 +94,7 @@ async fn over_stdio(lifecycle: ClientLifecycleMode) {
     let (server, mock) = mock_server();
     let (near, far) = tokio::io::duplex(4096);
     let (input, output) = tokio::io::split(far);
-    spawn_local(front::serve_stdio(server, input, output));
+    spawn_local(front::serve_stdio(server, Box::new(input), Box::new(output)));
     tour(near, lifecycle, mock).await;
 }
 

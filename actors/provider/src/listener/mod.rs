@@ -4,12 +4,14 @@ mod tls;
 mod tokens;
 
 use std::cell::RefCell;
+use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_util::future::LocalBoxFuture;
 use purser_wire::{AuthorizationError, Link, Unauthenticated};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
@@ -107,19 +109,22 @@ impl Listener {
         Ok(())
     }
 
-    /// Hands each authorized link to `provider`, until this future is dropped.
-    pub async fn serve(&self, provider: &Provider) -> std::convert::Infallible {
-        let mut unauthenticated = Unauthenticated::new(HANDSHAKE_TIME);
-        loop {
-            let Ok((socket, peer)) = self.socket.accept().await else {
-                tokio::time::sleep(ACCEPT_RETRY).await;
-                continue;
-            };
-            // The handshake ends at the token, which also takes the connection off the list.
-            let (_, expired) = unauthenticated.admit().await;
-            let credentials = self.credentials.borrow().clone();
-            actix::spawn(greet(socket, peer, expired, credentials, provider.clone()));
-        }
+    /// Hands each authorized link to `provider`, until this future is dropped. It is boxed so that
+    /// TLS and WebSocket are compiled in this crate.
+    pub fn serve<'a>(&'a self, provider: &'a Provider) -> LocalBoxFuture<'a, Infallible> {
+        Box::pin(async move {
+            let mut unauthenticated = Unauthenticated::new(HANDSHAKE_TIME);
+            loop {
+                let Ok((socket, peer)) = self.socket.accept().await else {
+                    tokio::time::sleep(ACCEPT_RETRY).await;
+                    continue;
+                };
+                // The handshake ends at the token, which also takes the connection off the list.
+                let (_, expired) = unauthenticated.admit().await;
+                let credentials = self.credentials.borrow().clone();
+                actix::spawn(greet(socket, peer, expired, credentials, provider.clone()));
+            }
+        })
     }
 }
 

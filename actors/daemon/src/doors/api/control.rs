@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::path::Path;
 
 use futures_util::StreamExt;
+use futures_util::future::LocalBoxFuture;
 use purser_mcp::remote::Channels;
 use purser_wire::payload::{Failure, outcome, tagged_json};
 use purser_wire::tags::Channel;
@@ -34,26 +35,32 @@ impl Control {
 
     /// Connects to the daemon of a state folder. `None` if none is up. Calls to the tools of `agent`
     /// are faster on this connection, since the daemon serves it on that agent's thread.
-    pub async fn connect(state_dir: &Path, agent: Option<&str>) -> io::Result<Option<Self>> {
-        let agent = agent.and_then(|name| name.parse::<AgentName>().ok());
-        let path = agent.map(|agent| format!("agents/{agent}")).unwrap_or_default();
-        match ControlSocket::connect(state_dir).await {
-            Ok(stream) => {
-                let (reader, writer) = purser_wire::split(stream)?;
-                let stream = tokio::io::join(reader, writer);
-                let link = Link::dial_websocket(&format!("ws://localhost/{path}"), stream).await?;
-                Ok(Some(Self::new(link)))
+    pub fn connect<'a>(
+        state_dir: &'a Path,
+        agent: Option<&'a str>,
+    ) -> LocalBoxFuture<'a, io::Result<Option<Self>>> {
+        Box::pin(async move {
+            let agent = agent.and_then(|name| name.parse::<AgentName>().ok());
+            let path = agent.map(|agent| format!("agents/{agent}")).unwrap_or_default();
+            match ControlSocket::connect(state_dir).await {
+                Ok(stream) => {
+                    let (reader, writer) = purser_wire::split(stream)?;
+                    let stream = tokio::io::join(reader, writer);
+                    let link =
+                        Link::dial_websocket(&format!("ws://localhost/{path}"), stream).await?;
+                    Ok(Some(Self::new(link)))
+                }
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
+                    ) =>
+                {
+                    Ok(None)
+                }
+                Err(error) => Err(error),
             }
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
-                ) =>
-            {
-                Ok(None)
-            }
-            Err(error) => Err(error),
-        }
+        })
     }
 
     /// Whether the folder's last daemon shut down normally. A daemon that crashes leaves its socket

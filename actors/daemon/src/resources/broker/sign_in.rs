@@ -122,19 +122,21 @@ fn refresh(config: &SignIn, login: &Login) -> BoxFuture<'static, Reply> {
 
 /// Sends one request of a sign-in or a revocation, with the checks that a refresh has. It follows no
 /// redirect.
-pub async fn send_for_sign_in(
+pub fn send_for_sign_in(
     config: &SignIn,
     request: Request<Vec<u8>>,
-) -> Result<Response<Vec<u8>>, BoxError> {
-    let (upstream, request) = prepare(config, request)?;
-    let (head, answer) = upstream.send(request.map(body::full)).await?.into_parts();
-    // A server that lets anyone in may answer a probe with a stream that never ends.
-    let is_stream = |kind: &HeaderValue| kind.as_bytes().starts_with(b"text/event-stream");
-    let answer = match head.headers.get(CONTENT_TYPE).is_some_and(is_stream) {
-        true => Bytes::new(),
-        false => body::read(answer, MAX_ANSWER).await?,
-    };
-    Ok(Response::from_parts(head, answer.into()))
+) -> BoxFuture<'_, Result<Response<Vec<u8>>, BoxError>> {
+    Box::pin(async move {
+        let (upstream, request) = prepare(config, request)?;
+        let (head, answer) = upstream.send(request.map(body::full)).await?.into_parts();
+        // A server that lets anyone in may answer a probe with a stream that never ends.
+        let is_stream = |kind: &HeaderValue| kind.as_bytes().starts_with(b"text/event-stream");
+        let answer = match head.headers.get(CONTENT_TYPE).is_some_and(is_stream) {
+            true => Bytes::new(),
+            false => body::read(answer, MAX_ANSWER).await?,
+        };
+        Ok(Response::from_parts(head, answer.into()))
+    })
 }
 
 /// The tool's `headers` go only to its server's origin, and its `ca_file` counts only for that host.

@@ -60,9 +60,8 @@ impl Signals {
         })
     }
 
-    /// Tells systemd that the process is ready, waits for SIGINT or SIGTERM, and returns its name.
+    /// Waits for SIGINT or SIGTERM, tells systemd, and returns the signal's name.
     async fn until_stop(&mut self, on_hangup: impl Fn()) -> &'static str {
-        service_manager::report_ready();
         let signal = self.next_stop(on_hangup).await;
         service_manager::report_stopping();
         signal
@@ -113,6 +112,7 @@ impl Orchestrator {
 
     /// Reloads at each SIGHUP, and returns at SIGINT, SIGTERM or `purser down`.
     pub(crate) async fn until_signalled(&mut self) {
+        service_manager::report_ready(self.daemon.health_check());
         let signal = tokio::select! {
             signal = self.signals.until_stop(|| self.daemon.reload()) => signal,
             () = self.daemon.shutdown().requested() => "`purser down`",

@@ -13,13 +13,14 @@ pub(crate) fn vault_key() -> Option<PathBuf> {
     Some(folder.join("purser-vault-key")).filter(|key| key.exists())
 }
 
-/// Reports that the process is ready, and starts pinging the watchdog. The pings come from the
-/// actors' thread, so systemd notices if that thread hangs.
-pub(super) fn report_ready() {
+/// Reports that the process is ready, and starts pinging the watchdog. Each ping comes from this
+/// thread, once `others_answer`, so systemd notices if any thread of actors hangs.
+pub(super) fn report_ready(others_answer: impl AsyncFn() + 'static) {
     notify(NotifyState::Ready);
     let Some(timeout) = sd_notify::watchdog_enabled() else { return };
     actix::spawn(async move {
         loop {
+            others_answer().await;
             notify(NotifyState::Watchdog);
             tokio::time::sleep(timeout / 3).await;
         }

@@ -33,6 +33,7 @@ pub(crate) async fn provide(loaded: &Loaded, config: &ProviderConfig) -> Result<
         Ok(()) => info!(actor = "provider", "read the tokens and the certificate again"),
         Err(why) => error!(actor = "provider", "keeping the old tokens and certificate: {why}"),
     };
+    super::service_manager::report_ready(async || ());
     tokio::select! {
         never = listener.serve(&provider) => match never {},
         signal = signals.until_stop(renew) => info!(actor = "provider", "shutting down on {signal}"),

@@ -1,7 +1,7 @@
 //! The threads that the daemon's actors run on.
 //!
 //! Each agent has one thread, for its own actors, its tools, their containers' links, and its
-//! clients' connections. So a call stays on one thread, and does not wait for another agent's.
+//! clients' connections. So a call to one of its own tools stays on one thread.
 
 use std::collections::HashMap;
 use std::future::pending;

@@ -1,15 +1,20 @@
-//! Finds the agent that a new connection is for, so that the connection can move to that agent's
-//! thread. This chooses only a thread, and allows nothing.
+//! Reads the head of a new connection's first request, so that the connection can move to the thread
+//! of the agent that it names before hyper or the WebSocket library has it.
 
 use crate::fleet::Fleet;
 use crate::fleet::agent::Agent;
 
-/// Enough for a method, and a path up to the end of the agent's name.
-pub(super) const LENGTH: usize = 256;
+/// A connection with a longer head stays on the main thread.
+pub(super) const LENGTH: usize = 4 << 10;
 
-/// `head` is the start of an HTTP request.
-pub(super) fn agent(head: &[u8], fleet: &Fleet) -> Option<Agent> {
-    let path = head.split(|&byte| byte == b' ').nth(1)?;
-    let name = path.strip_prefix(b"/agents/")?.split(|&byte| byte == b'/').next()?;
-    fleet.agent(str::from_utf8(name).ok()?)
+const MAX_HEADERS: usize = 64;
+
+/// The agent in the path, and the `Authorization` header, which is empty if there is none.
+pub(super) fn read<'a>(head: &'a [u8], fleet: &Fleet) -> Option<(Agent, &'a [u8])> {
+    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+    let mut request = httparse::Request::new(&mut headers);
+    request.parse(head).ok()?;
+    let agent = fleet.agent(request.path?.strip_prefix("/agents/")?.split('/').next()?)?;
+    let header = request.headers.iter().find(|it| it.name.eq_ignore_ascii_case("authorization"));
+    Some((agent, header.map_or(&[], |it| it.value)))
 }

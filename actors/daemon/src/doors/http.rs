@@ -1,6 +1,6 @@
 //! The routes on `listen`. Those under `/agents/AGENT` need that agent's bearer token.
 //!
-//! A connection moves to the thread of the agent that its first request names, where that agent's
+//! A connection moves to the thread of the agent that its first request authenticates as, where that agent's
 //! MCP requests are answered. Any other request is routed on the main thread.
 
 use std::cell::RefCell;
@@ -28,9 +28,7 @@ pub(crate) async fn serve(listener: TcpListener, fleet: Fleet) {
     let router = Rc::new(Router { fleet, fronts: RefCell::default() });
     let handle = Confined::new(router.clone());
     front::accept_with_tokens(listener, async move |connection: Connection| {
-        let mut head = [0; first_request::LENGTH];
-        let length = connection.peek(&mut head).await.unwrap_or(0);
-        let agent = first_request::agent(&head[..length], &router.fleet);
+        let agent = agent_of(&connection, &router.fleet).await;
         let handle = handle.clone();
         let serve = async move |own: Option<Rc<AgentFront>>| {
             connection.serve(|request| respond(request, own.clone(), handle.clone())).await;
@@ -41,6 +39,15 @@ pub(crate) async fn serve(listener: TcpListener, fleet: Fleet) {
         }
     })
     .await;
+}
+
+/// A connection without the agent's token stays on the main thread, which limits such connections.
+async fn agent_of(connection: &Connection, fleet: &Fleet) -> Option<Agent> {
+    let head = connection.peek(first_request::LENGTH).await.ok()?;
+    let (agent, authorization) = first_request::read(&head, fleet)?;
+    check_bearer(authorization, &fleet.tokens().of(&agent.name))?;
+    connection.mark_authenticated();
+    Some(agent)
 }
 
 enum Target<'a> {
@@ -182,8 +189,12 @@ fn unauthorized() -> Response<Body> {
 
 /// If the request shows `token`, returns a signal that fires when that stops being valid.
 fn authenticate(request: &Request<Incoming>, token: &Token) -> Option<CancellationToken> {
-    let (scheme, shown) = request.headers().get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-    let revoked = token.check(shown.trim()).filter(|_| scheme.eq_ignore_ascii_case("bearer"))?;
+    let revoked = check_bearer(request.headers().get(AUTHORIZATION)?.as_bytes(), token)?;
     front::mark_authenticated(request);
     Some(revoked)
+}
+
+fn check_bearer(authorization: &[u8], token: &Token) -> Option<CancellationToken> {
+    let (scheme, shown) = str::from_utf8(authorization).ok()?.split_once(' ')?;
+    token.check(shown.trim()).filter(|_| scheme.eq_ignore_ascii_case("bearer"))
 }

@@ -5,12 +5,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use actix::{Actor, Addr, AsyncContext};
-use futures_util::{Stream, stream};
+use futures_util::{Stream, StreamExt, stream};
 use purser_wire::payload::exec::ExecId;
 use purser_wire::payload::redirect::Redirect;
 use purser_wire::payload::{Failure, json, outcome};
 use purser_wire::tags::{Channel, Tags};
 use purser_wire::{Events, Replies, Scope};
+use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
@@ -108,6 +109,23 @@ impl Run {
             let wakes = status.find(|status| Some(status.wakes).filter(|&it| it > seen)).await?;
             Some(((), (status, wakes)))
         })
+    }
+
+    /// The program's last lines, and then each that it prints. A slow reader misses some.
+    pub(crate) fn output(&self) -> impl Stream<Item = String> + use<> {
+        let (last, later) = loop {
+            let status = self.status();
+            let later = status.follow_output();
+            // Otherwise a line may be in neither.
+            if Arc::ptr_eq(&status, &self.status()) {
+                break (status.output.clone(), later);
+            }
+        };
+        let later = stream::unfold(later, async |mut later| match later.recv().await {
+            Err(RecvError::Closed) => None,
+            line => Some((stream::iter(line), later)),
+        });
+        stream::iter(last).chain(later.flatten())
     }
 
     /// New bindings reach the container at its next activity.

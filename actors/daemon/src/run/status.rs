@@ -36,7 +36,7 @@ pub(crate) struct RunStatus {
 
 impl RunStatus {
     /// The lines that the program prints from now on.
-    pub(crate) fn follow_output(&self) -> broadcast::Receiver<String> {
+    pub(super) fn follow_output(&self) -> broadcast::Receiver<String> {
         self.followers.get_or_init(|| broadcast::Sender::new(LINES_KEPT)).subscribe()
     }
 

@@ -88,9 +88,17 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Waits for its first bytes, and leaves them unread.
-    pub async fn peek(&self, head: &mut [u8]) -> io::Result<usize> {
-        self.stream.peek(head).await
+    /// Waits for its first bytes, and returns at most `length` of them. They stay unread.
+    pub async fn peek(&self, length: usize) -> io::Result<Vec<u8>> {
+        let mut head = vec![0; length];
+        let length = self.stream.peek(&mut head).await?;
+        head.truncate(length);
+        Ok(head)
+    }
+
+    /// As [`mark_authenticated`].
+    pub fn mark_authenticated(&self) {
+        self.admission.iter().for_each(Admission::authenticate);
     }
 
     /// Serves it on this thread, which need not be the one that accepted it.

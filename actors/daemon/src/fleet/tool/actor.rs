@@ -14,7 +14,7 @@ use purser_wire::Link;
 use purser_wire::payload::mcp::McpError;
 use purser_wire::payload::outcome;
 use purser_wire::tags::{Channel, Exchange};
-use tokio::sync::{broadcast, mpsc, oneshot};
+use tokio::sync::{broadcast, mpsc, oneshot, watch};
 use tracing::{Span, error_span, field, info, warn};
 
 use super::catalog::{Cached, Fetched, LISTS, Offer};
@@ -97,6 +97,7 @@ pub(super) struct ServiceTool {
     store: Store,
     challenges: Challenges,
     pins: Pins,
+    edits: watch::Receiver<()>,
     status: Publisher<ToolStatus>,
     notifications: broadcast::Sender<Bytes>,
     daemon_connections: mpsc::UnboundedSender<Link>,
@@ -131,13 +132,19 @@ impl Handler<Event> for ServiceTool {
         );
         self.status.clone().modify_and_wake_if(|status| {
             let now = Instant::now();
+            // Checked at every event, since a flush can be ahead of `VaultEdited`.
+            let is_edited = self.edits.borrow_and_update().has_changed();
+            if is_edited {
+                status.life.handle_secrets_changed(now);
+                self.check_secrets(status, ctx);
+            }
             self.apply(event, now, status, ctx);
             while let Some(action) = status.life.poll(now) {
                 self.perform(action, status, ctx);
             }
             let at_deadline = |tool: &mut Self, ctx: &mut _| tool.handle(Event::Deadline, ctx);
             self.deadline.set(status.life.deadline(), ctx, at_deadline);
-            wakes_waiters
+            wakes_waiters || is_edited
         });
     }
 }
@@ -153,10 +160,12 @@ impl ServiceTool {
         let assignment = status.get().assignment.clone();
         let (tool, lifetime) = (assignment.definition.name(), assignment.definition.lifetime());
         let actor = if lifetime == Lifetime::Transient { "transient_tool" } else { "service_tool" };
-        ctx.add_message_stream(stream::unfold(launcher.vault.edits(), async |mut edits| {
+        let edits = launcher.vault.edits();
+        ctx.add_message_stream(stream::unfold(edits.clone(), async |mut edits| {
             edits.changed().await.ok().map(|()| (Event::VaultEdited, edits))
         }));
         let mut this = Self {
+            edits,
             launcher,
             status,
             notifications,
@@ -281,11 +290,7 @@ impl ServiceTool {
                 let fault = status.blame_login(fault);
                 status.life.handle_ended(now, fault, fastrand::f64());
             }
-            Event::VaultEdited => {
-                life.handle_secrets_changed(now);
-                self.check_secrets(status, ctx);
-            }
-            Event::Listed(_) | Event::Deadline => {}
+            Event::Listed(_) | Event::VaultEdited | Event::Deadline => {}
         }
     }
 

@@ -2,13 +2,14 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::future::pending;
+use std::pin::pin;
 use std::sync::Arc;
 
+use futures_util::StreamExt;
 use parking_lot::Mutex;
 use purser_wire::payload::mcp::{Answer, McpError};
 use purser_wire::tags::Exchange;
 use serde::{Deserialize, Serialize};
-use tokio::sync::broadcast::error::RecvError;
 
 use super::actor::Event;
 use super::holds::Hold;
@@ -176,18 +177,13 @@ impl Tool {
         let printed = async {
             let run =
                 self.wait(|status| status.run.clone().filter(|it| Some(it) != old.as_ref())).await;
-            let mut lines = run.status().follow_output();
             let relay = async {
-                loop {
-                    match lines.recv().await {
-                        Ok(line) => {
-                            let run = run.status().id.clone().unwrap_or_default();
-                            report(Watched::Printed { run, line }).await;
-                        }
-                        Err(RecvError::Lagged(_)) => {}
-                        Err(RecvError::Closed) => pending().await,
-                    }
+                let mut lines = pin!(run.output());
+                while let Some(line) = lines.next().await {
+                    let run = run.status().id.clone().unwrap_or_default();
+                    report(Watched::Printed { run, line }).await;
                 }
+                pending().await
             };
             tokio::select! {
                 fault = run.ended() => fault,

@@ -99,16 +99,18 @@ impl Service {
 
     /// A link that names an agent is read and written on that agent's thread.
     async fn serve_command(self, stream: UnixStream, large_requests: Arc<Semaphore>) {
-        let mut head = [0; first_request::LENGTH];
-        let peek = || Ok(recv(&stream, &mut head, RecvFlags::PEEK)?.0);
+        let mut head = vec![0; first_request::LENGTH];
+        let peek = || Ok(recv(&stream, &mut head[..], RecvFlags::PEEK)?.0);
         let length = stream.async_io(Interest::READABLE, peek).await.unwrap_or(0);
-        let agent = self.fleet.as_ref().and_then(|it| first_request::agent(&head[..length], it));
+        let agent = self.fleet.as_ref().and_then(|it| first_request::read(&head[..length], it));
+        let thread = agent.map_or_else(Thread::current, |(agent, _)| agent.thread);
+        drop(head);
         let share = self.budget.share("a command's requests");
         let accept = async || {
             let link = Link::accept_throttled(stream, large_requests).await;
             link.map(|link| Server::start(link.metered(share)))
         };
-        if let Ok(server) = agent.map_or_else(Thread::current, |it| it.thread).run(accept).await {
+        if let Ok(server) = thread.run(accept).await {
             self.answer_all(server).await;
         }
     }

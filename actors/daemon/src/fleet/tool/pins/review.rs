@@ -102,6 +102,7 @@ impl Review {
         }
         info!(actor = "daemon", tool, changes = changes.len(), "its definitions were approved");
         containers.iter().for_each(|it| it.0.actor.do_send(Event::Approved));
+        join_all(containers.iter().map(Tool::flush)).await;
         Ok(changes)
     }
 }

@@ -168,7 +168,7 @@ fn refused_splices() -> Result<BTreeMap<c_long, Vec<SeccompRule>>, BackendError>
     ]))
 }
 
-/// Before Linux 6.5, a `splice` into a file does not wake the watch on a volume.
+/// Before Linux 6.5, a `splice` into a file wakes the watch on a volume only on some patched kernels.
 fn reports_splices() -> bool {
     let system = rustix::system::uname();
     let release = system.release().to_string_lossy();

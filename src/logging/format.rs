@@ -3,9 +3,10 @@
 
 use std::borrow::Cow;
 use std::env;
+use std::fmt::{Display, Write};
 use std::io::IsTerminal;
 
-use purser_daemon::journal::{Author, Level, Record};
+use purser_daemon::journal::{Author, Level, Line, Record};
 use serde_json::Value;
 
 /// The `format` of the `[log]` table.
@@ -38,6 +39,7 @@ impl Style {
 
     fn text(self, record: &Record) -> String {
         const DIM: u8 = 2;
+        const SPACES: &str = "                    ";
         let (level, colour) = match record.level {
             Level::Error => ("ERROR", 31),
             Level::Warn => ("WARN ", 33),
@@ -50,20 +52,23 @@ impl Style {
             (Some(name), None) | (None, Some(name)) => name,
             (None, None) => "-",
         };
-        let mut line = format!(
-            "{} {} {:<14} {:<20} {:<8.8} {}{}",
-            self.paint(DIM, &humantime::format_rfc3339_millis(record.time).to_string()),
-            self.paint(colour, level),
-            printable(&record.actor),
-            printable(subject),
-            printable(record.run.as_deref().unwrap_or("-")),
-            if record.author == Author::Output { "| " } else { "" },
-            printable(&record.message),
-        );
+        let mut line = String::with_capacity(Line::USUAL_LENGTH);
+        self.paint(&mut line, DIM, humantime::format_rfc3339_millis(record.time));
+        line.push(' ');
+        self.paint(&mut line, colour, level);
+        let run = printable(record.run.as_deref().unwrap_or("-"));
+        let run = &run[..run.floor_char_boundary(8)];
+        for (column, width) in
+            [(&*printable(&record.actor), 14), (&printable(subject), 20), (run, 8)]
+        {
+            line.extend([" ", column, &SPACES[..width - column.chars().count().min(width)]]);
+        }
+        line += if record.author == Author::Output { " | " } else { " " };
+        line += &printable(&record.message);
         let is_word = |text: &str| !text.is_empty() && !text.contains([' ', '\t', '"', '=']);
         for (name, value) in &record.fields {
             line.push(' ');
-            line += &self.paint(DIM, &format!("{}=", printable(name)));
+            self.paint(&mut line, DIM, format_args!("{}=", printable(name)));
             match value {
                 Value::String(word) if is_word(word) => line += &printable(word),
                 quoted => line += &printable(&quoted.to_string()),
@@ -72,13 +77,18 @@ impl Style {
         line
     }
 
-    fn paint(self, code: u8, text: &str) -> Cow<'_, str> {
-        if self.colour { format!("\x1b[{code}m{text}\x1b[0m").into() } else { text.into() }
+    fn paint(self, line: &mut String, code: u8, text: impl Display) {
+        let written = match self.colour {
+            true => write!(line, "\x1b[{code}m{text}\x1b[0m"),
+            false => write!(line, "{text}"),
+        };
+        // Only a time past the year 9999 cannot be written.
+        written.ok();
     }
 }
 
 fn json(record: &Record) -> String {
-    let line = serde_json::to_string(record).expect("a record's keys are strings");
+    let line = record.to_json();
     // `serde_json` escapes only the control characters below U+0020. The other dangerous characters
     // can occur only inside strings, where `\u` escapes are valid.
     escape(&line, |c| format!("\\u{:04x}", u32::from(c))).into()

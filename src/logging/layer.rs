@@ -1,7 +1,6 @@
 //! Merges an event and the spans around it into one [`Record`].
 
 use std::fmt;
-use std::sync::Arc;
 
 use purser_daemon::journal::{Author, CALL, OUTPUT, Record};
 use serde_json::Value;
@@ -24,10 +23,9 @@ pub(super) struct Outlets {
 }
 
 impl Outlets {
-    pub(super) fn send(&self, record: Record, to_console: bool) {
-        let record = Arc::new(record);
+    pub(super) fn send(&self, record: &Record, to_console: bool) {
         if let Some(console) = self.console.as_ref().filter(|_| to_console) {
-            console.push(Arc::clone(&record));
+            console.push(record);
         }
         self.journal.push(record);
     }
@@ -93,7 +91,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for RecordLayer {
         event.record(&mut fields);
         let record = fields.into_record(event.metadata());
         let to_console = record.author != Author::Output || self.shows_output;
-        self.outlets.send(record, to_console);
+        self.outlets.send(&record, to_console);
     }
 }
 

@@ -10,12 +10,12 @@ mod tests;
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::io::{self, Write};
 use std::path::Path;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 use std::{env, panic, process};
 
 use anyhow::{Context, Result};
 use indicatif::MultiProgress;
-use purser_daemon::journal::{self, Record};
+use purser_daemon::journal::{self, Line, Record};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use tracing::Level;
 use tracing_subscriber::layer::SubscriberExt;
@@ -64,9 +64,7 @@ pub(crate) fn start(config: &LogConfig, state_dir: &Path, console: bool) -> Resu
     })?;
     // Each output has its own thread, so that a stalled terminal does not delay the journal.
     let outlets = Outlets {
-        journal: Queue::spawn("journal", move |records| {
-            writer.write(records.iter().map(Arc::as_ref))
-        })?,
+        journal: Queue::spawn("journal", Record::to_json, move |lines| writer.write(lines))?,
         console: console.then(|| console_queue(config.format)).transpose()?,
     };
     let layer = RecordLayer::new(filter, outlets.clone());
@@ -77,10 +75,11 @@ pub(crate) fn start(config: &LogConfig, state_dir: &Path, console: bool) -> Resu
 
 fn console_queue(format: Format) -> io::Result<Queue> {
     let style = Style::new(format, &io::stderr());
-    Queue::spawn("console", move |records| {
-        let lines: String = records.iter().map(|record| style.line(record) + "\n").collect();
-        BARS.suspend(|| io::stderr().write_all(lines.as_bytes()))
-    })
+    let write = |lines: &[Line]| {
+        let text: String = lines.iter().flat_map(|line| [&*line.text, "\n"]).collect();
+        BARS.suspend(|| io::stderr().write_all(text.as_bytes()))
+    };
+    Queue::spawn("console", move |record| style.line(record), write)
 }
 
 fn log_panics(outlets: Outlets) {
@@ -92,7 +91,7 @@ fn log_panics(outlets: Outlets) {
         if backtrace.status() == BacktraceStatus::Captured {
             record.fields.insert("backtrace".into(), backtrace.to_string().into());
         }
-        outlets.send(record, true);
+        outlets.send(&record, true);
         outlets.flush();
         if outlets.console.is_none() {
             print(panic);

@@ -1,4 +1,7 @@
-//! A bounded queue of records, and the thread that writes them.
+//! A bounded queue of lines, and the thread that writes them.
+//!
+//! Whoever logs a record also formats it. If the writer did, it would keep a core for a millisecond
+//! at a time, and free each of the record's strings into the heap of the thread that is busy.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -7,9 +10,9 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 use std::{io, thread};
 
-use purser_daemon::journal::{Author, Level, Record};
+use purser_daemon::journal::{Author, Level, Line, Record};
 
-/// Roughly the most memory that waiting records take. Output and calls may fill only half.
+/// Roughly the most memory that waiting lines take. Output and calls may fill only half.
 const CAPACITY: usize = 8 << 20;
 /// The pause after each write. Lines that arrive during it are written together, with no wake-up.
 const BATCH_PAUSE: Duration = Duration::from_millis(25);
@@ -20,18 +23,17 @@ const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub(super) struct Queue {
     items: Sender<Item>,
-    counts: Arc<Counts>,
+    shared: Arc<Shared>,
 }
 
 enum Item {
-    /// With its weight.
-    Record(Arc<Record>, usize),
-    /// Dropped once the records before it are written.
+    Line(Line),
+    /// Dropped once the lines before it are written.
     Flush(Sender<()>),
 }
 
-#[derive(Default)]
-struct Counts {
+struct Shared {
+    format: Box<dyn Fn(&Record) -> String + Send + Sync>,
     bytes: AtomicUsize,
     dropped: AtomicUsize,
 }
@@ -39,22 +41,25 @@ struct Counts {
 impl Queue {
     pub(super) fn spawn(
         name: &str,
-        write: impl FnMut(&[Arc<Record>]) -> io::Result<()> + Send + 'static,
+        format: impl Fn(&Record) -> String + Send + Sync + 'static,
+        write: impl FnMut(&[Line]) -> io::Result<()> + Send + 'static,
     ) -> io::Result<Self> {
-        let ((items, queued), counts) = (mpsc::channel(), Arc::<Counts>::default());
-        let queue = Self { items, counts: counts.clone() };
-        thread::Builder::new().name(name.into()).spawn(move || serve(&queued, &counts, write))?;
+        let (items, queued) = mpsc::channel();
+        let shared = Shared { format: Box::new(format), bytes: 0.into(), dropped: 0.into() };
+        let queue = Self { items, shared: shared.into() };
+        let shared = queue.shared.clone();
+        thread::Builder::new().name(name.into()).spawn(move || shared.serve(&queued, write))?;
         Ok(queue)
     }
 
-    /// Never waits for the writer: a record that does not fit is counted and dropped.
-    pub(super) fn push(&self, record: Arc<Record>) {
+    /// Never waits for the writer: a line that does not fit is counted and dropped.
+    pub(super) fn push(&self, record: &Record) {
         let limit = if record.author == Author::Actor { CAPACITY } else { CAPACITY / 2 };
-        let weight = weight(&record);
-        let add = |bytes| Some(bytes + weight).filter(|&bytes| bytes <= limit);
-        match self.counts.bytes.fetch_update(Relaxed, Relaxed, add) {
-            Ok(_) => drop(self.items.send(Item::Record(record, weight))),
-            Err(_) => drop(self.counts.dropped.fetch_add(1, Relaxed)),
+        let line = self.shared.line(record);
+        let add = |bytes| Some(bytes + weight(&line)).filter(|&bytes| bytes <= limit);
+        match self.shared.bytes.fetch_update(Relaxed, Relaxed, add) {
+            Ok(_) => drop(self.items.send(Item::Line(line))),
+            Err(_) => drop(self.shared.dropped.fetch_add(1, Relaxed)),
         }
     }
 
@@ -66,40 +71,37 @@ impl Queue {
     }
 }
 
-fn serve(
-    queued: &Receiver<Item>,
-    counts: &Counts,
-    mut write: impl FnMut(&[Arc<Record>]) -> io::Result<()>,
-) {
-    let mut lost = 0;
-    while let Ok(first) = queued.recv() {
-        let (mut records, mut bytes, mut flushes) = (Vec::new(), 0, Vec::new());
-        for item in [first].into_iter().chain(queued.try_iter()) {
-            match item {
-                Item::Record(record, weight) => {
-                    records.push(record);
-                    bytes += weight;
+impl Shared {
+    fn line(&self, record: &Record) -> Line {
+        Line { author: record.author, text: (self.format)(record) }
+    }
+
+    fn serve(&self, queued: &Receiver<Item>, mut write: impl FnMut(&[Line]) -> io::Result<()>) {
+        let mut lost = 0;
+        while let Ok(first) = queued.recv() {
+            let (mut lines, mut flushes) = (Vec::new(), Vec::new());
+            for item in [first].into_iter().chain(queued.try_iter()) {
+                match item {
+                    Item::Line(line) => lines.push(line),
+                    Item::Flush(done) => flushes.push(done),
                 }
-                Item::Flush(done) => flushes.push(done),
             }
+            self.bytes.fetch_sub(lines.iter().map(weight).sum(), Relaxed);
+            let count = lines.len();
+            lost += self.dropped.swap(0, Relaxed);
+            if lost > 0 {
+                let message = "dropped lines that came too fast or could not be written";
+                let mut notice = Record::new(Level::Warn, "log", message);
+                notice.fields.insert("lines".into(), lost.into());
+                lines.push(self.line(&notice));
+            }
+            lost = if write(&lines).is_ok() { 0 } else { lost + count };
+            drop((lines, flushes));
+            thread::sleep(BATCH_PAUSE);
         }
-        counts.bytes.fetch_sub(bytes, Relaxed);
-        let count = records.len();
-        lost += counts.dropped.swap(0, Relaxed);
-        if lost > 0 {
-            let message = "dropped lines that came too fast or could not be written";
-            let mut notice = Record::new(Level::Warn, "log", message);
-            notice.fields.insert("lines".into(), lost.into());
-            records.push(notice.into());
-        }
-        lost = if write(&records).is_ok() { 0 } else { lost + count };
-        drop((records, flushes));
-        thread::sleep(BATCH_PAUSE);
     }
 }
 
-fn weight(record: &Record) -> usize {
-    const OVERHEAD: usize = 512;
-    let fields = record.fields.values().filter_map(|value| value.as_str());
-    OVERHEAD + fields.chain([record.message.as_str()]).map(str::len).sum::<usize>()
+fn weight(line: &Line) -> usize {
+    size_of::<Item>() + line.text.capacity()
 }

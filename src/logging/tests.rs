@@ -8,13 +8,17 @@ use tracing::{debug, info, info_span, trace, warn};
 
 use super::*;
 
+fn parse(line: &Line) -> Record {
+    serde_json::from_str(&line.text).unwrap()
+}
+
 fn collector() -> (Queue, mpsc::Receiver<Record>) {
     let (sender, records) = mpsc::channel();
-    let write = move |batch: &[Arc<Record>]| {
-        batch.iter().for_each(|record| sender.send(Record::clone(record)).unwrap());
+    let write = move |batch: &[Line]| {
+        batch.iter().for_each(|line| sender.send(parse(line)).unwrap());
         Ok(())
     };
-    (Queue::spawn("test", write).unwrap(), records)
+    (Queue::spawn("test", Record::to_json, write).unwrap(), records)
 }
 
 /// What `events` leaves in the journal and on the console.
@@ -111,25 +115,27 @@ fn a_stalled_writer_holds_nobody_up_and_drops_output_before_actors_lines() {
     const FLOOD: u64 = 50_000;
     let (resume, stall) = mpsc::channel::<()>();
     let (sender, written) = mpsc::channel();
-    let write = move |batch: &[Arc<Record>]| {
+    let write = move |batch: &[Line]| {
         stall.recv().unwrap_err();
-        sender.send(batch.to_vec()).map_err(io::Error::other)
+        sender.send(Vec::from_iter(batch.iter().map(parse))).map_err(io::Error::other)
     };
-    let queue = Queue::spawn("test", write).unwrap();
+    let queue = Queue::spawn("test", Record::to_json, write).unwrap();
     let state = Record::new(journal::Level::Info, "agent", "state");
-    let output = Arc::new(Record { author: Author::Output, ..state.clone() });
-    (0..FLOOD).for_each(|_| queue.push(Arc::clone(&output)));
-    queue.push(state.clone().into());
+    let output = Record { author: Author::Output, ..state.clone() };
+    (0..FLOOD).for_each(|_| queue.push(&output));
+    queue.push(&state);
     drop(resume);
     queue.flush();
 
     let written: Vec<_> = written.try_iter().flatten().collect();
-    let kept = written.iter().filter(|record| **record == output).count() as u64;
+    let kept = written.iter().filter(|record| record.author == Author::Output).count() as u64;
     let dropped: u64 =
         written.iter().filter_map(|record| record.fields.get("lines")?.as_u64()).sum();
     assert!(dropped > 0);
     assert_eq!(kept + dropped, FLOOD);
-    assert!(written.iter().any(|record| **record == state));
+    assert!(
+        written.iter().any(|record| (record.author, &*record.message) == (Author::Actor, "state"))
+    );
 }
 
 #[test]

@@ -6,6 +6,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use hyper::body::Incoming;
 use hyper::header::{AUTHORIZATION, HeaderValue, WWW_AUTHENTICATE};
@@ -138,7 +139,7 @@ impl Router {
         fronts.retain(|name, (known, _)| self.fleet.agent(name).as_ref() == Some(known));
         let (token, supervisor) =
             (self.fleet.tokens().of(&agent.name), self.fleet.supervisor().clone());
-        let own = agent.clone();
+        let own = Arc::new(agent.clone());
         let front = agent.thread.confine(|| AgentFront {
             agent: own,
             token,
@@ -153,7 +154,7 @@ impl Router {
 
 /// One agent's MCP endpoints and their sessions, on that agent's thread.
 struct AgentFront {
-    agent: Agent,
+    agent: Arc<Agent>,
     token: Token,
     supervisor: Supervisor,
     has_told_supervisor: OnceCell<()>,

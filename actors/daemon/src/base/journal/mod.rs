@@ -14,7 +14,7 @@ mod tests;
 mod writer;
 
 pub use self::reader::Reader;
-pub use self::record::{Author, Level, Record};
+pub use self::record::{Author, Level, Line, Record};
 pub use self::writer::Writer;
 
 /// The `tracing` target of an event whose message is a line that a container printed.

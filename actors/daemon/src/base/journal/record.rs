@@ -45,11 +45,29 @@ impl Record {
         }
     }
 
+    /// The journal's form.
+    pub fn to_json(&self) -> String {
+        let mut json = Vec::with_capacity(Line::USUAL_LENGTH);
+        serde_json::to_writer(&mut json, self).expect("a record's keys are strings");
+        String::from_utf8(json).expect("JSON is UTF-8")
+    }
+
     /// The actor, the agents and the tool that this line is about.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         let agents = self.agent.iter().flat_map(|agents| agents.split(',')).map(str::trim);
         agents.chain(self.tool.as_deref()).chain([self.actor.as_str()])
     }
+}
+
+/// A record as it is written, without its newline.
+pub struct Line {
+    pub author: Author,
+    pub text: String,
+}
+
+impl Line {
+    /// Enough for the line of a call.
+    pub const USUAL_LENGTH: usize = 256;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -14,9 +14,13 @@ fn line(author: Author, number: u64) -> Record {
     Record { time, author, ..Record::new(Level::Info, "agent", number.to_string()) }
 }
 
+fn lines(records: &[Record]) -> Vec<Line> {
+    records.iter().map(|record| Line { author: record.author, text: record.to_json() }).collect()
+}
+
 fn write(writer: &mut Writer, author: Author, numbers: impl IntoIterator<Item = u64>) {
     let records: Vec<_> = numbers.into_iter().map(|number| line(author, number)).collect();
-    writer.write(records.iter()).unwrap();
+    writer.write(&lines(&records)).unwrap();
 }
 
 fn read(reader: &mut Reader) -> Vec<u64> {
@@ -29,7 +33,7 @@ fn all_streams_read_back_whole_and_in_order_of_time() {
     let mut records = [line(Author::Output, 1), line(Author::Actor, 2), line(Author::Call, 3)];
     records[1].agent = Some("a,b".into());
     records[1].fields.insert("reason".into(), "two\nlines".into());
-    Writer::open(state.path()).unwrap().write(records.iter()).unwrap();
+    Writer::open(state.path()).unwrap().write(&lines(&records)).unwrap();
     assert_eq!(Reader::new(state.path()).read(|_| true).unwrap(), records);
 }
 
@@ -60,7 +64,7 @@ fn a_chatty_container_evicts_only_its_own_output() {
         |tool: &str, number| Record { tool: Some(tool.into()), ..line(Author::Output, number) };
     let mut records = vec![of("quiet", 0), of("other", 1), of("quiet", 2)];
     records.extend((3..=1000).map(|number| of("chatty", number)));
-    writer.write(records.iter()).unwrap();
+    writer.write(&lines(&records)).unwrap();
 
     let kept = read(&mut Reader::new(state.path()));
     assert_eq!(kept, (0..3).chain(kept[3]..=1000).collect::<Vec<_>>());
@@ -131,7 +135,7 @@ fn a_name_finds_the_lines_about_it_and_not_those_that_only_mention_it() {
     let of =
         |agents: &str, number| Record { agent: Some(agents.into()), ..line(Author::Call, number) };
     let records = [of("a,2", 0), of("22", 1), of("a", 2), of("2", 3), of("\"é\"", 4)];
-    Writer::open(state.path()).unwrap().write(records.iter()).unwrap();
+    Writer::open(state.path()).unwrap().write(&lines(&records)).unwrap();
     let about = |name: &str| read(&mut Reader::new(state.path()).about(Some(name.into())));
     assert_eq!([about("2"), about("\"é\"")], [vec![0, 3], vec![4]]);
 }

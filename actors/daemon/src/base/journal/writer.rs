@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use super::stream::{Stream, unless_missing};
-use super::{Author, Record, share};
+use super::{Author, Line, share};
 
 const SEGMENT_BYTES: u64 = 4 << 20;
 pub(super) const SEGMENTS_KEPT: usize = 4;
@@ -35,12 +35,9 @@ impl Writer {
         })
     }
 
-    /// Appends `records`, with one write for each segment that they reach.
-    pub fn write<'a>(
-        &mut self,
-        records: impl Iterator<Item = &'a Record> + Clone,
-    ) -> io::Result<()> {
-        let from = |author| records.clone().filter(move |record| record.author == author);
+    /// Appends lines of [JSON](super::Record::to_json), with one write for each segment that they reach.
+    pub fn write(&mut self, lines: &[Line]) -> io::Result<()> {
+        let from = |author| lines.iter().filter(move |it| it.author == author).map(|it| &*it.text);
         let actors = self.actors.append(from(Author::Actor));
         let calls = self.calls.append(from(Author::Call));
         actors.and(calls).and(self.output.append(from(Author::Output)))
@@ -61,7 +58,7 @@ impl Appender {
         Ok(Self { file: open_segment(&stream, segment)?, stream, segment_bytes, segment })
     }
 
-    fn append<'a>(&mut self, records: impl Iterator<Item = &'a Record>) -> io::Result<()> {
+    fn append<'a>(&mut self, records: impl Iterator<Item = &'a str>) -> io::Result<()> {
         let mut records = records.peekable();
         if records.peek().is_none() {
             return Ok(());
@@ -83,7 +80,7 @@ impl Appender {
                 self.rotate()?;
                 size = 0;
             }
-            serde_json::to_writer(&mut lines, record)?;
+            lines.extend_from_slice(record.as_bytes());
             lines.push(b'\n');
         }
         self.file.write_all(&lines)

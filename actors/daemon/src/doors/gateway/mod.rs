@@ -9,6 +9,7 @@ mod resources;
 mod tasks;
 
 use std::fmt::Display;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
@@ -34,7 +35,7 @@ enum Caller {
     /// The agent's own program.
     Inside(AgentName),
     /// An MCP client outside Purser. Its requests may have to start the agent.
-    Outside(Agent),
+    Outside(Arc<Agent>),
 }
 
 #[derive(Clone)]
@@ -51,7 +52,7 @@ impl Endpoint {
         Self { caller: Caller::Inside(agent), toolbox, only: None, session: Session::default() }
     }
 
-    pub(crate) fn outside(agent: Agent, only: Option<String>) -> Self {
+    pub(crate) fn outside(agent: Arc<Agent>, only: Option<String>) -> Self {
         let session = agent.toolbox.get().http_session.clone();
         Self { toolbox: agent.toolbox.clone(), caller: Caller::Outside(agent), only, session }
     }

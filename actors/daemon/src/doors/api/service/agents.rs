@@ -149,8 +149,9 @@ async fn mcp(fleet: &Fleet, call: Call<'_>, events: Events) -> Result<(), Failur
     call.respond::<AgentsMcp>([no_project])?;
 
     let thread = agent.thread.clone();
-    let endpoint =
-        Endpoint::outside(agent, tool).with_own_session().with_toolbox(client.toolbox.clone());
+    let endpoint = Endpoint::outside(agent.into(), tool)
+        .with_own_session()
+        .with_toolbox(client.toolbox.clone());
     let follow = async {
         while changes.next().await.is_some() {
             follow_agent(&agents, &client.toolbox);

@@ -1,7 +1,5 @@
 //! The `purser` command.
 
-#[cfg(target_env = "gnu")]
-mod allocator;
 mod bridge;
 mod cli;
 mod clients;
@@ -22,7 +20,6 @@ static ALLOCATOR: purser_wire::Allocator = purser_wire::Allocator;
 
 fn main() -> std::process::ExitCode {
     purser_provider::runtime::embedded::run_launcher_if_asked();
-    #[cfg(target_env = "gnu")]
-    allocator::return_large_buffers();
+    purser_wire::Allocator::bound_the_heap();
     cli::main()
 }

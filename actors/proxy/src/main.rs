@@ -37,6 +37,7 @@ const FAILED: u8 = 125;
 fn main() {
     process::relaunch::exec_if_child();
     exec::copy::run_if_asked();
+    Allocator::bound_the_heap();
     #[cfg(feature = "kubernetes")]
     if let Ok(task) = env::var(purser_wire::payload::pod::TASK_VARIABLE) {
         return exit_after(pod::run(&task));

@@ -19,6 +19,24 @@ const SMALLEST_PAGE: usize = 4 << 10;
 /// The system's allocator, except for very large buffers.
 pub struct Allocator;
 
+impl Allocator {
+    /// Bounds what glibc keeps of the buffers that it allocates: the smaller ones, and SQLite's.
+    /// Call it before there is a second thread.
+    ///
+    /// By default, once a large buffer has been freed, glibc allocates later ones of that size from
+    /// its heap, which one small allocation above them then keeps from shrinking. Until then it keeps
+    /// too little, and a stream of buffers causes a page fault for each of their pages.
+    pub fn bound_the_heap() {
+        #[cfg(target_env = "gnu")]
+        for (setting, bytes) in
+            [(libc::M_MMAP_THRESHOLD, 1 << 20), (libc::M_TRIM_THRESHOLD, 4 << 20)]
+        {
+            // SAFETY: `mallopt` takes no pointer, and no other thread is allocating.
+            unsafe { libc::mallopt(setting, bytes) };
+        }
+    }
+}
+
 /// The length of the mapping for such a buffer, if it gets one.
 fn mapping(size: usize, layout: Layout) -> Option<usize> {
     (size >= LARGE && layout.align() <= SMALLEST_PAGE).then(|| size.next_multiple_of(HUGE_PAGE))

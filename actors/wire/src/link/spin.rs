@@ -6,7 +6,7 @@
 
 use std::future::ready;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use futures_util::{FutureExt, SinkExt, StreamExt};
@@ -14,6 +14,7 @@ use tokio::sync::Notify;
 use tokio::task::{JoinSet, yield_now};
 
 use super::Link;
+use crate::Frame;
 
 /// A burst is this many events in a row, each within `BURST_GAP` of the last.
 const BURST: u32 = 12;
@@ -27,6 +28,10 @@ const WINDOW: Duration = Duration::from_micros(100);
 const BUSY: Duration = Duration::from_millis(1);
 const REST: Duration = Duration::from_millis(250);
 
+/// A frame of this size ends a burst. Copying such frames keeps every core busy, so a thread that
+/// spins between them only takes time from the others.
+const LARGE: usize = 64 << 10;
+
 /// One thread's spinning. Clones are the same.
 #[derive(Clone)]
 pub struct Spin {
@@ -37,6 +42,7 @@ pub struct Spin {
 #[derive(Default)]
 struct Events {
     count: AtomicU32,
+    had_large: AtomicBool,
     happened: Notify,
 }
 
@@ -51,6 +57,13 @@ impl Spin {
         self.events.count.fetch_add(1, Relaxed);
         self.events.happened.notify_one();
     }
+
+    fn note_frame(&self, frame: &Frame) {
+        if frame.payload.len() >= LARGE {
+            self.events.had_large.store(true, Relaxed);
+        }
+        self.note_event();
+    }
 }
 
 impl Link {
@@ -58,10 +71,10 @@ impl Link {
     pub fn spinning(self, spin: &Spin) -> Self {
         let (reading, writing) = (spin.clone(), spin.clone());
         let outgoing = self.outgoing.with(move |frame| {
-            writing.note_event();
+            writing.note_frame(&frame);
             ready(Ok(frame))
         });
-        let incoming = self.incoming.inspect(move |_| reading.note_event());
+        let incoming = self.incoming.inspect(move |frame| reading.note_frame(frame));
         Self { incoming: incoming.boxed(), outgoing: Box::pin(outgoing) }
     }
 }
@@ -71,14 +84,14 @@ async fn spin(events: Arc<Events>) {
     loop {
         events.happened.notified().await;
         let mut seen = events.count.load(Relaxed);
-        pace.event(Instant::now());
+        pace.event(Instant::now(), events.had_large.swap(false, Relaxed));
         while pace.should_spin(Instant::now()) {
             // The runtime polls its sockets without waiting, and runs the tasks that are ready.
             yield_now().await;
             let (count, now) = (events.count.load(Relaxed), Instant::now());
             if std::mem::replace(&mut seen, count) != count {
                 events.happened.notified().now_or_never();
-                pace.event(now);
+                pace.event(now, events.had_large.swap(false, Relaxed));
             } else {
                 std::thread::yield_now();
                 pace.yielded(now, Instant::now());
@@ -98,9 +111,9 @@ impl Pace {
         Self { last_event: now, in_a_row: 0, rests_until: now }
     }
 
-    fn event(&mut self, now: Instant) {
-        let is_close = now - self.last_event < BURST_GAP;
-        self.in_a_row = if is_close { self.in_a_row.saturating_add(1) } else { 1 };
+    fn event(&mut self, now: Instant, is_large: bool) {
+        let continues = now - self.last_event < BURST_GAP && !is_large;
+        self.in_a_row = if continues { self.in_a_row.saturating_add(1) } else { 1 };
         self.last_event = now;
     }
 
@@ -121,7 +134,7 @@ mod tests {
 
     /// Reports events that are `gap` apart, and returns the time of the last.
     fn events(pace: &mut Pace, count: u32, gap: Duration) -> Instant {
-        (0..count).for_each(|_| pace.event(pace.last_event + gap));
+        (0..count).for_each(|_| pace.event(pace.last_event + gap, false));
         pace.last_event
     }
 
@@ -134,6 +147,15 @@ mod tests {
             let now = events(&mut pace, count, gap);
             assert_eq!([now, now + WINDOW].map(|now| pace.should_spin(now)), [spins, false]);
         }
+    }
+
+    #[test]
+    fn a_large_frame_ends_a_burst() {
+        let mut pace = Pace::new(Instant::now());
+        let now = events(&mut pace, BURST, WINDOW);
+        assert!(pace.should_spin(now));
+        pace.event(now, true);
+        assert!(!pace.should_spin(now));
     }
 
     #[test]

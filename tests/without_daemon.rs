@@ -6,7 +6,7 @@ use std::io::{self, BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use purser_daemon::journal::{Level, Record, Writer};
+use purser_daemon::journal::{Level, Line, Record, Writer};
 use tempfile::TempDir;
 
 /// A home folder, which is also the working folder.
@@ -42,7 +42,8 @@ impl Home {
     fn log(&self, state_dir: &str, actor: &str, agent: Option<&str>, message: &str) {
         let record =
             Record { agent: agent.map(String::from), ..Record::new(Level::Info, actor, message) };
-        Writer::open(&self.path(state_dir)).unwrap().write([&record].into_iter()).unwrap();
+        let line = Line { author: record.author, text: record.to_json() };
+        Writer::open(&self.path(state_dir)).unwrap().write(&[line]).unwrap();
     }
 }
 

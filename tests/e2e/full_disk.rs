@@ -180,7 +180,8 @@ fn a_volume_with_no_bound_stops_at_the_vaults_reserve_and_a_neighbour_goes_on() 
     wait_until("the daemon to answer", || purser.run(&["ps"]).wait().success());
     let neighbour = purser.running("stock");
 
-    let fill = "cat /dev/zero >/workspace/all; sleep 600";
+    // Far more than the small disk holds. It has an end, in case the volume is on another disk.
+    let fill = "head -c 1073741824 /dev/zero >/workspace/all; sleep 600";
     purser.send("coder", fill).fails(1, &["the vault's reserve", "state_dir"]);
     purser.sh("a", "stock", "echo small >~/note; printf t1 >/login/token").ok();
     assert_eq!(purser.vault_get("login"), "t1");

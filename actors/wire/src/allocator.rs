@@ -35,6 +35,15 @@ impl Allocator {
             unsafe { libc::mallopt(setting, bytes) };
         }
     }
+
+    /// Gives the heap's free pages back to the kernel.
+    pub fn trim_the_heap() {
+        #[cfg(target_env = "gnu")]
+        // SAFETY: it takes no pointer.
+        unsafe {
+            libc::malloc_trim(0)
+        };
+    }
 }
 
 /// The length of the mapping for such a buffer, if it gets one.

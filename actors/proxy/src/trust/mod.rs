@@ -12,6 +12,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
+use purser_wire::Allocator;
 use purser_wire::payload::trust::{self, SYSTEM_BUNDLES};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
@@ -62,7 +63,11 @@ impl Trust {
     pub(crate) fn variables(&self, program: &Program) -> &Variables {
         self.variables.get_or_init(|| {
             let Some(given) = self.given.take() else { return Variables::new() };
-            install(&given, program).unwrap_or_else(|error| {
+            let variables = install(&given, program);
+            // The copies of the bundles would otherwise be most of an idle proxy's memory.
+            drop(given);
+            Allocator::trim_the_heap();
+            variables.unwrap_or_else(|error| {
                 eprintln!(
                     "purser-proxy: cannot add certificate authorities: {error}; raise `disk`"
                 );

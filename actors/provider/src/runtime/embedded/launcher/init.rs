@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::exit;
 
+use purser_wire::Allocator;
 use purser_wire::payload::run::Exit;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
@@ -40,7 +41,7 @@ impl Running {
     ) -> io::Result<Exit> {
         let mut _chmod_server = None;
         let is_wanted = control.read_exact(&mut [0]).is_ok();
-        sys::trim_heap();
+        Allocator::trim_the_heap();
         while is_wanted && !self.has_to_end(control, report)? {
             self.mounter = match self.mounter.take() {
                 Some(mounter) if !events(&mounter).is_empty() => mounter.serve_one(&self.init),

@@ -52,15 +52,6 @@ pub(super) fn keep_zombies(keeps: bool) {
     unsafe { libc::signal(libc::SIGCHLD, if keeps { libc::SIG_DFL } else { libc::SIG_IGN }) };
 }
 
-/// Gives the heap's free pages back to the kernel.
-pub(super) fn trim_heap() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it takes no pointer.
-    unsafe {
-        libc::malloc_trim(0)
-    };
-}
-
 /// A child that does nothing until it is dropped. It shares this process's memory and descriptors,
 /// which makes it cheap, and sound beside other threads.
 pub(super) struct Sleeper {

@@ -167,8 +167,9 @@ impl Inner {
         let is_work =
             !is_setting && !is_poll && !exchange.is_listing() && *exchange != Exchange::Describe;
         let (callers, roots) = (self.inbox.callers(), self.inbox.roots());
-        if is_work && let Some(update) = roots.update(&session, caller.as_ref()) {
-            Box::pin(update).await;
+        // Boxed before it is bound, or every call's future would have room for it.
+        if is_work && let Some(update) = roots.update(&session, caller.as_ref()).map(Box::pin) {
+            update.await;
         }
         let call = is_work.then(|| self.begin_call(request, &mut params));
         let _cancel =

@@ -132,10 +132,10 @@ impl Begin {
         then: impl FnOnce(&mut Self, T, &mut Context<Self>) + Send + 'static,
     ) -> JoinHandle<()> {
         let actor = ctx.address();
-        actix::spawn(async move {
-            let result = work.await;
+        // An `async` block would hold `work` twice: as it was captured, and as it is awaited.
+        actix::spawn(work.map(move |result| {
             actor.do_send(Then(Box::new(|actor, ctx| then(actor, result, ctx))));
-        })
+        }))
     }
 
     fn respond(&self, response: BeginResponse) {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use purser_daemon::api::methods::StateObservations;
-use purser_daemon::config::ContainerConfig;
+use purser_daemon::config::{ContainerConfig, EntryKind};
 use toml_edit::Value;
 
 use super::config_file::ConfigFile;
@@ -62,14 +62,12 @@ pub(super) async fn run(args: Args, config: Option<&Path>) -> Result<()> {
     ))
 }
 
-/// The entries that have a container and this name, each with its table's name.
+/// The entries that have a container, or only those of this name.
 fn entries<'a>(
     Loaded { daemon, path, .. }: &'a Loaded,
     name: Option<&str>,
-) -> Result<Vec<(&'static str, &'a ContainerConfig)>> {
-    let tools = daemon.tools.values().map(|tool| ("tools", &tool.container));
-    let agents = daemon.agents.values().filter_map(|it| Some(("agents", it.container.as_ref()?)));
-    let mut entries: Vec<_> = tools.chain(agents).collect();
+) -> Result<Vec<(EntryKind, &'a ContainerConfig)>> {
+    let mut entries: Vec<_> = daemon.containers().collect();
     let Some(name) = name else { return Ok(entries) };
     let nearest = config::nearest(name, entries.iter().map(|(_, it)| &*it.entry.name));
     let nearest = nearest.map(|it| format!("; the nearest is {it:?}")).unwrap_or_default();

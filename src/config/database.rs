@@ -85,10 +85,12 @@ pub(super) fn refuse_exposed_password(table: &Table, config: &Config, file: &Pat
         VolumeSource::Host(source) => real(file).starts_with(real(source)),
         VolumeSource::Named(_) => false,
     };
-    match config.containers().find(|it| url.password.is_some() && it.volumes.iter().any(holds_file))
+    match config
+        .containers()
+        .find(|(_, it)| url.password.is_some() && it.volumes.iter().any(holds_file))
     {
         None => Ok(()),
-        Some(reader) => Err(node.hide_in(node.problem(
+        Some((_, reader)) => Err(node.hide_in(node.problem(
             format!("{} could read the password, as a volume holds this file", reader.entry.name),
             "store it with `purser vault set KEY`, and name that key in `password_key` instead",
         ))),

@@ -42,7 +42,7 @@ pub(super) fn problems(root: &Table, loaded: &Loaded) -> Checked<Vec<Problem>> {
         }
     }
     let is_unused =
-        |node: &&Node| config.containers().all(|it| !it.volume_sizes.contains_key(&node.key));
+        |node: &&Node| config.containers().all(|(_, it)| !it.volume_sizes.contains_key(&node.key));
     problems.extend(root.table("volumes")?.nodes().filter(is_unused).map(|node| {
         node.problem("no agent or tool has this volume", "correct its name, or remove the table")
     }));

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use purser_daemon::api::{Observation, Observed, Place};
-use purser_daemon::config::{BrokeredHost, ContainerConfig};
+use purser_daemon::config::{BrokeredHost, ContainerConfig, EntryKind};
 use purser_net::allows;
 use purser_wire::payload::egress::{Host, MAX_OBSERVATIONS, PUBLIC_ONLY, Pattern};
 use purser_wire::payload::sandbox::Network;
@@ -55,20 +55,21 @@ struct Request<'a> {
 impl Proposal {
     /// With `watch`, it also has the broker watch the secrets that the program can read.
     pub(crate) fn new(
-        kind: &'static str,
+        kind: EntryKind,
         entry: &ContainerConfig,
         observed: &[Observed],
         watch: bool,
     ) -> Self {
         let name = entry.entry.name.clone();
         let of = |owner: String| observed.iter().find(|it| it.owner == owner);
-        let (own, install) = (of(format!("{kind}.{name}")), of(entry.image.to_string()));
+        let (own, install) = (of(kind.path(&name)), of(entry.image.to_string()));
         let since = own.and_then(|it| Timestamp::from_second(it.since).ok());
         let [own, install] = [own, install].map(|it| it.map_or(&[][..], |it| &it.observations));
         let requests: Vec<_> = own.iter().filter_map(Request::of).collect();
         let used = uses(entry, own, install, &requests);
         let (secrets, notes) = Default::default();
-        let mut proposal = Self { kind, name, since, used, network: None, secrets, notes };
+        let mut proposal =
+            Self { kind: kind.table(), name, since, used, network: None, secrets, notes };
 
         let is_unlistable = |it: &Use| it.host.parse::<Host>().is_err();
         let doubt = if entry.entry.env.contains_key(crate::bridge::VARIABLE) {

@@ -4,6 +4,8 @@
 //! actor, which gets its image from the store in [`images`] and its container from a
 //! [`Runtime`](runtime::Runtime).
 
+mod atomic_file;
+mod cause;
 mod connect;
 mod container;
 pub mod disk;

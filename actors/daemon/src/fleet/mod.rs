@@ -374,11 +374,13 @@ impl Fleet {
     /// The config's tools, and its agents that have an image, by name. `None` from the shutdown on.
     pub(crate) async fn containers(&self) -> Option<Vec<(String, ContainerConfig)>> {
         let config = self.0.config.lock().await;
-        let Config { tools, agents, .. } = config.as_ref()?;
-        let tools = tools.iter().map(|(name, tool)| (name.to_string(), tool.container.clone()));
-        let agents =
-            agents.iter().filter_map(|(name, it)| Some((name.to_string(), it.container.clone()?)));
-        Some(tools.chain(agents).collect())
+        Some(
+            config
+                .as_ref()?
+                .containers()
+                .map(|(_, it)| (it.entry.name.clone(), it.clone()))
+                .collect(),
+        )
     }
 
     pub(crate) fn databases(&self) -> &Databases {

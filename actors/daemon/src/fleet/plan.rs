@@ -5,7 +5,8 @@ use purser_wire::payload::adapter::Program;
 use purser_wire::payload::secret::Mode;
 
 use crate::base::config::{
-    AgentConfig, AgentName, BrokeredKind, Config, Lifetime, OAuth, ToolConfig, ToolName, VaultKey,
+    AgentConfig, AgentName, BrokeredKind, Config, EntryKind, Lifetime, OAuth, ToolConfig, ToolName,
+    VaultKey,
 };
 use crate::fleet::lifecycle::Change;
 use crate::resources::bindings::Bindings;
@@ -40,7 +41,7 @@ impl Plan {
         let secrets =
             self.config.container.as_ref().map(|container| container.entry.secrets.clone());
         Bindings::new(
-            format!("agents.{}", self.name),
+            EntryKind::Agent.path(&self.name),
             &secrets.unwrap_or_default(),
             &self.name,
             &self.config.bind,
@@ -52,7 +53,7 @@ impl Plan {
     pub(crate) fn tool_bindings(&self, name: &str) -> Bindings {
         match self.tools.get(name) {
             Some(tool) => Bindings::new(
-                format!("tools.{name}"),
+                EntryKind::Tool.path(name),
                 &tool.container.entry.secrets,
                 &self.name,
                 &self.config.bind,

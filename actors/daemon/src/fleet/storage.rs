@@ -112,7 +112,7 @@ fn volume_use(config: &Config, own: &[(String, &ContainerConfig)], name: &str) -
     let writes = |entry: &&ContainerConfig| {
         entry.volumes.iter().any(|volume| volume.source == source && !volume.read_only)
     };
-    let writers = config.containers().filter(writes).chain(owner);
+    let writers = config.containers().map(|(_, it)| it).filter(writes).chain(owner);
     let limits = writers.filter_map(|it| it.volume_sizes.get(name).copied().or(it.ceilings.disk));
     let is_abandoned = name.starts_with(HOME_PREFIX) && (owner.is_none() || is_project_gone);
     VolumeUse { limit: limits.min(), is_abandoned }

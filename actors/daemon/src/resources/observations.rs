@@ -19,7 +19,7 @@ pub(crate) struct Observations {
     /// Those since the daemon started, by owner.
     known: Mutex<HashMap<String, HashSet<Observation>>>,
     unsaved: Mutex<Vec<(String, Observation)>>,
-    /// A flood of new hosts then shares a few writes, and does not delay the vault's.
+    /// Allows one write at a time, so that many new hosts share a few writes and do not delay the vault.
     saving: tokio::sync::Mutex<()>,
 }
 
@@ -40,7 +40,7 @@ impl Observations {
         Observer { all: self.clone(), owners: owners.into() }
     }
 
-    /// If this fails, the next call writes the same ones.
+    /// Stores the new observations. If that fails, the next call tries them again.
     pub(crate) async fn save(&self) -> Result<(), StoreError> {
         let _saving = self.saving.lock().await;
         let batch = std::mem::take(&mut *self.unsaved.lock());
@@ -52,13 +52,12 @@ impl Observations {
         written.inspect_err(|_| self.unsaved.lock().extend(batch))
     }
 
-    /// A later entry of the same name may be another program.
-    pub(crate) fn forget_removed(&self, Config { tools, agents, .. }: &Config) {
-        let tools = tools.values().map(|tool| ("tools", &tool.container));
-        let agents = agents.values().filter_map(|it| Some(("agents", it.container.as_ref()?)));
-        let owners = tools
-            .chain(agents)
-            .flat_map(|(kind, it)| [format!("{kind}.{}", it.entry.name), it.image.to_string()]);
+    /// Deletes the observations of entries and packages that the config no longer has, since a later
+    /// entry of the same name may be another program.
+    pub(crate) fn forget_removed(&self, config: &Config) {
+        let owners = config
+            .containers()
+            .flat_map(|(kind, it)| [kind.path(&it.entry.name), it.image.to_string()]);
         let owners: HashSet<_> = owners.collect();
         self.known.lock().retain(|owner, _| owners.contains(owner));
         self.unsaved.lock().retain(|(owner, _)| owners.contains(owner));

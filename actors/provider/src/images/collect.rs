@@ -10,7 +10,8 @@ use purser_wire::payload::inventory::{Claim, Pruned};
 
 use super::digest::Digest;
 use super::documents::Manifest;
-use super::inventory::{Needed, blocking, document, parts, remove};
+use super::inventory::{Needed, document, parts, remove};
+use super::job::blocking;
 use super::store::{Pin, Store};
 use super::{ImageError, Images};
 use crate::disk;
@@ -26,7 +27,8 @@ impl Images {
         // Measuring is slow, so it is done before the store is locked.
         let (store, wanted, in_use) = (self.store.clone(), claims.clone(), running());
         let excess =
-            blocking(move || Ok(Inventory::of(&store, &wanted, &in_use)?.excess(keep))).await?;
+            blocking(move || Inventory::of(&store, &wanted, &in_use).map(|it| it.excess(keep)))
+                .await?;
         if excess.is_empty() {
             return Ok(Pruned { images: Vec::new(), bytes: 0 });
         }

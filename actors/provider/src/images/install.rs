@@ -13,7 +13,7 @@ use super::ImageError;
 use super::archive::Archive;
 use super::digest::Digest;
 use super::documents::{self, Configuration, Descriptor, Manifest};
-use super::job::Job;
+use super::job::{Job, blocking};
 use super::limits::{MAX_BYTES, MAX_DOCUMENT, MAX_LAYERS};
 use super::readers::{Inspected, decompressed};
 use super::remote::Remote;
@@ -184,11 +184,11 @@ impl Job {
             ready.subscribe().wait_for(|&layers_ready| layers_ready == place).await.ok();
             if missing {
                 let (job, layer, below) = (self.clone(), layer.clone(), layers[..place].to_vec());
-                let unpacked = tokio::task::spawn_blocking(move || {
+                let unpacked = blocking(move || {
                     let _lock = lock;
                     job.unpack_layer(&layer, download, &below)
                 });
-                unpacked.await.map_err(|error| ImageError::Thread(error.into()))??;
+                unpacked.await?;
             } else if was_missing {
                 self.progress.pass(2 * size);
             }

@@ -1,7 +1,7 @@
 //! Lists the store's images, and removes unused ones.
 
 use std::collections::HashSet;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -9,12 +9,12 @@ use purser_wire::payload::image::ImageSource;
 use purser_wire::payload::inventory::{Claim, Claimed, ListedImage, Pruned};
 use serde::de::DeserializeOwned;
 use tokio::sync::OwnedRwLockWriteGuard;
-use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use super::digest::Digest;
 use super::documents::{self, Configuration, Manifest};
 use super::install::{MAX_NESTED_INDEXES, chain_ids};
+use super::job::blocking;
 use super::registry::parse_reference;
 use super::store::{Pin, Store, remove_tree};
 use super::{ImageError, Images};
@@ -175,10 +175,4 @@ pub(super) fn document<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Im
         }
         read => Ok(read.ok()),
     }
-}
-
-pub(super) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, ImageError> + Send + 'static,
-) -> Result<T, ImageError> {
-    spawn_blocking(work).await.map_err(|error| ImageError::Thread(io::Error::other(error)))?
 }

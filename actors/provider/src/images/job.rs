@@ -5,12 +5,20 @@ use std::io::{self, Read};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use tokio::sync::{oneshot, watch};
+use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
 use super::ImageError;
 use super::limits::Budget;
 use super::readers::Inspected;
 use super::store::Store;
+
+/// Runs `work` on a thread that may block.
+pub(super) async fn blocking<T: Send + 'static, E: From<ImageError> + Send + 'static>(
+    work: impl FnOnce() -> Result<T, E> + Send + 'static,
+) -> Result<T, E> {
+    spawn_blocking(work).await.map_err(|error| ImageError::Thread(error.into()))?
+}
 
 /// The work for one request. It has a thread and a runtime to itself, so it may block.
 #[derive(Clone)]

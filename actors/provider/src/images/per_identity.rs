@@ -8,6 +8,7 @@ use std::sync::Arc;
 use purser_wire::payload::Failure;
 use tokio::sync::Mutex;
 
+use super::job::blocking;
 use super::{ImageError, Images};
 use crate::Identity;
 
@@ -38,8 +39,7 @@ impl ImageStores {
         }
         let folder = self.remote_folder.join(owner.file_name());
         let keeps_layers = self.embedded.store.keeps_layers;
-        let images = tokio::task::spawn_blocking(move || Images::open(&folder, keeps_layers)).await;
-        let images = images.unwrap_or_else(|error| Err(ImageError::Thread(error.into())));
+        let images = blocking(move || Images::open(&folder, keeps_layers)).await;
         let images = images.map_err(|error| Failure::new("image", error))?;
         Ok(opened.entry(owner.clone()).or_insert(images).clone())
     }

@@ -22,6 +22,7 @@ use super::documents;
 use super::host_filter::{Blocked, HostFilter};
 use super::limits::{MAX_DOCUMENT, READ_TIMEOUT};
 use super::rate_limit::{self, RateLimits};
+use crate::cause::innermost;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_TOKEN_ANSWER: u64 = 64 << 10;
@@ -277,11 +278,6 @@ fn unreachable(reference: &Reference, error: &(dyn Error + 'static)) -> ImageErr
         return ImageError::Blocked(cause.to_string());
     }
     ImageError::Unreachable { registry: reference.registry().to_owned(), cause: cause.to_string() }
-}
-
-/// Only the innermost error says what happened, such as "connection refused".
-pub(super) fn innermost<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
-    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error)
 }
 
 #[cfg(test)]

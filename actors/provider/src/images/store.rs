@@ -29,6 +29,7 @@ use super::job::WeakMap;
 use super::limits::ensure_room;
 use super::rate_limit::RateLimits;
 use super::readers::BUFFER;
+use crate::atomic_file;
 
 /// How many broken downloads are kept for a later pull to finish.
 const MAX_UNFINISHED: usize = 3;
@@ -202,10 +203,7 @@ impl Store {
     }
 
     fn write_whole(&self, path: &Path, content: &[u8]) -> io::Result<()> {
-        let mut file = NamedTempFile::new_in(self.folder.join("tmp"))?;
-        file.write_all(content)?;
-        file.as_file().sync_all()?;
-        Ok(file.persist(path).map(drop)?)
+        atomic_file::write(&self.folder.join("tmp"), path, content)
     }
 
     fn failed(&self) -> impl Fn(io::Error) -> ImageError {

@@ -1,16 +1,16 @@
 //! The provider's certificate.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use purser_wire::pem;
 use rustls::ServerConfig;
-use tempfile::NamedTempFile;
 use tokio_rustls::TlsAcceptor;
 
 use super::ListenError;
+use crate::atomic_file;
 
 /// A certificate chain and its key, as PEM files.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,8 +31,8 @@ impl Certificate {
             let names = ["localhost".to_owned()];
             let made = rcgen::generate_simple_self_signed(names).map_err(io::Error::other)?;
             // The certificate comes last, so where it exists its key does.
-            write_whole(state_dir, &own.key_file, &made.signing_key.serialize_pem())?;
-            write_whole(state_dir, &own.cert_file, &made.cert.pem())
+            atomic_file::write(state_dir, &own.key_file, made.signing_key.serialize_pem())?;
+            atomic_file::write(state_dir, &own.cert_file, made.cert.pem())
         };
         if !own.cert_file.exists() {
             make().map_err(|error| ListenError::SelfSigned(own.cert_file.clone(), error))?;
@@ -58,12 +58,4 @@ impl Certificate {
             .and_then(|config| config.with_no_client_auth().with_single_cert(chain, key));
         Ok(Arc::new(config.map_err(|error| unusable(key_file, &error))?).into())
     }
-}
-
-/// The file gets mode 0600.
-fn write_whole(folder: &Path, path: &Path, text: &str) -> io::Result<()> {
-    let mut file = NamedTempFile::new_in(folder)?;
-    file.write_all(text.as_bytes())?;
-    file.as_file().sync_all()?;
-    Ok(file.persist(path).map(drop)?)
 }

@@ -34,7 +34,7 @@ pub(crate) use self::database::{ChannelBinding, SslMode};
 pub use self::database::{DatabaseCeilings, DatabaseConfig, DatabaseUrl, InvalidDatabaseUrl};
 pub use self::filter::NameFilter;
 pub(crate) use self::filter::fits;
-pub use self::names::{AgentName, InvalidName, ProviderName, ToolName, VaultKey};
+pub use self::names::{AgentName, EntryKind, InvalidName, ProviderName, ToolName, VaultKey};
 pub use self::oauth::OAuth;
 pub use self::project::ProjectConfig;
 pub(crate) use self::project::{NotAProject, Project};
@@ -73,9 +73,10 @@ pub struct Config {
 
 impl Config {
     /// Its tools, and its agents that have an image.
-    pub fn containers(&self) -> impl Iterator<Item = &ContainerConfig> {
-        let tools = self.tools.values().map(|tool| &tool.container);
-        tools.chain(self.agents.values().filter_map(|agent| agent.container.as_ref()))
+    pub fn containers(&self) -> impl Iterator<Item = (EntryKind, &ContainerConfig)> {
+        let tools = self.tools.values().map(|tool| (EntryKind::Tool, &tool.container));
+        let agents = self.agents.values().filter_map(|agent| agent.container.as_ref());
+        tools.chain(agents.map(|container| (EntryKind::Agent, container)))
     }
 }
 

@@ -95,6 +95,27 @@ name!(
     |name| is_word(name, 64, "-_")
 );
 
+/// The table of the config that holds an entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EntryKind {
+    Tool,
+    Agent,
+}
+
+impl EntryKind {
+    pub fn table(self) -> &'static str {
+        match self {
+            Self::Tool => "tools",
+            Self::Agent => "agents",
+        }
+    }
+
+    /// The entry's full name, such as `tools.github`. Observations are stored under it.
+    pub fn path(self, name: &str) -> String {
+        format!("{}.{name}", self.table())
+    }
+}
+
 fn is_word(name: &str, longest: usize, punctuation: &str) -> bool {
     name.len() <= longest
         && name.starts_with(|c: char| c.is_ascii_alphanumeric())

@@ -8,7 +8,7 @@ use futures_util::future::{join_all, try_join, try_join_all};
 use serde_json::value::RawValue;
 use tracing::Span;
 
-use crate::base::config::{AgentName, Lifetime};
+use crate::base::config::{AgentName, EntryKind, Lifetime};
 use crate::base::template::{Template, TemplateId};
 use crate::fleet::declared::admit;
 use crate::fleet::plan::Plan;
@@ -55,7 +55,7 @@ impl Deployer {
         let listed = tools.iter().map(Template::id).collect();
         let launch = Launch {
             holder: Holder::Agent(plan.name.clone()),
-            entries: vec![format!("agents.{}", plan.name)],
+            entries: vec![EntryKind::Agent.path(&plan.name)],
             bindings: plan.own_bindings(),
             database: DatabaseScope::of_agent(&plan.name),
             span,

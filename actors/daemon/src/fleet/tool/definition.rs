@@ -7,7 +7,8 @@ use tracing::Span;
 
 use super::DefinitionKind;
 use crate::base::config::{
-    AgentName, Brokered, Grant, Lifetime, NameFilter, Project, ServiceScope, SignIn, ToolConfig,
+    AgentName, Brokered, EntryKind, Grant, Lifetime, NameFilter, Project, ServiceScope, SignIn,
+    ToolConfig,
 };
 use crate::base::template::TemplateId;
 use crate::fleet::lifecycle::Change;
@@ -173,9 +174,9 @@ impl Assignment {
     /// The tables of the config that give it its network.
     pub(super) fn entries(&self) -> Vec<String> {
         match self.definition {
-            Definition::Listed(_) => vec![format!("tools.{}", self.definition.name())],
+            Definition::Listed(_) => vec![EntryKind::Tool.path(&self.definition.name())],
             Definition::Declared(_) => {
-                self.agents.iter().map(|it| format!("agents.{it}")).collect()
+                self.agents.iter().map(|it| EntryKind::Agent.path(it)).collect()
             }
         }
     }

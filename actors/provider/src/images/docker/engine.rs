@@ -7,11 +7,12 @@ use reqwest::{Client, StatusCode};
 use serde::Deserialize;
 
 use super::{DockerError, Settings, read, variable};
+use crate::cause::innermost;
 use crate::images::ImageError;
 use crate::images::digest::Digest;
 use crate::images::job::Job;
 use crate::images::limits::MAX_BYTES;
-use crate::images::registry::{http_client, innermost};
+use crate::images::registry::http_client;
 use crate::images::store::Blob;
 
 const DEFAULT_HOST: &str = "unix:///var/run/docker.sock";

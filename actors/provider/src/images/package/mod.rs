@@ -42,12 +42,12 @@ use self::toolchain::Toolchain;
 use self::user::User;
 use super::ImageError;
 use super::digest::Digest;
-use super::job::WeakMap;
+use super::job::{WeakMap, blocking};
 use super::sources::Tag;
 use super::store::{Store, remove_tree};
 use crate::runtime::{Additions, ImageProcess, Root};
 
-/// Each look-up has a thread, whose memory the C library keeps afterwards.
+/// Each look-up runs on a thread, and the C library keeps that thread's memory afterwards.
 const LOOK_UPS_AT_ONCE: usize = 2;
 
 /// A provider's packages, and the interpreters that they and the `host` image run on.
@@ -70,7 +70,7 @@ pub(crate) struct Request<'a> {
     pub(crate) is_upgrade: bool,
     /// Opens a link to the provider that runs an install's containers.
     pub(crate) provider: &'a dyn Fn() -> Client,
-    /// It is told of their start and their output.
+    /// Called when an install starts, and with each line of its output.
     pub(crate) progress: &'a dyn Fn(Resolving),
 }
 
@@ -130,8 +130,8 @@ impl Packages {
         }
     }
 
-    /// The package as it is locked, installed first if need be. A pull installs the newest versions
-    /// and locks them, unless it finds no install and is no upgrade.
+    /// Returns the locked version of the package, and installs it first if need be. An upgrade, or a
+    /// pull of a package that is installed already, installs and locks the newest versions.
     pub(crate) async fn resolve(&self, request: Request<'_>) -> Result<Image, Failure> {
         self.get(&request).await.map_err(|error| error.about(request.package))
     }
@@ -180,7 +180,7 @@ impl Packages {
         .await
     }
 
-    /// Locks an install that the lock lacks, with no network.
+    /// Adds an existing install to the lock file. It uses no network.
     async fn adopt(&self, request: &Request<'_>, install: &Install) -> Result<(), PackageError> {
         let Install { pin, digest, record, .. } = install;
         let tree = match &record.tree {
@@ -197,7 +197,8 @@ impl Packages {
         self.commit(pin.clone(), *digest, Some(locked)).await
     }
 
-    /// Writes the lock and then the pin. After a crash between them, the lock is installed again.
+    /// Writes the lock file and then the pin. After a crash between the two, the next start installs
+    /// what the lock file says.
     async fn commit(
         &self,
         pin: String,
@@ -210,7 +211,7 @@ impl Packages {
             lock.map_or(Ok(()), |lock| lock.set(&record.package, locked.as_ref()))?;
             Ok(record.pin(&store, &pin, digest, locked.as_ref())?)
         })
-        .await?
+        .await
     }
 
     /// Undoes a pull, before which the package had this digest.
@@ -224,7 +225,7 @@ impl Packages {
     /// Removes every other package from the lock.
     pub(crate) async fn unlock_all_but(&self, names: Vec<String>) -> Result<(), Failure> {
         let Some(lock) = self.lock.get().cloned() else { return Ok(()) };
-        let unlock = async { blocking(move || lock.retain(|name| names.contains(name))).await? };
+        let unlock = blocking(move || lock.retain(|name| names.contains(name)));
         unlock.await.map_err(|error| Failure::new("image", error))
     }
 
@@ -287,7 +288,7 @@ impl Packages {
         Err(error)
     }
 
-    /// With `is_anew`, it takes the newest versions.
+    /// With `is_anew`, the newest versions are installed, not the locked ones.
     async fn install_on(
         &self,
         toolchain: Toolchain,
@@ -344,7 +345,7 @@ impl Packages {
             let (package, network) = (request.package.clone(), request.network.clone());
             let toolchain = toolchain.clone();
             blocking(move || settings::read(&package, &toolchain, &network, &User::current()))
-                .await??
+                .await?
         };
 
         let folder = Unfinished(Some(self.on_disk(Store::new_layer).await?));
@@ -387,7 +388,7 @@ impl Packages {
         work: impl FnOnce(&Store) -> Result<T, ImageError> + Send + 'static,
     ) -> Result<T, ImageError> {
         let store = self.store.clone();
-        blocking(move || work(&store)).await?
+        blocking(move || work(&store)).await
     }
 }
 
@@ -395,7 +396,7 @@ impl Packages {
 struct Workspace {
     settings: Settings,
     id: String,
-    /// It names `root` for as long as that is held.
+    /// A run that names this image gets `root`, until the workspace is dropped.
     image: Image,
     root: Arc<OnceLock<Root>>,
     folder: Unfinished,
@@ -421,12 +422,6 @@ impl Drop for Unfinished {
             spawn_blocking(move || remove_tree(&folder));
         }
     }
-}
-
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T, ImageError> {
-    spawn_blocking(work).await.map_err(|error| ImageError::Thread(error.into()))
 }
 
 fn image(digest: Digest) -> Image {

@@ -1,10 +1,11 @@
 //! The errors of the Kubernetes runtime, and helpers that turn API errors into them.
 
+use std::io;
 use std::time::Duration;
-use std::{io, iter};
 
 use purser_wire::payload::{ContainerPath, Failure};
 
+use crate::cause::innermost;
 use crate::runtime::pod_support::Unsupported;
 
 /// Why the Kubernetes runtime, or one of its pods, did not start.
@@ -70,8 +71,7 @@ pub(super) fn cause_of(error: &kube::Error) -> String {
     if let kube::Error::Api(status) = error {
         return status.message.clone();
     }
-    let first: &dyn std::error::Error = error;
-    iter::successors(Some(first), |error| error.source()).last().unwrap_or(first).to_string()
+    innermost(error).to_string()
 }
 
 const API_TIMEOUT: Duration = Duration::from_secs(30);

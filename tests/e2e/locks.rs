@@ -93,6 +93,27 @@ fn the_lock_moves_with_an_upgrade_that_works_and_the_install_follows_the_lock() 
 }
 
 #[test]
+fn a_failed_upgrade_restores_the_lock_even_if_another_upgrade_ran_meanwhile() {
+    let (mut purser, _registry) = machine("npm:notes", "7.0.0");
+    fs::create_dir(purser.path("signals")).unwrap();
+    let fail_when_told = "grep -q 3.0.0 /opt/package/node_modules/notes/package.json || exec notes; \
+        touch /folder/signals/starting; until [ -e /folder/signals/fail ]; do sleep 0.02; done; exit 1";
+    let command = format!("command = ['sh', '-c', '{fail_when_told}']\nnetwork =");
+    purser.write("purser.toml", &purser.read("purser.toml").replace("network =", &command));
+    purser.up();
+    purser.running("notes");
+    let lock = purser.read("purser.lock");
+
+    purser.write("later-version", "7.0.0 3.0.0");
+    let first = purser.run(&["upgrade"]);
+    wait_until("the new version to start", || purser.path("signals/starting").exists());
+    purser.run(&["upgrade"]).ok();
+    purser.write("signals/fail", "");
+    first.fails(1, &["notes stays at 7.0.0"]);
+    assert_eq!(purser.read("purser.lock"), lock);
+}
+
+#[test]
 fn an_agents_package_is_shown_as_outdated_and_upgraded() {
     let agent = |name: &str, package: &str| {
         format!("[agents.{name}]\npackage = '{package}'\ncommand = ['cat']\nstart_timeout = '2m'\n")

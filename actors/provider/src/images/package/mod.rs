@@ -54,8 +54,9 @@ const LOOK_UPS_AT_ONCE: usize = 2;
 pub(crate) struct Packages {
     store: Arc<Store>,
     pub(crate) lock: OnceLock<Arc<LockFile>>,
-    /// Each package's entry in the lock before its last pull, for a revert.
-    replaced: Mutex<HashMap<Package, Option<Locked>>>,
+    /// The lock's entry when a pull began, by the digest that the package had then. A revert names
+    /// that digest, so it gets the right entry even if another pull has run since.
+    replaced: Mutex<HashMap<Digest, Option<Locked>>>,
     /// The root of each install that is under way, by the digest that its containers name.
     unfinished: WeakMap<OnceLock<Root>>,
     at_home: OnceCell<Vec<Toolchain>>,
@@ -161,8 +162,8 @@ impl Packages {
         if let Some(error) = found.unreadable {
             return Err(error);
         }
-        if !is_start {
-            self.replaced.lock().await.insert(package.clone(), found.locked.clone());
+        if !is_start && let Some(earlier) = found.usable(network).or(found.installs.first()) {
+            self.replaced.lock().await.insert(earlier.digest, found.locked.clone());
         }
         self.install(request, &found).await
     }
@@ -217,8 +218,11 @@ impl Packages {
     /// Undoes a pull, before which the package had this digest.
     pub(super) async fn revert(&self, package: &Package, digest: &str) -> Result<(), Failure> {
         let _alone = self.store.lock(&package.to_string()).await;
-        let locked = self.replaced.lock().await.remove(package).flatten();
-        let revert = async { self.commit(package.to_string(), digest.parse()?, locked).await };
+        let revert = async {
+            let digest = digest.parse()?;
+            let locked = self.replaced.lock().await.get(&digest).cloned().flatten();
+            self.commit(package.to_string(), digest, locked).await
+        };
         revert.await.map_err(|error| error.about(package))
     }
 

@@ -102,10 +102,11 @@ impl Tables {
         Ok(())
     }
 
-    /// Text that changes when the operator sets or empties the key, and not at a rotation.
+    /// Text that changes when the operator sets, captures or empties the key, and not at a rotation.
     pub(crate) fn last_edit(&self, key: &VaultKey) -> Result<String, StoreError> {
         let query = "SELECT format('%d %s', total(is_current),
-                         max(iif(origin IN ('set', 'restored'), format('%020d %d', version, written_at), '')))
+                         max(iif(origin IN ('set', 'restored', 'captured'),
+                             format('%020d %d', version, written_at), '')))
                      FROM secrets WHERE key = ?";
         Ok(self.sql.query_row(query, [&**key], |row| row.get(0))?)
     }

@@ -273,14 +273,17 @@ fn lists_that_are_too_large_remove_the_earlier_ones_and_the_oldest_make_room() {
 }
 
 #[test]
-fn the_last_edit_of_a_key_changes_when_it_is_set_and_not_when_it_rotates() {
+fn the_last_edit_of_a_key_changes_when_the_operator_replaces_it_and_not_when_it_rotates() {
     let folder = with_one_value();
     let mut tables = open(&folder).unwrap();
-    let edits = [Origin::Rotated, Origin::Rotated, Origin::Set].map(|origin| {
+    let origins =
+        [Origin::Rotated, Origin::Rotated, Origin::Set, Origin::Restored, Origin::Captured];
+    let edits = origins.map(|origin| {
         put(&mut tables, "next", origin);
         tables.last_edit(&"k".parse().unwrap()).unwrap()
     });
-    assert!(edits[0] == edits[1] && edits[1] != edits[2]);
+    let changed: Vec<_> = edits.windows(2).map(|pair| pair[0] != pair[1]).collect();
+    assert_eq!(changed, [false, true, true, true]);
     assert_ne!(tables.last_edit(&"unset".parse().unwrap()).unwrap(), edits[2]);
 }
 

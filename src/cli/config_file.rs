@@ -57,13 +57,6 @@ impl ConfigFile {
         })
     }
 
-    /// The agents that list a tool.
-    pub(super) fn agents_of(&self, tool: &str) -> Vec<&str> {
-        let agents = self.loaded.daemon.agents.iter();
-        let agents = agents.filter(|(_, agent)| agent.tools.iter().any(|it| &**it == tool));
-        agents.map(|(name, _)| &**name).collect()
-    }
-
     /// Its text after `edit`, if that is valid.
     pub(super) fn edited(&self, edit: impl FnOnce(&mut DocumentMut)) -> Result<(String, Loaded)> {
         let mut document = self.file.text().parse()?;

@@ -92,7 +92,7 @@ pub(super) fn withheld(ToolRow { name, withheld, .. }: &ToolRow) -> Option<Strin
 async fn ask<M: Method + Clone>(file: &ConfigFile, name: &str, it: M) -> Result<Vec<M::Response>> {
     file.tool(name)?;
     let daemon = trial::daemon(&file.loaded).await?;
-    match (daemon.all(it.clone()).await, file.agents_of(name).first()) {
+    match (daemon.all(it.clone()).await, file.loaded.daemon.agents_of(name).first()) {
         (Err(failure), Some(agent)) if is_not_listed(&failure) => {
             trial::watched(&daemon, agent, name).await?;
             Ok(daemon.all(it).await?)

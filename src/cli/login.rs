@@ -138,11 +138,9 @@ impl Owner {
 
     /// The agents that list the tool, or only the one that was named.
     fn agents<'a>(&self, loaded: &'a Loaded) -> Vec<&'a str> {
-        let agents = loaded.daemon.agents.iter().filter(|(name, agent)| {
-            agent.tools.iter().any(|tool| **tool == self.tool)
-                && self.agent.as_deref().is_none_or(|only| only == &***name)
-        });
-        agents.map(|(name, _)| &**name).collect()
+        let mut agents = loaded.daemon.agents_of(&self.tool);
+        agents.retain(|name| self.agent.as_deref().is_none_or(|only| only == *name));
+        agents
     }
 
     fn check(&self, loaded: &Loaded) -> Result<(), UsageError> {

@@ -115,7 +115,7 @@ async fn install(
 ) -> Result<Option<String>> {
     // The daemon tries only tools that run, and a transient tool or a project's waits for a client.
     let runs = |it: &ToolRow| it.name == row.name && it.state != State::Stopped;
-    if let Some(agent) = config.agents_of(&row.name).first()
+    if let Some(agent) = config.loaded.daemon.agents_of(&row.name).first()
         && !daemon.all(ToolsList {}).await?.iter().any(runs)
     {
         trial::watched(daemon, agent, &row.name).await.ok();
@@ -156,7 +156,7 @@ async fn move_pin(daemon: &Control, row: &VersionRow, config: Option<&Path>) -> 
     let tool = file.tool(name)?;
     let ImageSource::Package(old) = &tool.container.image else { bail!("it has no package") };
     let old_version = old.version().unwrap_or_default();
-    let agent = file.agents_of(name).into_iter().next().filter(|_| tool.is_enabled);
+    let agent = file.loaded.daemon.agents_of(name).into_iter().next().filter(|_| tool.is_enabled);
     let start = async || match agent {
         Some(agent) => trial::watched(daemon, agent, name).await.map(|_| true),
         None => pull(daemon, name, false).await.map(|_| false),

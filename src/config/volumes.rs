@@ -1,7 +1,7 @@
 //! An entry's `volumes` key, and the `[volumes.NAME]` tables.
 
 use bytesize::ByteSize;
-use purser_daemon::config::{Config, ContainerConfig};
+use purser_daemon::config::{Config, ContainerConfig, HOME_PREFIX, WORKSPACE_PREFIX};
 use purser_wire::payload::ContainerPath;
 use purser_wire::payload::sandbox::{Volume, VolumeSource};
 
@@ -45,7 +45,7 @@ pub(super) fn read_sizes(volumes: &Table, config: &mut Config) -> Checked<()> {
 /// The names that Purser makes, such as `home@AGENT.TOOL`, have the entry's name in them.
 fn may_have(entry: &ContainerConfig, volume: &str) -> bool {
     let is_listed = |it: &Volume| matches!(&it.source, VolumeSource::Named(name) if name == volume);
-    let owners = volume.strip_prefix("home@").or(volume.strip_prefix("workspace@"));
+    let owners = volume.strip_prefix(HOME_PREFIX).or(volume.strip_prefix(WORKSPACE_PREFIX));
     entry.volumes.iter().any(is_listed)
         || owners.is_some_and(|it| it.split(['@', '.']).any(|name| name == entry.entry.name))
 }

@@ -10,8 +10,8 @@ use purser_wire::payload::sandbox::VolumeSource;
 use tracing::{debug, info};
 
 use super::tool::{Definition, Tool};
-use crate::base::config::{Config, ContainerConfig, Placement, Project};
-use crate::resources::blueprint::{HOME_PREFIX, home_volume, workspace_volume};
+use crate::base::config::{Config, ContainerConfig, HOME_PREFIX, Placement, Project};
+use crate::resources::blueprint::{home_volume, workspace_volume};
 use crate::resources::database::DatabaseScope;
 use crate::resources::provider::{Providers, image_store};
 
@@ -86,13 +86,9 @@ fn own_volumes(config: &Config) -> Vec<(String, &ContainerConfig)> {
         own.extend(agent.container.iter().flat_map(|it| names.clone().map(|name| (name, it))));
     }
     for (name, tool) in &config.tools {
-        let scopes = config.agents.iter().flat_map(|(agent, it)| {
-            let template = it.template.as_deref().unwrap_or(agent);
-            [
-                DatabaseScope::of_agents_tool(agent, name),
-                DatabaseScope::of_templates_tool(template, name),
-            ]
-        });
+        let agents = config.agents.iter();
+        let scopes = agents.flat_map(|(agent, it)| DatabaseScope::all_of_tool(agent, it, name));
+        // A global tool keeps its home even if there is no agent.
         let scopes = scopes.chain([DatabaseScope::of_global_tool(name)]);
         own.extend(scopes.map(|scope| (home_volume(&scope), &tool.container)));
     }

@@ -18,13 +18,12 @@ use serde_json::json;
 
 use super::user_settings;
 use crate::base::config::{
-    AgentName, Brokered, Ceilings, ContainerConfig, Lifetime, Placement, ToolConfig,
+    AgentName, Brokered, Ceilings, ContainerConfig, HOME_PREFIX, Lifetime, Placement, ToolConfig,
+    WORKSPACE_PREFIX,
 };
 use crate::base::template::{Template, TemplateType};
 
 const GIB: u64 = 1 << 30;
-
-pub(crate) const HOME_PREFIX: &str = "home@";
 
 /// One container's limits, with the defaults filled in.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -236,7 +235,7 @@ pub(crate) fn home_volume(scope: &impl ToString) -> String {
 }
 
 pub(crate) fn workspace_volume(agent: &AgentName) -> String {
-    format!("workspace@{agent}")
+    format!("{WORKSPACE_PREFIX}{agent}")
 }
 
 /// The members of a sandbox that keep secrets out of volumes, which outlive the container. A

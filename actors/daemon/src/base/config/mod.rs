@@ -34,7 +34,10 @@ pub(crate) use self::database::{ChannelBinding, SslMode};
 pub use self::database::{DatabaseCeilings, DatabaseConfig, DatabaseUrl, InvalidDatabaseUrl};
 pub use self::filter::NameFilter;
 pub(crate) use self::filter::fits;
-pub use self::names::{AgentName, EntryKind, InvalidName, ProviderName, ToolName, VaultKey};
+pub use self::names::{
+    AgentName, EntryKind, HOME_PREFIX, InvalidName, ProviderName, ToolName, VaultKey,
+    WORKSPACE_PREFIX,
+};
 pub use self::oauth::OAuth;
 pub use self::project::ProjectConfig;
 pub(crate) use self::project::{NotAProject, Project};
@@ -77,6 +80,13 @@ impl Config {
         let tools = self.tools.values().map(|tool| (EntryKind::Tool, &tool.container));
         let agents = self.agents.values().filter_map(|agent| agent.container.as_ref());
         tools.chain(agents.map(|container| (EntryKind::Agent, container)))
+    }
+
+    /// The agents that list a tool.
+    pub fn agents_of(&self, tool: &str) -> Vec<&str> {
+        let agents = self.agents.iter();
+        let agents = agents.filter(|(_, agent)| agent.tools.iter().any(|it| &**it == tool));
+        agents.map(|(name, _)| &**name).collect()
     }
 }
 

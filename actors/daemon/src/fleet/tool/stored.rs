@@ -103,15 +103,8 @@ pub(super) fn secrets(
 pub(crate) fn forget_removed(store: &Store, config: &Config) {
     let mut kept = HashSet::new();
     for (name, agent) in &config.agents {
-        let template = agent.template.as_deref().unwrap_or(name);
-        for tool in &agent.tools {
-            let scopes = [
-                DatabaseScope::of_agents_tool(name, tool),
-                DatabaseScope::of_templates_tool(template, tool),
-                DatabaseScope::of_global_tool(tool),
-            ];
-            kept.extend(scopes.map(|scope| scope.to_string()));
-        }
+        let scopes = agent.tools.iter().flat_map(|it| DatabaseScope::all_of_tool(name, agent, it));
+        kept.extend(scopes.map(|scope| scope.to_string()));
     }
     let is_kept = move |owner: &ListOwner| kept.contains(&owner.scope);
     drop(store.run(move |tables| tables.retain_lists(is_kept)));

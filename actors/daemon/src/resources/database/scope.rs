@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::base::config::{AgentName, Project};
+use crate::base::config::{AgentConfig, AgentName, Project};
 
 /// The name of one database scope, as the operator types it. The names of agents, templates and
 /// tools contain no `/`, `:` or `@`, so two scopes never have the same name.
@@ -26,6 +26,16 @@ impl DatabaseScope {
 
     pub(crate) fn of_global_tool(tool: &str) -> Self {
         Self(format!("global:{tool}").into())
+    }
+
+    /// The scopes that an agent's tool can have, one for each value of its `scope` key.
+    pub(crate) fn all_of_tool(name: &AgentName, agent: &AgentConfig, tool: &str) -> [Self; 3] {
+        let template = agent.template.as_deref().unwrap_or(name);
+        [
+            Self::of_agents_tool(name, tool),
+            Self::of_templates_tool(template, tool),
+            Self::of_global_tool(tool),
+        ]
     }
 
     /// The scope of this tool's container for one project.

@@ -6,12 +6,12 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
-use libc::{BPF_ABS, BPF_B, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter};
+use libc::{BPF_ABS, BPF_B, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
 use purser_wire::payload::boot::TCP_OFFSETS;
 use rustix::io::fcntl_dupfd_cloexec;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, ipproto, socket_with};
 
-use super::sys;
+use super::sys::{self, step};
 
 /// The offsets of two fields of a TCP header.
 const SEQUENCE_NUMBER: u32 = 4;
@@ -29,12 +29,6 @@ pub(super) fn sockets() -> Vec<OwnedFd> {
 fn socket(family: AddressFamily, tcp: u32) -> io::Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = socket_with(family, SocketType::RAW, flags, Some(ipproto::TCP))?;
-    let step = |code: u32, k, skipped_if_false| sock_filter {
-        code: code as u16,
-        jt: 0,
-        jf: skipped_if_false,
-        k,
-    };
     // Only the reset that answers a SYN has the sequence number 0.
     let mut filter = [
         step(BPF_LD | BPF_B | BPF_ABS, tcp + FLAGS, 0),

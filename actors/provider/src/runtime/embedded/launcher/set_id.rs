@@ -25,8 +25,9 @@ use rustix::thread::{
     set_capabilities, set_thread_groups,
 };
 
+use super::namespace;
+use super::sys::{self, step};
 use super::tree::{self, Owner};
-use super::{namespace, sys};
 
 const BITS: u32 = S_ISUID | S_ISGID;
 
@@ -70,7 +71,6 @@ fn refusal(errno: c_int) -> u32 {
 /// The proxy's filter for programs refuses `openat2`, whose mode no filter can read, and the calls
 /// of other architectures.
 fn filter(at_chmod: u32) -> Vec<sock_filter> {
-    let step = |code: u32, k, jf| sock_filter { code: code as u16, jt: 0, jf, k };
     // `seccomp_data` has the call's number at 0, and from 16 its arguments, the low half first.
     let load = |offset| step(BPF_LD | BPF_W | BPF_ABS, offset, 0);
     let has = |argument: u32, bits, skipped| {

@@ -172,6 +172,11 @@ pub(super) fn raise_loopback() -> io::Result<()> {
         .map(drop)
 }
 
+/// One instruction of a classic BPF program.
+pub(super) fn step(code: u32, k: u32, skipped_if_false: u8) -> libc::sock_filter {
+    libc::sock_filter { code: code as u16, jt: 0, jf: skipped_if_false, k }
+}
+
 /// Has the kernel drop each of the socket's packets for which this classic BPF program returns 0.
 pub(super) fn attach_filter(socket: impl AsFd, code: &mut [libc::sock_filter]) -> io::Result<()> {
     let program = libc::sock_fprog { len: code.len() as u16, filter: code.as_mut_ptr() };

@@ -145,7 +145,7 @@ pub(crate) fn missing_client_meta() -> McpError {
     McpError::new(McpError::INVALID_PARAMS, message)
 }
 
-/// A new server's result in the old form. A task stays as it is, if the caller takes one.
+/// A new server's result in the old form. A task stays as it is, if the caller accepts tasks.
 pub(crate) fn to_old_result(
     mut result: Object<'_>,
     exchange: Exchange,

@@ -11,7 +11,8 @@ use crate::surrogates;
 
 pub(crate) const CANCELLED: &str = "notifications/cancelled";
 
-/// An id is repeated in the answer, and in every progress notification if it is a progress token.
+/// The longest id. An id is repeated in the answer, and in every progress notification if it is a
+/// progress token.
 const MAX_ID: usize = 8 << 10;
 
 /// A request's id.
@@ -62,7 +63,7 @@ pub(crate) enum Message {
 }
 
 impl Message {
-    /// As [`parse`](Self::parse), with texts that every client can read.
+    /// As [`parse`](Self::parse), but first replaces unpaired surrogates, which many clients refuse.
     pub(crate) fn from_server(json: &Bytes) -> Result<Self, McpError> {
         Self::parse(&surrogates::mend(json))
     }

@@ -9,7 +9,7 @@ use tokio_util::codec::{Decoder, FramedRead};
 
 /// A buffer that grew past this is freed with its line, so that an idle reader stays small.
 const LARGE: usize = 64 << 10;
-/// Without this, a read could be offered only the few bytes that earlier lines have left.
+/// The least free space in the buffer before a read. Earlier lines may have left only a few bytes.
 const LEAST_READ: usize = 4 << 10;
 /// How much is kept of a line that is too long.
 const HEAD: usize = 1024;

@@ -163,8 +163,9 @@ fn serialized(value: &(impl Serialize + ?Sized)) -> Cow<'static, RawValue> {
     Cow::Owned(to_raw_value(value).expect("the value has a JSON form"))
 }
 
-/// A member takes ten times more memory here than its shortest spelling does. No object that MCP
-/// defines comes near this, and the objects inside a member's value are not split.
+/// Members are limited because each takes ten times more memory here than its shortest JSON text.
+/// No object that MCP defines comes near this limit, and the objects inside a member's value are
+/// not split.
 const MAX_MEMBERS: usize = 65_536;
 
 struct Collect<'m, 'a>(&'m mut Vec<Member<'a>>);

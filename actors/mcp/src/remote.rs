@@ -241,7 +241,7 @@ impl ChannelServer {
 
     async fn serve(&self, mut request: ChannelRequest, responder: &mut Responder) -> ChargedAnswer {
         let quota = self.server.quota();
-        // A copy, so that a long call does not keep its link from being read.
+        // Copy the parameters. The original is charged to the link, so a long call could stall it.
         request.params = match quota.admit_request(request.params.len()).await {
             Ok(charge) => charge.attach(Bytes::copy_from_slice(&request.params)),
             Err(error) => return error.into(),

@@ -39,8 +39,8 @@ pub trait Server {
         Quota::default()
     }
 
-    /// Called when an old client on stdio that has roots is ready, and when they change. `ask` sends
-    /// it `roots/list`.
+    /// Called when an old client on stdio that has roots is ready, and when its roots change. `ask`
+    /// sends the client `roots/list`.
     fn roots_changed(&self, _ask: &dyn Fn() -> LocalBoxFuture<'static, Answer>) {}
 
     /// A [plain](Request::plain) request.

@@ -1,5 +1,5 @@
-//! JSON can spell half of a UTF-16 surrogate pair, as a server does when it cuts a text inside an
-//! emoji. Many readers refuse the whole message for it.
+//! Replaces unpaired UTF-16 surrogates in JSON. A server writes one when it cuts a text inside an
+//! emoji, and many parsers then refuse the whole message.
 
 use bytes::Bytes;
 use memchr::memmem;
@@ -13,7 +13,7 @@ enum Half {
     Low,
 }
 
-/// Replaces each unpaired half with U+FFFD. Without one, nothing is parsed or copied.
+/// Replaces each unpaired half with U+FFFD. If there is none, nothing is parsed or copied.
 pub fn mend(json: &Bytes) -> Bytes {
     let mut mended = None;
     for place in memmem::find_iter(json, br"\u") {

@@ -28,7 +28,7 @@ pub const ID: &str = "taskId";
 #[derive(Debug, PartialEq)]
 pub struct Task {
     pub id: String,
-    /// How long the server keeps it. `None` is without limit.
+    /// How long the server keeps it. `None` means no limit.
     pub ttl: Option<Duration>,
     /// It has ended, and the client has no outcome left to fetch.
     pub is_settled: bool,

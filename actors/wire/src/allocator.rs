@@ -10,7 +10,7 @@ use std::ptr;
 
 const HUGE_PAGE: usize = 2 << 20;
 
-/// From this size on, rounding up to huge pages adds at most a half.
+/// A buffer of at least this size gets a mapping. Rounding it up to huge pages adds at most 50%.
 const LARGE: usize = 2 * HUGE_PAGE;
 
 /// Every mapping is aligned at least this much.
@@ -20,12 +20,13 @@ const SMALLEST_PAGE: usize = 4 << 10;
 pub struct Allocator;
 
 impl Allocator {
-    /// Bounds what glibc keeps of the buffers that it allocates: the smaller ones, and SQLite's.
-    /// Call it before there is a second thread.
+    /// Limits how much freed memory glibc keeps. glibc allocates the smaller buffers, and SQLite's.
+    /// Call this before there is a second thread.
     ///
     /// By default, once a large buffer has been freed, glibc allocates later ones of that size from
-    /// its heap, which one small allocation above them then keeps from shrinking. Until then it keeps
-    /// too little, and a stream of buffers causes a page fault for each of their pages.
+    /// its heap. One small allocation above them then keeps the heap from shrinking. Before that
+    /// first free, glibc keeps too little memory, so a stream of buffers causes a page fault for
+    /// each of their pages.
     pub fn bound_the_heap() {
         #[cfg(target_env = "gnu")]
         for (setting, bytes) in
@@ -46,7 +47,7 @@ impl Allocator {
     }
 }
 
-/// The length of the mapping for such a buffer, if it gets one.
+/// The length of the mapping for a buffer of `size` bytes. `None` if the system allocates it.
 fn mapping(size: usize, layout: Layout) -> Option<usize> {
     (size >= LARGE && layout.align() <= SMALLEST_PAGE).then(|| size.next_multiple_of(HUGE_PAGE))
 }

@@ -44,7 +44,8 @@ pub struct Budget(Arc<Total>);
 struct Total {
     used: AtomicUsize,
     released: Notify,
-    /// How many wait for `released`. Notifying takes a lock, which all threads would share.
+    /// How many tasks wait for `released`. It is notified only if there are any, because notifying
+    /// takes a lock that all threads share.
     waiting: AtomicUsize,
 }
 
@@ -109,7 +110,7 @@ impl Share {
     }
 
     /// Room for a message that cannot be refused, such as a frame of a link, however long that takes.
-    /// Other shares cannot keep it waiting, since it may carry a rotation.
+    /// It ignores the limit on all shares together, because the message may carry a rotation.
     pub async fn wait_for(&self, size: usize) -> Charge {
         self.wait_for_room(size, usize::MAX).await
     }

@@ -125,7 +125,7 @@ pub(crate) struct Connection {
     closed: CancellationToken,
     /// Where new scopes go. Only a server has it.
     requests: Option<mpsc::UnboundedSender<Request>>,
-    /// `None` is a scope that its client dropped; the number stays taken until the finish.
+    /// `None` marks a scope that its client dropped; the number stays taken until the finish.
     scopes: BTreeMap<u32, Option<Mailbox>>,
     last_number: u32,
     released: bool,

@@ -37,7 +37,8 @@ pub struct Dialer {
 }
 
 impl Dialer {
-    /// `request` is given the connection's id. `None` if the far end declines it.
+    /// Opens a connection. `request` makes the first half's request from the connection's id.
+    /// `None` if the far end declines the connection.
     pub async fn connect(
         &self,
         scope: &Scope,
@@ -60,7 +61,8 @@ impl Dialer {
         Some(Duplex { inflow, outflow })
     }
 
-    /// The far end opened a second half. One whose id is unknown or taken gets a bare finish.
+    /// Pairs a second half, which the far end opened, with its connection. If the id is unknown or
+    /// already paired, the half gets a bare finish.
     pub fn join(&self, id: &[u8], half: Responder) {
         if let Some(joined) = connection_id(id).and_then(|id| self.waiting.borrow_mut().remove(&id))
         {
@@ -148,7 +150,7 @@ pub struct Duplex {
 }
 
 impl Duplex {
-    /// This end as a socket. Only dropping it closes it.
+    /// This end as a socket. A shutdown only flushes; drop the socket to close it.
     pub fn into_io(self) -> impl AsyncRead + AsyncWrite + Unpin + Send {
         let reader = StreamReader::new(self.inflow.map(Ok::<_, io::Error>));
         tokio::io::join(reader, Writer(MaybeDone::Done(Some(self.outflow))))
@@ -236,7 +238,7 @@ impl Duplex {
     }
 }
 
-/// Writes to a half. It holds the responder, or gets it back once the last piece has room.
+/// Writes to a half. Each send takes the responder, and returns it once there is room for more.
 struct Writer(MaybeDone<BoxFuture<'static, Option<Responder>>>);
 
 impl AsyncWrite for Writer {

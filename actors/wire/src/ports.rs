@@ -1,4 +1,4 @@
-//! Listening on a container's loopback, which its proxy does or its provider.
+//! Listens on a container's loopback. Both the proxy and the provider use this.
 
 use std::io;
 use std::net::SocketAddr;
@@ -15,7 +15,7 @@ const BACKLOG: u32 = 1024;
 /// retry would fail too.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-/// The connections inherit the options.
+/// Binds and listens. Accepted connections inherit the socket options that are set here.
 pub fn listen(socket: TcpSocket, address: SocketAddr) -> io::Result<TcpListener> {
     set_tcp_nodelay(&socket, true)?;
     // Loopback has no congestion, and the timers with which BBR paces a sender are costly.

@@ -1,4 +1,4 @@
-//! When a volume or a database has grown too far. The provider and the daemon follow one rule.
+//! Decides when a volume or a database has grown too large. The provider and the daemon both use it.
 
 use std::io;
 use std::path::Path;
@@ -6,11 +6,12 @@ use std::path::Path;
 use rustix::fs::{StatVfs, statvfs};
 use serde::{Deserialize, Serialize};
 
-/// The space that everything else leaves free for the vault, or a twentieth of a smaller disk.
+/// The disk space that is kept free for the vault. On a small disk it is a twentieth of the disk.
 const RESERVE: u64 = 256 << 20;
 const RESERVED_FILES: u64 = 4096;
 
-/// How much may be added to what is past its bound. Deleting data often takes some room.
+/// How much a volume or a database may still grow once it is past its bound. Deleting data often
+/// takes some room.
 pub const SLACK: u64 = 1 << 20;
 
 /// After this many stops, the writer gets no further chance to delete data itself.
@@ -37,7 +38,7 @@ impl Space {
 }
 
 impl From<StatVfs> for Space {
-    /// A disk that can take few more files counts as full.
+    /// A disk with few free inodes counts as full.
     fn from(disk: StatVfs) -> Self {
         let total = disk.f_blocks.saturating_mul(disk.f_frsize);
         let takes_files = disk.f_favail >= RESERVED_FILES.min(disk.f_files / 20);
@@ -79,7 +80,7 @@ impl Growth {
         self.least.is_none() && self.stops > 0
     }
 
-    /// Whether its writer must not start. Each start could add to it until the next stop.
+    /// Whether its writer must not start again, because each start could add data until the next stop.
     pub fn is_barred(self) -> bool {
         self.stops >= MAX_STOPS
     }

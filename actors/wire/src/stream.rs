@@ -17,8 +17,8 @@ use tokio::net::UnixStream;
 /// What a new pipe holds.
 const PIPE_SIZE: usize = 64 << 10;
 
-/// A pipe grows to this once it has been full. Each user may have only so much room in pipes, so
-/// most stay small.
+/// A pipe grows to this once it has been full. The kernel limits the total size of each user's
+/// pipes, so the other pipes stay small.
 const GROWN_SIZE: usize = 1 << 20;
 
 type Registered = AsyncFd<Arc<OwnedFd>>;
@@ -75,7 +75,7 @@ impl AsyncRead for Reader {
 /// Dropping it ends a socket's output, even if a [`Reader`] keeps the socket open.
 pub struct Writer {
     sink: Arc<OwnedFd>,
-    /// It is registered only while it is full.
+    /// `sink`'s registration with the runtime, which exists only while `sink` is full.
     full: Option<Registered>,
 }
 
@@ -155,7 +155,7 @@ fn register(file: Arc<OwnedFd>, interest: Interest) -> io::Result<Registered> {
     Ok(unsafe { AsyncFd::register_with_interest(file, interest) }?)
 }
 
-/// Does nothing to a socket, or to a pipe whose user has no room left.
+/// Does nothing to a socket, or to a pipe whose user has reached the kernel's limit on pipe sizes.
 fn grow(pipe: &OwnedFd) {
     rustix::pipe::fcntl_setpipe_size(pipe, GROWN_SIZE).ok();
 }

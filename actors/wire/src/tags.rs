@@ -68,8 +68,8 @@ pub mod egress {
     /// DNS message with only a response code and uncompressed answers.
     pub const RECORDS: u8 = 147;
     /// The proxy opens it with the two bytes of the redirect's port or the database's, to have the
-    /// provider listen there. The first answer is empty and means that it does. Each later one
-    /// announces a database connection.
+    /// provider listen there. The first answer is empty and means that the provider is listening.
+    /// Each later one announces a database connection.
     pub const LISTEN: u8 = 174;
 }
 
@@ -228,11 +228,11 @@ pub enum Channel {
     /// Extension: ends an idle tool's program, which the next exchange starts again. The answer is
     /// `[0]` once the program has exited, or a bare finish if the proxy leaves it running.
     Sleep,
-    /// Extension: a proxy opens it with nothing, before the Inactive or the answer to a last
-    /// checkpoint, if the program may have been refreshing a token when it was frozen or killed. It
-    /// gets a bare finish.
+    /// Extension: a proxy opens it with an empty request, before the Inactive or the answer to a
+    /// last checkpoint, if the program may have been refreshing a token when it was frozen or
+    /// killed. It gets a bare finish.
     ///
-    /// Between activities it says that more of a reply has come for the frozen program.
+    /// Between activities, it means that more of a network reply has arrived for the frozen program.
     Unsettled,
     /// Extension: reads the file of a secret that [is a copy](crate::payload::adapter::SecretSpec).
     /// The request is the secret's name. The answer is `[0]` and the file's text, or a bare finish.
@@ -247,10 +247,12 @@ pub enum Channel {
     /// once the command has it.
     ExecInput,
     /// Extension: work that only keeps an activity open for the exec with this id. The answer `[0]`
-    /// says that it has begun. It is finished once it is cancelled and that command has ended.
+    /// means that the hold has begun. The channel is finished once it has been cancelled and the
+    /// exec's command has ended.
     Hold,
     /// Extension: one half of a connection to a host of a brokered secret. The provider opens its
-    /// half with a [`Handover`](crate::payload::broker::Handover), and the client its own with the id.
+    /// half with a [`Handover`](crate::payload::broker::Handover), and the client opens its half
+    /// with the id.
     Broker,
     /// Extension: a browser's [`Redirect`](crate::payload::redirect::Redirect), for a program that
     /// listens on its container's loopback. The answer is `[0]` and the HTTP status, or `[1]E`.
@@ -284,7 +286,7 @@ const WITH_MCP: [(u8, Channel); 2] = [(134, Dialogue), (135, Response)];
 const SLEEP: (u8, Channel) = (141, Sleep);
 const REDIRECT: (u8, Channel) = (155, Redirect);
 
-/// Opened by the side that feeds.
+/// Opened by the side that feeds the container its secrets.
 const COPY_FILE: (u8, Channel) = (162, CopyFile);
 
 /// Opened only towards the daemon.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::watch;
 
-/// They get an eighth of the process's descriptors, and no more than this many.
+/// Unauthenticated connections may use an eighth of the process's descriptors, and at most this many.
 const MAX_CONNECTIONS: u64 = 1024;
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -32,7 +32,8 @@ impl Unauthenticated {
     }
 
     /// Adds a connection. If there are too many, the oldest expires, so that idle ones cannot keep
-    /// a real client out. The future resolves when this one expires, and must then be closed.
+    /// a real client out. The future resolves when this connection expires, and the caller must
+    /// then close the connection.
     pub async fn admit(&mut self) -> (Admission, impl Future<Output = ()> + use<>) {
         // Earlier connections get to read their token, or to close, before the next is accepted.
         tokio::task::yield_now().await;

@@ -54,7 +54,7 @@ async fn a_reader_that_stalls_stops_the_writer_within_a_window_and_the_scopes_en
     let (near, _stalled, scopes) = connection().await;
     let (mut near, pump) = socket(near);
     let mut written = 0;
-    // Everything runs on this thread, so a write that outlasts many turns is stuck.
+    // Everything runs on this thread, so a write that is still pending after many yields is stuck.
     let idle = async || {
         for _ in 0..1000 {
             tokio::task::yield_now().await;

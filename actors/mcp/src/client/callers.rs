@@ -1,7 +1,7 @@
 //! Works out which request in flight a program's notification or question belongs to.
 //!
-//! Progress names its request, and so does whatever comes on a request's own HTTP stream. Any other
-//! message is attributed only if exactly one request is in flight.
+//! A progress notification names its request, and a message on a request's own HTTP stream belongs
+//! to that request. Any other message is attributed only if exactly one request is in flight.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ use crate::Caller;
 
 /// How long a cancelled request is assumed to keep running, since MCP does not confirm a cancel.
 const CANCEL_LINGER: Duration = Duration::from_secs(30);
-/// The same, where a mistake would show one agent's work to another.
+/// The same for a shared server, where a mistake would show one agent's work to another.
 const SHARED_CANCEL_LINGER: Duration = Duration::from_secs(5 * 60);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,7 +20,7 @@ pub(super) struct CallId(u64);
 pub(super) struct Callers {
     open: BTreeMap<CallId, Open>,
     issued: u64,
-    /// When a request was last cancelled, and the client, if all recent cancels were by one.
+    /// When a request was last cancelled, and by which client if all recent cancels came from one.
     cancelled: Option<(Instant, Option<u64>)>,
 }
 

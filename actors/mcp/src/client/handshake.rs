@@ -1,8 +1,8 @@
 //! Finds out which generation a program speaks.
 //!
 //! `initialize` goes first. A new server has to answer it, if only with an error, whereas some old
-//! ones exit or stay silent when their first message is `server/discover`. No order suits all:
-//! a server built on rmcp that speaks only the new generation exits after that error.
+//! ones exit or stay silent when their first message is `server/discover`. Neither order works for
+//! every server: a server built on rmcp that speaks only the new generation exits after that error.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeSet;
@@ -32,7 +32,7 @@ const DISCOVER_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) struct Carryover {
     /// The program refused `initialize` because of its version.
     pub(super) only_new: Cell<bool>,
-    /// This process then ended.
+    /// This process ended after it refused `initialize`.
     pub(super) ended_at_old_handshake: Cell<bool>,
     pub(super) subscriptions: RefCell<BTreeSet<String>>,
 }

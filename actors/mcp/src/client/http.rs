@@ -31,11 +31,11 @@ use crate::{Caller, headers, sse};
 const ACCEPTED: HeaderValue = HeaderValue::from_static("application/json, text/event-stream");
 /// How many cancels and replies are posted at once.
 const BACKGROUND_POSTS: usize = 16;
-/// A longer one is dropped. Only a program that chooses a very long id causes that.
+/// A longer cancel or reply is dropped. Only a program that chooses a very long id causes that.
 const MAX_BACKGROUND_POST: usize = 4096;
 /// The pause before a broken stream is resumed, unless the server names another.
 const RESUME_PAUSE: Duration = Duration::from_secs(1);
-/// A server cannot have itself asked more often than this.
+/// The shortest pause before a stream is resumed, whatever the server asks for.
 const MIN_RESUME_PAUSE: Duration = Duration::from_millis(100);
 /// How many attempts to resume may fail in a row. The pause doubles after each.
 const RESUME_ATTEMPTS: u32 = 4;
@@ -126,8 +126,8 @@ impl Http {
         self.last_id.get().into()
     }
 
-    /// Many servers answer 400, and not 404, for a session that they do not know. A ping tells that
-    /// from a fault in one request, for which the session and its state must not be given up.
+    /// Many servers answer 400, and not 404, for a session that they do not know. A ping distinguishes
+    /// that from an error in one request, after which the session and its state must be kept.
     async fn has_lost_session(&self, protocol: &Protocol) -> bool {
         let ping = async {
             let line = jsonrpc::encode_request(&self.next_id(), "ping", &Object::default());
@@ -321,7 +321,7 @@ impl Http {
         Ok(body.to_bytes())
     }
 
-    /// Handles a notification or a request, and returns a response.
+    /// Handles the event if it is a notification or a request. If it is a response, returns it.
     fn receive(
         self: &Rc<Self>,
         protocol: &Protocol,

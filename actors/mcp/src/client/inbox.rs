@@ -25,7 +25,7 @@ use crate::{Caller, notice, task};
 
 /// How many notifications a subscriber may fall behind.
 const BACKLOG: usize = 128;
-/// A smaller result is not charged, since the limit on calls in flight bounds those.
+/// A smaller result is not charged, since the limit on calls in flight already bounds their memory.
 const LARGE: usize = 256 << 10;
 /// The key of an old server's request within its [`Question`](crate::Question).
 const KEY: &str = "request";
@@ -45,7 +45,7 @@ pub(super) struct Inbox(Rc<Inner>);
 struct Inner {
     callers: RefCell<Callers>,
     roots: Roots,
-    /// Each with its number.
+    /// Each notification is sent with its sequence number.
     notifications: broadcast::Sender<(u64, Bytes)>,
     sent: Cell<u64>,
     taken: watch::Sender<u64>,
@@ -84,7 +84,7 @@ impl Inbox {
         }
     }
 
-    /// A subscriber that falls behind loses the oldest.
+    /// The notifications that belong to no caller. A subscriber that falls behind loses the oldest.
     pub(super) fn subscribe(
         &self,
         closed: impl Future<Output = ()> + 'static,
@@ -140,7 +140,7 @@ impl Inbox {
                 params.get("progressToken").and_then(|token| callers.by_progress_token(token))
             }
             (notice::LOG, Origin::Request(caller)) => caller,
-            // On a shared tool it could be about an earlier call, made by another agent.
+            // On a shared tool, the log message could be about an earlier call, made by another agent.
             (notice::LOG, Origin::Shared) => {
                 callers.certain(Instant::now()).ok().filter(|caller| !caller.options.shared)
             }

@@ -167,7 +167,7 @@ impl Inner {
         let is_work =
             !is_setting && !is_poll && !exchange.is_listing() && *exchange != Exchange::Describe;
         let (callers, roots) = (self.inbox.callers(), self.inbox.roots());
-        // Boxed before it is bound, or every call's future would have room for it.
+        // Box the future before binding it. Otherwise it would enlarge every call's future.
         if is_work && let Some(update) = roots.update(&session, caller.as_ref()).map(Box::pin) {
             update.await;
         }

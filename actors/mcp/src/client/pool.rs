@@ -16,7 +16,7 @@ use tokio::time::Instant;
 /// repeated. So this is below the shortest keep-alive among common servers.
 const MAX_IDLE_TIME: Duration = Duration::from_millis(1900);
 const MAX_IDLE: usize = 64;
-/// The pauses while the program is not yet listening double from the first to the second.
+/// Until the program listens, the pause between attempts doubles from this up to `LONGEST_PAUSE`.
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 

@@ -1,4 +1,5 @@
-//! Gives an old server its roots. Many ask for them once, at their start, when no client is there.
+//! Gives an old server its roots. Many servers ask for them only once, at their start, before any
+//! client has made a call.
 //!
 //! A tool with a project has a fixed root. For any other, the request is held until a client that
 //! has roots makes a call. Before a call from another client, or after a client's roots have
@@ -26,11 +27,13 @@ pub(super) const SHARED: &str =
 
 /// How many requests are held. Further ones are refused.
 const MAX_HELD: usize = 16;
-/// A server that answers nothing for this long may be waiting for its roots, and is refused them.
+/// A server that answers nothing for this long may be waiting for its roots, so its request for
+/// them is refused.
 const BLOCKED_AFTER: Duration = Duration::from_secs(2);
 /// How long a client may take to list its roots.
 const CLIENT_WAIT: Duration = Duration::from_secs(5);
-/// MCP does not confirm that a server has applied its roots, so a call waits this long after them.
+/// MCP does not confirm that a server has applied its roots, so a call waits this long after they
+/// are sent.
 const APPLY_TIME: Duration = Duration::from_millis(100);
 
 /// Whose roots a server has: a client, and how often they had changed. `None` for the fixed root.
@@ -38,7 +41,7 @@ type Source = Option<(u64, u32)>;
 
 #[derive(Default)]
 pub(super) struct Roots {
-    /// The result that has the fixed root.
+    /// The `roots/list` result for the fixed root.
     fixed: OnceCell<Bytes>,
     held: RefCell<Vec<oneshot::Sender<Answer>>>,
     newly_held: Notify,
@@ -126,7 +129,7 @@ impl Roots {
         } else if self.has_answered.get() && !self.has_asked.get() {
             return;
         }
-        // A server that wants its roots has asked for them by the time that it answers this.
+        // A server that wants its roots will have asked for them before it answers this ping.
         session.ping().await;
         if self.is_holding()
             && let Some(roots) = caller.and_then(Caller::roots)

@@ -25,7 +25,7 @@ use crate::{Caller, Level, jsonrpc, notice};
 const REOPEN_PAUSE: Duration = Duration::from_secs(1);
 /// The longest that a request waits for the program to take a log level or a subscription.
 const SETTING_TIMEOUT: Duration = Duration::from_secs(2);
-/// How often a new server may answer one request with `input_required`.
+/// How many times a new server may answer one request with `input_required`.
 const MAX_ROUNDS: usize = 64;
 /// The pause before a retry for which the server asked no input.
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
@@ -132,9 +132,9 @@ impl Session {
         }
     }
 
-    /// A program that speaks both generations often has tools that can ask questions in only one,
-    /// so each caller is served in its own. That needs HTTP, since on stdio the first message fixes the
-    /// generation, and a program that supports at least the last old version.
+    /// A program that speaks both generations often has tools that can ask questions in only one of
+    /// them, so each caller is served in the caller's generation. That needs HTTP, since on stdio
+    /// the first message fixes the generation. The program must also support the last old version.
     fn needs_second_session(&self, exchange: Exchange, caller: Option<&Caller>) -> bool {
         matches!(self.transport, Transport::Http(_))
             && self.protocol.version.as_deref() == Some(OLD_VERSION)
@@ -245,7 +245,8 @@ impl Session {
         timeout(SETTING_TIMEOUT, ping).await.ok();
     }
 
-    /// The results of a new server's `inputRequests`. A fixed root answers for the caller.
+    /// The results of a new server's `inputRequests`. With a fixed root, `roots/list` is answered
+    /// here and the caller is not asked.
     pub(super) async fn ask(
         &self,
         caller: Option<&Caller>,
@@ -282,8 +283,8 @@ fn changes(capabilities: &Object) -> Object<'static> {
     announced.fold(Object::default(), |filter, list| filter.with(list.filter, &true))
 }
 
-/// Keeps a stream for notifications open, where they need one and the program offers it, until the
-/// guard is dropped.
+/// Keeps a notification stream open until the guard is dropped, if the session needs such a stream
+/// and the program offers one.
 fn listen(transport: Transport, protocol: Protocol, filter: Object<'static>) -> DropGuard {
     let listener = async move {
         loop {

@@ -158,7 +158,8 @@ impl Stdio {
         }
     }
 
-    /// A line that starts as an answer fails its request, which would otherwise wait for ever.
+    /// If a malformed line starts like an answer, fails its request, which would otherwise wait for
+    /// ever.
     fn malformed(&self, text: &[u8], error: &McpError, print: impl Fn(&[u8])) {
         let head = Object::parse_prefix(text);
         match Id::read(&head, "id") {
@@ -170,7 +171,8 @@ impl Stdio {
         }
     }
 
-    /// Some servers write the id after the result. Then every request that was sent has to fail.
+    /// Fails the request whose answer is too long. Some servers write the id after the result, so
+    /// it is not in `head`. Then every request that was sent has to fail.
     fn too_long(&self, head: &[u8], print: impl Fn(&[u8])) {
         let failure = || Err(McpError::internal(jsonrpc::too_large("the program's answer")).into());
         let members = Object::parse_prefix(head);

@@ -41,7 +41,8 @@ pub(super) async fn with_old_server(
             if matches!(state.get("status"), Some("working" | "cancelled")) {
                 return Ok(state.to_bytes());
             }
-            // A task that waits for input gets an error for each question, and then goes on.
+            // With no caller, each question of a task that waits for input gets an error. The task
+            // then continues.
             match server.send(Exchange::TaskResult, params, None).await {
                 Ok(result) => {
                     let mut result = jsonrpc::result(&result)?;

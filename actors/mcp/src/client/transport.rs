@@ -16,7 +16,7 @@ use crate::generation::{self, Generation};
 use crate::raw::Object;
 
 /// A dying program's pipes and sockets close one after another. This is the longest wait for the
-/// next, and it runs out only if the program is still alive.
+/// next one to close, and it runs out only if the program is still alive.
 pub(super) const CLOSE_GRACE: Duration = Duration::from_millis(250);
 
 /// Why a request has no result.
@@ -51,7 +51,8 @@ impl From<McpError> for Failure {
 impl From<Failure> for McpError {
     fn from(failure: Failure) -> Self {
         match failure {
-            // A program must not be able to have a call run twice.
+            // `UNDELIVERED` makes the daemon send the call again, so a program must not be able to
+            // return it.
             Failure::Refused(error) if error.code == Self::UNDELIVERED => {
                 Self { code: Self::INTERNAL, ..error }
             }

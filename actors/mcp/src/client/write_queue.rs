@@ -58,7 +58,8 @@ impl<W> WriteQueue<W> {
         }
     }
 
-    /// Withdraws a request that is not yet written, and tells the program of one that is.
+    /// Withdraws a request that is not yet written, or sends the program a cancellation for one
+    /// that is.
     pub(super) fn cancel(&mut self, id: &Id) {
         match self.requests.remove(id).map(|request| request.start) {
             Some(Some(_)) => self.notify(jsonrpc::encode_cancellation(id)),

@@ -51,7 +51,7 @@ impl Caller {
         (Self { options, queue, room, share, asked: Arc::default() }, events)
     }
 
-    /// One that wants no notification and answers no question.
+    /// A caller that wants no notification and answers no question.
     pub(crate) fn incapable() -> Self {
         Self::new(CallOptions::default(), Share::default()).0
     }
@@ -134,8 +134,8 @@ impl Caller {
         })
     }
 
-    /// Copies a message if there is room for it. The original would stall the link that it came on
-    /// for as long as the client does not read.
+    /// Copies a message if there is room for it. Keeping the original would stall the link that it
+    /// came on for as long as the client does not read.
     fn copy(&self, message: &[u8]) -> Option<(Bytes, OwnedSemaphorePermit)> {
         // A question may be larger than the whole backlog.
         let cost = (message.len() + OVERHEAD).min(BACKLOG / 2);

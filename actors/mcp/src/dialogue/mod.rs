@@ -66,8 +66,8 @@ impl Dialogue {
     ) -> Self {
         let quota = server.quota();
         let (caller, events) = options.map(|it| Caller::new(it, quota.answers.clone())).unzip();
-        // While a client leaves a notification unread, nobody polls its dialogue. The answer would
-        // then stay charged to the tool's link and stall it, so a task takes it from there.
+        // While a client leaves a notification unread, nobody polls its dialogue. The answer would then
+        // stay charged to the tool's link and stall it, so a separate task receives and copies it.
         let needs_task = caller.is_some() && quota.answers.is_limited();
         let answer = server.request(Request { exchange, params, caller });
         let answer = async move { quota.admit_answer(answer.await).await };

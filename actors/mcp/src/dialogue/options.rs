@@ -102,7 +102,7 @@ impl Capabilities {
         Self(held.map(|(bit, ..)| bit).sum())
     }
 
-    /// Whether the client takes a task as the result of any call.
+    /// Whether the client accepts a task as the result of any call.
     pub fn has_tasks(self) -> bool {
         self.0 & TASKS != 0
     }

@@ -67,7 +67,7 @@ impl<'a> Request<'a> {
     /// The client's capabilities, if this is an `initialize`.
     pub(super) fn capabilities(&self) -> Option<Capabilities> {
         let declared = || Capabilities::of(&self.params.object("capabilities").unwrap_or_default());
-        // An old client asks for each task, whatever extensions it names.
+        // An old client gets a task only if its call asks for one, whatever extensions it declares.
         (self.method == "initialize").then(|| declared().with_tasks(false))
     }
 
@@ -141,7 +141,7 @@ impl<'a> Request<'a> {
         if is_new {
             self.params.remove("task");
         }
-        // A task belongs to its client, which only the options name.
+        // A task belongs to one client, and only the options identify the client, so they must be sent.
         let is_about_task = exchange.is_about_tasks() || self.params.raw("task").is_some();
         let declared = if is_new { self.client_options } else { peer.options };
         let progress = encoder.progress_token.is_some();

@@ -28,7 +28,7 @@ use crate::jsonrpc::{self, Call, Id, Message};
 use crate::{CallOptions, Quota, Server, headers, notice};
 
 const HEADER_MISMATCH: i64 = -32020;
-/// How long a client may pause in the middle of a body, for which room is reserved meanwhile.
+/// How long a client may pause in the middle of a body. The body's room stays reserved meanwhile.
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 /// What is reserved at first for a body of unknown length.
 const FIRST_GUESS: usize = 64 << 10;
@@ -118,7 +118,7 @@ impl HttpFront {
         call: Call,
         server: &dyn Server,
     ) -> Response<Body> {
-        // An error may quote the request, so it counts as one until the client has read it.
+        // An error may quote the request, so it is charged to the requests' share until it is read.
         let refuse = |status, error| {
             let line = jsonrpc::encode_error(Some(&id), &error);
             response::json(status, server.quota().requests.count(line))
@@ -155,7 +155,7 @@ impl HttpFront {
             Err(error) => return refuse(StatusCode::OK, error),
         };
         drop(call.params);
-        // Without a session, an id does not tell whose request a cancel means.
+        // Only a request in a session can be cancelled by id, since clients may use the same ids.
         if session_id.is_some() {
             lines = lines.take_until(self.in_flight.run(client, id, pending::<()>())).boxed_local();
         }
@@ -179,9 +179,9 @@ impl HttpFront {
     }
 }
 
-/// Reserves room for a whole body before reading it, so that bodies which arrive together cannot
-/// each get a part of the room and then wait for the rest.
-/// Reads a request's body within the limit of a message, and charges it to `quota`.
+/// Reads a request's body within the limit of a message, and charges it to `quota`. It reserves
+/// room for the whole body first, so that bodies which arrive together cannot each get a part of
+/// the room and then wait for the rest.
 pub async fn read_body(mut body: Incoming, quota: &Quota) -> Result<Bytes, (StatusCode, String)> {
     let too_large = || (StatusCode::PAYLOAD_TOO_LARGE, jsonrpc::too_large("the request"));
     let mut reserved = body.size_hint().exact().map_or(FIRST_GUESS, |length| length as usize);

@@ -21,14 +21,16 @@ use tracing::debug;
 
 use super::{Body, refusal};
 
-/// Also how long a connection may idle between requests. It is longer than common clients keep
-/// one, since a request that is sent just as the server closes is lost.
+/// How long a client may take to send its headers, and how long a connection may idle between
+/// requests. Common clients close an idle connection sooner. That matters because a request that is
+/// sent just as the server closes is lost.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a new connection has to show a token, where one is needed.
 const TOKEN_TIMEOUT: Duration = Duration::from_secs(10);
 /// Limits a request's headers, and what a connection buffers in each direction.
 const MAX_BUFFER: usize = 128 << 10;
-/// Accepting fails while descriptors or memory are short, and would at once fail again.
+/// The pause after a failed `accept`. It fails when descriptors or memory run out, and an immediate
+/// retry would fail too.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Serves HTTP/1.1 with `handle` until it is dropped, which closes its connections.

@@ -1,7 +1,7 @@
 //! Checks that a new client's `Mcp-Param-*` headers match its call's arguments.
 //!
-//! The list of tools says which headers to send. It is read whenever a client asks for it, and is
-//! fetched if a call has an unknown header.
+//! The list of tools says which headers to send. This cache learns from each list that a client
+//! asks for, and fetches the list itself if a call has an unknown header.
 
 use std::cell::RefCell;
 use std::collections::HashMap;

@@ -1,5 +1,6 @@
-//! Encodes a dialogue as the lines that a client of each generation expects. An old client gets a question
-//! as requests of the server's own; a new one as a result that asks for a retry.
+//! Encodes a dialogue as the lines that a client of each generation expects. An old client gets a
+//! question as JSON-RPC requests from the server. A new client gets it as a result that asks for a
+//! retry.
 
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -85,8 +86,9 @@ impl ReplyEncoder {
         encode_answer(&self.id, self.generation, self.retry_key.exchange, charged)
     }
 
-    /// The same, but checks and copies a large result on another thread, so that other clients' calls
-    /// do not wait for that. A front with no quota has one client, and may be unable to start a thread.
+    /// As [`answer`](Self::answer), but checks and copies a large result on another thread, so that
+    /// other clients' calls do not wait for that. A front with no quota has one client, and may be
+    /// unable to start a thread.
     pub(super) async fn answer_aside(self, charged: ChargedAnswer) -> Line {
         if !self.share.is_limited() || !charged.answer.as_ref().is_ok_and(|it| it.len() >= LARGE) {
             return self.answer(charged);

@@ -48,7 +48,8 @@ impl Body {
         self
     }
 
-    /// For a connection on another thread. This one goes on making the pieces, as they are read.
+    /// Converts the body for a connection on another thread. The current thread still produces the
+    /// pieces, as the other thread reads them.
     pub fn into_send(self) -> SendBody {
         let pieces = self.stream.map(|pieces| {
             let (sender, receiver) = mpsc::channel(1);

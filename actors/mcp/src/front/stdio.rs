@@ -25,9 +25,10 @@ use crate::lines::{Line, lines};
 use crate::raw::Object;
 use crate::{CallOptions, Server, notice};
 
-/// Past this many, requests are refused. Reading goes on, so that a cancel still gets through.
+/// With this many requests in flight, further ones are refused. Reading goes on, so that a cancel
+/// still gets through.
 const MAX_REQUESTS: usize = MAX_CHANNELS;
-/// Past this many, reading waits: the client is not even reading the errors.
+/// With this many answers unsent, reading pauses, because the client is not even reading the errors.
 const MAX_UNSENT: usize = 2 * MAX_REQUESTS;
 
 /// Serves one client. At the end of its input, finishes the requests in flight and returns.

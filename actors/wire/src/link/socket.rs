@@ -37,7 +37,7 @@ impl Link {
 }
 
 /// Each message gets its own allocation. A slice of a shared buffer would keep the whole buffer
-/// alive, while a [`Meter`](super::Meter) counted only the slice.
+/// alive, while [`Link::metered`] would charge only for the slice.
 async fn read_message(reader: &mut (impl AsyncRead + Unpin)) -> Option<Bytes> {
     let length = reader.read_u32().await.ok()? as usize;
     let mut message = (length <= HEADER_LEN + MAX_PAYLOAD).then(|| Vec::with_capacity(length))?;
@@ -45,7 +45,7 @@ async fn read_message(reader: &mut (impl AsyncRead + Unpin)) -> Option<Bytes> {
     while rest.limit() > 0 {
         let count = rest.read_buf(&mut message).await.ok().filter(|&count| count > 0)?;
         if count >= LARGE && rest.limit() > 0 {
-            // Other links' frames pass between the pieces of a large one.
+            // Yield between the pieces of a large frame, so that other links are not delayed.
             tokio::task::yield_now().await;
         }
     }
@@ -84,7 +84,7 @@ impl Sink<Frame> for FrameWriter {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }
         }
-        // Even when it is empty, the old `Bytes` keeps its allocation, which a meter still counts.
+        // Even when it is empty, the old `Bytes` keeps its allocation, which stays charged to a share.
         *large = Bytes::new();
         Poll::Ready(Ok(()))
     }

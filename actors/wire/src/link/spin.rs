@@ -1,8 +1,8 @@
 //! Keeps a thread awake between frames that follow each other closely.
 //!
-//! Waking a core that has gone to sleep takes longer than all that Purser does for a small call or a
-//! query. So during a burst the thread keeps checking for its next event, and lets any other process
-//! run first. A single call is no burst, and costs no extra processor time.
+//! Waking a core that has gone to sleep takes longer than all that Purser does for a small call or
+//! a query. So during a burst the thread keeps checking for its next event, and lets any other
+//! process run first. A single call is not a burst, and costs no extra processor time.
 
 use std::future::ready;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ const BURST_GAP: Duration = Duration::from_millis(1);
 /// How long the thread stays awake after an event of a burst.
 const WINDOW: Duration = Duration::from_micros(100);
 
-/// A thread that sleeps is woken ahead of a busy process, and one that spins is not. So after
+/// The scheduler runs a waking thread ahead of a busy process, but not a spinning thread. So after
 /// another process has kept the core for `BUSY`, there is no spinning for `REST`.
 const BUSY: Duration = Duration::from_millis(1);
 const REST: Duration = Duration::from_millis(250);
@@ -32,7 +32,7 @@ const REST: Duration = Duration::from_millis(250);
 /// spins between them only takes time from the others.
 const LARGE: usize = 64 << 10;
 
-/// One thread's spinning. Clones are the same.
+/// Keeps one thread spinning during bursts. Clones share the same state.
 #[derive(Clone)]
 pub struct Spin {
     events: Arc<Events>,

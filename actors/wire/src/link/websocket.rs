@@ -26,7 +26,7 @@ pub fn websocket_config() -> WebSocketConfig {
     WebSocketConfig::default()
         .max_message_size(limit)
         .max_frame_size(limit)
-        // Otherwise a peer that pings and never reads could pile pongs up without end.
+        // Otherwise a peer that pings and never reads could make unsent pongs grow without limit.
         .max_write_buffer_size(2 * MAX_PAYLOAD)
         .read_buffer_size(16 << 10)
 }
@@ -82,7 +82,7 @@ fn frame_fragments<E>(frame: Frame) -> impl Stream<Item = Result<Message, E>> {
     fragments(Frame { payload: start, ..frame }.encode(), frame.payload)
 }
 
-/// `first`, and then what follows the first [`FRAGMENT`] bytes of `whole`.
+/// Yields `first` as the first fragment, and then the bytes of `whole` from offset [`FRAGMENT`] on.
 fn fragments<E>(first: Bytes, whole: Bytes) -> impl Stream<Item = Result<Message, E>> {
     let length = whole.len();
     let first = Fragment::message(first, OpCode::Data(Data::Binary), length <= FRAGMENT);

@@ -77,7 +77,7 @@ pub enum Program {
 #[serde(deny_unknown_fields)]
 pub struct SecretSpec {
     pub mode: Mode,
-    /// The environment variable that gets the value. Never for a rotating one.
+    /// The environment variable that gets the value. A rotating secret never has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub env: Option<String>,
     /// The file that gets the value.

@@ -13,7 +13,7 @@ pub struct BeginRequest {
     pub arguments: Box<RawValue>,
     /// The id of the template that the container is made from.
     pub template: String,
-    /// Purser's own member. It is absent if the container needs no extra authority.
+    /// Extension: extra certificate authorities to trust. Absent if the container needs none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trust: Option<Trust>,
 }

@@ -47,11 +47,13 @@ pub struct Boot {
     /// The image's `WORKDIR`.
     pub workdir: Option<String>,
     pub user: User,
-    /// The program runs as the proxy's own user. A nested user namespace shows it any other ids.
+    /// The program runs as the proxy's own user. If `user` is not root, a nested user namespace
+    /// makes the program see itself as `user`.
     pub user_is_mapped_to_root: bool,
     /// The container is to get FUSE mounts, so the proxy inherits [`MOUNTER_FD`].
     pub has_mounts: bool,
-    /// The program's user and group as FUSE numbers them, which is outside a root daemon's container.
+    /// The program's uid and gid in FUSE requests. With a root daemon, these are the ids that the
+    /// program has outside its container.
     pub owner_in_mounts: Option<(u32, u32)>,
     /// How many of [`RESET_FDS`] the proxy inherits.
     pub reset_sockets: usize,

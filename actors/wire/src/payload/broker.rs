@@ -15,7 +15,7 @@ pub const LOOPBACK_NAMES: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
 /// The request of the provider's half of a [`Broker`](crate::tags::Channel::Broker) connection.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Handover {
-    /// The client's half is opened with this, as four bytes.
+    /// The connection's id. The client sends it, as four bytes, to open its own half.
     pub id: u32,
     /// The name that the program looked up, in lower case, or else the address that it dialed.
     pub host: String,

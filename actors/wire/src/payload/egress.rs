@@ -19,13 +19,15 @@ pub const REDIRECT_PORT: u16 = 61001;
 /// The loopback port on which a program connects to its database.
 pub const DATABASE_PORT: u16 = 81;
 
-/// Further connections wait to be accepted. The daemon has a lower limit, and its error says so.
+/// The most database connections that one container may have open. Further ones wait to be
+/// accepted. The daemon has a lower limit, which it reports with an error.
 pub const MAX_DATABASE_CONNECTIONS: usize = 128;
 
-/// Before a name in a list, it says that only the name's public addresses are allowed.
+/// A prefix for a name in a list of hosts. It allows only that name's public addresses.
 pub const PUBLIC_ONLY: &str = "public:";
 
-/// The most that is recorded of one entry's connections. A run reports no more hosts than this.
+/// The most observations of connections that are recorded for one entry. A run reports no more
+/// hosts than this.
 pub const MAX_OBSERVATIONS: usize = 512;
 
 /// The request of [`LOOKUP`](crate::tags::egress::LOOKUP).
@@ -73,9 +75,9 @@ pub struct Dial {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Host {
     pub pattern: Pattern,
-    /// `None` is every port.
+    /// `None` means every port.
     pub port: Option<u16>,
-    /// It is written with [`PUBLIC_ONLY`].
+    /// The host has the prefix [`PUBLIC_ONLY`].
     pub is_public_only: bool,
 }
 
@@ -83,7 +85,7 @@ pub struct Host {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Pattern {
     Name(String),
-    /// Every name that ends in this, which starts with a dot.
+    /// Every name that ends in this suffix. The suffix starts with a dot.
     Suffix(String),
     /// This address, never in its IPv4-mapped form.
     Address(IpAddr),

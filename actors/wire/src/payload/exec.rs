@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Failure, json, tagged, tagged_json, untag};
 
-/// Joins the channels of one exec. The daemon chooses it.
+/// Identifies the channels that belong to one exec. The daemon chooses it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ExecId(pub u64);
 
@@ -16,16 +16,16 @@ pub struct ExecId(pub u64);
 pub struct Exec {
     pub id: ExecId,
     pub command: Command,
-    /// With none, the command gets pipes.
+    /// Without a terminal, the command gets pipes.
     pub terminal: Option<Terminal>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Command {
-    /// A program and its arguments. With no words, a shell.
+    /// A program and its arguments. An empty list runs a shell.
     Words(Vec<String>),
-    /// The container's end of a copy. The proxy's binary does it, so the image needs no `tar`.
+    /// The container's end of `purser cp`. The proxy's binary runs it, so the image needs no `tar`.
     Copy(CopyEnd),
 }
 
@@ -34,7 +34,8 @@ pub enum Command {
 pub enum CopyEnd {
     /// Writes `path` as a tar archive. With `follow`, a link at `path` stands for its target.
     Pack { path: PathBuf, follow: bool },
-    /// Reads an archive to `path`. `source` is what was packed, unless the user gave the archive.
+    /// Unpacks an archive at `path`. `source` is the path that was packed, unless the user gave the
+    /// archive.
     Unpack { path: PathBuf, source: Option<PathBuf> },
 }
 

@@ -69,7 +69,7 @@ pub struct Field {
 }
 
 impl Field {
-    /// Whether it is a token by its name, or else by its look.
+    /// Whether its name says that it is a token, or its name says nothing and its value looks random.
     pub fn is_token(&self) -> bool {
         self.role.is_token() || (self.role == Role::Other && looks_random(&self.text))
     }

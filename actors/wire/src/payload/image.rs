@@ -76,7 +76,8 @@ pub struct Resolve {
     /// What a package's install may reach, besides its registries.
     #[serde(default)]
     pub network: Network,
-    /// A pull of a package disregards its lock, and builds nothing if its tree stays the same.
+    /// If set, a pull of a package ignores its locked versions, and builds nothing if its
+    /// dependency tree stays the same.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_upgrade: bool,
 }

@@ -66,7 +66,7 @@ impl McpError {
     /// Extension, from the bridge of a `url` tool: the server has answered 401. The data is its
     /// `WWW-Authenticate`.
     pub const NEEDS_LOGIN: i64 = -31001;
-    /// The same for a 403 with `insufficient_scope`.
+    /// As [`Self::NEEDS_LOGIN`], for a 403 with `insufficient_scope`.
     pub const NEEDS_SCOPE: i64 = -31002;
 
     pub fn new(code: i64, message: impl fmt::Display) -> Self {

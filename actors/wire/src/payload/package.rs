@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 /// Where a container finds its package.
 pub const FOLDER: &str = "/opt/package";
 
-/// The variable that lists, separated by spaces, the variables whose `${NAME}` is replaced in a
-/// package's arguments. The program's interpreter replaces them, so no value appears in a process
-/// list.
+/// This variable holds a space-separated list of variable names. In a package's arguments,
+/// `${NAME}` is replaced for each of those names. The program's interpreter does the replacing, so
+/// no value appears in a process list.
 pub const ARGUMENT_SECRETS: &str = "PURSER_ARGUMENT_SECRETS";
 
-/// The Node option that makes it honour [`ARGUMENT_SECRETS`]. Python needs none.
+/// The option that makes Node honour [`ARGUMENT_SECRETS`]. Python needs none.
 pub const NODE_OPTION: &str = "--require /opt/package/arguments.cjs";
 
 /// Comes before each further part in a package's text, as in `pypi:notes --python 3.12`.
@@ -170,7 +170,7 @@ impl Package {
 }
 
 impl Python {
-    /// Whether some release of this major and minor version is among them.
+    /// Whether any release of this major and minor version is allowed.
     pub fn allows(&self, version: [u32; 2]) -> bool {
         self.check(version) == Some(true)
     }

@@ -44,14 +44,14 @@ pub enum Task {
     Seed {
         /// The owner of the copied files, as `USER[:GROUP]`.
         user: String,
-        /// The claims, which are filled at their first use.
+        /// The volume claims, which are filled at their first use.
         claims: Vec<Seed>,
         /// The memory-backed folders, which are filled after them.
         memory: Vec<Seed>,
         /// The empty files to create in memory. Each is mounted at the path of a secret's file.
         placeholders: Vec<PathBuf>,
-        /// The folders in claims that hold a secret's file. Otherwise the node would create them,
-        /// owned by root.
+        /// The folders to create in volume claims, because each holds a secret's file. Otherwise
+        /// the node would create them, owned by root.
         folders: Vec<PathBuf>,
     },
     /// Run as the proxy.

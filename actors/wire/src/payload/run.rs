@@ -132,7 +132,7 @@ pub enum Status {
         pid: Option<u32>,
         /// Default limits that this host cannot enforce.
         unenforced: Vec<Ceiling>,
-        /// The provider sends [`Self::Used`]. One of Purser 0.1.0 does not.
+        /// The provider sends [`Self::Used`]. A provider that runs Purser 0.1.0 does not.
         #[serde(default)]
         reports_hosts: bool,
     },
@@ -146,7 +146,8 @@ pub enum Status {
         /// The host, if `network` does not allow it.
         refused: Option<String>,
     },
-    /// It has filled a volume past this bound. The provider kills it, unless the client stops it first.
+    /// The container has filled a volume past this bound. The provider kills the container, unless
+    /// the client stops it first.
     Overfull(Bound),
     /// Every process of the container is gone. The scope's finish follows.
     Ended(Exit),
@@ -161,7 +162,7 @@ pub enum Exit {
     Signal(i32),
     /// The kernel killed the container at its memory limit.
     OutOfMemory,
-    /// It was stopped because a volume that it writes grew past this bound.
+    /// The container was stopped because a volume that it writes grew past this bound.
     Overfull(Bound),
     /// The cluster evicted the pod: its node was drained or short of resources, or the pod exceeded
     /// its disk limit.
@@ -170,7 +171,7 @@ pub enum Exit {
 }
 
 impl Exit {
-    /// What to do about an end at a ceiling.
+    /// Advice for the user, if the container ended at a ceiling or a bound.
     pub fn remedy(self) -> Option<&'static str> {
         match self {
             Self::OutOfMemory => Some("raise its `memory`"),

@@ -35,10 +35,12 @@ pub struct Sandbox {
     pub brokered: Vec<String>,
     /// `NAME`, `UID`, or either with `:GROUP`, in place of the image's user.
     pub user: Option<String>,
-    /// `user` is the container's root with no capabilities, so root's files in volumes are its own.
+    /// `user` is mapped to the container's root, without capabilities, so it owns root's files in
+    /// volumes.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub user_owns_roots_files: bool,
-    /// It gets no ids of its own, so its root is the user that runs the provider.
+    /// The container gets no user or group ids of its own, so its root is the user that runs the
+    /// provider.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub shares_host_ids: bool,
     /// The home folder, in place of the image's.
@@ -56,7 +58,8 @@ pub struct Sandbox {
     /// Folders that are backed by memory, each starting as a copy of what was there.
     pub memory_folders: Vec<ContainerPath>,
     /// Folders in writable volumes that hold a rotating secret's file. The proxy keeps the secrets
-    /// in memory and saves all other files to the volume. A runtime that cannot mount FUSE refuses.
+    /// in memory and saves all other files to the volume. A runtime that cannot mount FUSE refuses
+    /// the run.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub split_folders: Vec<ContainerPath>,
     /// Files that must never be stored in a volume, even by way of a symbolic link. A runtime that

@@ -15,7 +15,8 @@ use super::Failure;
 /// The text that replaces a secret's value in logs and errors.
 pub const MASK: &str = "[secret]";
 
-/// Every placeholder in the copy of a login has this, so a copy can be told from a real login.
+/// Every placeholder in the copy of a login contains this text, so a copy can be told from a real
+/// login.
 pub const PLACEHOLDER_TAG: &str = "PurserCopy";
 
 /// The longest that a proxy delays an Inactive to let the program's network requests finish.
@@ -71,7 +72,7 @@ impl fmt::Display for Mode {
     }
 }
 
-/// The secrets that a program takes, each by name to its mode, in declared order.
+/// The mode of each secret that a program takes, by name, in declared order.
 pub type Declaration = IndexMap<String, Mode>;
 
 /// One secret's value: any JSON, kept as its text. It has no `Display`, its `Debug` shows nothing,

@@ -44,8 +44,8 @@ pub(crate) enum Command {
     End,
 }
 
-/// Every frame passes through one or more of these, so it is a plain queue: an actix mailbox
-/// allocates twice for each message.
+/// A scope actor's mailbox. Every frame passes through at least one, so it is a plain queue: an
+/// actix mailbox allocates twice for each message.
 #[derive(Clone)]
 pub(crate) struct Mailbox(mpsc::UnboundedSender<Command>);
 

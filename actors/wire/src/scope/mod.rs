@@ -102,14 +102,15 @@ impl Scope {
     }
 
     /// Opens a channel whose answers come among the scope's [`Events`], for an owner that must know
-    /// their order against the main stream.
+    /// their order relative to the main stream.
     pub fn open_in_order(&self, request: Bytes) -> ChannelId {
         let id = self.next_channel();
         self.0.actor.send(Command::Open { id, tag: None, request, replies: None });
         id
     }
 
-    /// The same with the request `[tag]body`, without copying the body.
+    /// As [`open_in_order`](Self::open_in_order), with the request `[tag]body`, without copying the
+    /// body.
     pub fn open_tagged(&self, tag: u8, body: Bytes) -> ChannelId {
         let id = self.next_channel();
         self.0.actor.send(Command::Open { id, tag: Some(tag), request: body, replies: None });

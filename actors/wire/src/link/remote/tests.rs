@@ -1,4 +1,4 @@
-//! On a paused clock, with a network between the two ends that the test can slow down or cut.
+//! Tests on a paused clock, with a network between the two ends that a test can slow down or cut.
 
 use futures_util::future::join;
 use secrecy::ExposeSecret;
@@ -17,7 +17,8 @@ async fn accept(stream: DuplexStream) -> Result<(Link, ()), AuthorizationError> 
     Link::accept_remote(stream, |token| (token.expose_secret() == "token").then_some(())).await
 }
 
-/// Each pipeful takes `delay`. Once cut, the network carries nothing and closes nothing.
+/// Each piece of up to `PIPE` bytes takes `delay`. Once cut, the network carries nothing and closes
+/// nothing.
 async fn linked(delay: Duration) -> (Link, Link, CancellationToken) {
     let ((dialer, near), (far, acceptor)) = (duplex(PIPE), duplex(PIPE));
     let (near, far) = (tokio::io::split(near), tokio::io::split(far));

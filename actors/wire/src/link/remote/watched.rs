@@ -11,7 +11,7 @@ use super::LOST_LINK_SILENCE;
 
 pub(super) struct Watched<S> {
     stream: S,
-    /// Counts only while `is_waiting`.
+    /// The deadline for the next byte. It applies only while `is_waiting` is set.
     silence: Pin<Box<Sleep>>,
     is_waiting: bool,
     pub(super) reads_bytewise: bool,

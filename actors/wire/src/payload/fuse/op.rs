@@ -72,7 +72,7 @@ pub enum Op {
     /// `mode` is that of `fallocate`.
     Allocate { handle: Handle, offset: u64, length: u64, mode: u32 },
     /// Gives [`Done::Entries`] as the first page of [`Self::List`] would, but each has only an id
-    /// and a type. A lender may lack this op.
+    /// and a type. The proxy that serves the folder may not support this op.
     Names(Path),
 }
 
@@ -143,7 +143,7 @@ pub enum Done {
 /// user.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attributes {
-    /// The same for all names of one file, and for no two files at once.
+    /// All names of one file have the same id, and no two files have the same id at the same time.
     pub id: u64,
     /// The type and the permissions.
     pub mode: u32,

@@ -6,7 +6,7 @@ use purser_mcp::front::Body;
 use purser_wire::payload::json;
 use purser_wire::payload::mcp::McpError;
 
-/// The daemon adds the command that mends it.
+/// The server's request for a login, as an MCP error. The daemon adds the command that fixes it.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
 pub(super) struct Challenged(McpError);

@@ -16,15 +16,15 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::challenge::challenge;
 use self::upstream::Upstream;
 
-/// The environment variable that holds [`Remote`] as JSON. A URL may hold a key, and any user of
-/// the host can read a command line.
+/// The environment variable that holds [`Remote`] as JSON. It is not an argument, because a URL may
+/// hold a key and any user of the host can read a command line.
 pub(crate) const VARIABLE: &str = "PURSER_REMOTE";
 
-/// Where the bridge serves Streamable HTTP on the container's loopback, past the proxy's ports.
+/// Where the bridge serves Streamable HTTP on the container's loopback, above the proxy's ports.
 pub(crate) const PORT: u16 = purser_wire::payload::pod::LINK_PORT + 1;
 
-/// Starts the name of each variable that holds a certificate of `ca_file`, in hex. A whole bundle
-/// could be too large for one.
+/// The prefix of the variables that each hold one certificate of `ca_file`, in hex. A whole bundle
+/// could be too large for one variable.
 pub(crate) const AUTHORITY: &str = "PURSER_AUTHORITY_";
 
 #[derive(Serialize, Deserialize)]
@@ -33,7 +33,7 @@ pub(crate) struct Remote {
     /// `None` tries Streamable HTTP, and then HTTP+SSE.
     pub(crate) transport: Option<Transport>,
     pub(crate) headers: BTreeMap<String, String>,
-    /// By the secrets' names.
+    /// Where each secret goes in a request, by the secret's name.
     pub(crate) secrets: BTreeMap<String, SecretPlace>,
     /// A 401 means that the tool needs `purser login`.
     #[serde(default)]

@@ -25,11 +25,11 @@ const ENDPOINT_TIMEOUT: Duration = Duration::from_secs(20);
 
 struct Relay {
     upstream: Rc<Upstream>,
-    /// `None` until the server has accepted one.
+    /// The configured transport, or else `None` until the server has accepted a request.
     transport: Cell<Option<Transport>>,
     streamable: Streamable,
     sse: OnceCell<Rc<Session>>,
-    /// Ends the bridge. Its tool is then restarted, with a new session.
+    /// Sending an error here ends the bridge. Its tool is then restarted, with a new session.
     failed: mpsc::UnboundedSender<anyhow::Error>,
 }
 

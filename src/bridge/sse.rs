@@ -1,5 +1,5 @@
-//! Offers a server with the HTTP+SSE transport of MCP 2024-11-05 as Streamable HTTP. One stream
-//! brings all that such a server says, after an event that names where to post.
+//! Offers a server with the HTTP+SSE transport of MCP 2024-11-05 as Streamable HTTP. Such a server
+//! sends all its messages on one stream, whose first event names the URL to post to.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -32,7 +32,7 @@ pub(super) struct Events {
 }
 
 impl Events {
-    /// The inner error is the status of an answer that is no stream.
+    /// The inner error is the status of an answer that is not an event stream.
     pub(super) async fn open(upstream: Rc<Upstream>) -> Result<Result<Self, StatusCode>> {
         let accept = header(ACCEPT, EVENT_STREAM);
         let body = upstream.send(Method::GET, &upstream.url, accept, Bytes::new()).await?;
@@ -70,7 +70,7 @@ pub(super) struct Session {
     pending: RefCell<HashMap<u64, Pending>>,
     /// For the messages that belong to no request.
     shared: mpsc::Sender<Bytes>,
-    /// The other end, until the proxy asks for it.
+    /// The receiver of `shared`, until the proxy asks for that stream.
     unclaimed: RefCell<Option<mpsc::Receiver<Bytes>>>,
 }
 
@@ -98,7 +98,8 @@ impl Session {
         }
     }
 
-    /// Progress takes its request's stream, so that the answer cannot overtake it.
+    /// Chooses the stream for a message. Progress goes on its request's stream, so that the answer
+    /// cannot overtake it.
     fn stream_for(&self, message: &[u8]) -> Option<mpsc::Sender<Bytes>> {
         let message = String::from_utf8_lossy(message);
         let (message, mut pending) =

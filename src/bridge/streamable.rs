@@ -36,7 +36,8 @@ impl Streamable {
         Self { upstream, session: RefCell::default() }
     }
 
-    /// Also says whether the answer is one that a server with only HTTP+SSE would give.
+    /// Relays one request. The flag says whether the answer is one that a server with only HTTP+SSE
+    /// would give.
     pub(super) async fn pass(&self, head: &Parts, body: Bytes) -> Result<(Response<Body>, bool)> {
         let Self { upstream, .. } = self;
         let answer = upstream.send(head.method.clone(), &upstream.url, of_mcp(&head.headers), body);

@@ -1,4 +1,5 @@
-//! Requests to the remote server. None leaves its origin, and no error shows more of its URL.
+//! Requests to the remote server. No request goes to another origin, and errors show only the
+//! origin of the server's URL.
 
 use std::time::Duration;
 use std::{env, fmt};
@@ -41,13 +42,13 @@ impl Upstream {
             .redirect(redirects)
             .referer(false)
             .connect_timeout(CONNECT_TIMEOUT)
-            // A request that crosses the close of an idle connection is lost.
+            // A request that is sent just as the server closes an idle connection is lost.
             .pool_idle_timeout(Duration::from_secs(4));
         let authorities = env::vars().filter(|(name, _)| name.starts_with(AUTHORITY));
         let authorities =
             authorities.map(|(_, der)| Ok(Certificate::from_der(&hex::decode(der)?)?));
         let authorities: Vec<_> = authorities.collect::<Result<_>>()?;
-        // With a login it is the broker that talks to the server.
+        // With a login, the bridge connects to the broker, and the broker connects to the server.
         if !authorities.is_empty() && env::var_os(SignIn::VARIABLE).is_none() {
             client = client.tls_certs_only(authorities);
         }
@@ -74,12 +75,12 @@ impl Upstream {
         }
     }
 
-    /// Only the innermost error says what happened.
+    /// The error for a failed connection. It shows only the root cause, which says what happened.
     pub(super) fn broken(&self, error: reqwest::Error) -> anyhow::Error {
         anyhow!("cannot reach {self}: {}", anyhow!(error.without_url()).root_cause())
     }
 
-    /// Words a failure by its status alone, since a page of errors may quote the request.
+    /// The error for a failing HTTP status. It leaves out the body, which may quote the request.
     pub(super) fn refused(&self, status: StatusCode) -> anyhow::Error {
         let remedy = match status.as_u16() {
             300..400 => {

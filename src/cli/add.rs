@@ -41,7 +41,7 @@ pub(super) struct Args {
 }
 
 pub(super) async fn run(args: Args, config: Option<&Path>) -> Result<()> {
-    // Questions come first, so that a prompt does not hold the state folder's lock.
+    // Ask the user's questions first, so that a prompt does not hold the state folder's lock.
     let mut tool = args.tool(&ConfigFile::open_or_new(config)?).await?;
     tool.pin_if_remote();
     let (agent, name, file) = (&args.agent, tool.name.clone(), ConfigFile::open_or_new(config)?);
@@ -64,7 +64,7 @@ pub(super) async fn run(args: Args, config: Option<&Path>) -> Result<()> {
         let daemon = trial::daemon(&file.loaded).await?;
         let trial = async || trial::watched(&daemon, agent, &name).await;
         super::login::try_tool(&file.loaded, &daemon, (&**agent, &*name), false, trial).await?;
-        // An earlier tool of this name may have left its record.
+        // The store may still have the recorded definitions of an earlier tool of this name.
         super::diff::report(&daemon, &file, &name).await
     };
     if let Err(why) = tried.await {
@@ -152,7 +152,7 @@ fn refused(name: &str, why: Skip) -> UsageError {
     UsageError(printable(&format!("{name} was not added: {why}")).into())
 }
 
-/// `None` with no terminal, and for an empty answer.
+/// Asks the user for a value. `None` if there is no terminal, or the answer is empty.
 fn ask(name: &str, input: &Input) -> Option<String> {
     if !io::stdin().is_terminal() {
         return None;

@@ -110,7 +110,8 @@ impl ClientFile {
         None
     }
 
-    /// Writes the changes, and returns a line on where the old file is. `None` if nothing changed.
+    /// Writes the changes, and returns a line that says where the old file is. `None` if nothing
+    /// changed.
     ///
     /// The backup is on disk before the file is replaced in one step, so a crash loses no entry.
     pub(super) fn save(mut self) -> Result<Option<String>> {

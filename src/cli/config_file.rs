@@ -15,7 +15,8 @@ use crate::config::{self, Loaded, Search};
 use crate::import::Merge;
 use crate::rewrite::TextFile;
 
-/// Values that reach the vault together take fewer syncs of the disk, but rotations wait for them.
+/// How many values are sent to the vault at once. A larger batch needs fewer disk syncs, but delays
+/// rotations for longer.
 const DEPOSITS_AT_ONCE: usize = 32;
 
 /// A valid config, as it was found.
@@ -30,7 +31,7 @@ impl ConfigFile {
         Self::at(config::load(&config::locate(config, Search::Everywhere)?)?.path)
     }
 
-    /// With no config, it is the user's own, which is empty until it is saved.
+    /// If no config is found, opens the user's own config, which is empty until it is saved.
     pub(super) fn open_or_new(config: Option<&Path>) -> Result<Self> {
         let path =
             config::locate(config, Search::Everywhere).or_else(|it| config::users().ok_or(it))?;
@@ -61,7 +62,8 @@ impl ConfigFile {
     pub(super) fn edited(&self, edit: impl FnOnce(&mut DocumentMut)) -> Result<(String, Loaded)> {
         let mut document = self.file.text().parse()?;
         edit(&mut document);
-        // A daemon takes an empty file for one that is being saved.
+        // Never write an empty file, because a daemon assumes that an empty config is still being
+        // saved.
         let text = Some(document.to_string()).filter(|it| !it.is_empty()).unwrap_or("\n".into());
         let loaded = self.check(&text)?;
         Ok((text, loaded))

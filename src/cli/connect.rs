@@ -49,7 +49,7 @@ pub(super) async fn run(args: Args, config: Option<&Path>) -> Result<()> {
     let agents = Agents { loaded: &loaded, main: &agent };
     let rows = if replace {
         let trials = try_tools(&agents, &content, &servers, &path).await?;
-        // A trial can take minutes, and a client that is open writes its file often.
+        // A trial can take minutes, and a running client writes its file often, so read it again.
         file = ClientFile::open(client, &path)?;
         replace_entries(&mut file, &agents, &servers, trials)?
     } else {
@@ -156,7 +156,8 @@ fn add_merged_entries(
     Ok(rows)
 }
 
-/// An entry's tool, if one was imported from it, and what the entry is to run or why it stays.
+/// The result of trying one of the client's entries: the tool that was imported from it, if any,
+/// and either what the entry should run or why it stays unchanged.
 struct Trial {
     tool: Option<String>,
     result: Result<Served>,
@@ -184,7 +185,7 @@ async fn try_tools(
         let (agent, config) =
             agents.of(server.project).context("its project has no agent; run `purser import`")?;
         let tool = tool.insert(imported.tool_of(content, server, &host, config)?).as_str();
-        // Such a server may list its tools to anyone, and refuse only the calls.
+        // A server that needs a login may list its tools to anyone, and refuse only the calls.
         let (signs_in, other_login) = clients::logins(server.entry);
         if let Some(key) = other_login {
             bail!("the client logs in to it with `{key}`, which is not carried over");

@@ -13,7 +13,7 @@ use tokio::task::spawn_blocking;
 use super::inside::Inside;
 use super::{UsageError, output};
 
-/// How much of what the container's end reports is shown.
+/// How many bytes are shown of the messages from the container's end of the copy.
 const MAX_REPORT: usize = 64 << 10;
 
 #[derive(clap::Args)]
@@ -42,7 +42,7 @@ pub(super) async fn run(args: Args, config: Option<&Path>) -> Result<()> {
             let archive = Receiver::from_owned_fd(reader.into())?;
             let unpacked = run_end(inside, end, archive, tokio::io::sink()).await;
             match packed.await? {
-                // The other end has stopped reading, and says why.
+                // The container's end has stopped reading, and `unpacked` holds the reason.
                 Err(CopyError::Io { error, .. }) if error.kind() == io::ErrorKind::BrokenPipe => {}
                 packed => packed?.iter().for_each(|path| output::note(purser_copy::left_out(path))),
             }
@@ -73,7 +73,7 @@ pub(super) async fn run(args: Args, config: Option<&Path>) -> Result<()> {
     }
 }
 
-/// It holds several of the archive's pieces, so that its two ends seldom wait for each other.
+/// A pipe that holds several of the archive's pieces, so that its two ends seldom wait for each other.
 fn large_pipe() -> io::Result<(io::PipeReader, io::PipeWriter)> {
     let (reader, writer) = io::pipe()?;
     rustix::pipe::fcntl_setpipe_size(&reader, 1 << 20).ok();

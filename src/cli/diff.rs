@@ -18,7 +18,7 @@ use super::{input, output, trial};
 /// How many unchanged lines are shown around a change.
 const CONTEXT: usize = 3;
 
-/// After this long, the rest is shown as larger changes than it has to be.
+/// The time limit for computing diffs. After it, the remaining diffs may be larger than necessary.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Letters and symbols that are drawn as empty space.
@@ -83,12 +83,13 @@ pub(super) async fn report(daemon: &Control, file: &ConfigFile, name: &str) -> R
     }
 }
 
-/// What to say of a container that has definitions withheld.
+/// The warning for a container whose definitions are withheld. `None` if none are.
 pub(super) fn withheld(ToolRow { name, withheld, .. }: &ToolRow) -> Option<String> {
     (*withheld > 0).then(|| format!("{withheld} withheld; run `purser diff {name}`"))
 }
 
-/// Starts the tool if none of its containers has listed anything.
+/// Calls the method `it` on the daemon. If none of the tool's containers has listed anything,
+/// starts the tool and calls again.
 async fn ask<M: Method + Clone>(file: &ConfigFile, name: &str, it: M) -> Result<Vec<M::Response>> {
     file.tool(name)?;
     let daemon = trial::daemon(&file.loaded).await?;
@@ -113,7 +114,7 @@ fn propose(file: &ConfigFile, name: &str, changes: &[DefinitionChange]) -> Resul
     output::line(render(changes) + &advice)
 }
 
-/// Each line of a definition starts with a mark, so that none can pass for a heading.
+/// Each line of a definition starts with a mark, so that none can be mistaken for a heading.
 fn render(changes: &[DefinitionChange]) -> String {
     let (mut text, deadline) = (String::new(), Some(Instant::now() + PATIENCE));
     for change in changes {
@@ -149,7 +150,8 @@ fn heading(
     heading
 }
 
-/// Escapes each character that a reader could overlook and a model would not, even in a pipe.
+/// Escapes each character that a person could overlook but a model would read. It does so even if
+/// the output is not a terminal.
 fn visible(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {

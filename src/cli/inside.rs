@@ -42,7 +42,7 @@ impl Inside {
         }
     }
 
-    /// Returns the command's status. A terminal comes with the changes of its size.
+    /// Returns the command's status. `terminal` includes a stream of the terminal's size changes.
     pub(super) async fn run(
         self,
         command: Command,

@@ -63,7 +63,7 @@ pub(super) async fn run(args: Args, config: Option<&Path>) -> Result<()> {
             output::line(format_args!("cancelled job {id}"))
         }
         None => {
-            // One more shows whether there are older ones.
+            // Ask for one extra job, to find out whether there are older ones.
             let limit = if all { u32::MAX } else { last.saturating_add(1) };
             let mut jobs = reader().await?.all(JobsList { agent, limit }).await?.concat();
             if jobs.len() == limit as usize {

@@ -44,7 +44,7 @@ pub(super) async fn login(Login { owner, no_browser }: Login, config: Option<&Pa
     owner.sign_in(&loaded, &daemon, if no_browser { Browser::None } else { Browser::Open }).await
 }
 
-/// It works for a tool that has left the config too.
+/// Also works for a tool that is no longer in the config.
 pub(super) async fn logout(owner: Owner, config: Option<&Path>) -> Result<()> {
     let loaded = config::load(&config::locate(config, Search::Everywhere)?)?;
     let daemon = Address::of_loaded(&loaded).connect_or_open().await?;
@@ -102,7 +102,7 @@ pub(super) async fn try_tool(
     expects_login: bool,
     trial: impl AsyncFn() -> Result<()>,
 ) -> Result<()> {
-    /// Tools are tried together, and there is one terminal.
+    /// Tools are tried concurrently, but only one at a time may prompt on the terminal.
     static TERMINAL: Mutex<()> = Mutex::const_new(());
     let tried = trial().await;
     let rows = trial::rows_of(daemon, agent, tool).await?;
@@ -195,7 +195,7 @@ impl Owner {
             }
             None => None,
         };
-        // An agent's first login of its own goes on from the shared one.
+        // If the agent has no login of its own yet, use the shared login as the earlier one.
         let mut earlier = None;
         for key in SignIn::keys(&self.tool, self.agent.as_deref()) {
             earlier = earlier.or(stored(daemon, &key).await?);

@@ -173,7 +173,8 @@ struct Reconnecting {
 }
 
 impl Reconnecting {
-    /// Whether a tool needs a project, and the working folder is none.
+    /// Whether the project comes from the client's roots. It does if a tool needs a project and the
+    /// working folder cannot be one.
     fn follows_roots(&self) -> bool {
         self.moved.borrow().is_some()
             || self.link.borrow().as_ref().is_ok_and(|link| link.client.is_some())

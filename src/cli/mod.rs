@@ -209,7 +209,7 @@ impl Command {
 #[error("{0}")]
 pub(crate) struct UsageError(pub(crate) String);
 
-/// The command has said all that there is to say, and exits with this status.
+/// Makes the command exit with this status, without printing an error.
 #[derive(Debug, thiserror::Error)]
 #[error("exit status {0}")]
 struct Exited(u8);

@@ -1,4 +1,4 @@
-//! Names this command's project to the daemon, which decides whether it can be one.
+//! Tells the daemon this command's folder. The daemon decides whether that folder can be a project.
 
 use std::env;
 use std::path::Path;

@@ -23,7 +23,7 @@ impl Reply {
         Self { events, id }
     }
 
-    /// Ctrl-C ends only the printing.
+    /// Ctrl-C stops the printing, but the job keeps running.
     pub(super) async fn print(mut self, json: bool) -> Result<()> {
         let mut is_mid_line = false;
         let print = async {

@@ -17,7 +17,7 @@ use super::{daemon, diff, output, project};
 /// How many characters of a tool's description are shown.
 const SUMMARY: usize = 100;
 
-/// The member of `_meta` that has the estimate for each tool's list.
+/// The member of `_meta` that has the estimated tokens of each tool's list.
 const TOKENS: &str = "purser/estimatedTokens";
 
 /// The usual rule of thumb. Each model has its own tokenizer.
@@ -74,7 +74,7 @@ pub(super) async fn run(Args { agent, json }: Args, config: Option<&Path>) -> Re
     Ok(())
 }
 
-/// Counts the members that clients show to a model.
+/// Estimates the tokens in those members of a tool that clients show to a model.
 fn tokens(tool: &Object) -> usize {
     let shown = ["name", "description", "inputSchema"].into_iter().filter_map(|it| tool.raw(it));
     shown.map(|value| value.get().len()).sum::<usize>().div_ceil(BYTES_PER_TOKEN)

@@ -41,8 +41,8 @@ pub(super) async fn rows_of(daemon: &Control, agent: &str, tool: &str) -> Result
     Ok(rows)
 }
 
-/// Waits until the tool has started or failed, its row `is_enough`, or `patience` has passed.
-/// Returns its last row, which a tool that exists only while its agent runs may not have.
+/// Waits until the tool has started or failed, `is_enough` accepts its row, or `patience` has passed.
+/// Returns the last row. A transient tool may have no row, since it exists only while its agent runs.
 pub(super) async fn await_start(
     daemon: &Control,
     agent: &str,
@@ -68,8 +68,8 @@ pub(super) async fn await_start(
 
 /// Asks for the tool's list, as a client of `purser mcp AGENT --tool TOOL` would.
 ///
-/// A tool with `project` is tried in `project`. With none it gets an empty one, and the
-/// working folder only if it does not start there.
+/// A tool that needs a project is tried in `project`. If that is `None`, the tool is tried in an
+/// empty project, and then in the working folder if it fails there.
 pub(super) async fn run(
     daemon: &Control,
     agent: &str,
@@ -95,7 +95,8 @@ pub(super) async fn run(
 
 /// A git repository with no files. Each tool has its own, since a tool may write to it.
 fn empty_project(tool: &str) -> Result<PathBuf> {
-    // A list that mentions its project's name is not lent to other projects, and most mention `tool`.
+    // The daemon does not reuse a list for other projects if it mentions its project's name. Most
+    // lists mention the tool's name, so the folder needs a different one.
     let folder = Xdg::new()?.cache_dir().join("purser/trial").join(format!("trial-of-{tool}"));
     let git = folder.join(".git");
     if !folder.exists() {

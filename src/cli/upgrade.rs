@@ -52,7 +52,7 @@ pub(super) async fn upgrade(Upgrade { name }: Upgrade, config: Option<&Path>) ->
     }
     let mut failed = Vec::new();
     for row in &rows {
-        // A package's dependencies may have moved even if it has not.
+        // A package's dependencies may have newer versions even if the package has none.
         let agent = agent(&file, &row.name);
         let entry = agent.map_or_else(|| file.tool(&row.name).map(|tool| &tool.container), Ok)?;
         let is_package = matches!(entry.image, ImageSource::Package(_));
@@ -61,7 +61,7 @@ pub(super) async fn upgrade(Upgrade { name }: Upgrade, config: Option<&Path>) ->
         let moved = match &row.error {
             Some(error) => Err(anyhow::anyhow!("{error}")),
             None if is_done || row.pinned && name.is_none() => Ok(None),
-            // Its `package` may be its template's.
+            // An agent's `package` may come from its template, so its version is not rewritten.
             None if row.pinned && !is_newest && agent.is_some() => Ok(None),
             None if row.pinned && !is_newest => move_pin(&daemon, row, config).await.map(Some),
             None => install(&daemon, row, &file).await,
@@ -107,13 +107,14 @@ async fn versions(config: &ConfigFile, only: Option<&str>) -> Result<(Control, V
 }
 
 /// Has the daemon install the tool anew, and go back to the old version if that does not start.
-/// Says what has happened. `None` if it was up to date.
+/// Returns a description of the result. `None` if it was up to date.
 async fn install(
     daemon: &Control,
     row: &VersionRow,
     config: &ConfigFile,
 ) -> Result<Option<String>> {
-    // The daemon tries only tools that run, and a transient tool or a project's waits for a client.
+    // The daemon tries only tools that run, and a transient tool or a tool with `project` does not
+    // run until it has a client. So start it first.
     let runs = |it: &ToolRow| it.name == row.name && it.state != State::Stopped;
     if let Some(agent) = config.loaded.daemon.agents_of(&row.name).first()
         && !daemon.all(ToolsList {}).await?.iter().any(runs)

@@ -77,7 +77,8 @@ impl Document {
                 }
             }
             (Syntax::Json(root), _) => {
-                // The library writes a number's text unchanged, which is its only way to take source.
+                // Pass the old text as a number. The library writes a number's text unchanged, and
+                // has no other way to insert raw text.
                 property(root, place)
                     .ok_or_else(|| shape(place))?
                     .set_value(CstInputValue::Number(then));

@@ -61,7 +61,8 @@ impl Served {
         })
     }
 
-    /// The paths are absolute, since a desktop program has neither the shell's PATH nor its folder.
+    /// The paths are absolute, since a desktop program has neither the shell's PATH nor its working
+    /// folder.
     fn command_line(&self) -> Result<Vec<String>> {
         let mut line = vec![text(&env::current_exe()?)?];
         line.extend(self.config.iter().flat_map(|config| ["-c".into(), config.clone()]));
@@ -115,7 +116,8 @@ impl Client {
         Ok(entry.into())
     }
 
-    /// `original`, with what the user has changed in `present` since it took that one's place.
+    /// The `original` entry, with the changes that the user has made to `present` since `connect`
+    /// wrote it.
     pub(crate) fn restored(self, present: &Value, original: &Value) -> Value {
         let Some(original) = original.as_object() else { return original.clone() };
         let mut entry = present.as_object().cloned().unwrap_or_default();
@@ -171,7 +173,7 @@ impl Client {
         match self {
             Self::Codex => &[("startup_timeout_sec", 120), ("tool_timeout_sec", 3600)],
             Self::ClaudeCode | Self::Gemini | Self::Opencode => &[("timeout", 3_600_000)],
-            // In seconds, and Zed takes no more.
+            // In seconds. This is the most that Zed accepts.
             Self::Zed => &[("timeout", 600)],
             Self::ClaudeDesktop | Self::Cursor | Self::Vscode | Self::Windsurf => &[],
         }

@@ -33,7 +33,7 @@ pub(crate) enum Client {
     Zed,
 }
 
-/// The files in which clients list a project's servers, from the project's folder.
+/// The files in which clients list a project's servers, relative to the project's folder.
 pub(crate) const PROJECT_FILES: [&str; 11] = [
     ".mcp.json",
     ".codex/config.toml",

@@ -46,7 +46,7 @@ pub(super) fn check(root: &Table, agents: &Agents, tools: &Tools) -> Checked<()>
     Ok(())
 }
 
-/// The vault keys that an agent and its tools lock, each with the name of the one that does.
+/// The vault keys that an agent and its tools lock, each with the name of the entry that locks it.
 fn rotating_keys<'a>(
     agent: &'a AgentConfig,
     tools: &'a Tools,

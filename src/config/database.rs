@@ -11,9 +11,9 @@ use super::locate::Location;
 use super::node::{Node, Table};
 use super::quantity;
 
-/// An empty database takes about half of this.
+/// The smallest `size`. An empty database takes about half of this.
 const LEAST_SIZE: ByteSize = ByteSize::mib(16);
-/// As many as the private server has.
+/// The largest `connections`, which is the private server's own limit.
 const MOST_CONNECTIONS: u32 = 500;
 
 pub(super) fn read(table: &Table, location: &Location) -> Checked<DatabaseConfig> {
@@ -57,7 +57,7 @@ pub(super) fn ceilings(table: &Table) -> Checked<DatabaseCeilings> {
     checked().map_err(|problem| without_url(table, problem))
 }
 
-/// The URL may hold a password.
+/// Hides `url` in a problem's quote of the config, because the URL may hold a password.
 fn without_url(table: &Table, problem: Problem) -> Problem {
     match table.get("url") {
         Some(url) => url.hide_in(problem),

@@ -1,7 +1,7 @@
 //! A tar archive in GNU's format, with owners, hard links, pipes and sparse files.
 //!
-//! The `tar` crate's own walk opens files by path, so a running container could swap one for a link
-//! to any file of the host.
+//! The `tar` crate's own walk is not used. It opens files by path, so a running container could
+//! swap a file for a link to any file of the host.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -21,7 +21,8 @@ use tar::{Archive, Builder, EntryType, GnuExtSparseHeader, GnuSparseHeader, Head
 const BUFFER: usize = 128 << 10;
 const BLOCK: usize = 512;
 
-/// Leaves room for the path of the folder that it is restored to, within the kernel's 4,096 bytes.
+/// The longest path that is archived. It leaves room for the folder that the archive is restored
+/// to, within the kernel's 4,096 bytes.
 const LONGEST_PATH: usize = 3584;
 
 pub(super) struct Writer<'a> {
@@ -122,7 +123,7 @@ impl<'a> Writer<'a> {
         self.linked.extend((before.nlink() > 1).then(|| (identity, path.to_owned())));
 
         let mut ranges = disk::written_ranges(file, length)?;
-        // A reader wants whole blocks in every range but the last.
+        // Tar readers need whole blocks in every range but the last.
         if ranges.iter().any(|it| it.end < length && !it.end.is_multiple_of(BLOCK as u64)) {
             ranges = Vec::from_iter(Some(0..length));
         }
@@ -141,7 +142,8 @@ impl<'a> Writer<'a> {
     }
 }
 
-/// Lists the ranges in the header. Returns the blocks that follow it, with those that do not fit.
+/// Lists the ranges in the header. Returns the extension blocks that follow the header, which list
+/// the ranges that do not fit in it.
 fn sparse_map(header: &mut Header, ranges: &[Range<u64>], length: u64) -> Vec<u8> {
     header.set_entry_type(EntryType::GNUSparse);
     let mut ranges = ranges.iter().cloned().chain(Some(length..length)).peekable();
@@ -168,7 +170,8 @@ fn sparse_map(header: &mut Header, ranges: &[Range<u64>], length: u64) -> Vec<u8
     blocks
 }
 
-/// Ranges of a file. The header has their length, so zeros stand for any that the file has lost.
+/// Reads ranges of a file. The header already has their length, so if the file has shrunk, the
+/// missing bytes are read as zeros.
 struct Contents<'a> {
     file: &'a File,
     ranges: std::vec::IntoIter<Range<u64>>,
@@ -188,7 +191,7 @@ impl Read for Contents<'_> {
     }
 }
 
-/// Writes nothing outside `folder`. Owners are restored as far as this process may give files away.
+/// Writes nothing outside `folder`. Owners are restored as far as this process may change them.
 pub(super) fn extract(file: File, folder: &Path) -> Result<()> {
     let mut archive = Archive::new(BufReader::with_capacity(BUFFER, file));
     // A folder's mode may forbid writing, and each write changes its time, so folders are done last.
@@ -227,7 +230,8 @@ pub(super) fn extract(file: File, folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The path of `name`, whose last part is not followed. `folder` is canonical.
+/// Resolves `name` in `folder`, and fails if it leads outside. A link in its last component is not
+/// followed. `folder` must be canonical.
 fn inside(folder: &Path, name: &Path) -> Result<PathBuf> {
     let path = folder.join(name);
     let parent = path.parent().unwrap_or(&path).canonicalize()?;
@@ -235,7 +239,7 @@ fn inside(folder: &Path, name: &Path) -> Result<PathBuf> {
     Ok(parent.join(last.with_context(|| format!("{name:?} leads out of the backup"))?))
 }
 
-/// In this order, since a change of owner clears the set-user-id bit.
+/// Sets the owner before the mode, since a change of owner clears the set-user-id bit.
 fn set_owner_and_mode(path: &Path, header: &Header) -> io::Result<()> {
     let (user, group) = (header.uid()?.try_into().ok(), header.gid()?.try_into().ok());
     match lchown(path, user, group) {

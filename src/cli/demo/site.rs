@@ -16,7 +16,7 @@ pub(super) const KEY: &str = "ghp_TheRealKey0123456789TheRealKey012345";
 pub(super) const GOT_KEY: &str = "the server got the real key";
 pub(super) const GOT_PLACEHOLDER: &str = "the server got only the placeholder";
 
-/// Returns its host and port. It runs until the demo ends.
+/// Starts the server, and returns its host and port. It runs until the demo ends.
 pub(super) async fn start() -> io::Result<String> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let host = format!("localhost:{}", listener.local_addr()?.port());

@@ -1,4 +1,4 @@
-//! The remedy for a host whose AppArmor keeps user namespaces from programs with no profile.
+//! The remedy for a host whose AppArmor denies user namespaces to programs with no profile.
 
 use std::path::Path;
 use std::{env, fs};

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
 
-/// Claude Code keeps its history in the file that lists its servers.
+/// The limit is high because Claude Code keeps its history in the file that lists its servers.
 const LARGEST_FILE: u64 = 64 << 20;
 const BYTE_ORDER_MARK: &str = "\u{feff}";
 

@@ -12,7 +12,8 @@ pub(crate) async fn serve(server: Rc<dyn Server>) -> io::Result<()> {
     let (input, output) = (io::stdin(), io::stdout());
     let (input, output) = (input.as_fd(), output.as_fd());
     if !is_stream(input) || !is_stream(output) {
-        // These hand each read and write to another thread, which a file or a terminal needs.
+        // Tokio's `stdin` and `stdout` hand each read and write to another thread, which a file or
+        // a terminal needs.
         return front::serve_stdio(
             server,
             Box::new(tokio::io::stdin()),
@@ -20,7 +21,8 @@ pub(crate) async fn serve(server: Rc<dyn Server>) -> io::Result<()> {
         )
         .await;
     }
-    // A shell may pass the same pipes to its next command, which expects them to block.
+    // Restore the modes afterwards. A shell may pass the same pipes to its next command, which
+    // expects them to block.
     let modes = [(input, fcntl_getfl(input)?), (output, fcntl_getfl(output)?)];
     let (reader, writer) =
         (Reader::new(input.try_clone_to_owned()?)?, Writer::new(output.try_clone_to_owned()?)?);

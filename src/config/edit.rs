@@ -61,8 +61,8 @@ fn needed_secrets(config: &Item, kind: &str, name: &str) -> BTreeSet<String> {
     needed
 }
 
-/// The keys of an entry's secret. One that an agent has from its template is copied to the agent
-/// first, since the template's other agents may use other hosts.
+/// The keys of an entry's secret. A secret that an agent inherits from its template is copied to
+/// the agent first, since the template's other agents may use other hosts.
 pub(crate) fn own_secret<'a>(
     config: &'a mut DocumentMut,
     kind: &str,
@@ -101,8 +101,8 @@ pub(crate) fn set(table: &mut dyn TableLike, key: &str, mut value: Value) {
     table.insert(key, Item::Value(value));
 }
 
-/// Makes a key a list of the `wanted` items. One that it has already keeps its place and its
-/// comment. `plain` gives the form in which `wanted` would have an item.
+/// Sets `key` to a list of the `wanted` items. An item that is already there keeps its place and
+/// its comment. `plain` normalizes an existing item, for comparison with `wanted`.
 pub(crate) fn set_list(
     table: &mut dyn TableLike,
     key: &str,
@@ -121,7 +121,7 @@ pub(crate) fn set_list(
     }
 }
 
-/// Adds an item, on a line of its own if the last one has that.
+/// Adds an item, on a line of its own if the last item is on one.
 fn push_item(list: &mut Array, item: &str) {
     let mut after = text(Some(list.trailing()));
     let Some(last) = list.iter_mut().last() else { return list.push(item) };

@@ -1,4 +1,4 @@
-//! The keys with which a secret is kept by the broker: `hosts`, and those that go with it.
+//! The keys that hand a secret to the broker: `hosts`, and the keys that go with it.
 
 use purser_daemon::config::{Brokered, BrokeredHost, BrokeredKind, ContainerConfig};
 use purser_wire::payload::sandbox::Network;
@@ -14,7 +14,7 @@ const EXAMPLE: &str = "[\"api.example.com\"]";
 const AWS_VARIABLE: &str = "SECRET_ACCESS_KEY";
 const FLAGS: &[(&str, bool)] = &[("true", true), ("false", false)];
 
-/// Reads them for each of the entry's secrets, which `container` has already.
+/// Reads these keys for each of the entry's secrets. `container` must already have the secrets.
 pub(super) fn read(entry: &Table, container: &mut ContainerConfig) -> Checked<()> {
     for node in entry.table("secrets")?.nodes() {
         let secret = oauth::read(node, brokered(node.table()?)?, container)?;

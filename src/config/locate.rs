@@ -38,7 +38,8 @@ pub(crate) fn locate(flag: Option<&Path>, search: Search) -> Result<PathBuf, Con
         return Ok(path);
     }
     let here = (search != Search::SkipWorkingFolder).then(|| PathBuf::from("."));
-    // This comes first, because an agent that works on this folder can write a config beside it.
+    // The config in the state folder comes first, because an agent that works on the working folder
+    // can write a `purser.toml` there.
     let hidden = Path::new(STATE_FOLDER).join(FILE_NAME);
     if here.is_some() && hidden.exists() {
         return Ok(hidden);

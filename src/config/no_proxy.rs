@@ -1,4 +1,4 @@
-//! Keeps a proxy that an entry's `env` names from taking connections that must reach Purser.
+//! If an entry's `env` names an HTTP proxy, makes the connections that must reach Purser bypass it.
 
 use purser_daemon::config::ContainerConfig;
 

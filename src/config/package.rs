@@ -35,7 +35,8 @@ fn refused(node: &Node, error: &InvalidPackage) -> Problem {
     node.hide_in(node.problem(cause, remedy))
 }
 
-/// Has a package's interpreter replace each `${VARIABLE}` in its arguments that a secret goes to.
+/// Tells a package's interpreter to replace `${VARIABLE}` in its arguments, for each variable that
+/// holds a secret.
 pub(super) fn fill_arguments(image: &ImageSource, entry: &mut Entry) {
     let ImageSource::Package(package) = image else { return };
     let words = || entry.command.iter().chain(&entry.args).flatten();

@@ -40,7 +40,7 @@ pub(super) fn read(agent: &Table) -> Checked<Table> {
     Ok(preset)
 }
 
-/// Its text needs no escaping in JSON or TOML.
+/// Reads `base_url`. It refuses a URL that would need escaping in JSON or TOML.
 fn base_url(node: &Node) -> Checked<Url> {
     let is_plain = |url: &Url| {
         let has_login = !url.username().is_empty() || url.password().is_some();

@@ -21,10 +21,10 @@ use crate::bridge::{self, Remote, SecretPlace, Transport};
 
 pub(super) const KEYS: &[&str] = &["url", "transport", "headers", "ca_file", "oauth"];
 
-/// The keys of a container that mean something for the bridge's.
+/// The container keys that also apply to the bridge's container.
 const CONTAINER_KEYS: &[&str] = &["secrets", "provider", "memory", "start_timeout"];
 
-/// The keys of a tool that need a program of the user's.
+/// The tool keys that apply only to the user's own program, and not to the bridge.
 const PROGRAM_KEYS: &[&str] = &["mounts", "port", "path", "project", "project_path"];
 
 const BRIDGE: &str = "image = 'host'\ncommand = ['purser', 'bridge']\nsecrets = {}";
@@ -78,7 +78,7 @@ pub(super) fn read(
     }
     container.authorities =
         table.read("ca_file", |file| certificates(file, location))?.unwrap_or_default();
-    // Otherwise it is the broker that talks to the server.
+    // With a brokered secret, the broker connects to the server, so the bridge needs no authorities.
     if container.brokered.is_empty() {
         for (place, der) in container.authorities.iter().enumerate() {
             container.entry.env.insert(format!("{}{place}", bridge::AUTHORITY), hex::encode(der));
@@ -107,7 +107,8 @@ fn brokered(node: &Node, url: &str) -> Checked<Option<Brokered>> {
     }
 }
 
-/// They are passed in variables, since the bridge may run where this machine's files cannot be mounted.
+/// Reads the certificates of `ca_file`. The bridge gets them in variables, since it may run where
+/// this machine's files cannot be mounted.
 fn certificates(node: &Node, location: &Location) -> Checked<Vec<CertificateDer<'static>>> {
     let path = location.resolve(node, node.text()?)?;
     let remedy = "name a PEM file of certificates; a relative path starts at the config's folder";

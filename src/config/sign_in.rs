@@ -25,7 +25,7 @@ const GRANTS: &[(&str, GrantType)] = &[
 /// The parameters of a sign-in link that Purser writes itself.
 const OWN_PARAMETERS: &str = "client_id code_challenge code_challenge_method redirect_uri resource response_type scope state";
 
-/// `None` for a tool that has no `url`, or that gets in with secrets of its own.
+/// `None` for a tool that has no `url`, or that authenticates with its own secrets.
 pub(super) fn read(tool: &Table, container: &ContainerConfig) -> Checked<Option<SignIn>> {
     let Some(server) = tool.get("url") else { return Ok(None) };
     if !applies(tool)? {
@@ -39,7 +39,8 @@ pub(super) fn read(tool: &Table, container: &ContainerConfig) -> Checked<Option<
     }))
 }
 
-/// Whether a 401 from this `url` tool's server asks for a login, and not for other `secrets`.
+/// Whether a 401 from this `url` tool's server means that it needs a login, and not that its
+/// `secrets` are wrong.
 pub(super) fn applies(tool: &Table) -> Checked<bool> {
     let (headers, secrets) = (tool.table("headers")?, tool.table("secrets")?);
     let is_authorization = |name: &str| name.eq_ignore_ascii_case("authorization");

@@ -33,7 +33,8 @@ impl Source {
         Self::with_text(path, read_text)
     }
 
-    /// The whole file must be TOML, but its entries, which are most of it, are left empty.
+    /// Checks that the whole file is TOML, but leaves the tables of tools, templates and agents
+    /// empty. They make up most of the file.
     pub(super) fn without_entries(path: &Path) -> Result<Self, ConfigError> {
         Self::parse(path, read_text, &ENTRY_TABLES)
     }

@@ -14,7 +14,7 @@ const OF_WORKSPACE: &str = "@workspace";
 /// That user, if the files are in a named volume or belong to root.
 const ORDINARY: &str = "1000:1000";
 
-/// `container` must have its volumes.
+/// `container.volumes` must already be set.
 pub(super) fn read(entry: &Table, container: &mut ContainerConfig) -> Checked<()> {
     let Some(node) = entry.get("user") else { return Ok(()) };
     let user = match node.scalar()? {

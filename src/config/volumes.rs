@@ -27,7 +27,7 @@ pub(super) fn read(entry: &Table, location: &Location) -> Checked<Vec<Volume>> {
     Ok(volumes)
 }
 
-/// Gives each entry the sizes of its own volumes only, so that a change restarts no other.
+/// Gives each entry the sizes of its own volumes only, so that changing a size restarts no other entry.
 pub(super) fn read_sizes(volumes: &Table, config: &mut Config) -> Checked<()> {
     let sizes = volumes.read_all(|volume| {
         volume.table()?.allow(&[&["size"]])?;
@@ -42,7 +42,8 @@ pub(super) fn read_sizes(volumes: &Table, config: &mut Config) -> Checked<()> {
     Ok(())
 }
 
-/// The names that Purser makes, such as `home@AGENT.TOOL`, have the entry's name in them.
+/// Whether the entry may have this volume: it lists the volume, or the volume has a generated name,
+/// such as `home@AGENT.TOOL`, that contains the entry's name.
 fn may_have(entry: &ContainerConfig, volume: &str) -> bool {
     let is_listed = |it: &Volume| matches!(&it.source, VolumeSource::Named(name) if name == volume);
     let owners = volume.strip_prefix(HOME_PREFIX).or(volume.strip_prefix(WORKSPACE_PREFIX));

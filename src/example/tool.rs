@@ -32,7 +32,7 @@ pub(super) async fn serve() -> Result<()> {
 struct Example;
 
 impl Server for Example {
-    /// It answers `spend` before it returns, so two calls never spend the same token.
+    /// `spend` runs before this function returns, so two calls never spend the same token.
     fn request(&self, request: Request) -> LocalBoxFuture<'static, Answer> {
         let result = match request.exchange {
             Exchange::ListTools => Ok(tools()),

@@ -15,7 +15,7 @@ use super::{Skip, is_in, skip};
 const SWITCHES: &str = "--detach --disable-content-trust --init --interactive --no-healthcheck \
                         --oom-kill-disable --privileged --publish-all --quiet --read-only --rm \
                         --sig-proxy --tty --use-api-socket";
-/// The options for what Purser does anyway.
+/// The options that are dropped without a note, because Purser does not need them.
 const NEEDLESS: &str = "--init --interactive --label -l --name --pull --quiet --rm --tty";
 
 /// `outer` are the variables of the `docker` command itself.
@@ -59,7 +59,7 @@ pub(super) fn read(draft: &mut Draft, words: &[Text], outer: &Variables) -> Resu
     draft.arguments(Base::Image, arguments)
 }
 
-/// `NAME=value`, or `NAME` for the value that the command has.
+/// `NAME=value`, or `NAME` alone, which takes its value from the `docker` command's environment.
 fn variable(
     draft: &mut Draft,
     word: &Text,

@@ -13,9 +13,9 @@ use super::project::{Access, ProjectUse, VARIABLE};
 use super::secrecy::{is_secret, is_secret_name};
 use super::{Credential, Skip, Tool, is_in, logins, skip, unique, words};
 
-/// A container has its own. Mounting the host's would let a program escape.
+/// Folders that are never mounted. A container has its own, and the host's would let a program escape.
 const SYSTEM_FOLDERS: [&str; 6] = ["/dev", "/proc", "/run", "/sys", "/var/run", "/opt/package"];
-/// They describe the host, and would mislead a program in a container.
+/// Variables that are left out. They describe the host, and would mislead a program in a container.
 const HOST_VARIABLES: [&str; 6] = ["PATH", "HOME", "NODE_PATH", "NVM_DIR", "SHELL", "TMPDIR"];
 const PROJECT_FILES: [&str; 2] = ["package.json", "pyproject.toml"];
 const SCRIPTS: &str = "js mjs cjs ts mts tsx py";
@@ -25,11 +25,11 @@ const DATA_FILES: &str = "db duckdb jsonl sqlite sqlite3";
 /// What a tool runs on, which decides what becomes of its arguments and variables.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Base {
-    /// Its paths are the host's, and its interpreter fills secrets into its arguments.
+    /// A package. Paths refer to the host, and the interpreter fills secrets into the arguments.
     Package,
-    /// Its paths are the host's.
+    /// A program of the host. Paths refer to the host.
     Host,
-    /// Its paths are its own.
+    /// An image. Paths refer to the image's own files.
     Image,
 }
 
@@ -87,7 +87,8 @@ impl Draft {
             table.set_dotted(true);
             self.tool.table.insert(key, table.into());
         }
-        // The daemon fills the variable in only for a tool with a project, and never in a secret.
+        // The daemon fills in the project's variable only for a tool with a project, and never in a
+        // secret.
         let mut secrets = self.tool.secrets.iter().flat_map(|secret| &secret.value);
         if self.project.access.is_none() && self.tool.table.to_string().contains(VARIABLE)
             || secrets.any(|value| value.expose_text().contains(VARIABLE))
@@ -152,7 +153,7 @@ impl Draft {
     }
 
     /// Adds a secret that was found in `place`. An agent binds the secrets of all its tools in one
-    /// table, so its name starts with the tool's.
+    /// table, so the secret's name starts with the tool's name.
     pub(super) fn secret(&mut self, place: &str, goes_to: InlineTable, text: &Text) {
         let start = format!("{}_", self.tool.name.to_uppercase());
         let place = words(place).collect::<Vec<_>>().join("_").to_uppercase();
@@ -164,7 +165,7 @@ impl Draft {
         self.tool.secrets.push(Credential { name, place, value: secret_value(text) });
     }
 
-    /// Returns the vault key.
+    /// Sets the secret of the tool's OAuth client, and returns its vault key.
     pub(super) fn client_secret(&mut self, text: &Text) -> String {
         let (key, place) =
             (format!("{}/oauth-client-secret", self.tool.name), "client secret".into());
@@ -368,7 +369,8 @@ impl Draft {
         if is_secret(name, text) {
             return None;
         }
-        // A server makes such a file in its working folder. Outside a project it would not be kept.
+        // A server creates a new data file in its working folder. The file is kept only if that
+        // folder is a project.
         let is_new_data =
             text.value.rsplit_once('.').is_some_and(|(_, end)| is_in(DATA_FILES, end))
                 && !text.value.contains(':')
@@ -385,8 +387,8 @@ impl Draft {
         Some(text.value.clone())
     }
 
-    /// Whether `text` names a place in whichever project is open. A server of one project gets no
-    /// more than the part that it names.
+    /// Whether `text` names a place in whichever project is open. That is not so if the server
+    /// belongs to one project and names an existing path inside it: it then gets only that path.
     pub(super) fn follows_project(&self, text: &Text) -> bool {
         let is_fixed = (self.host.is_of_project || self.needs_folder)
             && !self.project.is_whole(text, &text.value)
@@ -412,7 +414,8 @@ impl Draft {
 
     /// Mounts a path of the host at the same path, unless the container has it already.
     pub(super) fn mirror(&mut self, path: &Path, read_only: bool) {
-        // A file that has a mount of its own could not be replaced.
+        // Do not mount a file again if a writable mount has it. A file with its own mount cannot be
+        // replaced.
         let holds_file = |it: &Volume| {
             !it.read_only
                 && it.source == it.inside

@@ -36,7 +36,7 @@ pub(super) struct Text {
     pub(super) blank: Option<String>,
     /// The parts that came from a file, or from a variable that is named like a secret.
     pub(super) secrets: Vec<String>,
-    /// Someone other than the user wrote some of it, so it gives no access to this machine.
+    /// Someone other than the user wrote some of it, so it must not give access to this machine.
     pub(super) is_foreign: bool,
     /// The part that came from `${workspaceFolder}` or the like. With no project, it is [`VARIABLE`].
     pub(super) project: Option<String>,
@@ -58,7 +58,7 @@ impl Text {
         Some((name, Self { value: rest.to_owned(), ..self.clone() }))
     }
 
-    /// A piece of a URL, with only the gap and the secrets that are in that piece.
+    /// A piece of a URL. Its `gap` and `secrets` have only what occurs in that piece.
     pub(super) fn piece(&self, piece: &str) -> Self {
         let gap = piece.find("${").and_then(|start| piece[start..].split_inclusive('}').next());
         let secrets = self.secrets.iter().flat_map(|it| it.split(['/', '?', '&', '=', '@']));
@@ -111,7 +111,7 @@ impl Host {
         }
     }
 
-    /// The project whose own file this is.
+    /// The project's folder, if the client's file belongs to one project.
     pub(crate) fn project(&self) -> Option<&Path> {
         self.folder.as_deref().filter(|_| self.is_of_project)
     }

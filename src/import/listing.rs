@@ -9,7 +9,7 @@ use super::{LONGEST_NAME, MOST_SERVERS, Unfit, tool_name, unique};
 /// Where clients keep their servers.
 const LISTS: [&str; 6] =
     ["/mcpServers", "/servers", "/context_servers", "/mcp_servers", "/mcp.servers", "/mcp/servers"];
-/// A table with one of these keys is taken for a server's entry.
+/// A table with one of these keys counts as a server's entry.
 const ENTRY_KEYS: [&str; 5] = ["command", "url", "serverUrl", "httpUrl", "transport"];
 
 /// An entry that has not been read yet.
@@ -25,8 +25,8 @@ pub(crate) struct Listed<'a> {
 }
 
 impl Listed<'_> {
-    /// Tells whether an import may have given it a tool name. That depends on the entries that the
-    /// file had at the time.
+    /// Returns a test for whether an earlier import may have given this entry a certain tool name.
+    /// The name depends on the other entries that the file had at the time.
     pub(crate) fn may_have_been(&self, files_project: Option<&Path>) -> impl Fn(&str) -> bool {
         let names = [None, self.project, files_project].map(|it| wanted_name(self.name, it));
         move |tool| {
@@ -72,7 +72,7 @@ pub(crate) fn list(file: &Value) -> Result<Vec<Listed<'_>>, Unfit> {
     Ok(listed)
 }
 
-/// Each entry, after the pointer to its list and its name.
+/// Each entry, as the JSON pointer to its list, its name and its value.
 fn entries(part: &Value) -> Vec<(&'static str, &str, &Value)> {
     let table = |list: &'static str| {
         let members = part.pointer(list)?.as_object()?.iter();

@@ -7,9 +7,9 @@ use super::draft::{Base, Draft, is_in_host_image};
 use super::host::{Host, Text, Variables};
 use super::{Skip, is_in, skip, words};
 
-/// Their arguments do not show what they will run.
+/// Programs whose arguments do not show what they will run.
 const LAUNCHERS: &str = "sh bash dash zsh fish ssh sudo wsl npm pnpm yarn poetry pipenv conda";
-/// Their `run` builds the server, and so writes to its project.
+/// Programs whose `run` command builds the server, and so writes to its project.
 const BUILDERS: &str = "cargo dotnet go";
 
 pub(super) fn read(
@@ -110,7 +110,7 @@ fn mount_venv(draft: &mut Draft, venv: &Path) -> Result<(), Skip> {
 }
 
 /// Mounts the `bin` and `lib` of a folder that holds only a Python, if `prefix` is one. Unlike
-/// `~/.local`, such a folder has a version or a telling word in its path.
+/// `~/.local`, such a folder has `3`, `python` or `conda` in its path.
 fn mount_python(draft: &mut Draft, prefix: &Path) -> bool {
     let own_part = draft.host.home.as_ref().and_then(|home| prefix.strip_prefix(home).ok());
     let name = own_part.unwrap_or(prefix).to_string_lossy().to_lowercase();

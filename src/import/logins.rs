@@ -4,7 +4,8 @@
 use super::host::{Host, Variables};
 use super::{Skip, is_in, skip, words};
 
-/// Words in a server's name, the login that it then uses, and the variable that names another place.
+/// Words in a server's name, the path of the login that such a server uses, and the variable that
+/// overrides that path.
 const LOGINS: [(&str, &str, &str); 5] = [
     ("aws awslabs", "~/.aws", "AWS_SHARED_CREDENTIALS_FILE"),
     ("azure", "~/.azure", "AZURE_CONFIG_DIR"),

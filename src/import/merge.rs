@@ -96,7 +96,7 @@ impl<'a> Merge<'a> {
             && let Some(Some(held)) = self.vault.get(secret.name.as_str())
             && secret.value.as_ref().ok() != Some(held)
         {
-            // It would be sent to this server's issuer.
+            // The other client's secret would be sent to this server's issuer.
             return skip(format!("the vault's {} is another client's; remove it", secret.name));
         }
         let Agent { listed, bound } = self.agent(agent);
@@ -205,8 +205,8 @@ impl<'a> Merge<'a> {
     }
 }
 
-/// A new tool sleeps when it is unused. Its program's memory is kept for as long as the editor
-/// would have kept it: until the client that has called it exits.
+/// A new tool sleeps when it is unused, but not while a client that has called it is connected. So
+/// its program keeps its state for as long as it would under the editor.
 fn sleepy(mut tool: Table) -> Table {
     tool["sleep_after"] = toml_edit::value("5m");
     tool["keep_session"] = toml_edit::value(true);

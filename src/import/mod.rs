@@ -61,8 +61,8 @@ pub(crate) struct Server {
     /// The one project that the file lists it for.
     pub(crate) project: Option<PathBuf>,
     pub(crate) tool: Result<Tool, Skip>,
-    /// For a project's own file: the tool under a name with the project's in it, in case another
-    /// project has taken the plain one.
+    /// For a project's own file: the same tool, with the project's name added to its name. It is
+    /// used if another project has taken the plain name.
     pub(crate) renamed: Option<Tool>,
     /// What it serves, if it runs Purser.
     pub(crate) served: Option<Served>,
@@ -94,7 +94,8 @@ impl Tool {
         self.table.get("url")?.as_str()
     }
 
-    /// A remote server can change its definitions with no upgrade.
+    /// Pins a remote server's tool, because such a server can change its definitions without an
+    /// upgrade.
     pub(crate) fn pin_if_remote(&mut self) {
         if self.url().is_some() {
             self.table["pin"] = toml_edit::value(true);
@@ -170,7 +171,8 @@ pub(crate) fn project_agent(agent: &str, project: &Path) -> anyhow::Result<Agent
     Ok(format!("{agent}-{folder}-{hash}").parse()?)
 }
 
-/// The project whose own file this is, by the one path that [`project_agent`] is given for it.
+/// The project that `file` belongs to. The path is canonical, so that [`project_agent`] always
+/// gives one project the same name.
 pub(crate) fn project_of(file: &Path) -> Option<PathBuf> {
     Host::around(file).project()?.canonicalize().ok()
 }

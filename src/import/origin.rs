@@ -1,4 +1,4 @@
-//! Finds the tool that was imported from an entry. A name alone does not tell: another client or
+//! Finds the tool that was imported from an entry. The name alone is not enough: another client or
 //! project may have a different server of that name.
 
 use std::collections::BTreeMap;

@@ -35,8 +35,8 @@ const RUNNERS: [(&str, Runner); 12] = [
     ("pipx run", Runner::Pypi),
 ];
 
-/// Servers that save beside their own code, where nothing lasts here. Each has the variable that
-/// moves its file, and that file's name.
+/// Servers that save a file beside their own code, where a container does not keep it. Each is
+/// listed with the variable that sets the file's path, and the file's name.
 const SAVERS: [(&str, &str, &str); 1] =
     [("@modelcontextprotocol/server-memory", "MEMORY_FILE_PATH", "memory.jsonl")];
 
@@ -44,7 +44,7 @@ const SAVERS: [(&str, &str, &str); 1] =
 pub(super) const SWITCHES: &str = "-y --yes -q --quiet -s --silent --bun --prefer-online \
     --prefer-offline -n --no-cache --refresh --isolated --native-tls --system-certs --no-progress \
     -U --upgrade --reinstall";
-/// They keep `npx` from installing anything.
+/// The options that keep `npx` from installing anything.
 const ONLY_PROJECT: &str = "--no --no-install";
 const FORGES: [(&str, &str); 3] =
     [("github:", "github.com"), ("gitlab:", "gitlab.com"), ("bitbucket:", "bitbucket.org")];
@@ -67,7 +67,7 @@ pub(super) struct Wanted {
 }
 
 impl Wanted {
-    /// Reads an option that `uvx` and `uv run` share. Any other skips the server.
+    /// Reads an option that `uvx` and `uv run` share. With an unknown option, the server is skipped.
     pub(super) fn read_option(
         &mut self,
         (name, value): (&str, Text),
@@ -96,7 +96,8 @@ impl Wanted {
         ecosystem: Ecosystem,
         variables: &Variables,
     ) -> Result<Package, Skip> {
-        // Ignoring it could install a public package in place of a private one of the same name.
+        // Ignoring a registry variable could install a public package in place of a private one of
+        // the same name.
         if let Some(name) = variables.keys().find(|name| names_registry(name)) {
             return skip(format!(
                 "it sets {name}; move that to your registry settings, and import again"

@@ -23,7 +23,7 @@ pub(super) struct Ports {
     /// Whether the server's `localhost` was this machine. Under Docker it usually is not.
     pub(super) has_host_loopback: bool,
     addresses: BTreeSet<String>,
-    /// Hosts with no port, by the name of their variable or option.
+    /// Hosts that were given without a port, by the name of their variable or option.
     hosts: BTreeMap<String, String>,
     numbers: BTreeMap<String, u16>,
 }

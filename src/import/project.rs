@@ -20,7 +20,7 @@ pub(super) enum Access {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum When {
     Always,
-    /// A folder in its entry takes the project's place.
+    /// Only if its entry names no folder. Otherwise it works on that folder.
     WithNoFolder,
 }
 
@@ -98,7 +98,8 @@ impl ProjectUse {
     }
 
     /// Looks up the names of a server's package, program and module. If it works on a fixed folder
-    /// of another user's, returns that `user`, whom git and the folder's files need.
+    /// that another user owns, returns that owner as the value of `user`. Git and the folder's
+    /// files need the server to run as the owner.
     pub(super) fn look_up(&mut self, names: &[String]) -> Option<String> {
         let (_, access, when) =
             KNOWN.iter().find(|(known, ..)| names.iter().any(|it| it == known))?;

@@ -94,7 +94,7 @@ struct Inputs<'a> {
     /// The user's values and headers that have not been used yet.
     values: Variables,
     headers: Variables,
-    /// Those that have, and the user's answers.
+    /// The values that have been used, and the user's answers.
     known: Variables,
     left_out: Vec<String>,
     ask: &'a dyn Fn(&str, &Input) -> Option<String>,
@@ -211,7 +211,8 @@ impl Inputs<'_> {
         }
     }
 
-    /// Replaces each `{name}` of `owner`. Some publishers do not declare the one in a secret.
+    /// Replaces each `{name}` in `template` with the value of that variable of `owner`. If `owner`
+    /// is a secret, undeclared names count too, since some publishers do not declare them.
     fn fill(&mut self, template: &str, owner: &Input) -> Result<Option<Text>, Skip> {
         let is_name = |name: &str| name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c));
         let mut pieces = template.split('{');
@@ -243,7 +244,8 @@ fn foreign(value: &str) -> Text {
     Text { is_foreign: !value.is_empty(), ..value.into() }
 }
 
-/// A reference with a tag. `None` for text that `image` could read as a file or a folder.
+/// An image reference with its tag. `None` for text that the config's `image` key could read as a
+/// file or a folder.
 fn image(name: &str, version: Option<&str>) -> Option<String> {
     let (host, path) = name.split_once('/')?;
     let is_host = host.split_once(':').is_none_or(|(host, _)| host.contains('.'));

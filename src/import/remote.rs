@@ -88,7 +88,8 @@ pub(super) fn read_bridge(
     unused.iter().try_for_each(|(name, text)| bridge_variable(draft, name, text))
 }
 
-/// A `url` tool uses the daemon's proxy, so the entry's own must be the one that is set here.
+/// A `url` tool uses the daemon's HTTP proxy, so the entry's proxy must match the one in this
+/// process's environment.
 fn take_proxies(draft: &mut Draft, variables: &mut Variables) -> Result<(), Skip> {
     for name in PROXIES.split(' ') {
         let Some(proxy) = variables.remove(name) else { continue };

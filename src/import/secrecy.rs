@@ -3,7 +3,7 @@
 use super::host::Text;
 use super::{is_in, words};
 
-/// How a word of a secret's name ends, as in `PGPASSWORD` and `apiKey`.
+/// A name is a secret's if one of its words has one of these endings, as in `PGPASSWORD` and `apiKey`.
 const ENDINGS: &str = "auth authorization cookie cookies credential credentials creds key keys \
                        pass passphrase passwd password pw pwd secret secrets token webhook";
 const WORDS: &str = "bearer dsn jwt pat pin salt seed session sig signature mnemonic";
@@ -37,7 +37,7 @@ pub(super) fn is_secret_in_url(name: &str, piece: &Text) -> bool {
     if is_secret_name(name) {
         return is_secret(name, piece) && !is_in("mcp sse", &piece.value);
     }
-    // As in `context7` and `v1beta1`.
+    // Ordinary words can have digits too, as `context7` and `v1beta1` do.
     let is_ordinary = |word: &str| {
         let letters = word.trim_end_matches(|c: char| c.is_ascii_digit());
         let is_numbered = word.len() - letters.len() == 1
@@ -52,7 +52,8 @@ pub(super) fn is_secret_in_url(name: &str, piece: &Text) -> bool {
             .any(|word| is_mixed(word) || looks_random(word) && !is_ordinary(word))
 }
 
-/// Whether it is what a README shows in a secret's place, such as `<TOKEN>` or `your-api-key`.
+/// Whether the value is an example that a README shows in place of a secret, such as `<TOKEN>` or
+/// `your-api-key`.
 pub(super) fn is_example(value: &str) -> bool {
     let value = value.to_lowercase();
     value.starts_with('<') && value.ends_with('>')
@@ -61,7 +62,7 @@ pub(super) fn is_example(value: &str) -> bool {
 }
 
 fn looks_secret(value: &str) -> bool {
-    // As in a query, a connection string or JSON.
+    // The value may hold names and values of its own, as a query, a connection string or JSON does.
     let mut names = value.split_inclusive([':', '=']).filter(|piece| piece.ends_with([':', '=']));
     let rest = match value.split_once("://") {
         Some((_, rest)) if rest.contains('@') && !rest.contains("/@") => return true,

@@ -1,6 +1,6 @@
 //! Gives `hosts` to the keys of well-known services, so that their programs get only placeholders.
 //!
-//! A wrong `hosts` breaks a server that worked. So in any doubt the program keeps the real value,
+//! A wrong `hosts` breaks a server that worked. So when in doubt, the program keeps the real value,
 //! and a note says so.
 
 use std::collections::BTreeMap;
@@ -16,7 +16,8 @@ use super::{Credential, Tool, is_in, words};
 
 /// The last word of the name of a variable or an option that holds an address.
 const ADDRESSES: &str = "base domain endpoint host hostname uri url";
-/// With one of these words in a setting's name, the program does not connect as the broker would.
+/// A setting with one of these words in its name changes how the program connects (its TLS or its
+/// HTTP proxy), and the broker would not connect that way.
 const OWN_WAYS: &str = "ca cacert cert certs insecure proxy ssl tls";
 
 static SERVICES: LazyLock<BTreeMap<String, Service>> =
@@ -79,7 +80,7 @@ pub(super) fn keep_out(tool: &mut Tool) {
     }
 }
 
-/// The hosts for a key of these services. The error ends the note on why it has none.
+/// The hosts for a key of these services. The error says why there are none, as the end of a note.
 fn hosts(services: &[&Service], settings: &[Setting]) -> Result<IndexSet<String>, String> {
     if services.is_empty() {
         return Err("; if it only sends that in HTTPS headers, give the secret `hosts`".into());
@@ -97,7 +98,8 @@ fn hosts(services: &[&Service], settings: &[Setting]) -> Result<IndexSet<String>
             if hosts.contains(&host) {
                 continue;
             }
-            // A host in `hosts` can be reached even if it is private.
+            // A publisher must not choose a host, because one in `hosts` is reachable even if it is
+            // private.
             if setting.is_foreign {
                 return Err(unsure());
             }
@@ -117,14 +119,15 @@ impl Service {
         let value = secret.value.as_ref().map(|it| it.expose_text()).unwrap_or_default();
         let is_key = self.variables.iter().any(|it| it == secret.place.trim_start_matches("ARG_"))
             || self.prefixes.iter().any(|prefix| value.starts_with(prefix));
-        // A list of keys is split by the program.
+        // A value with commas or spaces may be a list of keys, which the program must split itself.
         is_key
             && !value.contains(|c: char| c.is_whitespace() || c == ',')
             && (self.only.is_empty() || self.only.iter().any(|it| program.contains(it)))
             && !settings.iter().any(|setting| self.unless.contains(&setting.name))
     }
 
-    /// Whether the setting's name starts as its variables do, as `GITLAB_API_URL` does.
+    /// Whether the setting's name starts with the same word as one of this service's variables, as
+    /// `GITLAB_API_URL` does for GitLab.
     fn is_named_by(&self, setting: &Setting) -> bool {
         let first = words(&setting.name).next().unwrap_or_default();
         self.variables
@@ -189,7 +192,8 @@ fn settings(tool: &Tool) -> Vec<Setting> {
             false => (option, word),
         };
         option = if value.is_empty() { name } else { "arguments" };
-        // The value of `${ARG_URL}` is among the secrets.
+        // A reference such as `${ARG_URL}` counts as empty here. Its value is added with the
+        // secrets below.
         settings.push(setting(name, Some(value).filter(|it| !it.starts_with("${")).or(Some(""))));
     }
     for Credential { place, value, .. } in &tool.secrets {

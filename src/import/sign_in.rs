@@ -98,7 +98,8 @@ impl Settings {
         Ok(true)
     }
 
-    /// A client that is registered for `mcp-remote` has this redirect URL.
+    /// Sets `callback_url` to `mcp-remote`'s redirect URL, because a client that was registered for
+    /// `mcp-remote` has that URL.
     pub(super) fn set_bridges_port(&mut self, draft: &mut Draft, port: Option<u16>) {
         let has = |key| self.values.iter().any(|(it, _)| *it == key);
         let (host, path) = (self.host.as_deref(), self.path.as_deref());
@@ -146,7 +147,8 @@ impl Settings {
         Ok(())
     }
 
-    /// `has_own_login` says that a secret takes the place of the one that a sign-in would give.
+    /// `has_own_login` means that the entry already has a secret that replaces the token from a
+    /// sign-in.
     pub(super) fn write(self, draft: &mut Draft, has_own_login: bool) -> Result<(), Skip> {
         let has_settings = !self.values.is_empty() || !self.parameters.is_empty();
         if has_own_login {

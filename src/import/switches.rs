@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::{Host, Listed, Skip, skip};
 use crate::clients;
 
-/// The tools that the client offers of this server. It is skipped if the client offers none.
+/// Which of this server's tools the client offers. The server is skipped if the client offers none.
 pub(super) fn filter(file: &Value, server: &Listed, host: &Host) -> Result<NameFilter, Skip> {
     let Listed { name, entry, .. } = *server;
     let is_off = entry["disabled"] == true

@@ -1,5 +1,5 @@
-//! Servers that `uv run` starts. One runs in its project's `.venv` if that has all it needs.
-//! Otherwise its dependencies become a `package`.
+//! Servers that `uv run` starts. Such a server runs in its project's `.venv` if that has all its
+//! requirements. Otherwise its dependencies become a `package`.
 
 use std::fs;
 use std::path::Path;
@@ -136,7 +136,8 @@ impl Run {
     fn add_dependencies(&mut self, metadata: &Table) {
         let listed = metadata.get("dependencies").and_then(Value::as_array).into_iter().flatten();
         self.wanted.requirements.extend(listed.filter_map(Value::as_str).map(String::from));
-        // The first one is always installed, so it should have no condition.
+        // The first requirement becomes `package` and is always installed, so those with a
+        // condition go last.
         self.wanted.requirements.sort_by_key(|requirement| requirement.contains(';'));
         let python = metadata.get("requires-python").and_then(Value::as_str).map(String::from);
         self.wanted.python = self.wanted.python.take().or(python);

@@ -19,7 +19,7 @@ impl Filter {
         let (target, level) = (metadata.target(), metadata.level());
         let is_asked_for = self.0.would_enable(target, level);
         if !is_ours(target) {
-            // Below warn, libraries print payloads, and payloads hold secrets.
+            // At levels more verbose than warn, libraries print payloads, and payloads hold secrets.
             return metadata.is_event() && *level <= Level::WARN && is_asked_for;
         }
         // Spans stay enabled at any level, because a warning takes its agent's and tool's names

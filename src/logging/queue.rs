@@ -1,7 +1,8 @@
 //! A bounded queue of lines, and the thread that writes them.
 //!
-//! Whoever logs a record also formats it. If the writer did, it would keep a core for a millisecond
-//! at a time, and free each of the record's strings into the heap of the thread that is busy.
+//! The thread that logs a record also formats it. If the writer thread did that, it would occupy a
+//! core for a millisecond at a time, and would free each of the record's strings into the heap of
+//! the busy thread that logged it.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -12,7 +13,8 @@ use std::{io, thread};
 
 use purser_daemon::journal::{Author, Level, Line, Record};
 
-/// Roughly the most memory that waiting lines take. Output and calls may fill only half.
+/// Roughly the most memory that waiting lines take. Containers' output and call records may fill
+/// only half.
 const CAPACITY: usize = 8 << 20;
 /// The pause after each write. Lines that arrive during it are written together, with no wake-up.
 const BATCH_PAUSE: Duration = Duration::from_millis(25);

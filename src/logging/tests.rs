@@ -147,7 +147,7 @@ fn a_panic_is_logged_and_then_aborts_the_process() {
         let maximum = rustix::process::getrlimit(core).maximum;
         rustix::process::setrlimit(core, rustix::process::Rlimit { current: maximum, maximum })
             .unwrap();
-        // Left to itself, a task's panic would end that task alone.
+        // Without the panic hook, a task's panic would end only that task.
         actix_rt::System::new()
             .block_on(async { actix_rt::spawn(async { panic!("on purpose") }).await })
             .ok();

@@ -23,7 +23,7 @@ use crate::cli::output;
 /// How long the user has for one sign-in.
 pub(super) const PATIENCE: Duration = Duration::from_secs(10 * 60);
 
-/// The redirect URL that Purser uses unless the config has a whole one.
+/// The redirect URL that Purser uses unless the config sets `callback_url`.
 pub(crate) fn callback_url(port: u16) -> Url {
     format!("http://localhost:{port}/callback").parse().expect("any port makes a URL")
 }
@@ -46,7 +46,7 @@ pub(super) struct Redirect {
 }
 
 impl Callback {
-    /// `url` is on loopback. Its port 0 becomes a free one.
+    /// `url` must be on loopback. If its port is 0, a free port is chosen.
     pub(super) async fn listen(mut url: Url) -> Result<Self> {
         let listeners = match bind(&mut url).await {
             Err(error) if url.port() != Some(0) => {
@@ -71,7 +71,8 @@ impl Callback {
         &self.url
     }
 
-    /// Waits for the redirect that has this `state`. Any web page can send others, so they end nothing.
+    /// Waits for the redirect that has this `state`. Other redirects are ignored, because any web
+    /// page can send one.
     pub(super) async fn wait(&mut self, state: Option<String>) -> Result<Redirect> {
         let path = self.url.path().to_owned();
         let is_awaited = |url: &Url| {
@@ -113,7 +114,7 @@ impl Redirect {
     }
 }
 
-/// A browser may take `localhost` for either address, and some machines have no IPv6.
+/// For `localhost`, listens on IPv4 and, if the machine has it, on IPv6. A browser may use either.
 async fn bind(url: &mut Url) -> io::Result<Vec<TcpListener>> {
     let address = url.host_str().and_then(|host| host.trim_matches(['[', ']']).parse().ok());
     let port = url.port_or_known_default().unwrap_or_default();

@@ -10,7 +10,8 @@ use rmcp::transport::auth::{AuthError, AuthorizationManager, AuthorizationMetada
 
 use super::Http;
 
-/// Some servers let anyone shake hands, so the request that finds the challenge asks for a list.
+/// The request that provokes a challenge. It lists tools, because some servers allow the handshake
+/// without a login.
 const PROBE: &str = r#"{"jsonrpc":"2.0","id":1,"method":"tools/list"}"#;
 
 pub(super) struct Discovered {
@@ -21,7 +22,7 @@ pub(super) struct Discovered {
     pub(super) scopes: Vec<String>,
 }
 
-/// `earlier` is a challenge that the server gave to a call. It serves if the probe gets none.
+/// `earlier` is a challenge that the server gave to a call. It is used if the probe gets no challenge.
 pub(super) async fn discover(http: &Arc<Http>, earlier: Option<&str>) -> Result<Discovered> {
     let config = &http.config;
     let challenge = probe(http).await?;

@@ -1,4 +1,4 @@
-//! From a server's URL to a login: the client, the scopes and the grant.
+//! Gets a login for a server's URL: chooses the OAuth client and the scopes, and runs the grant.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -99,7 +99,7 @@ impl Flow {
             let earlier = earlier.flat_map(|login| login.requested_scopes.clone());
             self.scopes = earlier.chain(usual).chain(demanded).collect();
         }
-        // Alone, it would take the place of the issuer's default scopes.
+        // Add `OFFLINE` only beside other scopes. Alone, it would replace the issuer's default scopes.
         let is_offered = self.metadata.scopes_supported.iter().flatten().any(|it| it == OFFLINE);
         if is_offered
             && !self.scopes.is_empty()
@@ -127,7 +127,7 @@ impl Flow {
         let mut link = self.link().await?;
         let parameters = &http.config.oauth.parameters;
         link.query_pairs_mut().extend_pairs(parameters);
-        // OpenID Connect ignores the scope without this.
+        // OpenID Connect ignores `offline_access` without `prompt=consent`.
         if self.scopes.contains(OFFLINE) && !parameters.contains_key("prompt") {
             link.query_pairs_mut().append_pair("prompt", "consent");
         }

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// An error may quote a whole page.
+/// Errors are cut to this many characters, because one may quote a whole page.
 const MAX_ERROR: usize = 500;
 
 pub(crate) struct Http {

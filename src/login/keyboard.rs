@@ -1,5 +1,5 @@
-//! Lines of standard input. Tokio's reader cannot be cancelled, so after one sign-in it would take
-//! the line that was typed for the next.
+//! Lines of standard input. Tokio's reader is not used because it cannot be cancelled: after one
+//! sign-in it would take the line that was typed for the next.
 
 use std::io::stdin;
 use std::time::Duration;

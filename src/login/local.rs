@@ -12,7 +12,7 @@ use super::Browser;
 use super::callback::{Callback, PATIENCE, parameter};
 use crate::cli::output;
 
-/// A link that a program printed, and where it makes the issuer send the browser.
+/// A sign-in link that a program printed, and the redirect URL in that link.
 #[derive(Debug, PartialEq)]
 struct Link {
     url: Url,

@@ -5,7 +5,8 @@ const ALIGNMENT: usize = 64 << 10;
 
 pub(crate) static PROXY: &[u8] = include_bytes!(env!("PURSER_PROXY"));
 
-/// Takes its megabytes out of this process's resident memory. Call it once the runtime has its copy.
+/// Removes the proxy's binary, which takes megabytes, from this process's resident memory. Call it
+/// once the runtime has its copy.
 #[expect(unsafe_code)]
 pub(super) fn unmap() {
     let aligned = PROXY.get(PROXY.as_ptr().align_offset(ALIGNMENT)..).unwrap_or_default();

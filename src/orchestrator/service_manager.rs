@@ -14,7 +14,7 @@ pub(crate) fn vault_key() -> Option<PathBuf> {
 }
 
 /// Reports that the process is ready, and starts pinging the watchdog. Each ping comes from this
-/// thread, once `others_answer`, so systemd notices if any thread of actors hangs.
+/// thread, after `others_answer` has resolved, so systemd notices if any thread that runs actors hangs.
 pub(super) fn report_ready(others_answer: impl AsyncFn() + 'static) {
     notify(NotifyState::Ready);
     let Some(timeout) = sd_notify::watchdog_enabled() else { return };

@@ -24,8 +24,8 @@ use super::{CLEANUP_WAIT, PROXY};
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Runs the example tool in a container and lists its tools. The state goes in `folder`, which must
-/// be empty. Returns the limits that this host cannot enforce, and why its containers lack
-/// ids, if they do.
+/// be empty. Returns the limits that this host cannot enforce, and why its containers lack a full
+/// range of user ids, if they do.
 pub(crate) async fn try_container(folder: &Path) -> Result<(Vec<Ceiling>, Option<String>)> {
     ensure_delegated_cgroup();
     let settings =

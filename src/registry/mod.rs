@@ -76,7 +76,8 @@ impl Registry {
             entry.status != Status::Deleted && words.iter().all(|word| text.contains(word))
         };
         let mut entries: Vec<_> = by_name.into_values().filter(matches).collect();
-        // A service's own server has the word twice, as in `com.notion/notion-mcp`.
+        // Rank by how often the words occur in the name. A service's official server has its word
+        // twice, as in `com.notion/notion-mcp`.
         entries.sort_by_cached_key(|entry| {
             let name = entry.name.trim_start_matches(COMMON_START).to_lowercase();
             let parts = name.split(|c: char| !c.is_alphanumeric());
@@ -93,7 +94,7 @@ impl Registry {
             query.extend(cursor.as_deref().map(|cursor| ("cursor", cursor)));
             let page = self.get(&[], &query).await?.filter(|page| page.get("servers").is_some());
             let page = page.with_context(|| self.failure("is no MCP registry"))?;
-            // One entry that cannot be read hides no other.
+            // Skip an entry that cannot be read, and keep the others.
             let servers = page["servers"].as_array().into_iter().flatten();
             entries.extend(servers.flat_map(|server| Entry::read(server.clone())));
             let next = page["metadata"]["nextCursor"].as_str().filter(|it| !it.is_empty());

@@ -1,7 +1,7 @@
 //! Works out the narrowest `network` and `hosts` that allow what an entry was seen to do.
 //!
-//! A proposal allows nothing that the entry may not do already. In any doubt it leaves a key as it
-//! is, and a note says why.
+//! A proposal allows nothing that the entry may not do already. When in doubt, it leaves a key as
+//! it is, and a note says why.
 
 mod secrets;
 #[cfg(test)]
@@ -39,7 +39,8 @@ pub(crate) struct Proposal {
 #[derive(Debug, Serialize)]
 pub(crate) struct Use {
     pub(crate) host: String,
-    /// Those that the broker saw go there. One that the program can read may have gone there too.
+    /// The secrets that the broker saw sent to this host. A secret that the program can read may
+    /// have been sent there too.
     pub(crate) secrets: BTreeSet<String>,
     /// Only its package's install connected to it.
     pub(crate) is_for_install: bool,
@@ -95,14 +96,15 @@ impl Proposal {
         let (network, listed) = (&entry.network, entry.network.hosts());
         let pattern = |host: &str| host.parse().ok().map(|host: Host| host.pattern);
         let is_address = |host: &str| matches!(pattern(host), Some(Pattern::Address(_)));
-        // A name that was used may have led to a listed address.
+        // Keep the listed addresses, because a name that was used may have resolved to one of them.
         let mut wanted: BTreeSet<_> = listed.iter().filter(|it| is_address(it)).cloned().collect();
         for Use { host, .. } in &self.used {
             let is_exact = |item: &&String| {
                 !item.starts_with('*') && allows(&Network::Hosts(vec![item.to_string()]), host)
             };
             let exact: Vec<_> = listed.iter().filter(is_exact).cloned().collect();
-            // A plain name would be allowed private addresses too, and its owner can give it any.
+            // Without the prefix, a name would also be allowed to resolve to private addresses, and
+            // the name's owner can point it at any address.
             let only_public = if is_address(host) { "" } else { PUBLIC_ONLY };
             wanted.extend(exact.is_empty().then(|| format!("{only_public}{host}")));
             wanted.extend(exact);
@@ -122,7 +124,8 @@ impl Proposal {
         self.network.is_some() || !self.secrets.is_empty()
     }
 
-    /// An agent gets keys of its own, and its template and its preset stay as they are.
+    /// Writes the proposal into the config. An agent gets keys of its own, and its template and its
+    /// preset stay as they are.
     pub(crate) fn write(&self, config: &mut DocumentMut) {
         for (secret, keys) in &self.secrets {
             if let Some(table) = edit::own_secret(config, self.kind, &self.name, secret) {

@@ -1,5 +1,5 @@
-//! A secret gets `hosts` only from requests that the broker has read. Other traffic is encrypted, so
-//! that a program connected to a host says nothing about what it sent there.
+//! A secret gets `hosts` only from requests that the broker has read. Other traffic is encrypted,
+//! so a connection to a host does not show what the program sent there.
 
 use std::collections::BTreeSet;
 
@@ -127,7 +127,7 @@ impl Proposal {
         }
     }
 
-    /// The hosts that got the value, as far as the config still has them.
+    /// The hosts that received the value and that the config still lists.
     fn receivers(&self, requests: &[&Request], listed: &[BrokeredHost]) -> Vec<String> {
         let is_kept = |request: &&&Request| {
             request.has_value()

@@ -60,7 +60,7 @@ pub(crate) struct Prompt {
 pub(crate) struct JobEnd {
     pub(crate) state: JobState,
     pub(crate) exit: Option<u8>,
-    /// Why it is not done.
+    /// Why the job did not end as `Done`.
     pub(crate) failure: Option<Failure>,
 }
 

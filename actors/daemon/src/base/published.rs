@@ -27,7 +27,8 @@ impl<T: Clone> Publisher<T> {
         Subscriber(self.0.subscribe())
     }
 
-    /// Readers wait until `change` returns, so whoever it answers reads the new value.
+    /// Readers block until `change` returns, so a caller that gets its reply from inside `change` reads
+    /// the new value.
     pub(crate) fn modify(&self, change: impl FnOnce(&mut T)) {
         self.0.send_modify(|value| change(Arc::make_mut(value)));
     }

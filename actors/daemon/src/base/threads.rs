@@ -27,14 +27,14 @@ struct Places {
 }
 
 impl Threads {
-    /// Call it on the main thread. With `None` there may be one for each core.
+    /// Call it on the main thread. `most` limits the number of threads; `None` is one for each core.
     pub(crate) fn new(most: Option<NonZeroUsize>) -> Self {
         let most = most.or_else(|| std::thread::available_parallelism().ok()).map_or(1, Into::into);
         let started = vec![Thread::current()];
         Self(Mutex::new(Places { most, started, agents: HashMap::new() }))
     }
 
-    /// A new agent gets the thread that has the fewest, and keeps it.
+    /// The agent's thread. A new agent is permanently assigned the thread that has the fewest agents.
     pub(crate) fn of(&self, agent: &AgentName) -> Thread {
         let mut places = self.0.lock();
         let index = places.agents.get(agent).copied().unwrap_or_else(|| places.emptiest());

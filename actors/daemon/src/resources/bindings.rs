@@ -19,7 +19,7 @@ pub struct Bindings {
     brokered: BTreeMap<String, Brokered>,
 }
 
-/// A declared secret that the config does not give.
+/// Why the config does not provide a secret that a program declares.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum BindingError {
     #[error(

@@ -69,7 +69,7 @@ pub(crate) struct Blueprint {
     pub(crate) template: Template,
     pub(crate) sandbox: Sandbox,
     pub(crate) brokered: BTreeMap<String, Brokered>,
-    /// If there are any, the broker trusts only these.
+    /// If not empty, the broker trusts only these certificate authorities.
     pub(crate) authorities: Vec<CertificateDer<'static>>,
     pub(crate) start_timeout: Duration,
 }
@@ -128,7 +128,7 @@ impl Blueprint {
             placement: agent.placement.clone(),
             template,
             sandbox,
-            // It may take its agent's secrets, so they must be kept from it too.
+            // The tool may use its agent's secrets, so they must be brokered for it too.
             brokered: agent.brokered.clone(),
             authorities: agent.authorities.clone(),
             start_timeout: agent.start_timeout,
@@ -230,7 +230,7 @@ impl Blueprint {
 }
 
 pub(crate) fn home_volume(scope: &impl ToString) -> String {
-    // No name in a scope has a `.`, and no agent's has an `@`.
+    // This mapping is unambiguous: no name in a scope has a `.`, and no agent's name has an `@`.
     format!("{HOME_PREFIX}{}", scope.to_string().replace('/', ".").replace(':', "@"))
 }
 

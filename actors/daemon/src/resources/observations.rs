@@ -1,4 +1,4 @@
-//! Records what each entry's containers do. One that is known costs a lookup in memory.
+//! Records what each entry's containers do. Repeating an observation costs only a lookup in memory.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -11,19 +11,20 @@ use crate::base::config::Config;
 use crate::base::observation::Observation;
 use crate::base::store::{Store, StoreError};
 
-/// A name, its port and a mask.
+/// Long enough for a host name, its port and a mask.
 const LONGEST_HOST: usize = 300;
 
 pub(crate) struct Observations {
     store: Store,
-    /// Those since the daemon started, by owner.
+    /// The observations since the daemon started, by owner.
     known: Mutex<HashMap<String, HashSet<Observation>>>,
     unsaved: Mutex<Vec<(String, Observation)>>,
     /// Allows one write at a time, so that many new hosts share a few writes and do not delay the vault.
     saving: tokio::sync::Mutex<()>,
 }
 
-/// Records for one run. A declared tool's owners are its agents, since it has their network.
+/// Records the observations of one run. Those of a declared tool are recorded for its agents, since it
+/// uses their `network`.
 #[derive(Clone)]
 pub(crate) struct Observer {
     all: Arc<Observations>,

@@ -30,7 +30,7 @@ pub struct StoredLogin {
     pub expires_at: Option<u64>,
 }
 
-/// Purser as an issuer knows it.
+/// Purser's registration as a client of an issuer.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct OAuthClient {
     pub id: String,

@@ -46,9 +46,11 @@ fn time_zone() -> Option<String> {
     Some(zone).filter(|zone| !matches!(zone.as_str(), "" | "UTC" | "Etc/UTC"))
 }
 
-/// A git config with only the name and e-mail that the user's own gives a repository in `folder`.
+/// A git config with only the name and e-mail that the user's global config gives a repository in
+/// `folder`.
 ///
-/// Running git takes a tenth of a start, so its answer is kept while the files stay the same.
+/// Running git takes a tenth of a container's start time, so its answer is cached until the config
+/// files change.
 async fn git_config(folder: Option<&Path>) -> Option<String> {
     static LAST: Mutex<([Vec<u8>; 2], Option<String>)> = Mutex::new(([vec![], vec![]], None));
     let read =
@@ -86,7 +88,7 @@ async fn ask_git(folder: Option<&Path>) -> Option<String> {
         "--get-regexp",
         r"^user\.(name|email)$",
     ]);
-    // It decides which `includeIf` sections apply.
+    // `GIT_DIR` decides which `includeIf` sections apply.
     git.envs(folder.map(|folder| ("GIT_DIR", folder.join(".git")))).current_dir("/");
     let output = git.stdin(Stdio::null()).kill_on_drop(true).output();
     let output = tokio::time::timeout(GIT_TIME, output).await.ok()?.ok()?;

@@ -19,7 +19,8 @@ pub struct Brokered {
     /// The placeholder is replaced in a URL's query too, and not only in headers.
     pub in_query: bool,
     pub in_path: bool,
-    /// The config chooses the header and no program does, so it may be one such as `User-Agent`.
+    /// The placeholder is replaced in any header, even one such as `User-Agent`. Set only when the
+    /// config, and not a program, chooses the header.
     pub in_any_header: bool,
     pub kind: BrokeredKind,
 }
@@ -29,13 +30,14 @@ pub enum BrokeredKind {
     /// The vault's value is sent as it is.
     #[default]
     Key,
-    /// The value signs requests to AWS, and is never sent. Anyone can get a host or a bucket there.
+    /// The value signs requests to AWS, and is never sent, because anyone can get a host or a bucket
+    /// under AWS's domains.
     SigningKey,
     /// The vault's value is a login file, which the daemon refreshes.
     OAuth(Box<OAuth>),
     /// The login that `purser login` made for a `url` tool.
     SignedIn(Box<SignedIn>),
-    /// The program has the value. The broker only records where its requests have it.
+    /// The program has the real value. The broker only records where it appears in requests.
     Watched,
 }
 
@@ -78,7 +80,7 @@ impl BrokeredHost {
         }
     }
 
-    /// This item for `host` alone, which it covers.
+    /// A copy of this item that covers only `host`. This item must cover `host`.
     pub(crate) fn narrowed(&self, host: &str) -> Self {
         let mut narrowed = self.clone();
         if let pattern @ Pattern::Suffix(_) = &mut narrowed.host.pattern {
@@ -94,7 +96,7 @@ impl BrokeredHost {
         format!("{scheme}{}", whole.strip_suffix(usual).filter(|_| is_name).unwrap_or(&whole))
     }
 
-    /// Its entry in `network`. If that lists it for its public addresses alone, it stays so.
+    /// Its entry in `network`. If `network` already lists it as public-only, that form is kept.
     pub fn entry_in(&self, network: &Network) -> String {
         let public = format!("{PUBLIC_ONLY}{self}");
         if network.hosts().contains(&public) { public } else { self.to_string() }
@@ -131,8 +133,7 @@ impl fmt::Display for BrokeredHost {
 }
 
 impl ContainerConfig {
-    /// Has the broker keep the secret `name`, and lists its hosts in `network`, unless that is
-    /// `"none"`.
+    /// Makes the secret `name` brokered, and adds its hosts to `network`, unless that is `"none"`.
     pub fn broker(&mut self, name: &str, secret: Brokered) {
         if self.network == Network::Public {
             self.network = Network::PublicAnd(Vec::new());

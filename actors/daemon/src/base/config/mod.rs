@@ -93,7 +93,7 @@ impl Config {
 /// A `[tools.NAME]` table.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ToolConfig {
-    /// If not, no agent gets it, even one that lists it.
+    /// No agent gets a disabled tool, even one that lists it.
     pub is_enabled: bool,
     pub container: ContainerConfig,
     /// Who shares it, and how long it lives.
@@ -160,9 +160,9 @@ pub struct ContainerConfig {
     pub entry: Entry,
     /// Replaces the image's user.
     pub user: Option<String>,
-    /// `user` is the container's root with no capabilities.
+    /// `user` is mapped to the container's root, with no capabilities.
     pub user_owns_roots_files: bool,
-    /// Whether it gets ids of its own on the host.
+    /// Whether the container gets its own user ids on the host.
     pub user_namespace: bool,
     /// As written. The daemon adds an agent's `/workspace`.
     pub volumes: Vec<Volume>,
@@ -189,7 +189,8 @@ impl ContainerConfig {
 pub struct Ceilings {
     /// RAM, in bytes.
     pub memory: Option<u64>,
-    /// What the container writes outside its volumes, in bytes. If set, it bounds each named one too.
+    /// What the container may write outside its volumes, in bytes. If set, it also bounds each named
+    /// volume that has no `size`.
     pub disk: Option<u64>,
     /// Cores' worth of time.
     pub cpus: Option<f64>,

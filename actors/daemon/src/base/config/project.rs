@@ -38,7 +38,7 @@ pub(crate) struct Project {
     own_path: ContainerPath,
     /// Its owner, as `UID:GID`.
     user: String,
-    /// A folder that is made again at the same path needs a new container.
+    /// The device and inode, so that a folder recreated at the same path gets a new container.
     inode: (u64, u64),
 }
 
@@ -76,7 +76,7 @@ impl ProjectConfig {
         }
         container.user.get_or_insert_with(|| project.user.clone());
         let source = VolumeSource::Host(project.path.clone());
-        // The config may mount this folder too. It is writable if either says so.
+        // `volumes` may mount this folder too. The mount is writable if either setting makes it so.
         let is_writable = |it: &Volume| it.path == path && it.source == source && !it.read_only;
         let read_only = self.read_only && !container.volumes.iter().any(is_writable);
         container.volumes.retain(|volume| volume.path != path);
@@ -85,7 +85,8 @@ impl ProjectConfig {
 }
 
 impl Project {
-    /// Checks `folder`, which blocks. The home folder of its owner counts as one of `homes`.
+    /// Checks that `folder` may be a project. This call blocks. The home folder of the folder's owner
+    /// counts as one of `homes`.
     pub(crate) fn open(
         folder: &Path,
         homes: &[PathBuf],

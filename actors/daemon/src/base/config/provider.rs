@@ -38,7 +38,7 @@ impl Placement {
 pub struct RemoteProvider {
     pub name: ProviderName,
     pub url: ProviderUrl,
-    /// Holds the token that the daemon presents.
+    /// The vault key of the token that the daemon presents.
     pub token_key: VaultKey,
     /// The certificates to trust, in place of the system's.
     pub ca_file: Option<PathBuf>,

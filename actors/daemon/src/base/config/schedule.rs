@@ -41,7 +41,7 @@ impl FromStr for Cron {
     type Err = InvalidCron;
 
     fn from_str(text: &str) -> Result<Self, InvalidCron> {
-        // This rule is how the usual cron treats a change of the clocks.
+        // This rule handles daylight saving changes as standard cron does.
         let parser = CronParser::builder().fixed_time_rule(FixedTimeRule::NoWildcard).build();
         let cron = parser.parse(text).map_err(|error| InvalidCron(error.to_string()))?;
         match cron.find_next_occurrence(&Timestamp::now().to_zoned_datetime(TimeZone::UTC), false) {

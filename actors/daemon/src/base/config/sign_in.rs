@@ -25,7 +25,7 @@ pub struct SignIn {
 pub struct SignedIn {
     pub config: SignIn,
     pub key: VaultKey,
-    /// The command that replaces it.
+    /// The command that signs in again.
     pub command: String,
 }
 
@@ -65,12 +65,12 @@ pub enum GrantType {
 pub struct InsecureUrl(String);
 
 impl SignIn {
-    /// The variable in which a bridge that has a login finds [`Self::PLACEHOLDER`].
+    /// The environment variable that passes [`Self::PLACEHOLDER`] to a bridge that has a login.
     pub const VARIABLE: &str = "PURSER_LOGIN";
     /// What a bridge sends as its token. The broker replaces it only for that bridge's container.
     pub const PLACEHOLDER: &str = "purser-login-placeholder";
 
-    /// With no settings.
+    /// A sign-in to `server` with default settings.
     pub fn new(server: Url) -> Self {
         Self {
             server,
@@ -80,7 +80,7 @@ impl SignIn {
         }
     }
 
-    /// The key of the login that `agent` has for itself, or with `None` of the one that agents share.
+    /// The vault key of `agent`'s own login, or with `None`, of the login that agents share.
     pub fn key(tool: &str, agent: Option<&str>) -> Option<VaultKey> {
         let owner = agent.map(|agent| format!(":{agent}")).unwrap_or_default();
         format!("oauth:{tool}{owner}").parse().ok()

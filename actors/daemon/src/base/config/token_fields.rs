@@ -1,7 +1,7 @@
 //! A secret's `fields`.
 
-/// The names of a login's fields, where they are not the usual ones. A name may have the names of
-/// the objects around it before it, with dots.
+/// The names of a login's fields, where they are not the usual ones. A name may be a dotted path
+/// through the enclosing objects.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TokenFields {
     pub access_token: Option<String>,

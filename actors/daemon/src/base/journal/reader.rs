@@ -25,7 +25,7 @@ impl Reader {
         Self { cursors: Author::ALL.map(cursor), name: None }
     }
 
-    /// With a name, it reads only the records that have it among their [`Record::names`].
+    /// With a name, the reader returns only the records whose [`Record::names`] include it.
     pub fn about(self, name: Option<String>) -> Self {
         Self { name, ..self }
     }
@@ -35,8 +35,8 @@ impl Reader {
         self.read_last(usize::MAX, |record| Some(record).filter(&mut wanted))
     }
 
-    /// Like [`read`](Self::read), but keeps only what `pick` makes of the last `count` records that it
-    /// takes. Older lines are not parsed.
+    /// Like [`read`](Self::read), but maps the records with `pick`, and returns the last `count` for
+    /// which it returned `Some`. Older lines are not parsed.
     pub fn read_last<T>(
         &mut self,
         count: usize,
@@ -72,8 +72,8 @@ struct Cursor {
 }
 
 impl Cursor {
-    /// Moves to the stream's end. Returns the last `count` lines on the way that `pick` takes, the
-    /// newest first.
+    /// Moves to the stream's end. Returns the last `count` results of `pick` on the new lines, newest
+    /// first.
     fn advance<T>(
         &mut self,
         count: usize,

@@ -45,7 +45,7 @@ impl Record {
         }
     }
 
-    /// The journal's form.
+    /// The record as it is written to the journal.
     pub fn to_json(&self) -> String {
         let mut json = Vec::with_capacity(Line::USUAL_LENGTH);
         serde_json::to_writer(&mut json, self).expect("a record's keys are strings");

@@ -71,7 +71,7 @@ impl Appender {
             self.rotate()?;
             size = 0;
         } else if !self.ends_a_line(size)? {
-            // A crash or a full disk cut the last line short. It must not spoil the next one.
+            // A crash or a full disk cut the last line short. End it, so that the next line parses.
             lines.push(b'\n');
         }
         for record in records {

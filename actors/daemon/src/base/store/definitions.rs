@@ -1,6 +1,6 @@
-//! The recorded definitions of each tool. They are sealed, as its lists are.
+//! The recorded definitions of each tool. They are encrypted, as its lists are.
 //!
-//! A record that is damaged reads as a record of nothing, so that a pinned tool stays withheld.
+//! A damaged record reads as an empty one, so that a pinned tool's definitions stay withheld.
 
 use rusqlite::{OptionalExtension, Transaction};
 
@@ -13,7 +13,7 @@ const PART: usize = 128 << 10;
 const DIGESTS: &str = "digests";
 const TEXTS: &str = "texts";
 
-/// Bytes that are stored as if they were joined.
+/// Byte slices that are stored as their concatenation.
 pub(crate) trait Pieces<'a>: Iterator<Item = &'a [u8]> + Clone {}
 
 impl<'a, T: Iterator<Item = &'a [u8]> + Clone> Pieces<'a> for T {}

@@ -1,5 +1,5 @@
-//! Jobs, and how far each schedule has got. A job has a sealed message until it ends, and a sealed
-//! transcript from then on.
+//! Jobs, and how far each schedule has got. A job has an encrypted message until it ends, and an
+//! encrypted transcript from then on.
 
 use jiff::Timestamp;
 use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ValueRef};
@@ -83,7 +83,8 @@ impl Tables {
         Ok(())
     }
 
-    /// Also deletes the jobs that ended first, if there are too many. Only a job's first end counts.
+    /// Records a job's end, unless it already has one. If too many ended jobs are stored, deletes those
+    /// that ended first.
     pub(crate) fn end_job(
         &mut self,
         id: &str,
@@ -94,7 +95,7 @@ impl Tables {
         self.store_ends(vec![(id, end, sealed)])
     }
 
-    /// Ends jobs that have no reply. It takes one write to the disk, however many they are.
+    /// Ends jobs that have no reply, all in one write to the disk.
     pub(crate) fn end_jobs(&mut self, ends: &[(String, JobEnd)]) -> Result<(), StoreError> {
         let ends = ends.iter().map(|(id, end)| {
             let transcript = Transcript { chunks: Vec::new(), failure: end.failure.clone() };
@@ -148,7 +149,7 @@ impl Tables {
         Ok(job.zip(Some(transcript.transpose()?.unwrap_or_default())))
     }
 
-    /// The time up to which a schedule is done, and its latest job. A new one starts now.
+    /// The time up to which a schedule is done, and its latest job. A new schedule starts now.
     pub(crate) fn schedule(&self, name: &str) -> Result<(Timestamp, Option<String>), StoreError> {
         let now = Timestamp::now().as_millisecond();
         self.sql.execute("INSERT OR IGNORE INTO schedules VALUES (?, ?, NULL)", (name, now))?;
@@ -163,7 +164,7 @@ impl Tables {
         Ok(())
     }
 
-    /// Forgets all other schedules, so that one which is added again has missed nothing.
+    /// Forgets every schedule not in `names`, so that one which is added again has no missed jobs.
     pub(crate) fn keep_schedules(&self, names: &[String]) -> Result<(), StoreError> {
         self.sql.execute(
             "DELETE FROM schedules WHERE name NOT IN (SELECT value FROM json_each(?))",
@@ -172,8 +173,9 @@ impl Tables {
         Ok(())
     }
 
-    /// For a backup. Its queued jobs may have run since it was made, so they count as running, and
-    /// the next daemon ends them as interrupted. Nothing has been missed by its schedules either.
+    /// Prepares a backup for a restore. Its queued jobs may have run since it was made, so they are
+    /// marked as running, and the next daemon ends them as interrupted. Its schedules are forgotten, so
+    /// that they have no missed jobs.
     pub(super) fn prevent_repeats(&self) -> Result<(), StoreError> {
         Ok(self.sql.execute_batch(
             "UPDATE jobs SET state = 'running' WHERE id IN (SELECT id FROM job_messages);

@@ -1,4 +1,4 @@
-//! The last lists of each tool. They are sealed, because a server may put a secret in a URI.
+//! The last lists of each tool. They are encrypted, because a server may put a secret in a URI.
 //!
 //! Losing a row costs only a start of its tool, so no write here may use the vault's reserve.
 
@@ -43,7 +43,7 @@ pub(crate) struct StoredLists {
 }
 
 impl Tables {
-    /// Whether the tool has lists in this scope, whatever their project and definition.
+    /// Whether the tool has lists in this scope, for any project and definition.
     pub(crate) fn has_lists(&self, owner: &ListOwner) -> Result<bool, StoreError> {
         let query = "SELECT EXISTS (SELECT 1 FROM lists WHERE tool = ? AND scope = ?)";
         Ok(self.sql.query_row(query, [&owner.tool, &owner.scope], |row| row.get(0))?)
@@ -66,7 +66,7 @@ impl Tables {
         Ok(Some(StoredLists { project: owner.project, json }))
     }
 
-    /// Replaces the owner's lists. If the new ones are too large, it has none.
+    /// Replaces the owner's lists. If the new ones are too large, only deletes the old ones.
     pub(crate) fn put_lists(
         &mut self,
         owner: &ListOwner,

@@ -11,7 +11,7 @@ use crate::base::observation::{Observation, Observed};
 const ROW_SIZE: u64 = 1024;
 
 impl Tables {
-    /// Writes nothing for one that is known, or whose owner has the most that it may have.
+    /// Skips an observation that is already stored, or whose owner already has `MAX_OBSERVATIONS`.
     pub(crate) fn add_observations(
         &mut self,
         all: &[(String, Observation)],

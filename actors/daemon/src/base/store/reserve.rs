@@ -17,7 +17,7 @@ const MIB: u64 = 1 << 20;
 /// The least free space in the main file: twice the largest value.
 const MAIN_RESERVE: u64 = 2 * MIB;
 
-/// The part of that which only the vault may use.
+/// The part of `MAIN_RESERVE` that only the vault may use.
 const VAULTS_OWN: u64 = MAIN_RESERVE * 3 / 4;
 
 /// Holds `LOG_PAGES`, and a transaction that stores one value of the largest size and erases another.
@@ -54,7 +54,7 @@ impl Tables {
         self.reserve_beyond(0)
     }
 
-    /// Makes room for a write of this size that must leave the reserve whole.
+    /// Allocates room for a write of this size, in addition to the full reserve.
     pub(super) fn reserve_beyond(&mut self, bytes: u64) -> Result<(), StoreError> {
         let wanted = (self.used()? + bytes + MAIN_RESERVE).next_multiple_of(MIB);
         let Some(reserve) = self.reserve.as_mut().filter(|it| it.allocated < wanted) else {
@@ -105,7 +105,8 @@ impl Tables {
     pub(super) fn merge_and_erase_log(&self) -> Result<(), StoreError> {
         self.merge_log()?;
         let Some(Reserve { log, .. }) = &self.reserve else { return Ok(()) };
-        // This write changes nothing, and starts the log again. SQLite never reads past its frames.
+        // This write changes no data, but makes SQLite restart the log from its beginning. SQLite never
+        // reads past the new frames, so the rest can be zeroed.
         self.sql
             .execute_batch(&format!("PRAGMA user_version = {}", self.pragma("user_version")?))?;
         let frames = self.wal_checkpoint("RESTART")?;

@@ -24,7 +24,7 @@ pub enum Origin {
     Set,
     /// The operator brought an earlier version back.
     Restored,
-    /// A program logged in while the operator had asked for that.
+    /// A program logged in, and the operator had asked to capture that login.
     Captured,
     /// A container handed it back, or the daemon refreshed it.
     Rotated,
@@ -94,7 +94,8 @@ impl Tables {
         self.secrets_where("is_current")
     }
 
-    /// The versions that went only to the history since their slot's current one, the oldest first.
+    /// The versions that are newer than their slot's current one, and so are only in the history.
+    /// Oldest first.
     pub(crate) fn later_versions(&self) -> Result<Vec<(VaultKey, StoredValue)>, StoreError> {
         self.secrets_where(
             "version > (SELECT version FROM secrets WHERE key = s.key AND slot = s.slot AND is_current)",
@@ -143,7 +144,7 @@ impl Tables {
         Ok(Some(StoredValue { slot, version, secret: self.unseal_secret(key, version, &sealed)? }))
     }
 
-    /// Returns, once it is on disk, the number that the inserted version got.
+    /// Returns the number of the inserted version, once it is on disk.
     pub(crate) fn write_secret(&mut self, write: &SecretWrite) -> Result<i64, StoreError> {
         let key = &*write.key;
         if write.purge {

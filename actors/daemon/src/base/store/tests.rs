@@ -35,7 +35,7 @@ fn with_one_value() -> TempDir {
     folder
 }
 
-/// The folder as a killed daemon leaves it, with three rotations in the log alone.
+/// The folder as a killed daemon leaves it, with three rotations that are only in the log.
 fn after_a_kill() -> TempDir {
     let folder = with_one_value();
     let mut tables = open(&folder).unwrap();

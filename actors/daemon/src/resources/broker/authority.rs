@@ -1,4 +1,4 @@
-//! The certificate authority with which the broker ends TLS. Its key is made at each start of the
+//! The certificate authority with which the broker terminates TLS. Its key is made at each start of the
 //! daemon, and exists only in the daemon's memory.
 
 use std::collections::HashMap;
@@ -20,7 +20,7 @@ use crate::resources::provider::tls::crypto;
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// Under a wildcard, a container can ask for any number of names.
+/// Limits the cache, because with a wildcard host a container can ask for any number of names.
 const MAX_CACHED: usize = 256;
 
 pub(super) struct Authority {
@@ -44,7 +44,7 @@ impl Authority {
         self.issuer.pem()
     }
 
-    /// Ends TLS with a certificate for `host`.
+    /// A TLS acceptor with a certificate for `host`.
     pub(super) fn acceptor(&self, host: &str) -> Result<TlsAcceptor, BoxError> {
         let mut issued = self.issued.lock();
         if let Some((acceptor, at)) = issued.get(host)
@@ -77,7 +77,7 @@ impl Authority {
             .with_no_client_auth()
             .with_single_cert(chain, PrivatePkcs8KeyDer::from(key.serialize_der()).into())?;
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), b"http/1.0".into()];
-        // To a proxy that waits for a refresh, a ticket looks like the start of an answer.
+        // A proxy that waits for a refresh would mistake a session ticket for the start of the answer.
         config.send_tls13_tickets = 0;
         Ok(Arc::new(config).into())
     }

@@ -28,7 +28,7 @@ pub(super) struct Signed<'a> {
 }
 
 impl<'a> Signed<'a> {
-    /// `None` for any other request. `memory` counts the bytes of the bodies that are held.
+    /// `None` if the request is not signed. `memory` limits the bytes of the bodies held in memory.
     pub(super) async fn read(
         head: &Parts,
         content: &mut Body,

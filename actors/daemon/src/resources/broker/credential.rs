@@ -1,4 +1,4 @@
-//! What each kind of brokered secret must do.
+//! The trait that each kind of brokered secret implements.
 
 use std::rc::Rc;
 
@@ -16,15 +16,15 @@ use crate::base::config::VaultKey;
 
 /// One brokered secret of one run.
 pub(super) trait Credential {
-    /// Tells it the secret's vault key, at the run's start and whenever that may have changed.
+    /// Sets the secret's vault key. Called at the run's start, and whenever the key may have changed.
     fn bind(&self, _key: Option<VaultKey>) {}
 
     /// What the container is fed in place of the vault's `value`. A stock program is started again
     /// whenever this changes. The error reads "cause; remedy".
     fn conceal(&self, value: &Secret) -> Result<Secret, String>;
 
-    /// The placeholders and their present values. It is asked for every request to the secret's
-    /// hosts, since even the response to one without a placeholder may hold a value.
+    /// The placeholders and their current values. Called for every request to the secret's hosts, since
+    /// a response may contain a value even if its request had no placeholder.
     fn swaps<'a>(
         &'a self,
         to: &'a Destination,
@@ -41,7 +41,8 @@ pub(super) trait Credential {
         false
     }
 
-    /// The future is dropped if the program stops waiting.
+    /// Answers a request for which [`Self::takes`] is true. The future is dropped if the program stops
+    /// waiting.
     fn answer(
         self: Rc<Self>,
         route: Route,

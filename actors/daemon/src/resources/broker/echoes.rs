@@ -1,11 +1,12 @@
 //! Masks a value that a server sends back, as many do in an error.
 //!
-//! A mask is as long as what it covers, so `Content-Length` and the frames of WebSocket and gRPC
-//! stay right. This catches accidents: a server can also send a value in a form that is not known.
+//! A mask is as long as what it covers, so `Content-Length` and the frames of WebSocket and gRPC stay
+//! valid. This only catches accidents: a server could send a value in an unrecognized form.
 //!
-//! A program sees what is held back, and can have many servers return a text of its choice. If only
-//! the true start of a value waited, it could guess the value byte by byte. So what waits depends
-//! only on the value's [`lead`].
+//! The end of a stream is held back while it could be the start of a value. A program can see that
+//! delay, and can make many servers return a text of its choice. If only a true prefix of the value
+//! were held back, the program could guess the value byte by byte. So the decision compares only the
+//! value's [`lead`] exactly.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -24,7 +25,7 @@ const SHORTEST: usize = 8;
 /// bytes. That is nearly always chance, and the server may send no more until it gets a reply.
 const PATIENCE: Duration = Duration::from_millis(100);
 
-/// How long a longer end is held back.
+/// How long a longer match is held back.
 const LONG_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Masks the pieces of one stream.
@@ -39,7 +40,7 @@ pub(super) struct Echoes {
 }
 
 impl Echoes {
-    /// Has `text` replaced with `placeholder`, which is cut or repeated to its length.
+    /// Adds `text` to be masked. Its mask is `placeholder`, cut or repeated to the same length.
     pub(super) fn add(&mut self, text: &[u8], placeholder: &[u8]) {
         if text.len() >= SHORTEST && self.masks.iter().all(|(known, _)| known != text) {
             let mask = placeholder.iter().chain(b"x").copied().cycle().take(text.len()).collect();
@@ -102,13 +103,13 @@ impl Echoes {
     }
 }
 
-/// The first bytes of `text`, which are too few to be of use.
+/// The first bytes of `text`: too few to help anyone guess the rest.
 fn lead(text: &[u8]) -> &[u8] {
     &text[..SHORTEST.min(text.len() / 4)]
 }
 
-/// The length of the longest end of `data` that is shorter than `text`, starts with its lead, and
-/// goes on with characters of its kind.
+/// The length of the longest suffix of `data` that could be the start of `text`. It must be shorter
+/// than `text`, match its lead, and have only letters, digits and bytes that occur in `text`.
 fn begun(data: &[u8], text: &[u8]) -> usize {
     let end = &data[data.len().saturating_sub(text.len() - 1)..];
     let mut starts = memchr_iter(text[0], end).map(|at| &end[at..]);

@@ -20,7 +20,7 @@ pub(super) struct Key {
     name: String,
     vault: Vault,
     key: RefCell<Option<VaultKey>>,
-    /// It has the shape of the run's first value. It stays, so a new value needs no restart.
+    /// It has the shape of the run's first value, and never changes, so a new value needs no restart.
     placeholder: OnceCell<String>,
 }
 

@@ -8,7 +8,7 @@
 //! ```
 //!
 //! Nothing that the provider or the container says is trusted: each request is checked against the
-//! hosts of its own run's secrets, and is sent to the server that has that name's certificate.
+//! hosts of its own run's secrets, and is sent only to a server with a certificate for that host.
 
 mod authority;
 mod aws;

@@ -10,7 +10,8 @@ const LONGEST_PREFIX: usize = 16;
 /// Prefixes that are not words in lower case.
 const KNOWN_PREFIXES: [&str; 7] = ["AKIA", "ASIA", "AIza", "ATATT", "eyJ", "SG.", "Bearer "];
 
-/// A part of a value is replaced from the first of these that has all its characters, or the last.
+/// Each part of a value is replaced with random characters from the first alphabet that has all of the
+/// part's characters, or else from the last alphabet.
 const ALPHABETS: [&str; 4] = [
     "0123456789",
     "0123456789abcdef",

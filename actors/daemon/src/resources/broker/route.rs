@@ -1,4 +1,4 @@
-//! One request's way through the broker.
+//! How the broker handles one request.
 
 use std::fmt;
 use std::rc::Rc;
@@ -66,7 +66,7 @@ impl fmt::Display for Destination {
     }
 }
 
-/// The way from one container to one server.
+/// The route of requests from one container to one server.
 #[derive(Clone)]
 pub(super) struct Route {
     pub(super) to: Destination,
@@ -83,7 +83,7 @@ impl Route {
         &self.span
     }
 
-    /// What the program has made of the file with the copy of its login.
+    /// Reads the container's copy of the login file, as the program has left it.
     pub(super) async fn read_copy(&self, secret: &str) -> Option<String> {
         let (scope, tags) = self.session.run.get()?;
         let answer = scope.open(tags.request(Channel::CopyFile, secret.as_bytes())).one().await;
@@ -200,7 +200,8 @@ impl Route {
         }
 
         let mut response = self.upstream().send(Request::from_parts(head, content)).await?;
-        // S3 serves a file as it was stored, and a signed request has at most a session's token.
+        // AWS is exempt: S3 serves a file as it was stored, and the only value that a signed request
+        // can carry is a session token.
         let is_for_aws =
             signer.is_some_and(|at| swaps[at].0.config.kind == BrokeredKind::SigningKey);
         if has_value && !is_for_aws {
@@ -244,7 +245,7 @@ pub(super) fn prepare(headers: &mut HeaderMap) {
         }
     }
     headers.remove(header::ACCEPT_CHARSET);
-    // Its other values ask for compression.
+    // Any other value of `TE` asks for compression.
     if headers.contains_key(header::TE) {
         headers.insert(header::TE, HeaderValue::from_static("trailers"));
     }

@@ -1,4 +1,4 @@
-//! The broker's state for one run. A placeholder is known only here, so it is good only from that
+//! The broker's state for one run. A key's placeholder is known only here, so it works only from that
 //! run's container.
 
 use std::cell::OnceCell;

@@ -34,7 +34,8 @@ pub(super) struct ServerLogin {
 }
 
 impl ServerLogin {
-    /// The value can be replaced at any time, so each request checks that it is this server's.
+    /// Reads the stored login. The vault's value can be replaced at any time, so each request checks
+    /// that the login is for this server.
     async fn stored(&self) -> Result<StoredLogin, Refusal> {
         let value = self.vault.current(self.login.key.clone()).await;
         let stored = value.as_ref().and_then(StoredLogin::read);
@@ -139,7 +140,7 @@ pub fn send_for_sign_in(
     })
 }
 
-/// The tool's `headers` go only to its server's origin, and its `ca_file` counts only for that host.
+/// The tool's `headers` go only to its server's origin, and its `ca_file` applies only to that host.
 fn prepare(
     config: &SignIn,
     mut request: Request<Vec<u8>>,

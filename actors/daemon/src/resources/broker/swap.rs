@@ -16,14 +16,15 @@ use super::echoes::Echoes;
 use super::refusal::Refusal;
 use crate::base::config::{Brokered, BrokeredKind};
 
-/// What cannot stand in a URL, or would end a query's value. A value may be escaped already.
+/// The characters that are invalid in a URL, or would end a query's value. `%` is not among them, since
+/// a value may be escaped already.
 const UNSAFE_IN_URL: &AsciiSet = &with(CONTROLS, b" \"#&+<>\\^`{|}");
 
 /// What a program or a server escapes in one part of a URL.
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-/// How the names of headers start that carry no key, and that servers repeat, store or publish. A
-/// file's `Content-Type`, for one, is shown to all who fetch that file.
+/// The name prefixes of headers that carry no key, and that servers repeat, store or publish. For
+/// example, a file's `Content-Type` is shown to everyone who fetches that file.
 const DESCRIPTIVE: &str = "accept access-control- cache-control content- idempotency-key if- origin \
     range referer user-agent x-amz-meta- x-correlation-id x-goog-meta- x-ms-meta- x-request-id";
 
@@ -39,7 +40,7 @@ const fn with(set: &AsciiSet, bytes: &[u8]) -> AsciiSet {
 pub(super) struct Swap {
     pub(super) placeholder: String,
     pub(super) value: SecretString,
-    /// If not, the value is only masked in responses.
+    /// If false, the value is never sent, and is only masked in responses.
     pub(super) is_sent: bool,
 }
 
@@ -65,7 +66,7 @@ impl Swap {
         let in_json = value.replace('\\', r"\\").replace('"', r#"\""#);
         let in_php = in_json.replace('/', r"\/");
         let cases = [value.to_ascii_lowercase(), value.to_ascii_uppercase()];
-        // A short value in another case may be an ordinary word.
+        // Mask other letter cases only for a long value, since a short one may be an ordinary word.
         let cases = cases.iter().map(String::as_str).filter(|it| it.len() >= 16);
         let (in_url, in_part) = (escaped(UNSAFE_IN_URL), escaped(RESERVED));
         for form in [value, &in_url, &in_part, &in_json, &in_php].into_iter().chain(cases) {
@@ -97,7 +98,7 @@ impl Swap {
             };
             if let Some(swapped) = swapped.filter(|_| is_allowed()) {
                 *header = swapped.try_into().map_err(|_| unfit("header"))?;
-                // Keeps it out of HTTP/2's compression, whose sizes could reveal it.
+                // Keeps the header out of HTTP/2's compression, where sizes could reveal the value.
                 header.set_sensitive(true);
                 is_used = true;
             }

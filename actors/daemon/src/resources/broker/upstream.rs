@@ -1,4 +1,4 @@
-//! Sends requests to real servers, over connections that it keeps. It follows no redirect.
+//! Sends requests to real servers, and reuses its connections. It follows no redirect.
 
 use std::error::Error;
 use std::io;
@@ -33,7 +33,7 @@ use super::refusal::Refusal;
 use super::session::MAX_CONNECTIONS;
 use crate::resources::provider::tls::crypto;
 
-/// Many servers close an idle connection after 5 s, and a request that crosses the close is lost.
+/// Many servers close an idle connection after 5 s, and a request sent at that moment is lost.
 const IDLE_TIME: Duration = Duration::from_secs(4);
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(30);
@@ -79,8 +79,8 @@ impl From<SendError> for Refusal {
 }
 
 impl Upstream {
-    /// It reaches what `network` allows. It trusts `authorities` if there are any, or else the
-    /// host's.
+    /// A client that may reach what `network` allows. It trusts only `authorities` if there are any,
+    /// and otherwise the host's certificate authorities.
     pub(crate) fn new(network: &Network, authorities: &[CertificateDer<'static>]) -> Self {
         let dialer = Arc::new(Dialer {
             policy: Policy::new(network, true).ok(),
@@ -160,7 +160,7 @@ impl Dialer {
     }
 }
 
-/// The system's, and those in `SSL_CERT_FILE`. It blocks to read them.
+/// The system's certificate authorities, and those in `SSL_CERT_FILE`. It blocks to read them.
 fn authorities_of_host() -> Vec<CertificateDer<'static>> {
     let Authorities { private, bundle, .. } = Authorities::of_host();
     CertificateDer::pem_slice_iter(bundle.as_bytes()).flatten().chain(private.clone()).collect()

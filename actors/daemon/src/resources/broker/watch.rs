@@ -74,7 +74,7 @@ impl Sighting {
         self.observer.note(Observation::Request { secret, host, place });
     }
 
-    /// Returns whether it may have the value.
+    /// Records where the request's head has the value. Returns whether it may have the value at all.
     pub(super) fn read_head(&self, value: &SecretString, head: &Parts) -> bool {
         let places = places(value.expose_secret(), head);
         places.iter().for_each(|place| self.note(*place));
@@ -99,7 +99,8 @@ impl Sighting {
     }
 }
 
-/// Takes the value out as the broker would put it in, and then looks at what is left.
+/// Where the request has `value`. Removes the value from each place where the broker could insert it,
+/// and then searches what is left.
 fn places(value: &str, head: &Parts) -> Vec<Place> {
     if value.len() < SHORTEST || !is_one_key(value) {
         return vec![Place::Unknown];

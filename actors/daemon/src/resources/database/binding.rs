@@ -24,7 +24,7 @@ const SHA_512: [&[u8]; 3] = [
 #[derive(Default)]
 pub(super) struct Binding {
     pub(super) mode: ChannelBinding,
-    /// The server's, if the connection has TLS.
+    /// The server's certificate, if the connection has TLS.
     pub(super) certificate: Option<CertificateDer<'static>>,
 }
 
@@ -41,7 +41,8 @@ impl Binding {
                     let binding = sasl::ChannelBinding::tls_server_end_point(hash(certificate));
                     return Ok((SCRAM_SHA_256_PLUS, binding));
                 }
-                // This tells the server that no binding was offered, so it notices a removed offer.
+                // This tells the server that the client saw no offer of binding, so the server can
+                // detect that an attacker removed its offer.
                 Some(_) => sasl::ChannelBinding::unrequested(),
                 None => sasl::ChannelBinding::unsupported(),
             };

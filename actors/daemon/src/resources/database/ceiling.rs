@@ -1,4 +1,4 @@
-//! Holds each scope's database, with its temporary files, to its `size`.
+//! Limits each scope's database, including its temporary files, to its `size`.
 //!
 //! PostgreSQL has no quota, and a role can undo any setting or revocation in a database that it owns.
 //! So a database is measured while it is in use, and its sessions are ended if it grows too far.
@@ -32,7 +32,8 @@ const RETRY_PAUSE: Duration = Duration::from_secs(5);
 pub(super) struct Gauges {
     /// By the name of the scope, each with the guard of the task that measures it.
     gauges: Mutex<HashMap<String, (Arc<Gauge>, DropGuard)>>,
-    /// It stays open, so that the scopes cannot take the server's last connection from it.
+    /// This connection stays open, so that measuring still works when the scopes have used up the
+    /// server's connections.
     administrator: tokio::sync::Mutex<Option<Backend>>,
 }
 
@@ -44,7 +45,7 @@ pub(super) struct Gauge {
     name: String,
     growth: Mutex<Growth>,
     used: Notify,
-    /// Set while it is past a bound: which one, and the remedy.
+    /// Set while the database is past a bound. The text says which bound, and the remedy.
     complaint: Mutex<Option<String>>,
 }
 
@@ -66,7 +67,8 @@ impl Gauges {
 }
 
 impl Databases {
-    /// Lets a container open a session, unless the scope has been stopped too often.
+    /// Lets a container open a session, unless the scope's sessions have been ended too often for
+    /// growing the database.
     pub(super) async fn admit(
         self: &Arc<Self>,
         scope: &str,
@@ -96,7 +98,7 @@ impl Databases {
             tokio::time::sleep(INTERVAL).await;
             // This check also covers any use during the pause.
             gauge.used.notified().now_or_never();
-            // The other holders than the map and this loop are sessions.
+            // The map and this loop hold one reference each, so any others are open sessions.
             if let Err(error) = self.check(&gauge).await
                 && Arc::strong_count(&gauge) > 2
             {
@@ -147,7 +149,7 @@ impl Databases {
             let end = format!("SELECT pg_terminate_backend(pid) {sessions}");
             let ended = admin.query(&end).await;
             warn!(actor = "database", "its sessions are ended, since {complaint}");
-            // The next size is compared with none, so nothing may be writing when it is taken.
+            // The next measurement becomes the new baseline, so wait until no session can still write.
             let mut left = ended?.len();
             while left > 0 {
                 tokio::time::sleep(INTERVAL / 10).await;
@@ -157,8 +159,9 @@ impl Databases {
         Ok(())
     }
 
-    /// What any scope can write outside its database, as with `COMMENT ON DATABASE` or `NOTIFY`.
-    /// Its writer is not known, so it counts against no `size`, but its growth is that of each scope.
+    /// The bytes that any scope can write outside its database, as with `COMMENT ON DATABASE` or
+    /// `NOTIFY`. Their writer is not known, so they count against no `size`, but their growth counts as
+    /// growth of every scope.
     async fn shared_bytes(&self, admin: &mut Backend) -> Result<u64, DatabaseError> {
         let Server::Private(_) = &self.server else { return Ok(0) };
         let sql = "SELECT pg_tablespace_size('pg_global')
@@ -194,7 +197,8 @@ async fn measure(admin: &mut Backend, gauge: &Gauge) -> Result<u64, DatabaseErro
     if is_superuser != "on" {
         return Ok(bytes);
     }
-    // Each is named for its process. Those of a parallel query are in a folder, `….fileset`.
+    // A temporary file's name has the pid of its process. A parallel query's files are in a folder,
+    // `….fileset`.
     let temporary = format!(
         "WITH own AS (
             SELECT 'base/pgsql_tmp/' || name AS path FROM pg_ls_dir('base/pgsql_tmp', true, false) name

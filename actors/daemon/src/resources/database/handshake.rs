@@ -32,9 +32,9 @@ pub(super) enum Opening {
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Startup {
-    /// Names and values with no NUL, in the client's encoding. None is [`WITHHELD`].
+    /// Names and values with no NUL, in the client's encoding. No name is in [`WITHHELD`].
     settings: Vec<(Vec<u8>, Vec<u8>)>,
-    /// The protocol extensions that the client asks for. None is granted.
+    /// The protocol extensions that the client asks for. All are refused.
     extensions: Vec<Vec<u8>>,
     minor_version: u32,
 }

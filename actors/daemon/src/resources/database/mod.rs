@@ -181,7 +181,7 @@ impl Databases {
         Ok(Role { name, password, connections })
     }
 
-    /// The scopes that have a database on the server. With none ever made, no server is started.
+    /// The scopes that have a database on the server. If none was ever made, no server is started.
     pub(crate) async fn list(&self) -> Result<Vec<DatabaseRow>, DatabaseError> {
         let names = self.store.run(|tables| tables.database_names()).await?;
         if names.is_empty() {

@@ -17,7 +17,7 @@ use super::tcp;
 use crate::base::config::{ChannelBinding, DatabaseConfig, DatabaseUrl, VaultKey};
 use crate::resources::vault::Vault;
 
-/// The longest that an administrator's server may take over a login or a cancel.
+/// The longest that an administrator's server may take to answer a login or a cancel.
 pub(super) const ANSWER_TIME: Duration = Duration::from_secs(30);
 
 /// The longest that a login waits for the private server to be made, or to recover from a crash.

@@ -21,9 +21,9 @@ pub enum Reply {
         status: u16,
         body: Bytes,
     },
-    /// It never left, for this reason.
+    /// The request was not sent, for this reason.
     NotSent(String),
-    /// It was sent, and no whole answer came, for this reason.
+    /// The request was sent, and no complete answer came, for this reason.
     Unanswered(String),
 }
 
@@ -31,7 +31,7 @@ pub enum Reply {
 #[derive(Clone, Debug)]
 pub struct Answer {
     pub tokens: Login,
-    /// That of the access token.
+    /// The lifetime of the access token.
     pub lifetime: Option<Duration>,
     pub encoding: Encoding,
 }
@@ -39,7 +39,7 @@ pub struct Answer {
 /// Why a reply has no tokens.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Failure {
-    /// The issuer has said no, so the refresh token is not spent.
+    /// The issuer declined the request, so the refresh token is not spent.
     #[error("the issuer answered {status} {code}")]
     Declined { status: u16, code: String },
     #[error("the issuer cannot be reached: {0}")]

@@ -11,10 +11,11 @@ use super::{Login, Logins};
 use crate::base::config::{TokenFields, VaultKey};
 use crate::resources::vault::{Edit, EditError};
 
-/// It is `None` once a program has begun to store its login.
+/// Tells the operator's request about the captured login. It is `None` once a program has begun to
+/// store its login.
 pub(super) type Window = Option<oneshot::Sender<Captured>>;
 
-/// The operator's request. Dropping it ends the time in which a login is captured.
+/// The operator's request to capture a login. Dropping it ends the capture.
 pub(crate) struct Capture {
     logins: Logins,
     key: VaultKey,

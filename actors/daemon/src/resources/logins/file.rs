@@ -99,9 +99,9 @@ pub struct Login {
     is_indented: bool,
     /// The JSON pointer of each kind's field, which may be blank.
     places: BTreeMap<Kind, String>,
-    /// Those of the [`Kind::Other`] secrets.
+    /// The JSON pointers of the [`Kind::Other`] secrets.
     others: Vec<String>,
-    /// That of the expiry time that `fields` names.
+    /// The JSON pointer of the expiry time that `fields` names.
     expiry: Option<String>,
 }
 
@@ -125,7 +125,7 @@ impl Login {
         Self { is_text, is_indented: document.contains('\n'), ..login }.with_tokens()
     }
 
-    /// An issuer's answer. It has the standard names, or else those of the program's file.
+    /// Finds the tokens in an issuer's answer, by their standard names or else by those in `fields`.
     pub(super) fn of_answer(json: Value, fields: &TokenFields) -> Result<Self, InvalidLogin> {
         let pointers = pointers(&json)?;
         let in_answer = |kind: Kind| {
@@ -163,7 +163,7 @@ impl Login {
             let found = pointers.iter().filter(|at| is_named(at, name)).min_by_key(|at| depth(at));
             found.cloned().ok_or_else(|| InvalidLogin::NoField(name.clone()))
         });
-        // If no refresh token was found, it may be there under a name that says nothing.
+        // If no refresh token was found, it may be there under an unrecognized name.
         let may_hide_token = !places.contains_key(&Kind::Refresh);
         let is_other = |at: &String| {
             let role = Role::of(names(at).next().unwrap_or_default(), Role::Unnamed);
@@ -196,7 +196,7 @@ impl Login {
         self.token(Kind::Refresh)
     }
 
-    /// All of it, secrets included.
+    /// The whole login, secrets included.
     pub fn json(&self) -> &Value {
         &self.json
     }
@@ -237,7 +237,7 @@ impl Login {
         self.with_changes(changes.collect())
     }
 
-    /// The same login with those tokens that `newer` has.
+    /// The same login, with each token that `newer` has in place of its own.
     pub(crate) fn with_tokens_of(&self, newer: &Self) -> Self {
         let change = |kind| Some((self.places.get(&kind)?, newer.token(kind)?.to_owned()));
         self.with_changes(Kind::TOKENS.into_iter().filter_map(change).collect())
@@ -281,14 +281,15 @@ impl Login {
         as_json.unwrap_or_else(|| Secret::from_text(&text))
     }
 
-    /// Puts each text at its pointer, and in place of every other occurrence of the text there.
+    /// Puts each new text at its pointer, and also replaces other occurrences of the old text there.
     fn with_changes(&self, changes: Vec<(&String, String)>) -> Self {
         let mut login = self.clone();
         let repeats = changes.iter().filter_map(|(at, new)| {
             let old = self.json.pointer(at)?.as_str()?;
             (old.len() >= SHORTEST_UNIQUE).then_some((old, new.as_str()))
         });
-        // Only the first few are looked for, which bounds the work. The login's own come first.
+        // Only the first few texts are searched for, to limit the work. The login's own tokens come
+        // first.
         replace_everywhere(&mut login.json, &repeats.take(16).collect::<Vec<_>>());
         for (at, new) in changes {
             login.json.pointer_mut(at).into_iter().for_each(|old| *old = new.as_str().into());

@@ -1,5 +1,5 @@
-//! Carries out the actions of one login's [`Machine`]. Its tasks belong to no asker, so a refresh
-//! is finished and stored whatever becomes of the container that wanted it.
+//! Carries out the actions of one login's [`Machine`]. Its tasks run independently of the askers, so a
+//! refresh is finished and stored even if the container that asked for it ends.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -41,7 +41,7 @@ struct State {
     askers: BTreeMap<AskId, Asker>,
     asks: u64,
     lease: Option<Lease>,
-    /// That of the asker whose request was sent last.
+    /// The remedy of the asker whose request was sent last.
     remedy: String,
 }
 

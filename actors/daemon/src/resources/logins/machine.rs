@@ -28,12 +28,12 @@ use crate::resources::vault::Verdict;
 /// The longest time before its expiry at which an access token is replaced.
 const MARGIN: Duration = Duration::from_secs(60);
 
-/// A holder that already has the newest tokens may know something against them, such as an error
-/// other than 401. Its request is a real refresh once they are this old.
+/// A holder that already has the newest tokens and asks again may have seen them fail, such as with an
+/// error other than 401. Its ask causes a real refresh once the tokens are this old.
 const SECOND_ASK_AGE: Duration = Duration::from_secs(60);
 
-/// How long a refresh token is not sent after an unknown outcome. The issuer may still be working
-/// on the first request, and would take a second for theft.
+/// How long a refresh token is not sent after an unknown outcome. The issuer may still be working on
+/// the first request, and would treat a second as a sign that the token was stolen.
 pub const PAUSE_AFTER_UNKNOWN: Duration = Duration::from_secs(30);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(60);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
@@ -42,14 +42,14 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct AskId(pub u64);
 
-/// A wish for new tokens.
+/// A request for new tokens.
 #[derive(Clone, Debug)]
 pub struct Ask {
     /// The vault's value, as the asker has just read it.
     pub value: Secret,
     pub fields: TokenFields,
-    /// Differs between askers whose requests differ. The issuer may decline one for a fault of its
-    /// own, such as a wrong client id, and that must not fail the others.
+    /// Differs between askers whose requests differ. The issuer may decline one request for a mistake
+    /// in it, such as a wrong client id, and that must not fail the others.
     pub client: u64,
     /// The [`Renewed::serial`] that this asker got last.
     pub had: Option<u64>,
@@ -94,7 +94,7 @@ enum Phase {
     Idle,
     Claiming,
     Sending(Box<Flight>),
-    /// The answers wait here.
+    /// The asks that are answered once the outcome is on disk.
     Storing(Vec<AskId>, Option<Outcome>),
 }
 
@@ -106,7 +106,7 @@ struct Flight {
 
 /// How the last refresh ended.
 struct Outcome {
-    /// The vault's value after it. The outcome says nothing about any other value.
+    /// The vault's value after the refresh. The outcome applies only to this value.
     value: Secret,
     client: u64,
     at: SystemTime,
@@ -306,7 +306,7 @@ impl Outcome {
     }
 }
 
-/// Whether a login that this daemon has not refreshed says that its access token expires soon.
+/// Whether the login's own expiry time is near. Used for a login that this daemon has not refreshed.
 pub(super) fn expires_soon(login: &Login, now: SystemTime) -> bool {
     login.expiry().is_some_and(|expiry| expiry <= now + MARGIN)
 }

@@ -183,7 +183,8 @@ impl Logins {
         let stored = current.token(Kind::Access);
         let stored = stored.filter(|it| !keeper.machine().is_rejected(it)).map(token);
         let now = SystemTime::now();
-        // After a refresh of its own, the machine knows better when the next is due.
+        // If this daemon refreshed the login, ask the machine, which knows when the next refresh is
+        // due.
         let is_due = current.answer.is_some() || expires_soon(&current.login, now);
         let stored = match stored {
             Some(stored) if !is_due => return Ok(stored),

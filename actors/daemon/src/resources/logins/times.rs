@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde_json::Value;
 
-/// A smaller number of seconds is a length of time, since as a date it is before 2001.
+/// A smaller number of seconds is a duration, since as a date it would be no later than 2001.
 const EARLIEST_DATE: f64 = 1e9;
 /// A larger date is in milliseconds, since in seconds it is after the year 5000.
 const LATEST_DATE: f64 = 1e11;
@@ -69,7 +69,8 @@ pub(super) fn write(seconds: f64, meaning: Meaning, name: &str, old: &Value) -> 
     let seconds = seconds.clamp(0.0, LATEST_DATE);
     let is_millis = match number(old) {
         Some(date) if date >= EARLIEST_DATE => date > LATEST_DATE,
-        // The old value does not show its unit. These names are those of JavaScript programs.
+        // The old value does not show its unit. Such names are typical of JavaScript programs, which
+        // use milliseconds.
         _ => name.contains(char::is_uppercase) || ["expires", "expiry_date"].contains(&name),
     };
     let count = (seconds * if is_date && is_millis { 1000.0 } else { 1.0 }) as u64;

@@ -72,7 +72,7 @@ pub(crate) struct Providers {
     observer: PullObserver,
     vault: Vault,
     budget: Budget,
-    /// What their containers and installs have done.
+    /// What the providers' containers and installs were seen to do.
     pub(crate) observations: Arc<Observations>,
     pub(crate) uncollected: Uncollected,
 }

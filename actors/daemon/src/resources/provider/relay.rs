@@ -35,7 +35,7 @@ impl Providers {
 }
 
 impl ImageRelay {
-    /// Answers in the background. A channel that is none of the three gets a bare finish.
+    /// Answers in the background. A channel that is not an image request is finished with no response.
     pub(crate) fn answer(&self, channel: Channel, body: &[u8], mut responder: Responder) {
         let (relay, request) = (self.clone(), Tags::export().request(channel, body));
         actix::spawn(async move {

@@ -11,7 +11,7 @@ use crate::base::config::Placement;
 /// A collection waits this long, so that it slows no start.
 const DELAY: Duration = Duration::from_secs(2);
 
-/// An agent's program can declare any number of images.
+/// Limits `seen`, since an agent's program can declare any number of images.
 const MAX_SEEN: usize = 1024;
 
 #[derive(Default)]
@@ -31,7 +31,7 @@ impl Uncollected {
         }
     }
 
-    /// Adds the provider at its first run of this image, for which it may have fetched it.
+    /// Adds the provider the first time that it runs this image, since it may have had to fetch it.
     pub(crate) fn note_run(&self, place: &Placement, digest: &str) {
         let mut seen = self.seen.lock();
         if seen.len() >= MAX_SEEN {
@@ -42,7 +42,7 @@ impl Uncollected {
         }
     }
 
-    /// Waits until there are any, and takes them.
+    /// Waits until a provider is added, and after [`DELAY`] takes all that were added.
     pub(crate) async fn next(&self) -> Vec<Placement> {
         self.has_any.notified().await;
         tokio::time::sleep(DELAY).await;

@@ -113,14 +113,14 @@ impl VaultActor {
 
     fn await_save(&mut self, ticket: Option<Ticket>, saved: oneshot::Sender<()>) {
         let waiters = self.awaiting_save.entry(ticket).or_default();
-        // While the disk is stalled, a container could add and abandon them without end.
+        // While the disk is stalled, a container could add and abandon waiters without limit.
         waiters.retain(|waiter| !waiter.is_closed());
         waiters.push(saved);
         self.machine.await_save(ticket);
     }
 
     fn write_marks(&mut self, marks: Vec<Mark>, ctx: &mut Context<Self>) {
-        // A refresh is rare enough to wait for an fsync, so that even a power cut leaves its flag.
+        // A refresh is rare, so it can wait for an fsync. Its mark then survives even a power cut.
         let is_refresh = marks.iter().any(|mark| mark.unheard.as_deref() == Some(REFRESH));
         let write = if is_refresh { Tables::write_marks_with_fsync } else { Tables::write_marks };
         let written = self.store.run(move |tables| (write(tables, &marks), marks));
@@ -155,7 +155,8 @@ impl VaultActor {
             });
             vault.machine.handle_edit_written(write, version);
             vault.advance(ctx);
-            // With no daemon up, the process exits at the reply. The edit's marks are written first.
+            // With no daemon up, the process exits at the reply. So queue the reply behind the write of
+            // the edit's marks.
             drop(vault.store.run(|_| reply.send(edited.map_err(Into::into)).ok()));
         }));
     }

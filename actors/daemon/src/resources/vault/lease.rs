@@ -76,7 +76,7 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
-    /// Says which agents cannot go on until this claim is granted.
+    /// Tells the vault which agents are blocked until this claim is granted.
     pub(crate) fn blocks(&self, agents: Vec<AgentName>) {
         self.vault.do_send(Command::Blocks(self.ticket, agents));
     }
@@ -91,7 +91,7 @@ impl Lease {
         self.vault.do_send(Command::Unreturned(self.ticket));
     }
 
-    /// Says what their issuer has made of the values.
+    /// Reports the issuer's verdict on the values.
     pub(crate) fn report(&self, verdict: Verdict) {
         self.vault.do_send(Command::Report(self.ticket, verdict));
     }

@@ -7,7 +7,7 @@
 //!    └───────────── written ──────────────┴────────────────────────┘
 //! ```
 //!
-//! One value is written at a time. Marks are written beside that, one batch at a time.
+//! One value is written at a time. Marks are written independently, one batch at a time.
 //!
 //! After each change to the machine or its ledger, and at [`Machine::deadline`], call
 //! [`Machine::poll`] until it returns `None`.
@@ -25,7 +25,7 @@ pub enum Action {
     Notify(Ticket, LeaseEvent),
     /// The answer to [`Machine::await_save`].
     Saved(Option<Ticket>),
-    /// The oldest edit is not made.
+    /// Refuse the oldest edit.
     RefuseEdit(EditError),
     /// Write the oldest edit, and report that with `handle_edit_written`.
     WriteEdit(SecretWrite),
@@ -38,7 +38,8 @@ pub enum Action {
 enum Values {
     Idle,
     Writing,
-    /// A rotation has failed. It is here until its retry is due, and its lock stays held.
+    /// A rotation's write has failed. The rotation is kept here until its retry is due, and its lock
+    /// stays held.
     Stalled(Option<(Instant, Rotation)>),
 }
 

@@ -66,7 +66,7 @@ impl fmt::Display for Holder {
     }
 }
 
-/// What an issuer has made of a login.
+/// An issuer's verdict on a login.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Accepted,
@@ -128,7 +128,7 @@ pub struct KeyListing {
 }
 
 impl KeyListing {
-    /// A line for each value that its issuer refuses, with the command that mends it.
+    /// A line for each value that its issuer refuses, with the command that fixes it.
     pub fn refusals(&self) -> impl Iterator<Item = String> {
         let refused = self.slots.iter().filter_map(|slot| slot.refused.as_ref());
         refused.map(|why| format!("the login in vault key `{}` is refused: {why}", self.key))
@@ -147,7 +147,7 @@ pub struct SlotListing {
     /// A program took the tokens out of its copy, as it does when a refresh is refused.
     #[serde(default)]
     pub given_up: bool,
-    /// Why its issuer refuses it, and the command that mends that.
+    /// Why its issuer refuses it, and the command that fixes that.
     #[serde(default)]
     pub refused: Option<String>,
     /// The disk that its holder waits for, with that disk's error.
@@ -178,7 +178,7 @@ pub(crate) struct Vault {
 }
 
 impl Vault {
-    /// `ledger` has what the store holds.
+    /// `ledger` must have the store's current contents.
     pub(crate) fn start(ledger: Ledger, store: Store) -> Self {
         let (edited, edits) = watch::channel(());
         Self { actor: VaultActor::start(ledger, store.clone(), edited), store, edits }
@@ -214,7 +214,7 @@ impl Vault {
         self.actor.do_send(Command::AllowEmpty(key, is_allowed));
     }
 
-    /// Keeps the values that were out when the last daemon died locked for `grace`. Call it once,
+    /// Locks, for the time `grace`, the values that were held when the last daemon died. Call it once,
     /// before any claim.
     pub(crate) fn lock_orphans(&self, grace: Duration) {
         self.actor.do_send(Command::LockOrphans(grace));

@@ -12,13 +12,13 @@ use tracing::error;
 
 use crate::base::store::{RETRY_AFTER, Store, StoreError};
 
-/// One owner's token, which any thread can check. Clones are the same.
+/// One owner's token, which any thread can check. Clones share the token.
 #[derive(Clone, Default)]
 pub(crate) struct Token(Arc<Mutex<Option<Issued>>>);
 
 struct Issued {
     secret: SecretString,
-    /// Cancelled when this is dropped, which ends the requests that it let in.
+    /// Cancelled when this is dropped, which ends the requests that this token authorized.
     revoked: DropGuard,
 }
 
@@ -53,7 +53,7 @@ impl Tokens {
         Self { store, by_owner: by_owner.into() }
     }
 
-    /// Nothing matches the token of an unknown owner.
+    /// The owner's token. For an unknown owner, a token that matches nothing.
     pub(crate) fn of(&self, owner: &str) -> Token {
         self.by_owner.borrow().get(owner).cloned().unwrap_or_default()
     }
@@ -69,8 +69,8 @@ impl Tokens {
         Ok(secret)
     }
 
-    /// Revokes the token of everyone else at once. The future resolves when that is on disk, or when
-    /// the disk has refused it and it is being retried.
+    /// Revokes at once the tokens of all who are not in `owners`. The future resolves when that is on
+    /// disk, or when the disk has refused it and it is being retried.
     pub(crate) fn set_owners(&self, owners: HashSet<String>) -> impl Future<Output = ()> + use<> {
         let mut before = self.by_owner.take();
         let with_token = |owner: String| {

@@ -41,7 +41,7 @@ impl OAuthLogin {
         let reply = in_time(grant.send(&self.config, old.as_deref())).await;
         let answer = match reply.read(fields, sent) {
             Ok(answer) => answer,
-            // A device flow gets these until its user has agreed.
+            // A device flow gets errors until its user has agreed, so pass them on.
             Err(Failure::Declined { status, code }) => {
                 return grant::error(status, &code, "this is the issuer's answer");
             }
@@ -87,7 +87,7 @@ impl OAuthLogin {
                 return;
             }
             let text = route.read_copy(&self.name).await.filter(|text| text.contains(&needed));
-            // Some programs save in several steps, so the file must be the same twice.
+            // Some programs save in several steps, so wait until two reads in a row are equal.
             match text {
                 Some(text) if last.as_ref() == Some(&text) => break text,
                 text => last = text,

@@ -11,8 +11,8 @@ use crate::base::config::OAuth;
 const REVOKING_WORDS: [&str; 6] =
     ["revoke", "revocation", "logout", "signout", "deauthorize", "invalidate"];
 
-/// A path with only these words beside a revoking one is about the caller's own login. Any other,
-/// such as `/keys/7/revoke`, is an ordinary call of an API.
+/// A path revokes the caller's own login if its other words are all among these, or in the token
+/// endpoint's path. Any other path, such as `/keys/7/revoke`, is an ordinary API call.
 const LOGIN_WORDS: &str = "access account api auth connect current login me o oauth oidc openid \
     protocol refresh self services session token tokens user users v";
 
@@ -44,7 +44,7 @@ fn revokes(path: &str, token_path: &str) -> bool {
     let (words, of_issuer) = (words(path), words(token_path));
     let is_revoking = |word: &String| REVOKING_WORDS.contains(&&**word);
     let is_of_login = |(place, word): (usize, &String)| {
-        // A number is a version, as in `/2/auth` or `oauth2`, unless it stands alone further on.
+        // A number is a version if it ends a word (`oauth2`) or starts the path (`/2/auth`).
         let letters = word.trim_end_matches(|c: char| c.is_ascii_digit());
         is_revoking(word)
             || of_issuer.contains(word)

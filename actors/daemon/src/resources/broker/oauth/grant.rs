@@ -23,11 +23,12 @@ use crate::resources::logins::message::{Encoding, Members};
 use crate::resources::logins::{Kind, Login, Reply};
 
 const MAX_REQUEST: usize = 16 << 10;
-/// Far more, so that no field that the issuer repeats can make its answer too large to store.
+/// Much larger than `MAX_REQUEST`, so that a request's field that the issuer repeats cannot push the
+/// answer over the limit and lose its tokens.
 const MAX_ANSWER: usize = 128 << 10;
 
-/// With these fields of a refresh, one holder could get tokens that are of no use to the others, or
-/// an answer that cannot be read.
+/// The fields that are removed from a holder's refresh. With them, one holder could get tokens that are
+/// of no use to the others, or an answer that cannot be read.
 const NOT_THE_HOLDERS: [&str; 9] =
     ["scope", "scopes", "expiresin", "dpopjkt", "reqcnf", "format", "alt", "callback", "fields"];
 
@@ -45,7 +46,7 @@ impl Grant {
     ) -> Result<Self, Refusal> {
         let (head, content) = request.into_parts();
         let (mut members, encoding) = Encoding::read(&body::read(content, MAX_REQUEST).await?);
-        // Some servers take certain other letters for ASCII ones.
+        // Some servers treat certain non-ASCII letters in a name as ASCII ones.
         members.retain(|name, _| name.is_ascii());
         Ok(Self { placeholders, head, members, encoding })
     }
@@ -64,8 +65,9 @@ impl Grant {
         self.only_field(Kind::Refresh, &["refreshtoken", "refresh"])
     }
 
-    /// `None` if there are several, since the issuer might read a second one with another login's
-    /// token, and that login would then replace this one.
+    /// The field with one of `names`, if it holds the placeholder of `kind`. `None` if there are
+    /// several, since the issuer might read a second one with another login's token, and that login
+    /// would then replace this one.
     fn only_field(&self, kind: Kind, names: &[&str]) -> Option<&String> {
         let [(name, Value::String(text))] = self.named(names).collect::<Vec<_>>()[..] else {
             return None;
@@ -73,12 +75,12 @@ impl Grant {
         self.placeholders.is(kind, text).then_some(name)
     }
 
-    /// Servers differ in which spellings of a name they accept, so this takes all.
+    /// The fields with one of `names`, in any spelling, since servers differ in which they accept.
     fn named(&self, names: &[&str]) -> impl Iterator<Item = (&String, &Value)> {
         self.members.iter().filter(|(name, _)| names.contains(&&*plain(name)))
     }
 
-    /// Equal for two requests that an issuer would judge alike.
+    /// A hash that is equal for two requests that an issuer would treat the same.
     pub(super) fn client(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
         let hidden = [self.refresh_field(), self.secret_field()];
@@ -105,7 +107,7 @@ impl Grant {
         Some(self)
     }
 
-    /// `login` has the client's secret, if the program has only a placeholder for that.
+    /// Sends the request to the issuer. A placeholder for the client's secret is replaced from `login`.
     pub(super) fn send(
         mut self,
         config: &OAuth,
@@ -126,8 +128,8 @@ impl Grant {
             *request.headers_mut() = for_issuer(self.head.headers, self.encoding);
             request
         });
-        // A connection of its own cannot have been closed by the server meanwhile, which would
-        // leave the outcome unknown.
+        // Use a new connection. The server could have closed a reused one meanwhile, which would leave
+        // the outcome unknown.
         let upstream = Upstream::new(&Network::Hosts(vec![config.issuer.to_string()]), &[]);
         async {
             match request {
@@ -177,10 +179,10 @@ pub(super) fn response(status: StatusCode, encoding: Encoding, json: &Value) -> 
     response
 }
 
-/// An error as OAuth has them, which programs know how to show.
+/// An error response in OAuth's format, which programs know how to show.
 pub(super) fn error(status: u16, code: &str, description: &str) -> Response<Body> {
     let json = json!({ "error": code, "error_description": format!("purser: {description}") });
-    // A redirect or the like is no answer that a program could use.
+    // A program could not use a status such as a redirect, so that becomes 502.
     let status =
         StatusCode::from_u16(status).ok().filter(|it| it.as_u16() == 200 || it.as_u16() >= 400);
     response(status.unwrap_or(StatusCode::BAD_GATEWAY), Encoding::Json, &json)

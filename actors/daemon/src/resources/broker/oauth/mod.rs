@@ -53,7 +53,7 @@ pub(super) struct OAuthLogin {
     copy: RefCell<Option<Fed>>,
     /// The serial of the last refresh that the program was told of.
     had: Cell<Option<u64>>,
-    /// The program has made a new login, and its file is awaited.
+    /// The program has logged in, and the daemon is waiting for it to save its file.
     is_saving: Cell<bool>,
 }
 
@@ -146,7 +146,8 @@ impl OAuthLogin {
             }
             Err(why) => {
                 warn!(parent: route.span(), "{why}");
-                // Some programs erase their login at `invalid_grant`, so only the issuer says that.
+                // Some programs erase their login at `invalid_grant`, so that code is passed on only if
+                // the issuer sent it.
                 let (status, code) = match why.failure() {
                     Some(Failure::Declined { status, code }) => (*status, code.as_str()),
                     _ => (503, "temporarily_unavailable"),
@@ -239,7 +240,8 @@ impl Credential for OAuthLogin {
                 })
             });
             let mut swaps: Vec<_> = swaps.collect();
-            // Two of the tokens may be the same text, which the first swap masks.
+            // Two tokens may have the same text, and the first swap decides its mask. So put the swaps
+            // that are sent first.
             swaps.sort_by_key(|swap| !swap.is_sent);
             Ok(swaps)
         })

@@ -12,7 +12,7 @@ use super::super::{placeholder, swap};
 use crate::resources::logins::Kind;
 use crate::resources::logins::answer::unsigned_part;
 
-/// Enough for a short token's prefix, and to differ from every earlier placeholder.
+/// Long enough to keep a short token's prefix, and to differ from every earlier placeholder.
 const FEWEST_BEFORE_MARKER: usize = 24;
 
 pub(in crate::resources::broker) struct Placeholders {
@@ -26,7 +26,7 @@ impl Default for Placeholders {
 }
 
 impl Placeholders {
-    /// Its 28 characters are valid Base64, as a JWT's signature must be.
+    /// A marker has 28 characters, so that it is valid Base64, as a JWT's signature must be.
     fn marker(&self, kind: Kind) -> String {
         format!("{PLACEHOLDER_TAG}{}{}", self.random, kind as u8)
     }
@@ -59,7 +59,7 @@ impl Placeholders {
     }
 }
 
-/// These need no escaping in a URL, a form or JSON.
+/// Whether a placeholder may contain this byte. These need no escaping in a URL, a form or JSON.
 fn is_in_token(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || b"-_.".contains(&byte)
 }

@@ -100,7 +100,7 @@ impl Folder {
         self.locked.sync_all()
     }
 
-    /// The path of an entry, for a program of [`Self::command`].
+    /// The path by which a program started with [`Self::command`] reaches `name` in this folder.
     pub(super) fn inside(&self, name: &str) -> String {
         format!("/proc/self/fd/{}/{name}", self.locked.as_raw_fd())
     }

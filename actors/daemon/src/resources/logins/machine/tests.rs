@@ -31,7 +31,7 @@ impl World {
         }
     }
 
-    /// With one ask, whose tokens were stored and last an hour.
+    /// A world after one refresh, whose tokens are stored and last an hour.
     fn refreshed() -> Self {
         let mut world = Self::new();
         world.ask(0, None).issue();

@@ -17,7 +17,8 @@ pub(super) fn is_given_up(old: &Secret, new: &Secret) -> bool {
         return !old.values.is_empty();
     }
     let (had, has, has_failed) = (texts(&old), texts(&new), reports_failure(&old, &new));
-    // A failure comes with links, request ids and other text, so there only a field's name counts.
+    // An error comes with links, request ids and other text that looks random. So after an error, a
+    // field counts as a possible token only by its name.
     let is_place_of_token = |field: &Field| {
         field.role.is_token()
             || field.role == Role::Unnamed

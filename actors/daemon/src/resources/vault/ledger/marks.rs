@@ -13,7 +13,7 @@ use crate::resources::vault::{Holder, Ticket, Verdict};
 
 const ORPHANS: Ticket = Ticket(u64::MAX);
 
-/// How long a value stays marked as out after its hand-back.
+/// How long a value stays marked as held after it is returned.
 const MARK_KEPT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -24,7 +24,7 @@ pub(super) struct Marks {
     pub(super) refused: BTreeMap<KeySlot, String>,
     /// The values that were held when the last daemon died.
     orphaned: Vec<KeySlot>,
-    /// The values that the disk is known to have as out, each with the holder that it names.
+    /// The values that are known to be marked on disk as held, each with the holder in its mark.
     out_on_disk: BTreeMap<KeySlot, String>,
     /// The marked values that have been returned, each with the time to clear its mark once that is
     /// set.
@@ -39,7 +39,8 @@ impl Marks {
         self.changed.insert(at.clone());
     }
 
-    /// Only a new value clears the flag: a holder that hands one back unchanged may not have tried it.
+    /// Clears the slot's flags. Only a new value does that: a holder that returns the value unchanged
+    /// may not have used it.
     pub(super) fn handle_replaced(&mut self, at: KeySlot) {
         self.unreturned.remove(&at);
         self.refused.remove(&at);
@@ -71,7 +72,7 @@ impl Marks {
 }
 
 impl Ledger {
-    /// `marks` are those that the disk has.
+    /// Loads the marks that are on disk.
     pub fn with_marks(mut self, marks: Vec<Mark>) -> Self {
         for Mark { key, slot, unheard, is_out, refused } in marks {
             self.marks.refused.extend(refused.map(|why| ((key.clone(), slot), why)));
@@ -87,7 +88,8 @@ impl Ledger {
         self.claims.entry(ticket).and_modify(|claim| claim.is_unreturned = true);
     }
 
-    /// What their issuer has made of the claim's values. It reaches the disk when they are unlocked.
+    /// Records the issuer's verdict on the claim's values. It is written to disk when they are
+    /// unlocked.
     pub fn report(&mut self, ticket: Ticket, verdict: Verdict) {
         let Some(claim) = self.claims.get_mut(&ticket) else { return };
         claim.is_unreturned |= verdict == Verdict::MayBeSpent;
@@ -116,7 +118,7 @@ impl Ledger {
         self.serve_queue();
     }
 
-    /// Makes the marks of the values that have come back due at once, for the daemon's exit.
+    /// Makes the marks of all returned values due to be cleared now, for the daemon's exit.
     pub fn expire_marks(&mut self) {
         self.marks.changed.extend(std::mem::take(&mut self.marks.returned).into_keys());
     }
@@ -177,7 +179,7 @@ impl Ledger {
 }
 
 impl Mark {
-    /// Who has the value, if this mark says that it is out.
+    /// Who has the value, if this mark says that it is held.
     fn holder(&self) -> Option<&String> {
         self.unheard.as_ref().filter(|_| self.is_out)
     }

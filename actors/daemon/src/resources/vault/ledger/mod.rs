@@ -104,7 +104,8 @@ pub struct Ledger {
     current: CurrentValues,
     /// The values that a program gave up, each with what it wrote in its place.
     given_up: BTreeMap<KeySlot, Secret>,
-    /// The keys whose login is being captured. While one is empty, a fixed secret gets a blank.
+    /// The keys whose login is being captured. While such a key is empty, a fixed secret that is bound
+    /// to it gets an empty value.
     may_be_empty: BTreeSet<VaultKey>,
     locks: Locks,
     marks: Marks,
@@ -125,13 +126,15 @@ impl Ledger {
         ledger
     }
 
-    /// `later` are the versions that went only to the history since their slot's current one.
+    /// `later` are the versions that are newer than their slot's current one, and so are only in the
+    /// history.
     pub fn with_later_versions(mut self, later: Vec<(VaultKey, StoredValue)>) -> Self {
         later.into_iter().for_each(|(key, it)| self.note_if_given_up((key, it.slot), it.secret));
         self
     }
 
-    /// A grant, and what follows it, is held back until its values are marked on disk as out.
+    /// The next event. A grant, and the claim's later events apart from stalls, are held back until its
+    /// values are marked on disk as held.
     pub fn poll_event(&mut self) -> Option<(Ticket, LeaseEvent)> {
         let next = self.events.iter().position(|(ticket, event)| {
             matches!(event, LeaseEvent::Stalled(_))

@@ -39,7 +39,7 @@ impl Ledger {
         self.stall_of_holder(self.locks.ticket(key, slot)?)
     }
 
-    /// A claim is stalled by its own writes, or while it is queued by those of a holder.
+    /// A claim is stalled if its own writes are, or if it is queued behind a holder whose writes are.
     pub(super) fn stall_of_claim(&self, ticket: Ticket) -> Option<&String> {
         let claim = self.claims.get(&ticket)?;
         if claim.locked.is_some() {
@@ -57,8 +57,8 @@ impl Ledger {
         of_rotation.or(self.stalls.of_marks.as_ref().filter(|_| self.marks.delay(claim)))
     }
 
-    /// Reports the stalls that have ended before the current ones, because one run can have both a
-    /// released claim and a new one.
+    /// Reports ended stalls first and current stalls second, because one run can have both a released
+    /// claim and a new one.
     pub(super) fn report_stalls(&mut self) {
         let Stalls { of_rotation, of_marks, told } = &self.stalls;
         if of_rotation.is_none() && of_marks.is_none() && told.is_empty() {

@@ -1,5 +1,5 @@
-//! Checks the tools that an agent's program declares. The program is untrusted, so they get nothing
-//! that the agent itself lacks.
+//! Checks the tools that an agent's program declares. The program is untrusted, so its tools get
+//! nothing that the agent itself lacks.
 
 use std::collections::HashSet;
 
@@ -63,7 +63,8 @@ pub(crate) enum InvalidTemplate {
     Permission(String),
 }
 
-/// The templates that the program added to `listed`, those of the tools in its config.
+/// Checks a program's declaration, and returns the templates in it that are not in `listed`, which has
+/// the templates of the config's tools.
 pub(crate) fn admit(
     declaration: Option<&RawValue>,
     listed: &[TemplateId],

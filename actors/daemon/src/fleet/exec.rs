@@ -50,9 +50,10 @@ pub(crate) async fn enter(
     }
 }
 
-/// A message ends with its activity, so no hold may share one with a message. An agent with a
-/// rotating secret is therefore held in a turn of its queue. Any other runs the command beside its
-/// jobs, after a short hold that feeds it the present values if no job is doing that.
+/// A message ends only when its activity does, so a hold must not share an activity with a message. For
+/// an agent with a rotating secret, the hold therefore takes a turn in the job queue. Any other agent
+/// runs the command alongside its jobs. If no job is running, a short hold first feeds it the current
+/// values.
 async fn enter_agent(jobs: &Jobs, agent: &Agent, id: ExecId) -> Result<Entered, EnterError> {
     let rotates = agent.plan().has_rotating_secret();
     let turn = jobs.sole_turn(&agent.name, rotates).await;

@@ -1,4 +1,4 @@
-//! Which of an agent's tools referred to a resource that no list has.
+//! Remembers which of an agent's tools linked to a resource that is in no list.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 /// At least this many of the latest links are remembered, and at most twice as many.
 const KEPT: usize = 1024;
 
-/// Tools' names by URI: the newer links, and the older ones. Clones share them.
+/// Tool names by URI, in two generations: the newer links, and the older ones. Clones share them.
 #[derive(Clone, Default)]
 pub(crate) struct Links(Arc<Mutex<[HashMap<String, String>; 2]>>);
 

@@ -274,7 +274,8 @@ impl Fleet {
         }
     }
 
-    /// Has a provider remove its excess of unused images, whenever it may have gained some.
+    /// Tells a provider to delete its unused images beyond `keep_unused`, whenever it may have gained
+    /// some.
     async fn collect_images(self) {
         loop {
             for place in self.providers().uncollected.next().await {
@@ -286,7 +287,7 @@ impl Fleet {
         }
     }
 
-    /// Empty from the shutdown on.
+    /// What the config says about each of these volumes. Empty once the shutdown has begun.
     pub(crate) async fn volume_uses(&self, names: Vec<String>) -> Vec<VolumeUse> {
         let Some(config) = self.0.config.lock().await.clone() else { return Vec::new() };
         let uses = tokio::task::spawn_blocking(move || storage::volume_uses(&config, &names));

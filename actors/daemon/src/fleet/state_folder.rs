@@ -12,7 +12,7 @@ use crate::base::template::Template;
 use crate::resources::vault::Vault;
 use crate::resources::vault::ledger::Ledger;
 
-/// Only one process has it at a time.
+/// Only one process can have the folder open at a time.
 pub struct StateFolder {
     pub(crate) store: Store,
     pub(crate) vault: Vault,

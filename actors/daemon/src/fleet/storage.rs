@@ -15,13 +15,13 @@ use crate::resources::blueprint::{home_volume, workspace_volume};
 use crate::resources::database::DatabaseScope;
 use crate::resources::provider::{Providers, image_store};
 
-/// The folder of the state that has a link to each project, by its id.
+/// The subfolder of the state folder that has a symlink to each project, named by the project's id.
 const PROJECTS: &str = "projects";
 
 /// What the config says about a volume.
 #[derive(Default)]
 pub(crate) struct VolumeUse {
-    /// The least `size` or `disk` that bounds it.
+    /// The smallest `size` or `disk` that bounds it.
     pub(crate) limit: Option<u64>,
     /// It is the home of an entry or a project that is gone.
     pub(crate) is_abandoned: bool,
@@ -56,12 +56,12 @@ pub(super) async fn collect(providers: &Providers, place: &Placement, request: C
             "deleted {} of unused images, past `[images] keep_unused`",
             ByteSize(bytes)
         ),
-        // Most often a pull is under way, which ends in another collection.
+        // Usually a pull is under way, and another collection follows when it ends.
         Err(why) => debug!(actor = "daemon", provider, "no images were collected: {why}"),
     }
 }
 
-/// It blocks.
+/// What the config says about each of these volumes. It blocks.
 pub(super) fn volume_uses(config: &Config, names: &[String]) -> Vec<VolumeUse> {
     let own = own_volumes(config);
     names.iter().map(|name| volume_use(config, &own, name)).collect()

@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 /// The upper bounds of the histogram of durations, in seconds.
 pub(crate) const BUCKETS: [f64; 10] = [0.001, 0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0, 300.0];
 
-/// A native agent can declare other tools at each start. Past this many they count as no tool.
+/// A native agent can declare new tools at each start. Past this many, their calls are counted under
+/// the empty name.
 const MAX_TOOLS: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -68,7 +68,7 @@ pub(super) struct RunActor {
     services: Services,
     output: Output,
     exit: Option<Exit>,
-    /// Its provider reports hosts, and it has not answered a call or a message yet.
+    /// The run's provider reports hosts, and the run has not answered a call or a message yet.
     awaits_first_use: bool,
     pub(super) status: Publisher<RunStatus>,
     pub(super) span: Span,
@@ -116,7 +116,7 @@ impl RunActor {
         self.machine.handle(event, Instant::now());
     }
 
-    /// Carries out every action that is due. Each handler ends with it.
+    /// Carries out every action that is due. Each handler calls this last.
     fn advance(&mut self, ctx: &mut Context<Self>) {
         while let Some(action) = self.machine.poll(Instant::now()) {
             self.perform(action, ctx);
@@ -291,7 +291,8 @@ impl RunActor {
         self.report(declared.map_or_else(Event::StartFailed, Event::Registered));
     }
 
-    /// `None` is the channel's finish.
+    /// Handles a reply on a channel that the daemon opened. `payload` is `None` if the channel
+    /// finished.
     fn reply(&mut self, channel: ChannelId, payload: Option<Bytes>) {
         let Some(&purpose) = self.channels.get(&channel) else { return };
         let decoded = || payload.as_ref().map(outcome::decode);
@@ -392,7 +393,7 @@ impl Handler<Notice> for RunActor {
     type Result = ();
 
     fn handle(&mut self, Notice(ticket, event): Notice, ctx: &mut Context<Self>) {
-        // This can be about a released lease, whose write-back an answer still waits for.
+        // A stall can be about a released lease, whose write-back an answer still waits for.
         if let LeaseEvent::Stalled(disk) = event {
             self.show_waiting(disk);
         } else if self.secrets.is_current(ticket) {

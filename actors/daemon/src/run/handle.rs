@@ -72,7 +72,8 @@ impl Run {
         self.0.scope.open(self.0.tags.request(channel, body))
     }
 
-    /// Waits until the container is awake and has its secrets, and keeps it so for this exec.
+    /// Waits until the container is awake and has its secrets, and keeps it in that state for this
+    /// exec.
     pub(crate) async fn hold(&self, exec: ExecId) -> Result<Hold, Outcome> {
         let begun = CancellationToken::new();
         let mut pending = self.submit(Work::Hold { exec, begun: begun.clone() });
@@ -84,7 +85,7 @@ impl Run {
         Ok(Hold(pending))
     }
 
-    /// Returns the HTTP status with which the program has answered.
+    /// Sends the program a redirect, and returns the HTTP status of its answer.
     pub(crate) async fn redirect(&self, redirect: &Redirect) -> Result<u16, Failure> {
         let answer = self.open(Channel::Redirect, &json(redirect));
         let unserved =
@@ -98,7 +99,7 @@ impl Run {
         self.report(Event::Probe);
     }
 
-    /// Lets a tool's program sleep when it has been unused for this long, or keeps it from that.
+    /// Lets a tool's program sleep when it has been unused for this long. `None` keeps it awake.
     pub(crate) fn allow_sleep(&self, after: Option<Duration>) {
         self.report(Event::AllowSleep(after));
     }
@@ -116,7 +117,8 @@ impl Run {
         let (last, later) = loop {
             let status = self.status();
             let later = status.follow_output();
-            // Otherwise a line may be in neither.
+            // Retry if the status changed meanwhile, or a line could be in neither the snapshot nor the
+            // stream.
             if Arc::ptr_eq(&status, &self.status()) {
                 break (status.output.clone(), later);
             }
@@ -150,7 +152,7 @@ impl Run {
         self.0.status.clone()
     }
 
-    /// Waits for the id, or for the reason why there is none.
+    /// Waits until the run has its id and takes work. The error says why it ended before that.
     pub(crate) fn opened(&self) -> impl Future<Output = Result<(), Fault>> + use<> {
         let ending = self.ending_unless(|status| status.is_open);
         async { ending.await.map_or(Ok(()), Err) }
@@ -185,7 +187,8 @@ impl PartialEq for Run {
     }
 }
 
-/// Dropping it ends the hold, once its command has ended.
+/// Keeps a container awake and fed for an exec. Dropping it ends the hold, once the exec's command has
+/// ended.
 pub(crate) struct Hold(Pending);
 
 impl Hold {
@@ -202,7 +205,7 @@ impl Drop for Hold {
     }
 }
 
-/// Work that has been submitted. Dropping it before its outcome gives the work up.
+/// Work that has been submitted. Dropping it before its outcome abandons the work.
 pub(crate) struct Pending {
     run: Addr<RunActor>,
     id: WorkId,
@@ -222,7 +225,7 @@ impl Pending {
         }
     }
 
-    /// When this returns a result, the rotation behind it is on disk.
+    /// When this returns a result, any rotation that the work caused is on disk.
     pub(crate) async fn outcome(mut self) -> Outcome {
         // The actor answers every work item that it takes, so an error means that it had already stopped.
         (&mut self.outcome).await.unwrap_or(Outcome::Undelivered)

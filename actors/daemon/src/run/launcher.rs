@@ -42,7 +42,7 @@ pub(crate) struct Launcher {
 pub(crate) struct Launch {
     pub(crate) role: Role,
     pub(crate) holder: Holder,
-    /// The tables of the config, such as `tools.NAME`, for which its connections are recorded.
+    /// The config entries, such as `tools.NAME`, under which the run's connections are recorded.
     pub(crate) entries: Vec<String>,
     pub(crate) bindings: Bindings,
     pub(crate) database: DatabaseScope,

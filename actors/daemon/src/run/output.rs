@@ -15,7 +15,7 @@ use crate::run::fault::LAST_LINES;
 const BURST: Duration = Duration::from_secs(4);
 
 pub(super) struct Output {
-    /// When the lines so far would all have come, at the allowed rate.
+    /// The time by which the lines so far would have arrived at the allowed rate.
     caught_up: Instant,
     dropped: u64,
 }
@@ -25,7 +25,7 @@ impl Output {
         Self { caught_up: now, dropped: 0 }
     }
 
-    /// How many lines were dropped before this one. `None` drops it too.
+    /// Returns how many lines were dropped before this one, or `None` if this one is dropped too.
     fn admit(&mut self, line: &str, now: Instant) -> Option<u64> {
         // After a drop, keep dropping until the whole burst is allowed again. Then a flood logs one
         // notice for each burst instead of one for each line.

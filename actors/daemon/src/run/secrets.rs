@@ -71,7 +71,7 @@ impl Secrets {
         self.lease.as_ref().map(tell);
     }
 
-    /// Resolves when the values are on disk, and otherwise never.
+    /// Writes the values back. Resolves when they are on disk, and never if they cannot be stored.
     pub(super) fn store(&self, values: Values) -> impl Future<Output = ()> + use<> {
         let (saved, is_saved) = oneshot::channel();
         self.with_lease(|lease| {

@@ -20,7 +20,7 @@ pub(crate) struct RunStatus {
     /// What the run is waiting for: a vault key and its holders, or a disk that refuses writes.
     pub(crate) waiting: Option<String>,
     pub(crate) declared: Declaration,
-    /// Its program has been ended until the next work.
+    /// Its program has been ended, and starts again at the next work item.
     pub(crate) is_asleep: bool,
     /// How often work has started the program again.
     pub(crate) wakes: u64,
@@ -28,7 +28,7 @@ pub(crate) struct RunStatus {
     pub(crate) ending: Option<Fault>,
     /// The program's last lines. Watchers are not notified of changes.
     pub(crate) output: VecDeque<String>,
-    /// Gets each line, once someone has followed the output.
+    /// Broadcasts each line. It is created when someone first follows the output.
     pub(super) followers: Arc<OnceLock<broadcast::Sender<String>>>,
     /// The run has work. Watchers are notified only for an agent, whose idle time depends on this.
     pub(crate) is_busy: bool,

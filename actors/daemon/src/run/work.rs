@@ -41,7 +41,7 @@ pub(crate) enum Work {
 pub(crate) enum Progress {
     /// The message has been sent to the container.
     Sent,
-    /// From the loop that took the message.
+    /// A chunk of the reply, from the loop that took the message.
     Chunk(Fragment),
 }
 
@@ -148,8 +148,8 @@ impl Workload {
         self.stopping.cancel();
     }
 
-    /// Whether it is a call that succeeded, or a message. A program that has only been listed, or
-    /// has refused a call, may not have needed its hosts yet.
+    /// Whether the work item was a successful call, or a message. A program that has only been listed,
+    /// or has refused a call, may not have needed its hosts yet.
     pub(super) fn is_use(&self, id: WorkId, outcome: &Outcome) -> bool {
         let Outcome::Answered(answer) = outcome else { return false };
         self.unfinished.get(&id).is_some_and(|(work, _)| match work {

@@ -162,8 +162,8 @@ impl AgentActor {
     }
 }
 
-/// Reports the run's status to the machine. This precedes every event, since a message that has
-/// seen its run end may ask for the next before `RunChanged` arrives.
+/// Reports the run's status to the machine. Called before every event, because a message that has seen
+/// its run end may ask for the next run before `RunChanged` arrives.
 fn observe_run(now: Instant, AgentStatus { life, run, .. }: &mut AgentStatus) {
     let Some(run) = run else { return };
     let status = run.status();

@@ -37,11 +37,11 @@ pub(crate) enum MessageError {
 }
 
 impl Agent {
-    /// Sends a message, and passes the chunks of the reply to `show`, which must pass its chunk on
-    /// before it awaits anything, because a stop cancels that wait.
+    /// Sends a message, and passes the chunks of the reply to `show`. A stop cancels `show`, so it must
+    /// pass its chunk on before it awaits anything.
     ///
-    /// `interrupt` is told when the message is sent to the container. If it returns, the message is
-    /// withdrawn or its processes are ended.
+    /// `interrupt` gets a receiver that fires when the message is sent to the container. If `interrupt`
+    /// returns, the message is withdrawn or its processes are ended.
     pub(crate) async fn message(
         &self,
         message: Message,
@@ -123,8 +123,8 @@ impl Agent {
         }
     }
 
-    /// If an interrupted message cannot be ended by itself, as in a native program's loop, the run
-    /// is replaced.
+    /// Waits for the message's outcome. If it is interrupted and cannot be ended on its own, as in a
+    /// native program's loop, the whole run is replaced.
     async fn outcome(&self, pending: Pending, interrupted: impl Future<Output = ()>) -> Outcome {
         let interrupt = pending.interrupter();
         let mut outcome = pin!(pending.outcome());

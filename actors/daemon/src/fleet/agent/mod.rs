@@ -105,7 +105,7 @@ impl Agent {
         self.actor.do_send(Event::Reload(plan));
     }
 
-    /// Resolves when it has handled all that it was sent.
+    /// Resolves when the agent's actor has handled every event sent so far.
     pub(crate) fn flush(&self) -> impl Future<Output = ()> + use<> {
         let (done, flushed) = oneshot::channel();
         self.actor.do_send(Event::Flush(done));

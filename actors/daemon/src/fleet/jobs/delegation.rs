@@ -15,7 +15,7 @@ pub(super) async fn serve(jobs: Jobs, mut delegations: mpsc::UnboundedReceiver<D
     }
 }
 
-/// The job is cancelled if its caller gives the call up.
+/// Runs one delegated message as a job. The job is cancelled if its caller abandons the call.
 async fn answer(jobs: Jobs, Delegation { from, to, prompt, mut answer }: Delegation) {
     let submission = Submission { prompt, sender: format!("{SENDER}{from}"), once: None };
     let (id, follower) = match jobs.submit(&to, submission).await {

@@ -33,9 +33,9 @@ pub(super) struct Job {
 }
 
 pub(crate) enum Step {
-    /// The job takes its next chunk only when every follower has dropped this one's [`Unread`].
+    /// The job takes its next chunk only when every follower has dropped this chunk's [`Unread`].
     Chunk(RawChunk, Option<Unread>),
-    /// The error is for a job that is not done.
+    /// An error if the job did not end as `Done`.
     End(Result<(), Failure>),
 }
 
@@ -55,7 +55,7 @@ impl Job {
         })
     }
 
-    /// The first reason counts.
+    /// Only the first reason is kept.
     pub(super) fn interrupt(&self, why: Interruption) {
         self.interruption.set(why).ok();
     }
@@ -120,7 +120,7 @@ impl Follower {
         follower
     }
 
-    /// While the job waits, a notification says what for.
+    /// The next step. While the job waits, this yields a notification that says what it waits for.
     pub(crate) async fn next(&mut self) -> Step {
         loop {
             if let Ok(step) = timeout(WAIT_REPORTS, self.steps.recv()).await {

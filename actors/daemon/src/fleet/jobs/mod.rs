@@ -64,7 +64,7 @@ struct Inner {
     store: Store,
     queues: RefCell<HashMap<AgentName, Rc<Queue>>>,
     unfinished: RefCell<HashMap<String, Rc<Job>>>,
-    /// Each job's task holds a receiver.
+    /// Each job's task holds a receiver, so that `flush` can wait until all have ended.
     tasks: watch::Sender<()>,
     delegations: mpsc::UnboundedSender<Delegation>,
 }
@@ -97,7 +97,7 @@ impl Jobs {
         let mut ends = Vec::new();
         for (JobRow { id, agent, state, sender, .. }, size) in jobs {
             let end = match (state, self.0.queues.borrow().get(&*agent)) {
-                // The call that waited for its reply ended with that daemon.
+                // The agent's call that waited for this job's reply ended with the last daemon.
                 (JobState::Queued, _) if sender.starts_with(delegation::SENDER) => {
                     Interruption::Cancelled.end(&agent)
                 }
@@ -123,8 +123,8 @@ impl Jobs {
         drop(self.0.store.run(move |tables| tables.end_jobs(&ends)));
     }
 
-    /// Returns once the job is on disk, with its id. The job does not depend on its follower, nor on
-    /// this future once that has been polled.
+    /// Returns the job's id once the job is on disk. The job goes on even if its follower is dropped,
+    /// or this future is dropped after its first poll.
     pub(crate) async fn submit(
         &self,
         agent: &AgentName,
@@ -149,7 +149,7 @@ impl Jobs {
         }
     }
 
-    /// There is no follower if an earlier job has the same key.
+    /// Stores and starts a job. If an earlier job has the same key, returns its id and no follower.
     fn add(
         &self,
         queue: &Rc<Queue>,
@@ -221,7 +221,7 @@ impl Jobs {
         Ok(found)
     }
 
-    /// Returns once the job has ended, whether by this or otherwise.
+    /// Cancels the job, and returns once it has ended for any reason.
     pub(crate) async fn cancel(&self, id: &str) {
         if let Some(job) = self.find(id) {
             job.interrupt(Interruption::Cancelled);
@@ -229,15 +229,16 @@ impl Jobs {
         }
     }
 
-    /// A turn in which none of the agent's jobs runs. Unless `may_wait`, only if that is so now.
+    /// A turn in which none of the agent's jobs runs. Without `may_wait`, `None` unless such a turn is
+    /// free now.
     pub(crate) async fn sole_turn(&self, agent: &AgentName, may_wait: bool) -> Option<Turn> {
         let queue = self.0.queues.borrow().get(agent).cloned()?;
         if may_wait { queue.turn(SOLE).await } else { queue.turn_now(SOLE) }
     }
 
-    /// The future only waits until that is on disk, after which no later daemon runs these jobs.
-    /// One write does it, since a write for each job would keep the vault waiting. If that one fails,
-    /// each job still stores its own end.
+    /// Cancels the agent's queued jobs at once. The future only waits until that is on disk, after
+    /// which no later daemon runs them. All are stored in one write, since a write for each job would
+    /// keep the vault waiting. If that write fails, each job still stores its own end.
     pub(crate) fn cancel_queued(
         &self,
         agent: &AgentName,
@@ -265,7 +266,7 @@ impl Jobs {
         self.0.queues.borrow().values().for_each(|queue| queue.close());
     }
 
-    /// Call it once the agents have stopped.
+    /// Waits briefly for the last jobs' ends to be stored. Call it once the agents have stopped.
     pub(super) async fn flush(&self) {
         tokio::time::timeout(LAST_WRITES, self.0.tasks.closed()).await.ok();
     }

@@ -44,7 +44,7 @@ pub(super) fn of_delivery(
     interruption: Option<Interruption>,
 ) -> Option<JobEnd> {
     use MessageError::*;
-    // A command can exit with 0 on SIGTERM, so an interruption decides even over a success.
+    // A command can exit with 0 on SIGTERM, so an interruption overrides even a success.
     if let Some(interruption) = interruption {
         return Some(interruption.end(agent));
     }

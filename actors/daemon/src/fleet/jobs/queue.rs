@@ -14,8 +14,8 @@ use crate::fleet::agent::Agent;
 pub(super) const MAX_JOBS: usize = 10_000;
 pub(super) const MAX_BYTES: usize = 256 << 20;
 
-/// The shares that a turn takes if no other may run beside it. A native program's job takes one, so
-/// it is given this many messages at a time.
+/// All of a queue's shares. A turn that must run alone takes them all. A native program's job takes
+/// one, so such a program gets up to this many messages at a time.
 pub(super) const SOLE: u32 = 64;
 
 /// The right to run. Dropping it lets the next job start.
@@ -73,7 +73,7 @@ impl Queue {
         Place { queue: self.clone(), size }
     }
 
-    /// A turn, if no job is ahead.
+    /// A turn, if one is free now and nobody is waiting for one.
     pub(super) fn turn_now(&self, shares: u32) -> Option<Turn> {
         self.turns.clone().try_acquire_many_owned(shares).ok()
     }

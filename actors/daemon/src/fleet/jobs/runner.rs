@@ -76,7 +76,8 @@ impl Runner {
         let Job { id, agent, interruption, .. } = &*self.job;
         let message = Message::text(id.clone(), &text).starting_anew(is_new);
         drop(text);
-        // The time that the agent's start takes, or its wait for a secret, does not count.
+        // The timeout starts when the message is sent, so the agent's start and any wait for a secret
+        // do not count.
         let interrupt = async |sent: oneshot::Receiver<()>| {
             let timed_out = async {
                 sent.await.ok()?;
@@ -101,7 +102,7 @@ impl Runner {
         self.job.finish(end);
     }
 
-    /// Tries until the disk takes it.
+    /// Retries the write until it succeeds.
     async fn write(
         &self,
         change: impl Fn(&mut Tables, &str) -> Result<(), StoreError> + Clone + Send + 'static,
@@ -122,7 +123,7 @@ impl Runner {
 }
 
 pub(super) fn log_end(agent: &str, job: &str, JobEnd { state, failure, .. }: &JobEnd) {
-    // The other lines quote the program's output, which is in the log already.
+    // Log only the first line. The others quote the program's output, which is in the log already.
     let failure = failure.as_ref().map(ToString::to_string).unwrap_or_default();
     let why = failure.lines().next().unwrap_or_default();
     match state {

@@ -18,7 +18,8 @@ const CLOCK_CHECK: Duration = Duration::from_secs(30);
 /// The pause after a job could not be stored.
 const RETRY_AFTER: Duration = Duration::from_secs(10);
 
-/// Dropping the result stops them. The store has how far each has got, so none repeats a message.
+/// Starts the config's schedules. Dropping the result stops them. The store records how far each has
+/// got, so none repeats a message.
 pub(crate) fn start(jobs: &Jobs, config: &Config) -> JoinSet<()> {
     let (mut tasks, mut names) = (JoinSet::new(), Vec::new());
     for (agent, config) in &config.agents {
@@ -43,7 +44,8 @@ async fn follow(jobs: Jobs, agent: AgentName, name: String, schedule: Schedule) 
     }
 }
 
-/// However many times were missed, this sends one message, which makes the schedule done up to now.
+/// Waits until the schedule is due, and sends its message. However many times were missed, it sends one
+/// message, and records the schedule as done up to now.
 async fn send_next(
     jobs: &Jobs,
     agent: &AgentName,

@@ -99,7 +99,7 @@ impl SupervisorActor {
         self.settle(None, ctx);
     }
 
-    /// Settles one agent's attachments, or all.
+    /// Recomputes the attachments of one agent, or with `None` of all agents.
     fn settle(&mut self, only: Option<&AgentName>, ctx: &mut Context<Self>) {
         let is_settled = |agent: &AgentName| only.is_none_or(|only| only == agent);
         let (requests, definitions): (Vec<_>, Vec<_>) = self
@@ -112,7 +112,8 @@ impl SupervisorActor {
         self.carry_out(only, requests.into_iter().zip(definitions).zip(results), ctx);
     }
 
-    /// Whether the client is served a tool with `project`. Only then do attachments depend on it.
+    /// Whether the client uses a tool that has `project`. Only then do attachments depend on the
+    /// client.
     fn needs_project(&self, client: &Client) -> bool {
         let agent = self.agents.get(&client.agent);
         agent.is_some_and(|(plan, _)| plan.project_tools().any(|tool| client.uses(tool)))
@@ -133,7 +134,8 @@ impl SupervisorActor {
         let toolbox = self.clients_toolboxes.get(&id);
         let before = toolbox.map(|it| it.get().services.clone()).unwrap_or_default();
         self.open(id, Client { project, ..client }, ctx);
-        // A container with no folder only served until the client had named its project.
+        // Retire the containers with no project, which only stood in until the client named its
+        // project.
         let stand_ins = self.services.iter().filter(|(key, service)| {
             key.project.is_none() && before.iter().any(|it| it.tool.as_ref() == Ok(&service.tool))
         });
@@ -163,7 +165,8 @@ impl SupervisorActor {
         for (client, toolbox) in toolboxes {
             let project = client.and_then(|it| it.project.as_ref()).map(Project::path);
             let is_used = |entry: &ToolEntry| client.is_none_or(|it| it.uses(&entry.name));
-            // A client that names its tool by a template's id looks for it among all the others.
+            // If the client's tool name matches no entry, it may be a template's id. So the client gets
+            // all the entries without `project` to search.
             let is_named = all.iter().any(|(_, entry)| is_used(entry));
             let entries = all.iter().filter(|(of, entry)| match is_used(entry) {
                 true => of.as_deref() == project || !project_tools.contains(&*entry.name),
@@ -221,7 +224,8 @@ impl SupervisorActor {
 
     fn requests(&self, plan: &Plan, declared: &[Template]) -> Vec<(AttachRequest, Wanted)> {
         let mut requests = requests::of(plan, declared, &self.clients);
-        // A template need not name all the secrets that its program turns out to take.
+        // A template need not name all the secrets that its program takes, so add those that the
+        // running service has declared.
         for (request, _) in &mut requests {
             request.takes.extend(
                 self.services

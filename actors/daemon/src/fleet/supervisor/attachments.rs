@@ -10,7 +10,7 @@ use crate::base::config::{AgentName, Placement, ToolName};
 use crate::base::template::TemplateId;
 use crate::resources::bindings::Bindings;
 
-/// There is one container for each of these.
+/// Identifies one instance of a service. Each has one container.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ScopeKey {
     pub tool: ToolId,
@@ -19,8 +19,8 @@ pub struct ScopeKey {
     pub project: Option<PathBuf>,
 }
 
-/// A config's tool is identified by its name. So a change to it replaces its container at once, and
-/// no old container shares its volumes until it retires.
+/// A config's tool is identified by its name. So a change to the tool replaces its container at once,
+/// instead of leaving the old one to share its volumes until it retires.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ToolId {
     Listed(ToolName),
@@ -38,9 +38,9 @@ pub enum Owner {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Terms {
     pub bindings: Bindings,
-    /// The agent's own, for a service that its program declared.
+    /// The agent's `network`. Set only for a service that its program declared.
     pub network: Option<Network>,
-    /// The agent's own, for a service that its program declared.
+    /// The agent's placement. Set only for a service that its program declared.
     pub placement: Option<Placement>,
 }
 
@@ -83,8 +83,8 @@ pub struct Attachments {
 }
 
 impl Attachments {
-    /// Makes `requests` the attachments of the agents that `is_settled` picks, as one step. Agents
-    /// whose terms are unchanged keep their places. Returns each request's result, in order.
+    /// Replaces, in one step, the attachments of the agents that `is_settled` picks with `requests`.
+    /// Agents whose terms are unchanged stay attached. Returns each request's result, in order.
     pub fn settle(
         &mut self,
         is_settled: impl Fn(&AgentName) -> bool,
@@ -189,7 +189,8 @@ impl Attachments {
         due.collect()
     }
 
-    /// The detached services of the config's other tools, which are then due as by [`Self::retire`].
+    /// Retires the detached services of the config's tools that are not in `tools`, and returns them.
+    /// Handle them like the result of [`Self::retire`].
     pub(super) fn retire_all_but(&mut self, tools: &[ToolName]) -> Vec<ScopeKey> {
         let mut keys: Vec<_> = self.services.keys().cloned().collect();
         keys.retain(|key| {
@@ -198,7 +199,8 @@ impl Attachments {
         keys
     }
 
-    /// Ends a detached service's idle time now. `true` if it is then due as by [`Self::retire`].
+    /// Ends a detached service's idle time now. If this returns `true`, handle the service like a
+    /// result of [`Self::retire`].
     pub(super) fn retire_early(&mut self, key: &ScopeKey) -> bool {
         let Some(service) = self.services.get_mut(key) else { return false };
         let is_due = service.detached_at.take().is_some();
@@ -206,7 +208,8 @@ impl Attachments {
         is_due
     }
 
-    /// The service's container is gone. `false` if an agent has attached since it was to retire.
+    /// Call it once the service's container is gone. `false` if an agent has attached since the service
+    /// began to retire.
     pub fn forget(&mut self, key: &ScopeKey) -> bool {
         self.services.get(key).is_some_and(|service| service.is_retiring)
             && self.services.remove(key).is_some()

@@ -9,7 +9,7 @@ pub(crate) type ClientId = u64;
 /// A client on the control socket.
 pub(crate) struct Client {
     pub(crate) agent: AgentName,
-    /// The one tool that it is served.
+    /// If set, the client gets only this tool.
     pub(crate) only: Option<String>,
     pub(crate) project: Option<Project>,
 }
@@ -46,7 +46,7 @@ impl Clients {
         self.open.remove(&id)
     }
 
-    /// `true` at the agent's first.
+    /// `true` if this is the agent's first HTTP client.
     pub(super) fn note_http_client(&mut self, agent: AgentName) -> bool {
         self.on_http.insert(agent)
     }

@@ -71,13 +71,14 @@ impl Supervisor {
         declared.unwrap_or_else(|| Err(StopReason::Shutdown.into()))
     }
 
-    /// Stops the services of every other tool of the config, without waiting for their idle time.
+    /// Stops the detached services of config tools that are not in `tools`, without waiting for their
+    /// idle time.
     pub(crate) fn retire_all_but(&self, tools: Vec<ToolName>) {
         self.0.do_send(Command::RetireAllBut(tools));
     }
 
-    /// Attaches the client's agent to the services of its project, and keeps those of `toolbox` up
-    /// to date.
+    /// Attaches the client's agent to the services of the client's project, and keeps the services in
+    /// `toolbox` up to date.
     pub(crate) async fn open(&self, client: Client, toolbox: Toolbox) -> OpenClient {
         let open = OpenClient {
             id: fastrand::u64(..),
@@ -95,7 +96,8 @@ impl Supervisor {
         toolbox::flush(self.services().await.iter()).await;
     }
 
-    /// From now on, the agent's own toolbox has its tools with `project`, with no folder.
+    /// From now on, the agent's own toolbox includes its tools that have `project`, running with no
+    /// project folder.
     pub(crate) async fn note_http_client(&self, agent: AgentName, toolbox: &Toolbox) {
         self.ask(|done| Command::HttpClient { agent, done }).await;
         toolbox::flush(toolbox.get().service_tools()).await;

@@ -33,7 +33,8 @@ use crate::run::fault::{Cause, Fault, StopReason};
 use crate::run::launcher::{Launch, Launcher, Role};
 use crate::run::{Run, Work};
 
-/// How long a woken program has to give its lists. A late one is fetched when a client asks for it.
+/// How long a woken program has to give its lists. A list that comes too late is fetched again when a
+/// client asks for it.
 const RELIST_WAIT: Duration = Duration::from_secs(30);
 
 pub(super) enum Event {
@@ -102,14 +103,15 @@ pub(super) struct ServiceTool {
     notifications: broadcast::Sender<Bytes>,
     daemon_connections: mpsc::UnboundedSender<Link>,
     launching: Option<SpawnHandle>,
-    /// Where its lists are stored. `None` once they no longer fit the key that its launch found.
+    /// The key under which its lists are stored. `None` once its container or its secrets have changed
+    /// since the launch.
     key: Option<Key>,
     /// The secrets that its lists were fetched with.
     secrets: Option<String>,
     /// Set while a write is queued. It is `true` if the lists have changed again since.
     saving: Option<bool>,
     is_relisting: bool,
-    /// Its container was stopped because it slept unused, so its lists still hold.
+    /// Its container was stopped because it slept unused, so its lists are still valid.
     has_slept_unused: bool,
     awaiting_stop: Vec<oneshot::Sender<()>>,
     deadline: Deadline,
@@ -132,7 +134,7 @@ impl Handler<Event> for ServiceTool {
         );
         self.status.clone().modify_and_wake_if(|status| {
             let now = Instant::now();
-            // Checked at every event, since a flush can be ahead of `VaultEdited`.
+            // Check at every event, since a flush can arrive before `VaultEdited`.
             let is_edited = self.edits.borrow_and_update().has_changed();
             if is_edited {
                 status.life.handle_secrets_changed(now);
@@ -357,7 +359,7 @@ impl ServiceTool {
                 Some(key) => key.recall(&store).await,
                 None => None,
             };
-            // This comes after the key, so a login that is stored meanwhile is seen as a change.
+            // Read the login after the key, so that a login stored in between is seen as a change.
             let (signed_in, has_own_login) = assignment.signed_in(&launcher.vault).await;
             let blueprint = match signed_in {
                 Some(assignment) => assignment.blueprint(&launcher, &span, drop).await?,
@@ -375,7 +377,8 @@ impl ServiceTool {
             .as_ref()
             .zip(key.as_ref())
             .is_some_and(|(old, new)| old.container != new.container);
-        // Lists wait for this start, so none of another version needs to be shown meanwhile.
+        // List requests will wait for this start, so there is no need to show the old image's lists
+        // meanwhile.
         if is_other_image && status.life.list_deadline().is_some() {
             status.catalog.clear();
         }
@@ -488,7 +491,8 @@ impl ServiceTool {
         }
     }
 
-    /// Fetches the lists of a program that was woken, which may differ from the last one's.
+    /// Fetches the lists of a program that was woken, since they may differ from those of its last
+    /// process.
     fn relist(&mut self, status: &mut ToolStatus, ctx: &mut Context<Self>) {
         let Some(run) = status.run.as_ref().filter(|_| !self.is_relisting) else { return };
         let lists = LISTS.map(|(exchange, _)| {
@@ -503,7 +507,8 @@ impl ServiceTool {
         });
         let lists = join_all(lists).map(|all| Event::Relisted(all.into_iter().flatten().collect()));
         ctx.add_message_stream(lists.into_stream());
-        // Otherwise it could fall asleep between two pages, and each page would wake it again.
+        // Keep the program awake. Otherwise it could fall asleep between two pages, and each page would
+        // wake it again.
         status.life.handle_held();
         self.is_relisting = true;
     }

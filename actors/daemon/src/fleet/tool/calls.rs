@@ -96,14 +96,15 @@ impl Tool {
         match listing.named(&name) {
             Some(item) if !is_withheld(item) => Ok(()),
             None if !listing.iter().any(is_withheld) => refusal("it is not listed"),
-            // The gateway cannot find the real name behind the shortened name of a withheld item.
+            // The name may be the shortened name of a withheld item, which the gateway cannot map back.
             _ => refusal(&format!(
                 "a new or changed {kind} is withheld until the user has read `purser diff {tool}` and run `purser approve {tool}`"
             )),
         }
     }
 
-    /// The definitions that clients may get. `None` if they get any.
+    /// The record of the definitions that clients may get. `None` if the tool is not pinned, so they
+    /// may get any.
     fn pinned_record(&self) -> Option<Arc<Record>> {
         self.is_pinned().then(|| self.0.pins.record(self.name()).unwrap_or_default())
     }
@@ -126,7 +127,7 @@ impl Tool {
         self.flush().await;
     }
 
-    /// Why its calls fail, if all that clients have of it is its stored lists.
+    /// Why the tool's calls fail, if it has never started and clients have only its stored lists.
     pub(crate) fn start_error(&self) -> Option<McpError> {
         let has_failed = self.status().life.has_never_started();
         has_failed.then(|| self.unavailable())
@@ -192,7 +193,7 @@ impl Tool {
             return cached.ok_or_else(|| self.unavailable());
         }
         let ask = async |params| self.deliver(Request::plain(exchange, params), caller).await;
-        // What is odd in a list is not logged again until the list changes.
+        // A list's problems are logged only once, and again when the list changes.
         let span = status.run.as_ref().filter(|_| !is_fresh).map(|run| run.span().clone());
         drop(status);
         let fetch = async {

@@ -55,7 +55,7 @@ pub enum Outcome {
     Undelivered,
     /// The run has ended, and the work may have been done.
     Lost,
-    /// It cannot be delivered, though the run goes on.
+    /// The work cannot be delivered, though the run goes on.
     Refused(Fault),
 }
 
@@ -90,10 +90,11 @@ pub enum Event {
     ClaimFailed(Fault),
     Stored(WriteId),
 
-    // From the provider and the proxy. `Bytes` that hold values are a `V`.
+    // From the provider and the proxy. `Bytes` that hold values are a JSON object of them, by secret
+    // name.
     ContainerStarted,
     Registered(Declaration),
-    /// The id has come.
+    /// The provider has sent the run's id.
     Running,
     Fed,
     Active,

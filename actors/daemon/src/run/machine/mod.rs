@@ -18,7 +18,7 @@
 //!      └──────────────────────── Inactive ─────────────────┘
 //! ```
 //!
-//! An answer, which **is never shown before the rotation behind it is stored**:
+//! An answer, which **is never shown before the rotation that its work caused is stored**:
 //!
 //! ```text
 //!             a native program's last answer,       Inactive         on disk
@@ -65,8 +65,8 @@ pub const LOST_LINK_GRACE: Duration = LOST_LINK_SILENCE.saturating_mul(2);
 /// How many work items one container is given at a time. The rest wait in the daemon.
 const MAX_IN_FLIGHT: usize = 256;
 
-/// How long a call that its caller has given up runs on, if the container holds a rotating value.
-/// The program may have spent the old token and not yet saved the new one.
+/// How long an abandoned call keeps running, if the container holds a rotating value. The program may
+/// have spent the old token and not yet saved the new one.
 const ABANDONED_TIME: Duration = Duration::from_secs(5);
 
 /// How long a program has to answer a probe.
@@ -80,7 +80,7 @@ const START_SLACK: Duration = Duration::from_secs(5);
 enum Phase {
     Starting(Step),
     Open,
-    /// No new work is taken. What was taken may finish until then; `None` is without limit.
+    /// No new work is accepted. Accepted work may finish until this time; `None` is without limit.
     Draining(Option<Instant>),
     /// The proxy has until then to end the program and return its values.
     Checkpointing(Instant),
@@ -116,19 +116,21 @@ enum Secrets {
 struct Turn {
     /// The proxy has answered Fed.
     is_fed: bool,
-    /// The values went with the registration, so only the id would show that they were fed.
+    /// The values were sent in the answer to the registration. No Fed follows: the run's id shows that
+    /// they were fed.
     is_first: bool,
     /// Someone else wants the values, or they have changed in the vault.
     is_recalled: bool,
-    /// Work has been sent. Until then a recall holds no work back, so every turn gets some done.
+    /// Work has been sent in this turn. Until then a recall holds no work back, so that every turn
+    /// makes progress.
     is_used: bool,
-    /// A probe has been sent to bring about an Inactive.
+    /// A probe has been sent to make the proxy send an Inactive.
     is_probed: bool,
     /// The last checkpoint has returned every value.
     is_returned: bool,
     /// A call was answered after the last checkpoint was asked for, and may have rotated after it.
     has_late_answer: bool,
-    /// The collect found that the program has no value to give.
+    /// The collect found that the program has no value to return.
     has_no_value: bool,
 }
 
@@ -150,7 +152,7 @@ pub struct Machine {
     queued: VecDeque<(WorkId, WorkItem)>,
     sent: BTreeMap<WorkId, WorkItem>,
     collecting: Vec<Collecting>,
-    /// Actions that wait until every write-back before their id is on disk.
+    /// Actions that wait until every write-back with a lower id is on disk.
     storing: VecDeque<(WriteId, Action)>,
     unstored: BTreeSet<WriteId>,
     next_write: WriteId,
@@ -158,7 +160,7 @@ pub struct Machine {
     blocked: Option<Vec<AgentName>>,
     timers: Timers,
     sleep: Sleep,
-    /// The first reason that the run was given to end.
+    /// The first reason given for ending the run.
     fault: Option<Fault>,
     actions: VecDeque<Action>,
 }
@@ -222,7 +224,8 @@ impl Machine {
                 self.once_stored(Action::ConfirmCheckpoint);
             }
             Event::Unsettled if self.takes_write_backs() => self.act(Action::FlagUnsettled),
-            // A reply has come for the frozen program. A probe gives it a turn in which to save that.
+            // A server has answered the frozen program. A probe gives the program a turn in which to
+            // save that answer.
             Event::Unsettled if self.settings.kind == Kind::Tool => self.probe(),
             Event::Unsettled => {}
             Event::LastCheckpoint(values) => self.last_checkpoint(values.as_ref(), now),
@@ -321,7 +324,8 @@ impl Machine {
     }
 }
 
-/// The start: the program registers, its tools are deployed, its secrets are fed, and the id comes.
+/// The start: the program registers, its tools are deployed, its secrets are fed, and the run's id
+/// arrives.
 impl Machine {
     fn step(&mut self, from: Step, to: Step) {
         if self.phase == Phase::Starting(from) {
@@ -355,7 +359,7 @@ impl Machine {
         }
     }
 
-    /// The id has come, so any first values have been fed.
+    /// The run's id has arrived, so any first values have been fed.
     fn running(&mut self) {
         self.update_turn(|turn| turn.is_fed |= turn.is_first);
         match self.phase {
@@ -480,8 +484,8 @@ impl Machine {
         }
     }
 
-    /// Sends the rotating values in `V` to the vault, and says whether all of them were there.
-    /// Nothing else that the container has put in `V` is even copied.
+    /// Sends the rotating values in the JSON object `values` to the vault, and returns whether all of
+    /// them were there. Any other member that the container put in the object is not even copied.
     fn write_back(&mut self, values: &Bytes) -> bool {
         if !self.takes_write_backs() {
             return false;
@@ -496,8 +500,9 @@ impl Machine {
         is_complete
     }
 
-    /// Only an Inactive brings values back, and only work causes one. So an idle tool that still has
-    /// its values is probed. `true` if it was, or if the run must be stopped to get them.
+    /// Only an Inactive returns values, and only work causes an Inactive. So an idle tool that still
+    /// has its values is probed. Returns `true` if it sent a probe, or began to stop the run to get the
+    /// values.
     fn get_values_back(&mut self, now: Instant) -> bool {
         let is_tool = self.settings.kind == Kind::Tool;
         let owes_inactive = is_tool && self.awaits_inactive() && self.sent.is_empty();
@@ -538,7 +543,8 @@ impl Machine {
         }
     }
 
-    /// Work follows a feed at once, because the proxy holds it back until it has answered Fed.
+    /// Sends queued work. It need not wait for Fed, because the proxy holds work back until it has
+    /// answered Fed.
     fn send_work(&mut self, now: Instant) {
         self.claim_if(self.is_busy());
         let may_send = match self.secrets {
@@ -630,8 +636,9 @@ impl Machine {
         let needs_inactive = match kind {
             WorkKind::Message if Fate::decode(&answer) == Some(Fate::Delivered) => true,
             _ if self.settings.is_stock || !self.awaits_inactive() => false,
-            // A native program is collected from only when all its work is answered. A call does not
-            // wait for other calls, but it does wait for listings, which its caller cannot know of.
+            // The proxy collects a native program's values only when all its work is answered. A call's
+            // answer does not wait for other calls. It does wait for listings, which its caller cannot
+            // know about.
             WorkKind::Call => self.sent.values().all(|item| item.kind == WorkKind::Listing),
             WorkKind::Listing | WorkKind::Message => !is_behind_listings,
         };
@@ -669,7 +676,7 @@ impl Machine {
         }
     }
 
-    /// Takes `action` when every write-back so far is on disk.
+    /// Emits `action` once every write-back so far is on disk.
     fn once_stored(&mut self, action: Action) {
         match self.unstored.is_empty() {
             true => self.act(action),
@@ -700,7 +707,7 @@ impl Machine {
                 |it: &mut Fault| it.stop_reason().is_some_and(StopReason::has_successor);
             self.fault.take_if(|fault| !reason.has_successor() && is_replacement(fault));
             if self.locks().is_some() {
-                // The work in flight may be a refresh.
+                // The work in flight may be refreshing a token, so give it at least `DRAIN`.
                 drain = drain.map(|drain| drain.max(DRAIN));
             }
         }
@@ -708,7 +715,7 @@ impl Machine {
         self.drain_until(drain.map(|drain| now + drain), now);
     }
 
-    /// A later call can only shorten the time.
+    /// Starts the drain. A later call can only move the deadline earlier.
     fn drain_until(&mut self, until: Option<Instant>, now: Instant) {
         self.phase = match self.phase {
             Phase::Starting(_) if self.locks().is_some() => Phase::Draining(Some(now)),
@@ -737,7 +744,8 @@ impl Machine {
         }
     }
 
-    /// With a finish, the provider confirms that the container is gone and that no frame was lost.
+    /// Ends the run. `is_finished` means that the provider has confirmed that the container is gone and
+    /// that no frame was lost.
     fn end(&mut self, is_finished: bool, exit: Option<Exit>, now: Instant) {
         let locks = self.locks();
         let may_have_lost_rotation = locks
@@ -766,7 +774,7 @@ impl Machine {
         (self.phase, self.is_active) = (Phase::Ended(Some(now + grace)), false);
         self.timers = Timers::default();
 
-        // A ceiling is a more useful cause than any error that followed from it.
+        // If the container hit a ceiling, report that in place of any error that followed from it.
         let is_at_ceiling = exit.and_then(Exit::remedy).is_some();
         let explains = |it: &Fault| !is_at_ceiling || it.stop_reason().is_some();
         let fault = self.fault.take().filter(explains);

@@ -40,7 +40,7 @@ impl Sleep {
         }
     }
 
-    /// `true` if this work may be done by a new process.
+    /// `true` if the program was asleep or asked to sleep, so that a new process may do this work.
     pub(super) fn handle_active(&mut self, now: Instant) -> bool {
         let wakes = !matches!(self.phase, Phase::Awake { .. });
         if wakes {
@@ -49,7 +49,8 @@ impl Sleep {
         wakes
     }
 
-    /// `true` if it is now asleep. A proxy that refuses is asked again when the time has passed again.
+    /// `true` if the program is now asleep. If the proxy refused, it is asked again after another idle
+    /// time.
     pub(super) fn handle_answer(&mut self, now: Instant, has_slept: bool) -> bool {
         let is_awaited = self.phase == Phase::Asked;
         if is_awaited {

@@ -58,8 +58,8 @@ pub enum Action {
     AnswerUses(Result<(), Fault>),
     /// Give the run and its transient tools the current bindings.
     Rebind,
-    /// Stop the run, and report its end with `handle_ended`. Its work may go on for the duration,
-    /// or without limit.
+    /// Stop the run, and report its end with `handle_ended`. Its work may go on for the duration, or
+    /// without limit if that is `None`.
     Stop(StopReason, Option<Duration>),
     /// Cancel the launch if there is one, and log this.
     Ended(End, Fault),
@@ -78,7 +78,7 @@ pub struct Lifecycle {
     state: State,
     /// Why the last run ended, until the next begins.
     fault: Option<Fault>,
-    /// Why no run will start again.
+    /// Set once no run may start again, with the reason.
     closed: Option<StopReason>,
     uses: usize,
     is_run_awaited: bool,
@@ -145,7 +145,7 @@ impl Lifecycle {
         self.stop(reason, Some(drain));
     }
 
-    /// There is a run. Messages may queue behind its start.
+    /// The run has been launched. Messages may be queued while it starts.
     pub fn handle_launched(&mut self, now: Instant) {
         (self.phase, self.idle_since) = (Phase::Up, now);
     }

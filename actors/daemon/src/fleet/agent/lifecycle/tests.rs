@@ -7,7 +7,7 @@ fn actions(agent: &mut Lifecycle, now: Instant) -> Vec<Action> {
     std::iter::from_fn(|| agent.poll(now)).collect()
 }
 
-/// With one use.
+/// An agent that is launching for one use.
 fn launching() -> (Lifecycle, Instant) {
     let now = Instant::now();
     let mut agent = Lifecycle::new(now, SETTINGS);
@@ -16,7 +16,7 @@ fn launching() -> (Lifecycle, Instant) {
     (agent, now)
 }
 
-/// With one use.
+/// An agent that is running with one use.
 fn running() -> (Lifecycle, Instant) {
     let (mut agent, now) = launching();
     agent.handle_launched(now);

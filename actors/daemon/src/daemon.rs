@@ -79,7 +79,7 @@ impl Daemon {
         actix::spawn(async move { fleet.reload().await.ok() });
     }
 
-    /// Each call of it resolves when every thread has run a task.
+    /// A health check. Each call of the returned closure resolves when every thread has run a task.
     pub fn health_check(&self) -> impl AsyncFn() + use<> {
         let fleet = self.fleet.clone();
         async move || fleet.threads().ping().await

@@ -67,7 +67,8 @@ fn imports() -> Imports {
     imports
 }
 
-/// What is left after modules that import none of the remaining ones are taken away, again and again.
+/// The modules that are in a circle of imports, or import one that is. Repeatedly removes those that
+/// import none of the remaining modules.
 fn circles(mut imports: Imports) -> Imports {
     loop {
         let left: BTreeSet<_> = imports.keys().cloned().collect();

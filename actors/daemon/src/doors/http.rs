@@ -42,7 +42,8 @@ pub(crate) async fn serve(listener: TcpListener, fleet: Fleet) {
     .await;
 }
 
-/// A connection without the agent's token stays on the main thread, which limits such connections.
+/// The agent that the connection's first request authenticates as. A connection without that agent's
+/// token stays on the main thread, where the number of such connections is limited.
 async fn agent_of(connection: &Connection, fleet: &Fleet) -> Option<Agent> {
     let head = connection.peek(first_request::LENGTH).await.ok()?;
     let (agent, authorization) = first_request::read(&head, fleet)?;

@@ -36,7 +36,7 @@ pub(crate) struct Tools {
 pub(crate) struct ToolEntry {
     /// Its name in the config, or the first digits of its template's id.
     pub(crate) name: String,
-    /// The fault is why this agent may not be attached to it.
+    /// An error says why this agent may not be attached to the tool.
     pub(crate) tool: Result<Tool, Fault>,
     /// Other agents may use the same container.
     pub(crate) is_shared: bool,
@@ -95,13 +95,13 @@ pub(crate) async fn flush<'a>(tools: impl Iterator<Item = &'a Tool>) {
     join_all(tools.map(Tool::flush)).await;
 }
 
-/// Gives a client's toolbox what its agent's has now, apart from the services.
+/// Copies the agent's transient tools, and the agents that it has as tools, into a client's toolbox.
 pub(crate) fn follow_agent(agents: &Toolbox, clients: &Toolbox) {
     if agents == clients {
         return;
     }
     clients.modify_and_wake_if(|tools| {
-        // Read here, so that of two threads the later one writes the newer tools.
+        // Read under the lock, so that if two threads race, the later one writes the newer tools.
         let agents = agents.get();
         let (transients, agents) = (agents.transients.clone(), agents.agents.clone());
         let is_same = tools.transients.iter().flatten().eq(transients.iter().flatten())

@@ -85,7 +85,8 @@ impl Run {
         Ok(Hold(pending))
     }
 
-    /// Sends the program a redirect, and returns the HTTP status of its answer.
+    /// Sends a sign-in's redirect to the program, as a GET on the container's loopback. Returns the
+    /// HTTP status of the answer.
     pub(crate) async fn redirect(&self, redirect: &Redirect) -> Result<u16, Failure> {
         let answer = self.open(Channel::Redirect, &json(redirect));
         let unserved =

@@ -80,7 +80,7 @@ methods! {
         detach: bool,
     } -> JobEvent;
 
-    /// The chunks of a job's reply from its start. An error follows if the job is not done.
+    /// The chunks of a job's reply from its start. An error follows if the job does not end as `Done`.
     "jobs.wait": JobsWait {
         id: String,
     } -> JobEvent;
@@ -146,7 +146,8 @@ methods! {
     /// One response for each of the tool's definitions that differs from its record.
     "definitions.diff": DefinitionsDiff { tool: String } -> DefinitionChange;
 
-    /// As `definitions.diff`, and records the changes. It fails unless that has last shown them.
+    /// As `definitions.diff`, and records the changes. It fails unless they are the changes that
+    /// `definitions.diff` last showed.
     "definitions.approve": DefinitionsApprove { tool: String } -> DefinitionChange;
 
     /// One response: the `/DIVERGE.md` of an image.
@@ -175,12 +176,12 @@ methods! {
         /// Serve only this tool, under its own names.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         tool: Option<String>,
-        /// The client's project, if it can be one.
+        /// The client's folder. It becomes the client's project if it is allowed as one.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         folder: Option<Folder>,
     } -> Option<NoProject>;
 
-    /// Moves a client of `agents.mcp` to this project. On an error, it has none.
+    /// Moves a client of `agents.mcp` to this project. After an error, the client has no project.
     "projects.enter": ProjectsEnter { client: u64, folder: Option<Folder> } -> ();
 
     "dependency_tools.list": ToolsList {} -> ToolRow;
@@ -365,7 +366,8 @@ methods! {
         key: VaultKey,
     } -> Version;
 
-    /// Lets one program that holds the key log in, and stores its login. It ends with its scope.
+    /// Lets one program that holds the key log in, and stores its login. The capture ends when the
+    /// request's scope does.
     "vault.capture": VaultCapture {
         key: VaultKey,
         /// The time limit.

@@ -1,5 +1,5 @@
-//! Makes the URIs that a tool gives out lead back to it. A URI that is free is remembered for that
-//! tool. One that another tool has is *qualified*: the tool's name is added at its end.
+//! Makes the URIs that a tool gives out route back to it. A URI that no other tool has is remembered
+//! for that tool. One that another tool has is *qualified*: the tool's name is added at its end.
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
@@ -28,7 +28,7 @@ const INTERFACES: [&[&str]; 3] = [
     &["_meta", "openai/outputTemplate"],
 ];
 
-/// Adds a fragment, which keeps the scheme and suits a template too.
+/// Adds the tool's name as a fragment, which keeps the scheme and also works for a URI template.
 pub(super) fn qualify(uri: &str, tool: &str) -> String {
     format!("{uri}{}{QUALIFIER}{tool}", if uri.contains('#') { ';' } else { '#' })
 }
@@ -53,7 +53,7 @@ impl Endpoint {
     }
 }
 
-/// Decides whose the URIs in one answer are.
+/// Decides which tool owns each URI in one answer.
 pub(super) struct Claims<'a> {
     toolbox: &'a Toolbox,
     /// The first tool that lists each URI.
@@ -104,7 +104,8 @@ impl<'a> Claims<'a> {
     }
 }
 
-/// Offers each text at `path` to `change`. A list on the way stands for each of its entries.
+/// Calls `change` on each string at `path`, and replaces the string if it returns one. If the path
+/// passes through a list, it is followed into each entry.
 pub(super) fn rewrite(
     json: Bytes,
     path: &[&str],

@@ -153,7 +153,8 @@ impl Endpoint {
             None => {
                 let (tool, in_use, renamed) = self.resolve(asked, Exchange::ListTools).await?;
                 call.set_name(&renamed);
-                // The original is freed, since the request is kept until it is answered.
+                // Replace the original parameters to free them, since the request is kept until it is
+                // answered.
                 let params = self.toolbox.get().quota.requests.count(renamed.to_bytes());
                 request.params = params;
                 (tool, in_use)

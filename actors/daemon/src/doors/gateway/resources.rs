@@ -61,11 +61,13 @@ impl Endpoint {
         Ok((tool, in_use, own))
     }
 
-    /// Trying each tool instead would reveal the URI to the others.
+    /// Finds the tool that owns a URI from the lists and links. Trying each tool instead would reveal
+    /// the URI to the others.
     async fn look_up(&self, uri: &str) -> Result<(Tool, Option<InUse>), McpError> {
         let linker = || self.toolbox.get().links.tool(uri);
         if uri.starts_with("ui://") && linker().is_none() {
-            // Listing claims the interfaces. The client may have its list from an earlier daemon.
+            // Listing the tools records who owns each `ui://` URI. The client may have got its list
+            // from an earlier daemon.
             let turn = self.toolbox.get().load.turn_to_list();
             let _turn = turn.await;
             Box::pin(self.list_all(Exchange::ListTools)).await;

@@ -33,7 +33,8 @@ impl Endpoint {
         Ok(self.rename_task(&owner, tool, &task.id, result))
     }
 
-    /// An old server makes a task only when it is asked to, and a new client never asks.
+    /// Adds `task` to the parameters if the called tool requires it. A server on an older MCP version
+    /// makes a task only when asked to, and a client on a newer one never asks.
     async fn ask_for_required_task(&self, tool: &Tool, params: &Bytes) -> Option<Bytes> {
         let params = Object::parse(params).filter(|it| it.raw("task").is_none())?;
         let name: String = params.get("name")?;
@@ -99,8 +100,7 @@ impl Endpoint {
         }
     }
 
-    /// The tools that have a task of this client with this id. The one that made its own first
-    /// comes first.
+    /// The tools that have a task of this client with this id, oldest task first.
     fn task_holders(&self, owner: &TaskOwner, id: &str) -> Vec<Tool> {
         let made = |tool: Tool| Some((tool.task_made_at(owner, id)?, tool));
         let mut holders: Vec<_> = self.served_tools().into_iter().filter_map(made).collect();

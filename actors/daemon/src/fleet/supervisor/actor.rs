@@ -165,8 +165,8 @@ impl SupervisorActor {
         for (client, toolbox) in toolboxes {
             let project = client.and_then(|it| it.project.as_ref()).map(Project::path);
             let is_used = |entry: &ToolEntry| client.is_none_or(|it| it.uses(&entry.name));
-            // If the client's tool name matches no entry, it may be a template's id. So the client gets
-            // all the entries without `project` to search.
+            // If the client's tool name matches no entry, it may be a template's id. The client then
+            // gets every entry that has no `project`, and looks for the id among those.
             let is_named = all.iter().any(|(_, entry)| is_used(entry));
             let entries = all.iter().filter(|(of, entry)| match is_used(entry) {
                 true => of.as_deref() == project || !project_tools.contains(&*entry.name),

@@ -1,4 +1,4 @@
-//! One spelling for all the ways to write the same JSON.
+//! A canonical form of JSON, which is the same for all ways of writing one value.
 //!
 //! A parsed `Value` would not do. It drops a repeated member and rounds a long number, and a client
 //! may show either to its model.
@@ -11,9 +11,9 @@ const MAX_INDENT: usize = 12;
 
 /// The JSON with no spaces, no needless escapes, and each object's members sorted by name.
 pub(super) fn canonical(json: &str) -> String {
-    // Sorting an object's members takes room for a copy of them.
+    // Sorting an object's members needs room for a copy of them.
     let mut text = String::with_capacity(2 * json.len());
-    // The members of all the objects that are still open, and the first of each object.
+    // The members of all the objects that are still open, and the index of each object's first member.
     let (mut members, mut open) = (Vec::<Member>::new(), Vec::new());
     let (mut last, has_escapes) = (0, json.contains('\\'));
     for token in tokens(json) {
@@ -36,7 +36,8 @@ pub(super) fn canonical(json: &str) -> String {
     text
 }
 
-/// The text before and after the `name` of an object, if that is a string. It reads no further.
+/// The text before and after the value of an object's `name`, if that is a string. The text after it is
+/// not parsed.
 pub(super) fn around_name(object: &str) -> Option<(&str, &str)> {
     let (mut tokens, mut depth, mut previous) = (tokens(object), 0, "");
     while let Some(token) = tokens.next() {
@@ -97,7 +98,7 @@ pub fn json_lines(json: &str) -> Vec<String> {
             text += &format!("\n{}", indent());
         }
         match token {
-            // With commas, a new last member would also change the line before it.
+            // Commas are left out, or a new last member would also change the line before it in a diff.
             "," => {}
             ":" => text += ": ",
             _ if token.contains(r"\n") => {

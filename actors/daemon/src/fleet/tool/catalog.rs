@@ -26,7 +26,7 @@ pub(super) struct Offer {
     pub(super) instructions: Option<Arc<str>>,
     /// The tool has resources, but sends no notification when their list changes.
     pub(super) has_silent_resources: bool,
-    /// It is another project's, and serves only until this container has given its own.
+    /// The offer came from another project, and is used only until this container has given its own.
     #[serde(skip)]
     pub(super) is_borrowed: bool,
 }
@@ -40,7 +40,8 @@ pub(super) struct Catalog {
     seen: [u64; 4],
     /// The changes that the current process has announced.
     announced: BTreeSet<&'static str>,
-    /// The lists were dropped while the container stayed, so a request for one may wake the program.
+    /// The lists were dropped while the container kept running, so a request for one may wake the
+    /// program.
     pub(super) was_dropped: bool,
 }
 
@@ -56,7 +57,7 @@ pub(super) struct Cached {
 pub(super) struct Fetched {
     pub(super) exchange: Exchange,
     pub(super) listing: Listing,
-    /// [`Cached::changes`] before it was asked for.
+    /// The value of [`Cached::changes`] before the list was requested.
     pub(super) changes: u64,
 }
 

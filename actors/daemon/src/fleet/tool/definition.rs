@@ -171,7 +171,7 @@ impl Assignment {
         }
     }
 
-    /// The tables of the config that give it its network.
+    /// The config entries whose `network` it uses.
     pub(super) fn entries(&self) -> Vec<String> {
         match self.definition {
             Definition::Listed(_) => vec![EntryKind::Tool.path(&self.definition.name())],

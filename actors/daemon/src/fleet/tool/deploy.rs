@@ -31,9 +31,9 @@ const MAX_INSTRUCTIONS: usize = 32 << 10;
 
 const NO_PARAMS: Bytes = Bytes::from_static(b"null");
 
-/// Sends its requests before it returns, so that they precede any call. If no list of tools comes,
-/// it stops the run with the reason. Time spent waiting for a secret or for `purser login` does not
-/// count against `limit`.
+/// Fetches a new run's lists. The requests are sent before this returns, so that they precede any call.
+/// If no list of tools comes, it stops the run with the reason. Time spent waiting for a secret or for
+/// `purser login` does not count against `limit`.
 pub(super) fn first_listing(run: Run, limit: Duration) -> impl Future<Output = Option<Offer>> {
     let [tools, others @ ..] = LISTS.map(|(exchange, _)| fetch(&run, exchange).boxed_local());
     let description = ask(&run, Exchange::Describe, NO_PARAMS);

@@ -24,13 +24,13 @@ const MAX_PAGES: usize = 1000;
 const MAX_BYTES: usize = 8 << 20;
 const MAX_ITEMS: usize = 50_000;
 
-/// Other work gets a turn after this many bytes of items, which take about a millisecond.
+/// A fetch yields to other tasks after this many bytes of items, which take about a millisecond.
 const BYTES_A_TURN: usize = 64 << 10;
 
-/// How many odd items of one list are logged.
+/// How many of one list's mended or dropped items are logged.
 const MAX_WARNINGS: usize = 20;
 
-/// A tool, resource, template or prompt, as its server described it unless that had to be mended.
+/// A tool, resource, template or prompt, as its server described it, after any [mending](mend).
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Item {
     /// Its `name`, a resource's `uri` or a template's `uriTemplate`.
@@ -54,13 +54,14 @@ impl Item {
         Self { name, json, digest: OnceLock::new() }
     }
 
-    /// Its JSON with another `name`, which must need no escapes. Mending has left it only one.
+    /// Its JSON with another `name`, which must need no escapes. After mending, an item has only one
+    /// `name`.
     pub(crate) fn renamed(&self, name: &str) -> Option<String> {
         let (before, after) = around_name(self.json.get())?;
         Some([before, "\"", name, "\"", after].concat())
     }
 
-    /// It is the same however the JSON is spelt.
+    /// A hash of its canonical JSON, so spacing, escapes and the order of members do not change it.
     pub(super) fn digest(&self) -> Digest {
         *self.digest.get_or_init(|| Sha256::digest(canonical(self.json.get())).into())
     }
@@ -80,7 +81,7 @@ pub(crate) struct Listing(Arc<Items>);
 #[serde(transparent)]
 struct Items {
     all: Box<[Item]>,
-    /// The places of the items, in the order of their names.
+    /// The indexes of the items, sorted by name.
     #[serde(skip)]
     by_name: OnceLock<Box<[usize]>>,
     #[serde(skip)]
@@ -98,7 +99,7 @@ impl Listing {
         Some(&self[places[found]])
     }
 
-    /// It is the same in whatever order the items are, and is never that of an item.
+    /// A hash that does not depend on the order of the items, and never equals an item's digest.
     pub(super) fn digest(&self) -> Digest {
         *self.0.digest.get_or_init(|| {
             let digests = sorted(self.iter().map(Item::digest).collect());
@@ -179,7 +180,8 @@ pub(super) async fn fetch(
                 Some(known) => (Some(known.clone()), None),
                 None => read(exchange, place, entry),
             };
-            // The tool's actor needs each definition's digest, and cannot pause to compute it.
+            // Compute the digest here. The tool's actor needs it for each definition, and cannot yield
+            // while it computes them.
             if let Some(item) = item.as_ref().filter(|_| exchange != Exchange::ListResources) {
                 item.digest();
             }
@@ -217,14 +219,14 @@ fn first_of_each_name(items: Vec<Item>) -> Listing {
         .collect()
 }
 
-/// The item, unless it is left out, and a warning if it is odd.
+/// The item, unless it is left out, and a warning if it was mended or left out.
 fn read(exchange: Exchange, place: usize, entry: &RawValue) -> (Option<Item>, Option<String>) {
     let key = members(exchange).1;
     let members = Object::parse(entry.get().as_bytes()).unwrap_or_default();
     let Some(name) = members.get::<String>(key) else {
         return (None, Some(format!("item {place} is left out, because it has no `{key}`")));
     };
-    // A URI may hold a secret.
+    // A URI may hold a secret, so such an item is named by its position.
     let label = || match key {
         "name" => format!("{:?}", &name[..name.floor_char_boundary(100)]),
         _ => format!("item {place}"),

@@ -71,7 +71,7 @@ pub enum Watched {
 }
 
 impl Assignment {
-    /// The agent, unless others may use the container too.
+    /// The agent, unless other agents may use the container too.
     fn sole_agent(&self) -> Option<&str> {
         (!self.definition.is_shared()).then(|| &**self.bindings.agent())
     }
@@ -81,7 +81,7 @@ impl Assignment {
         format!("purser login {}{option}", self.definition.name())
     }
 
-    /// The keys that may hold its login. The first that has a value counts.
+    /// The vault keys that may hold its login. The first that has a value is used.
     pub(super) fn login_keys(&self) -> impl Iterator<Item = VaultKey> + use<> {
         let keys = |_| SignIn::keys(&self.definition.name(), self.sole_agent());
         self.definition.sign_in().map(keys).into_iter().flatten()
@@ -115,12 +115,13 @@ impl Assignment {
 }
 
 impl ToolStatus {
-    /// Whether the bridge says that its server wants a login. No other program is believed.
+    /// Whether the bridge says that its server wants a login. The same error from any other program is
+    /// not trusted.
     pub(super) fn is_challenge(&self, error: &McpError) -> bool {
         error.asks_for_login() && self.assignment.definition.sign_in().is_some()
     }
 
-    /// `fault`, reworded if a login is what the start lacked.
+    /// `fault`, reworded if the start failed for lack of a login.
     pub(super) fn blame_login(&self, fault: Fault) -> Fault {
         let has_link = fault.output.iter().any(|line| line.contains("redirect_uri=http"));
         let agent = self.assignment.sole_agent();
@@ -148,7 +149,7 @@ impl ToolStatus {
 }
 
 impl Tool {
-    /// Tells the actor whether the server still takes the login, and puts the remedy into a refusal.
+    /// Tells the actor whether the server still accepts the login, and adds the remedy to a refusal.
     pub(super) fn check_login(&self, exchange: Exchange, answer: Answer) -> Answer {
         let status = self.status();
         match answer {

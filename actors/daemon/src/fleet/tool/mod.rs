@@ -63,16 +63,16 @@ pub(crate) struct ToolStatus {
     pub(crate) assignment: Assignment,
     pub(crate) life: Lifecycle,
     pub(crate) run: Option<Run>,
-    /// Known once its image is.
+    /// `None` until its image is known.
     pub(crate) template: Option<TemplateId>,
     /// The image that a launch is waiting for.
     fetching: Option<String>,
-    /// Its stored lists may be found in a moment.
+    /// The lookup of its stored lists is under way, and may find some.
     is_recalling: bool,
     /// Its agent has a login of its own for it.
     has_own_login: bool,
     catalog: Catalog,
-    /// From the record of its definitions.
+    /// How its definitions differ from their record.
     difference: Difference,
 }
 
@@ -231,7 +231,7 @@ impl Tool {
         self.ask(|done| Event::Stop { reason, drain, done }).map(drop)
     }
 
-    /// Resolves when it has handled all that it was sent.
+    /// Resolves when the tool's actor has handled every event sent so far.
     pub(crate) fn flush(&self) -> impl Future<Output = ()> + use<> {
         self.ask(Event::Flush).map(drop)
     }

@@ -1,5 +1,5 @@
-//! Explains the error that a program gets when it renames a file over one that is mounted by
-//! itself. The kernel says only that the file is busy.
+//! Explains the error that a program gets when it renames a file over a single-file mount. The kernel
+//! says only that the file is busy.
 
 use purser_wire::payload::fuse::FileKind;
 use purser_wire::payload::json;

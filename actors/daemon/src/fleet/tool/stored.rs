@@ -61,7 +61,7 @@ impl Key {
         })
     }
 
-    /// If this fails, the tool only has to start before it is listed next time.
+    /// If this fails, the only cost is that next time the tool must start before it can be listed.
     pub(super) fn save(&self, store: &Store, offer: Offer) -> impl Future<Output = ()> + use<> {
         let key = self.clone();
         store.run(move |tables| {
@@ -79,7 +79,8 @@ impl Key {
     }
 }
 
-/// Whether lists may be found. This is known before the image is, which can take long.
+/// Whether the store may have lists for this tool. It does not need the image, which can be slow to
+/// get.
 pub(super) async fn may_exist(store: &Store, assignment: &Assignment) -> bool {
     let Some(owner) = owner(assignment) else { return false };
     store.run(move |tables| tables.has_lists(&owner)).await.unwrap_or(false)
@@ -119,8 +120,8 @@ fn owner(assignment: &Assignment) -> Option<ListOwner> {
     })
 }
 
-/// Keeps the tools and the instructions, unless they mention the project that they came from.
-/// Resources and prompts are usually a project's own.
+/// Adapts another project's offer. Keeps the tools and the instructions, unless they mention that
+/// project. Drops resources and prompts, which are usually specific to a project.
 fn for_any_project(offer: Offer, project: &str) -> Offer {
     let name = Path::new(project).file_name().and_then(|name| name.to_str());
     let is_general = |text: &str| name.is_none_or(|name| !text.contains(name));

@@ -37,7 +37,8 @@ impl Tool {
         let mut notifications = self.notifications();
         let counted = self.ask(|done| Event::Subscribed(uri.clone(), done));
         let watch = Watch { tool: self.clone(), uri };
-        // Otherwise an earlier client's unsubscribe could reach the program after this subscribe.
+        // Wait until the actor has counted this subscriber. Otherwise an earlier client's unsubscribe
+        // could reach the program after this subscribe.
         counted.await.ok();
         watch.subscribe(inside).await?;
         let mut restarts = self.status().life.restarts();

@@ -1,4 +1,5 @@
-//! Whose each of a tool's tasks is. Its server sees only one client, so it cannot know that.
+//! Records which client owns each of a tool's tasks. The tool's server sees only one client, so it
+//! cannot know that.
 
 use std::time::{Duration, Instant};
 
@@ -34,7 +35,8 @@ struct Entry {
 pub(super) struct Tasks(Mutex<IndexMap<String, Entry>>);
 
 impl Tool {
-    /// Replaces any task with this id, since a program that restarts may use its ids again.
+    /// Adds a task. It replaces any task with this id, since a program that restarts may use its ids
+    /// again.
     pub(crate) fn add_task(&self, owner: TaskOwner, task: &Task) {
         let mut tasks = self.tasks();
         let own = || tasks.values().enumerate().filter(|(_, it)| it.owner.agent == owner.agent);

@@ -1,5 +1,5 @@
-//! The broker's state for one run. A key's placeholder is known only here, so it works only from that
-//! run's container.
+//! The broker's state for one run. The placeholder of a plain value, such as an API key, is known only
+//! here, so it works only from that run's container.
 
 use std::cell::OnceCell;
 use std::rc::Rc;

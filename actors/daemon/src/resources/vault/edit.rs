@@ -17,8 +17,8 @@ pub enum Edit {
         secret: Secret,
     },
     Add(Secret),
-    /// Leaves the key with this one value, and recalls nobody. A recall could stop the very
-    /// container that is logging in.
+    /// Leaves the key with this one value. Unlike other edits, it does not recall the containers that
+    /// have the key as a fixed secret, since that could stop the one that is logging in.
     Capture(Secret),
     /// Gives an empty key its first value.
     Create(Secret),

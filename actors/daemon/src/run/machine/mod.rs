@@ -224,8 +224,8 @@ impl Machine {
                 self.once_stored(Action::ConfirmCheckpoint);
             }
             Event::Unsettled if self.takes_write_backs() => self.act(Action::FlagUnsettled),
-            // A server has answered the frozen program. A probe gives the program a turn in which to
-            // save that answer.
+            // More of a server's reply has come for the frozen program. A probe gives the program a
+            // turn in which to save it.
             Event::Unsettled if self.settings.kind == Kind::Tool => self.probe(),
             Event::Unsettled => {}
             Event::LastCheckpoint(values) => self.last_checkpoint(values.as_ref(), now),

@@ -119,7 +119,8 @@ fn reach(fleet: &Fleet, call: Call, name: &str) -> Result<Agent, Failure> {
     fleet.agent(name).filter(|agent| reaches(call, agent)).ok_or_else(Failure::denied)
 }
 
-/// Refuses a tool that the agent cannot have. One with a container may declare more when it runs.
+/// Refuses a tool that the agent cannot have. An agent with a container may declare more tools when it
+/// runs, so it may name any.
 fn check_tool(agent: &Agent, tool: &str) -> Result<(), Failure> {
     let plan = agent.plan();
     let is_listed = plan.config.tools.iter().any(|name| &**name == tool);

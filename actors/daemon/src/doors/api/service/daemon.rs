@@ -77,7 +77,7 @@ async fn shut_down(fleet: &Fleet, call: Call<'_>) -> Result<(), Failure> {
     }
     call.scope.flushed().await;
     drop(progress);
-    // With no finish, the client waits for the link to close at the exit.
+    // Never finish the scope, so that the client waits until the daemon's exit closes the link.
     std::future::pending().await
 }
 

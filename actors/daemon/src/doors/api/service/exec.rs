@@ -15,7 +15,7 @@ use crate::doors::api::{USAGE, exec_tags};
 use crate::fleet::Fleet;
 use crate::fleet::exec::{self, Entered};
 
-/// How often a caller that waits is checked for what it waits for.
+/// How often to check what a waiting exec is waiting for, and report it to the caller.
 const WAIT_REPORTS: Duration = Duration::from_millis(250);
 
 pub(super) async fn answer(

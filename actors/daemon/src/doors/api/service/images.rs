@@ -17,7 +17,7 @@ use crate::fleet::storage::claims;
 use crate::resources::provider::image_store;
 use crate::run::fault::Fault;
 
-/// The look-up of a package's versions takes a container.
+/// Looking up a package's versions needs a container, so only this many run at once.
 const LOOK_UPS_AT_ONCE: usize = 4;
 
 pub(super) async fn answer(fleet: &Fleet, call: Call<'_>) -> Result<(), Failure> {
@@ -119,7 +119,7 @@ async fn move_tools(
 ) -> Result<bool, String> {
     let mut tools = fleet.tools().await;
     tools.retain(|tool| !tool.is_stopped() && names.iter().any(|name| name == tool.name()));
-    // A container that was failing already, as for a missing secret, is no test of the image.
+    // A container that was already failing, say for a missing secret, says nothing about the new image.
     let worked: Vec<_> = tools.iter().map(|tool| tool.status().life.fault().is_none()).collect();
     let restart = || join_all(tools.iter().map(|tool| tool.restart()));
     let results = restart().await.into_iter().zip(&worked);

@@ -51,7 +51,8 @@ async fn list(store: &Store, fleet: Option<&Fleet>, call: Call<'_>) -> Result<()
     call.respond::<JobsList>(rows.chunks(1000).map(<[_]>::to_vec))
 }
 
-/// With no daemon up, nothing runs. The next daemon stores that.
+/// With no daemon up, a job that is stored as running was interrupted. The next daemon stores that
+/// state.
 fn interrupt_if_running(job: &mut JobRow) {
     if job.state == JobState::Running {
         job.state = JobState::Interrupted;
@@ -73,7 +74,7 @@ async fn wait(store: &Store, fleet: Option<&Fleet>, call: Call<'_>) -> Result<()
     stream(follower.ok_or_else(|| unknown(&id))?, call).await
 }
 
-/// A sender that waits for the reply also waits for a disk that refuses the job.
+/// If the disk refuses the job, this retries until it is stored, unless the sender set `detach`.
 async fn submit(store: &Store, fleet: &Fleet, call: Call<'_>) -> Result<(), Failure> {
     let JobsSubmit { agent, text, new, detach } = call.params()?;
     let (agent, prompt) = (agents::find(fleet, &agent)?, Prompt { text: text.into(), is_new: new });

@@ -48,7 +48,8 @@ async fn capture(fleet: &Fleet, call: Call<'_>) -> Result<(), Failure> {
     call.respond::<VaultCapture>([Capturing::Stored { holder: captured.holder, has_file }])
 }
 
-/// Refuses a value that a secret with `mode = "oauth"` could not use, and so keeps the present one.
+/// Refuses a value that a secret with `mode = "oauth"` could not use, so that it does not replace the
+/// current one.
 pub(super) fn check(fleet: &Fleet, key: &VaultKey, value: &Secret) -> Result<(), Failure> {
     let read = |fields| Login::parse(value, &fields).map(drop);
     fields_of(fleet, key).into_iter().try_for_each(read).map_err(|why| {

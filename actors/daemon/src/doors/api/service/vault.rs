@@ -14,7 +14,8 @@ pub(super) async fn answer(
     fleet: Option<&Fleet>,
     call: Call<'_>,
 ) -> Result<(), Failure> {
-    // A call that follows the answer must not find its tool still failing for lack of the value.
+    // Flush before answering, so that a later call does not find its tool still failing for lack of the
+    // value.
     let applied = async |edited| {
         OptionFuture::from(fleet.map(Fleet::flush)).await;
         edited

@@ -14,13 +14,13 @@
 //! ```
 //!
 //! A tool that may sleep and has stored lists goes from its first `Starting` to `Dormant`, with no
-//! container, and back at its first call.
+//! container. Its first call takes it back to `Starting`.
 //!
 //! A start that lacks a login is not repeated on a timer. The tool is `NeedsLogin` until the vault
 //! changes or someone asks for it.
 //!
-//! A restart or a stop is taken in every state. The first restart after a failure skips `Backoff`.
-//! A new container starts only when the old one is gone, so there are never two.
+//! A restart or a stop is accepted in every state. The first restart after a failure skips `Backoff`. A
+//! new container starts only when the old one is gone, so there are never two.
 //!
 //! After each `handle_*`, and at [`Lifecycle::deadline`], call [`Lifecycle::poll`] until it
 //! returns `None`.
@@ -47,7 +47,8 @@ const STABLE_AFTER: Duration = Duration::from_secs(30);
 /// The longest that one tool may delay the merged list of an agent's tools.
 pub(super) const LIST_WAIT: Duration = Duration::from_secs(10);
 
-/// How often one call is sent. Without a limit, a call that kills each container would never end.
+/// How many times one call may be sent. Without a limit, a call that kills each container would never
+/// end.
 const MAX_SENDS: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -244,14 +245,14 @@ impl Lifecycle {
         }
     }
 
-    /// The tool has another login or none, so its lists count no longer.
+    /// The tool's login was replaced or removed, so its lists are no longer valid.
     pub fn handle_login_changed(&mut self, now: Instant) {
         self.has_listed = false;
         self.handle_restart(now, StopReason::LoginChanged);
     }
 
-    /// The server has refused a call for lack of a login. The container stays, since the server
-    /// may take other calls.
+    /// The server has refused a call for lack of a login. The container stays, since the server may
+    /// accept other calls.
     pub fn handle_unauthorized(&mut self, fault: Fault) {
         if matches!(self.phase, Phase::Starting { .. } | Phase::Running { .. })
             && self.run.is_some()
@@ -260,7 +261,7 @@ impl Lifecycle {
         }
     }
 
-    /// The server has taken a call.
+    /// The server has accepted a call.
     pub fn handle_authorized(&mut self) {
         if self.is_running() {
             self.fault = None;
@@ -299,8 +300,8 @@ impl Lifecycle {
         !can_wait
     }
 
-    /// Its program has fallen asleep. If nothing has needed it, the container holds nothing of
-    /// value, so it is stopped and `true` is returned. The next launch may then be put off.
+    /// Its program has fallen asleep. If nothing has needed the program yet, it has no state to keep,
+    /// so the container is stopped and `true` is returned. The next launch may then be put off.
     pub fn handle_slept(&mut self) -> bool {
         let can_stop = self.is_unused && matches!(self.phase, Phase::Running { .. });
         if can_stop {
@@ -309,7 +310,7 @@ impl Lifecycle {
         can_stop
     }
 
-    /// There is a run. Calls may queue behind its first listing.
+    /// The run has been launched. Calls may be queued behind its first listing.
     pub fn handle_launched(&mut self) {
         self.launches += 1;
         self.run = Some(self.launches);
@@ -323,7 +324,7 @@ impl Lifecycle {
         let Phase::Starting { .. } = self.phase else { return false };
         self.phase = Phase::Running { since: now };
         (self.has_listed, self.is_broken) = (true, false);
-        // A call can be refused before the other lists have come.
+        // Keep a login fault, since a call can be refused before the other lists have come.
         self.fault.take_if(|fault| !fault.needs_login());
         self.update_sleep();
         true
@@ -386,7 +387,8 @@ impl Lifecycle {
         }
     }
 
-    /// Something needs the program's memory kept, until [`Self::handle_released`].
+    /// Keeps the program awake until [`Self::handle_released`], because something needs the state in
+    /// its memory.
     pub fn handle_held(&mut self) {
         self.holds += 1;
         self.update_sleep();
@@ -539,15 +541,15 @@ impl Lifecycle {
         !self.has_listed && !self.is_broken && !self.has_failed_since(call)
     }
 
-    /// Until when a request for a list waits for the first one. `None` if it does not wait.
+    /// Until when a list request waits for the tool's first listing. `None` if it does not wait.
     pub fn list_deadline(&self) -> Option<Instant> {
         let is_coming = !self.has_listed && self.fault.is_none() && self.phase != Phase::Dormant;
         is_coming.then_some(self.list_deadline)
     }
 }
 
-/// It doubles up to a limit, less up to a quarter for jitter. Only an install has one after its
-/// first failure.
+/// The back-off after this many failures in a row. It doubles up to a limit, and jitter takes off up to
+/// a quarter. After the first failure there is none, unless an install failed.
 fn backoff_after(failures: u32, is_install: bool, jitter: f64) -> Option<Duration> {
     let (first, longest, doublings) = match is_install {
         true => (FIRST_INSTALL_BACKOFF, LONGEST_INSTALL_BACKOFF, failures.checked_sub(1)?),

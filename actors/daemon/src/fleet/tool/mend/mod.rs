@@ -1,8 +1,8 @@
 //! Makes a listed item acceptable to strict clients. The official SDKs refuse a whole list for one
 //! bad member of one item, and a merged list holds the items of every tool.
 //!
-//! A bad member is corrected if it has one meaning, and removed if it is optional. Otherwise its
-//! item is left out. A sound item keeps its bytes.
+//! A bad member is corrected if its meaning is clear, and removed if it is optional. Otherwise its item
+//! is left out. A valid item is passed on byte for byte.
 
 mod schema;
 #[cfg(test)]
@@ -82,14 +82,14 @@ const ARGUMENT: Shape =
     Record(&[("name", Text)], &[("title", Text), ("description", Text), ("required", Flag)]);
 const PROMPT: Fields = (&[], &[("arguments", List(&ARGUMENT))]);
 
-/// A value's replacement, or `None` if it is sound. An error says why it is of no use.
+/// A value's replacement, or `None` if it is valid. An error says why it is unusable.
 type Verdict = Result<Option<Box<RawValue>>, String>;
 
-/// What was changed, in words. They quote nothing from the server, so they hold no secret.
+/// Descriptions of what was changed. They quote nothing from the server, so they hold no secret.
 pub(super) type Changes = BTreeSet<String>;
 
-/// `key` is the item's name or URI, and `members` are its own. An error says why the item must be
-/// left out.
+/// `key` is the item's name or URI, and `members` are the item's parsed members. An error says why the
+/// item must be left out.
 pub(super) fn item(
     exchange: Exchange,
     key: &str,
@@ -218,7 +218,7 @@ fn properties(value: &RawValue) -> Verdict {
     Ok(Some(raw(&mended.collect::<Result<BTreeMap<_, _>, _>>()?)))
 }
 
-/// Arguments are always an object, so a schema that allows one means that.
+/// Arguments are always an object, so a schema that allows an object is narrowed to that type.
 fn input_schema(value: &RawValue, changes: &mut Changes) -> Verdict {
     if is_empty(value) {
         return Ok(Some(raw(&json!({ "type": "object" }))));
@@ -239,7 +239,7 @@ fn input_schema(value: &RawValue, changes: &mut Changes) -> Verdict {
     Ok(resolved.or(mended))
 }
 
-/// Clients check results against it, so nothing is assumed: a doubtful one is removed.
+/// Clients check results against this schema, so nothing is guessed: a doubtful schema is removed.
 fn output_schema(value: &RawValue, changes: &mut Changes) -> Verdict {
     let members = object(value)?;
     let is_implied = members.raw("type").is_none() && members.raw("properties").is_some();

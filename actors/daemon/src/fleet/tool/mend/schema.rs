@@ -1,4 +1,4 @@
-//! The faults that lie deep in a JSON Schema.
+//! Finds problems in the nested parts of a JSON Schema.
 
 use percent_encoding::percent_decode_str;
 use purser_wire::payload::bounded::Bounded;
@@ -36,7 +36,7 @@ pub(super) fn check(schema: &RawValue) -> Result<(), String> {
     fault.map_or(Ok(()), Err)
 }
 
-/// An unknown keyword is sound, since validators ignore it.
+/// Whether clients can compile this keyword. An unknown one is fine, since validators ignore it.
 fn is_sound(root: &Value, schema: &Map<String, Value>, keyword: &str, value: &Value) -> bool {
     let is_schema = |value: &Value| value.is_object() || value.is_boolean();
     let is_type = |value: &Value| value.as_str().is_some_and(|it| TYPES.contains(&it));
@@ -76,7 +76,8 @@ fn is_sound(root: &Value, schema: &Map<String, Value>, keyword: &str, value: &Va
     }
 }
 
-/// References inside such a part start from it, and not from the root.
+/// Whether this subschema has its own base URI. References inside it start from it, and not from the
+/// root.
 fn has_own_base(schema: &Map<String, Value>) -> bool {
     schema.get("$id").and_then(Value::as_str).is_some_and(|id| !id.starts_with('#'))
 }

@@ -19,7 +19,7 @@ use super::listing::Digest;
 use crate::base::config::Config;
 use crate::base::store::{RETRY_AFTER, Store};
 
-/// How many of a tool's containers still count after they are gone.
+/// How many of a tool's ended containers are remembered for a review.
 const MAX_GONE: usize = 8;
 
 #[derive(Clone)]
@@ -33,7 +33,8 @@ pub(crate) struct Pins {
 struct Pin {
     /// `None` until the tool has first listed its tools.
     record: Option<Arc<Record>>,
-    /// A transient tool, or a project's, has usually ended by the time of a review.
+    /// What ended containers last listed. A transient tool, or a project's, has usually ended by the
+    /// time of a review.
     gone: VecDeque<Listed>,
     is_configured: bool,
 }
@@ -90,7 +91,8 @@ impl Pins {
         self.tools().get(tool)?.record.clone()
     }
 
-    /// Compares a container's definitions with the record. The tool's first become its record.
+    /// Compares a container's definitions with the record. If the tool has no record yet, they become
+    /// its record.
     pub(super) fn compare(&self, status: &ToolStatus) -> Option<Difference> {
         let (definition, listed) = (&status.assignment.definition, status.listed()?);
         let tool = definition.unique_name();
@@ -106,7 +108,7 @@ impl Pins {
         })
     }
 
-    /// Returns the tool's record, which is another container's if that was faster.
+    /// Makes `listed` the tool's record, unless another container set one first. Returns the record.
     fn record_first(&self, tool: String, listed: &Listed) -> Option<Arc<Record>> {
         let (record, texts) = Record::of(std::slice::from_ref(listed), &Texts::default());
         let mut tools = self.tools();
@@ -135,7 +137,7 @@ impl Pins {
         }
     }
 
-    /// Remembers what a container has last listed, now that it has no more use.
+    /// Remembers what a container last listed, once its tool has been dropped.
     pub(super) fn note_gone(&self, status: &ToolStatus) {
         let mut tools = self.tools();
         let pin = tools.get_mut(&status.assignment.definition.unique_name());

@@ -79,7 +79,7 @@ impl Listed {
 pub(super) struct Texts([Listing; 4]);
 
 impl Texts {
-    /// Ends the definitions of a kind in the store.
+    /// Marks the end of one kind's definitions in the store.
     const END: &str = "null";
 
     /// The JSON values, one after another.
@@ -119,12 +119,12 @@ pub struct DefinitionChange {
     pub recorded: Option<Box<RawValue>>,
     /// `None` if it is gone.
     pub listed: Option<Box<RawValue>>,
-    /// The containers that list it so. It is empty if all of them do.
+    /// The containers that have this change. It is empty if all of them do.
     pub containers: Vec<String>,
 }
 
 impl Record {
-    /// Ends the digests of a kind in the store.
+    /// Marks the end of one kind's digests in the store.
     const END: &Digest = &[0; 32];
 
     /// Records all that these containers list. A kind that none has given stays as in `earlier`.
@@ -175,7 +175,7 @@ impl Record {
         items.filter(|(kind, item)| !self.has(*kind, item))
     }
 
-    /// Text that is the same only as long as an approval would let the same definitions through.
+    /// A hash of the definitions that an approval would let through now.
     pub(super) fn approval(&self, all: &[Listed]) -> String {
         let unknown = all.iter().flat_map(|it| self.unknown(it));
         let unknown: BTreeSet<_> = unknown.map(|(kind, it)| (kind as u8, it.digest())).collect();

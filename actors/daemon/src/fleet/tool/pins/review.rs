@@ -76,8 +76,8 @@ impl Review {
         Ok(changes)
     }
 
-    /// Makes what is listed the record, and returns the changes. It fails unless the operator was
-    /// last shown those.
+    /// Records what is listed now, and returns the changes. It fails unless those are the changes that
+    /// the operator was last shown.
     pub(crate) async fn approve(self) -> Result<Vec<DefinitionChange>, ReviewError> {
         let Self { pins, tool, containers, listed, record, texts, shown } = self;
         if listed.iter().all(|it| record.differing(it).next().is_none()) {

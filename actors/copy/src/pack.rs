@@ -13,7 +13,7 @@ use crate::{BUFFER, CopyError, failed, name_of};
 /// and devices that were left out. After an error the archive has no end mark.
 pub fn pack(source: &Path, follow: bool, to: impl Write) -> Result<Vec<PathBuf>, CopyError> {
     let mut buffer = BufWriter::with_capacity(BUFFER, to);
-    // Dropping it would write the end mark.
+    // Dropping the builder would write the end mark.
     let mut archive = ManuallyDrop::new(Builder::new(&mut buffer));
     let (mut left_out, mut stack) =
         (Vec::new(), vec![(source.to_owned(), name_of(source).to_owned())]);

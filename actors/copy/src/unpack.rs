@@ -1,5 +1,5 @@
-//! Writes an archive's files. The archive may come from a container, so it chooses neither where the
-//! copy goes nor its name, and nothing in it can reach outside the copy, even through a link.
+//! Writes an archive's files. The archive may come from a container, so it cannot choose the copy's
+//! place or name, and none of its entries can reach outside the copy, even through a link.
 
 use std::fs;
 use std::io::{self, BufReader, BufWriter, Read, Write};
@@ -13,8 +13,8 @@ use tar::{Archive, Entry, EntryType};
 
 use crate::{BUFFER, CopyError, failed, name_of};
 
-/// Puts the copy of `source` at `to`, or inside it if it is a folder. With no `source`, puts all
-/// that the archive has into the folder `to`.
+/// Puts the copy of `source` at `to`, or inside `to` if that is a folder. With no `source`, puts
+/// the archive's whole contents into the folder `to`.
 pub fn unpack(from: impl Read, source: Option<&Path>, to: &Path) -> Result<(), CopyError> {
     let mut archive = Archive::new(BufReader::with_capacity(BUFFER, from));
     // `pack` makes no hard links, and one could give a second name to a file that was not copied.
@@ -62,7 +62,8 @@ fn target(to: &Path, name: &Path, kind: EntryType) -> Result<PathBuf, CopyError>
     };
     match target.symlink_metadata() {
         Ok(found) if kind.is_dir() && !found.is_dir() => Err(CopyError::FolderOverFile(target)),
-        // It may be `/dev/stdout`, which must stay, or an earlier copy, which must not be followed.
+        // The link may be `/dev/stdout`, which must not be replaced, or may come from an earlier
+        // copy, and then must not be followed.
         Ok(found) if found.is_symlink() && !kind.is_symlink() => Err(CopyError::OverLink(target)),
         _ => Ok(target),
     }
@@ -77,7 +78,7 @@ fn within(path: &Path, top: &Path) -> Option<PathBuf> {
     Some(plain(path)?.strip_prefix(plain(top)?).ok()?.to_owned())
 }
 
-/// Without the set-user-id, set-group-id and sticky bits.
+/// The entry's mode, without the set-user-id, set-group-id and sticky bits.
 fn mode_of(entry: &Entry<impl Read>) -> u32 {
     entry.header().mode().unwrap_or(0o700) & 0o777
 }
@@ -121,7 +122,7 @@ impl Tree {
         if found.as_ref().is_some_and(|it| !(it.is_file() || it.is_symlink() || it.is_dir())) {
             return Err(io::Error::other("it is a socket, a pipe or a device; name another path"));
         }
-        // What is there already is replaced only by a whole copy.
+        // An existing file is replaced only once the copy is complete.
         let temporary = path.with_file_name(format!(".purser-cp-{}", std::process::id()));
         let new = if found.is_some() { &temporary } else { path };
         let mut made = self.make(new, &mut entry);

@@ -24,7 +24,8 @@ const SPECIAL_V4: [([u8; 4], u32); 15] = [
     ([224, 0, 0, 0], 3),
 ];
 
-/// Those within `2000::/3`, by their first two groups. Teredo and 6to4 are among them.
+/// The special-purpose blocks within `2000::/3`, by their first two groups. Teredo and 6to4 are
+/// among them.
 const SPECIAL_V6: [([u16; 2], u32); 4] =
     [([0x2001, 0], 23), ([0x2001, 0xdb8], 32), ([0x2002, 0], 16), ([0x3fff, 0], 20)];
 

@@ -25,7 +25,8 @@ const PUBLIC_ROOTS: [&str; 4] = [
 ];
 
 pub struct Authorities {
-    /// Those that the distribution does not ship, and that a program's built-in list may lack.
+    /// The trusted authorities that the distribution does not ship, and that a program's built-in
+    /// list may lack.
     pub private: Vec<CertificateDer<'static>>,
     /// The system's own bundle, as PEM.
     pub bundle: String,

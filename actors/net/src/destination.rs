@@ -127,7 +127,7 @@ pub(crate) async fn connect_directly(addresses: &[IpAddr], port: u16) -> io::Res
     }
     let (stream, _) = select_ok(attempts).await?;
     stream.set_nodelay(true)?;
-    // A program's own keepalives end in its container.
+    // The keepalives that a program sets reach only its socket in the container, not this one.
     rustix::net::sockopt::set_socket_keepalive(&stream, true)?;
     Ok(stream)
 }

@@ -24,7 +24,7 @@ static HOST_SETTINGS: LazyLock<Settings> =
     LazyLock::new(|| Settings::read(|name| env::var(name).ok()));
 static MATCHER: LazyLock<Matcher> = LazyLock::new(|| HOST_SETTINGS.matcher());
 
-/// A URL may hold a password, so it cannot be printed. An unset variable is empty.
+/// Does not implement `Debug`, because a URL may hold a password. An unset variable is empty.
 struct Settings {
     http: String,
     https: String,
@@ -92,7 +92,7 @@ impl HttpProxy {
             if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
         let scheme = if port == HTTP_PORT { "http" } else { "https" };
         let proxy = matcher.intercept(&format!("{scheme}://{server}").parse().ok()?)?;
-        // A program may have been told to use the proxy itself.
+        // A program may be set up to use the proxy itself. Its connections to the proxy go directly.
         Some(Self { proxy, server }).filter(|it| it.address() != (host, port))
     }
 
@@ -161,7 +161,7 @@ impl HttpProxy {
         let (mut sender, connection) = http1::handshake(stream).await.map_err(io::Error::other)?;
         tokio::spawn(connection);
         let mut response = sender.send_request(request).await.map_err(io::Error::other)?;
-        // A proxy's error page may quote the request, with that password too.
+        // A proxy's error page may quote the request, including the proxy's password.
         if login.is_some() && response.status() >= StatusCode::BAD_REQUEST {
             response.headers_mut().remove(CONTENT_LENGTH);
             return Ok(response.map(|_| Either::Right(Empty::new())));

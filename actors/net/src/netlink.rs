@@ -14,7 +14,7 @@ const HEADER_LEN: usize = 16;
 pub struct Netlink(OwnedFd);
 
 impl Netlink {
-    /// `None` is the protocol of routes and addresses.
+    /// `None` selects `NETLINK_ROUTE`, the protocol for routes and addresses.
     pub fn open(protocol: Option<Protocol>) -> io::Result<Self> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         Ok(Self(socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol)?))

@@ -16,7 +16,7 @@ use crate::{LOOPBACK, address, resolve};
 /// host's resolver may never answer for a public name.
 const PROXIED_LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Last labels that no public name has, and that private networks use.
+/// Top-level domains that no public name has, and that private networks use.
 const PRIVATE_DOMAINS: [&str; 10] = [
     "arpa",
     "corp",
@@ -85,13 +85,13 @@ impl Policy {
         }
     }
 
-    /// A lookup alone can carry data to whoever serves the name.
+    /// Whether `name` may be looked up. Even a lookup can leak data to the name's DNS server.
     pub fn may_resolve(&self, name: &str) -> bool {
         self.network.has_public() || self.hosts.iter().any(|host| covers(&host.pattern, name))
     }
 
-    /// The allowed addresses of `host`, which is an address or a name in lower case. There are none
-    /// if this machine cannot resolve the name, and its HTTP proxy may be asked for it.
+    /// The allowed addresses of `host`, which is an address or a name in lower case. The list is empty
+    /// if this machine cannot resolve the name but its HTTP proxy may be asked to connect to it.
     pub async fn locate(&self, host: &str, port: Option<u16>) -> Result<Vec<IpAddr>, LocateError> {
         let (name, mut addresses) = match host.parse() {
             Ok(ip) => (None, vec![ip]),
@@ -119,7 +119,7 @@ impl Policy {
 
     pub fn permits(&self, Target { name, ip, port }: Target) -> bool {
         let ip = ip.to_canonical();
-        // Block lists answer with the unspecified address, which would lead to this host.
+        // DNS block lists answer with the unspecified address, which would lead to this host.
         !ip.is_unspecified() && self.judge(name, Some(ip), port, || (self.is_public)(ip))
     }
 
@@ -175,7 +175,8 @@ impl Policy {
     }
 }
 
-/// Whether `network` allows a host that is written as in a list. A name is taken to be public.
+/// Whether `network` allows `host`, which is written like an item of a `network` list. A name is
+/// assumed to have a public address.
 pub fn allows(network: &Network, host: &str) -> bool {
     Policy::new(network, true).is_ok_and(|policy| policy.allows(host))
 }

@@ -11,7 +11,7 @@ const DOCKERS_HOST: &str = "host.docker.internal";
 pub const LOOPBACK: [IpAddr; 2] =
     [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
-/// A name's addresses. Behind a company's proxy, the host may know no public name.
+/// A name's addresses. Behind a company's proxy, the host may be unable to resolve public names.
 pub async fn resolve(name: &str) -> io::Result<Vec<IpAddr>> {
     if name == DOCKERS_HOST || name == "localhost" {
         return Ok(LOOPBACK.into());

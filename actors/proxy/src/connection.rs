@@ -25,7 +25,7 @@ struct Connection {
     loopback: Loopback,
     files: Files,
     egress: OnceCell<Rc<Egress>>,
-    /// The egress scope takes them.
+    /// Kept here until the egress scope opens and takes them.
     resets: Cell<Vec<Resets>>,
     /// A begin is being answered, or was answered with Begun.
     taken: Cell<bool>,
@@ -34,7 +34,7 @@ struct Connection {
 /// Serves the link until it closes or the begin scope ends, and returns the status to exit with.
 pub(crate) async fn serve(mut server: Server, init: Rc<Init>, boot: Boot) -> u8 {
     for (name, text) in &boot.appended {
-        // Most programs work without it.
+        // Ignore a failure, since most programs work without these lines.
         append_in_etc(name, text).ok();
     }
     let files = Files::new(&boot);

@@ -1,4 +1,4 @@
-//! Files that the image or the program may have replaced with anything.
+//! Access to files that the image or the program may have replaced, such as with a link or a FIFO.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -58,7 +58,7 @@ pub(crate) fn append_in_etc(name: &str, text: &str) -> io::Result<()> {
     File::from(file).write_all(text.as_bytes())
 }
 
-/// Whether something is mounted at the entry itself, and not where a link leads.
+/// Whether `name` is a mount point. A symbolic link is not followed.
 pub(crate) fn is_mounted(folder: impl AsFd, name: impl rustix::path::Arg) -> bool {
     let found = rustix::fs::statx(folder, name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
     found.is_ok_and(|it| it.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))

@@ -2,7 +2,7 @@
 //! relays between that scope and the image's program.
 //!
 //! The proxy has one thread, so it keeps working when the program has reached the container's
-//! process limit. Only FUSE mounts add threads.
+//! process limit. Only FUSE mounts and lent folders add threads.
 
 mod begin;
 mod connection;

@@ -106,7 +106,7 @@ impl Barrier {
     }
 }
 
-/// One connection or lookup of the program. Dropping it reports that it is over.
+/// One connection or lookup of the program. Dropping this tells [`Traffic`] that it has closed.
 pub(crate) struct Connection {
     barrier: Barrier,
     id: ConnectionId,

@@ -55,8 +55,7 @@ impl Begin {
         };
         let questions = self.questions.clone();
         let delivery = async move {
-            // Send Active first, so that a client that has seen none knows that the call did not
-            // run.
+            // Send Active first. A client that has seen no Active then knows that the call did not run.
             active_sent.await;
             request.serve(&*server, &questions, |json| output.scrub_json(json), send).await.answer
         };

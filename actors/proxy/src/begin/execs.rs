@@ -11,8 +11,8 @@ use purser_wire::{IncomingId, Responder};
 
 use super::Begin;
 
-/// How long a command goes on after its operator has left, if the container has a rotating secret.
-/// It may have spent the old token and not yet saved the new one.
+/// How long a command keeps running after the operator disconnects, if the container has a rotating
+/// secret. The command may have spent the old token and not yet saved the new one.
 const ABANDONED_TIME: Duration = Duration::from_secs(5);
 
 pub(super) struct OpenHold {
@@ -59,7 +59,7 @@ impl Begin {
         });
     }
 
-    /// One that has begun is ended by its own task.
+    /// Cancels a hold that is still waiting. The task in `begin_hold` ends a hold that has begun.
     pub(super) fn cancel_hold(&mut self, id: IncomingId) {
         if self.machine.withdraw(id) {
             self.end_hold(id);

@@ -10,7 +10,7 @@ use crate::file::{ReadError, read_text};
 
 const PATH: &str = "/DIVERGE.md";
 
-/// The answer of the info channel. The file is read anew each time.
+/// The answer of the info channel. The file is read again for each request.
 pub(super) fn answer() -> Bytes {
     let description = match read_text(CWD, PATH, OFlags::empty()) {
         Err(ReadError::Missing) => return tagged(1, &[]),

@@ -64,7 +64,8 @@ impl Begin {
         withdrawn.map(|(_, open)| open.responder.answer(Fate::Dequeued.encode())).count() > 0
     }
 
-    /// A native program has no process for one message, so it can only be asked to dequeue.
+    /// Ends the processes of a stock agent's message. A native program has no separate process for
+    /// a message, so it is only asked to dequeue the message.
     pub(super) fn interrupt(&mut self, body: &Bytes, responder: Responder, ctx: &Context<Self>) {
         if !self.program.is_stock {
             return self.dequeue(body, responder, ctx);

@@ -58,8 +58,8 @@ pub(crate) struct Begin {
     checkpoints: HashMap<IncomingId, Responder>,
     /// Resolves once the latest Active is on the link.
     active_sent: Shared<BoxFuture<'static, ()>>,
-    /// Resolves once the client has stored the latest checkpoint, or with `false` if the link
-    /// closed.
+    /// Resolves with `true` once the client has stored the latest checkpoint, or with `false` if
+    /// the link closed.
     stored: Shared<BoxFuture<'static, bool>>,
     /// The task of the latest [`Action::Settle`].
     settling: Option<JoinHandle<()>>,

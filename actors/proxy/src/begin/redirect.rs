@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 /// Some programs ask their issuer for the tokens before they answer.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Some programs print their link before they listen.
+/// Some programs print their sign-in URL before they listen.
 const CONNECT_ATTEMPTS: u32 = 50;
 const CONNECT_PAUSE: Duration = Duration::from_millis(100);
 

@@ -50,7 +50,8 @@ impl Begin {
         self.program.output.hide(&values);
         Self::after(ctx, self.program.holder.clone().feed(values), |actor, fed, _| {
             actor.machine.fed(fed.is_ok());
-            // Writes are not reported during a feed. A program behind a closed gate was frozen.
+            // Writes are not reported during a feed, so check for them now. If the gate is closed,
+            // the program was frozen and has written nothing.
             if actor.barrier.traffic().takes_requests() {
                 actor.checkpoint();
             }
@@ -71,7 +72,7 @@ impl Begin {
     }
 
     pub(super) fn settle(&mut self, ctx: &Context<Self>) {
-        // The last answer leaves first, so that its caller does not wait for this.
+        // Send the last answer first, so that its caller does not wait for the program to settle.
         let settled = self.scope.flushed().then({
             let settled = self.settle_within(SETTLE_TIME);
             |()| settled
@@ -152,7 +153,7 @@ impl Begin {
         let ended = async move {
             init.end_all().await;
             holder.save_files().await;
-            // The container is killed after the answer, with any output that has not been sent.
+            // The container is killed after the answer, and any unsent output would be lost.
             output.close().await;
         };
         Self::after(ctx, ended, move |actor, (), _| {

@@ -28,8 +28,8 @@ pub(super) async fn settle(
     while init.reap() {
         let verdict = barrier.traffic().judge((since, limit), Instant::now(), || init.is_running());
         if verdict != Verdict::Wait {
-            // A call that has arrived meanwhile ends this task, which saves a freeze and a feed. It
-            // takes one turn to read the link, and another for the actors to pass the call on.
+            // Yield twice: once so that the link is read, and once so that the actors pass on any
+            // new call. Such a call aborts this task, which avoids a freeze and a feed.
             yield_now().await;
             yield_now().await;
             holder.clone().freeze().await;
@@ -46,7 +46,7 @@ pub(super) async fn settle(
         pause().await;
     }
     // A program may exit as soon as it has written to a socket. Those bytes must still be sent,
-    // unless it was killed and would otherwise have waited for the answer.
+    // unless the program was killed, since it would otherwise have waited for the answer.
     while !init.was_killed() && barrier.is_uploading() && since.elapsed() < limit / 3 {
         pause().await;
     }

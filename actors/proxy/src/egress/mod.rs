@@ -32,7 +32,7 @@ use crate::begin::{Barrier, Connection};
 use crate::loopback::Loopback;
 use crate::output::Output;
 
-/// More queries wait in the socket's buffer.
+/// How many queries are answered at once. Further queries wait in the socket's buffer.
 const MAX_QUERIES: usize = 256;
 
 pub(crate) struct Egress {
@@ -90,7 +90,8 @@ impl Egress {
         Ok(())
     }
 
-    /// Has the provider listen on `port`, and returns its announcements. `None` if it cannot.
+    /// Has the provider listen on `port`, and returns the channel on which it announces
+    /// connections. `None` if the provider cannot listen.
     pub(crate) async fn lend(&self, port: u16) -> Option<Replies> {
         let mut answers = self.scope.open(tagged(LISTEN, &port.to_be_bytes()));
         answers.next().await.map(|_| answers)
@@ -175,7 +176,7 @@ impl Egress {
         let address = original_destination(stream)?;
         let connection = self.barrier.open().await?;
         self.barrier.watch(stream).ok()?;
-        // No other open connection has this descriptor.
+        // The descriptor serves as the id, since no other open connection has it.
         let id = stream.as_raw_fd().cast_unsigned();
         let (joined, half) = oneshot::channel();
         self.dialing.borrow_mut().insert(id, joined);

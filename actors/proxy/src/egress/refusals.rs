@@ -1,5 +1,5 @@
-//! Tells the provider of connections that the container's own loopback refuses. A program that
-//! wants a server of the host at `localhost` fails in this way, and the log then has the remedy.
+//! Reports to the provider the connections that the container's own loopback refuses. That happens
+//! when a program expects a server of the host at `localhost`. The log then says how to fix it.
 
 use std::collections::BTreeSet;
 use std::os::fd::{FromRawFd, OwnedFd};
@@ -15,7 +15,7 @@ use tokio::io::unix::AsyncFd;
 
 use super::Egress;
 
-/// A program may try a port again and again. It is reported at most this often.
+/// The least time between two reports, since a program may retry a port many times.
 const PAUSE: Duration = Duration::from_millis(250);
 
 /// The most resets that are read at once.
@@ -28,7 +28,7 @@ pub(crate) struct Resets {
 }
 
 impl Resets {
-    /// Call it once.
+    /// Takes ownership of the inherited sockets, so call it only once.
     #[expect(unsafe_code)]
     pub(crate) fn inherit(boot: &Boot) -> Vec<Self> {
         let claim = |(fd, tcp_offset)| {
@@ -55,7 +55,7 @@ impl Resets {
             let first = socket.async_io(Interest::READABLE, next_port).await?;
             let more = iter::from_fn(|| next_port(socket.get_ref()).ok()).take(MAX_BATCH);
             let mut ports: BTreeSet<_> = more.chain([first]).collect();
-            // The proxy itself tries the program's port until that is open.
+            // Skip the program's own port, which the proxy retries until the program listens.
             ports.retain(|&port| Some(port) != egress.program_port.get());
             if ports.is_empty() {
                 continue;

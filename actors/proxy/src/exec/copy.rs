@@ -1,5 +1,6 @@
 //! The container's end of `purser cp`. It runs in a process of its own, as the program's user and
-//! with its confinement, so that links in the program's folders lead nowhere that it cannot go.
+//! with its confinement, so that a link in the program's folders cannot lead to a file that the
+//! program could not reach.
 
 use std::env;
 use std::fs::File;
@@ -8,10 +9,11 @@ use std::os::fd::AsFd;
 
 use purser_wire::payload::exec::CopyEnd;
 
-/// The `argv[0]` that makes this binary that process. Its one argument is a [`CopyEnd`] as JSON.
+/// The `argv[0]` that makes this binary run as the copy process. Its one argument is a [`CopyEnd`]
+/// as JSON.
 pub(super) const NAME: &str = "purser-cp";
 
-/// If this is that process, copies and exits. Otherwise returns.
+/// If this is the copy process, copies and exits. Otherwise returns.
 pub(crate) fn run_if_asked() {
     if env::args_os().next().is_none_or(|name| name != NAME) {
         return;
@@ -23,7 +25,7 @@ pub(crate) fn run_if_asked() {
 fn copy() -> anyhow::Result<()> {
     match serde_json::from_str(&env::args().nth(1).unwrap_or_default())? {
         CopyEnd::Pack { path, follow } => {
-            // The standard library's own handle would look for line ends.
+            // `Stdout` is line-buffered, and would search the archive for newlines.
             let output = File::from(stdout().as_fd().try_clone_to_owned()?);
             for path in purser_copy::pack(&path, follow, output)? {
                 eprintln!("{}", purser_copy::left_out(&path));

@@ -22,8 +22,8 @@ use crate::process::{Attached, ExitWatch, Launch, LaunchError, resize};
 
 const READ_SIZE: usize = 64 << 10;
 
-/// The most that is read after the command's exit. It is all that a pipe can hold, so only what a
-/// child in the background prints is cut off.
+/// The most bytes that are read after the command's exit. A pipe holds no more than this, so only
+/// the output of a background child is cut off.
 const LEFT_OVER: usize = 1 << 20;
 
 /// Bytes for standard input, or its end. The channel is finished once they are written.
@@ -39,7 +39,7 @@ struct Session {
 pub(crate) struct Execs(RefCell<HashMap<ExecId, Session>>);
 
 impl Execs {
-    /// If the operator leaves, the command gets `grace` to end by itself, and is then ended.
+    /// If the operator disconnects, the command has `grace` to exit by itself, and is then ended.
     pub(crate) fn start(
         self: &Rc<Self>,
         exec: Exec,
@@ -113,7 +113,7 @@ fn spawn(
     launch.start_attached(&variables, terminal.as_ref().map(|terminal| terminal.size))
 }
 
-/// The statuses are a shell's.
+/// Uses a shell's exit statuses: 127 if the command is not found, and otherwise 126.
 fn failure(error: LaunchError) -> Failure {
     let (why, status) = match error {
         LaunchError::NotFound(name, path) => {

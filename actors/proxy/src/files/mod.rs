@@ -24,8 +24,8 @@ pub(crate) use self::serve::split::SecretName;
 use self::serve::{Secrets, split};
 use crate::process::Owner;
 
-/// Answers the two endpoints. A request that does not decode, or a serve before a begin has said
-/// where the secrets are, is finished with no answer.
+/// Answers mount and serve requests. A request is finished with no answer if it does not decode, or
+/// if it is a serve that comes before a begin has said where the secrets are.
 pub(crate) struct Files {
     boot: Boot,
     mounter: Option<Arc<Mounter>>,
@@ -42,7 +42,7 @@ pub(crate) struct Saver(Vec<mpsc::Sender<Job>>);
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Ending {
     Finished,
-    /// It may have been between writing a new token and renaming the file.
+    /// The program may have been between writing a new token and renaming the file.
     CutOff,
 }
 
@@ -60,7 +60,7 @@ impl Saver {
 }
 
 impl Files {
-    /// Call it once.
+    /// Takes ownership of the inherited mount socket, so call it only once.
     pub(crate) fn new(boot: &Boot) -> Self {
         let (secrets, split_folders, saver) = Default::default();
         Self { boot: boot.clone(), mounter: Mounter::inherit(boot), secrets, split_folders, saver }
@@ -89,7 +89,7 @@ impl Files {
         self.saver.take()
     }
 
-    /// `files` hold the program's secrets.
+    /// Allows serve requests from now on. `files` are the paths of the program's secrets.
     pub(crate) fn begun(&self, files: Vec<ContainerPath>) {
         self.secrets.replace(Some(Secrets { files, split_folders: self.split_folders.take() }));
     }

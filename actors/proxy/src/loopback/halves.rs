@@ -1,5 +1,5 @@
-//! A connection is two channels, one each way. This opens the first, and waits for the provider to
-//! open the second.
+//! A connection is two channels, one each way. The proxy opens the first, and waits for the
+//! provider to open the second.
 
 use purser_wire::tags::{Channel, Tags};
 use purser_wire::{Dialer, Duplex, Responder, Scope};

@@ -35,8 +35,8 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
-    /// Starts listening, unless the provider does, which `lend` asks of it. Call this before the
-    /// program starts, so that the program cannot take the port.
+    /// Asks the provider to listen by awaiting `lend`, and listens here if the provider cannot.
+    /// Call this before the program starts, so that the program cannot take the port.
     pub(crate) async fn open(
         &self,
         halves: &Rc<Halves>,

@@ -1,5 +1,5 @@
-//! Undoes the escapes of URLs and of string literals. Encoders differ in what they escape, and
-//! agree on what each escape means.
+//! Undoes the escapes of URLs and of string literals. Encoders escape different characters, so the
+//! text is decoded instead of searched for every encoding of a value.
 
 /// The most bytes that an escape takes for one byte of text.
 pub(super) const WIDEST: usize = r"\u0000".len();

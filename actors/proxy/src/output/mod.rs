@@ -182,7 +182,8 @@ impl Output {
         }
     }
 
-    /// Keeps all further lines from readers, for they may show a value that cannot be masked yet.
+    /// Holds back all further lines from readers, because the lines may show a value that cannot be
+    /// masked yet.
     pub(crate) fn withhold(&self) {
         self.catch_up();
         self.withheld.update(|since| since.or(Some(self.mark())));

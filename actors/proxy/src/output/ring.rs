@@ -63,7 +63,7 @@ impl Ring {
         self.first + self.lines.len() as u64
     }
 
-    /// How many lines from this number on are gone, and those that are left.
+    /// How many lines from line `number` on have been dropped, and the lines that remain.
     pub(super) fn since(&self, number: u64) -> (u64, impl Iterator<Item = &Line>) {
         let read = number.saturating_sub(self.first) as usize;
         (self.first.saturating_sub(number), self.lines.iter().skip(read))

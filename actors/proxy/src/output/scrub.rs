@@ -12,13 +12,14 @@ use serde_json::Value;
 
 use super::escapes::{self, Decoded};
 
-/// Masking shorter values or lines, or shorter parts of those, would garble ordinary text.
+/// The shortest value or line that is masked, and the shortest part of one. Masking anything
+/// shorter would garble ordinary text.
 const MIN_VALUE: usize = 4;
 const MIN_PART: usize = 8;
 /// A shorter word with no digit is more likely a setting's name than its value.
 const MIN_PLAIN_WORD: usize = 16;
 
-/// Long values are sought in pieces, so that one is masked even where it is cut off.
+/// Long values are searched for in pieces of this size, so that a truncated value is masked too.
 const PIECE: usize = 64;
 
 /// How many of one secret's earlier values are kept, and how many bytes of them.
@@ -140,8 +141,8 @@ fn worth_keeping(values: &VecDeque<Secret>) -> usize {
     2 + earlier.count()
 }
 
-/// A text's lines. Of JSON, also the parts of its strings; of any other, the words that may be
-/// tokens, as in a header, a URL or a file of settings.
+/// Adds the parts of `text` to mask: its lines and, for JSON, the parts of each string. For other
+/// text it also adds the words that may be tokens, as in a header, a URL or a settings file.
 fn add_parts(text: &str, shortest_line: usize, parts: &mut Vec<String>) {
     let mut pending = Vec::from_iter(serde_json::from_str(text).ok());
     let is_json = matches!(pending[..], [Value::Array(_) | Value::Object(_) | Value::String(_)]);

@@ -63,7 +63,7 @@ fn fill_claim(Seed { from, volume }: &Seed, owner: &User) -> io::Result<()> {
         fs::rename(&unfinished, &content)?;
     }
     // Root can write to the folder whoever owns it. So a pod that runs as root leaves the owner
-    // unchanged, for the sake of another user who shares the volume.
+    // unchanged, so that another user who shares the volume can still write to it.
     if owner.uid != 0 && content.metadata()?.uid() != owner.uid {
         set_owner(&content, owner)?;
     }

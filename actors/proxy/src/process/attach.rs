@@ -69,7 +69,7 @@ impl Launch {
         let its = ioctl_tiocgptpeer(&ours, flags)?;
         self.owner.give(&its)?;
         command.stdin(its.try_clone()?).stdout(its.try_clone()?).stderr(its.try_clone()?);
-        // SAFETY: this makes one system call. It follows the confinement, which starts a session.
+        // SAFETY: this makes one system call. It runs after the confinement, which starts a session.
         unsafe { command.pre_exec(move || Ok(rustix::process::ioctl_tiocsctty(&its)?)) };
         // These two types read and write any descriptor that does not block.
         Ok(Attached {

@@ -26,7 +26,7 @@ const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::SETPCAP)
     .union(CapabilitySet::NET_BIND_SERVICE);
 
-/// The program's user, as the proxy's namespace numbers it.
+/// The ids of the program's user in the proxy's user namespace.
 #[derive(Clone, Copy)]
 pub(crate) struct Owner {
     pub(crate) uid: Uid,

@@ -26,7 +26,8 @@ impl Family {
 
     /// `others` are the other commands that the proxy is running. Each leads a session.
     ///
-    /// Parents come first. A shell whose child is signalled before it may exit without running its trap.
+    /// Parents come first, because a shell may exit without running its trap if its child is
+    /// signalled first.
     pub(super) fn members(&self, others: impl Iterator<Item = Pid>) -> Vec<Pid> {
         let names = fs::read_dir("/proc").into_iter().flatten().flatten();
         let ids = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok());

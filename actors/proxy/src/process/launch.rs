@@ -120,7 +120,7 @@ impl Launch {
         Ok(Self { executable, name: name.to_owned(), args: args.to_owned(), ..self.clone() })
     }
 
-    /// The same, for the proxy's own binary under another name.
+    /// Like `with_command`, for the proxy's own binary under another name.
     pub(crate) fn with_own_binary(&self, name: &str, arg: String) -> Self {
         let executable = "/proc/self/exe".into();
         Self { executable, name: name.to_owned(), args: vec![arg], ..self.clone() }
@@ -188,7 +188,7 @@ impl Launch {
         command
     }
 
-    /// Only a pipe's owner can open it again as `/dev/stdout` and the like.
+    /// A pipe that the program's user owns. Only the owner can reopen it, for example as `/dev/stdout`.
     pub(super) fn pipe(&self) -> io::Result<(io::PipeReader, io::PipeWriter)> {
         let (reader, writer) = io::pipe()?;
         self.owner.give(&reader)?;

@@ -179,8 +179,8 @@ impl Init {
         any_thread(b"RD", |_| false).unwrap_or(false)
     }
 
-    /// Kills every other process, and waits until they are gone. Those that were sent SIGTERM keep
-    /// their time: a wrapper exits at once, while its child may still be saving a login.
+    /// Kills every other process, and waits until they are gone. It first waits for any grace period
+    /// after SIGTERM to end: a wrapper exits at once, while its child may still be saving a login.
     pub(crate) async fn kill_all(&self) {
         drop(self.grace.lock().await);
         self.signal_until(Signal::KILL, || !self.reap()).await;
@@ -207,7 +207,8 @@ impl Init {
         self.signal_family(command, Signal::TERM).await;
     }
 
-    /// The same with SIGHUP, as when a terminal closes. An interactive shell ignores SIGTERM.
+    /// Like `end_family`, but with SIGHUP, as when a terminal closes. An interactive shell ignores
+    /// SIGTERM.
     pub(crate) async fn hang_up(&self, command: &ExitWatch) {
         self.signal_family(command, Signal::HUP).await;
     }
@@ -285,7 +286,8 @@ fn any_thread(states: &[u8], skips: fn(Pid) -> bool) -> io::Result<bool> {
         }
         // A process or thread that cannot be read has exited in the meantime.
         for thread in fs::read_dir(process.path().join("task")).into_iter().flatten().flatten() {
-            // The state follows the id and a short name, and only numbers follow it.
+            // The state comes after the id and a short name, so 64 bytes include it. Only numbers
+            // come after the state.
             let mut start = [0; 64];
             let read =
                 File::open(thread.path().join("stat")).and_then(|mut it| it.read(&mut start));

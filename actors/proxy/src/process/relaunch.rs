@@ -2,8 +2,8 @@
 //!
 //! A spawn blocks until the child calls `exec`. If the working folder or the interpreter is on a
 //! FUSE mount, the child needs the proxy's thread to relay its file requests, and the two deadlock.
-//! So the child first executes the proxy's binary, which is on no mount. That ends the spawn, and
-//! the child then executes the program.
+//! So the child first executes the proxy's binary, which is on no mount. The spawn then returns,
+//! and the child then executes the program.
 
 use std::env;
 use std::os::unix::process::CommandExt;

@@ -22,7 +22,8 @@ const ALLOWED: &[c_long] = &[
     SYS_utimensat, SYS_write, SYS_writev,
     SYS_fgetxattr, SYS_flistxattr, SYS_fremovexattr, SYS_fsetxattr, SYS_getxattr, SYS_lgetxattr,
     SYS_listxattr, SYS_llistxattr, SYS_lremovexattr, SYS_lsetxattr, SYS_removexattr, SYS_setxattr,
-    // Waiting. Linux AIO is left out, since its writes would not wake the watch on a volume.
+    // Waiting. Linux AIO is left out, since its writes raise no change notification, so the
+    // launcher would not measure the volume.
     SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_eventfd2, SYS_futex,
     SYS_futex_waitv, SYS_inotify_add_watch, SYS_inotify_init1, SYS_inotify_rm_watch, SYS_ppoll,
     SYS_pselect6,
@@ -101,7 +102,7 @@ const SOCKET_FAMILIES: [c_int; 4] = [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK];
 /// `PER_LINUX`, `PER_LINUX32`, and -1, which queries the current value.
 const PERSONALITIES: [c_int; 3] = [0, 8, -1];
 
-/// Three filters, to be applied in this order, since the later one's error wins.
+/// Three filters, to be applied in this order, since a later filter's error overrides an earlier one's.
 ///
 /// The first answers ENOSYS to all that is not listed, so that libraries fall back from newer calls
 /// such as `clone3` and `openat2`, whose flags no filter can read. That includes x32 calls. The second
@@ -127,8 +128,8 @@ pub(super) fn filters() -> Result<[BpfProgram; 3], BackendError> {
     ])
 }
 
-/// Answers ENOSYS to every other call. It compares with runs of numbers: `seccompiler` would compare
-/// with each number, and the kernel needs over a millisecond to load that, at every program's start.
+/// Answers ENOSYS to every other call. The filter tests ranges of call numbers: `seccompiler` would
+/// test each number, and the kernel needs over a millisecond to load that, at every program's start.
 fn allow_only(mut calls: Vec<c_long>) -> BpfProgram {
     let step = |code: u32, k, jt| sock_filter { code: code as u16, jt, jf: 0, k };
     let refuse = || step(BPF_RET, SECCOMP_RET_ERRNO | ENOSYS.cast_unsigned(), 0);
@@ -168,7 +169,8 @@ fn refused_splices() -> Result<BTreeMap<c_long, Vec<SeccompRule>>, BackendError>
     ]))
 }
 
-/// Before Linux 6.5, a `splice` into a file wakes the watch on a volume only on some patched kernels.
+/// Whether a `splice` into a file raises a change notification, which makes the launcher measure
+/// the volume. Before Linux 6.5, only some patched kernels do that.
 fn reports_splices() -> bool {
     let system = rustix::system::uname();
     let release = system.release().to_string_lossy();

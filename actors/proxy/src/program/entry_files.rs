@@ -24,7 +24,7 @@ pub(super) fn write_all(files: &BTreeMap<String, String>, owner: Owner) -> Resul
 fn write(path: &str, text: &str, owner: Owner) -> io::Result<()> {
     let path = path.parse::<ContainerPath>().map_err(io::Error::other)?.to_path_buf();
     let created = match create(&path, OFlags::TRUNC, ResolveFlags::NO_XDEV, None) {
-        // An earlier container may have left links there.
+        // The path is in another mount. Follow no links, since an earlier container may have left some.
         Err(error) if error.kind() == ErrorKind::CrossesDevices => {
             create(&path, OFlags::EXCL, ResolveFlags::NO_SYMLINKS, Some(owner))
         }

@@ -71,7 +71,7 @@ pub(crate) trait Holder {
         Values::new()
     }
 
-    /// What the program has made of the copy of a login, which is the secret `name`.
+    /// The current text of the login copy for the secret `name`, which the program may have changed.
     fn read_copy(&self, _name: &[u8]) -> Option<String> {
         None
     }

@@ -34,7 +34,7 @@ pub enum Work {
     Exchanges,
     /// A stock agent: a loop for each message.
     SingleMessages,
-    /// A native agent: a loop takes all that wait, and is offered those that come later.
+    /// A native agent: a loop takes all waiting messages, and is offered those that arrive later.
     Messages,
 }
 
@@ -48,7 +48,7 @@ impl Work {
     }
 }
 
-/// What the program declared.
+/// Which kinds of secret the program declared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Takes {
     NoSecrets,
@@ -140,7 +140,7 @@ pub struct Machine<Id> {
     next_turns: VecDeque<Turn<Id>>,
     /// Exchanges or messages that the program has not been given.
     held: VecDeque<Id>,
-    /// Those that it has been given, and that have no answer yet.
+    /// Exchanges or messages that the program has been given, and that have no answer yet.
     given: HashSet<Id>,
     running: Loop,
     /// The program is being put to sleep. No turn is taken meanwhile.
@@ -287,7 +287,7 @@ impl<Id: Copy + Eq + Hash> Machine<Id> {
                 self.phase = Phase::Active;
                 return Some(Action::Resume);
             }
-            // A stop has a shorter wait of its own.
+            // The last checkpoint does its own, shorter wait for the program to settle.
             Phase::Settling if matches!(self.next_turns.front(), Some(Turn::Checkpoint(_))) => {
                 self.phase = Phase::Stopping;
                 return Some(Action::Resume);
@@ -321,7 +321,7 @@ impl<Id: Copy + Eq + Hash> Machine<Id> {
     }
 
     fn take_turn(&mut self) -> Option<Action<Id>> {
-        // A feed would overwrite what a dead program left for the collect.
+        // A feed would overwrite the values that a dead program left for the collect.
         let may_take = !self.program_ended || self.phase == Phase::Stopping;
         self.turn = self.next_turns.pop_front_if(|_| may_take);
         Some(match self.turn? {

@@ -7,7 +7,7 @@ fn actions(machine: &mut Machine<u32>) -> Vec<Action<u32>> {
     std::iter::from_fn(|| machine.poll()).collect()
 }
 
-/// Reports something, and checks what is then done.
+/// Reports an event to the machine, and checks the actions that it returns.
 macro_rules! expect {
     ($machine:ident . $event:ident $arguments:tt => $actions:expr) => {
         $machine.$event $arguments;
@@ -137,13 +137,14 @@ fn a_refused_loop_is_no_activity_and_leaves_the_gate_open() {
     expect!(agent.answered(1) => [Run(vec![2])]);
 }
 
-/// The provider and the program around a machine, which check each action as they would see it.
+/// A model of the provider and the program. It checks each of the machine's actions as they would
+/// see it.
 struct World {
     machine: Machine<u32>,
     last_id: u32,
-    /// What has neither an answer nor been given to the program.
+    /// The work that has not been answered or given to the program.
     waiting: Vec<u32>,
-    /// What was begun and has not been reported as done.
+    /// The actions that have begun and have not been reported as done.
     under_way: Vec<Action<u32>>,
     loop_runs: bool,
     active: bool,

@@ -144,7 +144,7 @@ impl Tickets {
 struct Connection {
     state: State,
     tickets: Tickets,
-    /// For HTTP/2, which has several requests open at once: pieces sent, less replies received.
+    /// For HTTP/2, which has several requests open at once: pieces sent minus replies received.
     open_requests: Option<isize>,
     /// When the server began to answer the latest request, unless a token has been saved since.
     reply_began: Option<Instant>,
@@ -203,7 +203,7 @@ impl Traffic {
     }
 
     /// The dial has succeeded, or the server has sent this piece. `true` if the program is frozen,
-    /// and the piece shows that it had not had all of its reply.
+    /// and the piece shows that it was frozen before its whole reply had arrived.
     pub fn handle_received(&mut self, id: ConnectionId, piece: Piece, now: Instant) -> bool {
         let Some(connection) = self.connections.get_mut(&id) else { return false };
         let Connection { state, tickets, open_requests, reply_began } = connection;
@@ -250,7 +250,7 @@ impl Traffic {
     }
 
     /// The program has saved a new value of one of its `rotating` secrets. If that is its only one,
-    /// no reply so far needs time.
+    /// the replies so far need no more time to be saved.
     pub fn handle_saved(&mut self, rotating: usize) {
         if rotating == 1 {
             self.connections.values_mut().for_each(|connection| connection.reply_began = None);
@@ -286,8 +286,8 @@ impl Traffic {
         }
     }
 
-    /// Whether a piece that was accepted, and has since waited for the disk, must now be dropped.
-    /// The program's turn can end during that wait, and another container may then hold the token.
+    /// Whether a piece that was accepted, and then waited for a checkpoint to be stored, must be
+    /// dropped. The activity can end during that wait, and another container may then hold the token.
     pub fn is_cut_off(&self, id: ConnectionId) -> bool {
         let is_cut = self.connections.get(&id).is_some_and(|it| it.state == State::Cut);
         is_cut || self.gate == Gate::Closed

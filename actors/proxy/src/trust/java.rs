@@ -17,7 +17,8 @@ pub(super) const OPTIONS: &str = "JAVA_TOOL_OPTIONS";
 const STORE: &str = "-Djavax.net.ssl.trustStore=";
 const PASSWORD: &str = "-Djavax.net.ssl.trustStorePassword=";
 
-/// The new keystore. `None` if there is no Java, it has the authorities, or its store is encrypted.
+/// The new keystore. `None` if there is no Java, or if its keystore already has the authorities or
+/// is encrypted.
 pub(super) fn keystore(program: &Program, authorities: &str) -> Option<Vec<u8>> {
     let own = match option(program, STORE) {
         Some(path) => program.workdir.join(path),

@@ -2,8 +2,8 @@
 
 use sha1::{Digest, Sha1};
 
-/// Both formats of `cacerts`, JKS and PKCS #12 with no password, hold each certificate as plain
-/// DER. One starts with two sequences, and then has its version or else its serial number.
+/// Both formats of `cacerts`, JKS and PKCS #12 with no password, hold each certificate as plain DER.
+/// A certificate starts with two sequences, and then has its version or else its serial number.
 pub(super) fn certificates_in(mut store: &[u8]) -> Vec<&[u8]> {
     let mut found = Vec::new();
     while let [_, rest @ ..] = store {

@@ -1,7 +1,7 @@
 //! Makes the container's programs trust extra certificate authorities: a company's, or the broker's.
 //!
-//! No one setting does that. So the authorities go into the image's own bundle, and into files that
-//! each runtime finds through its environment variable.
+//! No single setting works for all programs. So the authorities go into the image's own bundle, and
+//! into files that each runtime finds through its environment variable.
 
 mod java;
 mod keystore;
@@ -58,8 +58,8 @@ impl Trust {
         Self { given: Cell::new(given), variables: OnceCell::new() }
     }
 
-    /// What to add to the program's environment. The first call writes the files. It comes just
-    /// before the program's start, because a variable of the user's may name a secret's file.
+    /// What to add to the program's environment. The first call writes the files. Make that call just
+    /// before the program starts, because a variable that the user has set may name a secret's file.
     pub(crate) fn variables(&self, program: &Program) -> &Variables {
         self.variables.get_or_init(|| {
             let Some(given) = self.given.take() else { return Variables::new() };
@@ -81,7 +81,8 @@ fn install(given: &trust::Trust, program: &Program) -> io::Result<Variables> {
     let mut roots = None;
     for path in SYSTEM_BUNDLES {
         let Ok(bundle) = read_text(CWD, path, OFlags::empty()) else { continue };
-        // The variables work without this, which is for programs that do not get them.
+        // Ignore a failure. The image's bundle is changed only for programs that do not get the
+        // variables.
         append(path, &bundle, &given.authorities).ok();
         roots.get_or_insert(bundle);
     }
@@ -129,7 +130,8 @@ fn write_files(
             ),
         }
     }
-    // A program may prefer a variable that is set here to the one that the user has set.
+    // A program may prefer a variable that is set here to the one that the user has set, so these
+    // files include the user's certificates too.
     let adding = write("authorities.pem", &join(&[&named, authorities]))?;
     let replacing = write("bundle.pem", &join(&[roots, &named, authorities]))?;
     let file = |name| if ADDING.contains(&name) { adding.clone() } else { replacing.clone() };

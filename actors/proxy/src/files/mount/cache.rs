@@ -1,8 +1,9 @@
-//! Attributes by name, so that a walk over a tree costs a round trip for each folder, not each file.
+//! Caches attributes by name, so that a walk over a tree costs a round trip for each folder, not
+//! each file.
 //!
-//! It is kept here and not in the kernel, where it could not be dropped in one step. It never says
-//! that a name is missing, and opening and listing never use it. A file's entry is used once, so a
-//! program that waits for a file to change or go sees that at once.
+//! The cache is here because the kernel's cache cannot be dropped in one step. It never says that a
+//! name is missing, and opening and listing never use it. A file's entry is used only once, so a
+//! program that polls for a file to change or disappear sees that at once.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -15,10 +16,10 @@ use super::nodes::is_folder;
 /// How long a `stat` may miss a change that the lender makes while this container works.
 const LIFETIME: Duration = Duration::from_secs(1);
 
-/// A folder is listed once this many of its names were missed, and one more for each block of it.
+/// A folder is listed after this many cache misses in it, plus one for each 4 KiB of its size.
 pub(super) const MISSES_BEFORE_LISTING: u64 = 2;
 
-/// A listing was worth its cost once this many of its files, and half of them, were asked for.
+/// A listing counts as used once this many of its files, and at least half of them, were looked up.
 const MIN_USED: usize = 4;
 
 static EPOCH: AtomicU64 = AtomicU64::new(0);
@@ -64,8 +65,8 @@ pub(super) struct Cache {
     folders: HashMap<u64, Folder>,
     /// The program has used one listing, and so will probably use the next folder's.
     is_walking: bool,
-    /// The folders whose listings were used, and when the last of them was. This says nothing about
-    /// their files, so it outlasts a change.
+    /// The folders whose listings were used, and when that last happened. These hold no attributes,
+    /// so they are kept when a change invalidates the cache.
     used: HashSet<u64>,
     last_used: Option<Instant>,
 }
@@ -102,14 +103,14 @@ impl Cache {
         Err(folder.misses)
     }
 
-    /// Whether the program has just had the attributes of most of the folder's files. It is
-    /// said once.
+    /// Whether the program has just read the attributes of most of the folder's files. The call
+    /// clears that mark.
     pub(super) fn take_used(&mut self, id: u64, now: Stamp) -> bool {
         self.folder(id, now);
         self.used.remove(&id)
     }
 
-    /// Keeps what was asked for at `asked`, unless something may have changed since.
+    /// Caches the answer to a request sent at `asked`, unless something may have changed since.
     pub(super) fn put(
         &mut self,
         folder: u64,

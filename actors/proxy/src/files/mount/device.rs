@@ -23,7 +23,7 @@ pub(in crate::files) struct Made {
 }
 
 impl Mounter {
-    /// Call it once.
+    /// Takes ownership of the inherited socket, so call it only once.
     #[expect(unsafe_code)]
     pub(crate) fn inherit(boot: &Boot) -> Option<Arc<Self>> {
         // SAFETY: the runtime says that it left this descriptor open, and nothing else claims it.

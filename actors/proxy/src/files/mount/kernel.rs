@@ -1,7 +1,7 @@
 //! The kernel's requests, as calls of a [`View`].
 //!
-//! The lender checks permissions, for its own user. Every file is shown as the program's own, so
-//! that whoever that is can work on it.
+//! The lender checks permissions, for its own user. Every file is shown as owned by the program's
+//! user, so that the program can work on it whichever user it runs as.
 
 use std::ffi::OsStr;
 use std::io::{self, IoSlice};
@@ -72,7 +72,7 @@ impl Kernel {
 impl Filesystem for Kernel {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
         let mut wanted = InitFlags::FUSE_AUTO_INVAL_DATA | InitFlags::FUSE_PARALLEL_DIROPS;
-        // Without these the kernel keeps the locks itself, for this container alone.
+        // Without these flags the kernel keeps the locks itself, for this container alone.
         if self.view.remote.is_extended() {
             wanted |= InitFlags::FUSE_POSIX_LOCKS | InitFlags::FUSE_FLOCK_LOCKS;
         }

@@ -21,7 +21,7 @@ const END: u64 = i64::MAX.cast_unsigned();
 
 pub(super) struct Locks {
     view: Arc<View>,
-    /// The files and owners that may hold a range, so that other closes cost no round trip.
+    /// The (file, lock owner) pairs that may hold a range lock. Only their closes need a round trip.
     holders: Mutex<HashSet<(u64, u64)>>,
     /// Dropping a sender ends that wait.
     waiting: Mutex<HashMap<RequestId, mpsc::Sender<()>>>,
@@ -67,7 +67,8 @@ impl Locks {
         }
     }
 
-    /// Whoever held the lock before may have written, and not only to the file that is locked.
+    /// Tries `op` once, and then refreshes every open file: the lock's previous holder may have
+    /// written to other files than the locked one.
     fn attempt(&self, id: u64, op: &Op) -> Result<()> {
         self.view.remote.call(op.clone())?;
         match *op {

@@ -10,7 +10,7 @@ pub(super) type Entry = (u64, Vec<u8>);
 /// How many of a file's hard links are remembered.
 const MAX_ENTRIES: usize = 8;
 
-/// Deeper than any path that the kernel takes. Only a loop gets there.
+/// Deeper than any path that the kernel accepts. Only a cycle of folders reaches this depth.
 const MAX_DEPTH: usize = 2048;
 
 /// Where a lookup's attributes came from.
@@ -23,7 +23,7 @@ pub(super) enum Source {
 #[derive(Default)]
 struct Node {
     lookups: u64,
-    /// The latest last.
+    /// The names under which the file was seen, the latest last.
     entries: Vec<Entry>,
     /// The attributes that the kernel got last.
     reported: Attributes,
@@ -36,7 +36,7 @@ struct Node {
 pub(super) struct Nodes {
     nodes: HashMap<u64, Node>,
     at: HashMap<Entry, u64>,
-    /// Only of the files that are open.
+    /// The handles of each open file, by the file's id.
     handles: HashMap<u64, Vec<Handle>>,
 }
 

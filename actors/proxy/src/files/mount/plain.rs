@@ -1,6 +1,7 @@
 //! Translates ops into the protocol's nine asks, for a peer that takes only those.
 //!
-//! It knows files by their paths. There are no links, and a removed file cannot stay open.
+//! Such a peer identifies files only by their paths. There are no links, and a removed file cannot
+//! stay open.
 
 use std::collections::HashMap;
 use std::sync::Mutex;

@@ -125,7 +125,8 @@ impl Peer {
 
 fn errno(number: i32) -> Errno {
     match number {
-        // After ENOSYS the kernel never sends that request again. It drops a reply with no errno.
+        // After ENOSYS the kernel never sends that request again. It also drops a reply whose error
+        // is not a valid errno.
         libc::ENOSYS => Errno::EOPNOTSUPP,
         1..=libc::EHWPOISON => Errno::from_i32(number),
         _ => Errno::EIO,

@@ -1,7 +1,8 @@
 //! The lender's files by the ids that the kernel has for them.
 //!
-//! An ask names a path, and its answer names the file that was there. If that is not the file that
-//! the kernel meant, it is told `ESTALE`, on which it walks the path again and repeats the call.
+//! A request names a path, and its answer has the id of the file that was there. If that is not the
+//! file that the kernel meant, the kernel gets `ESTALE`. It then looks the path up again and
+//! repeats the call.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -18,7 +19,7 @@ use super::nodes::{Entry, Nodes, Source, is_folder};
 use super::read_ahead::ReadAhead;
 use super::remote::{self, Remote, Result};
 
-/// The most entries that a folder may be said to have.
+/// The most entries that are accepted in a lender's listing of one folder.
 const MAX_LISTING: usize = 1 << 21;
 
 pub(super) type Listing = Vec<(Vec<u8>, Attributes)>;
@@ -74,7 +75,7 @@ impl View {
         done
     }
 
-    /// An op about a file that the kernel believes to be at the op's path.
+    /// Sends an op about a file that the kernel believes to be at the op's path.
     pub(super) fn about_known(&self, op: Op) -> Result<Done> {
         self.remote.call(op).map_err(stale_if_gone)
     }
@@ -86,7 +87,7 @@ impl View {
             ROOT_ID if kind != self.root_type => Err(Errno::EIO),
             ROOT_ID => Ok(Attributes { id, ..found }),
             _ if found.id == id => Ok(found),
-            // A folder is known by its path alone: overlayfs does not keep its number.
+            // A folder is identified by its path alone, because overlayfs may change its inode number.
             _ if kind == libc::S_IFDIR
                 && locked(&self.nodes)
                     .reported(id)
@@ -163,7 +164,7 @@ impl View {
     ) -> Option<Result<Attributes>> {
         let any = || locked(&self.nodes).handle(id);
         match self.remote.attributes(op(Target::Handle(handle.or_else(any)?))) {
-            // It was closed meanwhile.
+            // The handle was closed meanwhile.
             Err(Errno::EBADF) if handle.is_none() => None,
             found => Some(found.and_then(|found| self.expect(id, Attributes { id, ..found }))),
         }
@@ -232,8 +233,9 @@ impl View {
         (data.len() <= length as usize).then(|| vec![data]).ok_or(Errno::EIO)
     }
 
-    /// A listing in which only names, ids and types count. It comes with attributes for the cache,
-    /// unless the program has just had those, as `git status` has when it looks for new files.
+    /// Lists a folder for a caller that needs only names, ids and types. It also fetches attributes
+    /// for the cache, unless the program has just read them, as `git status` has when it looks for
+    /// new files.
     pub(super) fn names(&self, id: u64) -> Result<Listing> {
         let is_used = locked(&self.cache).take_used(id, Stamp::now());
         if is_used

@@ -1,4 +1,4 @@
-//! The protocol's nine asks. They know only files and folders, with names in UTF-8.
+//! The protocol's nine asks. They support only files and folders, with names in UTF-8.
 
 use bytes::Bytes;
 use purser_wire::payload::fuse::FileKind;

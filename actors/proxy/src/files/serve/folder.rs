@@ -23,7 +23,7 @@ type Result<T, E = Errno> = std::result::Result<T, E>;
 /// A name in a folder, with its inode's number and its type.
 type Entry = (Vec<u8>, u64, FileType);
 
-/// The proxy's binary is in `/dev`, and all else of its own in `/proc`.
+/// These are never lent. The proxy's binary is in `/dev`, and the rest of its state is in `/proc`.
 const SYSTEM: [&[u8]; 3] = [b"proc", b"sys", b"dev"];
 
 const PATH: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
@@ -48,7 +48,7 @@ impl Folder {
         Ok(Self { root, root_inode, memory, only: None, is_container_root: false, devices })
     }
 
-    /// A link on the way is refused, since an earlier borrower may have left it there.
+    /// A symbolic link in the path is refused, since an earlier borrower may have left it there.
     pub(super) fn open(serve: &Serve, secrets: &Secrets) -> Result<Self, Refusal> {
         let mut path = serve.path.to_path_buf();
         path.extend(&serve.only);
@@ -89,8 +89,8 @@ impl Folder {
         if name.contains('/') { Err(Errno::INVAL) } else { self.find(name.as_bytes()) }
     }
 
-    /// Compares inodes and not paths, since links and volumes give one folder several paths. An
-    /// error counts as exposed.
+    /// Whether lending this folder would expose `secret`. Compares inodes and not paths, since
+    /// links and volumes give one folder several paths. An error counts as exposed.
     fn exposes(&self, secret: &ContainerPath, secrets: &Secrets) -> bool {
         let Some((parent, name)) = secret.split() else { return false };
         let search = || {
@@ -137,7 +137,7 @@ impl Folder {
         openat2(start, path, flags, Mode::empty(), BENEATH)
     }
 
-    /// Whatever is at `path`, a link included, without opening it.
+    /// An `O_PATH` descriptor of whatever is at `path`. If that is a link, it is not followed.
     pub(super) fn find(&self, path: &[u8]) -> Result<OwnedFd> {
         self.check(path)?;
         self.resolve(path, PATH | OFlags::NOFOLLOW)
@@ -204,7 +204,8 @@ impl Folder {
         Ok((folder, entries))
     }
 
-    /// It is the inode's number where it can be, so that git's index holds on both sides.
+    /// A file's id. It is the inode number where possible, so that git's index is valid in both
+    /// containers.
     fn id(&self, device: u64, inode: u64) -> u64 {
         let mut devices = self.devices.borrow_mut();
         if !devices.contains(&device) {
@@ -255,7 +256,7 @@ pub(super) fn path_of(file: impl AsFd) -> String {
     format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())
 }
 
-/// Opens a regular file anew. It never touches a FIFO or a device, and never waits for a lease.
+/// Reopens a regular file. It never opens a FIFO or a device, and never waits for a lease.
 pub(super) fn reopen(file: impl AsFd, access: OFlags) -> Result<File> {
     match kind(&file)? {
         FileType::RegularFile => {

@@ -1,4 +1,4 @@
-//! A borrower's locks, held on the real files so that they also bind this container's programs.
+//! A borrower's locks, held on the real files so that they also apply to this container's programs.
 //!
 //! Each lock owner gets its own open file description, and takes OFD locks on it. Those conflict
 //! with each other and with processes' locks, as POSIX locks do.
@@ -59,7 +59,8 @@ impl Locks {
             }
             Entry::Vacant(_) if is_full => return Err(Errno::NOLCK),
             Entry::Vacant(place) => {
-                // The owner's next lock may come through a handle that is open for something else.
+                // The owner's next lock may come through a handle with another access mode, so try
+                // to open the file for both reading and writing.
                 let own = reopen(file, OFlags::RDWR)
                     .or_else(|_| reopen(file, fcntl_getfl(file)? & OFlags::RWMODE))?;
                 fcntl(&own, libc::F_OFD_SETLK, lock)?;

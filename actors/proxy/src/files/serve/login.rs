@@ -1,4 +1,4 @@
-//! Tells which files beside a secret may hold a copy of it.
+//! Decides which files beside a secret may hold a copy of it.
 //!
 //! The proxy sees a new token for the first time in such a file, so at first it can only guess, by
 //! the file's name and the form of its contents. Later it searches the file for the known tokens.
@@ -74,8 +74,8 @@ impl Known {
     }
 }
 
-/// The likeliest tokens in a value. Another account's file shares its settings, so those must not
-/// count.
+/// The likeliest tokens in a value. Settings must not count, because another account's file has the
+/// same ones.
 fn tokens(value: &str) -> Vec<String> {
     let mut fields = Fields::of(value).values;
     let whole = Vec::from_iter((!fields.is_empty()).then(|| value.to_owned()));
@@ -90,16 +90,17 @@ fn is_unfinished_json(text: &str) -> bool {
     text.starts_with('{') && serde_json::from_str::<IgnoredAny>(text).is_err_and(|it| it.is_eof())
 }
 
-/// Such a file cannot be searched for a token.
+/// A compressed file cannot be searched for a token.
 pub(super) fn is_compressed(name: &str) -> bool {
     matches!(words(name).last(), Some("bz2" | "gz" | "tgz" | "xz" | "zip" | "zst"))
 }
 
-/// For the login `auth.json`: `auth.json.bak`, `.auth.json.123.tmp`, `auth.old` and the like.
+/// Whether `name` looks like a copy of `login`. For `auth.json`, such names are `auth.json.bak`,
+/// `.auth.json.123.tmp` and `auth.old`.
 pub(super) fn is_named_after(name: &str, login: &str) -> bool {
     let (name, login) = (name.trim_start_matches('.'), login.trim_start_matches('.'));
     let rest = name.strip_prefix(login).filter(|rest| !rest.starts_with(char::is_alphanumeric));
-    // Without an extension, `token` would also claim `token.db`.
+    // A prefix is not enough for a login with no extension: `token` would also match `token.db`.
     if rest.is_some_and(|rest| login.contains('.') || rest == "~") {
         return true;
     }

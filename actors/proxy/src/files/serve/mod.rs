@@ -51,8 +51,8 @@ pub(super) struct Secrets {
 }
 
 impl Secrets {
-    /// The volume's own folder, if `folder` is in a split folder. A proxy that is killed while it
-    /// has a file open on its own mount waits for itself forever.
+    /// The volume's own folder, if `folder` is in a split folder. This avoids the proxy's own
+    /// mount: a proxy that is killed while it has a file open there deadlocks.
     fn under_mounts(&self, folder: OwnedFd) -> rustix::io::Result<OwnedFd> {
         let place = |it: &OwnedFd| fs::read_link(path_of(it)).map_err(|_| rustix::io::Errno::IO);
         for volume in &self.split_folders {
@@ -134,12 +134,13 @@ fn answer(lender: &mut Lender, request: &Bytes) -> Option<Bytes> {
     })
 }
 
-/// Changes this thread alone. Its real ids stay root's, which keeps the program from signalling it.
+/// Gives only this thread the rights of the program's user. Its real ids stay root's, which keeps
+/// the program from signalling it.
 #[expect(unsafe_code)]
 fn act_as_user(boot: &Boot) -> io::Result<()> {
     // SAFETY: only unsharing the table of descriptors is unsound, and this does not.
     unsafe { unshare_unsafe(UnshareFlags::FS) }?;
-    // The borrower's own mask is already applied to the modes that it asks for.
+    // The borrower's own umask is already applied to the modes that it asks for.
     umask(Mode::empty());
     if !boot.user_is_mapped_to_root {
         let Owner { uid, gid } = Owner::of(boot);

@@ -162,7 +162,8 @@ fn flags(access: Access) -> OFlags {
     }
 }
 
-/// A borrower cannot leave a program behind that runs as the lender's user.
+/// Drops the set-user-id bit, and a file's set-group-id bit, so that a borrower cannot create a
+/// program that runs as the lender's user.
 fn permissions(mode: u32, kind: FileType) -> Mode {
     Mode::from_raw_mode(mode & if kind == FileType::Directory { 0o3777 } else { 0o1777 })
 }
@@ -198,7 +199,7 @@ pub(super) fn write(file: &File, offset: Option<u64>, data: &[u8]) -> Result<()>
 
 pub(super) fn change(file: &OwnedFd, Change { size, mode, atime, mtime }: Change) -> Result<()> {
     if let Some(size) = size {
-        // A file that is open for writing stays so, whatever its mode has become.
+        // Try the descriptor first: one that is open for writing works even if the mode has changed.
         fs::ftruncate(file, size)
             .or_else(|_| fs::ftruncate(reopen(file, OFlags::WRONLY)?, size))?;
     }

@@ -1,7 +1,7 @@
 //! A split folder: the folder of a rotating secret, when it lies in a writable volume.
 //!
 //! The proxy mounts over it, and sends each operation either to the volume or to a tmpfs. The tmpfs
-//! gets the secrets, and the files that [`login`] takes for copies of them. All other writes go
+//! gets the secrets, and the files that [`login`] judges to be copies of them. All other writes go
 //! straight to the volume, so a killed container loses none. A wrong guess only delays a write:
 //! [`Split::save`] moves each file that has no token to the volume.
 //!
@@ -283,7 +283,7 @@ impl Split {
         Ok(join(&self.memory_folder(parent)?, name))
     }
 
-    /// The same, and makes its folder.
+    /// Like `memory_path`, and also creates the folder in memory.
     fn new_memory_path(&mut self, path: &[u8]) -> Result<Path> {
         let (parent, name) = parent_and_name(path);
         let in_memory = self.memory_folder(parent)?;
@@ -295,7 +295,7 @@ impl Split {
         Ok(join(&in_memory, name))
     }
 
-    /// Where the file that the program sees at `path` is.
+    /// The real path, in memory or on the volume, of the file that the program sees at `path`.
     fn locate(&self, path: &[u8]) -> Path {
         let is_there = |it: &Path| self.is_secret(path) || self.folder().find(it).is_ok();
         self.memory_path(path).ok().filter(is_there).unwrap_or_else(|| path.into())
@@ -346,7 +346,7 @@ impl Split {
         let name = format!(".purser-{:x}.tmp", self.hasher.hash_one(to));
         let temporary = join(parent_and_name(to).0, name.as_bytes());
         let mut copy = self.folder().create(&temporary, OFlags::RDWR, mode)?;
-        // If the program synced the file, it did so while the file was in memory.
+        // Sync the copy, since any sync by the program reached only the file in memory.
         let copied = io::copy(&mut original, &mut copy)
             .and_then(|_| copy.set_modified(original.metadata()?.modified()?))
             .and_then(|()| copy.sync_data())
@@ -358,8 +358,8 @@ impl Split {
         copied.map(|()| copy)
     }
 
-    /// Puts the file `from` on the side where it belongs once it is called `to`, and returns both
-    /// paths on that side.
+    /// Before a rename or a link: moves the file `from` to memory or to the volume, wherever it
+    /// belongs under the name `to`. Returns the real paths of both names there.
     fn bring_together(&mut self, from: &[u8], to: &[u8]) -> Result<(Path, Path)> {
         self.remember_values();
         let source = self.locate(from);
@@ -394,7 +394,7 @@ impl Split {
         let (old, new) = self.bring_together(from, to)?;
         ops::rename(self.folder(), &old, &new, flags)?;
         if is_in_memory(&new) {
-            // The volume's version follows, in case the one in memory is never saved.
+            // Rename the volume's version too, in case the one in memory is never saved.
             if !self.is_secret(from) && !self.is_secret(to) {
                 ops::rename(self.folder(), from, to, RenameFlags::NOREPLACE.bits()).ok();
             }
@@ -421,7 +421,7 @@ impl Split {
         Ok(Done::Nothing)
     }
 
-    /// Removes the volume's file that one in memory hid. A volume keeps its own file at a secret's path.
+    /// Removes the volume's file that a file in memory was hiding, unless `path` is a secret's.
     fn remove_hidden(&self, path: &[u8]) {
         if !self.is_secret(path) {
             ops::remove(self.folder(), path, false).ok();

@@ -3,9 +3,9 @@
 //! Its connections share an index by mapping the `-shm` file, and a mapping on a mount is a copy. Two
 //! containers would each append to the log by their own copy, and overwrite each other's commits.
 //!
-//! Every connection holds a shared lock on one byte of that file. A borrower's connections get theirs
-//! on another byte, while the real one is held exclusively for all of them. SQLite takes that for
-//! "busy".
+//! Every connection holds a shared lock on one byte of that file. A borrower's connections lock a
+//! stand-in byte instead, and the lender locks the real byte exclusively for all of them. SQLite in
+//! any other container then sees the database as busy.
 
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
@@ -38,7 +38,7 @@ impl Claim {
     }
 }
 
-/// What to lock instead, if `lock` is the one by which a connection says that it uses a database.
+/// The lock to take instead, if `lock` is the one that marks a database as in use.
 pub(super) fn stand_in(file: &File, lock: Lock) -> Option<Lock> {
     let is_index = || {
         fs::read_link(path_of(file)).is_ok_and(|it| it.as_os_str().as_bytes().ends_with(b"-shm"))

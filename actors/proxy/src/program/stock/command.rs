@@ -15,7 +15,7 @@ use crate::program::Chunks;
 
 const READ_SIZE: usize = 16 << 10;
 
-/// Has the message's key, which is its job's id.
+/// The variable that holds the message's key, which is its job's id.
 const JOB: &str = "PURSER_JOB";
 
 /// Set to 1 for a message that starts a new conversation.

@@ -1,5 +1,5 @@
-//! The file with the copy of a login. It has placeholders for its tokens, so it may lie anywhere,
-//! and the program may do with it what it likes.
+//! The file with the copy of a login. It has placeholders for its tokens, so it can be at any path,
+//! and the program may change or delete it.
 
 use std::cell::Cell;
 use std::fs::{self, File};
@@ -31,7 +31,8 @@ impl CopyFile {
         let (folder, name) = path.split().ok_or(io::ErrorKind::IsADirectory)?;
         let folder = make_folder(&folder.to_path_buf(), owner)?;
         let is_on_volume = !is_in_root(&folder)?;
-        // The program saves its login by renaming a file over it. A volume's folders are the user's.
+        // The program saves its login by renaming a file over it. So it needs to own the folder,
+        // unless that is in a volume, whose folders are left as the user has them.
         if !is_on_volume && folder.metadata()?.mode() & 0o002 == 0 && !owner.uid.is_root() {
             owner.give(&folder)?;
         }
@@ -60,12 +61,12 @@ impl CopyFile {
     }
 }
 
-/// Opens a folder. Those on the way to it that are missing are made for `owner`.
+/// Opens a folder. It and its parents are created if they are missing, and then belong to `owner`.
 fn make_folder(path: &Path, owner: Owner) -> io::Result<File> {
     if let Some(parent) = path.parent().filter(|_| !path.exists()) {
         make_folder(parent, owner)?;
         match fs::create_dir(path) {
-            // Another container with the same volume was first.
+            // Another container with the same volume created it first.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             made => made.and_then(|()| owner.give(File::open(path)?))?,
         }

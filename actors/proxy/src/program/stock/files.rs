@@ -99,7 +99,8 @@ pub(super) fn open_all(
         path.split().is_some_and(|it| it.0 == *folder)
     };
     let mut opened = BTreeMap::new();
-    // These come first, since one may lie below a split folder.
+    // Open the files that are not directly in a split folder first. One may be further below such a
+    // folder, where this thread can open nothing after the split.
     for (name, path, _) in specs.clone() {
         if !files.split_folders().iter().any(|folder| is_in(path, folder)) {
             let file =

@@ -108,7 +108,8 @@ impl Secrets {
         self.generation.update(|generation| generation + 1);
         self.held.take();
         self.uncollected.take();
-        // A frozen program has finished its work, and the caller is waiting for the new one.
+        // Kill a frozen program at once: it has finished its work, and a caller is waiting for the
+        // restart.
         if self.frozen.get() {
             self.init.kill_all().await;
         } else {

@@ -18,7 +18,7 @@ use tokio::sync::{Semaphore, watch};
 
 use crate::{Identity, Provider};
 
-/// How many of a container's channels all its connects may hold. The run needs some for the feed.
+/// How many of a container's channels its connects may hold in total. The run needs some for feeds.
 const MAX_CONNECTED: usize = MAX_CHANNELS / 4;
 
 /// A tool container whose id has been sent.
@@ -57,7 +57,8 @@ impl Connectable {
                 None => break None,
             }
         };
-        // This comes first, because dropping a responder tells the client "not served".
+        // Finish the scope before the responders are dropped, because dropping a responder tells
+        // the client "not served".
         scope.finish();
     }
 

@@ -34,7 +34,8 @@ impl Entry<'_> {
         FileType::from_raw_mode(self.state.st_mode)
     }
 
-    /// Something else may have its name by now, such as a pipe.
+    /// Opens the entry without blocking or following a link. It may have been replaced, such as by
+    /// a pipe.
     pub fn open(&self, access: OFlags) -> Result<OwnedFd, Errno> {
         let flags = access | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         openat(self.parent, self.name, flags, Mode::empty())
@@ -94,7 +95,7 @@ pub(crate) struct Usage {
 }
 
 impl Usage {
-    /// Returns whether the file is new to it.
+    /// Returns `false` if the file has been counted already.
     pub(crate) fn add(&mut self, inode: u64, length: u64, blocks: u64) -> bool {
         let is_new = self.seen.insert(inode);
         if is_new {

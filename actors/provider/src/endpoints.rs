@@ -43,7 +43,7 @@ pub struct Provider {
 
 impl Provider {
     pub fn new(state_dir: &Path, runtime: Arc<dyn Runtime>) -> Result<Self, ImageError> {
-        // Read them now, so that no container's start blocks for it.
+        // Read the host's authorities now, so that no container's start blocks on that.
         purser_net::Authorities::of_host();
         Ok(Self {
             state_dir: Arc::new(state_dir.to_owned()),
@@ -56,7 +56,7 @@ impl Provider {
         })
     }
 
-    /// Has the embedded daemon's packages installed as this file says.
+    /// Sets the lock file from which the embedded daemon's packages are installed.
     pub fn with_lock(self, lock: LockFile) -> Self {
         self.images.embedded.packages.lock.get_or_init(|| lock.into());
         self
@@ -71,8 +71,8 @@ impl Provider {
         self.spins.lock().entry(thread::current().id()).or_insert_with(Spin::start).clone()
     }
 
-    /// Serves one connection in the background, on this thread, as it does the containers that the
-    /// connection starts. Its end stops them.
+    /// Serves one connection in the background. It runs on this thread, as do the containers that
+    /// it starts. They are stopped when the connection ends.
     pub fn serve(&self, link: Link, client: Identity) {
         let provider = self.clone();
         let (mut server, served) = (Server::start(link), self.links.subscribe());
@@ -304,7 +304,7 @@ async fn resolve(
     };
     let get = async {
         let resolved = provider.get_image(&images, &request, tag, access(&client), &scope).await;
-        // A job that ended before this thread first looked has not been reported yet.
+        // Let `report` run once more, in case the job ended before any progress was sent.
         tokio::task::yield_now().await;
         resolved
     };

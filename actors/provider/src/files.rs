@@ -32,7 +32,7 @@ impl Mounts {
         self.0.is_empty()
     }
 
-    /// Makes them one at a time. Each mount's requests then go to the run's client.
+    /// Makes the mounts one at a time. Each mount's requests then go to the run's client.
     pub(crate) async fn make(self, proxy: Client, run: Scope, kind: Kind) -> Result<(), Failure> {
         for (id, mount) in self.0 {
             let (scope, mut events) = proxy.open(tagged_json(tags::proxy::FUSE_MOUNT, &mount));
@@ -49,7 +49,8 @@ impl Mounts {
                 let _open = scope;
                 while let Some(event) = events.next().await {
                     let Event::Opened(Incoming { request, responder }) = event else { continue };
-                    // The request is kept until its answer, so that the proxy's link still counts it.
+                    // The request is kept until its answer, so that it still counts against the
+                    // memory budget of the proxy's link.
                     if let Some(ask) = on_run(&request, &id, kind) {
                         actix::spawn(relay(ask, &run, responder).map(|()| drop(request)));
                     }
@@ -70,7 +71,8 @@ fn relay(ask: Bytes, onward: &Scope, responder: Responder) -> impl Future<Output
     onward.open(ask).one().map(|answer| answer.map_or((), |answer| responder.answer(answer)))
 }
 
-/// Serves `containers::fuse_serve`. `proxy` is that of the container, if it is the client's.
+/// Serves `containers::fuse_serve`. `proxy` is `None` unless the client owns the container and it
+/// has started.
 pub(crate) async fn serve(
     request: ServeRun,
     proxy: Option<Client>,
@@ -108,7 +110,7 @@ pub(crate) async fn serve(
     if !is_answered {
         scope.respond(outcome::error(&Failure::missing()));
     }
-    // Each has its answer by now, or has ended with the proxy's scope.
+    // Each ask has its answer by now, or has ended with the proxy's scope.
     asks.count().await;
     scope.finish();
 }

@@ -1,10 +1,11 @@
-//! The owner that a file has in its image, where an ordinary user has unpacked it and so owns it.
+//! Records the owner that a file has in its image. When an ordinary user unpacks an image, that
+//! user owns every file on disk.
 
 use std::path::Path;
 
 use rustix::fs::{XattrFlags, lgetxattr, lremovexattr, lsetxattr};
 
-/// overlayfs shows a container no attribute that starts like this.
+/// overlayfs hides attributes that start with `user.overlay.` from the container.
 const ATTRIBUTE: &str = "user.overlay.purser.owner";
 
 /// The user and the group. `None` for root.

@@ -75,7 +75,8 @@ impl RunningContainers {
         self.unless_volume_is_used(owner, name, || ()).is_none()
     }
 
-    /// No container enters, on any thread, until `act` has returned.
+    /// Runs `act` unless a container has the volume. No container can be registered, on any thread,
+    /// until `act` has returned.
     pub(crate) fn unless_volume_is_used<T>(
         &self,
         owner: &Identity,

@@ -133,8 +133,8 @@ impl Container {
         ctx.add_stream(then_none(events).map(ScopeEvent::Proxy));
         let ended = handle.ended().into_actor(self);
         ctx.spawn(ended.map(move |exit, this, ctx| {
-            // The finish waits for the last frame, so a slow reader of earlier frames must not
-            // delay it.
+            // Lift the memory limit on the proxy's frames. The run finishes only after the last one
+            // is read, and a client that is slow to take earlier frames must not delay that.
             share.lift();
             this.advance(Input::Exited(exit), ctx);
         }));
@@ -207,7 +207,7 @@ impl Container {
         }
     }
 
-    /// Relayed and held channels stay open. A finish would tell the client that they were not
+    /// Relayed and held channels stay open. Finishing one would tell the client that they were not
     /// served, or that a cut-off answer is whole.
     fn finish(&mut self, exit: Option<Exit>, ctx: &mut Context<Self>) {
         if let Some(exit) = exit {

@@ -42,7 +42,8 @@ impl Halves {
         self.open.insert(onward, Connection { channel, id, proxys_id: Some(proxys_id) });
     }
 
-    /// The client opened the second half. One whose id is unknown or taken gets a bare finish.
+    /// The client opened the second half. If its id is unknown or already joined, it is finished
+    /// with no answer.
     pub(super) fn join(&mut self, channel: Channel, half: Incoming, to_proxy: &mut Relay) {
         let id = connection_id(&half.request[1..]);
         let named =

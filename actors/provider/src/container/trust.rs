@@ -5,7 +5,8 @@ use purser_wire::payload::image::ImageSource;
 use purser_wire::payload::sandbox::{Network, Sandbox};
 use purser_wire::payload::trust::Trust;
 
-/// Those of the request, and the private ones of this host. `None` leaves the container as it is.
+/// The authorities of the request, and the private ones of this host. `None` leaves the container
+/// as it is.
 pub(super) fn of(sandbox: &Sandbox) -> Option<Trust> {
     let host = Authorities::of_host();
     let private = host.private.iter().map(pem).filter(|_| sandbox.network != Network::None);

@@ -23,7 +23,8 @@ pub(crate) struct Broker {
     hosts: Vec<Host>,
     run: Scope,
     tags: Tags,
-    /// In the order of their addresses, each with the part that a log must not show.
+    /// The brokered names that were looked up, in the order of their addresses, each with the part
+    /// that a log must not show.
     names: RefCell<IndexMap<String, Option<Range<usize>>>>,
     dialer: Dialer,
 }

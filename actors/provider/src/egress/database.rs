@@ -1,7 +1,8 @@
 //! A container's database connections, when the provider listens on their port.
 //!
-//! The proxy is told of each, and opens its channel on the begin scope as the protocol says. The
-//! two halves towards the proxy then stay empty, and those towards the client carry the bytes.
+//! The provider announces each connection to the proxy, which opens a channel for it on the begin
+//! scope as the protocol says. The two halves towards the proxy then stay empty, and those towards
+//! the client carry the bytes.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -25,7 +26,7 @@ pub(crate) struct Database {
     tags: Tags,
     dialer: Dialer,
     is_listening: Cell<bool>,
-    /// The connection of which the proxy was told last, until it opens a channel for it.
+    /// The last connection that was announced, until the proxy opens a channel for it.
     announced: RefCell<Option<oneshot::Sender<ProxysHalves>>>,
 }
 
@@ -35,12 +36,13 @@ impl Database {
         Self { run, tags, dialer, is_listening, announced }
     }
 
-    /// Whether the container's database channels belong here.
+    /// Whether the provider listens on the database port, and so handles the database channels here.
     pub(crate) fn is_listening(&self) -> bool {
         self.is_listening.get()
     }
 
-    /// The proxy opened a first half on `begin`. With no connection waiting, it gets a bare finish.
+    /// The proxy opened a first half on `begin`. If no connection is waiting, the half is finished
+    /// with no answer.
     pub(crate) fn offer(&self, half: Incoming, begin: Scope, tags: Tags) {
         if let Some(announced) = self.announced.take() {
             announced.send((half, begin, tags)).ok();
@@ -79,7 +81,7 @@ impl Database {
         let (first, begin, tags) = halves;
         let request = |id: u32| self.tags.request(Channel::Postgres, &id.to_be_bytes());
         let Some(client) = self.dialer.connect(&self.run, request).await else { return };
-        // Its answers are not wanted, so they must not pile up.
+        // Open the second half, and drop its handle so that unwanted answers do not pile up.
         drop(begin.open(tags.request(Channel::Postgres, &first.request[1..])));
         let (reader, writer) = program.split();
         client.pump_through(reader, writer, &meter).await;

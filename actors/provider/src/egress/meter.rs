@@ -1,4 +1,4 @@
-//! Accounts for the bytes that do not pass through a container's link, as the link does for its own.
+//! Charges the bytes that bypass a container's link to its memory budget, as the link does with frames.
 
 use bytes::Bytes;
 use purser_wire::{Share, Spin, Tap};

@@ -215,7 +215,7 @@ impl Egress {
         Some((far, permit))
     }
 
-    /// A place among the container's connections.
+    /// Takes a permit for one connection. At the container's limit, logs a warning and returns `None`.
     fn admit(&self, host: &str) -> Option<SemaphorePermit<'_>> {
         let permit = self.connections.try_acquire().ok();
         if permit.is_none() {
@@ -269,7 +269,7 @@ impl Egress {
         }
     }
 
-    /// Several names may have one address, and the program may have meant any of them.
+    /// Reports every name that has this address as used, since the program may have meant any of them.
     fn note_use(&self, address: SocketAddr) {
         self.reports.used(self.label(address));
         for label in self.names.borrow().labels(address.ip().to_canonical()).skip(1) {

@@ -20,7 +20,8 @@ pub(super) struct Names {
     stand_ins: u16,
     /// How many lookups have been recorded.
     count: usize,
-    /// No two names get the same address. An HTTP proxy is asked by name, so it must be the right one.
+    /// Whether each name must get its own address. An HTTP proxy is given the name to connect to,
+    /// so an address must identify exactly one name.
     is_exclusive: bool,
 }
 
@@ -88,7 +89,7 @@ impl Names {
         record.addresses.is_empty().then_some(&*record.lookup.name)
     }
 
-    /// Those names as the log shows them, the latest first.
+    /// The names for which `shown` was the answer, as the log shows them, the latest first.
     pub(super) fn labels(&self, shown: IpAddr) -> impl Iterator<Item = String> {
         self.records.iter().filter(move |record| shown == record.shown).map(|it| it.lookup.label())
     }

@@ -19,7 +19,8 @@ use tokio::task::JoinSet;
 use super::{Egress, Far};
 
 impl Egress {
-    /// Serves `port` for as long as the container runs. A bare finish leaves it to the proxy.
+    /// Serves `port` for as long as the container runs. If it cannot, the channel is finished with
+    /// no answer, and the proxy listens itself.
     pub(super) async fn listen(self: Rc<Self>, port: u16, responder: Responder) -> Option<()> {
         let bind = |socket: Option<OwnedFd>, ip: IpAddr| {
             listen(TcpSocket::from_std_stream(socket?.into()), SocketAddr::new(ip, port)).ok()

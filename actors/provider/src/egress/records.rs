@@ -20,7 +20,7 @@ use super::Egress;
 const PORT: u16 = 53;
 const MAX_RECORDS: usize = 64;
 
-/// How long each name server has. The program's own resolver asks again after a failure.
+/// How long each name server has to answer. The program's own resolver asks again after a failure.
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Egress {
@@ -51,7 +51,7 @@ impl Egress {
             {
                 continue;
             }
-            // An alias may have led to the record.
+            // Answer under the name that was asked for. After an alias (CNAME), the record has another.
             record.name = name.clone();
             reply.answers.push(record);
         }
@@ -61,7 +61,8 @@ impl Egress {
         reply.build_bytes_vec().ok()
     }
 
-    /// A server that the container may not reach is left out, so it learns no private host's name.
+    /// Whether an SRV record may be shown. A server that the container may not reach is left out,
+    /// so that the container learns no private host's name.
     async fn may_show(&self, server: &SRV<'_>, is_secret: bool) -> bool {
         let (name, port) = (server.target.to_string().to_ascii_lowercase(), server.port);
         if !is_name(&name) {
@@ -70,7 +71,7 @@ impl Egress {
         let located = self.policy.locate(&name, Some(port)).await;
         let is_refused = matches!(located, Err(LocateError::NotListed | LocateError::NotPublic(_)));
         if is_refused {
-            // A server's name usually repeats most of the name that was looked up.
+            // Mask the server's name if the lookup held a secret: it usually repeats most of that name.
             let label = if is_secret { MASK } else { &name };
             self.refuse(&format!("{label}:{port}"), ", which an SRV record names");
         }
@@ -78,7 +79,7 @@ impl Egress {
     }
 }
 
-/// `HOST` of `_SERVICE._tcp.HOST`, since a network lists the host.
+/// The `HOST` in `_SERVICE._tcp.HOST`, since that is what a `network` list names.
 fn host_of(name: &str, kind: RecordKind) -> &str {
     let is_service = |it: &str| it.len() <= 16 && it.starts_with('_') && !it.contains('.');
     match name.split_once("._tcp.") {

@@ -12,7 +12,7 @@ use super::warnings::Warnings;
 
 pub(crate) struct Reports {
     send: Box<dyn Fn(&Status)>,
-    /// Set if the client has another log than this provider.
+    /// Set for a remote client. Warnings then also go to this provider's own log.
     log: Option<Span>,
     used: RefCell<HashSet<String>>,
     warnings: RefCell<Warnings>,

@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::WriteHalf;
 use tokio::sync::Semaphore;
 
-/// A read of this size is copied, and shows that more is probably waiting.
+/// The size of an ordinary, copying read. A full one means that more data is probably waiting.
 const PIECE: usize = 16 << 10;
 
 const PIPE_SIZE: usize = 256 << 10;
@@ -47,7 +47,8 @@ impl Splicer {
             first = &mut up => (first, from_near, down),
             first = &mut down => (first, from_far, up),
         };
-        // A peer that is blocked in a write would never read the rest.
+        // If the first direction failed, discard what its source still sends. Otherwise that peer
+        // could block in a write, and never read the rest of the other direction.
         let discard = async {
             while first.is_err() && !read(source).await.is_empty() {}
             pending().await
@@ -60,7 +61,7 @@ impl Splicer {
         self.spare.take();
     }
 
-    /// Fails if `to` takes no more.
+    /// Fails if a write to `to` fails.
     async fn forward(&self, from: &TcpStream, mut to: WriteHalf<'_>) -> io::Result<()> {
         let mut is_first = true;
         loop {
@@ -68,7 +69,8 @@ impl Splicer {
             if piece.is_empty() {
                 return to.shutdown().await;
             }
-            // Short connections keep both ends busy, and spinning would take a core from them.
+            // Do not spin for the first piece. Short connections keep the processes at both ends
+            // busy, and spinning would take a core from them.
             if !std::mem::take(&mut is_first) {
                 self.spin.note_event();
             }

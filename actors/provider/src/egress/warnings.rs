@@ -13,7 +13,8 @@ pub(super) struct Warnings {
 }
 
 impl Warnings {
-    /// What to log, if anything. A period gets each line once, and at most [`MAX_LINES`] lines.
+    /// What to log, if anything. A period gets each line once, and at most [`MAX_LINES`] lines,
+    /// followed by one notice that there were more.
     pub(super) fn admit(&mut self, line: String, now: Instant) -> Option<String> {
         if self.period_start.is_none_or(|start| now >= start + PERIOD) {
             *self = Self { period_start: Some(now), logged: HashSet::new() };

@@ -82,7 +82,8 @@ impl Archive {
         documents::read::<Manifest>(index, "index.json")?.entry_of_layout(None)
     }
 
-    /// An OCI manifest for the one image that `docker save` wrote, which may have none.
+    /// Builds an OCI manifest for the one image that `docker save` wrote, since the archive may
+    /// have none.
     pub(super) fn docker_manifest(&self) -> Result<bytes::Bytes, ImageError> {
         let list = &self.file(Path::new("manifest.json"))?.path;
         let images: Vec<Saved> = documents::read(list, "manifest.json")?;

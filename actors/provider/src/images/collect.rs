@@ -17,7 +17,8 @@ use super::{ImageError, Images};
 use crate::disk;
 
 impl Images {
-    /// Leaves at most `keep` bytes of them, those that were needed last. `running` is as for a prune.
+    /// Keeps at most `keep` bytes of unused images, preferring the most recently needed. `running`
+    /// is as in `prune`.
     pub(crate) async fn collect(
         &self,
         claims: Vec<Claim>,
@@ -71,7 +72,7 @@ struct Spare {
 impl Inventory {
     fn of(store: &Store, claims: &[Claim], running: &[String]) -> Result<Self, ImageError> {
         let Needed { parts: mut kept, used, unused } = Needed::of(store, claims, running)?;
-        // The time of an image's first document says when it was last needed.
+        // The modification time of an image's top-level document records when it was last needed.
         for pin in &used {
             File::open(store.blob(pin.digest))
                 .and_then(|it| it.set_modified(SystemTime::now()))
@@ -101,7 +102,8 @@ impl Inventory {
         Ok(Self { kept, spare })
     }
 
-    /// The images that do not fit in `room`. A shared layer counts for the first that has it.
+    /// The images that do not fit in `room`. A shared layer is counted once, for the first image
+    /// that is kept with it.
     fn excess(mut self, mut room: u64) -> HashSet<Digest> {
         let mut excess = HashSet::new();
         for Spare { digest, parts, .. } in self.spare {
@@ -119,7 +121,8 @@ impl Inventory {
 }
 
 impl Pin {
-    /// The file or the engine that an image was imported from may be gone, and so may a commit.
+    /// `false` for an imported image and for a package from git: the file, the Docker engine or the
+    /// commit may be gone.
     fn can_be_fetched(&self) -> bool {
         let (kind, rest) = self.source.split_once(':').unwrap_or_default();
         !["oci", "oci-archive", "docker-archive", "docker-daemon"].contains(&kind)

@@ -20,7 +20,7 @@ use super::store::Store;
 
 const PIECE: usize = 256 << 10;
 
-/// The repository path that oci-has is answered with. The store has no repositories.
+/// The repository path in the answer to an oci-has channel. The store has no repositories.
 const REPOSITORY: &str = "local";
 
 /// An image whose manifest, configuration and packed layers are all in the store.

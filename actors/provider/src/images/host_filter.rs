@@ -34,7 +34,8 @@ impl HostFilter {
         Self { policy: Policy::public(), is_for_run: false, ports: Arc::default() }
     }
 
-    /// The URL of each request must also pass [`Self::check`].
+    /// Applies the filter to a client's redirects and lookups. The URL of each request must also
+    /// pass [`Self::check`].
     pub(super) fn around(&self, client: ClientBuilder) -> ClientBuilder {
         let filter = self.clone();
         let redirects =

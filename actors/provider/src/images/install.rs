@@ -26,7 +26,7 @@ pub(super) const MAX_NESTED_INDEXES: usize = 4;
 
 /// Where blobs come from that the store lacks.
 pub(super) enum BlobSource<'a> {
-    /// Nowhere.
+    /// No source: a blob that the store lacks is an error.
     Store,
     Remote(Remote<'a>),
     Layout(&'a Path),
@@ -49,7 +49,8 @@ struct Layer {
     folder: PathBuf,
 }
 
-/// The lowest layer is hashed too. Otherwise an image could use another's chain id as its diff id.
+/// Unlike in the OCI spec, the lowest layer's diff id is hashed too. Otherwise an image could use
+/// another's chain id as its diff id.
 pub(super) fn chain_ids(diff_ids: &[Digest]) -> impl Iterator<Item = Digest> {
     diff_ids.iter().scan(Digest::of(""), |chain_id, diff_id| {
         *chain_id = Digest::of(format!("{chain_id} {diff_id}"));

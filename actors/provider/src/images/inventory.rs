@@ -67,7 +67,7 @@ impl Images {
         .await
     }
 
-    /// Waits for a moment in which no image is being fetched, and keeps it so.
+    /// Waits until no image is being fetched. New fetches then wait until the guard is dropped.
     pub(super) async fn alone(&self) -> Result<OwnedRwLockWriteGuard<()>, ImageError> {
         // Waiting in the lock's queue would block every start until the longest download ends.
         let alone = timeout(PRUNE_TIMEOUT, async {
@@ -113,7 +113,8 @@ impl Needed {
     }
 }
 
-/// Deletes entries, and returns their size. Fetches go on as soon as they are out of the store.
+/// Deletes entries, and returns their size. Fetches may resume once the entries are moved out of
+/// the store, before the slow deletion.
 pub(super) fn remove(
     store: &Store,
     alone: OwnedRwLockWriteGuard<()>,
@@ -145,7 +146,7 @@ pub(super) fn pin_name(source: &ImageSource) -> String {
     }
 }
 
-/// Every entry of the store that belongs to an image, as far as its documents are there.
+/// Every entry of the store that belongs to an image, as far as the stored documents list them.
 pub(super) fn parts(store: &Store, mut digest: Digest) -> Result<Vec<PathBuf>, ImageError> {
     let mut parts = vec![store.package(digest)];
     for _ in 0..=MAX_NESTED_INDEXES {

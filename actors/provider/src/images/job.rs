@@ -54,7 +54,8 @@ impl Job {
         result.await.map_err(|error| ImageError::Thread(io::Error::other(error)))?
     }
 
-    /// Makes reading count as progress, and fail once the request is cancelled.
+    /// Wraps a reader so that each byte counts as `passes` of progress, and a read fails once the
+    /// request is cancelled.
     pub(super) fn watched(&self, source: impl Read, passes: u64) -> impl Read {
         Inspected(source, move |read: &[u8]| {
             if self.withdrawn.is_cancelled() {

@@ -11,10 +11,10 @@ use purser_wire::storage::Space;
 /// The longest that a registry or a client may send nothing.
 pub(super) const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// An index, a manifest or a configuration.
+/// The size limit of an index, a manifest or a configuration.
 pub(super) const MAX_DOCUMENT: u64 = 4 << 20;
 pub(super) const MAX_LAYERS: usize = 128;
-/// One image, both packed and unpacked.
+/// The size limit of one image, both packed and unpacked.
 pub(super) const MAX_BYTES: u64 = 32 << 30;
 const MAX_ENTRIES: u64 = 2_000_000;
 

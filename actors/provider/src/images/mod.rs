@@ -110,7 +110,7 @@ impl Images {
         self.run(Arc::default(), pin).await.map_err(|error| error.about(&source))
     }
 
-    /// Refuses what only this host could run, if images are run elsewhere.
+    /// Refuses a local source if the runtime pulls images itself, from registries.
     pub(crate) fn check_source(&self, source: &ImageSource) -> Result<(), Failure> {
         if pod_support::is_local(source) && !self.store.keeps_layers {
             return Err(ImageError::NotInRegistry.about(source));
@@ -118,7 +118,7 @@ impl Images {
         Ok(())
     }
 
-    /// Gets an image and names its digest. Dropping the future stops the work.
+    /// Gets an image and returns its digest. Dropping the future stops the work.
     pub(crate) async fn resolve(
         &self,
         source: &ImageSource,
@@ -172,7 +172,7 @@ impl Images {
         Ok((Root::Layers(installed.layers), installed.process))
     }
 
-    /// The same, for a runtime that pulls it.
+    /// Like `find`, for a runtime that pulls images itself.
     async fn locate(
         &self,
         image: &Image,

@@ -1,4 +1,4 @@
-//! Remembers which registries have asked not to be asked for a while.
+//! Remembers which registries have asked for a pause in requests.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -9,10 +9,10 @@ use reqwest::{Response, StatusCode};
 
 use super::ImageError;
 
-/// The longest that one request waits in all. Past it, the request fails without being sent.
+/// The longest that one request waits in total. After that, the request fails without being sent.
 pub(super) const PATIENCE: Duration = Duration::from_secs(30);
 
-/// The pause after a 429 that names none.
+/// The pause after a 429 with no valid `Retry-After`.
 const USUAL_PAUSE: Duration = Duration::from_secs(60);
 const LEAST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60 * 60);

@@ -11,7 +11,7 @@ use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
 pub(super) const BUFFER: usize = 128 << 10;
 
-/// The most that may come between two entries' contents. The `tar` crate keeps it in memory.
+/// The most bytes of headers between two entries' contents. The `tar` crate keeps them in memory.
 const MAX_HEADERS: u64 = 1 << 20;
 
 /// Passes all that is read to a function, and fails if the function fails.

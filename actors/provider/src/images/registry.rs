@@ -44,7 +44,7 @@ pub(crate) enum Access {
     /// Anonymous, and only at public addresses.
     Public,
     Anonymous,
-    /// With the login in Docker's config. Only for an image that the operator chose.
+    /// With the login in Docker's or Podman's config. Only for an image that the operator chose.
     Operator,
 }
 

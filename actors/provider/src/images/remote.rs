@@ -12,7 +12,7 @@ use super::registry::Repository;
 use super::store::{Blob, BlobWriter};
 use super::supplier::Supplier;
 
-/// The waits before each new connection, while a broken download gets no further.
+/// The pause before each retry of a broken download. The list starts again after any progress.
 const PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_secs(1), Duration::from_secs(3)];
 
 #[derive(Clone, Copy)]
@@ -53,7 +53,8 @@ struct Download<'a> {
     repository: &'a Repository,
     wanted: &'a Descriptor,
     job: &'a Job,
-    /// It names the repository, so that one registry cannot spoil another's download.
+    /// The store's key for the unfinished download. It includes the repository, so that one
+    /// registry cannot spoil another's download.
     key: String,
     blob: Option<BlobWriter>,
 }
@@ -70,7 +71,7 @@ impl<'a> Download<'a> {
         Ok(Self { repository, wanted, job, key, blob: Some(blob) })
     }
 
-    /// Connects again after each break, for as long as that brings it further.
+    /// Reconnects after each broken connection, for as long as the download makes progress.
     async fn run(mut self) -> Result<Blob, ImageError> {
         let (mut furthest, mut pauses) = (self.size(), PAUSES.iter());
         let outcome = loop {

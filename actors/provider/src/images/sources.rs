@@ -100,7 +100,8 @@ impl Job {
         let mut pulled = Err(ImageError::NotInStore);
         for image::Reference { registry, name } in &image.references {
             pulled = match parse_reference(&format!("{registry}/{name}@{digest}")) {
-                // An agent's program may have written this reference.
+                // An agent's program may have chosen this reference, so pull it with no login, and
+                // only within the run's network.
                 Ok(reference) => {
                     let filter = HostFilter::of_run(network.clone());
                     self.pull(&reference, Tag::AsPinned, Access::Anonymous, Some(filter)).await
@@ -191,7 +192,7 @@ impl Job {
                 self.install(&BlobSource::Remote(Remote::Registry(&repository)), digest).await?
             }
         };
-        // A pull may have moved the pin meanwhile, and must not be undone.
+        // Leave an existing pin alone: an explicit pull may have changed it meanwhile.
         if pinned.is_none() {
             self.pin(&name, named.unwrap_or(installed.digest))?;
         }

@@ -21,10 +21,10 @@ pub use self::tls::Certificate;
 use self::tokens::Tokens;
 use crate::{Identity, Provider};
 
-/// The longest from a connection's start to its token.
+/// How long a new connection has to send its token.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(5);
 
-/// The pause after a failed accept, which is most often for want of descriptors.
+/// The pause after a failed accept, which usually means that no descriptor is free.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// Why a provider cannot take connections. Each message names the remedy.
@@ -36,7 +36,7 @@ pub enum ListenError {
         "on {0}, plain text would show the network every secret; remove `tls = false`, or listen on loopback"
     )]
     PlainText(SocketAddr),
-    /// It does not show the path, in whose place the token itself may have been written.
+    /// The message omits the path, because the user may have written the token itself there.
     #[error(
         "no token in the file that `tokens.{identity}` names: {why}; make one with `openssl rand -hex 32`, and save it there"
     )]
@@ -58,7 +58,8 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// Reads each identity's token file and the certificate. Without one, links are plain text.
+    /// Reads each identity's token file and the certificate. Without a certificate, links are plain
+    /// text.
     pub fn read<'a>(
         tokens: impl IntoIterator<Item = (Identity, &'a Path)>,
         certificate: Option<&Certificate>,
@@ -102,7 +103,7 @@ impl Listener {
         self.address
     }
 
-    /// Checks later dialers against these. Links that are open stay so.
+    /// Replaces the credentials for new connections. Open links stay open.
     pub fn renew(&self, credentials: Credentials) -> Result<(), ListenError> {
         check_privacy(self.address, &credentials)?;
         self.credentials.replace(credentials.into());
@@ -150,7 +151,8 @@ async fn greet(
     match admitted {
         Ok((link, identity)) => {
             debug!(actor = "connection", "{peer} is {identity}");
-            // It is not metered: a provider that stopped reading would not notice a lost link.
+            // The link is not metered, because a provider that stopped reading would not notice a
+            // lost link.
             provider.serve(link, identity);
         }
         Err(why @ AuthorizationError::Unknown) => {

@@ -30,7 +30,7 @@ impl Certificate {
         let make = || {
             let names = ["localhost".to_owned()];
             let made = rcgen::generate_simple_self_signed(names).map_err(io::Error::other)?;
-            // The certificate comes last, so where it exists its key does.
+            // Write the certificate last, so that if it exists, its key does too.
             atomic_file::write(state_dir, &own.key_file, made.signing_key.serialize_pem())?;
             atomic_file::write(state_dir, &own.cert_file, made.cert.pem())
         };

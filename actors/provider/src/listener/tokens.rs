@@ -12,7 +12,7 @@ use subtle::ConstantTimeEq;
 use super::ListenError;
 use crate::Identity;
 
-/// A token is all that stands between the network and running code, and guesses are not limited.
+/// A token alone lets a peer run code here, and guesses are not rate-limited, so it must be long.
 const MIN_TOKEN: usize = 16;
 
 pub(super) struct Tokens(Vec<([u8; 32], Identity)>);
@@ -34,7 +34,7 @@ impl Tokens {
         Ok(Self(tokens))
     }
 
-    /// Its time depends on neither the tokens' lengths nor their contents.
+    /// The time that this takes depends on neither the tokens' lengths nor their contents.
     pub(super) fn identify(&self, token: &SecretString) -> Option<Identity> {
         let presented = Sha256::digest(token.expose_secret());
         let matches = self.0.iter().filter(|(digest, _)| digest.ct_eq(&presented).into());

@@ -100,7 +100,7 @@ pub struct ContainerSpec {
 }
 
 impl ContainerSpec {
-    /// Whom its program runs as: `USER[:GROUP]`, or nothing for root.
+    /// The user that its program runs as: `USER[:GROUP]`, or empty for root.
     fn user(&self) -> &str {
         self.sandbox.user.as_deref().or(self.process.user.as_deref()).unwrap_or_default()
     }
@@ -134,7 +134,7 @@ pub enum Root {
     Folder(PathBuf),
     /// The host's `/usr`, and the few other files that programs need.
     Host,
-    /// The same, and an interpreter or a package that the provider chose.
+    /// Like `Host`, with an interpreter or a package that the provider chose.
     HostWith(Additions),
 }
 

@@ -101,7 +101,7 @@ impl Host {
         self.started(&events.next_response().await.unwrap())
     }
 
-    /// The same for another client, which answers each channel with what `supply` gives.
+    /// Like `run`, for another client, which answers each channel with what `supply` gives.
     pub(crate) async fn run_supplied(
         &self,
         client: Identity,

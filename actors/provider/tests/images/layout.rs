@@ -70,7 +70,7 @@ impl Layout {
         self.0.path().join("blobs").join(digest.replace(':', "/"))
     }
 
-    /// Writes a blob and returns its descriptor, as the three after it do.
+    /// Writes a blob and returns its descriptor. `manifest`, `image` and `index` return one too.
     fn blob(&self, media_type: &str, content: &[u8]) -> Value {
         fs::write(self.path(&digest(content)), content).unwrap();
         let media_type = format!("application/vnd.oci.image.{media_type}");

@@ -152,8 +152,8 @@ enum Fate {
     Limit(&'static str),
 }
 
-/// Stands before a registry. `fate` is given each request's head. Returns the image behind it, and
-/// the heads that it has seen.
+/// Starts a relay in front of a registry. `fate` is given each request's head. Returns the image's
+/// source through the relay, and the heads that the relay has seen.
 async fn relay(
     registry: &Registry,
     name: &str,
@@ -191,8 +191,8 @@ async fn relay(
     (ImageSource::Registry(format!("{address}/{name}")), seen)
 }
 
-/// Pulls an image until that succeeds, while the requests for its layer meet these fates. Returns
-/// the count of failed pulls, and the byte at which each request for the layer began.
+/// Pulls an image until that succeeds, and applies `fates` in order to the requests for its layer.
+/// Returns the count of failed pulls, and the byte at which each request for the layer began.
 async fn pull_through(fates: Vec<Fate>) -> (usize, Vec<u64>) {
     let (host, registry) = (Host::new(), Registry::start());
     registry.push(&[], &Layout::of(&["a"]), "notes");

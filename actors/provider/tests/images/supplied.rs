@@ -41,7 +41,7 @@ async fn a_supplied_image_is_kept_for_its_identity_and_unknown_to_every_other() 
     let unknown = run_as("two", false).await;
     assert!(unknown.0.as_ref().is_err_and(|error| error.contains("does not have it")));
 
-    // Whether it has it, the manifest, the configuration and two layers.
+    // Five channels: oci-has, the manifest, the configuration and two layers.
     assert_eq!(run_as("one", true).await, (Ok(()), 5));
     assert_eq!(run_as("one", false).await, (Ok(()), 0));
     assert_eq!(run_as("two", false).await, unknown);

@@ -1,4 +1,4 @@
-//! Each ceiling bites, or is known not to.
+//! Each ceiling is enforced, or is reported as unenforced.
 
 use std::{env, fs};
 
@@ -7,10 +7,12 @@ use purser_wire::payload::sandbox::Ceiling;
 
 use crate::rig::{Job, MIB, Rig, STUBBORN, cgroups_of, is_root};
 
-/// Whether this host enforces `ceiling`. Where it does not, checks that the runtime owns up to it.
+/// Whether this host enforces `ceiling`. Where it does not, checks that the runtime refuses a
+/// container that requires it.
 async fn is_enforced(rig: &Rig, ceiling: Ceiling) -> bool {
     let enforced = !rig.job("").start().await.unenforced.contains(&ceiling);
-    // The guest says which kind of host it is. Elsewhere only root is sure to have cgroups.
+    // In a test VM, `PURSER_GUEST` says which kind of host it is. Elsewhere only root is sure to
+    // have cgroups.
     match env::var("PURSER_GUEST") {
         Ok(host) => assert_eq!(enforced, host != "undelegated"),
         Err(_) => assert!(enforced || !is_root(), "root has no cgroup for {ceiling}"),

@@ -11,14 +11,14 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::rig::{Rig, STUBBORN, cgroups_of, until};
 
-/// Holds the folder of a daemon that a test has started in order to kill it.
+/// The variable that holds the folder of a daemon that a test has started in order to kill it.
 const DAEMON: &str = "PURSER_TEST_DAEMON";
 
 pub(crate) fn run_daemon_if_asked() {
     let Some(folder) = env::var_os(DAEMON) else { return };
     actix_rt::System::new().block_on(async {
         let rig = Rig::on(folder.as_ref(), |_, _| {});
-        // As an upgrade does.
+        // Remove the running binary, as an upgrade does.
         fs::remove_file(env::current_exe().unwrap()).unwrap();
         let job = rig.job(STUBBORN);
         let started = job.ready().await;

@@ -32,7 +32,7 @@ impl Rig {
 
     /// `project/` holds the config and the state folder, as it does for most users.
     pub(crate) fn with(adjust: impl FnOnce(&Path, &mut Settings)) -> Self {
-        // Mount options and socket addresses take neither these characters nor this length.
+        // This name is too long for a socket address, and has characters that break mount options.
         let name = format!("odd, name: {}", "long ".repeat(20));
         let owned = tempfile::Builder::new().prefix(&name).tempdir().unwrap();
         let folder = owned.path().canonicalize().unwrap();
@@ -145,7 +145,7 @@ impl Job<'_> {
         started.handle.ended().await
     }
 
-    /// The lines that it prints on its way to success.
+    /// Runs it, checks that it exits with 0, and returns the lines that it printed.
     pub(crate) async fn lines(&self) -> Vec<String> {
         assert_eq!(self.exit().await, Exit::Status(0), "{}", self.log());
         self.log().lines().map(str::to_owned).collect()

@@ -80,7 +80,7 @@ async fn files_of_high_ids_in_an_image_or_a_named_volume_stay_usable_and_keep_th
         |script: &str| job(script).with(|it| it.root = Root::Layers(vec![rig.path("plain")]));
     assert_eq!(plain("stat -c %u /v/b/c").lines().await, [of_image.to_string()]);
 
-    // As a volume of version 0.1.0 was written.
+    // Change the owner with the host's ids, as in a volume that Purser 0.1.0 wrote.
     let give = job(&format!("chown -R {of_volume} /v/b"));
     give.with(|spec| spec.sandbox.shares_host_ids = true).lines().await;
     assert_eq!(plain("stat -c %u /v/b/c && rm -r /v/b").lines().await, [of_volume.to_string()]);

@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::rig::{Rig, attempts, is_root};
 
-/// Who owns `app`'s files, to the container's root.
+/// The owner of `app`'s files, as the container's root sees it.
 fn app() -> &'static str {
     if is_root() { "1000" } else { "0" }
 }

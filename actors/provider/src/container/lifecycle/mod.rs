@@ -57,7 +57,7 @@ pub enum Input {
     /// The provider is shutting down, or the runtime is about to end the container.
     Closing,
     DrainOver,
-    /// It has filled a volume past its bound, and may still be writing.
+    /// The container has filled a volume past its bound, and may still be writing.
     Overfull,
 }
 
@@ -104,7 +104,7 @@ pub struct Lifecycle {
     ending: bool,
     /// Frames that the client should get may still come from the proxy.
     draining: bool,
-    /// It is stopped at its next Inactive.
+    /// The container is stopped at its next Inactive.
     closing: bool,
     exit: Option<Exit>,
 }
@@ -345,7 +345,8 @@ impl std::fmt::Display for Question {
     }
 }
 
-/// The run's error, verbatim if it is the one JSON value that it has to be.
+/// Responds with the run's error. `body` is sent unchanged if it is one JSON value, as the protocol
+/// requires.
 fn error(body: Bytes) -> Action {
     let is_json = serde_json::from_slice::<IgnoredAny>(&body).is_ok();
     Action::Respond(RunResponse::Error(if is_json { body } else { json(&Failure::decode(&body)) }))

@@ -28,7 +28,7 @@ fn input(choice: u8) -> Input {
     }
 }
 
-/// A part of a faultless start, then anything.
+/// The first steps of a successful start, followed by random inputs.
 fn histories() -> impl Strategy<Value = Vec<u8>> {
     let anything = prop::collection::vec(prop_oneof![6..9u8, 0..INPUTS], 0..24);
     (0..=5u8, anything).prop_map(|(steps, rest)| (1..=steps).chain(rest).collect())

@@ -152,7 +152,8 @@ async fn ask(helper: &str, registry: &str) -> Result<Option<Login>, DockerError>
             .spawn()?;
         let mut answer = Vec::new();
         if let Some((mut input, output)) = child.stdin.take().zip(child.stdout.take()) {
-            // If it has exited without reading, its status says more than the broken pipe.
+            // Ignore a failed write. If the program has exited without reading, its status says
+            // more than the broken pipe.
             input.write_all(host(registry).as_bytes()).await.ok();
             drop(input);
             output.take(MAX_ANSWER).read_to_end(&mut answer).await?;

@@ -82,7 +82,7 @@ fn podman_files() -> Vec<PathBuf> {
     );
     let config = variable("XDG_CONFIG_HOME").map(PathBuf::from);
     let lasting = config.or_else(|| Some(env::home_dir()?.join(".config")));
-    // Another user's Podman may have made `/run/containers`, and closed it.
+    // Another user's Podman may have made `/run/containers`, and made it unreadable.
     let session = Some(PathBuf::from(session)).filter(|folder| folder.exists());
     let folders = session.into_iter().chain(lasting.map(|it| it.join("containers")));
     folders.map(|folder| folder.join("auth.json")).collect()

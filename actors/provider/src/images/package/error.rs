@@ -60,7 +60,7 @@ fn missing(ecosystem: Ecosystem) -> &'static str {
 }
 
 impl PackageError {
-    /// The error, without what was added to it.
+    /// The innermost error, without any `Refused` or `Locked` around it.
     fn cause(&self) -> &Self {
         if let Self::Refused(_, cause) | Self::Locked(cause) = self { cause.cause() } else { self }
     }

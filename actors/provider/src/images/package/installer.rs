@@ -35,7 +35,7 @@ const DISK: u64 = 4 << 30;
 const PIDS: u64 = 2048;
 const LONGEST_REPORT: usize = 8 << 20;
 
-/// What the build prints. The package could have forged it, so it affects only that package.
+/// What the build prints. The package could have forged it, so it is used only for that package.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Report {
     /// Absent from the records of Purser 0.1.0.
@@ -58,8 +58,8 @@ pub(super) struct Installer<'a> {
 }
 
 impl Installer<'_> {
-    /// `None` if the fetch finds the tree and the commit that `is_installed` knows. Nothing is built
-    /// then. The commit of a registry's package is empty.
+    /// Fetches and builds the package. Returns `None` without building if `is_installed` accepts
+    /// the tree and the commit that the fetch found. The commit is empty for a registry's package.
     pub(super) async fn run(
         &self,
         settings: Settings,
@@ -95,7 +95,7 @@ impl Installer<'_> {
         })
     }
 
-    /// The tree of a finished install, which is this installer's image.
+    /// Reads the tree of a finished install. This installer's image must be that install.
     pub(super) async fn survey(&self) -> Result<Tree, PackageError> {
         self.parse(&self.look_up("survey", &Settings::default()).await?)
     }
@@ -105,8 +105,8 @@ impl Installer<'_> {
         Tree::parse(self.wanted.ecosystem(), tree).ok_or_else(unreadable)
     }
 
-    /// The tree to install, and whether its hashes apply. Another platform has other files, so its
-    /// tree gives only versions.
+    /// The tree to install, and whether its hashes apply. A tree that was locked on another
+    /// platform has other files, so only its versions apply.
     fn locked_tree(&self) -> Option<(&Tree, bool)> {
         let trees = &self.locked?.trees;
         let own = trees.get(&self.toolchain.platform(self.wanted.ecosystem()));
@@ -127,7 +127,8 @@ impl Installer<'_> {
         printed.map_err(|failure| self.blame(PackageError::Fetch(settings.scrub(&failure))))
     }
 
-    /// The provider's own text for a refusal would list the registries in the line to set.
+    /// Records the hosts that were used or refused, and reports warnings. A refusal is reworded,
+    /// because the provider's text would suggest a `network` line that includes the registries.
     fn note(&self, status: Status, settings: &Settings) {
         let mut reach = self.reach.borrow_mut();
         let line = match status {
@@ -227,9 +228,10 @@ impl Installer<'_> {
         tagged_json(AGENTS_RUN, &request)
     }
 
-    /// A function runs in the package's folder, and its arguments are the other packages to install.
-    /// With `$guarded`, no code of a package may run. `$locked` is `hashes` or `versions` if that
-    /// much of the tree in `/tmp/locked` applies. `fetch` prints a line with the commit, and the tree.
+    /// Builds the script that calls `function`. The function runs in the package's folder, and its
+    /// arguments are the other packages to install. With `$guarded`, no code of a package may run.
+    /// `$locked` is `hashes` or `versions` if that much of the tree in `/tmp/locked` applies.
+    /// `fetch` prints a line with the commit, and the tree.
     fn script(&self, function: &str, settings: &Settings) -> String {
         let functions = match self.wanted.ecosystem() {
             Ecosystem::Npm => include_str!("npm.sh"),

@@ -23,7 +23,7 @@ const FORMAT: u32 = 1;
 pub struct LockFile {
     config: PathBuf,
     shared: PathBuf,
-    /// Takes its place if the config's folder is read-only.
+    /// Used instead of `shared` if the config's folder is read-only.
     local: PathBuf,
     changing: Mutex<()>,
 }
@@ -126,8 +126,9 @@ impl LockFile {
         Ok([read(&self.shared)?, read(&self.local)?])
     }
 
-    /// The two files as one, whose `replaces` is the shared file's digest. The local entries come
-    /// first only until the shared file changes.
+    /// Merges the two files, and sets `replaces` to the shared file's digest. If the shared file
+    /// has changed since the local one was written, its entries take precedence, and otherwise the
+    /// local ones are used.
     fn parse<'a>(&self, [shared, local]: &'a [String; 2]) -> Result<Content<'a>, PackageError> {
         let replaces = Some(Digest::of(shared));
         let (shared, local) = (parse(&self.shared, shared)?, parse(&self.local, local)?);
@@ -138,7 +139,7 @@ impl LockFile {
         Ok(Content { format: FORMAT, replaces, packages })
     }
 
-    /// It gets the config's owner and mode.
+    /// Writes the file atomically, with the config's owner and mode.
     fn write(&self, path: &Path, content: &impl Serialize) -> io::Result<()> {
         let (draft, config) = (draft_of(path), self.config.metadata());
         fs::remove_file(&draft).ok();
@@ -175,13 +176,13 @@ fn parse<'a>(path: &Path, text: &'a str) -> Result<Content<'a>, PackageError> {
     Err(PackageError::ReadLock(path.to_owned(), error))
 }
 
-/// Its name is fixed, so that it too can be kept from containers.
+/// The temporary file for a write. Its name is fixed, so that it too can be protected from containers.
 fn draft_of(path: &Path) -> PathBuf {
     path.with_added_extension("new")
 }
 
 impl Locked {
-    /// The entry after an install. The other platforms' trees stay unless the versions have moved.
+    /// The entry after an install. The other platforms' trees stay unless the versions have changed.
     pub(super) fn after(
         earlier: Option<&Self>,
         is_anew: bool,
@@ -202,7 +203,7 @@ impl Locked {
         RawValue::from_string(serde_json::to_string_pretty(self)?.replace('\n', "\n    "))
     }
 
-    /// What the pin of an install has that was made from this entry on that platform.
+    /// The stamp in the pin of an install that was made from this entry on `platform`.
     pub(super) fn stamp(&self, platform: &str) -> Option<String> {
         Some(Digest::of(format!("{} {}", self.version, self.trees.get(platform)?.text())).hex())
     }

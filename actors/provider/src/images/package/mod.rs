@@ -215,7 +215,7 @@ impl Packages {
         .await
     }
 
-    /// Undoes a pull, before which the package had this digest.
+    /// Undoes a pull. `digest` is the one that the package had before it.
     pub(super) async fn revert(&self, package: &Package, digest: &str) -> Result<(), Failure> {
         let _alone = self.store.lock(&package.to_string()).await;
         let revert = async {
@@ -263,8 +263,8 @@ impl Packages {
         look_up.await.map_err(failed)
     }
 
-    /// A Python that the package was locked with comes first. If the package requires another
-    /// version than that, the machine's other versions are tried.
+    /// Tries first a Python version that the package was locked with. If the package requires a
+    /// different version, the machine's other versions are tried.
     async fn install(&self, request: &Request<'_>, found: &Found) -> Result<Image, PackageError> {
         let (package, user) = (request.package, User::current());
         let is_anew =

@@ -1,5 +1,6 @@
-//! What an install reached besides its registries. Its scripts may do something else where they are
-//! refused a host, so entries share an install only if their networks would have made no difference.
+//! The hosts that an install used or was refused, besides its registries. Its scripts may behave
+//! differently when a host is refused, so entries share an install only if their networks would
+//! have given the same result.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +8,7 @@ use purser_net::{Policy, allows};
 use purser_wire::payload::sandbox::Network;
 use serde::{Deserialize, Serialize};
 
-/// The default is that of an install of Purser 0.1.0, which suits every network.
+/// The default suits every network. It is used for the records of Purser 0.1.0, which lack this.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Reach {
     network: Network,

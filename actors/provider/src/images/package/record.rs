@@ -17,12 +17,13 @@ use crate::images::ImageError;
 use crate::images::digest::Digest;
 use crate::images::store::Store;
 
-/// Follows a package in the name of a further pin, for a network that its first install does not suit.
+/// Separates the package from a network's hash in the name of an extra pin. A package gets such a
+/// pin for each network that its first install does not suit.
 const FOR_NETWORK: &str = " --network ";
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Record {
-    /// Two installs of one version can differ in their dependencies.
+    /// A random id, because two installs of one version can differ in their dependencies.
     pub(super) id: String,
     pub(super) package: Package,
     pub(super) toolchain: Toolchain,
@@ -80,8 +81,8 @@ impl Record {
         self.toolchain.platform(self.package.ecosystem())
     }
 
-    /// Pins `name` to this record, which has that digest, as an install of its own tree. One that has
-    /// none counts as an install of `locked`.
+    /// Pins `name` to this record, whose digest is `digest`. The pin's stamp is made from the
+    /// record's tree, or from `locked` if the record has no tree.
     pub(super) fn pin(
         &self,
         store: &Store,
@@ -104,7 +105,8 @@ impl Record {
         })
     }
 
-    /// Its one executable, or the one that has its name. Otherwise a command that prints an error.
+    /// The package's only executable, or the one that is named after the package. Otherwise a
+    /// command that prints an error.
     pub(super) fn command(&self) -> Vec<String> {
         let plain = |name: &str| name.to_lowercase().replace(['_', '.'], "-");
         let name = self.report.name.as_deref().unwrap_or(self.package.name());

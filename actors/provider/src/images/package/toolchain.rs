@@ -147,7 +147,8 @@ impl Toolchain {
         prefix(&self.executable)
     }
 
-    /// Names the machines that install the same files. npm's trees hold those of every platform.
+    /// The key of a tree in the lock file. Machines with the same key install the same files. npm
+    /// has one key, because its trees cover every platform.
     pub(super) fn platform(&self, ecosystem: Ecosystem) -> String {
         let [major, minor] = self.version;
         match ecosystem {

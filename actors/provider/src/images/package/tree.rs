@@ -12,8 +12,8 @@ use serde_json::value::{RawValue, to_raw_value};
 pub(super) enum Tree {
     /// Lines of a requirements file.
     Python(Vec<String>),
-    /// The JSON object that `npm.sh` describes, in its [`compact`] form. Every start reads two, and
-    /// as a `Value` each would take ten times the memory.
+    /// The JSON object that `npm.sh` describes, in its [`compact`] form. Every start reads two
+    /// trees, and as a `Value` each would take ten times the memory.
     Npm(String),
 }
 
@@ -21,7 +21,7 @@ impl Serialize for Tree {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self {
             Self::Python(lines) => lines.serialize(serializer),
-            // Only a `Value` gets indented.
+            // Serialize it as a `Value`, since raw JSON would not be indented.
             Self::Npm(json) => {
                 json.parse::<Value>().map_err(ser::Error::custom)?.serialize(serializer)
             }
@@ -40,8 +40,8 @@ impl<'de> Deserialize<'de> for Tree {
     }
 }
 
-/// The text that a `Value` would be written as. This many levels of objects are parsed one member
-/// at a time.
+/// The text that a `Value` would be written as. The first `levels` levels of objects are parsed one
+/// member at a time.
 fn compact(json: &RawValue, levels: u8) -> serde_json::Result<Box<RawValue>> {
     if levels == 0 || !json.get().starts_with('{') {
         return to_raw_value(&json.get().parse::<Value>()?);
@@ -62,8 +62,8 @@ impl Tree {
         tree.is_plain().then_some(tree)
     }
 
-    /// Whether an installer finds no option and no variable in it. A package's build code could have
-    /// written it, and it may be read next where a credential is at hand.
+    /// Whether the tree is free of anything that an installer would read as an option or a variable. A
+    /// package's build code could have written it, and a later fetch that has credentials may read it.
     pub(super) fn is_plain(&self) -> bool {
         let Self::Python(lines) = self else { return true };
         lines.iter().all(|line| {
@@ -72,7 +72,7 @@ impl Tree {
         })
     }
 
-    /// One that was read from a finished install has only versions.
+    /// A tree that was read from a finished install has only versions.
     pub(super) fn has_hashes(&self) -> bool {
         match self {
             // A line with a repository has a commit instead.

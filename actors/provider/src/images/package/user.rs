@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::env;
 use std::path::PathBuf;
 
-/// It may hold credentials, so it cannot be printed.
+/// Does not implement `Debug`, because it may hold credentials.
 pub(super) struct User {
     pub(super) variables: BTreeMap<String, String>,
     pub(super) home: Option<PathBuf>,

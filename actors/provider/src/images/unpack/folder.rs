@@ -94,8 +94,8 @@ impl Folder {
         }
     }
 
-    /// Overlayfs shows a folder's mode and owner from the highest layer that has it. So one that a
-    /// layer merely passes through must repeat those from below.
+    /// Overlayfs shows a folder's mode and owner from the highest layer that has it. So a folder
+    /// that a layer has only as the parent of its entries must copy them from the layer below.
     pub(super) fn inherit_attributes(&self) -> io::Result<()> {
         let Some(path) = self.below.first() else { return self.set(Attributes::OF_A_NEW_FOLDER) };
         let lower = fs::symlink_metadata(path)?;
@@ -121,7 +121,8 @@ impl Folder {
     pub(super) fn white_out(&self, name: &OsStr) -> io::Result<()> {
         match self.own_type(name)? {
             Some(FileType::Directory) => self.open(name)?.make_opaque(),
-            // In a folder that is merged with none, overlayfs would list the whiteout itself.
+            // Add a whiteout only if there is something to hide. In a folder that has no lower
+            // folder, overlayfs would list the whiteout itself.
             None if self.lower(name).is_some() => {
                 Ok(sys::mknodat(&self.own, name, FileType::CharacterDevice, Mode::empty(), 0)?)
             }

@@ -105,7 +105,7 @@ fn expected_owner() -> (u32, u32) {
     }
 }
 
-/// Runs a test as this user and, if that is root, again on a thread that is nobody.
+/// Runs a test as this user and, if that is root, again on a thread that runs as `nobody`.
 fn as_each_user(test: fn()) {
     test();
     if geteuid().is_root() {

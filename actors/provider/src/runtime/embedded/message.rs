@@ -36,7 +36,7 @@ pub(super) struct Guarded {
     pub(super) read_only: Vec<PathBuf>,
 }
 
-/// A launcher sends `Failed`, or `Started` and later `Ended`.
+/// A launcher sends `Failed`, or else `Started`, at most one `Overfull`, and then `Ended` or `Failed`.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Report {
     Failed(Failure),

@@ -1,7 +1,7 @@
 //! The daemon's side of the process that forks its launchers.
 //!
-//! Running the binary anew for each would take milliseconds, and leave each with its own copy of the
-//! binary's relocated data.
+//! Running the binary again for each launcher would take milliseconds, and leave each with its own
+//! copy of the binary's relocated data.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};

@@ -37,7 +37,7 @@ pub(super) fn detach(
     Ok(move || erase(&doomed))
 }
 
-/// Removes a folder that no container has. Each folder in it is first moved to the top, so that
+/// Removes a folder that no container uses. Each folder in it is first moved to the top, so that
 /// neither paths nor the stack grow with its depth.
 pub(super) fn erase(top: &Path) -> io::Result<()> {
     let mut moved = Vec::new();

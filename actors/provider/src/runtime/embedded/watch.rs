@@ -127,7 +127,7 @@ async fn watch(
     for warning in warnings {
         warn!("{warning}");
     }
-    // The launcher does not reap PID 1 before we answer, so the number is still its own.
+    // The launcher does not reap PID 1 before we answer, so this pid cannot have been reused.
     let init =
         Pid::from_raw(pid.cast_signed()).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
     let _ = started.send(Ok(pid));

@@ -1,5 +1,5 @@
-//! The user's registry settings. The installer gets them unchanged. This module only scans them
-//! for the hosts, files and credentials that they name.
+//! The user's registry settings. The installer interprets them itself. Purser passes on those that
+//! apply in a container, and scans them for the hosts, files and credentials that they name.
 
 mod npm;
 mod pypi;
@@ -42,7 +42,7 @@ const PUBLIC_PATH_KEYS: [&str; 6] = ["cafile", "cert", "cert-file", "bundle", "c
 /// Some registries put a token in the URL's path. No ordinary path segment is this long.
 const SHORTEST_TOKEN: usize = 16;
 
-/// It holds credentials, so it cannot be printed.
+/// Does not implement `Debug`, because it holds credentials.
 #[derive(Clone, Default)]
 pub(super) struct Settings {
     /// Each name is one that a shell can export.
@@ -51,19 +51,20 @@ pub(super) struct Settings {
     pub(super) files: BTreeMap<String, String>,
     /// The registries, the proxies and the package's git server, as `HOST:PORT`.
     pub(super) hosts: BTreeSet<String>,
-    /// The proxies among those.
+    /// The proxies among `hosts`.
     proxies: BTreeSet<String>,
-    /// They lead to hosts that the entry's network does not allow.
+    /// Whether a package's code is denied the proxies, because they reach hosts that the entry's
+    /// network does not allow.
     hides_proxies: bool,
-    /// The certificates in the files that they name, as PEM. The container's own variables would
-    /// override some of these settings.
+    /// The certificates in the files that the settings name, as PEM. The container's own variables
+    /// would override some of these settings.
     pub(super) authorities: BTreeSet<String>,
     public_paths: BTreeSet<PathBuf>,
     private_paths: BTreeSet<PathBuf>,
     credentials: BTreeSet<String>,
 }
 
-/// It blocks.
+/// Reads the settings for the package's ecosystem. It blocks.
 pub(super) fn read(
     package: &Package,
     toolchain: &Toolchain,
@@ -74,7 +75,8 @@ pub(super) fn read(
         Ecosystem::Npm => npm::read(toolchain.prefix(), user)?,
         Ecosystem::Pypi => pypi::read(user)?,
     };
-    // Otherwise the provider uses the proxy itself, and so can check each host.
+    // If the provider has an HTTP proxy, it uses that itself and so can check each host. The
+    // container then does not get these variables.
     if !purser_net::has_http_proxy() {
         settings.take_variables(user, |name| PROXIES.contains(&&*name.to_uppercase()));
     }
@@ -95,7 +97,7 @@ pub(super) fn read(
 }
 
 impl Settings {
-    /// Whether they hold something that no code of a package may get.
+    /// Whether the settings hold something that no code of a package may get.
     pub(super) fn is_guarded(&self) -> bool {
         !self.credentials.is_empty() || self.hides_proxies
     }
@@ -104,7 +106,7 @@ impl Settings {
         Network::Hosts(self.hosts.difference(&self.proxies).cloned().collect())
     }
 
-    /// The host's files and folders that they name.
+    /// The host's files and folders that the settings name.
     pub(super) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
         self.public_paths.union(&self.private_paths)
     }
@@ -211,7 +213,7 @@ fn address(url: &Url) -> Option<String> {
     Some(format!("{}:{}", url.host_str()?, url.port_or_known_default()?))
 }
 
-/// The `host` image has that file already, and there it also holds the private authorities.
+/// The `host` image has the system bundle already, and its copy also holds the private authorities.
 fn is_system_bundle(path: &Path) -> bool {
     SYSTEM_BUNDLES.map(Path::new).contains(&path)
 }

@@ -60,7 +60,8 @@ pub(super) fn read(prefix: &Path, user: &User) -> Result<Settings, PackageError>
             settings.scan(&key, &value);
             merged += &format!("{key}={value}\n");
         }
-        // The build may not get the file, and a tree records how it treats peers.
+        // Also set these as variables, because the build may not get the file. It needs
+        // `legacy-peer-deps` since a tree depends on how peer dependencies were treated.
         if ["ignore-scripts", "legacy-peer-deps"].contains(&&*key) {
             settings.variables.insert(format!("npm_config_{}", key.replace('-', "_")), value);
         }

@@ -1,5 +1,5 @@
-//! The settings of pip or of uv. The two rank indexes differently, and taking one's list for the
-//! other's could install a public package for a private one. So each is given only its own.
+//! The settings of pip or of uv. The two rank indexes differently, and giving one the other's list
+//! could install a public package in place of a private one. So each is given only its own.
 
 use std::io;
 use std::path::PathBuf;
@@ -99,7 +99,7 @@ fn of_uv(user: &User) -> Result<Settings, PackageError> {
     for (variable, file) in ["XDG_CONFIG_DIRS", "XDG_CONFIG_HOME"].into_iter().zip(files) {
         let Some(file) = file else { continue };
         let Some(text) = text(&file, user)? else { continue };
-        // The parser's own error quotes the line.
+        // The parser's own error quotes the line, which may hold a credential.
         let broken = |_| PackageError::Settings(file, io::Error::other("it is not valid TOML"));
         scan_toml(&mut settings, "", &toml::Value::Table(text.parse().map_err(broken)?));
         let folder = format!("{IN_MEMORY}/{variable}");

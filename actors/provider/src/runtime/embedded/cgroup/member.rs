@@ -20,8 +20,8 @@ const MAX_PIDS: u64 = 1 << 22;
 const CPU_PERIOD: f64 = 100_000.0;
 const MIN_CPU_QUOTA: f64 = 1_000.0;
 
-/// Held by descriptors, which still work once the launcher has left the host's root. Dropping it
-/// removes the cgroup, which must by then hold no process but the launcher.
+/// Holds the cgroup by descriptors, which still work once the launcher has left the host's root.
+/// Dropping it removes the cgroup, which must by then hold no process but the launcher.
 pub(in super::super) struct OpenCgroup<'a>(Vec<Folder<'a>>);
 
 /// Its folder in one hierarchy.
@@ -104,7 +104,7 @@ impl<'a> Folder<'a> {
                 set_swap("memory.swap.max", 0)?;
                 set("memory.max", spec.memory)
             }
-            // v1 refuses a quota above that of a parent, which then is the stricter ceiling.
+            // v1 refuses a quota above that of a parent, so the parent's stricter quota applies.
             (Ceiling::Cpus, Version::V1) => {
                 unless(ErrorKind::InvalidInput, set("cpu.cfs_quota_us", quota))
             }

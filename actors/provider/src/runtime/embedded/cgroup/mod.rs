@@ -131,7 +131,7 @@ fn processes(cgroup: &Path) -> Vec<Pid> {
     list.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
 }
 
-/// The text of a control file; none if the cgroup has no such file.
+/// The text of a control file, or an empty string if the cgroup has no such file.
 fn read(cgroup: &Path, file: &str) -> String {
     fs::read_to_string(cgroup.join(file)).unwrap_or_default()
 }

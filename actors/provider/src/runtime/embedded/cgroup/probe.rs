@@ -12,7 +12,8 @@ use crate::runtime::embedded::layout::unless;
 
 const MOUNT: &str = "/sys/fs/cgroup";
 
-/// On v2 a cgroup with processes cannot limit its children, so ours move to a child of this name.
+/// On v2 a cgroup with processes cannot limit its children, so Purser's processes move to a child
+/// of this name.
 const HOME: &str = "purser.daemon";
 
 pub(super) fn parents() -> Vec<Parent> {
@@ -108,7 +109,8 @@ impl Unified {
             });
         }
         for (_, controller) in CONTROLLERS {
-            // One that was not delegated is refused, and its ceiling is reported as unenforced.
+            // A controller that was not delegated is refused, and its ceiling is reported as
+            // unenforced.
             let _ = write(path, "cgroup.subtree_control", &format!("+{controller}"));
         }
         let ceilings = ceilings_of(read(path, "cgroup.subtree_control").split_whitespace());

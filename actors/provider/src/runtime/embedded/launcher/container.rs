@@ -43,15 +43,16 @@ const LONGEST_BOOT: usize = (128 << 10) - 64;
 /// Masked besides the OCI defaults: each leaks the host's secrets or activity.
 const ALSO_MASKED: [&str; 2] = ["/proc/interrupts", "/sys/devices/virtual/powercap"];
 
-/// The launcher's end of a socket, and that of the container's PID 1.
+/// A socket pair: one end for the launcher, and one for the container's PID 1.
 pub(super) fn socket() -> Result<(OwnedFd, OwnedFd), Error> {
     socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
         .and_then(|(ours, theirs)| Ok((ours, fcntl_dupfd_cloexec(theirs, sys::FIRST_PRIVATE_FD)?)))
         .doing("make a socket for the container")
 }
 
-/// Creates the container on the stage. Its PID 1 waits for [`Container::start`]. With
-/// `chmods`, it installs the filter of [`set_id`], and sends one byte there with any listener.
+/// Creates the container on the stage. Its PID 1 waits for [`Container::start`]. With `chmods`, PID
+/// 1 installs the filter of [`set_id`], and sends one byte on that socket, along with the filter's
+/// listener if there is one.
 pub(super) fn create(
     boot: &Boot,
     hostname: String,
@@ -97,7 +98,7 @@ pub(super) fn failed(error: &dyn std::error::Error) -> Error {
 
 /// The network namespace is the launcher's, and so is an ordinary user's user namespace.
 fn oci_spec(hostname: String, rootless: bool, root: Owner) -> Value {
-    // The proxy needs it to map root into the nested user namespace of an image's own user.
+    // The proxy needs SETFCAP to map root into the nested user namespace of an image's own user.
     let nesting = rootless.then_some("SETFCAP");
     let kept: Vec<_> =
         CAPABILITIES.into_iter().chain(nesting).map(|name| format!("CAP_{name}")).collect();
@@ -159,15 +160,16 @@ impl Proxy {
             let listener = set_id::install()?;
             descriptors::send(launcher, &[0], listener.as_ref().map(AsFd::as_fd).as_slice())?;
         }
-        // To make its mounts the launcher must enter it, which only the host's root may do to an
-        // undumpable process. It is alone in its container until it has become the proxy.
+        // To make FUSE mounts, the launcher must enter this process's mount namespace. Only the
+        // host's root may do that to an undumpable process. Being dumpable is safe here: this is
+        // the container's only process until it has become the proxy.
         self.mounter.map(|_| set_dumpable_behavior(DumpableBehavior::Dumpable)).transpose()?;
         Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
     }
 }
 
-/// PID 1 enters it last, as its owner. So the container's other namespaces belong to the host, and
-/// no capability in the container applies to them.
+/// PID 1 enters the user namespace last, as that namespace's owner. So the container's other
+/// namespaces belong to the host, and no capability in the container applies to them.
 fn enter_user_namespace(users: &OwnedFd) -> io::Result<()> {
     let kept = capabilities(None)?;
     namespace::enter(users)?;
@@ -178,7 +180,8 @@ fn enter_user_namespace(users: &OwnedFd) -> io::Result<()> {
 }
 
 impl Executor for Proxy {
-    /// The first hook after the change of credentials, which would clear the death signal.
+    /// This is the first hook after the change of credentials. An earlier one would not do, because
+    /// that change clears the parent-death signal.
     fn validate(&self, _: &Spec) -> Result<(), ExecutorValidationError> {
         self.prepare()
             .map_err(|error| ExecutorValidationError::ArgValidationError(error.to_string()))

@@ -53,7 +53,7 @@ fn mount_tmpfs(size: u64) -> io::Result<()> {
     Ok(mount::mount("disk", DISK, "tmpfs", FLAGS, &*options)?)
 }
 
-/// The file has no name and the device clears itself, so both are freed at the unmount.
+/// The backing file has no name and the loop device detaches itself, so both are freed at the unmount.
 fn mount_ext4(scratch: &Path, size: u64) -> io::Result<()> {
     let file = tempfile::tempfile_in(scratch)?;
     file.set_len(size)?;
@@ -64,7 +64,7 @@ fn mount_ext4(scratch: &Path, size: u64) -> io::Result<()> {
         let path = format!("/dev/loop{}", sys::free_loop_device(&control)?);
         let attach = |device| sys::attach_loop_device(&device, &file).map(|()| device);
         let _device = match open(&path).and_then(attach) {
-            // Another launcher took it first, and still has it or is just giving it up.
+            // Another launcher took the device first, and still has it or is just giving it up.
             Err(e) if matches!(Errno::from_io_error(&e), Some(Errno::BUSY | Errno::NXIO)) => {
                 continue;
             }

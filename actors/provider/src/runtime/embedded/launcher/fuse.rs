@@ -46,7 +46,7 @@ struct Pending {
 }
 
 impl Mounter {
-    /// `init` has its root, and has not started yet.
+    /// Call it after `init` has entered the container's root, and before it is started.
     pub(super) fn prepare(
         requests: OwnedFd,
         init: &Child,
@@ -82,7 +82,8 @@ impl Mounter {
         Ok(Self { requests, pending })
     }
 
-    /// Makes the mount that the proxy has asked for. `None` once it can ask for no other.
+    /// Makes the mount that the proxy has asked for. Returns `None` if no further request will be
+    /// served.
     pub(super) fn serve_one(mut self, init: &Child) -> Option<Self> {
         let mut request = vec![0; 64 << 10];
         let (length, _) = recv(&self.requests, &mut request[..], RecvFlags::DONTWAIT).ok()?;
@@ -98,7 +99,7 @@ impl Mounter {
 }
 
 impl AsFd for Mounter {
-    /// It can be read when the proxy has asked.
+    /// Becomes readable when the proxy asks for a mount.
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.requests.as_fd()
     }
@@ -118,7 +119,8 @@ impl Pending {
             fsconfig_set_string(&context, name, value)?;
         }
         fsconfig_set_flag(&context, "allow_other")?;
-        // The kernel never looks up a mount's root. This makes it fetch the file's size at each open.
+        // The kernel never looks up a mount's root. This flag makes it fetch the file's size at
+        // each open.
         if self.mount.kind == FileKind::File {
             fsconfig_set_flag(&context, "default_permissions")?;
         }

@@ -5,7 +5,8 @@
 //!
 //! - A hidden folder is covered with an empty one.
 //! - The folder of a read-only file is *sealed*: it is mounted read-only, and each of its other
-//!   entries is mounted writable over itself. So is the folder of a link on the way to either.
+//!   entries is mounted writable over itself. The folder of any link in the path of a hidden folder
+//!   or a read-only file is sealed too.
 //! - Each folder on the way is *pinned*, by a mount over itself, which cannot be renamed.
 
 use std::collections::BTreeSet;
@@ -141,7 +142,7 @@ impl Guard {
             Ok::<_, io::Error>(())
         };
         match mount() {
-            // Its folder is sealed, so the container cannot bring it back.
+            // The entry is missing. Its folder is sealed, so the container cannot create it.
             Err(gone) if gone.kind() == ErrorKind::NotFound && !self.pinned.contains(entry) => {
                 Ok(())
             }

@@ -1,8 +1,8 @@
 //! The home folder, which is a named volume that also shows what the image has there.
 //!
-//! The image's small files are copied into the volume, so that the program can change or replace
-//! them for good. A large entry is installed software: it is mounted from the container's root,
-//! which costs no copy.
+//! The image's small files are copied into the volume, so that the program's changes to them
+//! persist. A large entry is assumed to be installed software, and is mounted from the container's
+//! root, which costs no copy.
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
@@ -157,7 +157,7 @@ impl Copier {
     }
 }
 
-/// The container may have put anything in the record's place.
+/// The container may have replaced the record with anything, such as a link or a FIFO.
 fn read_record(volume: &OwnedFd) -> BTreeSet<String> {
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let mut text = String::new();
@@ -177,7 +177,8 @@ fn give_all(folder: &OwnedFd, owner: Owner, depth: usize) -> io::Result<()> {
             _ => unless(ErrorKind::NotFound, owner.give(folder, &name))?,
         }
     }
-    // Last, so that the next start finishes what an interrupted one began.
+    // Change the folder's own owner last, so that the next start finishes what an interrupted one
+    // began.
     owner.give(folder, "".as_ref())
 }
 

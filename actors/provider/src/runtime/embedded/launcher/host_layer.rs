@@ -27,7 +27,7 @@ pub(super) const BROWSER_FOLDERS: [&str; 7] = [
     "opt/microsoft/msedge-dev",
 ];
 
-/// What programs need besides, on the Debian, Fedora, SUSE, Arch and Alpine families.
+/// The other host files that programs need, on the Debian, Fedora, SUSE, Arch and Alpine families.
 const COPIED: [&str; 24] = [
     "etc/alternatives",
     "etc/ca-certificates/extracted",
@@ -61,7 +61,7 @@ const NEVER_COPIED: [&str; 3] = ["apikeys", "management", "net.properties"];
 const PASSWD: &str = "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/home/nobody:/bin/sh\n";
 const GROUP: &str = "root:x:0:\nnogroup:x:65534:\n";
 
-/// Builds it for the daemon's first `host` container. The others wait for that, then share it.
+/// Builds the layer for the daemon's first `host` container. The others wait for that, then share it.
 pub(super) fn ensure(layout: &Layout, hidden: &[PathBuf]) -> io::Result<()> {
     let scratch = File::open(layout.scratch())?;
     scratch.lock()?;

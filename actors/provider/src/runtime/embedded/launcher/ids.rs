@@ -34,7 +34,7 @@ const BLOCK: u32 = 1 << 16;
 const FIRST_ID: u32 = 0x7740_0000;
 const BLOCKS: u32 = (0x7FFE_0000 - FIRST_ID) / BLOCK;
 
-/// An image can name any number of groups and owners.
+/// The most blocks for one container. An image can name any number of groups and owners.
 pub(super) const MOST_BLOCKS_EACH: usize = 8;
 
 /// A launcher locks one byte of this file for each of its blocks, whichever daemon started it.
@@ -45,11 +45,11 @@ const CLAIMS: &str = "/run/purser-ids";
 pub(in super::super) enum HostIds {
     /// Root's daemon gives each container blocks of its own.
     Blocks,
-    /// Root's daemon cannot, for this reason.
+    /// The daemon is root but cannot give out blocks, for this reason. Containers share the host's ids.
     Shared(String),
     /// An ordinary user's containers have that user's own id and these.
     Subordinate(Ranges),
-    /// They have only the user's own, for this reason.
+    /// An ordinary user's containers have only that user's own id, for this reason.
     Single(String),
 }
 
@@ -81,7 +81,7 @@ impl HostIds {
     }
 }
 
-/// Does what each start will, in mounts that end with the calling thread.
+/// Tries the id-mapped overlay mount that each start needs. The mounts vanish with the calling thread.
 fn try_mapped_overlay(layout: &Layout) -> Result<(), String> {
     let ids = || -> io::Result<Ids> {
         sys::unshare(UnshareFlags::FS)?;
@@ -129,9 +129,9 @@ pub(super) struct Ids {
 }
 
 impl Ids {
-    /// The launcher's own, with which no method changes anything.
+    /// Uses the launcher's own ids, with no user namespace or id-mapping.
     pub(super) fn of_launcher(launch: &LaunchRequest) -> Self {
-        // The container may give a file to any id.
+        // The container may give a file to any id, so the volumes must be searched again later.
         written_volumes(launch).for_each(|volume| noted_blocks::forget(&volume));
         Self { blocks: Vec::new(), namespace: None, _claims: None }
     }
@@ -155,7 +155,7 @@ impl Ids {
             let all_taken = || io::Error::other("all are in use; stop other containers");
             let number = candidates.next().ok_or_else(all_taken)?;
             if sys::try_lock_byte(&claims, number)? {
-                // The highest number is not an id.
+                // `u32::MAX` is not a valid id.
                 let count = BLOCK.min(u32::MAX - inner);
                 return io::Result::Ok(Extent { inner, outer: FIRST_ID + number * BLOCK, count });
             }
@@ -190,7 +190,7 @@ impl Ids {
         self.namespace.as_ref().map_or(Ok(()), |namespace| sys::map_mount(mount, namespace, true))
     }
 
-    /// The same, without the mounts below it.
+    /// Like `map`, without the mounts below it.
     pub(super) fn map_top(&self, mount: impl AsFd) -> io::Result<()> {
         self.namespace.as_ref().map_or(Ok(()), |namespace| sys::map_mount(mount, namespace, false))
     }
@@ -223,7 +223,7 @@ impl Ids {
         self.act_as(Owner::ROOT)
     }
 
-    /// Undoes it for `work`, which writes in the state folder.
+    /// Acts as the host's root during `work`, which writes in the state folder.
     pub(super) fn as_host<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         self.act_as_host()?;
         let result = work();
@@ -239,7 +239,8 @@ impl Ids {
     }
 }
 
-/// The ids of the container's user, then those of its volumes' owners, then those of their files'.
+/// The ids of the container's user, then those of its volumes' owners, then the blocks that own
+/// files in its layers and named volumes.
 fn needed(launch: &LaunchRequest, lower: &Lower) -> impl Iterator<Item = u32> {
     let user = user::foresee(lower, &launch.spec).unwrap_or_default();
     let mut searched = if let Lower::Layers(layers) = lower { layers.clone() } else { Vec::new() };
@@ -265,7 +266,7 @@ fn written_volumes(launch: &LaunchRequest) -> impl Iterator<Item = PathBuf> {
     names.chain(&sandbox.home_volume).filter_map(|name| volume_folder(launch, name))
 }
 
-/// `None` for a name that will be refused, which might lead anywhere.
+/// `None` for an invalid name, whose path could lead anywhere. The start fails on it later.
 fn volume_folder(launch: &LaunchRequest, name: &str) -> Option<PathBuf> {
     is_volume_name(name).then(|| launch.layout.volumes().join(&launch.spec.identity).join(name))
 }

@@ -32,7 +32,7 @@ pub(super) struct Running {
 }
 
 impl Running {
-    /// Waits until it ends, or kills it when the daemon closes the control socket.
+    /// Waits until the container ends, or kills it when the daemon closes the control socket.
     pub(super) fn supervise(
         mut self,
         mut control: &UnixStream,
@@ -73,7 +73,8 @@ impl Running {
         Ok(self.quotas.wait(&Vec::from_iter(watched), self.init.pid(), report)? < 2)
     }
 
-    /// Few containers ever make such a call, so its server starts at the first.
+    /// Forks the server for `chmod` calls with a set-id bit. Few containers make such a call, so
+    /// the server starts only at the first.
     fn serve_chmods(&mut self, listener: OwnedFd, cgroup: &OpenCgroup) -> io::Result<Child> {
         if let Some(server) = sys::fork()? {
             return Child::adopt(server);
@@ -86,7 +87,7 @@ impl Running {
     }
 }
 
-/// What has happened to it, without waiting.
+/// The poll events of `file`, without waiting.
 fn events(file: impl AsFd) -> PollFlags {
     let mut watched = [PollFd::new(&file, PollFlags::IN)];
     let _ = poll(&mut watched, Some(&Timespec::default()));
@@ -114,7 +115,7 @@ impl Child {
         let wait = || waitid(WaitId::PidFd(self.process.as_fd()), WaitIdOptions::EXITED);
         let status = retry_on_intr(wait)?.ok_or(io::ErrorKind::WouldBlock)?;
         Ok(match (status.exit_status(), status.terminating_signal()) {
-            // How the proxy passes on its program's death by a signal.
+            // The proxy exits with 128 + N if its program was killed by signal N.
             (Some(status @ 129..=192), _) => Exit::Signal(status - 128),
             (Some(status), _) => Exit::Status(status),
             (None, signal) => Exit::Signal(signal.unwrap_or_default()),

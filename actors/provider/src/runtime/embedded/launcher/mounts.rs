@@ -1,4 +1,4 @@
-//! A container's volumes, and what is backed by memory to keep secrets out of them.
+//! A container's volumes, and the in-memory mounts that keep secrets out of them.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -76,7 +76,7 @@ impl<'a> Mounts<'a> {
         for volume in system.iter().chain(added.into_iter().flat_map(|added| &added.volumes)) {
             if is_free(&volume.path) {
                 let mount = Mount::open_added(volume, launch)?;
-                // Programs and libraries work whoever seems to own them.
+                // Drop the warning: programs and libraries work whoever appears to own them.
                 mount.map(volume, ids)?;
                 mounts.push((volume.path.clone(), mount));
             }
@@ -87,7 +87,7 @@ impl<'a> Mounts<'a> {
         mounts.extend(sandbox.whole_memory_folders().map(|path| (path.clone(), Mount::Memory)));
         mounts.extend(sandbox.split_folders.iter().map(|path| (path.clone(), Mount::Split)));
         mounts.sort_by(|(one, _), (other, _)| one.cmp(other));
-        // Where these lead is known only once all else is in place.
+        // Secret files come last: whether one lies in a volume is known only after the other mounts.
         mounts.extend(sandbox.secret_files.iter().map(|path| (path.clone(), Mount::SecretFile)));
         Ok(Self { launch, ids, mounts, warnings })
     }
@@ -128,7 +128,8 @@ impl<'a> Mounts<'a> {
                 }
                 Mount::Named { name, read_only } => {
                     let target = target(tree, &path, FileType::Directory, owner)?;
-                    // Only the image seeds it, not an outer volume that happens to be there.
+                    // A new volume starts as a copy of the image's folder, but never of an outer
+                    // volume's.
                     let is_image = !attached.iter().any(|(outer, ..)| path.starts_with(outer));
                     let volume = named(self.launch, &name, is_image.then_some(&target), owner, ids)
                         .doing(format_args!("open the volume `{name}`"))?;
@@ -320,7 +321,8 @@ fn named(
         unless(ErrorKind::AlreadyExists, renamed)?;
     }
     let volume = ids.mount_of(&path)?;
-    // Root can write to it whoever owns it, so root does not take it from another user.
+    // Root can write to the volume whoever owns it, so a container that runs as root leaves the
+    // owner unchanged.
     if owner != ids.root() && fstat(&volume)?.st_uid != owner.uid.as_raw() {
         owner.give(&volume, "".as_ref())?;
     }
@@ -379,7 +381,7 @@ fn keep_out_of_volumes(
             .and_then(|()| owner.give(&folder, name.as_ref()))
             .doing(action)?,
     }
-    // The proxy follows no link, and would put the value in the place of one.
+    // Refuse a link: the proxy would not follow it, but replace it with a file that holds the value.
     let target = tree::resolve(&folder, name.as_ref(), ResolveFlags::NO_SYMLINKS).ok();
     let target =
         target.filter(|it| tree::kind_of(it).is_ok_and(|kind| kind == FileType::RegularFile));

@@ -1,6 +1,7 @@
 //! Makes a user namespace without entering it.
 //!
-//! A namespace begins with a process, and only a process outside it can give it more than one id.
+//! A namespace can be created only with a process in it, and only a process outside it can give it
+//! more than one id.
 
 use std::fs::{self, File};
 use std::io;
@@ -31,7 +32,7 @@ impl Unmapped {
     }
 
     /// The kernel counts a namespace's inotify instances, processes and the like against its owner
-    /// too. So each container's needs an owner of its own. Only root may call this.
+    /// too. So each container's namespace needs an owner of its own. Only root may call this.
     pub(super) fn owned_by(owner: Uid) -> io::Result<Self> {
         set_thread_res_uid(None, owner, None)?;
         // Some hosts let only a process with CAP_SYS_ADMIN make one.
@@ -44,7 +45,7 @@ impl Unmapped {
         self.0.pid()
     }
 
-    /// It takes CAP_SETUID and CAP_SETGID.
+    /// Writes the id maps, which needs CAP_SETUID and CAP_SETGID.
     pub(super) fn map(self, users: &[Extent], groups: &[Extent]) -> io::Result<OwnedFd> {
         let line = |it: &Extent| format!("{} {} {}\n", it.inner, it.outer, it.count);
         for (file, extents) in [("uid_map", users), ("gid_map", groups)] {

@@ -28,7 +28,8 @@ pub(super) fn redirect_to_proxy(network: &Network) -> Option<String> {
 fn route() -> io::Result<()> {
     let routes = Netlink::open(None)?;
     everything_from(&routes, Ipv4Addr::LOCALHOST.into())?;
-    // A host may have IPv6 turned off. Names still lead to IPv6 addresses.
+    // A host may have IPv6 turned off. Names with IPv6 addresses still work, because the provider
+    // makes the connection.
     everything_from(&routes, Ipv6Addr::LOCALHOST.into()).ok();
 
     // With AI_ADDRCONFIG, glibc looks up no IPv4 name while 127.0.0.1 is the only address.

@@ -1,8 +1,9 @@
 //! Gives an image's files their owners, under an ordinary user's daemon.
 //!
-//! An ordinary user cannot id-map a mount, and a program that is not root needs the image's files to
-//! be the user's own. So a layer only notes each other owner. A container that starts as root gets a
-//! second layer above it, with a copy of each such file that belongs to a subordinate id.
+//! An ordinary user cannot id-map a mount, and a program that is not root needs the image's files
+//! to be the user's own. So a layer records any owner but root only in an attribute. A container
+//! that starts as root gets a second layer above it, with a copy of each such file that belongs to
+//! a subordinate id.
 
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata};

@@ -191,12 +191,12 @@ pub(super) fn mount_system(tree: &Tree, launch: &LaunchRequest) -> Result<(), Er
         let at = |path| Path::new(ROOT).join(path);
         mount::mount("dev", at("dev"), "tmpfs", MountFlags::NOSUID, c"mode=755,size=1m")?;
         fs::create_dir(at("dev/shm"))?;
-        // Browsers keep their pages' pictures there.
+        // Browsers keep rendered pages in `/dev/shm`, so it must be large.
         let options = format!("mode=1777,size={}", (launch.spec.memory / 2).max(SMALLEST_SHM));
         mount::mount("shm", at("dev/shm"), "tmpfs", inert, &*CString::new(options)?)?;
         mount::mount("sysfs", at("sys"), "sysfs", inert | MountFlags::RDONLY, None)?;
 
-        // Language runtimes size their heaps and thread pools by it.
+        // Mount the container's cgroup, from which language runtimes size their heaps and thread pools.
         let Some(cgroup) = launch.cgroup.unified() else { return Ok(()) };
         let cgroup = tree::clone_mount(fs::File::open(cgroup)?)?;
         let flags = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOEXEC;

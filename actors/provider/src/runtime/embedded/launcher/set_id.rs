@@ -1,10 +1,10 @@
 //! Keeps a container from leaving a set-user-id or set-group-id program in a host's folder.
 //!
 //! Such a program gains nothing in the container, but on the host it would run as its owner, who
-//! may be root. A seccomp filter cannot tell which file a `chmod` means, and refusing them all would
-//! break `apt` and shared git repositories. So the filter hands each `chmod` with one of these bits
-//! to a child of the launcher. That makes the call with the caller's rights, and leaves the bits out
-//! unless it is about a folder or a file of the container's own root.
+//! may be root. A seccomp filter cannot tell which file a `chmod` means, and refusing them all
+//! would break `apt` and shared git repositories. So the filter hands each `chmod` with one of
+//! these bits to a child of the launcher. The child makes the call with the caller's rights. It
+//! drops the bits unless the target is a folder, or a file in the container's own root.
 
 use std::ffi::{CStr, OsStr};
 use std::fs::File;
@@ -120,7 +120,8 @@ pub(super) fn serve(listener: OwnedFd, init: impl AsFd, users: Option<&OwnedFd>)
             }
             call => call?,
         };
-        // A call on a live mount may wait for another call, which the proxy makes.
+        // Each call gets a thread, because one on a live mount may wait for another that the proxy
+        // makes.
         let shared = server.clone();
         let answer = move || sys::answer_call(&shared.listener, call.id, shared.chmod(&call));
         if let Err(error) = thread::Builder::new().spawn(answer) {
@@ -130,7 +131,7 @@ pub(super) fn serve(listener: OwnedFd, init: impl AsFd, users: Option<&OwnedFd>)
 }
 
 impl Server {
-    /// The calling thread gives up its rights for the caller's.
+    /// Makes the call. This thread permanently takes on the caller's rights to do so.
     fn chmod(&self, call: &seccomp_notif) -> io::Result<()> {
         let [first, second, third, ..] = call.data.args;
         let (start, path, mode) = match c_long::from(call.data.nr) {
@@ -154,10 +155,11 @@ impl Server {
             AT_FDCWD if path.is_some() => open("cwd", OFlags::PATH)?,
             _ => open(&format!("fd/{start}"), OFlags::PATH).map_err(|_| Errno::BADF)?,
         };
-        // It has the caller's name, which need not be UTF-8.
+        // Read as bytes, because `status` has the caller's name, which need not be UTF-8.
         let mut status = Vec::new();
         File::from(open("status", OFlags::RDONLY)?).read_to_end(&mut status)?;
-        // Until now the caller could have ended, and another thread have got its number.
+        // Check that the caller still waits. If it has ended, the files just opened may be those of
+        // another thread that got its id.
         sys::check_call(&self.listener, call.id)?;
         assume_rights(&String::from_utf8_lossy(&status)).ok_or(Errno::PERM)?;
 
@@ -184,7 +186,7 @@ fn read_path(memory: File, address: u64, buffer: &mut [u8]) -> io::Result<&Path>
 fn assume_rights(status: &str) -> Option<()> {
     let field = |name: &str| status.lines().find_map(|line| line.strip_prefix(name));
     let ids = |name| Some(field(name)?.split_whitespace().filter_map(|id| id.parse().ok()));
-    // An ordinary user's namespace may not allow it, and then no process in it has other groups.
+    // An ordinary user's namespace may forbid `setgroups`, but then no process in it has other groups.
     set_thread_groups(&Vec::from_iter(ids("Groups:")?.map(Gid::from_raw))).ok();
     // The fourth id is the one for files.
     let (uid, gid) = (Uid::from_raw(ids("Uid:")?.nth(3)?), Gid::from_raw(ids("Gid:")?.nth(3)?));

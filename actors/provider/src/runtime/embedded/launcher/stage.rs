@@ -35,7 +35,7 @@ pub(super) fn reset_process(rootless: bool) -> Result<(), Error> {
 }
 
 /// Gives the launcher private mounts, and the network that the container will share. An ordinary
-/// user's first becomes root in a user namespace, which also has any `ranges`.
+/// user's launcher first becomes root in a user namespace, which also has any `ranges`.
 pub(super) fn unshare(rootless: bool, ranges: Option<Ranges>) -> Result<(), Error> {
     if rootless {
         become_root(ranges).map_err(Error::NoUserNamespace)?;

@@ -22,7 +22,7 @@ use super::ids::HostIds;
 use super::namespace::{self, Extent, Unmapped};
 use crate::runtime::embedded::message::LaunchRequest;
 
-/// As many as images use. No range is better than the first that has these.
+/// As many ids as images use. The first range with this many is chosen, even if a later one is larger.
 const ENOUGH: u32 = 65_535;
 
 static JOINED: OnceLock<Result<Ranges, String>> = OnceLock::new();
@@ -107,8 +107,8 @@ impl fmt::Display for Ranges {
     }
 }
 
-/// Runs `spawn`, whose child inherits what [`Ranges::namespace`] takes. No other child of the
-/// daemon has any capability.
+/// Runs `spawn`, whose child inherits the capabilities that [`Ranges::namespace`] needs. No other
+/// child of the daemon has any capability.
 pub(in super::super) fn with_right_to_map<T>(
     spawn: impl FnOnce() -> io::Result<T>,
 ) -> io::Result<T> {
@@ -124,8 +124,8 @@ pub(in super::super) fn with_right_to_map<T>(
 }
 
 impl Range {
-    /// The best range of one of `names`. Files keep these ids, so a new line must not change the
-    /// choice needlessly.
+    /// The best range of one of `names`. Files on disk keep these ids, so a line that is added
+    /// later is chosen only if the earlier ranges are too small.
     fn find(text: &str, names: &[&str], own: u32) -> Option<Self> {
         let ranges = text.lines().filter_map(|line| {
             let (name, numbers) = line.trim().split_once(':')?;

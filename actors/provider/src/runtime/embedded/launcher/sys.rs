@@ -192,7 +192,7 @@ pub(super) fn add_filter(code: &mut [libc::sock_filter]) -> io::Result<()> {
     seccomp(code, 0).map(drop)
 }
 
-/// The same, for a filter that hands calls to the listener that this returns.
+/// Like `add_filter`, for a filter that hands calls to the listener that this returns.
 pub(super) fn add_filter_with_listener(code: &mut [libc::sock_filter]) -> io::Result<OwnedFd> {
     let listener = seccomp(code, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?;
     // SAFETY: the kernel has just opened it for us.

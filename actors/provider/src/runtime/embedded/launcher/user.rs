@@ -31,14 +31,14 @@ pub(super) fn foresee(lower: &Lower, spec: &ContainerSpec) -> Option<User> {
     Some(Account::resolve(spec.user(), &topmost("/etc/passwd"), &topmost("/etc/group")).ok()?.user)
 }
 
-/// Who owns its files, as the launcher numbers them.
+/// The owner of the program's files, as ids in the launcher's user namespace.
 pub(super) fn owner(user: &User, is_mapped_to_root: bool, ids: &Ids) -> Result<Owner, Error> {
     let User { uid, gid, .. } = *user;
     let owner = if is_mapped_to_root { Some(ids.root()) } else { ids.owner(uid, gid) };
     owner.ok_or_else(|| Error::UnmappedUser(format!("{uid}:{gid}")))
 }
 
-/// The text of `path`; none if the image has no such regular file.
+/// The text of `path`, or an empty string if the image has no such regular file.
 fn table(tree: &Tree, path: &str) -> io::Result<String> {
     let file = match tree.find(path.as_ref()) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(String::new()),

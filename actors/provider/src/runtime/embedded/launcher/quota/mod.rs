@@ -1,10 +1,10 @@
-//! Holds the volumes that a container writes to their bounds. They are plain folders of the state
-//! disk, for which the kernel may have no quota, so they are measured.
+//! Enforces the bounds of the volumes that a container can write to. They are plain folders of the
+//! state disk, for which the kernel may have no quota, so they are measured.
 //!
-//! The launcher sleeps until the kernel reports a write. It then reads the disk's free space at short
-//! intervals, which is cheap, and measures the volumes again: soon if the disk is filling, and
-//! otherwise after a pause. After a measurement during which nothing was written, it sleeps again.
-//! What no measurement finds is held to the vault's [`reserve`].
+//! The launcher sleeps until the kernel reports a write. It then reads the disk's free space at
+//! short intervals, which is cheap, and measures the volumes again: soon if the disk is filling,
+//! and otherwise after a pause. After a measurement during which nothing was written, it sleeps
+//! again. Writes that no measurement finds are limited by the vault's [`reserve`].
 
 mod notify;
 mod processes;
@@ -39,7 +39,7 @@ pub(super) struct Quotas {
 }
 
 impl Quotas {
-    /// All volumes are mounted in `tree`. `home` is the path of the home folder, if that is one.
+    /// All volumes are mounted in `tree`. `home` is the path of the home folder, if that is a volume.
     pub(super) fn open(
         launch: &LaunchRequest,
         tree: &Tree,
@@ -55,7 +55,8 @@ impl Quotas {
                 .and_then(|mounts| Volume::open(&launch.layout, folder, mounts, *limit))
                 .doing(action)?;
             let is_barred = volume.growth.is_barred();
-            // A start does not wait for the first size of a large volume.
+            // The first measurement gives up after one batch of entries, so that a large volume does
+            // not delay the start. A volume whose writer is barred from starting is measured in full.
             if is_barred || limit.is_some() && !volume.growth.is_measured() {
                 volume.measure(None, || !is_barred).doing(action)?;
             }
@@ -108,7 +109,7 @@ impl Quotas {
                 break;
             }
             let interval = self.volumes.iter().filter_map(Volume::interval).min();
-            // A further notice tells nothing new while all volumes wait to be measured.
+            // Do not wake for change notifications while every volume is already marked as changed.
             let is_news = self.volumes.iter().any(|volume| !volume.is_changed);
             let all =
                 Vec::from_iter(awaited.iter().copied().chain(is_news.then(|| changes.as_fd())));
@@ -119,7 +120,7 @@ impl Quotas {
         first_ready(awaited, None).map(Option::unwrap_or_default)
     }
 
-    /// Takes the last sizes, once the container has ended.
+    /// Takes the last measurements, once the container has ended.
     pub(super) fn settle(self) -> io::Result<()> {
         let is_changed = self.changes.is_some_and(|changes| changes.take());
         for mut volume in self.volumes {
@@ -174,7 +175,7 @@ fn mounted(
     volumes.chain(home.map(|(name, place)| named(name, place.to_owned(), false))).collect()
 }
 
-/// The index of the first that can be read. `None` after the `timeout`.
+/// The index of the first descriptor that is readable. `None` after the `timeout`.
 fn first_ready(watched: &[BorrowedFd], timeout: Option<Duration>) -> io::Result<Option<usize>> {
     let mut watched = Vec::from_iter(watched.iter().map(|fd| PollFd::new(fd, PollFlags::IN)));
     let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());

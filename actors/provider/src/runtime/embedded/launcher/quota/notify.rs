@@ -12,7 +12,7 @@ use rustix::fs::{Mode, OFlags, openat};
 /// `DN_MODIFY`, `DN_CREATE`, `DN_DELETE`, `DN_ATTRIB` and `DN_MULTISHOT` of `linux/fcntl.h`.
 const EVENTS: libc::c_ulong = 0x2 | 0x4 | 0x8 | 0x20 | 0x8000_0000;
 
-/// Can be read after a change in any watched folder. The kernel reports one with SIGIO.
+/// Becomes readable after a change in any watched folder. The kernel reports a change with SIGIO.
 pub(super) struct Changes(OwnedFd);
 
 impl Changes {

@@ -28,13 +28,15 @@ impl Processes {
         Self(format!("/proc/{init}/root/proc").into())
     }
 
-    /// The bytes that they and the children that they have waited for have written to any disk.
+    /// The bytes that the container's processes, and the children that they have reaped, have
+    /// written to any disk.
     pub(super) fn written(&self) -> u64 {
         let written = |process: PathBuf| field(&read(process.join("io")), "write_bytes:");
         numbered(&self.0).filter_map(written).sum()
     }
 
-    /// `None` if a thread of the program is running. If two values are equal, none ran between them.
+    /// A hash of the context switch counts of the program's threads, or `None` if one is running.
+    /// If two calls return the same hash, no thread ran between them.
     pub(super) fn rest(&self) -> Option<u64> {
         let mut switches = DefaultHasher::new();
         for thread in numbered(&self.0).filter(|it| !it.ends_with("1")).flat_map(threads) {
@@ -55,7 +57,8 @@ impl Processes {
         // A thread can have descriptors of its own, and can outlive the process's first.
         for thread in numbered(&self.0).flat_map(threads) {
             let descriptors = thread.join("fd");
-            // An ordinary user may not look into every undumpable process, or into one that has ended.
+            // An ordinary user cannot list the descriptors of some undumpable processes, or of one
+            // that has ended. Only a live process has a `VmSize`.
             if descriptors.read_dir().is_err_and(|it| it.kind() == ErrorKind::PermissionDenied)
                 && field(&read(thread.join("status")), "VmSize:").is_some()
             {

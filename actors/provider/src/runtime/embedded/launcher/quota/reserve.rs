@@ -1,8 +1,9 @@
 //! How much of the vault's reserve a container has taken, whether or not a measurement finds it.
 //!
 //! The kernel does not say who took the disk's space. So a container is charged with what the
-//! reserve loses, up to the bytes that it wrote in the same time. That count misses `fallocate`, and
-//! children that nobody waits for. So one that runs while it may hide files is charged with it all.
+//! reserve loses, up to the bytes that it wrote in the same time. That count misses `fallocate`,
+//! and children that nobody waits for. So a container that has run, and may hold files that cannot
+//! be measured, is charged with the whole loss.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -14,10 +15,11 @@ use super::processes::Processes;
 /// The least time between two samples, while the disk is above the reserve.
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The launcher has slept if it has not asked for this long.
+/// A gap this long between two calls of `is_excessive` means that the launcher has slept.
 const SLEEP: Duration = Duration::from_secs(5);
 
-/// Many programs pass descriptors, so a container hides files only if it does at every look.
+/// Many programs pass descriptors briefly. So a container counts as hiding files only if
+/// `may_hide_files` stays true for this long.
 const PATIENCE: Duration = Duration::from_secs(1);
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -37,7 +39,7 @@ struct Sample {
 }
 
 impl Charge {
-    /// Brings it up to date, and returns whether it is over a quarter of the reserve.
+    /// Updates the charge, and returns whether it is over a quarter of the reserve.
     pub(super) fn is_excessive(
         &mut self,
         Space { free, reserve, .. }: Space,
@@ -57,7 +59,7 @@ impl Charge {
         let Some(last) = self.last.replace(now) else { return false };
 
         let lost = last.free.min(reserve).saturating_sub(free);
-        // What it wrote during a sleep may be from long before the disk filled.
+        // What the container wrote while the launcher slept may be from long before the disk filled.
         let is_stale = has_slept && last.free >= reserve;
         let written = if is_stale { 0 } else { now.written.saturating_sub(last.written) };
         let has_run = now.rest.is_none() || now.rest != last.rest;

@@ -24,7 +24,7 @@ use crate::runtime::embedded::layout::{Layout, fingerprint};
 /// How often the disk's free space is read between a write and the next measurement.
 const BUSY_INTERVAL: Duration = Duration::from_millis(50);
 
-/// The same, while the volume can grow with no notice from the kernel.
+/// How often it is read while the volume can grow with no notice from the kernel.
 const UNWATCHED_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Unless the disk is filling, a measurement is followed by a pause of 50 times its own length, and
@@ -59,7 +59,7 @@ pub(super) struct Volume {
     record: File,
     /// It has not been measured since the last notice of a write.
     pub(super) is_changed: bool,
-    /// Empty if it can grow with no notice.
+    /// Empty if the volume can grow with no notice.
     watches: Vec<OwnedFd>,
     last: Measurement,
 }
@@ -68,12 +68,13 @@ pub(super) struct Volume {
 struct Measurement {
     bytes: u64,
     passed: Option<Bound>,
-    /// The volume needs no stop before the disk has lost this much of `most_free`.
+    /// The volume cannot pass a bound until the disk's free space is this far below `most_free`.
     room: u64,
     most_free: u64,
-    /// The program ran while its descriptors were read, so it could have moved one out of sight.
+    /// The program ran while its descriptors were read, so the measurement may have missed one that
+    /// it moved.
     is_doubtful: bool,
-    /// When the next one may begin: if the disk has lost that much, and if not.
+    /// The earliest start of the next measurement: if the disk has lost `room`, and if it has not.
     next: Option<[Instant; 2]>,
 }
 
@@ -102,7 +103,7 @@ impl Volume {
         })
     }
 
-    /// Makes it due. A measurement before the container's start watches no folder.
+    /// Makes a measurement due at once, since one from before the container's start watches no folder.
     pub(super) fn forget_measurement(&mut self) {
         (self.is_changed, self.last.next) = (true, None);
     }
@@ -131,7 +132,7 @@ impl Volume {
     }
 
     /// Returns the bound for which the container must be stopped, if any. It gives up, and returns
-    /// `None`, once it `is_interrupted`.
+    /// `None`, once `is_interrupted` returns `true`.
     pub(super) fn measure(
         &mut self,
         running: Option<Running>,
@@ -167,7 +168,7 @@ impl Volume {
         (self.watches, self.is_changed) = (watches, false);
         let must_stop = self.growth.must_stop(usage.bytes, passed.is_some());
         let record = serde_json::to_string(&(self.limit, self.growth))?;
-        // On a full disk this can fail. The next container is then held to an older record.
+        // On a full disk this can fail. The next container then starts from an older record.
         self.record.write_all_at(format!("{record:RECORD_LENGTH$}").as_bytes(), 0).ok();
         Ok(passed.filter(|_| must_stop))
     }
@@ -216,7 +217,7 @@ impl Volume {
         }
     }
 
-    /// Says which bound the last measurement found it past, and the remedy.
+    /// Says which bound the volume exceeded at the last measurement, and the remedy.
     pub(super) fn complaint(&self) -> String {
         let (name, size) = (&self.name, ByteSize(self.last.bytes));
         let (cause, remedy) = match self.limit.filter(|it| Some(it.0) == self.last.passed) {

@@ -18,7 +18,7 @@ fn tighten(keys: &str, observations: &[Observation], watch: bool) -> (String, St
     let observed = [Observed { owner: "tools.t".into(), since: 0, observations }];
     let propose = |text: &str| {
         let loaded = crate::config::load_text(&std::env::temp_dir().join("purser.toml"), text);
-        Proposal::new("tools", &loaded.unwrap().daemon.tools[0].container, &observed, watch)
+        Proposal::new(EntryKind::Tool, &loaded.unwrap().daemon.tools[0].container, &observed, watch)
     };
     let mut config: DocumentMut = format!("{START}{keys}\n").parse().unwrap();
     let proposal = propose(&config.to_string());

@@ -12,6 +12,7 @@ use hyper::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderName};
 use hyper::http::request::Parts;
 use hyper::{Method, Response};
 use purser_mcp::front::{self, Body};
+use purser_mcp::headers::{LAST_EVENT, SESSION, VERSION};
 use purser_mcp::raw::Object;
 use tokio::time::timeout;
 
@@ -20,10 +21,6 @@ use super::Upstream;
 const MAX_ERROR: usize = 64 << 10;
 /// The bridge is killed 2 s after it is told to stop.
 const DELETE_TIMEOUT: Duration = Duration::from_millis(1500);
-
-const SESSION: HeaderName = HeaderName::from_static("mcp-session-id");
-const VERSION: HeaderName = HeaderName::from_static("mcp-protocol-version");
-const LAST_EVENT: HeaderName = HeaderName::from_static("last-event-id");
 
 pub(super) struct Streamable {
     upstream: Rc<Upstream>,

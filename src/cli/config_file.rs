@@ -26,6 +26,17 @@ pub(super) struct ConfigFile {
     pub(super) loaded: Loaded,
 }
 
+/// The tool that the operator named.
+pub(super) fn find_tool<'a>(loaded: &'a Loaded, name: &str) -> Result<&'a ToolConfig, UsageError> {
+    let tools = &loaded.daemon.tools;
+    tools.get(name).ok_or_else(|| {
+        let nearest = config::nearest(name, tools.keys().map(|name| &**name));
+        let remedy =
+            nearest.map_or("`purser add` adds one".into(), |it| format!("the nearest is {it:?}"));
+        UsageError(format!("{} has no tool {name:?}; {remedy}", loaded.path.display()))
+    })
+}
+
 impl ConfigFile {
     pub(super) fn open(config: Option<&Path>) -> Result<Self> {
         Self::at(config::load(&config::locate(config, Search::Everywhere)?)?.path)
@@ -50,12 +61,7 @@ impl ConfigFile {
     }
 
     pub(super) fn tool(&self, name: &str) -> Result<&ToolConfig, UsageError> {
-        let tools = &self.loaded.daemon.tools;
-        tools.get(name).ok_or_else(|| {
-            let nearest = config::nearest(name, tools.keys().map(|name| &**name));
-            let nearest = nearest.map(|it| format!("; the nearest is {it:?}")).unwrap_or_default();
-            UsageError(format!("{} has no tool {name:?}{nearest}", self.path.display()))
-        })
+        find_tool(&self.loaded, name)
     }
 
     /// Its text after `edit`, if that is valid.

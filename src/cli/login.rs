@@ -9,10 +9,11 @@ use purser_daemon::api::methods::{
     LoginChallenges, LoginWatch, VaultDelete, VaultGet, VaultInsert, VaultList,
 };
 use purser_daemon::api::{Control, State};
-use purser_daemon::config::{Lifetime, ServiceScope, SignIn, ToolConfig, VaultKey};
+use purser_daemon::config::{Lifetime, ServiceScope, SignIn, VaultKey};
 use purser_wire::payload::secret::Secret;
 use tokio::sync::Mutex;
 
+use super::config_file::find_tool;
 use super::daemon::Address;
 use super::{UsageError, output, trial};
 use crate::config::{self, Loaded, Search};
@@ -87,7 +88,7 @@ async fn offer(loaded: &Loaded, daemon: &Control, agent: &str, tool: &str) -> Re
         return Ok(false);
     }
     let mut owner = Owner { tool: tool.into(), agent: Some(agent.into()) };
-    if owner.config(loaded)?.sign_in.is_some() && !keys(daemon).await?.contains(&owner.key()?) {
+    if find_tool(loaded, tool)?.sign_in.is_some() && !keys(daemon).await?.contains(&owner.key()?) {
         owner.agent = None;
     }
     owner.sign_in(loaded, daemon, Browser::Open).await.map(|()| true)
@@ -126,16 +127,6 @@ impl Owner {
         key.ok_or_else(|| UsageError("that is not the name of a tool or an agent".into()))
     }
 
-    fn config<'a>(&self, loaded: &'a Loaded) -> Result<&'a ToolConfig, UsageError> {
-        let tools = &loaded.daemon.tools;
-        tools.get(&*self.tool).ok_or_else(|| {
-            let nearest = config::nearest(&self.tool, tools.keys().map(|name| &**name));
-            let remedy =
-                nearest.map_or("add it first".into(), |it| format!("the nearest is {it:?}"));
-            UsageError(format!("{} has no tool {:?}; {remedy}", loaded.path.display(), self.tool))
-        })
-    }
-
     /// The agents that list the tool, or only the one that was named.
     fn agents<'a>(&self, loaded: &'a Loaded) -> Vec<&'a str> {
         let mut agents = loaded.daemon.agents_of(&self.tool);
@@ -144,7 +135,7 @@ impl Owner {
     }
 
     fn check(&self, loaded: &Loaded) -> Result<(), UsageError> {
-        let (tool, name) = (self.config(loaded)?, &self.tool);
+        let (tool, name) = (find_tool(loaded, &self.tool)?, &self.tool);
         let is_shared =
             matches!(tool.lifetime, Lifetime::Service(scope) if scope != ServiceScope::Instance);
         let is_remote = tool.container.entry.env.contains_key(crate::bridge::VARIABLE);
@@ -166,7 +157,7 @@ impl Owner {
     async fn sign_in(&self, loaded: &Loaded, daemon: &Control, browser: Browser) -> Result<()> {
         let (name, mut agents) = (&self.tool, self.agents(loaded));
         let mut _watching = None;
-        if let Some(config) = &self.config(loaded)?.sign_in {
+        if let Some(config) = &find_tool(loaded, &self.tool)?.sign_in {
             self.store_login(Http::new(config.clone()), daemon, browser).await?;
             let keys = keys(daemon).await?;
             let has_own =

@@ -76,9 +76,8 @@ pub(super) async fn set_enabled(args: Args, is_enabled: bool, config: Option<&Pa
 /// The vault keys that a config binds, and the named volumes that it mounts.
 fn stored(Loaded { daemon, .. }: &Loaded) -> [BTreeSet<String>; 2] {
     let keys = daemon.agents.values().flat_map(|agent| agent.bind.values());
-    let of_agents = daemon.agents.values().flat_map(|agent| &agent.container);
-    let containers = daemon.tools.values().map(|tool| &tool.container).chain(of_agents);
-    let volumes = containers.flat_map(|it| &it.volumes).filter_map(|volume| match &volume.source {
+    let volumes = daemon.containers().flat_map(|(_, it)| &it.volumes);
+    let volumes = volumes.filter_map(|volume| match &volume.source {
         VolumeSource::Named(name) => Some(name.to_string()),
         VolumeSource::Host(_) => None,
     });

@@ -7,8 +7,7 @@ use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use purser_daemon::api::{Control, VolumeRow, methods};
 
-use super::{daemon, output};
-use crate::login::Keyboard;
+use super::{daemon, input, output};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -64,9 +63,7 @@ async fn prune(control: &Control, yes: bool) -> Result<()> {
     } else if !yes {
         table(rows.clone())?;
         ensure!(io::stdin().is_terminal(), "nothing was deleted; to delete these, add `--yes`");
-        output::note("Delete these homes, with all their files? [y/N]");
-        let answer = Keyboard::default().line().await.unwrap_or_default();
-        ensure!(["y", "yes"].contains(&&*answer.trim().to_lowercase()), "nothing was deleted");
+        ensure!(input::agrees("Delete these homes, with all their files?"), "nothing was deleted");
     }
     for VolumeRow { provider, volume, .. } in rows {
         delete(control, volume.name, Some(provider)).await?;

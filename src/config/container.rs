@@ -91,7 +91,7 @@ pub(super) fn read(
         volume_sizes: Default::default(),
         user: None,
         user_owns_roots_files: false,
-        user_namespace: table.read("user_namespace", super::served::flag)?.unwrap_or(true),
+        user_namespace: table.read("user_namespace", Node::flag)?.unwrap_or(true),
         network: table.read("network", network::read)?.unwrap_or_default(),
         ceilings: Ceilings {
             memory: table.read("memory", |node| quantity::size(node, ByteSize::mib(6)))?,

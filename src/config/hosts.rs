@@ -12,7 +12,6 @@ pub(super) const KEYS: &[&str] = &["hosts", "query", "path", "sign_only"];
 
 const EXAMPLE: &str = "[\"api.example.com\"]";
 const AWS_VARIABLE: &str = "SECRET_ACCESS_KEY";
-const FLAGS: &[(&str, bool)] = &[("true", true), ("false", false)];
 
 /// Reads these keys for each of the entry's secrets. `container` must already have the secrets.
 pub(super) fn read(entry: &Table, container: &mut ContainerConfig) -> Checked<()> {
@@ -60,7 +59,7 @@ fn brokered(secret: &Table) -> Checked<Option<Brokered>> {
             format!("name one, as in {EXAMPLE}, or remove `hosts` to give the program the value");
         return Err(node.problem("the list has no host", remedy));
     }
-    let flag = |key, default| Ok(secret.read(key, |node| node.one_of(FLAGS))?.unwrap_or(default));
+    let flag = |key, default| Ok(secret.read(key, Node::flag)?.unwrap_or(default));
     let is_of_aws = secret.read("env", Node::text)?.is_some_and(|it| it.ends_with(AWS_VARIABLE));
     let only_signs = flag("sign_only", is_of_aws)?;
     Ok(Some(Brokered {

@@ -125,6 +125,10 @@ impl Node {
         })
     }
 
+    pub(super) fn flag(&self) -> Checked<bool> {
+        self.one_of(&[("true", true), ("false", false)])
+    }
+
     /// The items of a list. The error shows `example` as a valid one.
     pub(super) fn list(&self, example: &str) -> Checked<&[Self]> {
         match &self.value {

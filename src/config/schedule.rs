@@ -21,7 +21,7 @@ fn schedule(node: &Node) -> Checked<Schedule> {
         table.get(key).ok_or_else(missing)
     };
     let cron = required("cron")?;
-    let is_new = table.read("new", |node| node.one_of(&[("true", true), ("false", false)]))?;
+    let is_new = table.read("new", Node::flag)?;
     Ok(Schedule {
         cron: cron.parse(cron.text()?.trim())?,
         message: required("message")?.text()?.to_owned(),

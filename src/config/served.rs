@@ -70,14 +70,14 @@ pub(super) fn read(node: &Node, location: &Location) -> Checked<Option<ProviderC
         listen,
         tokens,
         tls: tls(table, listen, location)?,
-        allow_private_network: table.read("allow_private_network", flag)?.unwrap_or(false),
-        allow_host_image: table.read("allow_host_image", flag)?.unwrap_or(false),
+        allow_private_network: table.read("allow_private_network", Node::flag)?.unwrap_or(false),
+        allow_host_image: table.read("allow_host_image", Node::flag)?.unwrap_or(false),
     }))
 }
 
 fn tls(table: &Table, listen: SocketAddr, location: &Location) -> Checked<Tls> {
     let path = |node: &Node| location.resolve(node, node.text()?);
-    let off = table.read("tls", |node| Ok((!flag(node)?).then_some(node)))?.flatten();
+    let off = table.read("tls", |node| Ok((!node.flag()?).then_some(node)))?.flatten();
     match (off, table.get("cert_file"), table.get("key_file")) {
         (Some(off), ..) if !listen.ip().is_loopback() => Err(off.problem(
             format!("on {listen}, plain text would show the network every token and secret"),
@@ -96,8 +96,4 @@ fn tls(table: &Table, listen: SocketAddr, location: &Location) -> Checked<Tls> {
             "give both, or neither for a self-signed certificate",
         )),
     }
-}
-
-pub(super) fn flag(node: &Node) -> Checked<bool> {
-    node.one_of(&[("true", true), ("false", false)])
 }

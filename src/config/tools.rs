@@ -35,7 +35,6 @@ const KEYS: &[&str] = &[
 const KIND: Kind = Kind { programs: &["stdio", "http", "native"], own_volume: None };
 const TYPES: &[(&str, Lifetime)] =
     &[("service", Lifetime::Service(ServiceScope::Instance)), ("transient", Lifetime::Transient)];
-const SWITCH: &[(&str, bool)] = &[("true", true), ("false", false)];
 const SCOPES: &[(&str, ServiceScope)] = &[
     ("instance", ServiceScope::Instance),
     ("template", ServiceScope::Template),
@@ -64,7 +63,7 @@ fn tool(node: &Node, location: &Location) -> Checked<ToolConfig> {
     let lifetime = lifetime(table)?;
     let sleep_after = table.read("sleep_after", |node| sleep_after(node, &container))?;
     Ok(ToolConfig {
-        is_enabled: table.read("enabled", |node| node.one_of(SWITCH))?.unwrap_or(true),
+        is_enabled: table.read("enabled", Node::flag)?.unwrap_or(true),
         sign_in: super::sign_in::read(table, &container)?,
         mounts: super::mounts::read(table, &container, lifetime)?,
         container,
@@ -74,12 +73,12 @@ fn tool(node: &Node, location: &Location) -> Checked<ToolConfig> {
             .read("timeout", quantity::time_limit)?
             .unwrap_or(ToolConfig::DEFAULT_TIMEOUT),
         sleep_after,
-        keep_session: table.read("keep_session", super::served::flag)?.unwrap_or(false),
+        keep_session: table.read("keep_session", Node::flag)?.unwrap_or(false),
         filter: NameFilter {
             allow: table.read("allow", patterns)?,
             deny: table.read("deny", patterns)?.unwrap_or_default(),
         },
-        is_pinned: table.read("pin", super::served::flag)?.unwrap_or(false),
+        is_pinned: table.read("pin", Node::flag)?.unwrap_or(false),
         permissions: permissions::read(table)?,
     })
 }

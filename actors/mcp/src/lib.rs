@@ -17,7 +17,7 @@ pub mod client;
 mod dialogue;
 pub mod front;
 mod generation;
-mod headers;
+pub mod headers;
 mod jsonrpc;
 mod lines;
 pub mod notice;

@@ -76,10 +76,7 @@ async fn containers(report: &mut Report, folder: &Path, config: Option<&Config>)
         return report.add("ceilings", Verdict::Ok, "memory, cpus, pids and disk are enforced");
     }
 
-    let entries = config.into_iter().flat_map(|config| {
-        let agents = config.agents.values().flat_map(|agent| &agent.container);
-        config.tools.values().map(|tool| &tool.container).chain(agents)
-    });
+    let entries = config.into_iter().flat_map(Config::containers).map(|(_, entry)| entry);
     let refused = entries.filter(|entry| unenforced.iter().any(|ceiling| needs(entry, *ceiling)));
     let refused: Vec<_> = refused.map(|entry| entry.entry.name.as_str()).collect();
     let ceilings: Vec<_> = unenforced.iter().map(Ceiling::to_string).collect();

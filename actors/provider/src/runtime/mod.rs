@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::future::{pending, ready};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use futures_util::future::LocalBoxFuture;
 use purser_wire::Link;
@@ -37,6 +37,20 @@ const CAPABILITIES: [&str; 9] = [
     "SETPCAP",
     "SETUID",
 ];
+
+/// Whether nothing may be mounted at this path of a container.
+fn is_reserved(path: &Path) -> bool {
+    let is_system = ["/dev", "/proc", "/sys"].iter().any(|system| path.starts_with(system));
+    is_system && !path.starts_with("/dev/shm")
+}
+
+/// The proxy exits with 128 + N if its program was killed by signal N.
+fn exit_of_proxy(status: i32) -> Exit {
+    match status {
+        129..=192 => Exit::Signal(status - 128),
+        _ => Exit::Status(status),
+    }
+}
 
 /// Starts containers whose PID 1 is the proxy.
 pub trait Runtime: Send + Sync {

@@ -1,12 +1,12 @@
 //! Remote providers, and where a container is placed.
 
 use std::fmt;
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
 use hyper::Uri;
+use purser_wire::payload::broker::is_loopback;
 use purser_wire::payload::provider::DEFAULT_PORT;
 
 use super::{ProviderName, VaultKey};
@@ -99,9 +99,7 @@ impl FromStr for ProviderUrl {
             _ => return Err(InvalidUrl::Malformed),
         };
         let url = Self { uri, port };
-        let is_loopback = url.host() == "localhost"
-            || url.host().parse().is_ok_and(|address: IpAddr| address.is_loopback());
-        if url.is_tls() || is_loopback { Ok(url) } else { Err(InvalidUrl::PlainText) }
+        if url.is_tls() || is_loopback(url.host()) { Ok(url) } else { Err(InvalidUrl::PlainText) }
     }
 }
 

@@ -56,6 +56,11 @@ impl Layout {
         self.0.join("volumes")
     }
 
+    /// The folder of one named volume.
+    pub(super) fn volume(&self, identity: &str, name: &str) -> PathBuf {
+        self.volumes().join(identity).join(name)
+    }
+
     /// Where named volumes are filled, before they are renamed into place, and where they are erased.
     pub(super) fn unfinished_volumes(&self) -> PathBuf {
         self.volumes().join(".unfinished")

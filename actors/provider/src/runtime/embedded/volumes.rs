@@ -31,7 +31,7 @@ pub(super) fn detach(
     identity: &str,
     name: &str,
 ) -> io::Result<impl FnOnce() -> io::Result<()> + use<>> {
-    let volume = layout.volumes().join(identity).join(name);
+    let volume = layout.volume(identity, name);
     let doomed = layout.unfinished_volumes().join(uuid::Uuid::new_v4().to_string());
     move_folder(&volume, &doomed)?;
     Ok(move || erase(&doomed))

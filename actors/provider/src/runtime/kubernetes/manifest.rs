@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use super::{Error, names};
 use crate::runtime::pod_support::{Needs, Unsupported};
-use crate::runtime::{CAPABILITIES, ContainerSpec, DEFAULT_CPUS, DEFAULT_PATH, Root};
+use crate::runtime::{CAPABILITIES, ContainerSpec, DEFAULT_CPUS, DEFAULT_PATH, Root, is_reserved};
 
 pub(super) const PREPARE: &str = "prepare";
 const SEED: &str = "seed";
@@ -267,11 +267,8 @@ impl Volumes {
     }
 }
 
-/// Refuses paths under `/dev`, `/proc` and `/sys`, except under `/dev/shm`.
 fn mount_path(path: &ContainerPath) -> Result<String, Error> {
-    let at = path.to_path_buf();
-    let is_system = ["/dev", "/proc", "/sys"].iter().any(|system| at.starts_with(system));
-    if is_system && !at.starts_with("/dev/shm") {
+    if is_reserved(&path.to_path_buf()) {
         return Err(Error::ReservedPath(path.clone()));
     }
     Ok(path.to_string())

@@ -7,6 +7,7 @@ use purser_wire::payload::pod::LINK_PORT;
 use purser_wire::payload::run::Exit;
 
 use super::manifest::{MAIN, PREPARE};
+use crate::runtime::exit_of_proxy;
 
 const PULL_FAILURES: [&str; 5] = [
     "ErrImagePull",
@@ -119,8 +120,7 @@ fn terminated(container: &ContainerStatus) -> Option<&ContainerStateTerminated> 
 fn exit(end: &ContainerStateTerminated) -> Exit {
     match end.exit_code {
         KILLED if end.reason.as_deref() == Some("OOMKilled") => Exit::OutOfMemory,
-        code @ 129..=192 => Exit::Signal(code - 128),
-        code => Exit::Status(code),
+        code => exit_of_proxy(code),
     }
 }
 

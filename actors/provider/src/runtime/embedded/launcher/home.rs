@@ -65,7 +65,7 @@ pub(super) fn mount<'a>(
     if place.parent().is_none() || is_reserved || is_covered {
         return Ok(None);
     }
-    let volume = launch.layout.volumes().join(&launch.spec.identity).join(name);
+    let volume = launch.layout.volume(&launch.spec.identity, name);
     attach(&volume, &folder, owner, ids).doing(action)?;
     Ok(Some(place))
 }

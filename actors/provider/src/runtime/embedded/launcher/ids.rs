@@ -268,5 +268,5 @@ fn written_volumes(launch: &LaunchRequest) -> impl Iterator<Item = PathBuf> {
 
 /// `None` for an invalid name, whose path could lead anywhere. The start fails on it later.
 fn volume_folder(launch: &LaunchRequest, name: &str) -> Option<PathBuf> {
-    is_volume_name(name).then(|| launch.layout.volumes().join(&launch.spec.identity).join(name))
+    is_volume_name(name).then(|| launch.layout.volume(&launch.spec.identity, name))
 }

@@ -20,6 +20,7 @@ use super::quota::Quotas;
 use super::{set_id, sys};
 use crate::runtime::embedded::cgroup::OpenCgroup;
 use crate::runtime::embedded::message::Report;
+use crate::runtime::exit_of_proxy;
 
 /// Dropping it kills the container, and waits until every process is gone.
 pub(super) struct Running {
@@ -115,9 +116,7 @@ impl Child {
         let wait = || waitid(WaitId::PidFd(self.process.as_fd()), WaitIdOptions::EXITED);
         let status = retry_on_intr(wait)?.ok_or(io::ErrorKind::WouldBlock)?;
         Ok(match (status.exit_status(), status.terminating_signal()) {
-            // The proxy exits with 128 + N if its program was killed by signal N.
-            (Some(status @ 129..=192), _) => Exit::Signal(status - 128),
-            (Some(status), _) => Exit::Status(status),
+            (Some(status), _) => exit_of_proxy(status),
             (None, signal) => Exit::Signal(signal.unwrap_or_default()),
         })
     }

@@ -26,6 +26,7 @@ use crate::container::is_volume_name;
 use crate::runtime::embedded::error::{Doing, Error};
 use crate::runtime::embedded::layout::{private_folder, unless};
 use crate::runtime::embedded::message::LaunchRequest;
+use crate::runtime::is_reserved;
 
 /// All that is to be mounted into one container, parents first.
 pub(super) struct Mounts<'a> {
@@ -263,8 +264,7 @@ pub(super) fn target(
     let action = format_args!("make the mount point {path}");
     let target = tree.make(&path.to_path_buf(), kind, owner).doing(action)?;
     let found = tree.locate(&target).doing(action)?;
-    let is_system = ["/dev", "/proc", "/sys"].iter().any(|system| found.starts_with(system));
-    if found == Path::new("/") || (is_system && !found.starts_with("/dev/shm")) {
+    if found == Path::new("/") || is_reserved(&found) {
         return Err(Error::ReservedTarget { path: path.clone(), found });
     }
     match (kind, tree::kind_of(&target).doing(action)?) {

@@ -154,7 +154,7 @@ fn mounted(
     let named = |name: &String, place, read_only| {
         let disk = sandbox.required.contains(&Ceiling::Disk).then_some((Bound::Disk, spec.disk));
         let size = sandbox.volume_sizes.get(name).map(|size| (Bound::Size, *size));
-        let folder = layout.volumes().join(&spec.identity).join(name);
+        let folder = layout.volume(&spec.identity, name);
         Mounted { folder, place, read_only, limit: size.or(disk) }
     };
     let added = spec.root.additions().into_iter().flat_map(|additions| &additions.volumes);

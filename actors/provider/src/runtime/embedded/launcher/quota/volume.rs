@@ -59,7 +59,7 @@ pub(super) struct Volume {
     record: File,
     /// It has not been measured since the last notice of a write.
     pub(super) is_changed: bool,
-    /// Empty if the volume can grow with no notice.
+    /// Empty if not every folder could be watched.
     watches: Vec<OwnedFd>,
     last: Measurement,
 }
@@ -74,6 +74,9 @@ struct Measurement {
     /// The program ran while its descriptors were read, so the measurement may have missed one that
     /// it moved.
     is_doubtful: bool,
+    /// The volume can grow with no notice, even if every folder is watched. The kernel gives none when
+    /// a hole is filled through a mapping, or a file in a deleted folder grows.
+    has_silent_writes: bool,
     /// The earliest start of the next measurement: if the disk has lost `room`, and if it has not.
     next: Option<[Instant; 2]>,
 }
@@ -110,7 +113,8 @@ impl Volume {
 
     /// How long until [`Self::is_due`] should be asked again. `None` if only a notice can change it.
     pub(super) fn interval(&self) -> Option<Duration> {
-        let unwatched = self.watches.is_empty() || self.last.is_doubtful;
+        let unwatched =
+            self.watches.is_empty() || self.last.has_silent_writes || self.last.is_doubtful;
         self.is_changed.then_some(BUSY_INTERVAL).or(unwatched.then_some(UNWATCHED_INTERVAL))
     }
 
@@ -140,7 +144,7 @@ impl Volume {
     ) -> io::Result<Option<Bound>> {
         let (began, before) = (Instant::now(), self.space()?);
         let changes = running.map(|it| it.changes);
-        let (mut usage, mut watches) = match self.survey(changes, is_interrupted) {
+        let (mut usage, watches) = match self.survey(changes, is_interrupted) {
             Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(None),
             survey => survey?,
         };
@@ -155,16 +159,13 @@ impl Volume {
         let passed = self.limit.filter(|_| left.is_none()).map(|(bound, _)| bound);
         let passed = passed.or(spare.is_none().then_some(Bound::Reserve));
         let room = left.min(before.spare()).unwrap_or(0);
-        // The kernel gives no notice when a hole is filled through a mapping, or a file in a deleted
-        // folder grows.
-        if usage.holes > room.max(SLACK) || held != Held::Nothing {
-            watches.clear();
-        }
+        let has_silent_writes = usage.holes > room.max(SLACK) || held != Held::Nothing;
 
         let (now, took) = (Instant::now(), began.elapsed());
         let next = Some([now + took, now + LEAST_PAUSE.max(took * PAUSE_FACTOR)]);
         let (bytes, most_free) = (usage.bytes, before.free);
-        self.last = Measurement { bytes, passed, room, most_free, is_doubtful, next };
+        self.last =
+            Measurement { bytes, passed, room, most_free, is_doubtful, has_silent_writes, next };
         (self.watches, self.is_changed) = (watches, false);
         let must_stop = self.growth.must_stop(usage.bytes, passed.is_some());
         let record = serde_json::to_string(&(self.limit, self.growth))?;

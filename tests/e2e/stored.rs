@@ -59,7 +59,7 @@ fn a_backup_of_a_running_daemon_brings_vault_tokens_and_volumes_to_another_machi
 }
 
 #[test]
-fn a_backup_to_standard_output_is_the_archive_alone() {
+fn a_backup_to_standard_output_is_restored_from_standard_input() {
     let purser = Purser::new(CONFIG);
     purser.vault_set("notes/token", "canary-1");
     let backup = purser.command(&["backup", "-"]).output().unwrap();
@@ -67,7 +67,9 @@ fn a_backup_to_standard_output_is_the_archive_alone() {
     assert!(backup.stdout.len().is_multiple_of(512));
     fs::write(purser.path("all.tar"), backup.stdout).unwrap();
     purser.vault_set("notes/token", "canary-2");
-    purser.run(&["restore", "all.tar", "--force"]).ok();
+    let archive = fs::File::open(purser.path("all.tar")).unwrap();
+    let restore = purser.command(&["restore", "-", "--force"]).stdin(archive).output().unwrap();
+    assert!(restore.status.success(), "{restore:?}");
     assert_eq!(purser.vault_get("notes/token"), "canary-1");
 }
 
@@ -99,9 +101,18 @@ fn restore_refuses_a_running_daemon_a_broken_archive_and_spent_tokens() {
     purser.down(Signal::TERM);
 
     let archive = fs::read(purser.path("all.tar")).unwrap();
-    for broken in [&archive[..5000], &[0; 10240], b"no archive"] {
+    let mut unrelated = tar::Builder::new(Vec::new());
+    unrelated.append_path_with_name(purser.path("purser.toml"), "notes.txt").unwrap();
+    for (broken, why) in [
+        (&archive[..5000], "is cut off"),
+        (&archive[..archive.len() - 600], "is cut off"),
+        (&[0; 10240], "not a tar archive"),
+        (&[0x1f; 10240], "not a tar archive"),
+        (b"no archive", "not a tar archive"),
+        (&unrelated.into_inner().unwrap(), "has no vault"),
+    ] {
         fs::write(purser.path("broken.tar"), broken).unwrap();
-        purser.run(&["restore", "broken.tar"]).fails(1, &["nothing has changed"]);
+        purser.run(&["restore", "broken.tar"]).fails(1, &["nothing has changed", why]);
     }
     purser.run(&["restore", "all.tar"]).fails(1, &["notes/token rotated since", "--force"]);
     assert_eq!(purser.vault_get("notes/token"), "canary-2");

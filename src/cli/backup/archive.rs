@@ -6,14 +6,14 @@
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::{self, File, FileTimes, Permissions};
-use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use purser_provider::disk::{self, Entry};
 use rustix::fs::{CWD, FileType, Mode, OFlags, mknodat, readlinkat};
 use tar::{Archive, Builder, EntryType, GnuExtSparseHeader, GnuSparseHeader, Header};
@@ -193,7 +193,22 @@ impl Read for Contents<'_> {
 
 /// Writes nothing outside `folder`. Owners are restored as far as this process may change them.
 pub(super) fn extract(file: File, folder: &Path) -> Result<()> {
-    let mut archive = Archive::new(BufReader::with_capacity(BUFFER, file));
+    const CUT_OFF: &str = "the archive is cut off; copy it again, or use another backup";
+    let (mut reader, mut first) = (BufReader::with_capacity(BUFFER, file), Vec::new());
+    reader.by_ref().take(BLOCK as u64).read_to_end(&mut first)?;
+    let is_tar = first.len() == BLOCK
+        && Archive::new(&*first).entries()?.raw(true).next().is_some_and(|it| it.is_ok());
+    ensure!(is_tar, "it is not a tar archive; if it is compressed, decompress it first");
+    match unpack(first.chain(&mut reader), folder) {
+        Err(_) if reader.fill_buf()?.is_empty() => bail!(CUT_OFF),
+        unpacked => unpacked?,
+    }
+    // An archive that is cut off between two files lacks the second block of its end mark.
+    reader.read_exact(&mut [0; BLOCK]).context(CUT_OFF)
+}
+
+fn unpack(reader: impl Read, folder: &Path) -> Result<()> {
+    let mut archive = Archive::new(reader);
     // A folder's mode may forbid writing, and each write changes its time, so folders are done last.
     let (folder, mut folders) = (&folder.canonicalize()?, Vec::new());
     for entry in archive.entries()? {
@@ -220,8 +235,6 @@ pub(super) fn extract(file: File, folder: &Path) -> Result<()> {
             set_owner_and_mode(&path, &header).with_context(cannot_restore)?;
         }
     }
-    // An archive that is cut off between two files lacks the second block of its end mark.
-    archive.into_inner().read_exact(&mut [0; BLOCK]).context("the archive is cut off")?;
     for (path, header) in folders.iter().rev() {
         let time = UNIX_EPOCH.checked_add(Duration::from_secs(header.mtime()?));
         File::open(path)?.set_times(FileTimes::new().set_modified(time.unwrap_or(UNIX_EPOCH)))?;

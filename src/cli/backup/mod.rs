@@ -33,7 +33,7 @@ pub(super) struct Backup {
 
 #[derive(clap::Args)]
 pub(super) struct Restore {
-    /// An archive that `purser backup` wrote
+    /// An archive that `purser backup` wrote, or - for standard input
     file: PathBuf,
     /// The vault's key file at the time of the backup [default: the current one]
     #[arg(long, value_name = "FILE")]
@@ -105,12 +105,18 @@ pub(super) async fn backup(Backup { file }: Backup, config: Option<&Path>) -> Re
 
 pub(super) fn restore(Restore { file, key, force }: Restore, config: Option<&Path>) -> Result<()> {
     let StatePaths { state_dir, vault_key_file } = Address::of(config, Search::Everywhere)?.paths;
-    let archive = File::open(&file).with_context(|| format!("cannot read {}", file.display()))?;
+    let archive = match file == Path::new("-") {
+        true => io::stdin().as_fd().try_clone_to_owned().map(File::from),
+        false => File::open(&file),
+    };
+    let archive = archive.with_context(|| format!("cannot read {}", file.display()))?;
     let _lock = FolderLock::take(&state_dir)?;
     let refused = || format!("{} was not restored, and nothing has changed", file.display());
 
     let staging = staging_folder(&state_dir)?;
     archive::extract(archive, staging.path()).with_context(refused)?;
+    let is_backup = staging.path().join(Snapshot::FILES[0]).exists();
+    ensure!(is_backup, "{}: it has no vault; name a file that `purser backup` wrote", refused());
 
     let snapshot = match Snapshot::open(staging.path(), key.as_ref().unwrap_or(&vault_key_file)) {
         Err(StoreError::WrongKey { path, problem }) => bail!(

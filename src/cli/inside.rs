@@ -71,7 +71,9 @@ impl Inside {
                         write(&mut stderr, output::error_line(&failure).as_bytes()).await?;
                         return Ok(status.unwrap_or(1));
                     }
-                    None => bail!("the container or the daemon ended before the command did"),
+                    None => bail!(
+                        "the container or the daemon ended before the command did; `purser logs` says why"
+                    ),
                 }
             }
         };

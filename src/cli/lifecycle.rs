@@ -6,6 +6,7 @@ use anyhow::Result;
 use purser_daemon::api::methods;
 
 use super::{daemon, output};
+use crate::config::{self, Search};
 
 #[derive(clap::Args)]
 pub(super) struct Stop {
@@ -21,6 +22,9 @@ pub(super) struct Restart {
 
 pub(super) async fn reload(config: Option<&Path>) -> Result<()> {
     daemon::connect(config).await?.all(methods::Reload {}).await?;
+    if let Ok((_, problems)) = config::review(&config::locate(config, Search::Everywhere)?) {
+        problems.iter().for_each(|problem| output::note(format_args!("warning: {problem}")));
+    }
     output::line("reloaded")
 }
 

@@ -19,6 +19,9 @@ pub(crate) enum ConfigError {
     Unreadable { path: PathBuf, cause: io::Error },
     #[error("{path}:{line}: {cause}\n{line:>5} | {excerpt}\n help: {remedy}")]
     Invalid { path: PathBuf, line: usize, excerpt: String, cause: String, remedy: String },
+    /// The lock file beside the config cannot be read.
+    #[error("{0}")]
+    Lock(String),
 }
 
 /// A mistake at one place in the file.

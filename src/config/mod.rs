@@ -137,7 +137,9 @@ pub(crate) fn review(path: &Path) -> Result<(Loaded, Vec<ConfigError>), ConfigEr
     source.read(|root, location| {
         let loaded = read_config(root, location)?;
         let problems = review::problems(root, &loaded)?;
-        Ok((loaded, problems.iter().map(|problem| source.explain(problem)).collect()))
+        let problems = problems.iter().map(|problem| source.explain(problem));
+        let problems = problems.chain(review::unreadable_lock(&loaded)).collect();
+        Ok((loaded, problems))
     })
 }
 

@@ -1,15 +1,17 @@
 //! Finds problems in a config that loads, such as a missing folder. The daemon still starts with
 //! such a config, and refuses to start only the agents and tools that have a problem.
 
+use purser_daemon::OwnVolumes;
 use purser_daemon::config::{
     AgentConfig, Config, ContainerConfig, Lifetime, Placement, ServiceScope, ToolConfig,
 };
+use purser_provider::images::LockFile;
 use purser_provider::runtime::pod_support::{Needs, Unsupported};
 use purser_wire::payload::image::ImageSource;
 use purser_wire::payload::sandbox::VolumeSource;
 
 use super::agents::{self, DeclaredSecret};
-use super::error::{Checked, Problem};
+use super::error::{Checked, ConfigError, Problem};
 use super::nearest::is_typo;
 use super::node::{Node, Table};
 use super::{Loaded, RuntimeConfig, volumes};
@@ -44,12 +46,26 @@ pub(super) fn problems(root: &Table, loaded: &Loaded) -> Checked<Vec<Problem>> {
     let is_unused =
         |node: &&Node| config.containers().all(|(_, it)| !it.volume_sizes.contains_key(&node.key));
     problems.extend(root.table("volumes")?.nodes().filter(is_unused).map(|node| {
-        node.problem("no agent or tool has this volume", "correct its name, or remove the table")
+        let own = OwnVolumes::of(config);
+        // A home is often written with only the tool's name.
+        let tool = node.key.split_once('@').map(|(_, tool)| format!(".{tool}"));
+        let remedy = match tool.and_then(|tool| own.names().find(|it| it.ends_with(&tool))) {
+            Some(home) => format!("a tool's home has its agent's name too, as in {home:?}"),
+            None => "correct its name, or remove the table".into(),
+        };
+        node.problem("no agent or tool has this volume", remedy)
     }));
     problems.sort_by(|a, b| (a.at, &a.cause).cmp(&(b.at, &b.cause)));
     // A problem in a template is found once for each agent that uses the template.
     problems.dedup_by(|a, b| (a.at, &a.cause) == (b.at, &b.cause));
     Ok(problems)
+}
+
+/// Only a config with packages needs its lock file.
+pub(super) fn unreadable_lock(Loaded { path, daemon, .. }: &Loaded) -> Option<ConfigError> {
+    daemon.containers().find(|(_, it)| matches!(it.image, ImageSource::Package(_)))?;
+    let error = LockFile::of(path, &daemon.state_dir).check().err()?;
+    Some(ConfigError::Lock(error.to_string()))
 }
 
 fn missing_paths(entry: &Table, container: &ContainerConfig) -> Checked<Vec<Problem>> {

@@ -1,7 +1,8 @@
 //! An entry's `volumes` key, and the `[volumes.NAME]` tables.
 
 use bytesize::ByteSize;
-use purser_daemon::config::{Config, ContainerConfig, HOME_PREFIX, WORKSPACE_PREFIX};
+use purser_daemon::OwnVolumes;
+use purser_daemon::config::{Config, ContainerConfig};
 use purser_wire::payload::ContainerPath;
 use purser_wire::payload::sandbox::{Volume, VolumeSource};
 
@@ -34,21 +35,24 @@ pub(super) fn read_sizes(volumes: &Table, config: &mut Config) -> Checked<()> {
         let size = volume.table()?.read("size", |node| quantity::size(node, ByteSize::mib(1)))?;
         size.ok_or_else(|| volume.problem("it sets nothing", "add size = \"10GiB\""))
     })?;
+    if sizes.is_empty() {
+        return Ok(());
+    }
+    let own = OwnVolumes::of(config);
+    let owner = |volume: &str| own.owner(volume).map(|it| it.entry.name.clone());
+    let sizes: Vec<_> = sizes.into_iter().map(|(name, size)| (owner(&name), name, size)).collect();
     let tools = config.tools.values_mut().map(|tool| &mut tool.container);
     for entry in tools.chain(config.agents.values_mut().filter_map(|it| it.container.as_mut())) {
-        let own = sizes.iter().filter(|(name, _)| may_have(entry, name));
-        entry.volume_sizes = own.map(|(name, size)| (name.clone(), *size)).collect();
+        let own = sizes.iter().filter(|(owner, name, _)| {
+            owner.as_ref() == Some(&entry.entry.name) || lists(entry, name)
+        });
+        entry.volume_sizes = own.map(|(_, name, size)| (name.clone(), *size)).collect();
     }
     Ok(())
 }
 
-/// Whether the entry may have this volume: it lists the volume, or the volume has a generated name,
-/// such as `home@AGENT.TOOL`, that contains the entry's name.
-fn may_have(entry: &ContainerConfig, volume: &str) -> bool {
-    let is_listed = |it: &Volume| matches!(&it.source, VolumeSource::Named(name) if name == volume);
-    let owners = volume.strip_prefix(HOME_PREFIX).or(volume.strip_prefix(WORKSPACE_PREFIX));
-    entry.volumes.iter().any(is_listed)
-        || owners.is_some_and(|it| it.split(['@', '.']).any(|name| name == entry.entry.name))
+fn lists(entry: &ContainerConfig, volume: &str) -> bool {
+    entry.volumes.iter().any(|it| matches!(&it.source, VolumeSource::Named(name) if name == volume))
 }
 
 fn volume(node: &Node, location: &Location) -> Checked<Volume> {

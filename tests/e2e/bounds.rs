@@ -40,6 +40,29 @@ fn disk_bounds_a_home_whose_files_stay_and_whose_writer_gets_one_chance_to_shrin
 }
 
 #[test]
+fn a_call_to_a_tool_that_its_full_home_bars_fails_with_that_reason() {
+    let config = |home| {
+        format!(
+            "[tools.box]\n$TOOL\n[agents.editor]\ntools = ['box']\n[volumes.'{home}']\nsize = '4MiB'"
+        )
+    };
+    let purser = Purser::start(&config("home@editor.box"), &[]);
+    purser.run(&["exec", "box", "--", "true"]).fails(2, &["editor/box"]);
+    for _ in 0..2 {
+        purser.running("box");
+        let fill = format!("cd; {FILL}");
+        purser.run(&["exec", "editor/box", "--", "sh", "-c", &fill]).fails(1, &["purser logs"]);
+    }
+    purser.logged("stopped twice");
+    purser.sh("editor", "box", "true").fails(1, &["stopped twice", "raise `size`"]);
+
+    purser.configure(&config("home@box"));
+    let mut reload = purser.run(&["reload"]);
+    assert!(reload.wait().success());
+    assert_says(&reload.stderr(), &["no agent or tool has this volume", "home@editor.box"]);
+}
+
+#[test]
 fn a_volume_that_is_larger_than_its_new_size_opens_and_may_shrink_but_not_grow() {
     let entry = "[agents.a]\n$SHELL\nvolumes = ['data:/data']\nworkdir = '/data'";
     let mut purser = Purser::start(entry, &[]);

@@ -28,6 +28,7 @@ pub use daemon::{Daemon, Wiring};
 pub use doors::api;
 pub use fleet::shutdown::Shutdown;
 pub use fleet::state_folder::StateFolder;
+pub use fleet::storage::OwnVolumes;
 pub use fleet::{DaemonError, Reread};
 pub use resources::broker::send_for_sign_in;
 pub use resources::database::PrivateData;

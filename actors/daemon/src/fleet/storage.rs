@@ -10,8 +10,8 @@ use purser_wire::payload::sandbox::VolumeSource;
 use tracing::{debug, info};
 
 use super::tool::{Definition, Tool};
-use crate::base::config::{Config, ContainerConfig, HOME_PREFIX, Placement, Project};
-use crate::resources::blueprint::{home_volume, workspace_volume};
+use crate::base::config::{Config, ContainerConfig, Placement, Project};
+use crate::resources::blueprint::{HOME_PREFIX, home_volume, workspace_volume};
 use crate::resources::database::DatabaseScope;
 use crate::resources::provider::{Providers, image_store};
 
@@ -63,7 +63,7 @@ pub(super) async fn collect(providers: &Providers, place: &Placement, request: C
 
 /// What the config says about each of these volumes. It blocks.
 pub(super) fn volume_uses(config: &Config, names: &[String]) -> Vec<VolumeUse> {
-    let own = own_volumes(config);
+    let own = OwnVolumes::of(config);
     names.iter().map(|name| volume_use(config, &own, name)).collect()
 }
 
@@ -79,26 +79,42 @@ fn project_link(state_dir: &Path, id: &str) -> PathBuf {
 
 /// The names that Purser may give to each entry's volumes, without a project's id. A tool keeps its
 /// home for an agent that no longer lists it, and for another `scope`.
-fn own_volumes(config: &Config) -> Vec<(String, &ContainerConfig)> {
-    let mut own = Vec::new();
-    for (name, agent) in &config.agents {
-        let names = [home_volume(&DatabaseScope::of_agent(name)), workspace_volume(name)];
-        own.extend(agent.container.iter().flat_map(|it| names.clone().map(|name| (name, it))));
+pub struct OwnVolumes<'a>(Vec<(String, &'a ContainerConfig)>);
+
+impl<'a> OwnVolumes<'a> {
+    pub fn of(config: &'a Config) -> Self {
+        let mut own = Vec::new();
+        for (name, agent) in &config.agents {
+            let names = [home_volume(&DatabaseScope::of_agent(name)), workspace_volume(name)];
+            own.extend(agent.container.iter().flat_map(|it| names.clone().map(|name| (name, it))));
+        }
+        for (name, tool) in &config.tools {
+            let agents = config.agents.iter();
+            let scopes = agents.flat_map(|(agent, it)| DatabaseScope::all_of_tool(agent, it, name));
+            // A global tool keeps its home even if there is no agent.
+            let scopes = scopes.chain([DatabaseScope::of_global_tool(name)]);
+            own.extend(scopes.map(|scope| (home_volume(&scope), &tool.container)));
+        }
+        Self(own)
     }
-    for (name, tool) in &config.tools {
-        let agents = config.agents.iter();
-        let scopes = agents.flat_map(|(agent, it)| DatabaseScope::all_of_tool(agent, it, name));
-        // A global tool keeps its home even if there is no agent.
-        let scopes = scopes.chain([DatabaseScope::of_global_tool(name)]);
-        own.extend(scopes.map(|scope| (home_volume(&scope), &tool.container)));
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|(name, _)| &**name)
     }
-    own
+
+    /// The entry whose home or workspace this is, in any project.
+    pub fn owner(&self, name: &str) -> Option<&'a ContainerConfig> {
+        self.exact_owner(name).or_else(|| self.exact_owner(name.rsplit_once('@')?.0))
+    }
+
+    fn exact_owner(&self, name: &str) -> Option<&'a ContainerConfig> {
+        self.0.iter().find(|(it, _)| it == name).map(|(_, owner)| *owner)
+    }
 }
 
-fn volume_use(config: &Config, own: &[(String, &ContainerConfig)], name: &str) -> VolumeUse {
-    let owner_of = |name: &str| own.iter().find(|(it, _)| it == name).map(|(_, owner)| *owner);
-    let in_project = name.rsplit_once('@').filter(|_| owner_of(name).is_none());
-    let owner = owner_of(in_project.map_or(name, |(home, _)| home));
+fn volume_use(config: &Config, own: &OwnVolumes, name: &str) -> VolumeUse {
+    let owner = own.owner(name);
+    let in_project = name.rsplit_once('@').filter(|_| own.exact_owner(name).is_none());
     let is_project_gone = in_project.is_some_and(|(_, id)| {
         let link = project_link(&config.state_dir, id);
         link.is_symlink() && matches!(link.try_exists(), Ok(false))

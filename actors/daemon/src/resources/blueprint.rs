@@ -18,12 +18,13 @@ use serde_json::json;
 
 use super::user_settings;
 use crate::base::config::{
-    AgentName, Brokered, Ceilings, ContainerConfig, HOME_PREFIX, Lifetime, Placement, ToolConfig,
-    WORKSPACE_PREFIX,
+    AgentName, Brokered, Ceilings, ContainerConfig, Lifetime, Placement, ToolConfig,
 };
 use crate::base::template::{Template, TemplateType};
 
 const GIB: u64 = 1 << 30;
+
+pub(crate) const HOME_PREFIX: &str = "home@";
 
 /// One container's limits, with the defaults filled in.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -235,7 +236,7 @@ pub(crate) fn home_volume(scope: &impl ToString) -> String {
 }
 
 pub(crate) fn workspace_volume(agent: &AgentName) -> String {
-    format!("{WORKSPACE_PREFIX}{agent}")
+    format!("workspace@{agent}")
 }
 
 /// The members of a sandbox that keep secrets out of volumes, which outlive the container. A

@@ -103,10 +103,15 @@ impl Cause {
 
     /// Whether trying again is useless until the operator acts.
     pub(crate) fn needs_operator(&self) -> bool {
-        matches!(
-            self,
-            Self::BindingError(_) | Self::Vault(_) | Self::NeedsLogin { .. } | Self::UnfitValue(_)
-        ) || matches!(self, Self::Provider(e) if e.needs_operator())
+        match self {
+            Self::BindingError(_)
+            | Self::Vault(_)
+            | Self::NeedsLogin { .. }
+            | Self::UnfitValue(_) => true,
+            Self::Provider(error) => error.needs_operator(),
+            Self::Failed(failure) => failure.0["overfull"] == true,
+            _ => false,
+        }
     }
 }
 

@@ -34,10 +34,7 @@ pub(crate) use self::database::{ChannelBinding, SslMode};
 pub use self::database::{DatabaseCeilings, DatabaseConfig, DatabaseUrl, InvalidDatabaseUrl};
 pub use self::filter::NameFilter;
 pub(crate) use self::filter::fits;
-pub use self::names::{
-    AgentName, EntryKind, HOME_PREFIX, InvalidName, ProviderName, ToolName, VaultKey,
-    WORKSPACE_PREFIX,
-};
+pub use self::names::{AgentName, EntryKind, InvalidName, ProviderName, ToolName, VaultKey};
 pub use self::oauth::OAuth;
 pub use self::project::ProjectConfig;
 pub(crate) use self::project::{NotAProject, Project};

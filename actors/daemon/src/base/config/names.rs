@@ -8,11 +8,6 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-/// How the name of a home volume starts.
-pub const HOME_PREFIX: &str = "home@";
-/// How the name of an agent's workspace volume starts.
-pub const WORKSPACE_PREFIX: &str = "workspace@";
-
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{name:?} is not a valid {what}; use {rule}")]
 pub struct InvalidName {

@@ -61,6 +61,11 @@ impl LockFile {
         [self.shared.clone(), draft_of(&self.shared)]
     }
 
+    /// Fails if the file beside the config cannot be read.
+    pub fn check(&self) -> Result<(), impl std::error::Error + use<>> {
+        read(&self.shared).and_then(|text| parse(&self.shared, &text).map(drop))
+    }
+
     pub(super) fn get(&self, package: &Package) -> Result<Option<Locked>, PackageError> {
         let texts = self.read()?;
         let all = self.parse(&texts)?;

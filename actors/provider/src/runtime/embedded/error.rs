@@ -109,7 +109,10 @@ pub enum Error {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self::new("runtime", error)
+        match error {
+            Error::Overfull(_) => Self::new("runtime", error).with("overfull", true),
+            _ => Self::new("runtime", error),
+        }
     }
 }
 

@@ -25,7 +25,8 @@ pub(super) async fn answer(
 ) -> Result<(), Failure> {
     let ContainersExec { name, folder } = call.params()?;
     let (agent, tool) = name.split_once('/').map_or((&*name, None), |(a, tool)| (a, Some(tool)));
-    let (agent, id) = (find(fleet, agent)?, ExecId(fastrand::u64(..)));
+    let agent = find(fleet, agent).map_err(|error| names_a_tool(fleet, &name).unwrap_or(error))?;
+    let id = ExecId(fastrand::u64(..));
     let mut client = None;
     if let Some(tool) = tool.filter(|tool| agent.plan().project_tools().any(|it| it == *tool)) {
         client =
@@ -53,6 +54,13 @@ pub(super) async fn answer(
     call.respond::<ContainersExec>([ExecEvent::Ready(id)])?;
     relay(&entered, events).await;
     Ok(())
+}
+
+/// The error for a tool's name that lacks its agent. `None` if no agent has such a tool.
+fn names_a_tool(fleet: &Fleet, name: &str) -> Option<Failure> {
+    let agent = fleet.agents().into_iter().find(|it| it.plan().tools.contains_key(name))?;
+    let text = format!("{name} is a tool; name it with its agent, as in {}/{name}", agent.name);
+    Some(Failure::new(USAGE, text))
 }
 
 /// Opens each of the caller's channels again on the run, until the caller leaves.

@@ -134,6 +134,7 @@ async fn install(
     Ok(Some(match newest == row.installed {
         false => change(&VersionRow { newest, ..row.clone() }, &outcome),
         true if is_new => format!("{version} has the newest dependencies now, {outcome}"),
+        true if is_tried => format!("restarted on {version}, {outcome}"),
         true if row.installed == row.newest => return Ok(None),
         true => format!("stays at {version}, the newest that its config allows"),
     }))
@@ -188,8 +189,10 @@ async fn set_version(config: Option<&Path>, tool: &str, version: &str) -> Result
 }
 
 fn change(row: &VersionRow, outcome: &str) -> String {
-    let [installed, newest] = shown(row);
-    format!("upgraded from {installed} to {newest}, {outcome}")
+    match shown(row) {
+        [_, newest] if row.installed.is_none() => format!("installed {newest}, {outcome}"),
+        [installed, newest] => format!("upgraded from {installed} to {newest}, {outcome}"),
+    }
 }
 
 fn tried(is_tried: bool) -> &'static str {

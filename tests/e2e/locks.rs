@@ -77,6 +77,9 @@ fn the_lock_moves_with_an_upgrade_that_works_and_the_install_follows_the_lock() 
     purser.write("purser.lock", "<<<<<<< HEAD");
     purser.run(&["restart", "notes"]).ok();
     purser.run(&["image", "pull"]).fails(1, &["purser.lock", "repair it"]);
+    let mut check = purser.run(&["check"]);
+    assert_eq!(check.wait().code(), Some(2));
+    assert_says(&check.stderr(), &["purser.lock", "repair it"]);
     purser.write("purser.lock", &lock);
     purser.run(&["restart", "notes"]).ok();
     assert_eq!(part(&purser), "1.0.0");
@@ -111,6 +114,40 @@ fn a_failed_upgrade_restores_the_lock_even_if_another_upgrade_ran_meanwhile() {
     purser.write("signals/fail", "");
     first.fails(1, &["notes stays at 7.0.0"]);
     assert_eq!(purser.read("purser.lock"), lock);
+}
+
+#[test]
+fn a_tool_that_runs_an_earlier_version_than_the_lock_is_outdated_until_an_upgrade() {
+    let (mut other, _mirror) = machine("npm:notes", "8.0.0");
+    other.up();
+    other.running("notes");
+    let (mut purser, _registry) = machine("npm:notes", "7.0.0");
+    let twin = "[tools.twin]\npackage = 'npm:notes'\nnetwork = 'none'\nstart_timeout = '2m'
+        [agents.second]\ntools = ['twin']";
+    purser.write("purser.toml", &format!("{}\n{twin}", purser.read("purser.toml")));
+    purser.up();
+    purser.running("twin");
+    purser.running("notes");
+
+    purser.write("later-version", "8.0.0");
+    purser.write("purser.lock", &other.read("purser.lock"));
+    let row = &purser.run(&["outdated", "--json"]).json()[0];
+    assert_eq!([&row["installed"], &row["newest"]], ["7.0.0", "8.0.0"]);
+    purser.run(&["restart", "twin"]).ok();
+    assert_says(&purser.run(&["upgrade", "notes"]).ok(), &["restarted on 8.0.0"]);
+    let manifest = purser.sh("editor", "notes", "cat /opt/package/node_modules/notes/package.json");
+    assert_says(&manifest.ok(), &["8.0.0"]);
+    assert_says(&purser.run(&["upgrade", "notes"]).ok(), &["up to date"]);
+}
+
+#[test]
+fn an_upgrade_replaces_a_version_that_was_never_published() {
+    let (mut purser, _registry) = machine("npm:notes@9.9.9", "7.0.0");
+    purser.up();
+    purser.logged("cannot install");
+    assert_says(&purser.run(&["outdated"]).ok(), &["7.0.0", "not installed yet"]);
+    assert_says(&purser.run(&["upgrade", "notes"]).ok(), &["installed 7.0.0, and it answers"]);
+    assert_says(&purser.read("purser.toml"), &["npm:notes@7.0.0"]);
 }
 
 #[test]

@@ -196,7 +196,8 @@ pub struct PrunedRow {
     pub pruned: Pruned,
 }
 
-/// An entry's installed version, and the newest. Both are `None` if it has not been fetched yet.
+/// An entry's installed version, and the newest. If it has not been fetched yet, the newest is
+/// known only for a package that names one version.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VersionRow {
     pub name: String,

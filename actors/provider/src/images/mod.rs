@@ -91,7 +91,7 @@ impl Images {
         };
         let newest = self.run(Arc::default(), async move |job| job.newest(&text, access).await);
         let newest = newest.await.map_err(|error| error.about(source))?;
-        Ok(Some(Versions { installed, newest: newest.to_string() }))
+        Ok(Some(Versions { installed: Some(installed), newest: newest.to_string() }))
     }
 
     /// Pins a source to the digest that it had before a pull.

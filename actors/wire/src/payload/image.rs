@@ -113,10 +113,11 @@ pub enum Resolving {
 }
 
 /// The answer of `images::versions`, whose request is a [`Resolve`], is `[0]` and this, or `[1]E`.
-/// It is null for a source that has not been fetched. An image's versions are digests.
+/// It is null for a source that has not been fetched, unless that is a package which names one version.
+/// An image's versions are digests.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Versions {
-    pub installed: String,
+    pub installed: Option<String>,
     pub newest: String,
 }
 

@@ -67,6 +67,7 @@ pub(super) enum Event {
     Launched {
         run: Run,
         template: TemplateId,
+        image: String,
         start_timeout: Duration,
     },
     Listed(Option<Offer>),
@@ -252,7 +253,7 @@ impl ServiceTool {
                 status.run = None;
                 ctx.stop();
             }
-            Event::Launched { run, template, start_timeout } => {
+            Event::Launched { run, template, image, start_timeout } => {
                 life.handle_launched();
                 ctx.add_message_stream(run.open(Channel::Notifications, &[]).map(Event::Notified));
                 ctx.add_message_stream(run.wakes().map(|()| Event::Woken));
@@ -264,6 +265,7 @@ impl ServiceTool {
                 let ended = run.ended().map(Event::Ended);
                 ctx.add_message_stream(listed.into_stream().chain(ended.into_stream()));
                 (status.run, status.template, status.fetching) = (Some(run), Some(template), None);
+                status.image = image;
             }
             Event::Listed(Some(offer)) if life.handle_listed(now) => {
                 let span = status.run.as_ref().map_or(&self.span, Run::span);
@@ -422,8 +424,9 @@ impl ServiceTool {
         };
         async move {
             let (template, start_timeout) = (blueprint.template.id(), blueprint.start_timeout);
+            let image = blueprint.template.image.digest.clone();
             let run = launcher.launch(blueprint, launch).await?;
-            Ok(Event::Launched { run, template, start_timeout })
+            Ok(Event::Launched { run, template, image, start_timeout })
         }
     }
 

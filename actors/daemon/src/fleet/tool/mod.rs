@@ -65,6 +65,8 @@ pub(crate) struct ToolStatus {
     pub(crate) run: Option<Run>,
     /// `None` until its image is known.
     pub(crate) template: Option<TemplateId>,
+    /// The digest of its latest run's image.
+    image: String,
     /// The image that a launch is waiting for.
     fetching: Option<String>,
     /// The lookup of its stored lists is under way, and may find some.
@@ -77,6 +79,11 @@ pub(crate) struct ToolStatus {
 }
 
 impl ToolStatus {
+    /// Whether it has a run whose image has another digest.
+    pub(crate) fn runs_other_than(&self, digest: &str) -> bool {
+        self.run.is_some() && self.image != digest
+    }
+
     pub(crate) fn state(&self) -> State {
         self.life.state(self.run.as_ref().is_some_and(|run| run.status().is_asleep))
     }
@@ -129,6 +136,7 @@ impl ToolFactory {
             life,
             run: None,
             fetching: None,
+            image: String::new(),
             is_recalling: true,
             has_own_login: false,
             catalog: Catalog::default(),

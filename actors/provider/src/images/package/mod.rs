@@ -91,6 +91,11 @@ impl Found {
     fn usable(&self, network: &Network) -> Option<&Install> {
         self.current().find(|it| it.record.reach.suits(network))
     }
+
+    /// The usable install, or else the one that the package's name is pinned to.
+    fn latest(&self, network: &Network) -> Option<&Install> {
+        self.usable(network).or(self.installs.first())
+    }
 }
 
 impl Request<'_> {
@@ -162,7 +167,7 @@ impl Packages {
         if let Some(error) = found.unreadable {
             return Err(error);
         }
-        if !is_start && let Some(earlier) = found.usable(network).or(found.installs.first()) {
+        if !is_start && let Some(earlier) = found.latest(network) {
             self.replaced.lock().await.insert(earlier.digest, found.locked.clone());
         }
         self.install(request, &found).await
@@ -234,15 +239,17 @@ impl Packages {
     }
 
     /// Asks the registry for the newest version in the package's range, or for the newest of all if
-    /// the package names one version. `None` if it is neither locked nor installed.
+    /// the package names one version. `None` for a range that is neither locked nor installed.
     pub(crate) async fn versions(&self, request: Request<'_>) -> Result<Option<Versions>, Failure> {
         let package = request.package;
         let wanted = &if package.is_exact() { package.at_any_version() } else { package.clone() };
         let look_up = async {
             let found = self.look_for(&request).await?;
-            let installed = found.installs.first().map(|it| &it.record.report.version);
-            let installed = found.locked.as_ref().map(|it| &it.version).or(installed).cloned();
-            let Some(installed) = installed else { return Ok(None) };
+            let installed = found.latest(request.network).map(|it| &it.record.report.version);
+            let locked = found.locked.as_ref().map(|it| &it.version);
+            if installed.or(locked).is_none() && !package.is_exact() {
+                return Ok(None);
+            }
             let toolchain = &match found.current().next() {
                 Some(install) => install.record.toolchain.clone(),
                 None => Toolchain::for_package(package, &User::current()).await?,
@@ -250,13 +257,14 @@ impl Packages {
             let Workspace { settings, image, folder: _folder, root: _root, .. } =
                 self.workspace(&request, toolchain).await?;
             let newest = request.installer(image, wanted, toolchain).newest(settings).await?;
+            // The two differ after the lock file has changed. Show one that is not the newest.
+            let installed = installed.filter(|it| **it != newest).or(locked).or(installed).cloned();
             // A pre-release can be ahead of the registry's newest version.
-            let is_ahead = matches!(package.source(), package::Source::Registry(_))
-                && release(&installed) > release(&newest);
-            Ok(Some(Versions {
-                newest: if is_ahead { installed.clone() } else { newest },
-                installed,
-            }))
+            let ahead = installed.clone().filter(|it| {
+                matches!(package.source(), package::Source::Registry(_))
+                    && release(it) > release(&newest)
+            });
+            Ok(Some(Versions { newest: ahead.unwrap_or(newest), installed }))
         };
         let failed =
             |it: PackageError| Failure::new("image", format!("cannot look up {package}: {it}"));

@@ -91,8 +91,11 @@ async fn pull(
             let pulled = fleet.providers().pull(entry, restart, &span, progress).await;
             let (earlier, new) = pulled.map_err(|error| Fault::from(error).to_string())?;
             let is_new = earlier.as_ref() != Some(&new.digest);
-            let is_tried =
-                restart && is_new && move_tools(fleet, entry, &used_by, earlier.clone()).await?;
+            let is_tried = match (restart, is_new) {
+                (false, _) => false,
+                (true, true) => move_tools(fleet, entry, &used_by, earlier.clone()).await?,
+                (true, false) => catch_up(fleet, entry, &new.digest).await?,
+            };
             Ok((earlier, new.digest, is_tried))
         };
         let response = match work.await {
@@ -136,6 +139,14 @@ async fn move_tools(
     Err(why)
 }
 
+/// Restarts the entry's tool if it still runs an earlier install than `digest`, as it does when another
+/// entry has installed the package since it started. Returns whether it was restarted.
+async fn catch_up(fleet: &Fleet, entry: &ContainerConfig, digest: &str) -> Result<bool, String> {
+    let (name, tools) = (&entry.entry.name, fleet.tools().await);
+    let is_behind = tools.iter().any(|it| it.name() == name && it.status().runs_other_than(digest));
+    Ok(is_behind && move_tools(fleet, entry, std::slice::from_ref(name), None).await?)
+}
+
 async fn versions(
     fleet: &Fleet,
     entries: &[(String, ContainerConfig)],
@@ -153,7 +164,7 @@ async fn versions(
         let error = versions.as_ref().err().map(ToString::to_string);
         let (installed, newest) =
             versions.ok().flatten().map(|it| (it.installed, it.newest)).unzip();
-        let (name, image) = (name.clone(), entry.image.to_string());
+        let (name, image, installed) = (name.clone(), entry.image.to_string(), installed.flatten());
         Some(VersionRow { name, image, installed, newest, pinned, error })
     });
     let rows: Vec<_> = stream::iter(rows).buffered(LOOK_UPS_AT_ONCE).collect().await;

@@ -115,8 +115,6 @@ pub(super) fn restore(Restore { file, key, force }: Restore, config: Option<&Pat
 
     let staging = staging_folder(&state_dir)?;
     archive::extract(archive, staging.path()).with_context(refused)?;
-    let is_backup = staging.path().join(Snapshot::FILES[0]).exists();
-    ensure!(is_backup, "{}: it has no vault; name a file that `purser backup` wrote", refused());
 
     let snapshot = match Snapshot::open(staging.path(), key.as_ref().unwrap_or(&vault_key_file)) {
         Err(StoreError::WrongKey { path, problem }) => bail!(

@@ -55,6 +55,8 @@ pub enum StoreError {
     Newer { path: PathBuf, found: usize, known: usize },
     #[error("{} is damaged or is not Purser's ({why}); put back a copy with `purser restore`, or move it away to start empty", path.display())]
     Damaged { path: PathBuf, why: String },
+    #[error("it has no vault; name a file that `purser backup` wrote")]
+    NotABackup,
     #[error("the store has lost version {version} of `{key}`: {LOG} is damaged or gone, or {FILE} is an older copy, so rotating values may be spent; put back what is missing, use `purser restore`, or delete {} to go on with what is left", note.display())]
     RolledBack {
         /// The file that names the key and the version that were written last.

@@ -27,7 +27,7 @@ impl Snapshot {
         let path = folder.join(FILE);
         // Opening a missing or empty file would make a new store.
         if !path.symlink_metadata().is_ok_and(|file| file.is_file() && file.len() > 0) {
-            return Err(StoreError::Damaged { path, why: "it is missing or empty".to_owned() });
+            return Err(StoreError::NotABackup);
         }
         let tables = Tables::open(folder, key_file)?;
         tables.current_secrets()?;

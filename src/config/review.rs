@@ -1,6 +1,8 @@
 //! Finds problems in a config that loads, such as a missing folder. The daemon still starts with
 //! such a config, and refuses to start only the agents and tools that have a problem.
 
+use std::cell::LazyCell;
+
 use purser_daemon::OwnVolumes;
 use purser_daemon::config::{
     AgentConfig, Config, ContainerConfig, Lifetime, Placement, ServiceScope, ToolConfig,
@@ -45,8 +47,8 @@ pub(super) fn problems(root: &Table, loaded: &Loaded) -> Checked<Vec<Problem>> {
     }
     let is_unused =
         |node: &&Node| config.containers().all(|(_, it)| !it.volume_sizes.contains_key(&node.key));
+    let own = LazyCell::new(|| OwnVolumes::of(config));
     problems.extend(root.table("volumes")?.nodes().filter(is_unused).map(|node| {
-        let own = OwnVolumes::of(config);
         // A home is often written with only the tool's name.
         let tool = node.key.split_once('@').map(|(_, tool)| format!(".{tool}"));
         let remedy = match tool.and_then(|tool| own.names().find(|it| it.ends_with(&tool))) {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use bytesize::ByteSize;
+use indexmap::IndexMap;
 use purser_wire::payload::inventory::{Claim, Claimed, Collect, Pruned};
 use purser_wire::payload::sandbox::VolumeSource;
 use tracing::{debug, info};
@@ -79,11 +80,11 @@ fn project_link(state_dir: &Path, id: &str) -> PathBuf {
 
 /// The names that Purser may give to each entry's volumes, without a project's id. A tool keeps its
 /// home for an agent that no longer lists it, and for another `scope`.
-pub struct OwnVolumes<'a>(Vec<(String, &'a ContainerConfig)>);
+pub struct OwnVolumes<'a>(IndexMap<String, &'a ContainerConfig>);
 
 impl<'a> OwnVolumes<'a> {
     pub fn of(config: &'a Config) -> Self {
-        let mut own = Vec::new();
+        let mut own = IndexMap::new();
         for (name, agent) in &config.agents {
             let names = [home_volume(&DatabaseScope::of_agent(name)), workspace_volume(name)];
             own.extend(agent.container.iter().flat_map(|it| names.clone().map(|name| (name, it))));
@@ -99,7 +100,7 @@ impl<'a> OwnVolumes<'a> {
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().map(|(name, _)| &**name)
+        self.0.keys().map(String::as_str)
     }
 
     /// The entry whose home or workspace this is, in any project.
@@ -108,7 +109,7 @@ impl<'a> OwnVolumes<'a> {
     }
 
     fn exact_owner(&self, name: &str) -> Option<&'a ContainerConfig> {
-        self.0.iter().find(|(it, _)| it == name).map(|(_, owner)| *owner)
+        self.0.get(name).copied()
     }
 }
 
